@@ -1,0 +1,173 @@
+#include "io/file.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "io/basics.h"
+
+static Status file_create(const char *path, File **out) {
+    File *file = malloc(sizeof *file);
+    char *copy = strdup(path);
+    if (!file || !copy) {
+        free(file);
+        free(copy);
+        return FAIL_NO_MEMORY();
+    }
+    *file = (File){.path = copy, .fd = -1, .direct_fd = -1};
+    *out = file;
+    return STATUS_OK;
+}
+
+static Status open_regular(File *file) {
+    struct stat info;
+    /* Without O_NONBLOCK, opening a FIFO would hang before it could be refused. */
+    file->fd = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (file->fd < 0 && (errno == ENOENT || errno == ENOTDIR))
+        return FAIL(STATUS_NOT_FOUND, "%s: no such file", file->path);
+    if (file->fd < 0 || fstat(file->fd, &info) != 0 || fcntl(file->fd, F_SETFL, 0) != 0)
+        return FAIL_SYSTEM(errno, "%s: cannot open", file->path);
+    if (!S_ISREG(info.st_mode))
+        return FAIL(STATUS_INVALID, "%s: not a regular file", file->path);
+    file->size = (uint64_t)info.st_size;
+    file->modified_ns =
+        (int64_t)((uint64_t)info.st_mtim.tv_sec * 1000000000 + (uint64_t)info.st_mtim.tv_nsec);
+    return STATUS_OK;
+}
+
+Status file_open(const char *path, File **file) {
+    *file = NULL;
+    TRY(file_create(path, file));
+    Status status = open_regular(*file);
+    if (status != STATUS_OK) {
+        file_close(*file);
+        *file = NULL;
+    }
+    return status;
+}
+
+Status file_open_remote(const char *name, uint64_t size, const RemoteFileOps *ops, void *state, File **file) {
+    TRY(file_create(name, file));
+    (*file)->size = size;
+    (*file)->remote = ops;
+    (*file)->remote_state = state;
+    return STATUS_OK;
+}
+
+void file_close(File *file) {
+    if (!file)
+        return;
+    if (file->remote)
+        file->remote->close(file);
+    if (file->fd >= 0)
+        close(file->fd);
+    if (file->direct_fd >= 0)
+        close(file->direct_fd);
+    free(file->path);
+    free(file);
+}
+
+Status file_fail_truncated(const File *file, uint64_t needed) {
+    return FAIL(STATUS_DAMAGED, "%s: the file is truncated: it ends before byte %" PRIu64 "; fetch it again",
+                file->path, needed);
+}
+
+Status file_read(const File *file, uint64_t offset, void *data, size_t size) {
+    if (offset > file->size || size > file->size - offset)
+        return file_fail_truncated(file, offset + size);
+    if (file->remote)
+        return file->remote->read(file, offset, data, size);
+    for (size_t done = 0; done < size;) {
+        ssize_t count = pread(file->fd, (char *)data + done, size - done, (off_t)(offset + done));
+        if (count > 0)
+            done += (size_t)count;
+        else if (count == 0)
+            return file_fail_truncated(file, offset + size);
+        else if (errno != EINTR)
+            return FAIL_SYSTEM(errno, "%s: cannot read at byte %" PRIu64, file->path, offset + done);
+    }
+    return STATUS_OK;
+}
+
+Status file_read_all(const File *file, uint64_t limit, char **text) {
+    *text = NULL;
+    if (file->size > limit)
+        return FAIL(STATUS_DAMAGED, "%s: larger than the %" PRIu64 " bytes allowed for such a file",
+                    file->path, limit);
+    char *data = malloc(file->size + 1);
+    if (!data)
+        return FAIL_NO_MEMORY();
+    Status status = file_read(file, 0, data, file->size);
+    if (status != STATUS_OK) {
+        free(data);
+        return status;
+    }
+    data[file->size] = '\0';
+    *text = data;
+    return STATUS_OK;
+}
+
+static bool direct_read_agrees(const File *file, int direct_fd, uint64_t offset) {
+    _Alignas(DIRECT_ALIGNMENT) char direct[DIRECT_ALIGNMENT];
+    char buffered[DIRECT_ALIGNMENT];
+    size_t size = min_u64(DIRECT_ALIGNMENT, file->size - offset);
+    return pread(direct_fd, direct, sizeof direct, (off_t)offset) == (ssize_t)size &&
+           file_read(file, offset, buffered, size) == STATUS_OK && memcmp(direct, buffered, size) == 0;
+}
+
+bool file_enable_direct(File *file) {
+    if (file->direct_fd >= 0 || file->remote || file->size == 0)
+        return file->direct_fd >= 0;
+    /* Read-ahead would fill the page cache with experts that nobody asked for. */
+    posix_fadvise(file->fd, 0, 0, POSIX_FADV_RANDOM);
+    int fd = open(file->path, O_RDONLY | O_CLOEXEC | O_DIRECT);
+    if (fd < 0)
+        return false;
+    struct stat first, second;
+    uint64_t last_block = (file->size - 1) / DIRECT_ALIGNMENT;
+    bool same_file = fstat(file->fd, &first) == 0 && fstat(fd, &second) == 0 &&
+                     first.st_dev == second.st_dev && first.st_ino == second.st_ino;
+    if (same_file && direct_read_agrees(file, fd, 0) &&
+        direct_read_agrees(file, fd, last_block / 2 * DIRECT_ALIGNMENT) &&
+        direct_read_agrees(file, fd, last_block * DIRECT_ALIGNMENT)) {
+        file->direct_fd = fd;
+        return true;
+    }
+    close(fd);
+    return false;
+}
+
+Status make_parent_folders(const char *path) {
+    char folder[PATH_MAX];
+    if (snprintf(folder, sizeof folder, "%s", path) >= (int)sizeof folder)
+        return FAIL_SYSTEM(ENAMETOOLONG, "%s", path);
+    for (char *slash = strchr(folder + (*folder == '/'), '/'); slash; slash = strchr(slash + 1, '/')) {
+        *slash = '\0';
+        if (mkdir(folder, 0777) != 0 && errno != EEXIST)
+            return FAIL_SYSTEM(errno, "%s: cannot create the folder", folder);
+        *slash = '/';
+    }
+    return STATUS_OK;
+}
+
+Status file_replace(const char *path, const void *data, size_t size) {
+    char temporary[PATH_MAX];
+    if (snprintf(temporary, sizeof temporary, "%s.%d.tmp", path, (int)gettid()) >= (int)sizeof temporary)
+        return FAIL_SYSTEM(ENAMETOOLONG, "%s", path);
+    FILE *stream = fopen(temporary, "wbe");
+    if (!stream)
+        return FAIL_SYSTEM(errno, "%s: cannot write", path);
+    bool written = fwrite(data, 1, size, stream) == size && fflush(stream) == 0 && fsync(fileno(stream)) == 0;
+    int cause = errno;
+    if (fclose(stream) == 0 && written && rename(temporary, path) == 0)
+        return STATUS_OK;
+    cause = written ? errno : cause;
+    unlink(temporary);
+    return FAIL_SYSTEM(cause, "%s: cannot write", path);
+}

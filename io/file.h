@@ -1,0 +1,57 @@
+/* Read-only files, local or remote, and the few ways in which the project writes small ones. */
+#ifndef IO_FILE_H
+#define IO_FILE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "io/error.h"
+
+/* Offsets, lengths and addresses of direct reads are multiples of this. */
+enum { DIRECT_ALIGNMENT = 4096 };
+
+typedef struct File File;
+
+/* How a file that is not on this machine is read. */
+typedef struct {
+    Status (*read)(const File *file, uint64_t offset, void *data, size_t size);
+    void (*close)(File *file);
+} RemoteFileOps;
+
+struct File {
+    char *path; /* for messages */
+    uint64_t size;
+    int64_t modified_ns;
+    int fd;        /* -1 when remote */
+    int direct_fd; /* -1 unless file_enable_direct succeeded */
+    const RemoteFileOps *remote;
+    void *remote_state;
+};
+
+/* A run of bytes in a file. */
+typedef struct {
+    File *file;
+    uint64_t offset, length;
+} Extent;
+
+Status file_open(const char *path, File **file);
+/* On success the file owns `state` and passes it to ops->close. */
+Status file_open_remote(const char *name, uint64_t size, const RemoteFileOps *ops, void *state, File **file);
+void file_close(File *file);
+
+/* Reads exactly `size` bytes through the page cache. */
+Status file_read(const File *file, uint64_t offset, void *data, size_t size);
+/* Reads the whole file, if it has at most `limit` bytes, and adds a NUL. The caller frees *text. */
+Status file_read_all(const File *file, uint64_t limit, char **text);
+/* The error for a file that ends before `needed` bytes. */
+Status file_fail_truncated(const File *file, uint64_t needed);
+
+/* Opens direct_fd if O_DIRECT works here and returns what a buffered read does. */
+bool file_enable_direct(File *file);
+
+Status make_parent_folders(const char *path);
+/* Writes under a temporary name, syncs and renames: a reader sees the old content or the new. */
+Status file_replace(const char *path, const void *data, size_t size);
+
+#endif

@@ -1,0 +1,123 @@
+/* The operations that layers are written in. A device runs them in the order given, perhaps later
+ * than the call: results reach the host only through `download`, and memory that an operation
+ * reads may be reused only after `wait`. Operations neither allocate nor fail; `wait` reports
+ * what went wrong. One thread at a time calls a device.
+ *
+ * On the CPU every result is bit-identical whatever the thread count, the alignment of the
+ * weights, or the other products that share a `multiply` call. */
+#ifndef KERNELS_DEVICE_H
+#define KERNELS_DEVICE_H
+
+#include "io/error.h"
+#include "kernels/types.h"
+
+typedef struct Device Device;
+/* Bytes that only a device's operations may read or write. */
+typedef struct DeviceMemory DeviceMemory;
+
+/* rows x columns of float32, one row per token, `stride` values apart. */
+typedef struct {
+    DeviceMemory *memory;
+    uint32_t rows, columns, stride;
+} Buffer;
+
+static inline Buffer buffer_rows(Buffer buffer, size_t first, size_t count) {
+    buffer.memory = (DeviceMemory *)((char *)buffer.memory + first * buffer.stride * sizeof(float));
+    buffer.rows = (uint32_t)count;
+    return buffer;
+}
+
+/* The input of matrix products. The device keeps re-encoded (8-bit) copies of its rows in
+ * `workspace`, each made when a product first needs it, so many products share one encoding. */
+typedef struct {
+    Buffer values;
+    DeviceMemory *workspace; /* operand_bytes(rows, columns), 64-byte aligned */
+} Operand;
+
+/* out[i] = weights . input[row i] + bias, for each of out's rows; with a gate, that times
+ * silu(gate . input[row i]). Row i is input_rows[i], or first_row + i without a list. */
+typedef struct {
+    const Matrix *weights;
+    const Matrix *gate;         /* optional; may have another type than `weights` */
+    Buffer bias;                /* optional (memory NULL); one row */
+    const uint32_t *input_rows; /* host memory */
+    uint32_t first_row;
+    Buffer out;
+} Product;
+
+typedef enum { ROPE_HALVES, ROPE_NEIGHBOURS } RopePairing;
+
+typedef enum { KV_F32, KV_F16 } KvType;
+
+enum { KV_PAGE_TOKENS = 64, MAX_HEAD_SIZE = 640 };
+
+/* One layer's keys and values. The layout inside a page is the device's own, and a new page, or
+ * the part of one past the newest token, holds arbitrary bytes. */
+typedef struct {
+    KvType type;
+    uint32_t heads, key_size, value_size; /* sizes are per head, at most MAX_HEAD_SIZE */
+    DeviceMemory *const *pages;           /* host array; each kv_page_bytes, 64-byte aligned */
+} KvCache;
+
+/* Of one token as kv_export writes it: all heads' keys, then all heads' values, in the cache's type. */
+static inline size_t kv_token_bytes(const KvCache *cache) {
+    return (size_t)cache->heads * (cache->key_size + cache->value_size) * (cache->type == KV_F32 ? 4 : 2);
+}
+
+typedef struct {
+    uint32_t position; /* of the first query */
+    uint32_t window;   /* a query sees this many tokens, itself included; 0 for all before it */
+    float scale;
+} AttentionSpan;
+
+typedef struct {
+    size_t (*operand_bytes)(size_t rows, size_t columns);
+    size_t (*kv_page_bytes)(const KvCache *cache);
+
+    /* Host rows are contiguous. `download` waits for the operations before it. */
+    void (*upload)(Device *device, Buffer to, const float *from);
+    void (*download)(Device *device, float *to, Buffer from);
+    Status (*wait)(Device *device);
+
+    /* Forgets the encodings: call it before the first product, and when encoded rows have changed. */
+    void (*reset_operand)(Device *device, const Operand *operand);
+    /* Any number of products of one input, whose work is shared out together. */
+    void (*multiply)(Device *device, const Operand *input, const Product *products, size_t count);
+
+    /* Normalises each run of weight.columns values: a whole row, or one head. `out` may be `in`. */
+    void (*rms_norm)(Device *device, Buffer out, Buffer in, Buffer weight, float epsilon);
+    /* Rotates the first angles.columns values of every head. A row of `angles` holds its token's
+     * cosines, then as many sines. */
+    void (*rope)(Device *device, Buffer x, uint32_t head_size, Buffer angles, RopePairing pairing);
+    void (*scale)(Device *device, Buffer x, float factor);
+    void (*clamp)(Device *device, Buffer x, float limit);
+    /* x += factor * addend */
+    void (*add)(Device *device, Buffer x, Buffer addend, float factor);
+    /* Multiplies each row by the sigmoid of the single value in that row of `gates`. */
+    void (*sigmoid_gate)(Device *device, Buffer x, Buffer gates);
+    /* out[t] = the sum over j < per_row, in that order, of weights[i] * parts[part_rows[i]], where
+     * i = t * per_row + j. Both arrays are host memory. */
+    void (*mix_rows)(Device *device, Buffer out, Buffer parts, const uint32_t *part_rows,
+                     const float *weights, uint32_t per_row);
+
+    /* keys: tokens x (heads * key_size); values: tokens x (heads * value_size) */
+    void (*kv_store)(Device *device, const KvCache *cache, uint32_t position, Buffer keys, Buffer values);
+    void (*kv_export)(Device *device, const KvCache *cache, uint32_t tokens, void *to);
+    void (*kv_import)(Device *device, const KvCache *cache, uint32_t tokens, const void *from);
+    /* Causal attention over the cache, which already holds the queries' own tokens. Consecutive
+     * query heads share a KV head. queries: tokens x (query heads * key_size) */
+    void (*attend)(Device *device, Buffer out, Buffer queries, const KvCache *cache, AttentionSpan span);
+
+    void (*destroy)(Device *device);
+} DeviceOps;
+
+struct Device {
+    const DeviceOps *ops;
+    const char *name;
+    /* If set, the calling thread runs this between pieces of a long operation, about every 50 us of
+     * work or every piece, so that reads keep flowing without a thread of their own. */
+    void (*poll)(void *user);
+    void *poll_user;
+};
+
+#endif

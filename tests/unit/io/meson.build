@@ -1,0 +1,1 @@
+unit_tests += {'name': 'file', 'sources': files('test_file.c')}

@@ -1,0 +1,17 @@
+# Each folder adds to `unit_tests`: a name, its sources, and whether it starts threads.
+unit_tests = []
+subdir('io')
+subdir('hub')
+subdir('kernels')
+subdir('formats')
+subdir('text')
+subdir('cache')
+
+unit_support = static_library('unit-support', 'support.c', dependencies: [internal, cmocka])
+foreach unit : unit_tests
+  program = executable('test-' + unit['name'], unit['sources'],
+    link_with: unit_support, dependencies: [internal, cmocka])
+  test(unit['name'], program, protocol: 'tap', timeout: 300,
+    suite: unit.get('threaded', false) ? ['unit', 'threaded'] : ['unit'],
+    env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP', 'OFFLOAD_SOURCE': meson.project_source_root()})
+endforeach

@@ -1,0 +1,77 @@
+#include "tests/unit/support.h"
+
+#include <ftw.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "io/file.h"
+
+typedef struct KeptPath {
+    struct KeptPath *next;
+    char text[];
+} KeptPath;
+
+static KeptPath *kept_paths;
+static char scratch_folder[] = "offload-test-XXXXXX";
+
+void check_status(Status actual, Status expected, const char *words, const char *file, int line) {
+    if (actual == expected && (actual == STATUS_OK || strstr(error_message(), words)))
+        return;
+    print_error("status %d (%s), expected %d (%s)\n", actual, actual ? error_message() : "", expected, words);
+    _fail(file, line);
+}
+
+static const char *keep_path(const char *folder, const char *name) {
+    size_t size = strlen(folder) + strlen(name) + 2;
+    KeptPath *path = malloc(sizeof *path + size);
+    if (!path)
+        abort();
+    snprintf(path->text, size, "%s/%s", folder, name);
+    path->next = kept_paths;
+    kept_paths = path;
+    return path->text;
+}
+
+static int remove_entry(const char *path, const struct stat *info, int kind, struct FTW *walk) {
+    (void)info, (void)kind, (void)walk;
+    return remove(path);
+}
+
+static void remove_scratch_folder(void) {
+    nftw(scratch_folder, remove_entry, 16, FTW_DEPTH | FTW_PHYS);
+}
+
+/* The folder is under the build tree, since /tmp is often a tmpfs that refuses O_DIRECT. */
+const char *scratch_path(const char *name) {
+    if (strstr(scratch_folder, "XXXXXX")) {
+        assert_non_null(mkdtemp(scratch_folder));
+        atexit(remove_scratch_folder);
+    }
+    const char *path = keep_path(scratch_folder, name);
+    assert_ok(make_parent_folders(path));
+    return path;
+}
+
+const char *scratch_file(const char *name, const void *data, size_t size) {
+    const char *path = scratch_path(name);
+    assert_ok(file_replace(path, data, size));
+    return path;
+}
+
+const char *shared_path(const char *name) {
+    const char *source = getenv("OFFLOAD_SOURCE");
+    const char *path = keep_path(keep_path(source ? source : ".", "../shared"), name);
+    if (access(path, R_OK) != 0) {
+        if (getenv("CI"))
+            fail_msg("%s is missing", path);
+        skip();
+    }
+    return path;
+}
+
+uint32_t next_random(uint64_t *state) {
+    *state = *state * 6364136223846793005u + 1442695040888963407u;
+    return (uint32_t)(*state >> 32);
+}

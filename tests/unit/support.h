@@ -1,0 +1,30 @@
+/* What every cmocka suite includes: cmocka itself, status assertions and scratch files. */
+#ifndef TESTS_UNIT_SUPPORT_H
+#define TESTS_UNIT_SUPPORT_H
+
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include <cmocka.h>
+
+#include "io/error.h"
+
+#define assert_ok(call) check_status((call), STATUS_OK, "", __FILE__, __LINE__)
+/* The call fails with this status, and its message contains `words`. */
+#define assert_fails(call, status, words) check_status((call), (status), (words), __FILE__, __LINE__)
+void check_status(Status actual, Status expected, const char *words, const char *file, int line);
+
+/* The returned paths last until the process ends. */
+
+/* A path in a folder that is removed at exit. Parent folders in `name` are created. */
+const char *scratch_path(const char *name);
+const char *scratch_file(const char *name, const void *data, size_t size);
+/* A file under ../shared. Without it the test is skipped, or fails when CI is set. */
+const char *shared_path(const char *name);
+
+/* A small seeded generator, so that a failure repeats. */
+uint32_t next_random(uint64_t *state);
+
+#endif
