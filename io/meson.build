@@ -2,5 +2,6 @@ sources += files(
   'error.c',
   'file.c',
   'folder.c',
+  'machine.c',
   'report.c',
 )
