@@ -1,0 +1,5 @@
+sources += files(
+  'policy.c',
+  'profile.c',
+  'residency.c',
+)

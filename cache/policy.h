@@ -49,4 +49,16 @@ void policy_seed(Policy *policy, const float *usage);
 /* Not negative, and comparable between any two experts at one moment. */
 double policy_worth(const Policy *policy, ExpertKey key);
 
+/* policy_worth is scores[expert] * scale. As time passes only the scale moves, so the order within a
+ * layer stands until its revision changes. */
+typedef struct {
+    double *scores;
+    double scale;
+    uint64_t revision; /* never 0 */
+} LayerWorth;
+
+/* One for each layer, kept up to date in place. */
+const LayerWorth *policy_layers(const Policy *policy);
+CacheShape policy_shape(const Policy *policy);
+
 #endif
