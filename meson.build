@@ -37,4 +37,6 @@ internal_library = static_library('offload-internal', sources,
 internal = declare_dependency(link_with: internal_library, include_directories: root, dependencies: libraries)
 
 subdir('bench')
+# Programs are declared here so that they land at the top of the build folder.
+offload_bench = executable('offload-bench', bench_sources, dependencies: internal, install: true)
 subdir('tests')

@@ -1,0 +1,8 @@
+bench_sources = files(
+  'hits.c',
+  'hits_belady.c',
+  'hits_replay.c',
+  'hits_svg.c',
+  'hits_table.c',
+  'main.c',
+)

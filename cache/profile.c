@@ -151,5 +151,6 @@ bool profile_save(Profile *profile, uint64_t model_id) {
     memcpy(image->magic, MAGIC, sizeof MAGIC);
     profile_usage(profile);
     image->checksum = image_checksum(profile);
-    return make_parent_folders(path) == STATUS_OK && file_replace(path, image, image_bytes(shape)) == STATUS_OK;
+    return make_parent_folders(path) == STATUS_OK &&
+           file_replace(path, image, image_bytes(shape)) == STATUS_OK;
 }

@@ -1,0 +1,10 @@
+/* The subcommands of offload-bench. Each gets its own name as argv[0], answers --help, and returns
+ * the exit status. */
+#ifndef BENCH_COMMANDS_H
+#define BENCH_COMMANDS_H
+
+enum { EXIT_DONE, EXIT_FAILED, EXIT_USAGE };
+
+int bench_hits(int argc, char **argv);
+
+#endif

@@ -1,0 +1,238 @@
+/* The command line of `offload-bench hits`. */
+#include "bench/hits.h"
+
+#include <getopt.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "bench/commands.h"
+#include "io/basics.h"
+
+static const char USAGE[] =
+    "Usage: offload-bench hits TRACE... [OPTION]...\n"
+    "Replays routing traces (from offload-run --trace-out; plain or zstd) through the expert cache.\n"
+    "\n"
+    "  --slots N|P%[,...]  cache sizes, in experts or as a share of all (default 5%,10%,25%,50%)\n"
+    "  --policy NAME[,...] any of lfu, lru, lfu-plain and belady (default: all)\n"
+    "  -b, --chunk N       replay prompts N tokens at a time, as prefill does (default 1)\n"
+    "  --json              print a list of objects instead of the table\n"
+    "  --svg FILE          also draw hit rate against cache size\n"
+    "  --caption TEXT      a line of small print under the drawing\n";
+
+typedef struct {
+    double amount;
+    bool percent;
+} Size;
+
+typedef struct {
+    Size sizes[MOST_SIZES];
+    size_t size_count;
+    bool sizes_given;
+    uint32_t chunk;
+    bool json, help;
+    const char *svg, *caption;
+} Options;
+
+/* Returns the end of a plain decimal number above 0, or NULL. */
+static const char *take_amount(const char *text, double *amount) {
+    char *end;
+    *amount = strtod(text, &end);
+    return *amount > 0 && end == text + strspn(text, "0123456789.") ? end : NULL;
+}
+
+static Status parse_sizes(const char *list, Options *options) {
+    options->size_count = 0;
+    for (const char *item = list;; item++) {
+        item += strspn(item, " ");
+        size_t length = strcspn(item, ",");
+        Size size = {.percent = length > 0 && item[length - 1] == '%'};
+        if (take_amount(item, &size.amount) != item + length - size.percent ||
+            (size.percent ? size.amount > 100 : size.amount != floor(size.amount)))
+            return FAIL(STATUS_INVALID,
+                        "--slots: '%.*s' is neither a count such as 600 nor a share such as 10%%, "
+                        "above 0 and up to 100%%",
+                        (int)length, item);
+        if (options->size_count == MOST_SIZES)
+            return FAIL(STATUS_INVALID, "--slots takes at most %d sizes", MOST_SIZES);
+        options->sizes[options->size_count++] = size;
+        item += length;
+        if (!*item)
+            return STATUS_OK;
+    }
+}
+
+static bool shows_rule(const HitReport *report, Rule rule) {
+    for (size_t i = 0; i < report->rule_count; i++)
+        if (report->rules[i] == rule)
+            return true;
+    return false;
+}
+
+static Status parse_rules(const char *list, HitReport *report) {
+    report->rule_count = 0;
+    for (const char *item = list;; item++) {
+        item += strspn(item, " ");
+        size_t length = strcspn(item, ",");
+        Rule rule = 0;
+        while (rule < RULE_COUNT &&
+               (strncmp(RULE_NAMES[rule], item, length) != 0 || RULE_NAMES[rule][length]))
+            rule++;
+        if (rule == RULE_COUNT)
+            return FAIL(STATUS_INVALID, "--policy: '%.*s' is not one of lfu, lru, lfu-plain and belady",
+                        (int)length, item);
+        if (!shows_rule(report, rule))
+            report->rules[report->rule_count++] = rule;
+        item += length;
+        if (!*item)
+            return STATUS_OK;
+    }
+}
+
+static Status parse_chunk(const char *text, uint32_t *chunk) {
+    double amount;
+    const char *end = take_amount(text, &amount);
+    if (!end || *end || amount != floor(amount))
+        return FAIL(STATUS_INVALID, "--chunk: '%s' is not a number of tokens from 1 up", text);
+    *chunk = (uint32_t)fmin(amount, UINT32_MAX);
+    return STATUS_OK;
+}
+
+static Status parse_options(int argc, char **argv, Options *options, HitReport *report) {
+    static const struct option NAMES[] = {
+        {"slots", required_argument, NULL, 's'},   {"policy", required_argument, NULL, 'p'},
+        {"chunk", required_argument, NULL, 'b'},   {"svg", required_argument, NULL, 'g'},
+        {"caption", required_argument, NULL, 'c'}, {"json", no_argument, NULL, 'j'},
+        {"help", no_argument, NULL, 'h'},          {0},
+    };
+    TRY(parse_sizes("5%,10%,25%,50%", options));
+    TRY(parse_rules("lfu,lru,lfu-plain,belady", report));
+    for (int option; (option = getopt_long(argc, argv, ":b:h", NAMES, NULL)) != -1;) {
+        switch (option) {
+        case 's':
+            options->sizes_given = true;
+            TRY(parse_sizes(optarg, options));
+            break;
+        case 'p': TRY(parse_rules(optarg, report)); break;
+        case 'b': TRY(parse_chunk(optarg, &options->chunk)); break;
+        case 'g': options->svg = optarg; break;
+        case 'c': options->caption = optarg; break;
+        case 'j': options->json = true; break;
+        case 'h': options->help = true; return STATUS_OK;
+        case ':': return FAIL(STATUS_INVALID, "%s needs a value", argv[optind - 1]);
+        default:
+            if (optopt && strncmp(argv[optind - 1], "--", 2) != 0)
+                return FAIL(STATUS_INVALID, "there is no option -%c; --help lists them", optopt);
+            return FAIL(STATUS_INVALID, "there is no option %s; --help lists them", argv[optind - 1]);
+        }
+    }
+    return optind < argc ? STATUS_OK : FAIL(STATUS_INVALID, "name at least one trace; --help says more");
+}
+
+static int compare_slots(const void *first, const void *second) {
+    uint32_t a = *(const uint32_t *)first, b = *(const uint32_t *)second;
+    return (a > b) - (a < b);
+}
+
+static Status choose_slots(const Options *options, Sweep *sweep) {
+    const TraceHeader *header = &sweep->header;
+    uint32_t all = header->layers * header->experts, slots[MOST_SIZES];
+    for (size_t i = 0; i < options->size_count; i++) {
+        Size size = options->sizes[i];
+        /* The small addend keeps a product that is whole on paper from rounding down. */
+        slots[i] = (uint32_t)fmin(size.percent ? size.amount * all / 100 + 1e-7 : size.amount, all);
+        if (slots[i] < header->top_k && options->sizes_given)
+            return FAIL(STATUS_INVALID,
+                        "--slots %g%s cannot hold the %u experts that a layer of %s uses at once; "
+                        "give from %u to %u slots",
+                        size.amount, size.percent ? "%" : "", header->top_k, sweep->path, header->top_k, all);
+        slots[i] = max_u64(slots[i], header->top_k);
+    }
+    qsort(slots, options->size_count, sizeof *slots, compare_slots);
+    for (size_t i = 0; i < options->size_count; i++) {
+        if (i > 0 && slots[i] == slots[i - 1])
+            continue;
+        for (Rule rule = 0; rule < RULE_COUNT; rule++)
+            sweep->tallies[rule][sweep->size_count].slots = slots[i];
+        sweep->size_count++;
+    }
+    return STATUS_OK;
+}
+
+static void name_sweep(Sweep *sweep) {
+    static const char *const ENDINGS[] = {".zst", ".trace"};
+    const char *slash = strrchr(sweep->path, '/');
+    snprintf(sweep->name, sizeof sweep->name, "%s", slash ? slash + 1 : sweep->path);
+    for (size_t i = 0; i < COUNT_OF(ENDINGS); i++) {
+        char *dot = strrchr(sweep->name, '.');
+        if (dot && dot != sweep->name && strcmp(dot, ENDINGS[i]) == 0)
+            *dot = '\0';
+    }
+}
+
+static Status replay_rules(const Options *options, const HitReport *report, const Recording *recording,
+                           Sweep *sweep) {
+    static const PolicyKind KINDS[] = {
+        [RULE_LFU] = POLICY_LFU, [RULE_LRU] = POLICY_LRU, [RULE_LFU_PLAIN] = POLICY_LFU_PLAIN};
+    for (Rule rule = 0; rule < COUNT_OF(KINDS); rule++)
+        if (rule == RULE_LRU || shows_rule(report, rule))
+            TRY(replay_policy(recording, KINDS[rule], options->chunk, sweep->tallies[rule],
+                              sweep->size_count));
+    return replay_belady(recording, sweep->tallies[RULE_BELADY], sweep->size_count);
+}
+
+static int complain(int exit_status) {
+    fprintf(stderr, "offload-bench hits: %s\n", error_message());
+    return exit_status;
+}
+
+static int run_sweep(const Options *options, const HitReport *report, Sweep *sweep) {
+    Recording recording;
+    int result = recording_load(sweep->path, &recording) == STATUS_OK ? EXIT_DONE : EXIT_FAILED;
+    sweep->header = recording.header;
+    sweep->tokens = recording.tokens;
+    sweep->decoded = recording.decoded;
+    name_sweep(sweep);
+    if (result == EXIT_DONE && choose_slots(options, sweep) != STATUS_OK)
+        result = EXIT_USAGE;
+    if (result == EXIT_DONE && replay_rules(options, report, &recording, sweep) != STATUS_OK)
+        result = EXIT_FAILED;
+    recording_free(&recording);
+    return result;
+}
+
+static int run_sweeps(const Options *options, HitReport *report, char **paths) {
+    for (size_t i = 0; i < report->sweep_count; i++) {
+        report->sweeps[i].path = paths[i];
+        int result = run_sweep(options, report, &report->sweeps[i]);
+        if (result != EXIT_DONE)
+            return complain(result);
+        if (!options->json)
+            hits_print_table(report, &report->sweeps[i]);
+    }
+    if ((options->json && hits_print_json(report) != STATUS_OK) ||
+        (options->svg && hits_draw_svg(report, options->caption, options->svg) != STATUS_OK))
+        return complain(EXIT_FAILED);
+    return EXIT_DONE;
+}
+
+int bench_hits(int argc, char **argv) {
+    Options options = {.chunk = 1};
+    HitReport report = {0};
+    if (parse_options(argc, argv, &options, &report) != STATUS_OK)
+        return complain(EXIT_USAGE);
+    if (options.help) {
+        fputs(USAGE, stdout);
+        return EXIT_DONE;
+    }
+    report.sweep_count = (size_t)(argc - optind);
+    report.sweeps = calloc(report.sweep_count, sizeof *report.sweeps);
+    if (!report.sweeps) {
+        (void)FAIL_NO_MEMORY();
+        return complain(EXIT_FAILED);
+    }
+    int result = run_sweeps(&options, &report, argv + optind);
+    free(report.sweeps);
+    return result;
+}

@@ -1,0 +1,49 @@
+#include <stdio.h>
+#include <string.h>
+
+#include "bench/commands.h"
+#include "io/basics.h"
+
+static const struct {
+    const char *name;
+    int (*run)(int argc, char **argv);
+    const char *summary;
+} COMMANDS[] = {
+    {"hits", bench_hits, "replay routing traces and compare cache sizes and policies"},
+};
+
+static void print_usage(FILE *out) {
+    fputs("Usage: offload-bench COMMAND [ARGUMENT]...\n\nCommands:\n", out);
+    for (size_t i = 0; i < COUNT_OF(COMMANDS); i++)
+        fprintf(out, "  %-9s %s\n", COMMANDS[i].name, COMMANDS[i].summary);
+    fputs("\n'offload-bench COMMAND --help' describes one; --version prints the version.\n", out);
+}
+
+static int run(int argc, char **argv) {
+    if (argc < 2) {
+        print_usage(stderr);
+        return EXIT_USAGE;
+    }
+    if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0) {
+        print_usage(stdout);
+        return EXIT_DONE;
+    }
+    if (strcmp(argv[1], "--version") == 0) {
+        puts("offload-bench " OFFLOAD_VERSION);
+        return EXIT_DONE;
+    }
+    for (size_t i = 0; i < COUNT_OF(COMMANDS); i++)
+        if (strcmp(argv[1], COMMANDS[i].name) == 0)
+            return COMMANDS[i].run(argc - 1, argv + 1);
+    fprintf(stderr, "offload-bench: there is no command '%s'; --help lists them\n", argv[1]);
+    return EXIT_USAGE;
+}
+
+int main(int argc, char **argv) {
+    int status = run(argc, argv);
+    if (fflush(stdout) != 0 || ferror(stdout)) {
+        perror("offload-bench: cannot write the output");
+        return EXIT_FAILED;
+    }
+    return status;
+}
