@@ -1,0 +1,168 @@
+/* Causal attention with an online softmax. A "row" is one query head of one token; the rows that share
+ * a KV head are cut into tiles, and a tile reads each page once. When that gives few pieces, as in
+ * decoding, the context is cut into parts too, and their results are merged in order. */
+#include <float.h>
+#include <math.h>
+#include <string.h>
+
+#include "kernels/cpu/kv.h"
+
+enum { ENOUGH_PIECES = 64, MIN_PART_PAGES = 4 };
+
+typedef struct {
+    Cpu *cpu;
+    Buffer out, queries;
+    const KvCache *cache;
+    AttentionSpan span;
+    size_t group; /* query heads for each KV head */
+    size_t rows;  /* for each KV head */
+    size_t tile_rows, tiles;
+    size_t first_page, part_pages, parts;
+} AttentionJob;
+
+/* One row's result for one part of the context. */
+typedef struct {
+    float maximum, sum, values[];
+} Partial;
+
+static size_t partial_values(const KvCache *cache) {
+    return sizeof(Partial) / sizeof(float) + cache->value_size;
+}
+
+static Partial *find_partial(const AttentionJob *job, size_t head, size_t row, size_t part) {
+    size_t index = (head * job->parts + part) * job->rows + row;
+    return (Partial *)(job->cpu->partials + index * partial_values(job->cache));
+}
+
+static float *row_in(const AttentionJob *job, Buffer buffer, size_t size, size_t head, size_t row) {
+    return buffer_row(buffer, row / job->group) + (head * job->group + row % job->group) * size;
+}
+
+static size_t visible_end(const AttentionJob *job, size_t row) {
+    return job->span.position + row / job->group + 1;
+}
+
+static size_t visible_first(const AttentionJob *job, size_t end) {
+    return job->span.window && end > job->span.window ? end - job->span.window : 0;
+}
+
+static uint8_t within_page(size_t token, size_t page) {
+    size_t start = page * KV_PAGE_TOKENS;
+    return token < start ? 0 : min_u64(token - start, KV_PAGE_TOKENS);
+}
+
+static void visit_pages(const AttentionJob *job, AttentionStep step, size_t head, size_t first_row,
+                        size_t part) {
+    size_t ends[ATTENTION_ROWS] = {0};
+    for (size_t r = 0; r < step.rows; r++)
+        ends[r] = visible_end(job, first_row + r);
+    size_t part_start = job->first_page + part * job->part_pages;
+    size_t first_page = max_u64(part_start, visible_first(job, ends[0]) / KV_PAGE_TOKENS);
+    size_t end_page = min_u64(part_start + job->part_pages,
+                              divide_up(visible_end(job, first_row + step.rows - 1), KV_PAGE_TOKENS));
+    uint8_t first[ATTENTION_ROWS], end[ATTENTION_ROWS];
+    step.first = first;
+    step.end = end;
+    for (size_t page = first_page; page < end_page; page++) {
+        for (size_t r = 0; r < step.rows; r++) {
+            first[r] = within_page(visible_first(job, ends[r]), page);
+            end[r] = within_page(ends[r], page);
+        }
+        step.keys = kv_keys(job->cache, page, head);
+        step.values = kv_values(job->cache, page, head);
+        bool more = (page + 1) * KV_PAGE_TOKENS < ends[step.rows - 1];
+        step.upcoming = more ? kv_keys(job->cache, page + 1, head) : NULL;
+        job->cpu->kernels.attend(&step);
+    }
+}
+
+static void attend_piece(const void *context, size_t piece, uint32_t thread) {
+    const AttentionJob *job = context;
+    const KvCache *cache = job->cache;
+    const Kernels *kernels = &job->cpu->kernels;
+    AttentionScratch *scratch = &job->cpu->scratch[thread].attention;
+    /* Later tiles see more tokens: taking them first leaves short pieces for the end. */
+    size_t part = piece % job->parts, tile = job->tiles - 1 - piece / job->parts % job->tiles;
+    size_t head = piece / job->parts / job->tiles, first_row = tile * job->tile_rows;
+    size_t rows = min_u64(job->tile_rows, job->rows - first_row), padded = kv_padded_value_size(cache);
+    float *out = scratch->rows, *queries = out + rows * padded;
+
+    memset(out, 0, rows * padded * sizeof *out);
+    for (size_t r = 0; r < rows; r++) {
+        kernels->scale(queries + r * cache->key_size,
+                       row_in(job, job->queries, cache->key_size, head, first_row + r), job->span.scale,
+                       cache->key_size);
+        scratch->maxima[r] = -FLT_MAX;
+        scratch->sums[r] = 0;
+    }
+    AttentionStep step = {cache->type,
+                          rows,
+                          cache->key_size,
+                          padded,
+                          .queries = queries,
+                          .maxima = scratch->maxima,
+                          .sums = scratch->sums,
+                          .out = out,
+                          .scores = scratch->scores};
+    visit_pages(job, step, head, first_row, part);
+    for (size_t r = 0; r < rows; r++) {
+        if (job->parts == 1) {
+            kernels->scale(row_in(job, job->out, cache->value_size, head, first_row + r), out + r * padded,
+                           1 / scratch->sums[r], cache->value_size);
+            continue;
+        }
+        Partial *partial = find_partial(job, head, first_row + r, part);
+        partial->maximum = scratch->maxima[r];
+        partial->sum = scratch->sums[r];
+        memcpy(partial->values, out + r * padded, cache->value_size * sizeof *out);
+    }
+}
+
+static void merge_head(const void *context, size_t head, uint32_t thread) {
+    (void)thread;
+    const AttentionJob *job = context;
+    const Kernels *kernels = &job->cpu->kernels;
+    size_t size = job->cache->value_size;
+    for (size_t row = 0; row < job->rows; row++) {
+        float *out = row_in(job, job->out, size, head, row), maximum = -FLT_MAX, sum = 0;
+        for (size_t part = 0; part < job->parts; part++)
+            maximum = fmaxf(maximum, find_partial(job, head, row, part)->maximum);
+        memset(out, 0, size * sizeof *out);
+        for (size_t part = 0; part < job->parts; part++) {
+            const Partial *partial = find_partial(job, head, row, part);
+            float weight = expf(partial->maximum - maximum);
+            sum += weight * partial->sum;
+            kernels->add(out, partial->values, weight, size);
+        }
+        kernels->scale(out, out, 1 / sum, size);
+    }
+}
+
+static void split_context(AttentionJob *job) {
+    const KvCache *cache = job->cache;
+    job->first_page = visible_first(job, visible_end(job, 0)) / KV_PAGE_TOKENS;
+    size_t pages = divide_up(visible_end(job, job->rows - 1), KV_PAGE_TOKENS) - job->first_page;
+    size_t wanted = min_u64(ENOUGH_PIECES / (cache->heads * job->tiles), pages / MIN_PART_PAGES);
+    size_t room = ATTENTION_PARTIAL_VALUES / (cache->heads * job->rows * partial_values(cache));
+    job->part_pages = divide_up(pages, max_u64(1, min_u64(wanted, room)));
+    job->parts = divide_up(pages, job->part_pages);
+}
+
+static void attend(Device *device, Buffer out, Buffer queries, const KvCache *cache, AttentionSpan span) {
+    AttentionJob job = {cpu_of(device), out,  queries,
+                        cache,          span, .group = queries.columns / cache->key_size / cache->heads};
+    job.rows = queries.rows * job.group;
+    if (job.rows == 0)
+        return;
+    size_t fitting = ATTENTION_SCRATCH_VALUES / (cache->key_size + kv_padded_value_size(cache));
+    job.tile_rows = min_u64(ATTENTION_ROWS, fitting / 8 * 8);
+    job.tiles = divide_up(job.rows, job.tile_rows);
+    split_context(&job);
+    cpu_run(job.cpu, attend_piece, &job, cache->heads * job.tiles * job.parts);
+    if (job.parts > 1)
+        cpu_run(job.cpu, merge_head, &job, cache->heads);
+}
+
+void cpu_fill_attention(DeviceOps *ops) {
+    ops->attend = attend;
+}

@@ -1,0 +1,29 @@
+/* The layout of a KV page. Each head has its keys, transposed so that one vector holds many tokens'
+ * scores (key_size x KV_PAGE_TOKENS), then its values (KV_PAGE_TOKENS x value_size, padded with zeros
+ * to whole vectors). */
+#ifndef KERNELS_CPU_KV_H
+#define KERNELS_CPU_KV_H
+
+#include "kernels/cpu/state.h"
+
+static inline size_t kv_element_bytes(const KvCache *cache) {
+    return cache->type == KV_F32 ? 4 : 2;
+}
+
+static inline size_t kv_padded_value_size(const KvCache *cache) {
+    return round_up(cache->value_size, VALUE_PADDING);
+}
+
+static inline size_t kv_head_bytes(const KvCache *cache) {
+    return KV_PAGE_TOKENS * (cache->key_size + kv_padded_value_size(cache)) * kv_element_bytes(cache);
+}
+
+static inline uint8_t *kv_keys(const KvCache *cache, size_t page, size_t head) {
+    return (uint8_t *)cache->pages[page] + head * kv_head_bytes(cache);
+}
+
+static inline uint8_t *kv_values(const KvCache *cache, size_t page, size_t head) {
+    return kv_keys(cache, page, head) + KV_PAGE_TOKENS * cache->key_size * kv_element_bytes(cache);
+}
+
+#endif

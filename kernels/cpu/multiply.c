@@ -1,0 +1,185 @@
+/* Matrix products: encodes the input rows that they need, then shares out their tiles.
+ *
+ * An operand's workspace holds a byte for each row, with a bit for each encoding made so far, then
+ * every row in the narrow encoding, then every row in the wide one. */
+#include <string.h>
+
+#include "kernels/cpu/state.h"
+
+enum { PRODUCTS_AT_ONCE = 64, ENCODINGS_AT_ONCE = 1024, ENCODED_VALUES_PER_PIECE = 16384 };
+
+static size_t encoded_row_bytes(size_t columns) {
+    return divide_up(columns, STRIP_VALUES) * sizeof(Strip);
+}
+
+static size_t operand_bytes(size_t rows, size_t columns) {
+    return round_up(rows, 64) + ENCODING_NONE * rows * encoded_row_bytes(columns);
+}
+
+static void reset_operand(Device *device, const Operand *operand) {
+    (void)device;
+    memset(operand->workspace, 0, operand->values.rows);
+}
+
+static void *operand_row(const Operand *operand, Encoding encoding, size_t row) {
+    const Buffer *values = &operand->values;
+    if (encoding == ENCODING_NONE)
+        return buffer_row(*values, row);
+    return (uint8_t *)operand->workspace + round_up(values->rows, 64) +
+           ((size_t)encoding * values->rows + row) * encoded_row_bytes(values->columns);
+}
+
+static uint32_t input_row(const Product *product, uint32_t token) {
+    return product->input_rows ? product->input_rows[token] : product->first_row + token;
+}
+
+typedef struct {
+    Cpu *cpu;
+    const Operand *input;
+    Encoding encoding;
+    size_t count, rows_per_piece;
+    uint32_t *rows;
+} EncodeJob;
+
+static void encode_piece(const void *context, size_t piece, uint32_t thread) {
+    (void)thread;
+    const EncodeJob *job = context;
+    Buffer values = job->input->values;
+    size_t end = min_u64(job->count, (piece + 1) * job->rows_per_piece);
+    for (size_t i = piece * job->rows_per_piece; i < end; i++)
+        job->cpu->kernels.encode(operand_row(job->input, job->encoding, job->rows[i]),
+                                 buffer_row(values, job->rows[i]), values.columns, job->encoding);
+}
+
+static void encode_listed(EncodeJob *job) {
+    cpu_run(job->cpu, encode_piece, job, divide_up(job->count, job->rows_per_piece));
+    job->count = 0;
+}
+
+static bool has_encoding(const Matrix *matrix, Encoding encoding) {
+    return matrix && type_encoding(matrix->type) == encoding;
+}
+
+static void encode_missing(Cpu *cpu, const Operand *input, Encoding encoding, const Product *products,
+                           size_t count) {
+    uint32_t rows[ENCODINGS_AT_ONCE];
+    size_t rows_per_piece = divide_up(ENCODED_VALUES_PER_PIECE, max_u64(input->values.columns, 1));
+    EncodeJob job = {cpu, input, encoding, 0, rows_per_piece, rows};
+    uint8_t *made = (uint8_t *)input->workspace;
+    for (const Product *product = products; product < products + count; product++) {
+        if (!has_encoding(product->weights, encoding) && !has_encoding(product->gate, encoding))
+            continue;
+        for (uint32_t token = 0; token < product->out.rows; token++) {
+            uint32_t row = input_row(product, token);
+            if (made[row] & 1 << encoding)
+                continue;
+            made[row] |= 1 << encoding;
+            rows[job.count++] = row;
+            if (job.count == ENCODINGS_AT_ONCE)
+                encode_listed(&job);
+        }
+    }
+    encode_listed(&job);
+}
+
+typedef struct {
+    Cpu *cpu;
+    const Operand *input;
+    const Product *products;
+    size_t count;
+    size_t first_piece[PRODUCTS_AT_ONCE + 1];
+} MultiplyJob;
+
+/* Some rows of one product's weights, for some of its tokens. */
+typedef struct {
+    const Product *product;
+    uint32_t first_row, rows, first_token, tokens;
+} Piece;
+
+static size_t product_pieces(const Product *product) {
+    return divide_up(product->weights->rows, TILE_ROWS) * divide_up(product->out.rows, TILE_TOKENS);
+}
+
+/* Rows vary fastest, so that a run of tokens stays in cache while the weights stream past. */
+static Piece find_piece(const MultiplyJob *job, size_t index) {
+    size_t p = 0;
+    while (index >= job->first_piece[p + 1])
+        p++;
+    const Product *product = &job->products[p];
+    index -= job->first_piece[p];
+    uint32_t rows = product->weights->rows, tokens = product->out.rows;
+    size_t tiles = divide_up(rows, TILE_ROWS), run = divide_up(tokens, divide_up(tokens, TILE_TOKENS));
+    Piece piece = {product, .first_row = index % tiles * TILE_ROWS, .first_token = index / tiles * run};
+    piece.rows = min_u64(TILE_ROWS, rows - piece.first_row);
+    piece.tokens = min_u64(run, tokens - piece.first_token);
+    return piece;
+}
+
+static void set_upcoming(Tile *tile, const Matrix *matrix, const Piece *piece) {
+    tile->upcoming = matrix_row(matrix, piece->first_row);
+    tile->upcoming_bytes = piece->rows * type_row_bytes(matrix->type, matrix->columns);
+}
+
+static void run_tile(const MultiplyJob *job, const Piece *piece, ProductScratch *scratch, Tile *tile) {
+    Encoding encoding = type_encoding(tile->matrix->type);
+    for (uint32_t t = 0; t < piece->tokens; t++)
+        scratch->inputs[t] =
+            operand_row(job->input, encoding, input_row(piece->product, piece->first_token + t));
+    const ProductKernels *kernels = &job->cpu->kernels.products[tile->matrix->type];
+    (piece->tokens < kernels->gemm_tokens ? kernels->stream : kernels->gemm)(tile);
+}
+
+static void multiply_piece(const void *context, size_t index, uint32_t thread) {
+    const MultiplyJob *job = context;
+    const Kernels *kernels = &job->cpu->kernels;
+    ProductScratch *scratch = &job->cpu->scratch[thread].product;
+    Piece piece = find_piece(job, index);
+    const Product *product = piece.product;
+    Tile tile = {.first_row = piece.first_row,
+                 .rows = piece.rows,
+                 .tokens = piece.tokens,
+                 .inputs = scratch->inputs,
+                 .workspace = scratch->workspace};
+    if (product->gate) {
+        tile.matrix = product->gate;
+        tile.out = scratch->gate;
+        set_upcoming(&tile, product->weights, &piece);
+        run_tile(job, &piece, scratch, &tile);
+    }
+    tile.matrix = product->weights;
+    tile.out = scratch->out;
+    tile.upcoming_bytes = 0;
+    if (index + 1 < job->first_piece[job->count]) {
+        Piece next = find_piece(job, index + 1);
+        set_upcoming(&tile, next.product->gate ? next.product->gate : next.product->weights, &next);
+    }
+    run_tile(job, &piece, scratch, &tile);
+
+    for (uint32_t t = 0; t < piece.tokens; t++) {
+        float *out = buffer_row(product->out, piece.first_token + t) + piece.first_row;
+        if (product->bias.memory)
+            kernels->add(scratch->out[t], buffer_row(product->bias, 0) + piece.first_row, 1, piece.rows);
+        if (product->gate)
+            kernels->swiglu(out, scratch->out[t], scratch->gate[t], piece.rows);
+        else
+            kernels->scale(out, scratch->out[t], 1, piece.rows);
+    }
+}
+
+static void multiply(Device *device, const Operand *input, const Product *products, size_t count) {
+    Cpu *cpu = cpu_of(device);
+    for (Encoding encoding = 0; encoding < ENCODING_NONE; encoding++)
+        encode_missing(cpu, input, encoding, products, count);
+    for (size_t first = 0; first < count; first += PRODUCTS_AT_ONCE) {
+        MultiplyJob job = {cpu, input, products + first, min_u64(PRODUCTS_AT_ONCE, count - first), {0}};
+        for (size_t p = 0; p < job.count; p++)
+            job.first_piece[p + 1] = job.first_piece[p] + product_pieces(&job.products[p]);
+        cpu_run(cpu, multiply_piece, &job, job.first_piece[job.count]);
+    }
+}
+
+void cpu_fill_multiply(DeviceOps *ops) {
+    ops->operand_bytes = operand_bytes;
+    ops->reset_operand = reset_operand;
+    ops->multiply = multiply;
+}

@@ -1,0 +1,127 @@
+/* The operations that treat each row by itself. */
+#include <math.h>
+#include <string.h>
+
+#include "kernels/cpu/state.h"
+
+/* Less than this is done sooner than another thread can be told about it. */
+enum { VALUES_PER_PIECE = 16384 };
+
+typedef struct RowJob RowJob;
+struct RowJob {
+    void (*run)(const RowJob *job, float *out, size_t row);
+    Buffer out, in, weight;
+    float number;
+    uint32_t size;
+    const uint32_t *part_rows;
+    const float *part_weights;
+    const Kernels *kernels;
+    size_t rows_per_piece;
+};
+
+static void run_piece(const void *context, size_t piece, uint32_t thread) {
+    (void)thread;
+    const RowJob *job = context;
+    size_t end = min_u64(job->out.rows, (piece + 1) * job->rows_per_piece);
+    for (size_t row = piece * job->rows_per_piece; row < end; row++)
+        job->run(job, buffer_row(job->out, row), row);
+}
+
+static void run_rows(Device *device, RowJob job) {
+    job.kernels = &cpu_of(device)->kernels;
+    job.rows_per_piece = divide_up(VALUES_PER_PIECE, max_u64(job.out.columns, 1));
+    cpu_run(cpu_of(device), run_piece, &job, divide_up(job.out.rows, job.rows_per_piece));
+}
+
+static void rms_norm_row(const RowJob *job, float *out, size_t row) {
+    size_t size = job->weight.columns;
+    for (size_t at = 0; at < job->out.columns; at += size)
+        job->kernels->rms_norm(out + at, buffer_row(job->in, row) + at, buffer_row(job->weight, 0), size,
+                               job->number);
+}
+
+static void rms_norm(Device *device, Buffer out, Buffer in, Buffer weight, float epsilon) {
+    run_rows(device, (RowJob){rms_norm_row, out, in, weight, .number = epsilon});
+}
+
+static void rope_halves_row(const RowJob *job, float *x, size_t row) {
+    for (size_t at = 0; at < job->out.columns; at += job->size)
+        job->kernels->rotate_halves(x + at, buffer_row(job->in, row), job->in.columns / 2);
+}
+
+static void rope_neighbours_row(const RowJob *job, float *x, size_t row) {
+    size_t pairs = job->in.columns / 2;
+    const float *cosines = buffer_row(job->in, row), *sines = cosines + pairs;
+    for (float *head = x; head < x + job->out.columns; head += job->size) {
+        for (size_t i = 0; i < pairs; i++) {
+            float a = head[2 * i], b = head[2 * i + 1];
+            head[2 * i] = a * cosines[i] - b * sines[i];
+            head[2 * i + 1] = a * sines[i] + b * cosines[i];
+        }
+    }
+}
+
+static void rope(Device *device, Buffer x, uint32_t head_size, Buffer angles, RopePairing pairing) {
+    run_rows(device, (RowJob){pairing == ROPE_HALVES ? rope_halves_row : rope_neighbours_row, x, angles,
+                              .size = head_size});
+}
+
+static void scale_row(const RowJob *job, float *x, size_t row) {
+    (void)row;
+    job->kernels->scale(x, x, job->number, job->out.columns);
+}
+
+static void scale(Device *device, Buffer x, float factor) {
+    run_rows(device, (RowJob){scale_row, x, .number = factor});
+}
+
+static void clamp_row(const RowJob *job, float *x, size_t row) {
+    (void)row;
+    float limit = job->number;
+    /* Not fminf and fmaxf, which would turn a NaN into the limit. */
+    for (size_t i = 0; i < job->out.columns; i++)
+        x[i] = x[i] > limit ? limit : x[i] < -limit ? -limit : x[i];
+}
+
+static void clamp(Device *device, Buffer x, float limit) {
+    run_rows(device, (RowJob){clamp_row, x, .number = limit});
+}
+
+static void add_row(const RowJob *job, float *x, size_t row) {
+    job->kernels->add(x, buffer_row(job->in, row), job->number, job->out.columns);
+}
+
+static void add(Device *device, Buffer x, Buffer addend, float factor) {
+    run_rows(device, (RowJob){add_row, x, addend, .number = factor});
+}
+
+static void sigmoid_gate_row(const RowJob *job, float *x, size_t row) {
+    job->kernels->scale(x, x, 1 / (1 + expf(-*buffer_row(job->in, row))), job->out.columns);
+}
+
+static void sigmoid_gate(Device *device, Buffer x, Buffer gates) {
+    run_rows(device, (RowJob){sigmoid_gate_row, x, .in = gates});
+}
+
+static void mix_row(const RowJob *job, float *out, size_t row) {
+    memset(out, 0, job->out.columns * sizeof *out);
+    for (size_t i = row * job->size; i < (row + 1) * job->size; i++)
+        job->kernels->add(out, buffer_row(job->in, job->part_rows[i]), job->part_weights[i],
+                          job->out.columns);
+}
+
+static void mix_rows(Device *device, Buffer out, Buffer parts, const uint32_t *part_rows,
+                     const float *weights, uint32_t per_row) {
+    run_rows(device,
+             (RowJob){mix_row, out, parts, .size = per_row, .part_rows = part_rows, .part_weights = weights});
+}
+
+void cpu_fill_rows(DeviceOps *ops) {
+    ops->rms_norm = rms_norm;
+    ops->rope = rope;
+    ops->scale = scale;
+    ops->clamp = clamp;
+    ops->add = add;
+    ops->sigmoid_gate = sigmoid_gate;
+    ops->mix_rows = mix_rows;
+}

@@ -1,0 +1,58 @@
+/* What the files of the CPU device share. Its operations finish before they return. How work is cut
+ * into pieces depends only on shapes, never on the thread count, which keeps results bit-identical. */
+#ifndef KERNELS_CPU_STATE_H
+#define KERNELS_CPU_STATE_H
+
+#include "io/basics.h"
+#include "kernels/pool.h"
+#include "kernels/table.h"
+
+typedef struct {
+    _Alignas(64) uint8_t workspace[TILE_WORKSPACE_BYTES];
+    float out[TILE_TOKENS][TILE_ROWS], gate[TILE_TOKENS][TILE_ROWS];
+    const void *inputs[TILE_TOKENS];
+} ProductScratch;
+
+/* Queries and outputs share `rows`, so that large heads get fewer rows at a time. */
+enum { ATTENTION_SCRATCH_VALUES = ATTENTION_ROWS * 384, ATTENTION_PARTIAL_VALUES = 128 << 10 };
+
+typedef struct {
+    _Alignas(64) float rows[ATTENTION_SCRATCH_VALUES];
+    float scores[ATTENTION_ROWS][KV_PAGE_TOKENS];
+    float maxima[ATTENTION_ROWS], sums[ATTENTION_ROWS];
+} AttentionScratch;
+
+typedef union {
+    ProductScratch product;
+    AttentionScratch attention;
+} Scratch;
+
+typedef struct {
+    Device device;
+    DeviceOps ops;
+    Kernels kernels;
+    Pool *pool;
+    float partials[ATTENTION_PARTIAL_VALUES]; /* of attention that is split along the context */
+    Scratch scratch[];                        /* one for each thread */
+} Cpu;
+
+static inline Cpu *cpu_of(Device *device) {
+    return (Cpu *)device;
+}
+
+static inline float *buffer_row(Buffer buffer, size_t row) {
+    return (float *)buffer.memory + row * buffer.stride;
+}
+
+static inline void cpu_run(Cpu *cpu, void (*run)(const void *context, size_t piece, uint32_t thread),
+                           const void *context, size_t pieces) {
+    pool_run(cpu->pool, &(Job){run, context, pieces, cpu->device.poll, cpu->device.poll_user});
+}
+
+/* Each sets its file's operations. */
+void cpu_fill_multiply(DeviceOps *ops);
+void cpu_fill_rows(DeviceOps *ops);
+void cpu_fill_kv(DeviceOps *ops);
+void cpu_fill_attention(DeviceOps *ops);
+
+#endif
