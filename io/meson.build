@@ -5,3 +5,4 @@ sources += files(
   'machine.c',
   'report.c',
 )
+subdir('hub')

@@ -1,2 +1,3 @@
 cmocka = dependency('cmocka', required: false, disabler: true)
 subdir('unit')
+subdir('tools')

@@ -1,0 +1,11 @@
+sources += files(
+  'download.c',
+  'http.c',
+  'quant.c',
+  'remote.c',
+  'repository.c',
+  'resolve.c',
+  'settings.c',
+  'sha256.c',
+  'store.c',
+)

@@ -1,0 +1,14 @@
+/* From hf:OWNER/NAME[:QUANT] to one revision and the files of it that the model needs. */
+#ifndef IO_HUB_RESOLVE_H
+#define IO_HUB_RESOLVE_H
+
+#include "io/hub/repository.h"
+
+/* Prefers a revision that the cache holds whole; then repository->http is NULL. Writes nothing. */
+Status repository_resolve(const char *spec, const Observer *observer, Repository **repository);
+void repository_close(Repository *repository);
+
+/* Needed file number `index`, below json_array_size(repository->needed). */
+Status repository_needed_file(Repository *repository, size_t index, RepositoryFile *file);
+
+#endif

@@ -1,0 +1,1 @@
+executable('hub-driver', 'hub_driver.c', dependencies: internal)
