@@ -1,1 +1,8 @@
 sources += files('trace.c')
+sources += files(
+  'gguf.c',
+  'gguf_header.c',
+  'json.c',
+  'safetensors.c',
+  'source.c',
+)

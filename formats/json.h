@@ -1,0 +1,17 @@
+/* JSON as Python writes it, and as editors save it. */
+#ifndef FORMATS_JSON_H
+#define FORMATS_JSON_H
+
+#include <jansson.h>
+
+#include "io/folder.h"
+
+/* Accepts a BOM, reads NaN and Infinity as null, and integers beyond 64 bits as huge reals.
+ * `name` is for messages. The caller releases *json. */
+Status json_parse(const char *name, const char *text, size_t length, json_t **json);
+/* The file must hold an object. */
+Status json_read_file(const File *file, json_t **json);
+/* STATUS_NOT_FOUND if the folder has no such file. */
+Status json_read_named(Folder *folder, const char *name, json_t **json);
+
+#endif

@@ -1,0 +1,214 @@
+#include "formats/source.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <xxhash.h>
+
+#include "formats/gguf.h"
+#include "formats/safetensors.h"
+#include "io/basics.h"
+#include "kernels/types.h"
+
+enum { SNIFF_BYTES = 64 };
+
+/* Formats that are one named file, or start from one. */
+static const struct {
+    const char *magic;
+    Status (*read)(ModelSource *source, const char *name, SourceScope scope);
+} file_formats[] = {
+    {GGUF_MAGIC, gguf_read},
+};
+
+static Status sniff(const File *file, char head[SNIFF_BYTES + 1]) {
+    memset(head, 0, SNIFF_BYTES + 1);
+    return file_read(file, 0, head, min_u64(file->size, SNIFF_BYTES));
+}
+
+Status source_fail_wrong_kind(const File *file, const char *expected) {
+    char head[SNIFF_BYTES + 1];
+    TRY(sniff(file, head));
+    const char *text = head + strspn(head, " \t\r\n");
+    const char *finding = "its first bytes are wrong";
+    if (file->size == 0)
+        finding = "it is empty; fetch it again";
+    else if (strncmp(text, "version https://git-lfs", 23) == 0)
+        finding = "it is a Git LFS pointer; fetch the real file with 'git lfs pull'";
+    else if (strncasecmp(text, "<!doctype", 9) == 0 || strncasecmp(text, "<html", 5) == 0)
+        finding = "it is an HTML page, as a failed download leaves; fetch it again";
+    else if (head[8] == '{' || *text == '{')
+        finding = "for a Hugging Face model, name its folder";
+    return FAIL(STATUS_DAMAGED, "%s: not %s: %s", file->path, expected, finding);
+}
+
+static Status read_file_format(ModelSource *source, const char *name, SourceScope scope) {
+    File *file;
+    char head[SNIFF_BYTES + 1];
+    TRY(folder_open_file(source->folder, name, &file));
+    source->path = strdup(file->path);
+    Status status = source->path ? sniff(file, head) : FAIL_NO_MEMORY();
+    size_t format = 0;
+    while (status == STATUS_OK && format < COUNT_OF(file_formats) &&
+           strncmp(head, file_formats[format].magic, strlen(file_formats[format].magic)) != 0)
+        format++;
+    if (format == COUNT_OF(file_formats))
+        status = source_fail_wrong_kind(file, "a GGUF file");
+    file_close(file);
+    return status == STATUS_OK ? file_formats[format].read(source, name, scope) : status;
+}
+
+static Status read_folder(ModelSource *source, SourceScope scope) {
+    source->path = strdup(source->folder->path);
+    return source->path ? safetensors_read_folder(source, scope) : FAIL_NO_MEMORY();
+}
+
+static int compare_tensors(const void *a, const void *b) {
+    return strcmp(((const Tensor *)a)->name, ((const Tensor *)b)->name);
+}
+
+static Status index_tensors(ModelSource *source) {
+    if (source->tensor_count == 0)
+        return STATUS_OK;
+    qsort(source->tensors, source->tensor_count, sizeof(Tensor), compare_tensors);
+    for (const Tensor *tensor = source->tensors + 1; tensor < source->tensors + source->tensor_count;
+         tensor++)
+        if (compare_tensors(tensor - 1, tensor) == 0)
+            return FAIL(STATUS_DAMAGED, "%s: the tensor %s is stored twice (also in %s)",
+                        tensor->data.file->path, tensor->name, tensor[-1].data.file->path);
+    return STATUS_OK;
+}
+
+Status source_open_in(Folder *folder, const char *name, SourceScope scope, ModelSource **out) {
+    *out = NULL;
+    ModelSource *source = calloc(1, sizeof *source);
+    if (!source) {
+        folder_close(folder);
+        return FAIL_NO_MEMORY();
+    }
+    source->folder = folder;
+    Status status = name ? read_file_format(source, name, scope) : read_folder(source, scope);
+    if (status == STATUS_OK)
+        status = index_tensors(source);
+    if (status == STATUS_OK)
+        *out = source;
+    else
+        source_close(source);
+    return status;
+}
+
+Status source_open(const char *path, SourceScope scope, ModelSource **source) {
+    struct stat info;
+    Folder *folder;
+    *source = NULL;
+    if (*path == '\0')
+        return FAIL(STATUS_INVALID, "the model's path is empty");
+    if (stat(path, &info) == 0 && S_ISDIR(info.st_mode)) {
+        TRY(folder_open_local(path, &folder));
+        return source_open_in(folder, NULL, scope, source);
+    }
+    const char *slash = strrchr(path, '/');
+    const char *name = slash ? slash + 1 : path;
+    if (!name_stays_inside(name))
+        return FAIL(STATUS_NOT_FOUND, "%s: no such folder", path);
+    char *parent = strndup(path, (size_t)(name - path));
+    Status status = parent ? folder_open_local(parent, &folder) : FAIL_NO_MEMORY();
+    free(parent);
+    return status == STATUS_OK ? source_open_in(folder, name, scope, source) : status;
+}
+
+void source_close(ModelSource *source) {
+    if (!source)
+        return;
+    for (size_t i = 0; i < source->tensor_count; i++)
+        free(source->tensors[i].name);
+    for (size_t i = 0; i < source->file_count; i++)
+        file_close(source->files[i]);
+    folder_close(source->folder);
+    json_decref(source->config);
+    free(source->tensors);
+    free(source->files);
+    free(source->path);
+    free(source);
+}
+
+const Tensor *source_tensor(const ModelSource *source, const char *name) {
+    Tensor key = {.name = (char *)name};
+    if (source->tensor_count == 0)
+        return NULL;
+    return bsearch(&key, source->tensors, source->tensor_count, sizeof key, compare_tensors);
+}
+
+uint64_t source_identity(const ModelSource *source) {
+    uint64_t hash = 0;
+    for (size_t i = 0; i < source->file_count; i++) {
+        uint64_t facts[] = {source->files[i]->size, (uint64_t)source->files[i]->modified_ns};
+        hash = XXH3_64bits_withSeed(facts, sizeof facts, hash);
+    }
+    for (const Tensor *tensor = source->tensors; tensor < source->tensors + source->tensor_count; tensor++)
+        hash = XXH3_64bits_withSeed(tensor->name, strlen(tensor->name), hash + tensor->data.offset);
+    return hash;
+}
+
+Status source_add_file(ModelSource *source, const char *name, File **file) {
+    File **files = realloc(source->files, (source->file_count + 1) * sizeof *files);
+    if (!files)
+        return FAIL_NO_MEMORY();
+    source->files = files;
+    TRY(folder_open_file(source->folder, name, file));
+    files[source->file_count++] = *file;
+    return STATUS_OK;
+}
+
+Status source_add_tensor(ModelSource *source, const Tensor *tensor) {
+    const Extent *data = &tensor->data;
+    uint64_t end;
+    if (__builtin_add_overflow(data->offset, data->length, &end))
+        return FAIL(STATUS_DAMAGED, "%s: the tensor %s has an impossible offset", data->file->path,
+                    tensor->name);
+    if (end > data->file->size)
+        return file_fail_truncated(data->file, end);
+    if (source->tensor_count == source->tensor_capacity) {
+        size_t capacity = source->tensor_capacity * 2 + 64;
+        Tensor *tensors = realloc(source->tensors, capacity * sizeof *tensors);
+        if (!tensors)
+            return FAIL_NO_MEMORY();
+        source->tensors = tensors;
+        source->tensor_capacity = capacity;
+    }
+    Tensor *copy = &source->tensors[source->tensor_count];
+    *copy = *tensor;
+    if (!(copy->name = strdup(tensor->name)))
+        return FAIL_NO_MEMORY();
+    source->tensor_count++;
+    return STATUS_OK;
+}
+
+/* Types that hold one value in a whole number of bytes, and have no kernel of their own. */
+static uint32_t scalar_bytes(const char *type) {
+    static const struct {
+        const char *name;
+        uint32_t bytes;
+    } scalars[] = {{"BOOL", 1},    {"U8", 1},  {"I8", 1},  {"F8_E4M3", 1}, {"F8_E5M2", 1},
+                   {"F8_E8M0", 1}, {"U16", 2}, {"I16", 2}, {"U32", 4},     {"I32", 4},
+                   {"U64", 8},     {"I64", 8}, {"F64", 8}};
+    for (size_t i = 0; i < COUNT_OF(scalars); i++)
+        if (strcmp(type, scalars[i].name) == 0)
+            return scalars[i].bytes;
+    return 0;
+}
+
+bool tensor_bytes(const Tensor *tensor, uint64_t *bytes) {
+    TypeTraits traits = {.block_values = 1, .block_bytes = scalar_bytes(tensor->type)};
+    WeightType type;
+    if (traits.block_bytes == 0 && type_from_name(tensor->type, &type))
+        traits = *type_traits(type);
+    uint64_t values = 1;
+    for (uint32_t i = 0; i < tensor->rank; i++)
+        if (__builtin_mul_overflow(values, tensor->shape[i], &values))
+            return false;
+    uint64_t row = tensor->rank ? tensor->shape[tensor->rank - 1] : 1;
+    return row % traits.block_values == 0 &&
+           !__builtin_mul_overflow(values / traits.block_values, traits.block_bytes, bytes);
+}

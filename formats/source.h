@@ -1,0 +1,60 @@
+/* A model as it lies on disk, whatever its format: a config and named tensors. Only headers are read. */
+#ifndef FORMATS_SOURCE_H
+#define FORMATS_SOURCE_H
+
+#include <jansson.h>
+
+#include "io/folder.h"
+
+enum { MAX_TENSOR_RANK = 6 };
+
+typedef struct {
+    char *name;
+    char type[12]; /* as the source spells it; there may be no kernel for it */
+    uint32_t rank;
+    uint64_t shape[MAX_TENSOR_RANK]; /* outermost first */
+    Extent data;                     /* of length 0 if the type's size is unknown */
+} Tensor;
+
+/* Whose spelling the config keys and tensor names follow. */
+typedef enum { NAMING_GGUF, NAMING_TRANSFORMERS } Naming;
+
+typedef struct {
+    char *path; /* for messages */
+    Naming naming;
+    json_t *config; /* GGUF metadata under its own keys, whose strings may not be UTF-8; or config.json */
+    Folder *folder; /* where the parts, the shards and the tokenizer files are */
+    Tensor *tensors;
+    size_t tensor_count, tensor_capacity;
+    File **files;
+    size_t file_count;
+} ModelSource;
+
+/* A vocabulary needs no tensors, and a folder that has one needs no config.json. */
+typedef enum { SOURCE_WHOLE, SOURCE_VOCABULARY } SourceScope;
+
+/* `path` is a model file (any part of a split one) or a folder. */
+Status source_open(const char *path, SourceScope scope, ModelSource **source);
+/* The same for the file `name` in a folder, or for the folder itself if `name` is NULL. The source takes
+ * over the folder, on failure too. */
+Status source_open_in(Folder *folder, const char *name, SourceScope scope, ModelSource **source);
+void source_close(ModelSource *source);
+
+/* NULL if there is none. */
+const Tensor *source_tensor(const ModelSource *source, const char *name);
+/* Tells this model's files from other files, and from an earlier version of themselves. */
+uint64_t source_identity(const ModelSource *source);
+
+/* For the readers of each format. */
+
+/* Opens a file of the folder, which the source then owns. */
+Status source_add_file(ModelSource *source, const char *name, File **file);
+/* Copies the tensor and its name. Refuses one that lies outside its file. */
+Status source_add_tensor(ModelSource *source, const Tensor *tensor);
+/* The error for a file that is not `expected`, saying what it looks like instead. */
+Status source_fail_wrong_kind(const File *file, const char *expected);
+/* The bytes of a tensor of this type and shape, or 0 for an unknown type. False if the shape is impossible.
+ */
+bool tensor_bytes(const Tensor *tensor, uint64_t *bytes);
+
+#endif
