@@ -123,7 +123,7 @@ static bool direct_read_agrees(const File *file, int direct_fd, uint64_t offset)
 
 bool file_enable_direct(File *file) {
     if (file->direct_fd >= 0 || file->remote || file->size == 0)
-        return file->direct_fd >= 0;
+        return file->direct;
     /* Read-ahead would fill the page cache with experts that nobody asked for. */
     posix_fadvise(file->fd, 0, 0, POSIX_FADV_RANDOM);
     int fd = open(file->path, O_RDONLY | O_CLOEXEC | O_DIRECT);
@@ -137,6 +137,7 @@ bool file_enable_direct(File *file) {
         direct_read_agrees(file, fd, last_block / 2 * DIRECT_ALIGNMENT) &&
         direct_read_agrees(file, fd, last_block * DIRECT_ALIGNMENT)) {
         file->direct_fd = fd;
+        file->direct = true;
         return true;
     }
     close(fd);

@@ -25,6 +25,7 @@ struct File {
     int64_t modified_ns;
     int fd;        /* -1 when remote */
     int direct_fd; /* -1 unless file_enable_direct succeeded */
+    bool direct;   /* whether the read queue uses direct_fd */
     const RemoteFileOps *remote;
     void *remote_state;
 };

@@ -1,0 +1,78 @@
+/* Parallel reads straight into their buffers. Requests are cut into pieces, so that an urgent one
+ * never waits long behind a guess, and a guess can be dropped half way.
+ *
+ * The queue has no thread of its own: it advances inside read_queue_next. One thread at a time uses
+ * it, and a thread that exits must leave nothing in flight. It allocates nothing after creation. */
+#ifndef IO_QUEUE_H
+#define IO_QUEUE_H
+
+#include "io/basics.h"
+#include "io/file.h"
+
+typedef struct ReadQueue ReadQueue;
+
+/* The values are those of offload_io. */
+typedef enum { READ_AUTO, READ_URING, READ_THREADS } ReadMethod;
+
+typedef enum { READ_DEMAND, READ_HINT, READ_URGENCIES } ReadUrgency;
+
+/* The caller fills the first three members, and keeps the request in place until it comes back. */
+typedef struct ReadRequest {
+    Extent extent;
+    uint8_t *buffer; /* aligned, with read_span(extent) bytes; the data lands at read_skip(extent) */
+    void *user;
+
+    uint64_t issued, landed; /* bytes, counted from the start of the buffer */
+    struct ReadRequest *previous, *next;
+    uint32_t pieces_in_flight;
+    int error; /* an errno, or READ_HIT_END */
+    ReadUrgency urgency;
+    bool waiting; /* some pieces have yet to be issued */
+    bool cancelled;
+} ReadRequest;
+
+enum { READ_HIT_END = -1 };
+
+static inline size_t read_skip(Extent extent) {
+    return extent.offset % DIRECT_ALIGNMENT;
+}
+
+static inline size_t read_span(Extent extent) {
+    return round_up(read_skip(extent) + extent.length, DIRECT_ALIGNMENT);
+}
+
+/* Zeros choose the defaults. */
+typedef struct {
+    ReadMethod method;
+    uint32_t depth;       /* pieces in flight */
+    uint32_t piece_bytes; /* a multiple of DIRECT_ALIGNMENT */
+} ReadQueueOptions;
+
+/* READ_AUTO falls back to threads with a note; a named method that is unavailable is refused. */
+Status read_queue_create(ReadQueueOptions options, ReadQueue **queue);
+/* The most memory that a default queue touches. */
+size_t read_queue_bytes(void);
+/* Waits for the pieces in flight. */
+void read_queue_destroy(ReadQueue *queue);
+/* "uring" or "threads" */
+const char *read_queue_method(const ReadQueue *queue);
+
+/* Hints are issued only behind all demands, and while fewer than this many bytes are in flight. */
+void read_queue_set_hint_window(ReadQueue *queue, uint64_t bytes);
+
+void read_queue_submit(ReadQueue *queue, ReadRequest *request, ReadUrgency urgency);
+/* Makes what remains of a hint a demand. */
+void read_queue_promote(ReadQueue *queue, ReadRequest *request);
+/* Drops the pieces that have not been issued, and if there were any, marks the request cancelled. It
+ * still comes back. */
+void read_queue_cancel(ReadQueue *queue, ReadRequest *request);
+/* Issues what it can and returns a finished request. NULL if none has finished, or with `wait`, if none
+ * is outstanding. */
+ReadRequest *read_queue_next(ReadQueue *queue, bool wait);
+/* Of a request that has come back. */
+Status read_request_status(const ReadRequest *request);
+
+/* How long at least one piece has been in flight, as far as the queue could see. */
+double read_queue_busy_seconds(const ReadQueue *queue);
+
+#endif
