@@ -3,3 +3,13 @@ sources += files(
   'profile.c',
   'residency.c',
 )
+sources += files(
+  'arena.c',
+  'expert_cache.c',
+  'hints.c',
+  'layout.c',
+  'loader.c',
+  'prefetch.c',
+  'slots.c',
+  'warming.c',
+)

@@ -105,6 +105,7 @@ double read_queue_busy_seconds(const ReadQueue *queue) {
 void read_queue_submit(ReadQueue *queue, ReadRequest *request, ReadUrgency urgency) {
     *request = (ReadRequest){.extent = request->extent,
                              .buffer = request->buffer,
+                             .done = request->done,
                              .user = request->user,
                              .urgency = urgency,
                              .waiting = request->extent.length > 0};
@@ -215,20 +216,28 @@ static void end_piece(ReadQueue *queue, ReadPiece *piece) {
         list_append(&queue->finished, request);
 }
 
-ReadRequest *read_queue_next(ReadQueue *queue, bool wait) {
-    for (;;) {
+bool read_queue_advance(ReadQueue *queue, bool wait) {
+    for (bool came_back = false;;) {
         issue_pieces(queue);
-        if (queue->bytes_in_flight == 0)
-            break;
-        ReadPiece *piece = queue->backend->reap(queue->backend, wait && !queue->finished.first);
-        if (!piece)
-            break;
-        end_piece(queue, piece);
+        ReadPiece *piece = NULL;
+        if (queue->bytes_in_flight > 0)
+            piece = queue->backend->reap(queue->backend, wait && !came_back && !queue->finished.first);
+        ReadRequest *request = queue->finished.first;
+        if (piece) {
+            end_piece(queue, piece);
+        } else if (request) {
+            list_remove(&queue->finished, request);
+            request->done(request);
+            came_back = true;
+        } else {
+            return came_back;
+        }
     }
-    ReadRequest *request = queue->finished.first;
-    if (request)
-        list_remove(&queue->finished, request);
-    return request;
+}
+
+bool read_queue_has_room_for_hint(const ReadQueue *queue) {
+    return !queue->waiting[READ_DEMAND].first && !queue->waiting[READ_HINT].first &&
+           queue->bytes_in_flight < queue->hint_window;
 }
 
 Status read_request_status(const ReadRequest *request) {

@@ -1,7 +1,7 @@
 /* Parallel reads straight into their buffers. Requests are cut into pieces, so that an urgent one
  * never waits long behind a guess, and a guess can be dropped half way.
  *
- * The queue has no thread of its own: it advances inside read_queue_next. One thread at a time uses
+ * The queue has no thread of its own: it moves inside read_queue_advance. One thread at a time uses
  * it, and a thread that exits must leave nothing in flight. It allocates nothing after creation. */
 #ifndef IO_QUEUE_H
 #define IO_QUEUE_H
@@ -16,10 +16,11 @@ typedef enum { READ_AUTO, READ_URING, READ_THREADS } ReadMethod;
 
 typedef enum { READ_DEMAND, READ_HINT, READ_URGENCIES } ReadUrgency;
 
-/* The caller fills the first three members, and keeps the request in place until it comes back. */
+/* The caller fills the first four members, and keeps the request in place until it comes back. */
 typedef struct ReadRequest {
     Extent extent;
     uint8_t *buffer; /* aligned, with read_span(extent) bytes; the data lands at read_skip(extent) */
+    void (*done)(struct ReadRequest *request); /* may submit, promote and cancel requests */
     void *user;
 
     uint64_t issued, landed; /* bytes, counted from the start of the buffer */
@@ -66,9 +67,11 @@ void read_queue_promote(ReadQueue *queue, ReadRequest *request);
 /* Drops the pieces that have not been issued, and if there were any, marks the request cancelled. It
  * still comes back. */
 void read_queue_cancel(ReadQueue *queue, ReadRequest *request);
-/* Issues what it can and returns a finished request. NULL if none has finished, or with `wait`, if none
- * is outstanding. */
-ReadRequest *read_queue_next(ReadQueue *queue, bool wait);
+/* Issues what it can and hands finished requests to their `done`. With `wait` it first waits for one,
+ * unless none is outstanding. False if none came back. */
+bool read_queue_advance(ReadQueue *queue, bool wait);
+/* Whether a hint submitted now would be issued at once. */
+bool read_queue_has_room_for_hint(const ReadQueue *queue);
 /* Of a request that has come back. */
 Status read_request_status(const ReadRequest *request);
 

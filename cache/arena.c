@@ -1,0 +1,130 @@
+#include "cache/arena.h"
+
+#include <assert.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "io/basics.h"
+
+typedef enum { SLAB_FREE, SLAB_LENT, SLAB_HELD } SlabUse;
+
+struct Arena {
+    ArenaShape shape;
+    Region region;
+    uint8_t *uses;   /* a SlabUse for each slab */
+    uint32_t *older; /* links the slabs of a page supply */
+    uint32_t free_slabs, scratch_slabs, state_slabs;
+    void (*reclaim)(void *borrower, uint32_t slab);
+    void *borrower;
+};
+
+Status arena_create(ArenaShape shape, Arena **out) {
+    assert(shape.scratch_slabs + shape.state_slabs <= shape.slabs);
+    Arena *arena = calloc(1, sizeof *arena);
+    if (!arena)
+        return FAIL_NO_MEMORY();
+    arena->shape = shape;
+    arena->free_slabs = shape.slabs;
+    arena->uses = calloc(shape.slabs + 1, 1);
+    arena->older = calloc(shape.slabs + 1, sizeof *arena->older);
+    Status status = arena->uses && arena->older ? region_map(shape.slab_bytes * shape.slabs, &arena->region)
+                                                : FAIL_NO_MEMORY();
+    if (status == STATUS_OK)
+        *out = arena;
+    else
+        arena_destroy(arena);
+    return status;
+}
+
+void arena_destroy(Arena *arena) {
+    if (!arena)
+        return;
+    region_unmap(&arena->region);
+    free(arena->uses);
+    free(arena->older);
+    free(arena);
+}
+
+ArenaShape arena_shape(const Arena *arena) {
+    return arena->shape;
+}
+
+uint8_t *arena_slab(const Arena *arena, uint32_t slab) {
+    return arena->region.data + slab * arena->shape.slab_bytes;
+}
+
+void arena_set_borrower(Arena *arena, void (*reclaim)(void *borrower, uint32_t slab), void *borrower) {
+    arena->reclaim = reclaim;
+    arena->borrower = borrower;
+}
+
+/* The first slab with this use beyond the scratch's reach. */
+static bool find_beyond_scratch(const Arena *arena, SlabUse use, uint32_t *slab) {
+    uint32_t first = arena->shape.scratch_slabs;
+    const uint8_t *found = memchr(arena->uses + first, use, arena->shape.slabs - first);
+    if (found)
+        *slab = (uint32_t)(found - arena->uses);
+    return found;
+}
+
+bool arena_lend(Arena *arena, uint32_t *slab) {
+    if (arena->free_slabs == 0)
+        return false;
+    /* The slabs that scratch would want back soonest go last. */
+    if (!find_beyond_scratch(arena, SLAB_FREE, slab))
+        *slab =
+            (uint32_t)((uint8_t *)memrchr(arena->uses, SLAB_FREE, arena->shape.scratch_slabs) - arena->uses);
+    arena->uses[*slab] = SLAB_LENT;
+    arena->free_slabs--;
+    return true;
+}
+
+static void hold(Arena *arena, uint32_t slab) {
+    if (arena->uses[slab] == SLAB_LENT)
+        arena->reclaim(arena->borrower, slab);
+    else if (arena->uses[slab] == SLAB_FREE)
+        arena->free_slabs--;
+    arena->uses[slab] = SLAB_HELD;
+}
+
+static void release(Arena *arena, uint32_t slab) {
+    arena->uses[slab] = SLAB_FREE;
+    arena->free_slabs++;
+}
+
+uint8_t *arena_resize_scratch(Arena *arena, size_t bytes) {
+    uint32_t wanted = (uint32_t)divide_up(bytes, arena->shape.slab_bytes);
+    assert(wanted <= arena->shape.scratch_slabs);
+    while (arena->scratch_slabs > wanted)
+        release(arena, --arena->scratch_slabs);
+    /* The free ones first, so that no expert is moved into a slab that is about to be taken. */
+    for (uint32_t slab = arena->scratch_slabs; slab < wanted; slab++)
+        if (arena->uses[slab] == SLAB_FREE)
+            hold(arena, slab);
+    while (arena->scratch_slabs < wanted)
+        hold(arena, arena->scratch_slabs++);
+    return arena->region.data;
+}
+
+void *arena_take_page(Arena *arena, PageSupply *supply, size_t bytes) {
+    bytes = round_up(bytes, PAGE_ALIGNMENT);
+    assert(bytes <= arena->shape.slab_bytes);
+    if (supply->slabs == 0 || supply->used + bytes > arena->shape.slab_bytes) {
+        uint32_t slab;
+        if (arena->state_slabs == arena->shape.state_slabs ||
+            !(find_beyond_scratch(arena, SLAB_FREE, &slab) || find_beyond_scratch(arena, SLAB_LENT, &slab)))
+            return NULL;
+        hold(arena, slab);
+        arena->state_slabs++;
+        arena->older[slab] = supply->newest;
+        *supply = (PageSupply){.newest = slab, .slabs = supply->slabs + 1};
+    }
+    supply->used += bytes;
+    return arena_slab(arena, supply->newest) + supply->used - bytes;
+}
+
+void arena_release_pages(Arena *arena, PageSupply *supply) {
+    arena->state_slabs -= supply->slabs;
+    for (; supply->slabs > 0; supply->slabs--, supply->newest = arena->older[supply->newest])
+        release(arena, supply->newest);
+}

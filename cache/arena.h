@@ -1,0 +1,47 @@
+/* The one block of memory that expert slots, scratch and layer states share, cut into equal slabs.
+ * Slots borrow whatever the other two are not using, and give it back by evicting.
+ *
+ * Scratch is a contiguous run from the first slab. States never enter the part that it may grow to. */
+#ifndef CACHE_ARENA_H
+#define CACHE_ARENA_H
+
+#include <stdbool.h>
+
+#include "io/region.h"
+
+typedef struct Arena Arena;
+
+typedef struct {
+    size_t slab_bytes;
+    uint32_t slabs;
+    uint32_t scratch_slabs; /* the most that scratch will take */
+    uint32_t state_slabs;   /* the most that states may hold */
+} ArenaShape;
+
+Status arena_create(ArenaShape shape, Arena **arena);
+void arena_destroy(Arena *arena);
+ArenaShape arena_shape(const Arena *arena);
+uint8_t *arena_slab(const Arena *arena, uint32_t slab);
+
+/* `reclaim` must empty a lent slab. It may borrow others meanwhile, and does not release this one. */
+void arena_set_borrower(Arena *arena, void (*reclaim)(void *borrower, uint32_t slab), void *borrower);
+/* False if no slab is free. */
+bool arena_lend(Arena *arena, uint32_t *slab);
+
+/* Grows or shrinks the scratch run, whose start never moves. */
+uint8_t *arena_resize_scratch(Arena *arena, size_t bytes);
+
+/* Hands out pages of layer state from slabs that it takes as it goes. Starts zeroed. */
+typedef struct {
+    uint32_t newest; /* a slab, which leads to the ones before it */
+    uint32_t slabs;
+    size_t used; /* of the newest */
+} PageSupply;
+
+enum { PAGE_ALIGNMENT = 64 };
+
+/* NULL once states hold all the slabs that they may. `bytes` is at most a slab. */
+void *arena_take_page(Arena *arena, PageSupply *supply, size_t bytes);
+void arena_release_pages(Arena *arena, PageSupply *supply);
+
+#endif

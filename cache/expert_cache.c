@@ -1,0 +1,305 @@
+#include <assert.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cache/expert_cache_state.h"
+
+enum {
+    WINDOW_SHARE = 8, /* prefill streams through one in this many slots */
+    MAX_WINDOW = 64,
+    BATCH_USES = 512, /* a take ends after this many tokens' worth, so that slots come back soon */
+};
+
+/* A demand waits for at most about this much of a wrong guess. */
+#define DECODE_HINT_WINDOW (MIB / 2)
+/* Prefill's guesses are nearly all right, and its polls are further apart. */
+#define PREFILL_HINT_WINDOW (16 * MIB)
+
+static void line_push(ExpertLine *line, uint32_t expert) {
+    line->experts[line->tail++] = (uint16_t)expert;
+}
+
+static bool line_is_empty(const ExpertLine *line) {
+    return line->head == line->tail;
+}
+
+static void reset_lines(ExpertCache *cache) {
+    ExpertLine *lines[] = {&cache->missing, &cache->landed, &cache->hits, &cache->retry};
+    uint16_t *storage = cache->missing.experts;
+    for (size_t i = 0; i < COUNT_OF(lines); i++)
+        *lines[i] = (ExpertLine){.experts = storage + i * cache->shape.experts};
+}
+
+void cache_update_pin(ExpertCache *cache, ExpertKey key) {
+    ExpertState state = cache->states[key];
+    if (slots_find(cache->slots, key))
+        slots_pin(cache->slots, key, state.needed || state.awaited || loader_find(cache->loader, key));
+}
+
+void cache_end_streaming(ExpertCache *cache, ExpertKey key) {
+    cache->streaming -= cache->states[key].streamed;
+    cache->states[key].streamed = false;
+}
+
+bool cache_start_load(ExpertCache *cache, ExpertKey key, LoadPurpose purpose) {
+    bool streams = purpose != LOAD_WARMING && cache->tokens > 1;
+    if (loader_active(cache->loader) == MAX_LOADS || (streams && cache->streaming >= cache->window))
+        return false;
+    Admission admission = purpose == LOAD_WARMING ? ADMIT_TO_FREE : ADMIT_DEMAND;
+    /* Only the default policy can put a worth on a guess. */
+    if (purpose == LOAD_HINT && !streams && cache->options.policy == POLICY_LFU)
+        admission = ADMIT_OVER_COLDER;
+    uint8_t *slot = slots_admit(cache->slots, key, admission);
+    if (!slot)
+        return false;
+    cache->states[key].hinted = purpose == LOAD_HINT;
+    cache->states[key].streamed = streams;
+    cache->streaming += streams;
+    loader_start(cache->loader, key, slot, purpose == LOAD_DEMAND ? READ_DEMAND : READ_HINT, purpose);
+    return true;
+}
+
+static void load_ended(void *owner, const Load *load) {
+    ExpertCache *cache = owner;
+    ExpertState *state = &cache->states[load->key];
+    uint32_t expert = load->key % cache->shape.experts;
+    if (load->tag != LOAD_WARMING)
+        cache->counters.bytes_read += load_bytes_issued(load);
+    if (!load->failure && !load->cancelled) {
+        if (state->needed)
+            line_push(&cache->landed, expert);
+        cache_update_pin(cache, load->key);
+        return;
+    }
+    slots_drop(cache->slots, load->key);
+    cache_end_streaming(cache, load->key);
+    /* Only a demand's failure is reported: whatever else is needed gets a read of its own first. */
+    if (state->needed && load->tag != LOAD_DEMAND)
+        line_push(&cache->retry, expert);
+    else if (state->needed && load->failure && !cache->failure.error)
+        cache->failure = *load->failure;
+}
+
+static void reclaim_slab(void *borrower, uint32_t slab) {
+    ExpertCache *cache = borrower;
+    assert(!cache->in_pass && loader_active(cache->loader) == 0);
+    slots_vacate(cache->slots, slab);
+}
+
+static Status create_parts(ExpertCache *cache, Arena *arena) {
+    cache->states = calloc(layout_expert_count(cache->layout), sizeof *cache->states);
+    cache->warming_order = calloc(layout_expert_count(cache->layout), sizeof *cache->warming_order);
+    cache->uses = calloc(cache->shape.experts, sizeof *cache->uses);
+    cache->missing.experts = calloc(cache->shape.experts, 4 * sizeof(uint16_t));
+    if (!cache->states || !cache->warming_order || !cache->uses || !cache->missing.experts)
+        return FAIL_NO_MEMORY();
+    reset_lines(cache);
+    TRY(hints_init(cache));
+    TRY(policy_create(cache->options.policy, cache->shape, &cache->policy));
+    TRY(profile_create(cache->shape, &cache->profile));
+    TRY(slots_create(arena, cache->layout, cache->policy, cache->options.slots, &cache->slots));
+    return loader_create(cache->layout, cache->queue, MAX_LOADS, load_ended, cache, &cache->loader);
+}
+
+Status expert_cache_create(const ExpertLayout *layout, Arena *arena, ReadQueue *queue, CacheOptions options,
+                           ExpertCache **out) {
+    ExpertCache *cache = malloc(sizeof *cache);
+    if (!cache)
+        return FAIL_NO_MEMORY();
+    *cache = (ExpertCache){.layout = layout, .shape = layout->shape, .options = options, .queue = queue};
+    cache->window = max_u64(min_u64(options.slots / WINDOW_SHARE, MAX_WINDOW), layout->shape.top_k);
+    Status status = create_parts(cache, arena);
+    if (status != STATUS_OK) {
+        expert_cache_destroy(cache);
+        return status;
+    }
+    arena_set_borrower(arena, reclaim_slab, cache);
+    *out = cache;
+    return STATUS_OK;
+}
+
+size_t expert_cache_bytes(const ExpertLayout *layout, ArenaShape arena, PolicyKind policy) {
+    return policy_bytes(policy, layout->shape) + profile_bytes(layout->shape) + slots_bytes(layout, arena) +
+           loader_bytes(layout, MAX_LOADS) +
+           layout_expert_count(layout) * (sizeof(ExpertState) + sizeof(ExpertKey));
+}
+
+void expert_cache_destroy(ExpertCache *cache) {
+    if (!cache)
+        return;
+    loader_destroy(cache->loader);
+    slots_destroy(cache->slots);
+    profile_destroy(cache->profile);
+    policy_destroy(cache->policy);
+    hints_release(cache);
+    free(cache->states);
+    free(cache->warming_order);
+    free(cache->uses);
+    free(cache->missing.experts);
+    free(cache);
+}
+
+static bool start_line(ExpertCache *cache, ExpertLine *line) {
+    while (!line_is_empty(line) &&
+           cache_start_load(cache, cache_key(cache, cache->layer, line->experts[line->head]), LOAD_DEMAND))
+        line->head++;
+    return line_is_empty(line);
+}
+
+/* Misses first; guesses and warming only into a disk that would otherwise idle. */
+static void start_reads(ExpertCache *cache) {
+    bool all_started = start_line(cache, &cache->retry) && start_line(cache, &cache->missing);
+    do
+        read_queue_advance(cache->queue, false);
+    while (all_started && read_queue_has_room_for_hint(cache->queue) &&
+           (hints_start_next(cache) || warming_start_next(cache)));
+}
+
+void expert_cache_poll(ExpertCache *cache) {
+    if (cache->in_pass)
+        start_reads(cache);
+}
+
+static void sort_need(ExpertCache *cache, uint32_t expert) {
+    ExpertKey key = cache_key(cache, cache->layer, expert);
+    ExpertState *state = &cache->states[key];
+    Load *load = loader_find(cache->loader, key);
+    uint64_t *counter = &cache->counters.misses;
+    if (load) {
+        load_promote(load);
+        if (!load->cancelled && load_bytes_issued(load) > 0)
+            counter = &cache->counters.prefetched;
+    } else if (slots_find(cache->slots, key)) {
+        /* What came through the window goes first, to make way for the next read. */
+        line_push(state->streamed ? &cache->landed : &cache->hits, expert);
+        counter = state->hinted ? &cache->counters.prefetched : &cache->counters.hits;
+    } else {
+        line_push(&cache->missing, expert);
+    }
+    ++*counter;
+    cache->counters.guessed_misses += state->guessed && counter != &cache->counters.hits;
+    state->hinted = state->guessed = false;
+    cache->unreleased++;
+    cache_update_pin(cache, key);
+}
+
+void expert_cache_begin(ExpertCache *cache, uint32_t layer, const uint16_t *routes, uint32_t tokens) {
+    assert(cache->unreleased == 0);
+    read_queue_advance(cache->queue, false);
+    cache->layer = layer;
+    cache->tokens = tokens;
+    if (!cache->in_pass) {
+        read_queue_set_hint_window(cache->queue, tokens > 1 ? PREFILL_HINT_WINDOW : DECODE_HINT_WINDOW);
+        hints_begin_token(cache);
+        cache->in_pass = true;
+    }
+    reset_lines(cache);
+    memset(cache->uses, 0, cache->shape.experts * sizeof *cache->uses);
+    for (size_t i = 0; i < (size_t)tokens * cache->shape.top_k; i++) {
+        cache->uses[routes[i]]++;
+        cache->states[cache_key(cache, layer, routes[i])].needed = true;
+    }
+    hints_resolve(cache);
+    for (uint32_t expert = 0; expert < cache->shape.experts; expert++)
+        if (cache->uses[expert] > 0)
+            sort_need(cache, expert);
+    policy_observe(cache->policy, layer, routes, tokens);
+    start_reads(cache);
+    profile_record(cache->profile, layer, routes, tokens);
+}
+
+static void hand_out(ExpertCache *cache, uint32_t expert, bool whole, Arrival *arrival) {
+    ExpertKey key = cache_key(cache, cache->layer, expert);
+    const Extent *extents = layout_extents(cache->layout, key);
+    const uint8_t *at = slots_find(cache->slots, key);
+    *arrival = (Arrival){.expert = (uint16_t)expert, .first = !cache->states[key].handed, .whole = whole};
+    cache->states[key].handed = true;
+    for (uint32_t i = 0; i < layout_layer(cache->layout, key)->extent_count; at += read_span(extents[i++]))
+        arrival->extents[i] = at + read_skip(extents[i]);
+}
+
+static uint32_t take_whole(ExpertCache *cache, Arrival *arrivals) {
+    /* While misses wait for slots, half the window computes as the other half loads. */
+    uint32_t limit =
+        line_is_empty(&cache->missing) ? MAX_ARRIVALS : min_u64((cache->window + 1) / 2, MAX_ARRIVALS);
+    uint32_t count = 0;
+    for (uint32_t uses = 0; count < limit && uses < BATCH_USES; count++) {
+        ExpertLine *line = line_is_empty(&cache->landed) ? &cache->hits : &cache->landed;
+        if (line_is_empty(line))
+            break;
+        uint32_t expert = line->experts[line->head++];
+        uses += cache->uses[expert];
+        hand_out(cache, expert, true, &arrivals[count]);
+    }
+    return count;
+}
+
+static uint32_t take_early(ExpertCache *cache, Arrival *arrivals) {
+    uint32_t count = 0;
+    for (uint32_t expert = 0; expert < cache->shape.experts && count < MAX_ARRIVALS; expert++) {
+        ExpertKey key = cache_key(cache, cache->layer, expert);
+        const Load *load = cache->uses[expert] ? loader_find(cache->loader, key) : NULL;
+        if (load && load->pending_early == 0 && !load->failure && !load->cancelled &&
+            !cache->states[key].handed)
+            hand_out(cache, expert, false, &arrivals[count++]);
+    }
+    return count;
+}
+
+static Status report_failure(const ExpertCache *cache) {
+    Status status = read_request_status(&cache->failure);
+    error_set("%s (reading an expert of MoE layer %u)", error_message(), cache->layer);
+    return status;
+}
+
+Status expert_cache_take(ExpertCache *cache, Arrival arrivals[MAX_ARRIVALS], uint32_t *count) {
+    *count = 0;
+    for (bool hints_dropped = false; cache->unreleased > 0;) {
+        start_reads(cache);
+        if (cache->failure.error)
+            return report_failure(cache);
+        if ((*count = take_whole(cache, arrivals)) > 0 || (*count = take_early(cache, arrivals)) > 0)
+            break;
+        if (loader_active(cache->loader) > 0) {
+            double start = clock_seconds();
+            read_queue_advance(cache->queue, true);
+            cache->counters.waiting_seconds += clock_seconds() - start;
+        } else if (!hints_dropped) {
+            hints_drop_all(cache); /* only they can be holding the slots */
+            hints_dropped = true;
+        } else if (!start_line(cache, &cache->retry) || !start_line(cache, &cache->missing)) {
+            if (loader_active(cache->loader) == 0)
+                return FAIL(STATUS_NO_MEMORY, "no slot is left for an expert of MoE layer %u", cache->layer);
+        }
+    }
+    return STATUS_OK;
+}
+
+void expert_cache_release(ExpertCache *cache, uint16_t expert) {
+    ExpertKey key = cache_key(cache, cache->layer, expert);
+    cache->states[key].needed = cache->states[key].handed = false;
+    cache->unreleased--;
+    cache_end_streaming(cache, key);
+    cache_update_pin(cache, key);
+}
+
+void expert_cache_settle(ExpertCache *cache) {
+    if (cache->in_pass && cache->unreleased == 0 && cache->layer + 1 == cache->shape.layers)
+        hints_end_token(cache);
+    for (uint32_t expert = 0; cache->unreleased > 0; expert++)
+        if (cache->states[cache_key(cache, cache->layer, expert)].needed)
+            expert_cache_release(cache, (uint16_t)expert);
+    hints_drop_all(cache);
+    loader_abandon_all(cache->loader);
+    reset_lines(cache);
+    cache->failure.error = 0;
+    cache->in_pass = false;
+}
+
+void expert_cache_near_misses(ExpertCache *cache, const ExpertGuess *guesses, uint32_t count) {
+    policy_near_misses(cache->policy, cache->layer, guesses, count);
+}
+
+const CacheCounters *expert_cache_counters(const ExpertCache *cache) {
+    return &cache->counters;
+}

@@ -1,0 +1,78 @@
+/* Brings each MoE layer the experts that it routed to, from a slot or from disk.
+ *
+ *     begin -> (take -> compute -> release)* until every expert is released
+ *
+ * Misses start reading in `begin`, and `take` hands out experts in whatever order they are ready, so
+ * a layer may need more experts than there are slots. One thread at a time uses a cache. */
+#ifndef CACHE_EXPERT_CACHE_H
+#define CACHE_EXPERT_CACHE_H
+
+#include "cache/arena.h"
+#include "cache/layout.h"
+#include "cache/prefetch.h"
+#include "io/queue.h"
+#include "io/report.h"
+
+typedef struct ExpertCache ExpertCache;
+
+typedef struct {
+    uint32_t slots;
+    PolicyKind policy;
+    PrefetchMode prefetch;
+} CacheOptions;
+
+/* The layout, the arena and the queue must outlive the cache. */
+Status expert_cache_create(const ExpertLayout *layout, Arena *arena, ReadQueue *queue, CacheOptions options,
+                           ExpertCache **cache);
+/* Of its books; the slots are the arena's. */
+size_t expert_cache_bytes(const ExpertLayout *layout, ArenaShape arena, PolicyKind policy);
+void expert_cache_destroy(ExpertCache *cache);
+
+/* routes: tokens x top_k, best first. Layers come in order, from 0. */
+void expert_cache_begin(ExpertCache *cache, uint32_t layer, const uint16_t *routes, uint32_t tokens);
+
+typedef struct {
+    uint16_t expert;
+    bool first; /* it has not been handed out before */
+    bool whole; /* otherwise only its early extents have landed, and it will come again */
+    const uint8_t *extents[MAX_EXPERT_EXTENTS];
+} Arrival;
+
+enum { MAX_ARRIVALS = 16 };
+
+/* Waits for at least one of the layer's experts. *count is 0 once all are released. */
+Status expert_cache_take(ExpertCache *cache, Arrival arrivals[MAX_ARRIVALS], uint32_t *count);
+/* For each whole arrival, before the next take, once nothing reads its memory any more. */
+void expert_cache_release(ExpertCache *cache, uint16_t expert);
+/* Ends a pass through the layers, finished or not: afterwards nothing is pinned or being read. */
+void expert_cache_settle(ExpertCache *cache);
+/* Keeps reads flowing during long arithmetic. Cheap when there is nothing to do. */
+void expert_cache_poll(ExpertCache *cache);
+
+/* After `begin` of one token: the best experts that the router passed over. */
+void expert_cache_near_misses(ExpertCache *cache, const ExpertGuess *guesses, uint32_t count);
+/* Whether guesses about the layer `distance` after the current one are worth making. */
+bool expert_cache_wants_guesses(const ExpertCache *cache, uint32_t distance);
+/* Experts that that layer may choose, likeliest first: at most MAX_GUESSES for one token. `seconds` is
+ * what the guessing took. */
+void expert_cache_guess(ExpertCache *cache, uint32_t distance, const uint16_t *experts, uint32_t count,
+                        double seconds);
+
+/* Reads the saved usage of this model, and from then on fills free slots from it while the disk idles. */
+void expert_cache_load_profile(ExpertCache *cache, uint64_t model_id);
+void expert_cache_save_profile(ExpertCache *cache, uint64_t model_id);
+/* Fills free slots at full speed: with the profile's experts, then, if `all`, with any. */
+Status expert_cache_fill(ExpertCache *cache, bool all, const Observer *observer);
+
+/* Each use of an expert by a layer, once per chunk, is exactly one of the first three. */
+typedef struct {
+    uint64_t hits, prefetched, misses;
+    uint64_t guessed_misses;             /* prefetched or missed, and named by a guess, read in time or not */
+    uint64_t wasted_hints, wasted_bytes; /* read, wholly or in part, for a layer that chose otherwise */
+    uint64_t bytes_read;                 /* of experts, for demands and hints */
+    double waiting_seconds, guessing_seconds;
+} CacheCounters;
+
+const CacheCounters *expert_cache_counters(const ExpertCache *cache);
+
+#endif

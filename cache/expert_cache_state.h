@@ -1,0 +1,97 @@
+/* The inside of the expert cache, shared by its three parts: serving a layer (expert_cache.c), reading
+ * on a guess (hints.c) and filling free slots (warming.c). */
+#ifndef CACHE_EXPERT_CACHE_STATE_H
+#define CACHE_EXPERT_CACHE_STATE_H
+
+#include "cache/expert_cache.h"
+#include "cache/loader.h"
+#include "cache/profile.h"
+#include "cache/slots.h"
+
+enum { MAX_LOADS = 96 };
+
+typedef enum { LOAD_DEMAND, LOAD_HINT, LOAD_WARMING } LoadPurpose;
+
+/* An expert is pinned while it is needed, awaited or being read. */
+typedef struct {
+    bool needed : 1;   /* by the current layer, and not yet released */
+    bool handed : 1;   /* its early extents have been handed out */
+    bool awaited : 1;  /* read on a guess about a layer that has not routed yet */
+    bool hinted : 1;   /* a hint brought it, and nothing has used it since */
+    bool streamed : 1; /* it counts against the window */
+    bool guessed : 1;  /* a guess about the current token named it */
+} ExpertState;
+
+/* Experts of one layer, first in first out. Each enters at most once between two resets. */
+typedef struct {
+    uint16_t *experts;
+    uint32_t head, tail;
+} ExpertLine;
+
+typedef struct {
+    uint16_t expert;
+    bool resident; /* when the guess was made */
+    bool started;
+} Guess;
+
+/* The guesses about one layer that were made from one distance. */
+typedef struct {
+    Guess *guesses;
+    uint32_t count, next; /* `next` is the first that has not been considered for reading */
+    uint32_t layer, distance;
+} GuessList;
+
+struct ExpertCache {
+    const ExpertLayout *layout;
+    CacheShape shape;
+    CacheOptions options;
+    ReadQueue *queue;
+    Policy *policy;
+    Profile *profile;
+    Slots *slots;
+    Loader *loader;
+    ExpertState *states; /* by key */
+    CacheCounters counters;
+
+    /* The current layer. */
+    bool in_pass;
+    uint32_t layer, tokens, unreleased;
+    uint32_t *uses; /* by expert */
+    ExpertLine missing, landed, hits;
+    ExpertLine retry; /* needed while a cancelled read of it was still in flight */
+    /* Prefill holds at most `window` experts on their way through, so that it leaves the rest alone. */
+    uint32_t window, streaming;
+    ReadRequest failure; /* of a needed expert, if its error is set */
+
+    Governor governor;
+    GuessList lists[MAX_LOOK_AHEAD][MAX_LOOK_AHEAD]; /* [layer % MAX_LOOK_AHEAD][distance - 1] */
+    TokenCost token;                                 /* its sums hold the readings at the token's start */
+
+    ExpertKey *warming_order;
+    uint32_t warming_next, warming_count;
+};
+
+static inline ExpertKey cache_key(const ExpertCache *cache, uint32_t layer, uint32_t expert) {
+    return layer * cache->shape.experts + expert;
+}
+
+/* False if there is no slot or no load to be had now. */
+bool cache_start_load(ExpertCache *cache, ExpertKey key, LoadPurpose purpose);
+void cache_update_pin(ExpertCache *cache, ExpertKey key);
+void cache_end_streaming(ExpertCache *cache, ExpertKey key);
+
+Status hints_init(ExpertCache *cache);
+void hints_release(ExpertCache *cache);
+void hints_begin_token(ExpertCache *cache);
+void hints_end_token(ExpertCache *cache);
+/* Judges the guesses about the current layer, whose needs are marked, and stops the wrong ones. */
+void hints_resolve(ExpertCache *cache);
+/* Starts reading the best guess that is left. False if there is none. */
+bool hints_start_next(ExpertCache *cache);
+/* Forgets every guess and frees its slot for eviction. */
+void hints_drop_all(ExpertCache *cache);
+
+/* Starts reading the most used expert that is absent, into a free slot. False if there is none. */
+bool warming_start_next(ExpertCache *cache);
+
+#endif

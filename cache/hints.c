@@ -1,0 +1,177 @@
+/* Guesses about layers that have not routed yet: reading them while the disk would idle, and judging
+ * them afterwards. A guess takes a slot only at the moment when its read can start. */
+#include <stdlib.h>
+
+#include "cache/expert_cache_state.h"
+
+enum { LISTS = MAX_LOOK_AHEAD * MAX_LOOK_AHEAD };
+
+static GuessList *list_at(ExpertCache *cache, uint32_t index) {
+    return &cache->lists[index / MAX_LOOK_AHEAD][index % MAX_LOOK_AHEAD];
+}
+
+static GuessList *list_about(ExpertCache *cache, uint32_t layer, uint32_t distance) {
+    return &cache->lists[layer % MAX_LOOK_AHEAD][distance - 1];
+}
+
+Status hints_init(ExpertCache *cache) {
+    governor_init(&cache->governor, cache->options.prefetch, cache->shape.top_k);
+    for (uint32_t i = 0; i < LISTS; i++)
+        if (!(list_at(cache, i)->guesses = calloc(cache->shape.experts, sizeof(Guess))))
+            return FAIL_NO_MEMORY();
+    return STATUS_OK;
+}
+
+void hints_release(ExpertCache *cache) {
+    for (uint32_t i = 0; i < LISTS; i++)
+        free(list_at(cache, i)->guesses);
+}
+
+static TokenCost readings(const ExpertCache *cache) {
+    return (TokenCost){.seconds = clock_seconds(),
+                       .waiting_seconds = cache->counters.waiting_seconds,
+                       .disk_busy_seconds = read_queue_busy_seconds(cache->queue),
+                       .bytes_read = cache->counters.bytes_read};
+}
+
+void hints_begin_token(ExpertCache *cache) {
+    cache->token = readings(cache);
+}
+
+void hints_end_token(ExpertCache *cache) {
+    if (cache->tokens > 1)
+        return;
+    TokenCost now = readings(cache), *cost = &cache->token;
+    cost->seconds = now.seconds - cost->seconds;
+    cost->waiting_seconds = now.waiting_seconds - cost->waiting_seconds;
+    cost->disk_busy_seconds = now.disk_busy_seconds - cost->disk_busy_seconds;
+    cost->bytes_read = now.bytes_read - cost->bytes_read;
+    governor_record_token(&cache->governor, cost);
+}
+
+bool expert_cache_wants_guesses(const ExpertCache *cache, uint32_t distance) {
+    uint32_t layer = cache->layer + distance;
+    if (layer >= cache->shape.layers || slots_held_of_layer(cache->slots, layer) == cache->shape.experts)
+        return false;
+    if (cache->tokens > 1)
+        return distance == 1 && cache->options.prefetch != PREFETCH_OFF;
+    return governor_looks_ahead(&cache->governor, distance);
+}
+
+/* A guess is a reason to keep a resident expert, whether or not anything is read. */
+static void tell_policy(ExpertCache *cache, const GuessList *list) {
+    ExpertGuess weighted[MAX_GUESSES];
+    for (uint32_t rank = 0; rank < list->count; rank++) {
+        Guess guess = list->guesses[rank];
+        weighted[rank] = (ExpertGuess){
+            guess.expert, governor_precision(&cache->governor, list->distance, rank, guess.resident)};
+    }
+    policy_look_ahead(cache->policy, list->layer, weighted, list->count);
+}
+
+void expert_cache_guess(ExpertCache *cache, uint32_t distance, const uint16_t *experts, uint32_t count,
+                        double seconds) {
+    GuessList *list = list_about(cache, cache->layer + distance, distance);
+    *list =
+        (GuessList){list->guesses, .count = count, .layer = cache->layer + distance, .distance = distance};
+    for (uint32_t rank = 0; rank < count; rank++) {
+        ExpertKey key = cache_key(cache, list->layer, experts[rank]);
+        list->guesses[rank] = (Guess){.expert = experts[rank], .resident = slots_find(cache->slots, key)};
+        cache->states[key].guessed |= distance == 1 && rank < cache->shape.top_k;
+    }
+    cache->counters.guessing_seconds += seconds;
+    if (cache->tokens == 1) {
+        cache->token.look_ahead[distance - 1].guessing_seconds += seconds;
+        tell_policy(cache, list);
+    }
+    expert_cache_poll(cache);
+}
+
+static bool start_from(ExpertCache *cache, GuessList *list) {
+    for (; list->next < list->count; list->next++) {
+        Guess *guess = &list->guesses[list->next];
+        ExpertKey key = cache_key(cache, list->layer, guess->expert);
+        if (slots_find(cache->slots, key) ||
+            (cache->tokens == 1 && !governor_reads_guess(&cache->governor, list->distance, list->next)))
+            continue;
+        if (cache_start_load(cache, key, LOAD_HINT)) {
+            cache->states[key].awaited = guess->started = true;
+            list->next++;
+            return true;
+        }
+        /* A chunk's guess waits for the window to open; a token's would only be refused again. */
+        if (cache->tokens > 1)
+            break;
+    }
+    return false;
+}
+
+bool hints_start_next(ExpertCache *cache) {
+    for (uint32_t distance = 1; distance <= MAX_LOOK_AHEAD; distance++)
+        if (start_from(cache, list_about(cache, cache->layer + distance, distance)))
+            return true;
+    return false;
+}
+
+static uint64_t bytes_read_so_far(const ExpertCache *cache, ExpertKey key) {
+    const Load *load = loader_find(cache->loader, key);
+    if (load)
+        return load_bytes_issued(load);
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; slots_find(cache->slots, key) && i < layout_layer(cache->layout, key)->extent_count;
+         i++)
+        bytes += layout_extents(cache->layout, key)[i].length;
+    return bytes;
+}
+
+static void stop_awaiting(ExpertCache *cache, ExpertKey key) {
+    cache->states[key].awaited = false;
+    if (cache->states[key].needed)
+        return;
+    Load *load = loader_find(cache->loader, key);
+    if (load)
+        load_cancel(load);
+    cache_end_streaming(cache, key);
+    cache_update_pin(cache, key);
+}
+
+static void judge(ExpertCache *cache, const GuessList *list, uint32_t rank) {
+    Guess guess = list->guesses[rank];
+    ExpertKey key = cache_key(cache, list->layer, guess.expert);
+    bool right = cache->states[key].needed;
+    cache->states[key].guessed &= right;
+    if (cache->tokens == 1)
+        governor_record_guess(&cache->governor, list->distance, rank, guess.resident, right);
+    if (!guess.started)
+        return;
+    uint64_t bytes = bytes_read_so_far(cache, key);
+    LookAheadCost *cost = &cache->token.look_ahead[list->distance - 1];
+    *(right ? &cost->useful_bytes : &cost->wasted_bytes) += bytes;
+    if (!right && bytes > 0) {
+        cache->counters.wasted_hints++;
+        cache->counters.wasted_bytes += bytes;
+    }
+    stop_awaiting(cache, key);
+}
+
+void hints_resolve(ExpertCache *cache) {
+    for (uint32_t distance = 1; distance <= MAX_LOOK_AHEAD; distance++) {
+        GuessList *list = list_about(cache, cache->layer, distance);
+        for (uint32_t rank = 0; rank < list->count; rank++)
+            judge(cache, list, rank);
+        list->count = 0;
+    }
+}
+
+void hints_drop_all(ExpertCache *cache) {
+    for (uint32_t i = 0; i < LISTS; i++) {
+        GuessList *list = list_at(cache, i);
+        for (const Guess *guess = list->guesses; guess < list->guesses + list->count; guess++) {
+            ExpertKey key = cache_key(cache, list->layer, guess->expert);
+            cache->states[key].guessed = false;
+            if (guess->started)
+                stop_awaiting(cache, key);
+        }
+        list->count = 0;
+    }
+}

@@ -1,0 +1,122 @@
+#include "cache/loader.h"
+
+#include <stdlib.h>
+
+struct Loader {
+    const ExpertLayout *layout;
+    ReadQueue *queue;
+    LoadEnded *ended;
+    void *owner;
+    uint32_t capacity, active;
+    Load **by_key;
+    Load *spare;
+    Load loads[];
+};
+
+Status loader_create(const ExpertLayout *layout, ReadQueue *queue, uint32_t capacity, LoadEnded *ended,
+                     void *owner, Loader **out) {
+    Loader *loader = calloc(1, sizeof *loader + capacity * sizeof(Load));
+    Load **by_key = calloc(layout_expert_count(layout), sizeof *by_key);
+    if (!loader || !by_key) {
+        free(loader);
+        free(by_key);
+        return FAIL_NO_MEMORY();
+    }
+    *loader = (Loader){.layout = layout,
+                       .queue = queue,
+                       .ended = ended,
+                       .owner = owner,
+                       .capacity = capacity,
+                       .by_key = by_key};
+    for (Load *load = loader->loads; load < loader->loads + capacity; load++) {
+        load->next_spare = loader->spare;
+        loader->spare = load;
+    }
+    *out = loader;
+    return STATUS_OK;
+}
+
+size_t loader_bytes(const ExpertLayout *layout, uint32_t capacity) {
+    return sizeof(Loader) + capacity * sizeof(Load) + layout_expert_count(layout) * sizeof(Load *);
+}
+
+void loader_destroy(Loader *loader) {
+    if (!loader)
+        return;
+    loader_abandon_all(loader);
+    free(loader->by_key);
+    free(loader);
+}
+
+uint32_t loader_active(const Loader *loader) {
+    return loader->active;
+}
+
+Load *loader_find(const Loader *loader, ExpertKey key) {
+    return loader->by_key[key];
+}
+
+static void extent_returned(ReadRequest *request) {
+    Load *load = request->user;
+    Loader *loader = load->loader;
+    if (request->error && !load->failure) {
+        load->failure = request;
+        load_cancel(load);
+    }
+    load->pending_early -=
+        (uint32_t)(request - load->requests) < layout_layer(loader->layout, load->key)->early_count;
+    if (--load->pending > 0)
+        return;
+    loader->by_key[load->key] = NULL;
+    loader->ended(loader->owner, load);
+    load->request_count = 0;
+    load->next_spare = loader->spare;
+    loader->spare = load;
+    loader->active--;
+}
+
+void loader_start(Loader *loader, ExpertKey key, uint8_t *slot, ReadUrgency urgency, uint32_t tag) {
+    const LayerExperts *layer = layout_layer(loader->layout, key);
+    const Extent *extents = layout_extents(loader->layout, key);
+    Load *load = loader->spare;
+    loader->spare = load->next_spare;
+    loader->by_key[key] = load;
+    loader->active++;
+    *load = (Load){.key = key,
+                   .tag = tag,
+                   .pending = layer->extent_count,
+                   .pending_early = layer->early_count,
+                   .loader = loader,
+                   .request_count = layer->extent_count};
+    for (uint32_t i = 0; i < layer->extent_count; slot += read_span(extents[i++])) {
+        load->requests[i] =
+            (ReadRequest){.extent = extents[i], .buffer = slot, .done = extent_returned, .user = load};
+        read_queue_submit(loader->queue, &load->requests[i], urgency);
+    }
+}
+
+void loader_abandon_all(Loader *loader) {
+    for (uint32_t i = 0; loader->active > 0 && i < loader->capacity; i++)
+        load_cancel(&loader->loads[i]);
+    while (loader->active > 0)
+        read_queue_advance(loader->queue, true);
+}
+
+void load_promote(Load *load) {
+    for (uint32_t i = 0; i < load->request_count; i++)
+        read_queue_promote(load->loader->queue, &load->requests[i]);
+}
+
+void load_cancel(Load *load) {
+    for (uint32_t i = 0; i < load->request_count; i++) {
+        read_queue_cancel(load->loader->queue, &load->requests[i]);
+        load->cancelled |= load->requests[i].cancelled;
+    }
+}
+
+uint64_t load_bytes_issued(const Load *load) {
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < load->request_count; i++)
+        bytes += min_u64(load->requests[i].issued, load->requests[i].extent.length);
+    return bytes;
+}

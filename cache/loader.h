@@ -1,0 +1,45 @@
+/* Reads whole experts into their slots, a request for each extent. */
+#ifndef CACHE_LOADER_H
+#define CACHE_LOADER_H
+
+#include "cache/layout.h"
+#include "io/queue.h"
+
+typedef struct Loader Loader;
+
+typedef struct Load {
+    ExpertKey key;
+    uint32_t tag;                    /* the caller's */
+    uint32_t pending, pending_early; /* extents yet to come back */
+    bool cancelled;                  /* some part will never be read */
+    const ReadRequest *failure;
+
+    Loader *loader;
+    struct Load *next_spare;
+    uint32_t request_count; /* 0 for a spare load */
+    ReadRequest requests[MAX_EXPERT_EXTENTS];
+} Load;
+
+/* Called from within read_queue_advance when the last extent is back. The load ends when it returns. */
+typedef void LoadEnded(void *owner, const Load *load);
+
+Status loader_create(const ExpertLayout *layout, ReadQueue *queue, uint32_t capacity, LoadEnded *ended,
+                     void *owner, Loader **loader);
+size_t loader_bytes(const ExpertLayout *layout, uint32_t capacity);
+void loader_destroy(Loader *loader);
+
+uint32_t loader_active(const Loader *loader);
+/* Fewer than `capacity` loads must be active. */
+void loader_start(Loader *loader, ExpertKey key, uint8_t *slot, ReadUrgency urgency, uint32_t tag);
+/* NULL unless the expert is being read. */
+Load *loader_find(const Loader *loader, ExpertKey key);
+/* Cancels every load and waits for it to end. */
+void loader_abandon_all(Loader *loader);
+
+void load_promote(Load *load);
+/* Stops the load short, unless all of it is already with the disk. */
+void load_cancel(Load *load);
+/* Of the expert's own bytes, without the padding. */
+uint64_t load_bytes_issued(const Load *load);
+
+#endif
