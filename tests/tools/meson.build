@@ -1,1 +1,2 @@
 executable('hub-driver', 'hub_driver.c', dependencies: internal)
+executable('demo-model', 'demo_model.c', include_directories: root)
