@@ -10,3 +10,18 @@ sources += files(
   'table.c',
   'types.c',
 )
+
+# simd/ is compiled once for each level, over that level's header in x86/ or arm/.
+level_flags = {
+  'x86_64': {
+    'avx2': ['-mavx2', '-mfma', '-mf16c'],
+    'avx512': ['-mfma', '-mf16c', '-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mavx512vnni'],
+  },
+  'aarch64': {'neon': ['-march=armv8.2-a+dotprod']},
+}
+foreach level, flags : level_flags.get(host_machine.cpu_family(), {})
+  variants += static_library('kernels-' + level,
+    'simd/attention.c', 'simd/float_products.c', 'simd/level.c', 'simd/quantised_products.c', 'simd/rows.c',
+    c_args: flags + ['-DLEVEL_' + level.to_upper()],
+    include_directories: root, gnu_symbol_visibility: 'hidden', pic: true)
+endforeach

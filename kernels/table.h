@@ -17,8 +17,10 @@ enum { STRIP_VALUES = 256, STRIP_CODE_OFFSET = 32 };
  * covers a value that is not finite, it is NaN. */
 typedef struct {
     int8_t codes[STRIP_VALUES];
-    float scales[8];     /* of each 32 codes; all alike in the wide encoding */
-    float sums[8];       /* scale * the sum of those codes */
+    struct {
+        float scale;     /* all alike in the wide encoding */
+        float sum;       /* scale * the sum of the codes */
+    } groups[8];         /* of 32 codes */
     int32_t offsets[16]; /* -STRIP_CODE_OFFSET * the sum of each 16 codes */
 } Strip;
 
@@ -66,7 +68,15 @@ typedef struct {
     float (*scores)[KV_PAGE_TOKENS]; /* workspace for each row */
 } AttentionStep;
 
+/* Loops that do nothing but multiply-add or read, for timing. The reference level has none. */
 typedef struct {
+    uint64_t (*floats)(uint64_t rounds); /* both return the number of multiply-adds */
+    uint64_t (*integers)(uint64_t rounds);
+    void (*read)(const uint8_t *data, size_t bytes);
+} Ceilings;
+
+typedef struct {
+    Ceilings ceilings;
     ProductKernels products[TYPE_COUNT];
     void (*encode)(Strip *out, const float *in, size_t count, Encoding encoding);
     void (*attend)(const AttentionStep *step);

@@ -34,7 +34,8 @@ static void attend_row(const AttentionStep *step, size_t row) {
     scale(out, out, decay, step->value_size);
     for (size_t t = step->first[row]; t < step->end[row]; t++) {
         float weight = expf(scores[t] - maximum);
-        step->sums[row] += weight;
+        /* A score of minus infinity comes from damage, and must not pass for a weight of zero. */
+        step->sums[row] += weight + 0 * scores[t];
         for (size_t i = 0; i < step->value_size; i++)
             out[i] += weight * kv_value(step->type, step->values, t * step->value_size + i);
     }

@@ -136,8 +136,8 @@ void reference_encode(Strip *out, const float *in, size_t count, Encoding encodi
         for (size_t at = 0; at < STRIP_VALUES && start + at < count; at += span) {
             float scale = encode_span(out->codes + at, in + start + at, min_u64(span, count - start - at));
             for (size_t g = at / 32; g < (at + span) / 32; g++) {
-                out->scales[g] = scale;
-                out->sums[g] = scale * (float)sum_codes(out->codes + 32 * g, 32);
+                out->groups[g].scale = scale;
+                out->groups[g].sum = scale * (float)sum_codes(out->codes + 32 * g, 32);
             }
         }
         for (int g = 0; g < STRIP_VALUES / GROUP; g++)
@@ -154,7 +154,7 @@ static void add_quantised_group(const Tile *tile, uint32_t r, uint32_t column) {
         int dot = 0, sum = strip->offsets[at / GROUP] / -STRIP_CODE_OFFSET;
         for (int i = 0; i < GROUP; i++)
             dot += group.codes[i] * codes[i];
-        tile->out[t][r] += strip->scales[at / 32] * (group.scale * (float)dot - group.min * (float)sum);
+        tile->out[t][r] += strip->groups[at / 32].scale * (group.scale * (float)dot - group.min * (float)sum);
     }
 }
 

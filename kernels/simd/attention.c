@@ -1,0 +1,147 @@
+/* One page of attention. With the keys transposed, scores and outputs are the same small product: a
+ * few rows of floats times rows of the page, with no sums across lanes. */
+#include <float.h>
+
+#include "kernels/simd/vector.h"
+
+enum { BLOCK_ROWS = 4, SCORE_VECTORS = KV_PAGE_TOKENS / LANES, STEPS_PER_TICK = 16 };
+
+/* out[r] = decays[r] * out[r] + the sum over i from `first` to `end` of factors[r][i] * page[i];
+ * without decays, only the sum. Rows of `out` and `page` have `width` values. */
+typedef struct {
+    float *out;
+    const float *decays, *factors;
+    const uint8_t *page;
+    size_t width, factor_stride, first, end;
+} Mix;
+
+INLINE Floats load_page(KvType type, const uint8_t *page, size_t index) {
+    return type == KV_F32 ? floats_load(page + 4 * index) : floats_load_f16(page + 2 * index);
+}
+
+INLINE void mix_block(KvType type, int rows, int vectors, const Mix *mix, size_t column, Prefetcher *ahead) {
+    Floats sums[BLOCK_ROWS][ATTENTION_VECTORS];
+    FOR_BLOCK (r, rows, v, vectors)
+        sums[r][v] = (Floats){0};
+    for (size_t i = mix->first; i < mix->end;) {
+        prefetcher_tick(ahead);
+        for (size_t end = min_u64(i + STEPS_PER_TICK, mix->end); i < end; i++) {
+            FOR_BLOCK (r, rows, v, vectors) {
+                Floats factor = floats_splat(mix->factors[r * mix->factor_stride + i]);
+                sums[r][v] = floats_fma(
+                    factor, load_page(type, mix->page, i * mix->width + column + v * LANES), sums[r][v]);
+            }
+        }
+    }
+    FOR_BLOCK (r, rows, v, vectors) {
+        float *out = mix->out + r * mix->width + column + v * LANES;
+        floats_store(out, mix->decays ? floats_fma(floats_load(out), floats_splat(mix->decays[r]), sums[r][v])
+                                      : sums[r][v]);
+    }
+}
+
+INLINE void mix_columns(KvType type, int rows, const Mix *mix, Prefetcher *ahead) {
+    size_t column = 0;
+    for (; column + ATTENTION_VECTORS * LANES <= mix->width; column += ATTENTION_VECTORS * LANES)
+        mix_block(type, rows, ATTENTION_VECTORS, mix, column, ahead);
+    for (; column < mix->width; column += LANES)
+        mix_block(type, rows, 1, mix, column, ahead);
+}
+
+INLINE void mix_rows_of(KvType type, size_t rows, Mix mix, Prefetcher *shared) {
+    Prefetcher ahead = *shared;
+    if (rows == 4)
+        mix_columns(type, 4, &mix, &ahead);
+    else if (rows == 3)
+        mix_columns(type, 3, &mix, &ahead);
+    else if (rows == 2)
+        mix_columns(type, 2, &mix, &ahead);
+    else
+        mix_columns(type, 1, &mix, &ahead);
+    *shared = ahead;
+}
+
+static void mix_rows(KvType type, size_t rows, const Mix *mix, Prefetcher *ahead) {
+    if (type == KV_F32)
+        mix_rows_of(KV_F32, rows, *mix, ahead);
+    else
+        mix_rows_of(KV_F16, rows, *mix, ahead);
+}
+
+INLINE Ints visible_lanes(const AttentionStep *step, size_t row, int v) {
+    Ints token = lane_numbers() + v * LANES;
+    return (token >= step->first[row]) & (token < step->end[row]);
+}
+
+/* Sets the scores that the row cannot see to the lowest float, and returns the highest score. */
+static float mask_scores(const AttentionStep *step, size_t row) {
+    float *scores = step->scores[row];
+    if (step->first[row] > 0 || step->end[row] < KV_PAGE_TOKENS)
+        for (int v = 0; v < SCORE_VECTORS; v++)
+            floats_store(scores + v * LANES,
+                         floats_select(visible_lanes(step, row, v), floats_load(scores + v * LANES),
+                                       floats_splat(-FLT_MAX)));
+    Floats largest = floats_splat(step->maxima[row]);
+    UNROLL
+    for (int v = 0; v < SCORE_VECTORS; v++)
+        largest = floats_max(largest, floats_load(scores + v * LANES));
+    return floats_largest(largest);
+}
+
+/* Turns scores into weights, and returns their sum. */
+static float weigh_scores(float *scores, float maximum) {
+    /* A row that has seen nothing yet must still give its masked scores no weight. */
+    Floats shift = floats_splat(maximum == -FLT_MAX ? 0 : maximum), sum = {0};
+    UNROLL
+    for (int v = 0; v < SCORE_VECTORS; v++) {
+        Floats score = floats_load(scores + v * LANES), weight = floats_exp(score - shift);
+        floats_store(scores + v * LANES, weight);
+        sum += floats_fma(score, (Floats){0}, weight); /* NaN for an infinite score */
+    }
+    return floats_sum(sum);
+}
+
+static void attend(const AttentionStep *step) {
+    size_t rows = step->rows, page_values = (size_t)KV_PAGE_TOKENS * (step->key_size + step->value_size);
+    size_t ticks = divide_up(rows, BLOCK_ROWS) * page_values / (ATTENTION_VECTORS * LANES * STEPS_PER_TICK);
+    size_t upcoming_bytes = step->upcoming ? page_values * (step->type == KV_F32 ? 4 : 2) : 0;
+    Prefetcher ahead = prefetcher_start(step->upcoming, upcoming_bytes, ticks);
+
+    for (size_t r = 0; r < rows; r += BLOCK_ROWS) {
+        Mix mix = {step->scores[r],
+                   NULL,
+                   step->queries + r * step->key_size,
+                   step->keys,
+                   KV_PAGE_TOKENS,
+                   step->key_size,
+                   0,
+                   step->key_size};
+        mix_rows(step->type, min_u64(BLOCK_ROWS, rows - r), &mix, &ahead);
+    }
+    float decays[ATTENTION_ROWS] = {0};
+    for (size_t r = 0; r < rows; r++) {
+        float maximum = mask_scores(step, r);
+        decays[r] = step->maxima[r] - maximum;
+        step->maxima[r] = maximum;
+    }
+    for (size_t r = 0; r < rows; r += LANES)
+        floats_store(decays + r, floats_exp(floats_load(decays + r)));
+    for (size_t r = 0; r < rows; r++)
+        step->sums[r] = step->sums[r] * decays[r] + weigh_scores(step->scores[r], step->maxima[r]);
+    for (size_t r = 0; r < rows; r += BLOCK_ROWS) {
+        size_t count = min_u64(BLOCK_ROWS, rows - r);
+        Mix mix = {step->out + r * step->value_size,
+                   decays + r,
+                   step->scores[r],
+                   step->values,
+                   step->value_size,
+                   KV_PAGE_TOKENS,
+                   step->first[r],
+                   step->end[r + count - 1]};
+        mix_rows(step->type, count, &mix, &ahead);
+    }
+}
+
+void LEVEL_NAME(fill_attention)(Kernels *kernels) {
+    kernels->attend = attend;
+}

@@ -1,0 +1,156 @@
+/* Products of F32, F16 and BF16 weights, all in float32. The two shapes are those of the quantised
+ * products. */
+#include "kernels/simd/vector.h"
+
+enum { PANEL_VECTORS = 2, PANEL_ROWS = PANEL_VECTORS * LANES, PANEL_COLUMNS = 4096 / PANEL_ROWS, CHAINS = 4 };
+
+typedef Floats PanelColumn[PANEL_VECTORS];
+
+_Static_assert(PANEL_COLUMNS * sizeof(PanelColumn) <= TILE_WORKSPACE_BYTES, "a panel fits the workspace");
+
+INLINE size_t weight_bytes(WeightType type) {
+    return type == TYPE_F32 ? 4 : 2;
+}
+
+INLINE Floats load_weights(WeightType type, const uint8_t *row, size_t column) {
+    const uint8_t *from = row + column * weight_bytes(type);
+    return type == TYPE_F32   ? floats_load(from)
+           : type == TYPE_F16 ? floats_load_f16(from)
+                              : floats_load_bf16(from);
+}
+
+/* Lanes past the row's end are zero. */
+static Floats load_last_weights(const Matrix *matrix, const uint8_t *row, size_t column) {
+    uint8_t padded[VECTOR_BYTES] = {0};
+    size_t bytes = weight_bytes(matrix->type);
+    memcpy(padded, row + column * bytes, min_u64(LANES, matrix->columns - column) * bytes);
+    return load_weights(matrix->type, padded, 0);
+}
+
+INLINE float dot_row(WeightType type, const Matrix *matrix, const uint8_t *row, const float *input) {
+    Floats sums[CHAINS] = {0};
+    size_t at = 0, columns = matrix->columns;
+    for (; at + CHAINS * LANES <= columns; at += CHAINS * LANES) {
+        UNROLL
+        for (size_t line = 0; line < CHAINS * LANES * weight_bytes(type); line += CACHE_LINE)
+            prefetch_near(row, at * weight_bytes(type) + STREAM_AHEAD + line);
+        UNROLL
+        for (int i = 0; i < CHAINS; i++)
+            sums[i] = floats_fma(load_weights(type, row, at + i * LANES), floats_load(input + at + i * LANES),
+                                 sums[i]);
+    }
+    Floats sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    for (; at + LANES <= columns; at += LANES)
+        sum = floats_fma(load_weights(type, row, at), floats_load(input + at), sum);
+    if (at < columns)
+        sum = floats_fma(load_last_weights(matrix, row, at), floats_load_some(input + at, columns - at), sum);
+    return floats_sum(sum);
+}
+
+INLINE void stream(WeightType type, const Tile *tile) {
+    for (uint32_t r = 0; r < tile->rows; r++)
+        for (uint32_t t = 0; t < tile->tokens; t++)
+            tile->out[t][r] =
+                dot_row(type, tile->matrix, matrix_row(tile->matrix, tile->first_row + r), tile->inputs[t]);
+}
+
+/* Some columns of some rows of a tile, transposed in its workspace. */
+typedef struct {
+    const Tile *tile;
+    size_t row, first_column, columns;
+    Prefetcher ahead;
+} Panel;
+
+INLINE void pack(WeightType type, Panel *panel) {
+    const Tile *tile = panel->tile;
+    PanelColumn *packed = tile->workspace;
+    for (int v = 0; v < PANEL_VECTORS; v++) {
+        /* Lanes past the last row repeat it. */
+        const uint8_t *rows[LANES];
+        for (int r = 0; r < LANES; r++)
+            rows[r] = matrix_row(tile->matrix,
+                                 tile->first_row + min_u64(panel->row + v * LANES + r, tile->rows - 1));
+        size_t at = 0;
+        for (; at + LANES <= panel->columns; at += LANES) {
+            Words block[LANES];
+            prefetcher_tick(&panel->ahead);
+            UNROLL
+            for (int r = 0; r < LANES; r++)
+                block[r] = (Words)load_weights(type, rows[r], panel->first_column + at);
+            words_transpose(block);
+            UNROLL
+            for (int i = 0; i < LANES; i++)
+                packed[at + i][v] = (Floats)block[i];
+        }
+        for (int r = 0; at < panel->columns && r < LANES; r++) {
+            Floats last = load_last_weights(tile->matrix, rows[r], panel->first_column + at);
+            for (int i = 0; i < LANES; i++)
+                packed[at + i][v][r] = last[i];
+        }
+    }
+}
+
+INLINE void multiply_tokens(int tokens, Panel *panel, size_t first) {
+    const Tile *tile = panel->tile;
+    PanelColumn *packed = tile->workspace;
+    const float *inputs[FLOAT_TOKENS];
+    Floats sums[FLOAT_TOKENS][PANEL_VECTORS];
+    FOR_BLOCK (t, tokens, v, PANEL_VECTORS) {
+        inputs[t] = (const float *)tile->inputs[first + t] + panel->first_column;
+        sums[t][v] = (Floats){0};
+    }
+    for (size_t at = 0; at < panel->columns;) {
+        prefetcher_tick(&panel->ahead);
+        for (size_t end = min_u64(at + 2 * LANES, panel->columns); at < end; at++)
+            FOR_BLOCK (t, tokens, v, PANEL_VECTORS)
+                sums[t][v] = floats_fma(packed[at][v], floats_splat(inputs[t][at]), sums[t][v]);
+    }
+    FOR_BLOCK (t, tokens, v, PANEL_VECTORS) {
+        float *out = &tile->out[first + t][panel->row + v * LANES];
+        floats_store(out, floats_load(out) + sums[t][v]);
+    }
+}
+
+static void multiply_panel(Panel *panel) {
+    size_t first = 0, tokens = panel->tile->tokens;
+    for (; first + FLOAT_TOKENS <= tokens; first += FLOAT_TOKENS)
+        multiply_tokens(FLOAT_TOKENS, panel, first);
+    UNROLL
+    for (int count = 4; count > 0; count /= 2) {
+        if (first + count <= tokens) {
+            multiply_tokens(count, panel, first);
+            first += count;
+        }
+    }
+}
+
+INLINE void gemm(WeightType type, const Tile *tile) {
+    size_t columns = tile->matrix->columns;
+    size_t ticks = divide_up(tile->rows, PANEL_ROWS) * (columns / LANES / 2) *
+                   (2 * PANEL_VECTORS + tile->tokens / FLOAT_TOKENS);
+    Panel panel = {tile, .ahead = prefetcher_start(tile->upcoming, tile->upcoming_bytes, ticks)};
+    memset(tile->out, 0, tile->tokens * sizeof *tile->out);
+    for (panel.row = 0; panel.row < tile->rows; panel.row += PANEL_ROWS) {
+        for (panel.first_column = 0; panel.first_column < columns; panel.first_column += PANEL_COLUMNS) {
+            panel.columns = min_u64(PANEL_COLUMNS, columns - panel.first_column);
+            pack(type, &panel);
+            multiply_panel(&panel);
+        }
+    }
+}
+
+#define FLOAT_TYPES(X) X(TYPE_F32, f32) X(TYPE_F16, f16) X(TYPE_BF16, bf16)
+
+#define DEFINE_KERNELS(type, name)                                                                           \
+    static void stream_##name(const Tile *tile) {                                                            \
+        stream(type, tile);                                                                                  \
+    }                                                                                                        \
+    static void gemm_##name(const Tile *tile) {                                                              \
+        gemm(type, tile);                                                                                    \
+    }
+FLOAT_TYPES(DEFINE_KERNELS)
+
+void LEVEL_NAME(fill_float_products)(Kernels *kernels) {
+#define SET_KERNELS(type, name) kernels->products[type] = (ProductKernels){stream_##name, gemm_##name, 4};
+    FLOAT_TYPES(SET_KERNELS)
+}

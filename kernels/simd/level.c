@@ -1,0 +1,46 @@
+/* One level's part of the table, and the loops that measure what its instructions can do. */
+#include "kernels/simd/vector.h"
+
+enum { CHAINS = 12 };
+
+static uint64_t float_ceiling(uint64_t rounds) {
+    Floats sums[CHAINS] = {0}, x = floats_splat(0.5f);
+    for (uint64_t round = 0; round < rounds; round++) {
+        UNROLL
+        for (int i = 0; i < CHAINS; i++) {
+            sums[i] = floats_fma(x, x, sums[i]);
+            PIN(sums[i]);
+        }
+    }
+    return rounds * CHAINS * LANES;
+}
+
+static uint64_t integer_ceiling(uint64_t rounds) {
+    Ints sums[CHAINS] = {0};
+    Words x = words_splat(0x01020304);
+    for (uint64_t round = 0; round < rounds; round++) {
+        UNROLL
+        for (int i = 0; i < CHAINS; i++) {
+            PIN(x);
+            sums[i] = dot_step(sums[i], x, x, 4);
+            PIN(sums[i]);
+        }
+    }
+    return rounds * CHAINS * VECTOR_BYTES;
+}
+
+static void read_ceiling(const uint8_t *data, size_t bytes) {
+    for (size_t at = 0; at + CACHE_LINE <= bytes; at += CACHE_LINE) {
+        prefetch_near(data, at + STREAM_AHEAD);
+        Words line = words_load(data + at);
+        PIN(line);
+    }
+}
+
+void LEVEL_NAME(kernels_fill)(Kernels *kernels) {
+    LEVEL_NAME(fill_attention)(kernels);
+    LEVEL_NAME(fill_float_products)(kernels);
+    LEVEL_NAME(fill_quantised_products)(kernels);
+    LEVEL_NAME(fill_rows)(kernels);
+    kernels->ceilings = (Ceilings){float_ceiling, integer_ceiling, read_ceiling};
+}

@@ -1,0 +1,203 @@
+/* The vectors that simd/ is written in. Arithmetic and bit operations are the compiler's own vector
+ * operators; the rest is declared here and defined by the level's header. Integer arguments of
+ * INLINE functions are constants once loops are unrolled, so tests on them cost nothing. */
+#ifndef KERNELS_SIMD_VECTOR_H
+#define KERNELS_SIMD_VECTOR_H
+
+#include "io/basics.h"
+#include "kernels/blocks.h"
+#include "kernels/table.h"
+
+#if defined(LEVEL_AVX512)
+#define LEVEL_HEADER "kernels/x86/avx512.h"
+#define LEVEL_NAME(name) name##_avx512
+#define VECTOR_BYTES 64
+#elif defined(LEVEL_NEON)
+#define LEVEL_HEADER "kernels/arm/neon.h"
+#define LEVEL_NAME(name) name##_neon
+#define VECTOR_BYTES 16
+#else
+#define LEVEL_HEADER "kernels/x86/avx2.h"
+#define LEVEL_NAME(name) name##_avx2
+#define VECTOR_BYTES 32
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#if defined(__clang__)
+#define UNROLL _Pragma("unroll")
+#else
+#define UNROLL _Pragma("GCC unroll 16")
+#endif
+
+/* Makes the compiler produce a vector here, in a register. Left alone, it reorders long chains of sums
+ * until they spill. */
+#if defined(__aarch64__)
+#define PIN(vector) __asm__ volatile("" : "+w"(vector))
+#else
+#define PIN(vector) __asm__ volatile("" : "+v"(vector))
+#endif
+
+/* A block of sums that lives in registers. */
+#define FOR_BLOCK(row, rows, column, columns)                                                                \
+    UNROLL                                                                                                   \
+    for (int row = 0; (row) < (rows); (row)++)                                                               \
+        UNROLL                                                                                               \
+    for (int column = 0; (column) < (columns); (column)++)
+
+enum { LANES = VECTOR_BYTES / 4, CACHE_LINE = 64 };
+
+typedef float Floats __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t Ints __attribute__((vector_size(VECTOR_BYTES)));
+/* Bits; or 8-bit codes, four to a lane. */
+typedef uint32_t Words __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t EightHalves __attribute__((vector_size(16)));
+
+INLINE Floats floats_splat(float value);
+INLINE Words words_splat(uint32_t value);
+/* a * b + c, rounded once */
+INLINE Floats floats_fma(Floats a, Floats b, Floats c);
+/* A NaN in `b` comes through. */
+INLINE Floats floats_max(Floats a, Floats b);
+INLINE Floats floats_min(Floats a, Floats b);
+INLINE Ints ints_max(Ints a, Ints b);
+INLINE float floats_sum(Floats v);
+INLINE int32_t ints_largest(Ints v);
+INLINE float floats_largest(Floats v);
+/* Lane i takes v[index[i]]. The index is the same within each run of four lanes. */
+INLINE Floats floats_spread(Floats v, Ints index);
+INLINE void words_transpose(Words v[LANES]);
+
+INLINE Floats floats_load_f16(const void *from);
+INLINE Floats floats_load_bf16(const void *from);
+INLINE Floats floats_load_i8(const void *from);
+INLINE void floats_store_f16(void *to, Floats v);
+/* The two halves at `from`, again and again. */
+INLINE Floats floats_repeat_f16_pair(const void *from);
+/* Vector `part` of the sixteen floats made by taking each half twice. */
+INLINE Floats floats_double_f16(EightHalves halves, int part);
+/* Rounds to nearest, ties to even. The values fit in a signed byte. */
+INLINE Words codes_round(const Floats v[4]);
+
+/* These give bytes `at` to at + VECTOR_BYTES of a longer sequence. */
+/* The sequence is runs of 32 bytes, `stride` apart; a stride of 0 repeats one run. */
+INLINE Words bytes_of_runs(const uint8_t *from, size_t stride, int at);
+/* The sequence is runs of 16 bytes, `stride` apart, each taken twice. */
+INLINE Words bytes_of_doubled_runs(const uint8_t *from, size_t stride, int at);
+/* The sequence has a byte for each bit of 32-bit words that lie `stride` apart: `value` if set, else 0. */
+INLINE Words bytes_of_bits(const uint8_t *from, size_t stride, int at, uint8_t value);
+/* Byte i is sixteen[index byte i], or 0 where that is 0x80. */
+INLINE Words bytes_pick(const void *sixteen, Words index);
+
+/* Adds the dot product of each lane's four codes to `partial`. Inputs are signed. Weights are unsigned
+ * and of `bits` bits, except that 8-bit ones are signed values plus BYTE_CODE_OFFSET. A partial starts
+ * at zero and takes at most dot_run(bits) steps; dot_finish then gives its 32-bit sums. Where
+ * PARTIALS_ARE_SUMS, it may start anywhere. */
+INLINE Ints dot_step(Ints partial, Words weights, Words inputs, int bits);
+INLINE int dot_run(int bits);
+INLINE Ints dot_finish(Ints partial);
+
+/* It also sets the register blocks: CODE_TOKENS and FLOAT_TOKENS (by two vectors of rows), and
+ * ATTENTION_VECTORS (by four rows). */
+#include LEVEL_HEADER
+
+INLINE Words words_load(const void *from) {
+    Words v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+INLINE Floats floats_load(const void *from) {
+    Floats v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+INLINE void floats_store(float *to, Floats v) {
+    memcpy(to, &v, sizeof v);
+}
+
+/* Touches no more than `count` values; lanes past them are zero. */
+INLINE Floats floats_load_some(const float *from, size_t count) {
+    if (__builtin_expect(count >= LANES, 1))
+        return floats_load(from);
+    float padded[LANES] = {0};
+    memcpy(padded, from, count * sizeof *from);
+    return floats_load(padded);
+}
+
+INLINE void floats_store_some(float *to, Floats v, size_t count) {
+    if (__builtin_expect(count >= LANES, 1)) {
+        floats_store(to, v);
+        return;
+    }
+    float whole[LANES];
+    floats_store(whole, v);
+    memcpy(to, whole, count * sizeof *to);
+}
+
+INLINE Floats floats_from_ints(Ints v) {
+    return __builtin_convertvector(v, Floats);
+}
+
+INLINE Ints lane_numbers(void) {
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (Ints)words_load(numbers);
+}
+
+/* `mask` is the result of a comparison. */
+INLINE Floats floats_select(Ints mask, Floats yes, Floats no) {
+    return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
+}
+
+/* Exactly 0 from -88 down, infinite from 88.4 up, and NaN for NaN. */
+INLINE Floats floats_exp(Floats x) {
+    /* Adding this leaves the nearest integer, plus the exponent's bias, in the lowest bits. */
+    const Floats rounder = floats_splat(0x1.8p23f + 127);
+    x = floats_min(floats_splat(89), floats_max(floats_splat(-88), x));
+    Floats shifted = floats_fma(x, floats_splat(1.44269504f), rounder), n = shifted - rounder;
+    Floats r = floats_fma(n, floats_splat(-0x1.62e4p-1f), x); /* ln 2, in two parts */
+    r = floats_fma(n, floats_splat(-0x1.7f7d1cp-20f), r);
+    static const float taylor[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+    Floats sum = floats_splat(1.f / 720);
+    UNROLL
+    for (size_t i = 0; i < COUNT_OF(taylor); i++)
+        sum = floats_fma(sum, r, floats_splat(taylor[i]));
+    return sum * (Floats)((Words)shifted << 23);
+}
+
+/* The address may be any: a prefetch never faults. */
+INLINE void prefetch_near(const void *base, size_t offset) {
+    __builtin_prefetch((const void *)((uintptr_t)base + offset), 0,
+                       3); /* NOLINT(performance-no-int-to-ptr) */
+}
+
+INLINE void prefetch_far(const void *base, size_t offset) {
+    __builtin_prefetch((const void *)((uintptr_t)base + offset), 0,
+                       2); /* NOLINT(performance-no-int-to-ptr) */
+}
+
+/* How far ahead of itself a loop that streams from RAM prefetches. */
+enum { STREAM_AHEAD = 4096 };
+
+/* Spreads the prefetching of a range evenly over a number of ticks, so that RAM works while we do. */
+typedef struct {
+    const uint8_t *data;
+    size_t done, bytes, bytes_per_tick;
+} Prefetcher;
+
+INLINE Prefetcher prefetcher_start(const void *data, size_t bytes, size_t ticks) {
+    return (Prefetcher){data, 0, bytes, divide_up(bytes, max_u64(ticks, 1))};
+}
+
+INLINE void prefetcher_tick(Prefetcher *ahead) {
+    size_t end = min_u64(ahead->done + ahead->bytes_per_tick, ahead->bytes);
+    for (; ahead->done < end; ahead->done += CACHE_LINE)
+        prefetch_far(ahead->data, ahead->done);
+}
+
+void LEVEL_NAME(fill_attention)(Kernels *kernels);
+void LEVEL_NAME(fill_float_products)(Kernels *kernels);
+void LEVEL_NAME(fill_quantised_products)(Kernels *kernels);
+void LEVEL_NAME(fill_rows)(Kernels *kernels);
+
+#endif
