@@ -1,0 +1,27 @@
+/* Random inputs for kernels, and the comparison of their results. The kernel tests use these too. */
+#ifndef BENCH_SAMPLES_H
+#define BENCH_SAMPLES_H
+
+#include "kernels/device.h"
+
+/* Uniform between -1 and 1. `seed` is the generator's state. */
+void sample_floats(uint64_t *seed, float *values, size_t count);
+/* Whole blocks with arbitrary codes and finite scales of either sign. */
+void sample_weights(uint64_t *seed, WeightType type, uint8_t *data, size_t bytes);
+/* Sets only the scales. */
+void sample_scales(uint64_t *seed, WeightType type, uint8_t *data, size_t bytes);
+
+/* The largest difference, over the largest expected magnitude. Infinite unless all values are finite. */
+double relative_error(const float *actual, const float *expected, size_t count);
+/* What summing in another order may cost in float32, as a relative_error. */
+#define ROUNDING_TOLERANCE 2e-5
+
+static inline Buffer host_buffer(float *values, size_t rows, size_t columns) {
+    return (Buffer){(DeviceMemory *)values, (uint32_t)rows, (uint32_t)columns, (uint32_t)columns};
+}
+
+static inline Matrix host_matrix(WeightType type, size_t rows, size_t columns, const uint8_t *data) {
+    return (Matrix){type, (uint32_t)rows, (uint32_t)columns, {{data, type_row_bytes(type, columns)}}};
+}
+
+#endif
