@@ -6,5 +6,6 @@
 enum { EXIT_DONE, EXIT_FAILED, EXIT_USAGE };
 
 int bench_hits(int argc, char **argv);
+int bench_kernels(int argc, char **argv);
 
 #endif

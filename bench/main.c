@@ -10,6 +10,7 @@ static const struct {
     const char *summary;
 } COMMANDS[] = {
     {"hits", bench_hits, "replay routing traces and compare cache sizes and policies"},
+    {"kernels", bench_kernels, "time the CPU kernels beside the limits of the machine"},
 };
 
 static void print_usage(FILE *out) {

@@ -4,5 +4,8 @@ bench_sources = files(
   'hits_replay.c',
   'hits_svg.c',
   'hits_table.c',
+  'kernels.c',
+  'kernels_timing.c',
   'main.c',
+  'samples.c',
 )

@@ -1,0 +1,33 @@
+/* Times the CPU device's kernels, after checking each against the reference level. */
+#ifndef BENCH_KERNELS_TIMING_H
+#define BENCH_KERNELS_TIMING_H
+
+#include "kernels/cpu.h"
+
+typedef struct {
+    CpuLevel level;
+    uint32_t threads;
+    double seconds; /* to spend on each kernel; its fastest call counts */
+    /* Calls take their weights and KV pages from this in turn, so that those come from RAM. */
+    uint8_t *ring;
+    size_t ring_bytes;
+} TimingSetup;
+
+/* A multiply-add counts as two operations. */
+typedef struct {
+    double bytes_per_second, operations_per_second;
+} Rates;
+
+typedef struct {
+    double ram_bytes_per_second, float_operations_per_second, integer_operations_per_second;
+} MachineLimits;
+
+/* The reference level has no limits of its own: they come back as zeros. */
+Status time_limits(const TimingSetup *setup, MachineLimits *limits);
+/* The bytes are the weights'. */
+Status time_product(const TimingSetup *setup, WeightType type, uint32_t rows, uint32_t columns,
+                    uint32_t tokens, Rates *rates);
+/* The last `tokens` of a context, with 32 query heads and 4 KV heads of 128. The bytes are the cache's. */
+Status time_attention(const TimingSetup *setup, KvType type, uint32_t context, uint32_t tokens, Rates *rates);
+
+#endif
