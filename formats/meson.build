@@ -6,3 +6,4 @@ sources += files(
   'safetensors.c',
   'source.c',
 )
+subdir('tokenizer')
