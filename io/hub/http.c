@@ -20,6 +20,7 @@ enum {
     SLOW_NOTE_SECONDS = 15,
     FIRST_BYTE_SECONDS = 1800, /* a caching mirror may fetch the whole file before it sends any */
     MAX_PAUSE_SECONDS = 300,
+    CANCEL_POLL_MICROSECONDS = 50000,
     RECEIVE_BUFFER_BYTES = 512 * 1024,
 };
 
@@ -56,9 +57,10 @@ static void start_curl(void) {
 }
 
 Status hub_pause(const Observer *observer, double seconds) {
-    for (double end = clock_seconds() + seconds; seconds > 0; seconds = end - clock_seconds()) {
+    double end = clock_seconds() + seconds;
+    while (clock_seconds() < end) {
         TRY(observer_check(observer));
-        usleep((useconds_t)(fmin(seconds, 0.05) * 1e6));
+        usleep(CANCEL_POLL_MICROSECONDS);
     }
     return observer_check(observer);
 }
@@ -98,13 +100,12 @@ static size_t on_header(char *data, size_t one, size_t size, void *user) {
     Transfer *transfer = user;
     struct Exchange *exchange = &transfer->exchange;
     HttpResponse *response = transfer->response;
-    char line[URL_BYTES];
+    char line[URL_BYTES] = "";
     size_t length = 0;
     /* Some values are shown to the user, so the line ends at the first control character. */
     while (length < min_u64(size, sizeof line - 1) && (data[length] == '\t' || (uint8_t)data[length] >= ' '))
         length++;
     memcpy(line, data, length);
-    line[length] = '\0';
 
     keep_word(response->commit, header_value(line, "x-repo-commit"));
     keep_word(response->id, header_value(line, "x-linked-etag"));

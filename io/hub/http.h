@@ -42,7 +42,7 @@ typedef struct {
 } HttpResponse;
 
 /* The settings and the observer must outlive the Http. */
-Status http_open(const HubSettings *settings, const Observer *observer, Http **http);
+Status http_open(const HubSettings *settings, const Observer *observer, Http **out);
 void http_close(Http *http);
 /* When hurried, a request gets one attempt and a few seconds: for when the cache would do instead. */
 void http_hurry(Http *http, bool hurried);

@@ -4,8 +4,8 @@
 
 #include "io/hub/repository.h"
 
-/* Prefers a revision that the cache holds whole; then repository->http is NULL. Writes nothing. */
-Status repository_resolve(const char *spec, const Observer *observer, Repository **repository);
+/* Prefers a revision that the cache holds whole; then its `http` is NULL. Writes nothing. */
+Status repository_resolve(const char *spec, const Observer *observer, Repository **out);
 void repository_close(Repository *repository);
 
 /* Needed file number `index`, below json_array_size(repository->needed). */

@@ -100,7 +100,9 @@ def client(hub, tmp_path):
 
 @pytest.fixture
 def python_download(hub, client, monkeypatch):
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    # It tells the hub from a file server by the host name alone.
+    hub.files_url = hub.files_url.replace("127.0.0.1", "localhost")
+    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     options = {"cache_dir": client.cache, "endpoint": hub.url, "token": False}
     return lambda name, **more: Path(huggingface_hub.hf_hub_download(REPOSITORY, name, **options, **more))
