@@ -24,6 +24,7 @@ static const char *const companions[] = {
     "tiktoken.model",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
 };
 
 static Status need_file(Repository *repository, const char *name, bool required) {

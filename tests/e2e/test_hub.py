@@ -31,6 +31,7 @@ NEEDED = {
     "generation_config.json": b"",
     "tokenizer.json": b'{"model": {}}',
     "chat_template.jinja": b"{{ messages }}",
+    "additional_chat_templates/tool_use.jinja": b"{{ tools }}",
     INDEX: index_of(FIRST, SECOND, FIRST),
     FIRST: noise(1),
     SECOND: noise(2),
