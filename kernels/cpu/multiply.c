@@ -6,7 +6,7 @@
 
 #include "kernels/cpu/state.h"
 
-enum { PRODUCTS_AT_ONCE = 64, ENCODINGS_AT_ONCE = 1024, ENCODED_VALUES_PER_PIECE = 16384 };
+enum { PRODUCTS_AT_ONCE = 64, ENCODINGS_AT_ONCE = 1024, ENCODED_VALUES_PER_PIECE = 16384, STORE_AHEAD = 16 };
 
 static size_t encoded_row_bytes(size_t columns) {
     return divide_up(columns, STRIP_VALUES) * sizeof(Strip);
@@ -157,6 +157,9 @@ static void multiply_piece(const void *context, size_t index, uint32_t thread) {
 
     for (uint32_t t = 0; t < piece.tokens; t++) {
         float *out = buffer_row(product->out, piece.first_token + t) + piece.first_row;
+        /* Each token's output lies far from the last, where no hardware prefetcher looks. */
+        for (uint32_t r = 0; t + STORE_AHEAD < piece.tokens && r < piece.rows; r += 16)
+            __builtin_prefetch(out + STORE_AHEAD * product->out.stride + r, 1);
         if (product->bias.memory)
             kernels->add(scratch->out[t], buffer_row(product->bias, 0) + piece.first_row, 1, piece.rows);
         if (product->gate)

@@ -3,25 +3,16 @@
  * `stream` keeps columns in the lanes and walks each row as it lies. `gemm` first transposes a panel of
  * rows into the workspace, so that each lane is a row and an input is one broadcast; that panel stays
  * in the first-level cache while all the tokens pass over it. */
+#include "kernels/simd/q4_k.h"
 #include "kernels/simd/unpack.h"
 
-enum {
-    PANEL_VECTORS = 2,
-    PANEL_ROWS = PANEL_VECTORS * LANES,
-    PANEL_STRIPS = LANES == 16 ? 2 : 4,
-    STRIP_QUADS = STRIP_VALUES / 4,
-    MAX_STRIP_BYTES = 8 * sizeof(BlockQ8_0),
-};
-
-typedef struct {
-    Words codes[STRIP_QUADS][PANEL_VECTORS];
-    Floats factors[FACTORS][PANEL_VECTORS];
-} PanelStrip;
+enum { PANEL_STRIPS = LANES == 16 ? 2 : 4, MAX_STRIP_BYTES = 8 * sizeof(BlockQ8_0) };
 
 _Static_assert(PANEL_STRIPS * sizeof(PanelStrip) <= TILE_WORKSPACE_BYTES, "a panel fits the workspace");
 
 /* A row of QUANTISED_TYPES. It is always a constant, so its functions are inlined. */
 typedef struct {
+    WeightType type;
     size_t strip_bytes;
     int bits;
     Shape shape;
@@ -53,18 +44,29 @@ INLINE void stream_strip(Format format, RowSums *sums, const uint8_t *weights, c
             sums->corrections += factors[part];
         }
     }
+    /* Where a vector of codes has one scale, a load from memory spreads it and spares a shuffle. */
+    bool one_scale = VECTOR_BYTES <= (format.shape == SHAPE_SIXTEENS ? 16 : 32);
+    if (one_scale)
+        __asm__("" : "+m"(factors));
     UNROLL
     for (int at = 0; at < STRIP_VALUES; at += VECTOR_BYTES) {
         Ints dots =
             dot_step((Ints){0}, format.codes(weights, at), words_load(input->codes + at), format.bits);
         Words index = format.shape == SHAPE_SIXTEENS ? run_numbers(at, 16) : run_numbers(at, 32) * 2;
-        Floats scales = floats_spread(factors[at / 16 / LANES], (Ints)(index % LANES));
+        Floats scales = one_scale ? floats_splat(factors[at / 16 / LANES][index[0] % LANES])
+                                  : floats_spread(factors[at / 16 / LANES], (Ints)(index % LANES));
         Floats *sum = &sums->products[at / VECTOR_BYTES % 2];
         *sum = floats_fma(floats_from_ints(dot_finish(dots)), scales, *sum);
     }
 }
 
 INLINE void stream(Format format, const Tile *tile) {
+#if defined(LEVEL_AVX512)
+    if (format.type == TYPE_Q4_K && tile->matrix->columns <= MAX_REGROUPED_COLUMNS) {
+        stream_q4_k_regrouped(tile);
+        return;
+    }
+#endif
     size_t strips = tile->matrix->columns / STRIP_VALUES;
     size_t tail_bytes = tile->matrix->columns % STRIP_VALUES * format.strip_bytes / STRIP_VALUES;
     Floats signs = format.shape == SHAPE_SIXTEENS ? floats_splat(1) : floats_from_ints(-(lane_numbers() & 1));
@@ -92,6 +94,10 @@ INLINE void stream(Format format, const Tile *tile) {
 
 /* Fills vector `v` of a panel's strip from one strip of each of LANES rows. */
 INLINE void pack(Format format, PanelStrip *panel, int v, const uint8_t *const rows[LANES]) {
+    if (format.type == TYPE_Q4_K) {
+        pack_q4_k_directly(panel, v, rows);
+        return;
+    }
     Words block[LANES];
     UNROLL
     for (int at = 0; at < STRIP_VALUES; at += VECTOR_BYTES) {
@@ -258,10 +264,10 @@ static void gemm(const Tile *tile, size_t strip_bytes, PackFunction *pack_rows, 
 #define DEFINE_KERNELS(type, name, bytes, bits, shape)                                                       \
     _Static_assert((bytes) <= MAX_STRIP_BYTES, "a strip fits its padding");                                  \
     static void stream_##name(const Tile *tile) {                                                            \
-        stream((Format){bytes, bits, shape, codes_##name, factors_##name}, tile);                            \
+        stream((Format){type, bytes, bits, shape, codes_##name, factors_##name}, tile);                      \
     }                                                                                                        \
     static void pack_##name(PanelStrip *panel, int v, const uint8_t *const rows[LANES]) {                    \
-        pack((Format){bytes, bits, shape, codes_##name, factors_##name}, panel, v, rows);                    \
+        pack((Format){type, bytes, bits, shape, codes_##name, factors_##name}, panel, v, rows);              \
     }                                                                                                        \
     static void multiply_##name(Panel *panel) {                                                              \
         multiply_panel(bits, shape, panel);                                                                  \

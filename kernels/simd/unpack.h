@@ -14,6 +14,14 @@ typedef enum {
 
 enum { FACTORS = 16, LOW_NIBBLES = 0x0f0f0f0f };
 
+enum { PANEL_VECTORS = 2, PANEL_ROWS = PANEL_VECTORS * LANES };
+
+/* One strip of PANEL_ROWS rows, with a row in each lane. */
+typedef struct {
+    Words codes[STRIP_VALUES / 4][PANEL_VECTORS];
+    Floats factors[FACTORS][PANEL_VECTORS];
+} PanelStrip;
+
 /* The type, its name here, the bytes of a strip, the bits of a code, and its shape. Each has
  *   Words codes_NAME(strip, at)        the codes from `at` on, as dot_step takes them
  *   Floats factors_NAME(strip, part)   the factors from part * LANES on */
@@ -45,10 +53,11 @@ INLINE Words block_nibbles(const uint8_t *first, size_t block_bytes, int at) {
 
 /* For blocks that start with their scale, and whose codes exceed their values by `offset`. */
 INLINE Floats block_factors(const uint8_t *strip, size_t block_bytes, int part, int offset) {
-    EightHalves scales = {0};
-    UNROLL
-    for (int i = 0; i < 8; i++)
-        scales[i] = load_u16(strip + i * block_bytes);
+    /* Gathered in scalar registers, whose units have nothing else to do. */
+    uint64_t fours[2] = {0};
+    FOR_BLOCK (four, 2, i, 4)
+        fours[four] |= (uint64_t)load_u16(strip + (4 * four + i) * block_bytes) << 16 * i;
+    EightHalves scales = (EightHalves)(uint64_t __attribute__((vector_size(16)))){fours[0], fours[1]};
     return floats_double_f16(scales, part) * floats_from_ints(1 + (lane_numbers() & 1) * (offset - 1));
 }
 

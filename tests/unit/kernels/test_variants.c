@@ -50,9 +50,9 @@ static void compare_products(CpuLevel level, const Matrix *matrix, const void *c
 static void products_match_on_ragged_shapes(CpuLevel level) {
     static const struct {
         uint32_t rows, columns, tokens;
-    } shapes[] = {{32, 256, 1},   {1, 1, 13},    {3, 7, 3},           {17, 33, 2},
-                  {31, 130, 4},   {16, 257, 5},  {9, 481, 7},         {32, 768, 8},
-                  {15, 1313, 11}, {32, 2304, 6}, {5, 96, TILE_TOKENS}};
+    } shapes[] = {{32, 256, 1},   {1, 1, 13},    {3, 7, 3},     {17, 33, 2},
+                  {31, 130, 4},   {16, 257, 5},  {9, 481, 7},   {32, 768, 8},
+                  {15, 1313, 11}, {32, 2304, 6}, {2, 49408, 1}, {5, 96, TILE_TOKENS}};
     for (WeightType type = 0; type < TYPE_COUNT; type++) {
         for (size_t i = 0; i < COUNT_OF(shapes); i++) {
             Matrix matrix = random_matrix(type, shapes[i].rows + 1,
