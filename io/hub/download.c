@@ -198,9 +198,7 @@ static Status download_needed(Repository *repository, const Observer *observer) 
     }
     if (download.total > 0)
         observer_progress(observer, STAGE_DOWNLOAD, download.total, download.total);
-    /* A full snapshot in a cache that may only be read is still good to run. */
-    Status status = store_record(repository);
-    return download.total > 0 ? status : STATUS_OK;
+    return store_record(repository);
 }
 
 Status hub_download(const char *spec, const Observer *observer, char **path) {

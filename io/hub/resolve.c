@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "io/basics.h"
 #include "io/hub/quant.h"
@@ -177,7 +178,9 @@ static Status ask_hub(Repository *repository, const char *commit, const Observer
 /* Another program fetched these weights. Only the hub can tell whether it left out, say, the chat template.
  */
 static Status complete_snapshot(Repository *repository, const char *commit, const Observer *observer) {
-    if (repository->settings.offline)
+    char snapshot[PATH_MAX];
+    TRY(store_snapshot_path(repository, NULL, snapshot));
+    if (repository->settings.offline || access(snapshot, W_OK) != 0)
         return STATUS_OK;
     Status status = ask_hub(repository, commit, observer);
     if (status == STATUS_OK || status == STATUS_CANCELLED)
