@@ -7,3 +7,5 @@ sources += files(
   'source.c',
 )
 subdir('tokenizer')
+subdir('jinja')
+sources += files('chat.c')
