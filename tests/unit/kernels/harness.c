@@ -16,7 +16,7 @@ static size_t mapping_count, device_count;
 static uint64_t seed;
 
 void *guarded(size_t bytes) {
-    size_t page = (size_t)sysconf(_SC_PAGESIZE), usable = round_up(bytes, page);
+    size_t page = (size_t)sysconf(_SC_PAGESIZE), usable = round_up(max_u64(bytes, 1), page);
     uint8_t *address = mmap(NULL, usable + 2 * page, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     assert_true(address != MAP_FAILED && mapping_count < MAX_OWNED);
     mappings[mapping_count].address = address;
@@ -78,8 +78,6 @@ typedef struct {
 
 static void run_case(void **state) {
     const Case *test = *state;
-    if (!cpu_level_available(test->level))
-        skip();
     seed = 0;
     test->run(test->level);
 }
@@ -99,6 +97,10 @@ int run_at_each_level(const LevelTest *tests, size_t count, CpuLevel first) {
     size_t total = 0;
     assert_true(count * CPU_LEVEL_COUNT <= MAX_TESTS);
     for (CpuLevel level = first; level < CPU_LEVEL_COUNT; level++) {
+        if (!cpu_level_available(level)) {
+            printf("# skipped: this processor cannot run the level %s\n", cpu_level_name(level));
+            continue;
+        }
         for (size_t i = 0; i < count; i++, total++) {
             Case *test = &cases[total];
             *test = (Case){.run = tests[i].run, .level = level};
