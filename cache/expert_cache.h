@@ -58,8 +58,9 @@ bool expert_cache_wants_guesses(const ExpertCache *cache, uint32_t distance);
 void expert_cache_guess(ExpertCache *cache, uint32_t distance, const uint16_t *experts, uint32_t count,
                         double seconds);
 
-/* Reads the saved usage of this model, and from then on fills free slots from it while the disk idles. */
-void expert_cache_load_profile(ExpertCache *cache, uint64_t model_id);
+/* Reads the saved usage of this model, and from then on fills free slots from it while the disk idles.
+ * False if there is none. */
+bool expert_cache_load_profile(ExpertCache *cache, uint64_t model_id);
 void expert_cache_save_profile(ExpertCache *cache, uint64_t model_id);
 /* Fills free slots at full speed: with the profile's experts, then, if `all`, with any. */
 Status expert_cache_fill(ExpertCache *cache, bool all, const Observer *observer);

@@ -30,11 +30,12 @@ static void order_by_usage(ExpertCache *cache, bool unused_too) {
     qsort_r(cache->warming_order, cache->warming_count, sizeof(ExpertKey), compare_usage, &order);
 }
 
-void expert_cache_load_profile(ExpertCache *cache, uint64_t model_id) {
+bool expert_cache_load_profile(ExpertCache *cache, uint64_t model_id) {
     if (!profile_load(cache->profile, model_id))
-        return;
+        return false;
     policy_seed(cache->policy, profile_usage(cache->profile));
     order_by_usage(cache, false);
+    return true;
 }
 
 void expert_cache_save_profile(ExpertCache *cache, uint64_t model_id) {

@@ -5,6 +5,7 @@ sources += files(
   'json.c',
   'safetensors.c',
   'source.c',
+  'stored_matrix.c',
 )
 subdir('tokenizer')
 subdir('jinja')

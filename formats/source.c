@@ -12,7 +12,7 @@
 #include "io/basics.h"
 #include "kernels/types.h"
 
-enum { SNIFF_BYTES = 64 };
+enum { SNIFF_BYTES = 64, SAMPLED_TENSORS = 64, SAMPLE_BYTES = 256 };
 
 /* Formats that are one named file, or start from one. */
 static const struct {
@@ -140,15 +140,18 @@ const Tensor *source_tensor(const ModelSource *source, const char *name) {
     return bsearch(&key, source->tensors, source->tensor_count, sizeof key, compare_tensors);
 }
 
-uint64_t source_identity(const ModelSource *source) {
-    uint64_t hash = 0;
-    for (size_t i = 0; i < source->file_count; i++) {
-        uint64_t facts[] = {source->files[i]->size, (uint64_t)source->files[i]->modified_ns};
-        hash = XXH3_64bits_withSeed(facts, sizeof facts, hash);
+Status source_fingerprint(const ModelSource *source, uint64_t *fingerprint) {
+    size_t step = source->tensor_count / SAMPLED_TENSORS + 1;
+    *fingerprint = 0;
+    for (size_t i = 0; i < source->tensor_count; i++) {
+        const Tensor *tensor = &source->tensors[i];
+        uint8_t sample[SAMPLE_BYTES];
+        size_t size = i % step == 0 ? min_u64(sizeof sample, tensor->data.length) : 0;
+        TRY(file_read(tensor->data.file, tensor->data.offset, sample, size));
+        *fingerprint = XXH3_64bits_withSeed(tensor->name, strlen(tensor->name), *fingerprint);
+        *fingerprint = XXH3_64bits_withSeed(sample, size, *fingerprint);
     }
-    for (const Tensor *tensor = source->tensors; tensor < source->tensors + source->tensor_count; tensor++)
-        hash = XXH3_64bits_withSeed(tensor->name, strlen(tensor->name), hash + tensor->data.offset);
-    return hash;
+    return STATUS_OK;
 }
 
 Status source_add_file(ModelSource *source, const char *name, File **file) {

@@ -42,8 +42,9 @@ void source_close(ModelSource *source);
 
 /* NULL if there is none. */
 const Tensor *source_tensor(const ModelSource *source, const char *name);
-/* Tells this model's files from other files, and from an earlier version of themselves. */
-uint64_t source_identity(const ModelSource *source);
+/* Tells this model from others by its tensors' names and a sample of their bytes, wherever its files are
+ * moved. Saved states depend on the exact value. */
+Status source_fingerprint(const ModelSource *source, uint64_t *fingerprint);
 
 /* For the readers of each format. */
 

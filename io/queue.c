@@ -250,3 +250,23 @@ Status read_request_status(const ReadRequest *request) {
                            extent->file->path, extent->length, extent->offset);
     return request->cancelled ? FAIL(STATUS_CANCELLED, "cancelled") : STATUS_OK;
 }
+
+static void count_down(ReadRequest *request) {
+    --*(size_t *)request->user;
+}
+
+Status read_queue_read_all(ReadQueue *queue, ReadRequest *requests, size_t count) {
+    size_t pending = count;
+    for (size_t i = 0; i < count; i++) {
+        requests[i].done = count_down;
+        requests[i].user = &pending;
+        read_queue_submit(queue, &requests[i], READ_DEMAND);
+    }
+    while (pending > 0)
+        read_queue_advance(queue, true);
+    for (size_t i = 0; i < count; i++) {
+        requests[i].user = NULL;
+        TRY(read_request_status(&requests[i]));
+    }
+    return STATUS_OK;
+}

@@ -75,6 +75,9 @@ bool read_queue_has_room_for_hint(const ReadQueue *queue);
 /* Of a request that has come back. */
 Status read_request_status(const ReadRequest *request);
 
+/* Reads them all as demands, and returns the first failure. They need only an extent and a buffer. */
+Status read_queue_read_all(ReadQueue *queue, ReadRequest *requests, size_t count);
+
 /* How long at least one piece has been in flight, as far as the queue could see. */
 double read_queue_busy_seconds(const ReadQueue *queue);
 

@@ -1,0 +1,24 @@
+/* A matrix of weights as it lies on disk: a type, and an extent for each of its planes. */
+#ifndef FORMATS_STORED_MATRIX_H
+#define FORMATS_STORED_MATRIX_H
+
+#include "formats/source.h"
+#include "kernels/types.h"
+
+typedef struct {
+    WeightType type;
+    uint32_t columns;
+    uint64_t rows; /* a stack of matrices counts as one tall matrix */
+    uint32_t plane_count;
+    Extent planes[PLANE_COUNT];
+} StoredMatrix;
+
+/* Refuses a type that has no kernel, and any shape other than `shape`, outermost first. Dimensions of
+ * 1 are ignored, as GGUF writers drop them. */
+Status stored_matrix_of(const Tensor *tensor, const uint64_t *shape, uint32_t rank, StoredMatrix *matrix);
+StoredMatrix stored_matrix_rows(const StoredMatrix *matrix, uint64_t first, uint64_t count);
+uint64_t stored_matrix_bytes(const StoredMatrix *matrix);
+/* The matrix once its planes have been read to these addresses. */
+Matrix stored_matrix_at(const StoredMatrix *matrix, const uint8_t *const *planes);
+
+#endif
