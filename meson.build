@@ -30,13 +30,31 @@ subdir('io')
 subdir('kernels')
 subdir('formats')
 subdir('cache')
+subdir('runtime')
 
 internal_library = static_library('offload-internal', sources,
   include_directories: root, dependencies: libraries, link_whole: variants,
   gnu_symbol_visibility: 'hidden', pic: true)
 internal = declare_dependency(link_with: internal_library, include_directories: root, dependencies: libraries)
 
+# Everything but the functions of offload.h is hidden.
+public_library = shared_library('offload', link_whole: internal_library, dependencies: libraries,
+  version: meson.project_version(), soversion: 0, install: true)
+public = declare_dependency(link_with: public_library, include_directories: root)
+install_headers('runtime/offload.h')
+import('pkgconfig').generate(name: 'offload', libraries: ['-L${libdir}', '-loffload'],
+  description: 'Runs Mixture-of-Experts language models that are larger than memory')
+
+# Installed programs find the library relative to themselves, so that a prefix can be moved.
+library_path = '$ORIGIN'
+foreach folder : get_option('bindir').split('/')
+  library_path = library_path / '..'
+endforeach
+library_path = library_path / get_option('libdir')
+
 subdir('bench')
 # Programs are declared here so that they land at the top of the build folder.
-offload_bench = executable('offload-bench', bench_sources, dependencies: internal, install: true)
+offload_run = executable('offload-run', run_sources, cli_sources, dependencies: [public, dependency('jansson')],
+  install: true, install_rpath: library_path)
+offload_bench = executable('offload-bench', bench_sources, cli_sources, dependencies: internal, install: true)
 subdir('tests')

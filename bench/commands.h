@@ -3,7 +3,7 @@
 #ifndef BENCH_COMMANDS_H
 #define BENCH_COMMANDS_H
 
-enum { EXIT_DONE, EXIT_FAILED, EXIT_USAGE };
+#include "runtime/cli/console.h"
 
 int bench_hits(int argc, char **argv);
 int bench_kernels(int argc, char **argv);

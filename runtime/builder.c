@@ -1,0 +1,81 @@
+#include "runtime/builder.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime/models/families.h"
+
+void builder_fail(Builder *builder, Status status, const char *format, ...) {
+    if (!builder_ok(builder))
+        return;
+    char text[768];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(text, sizeof text, format, args);
+    va_end(args);
+    builder->status = FAIL(status, "%s: %s", builder->source->path, text);
+}
+
+void *builder_allocate(Builder *builder, size_t bytes) {
+    void *memory = builder_ok(builder) ? network_allocate(builder->network, bytes) : NULL;
+    if (!memory)
+        builder_fail(builder, STATUS_NO_MEMORY, "out of memory while describing the model");
+    return memory;
+}
+
+static bool has_room(Builder *builder, uint32_t count, size_t limit) {
+    if (count == limit)
+        builder_fail(builder, STATUS_UNSUPPORTED, "the model has more than %d layers", MAX_LAYERS);
+    return builder_ok(builder);
+}
+
+void builder_add_step(Builder *builder, const Layer *step) {
+    Network *network = builder->network;
+    if (has_room(builder, network->step_count, MAX_STEPS))
+        network->steps[network->step_count++] = step;
+}
+
+void builder_add_state(Builder *builder, Layer *layer) {
+    Network *network = builder->network;
+    if (has_room(builder, network->stateful_count, MAX_LAYERS))
+        network->stateful[layer->state_index = network->stateful_count++] = layer;
+}
+
+void builder_add_preparation(Builder *builder, Preparation preparation) {
+    Network *network = builder->network;
+    if (has_room(builder, network->preparation_count, MAX_PREPARATIONS))
+        network->preparations[network->preparation_count++] = preparation;
+}
+
+/* A tensor that nothing reads belongs to a variant that would give wrong answers here. */
+static void refuse_unused_tensors(Builder *builder) {
+    for (size_t i = 0; i < builder->source->tensor_count; i++) {
+        const char *name = builder->source->tensors[i].name;
+        if (!builder->used[i] && !strstr(name, "rotary_emb.inv_freq"))
+            builder_fail(
+                builder, STATUS_UNSUPPORTED,
+                "the tensor %s has no place in a %s model of this config; this variant is not supported",
+                name, builder->network->family);
+    }
+}
+
+Status network_build(const ModelSource *source, KvType kv_type, Network **network) {
+    Builder builder = {.source = source,
+                       .network = calloc(1, sizeof(Network)),
+                       .kv_type = kv_type,
+                       .layer = NO_LAYER,
+                       .used = calloc(source->tensor_count + 1, sizeof(bool))};
+    if (!builder.network || !builder.used) {
+        builder.status = FAIL_NO_MEMORY();
+    } else {
+        family_build(&builder);
+        refuse_unused_tensors(&builder);
+    }
+    free(builder.used);
+    *network = builder_ok(&builder) ? builder.network : NULL;
+    if (!*network)
+        network_destroy(builder.network);
+    return builder.status;
+}

@@ -1,0 +1,133 @@
+#include <stdio.h>
+#include <string.h>
+
+#include "runtime/builder.h"
+
+typedef struct {
+    const Tensor *tensor;
+    bool per_expert;
+} Match;
+
+/* Newer checkpoints give stacked experts no suffix. */
+static const char *const weight_suffixes[] = {".weight", "", NULL};
+static const char *const bias_suffixes[] = {".bias", NULL};
+
+typedef struct {
+    char text[256];
+} FullName;
+
+static FullName full_name(const Builder *builder, const char *name, size_t length, uint32_t expert,
+                          const char *suffix) {
+    char prefix[32] = "", number[16] = "";
+    if (builder->layer != NO_LAYER)
+        snprintf(prefix, sizeof prefix, builder_reads_gguf(builder) ? "blk.%d." : "model.layers.%d.",
+                 builder->layer);
+    const char *mark = memchr(name, '#', length);
+    size_t head = mark ? (size_t)(mark - name) : length, tail = mark ? length - head - 1 : 0;
+    if (mark)
+        snprintf(number, sizeof number, "%u", expert);
+    FullName full;
+    snprintf(full.text, sizeof full.text, "%s%.*s%s%.*s%s", prefix, (int)head, name, number, (int)tail,
+             name + length - tail, suffix);
+    return full;
+}
+
+static Match find(const Builder *builder, const char *names, uint32_t expert, const char *const *suffixes) {
+    for (size_t length; *names; names += length + (names[length] == '|')) {
+        length = strcspn(names, "|");
+        for (const char *const *suffix = suffixes; *suffix; suffix++) {
+            const Tensor *tensor =
+                source_tensor(builder->source, full_name(builder, names, length, expert, *suffix).text);
+            if (tensor)
+                return (Match){tensor, memchr(names, '#', length)};
+        }
+    }
+    return (Match){0};
+}
+
+/* The GGUF spelling comes first in a list of names, and the usual one of transformers second. */
+static Match require(Builder *builder, const char *names, uint32_t expert) {
+    Match match = builder_ok(builder) ? find(builder, names, expert, weight_suffixes) : (Match){0};
+    if (match.tensor)
+        return match;
+    const char *name = builder_reads_gguf(builder) || !strchr(names, '|') ? names : strchr(names, '|') + 1;
+    builder_fail(builder, STATUS_DAMAGED, "the tensor %s is missing; the model is incomplete",
+                 full_name(builder, name, strcspn(name, "|"), expert, ".weight").text);
+    return match;
+}
+
+static StoredMatrix use(Builder *builder, const Tensor *tensor, const uint64_t *shape, uint32_t rank) {
+    StoredMatrix matrix = {0};
+    if (!tensor || !builder_ok(builder))
+        return matrix;
+    builder->used[tensor - builder->source->tensors] = true;
+    builder->status = stored_matrix_of(tensor, shape, rank, &matrix);
+    builder->network->max_columns = max_u64(builder->network->max_columns, matrix.columns);
+    return matrix;
+}
+
+bool weights_exist(const Builder *builder, const char *names) {
+    return find(builder, names, 0, weight_suffixes).tensor;
+}
+
+uint32_t weights_row_count(const Builder *builder, const char *names) {
+    const Tensor *tensor = find(builder, names, 0, weight_suffixes).tensor;
+    return tensor && tensor->rank > 0 && tensor->shape[0] <= MAX_DIMENSION ? (uint32_t)tensor->shape[0] : 0;
+}
+
+StoredMatrix weights_stored(Builder *builder, const char *names, uint32_t rows, uint32_t columns) {
+    return use(builder, require(builder, names, 0).tensor, (uint64_t[]){rows, columns}, 2);
+}
+
+StoredMatrix weights_of_expert(Builder *builder, const char *names, uint32_t expert, uint32_t experts,
+                               uint32_t rows, uint32_t columns) {
+    Match match = require(builder, names, expert);
+    if (match.per_expert)
+        return use(builder, match.tensor, (uint64_t[]){rows, columns}, 2);
+    StoredMatrix stack = use(builder, match.tensor, (uint64_t[]){experts, rows, columns}, 3);
+    return builder_ok(builder) ? stored_matrix_rows(&stack, (uint64_t)expert * rows, rows) : stack;
+}
+
+static void keep_resident(Builder *builder, Resident wanted) {
+    Resident *resident = builder_allocate(builder, sizeof *resident);
+    if (!resident)
+        return;
+    *resident = wanted;
+    resident->next = builder->network->residents;
+    builder->network->residents = resident;
+}
+
+void weights_count_work(Builder *builder, Workload work) {
+    Workload *workload = builder_allocate(builder, sizeof *workload);
+    if (!workload)
+        return;
+    *workload = work;
+    workload->next = builder->network->workloads;
+    builder->network->workloads = workload;
+}
+
+void weights_matrix(Builder *builder, const char *names, uint32_t rows, uint32_t columns, Matrix *matrix) {
+    StoredMatrix stored = weights_stored(builder, names, rows, columns);
+    *matrix = (Matrix){.type = stored.type, .rows = rows, .columns = columns};
+    keep_resident(builder, (Resident){.stored = stored, .matrix = matrix});
+    weights_count_work(builder,
+                       (Workload){.matrix = stored,
+                                  .uses = 1,
+                                  .kind = builder->layer == NO_LAYER ? WORKLOAD_HEAD : WORKLOAD_DENSE});
+}
+
+static void keep_vector(Builder *builder, const Tensor *tensor, uint32_t length, Buffer *vector) {
+    *vector = (Buffer){.rows = 1, .columns = length, .stride = length};
+    keep_resident(builder,
+                  (Resident){.stored = use(builder, tensor, (uint64_t[]){length}, 1), .vector = vector});
+}
+
+void weights_vector(Builder *builder, const char *names, uint32_t length, Buffer *vector) {
+    keep_vector(builder, require(builder, names, 0).tensor, length, vector);
+}
+
+void weights_bias(Builder *builder, const char *names, uint32_t length, Buffer *vector) {
+    const Tensor *tensor = find(builder, names, 0, bias_suffixes).tensor;
+    if (tensor)
+        keep_vector(builder, tensor, length, vector);
+}

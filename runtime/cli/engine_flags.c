@@ -1,0 +1,88 @@
+#include "runtime/cli/engine_flags.h"
+
+#include <string.h>
+
+#include "runtime/cli/console.h"
+
+#define OPTION(member) offsetof(EngineFlags, options.member)
+
+static const char *parse_model(const Flag *flag, const char *text, void *to) {
+    const char *prefix = strncmp(flag->names, "-hf", 3) == 0 ? "hf:" : "";
+    return snprintf(to, PATH_MAX, "%s%s", prefix, text) < PATH_MAX ? NULL : "a shorter name";
+}
+
+/* The library takes 0 for its default, so 0 becomes the next smallest count, and is refused as that is. */
+static const char *parse_slots(const Flag *flag, const char *text, void *to) {
+    const char *expected = flag_count(flag, text, to);
+    if (!expected && *(uint32_t *)to == 0)
+        *(uint32_t *)to = 1;
+    return expected;
+}
+
+static const char *parse_positive(const Flag *flag, const char *text, void *to) {
+    return flag_count(flag, text, to) || *(uint32_t *)to == 0 ? "a whole number from 1 up" : NULL;
+}
+
+static const char *parse_device(const Flag *flag, const char *text, void *to) {
+    return strncmp(text, "cuda:", 5) == 0 ? flag_text(flag, text, to) : flag_word(flag, text, to);
+}
+
+/* In llama.cpp, 0 layers on the GPU means the CPU; any other number leaves the split to us. */
+static const char *parse_gpu_layers(const Flag *flag, const char *text, void *to) {
+    return flag_text(flag, strcmp(text, "0") == 0 ? "cpu" : "auto", to);
+}
+
+static const Flag flags[] = {
+    {"-m, --model", "MODEL", parse_model, offsetof(EngineFlags, model),
+     "a GGUF, a Hugging Face folder, or hf:OWNER/NAME[:QUANT]"},
+    {"--mem", "SIZE", flag_size, OPTION(memory_bytes),
+     "budget for the whole process (what the machine can spare)"},
+    {"--cache-slots", "N", parse_slots, OPTION(cache_slots),
+     "experts held in RAM, over all layers (what --mem leaves)"},
+    {"-c, --ctx-size", "N", flag_count, OPTION(context), "context in tokens (the model's, lowered to fit)"},
+    {"-b, --batch-size", "N", parse_positive, OPTION(chunk),
+     "prompt tokens computed together (what fits, up to 4096)"},
+    {"-t, --threads", "N", parse_positive, OPTION(threads), "compute threads (the physical cores)"},
+    {"--preload", NULL, flag_switch, OPTION(preload), "fill the slots before the prompt"},
+    {"--no-profile", NULL, flag_switch, OPTION(no_profile), "neither read nor save the usage profile"},
+    {"--cache-policy", "lfu|lru", flag_choice, OPTION(policy), "which expert to evict (lfu)"},
+    {"--prefetch", "auto|on|off", flag_choice, OPTION(prefetch),
+     "read experts that later layers may choose (auto)"},
+    {"--io", "auto|uring|threads", flag_choice, OPTION(io), "how experts are read (auto)"},
+    {"--kv-type", "f16|f32", flag_choice, OPTION(kv_type), "type of the cached keys and values (f16)"},
+    {"--device", "auto|cpu|cuda", parse_device, OPTION(device),
+     "where to compute; this build has only the CPU (auto)"},
+    {"--cpu-level", "auto|reference|avx2|avx512|neon", flag_word, OPTION(cpu_level),
+     "the CPU's kernels (auto)"},
+    {"--vram", "SIZE", flag_size, offsetof(EngineFlags, vram_bytes), NULL},
+
+    {"-hf, -hfr, --hf-repo", "OWNER/NAME[:QUANT]", parse_model, offsetof(EngineFlags, model), NULL},
+    {"-ngl, --gpu-layers, --n-gpu-layers", "N", parse_gpu_layers, OPTION(device), NULL},
+    {"-ctk, -ctv, --cache-type-k, --cache-type-v",
+     .help = "use --kv-type, which sets keys and values together"},
+    {"-ub, --ubatch-size", .help = "use -b"},
+    {"-tb, --threads-batch", .help = "use -t"},
+    {"-hff, --hf-file", .help = "use -m hf:OWNER/NAME:QUANT"},
+    {"-hft, --hf-token", .help = "set HF_TOKEN"},
+    {"--mlock, --no-mmap, --mmap", .help = "nothing is mapped; use --mem and --preload"},
+    {"-cmoe, --cpu-moe, -ncmoe, --n-cpu-moe, -ot, --override-tensor",
+     .help = "experts always run on the CPU; use --cache-slots or --mem to say how many stay in RAM"},
+    {"-fa, --flash-attn", .help = "attention is always tiled; leave the flag out"},
+    {"--kv-bits", .help = "use --kv-type f16 or f32"},
+    {0},
+};
+
+FlagTable engine_flags_table(EngineFlags *engine) {
+    *engine = (EngineFlags){.options = {.size = sizeof engine->options,
+                                        .progress = console_progress,
+                                        .cancel = console_interrupted}};
+    return (FlagTable){"Model and engine (defaults in brackets)", flags, engine};
+}
+
+int engine_flags_finish(const EngineFlags *engine) {
+    if (engine->model[0] == '\0')
+        return CONSOLE_USAGE("name a model with -m; see --help");
+    if (engine->vram_bytes > 0)
+        console_say("--vram has no effect without a GPU");
+    return EXIT_DONE;
+}

@@ -1,0 +1,21 @@
+/* The flags of every program that opens a model. */
+#ifndef RUNTIME_CLI_ENGINE_FLAGS_H
+#define RUNTIME_CLI_ENGINE_FLAGS_H
+
+#include <limits.h>
+
+#include "runtime/cli/flags.h"
+#include "runtime/offload.h"
+
+typedef struct {
+    char model[PATH_MAX];
+    offload_model_options options;
+    uint64_t vram_bytes;
+} EngineFlags;
+
+/* Sets the defaults, with the console's progress and cancel callbacks. */
+FlagTable engine_flags_table(EngineFlags *engine);
+/* After parsing. Returns an exit status. */
+int engine_flags_finish(const EngineFlags *engine);
+
+#endif

@@ -1,0 +1,48 @@
+/* Command-line flags from tables, which also give --help. The last of a repeated flag wins. */
+#ifndef RUNTIME_CLI_FLAGS_H
+#define RUNTIME_CLI_FLAGS_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdio.h>
+
+typedef struct Flag Flag;
+
+/* Stores the value at `to`. Returns NULL, or what the flag takes instead. */
+typedef const char *FlagParser(const Flag *flag, const char *text, void *to);
+
+struct Flag {
+    const char *names; /* "-m, --model" */
+    const char *value; /* its name in the help, or the choices joined by '|'; NULL for a switch */
+    FlagParser *parse; /* NULL for a flag of llama.cpp's that is refused, with `help` as the advice */
+    size_t offset;     /* in the table's struct */
+    const char *help;  /* NULL leaves it out of the help */
+};
+
+typedef struct {
+    const char *title;
+    const Flag *flags; /* ends with a zeroed one */
+    void *values;
+} FlagTable;
+
+/* An optional number. */
+typedef struct {
+    bool given;
+    double value;
+} FlagNumber;
+
+FlagParser flag_switch;  /* bool */
+FlagParser flag_ignored; /* nothing */
+FlagParser flag_text;    /* const char * */
+FlagParser flag_word;    /* const char *, one of the choices */
+FlagParser flag_choice;  /* an enum: the index among the choices */
+FlagParser flag_count;   /* uint32_t */
+FlagParser flag_size;    /* uint64_t, from 512M, 4G, 4GiB or 1.5g */
+FlagParser flag_number;  /* FlagNumber */
+
+/* Returns an exit status, having said what is wrong. One argument that is no flag may go to *operand,
+ * unless that is NULL. */
+int flags_parse(int argc, char **argv, const FlagTable *tables, size_t count, const char **operand);
+void flags_print_help(FILE *out, const FlagTable *tables, size_t count);
+
+#endif

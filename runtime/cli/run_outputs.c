@@ -1,0 +1,176 @@
+#include <errno.h>
+#include <fcntl.h>
+#include <jansson.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "runtime/cli/run.h"
+
+/* A slip of the hand must not cost a download of many gigabytes. */
+static bool holds_a_model(const char *path) {
+    struct stat info;
+    char head[10];
+    FILE *file = stat(path, &info) == 0 && S_ISREG(info.st_mode) ? fopen(path, "rbe") : NULL;
+    if (!file)
+        return false;
+    bool whole = fread(head, sizeof head, 1, file) == 1;
+    fclose(file);
+    return whole && (memcmp(head, "GGUF", 4) == 0 || memcmp(head + 4, "\0\0\0\0{\"", 6) == 0);
+}
+
+static int open_output(const char *path, Output *output) {
+    *output = (Output){.path = path};
+    if (!path)
+        return EXIT_DONE;
+    if (holds_a_model(path))
+        return CONSOLE_FAIL("%s: this is a model file, and will not be overwritten", path);
+    output->created = access(path, F_OK) != 0;
+    int fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
+    if (fd < 0 || !(output->stream = fdopen(fd, "wb")))
+        return CONSOLE_FAIL("%s: cannot write: %s", path, strerror(errno));
+    return EXIT_DONE;
+}
+
+int outputs_open(const RunFlags *flags, Outputs *outputs) {
+    *outputs = (Outputs){.info.size = sizeof outputs->info};
+    int status = open_output(flags->logits_path, &outputs->logits);
+    status = status ? status : open_output(flags->trace_path, &outputs->trace);
+    return status ? status : open_output(flags->stats_path, &outputs->stats);
+}
+
+static void write_logits(void *user, const float *logits) {
+    const Outputs *outputs = user;
+    fwrite(logits, sizeof *logits, outputs->info.vocab_size, outputs->logits.stream);
+}
+
+static void write_routing(void *user, offload_phase phase, const uint16_t *experts) {
+    const Outputs *outputs = user;
+    FILE *stream = outputs->trace.stream;
+    fputc(phase == OFFLOAD_PHASE_PREFILL ? 'p' : 'd', stream);
+    for (uint32_t i = 0; i < outputs->info.moe_layers * outputs->info.top_k; i++)
+        fprintf(stream, "%c%u", i % outputs->info.top_k ? ',' : '\t', experts[i]);
+    fputc('\n', stream);
+}
+
+static int empty_output(const Output *output) {
+    /* A pipe or a device has nothing to empty. */
+    if (output->stream && ftruncate(fileno(output->stream), 0) != 0 && errno != EINVAL)
+        return CONSOLE_FAIL("%s: cannot write: %s", output->path, strerror(errno));
+    return EXIT_DONE;
+}
+
+int outputs_start(Outputs *outputs, const offload_model *model, offload_session_options *session) {
+    const offload_model_info *info = &outputs->info;
+    outputs->started = true;
+    if (console_check(offload_model_get_info(model, &outputs->info)) || empty_output(&outputs->logits) ||
+        empty_output(&outputs->trace) || empty_output(&outputs->stats))
+        return EXIT_FAILED;
+    session->user = outputs;
+    session->logits = outputs->logits.stream ? write_logits : NULL;
+    if (!outputs->trace.stream)
+        return EXIT_DONE;
+    session->routing = write_routing;
+    fprintf(outputs->trace.stream, "# offload-trace 1 model=%s layers=%u experts=%u top_k=%u\n", info->family,
+            info->moe_layers, info->experts, info->top_k);
+    if (info->moe_layers == 0)
+        console_say("%s: a dense model has no routing to trace", outputs->trace.path);
+    return EXIT_DONE;
+}
+
+bool outputs_failed(const Outputs *outputs) {
+    return (outputs->logits.stream && ferror(outputs->logits.stream)) ||
+           (outputs->trace.stream && ferror(outputs->trace.stream));
+}
+
+static double ratio(double part, double whole) {
+    return whole > 0 ? part / whole : 0;
+}
+
+static double hit_rate(const offload_stats *stats) {
+    return ratio((double)stats->hits, (double)(stats->hits + stats->prefetched + stats->misses));
+}
+
+static json_t *count(uint64_t value) {
+    return json_integer((json_int_t)value);
+}
+
+static int write_stats(const Outputs *outputs, const offload_stats *prefill, const offload_stats *decode,
+                       double load_seconds, uint64_t generated) {
+    const offload_model_info *info = &outputs->info;
+    const struct {
+        const char *key;
+        json_t *value;
+    } fields[] = {
+        {"load_s", json_real(load_seconds)},
+        {"prompt_tokens", count(prefill->tokens)},
+        {"generated_tokens", count(generated)},
+        {"prefill_s", json_real(prefill->seconds)},
+        {"decode_s", json_real(decode->seconds)},
+        {"prefill_tok_s", json_real(ratio((double)prefill->tokens, prefill->seconds))},
+        {"decode_tok_s", json_real(ratio((double)decode->tokens, decode->seconds))},
+        {"prefill_bytes_read", count(prefill->bytes_read)},
+        {"decode_bytes_read", count(decode->bytes_read)},
+        {"cache_slots", count(info->cache_slots)},
+        {"hits", count(decode->hits)},
+        {"prefetched", count(decode->prefetched)},
+        {"misses", count(decode->misses)},
+        {"hit_rate", json_real(hit_rate(decode))},
+        {"prefetch_recall",
+         json_real(ratio((double)decode->guessed_misses, (double)(decode->prefetched + decode->misses)))},
+        {"prefetch_wasted", count(decode->prefetch_wasted)},
+        {"prefetch_wasted_bytes", count(decode->prefetch_wasted_bytes)},
+        {"disk_wait_s", json_real(decode->disk_wait_seconds)},
+        {"peak_rss_bytes", count(offload_peak_memory_bytes())},
+        {"mem_bytes", count(info->memory_bytes)},
+        {"context", count(info->context)},
+        {"chunk", count(info->chunk)},
+        {"threads", count(info->threads)},
+        {"io", json_string(info->io)},
+        {"direct_io", json_boolean(info->direct_io)},
+        {"device", json_string(info->device)},
+        {"cpu_level", json_string(info->cpu_level)},
+    };
+    json_t *object = json_object();
+    bool failed = false;
+    for (size_t i = 0; i < sizeof fields / sizeof *fields; i++)
+        failed |= json_object_set_new(object, fields[i].key, fields[i].value) != 0;
+    failed = failed ||
+             json_dumpf(object, outputs->stats.stream, JSON_INDENT(2) | JSON_REAL_PRECISION(9)) != 0 ||
+             fputc('\n', outputs->stats.stream) == EOF;
+    json_decref(object);
+    return failed ? CONSOLE_FAIL("%s: cannot write: %s", outputs->stats.path, strerror(errno)) : EXIT_DONE;
+}
+
+int outputs_report(Outputs *outputs, const offload_model *model, double load_seconds, uint64_t generated) {
+    offload_stats prefill = {.size = sizeof prefill}, decode = {.size = sizeof decode};
+    offload_model_get_stats(model, OFFLOAD_PHASE_PREFILL, &prefill);
+    offload_model_get_stats(model, OFFLOAD_PHASE_DECODE, &decode);
+    char cache[128] = "";
+    if (outputs->info.moe_layers > 0 && decode.tokens > 0)
+        snprintf(cache, sizeof cache, "; %.1f%% hits in %u slots, %s read a token", 100 * hit_rate(&decode),
+                 outputs->info.cache_slots, console_size(decode.bytes_read / decode.tokens).text);
+    console_say("%llu prompt tokens at %.1f tok/s, %llu generated at %.1f tok/s%s; peak memory %s",
+                (unsigned long long)prefill.tokens, ratio((double)prefill.tokens, prefill.seconds),
+                (unsigned long long)generated, ratio((double)decode.tokens, decode.seconds), cache,
+                console_size(offload_peak_memory_bytes()).text);
+    return outputs->stats.stream ? write_stats(outputs, &prefill, &decode, load_seconds, generated)
+                                 : EXIT_DONE;
+}
+
+static int close_output(const Output *output, bool started) {
+    if (!output->stream)
+        return EXIT_DONE;
+    if (output->created && !started)
+        unlink(output->path);
+    bool failed_earlier = ferror(output->stream);
+    if (fclose(output->stream) != 0)
+        return CONSOLE_FAIL("%s: cannot write: %s", output->path, strerror(errno));
+    return failed_earlier ? CONSOLE_FAIL("%s: cannot write all of it; is the disk full?", output->path)
+                          : EXIT_DONE;
+}
+
+int outputs_close(Outputs *outputs) {
+    return close_output(&outputs->logits, outputs->started) |
+           close_output(&outputs->trace, outputs->started) | close_output(&outputs->stats, outputs->started);
+}

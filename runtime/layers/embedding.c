@@ -1,0 +1,70 @@
+#include "runtime/layers/embedding.h"
+
+enum { GROUP_TOKENS = 32 }; /* whose rows are read together */
+
+typedef struct {
+    Layer layer;
+    StoredMatrix table;
+    const Matrix *tied;
+    float scale;
+} Embedding;
+
+/* Enough for a row's planes at any offset. */
+static size_t row_room(const Embedding *embedding) {
+    StoredMatrix row = stored_matrix_rows(&embedding->table, 0, 1);
+    return round_up(stored_matrix_bytes(&row), DIRECT_ALIGNMENT) + 2 * row.plane_count * DIRECT_ALIGNMENT;
+}
+
+static Status read_rows(const Embedding *embedding, Pass *pass, const int32_t *tokens, uint32_t count,
+                        uint8_t *room, Matrix *rows) {
+    ReadRequest requests[GROUP_TOKENS * PLANE_COUNT];
+    size_t request_count = 0;
+    room += round_up((uintptr_t)room, DIRECT_ALIGNMENT) - (uintptr_t)room;
+    for (uint32_t i = 0; i < count; i++) {
+        StoredMatrix row = stored_matrix_rows(&embedding->table, (uint64_t)tokens[i], 1);
+        const uint8_t *planes[PLANE_COUNT];
+        for (uint32_t p = 0; p < row.plane_count; room += read_span(row.planes[p++])) {
+            requests[request_count++] = (ReadRequest){.extent = row.planes[p], .buffer = room};
+            planes[p] = room + read_skip(row.planes[p]);
+        }
+        rows[i] = stored_matrix_at(&row, planes);
+    }
+    return read_queue_read_all(pass->queue, requests, request_count);
+}
+
+static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer stream) {
+    const Embedding *embedding = (const Embedding *)layer;
+    uint32_t group = min_u64(in.rows, GROUP_TOKENS);
+    float *values = pass_host_memory(pass, (size_t)group * stream.columns * sizeof *values);
+    uint8_t *room =
+        pass_host_memory(pass, embedding->tied ? 0 : group * row_room(embedding) + DIRECT_ALIGNMENT);
+    if (pass_is_measuring(pass))
+        return STATUS_OK;
+
+    Device *device = pass->device;
+    for (uint32_t first = 0; first < stream.rows; first += group) {
+        uint32_t count = min_u64(group, stream.rows - first);
+        const int32_t *tokens = pass->tokens + first;
+        Matrix rows[GROUP_TOKENS];
+        if (!embedding->tied)
+            TRY(read_rows(embedding, pass, tokens, count, room, rows));
+        for (size_t i = 0; i < count; i++)
+            matrix_decode_row(embedding->tied ? embedding->tied : &rows[i],
+                              embedding->tied ? (size_t)tokens[i] : 0, values + i * stream.columns);
+        device->ops->upload(device, buffer_rows(stream, first, count), values);
+        TRY(device->ops->wait(device));
+    }
+    if (embedding->scale != 1)
+        device->ops->scale(device, stream, embedding->scale);
+    pass_charge(pass, WORK_DENSE);
+    return STATUS_OK;
+}
+
+const Layer *embedding_create(Builder *builder, uint32_t width, float scale, const Matrix *tied) {
+    Embedding *embedding = builder_allocate(builder, sizeof *embedding);
+    if (!embedding)
+        return NULL;
+    StoredMatrix table = weights_stored(builder, EMBEDDING_NAMES, builder->network->vocab_size, width);
+    *embedding = (Embedding){{.forward = forward}, table, tied, scale};
+    return &embedding->layer;
+}

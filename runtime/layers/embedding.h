@@ -1,0 +1,13 @@
+/* The first step: fills the stream with the tokens' embeddings. */
+#ifndef RUNTIME_LAYERS_EMBEDDING_H
+#define RUNTIME_LAYERS_EMBEDDING_H
+
+#include "runtime/builder.h"
+
+#define EMBEDDING_NAMES "token_embd|model.embed_tokens"
+
+/* `tied` is the output head's matrix if the two are one. Otherwise the table stays on disk, and each
+ * token's row is read when it is needed. */
+const Layer *embedding_create(Builder *builder, uint32_t width, float scale, const Matrix *tied);
+
+#endif

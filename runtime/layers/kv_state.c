@@ -1,0 +1,67 @@
+#include "runtime/layers/kv_state.h"
+
+typedef struct {
+    uint32_t page_count;
+    DeviceMemory *pages[];
+} KvState;
+
+static KvCache cache_of(const Layer *layer, const KvState *state) {
+    KvCache cache = ((const KvLayer *)layer)->shape;
+    cache.pages = state->pages;
+    return cache;
+}
+
+static uint32_t page_count(const Layer *layer, uint32_t tokens) {
+    (void)layer;
+    return (uint32_t)divide_up(tokens, KV_PAGE_TOKENS);
+}
+
+static size_t state_bytes(const Layer *layer, uint32_t context) {
+    return sizeof(KvState) + page_count(layer, context) * sizeof(DeviceMemory *);
+}
+
+static size_t page_bytes(const Layer *layer, const Device *device) {
+    return device->ops->kv_page_bytes(&((const KvLayer *)layer)->shape);
+}
+
+static bool reserve(const Layer *layer, void *state, StateMemory *memory, uint32_t tokens) {
+    for (KvState *kv = state; kv->page_count < page_count(layer, tokens); kv->page_count++)
+        if (!(kv->pages[kv->page_count] =
+                  arena_take_page(memory->arena, &memory->pages, page_bytes(layer, memory->device))))
+            return false;
+    return true;
+}
+
+static size_t saved_bytes(const Layer *layer, uint32_t tokens) {
+    return tokens * kv_token_bytes(&((const KvLayer *)layer)->shape);
+}
+
+static void save(const Layer *layer, const void *state, Device *device, uint32_t tokens, void *to) {
+    KvCache cache = cache_of(layer, state);
+    device->ops->kv_export(device, &cache, tokens, to);
+}
+
+static void restore(const Layer *layer, void *state, Device *device, uint32_t tokens, const void *from) {
+    KvCache cache = cache_of(layer, state);
+    device->ops->kv_import(device, &cache, tokens, from);
+}
+
+/* Later tokens simply overwrite what is there. */
+static bool can_truncate(const Layer *layer, const void *state, uint32_t tokens) {
+    (void)layer, (void)state, (void)tokens;
+    return true;
+}
+
+static const StateKind kv_state_kind = {state_bytes, page_bytes, page_count, reserve,
+                                        saved_bytes, save,       restore,    can_truncate};
+
+void kv_layer_init(KvLayer *kv, Builder *builder, uint32_t heads, uint32_t key_size, uint32_t value_size) {
+    kv->layer.state = &kv_state_kind;
+    kv->shape =
+        (KvCache){.type = builder->kv_type, .heads = heads, .key_size = key_size, .value_size = value_size};
+    builder_add_state(builder, &kv->layer);
+}
+
+KvCache kv_layer_cache(const KvLayer *kv, const Pass *pass) {
+    return cache_of(&kv->layer, pass->states[kv->layer.state_index]);
+}

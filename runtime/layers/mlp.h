@@ -1,0 +1,17 @@
+/* A resident SwiGLU feed-forward layer: a dense model's own, or a shared expert. */
+#ifndef RUNTIME_LAYERS_MLP_H
+#define RUNTIME_LAYERS_MLP_H
+
+#include "runtime/builder.h"
+
+typedef struct {
+    const char *gate, *up, *down;
+    const char *output_gate; /* one row, whose sigmoid scales the output; NULL for none */
+} MlpNames;
+
+extern const MlpNames dense_mlp_names;
+
+/* Its inner width is that of the tensors. */
+const Layer *mlp_create(Builder *builder, const MlpNames *names, uint32_t width);
+
+#endif

@@ -1,0 +1,26 @@
+sources += files(
+  'api.c',
+  'builder.c',
+  'builder_config.c',
+  'builder_weights.c',
+  'forecast.c',
+  'generation.c',
+  'locate.c',
+  'model.c',
+  'model_describe.c',
+  'network.c',
+  'network_load.c',
+  'pass.c',
+  'plan.c',
+  'probe_disk.c',
+  'probe_kernels.c',
+  'router.c',
+  'sampler.c',
+  'session.c',
+  'session_state.c',
+  'statistics.c',
+  'vocab.c',
+)
+subdir('layers')
+subdir('models')
+subdir('cli')

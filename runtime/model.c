@@ -1,0 +1,135 @@
+/* Loading a described model, closing it, and what it tells about itself. */
+#include "runtime/model.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static void poll_cache(void *cache) {
+    expert_cache_poll(cache);
+}
+
+static bool warming_must_stop(void *model) {
+    return atomic_load(&((offload_model *)model)->stop_warming);
+}
+
+static void *warm(void *model) {
+    expert_cache_fill(((offload_model *)model)->cache, false,
+                      &(Observer){.cancel = warming_must_stop, .user = model});
+    return NULL;
+}
+
+void model_claim(offload_model *model) {
+    if (!model->warming)
+        return;
+    atomic_store(&model->stop_warming, true);
+    pthread_join(model->warmer, NULL);
+    model->warming = false;
+}
+
+static Status start_cache(offload_model *model, const Observer *observer) {
+    CacheOptions options = {model->plan.slots, model_policy(model), (PrefetchMode)model->options.prefetch};
+    TRY(expert_cache_create(&model->layout, model->arena, model->queue, options, &model->cache));
+    model->device->poll = poll_cache;
+    model->device->poll_user = model->cache;
+    bool profiled = !model->options.no_profile && expert_cache_load_profile(model->cache, model->fingerprint);
+    if (model->options.preload)
+        return expert_cache_fill(model->cache, true, observer);
+    /* Without the thread, warming still goes on whenever a pass leaves the disk idle. */
+    model->warming = profiled && pthread_create(&model->warmer, NULL, warm, model) == 0;
+    return STATUS_OK;
+}
+
+static void note_choices(const offload_model *model) {
+    const Plan *plan = &model->plan;
+    uint32_t trained = model->network->trained_context;
+    if (!model->options.device || strcmp(model->options.device, "auto") == 0)
+        report_note("this build has no GPU back end; using the CPU");
+    if (model->options.context == 0)
+        report_note("context: %u tokens (the model's limit is %u; -c changes it)", plan->context, trained);
+    else if (plan->context > trained)
+        report_note("a context of %u tokens is beyond the %u that the model was trained for", plan->context,
+                    trained);
+}
+
+static Status load(offload_model *model) {
+    UserObserver watcher;
+    user_observer_init(&watcher, model->options.progress, model->options.cancel, model->options.user);
+    note_choices(model);
+    TRY(source_fingerprint(model->source, &model->fingerprint));
+    TRY(arena_create(model->plan.arena, &model->arena));
+    TRY(network_load(model->network, model->queue, &watcher.observer));
+    return model->layout.class_count > 0 ? start_cache(model, &watcher.observer) : STATUS_OK;
+}
+
+offload_status offload_model_open(const char *name, const offload_model_options *options,
+                                  offload_model **model) {
+    Status status = model_describe(name, options, true, model);
+    if (status == STATUS_OK && (status = load(*model)) != STATUS_OK) {
+        offload_model_close(*model);
+        *model = NULL;
+    }
+    return public_status(status);
+}
+
+void offload_model_close(offload_model *model) {
+    if (!model)
+        return;
+    model_claim(model);
+    if (model->cache && !model->options.no_profile)
+        expert_cache_save_profile(model->cache, model->fingerprint);
+    expert_cache_destroy(model->cache);
+    read_queue_destroy(model->queue);
+    arena_destroy(model->arena);
+    if (model->device)
+        model->device->ops->destroy(model->device);
+    layout_release(&model->layout);
+    network_destroy(model->network);
+    offload_vocab_close(model->vocab);
+    source_close(model->source);
+    free(model);
+}
+
+static bool reads_directly(const ModelSource *source) {
+    for (size_t i = 0; i < source->file_count; i++)
+        if (!source->files[i]->direct)
+            return false;
+    return true;
+}
+
+offload_status offload_model_get_info(const offload_model *model, offload_model_info *info) {
+    const Network *network = model->network;
+    const Plan *plan = &model->plan;
+    uint64_t slab = plan->arena.slab_bytes;
+    offload_model_info ours = {
+        .family = network->family,
+        .vocab_size = network->vocab_size,
+        .layers = network->layer_count,
+        .moe_layers = network->moe.layers,
+        .experts = network->moe.experts,
+        .top_k = network->moe.top_k,
+        .context = plan->context,
+        .chunk = plan->chunk,
+        .cache_slots = plan->slots,
+        .threads = model->cpu.threads,
+        .direct_io = reads_directly(model->source),
+        .io = read_queue_method(model->queue),
+        .device = model->device->name,
+        .cpu_level = cpu_level_name(model->cpu.level),
+        .memory_bytes = plan->budget,
+        .program_bytes = plan->program_bytes,
+        .dense_bytes = network_resident_bytes(network),
+        .kv_bytes = plan->arena.state_slabs * slab,
+        .scratch_bytes = plan->arena.scratch_slabs * slab,
+        .slot_bytes = (plan->arena.slabs - plan->arena.state_slabs - plan->arena.scratch_slabs) * slab,
+        .expert_bytes = model->layout.total_bytes,
+    };
+    return public_status(struct_export(info, &ours, sizeof ours, "offload_model_info"));
+}
+
+const offload_vocab *offload_model_vocab(const offload_model *model) {
+    return model->vocab;
+}
+
+bool offload_model_is_end(const offload_model *model, int32_t token) {
+    return generation_is_end(&model->generation, token);
+}

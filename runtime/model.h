@@ -1,0 +1,59 @@
+/* An open model: everything that its sessions share. */
+#ifndef RUNTIME_MODEL_H
+#define RUNTIME_MODEL_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "kernels/cpu.h"
+#include "runtime/api.h"
+#include "runtime/generation.h"
+#include "runtime/plan.h"
+
+struct offload_model {
+    /* Known from the headers. */
+    offload_model_options options; /* its strings and callbacks are dead once the model is open */
+    ModelSource *source;
+    offload_vocab *vocab;
+    Generation generation;
+    Network *network;
+    ExpertLayout layout;
+    CpuOptions cpu;
+    Device *device;
+    ReadQueue *queue;
+    Plan plan;
+
+    /* Present once it is loaded. */
+    uint64_t fingerprint;
+    Arena *arena;
+    ExpertCache *cache; /* NULL for a dense model */
+    offload_stats stats[2];
+
+    /* Owns the cache, the queue and the arena from the end of loading until model_claim. */
+    pthread_t warmer;
+    bool warming;
+    atomic_bool stop_warming;
+};
+
+static inline PolicyKind model_policy(const offload_model *model) {
+    return model->options.policy == OFFLOAD_POLICY_LRU ? POLICY_LRU : POLICY_LFU;
+}
+
+/* Reads the headers and makes the plan. With `download`, an hf: model is fetched first. */
+Status model_describe(const char *name, const offload_model_options *options, bool download,
+                      offload_model **model);
+/* Call it before touching the cache, the queue or the arena. */
+void model_claim(offload_model *model);
+
+/* Totals that only grow, from which a phase's statistics are taken. */
+typedef struct {
+    CacheCounters cache;
+    double seconds;
+} Readings;
+
+Readings model_readings(const offload_model *model);
+/* Adds what has happened since `before`. `work` has a pass's seconds, or is NULL. */
+void model_record(offload_model *model, offload_phase phase, const Readings *before, uint32_t tokens,
+                  const double *work);
+
+#endif

@@ -1,0 +1,131 @@
+/* The first half of opening a model: from its name to its plan, with nothing large allocated. */
+#include <malloc.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "io/machine.h"
+#include "runtime/builder.h"
+#include "runtime/locate.h"
+#include "runtime/model.h"
+#include "runtime/sampler.h"
+#include "runtime/vocab.h"
+
+enum { MAX_THREADS = 1024, MAX_CONTEXT = 1 << 24, MAX_CHUNK = 1 << 16 };
+
+/* Code and stack that have not been touched yet, and a program's own buffers. */
+#define PROGRAM_RESERVE (3 * MIB)
+
+static bool is_automatic(const char *choice) {
+    return !choice || strcmp(choice, "auto") == 0;
+}
+
+static Status check_device(const char *device) {
+    if (is_automatic(device) || strcmp(device, "cpu") == 0)
+        return STATUS_OK;
+    if (strcmp(device, "cuda") == 0 || strncmp(device, "cuda:", 5) == 0)
+        return FAIL(STATUS_UNSUPPORTED, "this build has no CUDA back end; use --device cpu");
+    return FAIL(STATUS_INVALID, "there is no device '%s'; use auto or cpu", device);
+}
+
+static Status choose_cpu_level(const char *name, CpuLevel *level) {
+    *level = cpu_level_best();
+    if (is_automatic(name))
+        return STATUS_OK;
+    for (*level = 0; *level < CPU_LEVEL_COUNT; ++*level)
+        if (strcmp(name, cpu_level_name(*level)) == 0)
+            return cpu_level_available(*level)
+                       ? STATUS_OK
+                       : FAIL(STATUS_UNSUPPORTED,
+                              "the CPU level %s is unavailable here; the best that this machine has is %s",
+                              name, cpu_level_name(cpu_level_best()));
+    return FAIL(STATUS_INVALID, "there is no CPU level '%s'; use auto, reference, avx2, avx512 or neon",
+                name);
+}
+
+static Status check_options(offload_model *model) {
+    const offload_model_options *options = &model->options;
+    if ((unsigned)options->policy > OFFLOAD_POLICY_LRU ||
+        (unsigned)options->prefetch > OFFLOAD_PREFETCH_OFF || (unsigned)options->io > OFFLOAD_IO_THREADS ||
+        (unsigned)options->kv_type > OFFLOAD_KV_F32)
+        return FAIL(STATUS_INVALID, "policy, prefetch, io or kv_type has a value outside its enum");
+    if (options->threads > MAX_THREADS || options->context > MAX_CONTEXT || options->chunk > MAX_CHUNK)
+        return FAIL(STATUS_INVALID,
+                    "the limits are %d threads (-t), a context of %d (-c) and a chunk of %d (-b)",
+                    MAX_THREADS, MAX_CONTEXT, MAX_CHUNK);
+    model->cpu.threads = options->threads ? options->threads : machine_default_threads();
+    TRY(check_device(options->device));
+    return choose_cpu_level(options->cpu_level, &model->cpu.level);
+}
+
+static Status read_description(offload_model *model) {
+    ModelSource *source = model->source;
+    TRY(network_build(source, model->options.kv_type == OFFLOAD_KV_F32 ? KV_F32 : KV_F16, &model->network));
+    TRY(layout_init(&model->layout, model->network->moe, model->network->experts));
+    Status status = vocab_from_source(source, &model->vocab);
+    if (status != STATUS_OK && status != STATUS_NOT_FOUND)
+        return status;
+    TRY(generation_read(source, model->vocab, model->network->vocab_size, &model->generation));
+    /* A GGUF's metadata takes tens of MiB as JSON, all of which can hold experts instead. */
+    json_decref(source->config);
+    source->config = NULL;
+    malloc_trim(0);
+    return STATUS_OK;
+}
+
+static void enable_direct_reads(const ModelSource *source) {
+    const File *refused = NULL;
+    for (size_t i = 0; i < source->file_count; i++)
+        if (!source->files[i]->remote && !file_enable_direct(source->files[i]))
+            refused = source->files[i];
+    if (refused)
+        report_note("%s: O_DIRECT does not work on this file system; reading through the page cache",
+                    refused->path);
+}
+
+static Status make_plan(offload_model *model, uint64_t available, uint64_t earlier_peak) {
+    const offload_model_options *options = &model->options;
+    uint32_t vocab_size = model->network->vocab_size;
+    uint64_t peak = process_peak_resident_bytes();
+    PlanFacts facts = {.model_path = model->source->path,
+                       .network = model->network,
+                       .layout = &model->layout,
+                       .device = model->device,
+                       .policy = model_policy(model),
+                       .available = available,
+                       .program_bytes = process_resident_bytes() + PROGRAM_RESERVE +
+                                        cpu_device_bytes(&model->cpu) + read_queue_bytes() +
+                                        vocab_size * sizeof(float) + sampler_bytes(vocab_size),
+                       .peak_bytes = peak > earlier_peak ? peak : 0};
+    return plan_make(
+        &facts, (PlanWishes){options->memory_bytes, options->cache_slots, options->context, options->chunk},
+        &model->plan);
+}
+
+static Status describe(offload_model *model, const char *name, const offload_model_options *options,
+                       bool download) {
+    TRY(struct_import(&model->options, sizeof model->options, options, "offload_model_options"));
+    TRY(check_options(model));
+    TRY(read_queue_create((ReadQueueOptions){.method = (ReadMethod)model->options.io}, &model->queue));
+    UserObserver watcher;
+    user_observer_init(&watcher, model->options.progress, model->options.cancel, model->options.user);
+    uint64_t earlier_peak = process_peak_resident_bytes();
+    TRY(download ? locate_whole(name, &watcher.observer, &model->source)
+                 : locate_headers(name, SOURCE_WHOLE, &model->source));
+    TRY(read_description(model));
+    enable_direct_reads(model->source);
+    model->cpu.max_columns = model->network->max_columns;
+    TRY(cpu_device_create(&model->cpu, &model->device));
+    /* The budget covers what the process holds already, which is no longer counted as available. */
+    return make_plan(model, machine_available_memory() + process_resident_bytes(), earlier_peak);
+}
+
+Status model_describe(const char *name, const offload_model_options *options, bool download,
+                      offload_model **model) {
+    *model = calloc(1, sizeof **model);
+    Status status = *model ? describe(*model, name, options, download) : FAIL_NO_MEMORY();
+    if (status != STATUS_OK) {
+        offload_model_close(*model);
+        *model = NULL;
+    }
+    return status;
+}

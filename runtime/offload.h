@@ -1,0 +1,276 @@
+/* offload runs Mixture-of-Experts language models that are larger than memory.
+ *
+ * Errors     A call that can fail returns an offload_status, and offload_last_error() says why.
+ *            Nothing in the library exits or aborts on bad input.
+ * Structs    Every struct starts with its own size, so that it can grow. Declare one as
+ *            `offload_model_options options = {.size = sizeof options};`. Zero means the default.
+ * Threads    One thread at a time may use a model and its sessions. A vocabulary never changes,
+ *            so any number may use one at once.
+ * Ownership  What a call returns through a pointer-to-pointer is the caller's, to be given to the
+ *            matching close, destroy or offload_free. Those accept NULL. */
+#ifndef OFFLOAD_H
+#define OFFLOAD_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define OFFLOAD_API __attribute__((visibility("default")))
+
+typedef struct offload_model offload_model;     /* weights, expert cache and threads */
+typedef struct offload_session offload_session; /* one sequence of tokens */
+typedef struct offload_vocab offload_vocab;     /* tokenizer and chat template */
+typedef struct offload_text_stream offload_text_stream;
+typedef struct offload_sampler offload_sampler;
+
+typedef enum {
+    OFFLOAD_OK,
+    OFFLOAD_INVALID,      /* an argument breaks a rule */
+    OFFLOAD_NOT_FOUND,    /* no such file, model, vocabulary or template */
+    OFFLOAD_DAMAGED,      /* a file breaks its format, or its weights give no finite result */
+    OFFLOAD_UNSUPPORTED,  /* well formed, but not implemented or not available on this machine */
+    OFFLOAD_IO_ERROR,     /* the disk or the network failed */
+    OFFLOAD_NO_MEMORY,    /* the budget is too small, or an allocation failed */
+    OFFLOAD_CONTEXT_FULL, /* the tokens do not fit in the context */
+    OFFLOAD_CANCELLED,    /* a cancel callback returned true */
+} offload_status;
+
+OFFLOAD_API const char *offload_version(void);
+/* Of the calling thread's last failed call; it lasts until that thread's next call. */
+OFFLOAD_API const char *offload_last_error(void);
+/* Notes, such as fallbacks, are single lines that go to stderr unless a handler is set. Set it before
+ * opening a model. It may be called from the library's own threads. */
+OFFLOAD_API void offload_set_note_handler(void (*handler)(void *user, const char *line), void *user);
+OFFLOAD_API void offload_free(void *memory);
+
+/* ---- Models ---- */
+
+typedef enum { OFFLOAD_POLICY_LFU, OFFLOAD_POLICY_LRU } offload_policy;
+typedef enum { OFFLOAD_PREFETCH_AUTO, OFFLOAD_PREFETCH_ON, OFFLOAD_PREFETCH_OFF } offload_prefetch;
+typedef enum { OFFLOAD_IO_AUTO, OFFLOAD_IO_URING, OFFLOAD_IO_THREADS } offload_io;
+typedef enum { OFFLOAD_KV_F16, OFFLOAD_KV_F32 } offload_kv_type;
+
+typedef enum {
+    OFFLOAD_STAGE_DOWNLOAD, /* counted in bytes */
+    OFFLOAD_STAGE_LOAD,     /* bytes */
+    OFFLOAD_STAGE_PRELOAD,  /* experts */
+    OFFLOAD_STAGE_PREFILL,  /* tokens, a part of a chunk counting as its layers are done */
+} offload_stage;
+
+typedef void offload_progress_fn(void *user, offload_stage stage, uint64_t done, uint64_t total);
+/* Polled often, between experts at the least. True stops the call with OFFLOAD_CANCELLED. */
+typedef bool offload_cancel_fn(void *user);
+
+typedef struct {
+    size_t size;
+    /* The budget for the whole process, with what it holds already. Default: what the machine and its
+     * cgroups can spare. */
+    uint64_t memory_bytes;
+    uint32_t cache_slots; /* the most experts to hold. Default: what the budget leaves */
+    uint32_t context;     /* tokens, shared by all sessions. Default: the model's, lowered to fit */
+    uint32_t chunk;       /* prompt tokens computed together. Default: what fits, up to 4,096 */
+    uint32_t threads;     /* Default: the physical cores that the process may use */
+    offload_policy policy;
+    offload_prefetch prefetch;
+    offload_io io;
+    offload_kv_type kv_type;
+    const char *device;    /* "auto" or "cpu". Anything but "auto" is refused where it is unavailable */
+    const char *cpu_level; /* "auto", "reference", "avx2", "avx512" or "neon"; refused likewise */
+    bool preload;          /* fill the slots before returning */
+    bool no_profile;       /* neither read nor save which experts are used most */
+    /* Called only while the model is being opened. */
+    offload_progress_fn *progress;
+    offload_cancel_fn *cancel;
+    void *user;
+} offload_model_options;
+
+/* `name` is a GGUF (any part of a split one), a Hugging Face folder, or hf:OWNER/NAME[:QUANT], which is
+ * downloaded first. `options` may be NULL. */
+OFFLOAD_API offload_status offload_model_open(const char *name, const offload_model_options *options,
+                                              offload_model **model);
+/* Saves the usage profile. Destroy the model's sessions and samplers first. */
+OFFLOAD_API void offload_model_close(offload_model *model);
+
+/* The model's shape, and what was chosen for it. The strings are static. */
+typedef struct {
+    size_t size;
+    const char *family;
+    uint32_t vocab_size; /* logits in a row */
+    uint32_t layers, moe_layers;
+    uint32_t experts, top_k; /* of one MoE layer */
+    uint32_t context, chunk, cache_slots, threads;
+    bool direct_io;
+    const char *io, *device, *cpu_level;
+
+    /* Where the budget goes. Slots also borrow whatever KV memory and scratch are not in use. */
+    uint64_t memory_bytes;
+    uint64_t program_bytes; /* code, vocabulary, threads and bookkeeping */
+    uint64_t dense_bytes;
+    uint64_t kv_bytes;      /* of a full context */
+    uint64_t scratch_bytes; /* of a full chunk */
+    uint64_t slot_bytes;    /* that remain when both are full */
+    uint64_t expert_bytes;  /* of all experts, on disk */
+} offload_model_info;
+
+OFFLOAD_API offload_status offload_model_get_info(const offload_model *model, offload_model_info *info);
+/* The model owns it. NULL if the model has no vocabulary. */
+OFFLOAD_API const offload_vocab *offload_model_vocab(const offload_model *model);
+/* Whether the token ends a text or a turn. */
+OFFLOAD_API bool offload_model_is_end(const offload_model *model, int32_t token);
+
+/* Speeds expected from a short probe of this machine's disk and kernels. */
+typedef struct {
+    size_t size;
+    double disk_bytes_per_second;
+    double hit_rate; /* assumed, from the share of the experts that fits */
+    uint64_t active_bytes_per_token, read_bytes_per_token;
+    double decode_tokens_per_second;
+    double short_prompt_seconds, long_prompt_seconds; /* for 500 and 20,000 tokens, from a cold cache */
+    bool disk_measured;                               /* otherwise its rate is assumed */
+} offload_forecast;
+
+/* What offload_model_open would choose, from the model's headers alone: nothing is loaded or downloaded.
+ * `forecast` may be NULL, which skips the probe. */
+OFFLOAD_API offload_status offload_model_plan(const char *name, const offload_model_options *options,
+                                              offload_model_info *info, offload_forecast *forecast);
+
+typedef enum { OFFLOAD_PHASE_PREFILL, OFFLOAD_PHASE_DECODE } offload_phase;
+
+/* Totals over all sessions. Each use of an expert (in prefill, once per chunk) is exactly one of a hit,
+ * prefetched or a miss. */
+typedef struct {
+    size_t size;
+    uint64_t tokens;
+    uint64_t hits, prefetched, misses;
+    uint64_t guessed_misses; /* of the prefetched and the misses, those that the look-ahead named */
+    uint64_t prefetch_wasted, prefetch_wasted_bytes;
+    uint64_t bytes_read; /* of experts */
+    double seconds;
+    /* Parts of `seconds`. */
+    double disk_wait_seconds, attention_seconds, dense_seconds, expert_seconds, head_seconds, routing_seconds;
+} offload_stats;
+
+OFFLOAD_API offload_status offload_model_get_stats(const offload_model *model, offload_phase phase,
+                                                   offload_stats *stats);
+/* The most memory that this process has held. */
+OFFLOAD_API uint64_t offload_peak_memory_bytes(void);
+
+/* Reads what a chunk with this routing would, through the same cache, and computes nothing: the disk's
+ * part of a token's time. routes: tokens x moe_layers x top_k. It counts in the phase's statistics. */
+OFFLOAD_API offload_status offload_model_replay_reads(offload_model *model, offload_phase phase,
+                                                      const uint16_t *routes, uint32_t tokens);
+
+/* ---- Sessions ---- */
+
+typedef struct {
+    size_t size;
+    offload_progress_fn *progress;
+    offload_cancel_fn *cancel;
+    /* If set, gets the logits after every token, in order. Otherwise they are computed only after the
+     * last token of a call. A chunk that fails half way may have delivered some. */
+    void (*logits)(void *user, const float *logits);
+    /* If set, gets each token's experts once its chunk is done: moe_layers x top_k, best first. */
+    void (*routing)(void *user, offload_phase phase, const uint16_t *experts);
+    void *user;
+} offload_session_options;
+
+OFFLOAD_API offload_status offload_session_create(offload_model *model,
+                                                  const offload_session_options *options,
+                                                  offload_session **session);
+OFFLOAD_API void offload_session_destroy(offload_session *session);
+
+/* Appends a prompt, chunk by chunk. After an error or a cancel the session stands at its last whole
+ * chunk, and can go on from offload_session_length(). */
+OFFLOAD_API offload_status offload_session_prefill(offload_session *session, const int32_t *tokens,
+                                                   size_t count);
+/* Appends one generated token. */
+OFFLOAD_API offload_status offload_session_decode(offload_session *session, int32_t token);
+/* For the token after the last. They last until the session changes; NULL unless its last change was a
+ * prefill or a decode that succeeded. */
+OFFLOAD_API const float *offload_session_logits(const offload_session *session);
+OFFLOAD_API size_t offload_session_length(const offload_session *session);
+/* Keeps the first `length` tokens. OFFLOAD_UNSUPPORTED, with nothing changed, if some layer cannot. */
+OFFLOAD_API offload_status offload_session_truncate(offload_session *session, size_t length);
+
+/* A saved state restores into any session of the same model with the same KV type. One that is damaged
+ * or foreign is refused with the session unchanged. It holds no logits. */
+OFFLOAD_API size_t offload_session_state_size(const offload_session *session);
+OFFLOAD_API offload_status offload_session_save(const offload_session *session, void *state, size_t size);
+OFFLOAD_API offload_status offload_session_restore(offload_session *session, const void *state, size_t size);
+
+/* ---- Text ---- */
+
+/* Reads only the vocabulary of what offload_model_open takes. */
+OFFLOAD_API offload_status offload_vocab_open(const char *name, offload_vocab **vocab);
+OFFLOAD_API void offload_vocab_close(offload_vocab *vocab);
+
+enum {
+    OFFLOAD_TOKENIZE_ADD_ENDS = 1,      /* add BOS and EOS where the model asks for them */
+    OFFLOAD_TOKENIZE_PARSE_CONTROL = 2, /* the spelling of a control token becomes that token */
+};
+
+OFFLOAD_API offload_status offload_tokenize(const offload_vocab *vocab, const char *text, size_t length,
+                                            unsigned flags, int32_t **tokens, size_t *count);
+
+typedef struct {
+    size_t size;
+    /* A JSON object of the template's variables: "messages", and any of "add_generation_prompt",
+     * "tools", "enable_thinking" and so on. Nothing in a message becomes a control token. */
+    const char *request;
+    const char *chat_template; /* Jinja source. Default: the model's own */
+} offload_chat;
+
+OFFLOAD_API bool offload_vocab_has_chat_template(const offload_vocab *vocab);
+OFFLOAD_API offload_status offload_tokenize_chat(const offload_vocab *vocab, const offload_chat *chat,
+                                                 int32_t **tokens, size_t *count);
+
+enum {
+    OFFLOAD_TEXT_SHOW_CONTROL = 1, /* spell control tokens out */
+    OFFLOAD_TEXT_START = 2,        /* the tokens begin a text or a reply, and do not continue a prompt */
+};
+
+/* Turns tokens into text, never splitting a UTF-8 character. The vocabulary must outlive it. */
+OFFLOAD_API offload_status offload_text_stream_create(const offload_vocab *vocab, unsigned flags,
+                                                      offload_text_stream **stream);
+OFFLOAD_API void offload_text_stream_destroy(offload_text_stream *stream);
+/* The text that the token completes, often empty. It lasts until the stream's next call. */
+OFFLOAD_API const char *offload_text_stream_push(offload_text_stream *stream, int32_t token, size_t *length);
+/* U+FFFD if the stream stopped inside a character, else nothing. */
+OFFLOAD_API const char *offload_text_stream_flush(offload_text_stream *stream, size_t *length);
+
+/* ---- Sampling ---- */
+
+/* Applied in this order: penalties, top-k, top-p, min-p, temperature. Zero is not the default here:
+ * start from offload_model_get_sampling. */
+typedef struct {
+    size_t size;
+    float temperature;                                         /* 0 takes the likeliest token */
+    uint32_t top_k;                                            /* 0 keeps all */
+    float top_p;                                               /* 1 keeps all */
+    float min_p;                                               /* 0 keeps all */
+    float repeat_penalty, presence_penalty, frequency_penalty; /* 1, 0 and 0 do nothing */
+    uint32_t penalty_window;                                   /* the recent tokens that they count */
+    bool ignore_end;                                           /* never choose a token that ends the text */
+    uint64_t seed;
+} offload_sampling;
+
+/* The model's own defaults, else llama.cpp's, with a random seed. */
+OFFLOAD_API offload_status offload_model_get_sampling(const offload_model *model, offload_sampling *sampling);
+OFFLOAD_API offload_status offload_sampler_create(const offload_model *model,
+                                                  const offload_sampling *sampling,
+                                                  offload_sampler **sampler);
+OFFLOAD_API void offload_sampler_destroy(offload_sampler *sampler);
+/* Counts a token that was not sampled, such as one of the prompt, towards the penalties. */
+OFFLOAD_API void offload_sampler_accept(offload_sampler *sampler, int32_t token);
+/* Chooses a token and counts it. */
+OFFLOAD_API int32_t offload_sampler_sample(offload_sampler *sampler, const float *logits);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,33 @@
+/* Shares the memory budget out, once, before anything large is allocated. */
+#ifndef RUNTIME_PLAN_H
+#define RUNTIME_PLAN_H
+
+#include "runtime/network.h"
+
+/* Zeros leave the choice to the plan. */
+typedef struct {
+    uint64_t budget;
+    uint32_t slots, context, chunk;
+} PlanWishes;
+
+typedef struct {
+    const char *model_path; /* for messages */
+    const Network *network;
+    const ExpertLayout *layout;
+    Device *device;
+    PolicyKind policy;
+    uint64_t available;     /* what the machine could give when the model was opened */
+    uint64_t program_bytes; /* all that the process holds, or will, outside the weights and the arena */
+    uint64_t peak_bytes;    /* that reading the headers and the vocabulary took */
+} PlanFacts;
+
+typedef struct {
+    uint64_t budget, program_bytes;
+    uint32_t slots, context, chunk;
+    ArenaShape arena;
+} Plan;
+
+/* A wish that cannot be met is refused with what would work. */
+Status plan_make(const PlanFacts *facts, PlanWishes wishes, Plan *plan);
+
+#endif

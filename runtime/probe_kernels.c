@@ -1,0 +1,114 @@
+#include <math.h>
+#include <string.h>
+
+#include "runtime/probe.h"
+
+enum {
+    COLUMNS = 2048,
+    ROWS = 2048,
+    GROUPED_TOKENS = 32,
+    PREFILL_TOKENS = 256,
+    HEAD_SIZE = 128,
+    QUERY_HEADS = 16,
+    KV_HEADS = 2,
+    KV_PAGES = 16,
+    REPEATS = 3,
+    FILLER = 0x2C, /* an ordinary small number in every type's codes and scales */
+};
+
+#define MOST_STREAMED (256 * MIB) /* beyond any processor's cache */
+#define LEAST_STREAMED (ROWS * (size_t)COLUMNS * sizeof(float))
+#define PROBE_SECONDS 0.1
+
+typedef struct {
+    Device *device;
+    Region weights;
+    Operand input;
+    Buffer out;
+} Bench;
+
+static Matrix filler_matrix(const Bench *bench, const StoredMatrix *like, uint32_t columns,
+                            uint64_t most_rows) {
+    StoredMatrix stored = stored_matrix_rows(like, 0, 1);
+    uint64_t row_bytes = 0;
+    for (uint32_t i = 0; i < stored.plane_count; i++)
+        row_bytes += stored.planes[i].length = stored.planes[i].length * columns / like->columns;
+    stored.columns = columns;
+    uint64_t rows = min_u64(most_rows, bench->weights.size / row_bytes);
+    const uint8_t *planes[PLANE_COUNT], *at = bench->weights.data;
+    for (uint32_t i = 0; i < stored.plane_count; at += stored.planes[i++].length * rows)
+        planes[i] = at;
+    Matrix matrix = stored_matrix_at(&stored, planes);
+    matrix.rows = (uint32_t)rows;
+    return matrix;
+}
+
+static double product_rate(const Bench *bench, const Matrix *matrix, uint32_t tokens) {
+    Device *device = bench->device;
+    Operand input = {{bench->input.values.memory, tokens, matrix->columns, COLUMNS}, bench->input.workspace};
+    Product product = {.weights = matrix, .out = {bench->out.memory, tokens, matrix->rows, matrix->rows}};
+    double best = INFINITY, begin = clock_seconds();
+    for (int i = 0; i < REPEATS && clock_seconds() - begin < PROBE_SECONDS; i++) {
+        double start = clock_seconds();
+        device->ops->reset_operand(device, &input);
+        device->ops->multiply(device, &input, &product, 1);
+        device->ops->wait(device);
+        best = fmin(best, clock_seconds() - start);
+    }
+    return (double)matrix->rows * matrix->columns * tokens / best;
+}
+
+static TypeRates type_rates(const Bench *bench, const StoredMatrix *like) {
+    uint32_t columns = min_u64(like->columns, COLUMNS);
+    Matrix streamed = filler_matrix(bench, like, columns, (uint64_t)PREFILL_TOKENS * ROWS);
+    Matrix cached = filler_matrix(bench, like, columns, ROWS);
+    return (TypeRates){product_rate(bench, &streamed, 1), product_rate(bench, &cached, GROUPED_TOKENS),
+                       product_rate(bench, &cached, PREFILL_TOKENS)};
+}
+
+static double attention_rate(const Bench *bench, uint32_t tokens) {
+    Device *device = bench->device;
+    DeviceMemory *pages[KV_PAGES];
+    KvCache cache = {KV_F16, KV_HEADS, HEAD_SIZE, HEAD_SIZE, pages};
+    for (size_t i = 0; i < KV_PAGES; i++)
+        pages[i] = (DeviceMemory *)(bench->weights.data +
+                                    i * round_up(device->ops->kv_page_bytes(&cache), PAGE_ALIGNMENT));
+    AttentionSpan span = {.position = KV_PAGES * KV_PAGE_TOKENS - tokens, .scale = 1};
+    double best = INFINITY;
+    for (int i = 0; i < REPEATS; i++) {
+        double start = clock_seconds();
+        device->ops->attend(device, buffer_rows(bench->out, 0, tokens),
+                            buffer_rows(bench->input.values, 0, tokens), &cache, span);
+        device->ops->wait(device);
+        best = fmin(best, clock_seconds() - start);
+    }
+    return tokens * (span.position + tokens / 2.0) * 2 * QUERY_HEADS * HEAD_SIZE / best;
+}
+
+Status probe_kernels(const Network *network, Device *device, uint64_t room, KernelRates *rates) {
+    _Static_assert(QUERY_HEADS * HEAD_SIZE == COLUMNS && ROWS == COLUMNS,
+                   "attention borrows the products' buffers");
+    size_t buffer_bytes = (size_t)PREFILL_TOKENS * COLUMNS * sizeof(float);
+    Bench bench = {.device = device};
+    Region buffers = {0};
+    Status status =
+        region_map(2 * buffer_bytes + device->ops->operand_bytes(PREFILL_TOKENS, COLUMNS), &buffers);
+    if (status == STATUS_OK)
+        status = region_map(max_u64(min_u64(room / 2, MOST_STREAMED), LEAST_STREAMED), &bench.weights);
+    if (status == STATUS_OK) {
+        memset(bench.weights.data, FILLER, bench.weights.size);
+        memset(buffers.data, FILLER + 0x10, buffers.size);
+        bench.out = (Buffer){(DeviceMemory *)buffers.data, PREFILL_TOKENS, ROWS, ROWS};
+        bench.input =
+            (Operand){{(DeviceMemory *)(buffers.data + buffer_bytes), PREFILL_TOKENS, COLUMNS, COLUMNS},
+                      (DeviceMemory *)(buffers.data + 2 * buffer_bytes)};
+        *rates = (KernelRates){.attention = attention_rate(&bench, GROUPED_TOKENS * 2),
+                               .decode_attention = attention_rate(&bench, 1)};
+        for (const Workload *load = network->workloads; load; load = load->next)
+            if (rates->types[load->matrix.type].decode == 0)
+                rates->types[load->matrix.type] = type_rates(&bench, &load->matrix);
+    }
+    region_unmap(&bench.weights);
+    region_unmap(&buffers);
+    return status;
+}

@@ -1,0 +1,99 @@
+/* A model's running totals for each phase, and the replay that measures the disk's part alone. */
+#include <string.h>
+
+#include "runtime/model.h"
+
+static Status check_phase(offload_phase phase) {
+    return (unsigned)phase <= OFFLOAD_PHASE_DECODE ? STATUS_OK
+                                                   : FAIL(STATUS_INVALID, "there is no phase %d", (int)phase);
+}
+
+Readings model_readings(const offload_model *model) {
+    return (Readings){model->cache ? *expert_cache_counters(model->cache) : (CacheCounters){0},
+                      clock_seconds()};
+}
+
+void model_record(offload_model *model, offload_phase phase, const Readings *before, uint32_t tokens,
+                  const double *work) {
+    Readings after = model_readings(model);
+    const CacheCounters *now = &after.cache, *then = &before->cache;
+    offload_stats *stats = &model->stats[phase];
+    stats->tokens += tokens;
+    stats->seconds += after.seconds - before->seconds;
+    stats->hits += now->hits - then->hits;
+    stats->prefetched += now->prefetched - then->prefetched;
+    stats->misses += now->misses - then->misses;
+    stats->guessed_misses += now->guessed_misses - then->guessed_misses;
+    stats->prefetch_wasted += now->wasted_hints - then->wasted_hints;
+    stats->prefetch_wasted_bytes += now->wasted_bytes - then->wasted_bytes;
+    stats->bytes_read += now->bytes_read - then->bytes_read;
+    stats->disk_wait_seconds += now->waiting_seconds - then->waiting_seconds;
+    if (!work)
+        return;
+    stats->attention_seconds += work[WORK_ATTENTION];
+    stats->dense_seconds += work[WORK_DENSE];
+    stats->expert_seconds += work[WORK_EXPERTS];
+    stats->head_seconds += work[WORK_HEAD];
+    stats->routing_seconds += work[WORK_ROUTING];
+}
+
+offload_status offload_model_get_stats(const offload_model *model, offload_phase phase,
+                                       offload_stats *stats) {
+    Status status = check_phase(phase);
+    return public_status(status ? status
+                                : struct_export(stats, &model->stats[phase], sizeof *stats, "offload_stats"));
+}
+
+static Status check_routes(CacheShape shape, const uint16_t *routes, uint32_t tokens) {
+    for (size_t i = 0; i < (size_t)tokens * shape.layers * shape.top_k; i++) {
+        if (routes[i] >= shape.experts)
+            return FAIL(STATUS_INVALID, "a route names expert %u, but the model has %u", routes[i],
+                        shape.experts);
+        for (size_t earlier = i - i % shape.top_k; earlier < i; earlier++)
+            if (routes[earlier] == routes[i])
+                return FAIL(STATUS_INVALID, "a route names expert %u twice", routes[i]);
+    }
+    return STATUS_OK;
+}
+
+static Status replay_layers(offload_model *model, const uint16_t *routes, uint32_t tokens) {
+    CacheShape shape = model->network->moe;
+    /* As much scratch as the real chunk would take from the slots. */
+    uint16_t *layer_routes = (uint16_t *)arena_resize_scratch(
+        model->arena, network_scratch_bytes(model->network, model->device, tokens));
+    for (uint32_t layer = 0; layer < shape.layers; layer++) {
+        for (size_t token = 0; token < tokens; token++)
+            memcpy(layer_routes + token * shape.top_k, routes + (token * shape.layers + layer) * shape.top_k,
+                   shape.top_k * sizeof *routes);
+        expert_cache_begin(model->cache, layer, layer_routes, tokens);
+        for (uint32_t count = 1; count > 0;) {
+            Arrival arrivals[MAX_ARRIVALS];
+            TRY(expert_cache_take(model->cache, arrivals, &count));
+            for (uint32_t i = 0; i < count; i++)
+                if (arrivals[i].whole)
+                    expert_cache_release(model->cache, arrivals[i].expert);
+        }
+    }
+    return STATUS_OK;
+}
+
+static Status replay_reads(offload_model *model, offload_phase phase, const uint16_t *routes,
+                           uint32_t tokens) {
+    TRY(check_phase(phase));
+    if (!model->cache)
+        return FAIL(STATUS_INVALID, "%s: a dense model has no experts to read", model->source->path);
+    if (tokens == 0 || tokens > model->plan.chunk)
+        return FAIL(STATUS_INVALID, "a chunk has from 1 to %u tokens, not %u", model->plan.chunk, tokens);
+    TRY(check_routes(model->network->moe, routes, tokens));
+    model_claim(model);
+    Readings before = model_readings(model);
+    Status status = replay_layers(model, routes, tokens);
+    expert_cache_settle(model->cache);
+    model_record(model, phase, &before, status == STATUS_OK ? tokens : 0, NULL);
+    return status;
+}
+
+offload_status offload_model_replay_reads(offload_model *model, offload_phase phase, const uint16_t *routes,
+                                          uint32_t tokens) {
+    return public_status(replay_reads(model, phase, routes, tokens));
+}

@@ -1,0 +1,117 @@
+#include "runtime/vocab.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "formats/json.h"
+#include "runtime/api.h"
+#include "runtime/locate.h"
+
+struct offload_text_stream {
+    Detokenizer detokenizer;
+};
+
+static Status read_vocab(const ModelSource *source, offload_vocab *vocab) {
+    bool gguf = source->naming == NAMING_GGUF;
+    Status status = gguf ? tokenizer_from_gguf(source->config, &vocab->tokenizer)
+                         : tokenizer_from_folder(source->folder, &vocab->tokenizer);
+    if (status == STATUS_OK) {
+        status = gguf ? chat_template_from_gguf(source->config, &vocab->chat)
+                      : chat_template_from_folder(source->folder, &vocab->chat);
+        status = status == STATUS_NOT_FOUND ? STATUS_OK : status;
+    }
+    if (status != STATUS_OK && gguf)
+        error_prefix("%s", source->path);
+    return status;
+}
+
+Status vocab_from_source(const ModelSource *source, offload_vocab **vocab) {
+    *vocab = calloc(1, sizeof **vocab);
+    Status status = *vocab ? read_vocab(source, *vocab) : FAIL_NO_MEMORY();
+    if (status != STATUS_OK) {
+        offload_vocab_close(*vocab);
+        *vocab = NULL;
+    }
+    return status;
+}
+
+offload_status offload_vocab_open(const char *name, offload_vocab **vocab) {
+    ModelSource *source;
+    *vocab = NULL;
+    Status status = locate_headers(name, SOURCE_VOCABULARY, &source);
+    if (status == STATUS_OK) {
+        status = vocab_from_source(source, vocab);
+        source_close(source);
+    }
+    return public_status(status);
+}
+
+void offload_vocab_close(offload_vocab *vocab) {
+    if (!vocab)
+        return;
+    tokenizer_destroy(vocab->tokenizer);
+    chat_template_destroy(vocab->chat);
+    free(vocab);
+}
+
+offload_status offload_tokenize(const offload_vocab *vocab, const char *text, size_t length, unsigned flags,
+                                int32_t **tokens, size_t *count) {
+    unsigned ours = (flags & OFFLOAD_TOKENIZE_ADD_ENDS ? ENCODE_ADD_ENDS : 0) |
+                    (flags & OFFLOAD_TOKENIZE_PARSE_CONTROL ? ENCODE_PARSE_CONTROL : 0);
+    *tokens = NULL;
+    return public_status(tokenizer_encode(vocab->tokenizer, text, length, ours, tokens, count));
+}
+
+bool offload_vocab_has_chat_template(const offload_vocab *vocab) {
+    return vocab->chat;
+}
+
+static Status tokenize_chat(const offload_vocab *vocab, const offload_chat *given, int32_t **tokens,
+                            size_t *count) {
+    offload_chat chat;
+    TRY(struct_import(&chat, sizeof chat, given, "offload_chat"));
+    if (!chat.chat_template && !vocab->chat)
+        return FAIL(STATUS_NOT_FOUND, "the model has no chat template");
+    if (!chat.request)
+        return FAIL(STATUS_INVALID, "offload_chat.request is NULL");
+    json_t *request;
+    if (json_parse("the chat request", chat.request, strlen(chat.request), &request) != STATUS_OK)
+        return STATUS_INVALID;
+    ChatTemplate *custom = NULL;
+    Status status = chat.chat_template
+                        ? chat_template_from_text(chat.chat_template, "the chat template", &custom)
+                        : STATUS_OK;
+    if (status == STATUS_OK)
+        status = chat_encode(custom ? custom : vocab->chat, vocab->tokenizer, request, tokens, count);
+    chat_template_destroy(custom);
+    json_decref(request);
+    return status;
+}
+
+offload_status offload_tokenize_chat(const offload_vocab *vocab, const offload_chat *chat, int32_t **tokens,
+                                     size_t *count) {
+    *tokens = NULL;
+    return public_status(tokenize_chat(vocab, chat, tokens, count));
+}
+
+offload_status offload_text_stream_create(const offload_vocab *vocab, unsigned flags,
+                                          offload_text_stream **stream) {
+    if (!(*stream = malloc(sizeof **stream)))
+        return public_status(FAIL_NO_MEMORY());
+    detokenizer_start(&(*stream)->detokenizer, vocab->tokenizer,
+                      (flags & OFFLOAD_TEXT_SHOW_CONTROL ? DECODE_SHOW_CONTROL : 0) |
+                          (flags & OFFLOAD_TEXT_START ? DECODE_TEXT_START : 0));
+    return OFFLOAD_OK;
+}
+
+void offload_text_stream_destroy(offload_text_stream *stream) {
+    free(stream);
+}
+
+const char *offload_text_stream_push(offload_text_stream *stream, int32_t token, size_t *length) {
+    return detokenizer_push(&stream->detokenizer, token, length);
+}
+
+const char *offload_text_stream_flush(offload_text_stream *stream, size_t *length) {
+    return detokenizer_flush(&stream->detokenizer, length);
+}
