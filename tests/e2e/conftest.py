@@ -1,0 +1,52 @@
+import functools
+import sys
+
+import pytest
+import zstandard
+from support import ROOT, Reference, shared
+
+sys.path.insert(0, str(ROOT / "tests/tools"))
+
+
+@pytest.fixture(autouse=True)
+def private_profiles(tmp_path, monkeypatch):
+    """Keeps usage profiles out of the user's cache, while downloads still go to the usual place."""
+    from huggingface_hub.constants import HF_HOME
+
+    monkeypatch.setenv("HF_HOME", HF_HOME)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+
+
+@pytest.fixture(scope="session")
+def gguf_fixture(tmp_path_factory):
+    """By name, a GGUF that llama.cpp's converter wrote."""
+
+    @functools.cache
+    def unpack(name):
+        folder = shared(f"fixtures/{name}")
+        if parts := sorted(folder.glob("*.gguf")):
+            return Reference.read(parts[0], folder)
+        model = tmp_path_factory.mktemp(name) / "model.gguf"
+        with zstandard.open(folder / "model.gguf.zst") as packed:
+            model.write_bytes(packed.read())
+        return Reference.read(model, folder)
+
+    return unpack
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """By family and seed, a Hugging Face folder that transformers wrote. Keywords change its config."""
+    import tiny_model
+
+    made = {}
+
+    def build(family, seed=0, **changes):
+        key = repr((family, seed, changes))
+        if key not in made:
+            folder = tmp_path_factory.mktemp(f"{family}-{seed}-")
+            tiny_model.build(family, folder, seed, changes=changes)
+            made[key] = Reference.read(folder, folder)
+        return made[key]
+
+    return build
