@@ -3,6 +3,7 @@ large ones through a redirect to a file server at another origin. Tests make it 
 
 import hashlib
 import json
+import os
 import ssl
 import threading
 import time
@@ -166,6 +167,11 @@ class MockHub:
             server = self._servers.pop()
             server.shutdown()
             server.server_close()
+
+    def environment(self, home):
+        """For a client whose cache is under `home`, with none of this machine's hub, proxy or CA settings."""
+        kept = {name: value for name, value in os.environ.items() if name.endswith("SAN_OPTIONS")}
+        return kept | {"HOME": str(home), "HF_HOME": str(home), "HF_ENDPOINT": self.url}
 
     def publish(self, files):
         """Makes `files`, a dictionary from name to bytes, the main branch. Returns the commit."""

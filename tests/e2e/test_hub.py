@@ -42,13 +42,12 @@ GGUFS = SPLIT | {"m-Q4_K_M.gguf": noise(5, 5_000_000), "mmproj-Q8_0.gguf": noise
 
 
 class Client:
-    """Runs the driver with a home of its own, and none of this machine's hub, proxy or certificate settings."""
+    """Runs the driver against the mock hub, with a cache of its own."""
 
     def __init__(self, hub, home):
         self.cache = home / "hub"
         self.folder = self.cache / "models--owner--model"
-        self.environment = {name: value for name, value in os.environ.items() if name.endswith("SAN_OPTIONS")}
-        self.environment |= {"HOME": str(home), "HF_HOME": str(home), "HF_ENDPOINT": hub.url}
+        self.environment = hub.environment(home)
 
     def start(self, *words, **variables):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
