@@ -8,6 +8,7 @@ cc = meson.get_compiler('c')
 # Contraction stays off so that a kernel's rounding is what its source says, in every loop shape.
 add_project_arguments('-D_GNU_SOURCE', '-D_FILE_OFFSET_BITS=64', '-ffp-contract=off', '-fno-math-errno',
   '-Wshadow', '-Wvla', '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wformat=2',
+  '-Wno-psabi', # cache/lanes.h passes wide vectors, but only to functions that are always inlined
   '-DOFFLOAD_VERSION="@0@"'.format(meson.project_version()), language: 'c')
 root = include_directories('.')
 

@@ -1,4 +1,7 @@
 sources += files(
+  'forecast.c',
+  'history.c',
+  'learner.c',
   'policy.c',
   'profile.c',
   'residency.c',

@@ -2,113 +2,85 @@
 
 #include <stdlib.h>
 
+#include "cache/forecast.h"
+
 struct Policy {
     PolicyKind kind;
     CacheShape shape;
-    uint64_t clock; /* counts uses */
-    LayerWorth *layers;
+    Forecast *forecast; /* for POLICY_LFU; the other kinds keep nothing but their scores */
+    uint64_t uses;
     double *scores;
-    float *usage;
+    LayerWorth layers[]; /* followed by the scores */
 };
 
-static size_t key_count(CacheShape shape) {
-    return (size_t)shape.layers * shape.experts;
+static size_t own_bytes(CacheShape shape) {
+    return sizeof(Policy) + shape.layers * (sizeof(LayerWorth) + shape.experts * sizeof(double));
 }
 
 size_t policy_bytes(PolicyKind kind, CacheShape shape) {
-    (void)kind;
-    return sizeof(Policy) + shape.layers * sizeof(LayerWorth) +
-           key_count(shape) * (sizeof(double) + sizeof(float));
+    return own_bytes(shape) + (kind == POLICY_LFU ? forecast_bytes(shape) : 0);
 }
 
 Status policy_create(PolicyKind kind, CacheShape shape, Policy **policy) {
     *policy = NULL;
     if (!shape.layers || !shape.top_k || shape.top_k > shape.experts || shape.experts > UINT16_MAX ||
-        key_count(shape) > INT32_MAX)
+        (uint64_t)shape.layers * shape.experts > INT32_MAX)
         return FAIL(STATUS_INVALID, "cannot cache %u layers that each choose %u of %u experts", shape.layers,
                     shape.top_k, shape.experts);
-    Policy *self = calloc(1, sizeof *self);
+    Policy *self = calloc(1, own_bytes(shape));
     if (!self)
         return FAIL_NO_MEMORY();
-    *self = (Policy){.kind = kind,
-                     .shape = shape,
-                     .layers = calloc(shape.layers, sizeof(LayerWorth)),
-                     .scores = calloc(key_count(shape), sizeof(double)),
-                     .usage = calloc(key_count(shape), sizeof(float))};
-    if (!self->layers || !self->scores || !self->usage) {
-        policy_destroy(self);
-        return FAIL_NO_MEMORY();
-    }
+    *self = (Policy){.kind = kind, .shape = shape, .scores = (double *)(self->layers + shape.layers)};
     for (uint32_t layer = 0; layer < shape.layers; layer++)
         self->layers[layer] = (LayerWorth){self->scores + (size_t)layer * shape.experts, 1, 1};
-    *policy = self;
-    return STATUS_OK;
+    Status status = kind == POLICY_LFU ? forecast_create(shape, self->layers, &self->forecast) : STATUS_OK;
+    if (status == STATUS_OK)
+        *policy = self;
+    else
+        free(self);
+    return status;
 }
 
 void policy_destroy(Policy *policy) {
-    if (!policy)
-        return;
-    free(policy->layers);
-    free(policy->scores);
-    free(policy->usage);
+    if (policy)
+        forecast_destroy(policy->forecast);
     free(policy);
-}
-
-static void observe_aged(Policy *policy, uint32_t layer, const uint16_t *routes, uint32_t tokens) {
-    const float kept = 0.94387f; /* a half-life of 12 tokens */
-    CacheShape shape = policy->shape;
-    float *usage = policy->usage + (size_t)layer * shape.experts;
-    double *scores = policy->layers[layer].scores;
-    for (uint32_t token = 0; token < tokens; token++, routes += shape.top_k) {
-        for (uint32_t expert = 0; expert < shape.experts; expert++)
-            usage[expert] = usage[expert] * kept + 1e-20f;
-        for (uint32_t rank = 0; rank < shape.top_k; rank++)
-            usage[routes[rank]] += 1 - kept;
-    }
-    for (uint32_t expert = 0; expert < shape.experts; expert++)
-        scores[expert] = 0.8 * usage[expert];
-    for (const uint16_t *last = routes - shape.top_k; last < routes; last++)
-        scores[*last] += 0.2;
-    for (uint32_t wait = 1; wait <= shape.layers; wait++)
-        policy->layers[(layer + wait) % shape.layers].scale = tokens > 1 ? 1 : 1.0 / wait;
 }
 
 void policy_observe(Policy *policy, uint32_t layer, const uint16_t *routes, uint32_t tokens) {
     if (!tokens)
         return;
-    LayerWorth *worth = &policy->layers[layer];
-    worth->revision++;
-    if (policy->kind == POLICY_LFU) {
-        observe_aged(policy, layer, routes, tokens);
+    if (policy->forecast) {
+        forecast_observe(policy->forecast, layer, routes, tokens);
         return;
     }
+    LayerWorth *worth = &policy->layers[layer];
+    worth->revision++;
     for (size_t i = 0; i < (size_t)tokens * policy->shape.top_k; i++) {
         double *score = &worth->scores[routes[i]];
-        *score = policy->kind == POLICY_LRU ? (double)++policy->clock : *score + 1;
+        *score = policy->kind == POLICY_LRU ? (double)++policy->uses : *score + 1;
     }
-}
-
-static void raise_scores(Policy *policy, uint32_t layer, const ExpertGuess *guesses, uint32_t count,
-                         double share) {
-    if (policy->kind != POLICY_LFU)
-        return;
-    LayerWorth *worth = &policy->layers[layer];
-    worth->revision++;
-    for (uint32_t i = 0; i < count; i++)
-        worth->scores[guesses[i].expert] += share * guesses[i].weight;
 }
 
 void policy_near_misses(Policy *policy, uint32_t layer, const ExpertGuess *guesses, uint32_t count) {
-    raise_scores(policy, layer, guesses, count, 0.05);
+    if (policy->forecast)
+        forecast_near_misses(policy->forecast, layer, guesses, count);
 }
 
 void policy_look_ahead(Policy *policy, uint32_t layer, const ExpertGuess *guesses, uint32_t count) {
-    raise_scores(policy, layer, guesses, count, 1);
+    if (policy->forecast)
+        forecast_look_ahead(policy->forecast, layer, guesses, count);
 }
 
 void policy_seed(Policy *policy, const float *usage) {
-    for (size_t key = 0; key < key_count(policy->shape); key++)
-        policy->scores[key] = policy->usage[key] = usage[key];
+    if (policy->forecast) {
+        forecast_seed(policy->forecast, usage);
+        return;
+    }
+    /* A share is at most 1, so it only orders the experts that this run has not used. */
+    for (size_t key = 0; key < (size_t)policy->shape.layers * policy->shape.experts; key++)
+        if (policy->scores[key] < 1)
+            policy->scores[key] = usage[key];
     for (uint32_t layer = 0; layer < policy->shape.layers; layer++)
         policy->layers[layer].revision++;
 }

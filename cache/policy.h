@@ -37,7 +37,8 @@ typedef struct {
 } ExpertGuess;
 
 /* Optional, after policy_observe of one token: the best experts that the layer passed over. The
- * weight is an expert's score as a share of the last chosen one's. */
+ * weight is an expert's score as a share of the last chosen one's. Best called before the layer's misses
+ * take their slots, since most victims come from the layer that has just run. */
 void policy_near_misses(Policy *policy, uint32_t layer, const ExpertGuess *guesses, uint32_t count);
 /* Optional: experts that a layer which has not run yet is expected to choose for the current
  * token. The weight is the probability. They count until that layer is observed. */

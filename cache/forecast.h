@@ -1,0 +1,19 @@
+/* The `lfu` policy: aged frequency, corrected by what has been learnt since the start of the run. The
+ * functions are those of policy.h. They write their results into the caller's array of layers. */
+#ifndef CACHE_FORECAST_H
+#define CACHE_FORECAST_H
+
+#include "cache/policy.h"
+
+typedef struct Forecast Forecast;
+
+Status forecast_create(CacheShape shape, LayerWorth *worth, Forecast **forecast);
+size_t forecast_bytes(CacheShape shape);
+void forecast_destroy(Forecast *forecast);
+
+void forecast_observe(Forecast *forecast, uint32_t layer, const uint16_t *routes, uint32_t tokens);
+void forecast_near_misses(Forecast *forecast, uint32_t layer, const ExpertGuess *guesses, uint32_t count);
+void forecast_look_ahead(Forecast *forecast, uint32_t layer, const ExpertGuess *guesses, uint32_t count);
+void forecast_seed(Forecast *forecast, const float *usage);
+
+#endif
