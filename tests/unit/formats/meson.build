@@ -1,0 +1,1 @@
+unit_tests += {'name': 'trace', 'sources': files('test_trace.c')}
