@@ -20,6 +20,7 @@
 
 #define STACK_BYTES (128 * KIB)
 #define SPIN_SECONDS 200e-6
+#define YIELD_SECONDS 25e-6
 #define POLL_SECONDS 50e-6
 
 /* The bits of Pool.gate; the rest count the workers inside. */
@@ -52,9 +53,9 @@ static void futex(atomic_uint *word, int operation, unsigned value) {
 
 /* Spins for a while; returns whether the word has left `value`. */
 static bool spin_while(const atomic_uint *word, unsigned value) {
-    double deadline = clock_seconds() + SPIN_SECONDS;
+    double start = clock_seconds(), waited;
     do {
-        for (int i = 0; i < 256; i++) {
+        for (int i = 0; i < 128; i++) {
             if (atomic_load_explicit(word, memory_order_relaxed) != value)
                 return true;
 #if defined(__x86_64__)
@@ -63,9 +64,12 @@ static bool spin_while(const atomic_uint *word, unsigned value) {
             __asm__ volatile("isb");
 #endif
         }
-        /* With more threads than cores, the thread that we wait for may need this one. */
-        sched_yield();
-    } while (clock_seconds() < deadline);
+        /* With more threads than cores, the thread that we wait for may need this one. Not at once,
+         * though: another program would keep the core for a whole time slice. */
+        waited = clock_seconds() - start;
+        if (waited > YIELD_SECONDS)
+            sched_yield();
+    } while (waited < SPIN_SECONDS);
     return false;
 }
 

@@ -4,7 +4,7 @@
 
 #include "kernels/simd/vector.h"
 
-enum { BLOCK_ROWS = 4, SCORE_VECTORS = KV_PAGE_TOKENS / LANES, STEPS_PER_TICK = 16 };
+enum { BLOCK_ROWS = 6, SCORE_VECTORS = KV_PAGE_TOKENS / LANES, STEPS_PER_TICK = 16 };
 
 /* out[r] = decays[r] * out[r] + the sum over i from `first` to `end` of factors[r][i] * page[i];
  * without decays, only the sum. Rows of `out` and `page` have `width` values. */
@@ -50,7 +50,9 @@ INLINE void mix_columns(KvType type, int rows, const Mix *mix, Prefetcher *ahead
 
 INLINE void mix_rows_of(KvType type, size_t rows, Mix mix, Prefetcher *shared) {
     Prefetcher ahead = *shared;
-    if (rows == 4)
+    if (rows == BLOCK_ROWS)
+        mix_columns(type, BLOCK_ROWS, &mix, &ahead);
+    else if (rows == 4)
         mix_columns(type, 4, &mix, &ahead);
     else if (rows == 3)
         mix_columns(type, 3, &mix, &ahead);
@@ -107,7 +109,7 @@ static void attend(const AttentionStep *step) {
     size_t upcoming_bytes = step->upcoming ? page_values * (step->type == KV_F32 ? 4 : 2) : 0;
     Prefetcher ahead = prefetcher_start(step->upcoming, upcoming_bytes, ticks);
 
-    for (size_t r = 0; r < rows; r += BLOCK_ROWS) {
+    for (size_t r = 0; r < rows; r += block_size(rows - r, BLOCK_ROWS)) {
         Mix mix = {step->scores[r],
                    NULL,
                    step->queries + r * step->key_size,
@@ -116,7 +118,7 @@ static void attend(const AttentionStep *step) {
                    step->key_size,
                    0,
                    step->key_size};
-        mix_rows(step->type, min_u64(BLOCK_ROWS, rows - r), &mix, &ahead);
+        mix_rows(step->type, block_size(rows - r, BLOCK_ROWS), &mix, &ahead);
     }
     float decays[ATTENTION_ROWS] = {0};
     for (size_t r = 0; r < rows; r++) {
@@ -128,8 +130,8 @@ static void attend(const AttentionStep *step) {
         floats_store(decays + r, floats_exp(floats_load(decays + r)));
     for (size_t r = 0; r < rows; r++)
         step->sums[r] = step->sums[r] * decays[r] + weigh_scores(step->scores[r], step->maxima[r]);
-    for (size_t r = 0; r < rows; r += BLOCK_ROWS) {
-        size_t count = min_u64(BLOCK_ROWS, rows - r);
+    for (size_t r = 0; r < rows; r += block_size(rows - r, BLOCK_ROWS)) {
+        size_t count = block_size(rows - r, BLOCK_ROWS);
         Mix mix = {step->out + r * step->value_size,
                    decays + r,
                    step->scores[r],

@@ -151,6 +151,6 @@ INLINE void gemm(WeightType type, const Tile *tile) {
 FLOAT_TYPES(DEFINE_KERNELS)
 
 void LEVEL_NAME(fill_float_products)(Kernels *kernels) {
-#define SET_KERNELS(type, name) kernels->products[type] = (ProductKernels){stream_##name, gemm_##name, 4};
+#define SET_KERNELS(type, name) kernels->products[type] = (ProductKernels){stream_##name, gemm_##name, 6};
     FLOAT_TYPES(SET_KERNELS)
 }

@@ -204,8 +204,7 @@ INLINE void multiply_tokens(int bits, Shape shape, int tokens, Panel *panel, siz
 
 INLINE void multiply_panel(int bits, Shape shape, Panel *panel) {
     for (size_t first = 0, left = panel->tile->tokens; left;) {
-        /* Two blocks of four keep the multipliers busier than one of six and one of two. */
-        size_t tokens = left == CODE_TOKENS || left > CODE_TOKENS + 2 ? CODE_TOKENS : min_u64(left, 4);
+        size_t tokens = block_size(left, CODE_TOKENS);
         if (tokens == CODE_TOKENS)
             multiply_tokens(bits, shape, CODE_TOKENS, panel, first);
         else if (tokens == 4)

@@ -44,6 +44,12 @@
         UNROLL                                                                                               \
     for (int column = 0; (column) < (columns); (column)++)
 
+/* How many of `left` rows the next block takes: `whole`, or from 1 to 4. Two blocks of four keep the
+ * multipliers busier than one of six and one of two. */
+static inline size_t block_size(size_t left, size_t whole) {
+    return left == whole || left > whole + 2 ? whole : min_u64(left, 4);
+}
+
 enum { LANES = VECTOR_BYTES / 4, CACHE_LINE = 64 };
 
 typedef float Floats __attribute__((vector_size(VECTOR_BYTES)));
@@ -52,6 +58,7 @@ typedef int32_t Ints __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint32_t Words __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t EightHalves __attribute__((vector_size(16)));
 
+INLINE Ints lane_numbers(void);
 INLINE Floats floats_splat(float value);
 INLINE Words words_splat(uint32_t value);
 /* a * b + c, rounded once */
@@ -97,7 +104,7 @@ INLINE int dot_run(int bits);
 INLINE Ints dot_finish(Ints partial);
 
 /* It also sets the register blocks: CODE_TOKENS and FLOAT_TOKENS (by two vectors of rows), and
- * ATTENTION_VECTORS (by four rows). */
+ * ATTENTION_VECTORS (by six rows). */
 #include LEVEL_HEADER
 
 INLINE Words words_load(const void *from) {
@@ -139,11 +146,6 @@ INLINE Floats floats_from_ints(Ints v) {
     return __builtin_convertvector(v, Floats);
 }
 
-INLINE Ints lane_numbers(void) {
-    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return (Ints)words_load(numbers);
-}
-
 /* `mask` is the result of a comparison. */
 INLINE Floats floats_select(Ints mask, Floats yes, Floats no) {
     return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
@@ -165,19 +167,13 @@ INLINE Floats floats_exp(Floats x) {
     return sum * (Floats)((Words)shifted << 23);
 }
 
-/* The address may be any: a prefetch never faults. */
+/* A prefetch never faults, so its address may lie past the end of an object, where pointers may not. */
 INLINE void prefetch_near(const void *base, size_t offset) {
-    __builtin_prefetch((const void *)((uintptr_t)base + offset), 0,
-                       3); /* NOLINT(performance-no-int-to-ptr) */
-}
-
-INLINE void prefetch_far(const void *base, size_t offset) {
-    __builtin_prefetch((const void *)((uintptr_t)base + offset), 0,
-                       2); /* NOLINT(performance-no-int-to-ptr) */
+    __builtin_prefetch((const void *)((uintptr_t)base + offset)); /* NOLINT(performance-no-int-to-ptr) */
 }
 
 /* How far ahead of itself a loop that streams from RAM prefetches. */
-enum { STREAM_AHEAD = 4096 };
+enum { STREAM_AHEAD = 8192 };
 
 /* Spreads the prefetching of a range evenly over a number of ticks, so that RAM works while we do. */
 typedef struct {
@@ -192,7 +188,7 @@ INLINE Prefetcher prefetcher_start(const void *data, size_t bytes, size_t ticks)
 INLINE void prefetcher_tick(Prefetcher *ahead) {
     size_t end = min_u64(ahead->done + ahead->bytes_per_tick, ahead->bytes);
     for (; ahead->done < end; ahead->done += CACHE_LINE)
-        prefetch_far(ahead->data, ahead->done);
+        __builtin_prefetch(ahead->data + ahead->done, 0, 2);
 }
 
 void LEVEL_NAME(fill_attention)(Kernels *kernels);

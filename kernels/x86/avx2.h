@@ -7,6 +7,10 @@
 enum { CODE_TOKENS = 4, FLOAT_TOKENS = 6, ATTENTION_VECTORS = 2 };
 enum { BYTE_CODE_OFFSET = 0, PARTIALS_ARE_SUMS = 0 };
 
+INLINE Ints lane_numbers(void) {
+    return (Ints){0, 1, 2, 3, 4, 5, 6, 7};
+}
+
 INLINE Floats floats_splat(float value) {
     return _mm256_set1_ps(value);
 }

@@ -7,6 +7,10 @@
 enum { CODE_TOKENS = 6, FLOAT_TOKENS = 8, ATTENTION_VECTORS = 4 };
 enum { BYTE_CODE_OFFSET = 128, PARTIALS_ARE_SUMS = 1 };
 
+INLINE Ints lane_numbers(void) {
+    return (Ints){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+}
+
 INLINE Floats floats_splat(float value) {
     return _mm512_set1_ps(value);
 }
