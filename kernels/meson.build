@@ -5,6 +5,7 @@ sources += files(
   'cpu/multiply.c',
   'cpu/rows.c',
   'pool.c',
+  'quantize.c',
   'reference/kernels.c',
   'reference/products.c',
   'table.c',
