@@ -87,11 +87,12 @@ static void take_pieces(Pool *pool, uint32_t thread) {
     const Job job = pool->job;
     for (uint32_t i = 0; i < pool->threads; i++) {
         Worker *owner = &pool->workers[(thread + i) % pool->threads];
-        while (atomic_load_explicit(&owner->next, memory_order_relaxed) < owner->end) {
-            size_t piece = atomic_fetch_add_explicit(&owner->next, 1, memory_order_relaxed);
-            if (piece >= owner->end)
-                break;
-            job.run(job.context, piece, thread);
+        for (size_t next; (next = atomic_load_explicit(&owner->next, memory_order_relaxed)) < owner->end;) {
+            /* Claims shrink towards the end of a run, so that the threads finish together. */
+            size_t count = max_u64(1, min_u64(job.batch, (owner->end - next) / 4));
+            size_t first = atomic_fetch_add_explicit(&owner->next, count, memory_order_relaxed);
+            for (size_t piece = first; piece < min_u64(first + count, owner->end); piece++)
+                job.run(job.context, piece, thread);
             if (thread == 0)
                 poll_if_due(pool, &job);
         }

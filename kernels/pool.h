@@ -18,12 +18,14 @@ typedef struct {
     /* Optional. The caller runs it between pieces, about every 50 us. */
     void (*poll)(void *user);
     void *poll_user;
+    /* Optional. Pieces of a few microseconds are cheaper to claim up to this many at a time. */
+    size_t batch;
 } Job;
 
 /* The most memory that a pool touches, stacks included. */
 size_t pool_bytes(uint32_t threads);
 /* `threads` includes the caller's. */
-Status pool_create(uint32_t threads, Pool **pool);
+Status pool_create(uint32_t threads, Pool **created);
 /* Returns once every piece is done. A thread tends to get consecutive pieces. */
 void pool_run(Pool *pool, const Job *job);
 /* Accepts NULL. */

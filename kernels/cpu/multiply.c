@@ -6,7 +6,8 @@
 
 #include "kernels/cpu/state.h"
 
-enum { PRODUCTS_AT_ONCE = 64, ENCODINGS_AT_ONCE = 1024, ENCODED_VALUES_PER_PIECE = 16384, STORE_AHEAD = 16 };
+enum { PRODUCTS_AT_ONCE = 64, ENCODINGS_AT_ONCE = 1024, ENCODED_VALUES_PER_PIECE = 16384 };
+enum { STORE_AHEAD = 16, TOKEN_TILES_PER_CLAIM = 8 };
 
 static size_t encoded_row_bytes(size_t columns) {
     return divide_up(columns, STRIP_VALUES) * sizeof(Strip);
@@ -175,9 +176,13 @@ static void multiply(Device *device, const Operand *input, const Product *produc
         encode_missing(cpu, input, encoding, products, count);
     for (size_t first = 0; first < count; first += PRODUCTS_AT_ONCE) {
         MultiplyJob job = {cpu, input, products + first, min_u64(PRODUCTS_AT_ONCE, count - first), {0}};
-        for (size_t p = 0; p < job.count; p++)
+        size_t most_tokens = 1;
+        for (size_t p = 0; p < job.count; p++) {
             job.first_piece[p + 1] = job.first_piece[p] + product_pieces(&job.products[p]);
-        cpu_run(cpu, multiply_piece, &job, job.first_piece[job.count]);
+            most_tokens = max_u64(most_tokens, job.products[p].out.rows);
+        }
+        cpu_run_job(cpu, (Job){multiply_piece, &job, job.first_piece[job.count],
+                               .batch = TOKEN_TILES_PER_CLAIM / most_tokens});
     }
 }
 

@@ -44,9 +44,15 @@ static inline float *buffer_row(Buffer buffer, size_t row) {
     return (float *)buffer.memory + row * buffer.stride;
 }
 
+static inline void cpu_run_job(Cpu *cpu, Job job) {
+    job.poll = cpu->device.poll;
+    job.poll_user = cpu->device.poll_user;
+    pool_run(cpu->pool, &job);
+}
+
 static inline void cpu_run(Cpu *cpu, void (*run)(const void *context, size_t piece, uint32_t thread),
                            const void *context, size_t pieces) {
-    pool_run(cpu->pool, &(Job){run, context, pieces, cpu->device.poll, cpu->device.poll_user});
+    cpu_run_job(cpu, (Job){run, context, .pieces = pieces});
 }
 
 /* Each sets its file's operations. */

@@ -278,6 +278,6 @@ QUANTISED_TYPES(DEFINE_KERNELS)
 
 void LEVEL_NAME(fill_quantised_products)(Kernels *kernels) {
 #define SET_KERNELS(type, name, ...)                                                                         \
-    kernels->products[type] = (ProductKernels){stream_##name, gemm_##name, 3};
+    kernels->products[type] = (ProductKernels){stream_##name, gemm_##name, CODE_GEMM_TOKENS};
     QUANTISED_TYPES(SET_KERNELS)
 }

@@ -38,11 +38,13 @@
 #endif
 
 /* A block of sums that lives in registers. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are declared here */
 #define FOR_BLOCK(row, rows, column, columns)                                                                \
     UNROLL                                                                                                   \
     for (int row = 0; (row) < (rows); (row)++)                                                               \
         UNROLL                                                                                               \
     for (int column = 0; (column) < (columns); (column)++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* How many of `left` rows the next block takes: `whole`, or from 1 to 4. Two blocks of four keep the
  * multipliers busier than one of six and one of two. */
@@ -104,7 +106,7 @@ INLINE int dot_run(int bits);
 INLINE Ints dot_finish(Ints partial);
 
 /* It also sets the register blocks: CODE_TOKENS and FLOAT_TOKENS (by two vectors of rows), and
- * ATTENTION_VECTORS (by six rows). */
+ * ATTENTION_VECTORS (by six rows); and CODE_GEMM_TOKENS, from which unpacking quantised rows pays. */
 #include LEVEL_HEADER
 
 INLINE Words words_load(const void *from) {

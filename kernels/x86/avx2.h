@@ -4,7 +4,7 @@
 
 #include <immintrin.h>
 
-enum { CODE_TOKENS = 4, FLOAT_TOKENS = 6, ATTENTION_VECTORS = 2 };
+enum { CODE_TOKENS = 4, CODE_GEMM_TOKENS = 2, FLOAT_TOKENS = 6, ATTENTION_VECTORS = 2 };
 enum { BYTE_CODE_OFFSET = 0, PARTIALS_ARE_SUMS = 0 };
 
 INLINE Ints lane_numbers(void) {

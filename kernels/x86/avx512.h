@@ -4,7 +4,7 @@
 
 #include <immintrin.h>
 
-enum { CODE_TOKENS = 6, FLOAT_TOKENS = 8, ATTENTION_VECTORS = 4 };
+enum { CODE_TOKENS = 6, CODE_GEMM_TOKENS = 3, FLOAT_TOKENS = 8, ATTENTION_VECTORS = 4 };
 enum { BYTE_CODE_OFFSET = 128, PARTIALS_ARE_SUMS = 1 };
 
 INLINE Ints lane_numbers(void) {

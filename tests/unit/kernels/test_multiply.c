@@ -149,7 +149,7 @@ static void damage_reaches_the_output(CpuLevel level) {
         Operand input = operand_of(device, random_buffer(TOKENS, COLUMNS));
         row_of(input.values, 0)[77] = NAN;
         row_of(input.values, 1)[255] = -INFINITY;
-        for (uint32_t tokens = 2; tokens <= TOKENS; tokens += 4) {
+        for (uint32_t tokens = 1; tokens <= TOKENS; tokens++) {
             Product product = {&weights, .out = random_buffer(tokens, ROWS)};
             device->ops->multiply(device, &input, &product, 1);
             for (size_t t = 0; t < tokens; t++)

@@ -22,7 +22,7 @@ static void runs_each_piece_once(void **state) {
         assert_ok(pool_create(threads, &pool));
         for (size_t round = 0; round < 2000; round++) {
             size_t pieces = round % MAX_PIECES;
-            pool_run(pool, &(Job){visit, &threads, .pieces = pieces});
+            pool_run(pool, &(Job){visit, &threads, .pieces = pieces, .batch = round % 7});
             for (size_t i = 0; i < MAX_PIECES; i++) {
                 assert_int_equal(visits[i], i < pieces);
                 visits[i] = 0;
@@ -84,7 +84,7 @@ static void polls_between_long_pieces(void **state) {
     Pool *pool;
     unsigned polls = 0;
     assert_ok(pool_create(1, &pool));
-    pool_run(pool, &(Job){linger, NULL, 10, count_poll, &polls});
+    pool_run(pool, &(Job){linger, NULL, 10, count_poll, &polls, 0});
     assert_int_equal(polls, 10);
     pool_destroy(pool);
 }
