@@ -253,6 +253,10 @@ static bool should_train(Forecast *self) {
 
 WIDE static void observe_token(Forecast *self, uint32_t index, const uint16_t *routes) {
     Layer *layer = &self->layers[index];
+    for (uint32_t rank = 0; rank < self->shape.top_k; rank++) {
+        prefetch_bytes(follows_row(self, layer, layer->routes[rank]), self->blocks * sizeof(ShortLanes));
+        prefetch_bytes(follows_row(self, layer, routes[rank]), self->blocks * sizeof(ShortLanes));
+    }
     history_match(&self->history, routes, usage_at(self, layer, LONG_RUN));
     mark_used(self, routes);
     count_use(self, layer);

@@ -137,6 +137,8 @@ INLINED void find_neighbours(History *history, Likeness *likeness) {
         top = best[i] > top ? best[i] : top;
     for (uint32_t i = 0; i < NEIGHBOURS; i++) {
         history->ages[i] = best[i] ? (current - rows[i] - i) % HISTORY_TOKENS : 0;
+        __builtin_prefetch(routes_of(history, rows[i] + i + 1));
+        __builtin_prefetch(routes_of(history, rows[i] + i + 4));
         ((float *)history->octaves)[i] = (float)(best[i] + 1) / (float)(top + 1);
     }
     for (int block = 0; block < NEIGHBOURS / LANES; block++)
@@ -144,6 +146,8 @@ INLINED void find_neighbours(History *history, Likeness *likeness) {
 }
 
 WIDE void history_match(History *history, const uint16_t *routes, const float *usage) {
+    for (uint32_t rank = 0; rank < history->shape.top_k; rank++)
+        prefetch_bytes(users_of(history, routes[rank]), ROW_WORDS * sizeof(uint16_t));
     if (history->matched)
         extend_lead_up(history);
     Likeness *likeness = &history->likeness[history->matched++];

@@ -66,6 +66,12 @@ INLINED float lanes_sum(Lanes v) {
     return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
 }
 
+/* A layer's weights pass through the CPU's caches between two visits, so every visit starts cold. */
+INLINED void prefetch_bytes(const void *start, size_t size) {
+    for (size_t offset = 0; offset < size; offset += 64)
+        __builtin_prefetch((const char *)start + offset);
+}
+
 enum { CARVE_ALIGNMENT = 64 };
 
 /* Hands out parts of one zeroed allocation. With a NULL base it only measures. */
