@@ -17,6 +17,7 @@ void history_lay_out(History *history, CacheShape shape, Carver *carver) {
     history->shape = shape;
     history->routes = carve(carver, (size_t)shape.layers * HISTORY_TOKENS * shape.top_k, sizeof(uint16_t));
     history->users = carve(carver, (size_t)shape.layers * shape.experts * ROW_WORDS, sizeof(uint16_t));
+    history->counts = carve(carver, divide_up(shape.experts, LANES), sizeof(LaneBits));
     for (int token = 0; token < MOST_MATCHED; token++)
         history->likeness[token].places = carve(carver, HISTORY_TOKENS, sizeof(uint16_t));
     history->lead_up.places = carve(carver, HISTORY_TOKENS, sizeof(uint16_t));
@@ -164,26 +165,33 @@ void history_finish_chunk(History *history) {
     history->finished = history->added;
 }
 
+/* Votes are counted in integers, which add up in memory much faster than floats do. */
 WIDE void history_vote(const History *history, Ballot ballot, Lanes *votes) {
-    const float negligible = 0.02f;
+    enum { FULL_WEIGHT = 1 << 16, NEGLIGIBLE = FULL_WEIGHT / 50 };
     uint32_t top_k = history->shape.top_k, blocks = (uint32_t)divide_up(history->shape.experts, LANES);
-    Lanes weights[NEIGHBOURS / LANES];
-    for (int block = 0; block < NEIGHBOURS / LANES; block++)
-        weights[block] = lanes_exp2(history->octaves[block] * ballot.power);
-    memset(votes, 0, blocks * sizeof *votes);
-    float total = negligible;
-    for (uint32_t i = 0; i < NEIGHBOURS; i++) {
-        uint32_t age = history->ages[i];
-        float weight = ((const float *)weights)[i];
-        for (uint32_t after = ballot.first; after <= ballot.last && after <= age && weight >= negligible;
-             after++) {
-            const uint16_t *routes = routes_of(history, history->added - 1 - age + after);
+    LaneBits weights[NEIGHBOURS / LANES];
+    for (int block = 0; block < NEIGHBOURS / LANES; block++) {
+        Lanes weight = lanes_exp2(history->octaves[block] * ballot.power) * (float)FULL_WEIGHT;
+        weights[block] = __builtin_convertvector(weight, LaneBits);
+    }
+    LaneBits *counts = history->counts;
+    memset(counts, 0, blocks * sizeof *counts);
+    const uint16_t *ring = routes_of(history, 0);
+    uint32_t current = (history->added - 1) % HISTORY_TOKENS;
+    int32_t total = NEGLIGIBLE;
+    for (uint32_t after = ballot.first; after <= ballot.last; after++) {
+        for (uint32_t i = 0; i < NEIGHBOURS; i++) {
+            int32_t weight = ((const int32_t *)weights)[i];
+            if (weight < NEGLIGIBLE || after > history->ages[i])
+                continue;
+            const uint16_t *routes =
+                ring + (size_t)((current - history->ages[i] + after) % HISTORY_TOKENS) * top_k;
 #pragma GCC unroll 4
             for (uint32_t rank = 0; rank < top_k; rank++)
-                ((float *)votes)[routes[rank]] += weight;
+                ((int32_t *)counts)[routes[rank]] += weight;
             total += weight;
         }
     }
     for (uint32_t block = 0; block < blocks; block++)
-        votes[block] *= 1 / total;
+        votes[block] = __builtin_convertvector(counts[block], Lanes) * (1 / (float)total);
 }

@@ -31,6 +31,7 @@ typedef struct {
     /* The past tokens most like the one just matched. */
     uint32_t ages[NEIGHBOURS];         /* 0 for none */
     Lanes octaves[NEIGHBOURS / LANES]; /* log2 of the likeness as a share of the best */
+    LaneBits *counts;                  /* scratch for a vote */
 } History;
 
 void history_lay_out(History *history, CacheShape shape, Carver *carver);
@@ -41,7 +42,8 @@ void history_skip(History *history, const uint16_t *routes);
 void history_match(History *history, const uint16_t *routes, const float *usage);
 void history_finish_chunk(History *history);
 
-/* Asks the tokens `first` to `last` after each neighbour, weighted by its likeness raised to `power`. */
+/* Asks the tokens `first` (1 or more) to `last` after each neighbour, weighted by its likeness raised to
+ * `power`. */
 typedef struct {
     uint32_t first, last;
     float power;
