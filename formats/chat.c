@@ -133,9 +133,11 @@ static bool names_token(const char *name) {
     return length > suffix && strcmp(name + length - suffix, "_token") == 0;
 }
 
-/* "chat_template" is a string, or a list of objects with a name and a template. */
+/* "chat_template" is a string, or a list of objects with a name and a template. A template file
+ * overrides it. */
 static Status apply_config(ChatTemplate *chat, json_t *config) {
-    const json_t *templates = json_object_get(config, "chat_template");
+    const json_t *templates =
+        chat->forms[FORM_DEFAULT].source ? NULL : json_object_get(config, "chat_template");
     TRY(set_form(&chat->forms[FORM_DEFAULT], json_string_value(templates)));
     for (size_t i = 0; i < json_array_size(templates); i++) {
         const json_t *entry = json_array_get(templates, i);
