@@ -75,7 +75,7 @@ Status tokenizer_from_folder(Folder *folder, Tokenizer **tokenizer) {
 
     Status status = folder_open_file(folder, "tokenizer.json", &file);
     if (status == STATUS_OK)
-        status = json_read_file(file, &root);
+        status = tokenizer_parse_json(file, &root);
     else if (status == STATUS_NOT_FOUND)
         status = folder_open_file(folder, "tiktoken.model", &file);
     if (status == STATUS_NOT_FOUND)

@@ -57,6 +57,8 @@ static Status set_up_pipeline(Tokenizer *tokenizer, const json_t *metadata, cons
 }
 
 static Spelling spell(Span text, json_int_t type) {
+    if (span_starts(text, span_of("<")) && ends_turns(text)) /* some converters call these normal */
+        type = GGUF_CONTROL;
     switch (type) {
     case GGUF_UNKNOWN:
     case GGUF_CONTROL: return (Spelling){text, TOKEN_ADDED | TOKEN_CONTROL};

@@ -1,8 +1,50 @@
 /* Hugging Face's tokenizer.json. Whatever would change the ids and is not implemented is refused. */
 #include <stdlib.h>
 
+#include "formats/json.h"
 #include "formats/tokenizer/internal.h"
 #include "io/basics.h"
+
+/* jansson refuses a NUL in a key, and a vocabulary may have one. While the file is parsed, these two
+ * noncharacters, which are as long as the escape, stand in for it. */
+#define NUL_ESCAPE "\\u0000"
+#define NUL_STAND_IN "\xEF\xB7\x90\xEF\xB7\xAF"
+
+static void hide_nuls_in_keys(char *text) {
+    Span escape = span_of(NUL_ESCAPE);
+    for (char *start = text, *end; (start = strchr(start, '"')); start = end + 1) {
+        for (end = ++start; *end != '"'; end += end[0] == '\\' && end[1] ? 2 : 1)
+            if (!*end)
+                return;
+        bool is_key = end[1 + strspn(end + 1, " \t\r\n")] == ':';
+        for (char *at = start; is_key && at < end; at += *at == '\\' ? 2 : 1)
+            if (*at == '\\' && strncmp(at, escape.data, escape.length) == 0)
+                memcpy(at, NUL_STAND_IN, escape.length);
+    }
+}
+
+Status tokenizer_parse_json(const File *file, json_t **root) {
+    char *text;
+    TRY(file_read_all(file, 256 * MIB, &text));
+    hide_nuls_in_keys(text);
+    Status status = json_parse(file->path, text, file->size, root);
+    free(text);
+    return status;
+}
+
+/* Undoes the stand-in. `keep` holds the restored text. */
+static Status restore_key(Span *key, json_t *keep) {
+    if (!strstr(key->data, NUL_STAND_IN))
+        return STATUS_OK;
+    Bytes text = {0};
+    Status status = bytes_append_replacing(&text, *key, span_of(NUL_STAND_IN), (Span){"", 1});
+    json_t *copy = status == STATUS_OK ? json_stringn(text.data, text.length) : NULL;
+    free(text.data);
+    if (json_array_append_new(keep, copy) != 0)
+        return FAIL_NO_MEMORY();
+    *key = span_of_json(copy);
+    return STATUS_OK;
+}
 
 static const char *get_text(const json_t *object, const char *key) {
     const char *text = json_string_value(json_object_get(object, key));
@@ -188,17 +230,15 @@ static Status spelling_for(Bytes *table, const json_t *id, Spelling **spelling) 
     json_int_t value = json_integer_value(id);
     if (!json_is_integer(id) || value < 0 || value >= MAX_TOKENS)
         return FAIL(STATUS_DAMAGED, "a token's id is not a number from 0 to %d", MAX_TOKENS - 1);
-    size_t needed = ((size_t)value + 1) * sizeof(Spelling);
-    if (needed > table->length) {
-        TRY(bytes_reserve(table, needed - table->length));
-        memset(table->data + table->length, 0, needed - table->length);
-        table->length = needed;
-    }
+    size_t missing = max_u64(((size_t)value + 1) * sizeof(Spelling), table->length) - table->length;
+    TRY(bytes_reserve(table, missing));
+    memset(table->data + table->length, 0, missing);
+    table->length += missing;
     *spelling = (Spelling *)table->data + value;
     return STATUS_OK;
 }
 
-static Status read_tokens(Tokenizer *tokenizer, const json_t *root, Bytes *table) {
+static Status read_tokens(Tokenizer *tokenizer, const json_t *root, Bytes *table, json_t *keep) {
     const json_t *model = json_object_get(root, "model"), *added = json_object_get(root, "added_tokens");
     json_t *vocabulary = json_object_get(model, "vocab"), *id;
     if (!json_object_size(vocabulary))
@@ -209,6 +249,7 @@ static Status read_tokens(Tokenizer *tokenizer, const json_t *root, Bytes *table
     json_object_foreach(vocabulary, text, id) {
         TRY(spelling_for(table, id, &spelling));
         *spelling = (Spelling){span_of(text), TOKEN_MERGEABLE | (falls_back ? TOKEN_BYTE : 0)};
+        TRY(restore_key(&spelling->text, keep));
     }
     for (size_t i = 0; i < json_array_size(added); i++) {
         TRY(spelling_for(table, json_object_get(json_array_get(added, i), "id"), &spelling));
@@ -243,7 +284,9 @@ Status tokenizer_read_json(Tokenizer *tokenizer, const json_t *root, bool *templ
     TRY(read_stage(tokenizer, json_object_get(root, "normalizer"), "normalizers", read_normaliser));
     TRY(read_stage(tokenizer, json_object_get(root, "pre_tokenizer"), "pretokenizers", read_splitter));
     Bytes table = {0};
-    Status status = read_tokens(tokenizer, root, &table);
+    json_t *keep = json_array();
+    Status status = keep ? read_tokens(tokenizer, root, &table, keep) : FAIL_NO_MEMORY();
+    json_decref(keep);
     free(table.data);
     TRY(status);
     TRY(merges_build(tokenizer, json_object_get(model, "merges")));

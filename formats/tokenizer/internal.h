@@ -181,6 +181,8 @@ Status vocabulary_build(Tokenizer *tokenizer, Spelling *spellings, size_t count)
 /* Writes at most text.length bytes. False if BPE could never see this spelling. */
 bool alphabet_decode(Alphabet alphabet, Span text, char *bytes, size_t *length);
 int32_t vocabulary_find(const Tokenizer *tokenizer, Span bytes);
+/* Whether this is a well-known spelling of the end of a turn. */
+bool ends_turns(Span text);
 /* Ignores anything but an id in the vocabulary. */
 void vocabulary_mark_end(Tokenizer *tokenizer, const json_t *id);
 /* Frees what only loading needed. */
@@ -216,7 +218,7 @@ static inline Status encoder_emit(Encoder *encoder, int32_t id) {
 
 /* `list` holds "left right" strings or [left, right] pairs, the best first. */
 Status merges_build(Tokenizer *tokenizer, const json_t *list);
-Status bpe_encode(Encoder *encoder, Span word);
+Status bpe_encode(Encoder *encoder, Span text);
 
 /* normalise.c */
 
@@ -250,6 +252,7 @@ Status preset_apply(Tokenizer *tokenizer, const char *name, bool *wants_bos);
 
 /* from_json.c and from_tiktoken.c */
 
+Status tokenizer_parse_json(const File *file, json_t **root);
 /* `templated`: the file itself says what goes around a text. */
 Status tokenizer_read_json(Tokenizer *tokenizer, const json_t *root, bool *templated);
 /* `config` is tokenizer_config.json, or NULL. */

@@ -18,6 +18,8 @@ static const char *const TURN_ENDERS[] = {
     "<|call|>",
     "<end_of_turn>",
     "<turn|>",
+    "<eos>",
+    "<|tool_response>",
     "<|END_OF_TURN_TOKEN|>",
     "<｜end▁of▁sentence｜>",
     "<|EOT|>",
@@ -156,7 +158,7 @@ static Status index_tokens(Tokenizer *tokenizer) {
     return STATUS_OK;
 }
 
-static bool ends_turns(Span text) {
+bool ends_turns(Span text) {
     for (size_t i = 0; i < COUNT_OF(TURN_ENDERS); i++)
         if (span_equal(text, span_of(TURN_ENDERS[i])))
             return true;
