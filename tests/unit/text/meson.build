@@ -1,0 +1,1 @@
+unit_tests += {'name': 'tokenizer', 'sources': files('test_tokenizer.c'), 'threaded': true}
