@@ -19,6 +19,11 @@ typedef struct {
 } Likeness;
 
 typedef struct {
+    /* The past tokens most like the one just matched. */
+    uint32_t ages[NEIGHBOURS];         /* 0 for none */
+    Lanes octaves[NEIGHBOURS / LANES]; /* log2 of the likeness as a share of the best */
+    LaneBits *counts;                  /* scratch for a vote */
+
     CacheShape shape;
     uint16_t *routes; /* layers x HISTORY_TOKENS x top_k; a token's place is its number modulo the size */
     uint16_t *users;  /* for each key, a bit for each place whose token chose it */
@@ -27,11 +32,6 @@ typedef struct {
     uint32_t layer, matched;
     Likeness likeness[MOST_MATCHED];
     Likeness lead_up, finished_lead_up; /* the likeness of the tokens that came before the two */
-
-    /* The past tokens most like the one just matched. */
-    uint32_t ages[NEIGHBOURS];         /* 0 for none */
-    Lanes octaves[NEIGHBOURS / LANES]; /* log2 of the likeness as a share of the best */
-    LaneBits *counts;                  /* scratch for a vote */
 } History;
 
 void history_lay_out(History *history, CacheShape shape, Carver *carver);
