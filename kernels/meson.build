@@ -20,9 +20,11 @@ level_flags = {
   },
   'aarch64': {'neon': ['-march=armv8.2-a+dotprod']},
 }
+# Unrolled and instrumented, these files take minutes to compile.
+loop_flags = get_option('b_sanitize') == 'none' ? [] : ['-DKEEP_LOOPS']
 foreach level, flags : level_flags.get(host_machine.cpu_family(), {})
   variants += static_library('kernels-' + level,
     'simd/attention.c', 'simd/float_products.c', 'simd/level.c', 'simd/quantised_products.c', 'simd/rows.c',
-    c_args: flags + ['-DLEVEL_' + level.to_upper()],
+    c_args: flags + loop_flags + ['-DLEVEL_' + level.to_upper()],
     include_directories: root, gnu_symbol_visibility: 'hidden', pic: true)
 endforeach
