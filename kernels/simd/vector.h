@@ -22,12 +22,14 @@
 #define VECTOR_BYTES 32
 #endif
 
-#define INLINE static inline __attribute__((always_inline))
 #if defined(KEEP_LOOPS)
+#define INLINE static inline
 #define UNROLL
 #elif defined(__clang__)
+#define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("unroll")
 #else
+#define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 
