@@ -150,7 +150,9 @@ static void run_products(ProductTrial *run, Device *device, float *out, size_t r
     Matrix matrices[MAX_PRODUCTS];
     Product products[MAX_PRODUCTS];
     for (size_t i = 0; i < count; i++) {
-        matrices[i] = host_matrix(run->type, rows, run->columns, trial_next_copy(&run->trial));
+        matrices[i] = sample_shape(run->type, run->rows, run->columns);
+        matrix_place(&matrices[i], trial_next_copy(&run->trial));
+        matrices[i].rows = (uint32_t)rows;
         products[i] =
             (Product){&matrices[i], .out = host_buffer(out + i * run->tokens * rows, run->tokens, rows)};
     }
@@ -171,7 +173,9 @@ static Status measure_products(ProductTrial *run, Rates *rates) {
     trial->workspace = allocate(trial->device->ops->operand_bytes(run->tokens, run->columns));
     if (!trial->workspace)
         return FAIL_NO_MEMORY();
-    sample_weights(&(uint64_t){2}, run->type, trial->setup->ring, trial->copy_bytes);
+    Matrix first = sample_shape(run->type, run->rows, run->columns);
+    matrix_place(&first, trial->setup->ring);
+    sample_weights(&(uint64_t){2}, &first);
     trial_fill_ring(trial);
 
     size_t checked = min_u64(run->rows, CHECKED_ROWS);
@@ -187,11 +191,8 @@ static Status measure_products(ProductTrial *run, Rates *rates) {
 
 Status time_product(const TimingSetup *setup, WeightType type, uint32_t rows, uint32_t columns,
                     uint32_t tokens, Rates *rates) {
-    ProductTrial run = {{setup, .copy_bytes = rows * type_row_bytes(type, columns)},
-                        type,
-                        rows,
-                        columns,
-                        tokens,
+    Matrix shape = sample_shape(type, rows, columns);
+    ProductTrial run = {{setup, .copy_bytes = matrix_bytes(&shape)}, type, rows, columns, tokens,
                         tokens <= FEW_TOKENS ? MAX_PRODUCTS : 1};
     Status status = measure_products(&run, rates);
     trial_close(&run.trial);

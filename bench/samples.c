@@ -15,6 +15,18 @@ static const struct {
     [TYPE_Q4_K] = {0, 2},
     [TYPE_Q5_K] = {0, 2},
     [TYPE_Q6_K] = {offsetof(BlockQ6_K, scale), 1},
+    [TYPE_Q4_1] = {0, 2},
+    [TYPE_Q5_1] = {0, 2},
+    [TYPE_Q2_K] = {offsetof(BlockQ2_K, scale), 2},
+    [TYPE_Q3_K] = {offsetof(BlockQ3_K, scale), 1},
+    [TYPE_IQ4_NL] = {0, 1},
+    [TYPE_IQ4_XS] = {0, 1},
+    [TYPE_IQ3_S] = {0, 1},
+    [TYPE_IQ3_XXS] = {0, 1},
+    [TYPE_IQ2_S] = {0, 1},
+    [TYPE_IQ2_XS] = {0, 1},
+    [TYPE_IQ2_XXS] = {0, 1},
+    [TYPE_IQ1_S] = {0, 1},
 };
 
 static uint32_t sample_bits(uint64_t *seed) {
@@ -32,28 +44,70 @@ void sample_floats(uint64_t *seed, float *values, size_t count) {
         values[i] = sample_float(seed);
 }
 
-void sample_scales(uint64_t *seed, WeightType type, uint8_t *data, size_t bytes) {
-    const TypeTraits *traits = type_traits(type);
-    for (uint8_t *block = data; block < data + bytes; block += traits->block_bytes) {
-        for (size_t i = 0; i < SCALES[type].count; i++) {
-            uint16_t scale = half_from_float(sample_float(seed) / 16 / (float)traits->block_values);
-            memcpy(block + SCALES[type].offset + i * sizeof scale, &scale, sizeof scale);
+static void sample_number(uint64_t *seed, ScaleType type, float largest, uint8_t *to) {
+    float value = sample_float(seed) * largest;
+    uint32_t bits = type == SCALE_F16    ? half_from_float(value)
+                    : type == SCALE_BF16 ? load_u32(&value) >> 16
+                    : type == SCALE_E8M0 ? load_u32(&value) >> 23
+                                         : load_u32(&value);
+    memcpy(to, &bits, scale_bytes(type));
+}
+
+static void sample_block_scales(uint64_t *seed, WeightType type, uint8_t *block) {
+    float largest = 1.f / 16 / (float)type_traits(type)->block_values;
+    for (size_t i = 0; i < SCALES[type].count; i++)
+        sample_number(seed, SCALE_F16, largest, block + SCALES[type].offset + i * sizeof(Half));
+    if (type == TYPE_F32 || type == TYPE_BF16)
+        sample_number(seed, type == TYPE_F32 ? SCALE_F32 : SCALE_BF16, largest, block);
+    if (type == TYPE_MXFP4)
+        sample_number(seed, SCALE_E8M0, largest, block);
+    if (type == TYPE_FP8 && (*block & 127) == 127)
+        *block ^= 1;
+    if (type == TYPE_IQ1_M) {
+        /* The top nibble of the scale: either sign, and a modest exponent. */
+        uint8_t *top = &((BlockIQ1_M *)block)->words[3][1];
+        *top = (*top & 0x8f) | 0x10;
+    }
+}
+
+static uint8_t *plane_row(const Matrix *matrix, uint32_t plane, size_t row) {
+    return (uint8_t *)matrix->planes[plane].data + row * matrix->planes[plane].row_stride;
+}
+
+void sample_scales(uint64_t *seed, const Matrix *matrix) {
+    const TypeTraits *traits = type_traits(matrix->type);
+    for (uint32_t plane = 0; plane < traits->plane_count; plane++) {
+        size_t step = plane == PLANE_CODES ? traits->block_bytes : scale_bytes(matrix->scaling.type);
+        size_t bytes = matrix_plane_row_bytes(matrix, plane);
+        for (size_t row = 0; row < matrix_plane_rows(matrix, plane); row++) {
+            for (size_t at = 0; at < bytes; at += step) {
+                if (plane == PLANE_CODES)
+                    sample_block_scales(seed, matrix->type, plane_row(matrix, plane, row) + at);
+                else
+                    sample_number(seed, matrix->scaling.type, 0x1p-10f, plane_row(matrix, plane, row) + at);
+            }
         }
     }
 }
 
-void sample_weights(uint64_t *seed, WeightType type, uint8_t *data, size_t bytes) {
-    if (type == TYPE_F32 || type == TYPE_BF16) {
-        size_t size = type_traits(type)->block_bytes;
-        for (size_t at = 0; at < bytes; at += size) {
-            float value = sample_float(seed) / 16;
-            memcpy(data + at, (const uint8_t *)&value + sizeof value - size, size);
-        }
-        return;
-    }
-    for (size_t at = 0; at < bytes; at++)
-        data[at] = (uint8_t)sample_bits(seed);
-    sample_scales(seed, type, data, bytes);
+void sample_weights(uint64_t *seed, const Matrix *matrix) {
+    size_t bytes = type_row_bytes(matrix->type, matrix->columns);
+    for (size_t row = 0; row < matrix->rows; row++)
+        for (size_t at = 0; at < bytes; at++)
+            plane_row(matrix, PLANE_CODES, row)[at] = (uint8_t)sample_bits(seed);
+    sample_scales(seed, matrix);
+}
+
+Matrix sample_shape(WeightType type, size_t rows, size_t columns) {
+    static const Scaling usual[TYPE_COUNT] = {
+        [TYPE_AFFINE4] = {.type = SCALE_BF16, .column_shift = 6},
+        [TYPE_AFFINE8] = {.type = SCALE_BF16, .column_shift = 6},
+        [TYPE_INT4] = {.type = SCALE_BF16, .column_shift = 5},
+        [TYPE_FP4] = {.type = SCALE_E8M0, .column_shift = 5},
+        [TYPE_FP8] = {.type = SCALE_F32, .row_shift = 7, .column_shift = 7},
+    };
+    return (Matrix){
+        .type = type, .rows = (uint32_t)rows, .columns = (uint32_t)columns, .scaling = usual[type]};
 }
 
 double relative_error(const float *actual, const float *expected, size_t count) {

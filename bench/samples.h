@@ -6,10 +6,12 @@
 
 /* Uniform between -1 and 1. `seed` is the generator's state. */
 void sample_floats(uint64_t *seed, float *values, size_t count);
-/* Whole blocks with arbitrary codes and finite scales of either sign. */
-void sample_weights(uint64_t *seed, WeightType type, uint8_t *data, size_t bytes);
+/* Overwrites a matrix with arbitrary codes and finite scales of either sign. */
+void sample_weights(uint64_t *seed, const Matrix *matrix);
 /* Sets only the scales. */
-void sample_scales(uint64_t *seed, WeightType type, uint8_t *data, size_t bytes);
+void sample_scales(uint64_t *seed, const Matrix *matrix);
+/* A matrix without memory, scaled as published models of its type are. */
+Matrix sample_shape(WeightType type, size_t rows, size_t columns);
 
 /* The largest difference, over the largest expected magnitude. Infinite unless all values are finite. */
 double relative_error(const float *actual, const float *expected, size_t count);
@@ -18,10 +20,6 @@ double relative_error(const float *actual, const float *expected, size_t count);
 
 static inline Buffer host_buffer(float *values, size_t rows, size_t columns) {
     return (Buffer){(DeviceMemory *)values, (uint32_t)rows, (uint32_t)columns, (uint32_t)columns};
-}
-
-static inline Matrix host_matrix(WeightType type, size_t rows, size_t columns, const uint8_t *data) {
-    return (Matrix){type, (uint32_t)rows, (uint32_t)columns, {{data, type_row_bytes(type, columns)}}};
 }
 
 #endif

@@ -6,6 +6,7 @@ sources += files(
   'safetensors.c',
   'source.c',
   'stored_matrix.c',
+  'weight_layout.c',
 )
 subdir('tokenizer')
 subdir('jinja')

@@ -29,32 +29,58 @@ static bool has_shape(const Tensor *tensor, const uint64_t *shape, uint32_t rank
     }
 }
 
+Status tensor_check_shape(const Tensor *tensor, const uint64_t *shape, uint32_t rank) {
+    if (has_shape(tensor, shape, rank))
+        return STATUS_OK;
+    return FAIL(STATUS_DAMAGED, "%s: the tensor %s is %s, but the model's config makes it %s",
+                tensor->data.file->path, tensor->name, shape_text(tensor->shape, tensor->rank).text,
+                shape_text(shape, rank).text);
+}
+
 Status stored_matrix_of(const Tensor *tensor, const uint64_t *shape, uint32_t rank, StoredMatrix *matrix) {
     const char *path = tensor->data.file->path;
     *matrix = (StoredMatrix){
         .columns = (uint32_t)shape[rank - 1], .rows = 1, .plane_count = 1, .planes = {tensor->data}};
-    if (!type_from_name(tensor->type, &matrix->type))
+    if (!type_from_name(tensor->type, &matrix->type) || type_traits(matrix->type)->plane_count > 1)
         return FAIL(
             STATUS_UNSUPPORTED,
             "%s: the tensor %s has the type %s, which is not supported; use another quantisation, such as "
             "Q4_K_M or Q8_0",
             path, tensor->name, tensor->type);
-    if (!has_shape(tensor, shape, rank) || matrix->columns % type_traits(matrix->type)->block_values != 0)
-        return FAIL(STATUS_DAMAGED, "%s: the tensor %s is %s, but the model's config makes it %s", path,
-                    tensor->name, shape_text(tensor->shape, tensor->rank).text, shape_text(shape, rank).text);
+    TRY(tensor_check_shape(tensor, shape, rank));
+    if (matrix->columns % type_traits(matrix->type)->block_values != 0)
+        return FAIL(STATUS_DAMAGED, "%s: the tensor %s has rows of %u values, which %s blocks do not divide",
+                    path, tensor->name, matrix->columns, tensor->type);
     for (uint32_t i = 0; i + 1 < rank; i++)
         matrix->rows *= shape[i];
+    matrix->height = rank > 1 ? shape[rank - 2] : 1;
     return STATUS_OK;
+}
+
+static uint64_t scale_row(const StoredMatrix *matrix, uint64_t row) {
+    uint64_t per_matrix = scaling_row(matrix->scaling, matrix->height - 1) + 1;
+    return row / matrix->height * per_matrix + scaling_row(matrix->scaling, row % matrix->height);
+}
+
+static uint64_t plane_row(const StoredMatrix *matrix, uint32_t plane, uint64_t row) {
+    return plane == PLANE_CODES ? row : scale_row(matrix, row);
+}
+
+static uint64_t plane_row_bytes(const StoredMatrix *matrix, uint32_t plane) {
+    return matrix->planes[plane].length / (plane_row(matrix, plane, matrix->rows - 1) + 1);
 }
 
 StoredMatrix stored_matrix_rows(const StoredMatrix *matrix, uint64_t first, uint64_t count) {
     StoredMatrix part = *matrix;
-    part.rows = count;
-    for (Extent *plane = part.planes; plane < part.planes + part.plane_count; plane++) {
-        uint64_t row_bytes = plane->length / matrix->rows;
-        plane->offset += first * row_bytes;
-        plane->length = count * row_bytes;
+    part.rows = part.height = count;
+    for (uint32_t i = 0; i < part.plane_count; i++) {
+        uint64_t row_bytes = plane_row_bytes(matrix, i), start = plane_row(matrix, i, first);
+        part.planes[i].offset += start * row_bytes;
+        part.planes[i].length = (plane_row(matrix, i, first + count - 1) + 1 - start) * row_bytes;
     }
+    if (part.plane_count > 1)
+        part.scaling.skipped_rows = (first % matrix->height + matrix->scaling.skipped_rows) %
+                                    ((uint64_t)1 << matrix->scaling.row_shift);
     return part;
 }
 
@@ -66,8 +92,11 @@ uint64_t stored_matrix_bytes(const StoredMatrix *matrix) {
 }
 
 Matrix stored_matrix_at(const StoredMatrix *stored, const uint8_t *const *planes) {
-    Matrix matrix = {.type = stored->type, .rows = (uint32_t)stored->rows, .columns = stored->columns};
+    Matrix matrix = {.type = stored->type,
+                     .rows = (uint32_t)stored->rows,
+                     .columns = stored->columns,
+                     .scaling = stored->scaling};
     for (uint32_t i = 0; i < stored->plane_count; i++)
-        matrix.planes[i] = (Plane){planes[i], stored->planes[i].length / stored->rows};
+        matrix.planes[i] = (Plane){planes[i], plane_row_bytes(stored, i)};
     return matrix;
 }

@@ -11,11 +11,17 @@ typedef struct {
     uint64_t rows; /* a stack of matrices counts as one tall matrix */
     uint32_t plane_count;
     Extent planes[PLANE_COUNT];
+    Scaling scaling;
+    uint64_t height; /* of each matrix in the stack, whose tiles start afresh */
 } StoredMatrix;
 
-/* Refuses a type that has no kernel, and any shape other than `shape`, outermost first. Dimensions of
- * 1 are ignored, as GGUF writers drop them. */
+/* Refuses any shape other than `shape`, outermost first. Dimensions of 1 are ignored, as GGUF writers
+ * drop them. */
+Status tensor_check_shape(const Tensor *tensor, const uint64_t *shape, uint32_t rank);
+/* For weights that are one tensor; weight_layout.h knows the others. Refuses a type that has no kernel,
+ * and another shape. */
 Status stored_matrix_of(const Tensor *tensor, const uint64_t *shape, uint32_t rank, StoredMatrix *matrix);
+/* With several planes, the rows lie within one matrix of the stack. */
 StoredMatrix stored_matrix_rows(const StoredMatrix *matrix, uint64_t first, uint64_t count);
 uint64_t stored_matrix_bytes(const StoredMatrix *matrix);
 /* The matrix once its planes have been read to these addresses. */

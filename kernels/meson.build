@@ -1,4 +1,5 @@
 sources += files(
+  'codebooks.c',
   'cpu/attention.c',
   'cpu/device.c',
   'cpu/kv.c',
@@ -6,6 +7,7 @@ sources += files(
   'cpu/rows.c',
   'pool.c',
   'quantize.c',
+  'reference/groups.c',
   'reference/kernels.c',
   'reference/products.c',
   'table.c',
@@ -24,7 +26,8 @@ level_flags = {
 loop_flags = get_option('b_sanitize') == 'none' ? [] : ['-DKEEP_LOOPS']
 foreach level, flags : level_flags.get(host_machine.cpu_family(), {})
   variants += static_library('kernels-' + level,
-    'simd/attention.c', 'simd/float_products.c', 'simd/level.c', 'simd/quantised_products.c', 'simd/rows.c',
+    'simd/attention.c', 'simd/block_products.c', 'simd/float_products.c', 'simd/level.c', 'simd/panel.c',
+    'simd/planar_products.c', 'simd/quantised_products.c', 'simd/rows.c',
     c_args: flags + loop_flags + ['-DLEVEL_' + level.to_upper()],
     include_directories: root, gnu_symbol_visibility: 'hidden', pic: true)
 endforeach

@@ -58,6 +58,8 @@ void config_refuse(Builder *builder, const char *keys);
 
 /* ---- Tensors, named without their layer's prefix and without ".weight". '#' stands for an expert. ---- */
 
+/* Refuses a method that is not supported, and passes over the scales of activations. */
+void weights_check_quantisation(Builder *builder);
 bool weights_exist(const Builder *builder, const char *names);
 /* The first dimension; 0 if there is no such tensor. */
 uint32_t weights_row_count(const Builder *builder, const char *names);

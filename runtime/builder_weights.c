@@ -1,16 +1,14 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "formats/weight_layout.h"
 #include "runtime/builder.h"
 
 typedef struct {
-    const Tensor *tensor;
+    const Tensor *tensor; /* the codes, or NULL */
+    WeightTensors parts;
     bool per_expert;
 } Match;
-
-/* Newer checkpoints give stacked experts no suffix. */
-static const char *const weight_suffixes[] = {".weight", "", NULL};
-static const char *const bias_suffixes[] = {".bias", NULL};
 
 typedef struct {
     char text[256];
@@ -32,22 +30,21 @@ static FullName full_name(const Builder *builder, const char *name, size_t lengt
     return full;
 }
 
-static Match find(const Builder *builder, const char *names, uint32_t expert, const char *const *suffixes) {
+/* The suffix is "" for weights, whose layout decides how their names end. */
+static Match find(const Builder *builder, const char *names, uint32_t expert, const char *suffix) {
     for (size_t length; *names; names += length + (names[length] == '|')) {
         length = strcspn(names, "|");
-        for (const char *const *suffix = suffixes; *suffix; suffix++) {
-            const Tensor *tensor =
-                source_tensor(builder->source, full_name(builder, names, length, expert, *suffix).text);
-            if (tensor)
-                return (Match){tensor, memchr(names, '#', length)};
-        }
+        WeightTensors parts =
+            weight_tensors_find(builder->source, full_name(builder, names, length, expert, suffix).text);
+        if (parts.planes[PLANE_CODES])
+            return (Match){parts.planes[PLANE_CODES], parts, memchr(names, '#', length)};
     }
     return (Match){0};
 }
 
 /* The GGUF spelling comes first in a list of names, and the usual one of transformers second. */
 static Match require(Builder *builder, const char *names, uint32_t expert) {
-    Match match = builder_ok(builder) ? find(builder, names, expert, weight_suffixes) : (Match){0};
+    Match match = builder_ok(builder) ? find(builder, names, expert, "") : (Match){0};
     if (match.tensor)
         return match;
     const char *name = builder_reads_gguf(builder) || !strchr(names, '|') ? names : strchr(names, '|') + 1;
@@ -56,35 +53,43 @@ static Match require(Builder *builder, const char *names, uint32_t expert) {
     return match;
 }
 
-static StoredMatrix use(Builder *builder, const Tensor *tensor, const uint64_t *shape, uint32_t rank) {
+static StoredMatrix use(Builder *builder, Match match, const uint64_t *shape, uint32_t rank) {
     StoredMatrix matrix = {0};
-    if (!tensor || !builder_ok(builder))
+    if (!match.tensor || !builder_ok(builder))
         return matrix;
-    builder->used[tensor - builder->source->tensors] = true;
-    builder->status = stored_matrix_of(tensor, shape, rank, &matrix);
+    builder->status = weight_tensors_describe(builder->source, &match.parts, shape, rank, &matrix);
+    for (uint32_t i = 0; i < matrix.plane_count; i++)
+        builder->used[match.parts.planes[i] - builder->source->tensors] = true;
     builder->network->max_columns = max_u64(builder->network->max_columns, matrix.columns);
     return matrix;
 }
 
+void weights_check_quantisation(Builder *builder) {
+    if (builder_ok(builder))
+        builder->status = weight_layout_check_config(builder->source);
+    for (size_t i = 0; i < builder->source->tensor_count; i++)
+        builder->used[i] |= weight_layout_ignores(&builder->source->tensors[i]);
+}
+
 bool weights_exist(const Builder *builder, const char *names) {
-    return find(builder, names, 0, weight_suffixes).tensor;
+    return find(builder, names, 0, "").tensor;
 }
 
 uint32_t weights_row_count(const Builder *builder, const char *names) {
-    const Tensor *tensor = find(builder, names, 0, weight_suffixes).tensor;
+    const Tensor *tensor = find(builder, names, 0, "").tensor;
     return tensor && tensor->rank > 0 && tensor->shape[0] <= MAX_DIMENSION ? (uint32_t)tensor->shape[0] : 0;
 }
 
 StoredMatrix weights_stored(Builder *builder, const char *names, uint32_t rows, uint32_t columns) {
-    return use(builder, require(builder, names, 0).tensor, (uint64_t[]){rows, columns}, 2);
+    return use(builder, require(builder, names, 0), (uint64_t[]){rows, columns}, 2);
 }
 
 StoredMatrix weights_of_expert(Builder *builder, const char *names, uint32_t expert, uint32_t experts,
                                uint32_t rows, uint32_t columns) {
     Match match = require(builder, names, expert);
     if (match.per_expert)
-        return use(builder, match.tensor, (uint64_t[]){rows, columns}, 2);
-    StoredMatrix stack = use(builder, match.tensor, (uint64_t[]){experts, rows, columns}, 3);
+        return use(builder, match, (uint64_t[]){rows, columns}, 2);
+    StoredMatrix stack = use(builder, match, (uint64_t[]){experts, rows, columns}, 3);
     return builder_ok(builder) ? stored_matrix_rows(&stack, (uint64_t)expert * rows, rows) : stack;
 }
 
@@ -116,18 +121,18 @@ void weights_matrix(Builder *builder, const char *names, uint32_t rows, uint32_t
                                   .kind = builder->layer == NO_LAYER ? WORKLOAD_HEAD : WORKLOAD_DENSE});
 }
 
-static void keep_vector(Builder *builder, const Tensor *tensor, uint32_t length, Buffer *vector) {
+static void keep_vector(Builder *builder, Match match, uint32_t length, Buffer *vector) {
     *vector = (Buffer){.rows = 1, .columns = length, .stride = length};
     keep_resident(builder,
-                  (Resident){.stored = use(builder, tensor, (uint64_t[]){length}, 1), .vector = vector});
+                  (Resident){.stored = use(builder, match, (uint64_t[]){length}, 1), .vector = vector});
 }
 
 void weights_vector(Builder *builder, const char *names, uint32_t length, Buffer *vector) {
-    keep_vector(builder, require(builder, names, 0).tensor, length, vector);
+    keep_vector(builder, require(builder, names, 0), length, vector);
 }
 
 void weights_bias(Builder *builder, const char *names, uint32_t length, Buffer *vector) {
-    const Tensor *tensor = find(builder, names, 0, bias_suffixes).tensor;
-    if (tensor)
-        keep_vector(builder, tensor, length, vector);
+    Match match = find(builder, names, 0, ".bias");
+    if (match.tensor)
+        keep_vector(builder, match, length, vector);
 }

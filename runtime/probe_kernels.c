@@ -29,17 +29,10 @@ typedef struct {
 
 static Matrix filler_matrix(const Bench *bench, const StoredMatrix *like, uint32_t columns,
                             uint64_t most_rows) {
-    StoredMatrix stored = stored_matrix_rows(like, 0, 1);
-    uint64_t row_bytes = 0;
-    for (uint32_t i = 0; i < stored.plane_count; i++)
-        row_bytes += stored.planes[i].length = stored.planes[i].length * columns / like->columns;
-    stored.columns = columns;
-    uint64_t rows = min_u64(most_rows, bench->weights.size / row_bytes);
-    const uint8_t *planes[PLANE_COUNT], *at = bench->weights.data;
-    for (uint32_t i = 0; i < stored.plane_count; at += stored.planes[i++].length * rows)
-        planes[i] = at;
-    Matrix matrix = stored_matrix_at(&stored, planes);
-    matrix.rows = (uint32_t)rows;
+    Matrix matrix = {.type = like->type, .rows = 1, .columns = columns, .scaling = like->scaling};
+    matrix.scaling.skipped_rows = 0;
+    matrix.rows = (uint32_t)min_u64(most_rows, bench->weights.size / matrix_bytes(&matrix));
+    matrix_place(&matrix, bench->weights.data);
     return matrix;
 }
 

@@ -51,6 +51,10 @@ INLINE Floats floats_spread(Floats v, Ints index) {
     return vdupq_n_f32(v[index[0]]);
 }
 
+INLINE Floats floats_pick(Floats v, Ints index) {
+    return (Floats)vqtbl1q_u8((uint8x16_t)v, (uint8x16_t)(index * 0x04040404 + 0x03020100));
+}
+
 INLINE void words_transpose(Words v[LANES]) {
     Words a = vzip1q_u32(v[0], v[2]), b = vzip2q_u32(v[0], v[2]);
     Words c = vzip1q_u32(v[1], v[3]), d = vzip2q_u32(v[1], v[3]);
@@ -109,6 +113,16 @@ INLINE Words bytes_of_bits(const uint8_t *from, size_t stride, int at, uint8_t v
 
 INLINE Words bytes_pick(const void *sixteen, Words index) {
     return (Words)vqtbl1q_u8(vld1q_u8(sixteen), (uint8x16_t)index);
+}
+
+INLINE Words bytes_widen(const void *from) {
+    return (Words)vmovl_u8(vld1_u8(from));
+}
+
+INLINE Words bytes_gather(const void *const *pieces, int size) {
+    if (size == 8)
+        return (Words)vcombine_u8(vld1_u8(pieces[0]), vld1_u8(pieces[1]));
+    return (Words){load_u32(pieces[0]), load_u32(pieces[1]), load_u32(pieces[2]), load_u32(pieces[3])};
 }
 
 INLINE Ints dot_step(Ints partial, Words weights, Words inputs, int bits) {

@@ -1,4 +1,4 @@
-/* Products of F32, F16 and BF16 weights, all in float32. The two shapes are those of the quantised
+/* Products of F32, F16, BF16 and FP8 weights, all in float32. The two shapes are those of the quantised
  * products. */
 #include "kernels/simd/vector.h"
 
@@ -9,12 +9,36 @@ typedef Floats PanelColumn[PANEL_VECTORS];
 _Static_assert(PANEL_COLUMNS * sizeof(PanelColumn) <= TILE_WORKSPACE_BYTES, "a panel fits the workspace");
 
 INLINE size_t weight_bytes(WeightType type) {
-    return type == TYPE_F32 ? 4 : 2;
+    return type == TYPE_F32 ? 4 : type == TYPE_FP8 ? 1 : 2;
+}
+
+/* E4M3 numbers become halves that are FP8_GAIN times too small. */
+enum { FP8_GAIN = 256 };
+
+INLINE Words halves_from_fp8(const uint8_t *from) {
+    /* Adding bit 14 to itself moves the sign up. A NaN's carry inverts that, and so fills the exponent. */
+    Words shifted = bytes_widen(from) << 7;
+    return shifted + ((shifted + 0x00800080) & 0x40004000);
+}
+
+INLINE Floats load_fp8(const uint8_t *from) {
+    uint8_t padded[2 * LANES] = {0};
+    Words halves = halves_from_fp8(memcpy(padded, from, LANES));
+    return floats_load_f16(&halves);
+}
+
+INLINE float fp8_scale(const Matrix *matrix, size_t row, size_t column) {
+    Scaling scaling = matrix->scaling;
+    Plane plane = matrix->planes[PLANE_SCALES];
+    return scale_at(scaling.type, plane.data + scaling_row(scaling, row) * plane.row_stride,
+                    column >> scaling.column_shift) *
+           FP8_GAIN;
 }
 
 INLINE Floats load_weights(WeightType type, const uint8_t *row, size_t column) {
     const uint8_t *from = row + column * weight_bytes(type);
     return type == TYPE_F32   ? floats_load(from)
+           : type == TYPE_FP8 ? load_fp8(from)
            : type == TYPE_F16 ? floats_load_f16(from)
                               : floats_load_bf16(from);
 }
@@ -47,11 +71,47 @@ INLINE float dot_row(WeightType type, const Matrix *matrix, const uint8_t *row, 
     return floats_sum(sum);
 }
 
+/* Whole runs of 2 * LANES columns that share a scale. */
+INLINE Floats dot_fp8_span(const uint8_t *weights, const float *input, size_t count) {
+    Floats sums[2] = {0};
+    UNROLL
+    for (size_t at = 0; at < count; at += 2 * LANES) {
+        if (at % CACHE_LINE == 0)
+            prefetch_near(weights, at + STREAM_AHEAD);
+        Words halves = halves_from_fp8(weights + at);
+        UNROLL
+        for (int i = 0; i < 2; i++)
+            sums[i] = floats_fma(floats_load_f16((const uint16_t *)&halves + i * LANES),
+                                 floats_load(input + at + i * LANES), sums[i]);
+    }
+    return sums[0] + sums[1];
+}
+
+INLINE float dot_fp8_row(const Matrix *matrix, size_t number, const float *input) {
+    enum { LONG_SHIFT = 7, LONG_SPAN = 1 << LONG_SHIFT, SHORT_SPAN = 1 << LEAST_COLUMN_SHIFT };
+    const uint8_t *row = matrix_row(matrix, number);
+    Floats sum = {0};
+    size_t at = 0, columns = matrix->columns;
+    for (; matrix->scaling.column_shift >= LONG_SHIFT && at + LONG_SPAN <= columns; at += LONG_SPAN)
+        sum = floats_fma(dot_fp8_span(row + at, input + at, LONG_SPAN),
+                         floats_splat(fp8_scale(matrix, number, at)), sum);
+    for (; at + SHORT_SPAN <= columns; at += SHORT_SPAN)
+        sum = floats_fma(dot_fp8_span(row + at, input + at, SHORT_SPAN),
+                         floats_splat(fp8_scale(matrix, number, at)), sum);
+    float total = floats_sum(sum);
+    for (; at < columns; at += LANES)
+        total += floats_sum(load_last_weights(matrix, row, at) * floats_load_some(input + at, columns - at)) *
+                 fp8_scale(matrix, number, at);
+    return total;
+}
+
 INLINE void stream(WeightType type, const Tile *tile) {
     for (uint32_t r = 0; r < tile->rows; r++)
         for (uint32_t t = 0; t < tile->tokens; t++)
-            tile->out[t][r] =
-                dot_row(type, tile->matrix, matrix_row(tile->matrix, tile->first_row + r), tile->inputs[t]);
+            tile->out[t][r] = type == TYPE_FP8
+                                  ? dot_fp8_row(tile->matrix, tile->first_row + r, tile->inputs[t])
+                                  : dot_row(type, tile->matrix, matrix_row(tile->matrix, tile->first_row + r),
+                                            tile->inputs[t]);
 }
 
 /* Some columns of some rows of a tile, transposed in its workspace. */
@@ -87,6 +147,22 @@ INLINE void pack(WeightType type, Panel *panel) {
             for (int i = 0; i < LANES; i++)
                 packed[at + i][v][r] = last[i];
         }
+    }
+}
+
+static void scale_fp8_panel(const Panel *panel) {
+    const Tile *tile = panel->tile;
+    PanelColumn *packed = tile->workspace;
+    size_t span = (size_t)1 << tile->matrix->scaling.column_shift;
+    for (size_t at = 0; at < panel->columns;) {
+        float scales[PANEL_ROWS];
+        for (int r = 0; r < PANEL_ROWS; r++)
+            scales[r] = fp8_scale(tile->matrix, tile->first_row + min_u64(panel->row + r, tile->rows - 1),
+                                  panel->first_column + at);
+        for (size_t end = min_u64(at + span, panel->columns); at < end; at++)
+            UNROLL
+        for (int v = 0; v < PANEL_VECTORS; v++)
+            packed[at][v] *= floats_load(scales + v * LANES);
     }
 }
 
@@ -134,12 +210,14 @@ INLINE void gemm(WeightType type, const Tile *tile) {
         for (panel.first_column = 0; panel.first_column < columns; panel.first_column += PANEL_COLUMNS) {
             panel.columns = min_u64(PANEL_COLUMNS, columns - panel.first_column);
             pack(type, &panel);
+            if (type == TYPE_FP8)
+                scale_fp8_panel(&panel);
             multiply_panel(&panel);
         }
     }
 }
 
-#define FLOAT_TYPES(X) X(TYPE_F32, f32) X(TYPE_F16, f16) X(TYPE_BF16, bf16)
+#define FLOAT_TYPES(X) X(TYPE_F32, f32) X(TYPE_F16, f16) X(TYPE_BF16, bf16) X(TYPE_FP8, fp8)
 
 #define DEFINE_KERNELS(type, name)                                                                           \
     static void stream_##name(const Tile *tile) {                                                            \

@@ -9,8 +9,18 @@
 typedef enum {
     SHAPE_NARROW,   /* (scale, min) for each 32 codes: value = scale * code - min */
     SHAPE_WIDE,     /* the same, with wide inputs */
-    SHAPE_SIXTEENS, /* a scale for each 16: value = scale * (code - STRIP_CODE_OFFSET); wide inputs */
+    SHAPE_SIXTEENS, /* a scale for each 16: value = scale * (code - 2^(bits - 1)), 6 or 7 bits; wide inputs */
+    SHAPE_BIASED,   /* as SHAPE_NARROW, for 8-bit codes that have mins whatever BYTE_CODE_OFFSET is */
+    SHAPE_SIXTEENS_WITH_MINS, /* sixteen scales, then sixteen mins; wide inputs */
 } Shape;
+
+INLINE bool is_narrow(Shape shape) {
+    return shape == SHAPE_NARROW || shape == SHAPE_BIASED;
+}
+
+INLINE bool has_sixteens(Shape shape) {
+    return shape == SHAPE_SIXTEENS || shape == SHAPE_SIXTEENS_WITH_MINS;
+}
 
 enum { FACTORS = 16, LOW_NIBBLES = 0x0f0f0f0f };
 
@@ -19,8 +29,12 @@ enum { PANEL_VECTORS = 2, PANEL_ROWS = PANEL_VECTORS * LANES };
 /* One strip of PANEL_ROWS rows, with a row in each lane. */
 typedef struct {
     Words codes[STRIP_VALUES / 4][PANEL_VECTORS];
-    Floats factors[FACTORS][PANEL_VECTORS];
+    Floats factors[2 * FACTORS][PANEL_VECTORS];
 } PanelStrip;
+
+INLINE int factor_vectors(Shape shape) {
+    return (shape == SHAPE_SIXTEENS_WITH_MINS ? 2 : 1) * FACTORS / LANES;
+}
 
 /* The type, its name here, the bytes of a strip, the bits of a code, and its shape. Each has
  *   Words codes_NAME(strip, at)        the codes from `at` on, as dot_step takes them
@@ -43,7 +57,7 @@ INLINE Words high_code_bits(Words bytes, Words from, uint32_t mask) {
 #if defined(LEVEL_AVX512)
     return (Words)_mm512_rorv_epi32((__m512i)bytes, (__m512i)((from - 4) & 31)) & mask;
 #else
-    return (from[0] < 4 ? bytes << (4 - from[0]) : bytes >> (from[0] - 4)) & mask;
+    return ((int)from[0] < 4 ? bytes << (4 - from[0]) : bytes >> (from[0] - 4)) & mask;
 #endif
 }
 

@@ -78,6 +78,8 @@ INLINE int32_t ints_largest(Ints v);
 INLINE float floats_largest(Floats v);
 /* Lane i takes v[index[i]]. The index is the same within each run of four lanes. */
 INLINE Floats floats_spread(Floats v, Ints index);
+/* The same for any index below LANES. */
+INLINE Floats floats_pick(Floats v, Ints index);
 INLINE void words_transpose(Words v[LANES]);
 
 INLINE Floats floats_load_f16(const void *from);
@@ -100,6 +102,10 @@ INLINE Words bytes_of_doubled_runs(const uint8_t *from, size_t stride, int at);
 INLINE Words bytes_of_bits(const uint8_t *from, size_t stride, int at, uint8_t value);
 /* Byte i is sixteen[index byte i], or 0 where that is 0x80. */
 INLINE Words bytes_pick(const void *sixteen, Words index);
+/* VECTOR_BYTES / 2 bytes, each followed by a zero. */
+INLINE Words bytes_widen(const void *from);
+/* Joins VECTOR_BYTES / size pieces of 4 or 8 bytes. */
+INLINE Words bytes_gather(const void *const *pieces, int size);
 
 /* Adds the dot product of each lane's four codes to `partial`. Inputs are signed. Weights are unsigned
  * and of `bits` bits, except that 8-bit ones are signed values plus BYTE_CODE_OFFSET. A partial starts
@@ -198,7 +204,9 @@ INLINE void prefetcher_tick(Prefetcher *ahead) {
 }
 
 void LEVEL_NAME(fill_attention)(Kernels *kernels);
+void LEVEL_NAME(fill_block_products)(Kernels *kernels);
 void LEVEL_NAME(fill_float_products)(Kernels *kernels);
+void LEVEL_NAME(fill_planar_products)(Kernels *kernels);
 void LEVEL_NAME(fill_quantised_products)(Kernels *kernels);
 void LEVEL_NAME(fill_rows)(Kernels *kernels);
 

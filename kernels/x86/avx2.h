@@ -4,6 +4,8 @@
 
 #include <immintrin.h>
 
+#include "kernels/x86/gather.h"
+
 enum { CODE_TOKENS = 4, CODE_GEMM_TOKENS = 2, FLOAT_TOKENS = 6, ATTENTION_VECTORS = 2 };
 enum { BYTE_CODE_OFFSET = 0, PARTIALS_ARE_SUMS = 0 };
 
@@ -55,6 +57,10 @@ INLINE float floats_largest(Floats v) {
 
 INLINE Floats floats_spread(Floats v, Ints index) {
     return _mm256_permutevar8x32_ps(v, (__m256i)index);
+}
+
+INLINE Floats floats_pick(Floats v, Ints index) {
+    return floats_spread(v, index);
 }
 
 INLINE void words_transpose(Words v[LANES]) {
@@ -127,6 +133,14 @@ INLINE Words bytes_of_bits(const uint8_t *from, size_t stride, int at, uint8_t v
 
 INLINE Words bytes_pick(const void *sixteen, Words index) {
     return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(sixteen)), (__m256i)index);
+}
+
+INLINE Words bytes_widen(const void *from) {
+    return (Words)_mm256_cvtepu8_epi16(_mm_loadu_si128(from));
+}
+
+INLINE Words bytes_gather(const void *const *pieces, int size) {
+    return (Words)gather_256(pieces, size);
 }
 
 /* A partial is 16-bit sums. The multiply wants one side unsigned, so 8-bit weights hand their signs to

@@ -4,6 +4,8 @@
 
 #include <immintrin.h>
 
+#include "kernels/x86/gather.h"
+
 enum { CODE_TOKENS = 6, CODE_GEMM_TOKENS = 3, FLOAT_TOKENS = 8, ATTENTION_VECTORS = 4 };
 enum { BYTE_CODE_OFFSET = 128, PARTIALS_ARE_SUMS = 1 };
 
@@ -49,6 +51,10 @@ INLINE float floats_largest(Floats v) {
 
 INLINE Floats floats_spread(Floats v, Ints index) {
     return _mm512_permutexvar_ps((__m512i)index, v);
+}
+
+INLINE Floats floats_pick(Floats v, Ints index) {
+    return floats_spread(v, index);
 }
 
 INLINE void words_transpose(Words v[LANES]) {
@@ -133,6 +139,15 @@ INLINE Words bytes_of_bits(const uint8_t *from, size_t stride, int at, uint8_t v
 
 INLINE Words bytes_pick(const void *sixteen, Words index) {
     return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(sixteen)), (__m512i)index);
+}
+
+INLINE Words bytes_widen(const void *from) {
+    return (Words)_mm512_cvtepu8_epi16(_mm256_loadu_si256(from));
+}
+
+INLINE Words bytes_gather(const void *const *pieces, int size) {
+    return (Words)_mm512_inserti64x4(_mm512_castsi256_si512(gather_256(pieces, size)),
+                                     gather_256(pieces + 32 / size, size), 1);
 }
 
 INLINE Ints dot_step(Ints partial, Words weights, Words inputs, int bits) {

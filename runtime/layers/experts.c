@@ -37,7 +37,8 @@ void experts_init(Experts *experts, Builder *builder, const ExpertNames *names, 
         StoredMatrix matrices[EXPERT_MATRICES] = {0};
         find_expert(builder, names, expert, width, inner_width, matrices);
         for (ExpertMatrix m = 0; m < EXPERT_MATRICES && builder_ok(builder); m++) {
-            if (matrices[m].type != experts->matrices[m].type) {
+            if (matrices[m].type != experts->matrices[m].type ||
+                memcmp(&matrices[m].scaling, &experts->matrices[m].scaling, sizeof(Scaling)) != 0) {
                 builder_fail(builder, STATUS_UNSUPPORTED,
                              "experts 0 and %u of layer %d are stored in different types", expert,
                              builder->layer);

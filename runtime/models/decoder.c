@@ -14,7 +14,7 @@ static void refuse_other_mathematics(Builder *builder) {
                      activation);
     if (config_real_or(builder, "rope_parameters.partial_rotary_factor|partial_rotary_factor", 1) != 1)
         config_refuse(builder, "rope_parameters.partial_rotary_factor|partial_rotary_factor");
-    config_refuse(builder, "quantization_config");
+    weights_check_quantisation(builder);
 }
 
 Decoder decoder_read(Builder *builder, DecoderDefaults defaults) {
@@ -63,10 +63,11 @@ void decoder_read_experts(Builder *builder, Decoder *decoder, bool renormalise) 
     float scale = config_real_or(builder, "expert_weights_scale", 0);
     moe->router.scale = scale != 0 ? scale : 1;
     moe->router_names = "ffn_gate_inp|mlp.gate";
-    moe->expert_names = (ExpertNames){.gate = "ffn_gate_exps|mlp.experts.#.gate_proj",
-                                      .up = "ffn_up_exps|mlp.experts.#.up_proj",
-                                      .down = "ffn_down_exps|mlp.experts.#.down_proj|mlp.experts.down_proj",
-                                      .gate_up = "ffn_gate_up_exps|mlp.experts.gate_up_proj"};
+    moe->expert_names = (ExpertNames){
+        .gate = "ffn_gate_exps|mlp.experts.#.gate_proj|mlp.switch_mlp.gate_proj",
+        .up = "ffn_up_exps|mlp.experts.#.up_proj|mlp.switch_mlp.up_proj",
+        .down = "ffn_down_exps|mlp.experts.#.down_proj|mlp.experts.down_proj|mlp.switch_mlp.down_proj",
+        .gate_up = "ffn_gate_up_exps|mlp.experts.gate_up_proj"};
 }
 
 static const Layer *create_feed_forward(Builder *builder, const Decoder *decoder, const Norm *norm) {

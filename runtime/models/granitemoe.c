@@ -16,6 +16,9 @@ void build_granitemoe(Builder *builder) {
     decoder.moe.router_names = "ffn_gate_inp|block_sparse_moe.router.layer|block_sparse_moe.router";
     ExpertNames *names = &decoder.moe.expert_names;
     names->gate_up = "ffn_gate_up_exps|block_sparse_moe.input_linear|block_sparse_moe.experts.gate_up_proj";
-    names->down = "ffn_down_exps|block_sparse_moe.output_linear|block_sparse_moe.experts.down_proj";
+    names->gate = "ffn_gate_exps|block_sparse_moe.switch_mlp.gate_proj";
+    names->up = "ffn_up_exps|block_sparse_moe.switch_mlp.up_proj";
+    names->down = "ffn_down_exps|block_sparse_moe.output_linear|block_sparse_moe.experts.down_proj|"
+                  "block_sparse_moe.switch_mlp.down_proj";
     decoder_build(builder, &decoder);
 }

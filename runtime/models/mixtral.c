@@ -12,8 +12,10 @@ void build_mixtral(Builder *builder) {
     decoder.moe.router_names = "ffn_gate_inp|block_sparse_moe.gate|mlp.gate";
     /* The first GGUFs had a tensor for each expert. */
     ExpertNames *names = &decoder.moe.expert_names;
-    names->gate = "ffn_gate_exps|block_sparse_moe.experts.#.w1|ffn_gate.#";
-    names->up = "ffn_up_exps|block_sparse_moe.experts.#.w3|ffn_up.#";
-    names->down = "ffn_down_exps|block_sparse_moe.experts.#.w2|ffn_down.#|mlp.experts.down_proj";
+    names->gate =
+        "ffn_gate_exps|block_sparse_moe.experts.#.w1|ffn_gate.#|block_sparse_moe.switch_mlp.gate_proj";
+    names->up = "ffn_up_exps|block_sparse_moe.experts.#.w3|ffn_up.#|block_sparse_moe.switch_mlp.up_proj";
+    names->down = "ffn_down_exps|block_sparse_moe.experts.#.w2|ffn_down.#|mlp.experts.down_proj|"
+                  "block_sparse_moe.switch_mlp.down_proj";
     decoder_build(builder, &decoder);
 }

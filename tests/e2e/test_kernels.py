@@ -11,7 +11,8 @@ import pytest
 
 BUILD = Path(os.environ.get("OFFLOAD_BUILD", Path(__file__).parents[2] / "build"))
 DRIVER = BUILD / "tests/tools/decode-driver"
-TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K"]
+TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "Q4_1", "Q5_1", "Q2_K", "Q3_K", "MXFP4"]
+TYPES += ["IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"]
 
 
 def bench(*arguments):
@@ -30,7 +31,7 @@ def test_random_blocks_decode_exactly_as_in_gguf(name):
     rows, columns = 512, 1024
     data = np.random.default_rng(kind.value).integers(0, 256, (rows, columns // block_values * block_bytes), np.uint8)
     output = subprocess.check_output([DRIVER, name, str(columns)], input=data.tobytes())
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore", over="ignore"):
         expected = gguf.dequantize(data, kind)
         np.testing.assert_array_equal(np.frombuffer(output, np.float32).reshape(rows, columns), expected)
 

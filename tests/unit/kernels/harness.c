@@ -5,7 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { MAX_OWNED = 8192, MAX_TESTS = 64, ROW_GAP = 3, POISON = 0xff };
+enum { MAX_OWNED = 16384, MAX_TESTS = 64, ROW_GAP = 3, POISON = 0xff };
 
 static struct {
     void *address;
@@ -47,12 +47,17 @@ void assert_gaps_untouched(Buffer buffer) {
         assert_memory_equal(row_of(buffer, row) + buffer.columns, poison, sizeof poison);
 }
 
+Matrix random_scaled_matrix(Matrix shape) {
+    for (uint32_t plane = 0; plane < type_traits(shape.type)->plane_count; plane++) {
+        size_t stride = matrix_plane_row_bytes(&shape, plane) + ROW_GAP;
+        shape.planes[plane] = (Plane){guarded(matrix_plane_rows(&shape, plane) * stride - ROW_GAP), stride};
+    }
+    sample_weights(&seed, &shape);
+    return shape;
+}
+
 Matrix random_matrix(WeightType type, size_t rows, size_t columns) {
-    size_t bytes = type_row_bytes(type, columns), stride = bytes + ROW_GAP;
-    uint8_t *data = guarded(rows * stride - ROW_GAP);
-    for (size_t row = 0; row < rows; row++)
-        sample_weights(&seed, type, data + row * stride, bytes);
-    return (Matrix){type, rows, columns, {{data, stride}}};
+    return random_scaled_matrix(sample_shape(type, rows, columns));
 }
 
 Device *open_device(CpuLevel level, uint32_t threads) {

@@ -27,6 +27,8 @@ float *random_floats(size_t count);
 Buffer random_buffer(size_t rows, size_t columns);
 /* The same; and with more than one row, they start at odd addresses. */
 Matrix random_matrix(WeightType type, size_t rows, size_t columns);
+/* The same, with the type, shape and scaling of `shape`. */
+Matrix random_scaled_matrix(Matrix shape);
 Device *open_device(CpuLevel level, uint32_t threads);
 
 static inline float *row_of(Buffer buffer, size_t row) {

@@ -82,12 +82,15 @@ static void long_inputs_are_cut_correctly(CpuLevel level) {
 }
 
 static Matrix moved_matrix(Matrix matrix, size_t offset) {
-    Plane from = matrix.planes[PLANE_CODES];
-    size_t bytes = type_row_bytes(matrix.type, matrix.columns);
-    uint8_t *data = guarded(matrix.rows * bytes + offset);
-    for (size_t row = 0; row < matrix.rows; row++)
-        memcpy(data + row * bytes, from.data + row * from.row_stride, bytes);
-    return host_matrix(matrix.type, matrix.rows, matrix.columns, data);
+    Matrix moved = matrix;
+    matrix_place(&moved, guarded(matrix_bytes(&matrix) + offset));
+    for (uint32_t plane = 0; plane < type_traits(matrix.type)->plane_count; plane++) {
+        Plane from = matrix.planes[plane], to = moved.planes[plane];
+        for (size_t row = 0; row < matrix_plane_rows(&matrix, plane); row++)
+            memcpy((uint8_t *)to.data + row * to.row_stride, from.data + row * from.row_stride,
+                   to.row_stride);
+    }
+    return moved;
 }
 
 static void bits_ignore_threads_grouping_and_alignment(CpuLevel level) {
@@ -144,8 +147,11 @@ static void damage_reaches_the_output(CpuLevel level) {
     Device *device = open_device(level, 1);
     for (WeightType type = 0; type < TYPE_COUNT; type++) {
         Matrix weights = random_matrix(type, ROWS, COLUMNS);
-        Plane plane = weights.planes[PLANE_CODES];
-        memset((uint8_t *)plane.data + BAD_ROW * plane.row_stride, 0xff, type_traits(type)->block_bytes);
+        /* Integer codes cannot be wrong; their scales can. */
+        bool apart = type_traits(type)->plane_count > 1 && type != TYPE_FP8;
+        Plane plane = weights.planes[apart ? PLANE_SCALES : PLANE_CODES];
+        memset((uint8_t *)plane.data + BAD_ROW * plane.row_stride, 0xff,
+               apart ? scale_bytes(weights.scaling.type) : type_traits(type)->block_bytes);
         Operand input = operand_of(device, random_buffer(TOKENS, COLUMNS));
         row_of(input.values, 0)[77] = NAN;
         row_of(input.values, 1)[255] = -INFINITY;

@@ -65,6 +65,31 @@ static void products_match_on_ragged_shapes(CpuLevel level) {
     }
 }
 
+static void products_match_under_every_scaling(CpuLevel level) {
+    static const uint32_t column_shifts[] = {5, 6, 7, 8, 9, WHOLE_SHIFT},
+                          row_shifts[] = {0, 2, 7, WHOLE_SHIFT};
+    for (WeightType type = 0; type < TYPE_COUNT; type++) {
+        const TypeTraits *traits = type_traits(type);
+        for (uint32_t i = 0; traits->plane_count > 1 && i < 4 * COUNT_OF(column_shifts); i++) {
+            Matrix matrix = sample_shape(type, 20, round_up(520 + 29 * i, traits->block_values));
+            uint32_t row_shift = row_shifts[(i + i / 4) % 4];
+            matrix.scaling =
+                (Scaling){i % 4, row_shift, column_shifts[i / 4], row_shift ? 123 % (1u << row_shift) : 0};
+            matrix = random_scaled_matrix(matrix);
+            const void *inputs[] = {input_for(&matrix, random_floats(matrix.columns))};
+            compare_products(level, &matrix, inputs, 1, ROUNDING_TOLERANCE);
+        }
+    }
+}
+
+static void no_type_falls_back_to_the_reference(CpuLevel level) {
+    Kernels variant = kernels_of(level), reference = kernels_of(CPU_REFERENCE);
+    for (WeightType type = 0; type < TYPE_COUNT; type++) {
+        assert_true(variant.products[type].stream != reference.products[type].stream);
+        assert_true(variant.products[type].gemm != reference.products[type].gemm);
+    }
+}
+
 /* Narrow sums overflow only when the largest codes meet the largest inputs. */
 static void products_survive_extreme_codes(CpuLevel level) {
     static const uint8_t fills[] = {0xff, 0x80, 0x7f};
@@ -75,10 +100,9 @@ static void products_survive_extreme_codes(CpuLevel level) {
     }
     for (WeightType type = 0; type < TYPE_COUNT; type++) {
         for (size_t i = 0; type_encoding(type) != ENCODING_NONE && i < COUNT_OF(fills); i++) {
-            size_t bytes = type_row_bytes(type, STRIP_VALUES);
-            uint8_t *data = memset(guarded(2 * bytes), fills[i], 2 * bytes);
-            sample_scales(&(uint64_t){i}, type, data, 2 * bytes);
-            Matrix matrix = host_matrix(type, 2, STRIP_VALUES, data);
+            Matrix matrix = sample_shape(type, 2, STRIP_VALUES);
+            matrix_place(&matrix, memset(guarded(matrix_bytes(&matrix)), fills[i], matrix_bytes(&matrix)));
+            sample_scales(&(uint64_t){i}, &matrix);
             const void *inputs[] = {input_for(&matrix, values[0]), input_for(&matrix, values[1])};
             /* Where an offset cancels most of each code, rounding counts for more. */
             compare_products(level, &matrix, inputs, 2, 1e-3);
@@ -138,6 +162,8 @@ static void swiglu_matches_over_the_whole_range(CpuLevel level) {
 int main(void) {
     static const LevelTest tests[] = {
         LEVEL_TEST(products_match_on_ragged_shapes),
+        LEVEL_TEST(products_match_under_every_scaling),
+        LEVEL_TEST(no_type_falls_back_to_the_reference),
         LEVEL_TEST(products_survive_extreme_codes),
         LEVEL_TEST(encodings_are_identical),
         LEVEL_TEST(halves_are_identical),

@@ -1,0 +1,274 @@
+#include "formats/weight_layout.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "io/basics.h"
+
+enum { USUAL_TILE = 128, NVFP4_GROUP = 16 };
+
+#define REMEDY "use a GGUF, or a BF16, FP8, MXFP4, symmetric int4 or MLX 4- or 8-bit version of the model"
+
+/* Newer checkpoints give stacked experts no suffix. */
+static const char *const code_suffixes[] = {".weight", "", ".weight_packed", "_blocks", ".qweight", NULL};
+static const char *const scale_suffixes[] = {".weight_scale_inv", ".weight_scale", ".scales", ".scale",
+                                             "_scale_inv",        "_scales",       "_scale",  NULL};
+
+static const struct {
+    const char *suffix, *method;
+} refusals[] = {
+    {".qweight", "AWQ or GPTQ"},
+    {".weight.absmax", "bitsandbytes"},
+    {".SCB", "bitsandbytes"},
+    {".weight_global_scale", "NVFP4"},
+    {".weight_scale_2", "NVFP4"},
+    {".weight_zero_point", "asymmetric quantisation (zero points)"},
+    {".weight_g_idx", "quantisation with reordered columns (g_idx)"},
+};
+
+static const Tensor *find_suffixed(const ModelSource *source, const char *name, const char *suffix) {
+    char full[320];
+    snprintf(full, sizeof full, "%s%s", name, suffix);
+    return source_tensor(source, full);
+}
+
+static const Tensor *find_first(const ModelSource *source, const char *name, const char *const *suffixes) {
+    const Tensor *tensor = NULL;
+    for (; !tensor && *suffixes; suffixes++)
+        tensor = find_suffixed(source, name, *suffixes);
+    return tensor;
+}
+
+static bool stands_alone(const Tensor *tensor) {
+    WeightType type;
+    return type_from_name(tensor->type, &type);
+}
+
+WeightTensors weight_tensors_find(const ModelSource *source, const char *name) {
+    WeightTensors tensors = {.planes = {find_first(source, name, code_suffixes)}};
+    if (!tensors.planes[PLANE_CODES] || stands_alone(tensors.planes[PLANE_CODES]))
+        return tensors;
+    tensors.planes[PLANE_SCALES] = find_first(source, name, scale_suffixes);
+    tensors.planes[PLANE_BIASES] = find_suffixed(source, name, ".biases");
+    for (size_t i = 0; i < COUNT_OF(refusals) && !tensors.refused; i++) {
+        tensors.refused = find_suffixed(source, name, refusals[i].suffix);
+        tensors.refused_method = refusals[i].method;
+    }
+    return tensors;
+}
+
+static Status refuse(const Tensor *tensor, const char *method) {
+    return FAIL(STATUS_UNSUPPORTED, "%s: the tensor %s belongs to %s, which is not supported; " REMEDY,
+                tensor->data.file->path, tensor->name, method);
+}
+
+static bool has_type(const Tensor *tensor, const char *type) {
+    return strcmp(tensor->type, type) == 0;
+}
+
+static bool ends_with(const char *text, const char *end) {
+    size_t length = strlen(text), end_length = strlen(end);
+    return length >= end_length && strcmp(text + length - end_length, end) == 0;
+}
+
+static uint64_t last_dimension(const Tensor *tensor) {
+    return tensor->rank ? tensor->shape[tensor->rank - 1] : 1;
+}
+
+static Status read_scale_type(const Tensor *scales, ScaleType *type) {
+    static const struct {
+        const char *name;
+        ScaleType type;
+    } types[] = {{"F32", SCALE_F32},
+                 {"F16", SCALE_F16},
+                 {"BF16", SCALE_BF16},
+                 {"F8_E8M0", SCALE_E8M0},
+                 {"U8", SCALE_E8M0}};
+    for (size_t i = 0; i < COUNT_OF(types); i++) {
+        *type = types[i].type;
+        if (has_type(scales, types[i].name))
+            return STATUS_OK;
+    }
+    char method[64];
+    snprintf(method, sizeof method, "quantisation with %s scales", scales->type);
+    return refuse(scales, method);
+}
+
+/* Where codes are packed into words, only the length of a row tells how many bits they have. */
+static Status read_type(const WeightTensors *tensors, StoredMatrix *matrix) {
+    const Tensor *codes = tensors->planes[PLANE_CODES];
+    bool mlx = has_type(codes, "U32"), in_words = mlx || has_type(codes, "I32");
+    bool in_bytes = has_type(codes, "U8") || has_type(codes, "I8");
+    bool powers = matrix->scaling.type == SCALE_E8M0;
+    uint64_t bits = 4, row_bits = last_dimension(codes) * (in_words ? 32 : 8);
+    if (row_bits % matrix->columns == 0 && row_bits / matrix->columns - 1 < 8 &&
+        !ends_with(codes->name, "_blocks"))
+        bits = row_bits / matrix->columns;
+    if (has_type(codes, "F8_E4M3") || (mlx && powers && bits == 8)) {
+        matrix->type = TYPE_FP8;
+    } else if ((mlx || in_bytes) && powers && bits == 4) {
+        matrix->type = TYPE_FP4;
+    } else if (mlx && !powers && (bits == 4 || bits == 8)) {
+        matrix->type = bits == 4 ? TYPE_AFFINE4 : TYPE_AFFINE8;
+    } else if (in_words && !powers && bits == 4 && ends_with(codes->name, ".weight_packed")) {
+        matrix->type = TYPE_INT4;
+    } else {
+        char method[64];
+        if (in_words || in_bytes)
+            snprintf(method, sizeof method, "%s%" PRIu64 "-bit quantisation", mlx ? "MLX " : "", bits);
+        else
+            snprintf(method, sizeof method, "%s quantisation", codes->type);
+        return refuse(codes, method);
+    }
+    return STATUS_OK;
+}
+
+static Status check_codes(const Tensor *codes, const uint64_t *shape, uint32_t rank,
+                          const StoredMatrix *matrix) {
+    const TypeTraits *traits = type_traits(matrix->type);
+    size_t row_bytes = type_row_bytes(matrix->type, matrix->columns);
+    size_t unit = has_type(codes, "U32") || has_type(codes, "I32") ? 4 : 1;
+    if (matrix->columns % traits->block_values != 0 || row_bytes % unit != 0)
+        return refuse(codes, "quantisation of rows that are no multiple of 32");
+    uint64_t packed[MAX_TENSOR_RANK + 1];
+    memcpy(packed, shape, rank * sizeof *shape);
+    packed[rank] = ends_with(codes->name, "_blocks") ? traits->block_bytes : 1;
+    packed[rank - 1] = row_bytes / unit / packed[rank];
+    return tensor_check_shape(codes, packed, rank + (packed[rank] > 1));
+}
+
+/* A side of FP8's tiles, or 0 if the config makes no sense. */
+static uint64_t configured_tile(const ModelSource *source, size_t axis) {
+    const json_t *config = json_object_get(source->config, "quantization_config");
+    const json_t *sides = json_object_get(config, "weight_block_size");
+    const char *name;
+    json_t *group;
+    json_object_foreach(json_object_get(config, "config_groups"), name, group) if (!json_is_array(sides))
+        sides = json_object_get(json_object_get(group, "weights"), "block_structure");
+    if (!json_is_array(sides))
+        return USUAL_TILE;
+    json_int_t side = json_integer_value(json_array_get(sides, axis));
+    return side > 0 && side < (json_int_t)1 << WHOLE_SHIFT ? (uint64_t)side : 0;
+}
+
+/* The side of the tiles of which `count` cover `length`; 0 if there is none. */
+static uint64_t tile_side(uint64_t length, uint64_t count, uint64_t configured) {
+    if (count == 1)
+        return (uint64_t)1 << WHOLE_SHIFT;
+    if (configured && divide_up(length, configured) == count)
+        return configured;
+    return count && length % count == 0 ? length / count : 0;
+}
+
+static Status read_tiles(const ModelSource *source, const Tensor *scales, bool stacked,
+                         StoredMatrix *matrix) {
+    uint32_t rank = scales->rank - stacked;
+    bool fp8 = matrix->type == TYPE_FP8;
+    uint64_t rows = 0, columns = 0;
+    if (rank <= 2 && (!stacked || scales->shape[0] == matrix->rows / matrix->height)) {
+        uint64_t down = rank > 0 ? scales->shape[stacked] : 1, across = rank > 1 ? last_dimension(scales) : 1;
+        uint64_t tall = configured_tile(source, 0), wide = configured_tile(source, 1);
+        if (down == matrix->height) {
+            rows = 1;
+            columns = tile_side(matrix->columns, across, fp8 ? wide : 0);
+        } else if (down == 1 && across == 1) {
+            rows = columns = tile_side(1, 1, 0);
+        } else if (fp8 && tall && wide && down == divide_up(matrix->height, tall) &&
+                   across == divide_up(matrix->columns, wide)) {
+            rows = tall;
+            columns = wide;
+        }
+    }
+    if (rows == 0 || columns == 0)
+        return FAIL(STATUS_DAMAGED,
+                    "%s: the tensor %s does not have the shape of the scales of %" PRIu64
+                    " x %u weights, which the model's config asks for",
+                    scales->data.file->path, scales->name, matrix->height, matrix->columns);
+    if (matrix->type == TYPE_FP4 && columns == NVFP4_GROUP)
+        return refuse(scales, "NVFP4");
+    if ((rows & (rows - 1)) || (columns & (columns - 1)) || columns >> LEAST_COLUMN_SHIFT == 0) {
+        char method[96];
+        snprintf(method, sizeof method, "quantisation in groups of %" PRIu64 " x %" PRIu64, rows, columns);
+        return refuse(scales, method);
+    }
+    matrix->scaling.row_shift = (uint32_t)__builtin_ctzll(rows);
+    matrix->scaling.column_shift = (uint32_t)__builtin_ctzll(columns);
+    return STATUS_OK;
+}
+
+static Status check_biases(const WeightTensors *tensors, const StoredMatrix *matrix) {
+    const Tensor *scales = tensors->planes[PLANE_SCALES], *biases = tensors->planes[PLANE_BIASES];
+    if (matrix->plane_count <= PLANE_BIASES)
+        return biases ? refuse(biases, "a biased form of its quantisation") : STATUS_OK;
+    if (!biases || !has_type(biases, scales->type))
+        return FAIL(STATUS_DAMAGED,
+                    "%s: the tensor %s has no biases of its own type beside it; the model is incomplete",
+                    scales->data.file->path, scales->name);
+    return tensor_check_shape(biases, scales->shape, scales->rank);
+}
+
+Status weight_tensors_describe(const ModelSource *source, const WeightTensors *tensors, const uint64_t *shape,
+                               uint32_t rank, StoredMatrix *matrix) {
+    const Tensor *codes = tensors->planes[PLANE_CODES], *scales = tensors->planes[PLANE_SCALES];
+    *matrix = (StoredMatrix){0};
+    if (tensors->refused)
+        return refuse(tensors->refused, tensors->refused_method);
+    if (!scales && (has_type(codes, "F8_E4M3") || has_type(codes, "U32") ||
+                    ends_with(codes->name, "_blocks") || ends_with(codes->name, ".weight_packed")))
+        return FAIL(STATUS_DAMAGED,
+                    "%s: the tensor %s has the type %s but no scales; the model is incomplete",
+                    codes->data.file->path, codes->name, codes->type);
+    if (!scales)
+        return stored_matrix_of(codes, shape, rank, matrix);
+
+    StoredMatrix found = {
+        .columns = (uint32_t)shape[rank - 1], .height = rank > 1 ? shape[rank - 2] : 1, .rows = 1};
+    for (uint32_t i = 0; i + 1 < rank; i++)
+        found.rows *= shape[i];
+    TRY(read_scale_type(scales, &found.scaling.type));
+    TRY(read_type(tensors, &found));
+    found.plane_count = type_traits(found.type)->plane_count;
+    TRY(check_codes(codes, shape, rank, &found));
+    TRY(read_tiles(source, scales, rank > 2, &found));
+    TRY(check_biases(tensors, &found));
+    for (uint32_t i = 0; i < found.plane_count; i++)
+        found.planes[i] = tensors->planes[i]->data;
+    *matrix = found;
+    return STATUS_OK;
+}
+
+static Status refuse_model(const ModelSource *source, const char *method) {
+    for (size_t i = 0; i < source->tensor_count; i++)
+        if (!stands_alone(&source->tensors[i]))
+            return refuse(&source->tensors[i], method);
+    return FAIL(STATUS_UNSUPPORTED,
+                "%s: its quantization_config asks for %s, which is not supported; " REMEDY, source->path,
+                method);
+}
+
+Status weight_layout_check_config(const ModelSource *source) {
+    /* MLX names no method. */
+    static const char *const known[] = {"fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors", "modelopt"};
+    const json_t *config = json_object_get(source->config, "quantization_config");
+    if (json_object_size(json_object_get(config, "transform_config")) > 0)
+        return refuse_model(source, "quantisation of rotated weights (transform_config)");
+    const char *method = json_string_value(json_object_get(config, "quant_method"));
+    for (size_t i = 0; method && i < COUNT_OF(known); i++)
+        if (strcmp(method, known[i]) == 0)
+            return STATUS_OK;
+    char text[96];
+    snprintf(text, sizeof text, "the quantisation method '%.64s'", method ? method : "");
+    return method ? refuse_model(source, text) : STATUS_OK;
+}
+
+bool weight_layout_ignores(const Tensor *tensor) {
+    /* All but the first serve quantised activations or KV caches. */
+    static const char *const endings[] = {".weight_shape",     "input_scale",      "input_scale_ub",
+                                          ".input_zero_point", "activation_scale", ".k_scale",
+                                          ".v_scale",          ".kv_scale"};
+    for (size_t i = 0; i < COUNT_OF(endings); i++)
+        if (ends_with(tensor->name, endings[i]))
+            return true;
+    return false;
+}

@@ -1,0 +1,25 @@
+/* The ways in which safetensors checkpoints spread a quantised matrix over several tensors. They are told
+ * apart by names, types and shapes, so one model may mix them. */
+#ifndef FORMATS_WEIGHT_LAYOUT_H
+#define FORMATS_WEIGHT_LAYOUT_H
+
+#include "formats/stored_matrix.h"
+
+typedef struct {
+    const Tensor *planes[PLANE_COUNT]; /* the codes are NULL if there is no such matrix */
+    const Tensor *refused;             /* one that shows a method which is not supported */
+    const char *refused_method;
+} WeightTensors;
+
+/* `name` lacks ".weight", or whatever the layout has in its place. */
+WeightTensors weight_tensors_find(const ModelSource *source, const char *name);
+/* As stored_matrix_of, for any layout. `shape` counts values, however they are packed. */
+Status weight_tensors_describe(const ModelSource *source, const WeightTensors *tensors, const uint64_t *shape,
+                               uint32_t rank, StoredMatrix *matrix);
+
+/* Refuses a config that names a method of quantisation which is not supported. */
+Status weight_layout_check_config(const ModelSource *source);
+/* Whether a tensor comes with quantised weights, but has no part in their values. */
+bool weight_layout_ignores(const Tensor *tensor);
+
+#endif

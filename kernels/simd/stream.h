@@ -1,0 +1,103 @@
+/* Quantised products for few tokens: columns stay in the lanes, and each row is walked as it lies. */
+#ifndef KERNELS_SIMD_STREAM_H
+#define KERNELS_SIMD_STREAM_H
+
+#include "kernels/simd/unpack.h"
+
+enum { MAX_STRIP_BYTES = 8 * sizeof(BlockQ8_0) };
+
+/* A row of a list such as QUANTISED_TYPES. It is always a constant, so its functions are inlined. */
+typedef struct {
+    WeightType type;
+    size_t strip_bytes;
+    int bits;
+    Shape shape;
+    Words (*codes)(const uint8_t *strip, int at);
+    Floats (*factors)(const uint8_t *strip, int part);
+} Format;
+
+/* Where a row ends inside a strip, the rest is made of zeroed blocks, whose values are zero. */
+static inline const uint8_t *pad_strip(uint8_t padded[MAX_STRIP_BYTES], const uint8_t *strip, size_t bytes) {
+    memset(padded, 0, MAX_STRIP_BYTES);
+    return memcpy(padded, strip, bytes);
+}
+
+typedef struct {
+    Floats products[2], corrections;
+} RowSums;
+
+INLINE void stream_strip(Format format, RowSums *sums, const uint8_t *weights, const Floats *unpacked,
+                         const Strip *input) {
+    Floats factors[FACTORS / LANES];
+    UNROLL
+    for (int part = 0; part < FACTORS / LANES; part++) {
+        if (has_sixteens(format.shape)) {
+            factors[part] = unpacked[part] * input->groups[0].scale;
+            Floats offsets = floats_from_ints((Ints)words_load(input->offsets + part * LANES));
+            Floats mins = format.shape == SHAPE_SIXTEENS
+                              ? factors[part]
+                              : unpacked[FACTORS / LANES + part] * input->groups[0].scale;
+            sums->corrections = floats_fma(mins, offsets, sums->corrections);
+        } else {
+            /* Even lanes get scale * scale, and odd ones min * sum. */
+            factors[part] = unpacked[part] * floats_load(input->groups + part * LANES / 2);
+            sums->corrections += factors[part];
+        }
+    }
+    /* Where a vector of codes has one scale, a load from memory spreads it and spares a shuffle. */
+    bool one_scale = VECTOR_BYTES <= (has_sixteens(format.shape) ? 16 : 32);
+    if (one_scale)
+        __asm__("" : "+m"(factors));
+    UNROLL
+    for (int at = 0; at < STRIP_VALUES; at += VECTOR_BYTES) {
+        Ints dots =
+            dot_step((Ints){0}, format.codes(weights, at), words_load(input->codes + at), format.bits);
+        Words index = has_sixteens(format.shape) ? run_numbers(at, 16) : run_numbers(at, 32) * 2;
+        Floats scales = one_scale ? floats_splat(factors[at / 16 / LANES][index[0] % LANES])
+                                  : floats_spread(factors[at / 16 / LANES], (Ints)(index % LANES));
+        Floats *sum = &sums->products[at / VECTOR_BYTES % 2];
+        *sum = floats_fma(floats_from_ints(dot_finish(dots)), scales, *sum);
+    }
+}
+
+INLINE float stream_total(Format format, const RowSums *sums) {
+    /* The inputs' offsets stand for a min of STRIP_CODE_OFFSET. */
+    float mins = format.shape == SHAPE_SIXTEENS ? (float)(1 << (format.bits - 1)) : 1;
+    Floats weights = has_sixteens(format.shape) ? floats_splat(mins / STRIP_CODE_OFFSET)
+                                                : floats_from_ints(-(lane_numbers() & 1));
+    return floats_sum(floats_fma(sums->corrections, weights, sums->products[0] + sums->products[1]));
+}
+
+INLINE void stream_block(Format format, RowSums *sums, const uint8_t *weights, const Strip *input) {
+    Floats factors[2 * FACTORS / LANES];
+    UNROLL
+    for (int part = 0; part < factor_vectors(format.shape); part++)
+        factors[part] = format.factors(weights, part);
+    stream_strip(format, sums, weights, factors, input);
+}
+
+INLINE void stream_blocks(Format format, const Tile *tile) {
+    size_t strips = tile->matrix->columns / STRIP_VALUES;
+    size_t tail_bytes = tile->matrix->columns % STRIP_VALUES * format.strip_bytes / STRIP_VALUES;
+    for (uint32_t r = 0; r < tile->rows; r++) {
+        for (uint32_t t = 0; t < tile->tokens; t++) {
+            const uint8_t *weights = matrix_row(tile->matrix, tile->first_row + r);
+            const Strip *input = tile->inputs[t];
+            RowSums sums = {0};
+            for (size_t s = 0; s < strips; s++, weights += format.strip_bytes) {
+                UNROLL
+                for (size_t line = 0; line < format.strip_bytes; line += CACHE_LINE)
+                    prefetch_near(weights, STREAM_AHEAD + line);
+                stream_block(format, &sums, weights, input + s);
+            }
+            if (format.shape == SHAPE_NARROW && tail_bytes) {
+                for (size_t line = 0; line < tail_bytes; line += CACHE_LINE)
+                    prefetch_near(weights, STREAM_AHEAD + line);
+                stream_block(format, &sums, pad_strip(tile->workspace, weights, tail_bytes), input + strips);
+            }
+            tile->out[t][r] = stream_total(format, &sums);
+        }
+    }
+}
+
+#endif
