@@ -40,7 +40,8 @@ internal = declare_dependency(link_with: internal_library, include_directories: 
 
 # Everything but the functions of offload.h is hidden.
 public_library = shared_library('offload', link_whole: internal_library, dependencies: libraries,
-  version: meson.project_version(), soversion: 0, install: true)
+  link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'runtime/exports.map',
+  link_depends: 'runtime/exports.map', version: meson.project_version(), soversion: 0, install: true)
 public = declare_dependency(link_with: public_library, include_directories: root)
 install_headers('runtime/offload.h')
 import('pkgconfig').generate(name: 'offload', libraries: ['-L${libdir}', '-loffload'],

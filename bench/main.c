@@ -11,6 +11,9 @@ static const struct {
 } COMMANDS[] = {
     {"hits", bench_hits, "replay routing traces and compare cache sizes and policies"},
     {"kernels", bench_kernels, "time the CPU kernels beside the limits of the machine"},
+    {"disk", bench_disk, "measure a disk's direct reads, or replay a run's reads with no arithmetic"},
+    {"speed", bench_speed, "time prefill and decoding, and show where a token's time goes"},
+    {"perplexity", bench_perplexity, "score a text, to see what a quantisation or KV type loses"},
 };
 
 static void print_usage(FILE *out) {
@@ -41,6 +44,7 @@ static int run(int argc, char **argv) {
 }
 
 int main(int argc, char **argv) {
+    console_start("offload-bench");
     int status = run(argc, argv);
     if (fflush(stdout) != 0 || ferror(stdout)) {
         perror("offload-bench: cannot write the output");

@@ -1,4 +1,5 @@
 bench_sources = files(
+  'disk.c',
   'hits.c',
   'hits_belady.c',
   'hits_replay.c',
@@ -7,5 +8,9 @@ bench_sources = files(
   'kernels.c',
   'kernels_timing.c',
   'main.c',
+  'model_command.c',
+  'perplexity.c',
+  'read_replay.c',
   'samples.c',
+  'speed.c',
 )

@@ -183,7 +183,9 @@ static void sort_need(ExpertCache *cache, uint32_t expert) {
     cache_update_pin(cache, key);
 }
 
-void expert_cache_begin(ExpertCache *cache, uint32_t layer, const uint16_t *routes, uint32_t tokens) {
+void expert_cache_begin(ExpertCache *cache, uint32_t layer, Routing routing) {
+    const uint16_t *routes = routing.routes;
+    uint32_t tokens = routing.tokens;
     assert(cache->unreleased == 0);
     read_queue_advance(cache->queue, false);
     cache->layer = layer;
@@ -204,6 +206,8 @@ void expert_cache_begin(ExpertCache *cache, uint32_t layer, const uint16_t *rout
         if (cache->uses[expert] > 0)
             sort_need(cache, expert);
     policy_observe(cache->policy, layer, routes, tokens);
+    if (routing.near_miss_count > 0)
+        policy_near_misses(cache->policy, layer, routing.near_misses, routing.near_miss_count);
     start_reads(cache);
     profile_record(cache->profile, layer, routes, tokens);
 }
@@ -294,10 +298,6 @@ void expert_cache_settle(ExpertCache *cache) {
     reset_lines(cache);
     cache->failure.error = 0;
     cache->in_pass = false;
-}
-
-void expert_cache_near_misses(ExpertCache *cache, const ExpertGuess *guesses, uint32_t count) {
-    policy_near_misses(cache->policy, cache->layer, guesses, count);
 }
 
 const CacheCounters *expert_cache_counters(const ExpertCache *cache) {

@@ -28,8 +28,15 @@ Status expert_cache_create(const ExpertLayout *layout, Arena *arena, ReadQueue *
 size_t expert_cache_bytes(const ExpertLayout *layout, ArenaShape arena, PolicyKind policy);
 void expert_cache_destroy(ExpertCache *cache);
 
-/* routes: tokens x top_k, best first. Layers come in order, from 0. */
-void expert_cache_begin(ExpertCache *cache, uint32_t layer, const uint16_t *routes, uint32_t tokens);
+typedef struct {
+    const uint16_t *routes; /* tokens x top_k, best first */
+    uint32_t tokens;
+    const ExpertGuess *near_misses; /* optional, for one token: the best experts that were passed over */
+    uint32_t near_miss_count;
+} Routing;
+
+/* Layers come in order, from 0. */
+void expert_cache_begin(ExpertCache *cache, uint32_t layer, Routing routing);
 
 typedef struct {
     uint16_t expert;
@@ -49,8 +56,6 @@ void expert_cache_settle(ExpertCache *cache);
 /* Keeps reads flowing during long arithmetic. Cheap when there is nothing to do. */
 void expert_cache_poll(ExpertCache *cache);
 
-/* After `begin` of one token: the best experts that the router passed over. */
-void expert_cache_near_misses(ExpertCache *cache, const ExpertGuess *guesses, uint32_t count);
 /* Whether guesses about the layer `distance` after the current one are worth making. */
 bool expert_cache_wants_guesses(const ExpertCache *cache, uint32_t distance);
 /* Experts that that layer may choose, likeliest first: at most MAX_GUESSES for one token. `seconds` is

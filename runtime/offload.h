@@ -117,7 +117,7 @@ typedef struct {
 } offload_model_info;
 
 OFFLOAD_API offload_status offload_model_get_info(const offload_model *model, offload_model_info *info);
-/* The model owns it. NULL if the model has no vocabulary. */
+/* The model owns it. NULL if the model has no vocabulary, which the calls that take one refuse. */
 OFFLOAD_API const offload_vocab *offload_model_vocab(const offload_model *model);
 /* Whether the token ends a text or a turn. */
 OFFLOAD_API bool offload_model_is_end(const offload_model *model, int32_t token);

@@ -65,7 +65,7 @@ static Status replay_layers(offload_model *model, const uint16_t *routes, uint32
         for (size_t token = 0; token < tokens; token++)
             memcpy(layer_routes + token * shape.top_k, routes + (token * shape.layers + layer) * shape.top_k,
                    shape.top_k * sizeof *routes);
-        expert_cache_begin(model->cache, layer, layer_routes, tokens);
+        expert_cache_begin(model->cache, layer, (Routing){.routes = layer_routes, .tokens = tokens});
         for (uint32_t count = 1; count > 0;) {
             Arrival arrivals[MAX_ARRIVALS];
             TRY(expert_cache_take(model->cache, arrivals, &count));

@@ -54,21 +54,29 @@ void offload_vocab_close(offload_vocab *vocab) {
     free(vocab);
 }
 
+static Status fail_without_vocab(void) {
+    return FAIL(STATUS_NOT_FOUND, "the model has no vocabulary, so it takes only token ids");
+}
+
 offload_status offload_tokenize(const offload_vocab *vocab, const char *text, size_t length, unsigned flags,
                                 int32_t **tokens, size_t *count) {
     unsigned ours = (flags & OFFLOAD_TOKENIZE_ADD_ENDS ? ENCODE_ADD_ENDS : 0) |
                     (flags & OFFLOAD_TOKENIZE_PARSE_CONTROL ? ENCODE_PARSE_CONTROL : 0);
     *tokens = NULL;
+    if (!vocab)
+        return public_status(fail_without_vocab());
     return public_status(tokenizer_encode(vocab->tokenizer, text, length, ours, tokens, count));
 }
 
 bool offload_vocab_has_chat_template(const offload_vocab *vocab) {
-    return vocab->chat;
+    return vocab && vocab->chat;
 }
 
 static Status tokenize_chat(const offload_vocab *vocab, const offload_chat *given, int32_t **tokens,
                             size_t *count) {
     offload_chat chat;
+    if (!vocab)
+        return fail_without_vocab();
     TRY(struct_import(&chat, sizeof chat, given, "offload_chat"));
     if (!chat.chat_template && !vocab->chat)
         return FAIL(STATUS_NOT_FOUND, "the model has no chat template");
@@ -96,6 +104,9 @@ offload_status offload_tokenize_chat(const offload_vocab *vocab, const offload_c
 
 offload_status offload_text_stream_create(const offload_vocab *vocab, unsigned flags,
                                           offload_text_stream **stream) {
+    *stream = NULL;
+    if (!vocab)
+        return public_status(fail_without_vocab());
     if (!(*stream = malloc(sizeof **stream)))
         return public_status(FAIL_NO_MEMORY());
     detokenizer_start(&(*stream)->detokenizer, vocab->tokenizer,

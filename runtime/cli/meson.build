@@ -3,6 +3,7 @@ cli_sources = files(
   'console.c',
   'engine_flags.c',
   'flags.c',
+  'text_file.c',
 )
 run_sources = files(
   'run.c',
@@ -10,5 +11,4 @@ run_sources = files(
   'run_outputs.c',
   'run_plan.c',
   'run_prompt.c',
-  'text_file.c',
 )

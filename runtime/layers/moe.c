@@ -63,13 +63,13 @@ static uint32_t ranked_count(const Moe *moe) {
     return min_u64(moe->shape->top_k + RUNNERS_UP, moe->shape->experts);
 }
 
-static void report_near_misses(const Moe *moe, Pass *pass, const float *logits, const uint16_t *ranked) {
-    ExpertGuess guesses[RUNNERS_UP];
+static uint32_t weigh_near_misses(const Moe *moe, const float *logits, const uint16_t *ranked,
+                                  ExpertGuess *near_misses) {
     uint32_t top_k = moe->shape->top_k, count = ranked_count(moe) - top_k;
     for (uint32_t i = 0; i < count; i++)
-        guesses[i] = (ExpertGuess){ranked[top_k + i],
-                                   router_score_ratio(logits, ranked[top_k + i], ranked[top_k - 1])};
-    expert_cache_near_misses(pass->cache, guesses, count);
+        near_misses[i] = (ExpertGuess){ranked[top_k + i],
+                                       router_score_ratio(logits, ranked[top_k + i], ranked[top_k - 1])};
+    return count;
 }
 
 static Status fail_not_finite(const Moe *moe, const Pass *pass) {
@@ -93,9 +93,11 @@ static Status moe_begin(const Moe *moe, Pass *pass, MoeWork *work) {
         memcpy(pass->routes + (token * shape->layers + moe->index) * shape->top_k, ranked,
                shape->top_k * sizeof *ranked);
     }
-    expert_cache_begin(pass->cache, moe->index, work->routes, tokens);
-    if (tokens == 1)
-        report_near_misses(moe, pass, work->host_logits, ranked);
+    ExpertGuess near_misses[RUNNERS_UP];
+    uint32_t near_miss_count =
+        tokens == 1 ? weigh_near_misses(moe, work->host_logits, ranked, near_misses) : 0;
+    expert_cache_begin(pass->cache, moe->index,
+                       (Routing){work->routes, tokens, near_misses, near_miss_count});
     expert_batch_sort(&work->batch, work->routes, tokens, *shape);
     return STATUS_OK;
 }

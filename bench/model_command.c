@@ -1,0 +1,42 @@
+#include "bench/model_command.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime/cli/text_file.h"
+
+int parse_with_engine(int argc, char **argv, FlagTable own, const char *usage, const bool *help,
+                      EngineFlags *engine, const char **operand) {
+    const FlagTable tables[] = {own, engine_flags_table(engine)};
+    engine->options.no_profile = true;
+    int status = flags_parse(argc, argv, tables, 2, operand);
+    if (status == EXIT_DONE && *help) {
+        puts(usage);
+        flags_print_help(stdout, tables, 2);
+    }
+    return status;
+}
+
+int tokenize_raw(const offload_model *model, const char *text, const char *path, int32_t **tokens,
+                 size_t *count) {
+    const offload_vocab *vocab = offload_model_vocab(model);
+    if (!vocab)
+        return CONSOLE_FAIL("the model has no vocabulary, so it cannot read a text");
+    char *content = NULL;
+    size_t length = text ? strlen(text) : 0;
+    int status = text ? EXIT_DONE : text_file_read(path, &content, &length);
+    unsigned how = OFFLOAD_TOKENIZE_ADD_ENDS | OFFLOAD_TOKENIZE_PARSE_CONTROL;
+    if (status == EXIT_DONE)
+        status = console_check(offload_tokenize(vocab, text ? text : content, length, how, tokens, count));
+    free(content);
+    return status;
+}
+
+int output_json(json_t *json) {
+    if (!json)
+        return CONSOLE_FAIL("out of memory");
+    json_dumpf(json, stdout, JSON_INDENT(2) | JSON_REAL_PRECISION(6));
+    putchar('\n');
+    json_decref(json);
+    return EXIT_DONE;
+}

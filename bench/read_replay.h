@@ -1,0 +1,22 @@
+/* Reads what a run with a given routing would, with no arithmetic: the disk's limit on its speed. */
+#ifndef BENCH_READ_REPLAY_H
+#define BENCH_READ_REPLAY_H
+
+#include "runtime/cli/engine_flags.h"
+
+typedef struct {
+    offload_model *model;
+    offload_model_info info;
+    uint16_t *chunk; /* prompt tokens' routes that have yet to be read */
+    uint32_t chunk_tokens;
+} ReadReplay;
+
+/* These return an exit status. */
+int read_replay_open(const EngineFlags *engine, ReadReplay *replay);
+/* routes: MoE layers x top-k of one token */
+int read_replay_add(ReadReplay *replay, offload_phase phase, const uint16_t *routes);
+/* stats: one for each phase */
+int read_replay_finish(ReadReplay *replay, offload_stats stats[2]);
+void read_replay_close(ReadReplay *replay);
+
+#endif
