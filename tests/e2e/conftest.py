@@ -3,7 +3,7 @@ import sys
 
 import pytest
 import zstandard
-from support import ROOT, Reference, shared
+from support import ROOT, Reference, execute, shared
 
 sys.path.insert(0, str(ROOT / "tests/tools"))
 
@@ -50,3 +50,11 @@ def tiny_model(tmp_path_factory):
         return made[key]
 
     return build
+
+
+@pytest.fixture(scope="session")
+def demo_model(tmp_path_factory):
+    """A small GGUF with a byte vocabulary, wired to continue the alphabet."""
+    model = tmp_path_factory.mktemp("demo") / "demo.gguf"
+    execute("tests/tools/demo-model", model)
+    return model

@@ -26,11 +26,11 @@ def shared(name):
     return path
 
 
-def execute(program, *arguments, expect=0, timeout=600, **options):
-    """Runs one of the built programs, and checks its exit status unless `expect` is None."""
+def execute(program, *arguments, expect=0, timeout=600, under=(), **options):
+    """Runs one of the built programs, perhaps under a wrapper, and checks its exit status unless `expect` is None."""
     if "input" not in options:
         options.setdefault("stdin", subprocess.DEVNULL)
-    command = [BUILD / program, *map(str, arguments)]
+    command = [*under, BUILD / program, *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=timeout, **options)
     assert expect is None or result.returncode == expect, result.stderr
     return result

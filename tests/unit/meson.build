@@ -6,6 +6,7 @@ subdir('kernels')
 subdir('formats')
 subdir('text')
 subdir('cache')
+subdir('runtime')
 
 unit_support = static_library('unit-support', 'support.c', dependencies: [internal, cmocka])
 foreach unit : unit_tests

@@ -60,9 +60,13 @@ const char *scratch_file(const char *name, const void *data, size_t size) {
     return path;
 }
 
-const char *shared_path(const char *name) {
+const char *source_path(const char *name) {
     const char *source = getenv("OFFLOAD_SOURCE");
-    const char *path = keep_path(keep_path(source ? source : ".", "../shared"), name);
+    return keep_path(source ? source : ".", name);
+}
+
+const char *shared_path(const char *name) {
+    const char *path = keep_path(source_path("../shared"), name);
     if (access(path, R_OK) != 0) {
         if (getenv("CI"))
             fail_msg("%s is missing", path);

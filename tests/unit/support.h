@@ -21,6 +21,8 @@ void check_status(Status actual, Status expected, const char *words, const char 
 /* A path in a folder that is removed at exit. Parent folders in `name` are created. */
 const char *scratch_path(const char *name);
 const char *scratch_file(const char *name, const void *data, size_t size);
+/* A file of this repository. */
+const char *source_path(const char *name);
 /* A file under ../shared. Without it the test is skipped, or fails when CI is set. */
 const char *shared_path(const char *name);
 

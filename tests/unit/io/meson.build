@@ -1,1 +1,2 @@
 unit_tests += {'name': 'file', 'sources': files('test_file.c')}
+unit_tests += {'name': 'queue', 'sources': files('test_queue.c'), 'threaded': true}
