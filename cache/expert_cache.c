@@ -250,9 +250,17 @@ static uint32_t take_early(ExpertCache *cache, Arrival *arrivals) {
     return count;
 }
 
+static uint32_t failed_expert(const ExpertCache *cache) {
+    const LayerExperts *layer = &cache->layout->layers[cache->layer];
+    const Extent *extent = layer->extents;
+    while (extent->file != cache->failure.extent.file || extent->offset != cache->failure.extent.offset)
+        extent++;
+    return (uint32_t)(extent - layer->extents) / layer->extent_count;
+}
+
 static Status report_failure(const ExpertCache *cache) {
     Status status = read_request_status(&cache->failure);
-    error_set("%s (reading an expert of MoE layer %u)", error_message(), cache->layer);
+    error_set("%s (reading expert %u of MoE layer %u)", error_message(), failed_expert(cache), cache->layer);
     return status;
 }
 

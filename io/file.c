@@ -11,6 +11,7 @@
 #include <unistd.h>
 
 #include "io/basics.h"
+#include "io/segments.h"
 
 static Status file_create(const char *path, File **out) {
     File *file = malloc(sizeof *file);
@@ -60,9 +61,19 @@ Status file_open_remote(const char *name, uint64_t size, const RemoteFileOps *op
     return STATUS_OK;
 }
 
+Status file_open_segmented(const char *name, SegmentMap *map, File **file) {
+    TRY(file_create(name, file));
+    (*file)->size = map->size;
+    (*file)->modified_ns = map->copies.each[0].file->modified_ns;
+    (*file)->segments = map;
+    map->users++;
+    return STATUS_OK;
+}
+
 void file_close(File *file) {
     if (!file)
         return;
+    segments_release(file->segments);
     if (file->remote)
         file->remote->close(file);
     if (file->fd >= 0)
@@ -83,6 +94,8 @@ Status file_read(const File *file, uint64_t offset, void *data, size_t size) {
         return file_fail_truncated(file, offset + size);
     if (file->remote)
         return file->remote->read(file, offset, data, size);
+    if (file->segments)
+        return segments_read(file->segments, offset, data, size);
     for (size_t done = 0; done < size;) {
         ssize_t count = pread(file->fd, (char *)data + done, size - done, (off_t)(offset + done));
         if (count > 0)
@@ -93,6 +106,12 @@ Status file_read(const File *file, uint64_t offset, void *data, size_t size) {
             return FAIL_SYSTEM(errno, "%s: cannot read at byte %" PRIu64, file->path, offset + done);
     }
     return STATUS_OK;
+}
+
+Status file_read_aligned(const File *file, uint64_t offset, void *data, size_t size) {
+    if (file->direct && pread(file->direct_fd, data, size, (off_t)offset) == (ssize_t)size)
+        return STATUS_OK;
+    return file_read(file, offset, data, size);
 }
 
 Status file_read_all(const File *file, uint64_t limit, char **text) {
@@ -121,7 +140,16 @@ static bool direct_read_agrees(const File *file, int direct_fd, uint64_t offset)
            file_read(file, offset, buffered, size) == STATUS_OK && memcmp(direct, buffered, size) == 0;
 }
 
+static bool enable_direct_in_copies(Copies *copies) {
+    bool all = true;
+    for (uint32_t i = 0; i < copies->count; i++)
+        all &= file_enable_direct(copies->each[i].file);
+    return all;
+}
+
 bool file_enable_direct(File *file) {
+    if (file->segments)
+        return file->direct = enable_direct_in_copies(&file->segments->copies);
     if (file->direct_fd >= 0 || file->remote || file->size == 0)
         return file->direct;
     /* Read-ahead would fill the page cache with experts that nobody asked for. */

@@ -12,6 +12,7 @@
 enum { DIRECT_ALIGNMENT = 4096 };
 
 typedef struct File File;
+typedef struct SegmentMap SegmentMap;
 
 /* How a file that is not on this machine is read. */
 typedef struct {
@@ -23,11 +24,12 @@ struct File {
     char *path; /* for messages */
     uint64_t size;
     int64_t modified_ns;
-    int fd;        /* -1 when remote */
+    int fd;        /* -1 when remote or segmented */
     int direct_fd; /* -1 unless file_enable_direct succeeded */
     bool direct;   /* whether the read queue uses direct_fd */
     const RemoteFileOps *remote;
     void *remote_state;
+    SegmentMap *segments; /* NULL unless its bytes are the checked segments of other files */
 };
 
 /* A run of bytes in a file. */
@@ -39,10 +41,14 @@ typedef struct {
 Status file_open(const char *path, File **file);
 /* On success the file owns `state` and passes it to ops->close. */
 Status file_open_remote(const char *name, uint64_t size, const RemoteFileOps *ops, void *state, File **file);
+/* The file becomes one of the sealed map's users. */
+Status file_open_segmented(const char *name, SegmentMap *map, File **file);
 void file_close(File *file);
 
 /* Reads exactly `size` bytes through the page cache. */
 Status file_read(const File *file, uint64_t offset, void *data, size_t size);
+/* The same for aligned blocks of a local file, but around the page cache if the file is direct. */
+Status file_read_aligned(const File *file, uint64_t offset, void *data, size_t size);
 /* Reads the whole file, if it has at most `limit` bytes, and adds a NUL. The caller frees *text. */
 Status file_read_all(const File *file, uint64_t limit, char **text);
 /* The error for a file that ends before `needed` bytes. */

@@ -1,12 +1,15 @@
 sources += files(
+  'copies.c',
   'error.c',
   'file.c',
   'folder.c',
   'machine.c',
   'queue.c',
+  'queue_checks.c',
   'queue_threads.c',
   'queue_uring.c',
   'region.c',
   'report.c',
+  'segments.c',
 )
 subdir('hub')

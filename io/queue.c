@@ -5,7 +5,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "io/queue_backend.h"
+#include "io/queue_state.h"
 #include "io/report.h"
 
 enum {
@@ -14,30 +14,18 @@ enum {
     MAX_RETRIES = 64, /* in a row, of a read that brought nothing */
 };
 
-typedef struct {
-    ReadRequest *first, *last;
-} RequestList;
-
-struct ReadQueue {
-    ReadBackend *backend;
-    uint32_t piece_bytes;
-    RequestList waiting[READ_URGENCIES], finished;
-    uint64_t bytes_in_flight, hint_window;
-    double busy_since, busy_seconds;
-    ReadPiece *spare;
-    ReadPiece pieces[];
-};
-
-static void list_append(RequestList *list, ReadRequest *request) {
-    request->previous = list->last;
-    request->next = NULL;
-    *(list->last ? &list->last->next : &list->first) = request;
-    list->last = request;
-}
-
-static void list_remove(RequestList *list, ReadRequest *request) {
-    *(request->previous ? &request->previous->next : &list->first) = request->next;
-    *(request->next ? &request->next->previous : &list->last) = request->previous;
+size_t read_span_limit(Extent within, uint64_t length) {
+    const SegmentMap *map = within.file ? within.file->segments : NULL;
+    if (!map)
+        return round_up(length, DIRECT_ALIGNMENT) + DIRECT_ALIGNMENT;
+    /* The worst read from a segment starts at its last byte. */
+    size_t limit = 0;
+    for (uint64_t at = within.offset, end = at + within.length; at < end;) {
+        const Segment *segment = segments_find(map, at);
+        at = min_u64(segment->start + segment->length, end);
+        limit = max_u64(limit, segments_span(map, at - 1, min_u64(length, end - (at - 1))));
+    }
+    return limit;
 }
 
 static ReadQueueOptions with_defaults(ReadQueueOptions options) {
@@ -87,6 +75,7 @@ void read_queue_destroy(ReadQueue *queue) {
     while (queue->bytes_in_flight > 0)
         queue->bytes_in_flight -= queue->backend->reap(queue->backend, true)->length;
     queue->backend->destroy(queue->backend);
+    checker_destroy(queue->checker);
     free(queue);
 }
 
@@ -102,6 +91,19 @@ double read_queue_busy_seconds(const ReadQueue *queue) {
     return queue->busy_seconds + (queue->bytes_in_flight ? clock_seconds() - queue->busy_since : 0);
 }
 
+static void plan_reads(ReadRequest *request) {
+    Extent extent = request->extent;
+    const SegmentMap *map = extent.file->segments;
+    if (!map) {
+        request->run = (ReadRun){extent.offset - read_skip(extent), read_span(extent), request->buffer};
+        return;
+    }
+    request->segments = (SegmentProgress){.unchecked = segments_find(map, extent.offset),
+                                          .end = segments_find(map, extent.offset + extent.length - 1) + 1,
+                                          .unchecked_buffer = request->buffer};
+    checks_start_reading(request);
+}
+
 void read_queue_submit(ReadQueue *queue, ReadRequest *request, ReadUrgency urgency) {
     *request = (ReadRequest){.extent = request->extent,
                              .buffer = request->buffer,
@@ -109,13 +111,16 @@ void read_queue_submit(ReadQueue *queue, ReadRequest *request, ReadUrgency urgen
                              .user = request->user,
                              .urgency = urgency,
                              .waiting = request->extent.length > 0};
+    if (request->waiting)
+        plan_reads(request);
     list_append(request->waiting ? &queue->waiting[urgency] : &queue->finished, request);
 }
 
 void read_queue_promote(ReadQueue *queue, ReadRequest *request) {
-    if (request->waiting && request->urgency == READ_HINT) {
-        list_remove(&queue->waiting[READ_HINT], request);
-        list_append(&queue->waiting[READ_DEMAND], request);
+    if ((request->waiting || request->unchecked) && request->urgency == READ_HINT) {
+        RequestList *lists = request->waiting ? queue->waiting : queue->unchecked;
+        list_remove(&lists[READ_HINT], request);
+        list_append(&lists[READ_DEMAND], request);
     }
     request->urgency = READ_DEMAND;
 }
@@ -135,8 +140,17 @@ void read_queue_cancel(ReadQueue *queue, ReadRequest *request) {
         list_append(&queue->finished, request);
 }
 
+/* NULL for a plain file. */
+static Copy *copy_in_use(const ReadRequest *request) {
+    SegmentMap *map = request->extent.file->segments;
+    return map ? &map->copies.each[request->segments.attempt.copy] : NULL;
+}
+
 static void start_piece(ReadQueue *queue, ReadPiece *piece) {
-    const File *file = piece->request->extent.file;
+    Copy *copy = copy_in_use(piece->request);
+    const File *file = piece->file = copy ? copy->file : piece->request->extent.file;
+    if (copy)
+        copy_read_started(copy, piece->length, clock_seconds());
     bool direct = file->direct && piece->offset % DIRECT_ALIGNMENT == 0;
     piece->fd = direct ? file->direct_fd : file->fd;
     if (queue->bytes_in_flight == 0)
@@ -155,18 +169,23 @@ static ReadRequest *next_to_issue(const ReadQueue *queue) {
 
 static void issue_pieces(ReadQueue *queue) {
     for (ReadRequest *request; (request = next_to_issue(queue));) {
+        const SegmentMap *map = request->extent.file->segments;
+        if (map && request->issued == 0)
+            request->segments.attempt = copies_choose(&map->copies, request->extent.length);
         /* Equal pieces, since a small remainder would cost as much latency as a whole one. */
-        uint64_t left = read_span(request->extent) - request->issued;
-        uint64_t length = round_up(divide_up(left, divide_up(left, queue->piece_bytes)), DIRECT_ALIGNMENT);
+        ReadRun run = request->run;
+        uint64_t length =
+            round_up(divide_up(run.left, divide_up(run.left, queue->piece_bytes)), DIRECT_ALIGNMENT);
         ReadPiece *piece = queue->spare;
         queue->spare = piece->next;
-        *piece = (ReadPiece){.request = request,
-                             .buffer = request->buffer + request->issued,
-                             .offset = request->extent.offset - read_skip(request->extent) + request->issued,
-                             .length = (uint32_t)length};
+        *piece = (ReadPiece){
+            .request = request, .buffer = run.buffer, .offset = run.offset, .length = (uint32_t)length};
+        request->run = (ReadRun){run.offset + length, run.left - length, run.buffer + length};
         request->issued += length;
         request->pieces_in_flight++;
-        if (length == left)
+        if (length == run.left && request->segments.unread != request->segments.end)
+            checks_next_run(request);
+        else if (length == run.left)
             stop_waiting(queue, request);
         start_piece(queue, piece);
     }
@@ -175,7 +194,7 @@ static void issue_pieces(ReadQueue *queue) {
 /* Takes in what a read brought. True if the rest of the piece has to be read again. */
 static bool absorb_result(ReadPiece *piece) {
     ReadRequest *request = piece->request;
-    File *file = request->extent.file;
+    File *file = piece->file;
     if (piece->result > 0) {
         /* Page cache that a buffered read filled would count against a container's budget. */
         if (piece->fd == file->fd)
@@ -185,12 +204,14 @@ static bool absorb_result(ReadPiece *piece) {
         piece->offset += (uint64_t)piece->result;
         piece->length -= (uint32_t)piece->result;
         piece->retries = 0;
-        return piece->length > 0 && piece->offset < request->extent.offset + request->extent.length;
+        /* A plain file may end within its last block. */
+        return piece->length > 0 &&
+               (copy_in_use(request) || piece->offset < request->extent.offset + request->extent.length);
     }
     if (piece->result == -EINVAL && piece->fd == file->direct_fd) {
         if (file->direct)
             report_note("%s: a direct read was refused; reading through the page cache", file->path);
-        file->direct = false;
+        file->direct = request->extent.file->direct = false;
         return true;
     }
     if ((piece->result == -EINTR || piece->result == -EAGAIN) && ++piece->retries < MAX_RETRIES)
@@ -201,6 +222,9 @@ static bool absorb_result(ReadPiece *piece) {
 
 static void end_piece(ReadQueue *queue, ReadPiece *piece) {
     ReadRequest *request = piece->request;
+    Copy *copy = copy_in_use(request);
+    if (copy)
+        copy_read_ended(copy, piece->length, clock_seconds());
     queue->bytes_in_flight -= piece->length;
     if (queue->bytes_in_flight == 0)
         queue->busy_seconds += clock_seconds() - queue->busy_since;
@@ -212,16 +236,30 @@ static void end_piece(ReadQueue *queue, ReadPiece *piece) {
     queue->spare = piece;
     if (request->error)
         stop_waiting(queue, request);
-    if (--request->pieces_in_flight == 0 && !request->waiting)
+    if (--request->pieces_in_flight > 0 || request->waiting)
+        return;
+    if (copy)
+        checks_receive(queue, request);
+    else
         list_append(&queue->finished, request);
+}
+
+void queue_keep_reading(ReadQueue *queue) {
+    for (ReadPiece *piece;; end_piece(queue, piece)) {
+        issue_pieces(queue);
+        if (queue->bytes_in_flight == 0 || !(piece = queue->backend->reap(queue->backend, false)))
+            return;
+    }
 }
 
 bool read_queue_advance(ReadQueue *queue, bool wait) {
     for (bool came_back = false;;) {
         issue_pieces(queue);
+        bool idle = wait && !came_back && !queue->finished.first;
+        bool can_check = queue->unchecked[READ_DEMAND].first || queue->unchecked[READ_HINT].first;
         ReadPiece *piece = NULL;
         if (queue->bytes_in_flight > 0)
-            piece = queue->backend->reap(queue->backend, wait && !came_back && !queue->finished.first);
+            piece = queue->backend->reap(queue->backend, idle && !can_check);
         ReadRequest *request = queue->finished.first;
         if (piece) {
             end_piece(queue, piece);
@@ -229,6 +267,8 @@ bool read_queue_advance(ReadQueue *queue, bool wait) {
             list_remove(&queue->finished, request);
             request->done(request);
             came_back = true;
+        } else if (idle && can_check) {
+            checks_run(queue);
         } else {
             return came_back;
         }
@@ -242,6 +282,8 @@ bool read_queue_has_room_for_hint(const ReadQueue *queue) {
 
 Status read_request_status(const ReadRequest *request) {
     const Extent *extent = &request->extent;
+    if (request->error && extent->file->segments)
+        return copies_give_up(&extent->file->segments->copies, checks_describe_failure(request));
     if (request->error == READ_HIT_END)
         return file_fail_truncated(extent->file, extent->offset + extent->length);
     if (request->error)

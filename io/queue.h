@@ -6,8 +6,7 @@
 #ifndef IO_QUEUE_H
 #define IO_QUEUE_H
 
-#include "io/basics.h"
-#include "io/file.h"
+#include "io/segments.h"
 
 typedef struct ReadQueue ReadQueue;
 
@@ -16,6 +15,19 @@ typedef enum { READ_AUTO, READ_URING, READ_THREADS } ReadMethod;
 
 typedef enum { READ_DEMAND, READ_HINT, READ_URGENCIES } ReadUrgency;
 
+/* Aligned bytes that have yet to be issued, and that follow each other in a file as in a buffer. */
+typedef struct {
+    uint64_t offset, left;
+    uint8_t *buffer;
+} ReadRun;
+
+/* How far a request to a segmented file has come. */
+typedef struct {
+    const Segment *unchecked, *unread, *end;
+    uint8_t *unchecked_buffer, *unread_buffer;
+    Attempt attempt;
+} SegmentProgress;
+
 /* The caller fills the first four members, and keeps the request in place until it comes back. */
 typedef struct ReadRequest {
     Extent extent;
@@ -23,24 +35,35 @@ typedef struct ReadRequest {
     void (*done)(struct ReadRequest *request); /* may submit, promote and cancel requests */
     void *user;
 
-    uint64_t issued, landed; /* bytes, counted from the start of the buffer */
+    uint64_t issued, landed; /* bytes asked of the disk, and received */
+    ReadRun run;
+    SegmentProgress segments;
     struct ReadRequest *previous, *next;
     uint32_t pieces_in_flight;
-    int error; /* an errno, or READ_HIT_END */
+    int error; /* an errno, READ_HIT_END or READ_DAMAGED */
     ReadUrgency urgency;
-    bool waiting; /* some pieces have yet to be issued */
+    bool waiting;   /* some pieces have yet to be issued */
+    bool unchecked; /* all have landed, and some segments have yet to be checked */
     bool cancelled;
 } ReadRequest;
 
-enum { READ_HIT_END = -1 };
+enum { READ_HIT_END = -1, READ_DAMAGED = -2 };
 
+/* A read takes whole blocks of a plain file, and whole segments of a segmented one. */
 static inline size_t read_skip(Extent extent) {
+    if (extent.file && extent.file->segments)
+        return extent.length ? extent.offset - segments_find(extent.file->segments, extent.offset)->start : 0;
     return extent.offset % DIRECT_ALIGNMENT;
 }
 
 static inline size_t read_span(Extent extent) {
+    if (extent.file && extent.file->segments)
+        return segments_span(extent.file->segments, extent.offset, extent.length);
     return round_up(read_skip(extent) + extent.length, DIRECT_ALIGNMENT);
 }
+
+/* The largest read_span of any `length` bytes within the extent. */
+size_t read_span_limit(Extent within, uint64_t length);
 
 /* Zeros choose the defaults. */
 typedef struct {
@@ -57,6 +80,34 @@ size_t read_queue_bytes(void);
 void read_queue_destroy(ReadQueue *queue);
 /* "uring" or "threads" */
 const char *read_queue_method(const ReadQueue *queue);
+
+/* Pieces of work that may run on any threads, of which the caller's is number 0 and also polls. */
+typedef struct {
+    void (*run)(const void *context, size_t piece, uint32_t thread);
+    void (*poll)(void *context);
+    void *context;
+    size_t pieces;
+} SharedWork;
+
+/* Threads that have nothing to do while the queue's user waits. Zeroed, the user works alone. */
+typedef struct {
+    void (*share)(void *user, const SharedWork *work);
+    void *user;
+    uint32_t threads;
+} Helpers;
+
+/* Needed before reading a segmented file. Its requests come back only once they are checked, and checks
+ * are made only within a read_queue_advance that waits. */
+Status read_queue_enable_checks(ReadQueue *queue, const SegmentMap *map, Helpers helpers);
+size_t read_queue_check_bytes(const SegmentMap *map, uint32_t threads);
+
+typedef struct {
+    uint64_t bytes;
+    double seconds;
+    double idle_disk_seconds; /* of those, in rounds that ended with no read in flight */
+} CheckCounters;
+
+CheckCounters read_queue_check_counters(const ReadQueue *queue);
 
 /* Hints are issued only behind all demands, and while fewer than this many bytes are in flight. */
 void read_queue_set_hint_window(ReadQueue *queue, uint64_t bytes);

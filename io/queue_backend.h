@@ -13,6 +13,7 @@ typedef struct ReadPiece {
 
     struct ReadPiece *next; /* for whoever holds the piece */
     ReadRequest *request;
+    File *file;
     uint32_t retries;
 } ReadPiece;
 

@@ -7,12 +7,15 @@ typedef struct {
     StoredMatrix table;
     const Matrix *tied;
     float scale;
+    size_t row_room;
 } Embedding;
 
-/* Enough for a row's planes at any offset. */
-static size_t row_room(const Embedding *embedding) {
-    StoredMatrix row = stored_matrix_rows(&embedding->table, 0, 1);
-    return round_up(stored_matrix_bytes(&row), DIRECT_ALIGNMENT) + 2 * row.plane_count * DIRECT_ALIGNMENT;
+/* Enough for any row's planes. */
+static size_t measure_row_room(const StoredMatrix *table) {
+    size_t room = 0;
+    for (uint32_t i = 0; i < table->plane_count; i++)
+        room += read_span_limit(table->planes[i], table->planes[i].length / table->rows);
+    return room;
 }
 
 static Status read_rows(const Embedding *embedding, Pass *pass, const int32_t *tokens, uint32_t count,
@@ -37,7 +40,7 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer stream) 
     uint32_t group = min_u64(in.rows, GROUP_TOKENS);
     float *values = pass_host_memory(pass, (size_t)group * stream.columns * sizeof *values);
     uint8_t *room =
-        pass_host_memory(pass, embedding->tied ? 0 : group * row_room(embedding) + DIRECT_ALIGNMENT);
+        pass_host_memory(pass, embedding->tied ? 0 : group * embedding->row_room + DIRECT_ALIGNMENT);
     if (pass_is_measuring(pass))
         return STATUS_OK;
 
@@ -65,6 +68,7 @@ const Layer *embedding_create(Builder *builder, uint32_t width, float scale, con
     if (!embedding)
         return NULL;
     StoredMatrix table = weights_stored(builder, EMBEDDING_NAMES, builder->network->vocab_size, width);
-    *embedding = (Embedding){{.forward = forward}, table, tied, scale};
+    *embedding = (Embedding){
+        {.forward = forward}, table, tied, scale, builder_ok(builder) ? measure_row_room(&table) : 0};
     return &embedding->layer;
 }
