@@ -24,6 +24,11 @@ libraries = [
   dependency('libxxhash'),
 ]
 
+# Distributions build libxxhash for SSE2; some add entry points that choose AVX2 or AVX-512 at run time.
+if cc.has_header('xxh_x86dispatch.h') and cc.has_function('XXH3_64bits_dispatch', dependencies: libraries)
+  add_project_arguments('-DHAVE_XXH3_DISPATCH', language: 'c')
+endif
+
 # Each folder adds its files to `sources`, and to `variants` any that need flags of their own.
 sources = []
 variants = []
@@ -57,6 +62,8 @@ library_path = library_path / get_option('libdir')
 subdir('bench')
 # Programs are declared here so that they land at the top of the build folder.
 offload_run = executable('offload-run', run_sources, cli_sources, dependencies: [public, dependency('jansson')],
+  install: true, install_rpath: library_path)
+offload_pack = executable('offload-pack', pack_sources, cli_sources, dependencies: public,
   install: true, install_rpath: library_path)
 offload_bench = executable('offload-bench', bench_sources, cli_sources, dependencies: internal, install: true)
 subdir('tests')

@@ -8,6 +8,7 @@ sources += files(
   'stored_matrix.c',
   'weight_layout.c',
 )
+subdir('pack')
 subdir('tokenizer')
 subdir('jinja')
 sources += files('chat.c')

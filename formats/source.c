@@ -8,6 +8,7 @@
 #include <xxhash.h>
 
 #include "formats/gguf.h"
+#include "formats/pack/pack.h"
 #include "formats/safetensors.h"
 #include "io/basics.h"
 #include "kernels/types.h"
@@ -20,6 +21,8 @@ static const struct {
     Status (*read)(ModelSource *source, const char *name, SourceScope scope);
 } file_formats[] = {
     {GGUF_MAGIC, gguf_read},
+    {PACK_MAGIC, pack_read},
+    {PACK_UNFINISHED_MAGIC, pack_read},
 };
 
 static Status sniff(const File *file, char head[SNIFF_BYTES + 1]) {
@@ -38,6 +41,8 @@ Status source_fail_wrong_kind(const File *file, const char *expected) {
         finding = "it is a Git LFS pointer; fetch the real file with 'git lfs pull'";
     else if (strncasecmp(text, "<!doctype", 9) == 0 || strncasecmp(text, "<html", 5) == 0)
         finding = "it is an HTML page, as a failed download leaves; fetch it again";
+    else if (strncmp(head, GGUF_MAGIC, strlen(GGUF_MAGIC)) == 0)
+        finding = "it is a GGUF file";
     else if (head[8] == '{' || *text == '{')
         finding = "for a Hugging Face model, name its folder";
     return FAIL(STATUS_DAMAGED, "%s: not %s: %s", file->path, expected, finding);
@@ -54,7 +59,7 @@ static Status read_file_format(ModelSource *source, const char *name, SourceScop
            strncmp(head, file_formats[format].magic, strlen(file_formats[format].magic)) != 0)
         format++;
     if (format == COUNT_OF(file_formats))
-        status = source_fail_wrong_kind(file, "a GGUF file");
+        status = source_fail_wrong_kind(file, "a GGUF file or a pack");
     file_close(file);
     return status == STATUS_OK ? file_formats[format].read(source, name, scope) : status;
 }
@@ -80,6 +85,24 @@ static Status index_tensors(ModelSource *source) {
     return STATUS_OK;
 }
 
+/* Hands over a source that has been read, or closes one that could not be. */
+static Status finish_opening(ModelSource *source, Status status, ModelSource **out) {
+    if (status == STATUS_OK)
+        status = index_tensors(source);
+    if (status == STATUS_OK)
+        *out = source;
+    else
+        source_close(source);
+    return status;
+}
+
+Status source_open_copies(const char *const *paths, size_t count, SourceScope scope, ModelSource **out) {
+    *out = NULL;
+    ModelSource *source = calloc(1, sizeof *source);
+    return source ? finish_opening(source, pack_read_copies(source, paths, count, scope), out)
+                  : FAIL_NO_MEMORY();
+}
+
 Status source_open_in(Folder *folder, const char *name, SourceScope scope, ModelSource **out) {
     *out = NULL;
     ModelSource *source = calloc(1, sizeof *source);
@@ -88,14 +111,8 @@ Status source_open_in(Folder *folder, const char *name, SourceScope scope, Model
         return FAIL_NO_MEMORY();
     }
     source->folder = folder;
-    Status status = name ? read_file_format(source, name, scope) : read_folder(source, scope);
-    if (status == STATUS_OK)
-        status = index_tensors(source);
-    if (status == STATUS_OK)
-        *out = source;
-    else
-        source_close(source);
-    return status;
+    return finish_opening(source, name ? read_file_format(source, name, scope) : read_folder(source, scope),
+                          out);
 }
 
 Status source_open(const char *path, SourceScope scope, ModelSource **source) {
@@ -142,8 +159,8 @@ const Tensor *source_tensor(const ModelSource *source, const char *name) {
 
 Status source_fingerprint(const ModelSource *source, uint64_t *fingerprint) {
     size_t step = source->tensor_count / SAMPLED_TENSORS + 1;
-    *fingerprint = 0;
-    for (size_t i = 0; i < source->tensor_count; i++) {
+    *fingerprint = source->stated_fingerprint;
+    for (size_t i = 0; !pack_segments(source) && i < source->tensor_count; i++) {
         const Tensor *tensor = &source->tensors[i];
         uint8_t sample[SAMPLE_BYTES];
         size_t size = i % step == 0 ? min_u64(sizeof sample, tensor->data.length) : 0;

@@ -23,4 +23,5 @@ sources += files(
 )
 subdir('layers')
 subdir('models')
+subdir('pack')
 subdir('cli')

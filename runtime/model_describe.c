@@ -7,6 +7,7 @@
 #include "runtime/builder.h"
 #include "runtime/locate.h"
 #include "runtime/model.h"
+#include "runtime/pack/reading.h"
 #include "runtime/sampler.h"
 #include "runtime/vocab.h"
 
@@ -94,7 +95,8 @@ static Status make_plan(offload_model *model, uint64_t available, uint64_t earli
                        .available = available,
                        .program_bytes = process_resident_bytes() + PROGRAM_RESERVE +
                                         cpu_device_bytes(&model->cpu) + read_queue_bytes() +
-                                        vocab_size * sizeof(float) + sampler_bytes(vocab_size),
+                                        model_check_bytes(model) + vocab_size * sizeof(float) +
+                                        sampler_bytes(vocab_size),
                        .peak_bytes = peak > earlier_peak ? peak : 0};
     return plan_make(
         &facts, (PlanWishes){options->memory_bytes, options->cache_slots, options->context, options->chunk},
@@ -109,12 +111,15 @@ static Status describe(offload_model *model, const char *name, const offload_mod
     UserObserver watcher;
     user_observer_init(&watcher, model->options.progress, model->options.cancel, model->options.user);
     uint64_t earlier_peak = process_peak_resident_bytes();
-    TRY(download ? locate_whole(name, &watcher.observer, &model->source)
-                 : locate_headers(name, SOURCE_WHOLE, &model->source));
+    const char *const *mirrors = model->options.mirrors;
+    TRY(mirrors && *mirrors ? locate_mirrored(name, mirrors, &model->source)
+        : download          ? locate_whole(name, &watcher.observer, &model->source)
+                            : locate_headers(name, SOURCE_WHOLE, &model->source));
     TRY(read_description(model));
     enable_direct_reads(model->source);
     model->cpu.max_columns = model->network->max_columns;
     TRY(cpu_device_create(&model->cpu, &model->device));
+    TRY(model_enable_checks(model));
     /* The budget covers what the process holds already, which is no longer counted as available. */
     return make_plan(model, machine_available_memory() + process_resident_bytes(), earlier_peak);
 }

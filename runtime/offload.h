@@ -59,6 +59,8 @@ typedef enum {
     OFFLOAD_STAGE_LOAD,     /* bytes */
     OFFLOAD_STAGE_PRELOAD,  /* experts */
     OFFLOAD_STAGE_PREFILL,  /* tokens, a part of a chunk counting as its layers are done */
+    OFFLOAD_STAGE_PACK,     /* bytes, before compression */
+    OFFLOAD_STAGE_VERIFY,   /* bytes */
 } offload_stage;
 
 typedef void offload_progress_fn(void *user, offload_stage stage, uint64_t done, uint64_t total);
@@ -86,10 +88,13 @@ typedef struct {
     offload_progress_fn *progress;
     offload_cancel_fn *cancel;
     void *user;
+    /* Paths of copies of a pack on other disks, ending with NULL. Reads are shared by measured speed, and
+     * any one copy is enough. */
+    const char *const *mirrors;
 } offload_model_options;
 
-/* `name` is a GGUF (any part of a split one), a Hugging Face folder, or hf:OWNER/NAME[:QUANT], which is
- * downloaded first. `options` may be NULL. */
+/* `name` is a GGUF (any part of a split one), a pack, a Hugging Face folder, or hf:OWNER/NAME[:QUANT], which
+ * is downloaded first. `options` may be NULL. */
 OFFLOAD_API offload_status offload_model_open(const char *name, const offload_model_options *options,
                                               offload_model **model);
 /* Saves the usage profile. Destroy the model's sessions and samplers first. */
@@ -163,6 +168,54 @@ OFFLOAD_API uint64_t offload_peak_memory_bytes(void);
  * part of a token's time. routes: tokens x moe_layers x top_k. It counts in the phase's statistics. */
 OFFLOAD_API offload_status offload_model_replay_reads(offload_model *model, offload_phase phase,
                                                       const uint16_t *routes, uint32_t tokens);
+
+/* ---- Packs ---- */
+
+enum { OFFLOAD_MAX_MIRRORS = 7 };
+
+typedef struct {
+    size_t size;
+    /* "Q8_0", "Q6_K", "Q5_K", "Q4_K" or "Q4_0", for every matrix but the routers. Default: as they are */
+    const char *type;
+    const char *expert_type;    /* likewise for the routed experts. Default: `type` */
+    const char *const *mirrors; /* paths of further copies to write, ending with NULL */
+    uint32_t threads;           /* Default: the physical cores that the process may use */
+    bool zstd;                  /* compress the segments that shrink */
+    offload_progress_fn *progress;
+    offload_cancel_fn *cancel;
+    void *user;
+} offload_pack_options;
+
+typedef struct {
+    size_t size;
+    uint64_t file_bytes;
+    uint64_t content_bytes; /* of its tensors and attached files, uncompressed */
+    uint64_t segments, compressed_segments;
+} offload_pack_info;
+
+/* Packs what offload_model_open takes; an hf: model is packed as it downloads. `path` appears only when it
+ * is whole, and replaces nothing but a pack. After a failure or a cancel, the same call resumes from
+ * `path`.partial. `options` and `info` may be NULL. */
+OFFLOAD_API offload_status offload_pack_create(const char *source, const char *path,
+                                               const offload_pack_options *options, offload_pack_info *info);
+/* Checks every byte; damaged places become notes. Of the options, only the threads and callbacks count. */
+OFFLOAD_API offload_status offload_pack_verify(const char *path, const offload_pack_options *options,
+                                               offload_pack_info *info);
+
+/* Totals since a model was opened. All are zero unless it is a pack. */
+typedef struct {
+    size_t size;
+    uint64_t checked_bytes;
+    double check_seconds;           /* checking and decompressing; it counts as waiting for the disk */
+    double check_idle_disk_seconds; /* the part of that which no read in flight was hiding */
+    uint64_t rereads;
+    uint32_t copies;        /* that could be opened */
+    uint32_t failed_copies; /* that could not, or on which a read has failed since */
+    uint64_t copy_bytes_read[OFFLOAD_MAX_MIRRORS + 1];
+} offload_pack_stats;
+
+OFFLOAD_API offload_status offload_model_get_pack_stats(const offload_model *model,
+                                                        offload_pack_stats *stats);
 
 /* ---- Sessions ---- */
 

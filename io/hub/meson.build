@@ -1,4 +1,5 @@
 sources += files(
+  'digests.c',
   'download.c',
   'http.c',
   'quant.c',

@@ -32,9 +32,19 @@ static const char *parse_gpu_layers(const Flag *flag, const char *text, void *to
     return flag_text(flag, strcmp(text, "0") == 0 ? "cpu" : "auto", to);
 }
 
+const char *flag_mirror(const Flag *flag, const char *text, void *to) {
+    const char **mirrors = to;
+    for (size_t i = 0; i < OFFLOAD_MAX_MIRRORS; i++)
+        if (!mirrors[i])
+            return flag_text(flag, text, &mirrors[i]);
+    return "at most 7 paths";
+}
+
 static const Flag flags[] = {
     {"-m, --model", "MODEL", parse_model, offsetof(EngineFlags, model),
-     "a GGUF, a Hugging Face folder, or hf:OWNER/NAME[:QUANT]"},
+     "a GGUF, a pack, a Hugging Face folder, or hf:OWNER/NAME[:QUANT]"},
+    {"--mirror", "PATH", flag_mirror, offsetof(EngineFlags, mirrors),
+     "a copy of the pack on another disk; may be repeated"},
     {"--mem", "SIZE", flag_size, OPTION(memory_bytes),
      "budget for the whole process (what the machine can spare)"},
     {"--cache-slots", "N", parse_slots, OPTION(cache_slots),
@@ -75,7 +85,8 @@ static const Flag flags[] = {
 FlagTable engine_flags_table(EngineFlags *engine) {
     *engine = (EngineFlags){.options = {.size = sizeof engine->options,
                                         .progress = console_progress,
-                                        .cancel = console_interrupted}};
+                                        .cancel = console_interrupted,
+                                        .mirrors = engine->mirrors}};
     return (FlagTable){"Model and engine (defaults in brackets)", flags, engine};
 }
 

@@ -11,7 +11,11 @@ typedef struct {
     char model[PATH_MAX];
     offload_model_options options;
     uint64_t vram_bytes;
+    const char *mirrors[OFFLOAD_MAX_MIRRORS + 1];
 } EngineFlags;
+
+/* Appends to a list of OFFLOAD_MAX_MIRRORS paths that ends with NULL. */
+FlagParser flag_mirror;
 
 /* Sets the defaults, with the console's progress and cancel callbacks. */
 FlagTable engine_flags_table(EngineFlags *engine);

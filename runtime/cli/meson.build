@@ -12,3 +12,4 @@ run_sources = files(
   'run_plan.c',
   'run_prompt.c',
 )
+pack_sources = files('pack.c')

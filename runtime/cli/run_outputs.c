@@ -16,7 +16,8 @@ static bool holds_a_model(const char *path) {
         return false;
     bool whole = fread(head, sizeof head, 1, file) == 1;
     fclose(file);
-    return whole && (memcmp(head, "GGUF", 4) == 0 || memcmp(head + 4, "\0\0\0\0{\"", 6) == 0);
+    return whole && (memcmp(head, "GGUF", 4) == 0 || memcmp(head, "OFFLPACK", 8) == 0 ||
+                     memcmp(head + 4, "\0\0\0\0{\"", 6) == 0);
 }
 
 static int open_output(const char *path, Output *output) {
@@ -95,8 +96,22 @@ static json_t *count(uint64_t value) {
     return json_integer((json_int_t)value);
 }
 
-static int write_stats(const Outputs *outputs, const offload_stats *prefill, const offload_stats *decode,
-                       double load_seconds, uint64_t generated) {
+/* Over the whole run. Null unless the model is a pack. */
+static json_t *pack_stats(const offload_model *model) {
+    offload_pack_stats stats = {.size = sizeof stats};
+    if (offload_model_get_pack_stats(model, &stats) != OFFLOAD_OK || stats.copies == 0)
+        return json_null();
+    json_t *reads = json_array();
+    for (uint32_t i = 0; i < stats.copies; i++)
+        json_array_append_new(reads, count(stats.copy_bytes_read[i]));
+    return json_pack("{so sf sf so so so}", "checked_bytes", count(stats.checked_bytes), "check_s",
+                     stats.check_seconds, "check_idle_disk_s", stats.check_idle_disk_seconds, "rereads",
+                     count(stats.rereads), "failed_copies", count(stats.failed_copies), "copy_bytes_read",
+                     reads);
+}
+
+static int write_stats(const Outputs *outputs, const offload_model *model, const offload_stats *prefill,
+                       const offload_stats *decode, double load_seconds, uint64_t generated) {
     const offload_model_info *info = &outputs->info;
     const struct {
         const char *key;
@@ -130,6 +145,7 @@ static int write_stats(const Outputs *outputs, const offload_stats *prefill, con
         {"direct_io", json_boolean(info->direct_io)},
         {"device", json_string(info->device)},
         {"cpu_level", json_string(info->cpu_level)},
+        {"pack", pack_stats(model)},
     };
     json_t *object = json_object();
     bool failed = false;
@@ -154,7 +170,7 @@ int outputs_report(Outputs *outputs, const offload_model *model, double load_sec
                 (unsigned long long)prefill.tokens, ratio((double)prefill.tokens, prefill.seconds),
                 (unsigned long long)generated, ratio((double)decode.tokens, decode.seconds), cache,
                 console_size(offload_peak_memory_bytes()).text);
-    return outputs->stats.stream ? write_stats(outputs, &prefill, &decode, load_seconds, generated)
+    return outputs->stats.stream ? write_stats(outputs, model, &prefill, &decode, load_seconds, generated)
                                  : EXIT_DONE;
 }
 

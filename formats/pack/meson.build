@@ -1,0 +1,1 @@
+sources += files('index.c', 'output.c', 'read.c', 'verify.c')

@@ -1,0 +1,35 @@
+/* The files that a pack is written to. Each has a temporary name, under a lock, until all are whole. */
+#ifndef FORMATS_PACK_OUTPUT_H
+#define FORMATS_PACK_OUTPUT_H
+
+#include <limits.h>
+
+#include "formats/pack/format.h"
+
+typedef struct {
+    const char *path;
+    char partial[PATH_MAX];
+    File file; /* the partial file, for reading back too; its size is what an earlier run left */
+} OutputCopy;
+
+typedef struct {
+    OutputCopy copies[MAX_COPIES];
+    uint32_t count;
+} PackOutput;
+
+/* Refuses a path that is one of the source's files, or any other file but a pack or an empty one. Close
+ * the output on failure too. */
+Status pack_output_open(PackOutput *output, const char *const *paths, size_t count,
+                        const ModelSource *source);
+/* Refuses disks that lack room for `least` bytes a copy, and warns of those that lack it for `most`. */
+Status pack_output_reserve(PackOutput *output, uint64_t least, uint64_t most);
+/* These apply to every copy. */
+Status pack_output_write(PackOutput *output, uint64_t offset, const void *data, size_t size);
+Status pack_output_sync(PackOutput *output);
+Status pack_output_truncate(PackOutput *output, uint64_t size);
+/* Syncs the copies and gives them their names. */
+Status pack_output_commit(PackOutput *output);
+/* Unless `keep`, removes whatever has not been committed. */
+void pack_output_close(PackOutput *output, bool keep);
+
+#endif

@@ -1,0 +1,37 @@
+/* Writes segments and keeps the index, so that a run can go on from where an earlier one stopped.
+ * Until the pack is whole, its header's place holds a checkpoint, which is no part of the format. */
+#ifndef RUNTIME_PACK_JOURNAL_H
+#define RUNTIME_PACK_JOURNAL_H
+
+#include "formats/pack/output.h"
+#include "io/report.h"
+#include "runtime/pack/batch.h"
+
+typedef struct {
+    char magic[PACK_MAGIC_BYTES];
+    uint64_t job; /* tells this source and these options from others */
+    uint64_t tasks_done;
+    DigestProgress digests;
+    uint64_t checksum; /* of the members above */
+} Checkpoint;
+
+typedef struct {
+    PackOutput output;
+    PackLayout *layout;
+    bool compressing;                  /* so each segment follows the last, and not its planned offset */
+    Checkpoint state;                  /* of what has been written, synced or not */
+    uint64_t stored_bytes, done_bytes; /* of the finished segments, padded: as they are, and uncompressed */
+    uint64_t compressed_segments;
+    uint64_t saved_bytes; /* done_bytes at the last checkpoint */
+    double saved_seconds;
+} Journal;
+
+/* Takes over an earlier run's work if it was the same job and its bytes are still right; else starts anew. */
+Status journal_start(Journal *journal, uint64_t job, const Observer *observer);
+/* Writes the next batch, and now and then a checkpoint. */
+Status journal_write(Journal *journal, Batch *batch);
+Status journal_checkpoint(Journal *journal);
+/* Completes the header, writes it, and gives the copies their names. */
+Status journal_finish(Journal *journal, PackHeader *header);
+
+#endif

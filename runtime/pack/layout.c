@@ -1,0 +1,165 @@
+#include "runtime/pack/layout.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* Short segments let several threads check one matrix; long ones keep the index small. */
+#define LEAST_SEGMENT_BYTES (512 * KIB)
+#define MOST_SEGMENT_BYTES (4 * MIB)
+#define LEAST_TABLE_SEGMENT_BYTES (16 * KIB)
+enum { WANTED_SEGMENTS = 1 << 17, WANTED_TABLE_SEGMENTS = 1 << 16 };
+
+/* Goes through the contents twice: first only counting, while the layout has no memory. */
+typedef struct {
+    PackLayout *layout;
+    uint64_t segment_bytes;
+    const Share *share, *shares_end;
+} Cutter;
+
+static uint64_t segment_bytes_for(uint64_t total, uint64_t least, uint64_t wanted_segments) {
+    uint64_t bytes = least;
+    while (bytes < MOST_SEGMENT_BYTES && total / bytes > wanted_segments)
+        bytes *= 2;
+    return bytes;
+}
+
+static void append(PackLayout *layout, const void *data, size_t size) {
+    if (layout->index)
+        memcpy(layout->index + layout->index_bytes, data, size);
+    layout->index_bytes += size;
+}
+
+/* Only the last segment ends within a block, so a read of the whole share needs no copying. */
+static void cut_share(Cutter *cutter, Share share) {
+    PackLayout *layout = cutter->layout;
+    uint64_t limit = share.item->read_whole ? cutter->segment_bytes
+                                            : segment_bytes_for(share.item->length, LEAST_TABLE_SEGMENT_BYTES,
+                                                                WANTED_TABLE_SEGMENTS);
+    for (uint64_t at = share.begin, length; at < share.end; at += length) {
+        uint64_t left = share.end - at;
+        length = min_u64(round_up(divide_up(left, divide_up(left, limit)), PACK_BLOCK), left);
+        if (layout->tasks)
+            layout->tasks[layout->task_count] =
+                (Task){share.item, at, share.rank, layout->index_bytes,
+                       .record = {.length = (uint32_t)length,
+                                  .stored_length = (uint32_t)length,
+                                  .layer = share.rank ? share.layer : PACK_NO_EXPERT,
+                                  .expert = share.rank ? share.expert : PACK_NO_EXPERT}};
+        layout->task_count++;
+        layout->index_bytes += sizeof(PackSegment);
+        layout->longest_segment = max_u64(layout->longest_segment, length);
+    }
+}
+
+static void cut_item(Cutter *cutter, Item *item) {
+    uint64_t at = 0;
+    for (; cutter->share < cutter->shares_end && cutter->share->item <= item; cutter->share++) {
+        Share share = *cutter->share;
+        if (share.item != item)
+            continue;
+        cut_share(cutter, (Share){item, at, .end = share.begin});
+        /* Bytes that two experts share stay with the first. */
+        share.begin = max_u64(share.begin, at);
+        cut_share(cutter, share);
+        at = max_u64(share.end, at);
+    }
+    cut_share(cutter, (Share){item, at, .end = item->length});
+}
+
+static Status add_entry(Cutter *cutter, Item *item) {
+    PackLayout *layout = cutter->layout;
+    Tensor tensor = item->tensor ? *item->tensor : (Tensor){0};
+    size_t name_bytes = strlen(item->name), start = layout->index_bytes, first_task = layout->task_count;
+    if (name_bytes > UINT16_MAX)
+        return FAIL(STATUS_UNSUPPORTED, "%s: a name is too long for a pack: %.60s...", item->data.file->path,
+                    item->name);
+    PackEntry entry = {.kind = item->tensor ? PACK_TENSOR : PACK_FILE,
+                       .rank = (uint8_t)tensor.rank,
+                       .name_bytes = (uint16_t)name_bytes};
+    snprintf(entry.type, sizeof entry.type, "%s",
+             item->converted ? type_traits(item->type)->name : tensor.type);
+    if (item->converted) /* a source may keep several values in each element */
+        tensor.shape[tensor.rank - 1] = item->matrix.columns;
+    layout->index_bytes += sizeof entry;
+    append(layout, tensor.shape, tensor.rank * sizeof *tensor.shape);
+    append(layout, item->name, name_bytes);
+    cut_item(cutter, item);
+    entry.segment_count = (uint32_t)(layout->task_count - first_task);
+    if (layout->index)
+        memcpy(layout->index + start, &entry, sizeof entry);
+    layout->entry_count++;
+    return STATUS_OK;
+}
+
+static Status add_entries(const Contents *contents, PackLayout *layout) {
+    uint64_t total = 0;
+    for (size_t i = 0; i < contents->item_count; i++)
+        total += contents->items[i].length;
+    Cutter cutter = {layout, segment_bytes_for(total, LEAST_SEGMENT_BYTES, WANTED_SEGMENTS), contents->shares,
+                     contents->shares + contents->share_count};
+    for (size_t i = 0; i < contents->item_count; i++)
+        if (!contents->items[i].dropped)
+            TRY(add_entry(&cutter, &contents->items[i]));
+    return STATUS_OK;
+}
+
+static int compare(uint64_t first, uint64_t second) {
+    return (first > second) - (first < second);
+}
+
+static int compare_in_pack(const void *a, const void *b) {
+    const Task *first = a, *second = b;
+    return first->rank != second->rank ? compare(first->rank, second->rank)
+                                       : compare(first->index_offset, second->index_offset);
+}
+
+static int compare_in_source(const void *a, const void *b) {
+    const Item *first = ((const Task *)a)->item, *second = ((const Task *)b)->item;
+    if (first->file_rank != second->file_rank)
+        return compare(first->file_rank, second->file_rank);
+    return first->data.offset != second->data.offset
+               ? compare(first->data.offset, second->data.offset)
+               : compare(((const Task *)a)->index_offset, ((const Task *)b)->index_offset);
+}
+
+Status pack_layout_make(const Contents *contents, PackLayout *layout) {
+    PackLayout counted = {0};
+    *layout = counted;
+    TRY(add_entries(contents, &counted));
+    if (counted.index_bytes > PACK_MAX_INDEX_BYTES)
+        return FAIL(STATUS_UNSUPPORTED, "%s: too many tensors for a pack", contents->source->path);
+    layout->tasks = calloc(counted.task_count + 1, sizeof(Task));
+    layout->index = calloc(round_up(counted.index_bytes + 1, PACK_BLOCK), 1);
+    if (!layout->tasks || !layout->index)
+        return FAIL_NO_MEMORY();
+    TRY(add_entries(contents, layout));
+    qsort(layout->tasks, layout->task_count, sizeof(Task), compare_in_pack);
+    layout->plain_bytes = pack_data_start(layout->index_bytes);
+    for (Task *task = layout->tasks; task < layout->tasks + layout->task_count; task++) {
+        task->record.offset = layout->plain_bytes;
+        layout->plain_bytes += round_up(task->record.length, PACK_BLOCK);
+    }
+    return STATUS_OK;
+}
+
+void pack_layout_follow_source(PackLayout *layout) {
+    qsort(layout->tasks, layout->task_count, sizeof(Task), compare_in_source);
+}
+
+void pack_layout_release(PackLayout *layout) {
+    free(layout->tasks);
+    free(layout->index);
+    *layout = (PackLayout){0};
+}
+
+StoredMatrix task_input(const Task *task) {
+    const Item *item = task->item;
+    if (!item->converted)
+        return (StoredMatrix){
+            .plane_count = 1,
+            .planes = {{item->data.file, item->data.offset + task->begin, task->record.length}}};
+    uint64_t first = task->begin / item_row_bytes(item);
+    return stored_matrix_rows(&item->matrix, first,
+                              divide_up(task->begin + task->record.length, item_row_bytes(item)) - first);
+}
