@@ -53,6 +53,12 @@ uint8_t *arena_slab(const Arena *arena, uint32_t slab) {
     return arena->region.data + slab * arena->shape.slab_bytes;
 }
 
+Region arena_first_lent(const Arena *arena, uint32_t slabs) {
+    slabs = min_u64(slabs, arena->shape.slabs);
+    uint32_t first = min_u64(arena->shape.scratch_slabs, arena->shape.slabs - slabs);
+    return (Region){arena_slab(arena, first), slabs * arena->shape.slab_bytes};
+}
+
 void arena_set_borrower(Arena *arena, void (*reclaim)(void *borrower, uint32_t slab), void *borrower) {
     arena->reclaim = reclaim;
     arena->borrower = borrower;

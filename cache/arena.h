@@ -23,6 +23,9 @@ void arena_destroy(Arena *arena);
 ArenaShape arena_shape(const Arena *arena);
 uint8_t *arena_slab(const Arena *arena, uint32_t slab);
 
+/* The memory of the slabs that will be lent first. */
+Region arena_first_lent(const Arena *arena, uint32_t slabs);
+
 /* `reclaim` must empty a lent slab. It may borrow others meanwhile, and does not release this one. */
 void arena_set_borrower(Arena *arena, void (*reclaim)(void *borrower, uint32_t slab), void *borrower);
 /* False if no slab is free. */

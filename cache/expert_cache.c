@@ -10,8 +10,8 @@ enum {
     BATCH_USES = 512, /* a take ends after this many tokens' worth, so that slots come back soon */
 };
 
-/* A demand waits for at most about this much of a wrong guess. */
-#define DECODE_HINT_WINDOW (MIB / 2)
+/* Two pieces: enough to keep the disk busy between polls, and all that a demand can find in its way. */
+#define DECODE_HINT_WINDOW (5 * MIB / 4)
 /* Prefill's guesses are nearly all right, and its polls are further apart. */
 #define PREFILL_HINT_WINDOW (16 * MIB)
 
@@ -208,7 +208,6 @@ void expert_cache_begin(ExpertCache *cache, uint32_t layer, Routing routing) {
     policy_observe(cache->policy, layer, routes, tokens);
     if (routing.near_miss_count > 0)
         policy_near_misses(cache->policy, layer, routing.near_misses, routing.near_miss_count);
-    start_reads(cache);
     profile_record(cache->profile, layer, routes, tokens);
 }
 
@@ -267,7 +266,9 @@ static Status report_failure(const ExpertCache *cache) {
 Status expert_cache_take(ExpertCache *cache, Arrival arrivals[MAX_ARRIVALS], uint32_t *count) {
     *count = 0;
     for (bool hints_dropped = false; cache->unreleased > 0;) {
-        start_reads(cache);
+        /* With work in hand, the polls during that work start the reads. */
+        if (line_is_empty(&cache->landed) && line_is_empty(&cache->hits))
+            start_reads(cache);
         if (cache->failure.error)
             return report_failure(cache);
         if ((*count = take_whole(cache, arrivals)) > 0 || (*count = take_early(cache, arrivals)) > 0)

@@ -2,7 +2,7 @@
  *
  *     begin -> (take -> compute -> release)* until every expert is released
  *
- * Misses start reading in `begin`, and `take` hands out experts in whatever order they are ready, so
+ * Misses start reading at the first poll after `begin`, and `take` hands out experts in whatever order they are ready, so
  * a layer may need more experts than there are slots. One thread at a time uses a cache. */
 #ifndef CACHE_EXPERT_CACHE_H
 #define CACHE_EXPERT_CACHE_H

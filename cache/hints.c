@@ -84,7 +84,6 @@ void expert_cache_guess(ExpertCache *cache, uint32_t distance, const uint16_t *e
         cache->token.look_ahead[distance - 1].guessing_seconds += seconds;
         tell_policy(cache, list);
     }
-    expert_cache_poll(cache);
 }
 
 static bool start_from(ExpertCache *cache, GuessList *list) {

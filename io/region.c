@@ -1,12 +1,16 @@
 #include "io/region.h"
 
+#include <pthread.h>
+#include <stdatomic.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "io/basics.h"
-#include "io/report.h"
 
 #define HUGE_PAGE (2 * MIB)
+#define POPULATE_STEP (8 * HUGE_PAGE)
+
+enum { MAX_POPULATING_THREADS = 8 };
 
 Status region_map(size_t size, Region *region) {
     *region = (Region){0};
@@ -26,6 +30,42 @@ Status region_map(size_t size, Region *region) {
     /* A fork while a direct read is landing would otherwise leave the data in the child's copy. */
     madvise(region->data, size, MADV_DONTFORK);
     return STATUS_OK;
+}
+
+typedef struct {
+    Region part;
+    atomic_size_t next;
+} Populating;
+
+static bool populate_step(Populating *job) {
+    size_t start = atomic_fetch_add(&job->next, POPULATE_STEP);
+    for (size_t at = start; at < min_u64(start + POPULATE_STEP, job->part.size); at += 4 * KIB)
+        job->part.data[at] = 0;
+    return start < job->part.size;
+}
+
+static void *populate_rest(void *job) {
+    while (populate_step(job))
+        continue;
+    return NULL;
+}
+
+Status region_populate(Region part, uint32_t threads, const Observer *observer) {
+    Populating job = {.part = part};
+    pthread_t helpers[MAX_POPULATING_THREADS];
+    uint64_t wanted = min_u64(min_u64(threads, MAX_POPULATING_THREADS), part.size / POPULATE_STEP);
+    uint32_t started = 0;
+    while (started + 1 < wanted && pthread_create(&helpers[started], NULL, populate_rest, &job) == 0)
+        started++;
+    Status status = STATUS_OK;
+    while (status == STATUS_OK && populate_step(&job)) {
+        observer_progress(observer, STAGE_LOAD, min_u64(job.next, part.size), part.size);
+        status = observer_check(observer);
+    }
+    job.next = part.size;
+    while (started > 0)
+        pthread_join(helpers[--started], NULL);
+    return status;
 }
 
 void region_unmap(Region *region) {

@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "io/error.h"
+#include "io/report.h"
 
 typedef struct {
     uint8_t *data;
@@ -13,6 +13,8 @@ typedef struct {
 } Region;
 
 Status region_map(size_t size, Region *region);
+/* Has the kernel back these bytes now, on several threads at once. They must hold nothing yet. */
+Status region_populate(Region part, uint32_t threads, const Observer *observer);
 /* Does nothing to a zeroed region. */
 void region_unmap(Region *region);
 

@@ -145,8 +145,9 @@ static void shut_gate(Pool *pool) {
 void pool_run(Pool *pool, const Job *job) {
     if (pool->threads == 1 || job->pieces <= 1) {
         for (size_t piece = 0; piece < job->pieces; piece++) {
+            if (job->pieces > 1)
+                poll_if_due(pool, job);
             job->run(job->context, piece, 0);
-            poll_if_due(pool, job);
         }
         return;
     }
@@ -157,6 +158,9 @@ void pool_run(Pool *pool, const Job *job) {
     }
     atomic_store_explicit(&pool->gate, GATE_OPEN, memory_order_release);
     announce(pool);
+    /* Submitting a read takes a while, which is not lost now that the workers are busy. */
+    pool->next_poll = 0;
+    poll_if_due(pool, job);
     take_pieces(pool, 0);
     shut_gate(pool);
 }

@@ -26,7 +26,18 @@ void model_claim(offload_model *model) {
     model->warming = false;
 }
 
+/* Slots that are sure to be used get their memory now, on all cores. Otherwise the one thread that
+ * submits reads would fault every page in, with the arithmetic waiting. */
+static Status populate_slots(const offload_model *model, const Observer *observer) {
+    const Plan *plan = &model->plan;
+    if (plan->slots == layout_expert_count(&model->layout) && !model->options.preload)
+        return STATUS_OK;
+    uint32_t slabs = layout_slabs_for_slots(&model->layout, plan->arena.slab_bytes, plan->slots);
+    return region_populate(arena_first_lent(model->arena, slabs), model->cpu.threads, observer);
+}
+
 static Status start_cache(offload_model *model, const Observer *observer) {
+    TRY(populate_slots(model, observer));
     CacheOptions options = {model->plan.slots, model_policy(model), (PrefetchMode)model->options.prefetch};
     TRY(expert_cache_create(&model->layout, model->arena, model->queue, options, &model->cache));
     model->device->poll = poll_cache;
