@@ -160,21 +160,29 @@ INLINE Words signed_codes(Words magnitudes, Words negative, uint8_t offset) {
     return (Words)((Bytes)(magnitudes ^ negative) + (offset - (Bytes)negative));
 }
 
-/* The bytes of `seven` hold the seven sign bits of their octets. */
-INLINE Words negatives_of_seven(Words seven) {
+/* Completes each byte of seven signs. Callers do so for a whole vector of the block, which the compiler then
+ * shares between all the codes that need it. */
+INLINE Words eight_signs(Words seven) {
     static const uint8_t parities[16] = {0, 128, 128, 0, 128, 0, 0, 128, 128, 0, 0, 128, 0, 128, 128, 0};
-    Words eight = seven | bytes_pick(parities, (seven ^ seven >> 4) & LOW_NIBBLES);
-    Words bits = words_splat(0x08040201) << (Words)(lane_numbers() & 1) * 4;
-    return (Words)((Bytes)(eight & bits) == (Bytes)bits);
+    return seven | bytes_pick(parities, (seven ^ seven >> 4) & LOW_NIBBLES);
 }
 
-/* Group g's word is `offset` into the g-th `stride` bytes from `groups`. */
-INLINE Words negatives_of_words(const uint8_t *groups, uint32_t stride, uint32_t offset, int at) {
-    Words starts = (run_numbers(at, 32) * stride + offset) % 16;
-    Words words = bytes_pick(groups + at / 32 * stride / 16 * 16, starts * EACH_BYTE + 0x03020100);
-    Words seven = words >> run_numbers(at, 8) % 4 * 7 & 127;
-    seven |= seven << 8;
-    return negatives_of_seven(seven | seven << 16);
+/* Each lane's signs are byte `index` of the 16 in `signs` that hold byte `first`. */
+INLINE Words negatives(Words signs, uint32_t first, Words index) {
+    Words spread =
+        bytes_pick((const uint8_t *)&signs + first % VECTOR_BYTES / 16 * 16, index % 16 * EACH_BYTE);
+    Words bits = words_splat(0x08040201) << (Words)(lane_numbers() & 1) * 4;
+    return (Words)((Bytes)(spread & bits) == (Bytes)bits);
+}
+
+/* Group g's word ends the g-th `stride` bytes from `groups`. */
+INLINE Words negatives_of_words(const uint8_t *groups, uint32_t stride, int at) {
+    uint32_t first = at / 32 * stride;
+    Words words = bytes_of_runs(groups, stride == 4 ? 0 : 32, (int)(first / VECTOR_BYTES * VECTOR_BYTES));
+    Words seven =
+        (words & 0x7f) | (words << 1 & 0x7f00) | (words << 2 & 0x7f0000) | (words << 3 & 0x7f000000);
+    return negatives(eight_signs(seven), first,
+                     run_numbers(at, 32) * stride + stride - 4 + run_numbers(at, 8) % 4);
 }
 
 INLINE Floats odd_scales(const uint8_t *strip, Words group_scales) {
@@ -212,7 +220,7 @@ INLINE uint32_t index_iq3_xxs(const void *block, int i) {
 
 INLINE Words codes_iq3_xxs(const uint8_t *strip, int at) {
     return signed_codes(look_up(codebook_iq3_xxs, 4, index_iq3_xxs, strip, at),
-                        negatives_of_words(strip + offsetof(BlockIQ3_XXS, words), 4, 0, at), 64);
+                        negatives_of_words(strip + offsetof(BlockIQ3_XXS, words), 4, at), 64);
 }
 
 INLINE Floats factors_iq3_xxs(const uint8_t *strip, int part) {
@@ -240,10 +248,10 @@ INLINE uint32_t index_iq2_xs(const void *block, int i) {
 }
 
 INLINE Words codes_iq2_xs(const uint8_t *strip, int at) {
-    Words tops = bytes_pick(strip + offsetof(BlockIQ2_XS, entries) + at / 64 * 16,
-                            (run_numbers(at, 8) % 8 * 2 + 1) * EACH_BYTE);
+    Words entries = words_load(strip + offsetof(BlockIQ2_XS, entries) + at / 4 / VECTOR_BYTES * VECTOR_BYTES);
+    Words signs = eight_signs(entries >> 1 & 127 * EACH_BYTE);
     return signed_codes(look_up(codebook_iq2_xs, 8, index_iq2_xs, strip, at),
-                        negatives_of_seven(tops >> 1 & 127 * EACH_BYTE), 64);
+                        negatives(signs, at / 4, run_numbers(at, 8) * 2 + 1), 64);
 }
 
 INLINE Floats factors_iq2_xs(const uint8_t *strip, int part) {
@@ -256,7 +264,7 @@ INLINE uint32_t index_iq2_xxs(const void *block, int i) {
 
 INLINE Words codes_iq2_xxs(const uint8_t *strip, int at) {
     return signed_codes(look_up(codebook_iq2_xxs, 8, index_iq2_xxs, strip, at),
-                        negatives_of_words(strip + offsetof(BlockIQ2_XXS, groups), 8, 4, at), 64);
+                        negatives_of_words(strip + offsetof(BlockIQ2_XXS, groups), 8, at), 64);
 }
 
 INLINE Floats factors_iq2_xxs(const uint8_t *strip, int part) {

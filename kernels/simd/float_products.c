@@ -21,10 +21,17 @@ INLINE Words halves_from_fp8(const uint8_t *from) {
     return shifted + ((shifted + 0x00800080) & 0x40004000);
 }
 
-INLINE Floats load_fp8(const uint8_t *from) {
-    uint8_t padded[2 * LANES] = {0};
-    Words halves = halves_from_fp8(memcpy(padded, from, LANES));
-    return floats_load_f16(&halves);
+/* A conversion takes two vectors' worth of bytes, so this also reads those before `column`, if any. */
+INLINE Floats load_fp8(const uint8_t *row, size_t column) {
+    Words halves;
+    if (column > 0) {
+        halves = halves_from_fp8(row + column - LANES);
+    } else {
+        uint8_t padded[2 * LANES] = {0};
+        memcpy(padded + LANES, row, LANES);
+        halves = halves_from_fp8(padded);
+    }
+    return floats_load_f16((const uint16_t *)&halves + LANES);
 }
 
 INLINE float fp8_scale(const Matrix *matrix, size_t row, size_t column) {
@@ -38,7 +45,7 @@ INLINE float fp8_scale(const Matrix *matrix, size_t row, size_t column) {
 INLINE Floats load_weights(WeightType type, const uint8_t *row, size_t column) {
     const uint8_t *from = row + column * weight_bytes(type);
     return type == TYPE_F32   ? floats_load(from)
-           : type == TYPE_FP8 ? load_fp8(from)
+           : type == TYPE_FP8 ? load_fp8(row, column)
            : type == TYPE_F16 ? floats_load_f16(from)
                               : floats_load_bf16(from);
 }
