@@ -5,8 +5,10 @@
 #include "kernels/codebooks.h"
 
 /* clang-format off */
-#define VALUE(levels, x, bits, i) ((UINT64_C(levels) >> 8 * ((x) >> (bits) * (i) & ((1 << (bits)) - 1)) & 255) << 8 * (i))
-#define FOUR(l, x, bits, i) (VALUE(l, x, bits, i) | VALUE(l, x, bits, (i) + 1) | VALUE(l, x, bits, (i) + 2) | VALUE(l, x, bits, (i) + 3))
+#define LEVEL(x, bits, i) ((x) >> (bits) * (i) & ((1 << (bits)) - 1))
+#define VALUE(levels, x, bits, i) ((UINT64_C(levels) >> 8 * LEVEL(x, bits, i) & 255) << 8 * (i))
+#define TWO(l, x, bits, i) (VALUE(l, x, bits, i) | VALUE(l, x, bits, (i) + 1))
+#define FOUR(l, x, bits, i) (TWO(l, x, bits, i) | TWO(l, x, bits, (i) + 2))
 #define OF4(l, x) FOUR(l, x, 4, 0)
 #define OF8(l, x) (FOUR(l, x, 2, 0) | FOUR(l, x, 2, 4))
 #define ROW(a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p) \
