@@ -9,6 +9,7 @@ Prints a table of medians with offload's ratio to each of the others. Needs an o
 
 import argparse
 import json
+import os
 import re
 import shlex
 import statistics
@@ -38,7 +39,7 @@ class Benchmark:
         self.sizes = ["-c", str(context), "-t", str(args.threads)]
         self.prompt = ["-p", script(PROMPT_END - args.prompt, PROMPT_END)]
 
-    def run(self, command: list[str]) -> subprocess.CompletedProcess[str]:
+    def run(self, command: list[str], folder: str | None = None) -> subprocess.CompletedProcess[str]:
         if not self.resident:
             command = [
                 sys.executable,
@@ -49,7 +50,7 @@ class Benchmark:
                 "--",
                 *command,
             ]
-        result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+        result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, cwd=folder)
         if result.returncode != 0:
             sys.exit(f"{shlex.join(command)[:300]} failed:\n{result.stderr[-2000:]}")
         return result
@@ -97,8 +98,9 @@ class Benchmark:
 
     def ik(self) -> Figures:
         memory = ["--run-time-repack"] if self.resident else ["--no-warmup"]
-        own = ["--temp", "0", "-n", str(self.args.n + 1), "--no-display-prompt", "--log-disable", *memory]
-        result = self.run([str(self.args.ik), "-m", self.args.model, *self.prompt, *self.sizes, *own])
+        own = ["--temp", "0", "-n", str(self.args.n + 1), "--no-display-prompt", *memory]
+        with tempfile.TemporaryDirectory() as folder:  # it leaves a log where it runs
+            result = self.run([self.args.ik, "-m", self.args.model, *self.prompt, *self.sizes, *own], folder)
         self.check_text(result.stdout)
         prefill, decode = re.findall(r"eval time.*?([\d.]+) tokens per second", result.stdout + result.stderr)
         return {"prefill_tok_s": float(prefill), "decode_tok_s": float(decode)}
@@ -137,10 +139,10 @@ def print_rows(memory: str, runs: dict[str, list[Figures]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model", help="a GGUF from replay_model.py")
+    parser.add_argument("model", type=os.path.abspath, help="a GGUF from replay_model.py")
     parser.add_argument("--memory", nargs="+", default=["4"], help=f"free GiB, or '{RESIDENT}' (4)")
     parser.add_argument("--llama", action="store_true", help="run llama.cpp; needs llama-cpp-python, compiled here")
-    parser.add_argument("--ik", type=Path, help="run this llama-cli of ik_llama.cpp")
+    parser.add_argument("--ik", type=os.path.abspath, help="run this llama-cli of ik_llama.cpp")
     parser.add_argument("--variant", action="append", default=[], metavar="NAME=FLAGS", help="offload with more flags")
     parser.add_argument("--limit", action="store_true", help="run offload-bench speed: the disk's rate and the limit")
     parser.add_argument("--rounds", type=int, default=3, help="(3)")
