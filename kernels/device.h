@@ -9,6 +9,7 @@
 #define KERNELS_DEVICE_H
 
 #include "io/error.h"
+#include "kernels/kv_types.h"
 #include "kernels/types.h"
 
 typedef struct Device Device;
@@ -47,21 +48,20 @@ typedef struct {
 
 typedef enum { ROPE_HALVES, ROPE_NEIGHBOURS } RopePairing;
 
-typedef enum { KV_F32, KV_F16 } KvType;
-
 enum { KV_PAGE_TOKENS = 64, MAX_HEAD_SIZE = 640 };
 
 /* One layer's keys and values. The layout inside a page is the device's own, and a new page, or
  * the part of one past the newest token, holds arbitrary bytes. */
 typedef struct {
     KvType type;
-    uint32_t heads, key_size, value_size; /* sizes are per head, at most MAX_HEAD_SIZE */
+    uint32_t heads, key_size, value_size; /* sizes are per head, at most MAX_HEAD_SIZE; see kv_unmet_need */
     DeviceMemory *const *pages;           /* host array; each kv_page_bytes, 64-byte aligned */
 } KvCache;
 
 /* Of one token as kv_export writes it: all heads' keys, then all heads' values, in the cache's type. */
 static inline size_t kv_token_bytes(const KvCache *cache) {
-    return (size_t)cache->heads * (cache->key_size + cache->value_size) * (cache->type == KV_F32 ? 4 : 2);
+    return cache->heads * (kv_row_bytes(kv_key_bits(cache->type), cache->key_size) +
+                           kv_row_bytes(kv_value_bits(cache->type), cache->value_size));
 }
 
 typedef struct {

@@ -5,6 +5,7 @@ sources += files(
   'cpu/kv.c',
   'cpu/multiply.c',
   'cpu/rows.c',
+  'kv_types.c',
   'pool.c',
   'quantize.c',
   'reference/groups.c',
@@ -26,7 +27,8 @@ level_flags = {
 loop_flags = get_option('b_sanitize') == 'none' ? [] : ['-DKEEP_LOOPS']
 foreach level, flags : level_flags.get(host_machine.cpu_family(), {})
   variants += static_library('kernels-' + level,
-    'simd/attention.c', 'simd/block_products.c', 'simd/float_products.c', 'simd/level.c', 'simd/panel.c',
+    'simd/attention.c', 'simd/kv_codes.c',
+    'simd/block_products.c', 'simd/float_products.c', 'simd/level.c', 'simd/panel.c',
     'simd/planar_products.c', 'simd/quantised_products.c', 'simd/rows.c',
     c_args: flags + loop_flags + ['-DLEVEL_' + level.to_upper()],
     include_directories: root, gnu_symbol_visibility: 'hidden', pic: true)

@@ -49,6 +49,12 @@ typedef struct {
 
 enum { ATTENTION_ROWS = 64, VALUE_PADDING = 16 };
 
+/* A page's quantised keys, or values, are all their codes and then all their scales. Keys are
+ * transposed: codes by 32-bit words, and scales one by one. */
+static inline size_t kv_scales_offset(int bits, size_t size) {
+    return KV_PAGE_TOKENS * kv_code_bytes(bits, size);
+}
+
 /* One step of an online softmax: some queries meet one head's part of a KV page. */
 typedef struct {
     KvType type;
@@ -58,7 +64,7 @@ typedef struct {
     const void *keys;     /* key_size x KV_PAGE_TOKENS */
     const void *values;   /* KV_PAGE_TOKENS x value_size, straight after the keys */
     const void *upcoming; /* the next step's keys, or NULL: only ever prefetched */
-    const float *queries; /* rows x key_size, already scaled */
+    const float *queries; /* rows x key_size, already scaled and rotated */
     /* A row sees the page's tokens from first to before end, perhaps none. Neither falls from one row
      * to the next. Tokens that no row sees may hold any bytes. */
     const uint8_t *first, *end;
@@ -80,6 +86,9 @@ typedef struct {
     ProductKernels products[TYPE_COUNT];
     void (*encode)(Strip *out, const float *in, size_t count, Encoding encoding);
     void (*attend)(const AttentionStep *step);
+    /* Flips signs and applies the orthonormal Hadamard transform, or undoes that. `count` is a power of
+     * two from KV_RUN up. Every level gives the same bits. */
+    void (*hadamard)(float *x, const uint32_t *signs, size_t count, bool undo);
     void (*to_halves)(uint16_t *out, const float *in, size_t count);
     /* out = in * silu(gate) */
     void (*swiglu)(float *out, const float *in, const float *gate, size_t count);

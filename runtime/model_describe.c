@@ -43,11 +43,17 @@ static Status choose_cpu_level(const char *name, CpuLevel *level) {
                 name);
 }
 
+static const KvType kv_types[] = {
+    [OFFLOAD_KV_F16] = KV_F16,       [OFFLOAD_KV_F32] = KV_F32,       [OFFLOAD_KV_Q8_0] = KV_Q8_0,
+    [OFFLOAD_KV_BITS_2] = KV_BITS_2, [OFFLOAD_KV_BITS_3] = KV_BITS_3, [OFFLOAD_KV_BITS_3_5] = KV_BITS_3_5,
+    [OFFLOAD_KV_BITS_4] = KV_BITS_4,
+};
+
 static Status check_options(offload_model *model) {
     const offload_model_options *options = &model->options;
     if ((unsigned)options->policy > OFFLOAD_POLICY_LRU ||
         (unsigned)options->prefetch > OFFLOAD_PREFETCH_OFF || (unsigned)options->io > OFFLOAD_IO_THREADS ||
-        (unsigned)options->kv_type > OFFLOAD_KV_F32)
+        (unsigned)options->kv_type >= COUNT_OF(kv_types))
         return FAIL(STATUS_INVALID, "policy, prefetch, io or kv_type has a value outside its enum");
     if (options->threads > MAX_THREADS || options->context > MAX_CONTEXT || options->chunk > MAX_CHUNK)
         return FAIL(STATUS_INVALID,
@@ -60,7 +66,7 @@ static Status check_options(offload_model *model) {
 
 static Status read_description(offload_model *model) {
     ModelSource *source = model->source;
-    TRY(network_build(source, model->options.kv_type == OFFLOAD_KV_F32 ? KV_F32 : KV_F16, &model->network));
+    TRY(network_build(source, kv_types[model->options.kv_type], &model->network));
     TRY(layout_init(&model->layout, model->network->moe, model->network->experts));
     Status status = vocab_from_source(source, &model->vocab);
     if (status != STATUS_OK && status != STATUS_NOT_FOUND)

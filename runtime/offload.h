@@ -52,7 +52,16 @@ OFFLOAD_API void offload_free(void *memory);
 typedef enum { OFFLOAD_POLICY_LFU, OFFLOAD_POLICY_LRU } offload_policy;
 typedef enum { OFFLOAD_PREFETCH_AUTO, OFFLOAD_PREFETCH_ON, OFFLOAD_PREFETCH_OFF } offload_prefetch;
 typedef enum { OFFLOAD_IO_AUTO, OFFLOAD_IO_URING, OFFLOAD_IO_THREADS } offload_io;
-typedef enum { OFFLOAD_KV_F16, OFFLOAD_KV_F32 } offload_kv_type;
+typedef enum {
+    OFFLOAD_KV_F16,
+    OFFLOAD_KV_F32,
+    OFFLOAD_KV_Q8_0, /* needs a head size that is a multiple of 32 */
+    /* These need a head size that is a power of two from 32 to 512. */
+    OFFLOAD_KV_BITS_2,
+    OFFLOAD_KV_BITS_3,
+    OFFLOAD_KV_BITS_3_5, /* 3-bit keys, 4-bit values */
+    OFFLOAD_KV_BITS_4,
+} offload_kv_type;
 
 typedef enum {
     OFFLOAD_STAGE_DOWNLOAD, /* counted in bytes */

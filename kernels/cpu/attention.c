@@ -1,6 +1,7 @@
 /* Causal attention with an online softmax. A "row" is one query head of one token; the rows that share
  * a KV head are cut into tiles, and a tile reads each page once. When that gives few pieces, as in
- * decoding, the context is cut into parts too, and their results are merged in order. */
+ * decoding, the context is cut into parts too, and their results are merged in order.
+ * Rotated rows stay as they are: queries are rotated to meet them, and outputs are rotated back. */
 #include <float.h>
 #include <math.h>
 #include <string.h>
@@ -76,6 +77,14 @@ static void visit_pages(const AttentionJob *job, AttentionStep step, size_t head
     }
 }
 
+/* `out` may be `weighted`. */
+static void finish_row(const AttentionJob *job, float *out, const float *weighted, float sum) {
+    const Kernels *kernels = &job->cpu->kernels;
+    kernels->scale(out, weighted, 1 / sum, job->cache->value_size);
+    if (kv_is_rotated(job->cache->type))
+        kernels->hadamard(out, kv_value_signs, job->cache->value_size, true);
+}
+
 static void attend_piece(const void *context, size_t piece, uint32_t thread) {
     const AttentionJob *job = context;
     const KvCache *cache = job->cache;
@@ -92,6 +101,8 @@ static void attend_piece(const void *context, size_t piece, uint32_t thread) {
         kernels->scale(queries + r * cache->key_size,
                        row_in(job, job->queries, cache->key_size, head, first_row + r), job->span.scale,
                        cache->key_size);
+        if (kv_is_rotated(cache->type))
+            kernels->hadamard(queries + r * cache->key_size, kv_key_signs, cache->key_size, false);
         scratch->maxima[r] = -FLT_MAX;
         scratch->sums[r] = 0;
     }
@@ -107,8 +118,8 @@ static void attend_piece(const void *context, size_t piece, uint32_t thread) {
     visit_pages(job, step, head, first_row, part);
     for (size_t r = 0; r < rows; r++) {
         if (job->parts == 1) {
-            kernels->scale(row_in(job, job->out, cache->value_size, head, first_row + r), out + r * padded,
-                           1 / scratch->sums[r], cache->value_size);
+            finish_row(job, row_in(job, job->out, cache->value_size, head, first_row + r), out + r * padded,
+                       scratch->sums[r]);
             continue;
         }
         Partial *partial = find_partial(job, head, first_row + r, part);
@@ -134,7 +145,7 @@ static void merge_head(const void *context, size_t head, uint32_t thread) {
             sum += weight * partial->sum;
             kernels->add(out, partial->values, weight, size);
         }
-        kernels->scale(out, out, 1 / sum, size);
+        finish_row(job, out, out, sum);
     }
 }
 

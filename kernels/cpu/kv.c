@@ -7,20 +7,46 @@ static size_t kv_page_bytes(const KvCache *cache) {
     return cache->heads * kv_head_bytes(cache);
 }
 
-static uint8_t *token_key(const KvCache *cache, size_t token, size_t head) {
-    return kv_keys(cache, token / KV_PAGE_TOKENS, head) + token % KV_PAGE_TOKENS * kv_element_bytes(cache);
+/* Where one row lies in its page: scales, if it has any, and then `count` units of 2 or 4 bytes. */
+typedef struct {
+    uint8_t *scales, *units;
+    size_t scale_count, count, unit_bytes;
+    size_t step; /* from one scale or unit to the next, counted in them */
+} Place;
+
+static Place find_row(uint8_t *rows, int bits, size_t size, size_t token, bool transposed) {
+    size_t unit_bytes = bits == 16 ? 2 : 4, count = kv_code_bytes(bits, size) / unit_bytes;
+    size_t scale_count = kv_scale_count(bits, size), slot = token % KV_PAGE_TOKENS;
+    size_t scales_before = transposed && scale_count > 0 ? slot : slot * scale_count;
+    return (Place){rows + kv_scales_offset(bits, size) + scales_before * sizeof(uint16_t),
+                   rows + (transposed ? slot : slot * count) * unit_bytes,
+                   scale_count,
+                   count,
+                   unit_bytes,
+                   transposed ? KV_PAGE_TOKENS : 1};
 }
 
-static uint8_t *token_value(const KvCache *cache, size_t token, size_t head) {
-    return kv_values(cache, token / KV_PAGE_TOKENS, head) +
-           token % KV_PAGE_TOKENS * kv_padded_value_size(cache) * kv_element_bytes(cache);
+static Place find_key(const KvCache *cache, size_t token, size_t head) {
+    return find_row(kv_keys(cache, token / KV_PAGE_TOKENS, head), kv_key_bits(cache->type), cache->key_size,
+                    token, true);
 }
 
-/* Steps are in elements. */
-static void copy_key(const KvCache *cache, uint8_t *to, size_t to_step, const uint8_t *from,
-                     size_t from_step) {
-    size_t count = cache->key_size;
-    if (cache->type == KV_F32) {
+/* The count leaves out the padding. */
+static Place find_value(const KvCache *cache, size_t token, size_t head) {
+    int bits = kv_value_bits(cache->type);
+    Place place = find_row(kv_values(cache, token / KV_PAGE_TOKENS, head), bits, kv_padded_value_size(cache),
+                           token, false);
+    if (!kv_is_quantised(cache->type))
+        place.count = cache->value_size;
+    return place;
+}
+
+/* Steps are in units. */
+static inline void copy_units(uint8_t *to, size_t to_step, const uint8_t *from, size_t from_step,
+                              size_t count, size_t unit_bytes) {
+    if (to_step == from_step) {
+        memcpy(to, from, count * unit_bytes);
+    } else if (unit_bytes == 4) {
         for (size_t i = 0; i < count; i++)
             memcpy(to + 4 * i * to_step, from + 4 * i * from_step, 4);
     } else {
@@ -29,13 +55,44 @@ static void copy_key(const KvCache *cache, uint8_t *to, size_t to_step, const ui
     }
 }
 
+static inline void put_row(Place place, const uint8_t *row) {
+    if (place.scale_count > 0)
+        copy_units(place.scales, place.step, row, 1, place.scale_count, sizeof(uint16_t));
+    copy_units(place.units, place.step, row + place.scale_count * sizeof(uint16_t), 1, place.count,
+               place.unit_bytes);
+}
+
+static void get_row(uint8_t *row, Place place) {
+    copy_units(row, 1, place.scales, place.step, place.scale_count, sizeof(uint16_t));
+    copy_units(row + place.scale_count * sizeof(uint16_t), 1, place.units, place.step, place.count,
+               place.unit_bytes);
+}
+
 /* The key and value are in the cache's type. */
 static void put_token(const KvCache *cache, size_t token, size_t head, const void *key, const void *value) {
-    size_t element = kv_element_bytes(cache), used = cache->value_size * element;
-    uint8_t *to = token_value(cache, token, head);
-    copy_key(cache, token_key(cache, token, head), KV_PAGE_TOKENS, key, 1);
-    memcpy(to, value, used);
-    memset(to + used, 0, kv_padded_value_size(cache) * element - used);
+    Place place = find_value(cache, token, head);
+    put_row(find_key(cache, token, head), key);
+    put_row(place, value);
+    memset(place.units + place.count * place.unit_bytes, 0,
+           (kv_padded_value_size(cache) - cache->value_size) * place.unit_bytes);
+}
+
+/* Returns the row in the cache's type: `values` itself, or `room`. */
+static const void *encode_row(const Kernels *kernels, uint16_t room[MAX_HEAD_SIZE], const float *values,
+                              int bits, size_t size, const uint32_t *signs) {
+    if (bits == 32)
+        return values;
+    if (bits == 16) {
+        kernels->to_halves(room, values, size);
+    } else if (bits == 8) {
+        kv_quantise_row((uint8_t *)room, values, bits, size);
+    } else {
+        float rotated[KV_MAX_ROTATED];
+        memcpy(rotated, values, size * sizeof *values);
+        kernels->hadamard(rotated, signs, size, false);
+        kv_quantise_row((uint8_t *)room, rotated, bits, size);
+    }
+    return room;
 }
 
 typedef struct {
@@ -56,14 +113,12 @@ static void store_page(const void *context, size_t piece, uint32_t thread) {
         for (size_t token = max_u64(start, job->position); token < end; token++) {
             const float *key = buffer_row(job->keys, token - job->position) + head * cache->key_size;
             const float *value = buffer_row(job->values, token - job->position) + head * cache->value_size;
-            if (cache->type == KV_F32) {
-                put_token(cache, token, head, key, value);
-                continue;
-            }
-            uint16_t half_key[MAX_HEAD_SIZE], half_value[MAX_HEAD_SIZE];
-            job->kernels->to_halves(half_key, key, cache->key_size);
-            job->kernels->to_halves(half_value, value, cache->value_size);
-            put_token(cache, token, head, half_key, half_value);
+            uint16_t key_room[MAX_HEAD_SIZE], value_room[MAX_HEAD_SIZE];
+            put_token(cache, token, head,
+                      encode_row(job->kernels, key_room, key, kv_key_bits(cache->type), cache->key_size,
+                                 kv_key_signs),
+                      encode_row(job->kernels, value_room, value, kv_value_bits(cache->type),
+                                 cache->value_size, kv_value_signs));
         }
     }
 }
@@ -75,11 +130,12 @@ static void kv_store(Device *device, const KvCache *cache, uint32_t position, Bu
 }
 
 static size_t exported_key(const KvCache *cache, size_t token, size_t head) {
-    return token * kv_token_bytes(cache) + head * cache->key_size * kv_element_bytes(cache);
+    return token * kv_token_bytes(cache) + head * kv_key_bytes(cache);
 }
 
 static size_t exported_value(const KvCache *cache, size_t token, size_t head) {
-    return exported_key(cache, token, cache->heads) + head * cache->value_size * kv_element_bytes(cache);
+    return exported_key(cache, token, cache->heads) +
+           head * kv_row_bytes(kv_value_bits(cache->type), cache->value_size);
 }
 
 static void kv_export(Device *device, const KvCache *cache, uint32_t tokens, void *to) {
@@ -87,10 +143,8 @@ static void kv_export(Device *device, const KvCache *cache, uint32_t tokens, voi
     uint8_t *bytes = to;
     for (size_t token = 0; token < tokens; token++) {
         for (size_t head = 0; head < cache->heads; head++) {
-            copy_key(cache, bytes + exported_key(cache, token, head), 1, token_key(cache, token, head),
-                     KV_PAGE_TOKENS);
-            memcpy(bytes + exported_value(cache, token, head), token_value(cache, token, head),
-                   cache->value_size * kv_element_bytes(cache));
+            get_row(bytes + exported_key(cache, token, head), find_key(cache, token, head));
+            get_row(bytes + exported_value(cache, token, head), find_value(cache, token, head));
         }
     }
 }

@@ -1,13 +1,13 @@
 /* The layout of a KV page. Each head has its keys, transposed so that one vector holds many tokens'
  * scores (key_size x KV_PAGE_TOKENS), then its values (KV_PAGE_TOKENS x value_size, padded with zeros
- * to whole vectors). */
+ * to whole vectors). table.h says where quantised rows keep their scales. */
 #ifndef KERNELS_CPU_KV_H
 #define KERNELS_CPU_KV_H
 
 #include "kernels/cpu/state.h"
 
-static inline size_t kv_element_bytes(const KvCache *cache) {
-    return cache->type == KV_F32 ? 4 : 2;
+static inline size_t kv_key_bytes(const KvCache *cache) {
+    return kv_row_bytes(kv_key_bits(cache->type), cache->key_size);
 }
 
 static inline size_t kv_padded_value_size(const KvCache *cache) {
@@ -15,7 +15,8 @@ static inline size_t kv_padded_value_size(const KvCache *cache) {
 }
 
 static inline size_t kv_head_bytes(const KvCache *cache) {
-    return KV_PAGE_TOKENS * (cache->key_size + kv_padded_value_size(cache)) * kv_element_bytes(cache);
+    return KV_PAGE_TOKENS *
+           (kv_key_bytes(cache) + kv_row_bytes(kv_value_bits(cache->type), kv_padded_value_size(cache)));
 }
 
 static inline uint8_t *kv_keys(const KvCache *cache, size_t page, size_t head) {
@@ -23,7 +24,7 @@ static inline uint8_t *kv_keys(const KvCache *cache, size_t page, size_t head) {
 }
 
 static inline uint8_t *kv_values(const KvCache *cache, size_t page, size_t head) {
-    return kv_keys(cache, page, head) + KV_PAGE_TOKENS * cache->key_size * kv_element_bytes(cache);
+    return kv_keys(cache, page, head) + KV_PAGE_TOKENS * kv_key_bytes(cache);
 }
 
 #endif

@@ -4,8 +4,37 @@
 #include "kernels/blocks.h"
 #include "kernels/reference/products.h"
 
-static float kv_value(KvType type, const void *data, size_t index) {
-    return type == KV_F32 ? ((const float *)data)[index] : float_from_half(((const uint16_t *)data)[index]);
+static float page_float(int bits, const void *data, size_t index) {
+    return bits == 32 ? ((const float *)data)[index] : float_from_half(((const uint16_t *)data)[index]);
+}
+
+/* Value i of a row whose words of codes, and whose scales, lie `step` apart. */
+static float page_quantised(int bits, const uint32_t *words, const uint16_t *scales, size_t step, size_t i) {
+    size_t word = i * bits / 32, shift = i * bits % 32;
+    uint32_t code = words[word * step] >> shift;
+    if (shift + bits > 32)
+        code |= words[(word + 1) * step] << (32 - shift);
+    if (bits == 8)
+        return float_from_half(scales[i / KV_RUN * step]) * (float)(int8_t)code;
+    return float_from_half(*scales) * kv_levels(bits)[code % (1u << bits)];
+}
+
+static float page_key(const AttentionStep *step, size_t token, size_t i) {
+    int bits = kv_key_bits(step->type);
+    if (!kv_is_quantised(step->type))
+        return page_float(bits, step->keys, i * KV_PAGE_TOKENS + token);
+    const uint16_t *scales = (const uint16_t *)step->keys + kv_scales_offset(bits, step->key_size) / 2;
+    return page_quantised(bits, (const uint32_t *)step->keys + token, scales + token, KV_PAGE_TOKENS, i);
+}
+
+static float page_value(const AttentionStep *step, size_t token, size_t i) {
+    int bits = kv_value_bits(step->type);
+    size_t size = step->value_size;
+    if (!kv_is_quantised(step->type))
+        return page_float(bits, step->values, token * size + i);
+    const uint16_t *scales = (const uint16_t *)step->values + kv_scales_offset(bits, size) / 2;
+    return page_quantised(bits, (const uint32_t *)step->values + token * kv_code_bytes(bits, size) / 4,
+                          scales + token * kv_scale_count(bits, size), 1, i);
 }
 
 static void scale(float *out, const float *in, float factor, size_t count) {
@@ -25,7 +54,7 @@ static void attend_row(const AttentionStep *step, size_t row) {
     for (size_t t = step->first[row]; t < step->end[row]; t++) {
         scores[t] = 0;
         for (size_t i = 0; i < step->key_size; i++)
-            scores[t] += query[i] * kv_value(step->type, step->keys, i * KV_PAGE_TOKENS + t);
+            scores[t] += query[i] * page_key(step, t, i);
         maximum = scores[t] > maximum ? scores[t] : maximum;
     }
     float decay = expf(step->maxima[row] - maximum);
@@ -37,13 +66,35 @@ static void attend_row(const AttentionStep *step, size_t row) {
         /* A score of minus infinity comes from damage, and must not pass for a weight of zero. */
         step->sums[row] += weight + 0 * scores[t];
         for (size_t i = 0; i < step->value_size; i++)
-            out[i] += weight * kv_value(step->type, step->values, t * step->value_size + i);
+            out[i] += weight * page_value(step, t, i);
     }
 }
 
 static void attend(const AttentionStep *step) {
     for (size_t row = 0; row < step->rows; row++)
         attend_row(step, row);
+}
+
+static void flip_signs(float *x, const uint32_t *signs, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        x[i] = signs[i / 32] >> (i % 32) & 1 ? -x[i] : x[i];
+}
+
+static void hadamard(float *x, const uint32_t *signs, size_t count, bool undo) {
+    if (!undo)
+        flip_signs(x, signs, count);
+    scale(x, x, 1 / sqrtf((float)count), count);
+    for (size_t span = 1; span < count; span *= 2) {
+        for (size_t i = 0; i < count; i++) {
+            if (i & span)
+                continue;
+            float a = x[i], b = x[i + span];
+            x[i] = a + b;
+            x[i + span] = a - b;
+        }
+    }
+    if (undo)
+        flip_signs(x, signs, count);
 }
 
 static void to_halves(uint16_t *out, const float *in, size_t count) {
@@ -77,6 +128,7 @@ void kernels_fill_reference(Kernels *kernels) {
     *kernels = (Kernels){
         .encode = reference_encode,
         .attend = attend,
+        .hadamard = hadamard,
         .to_halves = to_halves,
         .swiglu = swiglu,
         .rms_norm = rms_norm,

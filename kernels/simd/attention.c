@@ -1,10 +1,11 @@
 /* One page of attention. With the keys transposed, scores and outputs are the same small product: a
- * few rows of floats times rows of the page, with no sums across lanes. */
+ * few rows of floats times rows of the page, with no sums across lanes. A quantised page is unpacked to
+ * floats a slice at a time, which all the rows then share. */
 #include <float.h>
 
-#include "kernels/simd/vector.h"
+#include "kernels/simd/kv_codes.h"
 
-enum { BLOCK_ROWS = 6, SCORE_VECTORS = KV_PAGE_TOKENS / LANES, STEPS_PER_TICK = 16 };
+enum { BLOCK_ROWS = 6, SCORE_VECTORS = KV_PAGE_TOKENS / LANES, STEPS_PER_TICK = 16, SLICE_VALUES = 4096 };
 
 /* out[r] = decays[r] * out[r] + the sum over i from `first` to `end` of factors[r][i] * page[i];
  * without decays, only the sum. Rows of `out` and `page` have `width` values. */
@@ -103,24 +104,9 @@ static float weigh_scores(float *scores, float maximum) {
     return floats_sum(sum);
 }
 
-static void attend(const AttentionStep *step) {
-    size_t rows = step->rows, page_values = (size_t)KV_PAGE_TOKENS * (step->key_size + step->value_size);
-    size_t ticks = divide_up(rows, BLOCK_ROWS) * page_values / (ATTENTION_VECTORS * LANES * STEPS_PER_TICK);
-    size_t upcoming_bytes = step->upcoming ? page_values * (step->type == KV_F32 ? 4 : 2) : 0;
-    Prefetcher ahead = prefetcher_start(step->upcoming, upcoming_bytes, ticks);
-
-    for (size_t r = 0; r < rows; r += block_size(rows - r, BLOCK_ROWS)) {
-        Mix mix = {step->scores[r],
-                   NULL,
-                   step->queries + r * step->key_size,
-                   step->keys,
-                   KV_PAGE_TOKENS,
-                   step->key_size,
-                   0,
-                   step->key_size};
-        mix_rows(step->type, block_size(rows - r, BLOCK_ROWS), &mix, &ahead);
-    }
-    float decays[ATTENTION_ROWS] = {0};
+/* Turns every row's scores into weights, and gives the factors by which its earlier results shrink. */
+INLINE void update_softmax(const AttentionStep *step, float decays[ATTENTION_ROWS]) {
+    size_t rows = step->rows;
     for (size_t r = 0; r < rows; r++) {
         float maximum = mask_scores(step, r);
         decays[r] = step->maxima[r] - maximum;
@@ -130,20 +116,78 @@ static void attend(const AttentionStep *step) {
         floats_store(decays + r, floats_exp(floats_load(decays + r)));
     for (size_t r = 0; r < rows; r++)
         step->sums[r] = step->sums[r] * decays[r] + weigh_scores(step->scores[r], step->maxima[r]);
-    for (size_t r = 0; r < rows; r += block_size(rows - r, BLOCK_ROWS)) {
-        size_t count = block_size(rows - r, BLOCK_ROWS);
+}
+
+/* `keys` holds the page's rows from `first` to before `end`. With `kept`, scores are added to. */
+INLINE void score_keys(const AttentionStep *step, KvType type, const void *keys, size_t first, size_t end,
+                       const float *kept, Prefetcher *ahead) {
+    for (size_t r = 0; r < step->rows; r += block_size(step->rows - r, BLOCK_ROWS)) {
+        Mix mix = {step->scores[r],
+                   kept,
+                   step->queries + r * step->key_size + first,
+                   keys,
+                   KV_PAGE_TOKENS,
+                   step->key_size,
+                   0,
+                   end - first};
+        mix_rows(type, block_size(step->rows - r, BLOCK_ROWS), &mix, ahead);
+    }
+}
+
+/* `values` holds the page's tokens from `first` to before `end`. */
+INLINE void add_values(const AttentionStep *step, KvType type, const void *values, size_t first, size_t end,
+                       const float *decays, Prefetcher *ahead) {
+    for (size_t r = 0; r < step->rows; r += block_size(step->rows - r, BLOCK_ROWS)) {
+        size_t count = block_size(step->rows - r, BLOCK_ROWS);
         Mix mix = {step->out + r * step->value_size,
                    decays + r,
-                   step->scores[r],
-                   step->values,
+                   step->scores[r] + first,
+                   values,
                    step->value_size,
                    KV_PAGE_TOKENS,
-                   step->first[r],
-                   step->end[r + count - 1]};
-        mix_rows(step->type, count, &mix, &ahead);
+                   max_u64(step->first[r], first) - first,
+                   max_u64(min_u64(step->end[r + count - 1], end), first) - first};
+        mix_rows(type, count, &mix, ahead);
     }
+}
+
+__attribute__((noinline)) static void attend_quantised(const AttentionStep *step, Prefetcher *ahead) {
+    _Alignas(CACHE_LINE) float slice[SLICE_VALUES];
+    float decays[ATTENTION_ROWS] = {0}, ones[ATTENTION_ROWS];
+    for (size_t r = 0; r < ATTENTION_ROWS; r++)
+        ones[r] = 1;
+    for (size_t first = 0, end; first < step->key_size; first = end) {
+        end = min_u64(first + SLICE_VALUES / KV_PAGE_TOKENS, step->key_size);
+        LEVEL_NAME(unpack_keys)(slice, step, first, end);
+        score_keys(step, KV_F32, slice, first, end, first > 0 ? ones : NULL, ahead);
+    }
+    update_softmax(step, decays);
+    size_t seen_first = step->first[0], seen_end = step->end[step->rows - 1];
+    for (size_t first = seen_first, end; first < seen_end; first = end) {
+        end = min_u64(first + SLICE_VALUES / step->value_size, seen_end);
+        LEVEL_NAME(unpack_values)(slice, step, first, end);
+        add_values(step, KV_F32, slice, first, end, first > seen_first ? ones : decays, ahead);
+    }
+}
+
+static void attend(const AttentionStep *step) {
+    size_t page_values = (size_t)KV_PAGE_TOKENS * (step->key_size + step->value_size);
+    size_t ticks =
+        divide_up(step->rows, BLOCK_ROWS) * page_values / (ATTENTION_VECTORS * LANES * STEPS_PER_TICK);
+    size_t page_bytes = KV_PAGE_TOKENS * (kv_row_bytes(kv_key_bits(step->type), step->key_size) +
+                                          kv_row_bytes(kv_value_bits(step->type), step->value_size));
+    Prefetcher ahead = prefetcher_start(step->upcoming, step->upcoming ? page_bytes : 0, ticks);
+    if (kv_is_quantised(step->type)) {
+        attend_quantised(step, &ahead);
+        return;
+    }
+    score_keys(step, step->type, step->keys, 0, step->key_size, NULL, &ahead);
+    float decays[ATTENTION_ROWS] = {0};
+    update_softmax(step, decays);
+    add_values(step, step->type, step->values, 0, KV_PAGE_TOKENS, decays, &ahead);
 }
 
 void LEVEL_NAME(fill_attention)(Kernels *kernels) {
     kernels->attend = attend;
+    kernels->hadamard = LEVEL_NAME(hadamard);
 }

@@ -23,6 +23,13 @@ static const char *parse_positive(const Flag *flag, const char *text, void *to) 
     return flag_count(flag, text, to) || *(uint32_t *)to == 0 ? "a whole number from 1 up" : NULL;
 }
 
+static const char *parse_kv_bits(const Flag *flag, const char *text, void *to) {
+    const char *expected = flag_choice(flag, text, to);
+    if (!expected)
+        *(offload_kv_type *)to += OFFLOAD_KV_BITS_2;
+    return expected;
+}
+
 static const char *parse_device(const Flag *flag, const char *text, void *to) {
     return strncmp(text, "cuda:", 5) == 0 ? flag_text(flag, text, to) : flag_word(flag, text, to);
 }
@@ -59,7 +66,9 @@ static const Flag flags[] = {
     {"--prefetch", "auto|on|off", flag_choice, OPTION(prefetch),
      "read experts that later layers may choose (auto)"},
     {"--io", "auto|uring|threads", flag_choice, OPTION(io), "how experts are read (auto)"},
-    {"--kv-type", "f16|f32", flag_choice, OPTION(kv_type), "type of the cached keys and values (f16)"},
+    {"--kv-type", "f16|f32|q8_0", flag_choice, OPTION(kv_type), "type of the cached keys and values (f16)"},
+    {"--kv-bits", "2|3|3.5|4", parse_kv_bits, OPTION(kv_type),
+     "a smaller, lossier cache, in place of --kv-type"},
     {"--device", "auto|cpu|cuda", parse_device, OPTION(device),
      "where to compute; this build has only the CPU (auto)"},
     {"--cpu-level", "auto|reference|avx2|avx512|neon", flag_word, OPTION(cpu_level),
@@ -69,7 +78,7 @@ static const Flag flags[] = {
     {"-hf, -hfr, --hf-repo", "OWNER/NAME[:QUANT]", parse_model, offsetof(EngineFlags, model), NULL},
     {"-ngl, --gpu-layers, --n-gpu-layers", "N", parse_gpu_layers, OPTION(device), NULL},
     {"-ctk, -ctv, --cache-type-k, --cache-type-v",
-     .help = "use --kv-type, which sets keys and values together"},
+     .help = "use --kv-type or --kv-bits, which set keys and values together"},
     {"-ub, --ubatch-size", .help = "use -b"},
     {"-tb, --threads-batch", .help = "use -t"},
     {"-hff, --hf-file", .help = "use -m hf:OWNER/NAME:QUANT"},
@@ -78,7 +87,6 @@ static const Flag flags[] = {
     {"-cmoe, --cpu-moe, -ncmoe, --n-cpu-moe, -ot, --override-tensor",
      .help = "experts always run on the CPU; use --cache-slots or --mem to say how many stay in RAM"},
     {"-fa, --flash-attn", .help = "attention is always tiled; leave the flag out"},
-    {"--kv-bits", .help = "use --kv-type f16 or f32"},
     {0},
 };
 

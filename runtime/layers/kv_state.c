@@ -55,7 +55,17 @@ static bool can_truncate(const Layer *layer, const void *state, uint32_t tokens)
 static const StateKind kv_state_kind = {state_bytes, page_bytes, page_count, reserve,
                                         saved_bytes, save,       restore,    can_truncate};
 
+static void check_size(Builder *builder, uint32_t size) {
+    const char *need = kv_unmet_need(builder->kv_type, size);
+    if (need)
+        builder_fail(
+            builder, STATUS_UNSUPPORTED, "%s needs a head size that is %s, and this model's is %u; use %s",
+            kv_flag(builder->kv_type), need, size, kv_flag(kv_unmet_need(KV_Q8_0, size) ? KV_F16 : KV_Q8_0));
+}
+
 void kv_layer_init(KvLayer *kv, Builder *builder, uint32_t heads, uint32_t key_size, uint32_t value_size) {
+    check_size(builder, key_size);
+    check_size(builder, value_size);
     kv->layer.state = &kv_state_kind;
     kv->shape =
         (KvCache){.type = builder->kv_type, .heads = heads, .key_size = key_size, .value_size = value_size};
