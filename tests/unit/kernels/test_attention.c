@@ -53,8 +53,61 @@ static Buffer attend(Device *device, const Scene *scene) {
     return out;
 }
 
+/* Element (i, j) of the rotation, as docs/kv-cache.md defines it. */
+static double rotation(const uint32_t *signs, size_t size, size_t i, size_t j) {
+    return ((__builtin_parityll(i & j) ^ signs[j / 32] >> (j % 32)) & 1 ? -1 : 1) / sqrt((double)size);
+}
+
+/* Reads an exported row, and returns its end. */
+static const uint8_t *decode_row(float *out, const uint8_t *row, int bits, size_t size,
+                                 const uint32_t *signs) {
+    const uint8_t *codes = row + 2 * kv_scale_count(bits, size);
+    memset(out, 0, size * sizeof *out);
+    for (size_t i = 0; i < size; i++) {
+        uint32_t code = 0;
+        for (size_t bit = i * bits; bit < (i + 1) * bits; bit++)
+            code |= (uint32_t)(codes[bit / 8] >> (bit % 8) & 1) << (bit - i * bits);
+        if (bits == 8) {
+            out[i] = float_from_half(load_u16(row + i / KV_RUN * 2)) * (float)(int8_t)code;
+            continue;
+        }
+        float value = float_from_half(load_u16(row)) * kv_levels(bits)[code];
+        for (size_t j = 0; j < size; j++)
+            out[j] += (float)(value * rotation(signs, size, i, j));
+    }
+    return codes + size * bits / 8;
+}
+
+static uint8_t *export_all(Device *device, const Scene *scene) {
+    uint8_t *exported = guarded(scene->keys.rows * kv_token_bytes(&scene->cache));
+    device->ops->kv_export(device, &scene->cache, scene->keys.rows, exported);
+    return exported;
+}
+
+/* Replaces the originals by what the cache holds, which must be about as near to them as its bits allow. */
+static void adopt_stored(Device *device, const Scene *scene) {
+    static const double most_error[] = {[2] = 0.16, [3] = 0.045, [4] = 0.013, [8] = 4e-5};
+    const uint8_t *row = export_all(device, scene);
+    double errors[2] = {0}, squares[2] = {0};
+    const int bits[] = {kv_key_bits(scene->cache.type), kv_value_bits(scene->cache.type)};
+    for (size_t i = 0; i < 2 * (size_t)scene->keys.rows; i++) {
+        size_t side = i % 2, size = side ? scene->shape.value_size : scene->shape.key_size;
+        float *original = row_of(side ? scene->values : scene->keys, i / 2), stored[MAX_HEAD_SIZE];
+        for (size_t head = 0; head < scene->shape.heads; head++, original += size) {
+            row = decode_row(stored, row, bits[side], size, side ? kv_value_signs : kv_key_signs);
+            for (size_t j = 0; j < size; j++) {
+                errors[side] += pow((double)stored[j] - original[j], 2);
+                squares[side] += pow(original[j], 2);
+                original[j] = stored[j];
+            }
+        }
+    }
+    for (int side = 0; side < 2; side++)
+        assert_true(errors[side] < most_error[bits[side]] * squares[side]);
+}
+
 static double as_stored(const Scene *scene, float value) {
-    return scene->cache.type == KV_F32 ? value : float_from_half(half_from_float(value));
+    return scene->cache.type == KV_F16 ? float_from_half(half_from_float(value)) : value;
 }
 
 static void expected_head(const Scene *scene, size_t token, size_t head, float *out) {
@@ -87,25 +140,67 @@ static const Shape SHAPES[] = {
     {1, 19, MAX_HEAD_SIZE, MAX_HEAD_SIZE, 5, 1, 0},
 };
 
+static const Shape QUANTISED_SHAPES[] = {
+    {2, 3, 32, 64, 0, 70, 0},                               /* a prompt that crosses a page */
+    {1, 8, 128, 128, 63, 2, 0},                             /* keys and values both take several slices */
+    {2, 2, 64, 32, 600, 1, 0},                              /* decoding, split along the context */
+    {1, 1, 32, 128, 100, 50, 5},                            /* some rows see nothing of a slice */
+    {1, 2, 512, 256, 9, 9, 0},   {1, 2, 96, 608, 60, 9, 0}, /* for q8_0 alone */
+};
+
+static void check_attention(Device *device, Device *crowded, KvType type, Shape shape) {
+    Scene scene = random_scene(crowded, type, shape);
+    if (kv_is_quantised(type))
+        adopt_stored(device, &scene);
+    /* Pages before the window may have been given back. */
+    for (size_t page = 0; shape.window && (page + 1) * KV_PAGE_TOKENS + shape.window <= shape.position + 1;
+         page++)
+        ((DeviceMemory **)scene.cache.pages)[page] = NULL;
+    Buffer out = attend(device, &scene), again = attend(crowded, &scene);
+    float *expected = random_floats(out.columns);
+    for (size_t token = 0; token < shape.tokens; token++) {
+        for (size_t head = 0; head < shape.heads * shape.group; head++)
+            expected_head(&scene, token, head, expected + head * shape.value_size);
+        assert_close(row_of(out, token), expected, out.columns, ROUNDING_TOLERANCE);
+        assert_memory_equal(row_of(out, token), row_of(again, token), out.columns * sizeof(float));
+    }
+}
+
 static void attention_matches_double_precision(CpuLevel level) {
     Device *device = open_device(level, 1), *crowded = open_device(level, 5);
-    for (KvType type = KV_F32; type <= KV_F16; type++) {
-        for (size_t i = 0; i < COUNT_OF(SHAPES); i++) {
-            Shape shape = SHAPES[i];
-            Scene scene = random_scene(crowded, type, shape);
-            /* Pages before the window may have been given back. */
-            for (size_t page = 0;
-                 shape.window && (page + 1) * KV_PAGE_TOKENS + shape.window <= shape.position + 1; page++)
-                ((DeviceMemory **)scene.cache.pages)[page] = NULL;
-            Buffer out = attend(device, &scene), again = attend(crowded, &scene);
-            float *expected = random_floats(out.columns);
-            for (size_t token = 0; token < shape.tokens; token++) {
-                for (size_t head = 0; head < shape.heads * shape.group; head++)
-                    expected_head(&scene, token, head, expected + head * shape.value_size);
-                assert_close(row_of(out, token), expected, out.columns, ROUNDING_TOLERANCE);
-                assert_memory_equal(row_of(out, token), row_of(again, token), out.columns * sizeof(float));
-            }
-        }
+    for (KvType type = KV_F32; type <= KV_F16; type++)
+        for (size_t i = 0; i < COUNT_OF(SHAPES); i++)
+            check_attention(device, crowded, type, SHAPES[i]);
+}
+
+static void quantised_attention_matches_its_exported_rows(CpuLevel level) {
+    Device *device = open_device(level, 1), *crowded = open_device(level, 5);
+    for (KvType type = KV_Q8_0; type < KV_TYPE_COUNT; type++)
+        for (size_t i = 0; i < COUNT_OF(QUANTISED_SHAPES); i++)
+            if (!kv_unmet_need(type, QUANTISED_SHAPES[i].key_size))
+                check_attention(device, crowded, type, QUANTISED_SHAPES[i]);
+}
+
+static void quantised_rows_are_the_references_and_import(CpuLevel level) {
+    Device *device = open_device(level, 2), *reference = open_device(CPU_REFERENCE, 1);
+    Shape shape = {2, 2, 128, 64, 66, 3, 0};
+    uint32_t tokens = shape.position + shape.tokens;
+    for (KvType type = KV_Q8_0; type < KV_TYPE_COUNT; type++) {
+        Scene scene = random_scene(device, type, shape);
+        assert_int_equal(device->ops->kv_page_bytes(&scene.cache),
+                         KV_PAGE_TOKENS * kv_token_bytes(&scene.cache));
+        memset(row_of(scene.keys, 1), 0, scene.keys.columns * sizeof(float));
+        memset(row_of(scene.values, 2), 0, scene.values.columns * sizeof(float));
+        store(device, &scene, 1, 2);
+        const uint8_t *exported = export_all(device, &scene);
+        Buffer before = attend(device, &scene);
+        assert_true(isfinite(*row_of(before, 2)));
+        store(reference, &scene, 0, tokens);
+        assert_memory_equal(export_all(reference, &scene), exported, tokens * kv_token_bytes(&scene.cache));
+        scene.cache = empty_cache(device, type, shape);
+        device->ops->kv_import(device, &scene.cache, tokens, exported);
+        assert_memory_equal(row_of(attend(device, &scene), 2), row_of(before, 2),
+                            before.columns * sizeof(float));
     }
 }
 
@@ -137,12 +232,15 @@ static void export_has_the_stated_layout_and_imports(CpuLevel level) {
 static void damage_reaches_the_output(CpuLevel level) {
     static const float damages[] = {NAN, INFINITY, -INFINITY};
     Device *device = open_device(level, 1);
-    for (size_t i = 0; i < 3 * COUNT_OF(damages); i++) {
-        Scene scene = random_scene(device, KV_F16, (Shape){1, 1, 4, 4, 600, 1, 0});
-        float *places[] = {row_of(scene.queries, 0), row_of(scene.keys, 70), row_of(scene.values, 70)};
-        *places[i % 3] = damages[i / 3];
-        store(device, &scene, 70, 1);
-        assert_false(isfinite(*row_of(attend(device, &scene), 0)));
+    for (KvType type = KV_F16; type < KV_TYPE_COUNT; type++) {
+        uint32_t size = kv_is_quantised(type) ? KV_RUN : 4;
+        for (size_t i = 0; i < 3 * COUNT_OF(damages); i++) {
+            Scene scene = random_scene(device, type, (Shape){1, 1, size, size, 600, 1, 0});
+            float *places[] = {row_of(scene.queries, 0), row_of(scene.keys, 70), row_of(scene.values, 70)};
+            *places[i % 3] = damages[i / 3];
+            store(device, &scene, 70, 1);
+            assert_false(isfinite(*row_of(attend(device, &scene), 0)));
+        }
     }
 }
 
@@ -150,6 +248,8 @@ int main(void) {
     static const LevelTest tests[] = {
         LEVEL_TEST(attention_matches_double_precision),
         LEVEL_TEST(export_has_the_stated_layout_and_imports),
+        LEVEL_TEST(quantised_attention_matches_its_exported_rows),
+        LEVEL_TEST(quantised_rows_are_the_references_and_import),
         LEVEL_TEST(damage_reaches_the_output),
     };
     return run_at_each_level(tests, COUNT_OF(tests), CPU_REFERENCE);
