@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("OFFLOAD_BUILD", ROOT / "build")).resolve()
+EMULATOR = shlex.split(os.environ.get("OFFLOAD_EMULATOR", ""))  # for a cross build
 FAMILIES = ["llama", "mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "granitemoe"]
 MIB = 1 << 20
 
@@ -30,7 +32,7 @@ def execute(program, *arguments, expect=0, timeout=600, under=(), **options):
     """Runs one of the built programs, perhaps under a wrapper, and checks its exit status unless `expect` is None."""
     if "input" not in options:
         options.setdefault("stdin", subprocess.DEVNULL)
-    command = [*under, BUILD / program, *map(str, arguments)]
+    command = [*under, *EMULATOR, BUILD / program, *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=timeout, **options)
     assert expect is None or result.returncode == expect, result.stderr
     return result

@@ -17,6 +17,11 @@ SELECTIONS: dict[str | None, tuple[list[str], list[str]]] = {
     "address": ([], ["-m", "not slow"]),
     "thread": (["--suite", "threaded"], ["-m", "threaded"]),
 }
+# An emulator is slow, so it runs only what depends on the processor.
+EMULATED = (
+    ["kernel-variants", "cpu-multiply", "cpu-attention", "cpu-rows", "pool"],
+    ["tests/e2e/test_logits.py", "-k", "every_cpu_level and neon"],
+)
 
 
 def sanitizer_environment(sanitizer: str) -> dict[str, str]:
@@ -57,6 +62,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path, help="a folder that is already built")
     parser.add_argument("--sanitizer", choices=["address", "thread"], help="the one that it was built with")
+    parser.add_argument("--emulated", action="store_true", help="a cross build; set OFFLOAD_EMULATOR to run it")
     args = parser.parse_args()
     build = args.build.resolve()
     environment = os.environ | {"OFFLOAD_BUILD": str(build)}
@@ -64,7 +70,7 @@ def main() -> int:
     if args.sanitizer:
         environment |= sanitizer_environment(args.sanitizer)
         prefix = fixed_address_prefix()
-    meson_selection, pytest_selection = SELECTIONS[args.sanitizer]
+    meson_selection, pytest_selection = EMULATED if args.emulated else SELECTIONS[args.sanitizer]
 
     meson = ["meson", "test", "-C", str(build), "--no-rebuild", "--print-errorlogs", *meson_selection]
     counts = run_and_count(prefix + meson, build / "meson-logs/testlog.junit.xml", environment)
