@@ -3,6 +3,7 @@
  * This happens only when the queue's user would otherwise wait for the disk, on threads that would be
  * idle then, and with later reads still going. It also leaves the weights in those threads' caches. */
 #include <assert.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -83,10 +84,18 @@ Status checks_describe_failure(const ReadRequest *request) {
                        (unsigned long long)segment->offset);
 }
 
-static void retry_or_fail(ReadQueue *queue, ReadRequest *request) {
+/* The queue also moves while its user cleans up after an error, whose message has to survive. */
+static bool may_try_again(ReadRequest *request) {
+    char earlier[2048];
+    snprintf(earlier, sizeof earlier, "%s", error_message());
     checks_describe_failure(request);
-    if (request->cancelled ||
-        !copies_try_again(&request->extent.file->segments->copies, &request->segments.attempt)) {
+    bool again = copies_try_again(&request->extent.file->segments->copies, &request->segments.attempt);
+    error_set("%s", earlier);
+    return again;
+}
+
+static void retry_or_fail(ReadQueue *queue, ReadRequest *request) {
+    if (request->cancelled || !may_try_again(request)) {
         list_append(&queue->finished, request);
         return;
     }

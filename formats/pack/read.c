@@ -129,7 +129,8 @@ static Status fill_source(ModelSource *source, const PackHeader *header, const P
 /* The copies that have been accepted so far. */
 typedef struct {
     PackHeader header;
-    PackIndex index; /* its map is NULL until there is a first */
+    const char *header_path; /* of the first copy with a sound header, usable or not */
+    PackIndex index;         /* its map is NULL until there is a first */
 } Opening;
 
 static bool is_gguf(const File *file) {
@@ -138,26 +139,27 @@ static bool is_gguf(const File *file) {
 }
 
 /* STATUS_INVALID if the file is no copy at all, rather than a broken one. */
-static Status check_copy(Opening *opening, const File *file) {
+static Status check_copy(Opening *opening, const File *file, const char *path) {
     PackHeader header;
     if (is_gguf(file))
         return FAIL(STATUS_INVALID, "%s: only packs can be mirrored; make them with offload-pack --mirror",
                     file->path);
-    TRY(pack_read_header(file, &header));
-    if (!opening->index.map) {
-        opening->header = header;
-        return pack_read_index(file, &header, &opening->index);
-    }
+    Status status = pack_read_header(file, &header);
     /* The header's checksum covers the index's, which covers those of all segments. */
-    if (header.checksum != opening->header.checksum)
-        return FAIL(STATUS_INVALID, "%s: a different pack from %s; a mirror must be an exact copy",
-                    file->path, opening->index.map->copies.each[0].file->path);
-    return STATUS_OK;
+    if (header.checksum == pack_header_checksum(&header)) {
+        if (opening->header_path && header.checksum != opening->header.checksum)
+            return FAIL(STATUS_INVALID, "%s: a different pack from %s; a mirror must be an exact copy",
+                        file->path, opening->header_path);
+        opening->header = header;
+        opening->header_path = opening->header_path ? opening->header_path : path;
+    }
+    return status != STATUS_OK || opening->index.map ? status
+                                                     : pack_read_index(file, &header, &opening->index);
 }
 
 /* Takes over the file, on failure too. */
-static Status add_copy(Opening *opening, File *file) {
-    Status status = check_copy(opening, file);
+static Status add_copy(Opening *opening, File *file, const char *path) {
+    Status status = check_copy(opening, file, path);
     if (status != STATUS_OK) {
         file_close(file);
         return status;
@@ -171,7 +173,7 @@ Status pack_read(ModelSource *source, const char *name, SourceScope scope) {
     Opening opening = {0};
     File *file;
     TRY(folder_open_file(source->folder, name, &file));
-    TRY(add_copy(&opening, file));
+    TRY(add_copy(&opening, file, source->path));
     Status status = fill_source(source, &opening.header, &opening.index, scope);
     pack_index_release(&opening.index);
     return status;
@@ -185,7 +187,7 @@ static Status open_copies(Opening *opening, const char *const *paths, size_t cou
         if (status == STATUS_INVALID)
             return FAIL(status, "%s; only packs can be mirrored", error_message());
         if (status == STATUS_OK)
-            status = add_copy(opening, file);
+            status = add_copy(opening, file, paths[i]);
         if (status == STATUS_OK)
             continue;
         if (status == STATUS_INVALID || status == STATUS_NO_MEMORY)
