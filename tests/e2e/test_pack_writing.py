@@ -1,0 +1,170 @@
+"""Packing that is stopped, that is aimed at the wrong place, or whose source is being downloaded."""
+
+import fcntl
+import json
+import os
+import resource
+import shutil
+import signal
+import struct
+import subprocess
+import threading
+
+import pytest
+from mock_hub import REPOSITORY, MockHub
+from pack_reader import Pack
+from pack_support import flip, make_pack, offload_pack
+from support import BUILD, MIB, offload_run
+
+SPEC = f"hf:{REPOSITORY}"
+FLAGS = [[], ["--zstd"], ["--type", "Q8_0"]]
+
+
+@pytest.fixture
+def source(tmp_path, gguf_fixture):
+    return shutil.copy(gguf_fixture("qwen3_moe").model, tmp_path / "model.gguf")
+
+
+@pytest.fixture
+def out(tmp_path):
+    (tmp_path / "out").mkdir()
+    return tmp_path / "out/model.pack"
+
+
+@pytest.fixture
+def hub():
+    mock = MockHub()
+    yield mock
+    mock.close()
+
+
+def names_beside(path):
+    return sorted(file.name for file in path.parent.iterdir())
+
+
+def fill_the_disk(source, out, size, *flags):
+    """Packs with room for only `size` bytes in a file."""
+    result = offload_pack(
+        source, "-o", out, *flags, expect=1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+    )
+    assert "cannot write" in result.stderr and "resumes" in result.stderr and not out.exists()
+    return out.with_suffix(".pack.partial")
+
+
+def publish(hub, folder):
+    files = {file.name: file.read_bytes() for file in folder.iterdir() if not file.name.startswith("reference")}
+    hub.publish(files)
+    return files
+
+
+@pytest.mark.parametrize("flags", FLAGS)
+def test_a_full_disk_is_resumed_to_the_same_bytes(tmp_path, source, out, flags):
+    original, whole = source.read_bytes(), make_pack(source, tmp_path / "whole.pack", *flags).read_bytes()
+    flags = [*flags, "--mirror", out.with_name("mirror")]
+    partial = fill_the_disk(source, out, len(whole) // 2, *flags)
+    assert "unfinished" in offload_run("-m", partial, "--tokens", 1, expect=1).stderr
+    assert "unfinished" in offload_pack("--verify", partial, expect=1).stderr
+    fill_the_disk(source, out, len(whole) * 3 // 4, *flags)
+    errors = offload_pack(source, "-o", out, *flags).stderr
+    assert "resuming" in errors and "starting again" not in errors
+    assert out.read_bytes() == out.with_name("mirror").read_bytes() == whole and source.read_bytes() == original
+    assert names_beside(out) == ["mirror", "model.pack"]
+
+
+@pytest.mark.parametrize("change", ["source", "options", "partial", "checkpoint"])
+def test_stale_work_is_not_resumed(tmp_path, source, out, change):
+    partial = fill_the_disk(source, out, source.stat().st_size // 2)
+    flags = ["--zstd"] if change == "options" else []
+    if change == "source":
+        flip(source, source.stat().st_size // 4)
+    elif change != "options":
+        flip(partial, 17 if change == "checkpoint" else partial.stat().st_size // 2)
+    assert "starting again" in offload_pack(source, "-o", out, *flags).stderr
+    assert out.read_bytes() == make_pack(source, tmp_path / "whole.pack", *flags).read_bytes()
+
+
+def test_a_model_larger_than_the_disk_is_refused_at_once(tmp_path, tiny_model, out):
+    folder = shutil.copytree(tiny_model("mixtral").model, tmp_path / "source")
+    shard = next(folder.glob("*.safetensors"))
+    raw = shard.read_bytes()
+    start = 8 + struct.unpack_from("<Q", raw)[0]
+    size, free = len(raw) - start, shutil.disk_usage(tmp_path).free
+    hole = {"dtype": "U8", "shape": [2 * free], "data_offsets": [size, size + 2 * free]}
+    header = json.dumps(json.loads(raw[8:start]) | {"model.rotary_emb.inv_freq": hole}).encode()
+    shard.write_bytes(struct.pack("<Q", len(header)) + header + raw[start:])
+    os.truncate(shard, shard.stat().st_size + 2 * free)
+    assert "not enough free space" in offload_pack(folder, "-o", out, expect=1).stderr
+    assert names_beside(out) == []
+
+
+def test_nothing_but_a_pack_is_overwritten(tmp_path, source, out):
+    pack, notes = make_pack(source, tmp_path / "first.pack"), tmp_path / "notes.partial"
+    notes.write_text("mine")
+    (tmp_path / "link").symlink_to(pack)
+    before = {file: file.read_bytes() for file in (source, pack, notes)}
+    for arguments, words in [
+        ([source, "-o", source], "this is the source"),
+        ([pack, "-o", tmp_path / "link"], "this is the source"),
+        ([pack, "-o", out, "--mirror", pack], "this is the source"),
+        ([pack, "-o", source], "not a pack"),
+        ([pack, "-o", notes], "not a pack"),
+        ([pack, "-o", tmp_path / "notes"], "not a pack"),
+        ([pack, "-o", tmp_path], "not a regular file"),
+        ([pack, "-o", out, "--mirror", out.parent / "../out/model.pack"], "named twice"),
+        ([pack, "-o", out, "--mirror", tmp_path / "absent/mirror"], "cannot write"),
+        ([notes, "-o", out], "not a GGUF"),
+    ]:
+        assert words in offload_pack(*arguments, expect=1).stderr
+        assert names_beside(out) == []
+    assert before == {file: file.read_bytes() for file in before}
+    assert Pack(make_pack(source, pack, "--zstd")).raw != before[pack]
+
+
+def test_two_packers_do_not_share_a_file(source, out):
+    with out.with_suffix(".pack.partial").open("wb") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert "another process" in offload_pack(source, "-o", out, expect=1).stderr
+        assert names_beside(out) == ["model.pack.partial"]
+
+
+@pytest.mark.parametrize("flags", FLAGS)
+@pytest.mark.parametrize("kind", ["gguf", "safetensors"])
+def test_a_download_is_packed_without_being_stored(tmp_path, hub, gguf_fixture, tiny_model, out, kind, flags):
+    local = gguf_fixture("qwen3_moe_q4_k_m").model if kind == "gguf" else tiny_model("qwen3_moe").model
+    publish(hub, local.parent if kind == "gguf" else local)
+    errors = offload_pack(SPEC, "-o", out, *flags, env=hub.environment(tmp_path / "home")).stderr
+    assert ("SHA-256" in errors) == ("--zstd" in flags)
+    assert out.read_bytes() == make_pack(local, tmp_path / "local.pack", *flags).read_bytes()
+    assert not [file for file in (tmp_path / "home").rglob("*") if file.is_file()]
+
+
+@pytest.mark.parametrize("flags", [[], ["--type", "Q8_0"]])
+def test_a_download_with_the_wrong_sha256_leaves_nothing(tmp_path, hub, source, out, flags):
+    data = source.read_bytes()
+    hub.publish({"model.gguf": data})
+    hub.listing_overrides["model.gguf"] = {"lfs": {"oid": "0" * 64, "size": len(data)}}
+    errors = offload_pack(SPEC, "-o", out, *flags, expect=1, env=hub.environment(tmp_path / "home")).stderr
+    assert "model.gguf" in errors and "SHA-256" in errors and names_beside(out) == []
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_a_killed_download_resumes_with_its_sha256(tmp_path, hub, tiny_model, out, stop):
+    folder = tiny_model("mixtral", intermediate_size=512, num_hidden_layers=2, num_local_experts=8).model
+    size = sum(map(len, publish(hub, folder).values()))
+    assert size > 8 * MIB
+    environment, partial = hub.environment(tmp_path / "home"), out.with_suffix(".pack.partial")
+    started, stopped = threading.Event(), threading.Event()
+
+    def stop_half_way():
+        if not stopped.is_set() and partial.exists() and partial.stat().st_size > size // 2:
+            started.wait()
+            stopped.set()
+            process.send_signal(stop)
+
+    hub.fail("GET /files/", times=1 << 20, action=stop_half_way)
+    with subprocess.Popen([BUILD / "offload-pack", SPEC, "-o", out], env=environment) as process:
+        started.set()
+    assert process.returncode == -stop and names_beside(out) == [partial.name]
+    errors = offload_pack(SPEC, "-o", out, env=environment).stderr
+    assert "resuming" in errors and "starting again" not in errors
+    assert out.read_bytes() == make_pack(folder, tmp_path / "local.pack").read_bytes()
