@@ -43,9 +43,9 @@ typedef struct {
 } ReadStream;
 
 static void read_somewhere(ReadStream *stream, ReadRequest *request) {
-    stream->random_state = stream->random_state * 6364136223846793005u + 1442695040888963407u;
     uint64_t places = (request->extent.file->size - request->extent.length) / DIRECT_ALIGNMENT + 1;
-    request->extent.offset = (stream->random_state >> 24) % places * DIRECT_ALIGNMENT;
+    request->extent.offset =
+        (uint64_t)random_below(&stream->random_state, min_u64(places, UINT32_MAX)) * DIRECT_ALIGNMENT;
     read_queue_submit(stream->queue, request, READ_DEMAND);
 }
 

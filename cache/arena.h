@@ -18,7 +18,7 @@ typedef struct {
     uint32_t state_slabs;   /* the most that states may hold */
 } ArenaShape;
 
-Status arena_create(ArenaShape shape, Arena **arena);
+Status arena_create(ArenaShape shape, Arena **out);
 void arena_destroy(Arena *arena);
 ArenaShape arena_shape(const Arena *arena);
 uint8_t *arena_slab(const Arena *arena, uint32_t slab);

@@ -2,8 +2,8 @@
  *
  *     begin -> (take -> compute -> release)* until every expert is released
  *
- * Misses start reading at the first poll after `begin`, and `take` hands out experts in whatever order they are ready, so
- * a layer may need more experts than there are slots. One thread at a time uses a cache. */
+ * Misses start reading at the first poll after `begin`. `take` hands out experts in whatever order they
+ * are ready, so a layer may need more experts than there are slots. One thread at a time uses a cache. */
 #ifndef CACHE_EXPERT_CACHE_H
 #define CACHE_EXPERT_CACHE_H
 
@@ -23,7 +23,7 @@ typedef struct {
 
 /* The layout, the arena and the queue must outlive the cache. */
 Status expert_cache_create(const ExpertLayout *layout, Arena *arena, ReadQueue *queue, CacheOptions options,
-                           ExpertCache **cache);
+                           ExpertCache **out);
 /* Of its books; the slots are the arena's. */
 size_t expert_cache_bytes(const ExpertLayout *layout, ArenaShape arena, PolicyKind policy);
 void expert_cache_destroy(ExpertCache *cache);

@@ -24,7 +24,7 @@ typedef struct Load {
 typedef void LoadEnded(void *owner, const Load *load);
 
 Status loader_create(const ExpertLayout *layout, ReadQueue *queue, uint32_t capacity, LoadEnded *ended,
-                     void *owner, Loader **loader);
+                     void *owner, Loader **out);
 size_t loader_bytes(const ExpertLayout *layout, uint32_t capacity);
 void loader_destroy(Loader *loader);
 

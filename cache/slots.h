@@ -12,7 +12,7 @@
 typedef struct Slots Slots;
 
 /* Holds at most `limit` experts. The arena, the layout and the policy must outlive it. */
-Status slots_create(Arena *arena, const ExpertLayout *layout, Policy *policy, uint32_t limit, Slots **slots);
+Status slots_create(Arena *arena, const ExpertLayout *layout, Policy *policy, uint32_t limit, Slots **out);
 size_t slots_bytes(const ExpertLayout *layout, ArenaShape arena);
 void slots_destroy(Slots *slots);
 
@@ -28,8 +28,8 @@ uint8_t *slots_admit(Slots *slots, ExpertKey key, Admission admission);
 uint8_t *slots_find(const Slots *slots, ExpertKey key);
 void slots_pin(Slots *slots, ExpertKey key, bool pinned);
 void slots_drop(Slots *slots, ExpertKey key);
-/* Gives a slab back to the arena. None of its experts may be pinned. */
-void slots_vacate(Slots *slots, uint32_t slab);
+/* Gives the slab with this index back to the arena. None of its experts may be pinned. */
+void slots_vacate(Slots *slots, uint32_t index);
 
 uint32_t slots_held(const Slots *slots);
 uint32_t slots_held_of_layer(const Slots *slots, uint32_t layer);

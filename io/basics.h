@@ -1,4 +1,4 @@
-/* Arithmetic on sizes, and the clock. */
+/* Arithmetic on sizes, random numbers and the clock. */
 #ifndef IO_BASICS_H
 #define IO_BASICS_H
 
@@ -26,6 +26,12 @@ static inline uint64_t divide_up(uint64_t value, uint64_t step) {
 
 static inline uint64_t round_up(uint64_t value, uint64_t step) {
     return divide_up(value, step) * step;
+}
+
+/* For spreading test reads about; too plain for sampling. */
+static inline uint32_t random_below(uint64_t *state, uint32_t bound) {
+    *state = *state * 6364136223846793005u + 1442695040888963407u;
+    return (uint32_t)((*state >> 32) * bound >> 32);
 }
 
 static inline double clock_seconds(void) {

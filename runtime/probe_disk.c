@@ -13,10 +13,6 @@ enum { READS_TOGETHER = 6 }; /* about what a layer's misses ask of the disk */
 #define PROBE_SECONDS 0.4
 #define MOST_BYTES GIB
 
-static uint64_t next_random(uint64_t *state) {
-    return (*state = *state * 6364136223846793005u + 1442695040888963407u) >> 24;
-}
-
 /* In the folder, or in its nearest ancestor that exists. */
 static int open_nameless(char *folder) {
     for (;;) {
@@ -36,7 +32,7 @@ static File *create_stand_in(const char *name, Region buffer) {
         return NULL;
     uint64_t state = 1, written = 0;
     for (size_t i = 0; i < LONGEST_READ; i++)
-        buffer.data[i] = (uint8_t)next_random(&state);
+        buffer.data[i] = (uint8_t)random_below(&state, 256);
     while (written < STAND_IN_BYTES && write(fd, buffer.data, LONGEST_READ) == LONGEST_READ)
         written += LONGEST_READ;
     char path[32];
@@ -49,8 +45,8 @@ static File *create_stand_in(const char *name, Region buffer) {
 }
 
 static Extent random_extent(const ExpertLayout *layout, File *stand_in, uint64_t *state) {
-    ExpertKey key = (ExpertKey)(next_random(state) % layout_expert_count(layout));
-    Extent extent = layout_extents(layout, key)[next_random(state) % layout_layer(layout, key)->extent_count];
+    ExpertKey key = random_below(state, layout_expert_count(layout));
+    Extent extent = layout_extents(layout, key)[random_below(state, layout_layer(layout, key)->extent_count)];
     extent.length = min_u64(extent.length, LONGEST_READ - DIRECT_ALIGNMENT);
     return stand_in ? (Extent){stand_in, extent.offset % (STAND_IN_BYTES - LONGEST_READ), extent.length}
                     : extent;

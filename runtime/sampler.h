@@ -6,7 +6,7 @@
 
 /* `generation` must outlive the sampler. */
 Status sampler_create(uint32_t vocab_size, const Generation *generation, const offload_sampling *settings,
-                      offload_sampler **sampler);
+                      offload_sampler **out);
 size_t sampler_bytes(uint32_t vocab_size);
 
 #endif
