@@ -29,7 +29,6 @@ void hints_release(ExpertCache *cache) {
 
 static TokenCost readings(const ExpertCache *cache) {
     return (TokenCost){.seconds = clock_seconds(),
-                       .waiting_seconds = cache->counters.waiting_seconds,
                        .disk_busy_seconds = read_queue_busy_seconds(cache->queue),
                        .bytes_read = cache->counters.bytes_read};
 }
@@ -43,7 +42,6 @@ void hints_end_token(ExpertCache *cache) {
         return;
     TokenCost now = readings(cache), *cost = &cache->token;
     cost->seconds = now.seconds - cost->seconds;
-    cost->waiting_seconds = now.waiting_seconds - cost->waiting_seconds;
     cost->disk_busy_seconds = now.disk_busy_seconds - cost->disk_busy_seconds;
     cost->bytes_read = now.bytes_read - cost->bytes_read;
     governor_record_token(&cache->governor, cost);
@@ -116,11 +114,14 @@ static uint64_t bytes_read_so_far(const ExpertCache *cache, ExpertKey key) {
     const Load *load = loader_find(cache->loader, key);
     if (load)
         return load_bytes_issued(load);
-    uint64_t bytes = 0;
-    for (uint32_t i = 0; slots_find(cache->slots, key) && i < layout_layer(cache->layout, key)->extent_count;
-         i++)
-        bytes += layout_extents(cache->layout, key)[i].length;
-    return bytes;
+    return slots_find(cache->slots, key) ? layout_expert_bytes(cache->layout, key) : 0;
+}
+
+static uint64_t bytes_not_landed(const ExpertCache *cache, ExpertKey key) {
+    const Load *load = loader_find(cache->loader, key);
+    if (!load && slots_find(cache->slots, key))
+        return 0;
+    return layout_expert_bytes(cache->layout, key) - (load ? load_bytes_landed(load) : 0);
 }
 
 static void stop_awaiting(ExpertCache *cache, ExpertKey key) {
@@ -141,6 +142,8 @@ static void judge(ExpertCache *cache, const GuessList *list, uint32_t rank) {
     cache->states[key].guessed &= right;
     if (cache->tokens == 1)
         governor_record_guess(&cache->governor, list->distance, rank, guess.resident, right);
+    if (right && list->distance == 1 && rank < cache->shape.top_k)
+        cache->token.late_bytes += bytes_not_landed(cache, key);
     if (!guess.started)
         return;
     uint64_t bytes = bytes_read_so_far(cache, key);

@@ -7,6 +7,13 @@
 /* Padding a slot by up to this part of itself costs less than another class does. */
 enum { CLASS_TOLERANCE = 64 };
 
+uint64_t layout_expert_bytes(const ExpertLayout *layout, ExpertKey key) {
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < layout_layer(layout, key)->extent_count; i++)
+        bytes += layout_extents(layout, key)[i].length;
+    return bytes;
+}
+
 static size_t layer_slot_bytes(ExpertLayout *layout, uint32_t layer) {
     size_t largest = 0;
     for (uint32_t expert = 0; expert < layout->shape.experts; expert++) {

@@ -47,6 +47,9 @@ static inline const Extent *layout_extents(const ExpertLayout *layout, ExpertKey
     return layer->extents + (size_t)(key % layout->shape.experts) * layer->extent_count;
 }
 
+/* Without padding. */
+uint64_t layout_expert_bytes(const ExpertLayout *layout, ExpertKey key);
+
 /* The slabs that `slots` experts take when every layer has its even part of them, and the reverse. */
 uint32_t layout_slabs_for_slots(const ExpertLayout *layout, size_t slab_bytes, uint32_t slots);
 uint32_t layout_slots_in_slabs(const ExpertLayout *layout, size_t slab_bytes, uint32_t slabs);

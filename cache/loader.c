@@ -120,3 +120,10 @@ uint64_t load_bytes_issued(const Load *load) {
         bytes += min_u64(load->requests[i].issued, load->requests[i].extent.length);
     return bytes;
 }
+
+uint64_t load_bytes_landed(const Load *load) {
+    uint64_t bytes = 0;
+    for (uint32_t i = 0; i < load->request_count; i++)
+        bytes += min_u64(load->requests[i].landed, load->requests[i].extent.length);
+    return bytes;
+}

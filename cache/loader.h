@@ -41,5 +41,6 @@ void load_promote(Load *load);
 void load_cancel(Load *load);
 /* Of the expert's own bytes, without the padding. */
 uint64_t load_bytes_issued(const Load *load);
+uint64_t load_bytes_landed(const Load *load);
 
 #endif

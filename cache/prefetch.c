@@ -6,13 +6,13 @@
 #define TOKEN_FADE 0.8
 /* An early byte saves less than its reading time, since some reads would have hidden behind the hits. */
 #define USEFUL_GAIN 0.6
-/* A wrong byte costs less than its reading time, since the disk would have idled. */
-#define WASTE_COST 0.3
-/* Above the precision at which those two balance: a wrong guess also evicts. */
-#define LEAST_PRECISION 0.45f
-/* Looking further pays only while the disk is idle for much of a token that still waits for it. */
+/* A wrong byte costs a part of its reading time: memory bandwidth on an idle disk, and on a busy one also
+ * the demands that it delays. */
+#define IDLE_WASTE_COST 0.25
+#define BUSY_WASTE_COST 0.5
+/* Looking further pays only while right guesses come too late on a disk that is often idle. */
 #define FURTHER_IDLE_SHARE 0.25
-#define FURTHER_WAIT_SHARE 0.04
+#define FURTHER_LATE_SHARE 0.1
 
 enum { TRIAL_TOKENS = 2, FIRST_REST = 16, LONGEST_REST = 128 };
 
@@ -20,14 +20,27 @@ void governor_init(Governor *governor, PrefetchMode mode, uint32_t top_k) {
     *governor = (Governor){.mode = mode, .top_k = top_k};
 }
 
+static double busy_share(const Governor *governor) {
+    return governor->seconds > 0 ? governor->disk_busy_seconds / governor->seconds : 1;
+}
+
+static double seconds_per_byte(const Governor *governor) {
+    return governor->disk_busy_seconds / (governor->bytes_read + 1);
+}
+
+static double waste_cost(const Governor *governor) {
+    return IDLE_WASTE_COST + (BUSY_WASTE_COST - IDLE_WASTE_COST) * busy_share(governor);
+}
+
 bool governor_looks_ahead(const Governor *governor, uint32_t distance) {
     if (governor->mode != PREFETCH_AUTO)
         return governor->mode == PREFETCH_ON && distance == 1;
     if (governor->distances[distance - 1].tokens_to_rest > 0)
         return false;
-    return distance == 1 || (governor_looks_ahead(governor, distance - 1) &&
-                             governor->waiting_seconds > FURTHER_WAIT_SHARE * governor->seconds &&
-                             governor->disk_busy_seconds < (1 - FURTHER_IDLE_SHARE) * governor->seconds);
+    double late_seconds = governor->late_bytes * seconds_per_byte(governor);
+    return distance == 1 ||
+           (governor_looks_ahead(governor, distance - 1) && busy_share(governor) < 1 - FURTHER_IDLE_SHARE &&
+            late_seconds > FURTHER_LATE_SHARE * governor->seconds);
 }
 
 float governor_precision(const Governor *governor, uint32_t distance, uint32_t rank, bool resident) {
@@ -39,7 +52,8 @@ float governor_precision(const Governor *governor, uint32_t distance, uint32_t r
 bool governor_reads_guess(const Governor *governor, uint32_t distance, uint32_t rank) {
     if (governor->mode == PREFETCH_ON)
         return rank < governor->top_k;
-    return governor_precision(governor, distance, rank, false) >= LEAST_PRECISION;
+    double precision = governor_precision(governor, distance, rank, false);
+    return precision * USEFUL_GAIN >= (1 - precision) * waste_cost(governor);
 }
 
 void governor_record_guess(Governor *governor, uint32_t distance, uint32_t rank, bool resident, bool right) {
@@ -49,9 +63,10 @@ void governor_record_guess(Governor *governor, uint32_t distance, uint32_t rank,
 }
 
 /* A distance that loses time rests, for longer each time that a new trial loses too. */
-static void settle_account(LookAhead *look, const LookAheadCost *cost, double seconds_per_byte) {
-    double bytes = USEFUL_GAIN * (double)cost->useful_bytes - WASTE_COST * (double)cost->wasted_bytes;
-    look->profit = look->profit * TOKEN_FADE + bytes * seconds_per_byte - cost->guessing_seconds;
+static void settle_account(const Governor *governor, LookAhead *look, const LookAheadCost *cost) {
+    double bytes =
+        USEFUL_GAIN * (double)cost->useful_bytes - waste_cost(governor) * (double)cost->wasted_bytes;
+    look->profit = look->profit * TOKEN_FADE + bytes * seconds_per_byte(governor) - cost->guessing_seconds;
     if (++look->tokens_tried < TRIAL_TOKENS)
         return;
     if (look->profit >= 0) {
@@ -66,15 +81,14 @@ static void settle_account(LookAhead *look, const LookAheadCost *cost, double se
 
 void governor_record_token(Governor *governor, const TokenCost *cost) {
     governor->seconds = governor->seconds * TOKEN_FADE + cost->seconds;
-    governor->waiting_seconds = governor->waiting_seconds * TOKEN_FADE + cost->waiting_seconds;
     governor->disk_busy_seconds = governor->disk_busy_seconds * TOKEN_FADE + cost->disk_busy_seconds;
     governor->bytes_read = governor->bytes_read * TOKEN_FADE + (double)cost->bytes_read;
-    double seconds_per_byte = governor->disk_busy_seconds / (governor->bytes_read + 1);
+    governor->late_bytes = governor->late_bytes * TOKEN_FADE + (double)cost->late_bytes;
     for (uint32_t i = 0; i < MAX_LOOK_AHEAD; i++) {
         LookAhead *look = &governor->distances[i];
         if (look->tokens_to_rest > 0)
             look->tokens_to_rest--;
         else if (cost->look_ahead[i].guessing_seconds > 0)
-            settle_account(look, &cost->look_ahead[i], seconds_per_byte);
+            settle_account(governor, look, &cost->look_ahead[i]);
     }
 }

@@ -23,8 +23,9 @@ typedef struct {
 } LookAheadCost;
 
 typedef struct {
-    double seconds, waiting_seconds, disk_busy_seconds;
+    double seconds, disk_busy_seconds;
     uint64_t bytes_read;
+    uint64_t late_bytes; /* of right guesses from distance 1, that had not landed when their layer routed */
     LookAheadCost look_ahead[MAX_LOOK_AHEAD];
 } TokenCost;
 
@@ -38,7 +39,7 @@ typedef struct {
     PrefetchMode mode;
     uint32_t top_k;
     LookAhead distances[MAX_LOOK_AHEAD];
-    double seconds, waiting_seconds, disk_busy_seconds, bytes_read; /* fading sums */
+    double seconds, disk_busy_seconds, bytes_read, late_bytes; /* fading sums */
 } Governor;
 
 void governor_init(Governor *governor, PrefetchMode mode, uint32_t top_k);

@@ -4,9 +4,9 @@
 enum { TOP_K = 8, TOKENS = 1000 };
 
 /* A tenth of a second, on a disk that gives 1 GB/s. */
-static TokenCost token_cost(double busy_share, double waiting_share) {
+static TokenCost token_cost(double busy_share, double late_share) {
     return (TokenCost){.seconds = 0.1,
-                       .waiting_seconds = 0.1 * waiting_share,
+                       .late_bytes = (uint64_t)(1e8 * late_share),
                        .disk_busy_seconds = 0.1 * busy_share,
                        .bytes_read = (uint64_t)(1e8 * busy_share)};
 }
@@ -59,15 +59,27 @@ static void width_follows_the_precision_on_absent_experts(void **state) {
         assert_int_equal(governor_reads_guess(&governor, 1, rank), rank < 3);
 }
 
-static bool looks_further(double busy_share, double waiting_share) {
+static void width_grows_on_an_idle_disk(void **state) {
+    (void)state;
     Governor governor;
     governor_init(&governor, PREFETCH_AUTO, TOP_K);
-    TokenCost cost = token_cost(busy_share, waiting_share);
+    for (uint32_t i = 0; i < 300; i++)
+        governor_record_guess(&governor, 1, 0, false, i % 8 < 3);
+    assert_false(governor_reads_guess(&governor, 1, 0));
+    TokenCost cost = token_cost(0.1, 0);
+    governor_record_token(&governor, &cost);
+    assert_true(governor_reads_guess(&governor, 1, 0));
+}
+
+static bool looks_further(double busy_share, double late_share) {
+    Governor governor;
+    governor_init(&governor, PREFETCH_AUTO, TOP_K);
+    TokenCost cost = token_cost(busy_share, late_share);
     governor_record_token(&governor, &cost);
     return governor_looks_ahead(&governor, 2);
 }
 
-static void depth_grows_only_for_an_idle_disk_that_is_still_waited_for(void **state) {
+static void depth_grows_only_while_hints_come_late_on_an_idle_disk(void **state) {
     (void)state;
     assert_true(looks_further(0.5, 0.2));
     assert_false(looks_further(0.95, 0.5));
@@ -79,7 +91,8 @@ int main(void) {
         cmocka_unit_test(auto_backs_off_while_hints_lose_and_returns_when_they_pay),
         cmocka_unit_test(on_and_off_ignore_the_outcome),
         cmocka_unit_test(width_follows_the_precision_on_absent_experts),
-        cmocka_unit_test(depth_grows_only_for_an_idle_disk_that_is_still_waited_for),
+        cmocka_unit_test(width_grows_on_an_idle_disk),
+        cmocka_unit_test(depth_grows_only_while_hints_come_late_on_an_idle_disk),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
