@@ -25,6 +25,6 @@ Status stored_matrix_of(const Tensor *tensor, const uint64_t *shape, uint32_t ra
 StoredMatrix stored_matrix_rows(const StoredMatrix *matrix, uint64_t first, uint64_t count);
 uint64_t stored_matrix_bytes(const StoredMatrix *matrix);
 /* The matrix once its planes have been read to these addresses. */
-Matrix stored_matrix_at(const StoredMatrix *matrix, const uint8_t *const *planes);
+Matrix stored_matrix_at(const StoredMatrix *stored, const uint8_t *const *planes);
 
 #endif

@@ -218,13 +218,14 @@ static void store_k_header(HeaderK *header, const Groups *groups, Grids *grids) 
     }
 }
 
-/* Q4_K if `high_bits` is NULL, else Q5_K. */
-static void quantize_k_nibbles(const float *values, HeaderK *header, uint8_t *nibbles, uint8_t *high_bits) {
+/* Q4_K and Q5_K: the block starts with its header and ends with its nibbles. */
+static void quantize_k_nibbles(WeightType type, const float *values, uint8_t *block) {
+    uint8_t *nibbles = block + type_traits(type)->block_bytes - 128;
     Groups groups;
-    groups_load(&groups, values, LANES, 32, 0, high_bits ? 31 : 15);
+    groups_load(&groups, values, LANES, 32, 0, type == TYPE_Q5_K ? 31 : 15);
     Grids grids = fit_steps_and_mins(&groups);
     groups_round(&groups, &grids);
-    store_k_header(header, &groups, &grids);
+    store_k_header((HeaderK *)block, &groups, &grids);
     groups_round(&groups, &grids);
     for (int i = 0; i < 32; i++) {
         unsigned high = 0;
@@ -233,8 +234,8 @@ static void quantize_k_nibbles(const float *values, HeaderK *header, uint8_t *ni
             nibbles[g * 16 + i] = (uint8_t)((first & 15) | second << 4);
             high |= (first >> 4) << g | (second >> 4) << (g + 1);
         }
-        if (high_bits)
-            high_bits[i] = (uint8_t)high;
+        if (type == TYPE_Q5_K)
+            ((BlockQ5_K *)block)->high_bits[i] = (uint8_t)high;
     }
 }
 
@@ -273,12 +274,8 @@ bool type_can_quantize(WeightType type) {
 void quantize_row(WeightType type, const float *values, size_t columns, uint8_t *blocks) {
     for (size_t column = 0; column < columns; column += 256) {
         void *block = blocks + type_row_bytes(type, column);
-        BlockQ4_K *q4 = block;
-        BlockQ5_K *q5 = block;
-        if (type == TYPE_Q4_K)
-            quantize_k_nibbles(values + column, &q4->header, q4->nibbles, NULL);
-        else if (type == TYPE_Q5_K)
-            quantize_k_nibbles(values + column, &q5->header, q5->nibbles, q5->high_bits);
+        if (type == TYPE_Q4_K || type == TYPE_Q5_K)
+            quantize_k_nibbles(type, values + column, block);
         else if (type == TYPE_Q6_K)
             quantize_q6_k(values + column, block);
         else

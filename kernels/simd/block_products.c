@@ -195,18 +195,14 @@ INLINE Floats iq2_factors(const uint8_t *strip, size_t block_bytes, int part) {
     return odd_scales(strip, lanes_pick(strip + block_bytes - 16, 8 + g / 2) >> g % 2 * 4 & 15) / 8;
 }
 
+INLINE uint32_t index_iq3_s(const void *data, int i) {
+    const BlockIQ3_S *block = data;
+    return block->indices[i] | (block->index_bits[i / 8] << (8 - i % 8) & 256);
+}
+
 INLINE Words codes_iq3_s(const uint8_t *strip, int at) {
-    const BlockIQ3_S *block = (const BlockIQ3_S *)strip;
-    /* So many indices are cheaper to make as a vector, and to read back from memory. */
-    Words number = run_numbers(at, 4) % 16;
-    Words index = lanes_pick(block->indices + at / 64 * 16, number) |
-                  (words_splat(load_u32(block->index_bits + at / 64 * 2)) << 8 >> number & 256);
-    __asm__("" : "+m"(index));
-    const void *pieces[LANES];
-    UNROLL
-    for (int i = 0; i < LANES; i++)
-        pieces[i] = codebook_iq3_s + load_u32((const uint8_t *)&index + 4 * i);
-    return signed_codes(bytes_gather(pieces, 4), bytes_of_bits(block->signs, 4, at, 0xff), 16);
+    return signed_codes(look_up(codebook_iq3_s, 4, index_iq3_s, strip, at),
+                        bytes_of_bits(strip + offsetof(BlockIQ3_S, signs), 4, at, 0xff), 16);
 }
 
 INLINE Floats factors_iq3_s(const uint8_t *strip, int part) {
@@ -313,4 +309,7 @@ BLOCK_TYPES(DEFINE_KERNELS)
 
 void LEVEL_NAME(fill_block_products)(Kernels *kernels) {
     BLOCK_TYPES(SET_PRODUCTS)
+    /* Looking codes up costs more than transposing them, so it is never done twice. */
+    for (WeightType type = TYPE_IQ3_S; type <= TYPE_IQ1_S; type++)
+        kernels->products[type].gemm_tokens = 2;
 }

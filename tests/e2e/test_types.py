@@ -12,7 +12,7 @@ import torch
 import transformers
 from quantised_layouts import LAYOUTS, fp8, mlx
 from safetensors.torch import load_file, save_file
-from support import BUILD, ROOT, evaluate, offload_run, row_errors
+from support import BUILD, ROOT, evaluate, execute, offload_run, row_errors
 
 # With every expert chosen, rounding cannot change the routing.
 QWEN = dict(num_hidden_layers=2, hidden_size=256, num_attention_heads=4, num_key_value_heads=2, head_dim=32)
@@ -144,6 +144,15 @@ def test_fused_experts_may_part_inside_a_tile_and_activation_scales_are_ignored(
 
     reference = tiny_model("granitemoe", **LOCAL, tie_word_embeddings=True)
     check_model(tmp_path, reference, lambda _: LAYOUTS["block-fp8"], FP8, True, with_activation_scales)
+
+
+@pytest.mark.parametrize("layout", ["mlx-4-64-bf16", "block-fp8", "gpt-oss-mxfp4", "int4-32"])
+def test_a_pack_keeps_a_layout_bit_for_bit(tmp_path, tiny_model, layout):
+    reference = tiny_model("granitemoe", **LOCAL, tie_word_embeddings=True)
+    config, stored, _ = quantise(reference, lambda _: LAYOUTS[layout])
+    model, pack, tokens = write(tmp_path / "model", stored, config), tmp_path / "model.pack", reference.tokens[:8]
+    execute("offload-pack", model, "-o", pack)
+    np.testing.assert_array_equal(evaluate(tmp_path, pack, tokens).logits, evaluate(tmp_path, model, tokens).logits)
 
 
 def zeros(columns, dtype, rows=128):
