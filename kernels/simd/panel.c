@@ -127,11 +127,12 @@ INLINE void multiply_panel(int bits, Shape shape, Panel *panel) {
 }
 
 /* Types with the same bits and shape share their multiplication, which is most of the code. */
-#define CODINGS(X)                                                                                           \
-    X(4, SHAPE_NARROW)                                                                                       \
-    X(5, SHAPE_NARROW)                                                                                       \
-    X(8, SHAPE_NARROW) X(8, SHAPE_BIASED) X(4, SHAPE_WIDE) X(5, SHAPE_WIDE) X(7, SHAPE_WIDE)                 \
-        X(8, SHAPE_WIDE) X(6, SHAPE_SIXTEENS) X(7, SHAPE_SIXTEENS) X(4, SHAPE_SIXTEENS_WITH_MINS)
+/* clang-format off */
+#define CODINGS(X) \
+    X(4, SHAPE_NARROW) X(5, SHAPE_NARROW) X(8, SHAPE_NARROW) X(8, SHAPE_BIASED) \
+    X(4, SHAPE_WIDE) X(5, SHAPE_WIDE) X(7, SHAPE_WIDE) X(8, SHAPE_WIDE) \
+    X(6, SHAPE_SIXTEENS) X(7, SHAPE_SIXTEENS) X(4, SHAPE_SIXTEENS_WITH_MINS)
+/* clang-format on */
 
 #define DEFINE_MULTIPLY(bits, shape)                                                                         \
     static void multiply_##bits##_##shape(Panel *panel) {                                                    \
