@@ -40,7 +40,7 @@ const char *kv_unmet_need(KvType type, size_t size) {
 /* Anything smaller has a scale that rounds to zero as a half, and an inverse that may overflow. */
 #define SMALLEST_SCALE 1e-30f
 
-/* Both quantisers return the scale. */
+/* This and quantise_rotated return the scale. */
 static float quantise_run(uint8_t *codes, const float *values) {
     float largest = 0, damage = 0;
     for (size_t i = 0; i < KV_RUN; i++) {
@@ -55,7 +55,20 @@ static float quantise_run(uint8_t *codes, const float *values) {
     return scale;
 }
 
-static float quantise_rotated(uint8_t *codes, const float *values, int bits, size_t size) {
+/* A row with a few large channels is far from normal even when rotated, so its RMS is only a first guess
+ * at how wide the codebook should be. */
+static float best_width(const float *values, int bits, size_t size, float rms, KvFit *fit) {
+    float widths[KV_WIDTHS], fits[KV_WIDTHS];
+    for (int i = 0; i < KV_WIDTHS; i++)
+        widths[i] = rms * (float)(12 + i) / 20;
+    fit(fits, widths, values, bits, size);
+    int best = 0;
+    for (int i = 1; i < KV_WIDTHS; i++)
+        best = fits[i] > fits[best] ? i : best;
+    return widths[best];
+}
+
+static float quantise_rotated(uint8_t *codes, const float *values, int bits, size_t size, KvFit *fit) {
     float squares = 0;
     for (size_t i = 0; i < size; i++)
         squares += values[i] * values[i];
@@ -64,9 +77,10 @@ static float quantise_rotated(uint8_t *codes, const float *values, int bits, siz
         return isfinite(squares) ? 0 : NAN;
     }
     const float *levels = kv_levels(bits);
-    float spread = sqrtf(squares / (float)size), bounds[KV_MAX_LEVELS] = {0}, agreement = 0;
+    float width = best_width(values, bits, size, sqrtf(squares / (float)size), fit);
+    float bounds[KV_MAX_LEVELS] = {0}, agreement = 0;
     for (int code = 1; code < 1 << bits; code++)
-        bounds[code] = spread * (levels[code - 1] + levels[code]) / 2;
+        bounds[code] = width * kv_boundary(levels, code);
     for (size_t first = 0; first < size; first += 8, codes += bits) {
         uint32_t eight = 0;
         for (int i = 0; i < 8; i++) {
@@ -78,17 +92,16 @@ static float quantise_rotated(uint8_t *codes, const float *values, int bits, siz
         }
         memcpy(codes, &eight, bits);
     }
-    /* The nearest levels are shorter than the row, each row's by another amount. This scale leaves an
-     * error at right angles to the row, so the queries that match a key best see the least of it. */
+    /* This scale leaves an error at right angles to the row, so that scores do not shrink. */
     return squares / agreement;
 }
 
-void kv_quantise_row(uint8_t *row, const float *values, int bits, size_t size) {
+void kv_quantise_row(uint8_t *row, const float *values, int bits, size_t size, KvFit *fit) {
     size_t scales = kv_scale_count(bits, size);
     uint8_t *codes = row + scales * sizeof(uint16_t);
     for (size_t i = 0; i < scales; i++) {
         uint16_t scale = half_from_float(bits == 8 ? quantise_run(codes + i * KV_RUN, values + i * KV_RUN)
-                                                   : quantise_rotated(codes, values, bits, size));
+                                                   : quantise_rotated(codes, values, bits, size, fit));
         memcpy(row + i * sizeof scale, &scale, sizeof scale);
     }
 }

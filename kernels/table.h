@@ -89,6 +89,7 @@ typedef struct {
     /* Flips signs and applies the orthonormal Hadamard transform, or undoes that. `count` is a power of
      * two from KV_RUN up. Every level gives the same bits. */
     void (*hadamard)(float *x, const uint32_t *signs, size_t count, bool undo);
+    KvFit *fit_levels;
     void (*to_halves)(uint16_t *out, const float *in, size_t count);
     /* out = in * silu(gate) */
     void (*swiglu)(float *out, const float *in, const float *gate, size_t count);

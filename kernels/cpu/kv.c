@@ -85,12 +85,12 @@ static const void *encode_row(const Kernels *kernels, uint16_t room[MAX_HEAD_SIZ
     if (bits == 16) {
         kernels->to_halves(room, values, size);
     } else if (bits == 8) {
-        kv_quantise_row((uint8_t *)room, values, bits, size);
+        kv_quantise_row((uint8_t *)room, values, bits, size, NULL);
     } else {
         float rotated[KV_MAX_ROTATED];
         memcpy(rotated, values, size * sizeof *values);
         kernels->hadamard(rotated, signs, size, false);
-        kv_quantise_row((uint8_t *)room, rotated, bits, size);
+        kv_quantise_row((uint8_t *)room, rotated, bits, size, kernels->fit_levels);
     }
     return room;
 }

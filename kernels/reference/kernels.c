@@ -97,6 +97,22 @@ static void hadamard(float *x, const uint32_t *signs, size_t count, bool undo) {
         flip_signs(x, signs, count);
 }
 
+static void fit_levels(float fits[KV_WIDTHS], const float widths[KV_WIDTHS], const float *values, int bits,
+                       size_t size) {
+    const float *levels = kv_levels(bits);
+    for (int w = 0; w < KV_WIDTHS; w++) {
+        float agreement = 0, squares = 0;
+        for (size_t i = 0; i < size; i++) {
+            int code = (1 << bits) / 2;
+            while (code + 1 < 1 << bits && fabsf(values[i]) > widths[w] * kv_boundary(levels, code + 1))
+                code++;
+            agreement += fabsf(values[i]) * levels[code];
+            squares += levels[code] * levels[code];
+        }
+        fits[w] = agreement * agreement / squares;
+    }
+}
+
 static void to_halves(uint16_t *out, const float *in, size_t count) {
     for (size_t i = 0; i < count; i++)
         out[i] = half_from_float(in[i]);
@@ -129,6 +145,7 @@ void kernels_fill_reference(Kernels *kernels) {
         .encode = reference_encode,
         .attend = attend,
         .hadamard = hadamard,
+        .fit_levels = fit_levels,
         .to_halves = to_halves,
         .swiglu = swiglu,
         .rms_norm = rms_norm,

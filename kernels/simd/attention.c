@@ -189,5 +189,6 @@ static void attend(const AttentionStep *step) {
 
 void LEVEL_NAME(fill_attention)(Kernels *kernels) {
     kernels->attend = attend;
+    kernels->fit_levels = LEVEL_NAME(fit_levels);
     kernels->hadamard = LEVEL_NAME(hadamard);
 }

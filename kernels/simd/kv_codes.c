@@ -76,7 +76,7 @@ INLINE void unpack_values_of(int bits, float *out, const AttentionStep *step, si
     }
 }
 
-/* Gives each width a loop of its own. */
+/* Gives each number of bits a loop of its own. */
 #define WITH_CONSTANT_BITS(function, bits, ...)                                                              \
     ((bits) == 8   ? function(8, __VA_ARGS__)                                                                \
      : (bits) == 4 ? function(4, __VA_ARGS__)                                                                \
@@ -89,6 +89,35 @@ void LEVEL_NAME(unpack_keys)(float *out, const AttentionStep *step, size_t first
 
 void LEVEL_NAME(unpack_values)(float *out, const AttentionStep *step, size_t first, size_t end) {
     WITH_CONSTANT_BITS(unpack_values_of, kv_value_bits(step->type), out, step, first, end);
+}
+
+/* A lane is a width. The codebook is symmetric, so its upper half is enough. */
+INLINE Floats fit_widths(int bits, Floats widths, const float *values, size_t size) {
+    int count = (1 << bits) / 2;
+    const float *levels = kv_levels(bits) + count;
+    Floats bounds[KV_MAX_LEVELS / 2], agreement = {0}, squares = {0};
+    UNROLL
+    for (int code = 1; code < count; code++)
+        bounds[code] = widths * kv_boundary(levels, code);
+    for (size_t i = 0; i < size; i++) {
+        Floats magnitude = floats_splat(fabsf(values[i])), level = floats_splat(levels[0]);
+        UNROLL
+        for (int code = 1; code < count; code++)
+            level = floats_select(magnitude > bounds[code], floats_splat(levels[code]), level);
+        agreement += magnitude * level;
+        squares += level * level;
+    }
+    return agreement * agreement / squares;
+}
+
+void LEVEL_NAME(fit_levels)(float fits[KV_WIDTHS], const float widths[KV_WIDTHS], const float *values,
+                            int bits, size_t size) {
+    for (int w = 0; w < KV_WIDTHS; w += LANES) {
+        Floats some = floats_load(widths + w);
+        floats_store(fits + w, bits == 4   ? fit_widths(4, some, values, size)
+                               : bits == 3 ? fit_widths(3, some, values, size)
+                                           : fit_widths(2, some, values, size));
+    }
 }
 
 static void flip_signs(float *x, const uint32_t *signs, size_t count) {

@@ -10,5 +10,6 @@ void LEVEL_NAME(unpack_keys)(float *out, const AttentionStep *step, size_t first
 void LEVEL_NAME(unpack_values)(float *out, const AttentionStep *step, size_t first, size_t end);
 
 void LEVEL_NAME(hadamard)(float *x, const uint32_t *signs, size_t count, bool undo);
+KvFit LEVEL_NAME(fit_levels);
 
 #endif
