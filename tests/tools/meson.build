@@ -1,6 +1,7 @@
 executable('hub-driver', 'hub_driver.c', dependencies: internal)
 executable('demo-model', 'demo_model.c', include_directories: root)
 executable('text-driver', 'text_driver.c', dependencies: internal)
+executable('state-driver', 'state_driver.c', dependencies: public)
 executable('decode-driver', 'decode_driver.c', dependencies: internal)
 executable('quantize-driver', 'quantize_driver.c', dependencies: internal)
 add_test_setup('cmocka', exe_wrapper: find_program('run_cmocka'), is_default: true)

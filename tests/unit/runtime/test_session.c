@@ -37,17 +37,22 @@ static bool count_down(void *user) {
     return ((Rig *)user)->polls_left-- == 0;
 }
 
-static void rig_open(Rig *rig) {
+static void rig_open_with(Rig *rig, offload_kv_type kv_type) {
     *rig = (Rig){.polls_left = -1};
     uint64_t random = 1;
     for (size_t i = 0; i <= CONTEXT; i++)
         rig->tokens[i] = (int32_t)(next_random(&random) % VOCAB);
     offload_model_options options = model_options();
+    options.kv_type = kv_type;
     offload_session_options watch = {.size = sizeof watch, .cancel = count_down, .user = rig};
     assert_done(offload_model_open(model_path(), &options, &rig->model));
     assert_done(offload_session_create(rig->model, &watch, &rig->session));
     assert_done(offload_session_prefill(rig->session, rig->tokens, TOKENS));
     memcpy(rig->expected, offload_session_logits(rig->session), sizeof rig->expected);
+}
+
+static void rig_open(Rig *rig) {
+    rig_open_with(rig, OFFLOAD_KV_F16);
 }
 
 static void rig_close(Rig *rig) {
@@ -129,6 +134,32 @@ static void a_saved_state_goes_on_in_another_model_instance(void **state) {
     rig_close(&other);
 }
 
+static void quantised_sessions_go_back_and_restore_exactly(void **state) {
+    (void)state;
+    Rig plain;
+    rig_open(&plain);
+    for (offload_kv_type type = OFFLOAD_KV_Q8_0; type <= OFFLOAD_KV_BITS_4; type++) {
+        Rig rig;
+        rig_open_with(&rig, type);
+        assert_done(offload_session_truncate(rig.session, 3 * (size_t)CHUNK));
+        size_t size = offload_session_state_size(rig.session);
+        char *saved = malloc(size);
+        assert_done(offload_session_save(rig.session, saved, size));
+        assert_done(offload_session_prefill(rig.session, rig.tokens + 5, 50));
+        assert_done(offload_session_truncate(rig.session, 3 * (size_t)CHUNK));
+        finish_and_compare(&rig, rig.session);
+
+        assert_done(offload_session_truncate(rig.session, 0));
+        assert_done(offload_session_prefill(rig.session, rig.tokens + 9, TOKENS));
+        assert_done(offload_session_restore(rig.session, saved, size));
+        finish_and_compare(&rig, rig.session);
+        assert_refused(offload_session_restore(plain.session, saved, size), OFFLOAD_INVALID, "KV type");
+        free(saved);
+        rig_close(&rig);
+    }
+    rig_close(&plain);
+}
+
 /* Every release must restore this file, which holds the rig's first chunk. */
 static void a_version_1_state_restores(void **state) {
     (void)state;
@@ -197,6 +228,7 @@ int main(void) {
         cmocka_unit_test(a_truncated_session_forgets_what_came_after),
         cmocka_unit_test(refused_tokens_change_nothing),
         cmocka_unit_test(a_saved_state_goes_on_in_another_model_instance),
+        cmocka_unit_test(quantised_sessions_go_back_and_restore_exactly),
         cmocka_unit_test(a_version_1_state_restores),
         cmocka_unit_test(sessions_share_a_model_without_mixing),
         cmocka_unit_test(structs_may_be_older_or_newer_than_the_library),
