@@ -18,6 +18,8 @@ PEAK = """import resource, subprocess, sys
 status = subprocess.call(sys.argv[1:])
 print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 sys.exit(status)"""
+
+
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """About 250 MB of experts, in two sizes."""
