@@ -37,10 +37,10 @@ typedef enum { SOURCE_WHOLE, SOURCE_VOCABULARY } SourceScope;
 /* `path` is a model file (any part of a split one) or a folder. */
 Status source_open(const char *path, SourceScope scope, ModelSource **source);
 /* The same for identical copies of a pack, at most MAX_COPIES, any one of which is enough. */
-Status source_open_copies(const char *const *paths, size_t count, SourceScope scope, ModelSource **source);
+Status source_open_copies(const char *const *paths, size_t count, SourceScope scope, ModelSource **out);
 /* The same for the file `name` in a folder, or for the folder itself if `name` is NULL. The source takes
  * over the folder, on failure too. */
-Status source_open_in(Folder *folder, const char *name, SourceScope scope, ModelSource **source);
+Status source_open_in(Folder *folder, const char *name, SourceScope scope, ModelSource **out);
 void source_close(ModelSource *source);
 
 /* NULL if there is none. */

@@ -34,6 +34,6 @@ Status uring_backend_create(uint32_t depth, ReadBackend **backend);
 Status thread_backend_create(uint32_t depth, ReadBackend **backend);
 
 /* A queue over any back end, which it takes over, on failure too. */
-Status read_queue_create_over(ReadBackend *backend, ReadQueueOptions options, ReadQueue **queue);
+Status read_queue_create_over(ReadBackend *backend, ReadQueueOptions options, ReadQueue **out);
 
 #endif

@@ -10,7 +10,7 @@
 #include "io/queue_state.h"
 
 /* Segments for each thread in one round. A demand that lands meanwhile waits for a round of hints. */
-enum { DEMAND_SHARE = 8, HINT_SHARE = 1, MAX_CHECKS = 256 };
+enum { DEMAND_SHARE = 4, HINT_SHARE = 1, MAX_CHECKS = 256 };
 
 typedef struct {
     ReadRequest *request;

@@ -1,5 +1,6 @@
 #include "io/segments.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -121,6 +122,7 @@ bool segment_unpack(const Segment *segment, uint8_t *data, const Unpacker *unpac
         return false;
     if (segment->codec == CODEC_NONE)
         return true;
+    assert(unpacker->staging);
     memcpy(unpacker->staging, data, segment->stored_length);
     return ZSTD_decompressDCtx(unpacker->context, data, segment->length, unpacker->staging,
                                segment->stored_length) == segment->length;

@@ -33,7 +33,7 @@ struct SegmentMap {
 };
 
 /* With room for `count` segments, and one user. */
-Status segments_create(size_t count, SegmentMap **map);
+Status segments_create(size_t count, SegmentMap **out);
 /* Once the segments' lengths are filled in: gives them their starts. */
 Status segments_seal(SegmentMap *map);
 /* The last user frees the map and closes its copies. */

@@ -12,9 +12,10 @@ typedef struct {
 
 /* Enough for any row's planes. */
 static size_t measure_row_room(const StoredMatrix *table) {
+    StoredMatrix row = stored_matrix_rows(table, 0, 1);
     size_t room = 0;
     for (uint32_t i = 0; i < table->plane_count; i++)
-        room += read_span_limit(table->planes[i], table->planes[i].length / table->rows);
+        room += read_span_limit(table->planes[i], row.planes[i].length);
     return room;
 }
 

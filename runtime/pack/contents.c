@@ -1,10 +1,13 @@
 #include "runtime/pack/contents.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "formats/pack/pack.h"
+#include "formats/weight_layout.h"
 #include "kernels/quantize.h"
+#include "runtime/builder.h"
 
 /* What the runtime reads from a Hugging Face folder, and what other tools need to rebuild its tokenizer. */
 static const char *const folder_files[] = {
@@ -22,7 +25,8 @@ static const char *const folder_files[] = {
 };
 
 /* A wrong route costs far more than a rounded weight does. */
-static const char *const router_marks[] = {"ffn_gate_inp", ".gate.", "router", "expert_gate."};
+static const char *const router_marks[] = {"ffn_gate_inp", ".gate.", ".gate_blocks", "router",
+                                           "expert_gate."};
 
 typedef struct {
     Contents *contents;
@@ -138,38 +142,49 @@ static WeightType narrow_type(WeightType type) {
     return type == TYPE_Q5_K && type_can_quantize(TYPE_Q5_0) ? TYPE_Q5_0 : TYPE_Q8_0;
 }
 
-/* Widens some rows of a tensor to all of them. False if its planes do not have the same rows. */
-static bool find_whole(const Gatherer *gatherer, const StoredMatrix *part, StoredMatrix *whole) {
-    *whole = *part;
-    whole->rows = item_at(gatherer, part->planes[0])->data.length / (part->planes[0].length / part->rows);
-    for (uint32_t i = 0; i < part->plane_count; i++) {
-        whole->planes[i] = item_at(gatherer, part->planes[i])->data;
-        if (whole->planes[i].length != whole->rows * (part->planes[i].length / part->rows))
-            return false;
-    }
-    return true;
-}
-
-/* Decides for the whole tensor that `part` lies in. */
-static void choose_type(Gatherer *gatherer, const StoredMatrix *part, WeightType wanted) {
-    Item *item = item_at(gatherer, part->planes[0]);
-    if (wanted == TYPE_COUNT || item->matrix.rows > 0 || item->tensor->rank < 2 || is_router(item->name))
+/* Decides for the whole tensor that `part` lies in, the first time that it is asked. */
+static void choose_type(Gatherer *gatherer, Item *item, const StoredMatrix *part, WeightType wanted) {
+    if (wanted == TYPE_COUNT || item->decided || item->tensor->rank < 2 || is_router(item->name))
         return;
+    item->decided = true;
     WeightType type = part->columns % type_traits(wanted)->block_values == 0 ? wanted : narrow_type(wanted);
-    if (!find_whole(gatherer, part, &item->matrix) || part->columns % type_traits(type)->block_values != 0) {
+    if (part->columns % type_traits(type)->block_values != 0) {
         gatherer->unfit++;
         return;
     }
     gatherer->fallbacks += type != wanted;
     if (type == part->type)
         return;
-    gatherer->requantised += type_traits(part->type)->block_values > 1;
+    gatherer->requantised += type_traits(part->type)->block_values > 1 || part->plane_count > 1;
     item->converted = true;
     item->type = type;
-    item->length = item->matrix.rows * item_row_bytes(item);
+    item->columns = part->columns;
+    item->rows = item->data.length / type_row_bytes(part->type, part->columns);
+    item->length = item->rows * item_row_bytes(item);
     gatherer->contents->max_columns = max_u64(gatherer->contents->max_columns, part->columns);
     for (uint32_t i = 1; i < part->plane_count; i++)
         item_at(gatherer, part->planes[i])->dropped = true;
+}
+
+static uint64_t place_in_pack(const Item *item, uint64_t source_offset) {
+    uint64_t offset = source_offset - item->data.offset;
+    return item->converted ? offset / (item->data.length / item->rows) * item_row_bytes(item) : offset;
+}
+
+static Share *add_share(Gatherer *gatherer, Item *item, Extent extent) {
+    Share *share = &gatherer->contents->shares[gatherer->contents->share_count++];
+    *share = (Share){item, place_in_pack(item, extent.offset),
+                     .end = place_in_pack(item, extent.offset + extent.length)};
+    return share;
+}
+
+static void convert_dense(Gatherer *gatherer, const StoredMatrix *matrix, WeightType type) {
+    Item *item = item_at(gatherer, matrix->planes[0]);
+    if (item->decided || matrix->planes[0].length != item->data.length)
+        return;
+    choose_type(gatherer, item, matrix, type);
+    if (item->converted)
+        add_share(gatherer, item, item->data)->matrix = *matrix;
 }
 
 static void mark_residents(Gatherer *gatherer, const Network *network, WeightType type) {
@@ -177,7 +192,7 @@ static void mark_residents(Gatherer *gatherer, const Network *network, WeightTyp
         for (uint32_t i = 0; i < resident->stored.plane_count; i++)
             item_at(gatherer, resident->stored.planes[i])->read_whole = true;
         if (resident->matrix)
-            choose_type(gatherer, &resident->stored, type);
+            convert_dense(gatherer, &resident->stored, type);
     }
 }
 
@@ -190,22 +205,46 @@ static const StoredMatrix *matrix_starting_at(const Network *network, Extent ext
     return NULL;
 }
 
-static void choose_expert_types(Gatherer *gatherer, const Network *network, const LayerExperts *layer,
-                                WeightType type) {
-    for (uint32_t i = 0; i < layer->extent_count; i++) {
-        const StoredMatrix *first = matrix_starting_at(network, layer->extents[i]);
-        for (size_t expert = 0; first && expert < network->moe.experts; expert++) {
-            StoredMatrix matrix = *first;
-            memcpy(matrix.planes, layer->extents + expert * layer->extent_count + i,
-                   matrix.plane_count * sizeof(Extent));
-            choose_type(gatherer, &matrix, type);
-        }
+/* Of one extent in each expert's list. */
+static void share_out_extent(Gatherer *gatherer, const Network *network, uint32_t layer, uint32_t number,
+                             WeightType type) {
+    const LayerExperts *experts = &network->experts[layer];
+    const StoredMatrix *first = matrix_starting_at(network, experts->extents[number]);
+    for (size_t expert = 0; expert < network->moe.experts; expert++) {
+        const Extent *extent = experts->extents + expert * experts->extent_count + number;
+        Item *item = item_at(gatherer, *extent);
+        StoredMatrix matrix = first ? *first : (StoredMatrix){0};
+        memcpy(matrix.planes, extent, matrix.plane_count * sizeof *extent);
+        if (first)
+            choose_type(gatherer, item, &matrix, type);
+        item->read_whole = true;
+        Share *share = add_share(gatherer, item, *extent);
+        share->rank = 1 + ((uint64_t)layer * network->moe.experts + expert) * MAX_EXPERT_EXTENTS + number;
+        share->layer = (uint16_t)layer;
+        share->expert = (uint16_t)expert;
+        share->matrix = matrix;
     }
 }
 
-static uint64_t place_in_pack(const Item *item, uint64_t source_offset) {
-    uint64_t offset = source_offset - item->data.offset;
-    return item->converted ? offset / (item->data.length / item->matrix.rows) * item_row_bytes(item) : offset;
+/* The network does not list what it leaves on disk: the embeddings, and tensors that it ignores. */
+static void convert_tables(Gatherer *gatherer, const Network *network, WeightType type) {
+    const ModelSource *source = gatherer->contents->source;
+    for (size_t i = 0; i < gatherer->placed; i++) {
+        const Tensor *tensor = gatherer->by_place[i]->tensor;
+        const char *blocks = strstr(tensor->name, "_blocks"),
+                   *ending = blocks ? blocks : strrchr(tensor->name, '.');
+        if (gatherer->by_place[i]->read_whole || tensor->rank != (blocks ? 3 : 2) || !ending)
+            continue;
+        char stem[256];
+        snprintf(stem, sizeof stem, "%.*s", (int)(ending - tensor->name), tensor->name);
+        WeightTensors tensors = weight_tensors_find(source, stem);
+        uint64_t shape[] = {tensor->shape[0],
+                            tensors.planes[PLANE_SCALES] ? network->stream_width : tensor->shape[1]};
+        StoredMatrix matrix;
+        if (tensors.planes[PLANE_CODES] == tensor && shape[1] <= MAX_DIMENSION &&
+            weight_tensors_describe(source, &tensors, shape, 2, &matrix) == STATUS_OK)
+            convert_dense(gatherer, &matrix, type);
+    }
 }
 
 static int compare_shares(const void *a, const void *b) {
@@ -217,41 +256,20 @@ static int compare_shares(const void *a, const void *b) {
     return (first->rank > second->rank) - (first->rank < second->rank);
 }
 
-static Status share_out_experts(Gatherer *gatherer, const Network *network, WeightType type) {
+static Status share_out(Gatherer *gatherer, const Network *network, PackTypes types) {
     Contents *contents = gatherer->contents;
-    size_t count = 0;
+    size_t most = contents->item_count;
     for (uint32_t layer = 0; layer < network->moe.layers; layer++)
-        count += (size_t)network->moe.experts * network->experts[layer].extent_count;
-    if (!(contents->shares = calloc(count + 1, sizeof(Share))))
+        most += (size_t)network->moe.experts * network->experts[layer].extent_count;
+    if (!(contents->shares = calloc(most + 1, sizeof(Share))))
         return FAIL_NO_MEMORY();
-    for (uint32_t layer = 0; layer < network->moe.layers; layer++) {
-        const LayerExperts *experts = &network->experts[layer];
-        choose_expert_types(gatherer, network, experts, type);
-        for (size_t i = 0; i < (size_t)network->moe.experts * experts->extent_count; i++) {
-            Extent extent = experts->extents[i];
-            Item *item = item_at(gatherer, extent);
-            Share *share = &contents->shares[contents->share_count++];
-            item->read_whole = true;
-            *share = (Share){item,
-                             place_in_pack(item, extent.offset),
-                             place_in_pack(item, extent.offset + extent.length),
-                             contents->share_count,
-                             (uint16_t)layer,
-                             (uint16_t)(i / experts->extent_count)};
-        }
-    }
-    qsort(contents->shares, count, sizeof(Share), compare_shares);
+    for (uint32_t layer = 0; layer < network->moe.layers; layer++)
+        for (uint32_t i = 0; i < network->experts[layer].extent_count; i++)
+            share_out_extent(gatherer, network, layer, i, types.experts);
+    mark_residents(gatherer, network, types.dense);
+    convert_tables(gatherer, network, types.dense);
+    qsort(contents->shares, contents->share_count, sizeof(Share), compare_shares);
     return STATUS_OK;
-}
-
-static void choose_table_types(Gatherer *gatherer, WeightType type) {
-    for (size_t i = 0; i < gatherer->placed; i++) {
-        const Tensor *tensor = gatherer->by_place[i]->tensor;
-        StoredMatrix matrix;
-        if (!gatherer->by_place[i]->read_whole && tensor->rank == 2 &&
-            stored_matrix_of(tensor, tensor->shape, 2, &matrix) == STATUS_OK)
-            choose_type(gatherer, &matrix, type);
-    }
 }
 
 static void note_choices(const Gatherer *gatherer) {
@@ -272,12 +290,9 @@ Status contents_gather(const ModelSource *source, const Network *network, PackTy
     Gatherer gatherer = {.contents = contents};
     Status status = list_items(contents);
     status = status ? status : order_by_place(&gatherer);
-    status = status ? status : share_out_experts(&gatherer, network, types.experts);
-    if (status == STATUS_OK) {
-        mark_residents(&gatherer, network, types.dense);
-        choose_table_types(&gatherer, types.dense);
+    status = status ? status : share_out(&gatherer, network, types);
+    if (status == STATUS_OK)
         note_choices(&gatherer);
-    }
     free(gatherer.by_place);
     return status;
 }

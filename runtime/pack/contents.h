@@ -17,17 +17,20 @@ typedef struct {
     uint64_t length;      /* in the pack */
     bool read_whole;      /* otherwise it is a table, read a row at a time */
     bool dropped;         /* its scales have gone into a converted tensor */
-    bool converted;
-    WeightType type;     /* these two, if it is converted */
-    StoredMatrix matrix; /* the whole tensor */
+    bool decided, converted;
+    /* Of a converted tensor. */
+    WeightType type;
+    uint32_t columns;
+    uint64_t rows;
 } Item;
 
-/* The bytes of an item that belong to one expert. */
+/* The bytes of an item that belong to one expert, or that come from one converted matrix. */
 typedef struct {
     Item *item;
     uint64_t begin, end; /* in the pack's form of the item */
-    uint64_t rank;       /* by layer, by expert, then in the order of use; from 1 */
+    uint64_t rank;       /* by layer, by expert, then in the order of use; 0 outside the records */
     uint16_t layer, expert;
+    StoredMatrix matrix; /* if the item is converted */
 } Share;
 
 typedef struct {
@@ -45,7 +48,7 @@ Status contents_gather(const ModelSource *source, const Network *network, PackTy
 void contents_release(Contents *contents);
 
 static inline size_t item_row_bytes(const Item *item) {
-    return type_row_bytes(item->type, item->matrix.columns);
+    return type_row_bytes(item->type, item->columns);
 }
 
 #endif

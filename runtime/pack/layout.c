@@ -30,61 +30,84 @@ static void append(PackLayout *layout, const void *data, size_t size) {
     layout->index_bytes += size;
 }
 
-/* Only the last segment ends within a block, so a read of the whole share needs no copying. */
-static void cut_share(Cutter *cutter, Share share) {
+static uint64_t task_rank(const Task *task) {
+    return task->share ? task->share->rank : 0;
+}
+
+/* Only the last segment ends within a block, so a read of the whole range needs no copying. */
+static Status cut_range(Cutter *cutter, Task task, uint64_t end) {
     PackLayout *layout = cutter->layout;
-    uint64_t limit = share.item->read_whole ? cutter->segment_bytes
-                                            : segment_bytes_for(share.item->length, LEAST_TABLE_SEGMENT_BYTES,
-                                                                WANTED_TABLE_SEGMENTS);
-    for (uint64_t at = share.begin, length; at < share.end; at += length) {
-        uint64_t left = share.end - at;
-        length = min_u64(round_up(divide_up(left, divide_up(left, limit)), PACK_BLOCK), left);
+    const Item *item = task.item;
+    if (item->converted && !task.share && task.begin < end)
+        return FAIL(STATUS_UNSUPPORTED, "%s: the tensor %s is used only in part, and cannot be quantised",
+                    item->data.file->path, item->name);
+    uint64_t limit = item->read_whole
+                         ? cutter->segment_bytes
+                         : segment_bytes_for(item->length, LEAST_TABLE_SEGMENT_BYTES, WANTED_TABLE_SEGMENTS);
+    bool in_record = task.share && task.share->rank > 0;
+    task.record.layer = in_record ? task.share->layer : PACK_NO_EXPERT;
+    task.record.expert = in_record ? task.share->expert : PACK_NO_EXPERT;
+    for (; task.begin < end; task.begin += task.record.length) {
+        uint64_t left = end - task.begin;
+        task.record.length = task.record.stored_length =
+            (uint32_t)min_u64(round_up(divide_up(left, divide_up(left, limit)), PACK_BLOCK), left);
+        task.index_offset = layout->index_bytes;
         if (layout->tasks)
-            layout->tasks[layout->task_count] =
-                (Task){share.item, at, share.rank, layout->index_bytes,
-                       .record = {.length = (uint32_t)length,
-                                  .stored_length = (uint32_t)length,
-                                  .layer = share.rank ? share.layer : PACK_NO_EXPERT,
-                                  .expert = share.rank ? share.expert : PACK_NO_EXPERT}};
+            layout->tasks[layout->task_count] = task;
         layout->task_count++;
         layout->index_bytes += sizeof(PackSegment);
-        layout->longest_segment = max_u64(layout->longest_segment, length);
+        layout->longest_segment = max_u64(layout->longest_segment, task.record.length);
     }
+    return STATUS_OK;
 }
 
-static void cut_item(Cutter *cutter, Item *item) {
+static Status cut_item(Cutter *cutter, const Item *item) {
     uint64_t at = 0;
     for (; cutter->share < cutter->shares_end && cutter->share->item <= item; cutter->share++) {
-        Share share = *cutter->share;
-        if (share.item != item)
+        const Share *share = cutter->share;
+        if (share->item != item)
             continue;
-        cut_share(cutter, (Share){item, at, .end = share.begin});
-        /* Bytes that two experts share stay with the first. */
-        share.begin = max_u64(share.begin, at);
-        cut_share(cutter, share);
-        at = max_u64(share.end, at);
+        TRY(cut_range(cutter, (Task){item, .begin = at}, share->begin));
+        /* Scales that two matrices have in common stay with the first. */
+        TRY(cut_range(cutter, (Task){item, share, .begin = max_u64(share->begin, at)}, share->end));
+        at = max_u64(share->end, at);
     }
-    cut_share(cutter, (Share){item, at, .end = item->length});
+    return cut_range(cutter, (Task){item, .begin = at}, item->length);
 }
 
-static Status add_entry(Cutter *cutter, Item *item) {
+/* A source may keep several values in an element, or a row in several dimensions, and says so in the
+ * name. Returns how much of the name is still true. */
+static size_t describe_converted(const Item *item, Tensor *tensor) {
+    static const char *const endings[] = {"_packed", "_blocks"};
+    uint32_t rank = 1;
+    for (uint64_t rows = tensor->shape[0]; rows < item->rows && rank + 1 < tensor->rank; rank++)
+        rows *= tensor->shape[rank];
+    tensor->shape[rank] = item->columns;
+    tensor->rank = rank + 1;
+    snprintf(tensor->type, sizeof tensor->type, "%s", type_traits(item->type)->name);
+    const char *ending = strrchr(item->name, '_');
+    for (size_t i = 0; ending && i < COUNT_OF(endings); i++)
+        if (strcmp(ending, endings[i]) == 0)
+            return (size_t)(ending - item->name);
+    return strlen(item->name);
+}
+
+static Status add_entry(Cutter *cutter, const Item *item) {
     PackLayout *layout = cutter->layout;
     Tensor tensor = item->tensor ? *item->tensor : (Tensor){0};
-    size_t name_bytes = strlen(item->name), start = layout->index_bytes, first_task = layout->task_count;
+    size_t name_bytes = item->converted ? describe_converted(item, &tensor) : strlen(item->name);
+    size_t start = layout->index_bytes, first_task = layout->task_count;
     if (name_bytes > UINT16_MAX)
         return FAIL(STATUS_UNSUPPORTED, "%s: a name is too long for a pack: %.60s...", item->data.file->path,
                     item->name);
     PackEntry entry = {.kind = item->tensor ? PACK_TENSOR : PACK_FILE,
                        .rank = (uint8_t)tensor.rank,
                        .name_bytes = (uint16_t)name_bytes};
-    snprintf(entry.type, sizeof entry.type, "%s",
-             item->converted ? type_traits(item->type)->name : tensor.type);
-    if (item->converted) /* a source may keep several values in each element */
-        tensor.shape[tensor.rank - 1] = item->matrix.columns;
+    snprintf(entry.type, sizeof entry.type, "%s", tensor.type);
     layout->index_bytes += sizeof entry;
     append(layout, tensor.shape, tensor.rank * sizeof *tensor.shape);
     append(layout, item->name, name_bytes);
-    cut_item(cutter, item);
+    TRY(cut_item(cutter, item));
     entry.segment_count = (uint32_t)(layout->task_count - first_task);
     if (layout->index)
         memcpy(layout->index + start, &entry, sizeof entry);
@@ -110,8 +133,8 @@ static int compare(uint64_t first, uint64_t second) {
 
 static int compare_in_pack(const void *a, const void *b) {
     const Task *first = a, *second = b;
-    return first->rank != second->rank ? compare(first->rank, second->rank)
-                                       : compare(first->index_offset, second->index_offset);
+    int by_rank = compare(task_rank(first), task_rank(second));
+    return by_rank ? by_rank : compare(first->index_offset, second->index_offset);
 }
 
 static int compare_in_source(const void *a, const void *b) {
@@ -159,7 +182,7 @@ StoredMatrix task_input(const Task *task) {
         return (StoredMatrix){
             .plane_count = 1,
             .planes = {{item->data.file, item->data.offset + task->begin, task->record.length}}};
-    uint64_t first = task->begin / item_row_bytes(item);
-    return stored_matrix_rows(&item->matrix, first,
-                              divide_up(task->begin + task->record.length, item_row_bytes(item)) - first);
+    uint64_t begin = task->begin - task->share->begin, first = begin / item_row_bytes(item);
+    return stored_matrix_rows(&task->share->matrix, first,
+                              divide_up(begin + task->record.length, item_row_bytes(item)) - first);
 }

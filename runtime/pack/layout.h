@@ -8,8 +8,8 @@
 /* One segment to be made. */
 typedef struct {
     const Item *item;
+    const Share *share;  /* NULL for bytes that are in none */
     uint64_t begin;      /* in the pack's form of the item */
-    uint64_t rank;       /* that of its share, or 0 */
     size_t index_offset; /* of its record */
     PackSegment record;  /* as it would be if nothing were compressed, and without its checksum */
 } Task;
