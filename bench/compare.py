@@ -20,6 +20,8 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+import with_ram
+
 BENCH = Path(__file__).resolve().parent
 SCRIPT_TOKENS, PROMPT_END = 1280, 512  # a longer prompt wraps around, and still ends with <511>
 RESIDENT = "resident"
@@ -41,15 +43,9 @@ class Benchmark:
 
     def run(self, command: list[str], folder: str | None = None) -> subprocess.CompletedProcess[str]:
         if not self.resident:
-            command = [
-                sys.executable,
-                str(BENCH / "with_ram.py"),
-                self.memory,
-                "--cold",
-                self.args.model,
-                "--",
-                *command,
-            ]
+            for argument in command:
+                if argument.endswith((".gguf", ".pack")):
+                    with_ram.evict(Path(argument))
         result = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL, cwd=folder)
         if result.returncode != 0:
             sys.exit(f"{shlex.join(command)[:300]} failed:\n{result.stderr[-2000:]}")
@@ -71,6 +67,7 @@ class Benchmark:
             figures: Figures = json.load(stats)
         figures["read_mb"] = figures["decode_bytes_read"] / self.args.n / 1e6
         figures["wasted_mb"] = figures["prefetch_wasted_bytes"] / self.args.n / 1e6
+        figures["check_share"] = figures["decode_check_s"] / figures["decode_s"]
         figures["wait_share"] = figures["disk_wait_s"] / figures["decode_s"]
         return figures
 
@@ -119,8 +116,21 @@ class Benchmark:
         return contenders
 
 
+def run_rounds(args: argparse.Namespace, memory: str) -> dict[str, list[Figures]]:
+    # As with_ram.py does, but once for all runs: some machines take a minute to hand the ballast over.
+    ballast = [] if memory == RESIDENT else with_ram.take_all_but(int(float(memory) * with_ram.GIB))
+    contenders = Benchmark(args, memory).contenders()
+    runs: dict[str, list[Figures]] = {name: [] for name in contenders}
+    for _ in range(args.rounds):
+        for name, measure in contenders.items():
+            runs[name].append(figures := measure())
+            print(f"{memory}, {name}: {figures['prefill_tok_s']:.2f} / {figures['decode_tok_s']:.2f}", file=sys.stderr)
+    ballast.clear()
+    return runs
+
+
 NOTES = (
-    "load_s hit_rate read_mb wait_share prefetch_recall wasted_mb share_of_limit disk_gb_s read_limit_ms "
+    "load_s hit_rate read_mb wait_share check_share prefetch_recall wasted_mb share_of_limit disk_gb_s read_limit_ms "
     "compute_limit_ms disk_wait_ms attention_ms dense_ms experts_ms head_ms routing_ms idle_ms"
 )
 
@@ -151,19 +161,14 @@ def main() -> None:
     parser.add_argument("-t", "--threads", type=int, default=2, help="(2)")
     parser.add_argument("--build", type=Path, default=BENCH.parent / "build", help="where the programs are")
     args = parser.parse_args()
+    if args.memory != [RESIDENT] and with_ram.meminfo("SwapTotal"):
+        parser.error("a memory limit needs a machine without swap")
+    with_ram.set_kill_priority(1000)
 
     print("| Memory | Engine | Prefill tok/s | offload's ratio | Decode tok/s | offload's ratio | Notes |")
     print("|---|---|---|---|---|---|---|", flush=True)
     for memory in args.memory:
-        contenders = Benchmark(args, memory).contenders()
-        runs: dict[str, list[Figures]] = {name: [] for name in contenders}
-        for _ in range(args.rounds):
-            for name, measure in contenders.items():
-                runs[name].append(figures := measure())
-                print(
-                    f"{memory}, {name}: {figures['prefill_tok_s']:.2f} / {figures['decode_tok_s']:.2f}", file=sys.stderr
-                )
-        print_rows(memory, runs)
+        print_rows(memory, run_rounds(args, memory))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 #define KERNELS_CPU_H
 
 #include "kernels/device.h"
+#include "kernels/pool.h"
 
 typedef enum { CPU_REFERENCE, CPU_AVX2, CPU_AVX512, CPU_NEON, CPU_LEVEL_COUNT } CpuLevel;
 
@@ -21,5 +22,7 @@ typedef struct {
 /* The most memory that the device will ever touch, its threads' stacks included. */
 size_t cpu_device_bytes(const CpuOptions *options);
 Status cpu_device_create(const CpuOptions *options, Device **device);
+/* Its threads, for other work between its operations. */
+Pool *cpu_device_pool(Device *device);
 
 #endif

@@ -48,7 +48,7 @@ void model_claim(offload_model *model);
 /* Totals that only grow, from which a phase's statistics are taken. */
 typedef struct {
     CacheCounters cache;
-    double seconds;
+    double seconds, check_seconds;
 } Readings;
 
 Readings model_readings(const offload_model *model);

@@ -166,6 +166,7 @@ typedef struct {
     double seconds;
     /* Parts of `seconds`. */
     double disk_wait_seconds, attention_seconds, dense_seconds, expert_seconds, head_seconds, routing_seconds;
+    double check_seconds; /* checking and decompressing a pack, which takes the place of waiting */
 } offload_stats;
 
 OFFLOAD_API offload_status offload_model_get_stats(const offload_model *model, offload_phase phase,

@@ -10,7 +10,7 @@ static Status check_phase(offload_phase phase) {
 
 Readings model_readings(const offload_model *model) {
     return (Readings){model->cache ? *expert_cache_counters(model->cache) : (CacheCounters){0},
-                      clock_seconds()};
+                      clock_seconds(), read_queue_check_counters(model->queue).seconds};
 }
 
 void model_record(offload_model *model, offload_phase phase, const Readings *before, uint32_t tokens,
@@ -28,6 +28,7 @@ void model_record(offload_model *model, offload_phase phase, const Readings *bef
     stats->prefetch_wasted_bytes += now->wasted_bytes - then->wasted_bytes;
     stats->bytes_read += now->bytes_read - then->bytes_read;
     stats->disk_wait_seconds += now->waiting_seconds - then->waiting_seconds;
+    stats->check_seconds += after.check_seconds - before->check_seconds;
     if (!work)
         return;
     stats->attention_seconds += work[WORK_ATTENTION];

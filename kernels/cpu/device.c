@@ -63,3 +63,7 @@ Status cpu_device_create(const CpuOptions *options, Device **device) {
     *device = &cpu->device;
     return STATUS_OK;
 }
+
+Pool *cpu_device_pool(Device *device) {
+    return cpu_of(device)->pool;
+}

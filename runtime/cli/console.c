@@ -86,9 +86,10 @@ int console_check(offload_status status) {
 }
 
 static void show_progress(uint64_t done, uint64_t total, double seconds_left, bool terminal) {
-    static const char *const names[] = {"downloading", "loading", "preloading", "reading the prompt"};
+    static const char *const names[] = {"downloading",        "loading", "preloading",
+                                        "reading the prompt", "packing", "verifying"};
     char amount[48];
-    if (progress.stage <= OFFLOAD_STAGE_LOAD)
+    if (progress.stage != OFFLOAD_STAGE_PRELOAD && progress.stage != OFFLOAD_STAGE_PREFILL)
         snprintf(amount, sizeof amount, "%s", console_size(total).text);
     else
         snprintf(amount, sizeof amount, "%llu %s", (unsigned long long)total,

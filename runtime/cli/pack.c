@@ -10,21 +10,12 @@
 #define TYPE_NAMES "Q8_0|Q6_K|Q5_K|Q4_K|Q4_0"
 #define AT(member) offsetof(PackFlags, member)
 
-/* Progress lines come quickly at first, and ever more rarely in a long run. */
-#define FIRST_PROGRESS_SECONDS 1.0
-#define MOST_PROGRESS_SECONDS 30.0
-
 typedef struct {
     const char *source, *output;
     const char *mirrors[OFFLOAD_MAX_MIRRORS + 1];
     offload_pack_options options;
     bool verify, help, version;
 } PackFlags;
-
-typedef struct {
-    uint64_t first_done; /* a resumed run does not start from 0 */
-    double started, next_line;
-} Progress;
 
 static const char *parse_type(const Flag *flag, const char *text, void *to) {
     size_t length = strlen(text);
@@ -52,25 +43,9 @@ static const Flag pack_flags[] = {
     {0},
 };
 
-static void show_progress(void *user, offload_stage stage, uint64_t done, uint64_t total) {
-    Progress *progress = user;
-    double now = console_seconds(), elapsed = now - progress->started;
-    if (progress->started == 0)
-        *progress = (Progress){done, now, now + FIRST_PROGRESS_SECONDS};
-    if (now < progress->next_line || done <= progress->first_done || done >= total)
-        return;
-    progress->next_line = now + (elapsed < MOST_PROGRESS_SECONDS ? elapsed : MOST_PROGRESS_SECONDS);
-    console_say(
-        "%s: %.0f%% of %s, %s left", stage == OFFLOAD_STAGE_PACK ? "packing" : "verifying",
-        100.0 * (double)done / (double)total, console_size(total).text,
-        console_duration(elapsed * (double)(total - done) / (double)(done - progress->first_done)).text);
-}
-
 static int create(PackFlags *flags) {
-    Progress progress = {0};
     offload_pack_info info = {.size = sizeof info};
     double start = console_seconds();
-    flags->options.user = &progress;
     flags->options.mirrors = flags->mirrors;
     /* A file size limit then gives an error, like a full disk. */
     signal(SIGXFSZ, SIG_IGN);
@@ -87,11 +62,9 @@ static int create(PackFlags *flags) {
     return EXIT_DONE;
 }
 
-static int verify_copy(const char *path, offload_pack_options options) {
-    Progress progress = {0};
+static int verify_copy(const char *path, const offload_pack_options *options) {
     offload_pack_info info = {.size = sizeof info};
-    options.user = &progress;
-    if (console_check(offload_pack_verify(path, &options, &info)))
+    if (console_check(offload_pack_verify(path, options, &info)))
         return EXIT_FAILED;
     console_say("%s: intact: %s in %llu segments", path, console_size(info.file_bytes).text,
                 (unsigned long long)info.segments);
@@ -99,9 +72,9 @@ static int verify_copy(const char *path, offload_pack_options options) {
 }
 
 static int verify(const PackFlags *flags) {
-    int status = verify_copy(flags->source, flags->options);
+    int status = verify_copy(flags->source, &flags->options);
     for (const char *const *mirror = flags->mirrors; *mirror && !console_interrupted(NULL); mirror++)
-        status |= verify_copy(*mirror, flags->options);
+        status |= verify_copy(*mirror, &flags->options);
     return status;
 }
 
@@ -132,8 +105,9 @@ static int dispatch(PackFlags *flags, const FlagTable *table) {
 }
 
 int main(int argc, char **argv) {
-    PackFlags flags = {
-        .options = {.size = sizeof flags.options, .progress = show_progress, .cancel = console_interrupted}};
+    PackFlags flags = {.options = {.size = sizeof flags.options,
+                                   .progress = console_progress,
+                                   .cancel = console_interrupted}};
     const FlagTable table = {"Flags (defaults in brackets)", pack_flags, &flags};
     console_start("offload-pack");
     int status = flags_parse(argc, argv, &table, 1, &flags.source);

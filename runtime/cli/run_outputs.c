@@ -136,6 +136,7 @@ static int write_stats(const Outputs *outputs, const offload_model *model, const
         {"prefetch_wasted", count(decode->prefetch_wasted)},
         {"prefetch_wasted_bytes", count(decode->prefetch_wasted_bytes)},
         {"disk_wait_s", json_real(decode->disk_wait_seconds)},
+        {"decode_check_s", json_real(decode->check_seconds)},
         {"peak_rss_bytes", count(offload_peak_memory_bytes())},
         {"mem_bytes", count(info->memory_bytes)},
         {"context", count(info->context)},

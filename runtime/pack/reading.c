@@ -1,7 +1,6 @@
 #include "runtime/pack/reading.h"
 
 #include "formats/pack/pack.h"
-#include "kernels/cpu/state.h"
 
 _Static_assert(OFFLOAD_MAX_MIRRORS + 1 == MAX_COPIES, "the public limit is the real one");
 
@@ -15,7 +14,7 @@ static void share_with_pool(void *pool, const SharedWork *work) {
 
 Status model_enable_checks(offload_model *model) {
     const SegmentMap *map = pack_segments(model->source);
-    Helpers helpers = {share_with_pool, cpu_of(model->device)->pool, model->cpu.threads};
+    Helpers helpers = {share_with_pool, cpu_device_pool(model->device), model->cpu.threads};
     return map ? read_queue_enable_checks(model->queue, map, helpers) : STATUS_OK;
 }
 

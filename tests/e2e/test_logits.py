@@ -96,7 +96,7 @@ def test_every_cpu_level(tmp_path, gguf_fixture, level, chunk):
     quantised = gguf_fixture("qwen3_moe_q4_k_m")
     flags = ("--cpu-level", level, "-b", chunk)
     trial = offload_run("-m", quantised.model, "--tokens", 1, "-n", 0, *flags, expect=None)
-    if "unavailable" in trial.stderr:
+    if f"{level} is unavailable" in trial.stderr:
         assert trial.returncode == 1
         pytest.skip(f"this processor lacks {level}")
     outcome = evaluate(tmp_path, quantised.model, quantised.tokens, *flags)
