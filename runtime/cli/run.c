@@ -4,6 +4,8 @@
 #include <errno.h>
 #include <string.h>
 
+enum { LONG_TEXT_BYTES = 16 << 10 };
+
 typedef struct {
     const RunFlags *flags;
     Prompt prompt;
@@ -63,8 +65,19 @@ static offload_status generate(Run *run) {
     return OFFLOAD_OK;
 }
 
+static int tokenize_without_model(const RunFlags *flags, Prompt *prompt) {
+    offload_vocab *vocab;
+    int status = console_check(offload_vocab_open(flags->engine.model, &vocab)) ||
+                 prompt_tokenize(flags, vocab, prompt);
+    offload_vocab_close(vocab);
+    return status;
+}
+
 static int prepare(Run *run) {
     const RunFlags *flags = run->flags;
+    /* Tokenizing a long text takes more memory than an open model leaves of the budget. */
+    if (run->prompt.length > LONG_TEXT_BYTES && tokenize_without_model(flags, &run->prompt))
+        return EXIT_FAILED;
     double start = console_seconds();
     if (console_check(offload_model_open(flags->engine.model, &flags->engine.options, &run->model)))
         return EXIT_FAILED;
@@ -119,15 +132,12 @@ static int run_model(const RunFlags *flags) {
 
 static int print_token_ids(const RunFlags *flags) {
     Prompt prompt;
-    offload_vocab *vocab = NULL;
     int status = prompt_read(flags, &prompt);
-    status = status ? status : console_check(offload_vocab_open(flags->engine.model, &vocab));
-    status = status ? status : prompt_tokenize(flags, vocab, &prompt);
+    status = status ? status : tokenize_without_model(flags, &prompt);
     for (size_t i = 0; status == EXIT_DONE && i < prompt.count; i++)
         printf(i ? " %d" : "%d", prompt.tokens[i]);
     if (status == EXIT_DONE)
         putchar('\n');
-    offload_vocab_close(vocab);
     prompt_release(&prompt);
     return status;
 }

@@ -39,6 +39,11 @@ def test_a_piped_prompt(demo_model):
     assert offload_run("-m", demo_model, *GREEDY, "-n", 2, input="abc").stdout == "de\n"
 
 
+def test_a_long_text_is_tokenized_before_the_model_opens(demo_model):
+    result = offload_run("-m", demo_model, *GREEDY, "-c", 100, input="abc" * 7000, expect=1)
+    assert "21000 tokens do not fit" in result.stderr
+
+
 def test_the_chat_template_applies_unless_raw(demo_model, tmp_path):
     (tmp_path / "chat.jinja").write_text("{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}k")
     chat = ("-m", demo_model, "-p", "hi", "--system", "be", "--chat-template-file", tmp_path / "chat.jinja")
