@@ -6,7 +6,10 @@
 #include "io/hub/settings.h"
 #include "runtime/probe.h"
 
-enum { READS_TOGETHER = 6 }; /* about what a layer's misses ask of the disk */
+enum {
+    READS_TOGETHER = 6, /* about what a layer's misses ask of the disk */
+    BUFFERS = 24,       /* reading into memory that the processor has cached can be much faster */
+};
 
 #define LONGEST_READ (4 * MIB)
 #define STAND_IN_BYTES (128 * MIB)
@@ -54,13 +57,16 @@ static Extent random_extent(const ExpertLayout *layout, File *stand_in, uint64_t
 
 static Status time_reads(const ExpertLayout *layout, File *stand_in, ReadQueue *queue, Region buffer,
                          double *rate) {
-    uint64_t state = 1, bytes = 0;
     double start = clock_seconds();
+    /* Other places each time, which no cache on the way to the disk has just seen. */
+    uint64_t state = (uint64_t)(start * 1e6), bytes = 0, offset = 0;
     while (clock_seconds() - start < PROBE_SECONDS && bytes < min_u64(MOST_BYTES, layout->total_bytes)) {
         ReadRequest requests[READS_TOGETHER];
         for (size_t i = 0; i < READS_TOGETHER; i++) {
-            requests[i] = (ReadRequest){random_extent(layout, stand_in, &state),
-                                        .buffer = buffer.data + i * LONGEST_READ};
+            Extent extent = random_extent(layout, stand_in, &state);
+            offset = offset + read_span(extent) <= buffer.size ? offset : 0;
+            requests[i] = (ReadRequest){extent, .buffer = buffer.data + offset};
+            offset += read_span(extent);
             bytes += requests[i].extent.length;
         }
         TRY(read_queue_read_all(queue, requests, READS_TOGETHER));
@@ -78,7 +84,7 @@ Status probe_disk(const char *name, const ExpertLayout *layout, ReadQueue *queue
         for (uint32_t i = 0; i < layout_layer(layout, key)->extent_count; i++)
             remote |= layout_extents(layout, key)[i].file->remote != NULL;
     Region buffer;
-    TRY(region_map(READS_TOGETHER * LONGEST_READ, &buffer));
+    TRY(region_map(BUFFERS * LONGEST_READ, &buffer));
     memset(buffer.data, 0, buffer.size);
     File *stand_in = remote ? create_stand_in(name, buffer) : NULL;
     Status status =

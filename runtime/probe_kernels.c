@@ -18,7 +18,7 @@ enum {
 
 #define MOST_STREAMED (256 * MIB) /* beyond any processor's cache */
 #define LEAST_STREAMED (ROWS * (size_t)COLUMNS * sizeof(float))
-#define PROBE_SECONDS 0.1
+#define PROBE_SECONDS 0.04
 
 typedef struct {
     Device *device;
@@ -40,15 +40,14 @@ static double product_rate(const Bench *bench, const Matrix *matrix, uint32_t to
     Device *device = bench->device;
     Operand input = {{bench->input.values.memory, tokens, matrix->columns, COLUMNS}, bench->input.workspace};
     Product product = {.weights = matrix, .out = {bench->out.memory, tokens, matrix->rows, matrix->rows}};
-    double best = INFINITY, begin = clock_seconds();
-    for (int i = 0; i < REPEATS && clock_seconds() - begin < PROBE_SECONDS; i++) {
-        double start = clock_seconds();
+    double start = clock_seconds(), products = 0;
+    do {
         device->ops->reset_operand(device, &input);
         device->ops->multiply(device, &input, &product, 1);
         device->ops->wait(device);
-        best = fmin(best, clock_seconds() - start);
-    }
-    return (double)matrix->rows * matrix->columns * tokens / best;
+        products += (double)matrix->rows * matrix->columns * tokens;
+    } while (clock_seconds() - start < PROBE_SECONDS);
+    return products / (clock_seconds() - start);
 }
 
 static TypeRates type_rates(const Bench *bench, const StoredMatrix *like) {
