@@ -1,0 +1,72 @@
+/* A GPU: a device with memory of its own, and a second queue that copies while the first computes.
+ *
+ * Beyond what device.h promises, its operations have read every host array (products, row lists, weights
+ * of a mix, page lists, an upload's source) by the time they return. A Matrix holds VRAM addresses, and each
+ * of its planes must be, or be whole rows of, a plane that starts at a multiple of GPU_ALIGNMENT. An
+ * operation that has no kernel is NULL in the table. One thread at a time may call any of this. */
+#ifndef KERNELS_GPU_H
+#define KERNELS_GPU_H
+
+#include "kernels/device.h"
+
+enum { GPU_ALIGNMENT = 16 };
+
+/* Each runs in order; neither waits for the other unless told to. The device's operations, and its `wait`,
+ * concern the first. */
+typedef enum { GPU_COMPUTE, GPU_COPY, GPU_QUEUE_COUNT } GpuQueue;
+
+/* A point in a queue, reached when all that was queued before it is done. It needs no freeing and stays
+ * valid. A zeroed one has been reached. */
+typedef struct {
+    uint64_t number;
+    GpuQueue queue;
+} GpuMark;
+
+typedef struct Gpu Gpu;
+
+/* The first failure of a function that returns no Status is kept. From then on nothing runs, every mark
+ * counts as reached, and each `wait` and `wait_for` reports it. */
+typedef struct {
+    Status (*free_bytes)(Gpu *gpu, uint64_t *bytes);
+    /* Aligned to 256 bytes, with arbitrary contents. After STATUS_NO_MEMORY the GPU works as before. */
+    Status (*allocate)(Gpu *gpu, size_t bytes, DeviceMemory **memory);
+    /* Waits for both queues. Takes NULL. */
+    void (*release)(Gpu *gpu, DeviceMemory *memory);
+    /* Locks whole pages of host memory, which makes copies faster and asynchronous. After STATUS_NO_MEMORY
+     * the GPU works as before. A copy must lie inside one pinned range, or outside all of them. */
+    Status (*pin)(Gpu *gpu, void *start, size_t bytes);
+    /* Waits for both queues. */
+    void (*unpin)(Gpu *gpu, void *start);
+
+    /* Pinned host memory is in use until a later mark of the queue is reached. With other host memory the
+     * call blocks until it has been read or written. */
+    void (*copy_in)(Gpu *gpu, GpuQueue queue, DeviceMemory *to, const void *from, size_t bytes);
+    void (*copy_out)(Gpu *gpu, GpuQueue queue, void *to, const DeviceMemory *from, size_t bytes);
+    void (*copy_within)(Gpu *gpu, GpuQueue queue, DeviceMemory *to, const DeviceMemory *from, size_t bytes);
+
+    GpuMark (*mark)(Gpu *gpu, GpuQueue queue);
+    /* What is queued on `queue` from now on starts only when the mark is reached. The host does not wait. */
+    void (*hold_until)(Gpu *gpu, GpuQueue queue, GpuMark mark);
+    bool (*reached)(Gpu *gpu, GpuMark mark);
+    Status (*wait_for)(Gpu *gpu, GpuMark mark);
+    /* By the GPU's clock, between two marks that were reached. 0 if a thousand marks have followed either. */
+    double (*seconds_between)(Gpu *gpu, GpuMark first, GpuMark last);
+
+    bool (*has_weight_type)(WeightType type);
+    bool (*has_kv_type)(KvType type);
+} GpuOps;
+
+struct Gpu {
+    Device device; /* its `destroy` closes the GPU; release and unpin everything first */
+    const GpuOps *ops;
+    char model[256]; /* as the driver names the card */
+    uint64_t total_bytes;
+    uint64_t bytes_in, bytes_out; /* that have crossed the bus, the operations' own included */
+};
+
+/* STATUS_UNSUPPORTED: this build has no CUDA. STATUS_NOT_FOUND: there is no driver, no GPU of that number,
+ * or it is too old. The message says which. The GPU takes its own working memory here: about 20 MiB of
+ * VRAM, and 4 MiB of pinned RAM. */
+Status gpu_open(uint32_t number, Gpu **gpu);
+
+#endif
