@@ -25,6 +25,7 @@ typedef struct offload_model offload_model;     /* weights, expert cache and thr
 typedef struct offload_session offload_session; /* one sequence of tokens */
 typedef struct offload_vocab offload_vocab;     /* tokenizer and chat template */
 typedef struct offload_text_stream offload_text_stream;
+typedef struct offload_turn offload_turn; /* a prompt, and the reader of the reply to it */
 typedef struct offload_sampler offload_sampler;
 
 typedef enum {
@@ -288,6 +289,7 @@ typedef struct {
 } offload_chat;
 
 OFFLOAD_API bool offload_vocab_has_chat_template(const offload_vocab *vocab);
+/* Exactly as transformers does it. A turn also mends what templates refuse or drop. */
 OFFLOAD_API offload_status offload_tokenize_chat(const offload_vocab *vocab, const offload_chat *chat,
                                                  int32_t **tokens, size_t *count);
 
@@ -304,6 +306,53 @@ OFFLOAD_API void offload_text_stream_destroy(offload_text_stream *stream);
 OFFLOAD_API const char *offload_text_stream_push(offload_text_stream *stream, int32_t token, size_t *length);
 /* U+FFFD if the stream stopped inside a character, else nothing. */
 OFFLOAD_API const char *offload_text_stream_flush(offload_text_stream *stream, size_t *length);
+
+/* ---- Turns ---- */
+
+typedef struct {
+    size_t size;
+    /* A JSON object shaped like an OpenAI chat request. These members count: "messages", "tools",
+     * "tool_choice", "parallel_tool_calls", "response_format", "stop", "reasoning_effort",
+     * "enable_thinking", "thinking_budget" and "chat_template_kwargs". An assistant message may carry the
+     * "tokens" that were generated for it, which then stand in for its text. Without "messages" there is no
+     * prompt, and the reply is plain text that continues the caller's own. */
+    const char *request;
+    const char *chat_template; /* Jinja source. Default: the model's own */
+    int64_t time;              /* that the template takes for the present, in Unix seconds. Default: now */
+} offload_turn_options;
+
+/* The vocabulary must outlive the turn. A request that is wrong is OFFLOAD_INVALID. */
+OFFLOAD_API offload_status offload_turn_create(const offload_vocab *vocab,
+                                               const offload_turn_options *options, offload_turn **turn);
+OFFLOAD_API void offload_turn_destroy(offload_turn *turn);
+/* The turn owns it. It extends the prompt and the reply of the conversation's previous turn. */
+OFFLOAD_API const int32_t *offload_turn_prompt(const offload_turn *turn, size_t *count);
+/* The keywords of the request's schemas that sampling does not enforce, as "pattern, format", or NULL. */
+OFFLOAD_API const char *offload_turn_unenforced(const offload_turn *turn);
+
+typedef enum {
+    OFFLOAD_EVENT_TEXT,
+    OFFLOAD_EVENT_REASONING,
+    OFFLOAD_EVENT_TOOL_CALL, /* always whole; one that is malformed or cut short comes as text */
+    OFFLOAD_EVENT_END,       /* the model ended its turn, and no event follows */
+    OFFLOAD_EVENT_STOP,      /* the text reached a stop string, and no event follows */
+} offload_event_kind;
+
+/* Its strings are NUL-terminated UTF-8, and last until the turn's next call. */
+typedef struct {
+    size_t size;
+    offload_event_kind kind;
+    const char *text; /* a piece of text or reasoning, a call's arguments as a JSON object, the stop string */
+    size_t length;
+    const char *name; /* of the tool */
+} offload_event;
+
+/* Takes every sampled token, one that ends the turn too. */
+OFFLOAD_API offload_status offload_turn_push(offload_turn *turn, int32_t token);
+/* For a reply that is cut short: releases what was held back in case it began a marker or a stop string. */
+OFFLOAD_API offload_status offload_turn_flush(offload_turn *turn);
+/* Call it after each push or flush until it returns false. */
+OFFLOAD_API bool offload_turn_next_event(offload_turn *turn, offload_event *event);
 
 /* ---- Sampling ---- */
 
@@ -327,6 +376,11 @@ OFFLOAD_API offload_status offload_sampler_create(const offload_model *model,
                                                   const offload_sampling *sampling,
                                                   offload_sampler **sampler);
 OFFLOAD_API void offload_sampler_destroy(offload_sampler *sampler);
+/* Holds the tokens sampled from now on to the turn's response format, tool choice and thinking budget, if it
+ * has any, and closes the value or the call within `max_tokens` (0: no limit) where that is possible. The
+ * turn must outlive this use. NULL lifts the constraint. */
+OFFLOAD_API offload_status offload_sampler_constrain(offload_sampler *sampler, const offload_turn *turn,
+                                                     uint32_t max_tokens);
 /* Counts a token that was not sampled, such as one of the prompt, towards the penalties. */
 OFFLOAD_API void offload_sampler_accept(offload_sampler *sampler, int32_t token);
 /* Chooses a token and counts it. */
