@@ -33,3 +33,4 @@ foreach level, flags : level_flags.get(host_machine.cpu_family(), {})
     c_args: flags + loop_flags + ['-DLEVEL_' + level.to_upper()],
     include_directories: root, gnu_symbol_visibility: 'hidden', pic: true)
 endforeach
+subdir('cuda')
