@@ -42,7 +42,7 @@ void cache_end_streaming(ExpertCache *cache, ExpertKey key) {
 }
 
 bool cache_start_load(ExpertCache *cache, ExpertKey key, LoadPurpose purpose) {
-    bool streams = purpose != LOAD_WARMING && cache->tokens > 1;
+    bool streams = purpose != LOAD_WARMING && cache->prefilling;
     if (loader_active(cache->loader) == MAX_LOADS || (streams && cache->streaming >= cache->window))
         return false;
     Admission admission = purpose == LOAD_WARMING ? ADMIT_TO_FREE : ADMIT_DEMAND;
@@ -183,15 +183,20 @@ static void sort_need(ExpertCache *cache, uint32_t expert) {
     cache_update_pin(cache, key);
 }
 
+void expert_cache_expect_batch(ExpertCache *cache) {
+    cache->batched = true;
+}
+
 void expert_cache_begin(ExpertCache *cache, uint32_t layer, Routing routing) {
     const uint16_t *routes = routing.routes;
     uint32_t tokens = routing.tokens;
     assert(cache->unreleased == 0);
     read_queue_advance(cache->queue, false);
     cache->layer = layer;
-    cache->tokens = tokens;
+    cache->prefilling = tokens > 1 && !cache->batched;
     if (!cache->in_pass) {
-        read_queue_set_hint_window(cache->queue, tokens > 1 ? PREFILL_HINT_WINDOW : DECODE_HINT_WINDOW);
+        read_queue_set_hint_window(cache->queue,
+                                   cache->prefilling ? PREFILL_HINT_WINDOW : DECODE_HINT_WINDOW);
         hints_begin_token(cache);
         cache->in_pass = true;
     }
@@ -306,9 +311,13 @@ void expert_cache_settle(ExpertCache *cache) {
     loader_abandon_all(cache->loader);
     reset_lines(cache);
     cache->failure.error = 0;
-    cache->in_pass = false;
+    cache->in_pass = cache->batched = false;
 }
 
 const CacheCounters *expert_cache_counters(const ExpertCache *cache) {
     return &cache->counters;
+}
+
+bool expert_cache_holds(const ExpertCache *cache, ExpertKey key) {
+    return slots_find(cache->slots, key) && !loader_find(cache->loader, key);
 }

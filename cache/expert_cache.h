@@ -35,6 +35,8 @@ typedef struct {
     uint32_t near_miss_count;
 } Routing;
 
+/* Says that the next pass decodes, however many tokens it has: each is in a sequence of its own. */
+void expert_cache_expect_batch(ExpertCache *cache);
 /* Layers come in order, from 0. */
 void expert_cache_begin(ExpertCache *cache, uint32_t layer, Routing routing);
 
@@ -58,7 +60,7 @@ void expert_cache_poll(ExpertCache *cache);
 
 /* Whether guesses about the layer `distance` after the current one are worth making. */
 bool expert_cache_wants_guesses(const ExpertCache *cache, uint32_t distance);
-/* Experts that that layer may choose, likeliest first: at most MAX_GUESSES for one token. `seconds` is
+/* Experts that that layer may choose, likeliest first: at most MAX_GUESSES in decoding. `seconds` is
  * what the guessing took. */
 void expert_cache_guess(ExpertCache *cache, uint32_t distance, const uint16_t *experts, uint32_t count,
                         double seconds);
@@ -80,5 +82,7 @@ typedef struct {
 } CacheCounters;
 
 const CacheCounters *expert_cache_counters(const ExpertCache *cache);
+/* Whether the expert lies whole in a slot. */
+bool expert_cache_holds(const ExpertCache *cache, ExpertKey key);
 
 #endif

@@ -54,8 +54,8 @@ struct ExpertCache {
     CacheCounters counters;
 
     /* The current layer. */
-    bool in_pass;
-    uint32_t layer, tokens, unreleased;
+    bool in_pass, batched, prefilling;
+    uint32_t layer, unreleased;
     uint32_t *uses; /* by expert */
     ExpertLine missing, landed, hits;
     ExpertLine retry; /* needed while a cancelled read of it was still in flight */

@@ -38,7 +38,7 @@ void hints_begin_token(ExpertCache *cache) {
 }
 
 void hints_end_token(ExpertCache *cache) {
-    if (cache->tokens > 1)
+    if (cache->prefilling)
         return;
     TokenCost now = readings(cache), *cost = &cache->token;
     cost->seconds = now.seconds - cost->seconds;
@@ -51,7 +51,7 @@ bool expert_cache_wants_guesses(const ExpertCache *cache, uint32_t distance) {
     uint32_t layer = cache->layer + distance;
     if (layer >= cache->shape.layers || slots_held_of_layer(cache->slots, layer) == cache->shape.experts)
         return false;
-    if (cache->tokens > 1)
+    if (cache->prefilling)
         return distance == 1 && cache->options.prefetch != PREFETCH_OFF;
     return governor_looks_ahead(&cache->governor, distance);
 }
@@ -78,7 +78,7 @@ void expert_cache_guess(ExpertCache *cache, uint32_t distance, const uint16_t *e
         cache->states[key].guessed |= distance == 1 && rank < cache->shape.top_k;
     }
     cache->counters.guessing_seconds += seconds;
-    if (cache->tokens == 1) {
+    if (!cache->prefilling) {
         cache->token.look_ahead[distance - 1].guessing_seconds += seconds;
         tell_policy(cache, list);
     }
@@ -89,7 +89,7 @@ static bool start_from(ExpertCache *cache, GuessList *list) {
         Guess *guess = &list->guesses[list->next];
         ExpertKey key = cache_key(cache, list->layer, guess->expert);
         if (slots_find(cache->slots, key) ||
-            (cache->tokens == 1 && !governor_reads_guess(&cache->governor, list->distance, list->next)))
+            (!cache->prefilling && !governor_reads_guess(&cache->governor, list->distance, list->next)))
             continue;
         if (cache_start_load(cache, key, LOAD_HINT)) {
             cache->states[key].awaited = guess->started = true;
@@ -97,7 +97,7 @@ static bool start_from(ExpertCache *cache, GuessList *list) {
             return true;
         }
         /* A chunk's guess waits for the window to open; a token's would only be refused again. */
-        if (cache->tokens > 1)
+        if (cache->prefilling)
             break;
     }
     return false;
@@ -140,7 +140,7 @@ static void judge(ExpertCache *cache, const GuessList *list, uint32_t rank) {
     ExpertKey key = cache_key(cache, list->layer, guess.expert);
     bool right = cache->states[key].needed;
     cache->states[key].guessed &= right;
-    if (cache->tokens == 1)
+    if (!cache->prefilling)
         governor_record_guess(&cache->governor, list->distance, rank, guess.resident, right);
     if (right && list->distance == 1 && rank < cache->shape.top_k)
         cache->token.late_bytes += bytes_not_landed(cache, key);

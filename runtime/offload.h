@@ -90,7 +90,7 @@ typedef struct {
     offload_prefetch prefetch;
     offload_io io;
     offload_kv_type kv_type;
-    const char *device;    /* "auto" or "cpu". Anything but "auto" is refused where it is unavailable */
+    const char *device;    /* "auto", "cpu", "cuda" or "cuda:N". Only "auto" falls back */
     const char *cpu_level; /* "auto", "reference", "avx2", "avx512" or "neon"; refused likewise */
     bool preload;          /* fill the slots before returning */
     bool no_profile;       /* neither read nor save which experts are used most */
@@ -101,6 +101,10 @@ typedef struct {
     /* Paths of copies of a pack on other disks, ending with NULL. Reads are shared by measured speed, and
      * any one copy is enough. */
     const char *const *mirrors;
+    uint32_t sessions;     /* that the budget covers at once, each with a sampler. Default: 1 */
+    bool cpu_moe;          /* with a GPU, keep every routed expert on the CPU */
+    uint64_t caller_bytes; /* of the budget, left for what the caller will allocate later */
+    uint64_t vram_bytes;   /* the most to take of the GPU's memory. Default: what is free, less 512 MiB */
 } offload_model_options;
 
 /* `name` is a GGUF (any part of a split one), a pack, a Hugging Face folder, or hf:OWNER/NAME[:QUANT], which
@@ -129,6 +133,18 @@ typedef struct {
     uint64_t scratch_bytes; /* of a full chunk */
     uint64_t slot_bytes;    /* that remain when both are full */
     uint64_t expert_bytes;  /* of all experts, on disk */
+
+    uint64_t state_id; /* equal for open models that can restore each other's saved sessions */
+    bool forgets;      /* some layer cannot be truncated at will, so checkpoints are worth taking */
+
+    /* The GPU's part, which the figures above leave out. All are zero without one. */
+    uint32_t gpu_layers;         /* the others run on the CPU */
+    uint32_t unsupported_layers; /* of the others, those that need something which the GPU lacks */
+    const char *unsupported;     /* the first such operation or type, or NULL */
+    uint32_t vram_slots;
+    bool gpu_head;      /* the output head is on the GPU */
+    bool pinned_memory; /* experts reach the GPU without a copy on the way */
+    uint64_t vram_bytes, vram_dense_bytes, vram_kv_bytes, vram_scratch_bytes, vram_slot_bytes;
 } offload_model_info;
 
 OFFLOAD_API offload_status offload_model_get_info(const offload_model *model, offload_model_info *info);
@@ -168,10 +184,21 @@ typedef struct {
     /* Parts of `seconds`. */
     double disk_wait_seconds, attention_seconds, dense_seconds, expert_seconds, head_seconds, routing_seconds;
     double check_seconds; /* checking and decompressing a pack, which takes the place of waiting */
+    uint64_t vram_hits;   /* of the hits, those in the GPU's memory; the rest were in RAM */
+    /* Of the other uses in layers on the GPU: those copied over to run there, and those run by the CPU. */
+    uint64_t uploaded_uses, cpu_uses;
+    uint64_t promotions, demotions; /* experts that moved from RAM to VRAM, and back */
+    uint64_t bytes_to_gpu, bytes_from_gpu;
 } offload_stats;
 
 OFFLOAD_API offload_status offload_model_get_stats(const offload_model *model, offload_phase phase,
                                                    offload_stats *stats);
+
+typedef enum { OFFLOAD_TIER_DISK, OFFLOAD_TIER_RAM, OFFLOAD_TIER_VRAM } offload_tier;
+
+/* Writes the fastest offload_tier that holds each expert. `count` must be moe_layers x experts. It may be
+ * called from a session's callbacks too. */
+OFFLOAD_API offload_status offload_model_get_tiers(offload_model *model, uint8_t *tiers, size_t count);
 /* The most memory that this process has held. */
 OFFLOAD_API uint64_t offload_peak_memory_bytes(void);
 
@@ -248,23 +275,54 @@ OFFLOAD_API offload_status offload_session_create(offload_model *model,
 OFFLOAD_API void offload_session_destroy(offload_session *session);
 
 /* Appends a prompt, chunk by chunk. After an error or a cancel the session stands at its last whole
- * chunk, and can go on from offload_session_length(). */
+ * chunk, and can go on from offload_session_length(). A call of at most a chunk's tokens is one pass. */
 OFFLOAD_API offload_status offload_session_prefill(offload_session *session, const int32_t *tokens,
                                                    size_t count);
 /* Appends one generated token. */
 OFFLOAD_API offload_status offload_session_decode(offload_session *session, int32_t token);
+
+enum { OFFLOAD_MAX_BATCH = 64 };
+
+/* Appends tokens[i] to sessions[i], all in one pass, so that an expert is read once for all of them. They
+ * are different sessions of one model, no more than its `sessions` option or its chunk, whichever is more.
+ * A failure, or a cancel by any of them, leaves each at its old length. Rounding may differ from decoding
+ * them one by one. */
+OFFLOAD_API offload_status offload_session_decode_batch(offload_session *const *sessions,
+                                                        const int32_t *tokens, size_t count);
 /* For the token after the last. They last until the session changes; NULL unless its last change was a
  * prefill or a decode that succeeded. */
 OFFLOAD_API const float *offload_session_logits(const offload_session *session);
 OFFLOAD_API size_t offload_session_length(const offload_session *session);
 /* Keeps the first `length` tokens. OFFLOAD_UNSUPPORTED, with nothing changed, if some layer cannot. */
 OFFLOAD_API offload_status offload_session_truncate(offload_session *session, size_t length);
+/* The greatest length, at most `length`, that the session can be truncated to. */
+OFFLOAD_API size_t offload_session_can_keep(const offload_session *session, size_t length);
 
 /* A saved state restores into any session of the same model with the same KV type. One that is damaged
  * or foreign is refused with the session unchanged. It holds no logits. */
 OFFLOAD_API size_t offload_session_state_size(const offload_session *session);
 OFFLOAD_API offload_status offload_session_save(const offload_session *session, void *state, size_t size);
 OFFLOAD_API offload_status offload_session_restore(offload_session *session, const void *state, size_t size);
+
+/* Each moves all `size` bytes, or returns false, which fails the call with OFFLOAD_IO_ERROR. They must not
+ * use the model. */
+typedef bool offload_write_fn(void *user, const void *bytes, size_t size);
+typedef bool offload_read_fn(void *user, void *bytes, size_t size);
+
+/* The same bytes in order, a layer at a time, through memory that is part of the budget. Reading refuses a
+ * foreign state with the session unchanged; any later failure leaves the session empty. */
+OFFLOAD_API offload_status offload_session_write(const offload_session *session, offload_write_fn *write,
+                                                 void *user);
+OFFLOAD_API offload_status offload_session_read(offload_session *session, offload_read_fn *read, void *user);
+
+/* A checkpoint holds only the layers that cannot be truncated at will. Reading it takes any session that
+ * begins with the checkpoint's tokens, which the caller must ensure, back to its length. Failures are as
+ * above. */
+OFFLOAD_API size_t offload_session_checkpoint_size(const offload_session *session);
+OFFLOAD_API offload_status offload_session_write_checkpoint(const offload_session *session,
+                                                            offload_write_fn *write, void *user);
+OFFLOAD_API offload_status offload_session_read_checkpoint(offload_session *session, offload_read_fn *read,
+                                                           void *user);
 
 /* ---- Text ---- */
 
