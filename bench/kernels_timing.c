@@ -221,7 +221,7 @@ static void run_attention(AttentionTrial *run, Device *device, float *out, uint3
     use_next_pages(run);
     device->ops->attend(device, host_buffer(out, tokens, QUERY_COLUMNS),
                         host_buffer(run->trial.in, tokens, QUERY_COLUMNS), &run->cache,
-                        (AttentionSpan){run->context - tokens, 0, 0.5f});
+                        (AttentionSpan){run->context - tokens, 0, .scale = 0.5f});
 }
 
 static void call_attention(void *context) {
@@ -260,7 +260,8 @@ static Status measure_attention(AttentionTrial *run, Rates *rates) {
 
 Status time_attention(const TimingSetup *setup, KvType type, uint32_t context, uint32_t tokens,
                       Rates *rates) {
-    AttentionTrial run = {{.setup = setup}, {type, KV_HEADS, HEAD_SIZE, HEAD_SIZE, NULL}, context, tokens};
+    AttentionTrial run = {
+        {.setup = setup}, {type, KV_HEADS, HEAD_SIZE, HEAD_SIZE, .pages = NULL}, context, tokens};
     Status status = measure_attention(&run, rates);
     trial_close(&run.trial);
     return status;

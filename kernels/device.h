@@ -15,6 +15,8 @@
 typedef struct Device Device;
 /* Bytes that only a device's operations may read or write. */
 typedef struct DeviceMemory DeviceMemory;
+typedef struct RecurrentOps RecurrentOps;
+typedef struct SparseOps SparseOps;
 
 /* rows x columns of float32, one row per token, `stride` values apart. */
 typedef struct {
@@ -28,6 +30,17 @@ static inline Buffer buffer_rows(Buffer buffer, size_t first, size_t count) {
     return buffer;
 }
 
+static inline Buffer buffer_columns(Buffer buffer, size_t first, size_t count) {
+    buffer.memory = (DeviceMemory *)((char *)buffer.memory + first * sizeof(float));
+    buffer.columns = (uint32_t)count;
+    return buffer;
+}
+
+/* A buffer with no gaps between its rows, seen as shorter rows: one for each head, say. */
+static inline Buffer buffer_split(Buffer buffer, uint32_t columns) {
+    return (Buffer){buffer.memory, buffer.rows * (buffer.columns / columns), columns, columns};
+}
+
 /* The input of matrix products. The device keeps re-encoded (8-bit) copies of its rows in
  * `workspace`, each made when a product first needs it, so many products share one encoding. */
 typedef struct {
@@ -35,12 +48,30 @@ typedef struct {
     DeviceMemory *workspace; /* operand_bytes(rows, columns), 64-byte aligned */
 } Operand;
 
-/* out[i] = weights . input[row i] + bias, for each of out's rows; with a gate, that times
- * silu(gate . input[row i]). Row i is input_rows[i], or first_row + i without a list. */
+typedef enum {
+    ACTIVATION_SILU,
+    ACTIVATION_GELU_TANH,
+    ACTIVATION_GELU,
+    ACTIVATION_QUICK_GELU, /* g * sigmoid(QUICK_GELU_SLOPE * g) */
+    ACTIVATION_SIGMOID,
+} ActivationFunction;
+
+#define QUICK_GELU_SLOPE 1.702f
+
+/* How a gate g acts on a value x: (x + offset) * function(g). All zeros is SwiGLU. */
+typedef struct {
+    ActivationFunction function;
+    float limit; /* unless 0, it first bounds x on both sides and g from above; a NaN stays one */
+    float offset;
+} Activation;
+
+/* out[i] = weights . input[row i] + bias, for each of out's rows; with a gate, that under the activation
+ * of gate . input[row i] + gate_bias. Row i is input_rows[i], or first_row + i without a list. */
 typedef struct {
     const Matrix *weights;
-    const Matrix *gate;         /* optional; may have another type than `weights` */
-    Buffer bias;                /* optional (memory NULL); one row */
+    const Matrix *gate;     /* optional; may have another type than `weights` */
+    Buffer bias, gate_bias; /* optional (memory NULL); one row */
+    Activation activation;
     const uint32_t *input_rows; /* host memory */
     uint32_t first_row;
     Buffer out;
@@ -56,18 +87,20 @@ typedef struct {
     KvType type;
     uint32_t heads, key_size, value_size; /* sizes are per head, at most MAX_HEAD_SIZE; see kv_unmet_need */
     DeviceMemory *const *pages;           /* host array; each kv_page_bytes, 64-byte aligned */
+    bool latent; /* no values are stored: a value is the start of its key. The type is not a rotated one. */
 } KvCache;
 
 /* Of one token as kv_export writes it: all heads' keys, then all heads' values, in the cache's type. */
 static inline size_t kv_token_bytes(const KvCache *cache) {
-    return cache->heads * (kv_row_bytes(kv_key_bits(cache->type), cache->key_size) +
-                           kv_row_bytes(kv_value_bits(cache->type), cache->value_size));
+    size_t value_bytes = cache->latent ? 0 : kv_row_bytes(kv_value_bits(cache->type), cache->value_size);
+    return cache->heads * (kv_row_bytes(kv_key_bits(cache->type), cache->key_size) + value_bytes);
 }
 
 typedef struct {
     uint32_t position; /* of the first query */
     uint32_t window;   /* a query sees this many tokens, itself included; 0 for all before it */
     float scale;
+    Buffer sinks; /* optional; for each query head, a score that joins the softmax and has no value */
 } AttentionSpan;
 
 typedef struct {
@@ -83,30 +116,43 @@ typedef struct {
     void (*reset_operand)(Device *device, const Operand *operand);
     /* Any number of products of one input, whose work is shared out together. */
     void (*multiply)(Device *device, const Operand *input, const Product *products, size_t count);
+    /* The same for weights of one plane that have a row for each input value. A gate is the same matrix,
+     * whose even columns then gate its odd ones. NULL where a device lacks it; the CPU has it. */
+    void (*multiply_transposed)(Device *device, Buffer input, const Product *product);
 
-    /* Normalises each run of weight.columns values: a whole row, or one head. `out` may be `in`. */
+    /* The two do not overlap. */
+    void (*copy)(Device *device, Buffer to, Buffer from);
+    /* Normalises each run of weight.columns values: a whole row, or one head. A weight with no memory
+     * is all ones. `out` may be `in`. */
     void (*rms_norm)(Device *device, Buffer out, Buffer in, Buffer weight, float epsilon);
-    /* Rotates the first angles.columns values of every head. A row of `angles` holds its token's
-     * cosines, then as many sines. */
+    /* Rotates the first angles.columns values of every head; the last head may end there. A row of
+     * `angles` holds its token's cosines, then as many sines. */
     void (*rope)(Device *device, Buffer x, uint32_t head_size, Buffer angles, RopePairing pairing);
     void (*scale)(Device *device, Buffer x, float factor);
     void (*clamp)(Device *device, Buffer x, float limit);
+    /* x = limit * tanh(x / limit), or NaN where x is not finite */
+    void (*soft_cap)(Device *device, Buffer x, float limit);
     /* x += factor * addend */
     void (*add)(Device *device, Buffer x, Buffer addend, float factor);
-    /* Multiplies each row by the sigmoid of the single value in that row of `gates`. */
+    /* Multiplies each run of x.columns / gates.columns values by the sigmoid of its gate. `gates` may be `x`.
+     */
     void (*sigmoid_gate)(Device *device, Buffer x, Buffer gates);
     /* out[t] = the sum over j < per_row, in that order, of weights[i] * parts[part_rows[i]], where
      * i = t * per_row + j. Both arrays are host memory. */
     void (*mix_rows)(Device *device, Buffer out, Buffer parts, const uint32_t *part_rows,
                      const float *weights, uint32_t per_row);
 
-    /* keys: tokens x (heads * key_size); values: tokens x (heads * value_size) */
+    /* keys: tokens x (heads * key_size); values: tokens x (heads * value_size), ignored if latent */
     void (*kv_store)(Device *device, const KvCache *cache, uint32_t position, Buffer keys, Buffer values);
-    void (*kv_export)(Device *device, const KvCache *cache, uint32_t tokens, void *to);
-    void (*kv_import)(Device *device, const KvCache *cache, uint32_t tokens, const void *from);
+    void (*kv_export)(Device *device, const KvCache *cache, uint32_t first, uint32_t count, void *to);
+    void (*kv_import)(Device *device, const KvCache *cache, uint32_t first, uint32_t count, const void *from);
     /* Causal attention over the cache, which already holds the queries' own tokens. Consecutive
      * query heads share a KV head. queries: tokens x (query heads * key_size) */
     void (*attend)(Device *device, Buffer out, Buffer queries, const KvCache *cache, AttentionSpan span);
+
+    /* NULL where a device lacks them. */
+    const RecurrentOps *recurrent;
+    const SparseOps *sparse;
 
     void (*destroy)(Device *device);
 } DeviceOps;

@@ -5,6 +5,7 @@ sources += files(
   'cpu/kv.c',
   'cpu/multiply.c',
   'cpu/rows.c',
+  'cpu/transposed.c',
   'kv_types.c',
   'pool.c',
   'quantize.c',

@@ -62,7 +62,7 @@ typedef struct {
     uint32_t key_size;
     uint32_t value_size;  /* a multiple of VALUE_PADDING */
     const void *keys;     /* key_size x KV_PAGE_TOKENS */
-    const void *values;   /* KV_PAGE_TOKENS x value_size, straight after the keys */
+    const void *values;   /* KV_PAGE_TOKENS x value_size, straight after the keys; NULL in a latent cache */
     const void *upcoming; /* the next step's keys, or NULL: only ever prefetched */
     const float *queries; /* rows x key_size, already scaled and rotated */
     /* A row sees the page's tokens from first to before end, perhaps none. Neither falls from one row
@@ -91,8 +91,10 @@ typedef struct {
     void (*hadamard)(float *x, const uint32_t *signs, size_t count, bool undo);
     KvFit *fit_levels;
     void (*to_halves)(uint16_t *out, const float *in, size_t count);
-    /* out = in * silu(gate) */
-    void (*swiglu)(float *out, const float *in, const float *gate, size_t count);
+    /* `out` may be `in`. */
+    void (*activate)(float *out, const float *in, const float *gate, size_t count, Activation activation);
+    void (*soft_cap)(float *x, float limit, size_t count);
+    /* A NULL weight is all ones. */
     void (*rms_norm)(float *out, const float *in, const float *weight, size_t count, float epsilon);
     /* Rotates each pair (x[i], x[pairs + i]). `angles` holds the cosines, then the sines. */
     void (*rotate_halves)(float *x, const float *angles, size_t pairs);

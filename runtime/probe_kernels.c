@@ -61,7 +61,7 @@ static TypeRates type_rates(const Bench *bench, const StoredMatrix *like) {
 static double attention_rate(const Bench *bench, uint32_t tokens) {
     Device *device = bench->device;
     DeviceMemory *pages[KV_PAGES];
-    KvCache cache = {KV_F16, KV_HEADS, HEAD_SIZE, HEAD_SIZE, pages};
+    KvCache cache = {KV_F16, KV_HEADS, HEAD_SIZE, HEAD_SIZE, .pages = pages};
     for (size_t i = 0; i < KV_PAGES; i++)
         pages[i] = (DeviceMemory *)(bench->weights.data +
                                     i * round_up(device->ops->kv_page_bytes(&cache), PAGE_ALIGNMENT));

@@ -70,16 +70,20 @@ static void visit_pages(const AttentionJob *job, AttentionStep step, size_t head
             end[r] = within_page(ends[r], page);
         }
         step.keys = kv_keys(job->cache, page, head);
-        step.values = kv_values(job->cache, page, head);
+        step.values = job->cache->latent ? NULL : kv_values(job->cache, page, head);
         bool more = (page + 1) * KV_PAGE_TOKENS < ends[step.rows - 1];
         step.upcoming = more ? kv_keys(job->cache, page + 1, head) : NULL;
         job->cpu->kernels.attend(&step);
     }
 }
 
-/* `out` may be `weighted`. */
-static void finish_row(const AttentionJob *job, float *out, const float *weighted, float sum) {
+/* `weighted` may be the row's output. */
+static void finish_row(const AttentionJob *job, size_t head, size_t row, const float *weighted, float maximum,
+                       float sum) {
     const Kernels *kernels = &job->cpu->kernels;
+    float *out = row_in(job, job->out, job->cache->value_size, head, row);
+    if (job->span.sinks.memory)
+        sum += expf(buffer_row(job->span.sinks, 0)[head * job->group + row % job->group] - maximum);
     kernels->scale(out, weighted, 1 / sum, job->cache->value_size);
     if (kv_is_rotated(job->cache->type))
         kernels->hadamard(out, kv_value_signs, job->cache->value_size, true);
@@ -118,8 +122,7 @@ static void attend_piece(const void *context, size_t piece, uint32_t thread) {
     visit_pages(job, step, head, first_row, part);
     for (size_t r = 0; r < rows; r++) {
         if (job->parts == 1) {
-            finish_row(job, row_in(job, job->out, cache->value_size, head, first_row + r), out + r * padded,
-                       scratch->sums[r]);
+            finish_row(job, head, first_row + r, out + r * padded, scratch->maxima[r], scratch->sums[r]);
             continue;
         }
         Partial *partial = find_partial(job, head, first_row + r, part);
@@ -145,7 +148,7 @@ static void merge_head(const void *context, size_t head, uint32_t thread) {
             sum += weight * partial->sum;
             kernels->add(out, partial->values, weight, size);
         }
-        finish_row(job, out, out, sum);
+        finish_row(job, head, row, out, maximum, sum);
     }
 }
 

@@ -68,10 +68,9 @@ static void get_row(uint8_t *row, Place place) {
                place.unit_bytes);
 }
 
-/* The key and value are in the cache's type. */
-static void put_token(const KvCache *cache, size_t token, size_t head, const void *key, const void *value) {
+/* The value is in the cache's type. */
+static void put_value(const KvCache *cache, size_t token, size_t head, const void *value) {
     Place place = find_value(cache, token, head);
-    put_row(find_key(cache, token, head), key);
     put_row(place, value);
     memset(place.units + place.count * place.unit_bytes, 0,
            (kv_padded_value_size(cache) - cache->value_size) * place.unit_bytes);
@@ -112,13 +111,16 @@ static void store_page(const void *context, size_t piece, uint32_t thread) {
     for (size_t head = 0; head < cache->heads; head++) {
         for (size_t token = max_u64(start, job->position); token < end; token++) {
             const float *key = buffer_row(job->keys, token - job->position) + head * cache->key_size;
+            uint16_t room[MAX_HEAD_SIZE];
+            put_row(
+                find_key(cache, token, head),
+                encode_row(job->kernels, room, key, kv_key_bits(cache->type), cache->key_size, kv_key_signs));
+            if (cache->latent)
+                continue;
             const float *value = buffer_row(job->values, token - job->position) + head * cache->value_size;
-            uint16_t key_room[MAX_HEAD_SIZE], value_room[MAX_HEAD_SIZE];
-            put_token(cache, token, head,
-                      encode_row(job->kernels, key_room, key, kv_key_bits(cache->type), cache->key_size,
-                                 kv_key_signs),
-                      encode_row(job->kernels, value_room, value, kv_value_bits(cache->type),
-                                 cache->value_size, kv_value_signs));
+            put_value(cache, token, head,
+                      encode_row(job->kernels, room, value, kv_value_bits(cache->type), cache->value_size,
+                                 kv_value_signs));
         }
     }
 }
@@ -138,24 +140,29 @@ static size_t exported_value(const KvCache *cache, size_t token, size_t head) {
            head * kv_row_bytes(kv_value_bits(cache->type), cache->value_size);
 }
 
-static void kv_export(Device *device, const KvCache *cache, uint32_t tokens, void *to) {
+static void kv_export(Device *device, const KvCache *cache, uint32_t first, uint32_t count, void *to) {
     (void)device;
     uint8_t *bytes = to;
-    for (size_t token = 0; token < tokens; token++) {
+    for (size_t i = 0; i < count; i++) {
         for (size_t head = 0; head < cache->heads; head++) {
-            get_row(bytes + exported_key(cache, token, head), find_key(cache, token, head));
-            get_row(bytes + exported_value(cache, token, head), find_value(cache, token, head));
+            get_row(bytes + exported_key(cache, i, head), find_key(cache, first + i, head));
+            if (!cache->latent)
+                get_row(bytes + exported_value(cache, i, head), find_value(cache, first + i, head));
         }
     }
 }
 
-static void kv_import(Device *device, const KvCache *cache, uint32_t tokens, const void *from) {
+static void kv_import(Device *device, const KvCache *cache, uint32_t first, uint32_t count,
+                      const void *from) {
     (void)device;
     const uint8_t *bytes = from;
-    for (size_t token = 0; token < tokens; token++)
-        for (size_t head = 0; head < cache->heads; head++)
-            put_token(cache, token, head, bytes + exported_key(cache, token, head),
-                      bytes + exported_value(cache, token, head));
+    for (size_t i = 0; i < count; i++) {
+        for (size_t head = 0; head < cache->heads; head++) {
+            put_row(find_key(cache, first + i, head), bytes + exported_key(cache, i, head));
+            if (!cache->latent)
+                put_value(cache, first + i, head, bytes + exported_value(cache, i, head));
+        }
+    }
 }
 
 void cpu_fill_kv(DeviceOps *ops) {

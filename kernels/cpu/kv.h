@@ -1,6 +1,6 @@
 /* The layout of a KV page. Each head has its keys, transposed so that one vector holds many tokens'
  * scores (key_size x KV_PAGE_TOKENS), then its values (KV_PAGE_TOKENS x value_size, padded with zeros
- * to whole vectors). table.h says where quantised rows keep their scales. */
+ * to whole vectors), unless the cache is latent. table.h says where quantised rows keep their scales. */
 #ifndef KERNELS_CPU_KV_H
 #define KERNELS_CPU_KV_H
 
@@ -15,8 +15,8 @@ static inline size_t kv_padded_value_size(const KvCache *cache) {
 }
 
 static inline size_t kv_head_bytes(const KvCache *cache) {
-    return KV_PAGE_TOKENS *
-           (kv_key_bytes(cache) + kv_row_bytes(kv_value_bits(cache->type), kv_padded_value_size(cache)));
+    size_t value_bytes = kv_row_bytes(kv_value_bits(cache->type), kv_padded_value_size(cache));
+    return KV_PAGE_TOKENS * (kv_key_bytes(cache) + (cache->latent ? 0 : value_bytes));
 }
 
 static inline uint8_t *kv_keys(const KvCache *cache, size_t page, size_t head) {

@@ -30,10 +30,6 @@ static void *operand_row(const Operand *operand, Encoding encoding, size_t row) 
            ((size_t)encoding * values->rows + row) * encoded_row_bytes(values->columns);
 }
 
-static uint32_t input_row(const Product *product, uint32_t token) {
-    return product->input_rows ? product->input_rows[token] : product->first_row + token;
-}
-
 typedef struct {
     Cpu *cpu;
     const Operand *input;
@@ -71,7 +67,7 @@ static void encode_missing(Cpu *cpu, const Operand *input, Encoding encoding, co
         if (!has_encoding(product->weights, encoding) && !has_encoding(product->gate, encoding))
             continue;
         for (uint32_t token = 0; token < product->out.rows; token++) {
-            uint32_t row = input_row(product, token);
+            uint32_t row = product_input_row(product, token);
             if (made[row] & 1 << encoding)
                 continue;
             made[row] |= 1 << encoding;
@@ -125,7 +121,7 @@ static void run_tile(const MultiplyJob *job, const Piece *piece, ProductScratch 
     Encoding encoding = type_encoding(tile->matrix->type);
     for (uint32_t t = 0; t < piece->tokens; t++)
         scratch->inputs[t] =
-            operand_row(job->input, encoding, input_row(piece->product, piece->first_token + t));
+            operand_row(job->input, encoding, product_input_row(piece->product, piece->first_token + t));
     const ProductKernels *kernels = &job->cpu->kernels.products[tile->matrix->type];
     (piece->tokens < kernels->gemm_tokens ? kernels->stream : kernels->gemm)(tile);
 }
@@ -161,12 +157,8 @@ static void multiply_piece(const void *context, size_t index, uint32_t thread) {
         /* Each token's output lies far from the last, where no hardware prefetcher looks. */
         for (uint32_t r = 0; t + STORE_AHEAD < piece.tokens && r < piece.rows; r += 16)
             __builtin_prefetch(out + STORE_AHEAD * product->out.stride + r, 1);
-        if (product->bias.memory)
-            kernels->add(scratch->out[t], buffer_row(product->bias, 0) + piece.first_row, 1, piece.rows);
-        if (product->gate)
-            kernels->swiglu(out, scratch->out[t], scratch->gate[t], piece.rows);
-        else
-            kernels->scale(out, scratch->out[t], 1, piece.rows);
+        cpu_finish_product(kernels, product, piece.first_row, piece.rows, scratch->out[t], scratch->gate[t],
+                           out);
     }
 }
 

@@ -33,11 +33,19 @@ static void run_rows(Device *device, RowJob job) {
     cpu_run(cpu_of(device), run_piece, &job, divide_up(job.out.rows, job.rows_per_piece));
 }
 
+static void copy_row(const RowJob *job, float *out, size_t row) {
+    memcpy(out, buffer_row(job->in, row), job->out.columns * sizeof *out);
+}
+
+static void copy(Device *device, Buffer to, Buffer from) {
+    run_rows(device, (RowJob){copy_row, to, .in = from});
+}
+
 static void rms_norm_row(const RowJob *job, float *out, size_t row) {
     size_t size = job->weight.columns;
     for (size_t at = 0; at < job->out.columns; at += size)
-        job->kernels->rms_norm(out + at, buffer_row(job->in, row) + at, buffer_row(job->weight, 0), size,
-                               job->number);
+        job->kernels->rms_norm(out + at, buffer_row(job->in, row) + at, (const float *)job->weight.memory,
+                               size, job->number);
 }
 
 static void rms_norm(Device *device, Buffer out, Buffer in, Buffer weight, float epsilon) {
@@ -87,6 +95,15 @@ static void clamp(Device *device, Buffer x, float limit) {
     run_rows(device, (RowJob){clamp_row, x, .number = limit});
 }
 
+static void soft_cap_row(const RowJob *job, float *x, size_t row) {
+    (void)row;
+    job->kernels->soft_cap(x, job->number, job->out.columns);
+}
+
+static void soft_cap(Device *device, Buffer x, float limit) {
+    run_rows(device, (RowJob){soft_cap_row, x, .number = limit});
+}
+
 static void add_row(const RowJob *job, float *x, size_t row) {
     job->kernels->add(x, buffer_row(job->in, row), job->number, job->out.columns);
 }
@@ -96,7 +113,14 @@ static void add(Device *device, Buffer x, Buffer addend, float factor) {
 }
 
 static void sigmoid_gate_row(const RowJob *job, float *x, size_t row) {
-    job->kernels->scale(x, x, 1 / (1 + expf(-*buffer_row(job->in, row))), job->out.columns);
+    const float *gates = buffer_row(job->in, row);
+    size_t run = job->out.columns / job->in.columns;
+    if (run == 1) {
+        job->kernels->activate(x, x, gates, job->out.columns, (Activation){.function = ACTIVATION_SIGMOID});
+        return;
+    }
+    for (size_t i = 0; i < job->in.columns; i++)
+        job->kernels->scale(x + i * run, x + i * run, 1 / (1 + expf(-gates[i])), run);
 }
 
 static void sigmoid_gate(Device *device, Buffer x, Buffer gates) {
@@ -117,10 +141,12 @@ static void mix_rows(Device *device, Buffer out, Buffer parts, const uint32_t *p
 }
 
 void cpu_fill_rows(DeviceOps *ops) {
+    ops->copy = copy;
     ops->rms_norm = rms_norm;
     ops->rope = rope;
     ops->scale = scale;
     ops->clamp = clamp;
+    ops->soft_cap = soft_cap;
     ops->add = add;
     ops->sigmoid_gate = sigmoid_gate;
     ops->mix_rows = mix_rows;

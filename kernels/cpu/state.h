@@ -55,8 +55,26 @@ static inline void cpu_run(Cpu *cpu, void (*run)(const void *context, size_t pie
     cpu_run_job(cpu, (Job){run, context, .pieces = pieces});
 }
 
+static inline uint32_t product_input_row(const Product *product, uint32_t token) {
+    return product->input_rows ? product->input_rows[token] : product->first_row + token;
+}
+
+/* Turns one token's sums for `count` outputs, from `first` on, into the outputs themselves. */
+static inline void cpu_finish_product(const Kernels *kernels, const Product *product, size_t first,
+                                      size_t count, float *sums, float *gate_sums, float *out) {
+    if (product->bias.memory)
+        kernels->add(sums, buffer_row(product->bias, 0) + first, 1, count);
+    if (product->gate_bias.memory)
+        kernels->add(gate_sums, buffer_row(product->gate_bias, 0) + first, 1, count);
+    if (product->gate)
+        kernels->activate(out, sums, gate_sums, count, product->activation);
+    else
+        kernels->scale(out, sums, 1, count);
+}
+
 /* Each sets its file's operations. */
 void cpu_fill_multiply(DeviceOps *ops);
+void cpu_fill_transposed(DeviceOps *ops);
 void cpu_fill_rows(DeviceOps *ops);
 void cpu_fill_kv(DeviceOps *ops);
 void cpu_fill_attention(DeviceOps *ops);

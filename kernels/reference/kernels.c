@@ -28,6 +28,8 @@ static float page_key(const AttentionStep *step, size_t token, size_t i) {
 }
 
 static float page_value(const AttentionStep *step, size_t token, size_t i) {
+    if (!step->values)
+        return i < step->key_size ? page_key(step, token, i) : 0;
     int bits = kv_value_bits(step->type);
     size_t size = step->value_size;
     if (!kv_is_quantised(step->type))
@@ -118,9 +120,29 @@ static void to_halves(uint16_t *out, const float *in, size_t count) {
         out[i] = half_from_float(in[i]);
 }
 
-static void swiglu(float *out, const float *in, const float *gate, size_t count) {
+static float gate_function(ActivationFunction function, float g) {
+    switch (function) {
+    case ACTIVATION_GELU_TANH: /* (1 + tanh(x)) / 2 is sigmoid(2 x), which does not cancel */
+        return g / (1 + expf(-2 * sqrtf(2 / (float)M_PI) * (g + 0.044715f * g * g * g)));
+    case ACTIVATION_GELU: return g * erfcf(-g * (float)M_SQRT1_2) / 2;
+    case ACTIVATION_QUICK_GELU: return g / (1 + expf(-QUICK_GELU_SLOPE * g));
+    case ACTIVATION_SIGMOID: return 1 / (1 + expf(-g));
+    default: return g / (1 + expf(-g));
+    }
+}
+
+static void activate(float *out, const float *in, const float *gate, size_t count, Activation activation) {
+    float limit = activation.limit != 0 ? activation.limit : INFINITY;
+    for (size_t i = 0; i < count; i++) {
+        float x = in[i] > limit ? limit : in[i] < -limit ? -limit : in[i];
+        out[i] =
+            (x + activation.offset) * gate_function(activation.function, gate[i] > limit ? limit : gate[i]);
+    }
+}
+
+static void soft_cap(float *x, float limit, size_t count) {
     for (size_t i = 0; i < count; i++)
-        out[i] = in[i] * (gate[i] / (1 + expf(-gate[i])));
+        x[i] = isfinite(x[i]) ? limit * tanhf(x[i] / limit) : NAN;
 }
 
 static void rms_norm(float *out, const float *in, const float *weight, size_t count, float epsilon) {
@@ -129,7 +151,7 @@ static void rms_norm(float *out, const float *in, const float *weight, size_t co
         squares += in[i] * in[i];
     float factor = 1 / sqrtf((float)squares / (float)count + epsilon);
     for (size_t i = 0; i < count; i++)
-        out[i] = in[i] * factor * weight[i];
+        out[i] = in[i] * factor * (weight ? weight[i] : 1);
 }
 
 static void rotate_halves(float *x, const float *angles, size_t pairs) {
@@ -147,7 +169,8 @@ void kernels_fill_reference(Kernels *kernels) {
         .hadamard = hadamard,
         .fit_levels = fit_levels,
         .to_halves = to_halves,
-        .swiglu = swiglu,
+        .activate = activate,
+        .soft_cap = soft_cap,
         .rms_norm = rms_norm,
         .rotate_halves = rotate_halves,
         .scale = scale,

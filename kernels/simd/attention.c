@@ -1,6 +1,7 @@
 /* One page of attention. With the keys transposed, scores and outputs are the same small product: a
  * few rows of floats times rows of the page, with no sums across lanes. A quantised page is unpacked to
- * floats a slice at a time, which all the rows then share. */
+ * floats a slice at a time, which all the rows then share. So are a latent page's values, which are
+ * its keys turned back. */
 #include <float.h>
 
 #include "kernels/simd/kv_codes.h"
@@ -8,12 +9,12 @@
 enum { BLOCK_ROWS = 6, SCORE_VECTORS = KV_PAGE_TOKENS / LANES, STEPS_PER_TICK = 16, SLICE_VALUES = 4096 };
 
 /* out[r] = decays[r] * out[r] + the sum over i from `first` to `end` of factors[r][i] * page[i];
- * without decays, only the sum. Rows of `out` and `page` have `width` values. */
+ * without decays, only the sum. Rows of `page` have `width` values. */
 typedef struct {
     float *out;
     const float *decays, *factors;
     const uint8_t *page;
-    size_t width, factor_stride, first, end;
+    size_t width, factor_stride, first, end, out_stride;
 } Mix;
 
 INLINE Floats load_page(KvType type, const uint8_t *page, size_t index) {
@@ -35,7 +36,7 @@ INLINE void mix_block(KvType type, int rows, int vectors, const Mix *mix, size_t
         }
     }
     FOR_BLOCK (r, rows, v, vectors) {
-        float *out = mix->out + r * mix->width + column + v * LANES;
+        float *out = mix->out + r * mix->out_stride + column + v * LANES;
         floats_store(out, mix->decays ? floats_fma(floats_load(out), floats_splat(mix->decays[r]), sums[r][v])
                                       : sums[r][v]);
     }
@@ -129,25 +130,66 @@ INLINE void score_keys(const AttentionStep *step, KvType type, const void *keys,
                    KV_PAGE_TOKENS,
                    step->key_size,
                    0,
-                   end - first};
+                   end - first,
+                   KV_PAGE_TOKENS};
         mix_rows(type, block_size(step->rows - r, BLOCK_ROWS), &mix, ahead);
     }
 }
 
-/* `values` holds the page's tokens from `first` to before `end`. */
+/* `values` holds the page's tokens from `first` to before `end`, and of each, `width` values from
+ * `column` on. */
 INLINE void add_values(const AttentionStep *step, KvType type, const void *values, size_t first, size_t end,
-                       const float *decays, Prefetcher *ahead) {
+                       size_t column, size_t width, const float *decays, Prefetcher *ahead) {
     for (size_t r = 0; r < step->rows; r += block_size(step->rows - r, BLOCK_ROWS)) {
         size_t count = block_size(step->rows - r, BLOCK_ROWS);
-        Mix mix = {step->out + r * step->value_size,
+        Mix mix = {step->out + r * step->value_size + column,
                    decays + r,
                    step->scores[r] + first,
                    values,
-                   step->value_size,
+                   width,
                    KV_PAGE_TOKENS,
                    max_u64(step->first[r], first) - first,
-                   max_u64(min_u64(step->end[r + count - 1], end), first) - first};
+                   max_u64(min_u64(step->end[r + count - 1], end), first) - first,
+                   step->value_size};
         mix_rows(type, count, &mix, ahead);
+    }
+}
+
+/* out[token][i] = keys[i][token], for `count` rows of keys, and zero from there up to `width`. */
+INLINE void turn_keys(float *out, KvType type, const uint8_t *keys, size_t count, size_t width) {
+    for (size_t first = 0; first < width; first += LANES) {
+        for (size_t token = 0; token < KV_PAGE_TOKENS; token += LANES) {
+            Words block[LANES];
+            UNROLL
+            for (size_t i = 0; i < LANES; i++)
+                block[i] = first + i < count
+                               ? (Words)load_page(type, keys, (first + i) * KV_PAGE_TOKENS + token)
+                               : (Words){0};
+            words_transpose(block);
+            UNROLL
+            for (size_t i = 0; i < LANES; i++)
+                floats_store(out + (token + i) * width + first, (Floats)block[i]);
+        }
+    }
+}
+
+__attribute__((noinline)) static void add_latent_values(const AttentionStep *step, const float *decays,
+                                                        Prefetcher *ahead) {
+    _Alignas(CACHE_LINE) float unpacked[SLICE_VALUES], slice[SLICE_VALUES];
+    for (size_t first = 0, width; first < step->value_size; first += width) {
+        width = min_u64(SLICE_VALUES / KV_PAGE_TOKENS, step->value_size - first);
+        size_t count = min_u64(width, step->key_size - first);
+        const uint8_t *keys =
+            (const uint8_t *)step->keys + KV_PAGE_TOKENS * kv_code_bytes(kv_key_bits(step->type), first);
+        if (kv_is_quantised(step->type)) {
+            LEVEL_NAME(unpack_keys)(unpacked, step, first, first + count);
+            keys = (const uint8_t *)unpacked;
+        }
+        if (step->type == KV_F16)
+            turn_keys(slice, KV_F16, keys, count, width);
+        else
+            turn_keys(slice, KV_F32, keys, count, width);
+        add_values(step, KV_F32, slice, 0, KV_PAGE_TOKENS, first, width, decays, ahead);
     }
 }
 
@@ -162,11 +204,16 @@ __attribute__((noinline)) static void attend_quantised(const AttentionStep *step
         score_keys(step, KV_F32, slice, first, end, first > 0 ? ones : NULL, ahead);
     }
     update_softmax(step, decays);
+    if (!step->values) {
+        add_latent_values(step, decays, ahead);
+        return;
+    }
     size_t seen_first = step->first[0], seen_end = step->end[step->rows - 1];
     for (size_t first = seen_first, end; first < seen_end; first = end) {
         end = min_u64(first + SLICE_VALUES / step->value_size, seen_end);
         LEVEL_NAME(unpack_values)(slice, step, first, end);
-        add_values(step, KV_F32, slice, first, end, first > seen_first ? ones : decays, ahead);
+        add_values(step, KV_F32, slice, first, end, 0, step->value_size, first > seen_first ? ones : decays,
+                   ahead);
     }
 }
 
@@ -174,8 +221,9 @@ static void attend(const AttentionStep *step) {
     size_t page_values = (size_t)KV_PAGE_TOKENS * (step->key_size + step->value_size);
     size_t ticks =
         divide_up(step->rows, BLOCK_ROWS) * page_values / (ATTENTION_VECTORS * LANES * STEPS_PER_TICK);
-    size_t page_bytes = KV_PAGE_TOKENS * (kv_row_bytes(kv_key_bits(step->type), step->key_size) +
-                                          kv_row_bytes(kv_value_bits(step->type), step->value_size));
+    size_t value_bytes = step->values ? kv_row_bytes(kv_value_bits(step->type), step->value_size) : 0;
+    size_t page_bytes =
+        KV_PAGE_TOKENS * (kv_row_bytes(kv_key_bits(step->type), step->key_size) + value_bytes);
     Prefetcher ahead = prefetcher_start(step->upcoming, step->upcoming ? page_bytes : 0, ticks);
     if (kv_is_quantised(step->type)) {
         attend_quantised(step, &ahead);
@@ -184,7 +232,10 @@ static void attend(const AttentionStep *step) {
     score_keys(step, step->type, step->keys, 0, step->key_size, NULL, &ahead);
     float decays[ATTENTION_ROWS] = {0};
     update_softmax(step, decays);
-    add_values(step, step->type, step->values, 0, KV_PAGE_TOKENS, decays, &ahead);
+    if (step->values)
+        add_values(step, step->type, step->values, 0, KV_PAGE_TOKENS, 0, step->value_size, decays, &ahead);
+    else
+        add_latent_values(step, decays, &ahead);
 }
 
 void LEVEL_NAME(fill_attention)(Kernels *kernels) {

@@ -66,11 +66,43 @@ static void to_halves(uint16_t *out, const float *in, size_t count) {
         out[at] = half_from_float(in[at]);
 }
 
-static void swiglu(float *out, const float *in, const float *gate, size_t count) {
+/* The normal distribution function, from erfc as Abramowitz and Stegun give it in 7.1.26. */
+INLINE Floats normal_below(Floats x) {
+    static const float terms[] = {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+    Floats z = (Floats)((Words)x & 0x7fffffff) * (float)M_SQRT1_2, t = 1 / (1 + 0.3275911f * z), sum = {0};
+    UNROLL
+    for (size_t i = 0; i < COUNT_OF(terms); i++)
+        sum = (sum + terms[i]) * t;
+    Floats tail = 0.5f * sum * floats_exp(-z * z);
+    return floats_select(x < 0, tail, 1 - tail);
+}
+
+INLINE Floats gate_function(ActivationFunction function, Floats g) {
+    switch (function) {
+    case ACTIVATION_GELU_TANH:
+        return g / (1 + floats_exp(-2 * sqrtf(2 / (float)M_PI) * (g + 0.044715f * g * g * g)));
+    case ACTIVATION_GELU: return g * normal_below(g);
+    case ACTIVATION_QUICK_GELU: return g / (1 + floats_exp(-QUICK_GELU_SLOPE * g));
+    case ACTIVATION_SIGMOID: return 1 / (1 + floats_exp(-g));
+    default: return g / (1 + floats_exp(-g));
+    }
+}
+
+static void activate(float *out, const float *in, const float *gate, size_t count, Activation activation) {
+    Floats limit = floats_splat(activation.limit != 0 ? activation.limit : INFINITY);
     for (size_t at = 0; at < count; at += LANES) {
-        Floats g = floats_load_some(gate + at, count - at);
-        floats_store_some(out + at, floats_load_some(in + at, count - at) * (g / (1 + floats_exp(-g))),
-                          count - at);
+        size_t left = count - at;
+        Floats x = floats_max(-limit, floats_min(limit, floats_load_some(in + at, left)));
+        Floats g = floats_min(limit, floats_load_some(gate + at, left));
+        floats_store_some(out + at, (x + activation.offset) * gate_function(activation.function, g), left);
+    }
+}
+
+static void soft_cap(float *x, float limit, size_t count) {
+    for (size_t at = 0; at < count; at += LANES) {
+        Floats value = floats_load_some(x + at, count - at);
+        Floats capped = limit - 2 * limit / (1 + floats_exp(value * (2 / limit)));
+        floats_store_some(x + at, floats_fma(value, (Floats){0}, capped), count - at);
     }
 }
 
@@ -83,8 +115,8 @@ static void rms_norm(float *out, const float *in, const float *weight, size_t co
     float factor = 1 / sqrtf(floats_sum(squares) / (float)count + epsilon);
     for (size_t at = 0; at < count; at += LANES) {
         size_t left = count - at;
-        floats_store_some(
-            out + at, floats_load_some(in + at, left) * factor * floats_load_some(weight + at, left), left);
+        Floats normed = floats_load_some(in + at, left) * factor;
+        floats_store_some(out + at, weight ? normed * floats_load_some(weight + at, left) : normed, left);
     }
 }
 
@@ -115,7 +147,8 @@ static void add(float *x, const float *addend, float factor, size_t count) {
 void LEVEL_NAME(fill_rows)(Kernels *kernels) {
     kernels->encode = encode;
     kernels->to_halves = to_halves;
-    kernels->swiglu = swiglu;
+    kernels->activate = activate;
+    kernels->soft_cap = soft_cap;
     kernels->rms_norm = rms_norm;
     kernels->rotate_halves = rotate_halves;
     kernels->scale = scale;

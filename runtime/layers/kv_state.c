@@ -38,12 +38,12 @@ static size_t saved_bytes(const Layer *layer, uint32_t tokens) {
 
 static void save(const Layer *layer, const void *state, Device *device, uint32_t tokens, void *to) {
     KvCache cache = cache_of(layer, state);
-    device->ops->kv_export(device, &cache, tokens, to);
+    device->ops->kv_export(device, &cache, 0, tokens, to);
 }
 
 static void restore(const Layer *layer, void *state, Device *device, uint32_t tokens, const void *from) {
     KvCache cache = cache_of(layer, state);
-    device->ops->kv_import(device, &cache, tokens, from);
+    device->ops->kv_import(device, &cache, 0, tokens, from);
 }
 
 /* Later tokens simply overwrite what is there. */

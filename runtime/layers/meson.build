@@ -1,6 +1,7 @@
 sources += files(
   'attention.c',
   'embedding.c',
+  'expert_run.c',
   'experts.c',
   'head.c',
   'kv_state.c',

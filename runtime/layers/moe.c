@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "runtime/layers/expert_run.h"
 #include "runtime/layers/linear.h"
 
 enum {

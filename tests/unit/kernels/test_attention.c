@@ -12,13 +12,13 @@ typedef struct {
 typedef struct {
     Shape shape;
     KvCache cache;
-    Buffer keys, values, queries;
+    Buffer keys, values, queries, sinks;
 } Scene;
 
 static KvCache empty_cache(Device *device, KvType type, Shape shape) {
     size_t count = divide_up(shape.position + shape.tokens, KV_PAGE_TOKENS);
     DeviceMemory **pages = guarded(count * sizeof *pages);
-    KvCache cache = {type, shape.heads, shape.key_size, shape.value_size, pages};
+    KvCache cache = {type, shape.heads, shape.key_size, shape.value_size, .pages = pages};
     for (size_t i = 0; i < count; i++)
         pages[i] = guarded(device->ops->kv_page_bytes(&cache));
     return cache;
@@ -34,7 +34,7 @@ static Scene random_scene(Device *device, KvType type, Shape shape) {
     Scene scene = {shape, empty_cache(device, type, shape),
                    random_buffer(context, shape.heads * shape.key_size),
                    random_buffer(context, shape.heads * shape.value_size),
-                   random_buffer(shape.tokens, shape.heads * shape.group * shape.key_size)};
+                   .queries = random_buffer(shape.tokens, shape.heads * shape.group * shape.key_size)};
     store(device, &scene, 0, shape.position);
     store(device, &scene, shape.position, shape.tokens);
     return scene;
@@ -48,7 +48,7 @@ static Buffer attend(Device *device, const Scene *scene) {
     Shape shape = scene->shape;
     Buffer out = random_buffer(shape.tokens, shape.heads * shape.group * shape.value_size);
     device->ops->attend(device, out, scene->queries, &scene->cache,
-                        (AttentionSpan){shape.position, shape.window, score_scale(shape)});
+                        (AttentionSpan){shape.position, shape.window, score_scale(shape), scene->sinks});
     assert_gaps_untouched(out);
     return out;
 }
@@ -80,7 +80,7 @@ static const uint8_t *decode_row(float *out, const uint8_t *row, int bits, size_
 
 static uint8_t *export_all(Device *device, const Scene *scene) {
     uint8_t *exported = guarded(scene->keys.rows * kv_token_bytes(&scene->cache));
-    device->ops->kv_export(device, &scene->cache, scene->keys.rows, exported);
+    device->ops->kv_export(device, &scene->cache, 0, scene->keys.rows, exported);
     return exported;
 }
 
@@ -114,7 +114,7 @@ static void expected_head(const Scene *scene, size_t token, size_t head, float *
     Shape shape = scene->shape;
     const float *query = row_of(scene->queries, token) + head * shape.key_size;
     size_t end = shape.position + token + 1, kv_head = head / shape.group;
-    double total = 0, sums[MAX_HEAD_SIZE] = {0};
+    double total = scene->sinks.memory ? exp(row_of(scene->sinks, 0)[head]) : 0, sums[MAX_HEAD_SIZE] = {0};
     for (size_t t = shape.window && end > shape.window ? end - shape.window : 0; t < end; t++) {
         double score = 0;
         for (size_t i = 0; i < shape.key_size; i++)
@@ -148,6 +148,18 @@ static const Shape QUANTISED_SHAPES[] = {
     {1, 2, 512, 256, 9, 9, 0},   {1, 2, 96, 608, 60, 9, 0}, /* for q8_0 alone */
 };
 
+static void check_scene(Device *device, Device *crowded, const Scene *scene) {
+    Shape shape = scene->shape;
+    Buffer out = attend(device, scene), again = attend(crowded, scene);
+    float *expected = random_floats(out.columns);
+    for (size_t token = 0; token < shape.tokens; token++) {
+        for (size_t head = 0; head < shape.heads * shape.group; head++)
+            expected_head(scene, token, head, expected + head * shape.value_size);
+        assert_close(row_of(out, token), expected, out.columns, ROUNDING_TOLERANCE);
+        assert_memory_equal(row_of(out, token), row_of(again, token), out.columns * sizeof(float));
+    }
+}
+
 static void check_attention(Device *device, Device *crowded, KvType type, Shape shape) {
     Scene scene = random_scene(crowded, type, shape);
     if (kv_is_quantised(type))
@@ -156,14 +168,7 @@ static void check_attention(Device *device, Device *crowded, KvType type, Shape 
     for (size_t page = 0; shape.window && (page + 1) * KV_PAGE_TOKENS + shape.window <= shape.position + 1;
          page++)
         ((DeviceMemory **)scene.cache.pages)[page] = NULL;
-    Buffer out = attend(device, &scene), again = attend(crowded, &scene);
-    float *expected = random_floats(out.columns);
-    for (size_t token = 0; token < shape.tokens; token++) {
-        for (size_t head = 0; head < shape.heads * shape.group; head++)
-            expected_head(&scene, token, head, expected + head * shape.value_size);
-        assert_close(row_of(out, token), expected, out.columns, ROUNDING_TOLERANCE);
-        assert_memory_equal(row_of(out, token), row_of(again, token), out.columns * sizeof(float));
-    }
+    check_scene(device, crowded, &scene);
 }
 
 static void attention_matches_double_precision(CpuLevel level) {
@@ -179,6 +184,52 @@ static void quantised_attention_matches_its_exported_rows(CpuLevel level) {
         for (size_t i = 0; i < COUNT_OF(QUANTISED_SHAPES); i++)
             if (!kv_unmet_need(type, QUANTISED_SHAPES[i].key_size))
                 check_attention(device, crowded, type, QUANTISED_SHAPES[i]);
+}
+
+static void sinks_take_a_share_of_the_softmax(CpuLevel level) {
+    Device *device = open_device(level, 2);
+    for (size_t i = 0; i < 4; i++) {
+        Scene scene = random_scene(device, KV_F32, SHAPES[i]);
+        scene.sinks = random_buffer(1, SHAPES[i].heads * SHAPES[i].group);
+        device->ops->scale(device, scene.sinks, 9);
+        check_scene(device, device, &scene);
+    }
+}
+
+/* Against a plain cache whose values are copies, and after an export in two parts. */
+static void latent_values_are_the_start_of_the_keys(CpuLevel level) {
+    static const Shape shapes[] = {{1, 20, 576, 512, 60, 9, 0},
+                                   {1, 3, 96, 64, 700, 1, 0},
+                                   {1, 2, 64, 64, 70, 9, 5},
+                                   {1, 2, 27, 21, 0, 70, 0}};
+    Device *device = open_device(level, 2);
+    for (size_t i = 0; i < 3 * COUNT_OF(shapes); i++) {
+        Shape shape = shapes[i / 3];
+        KvType type = (KvType)(i % 3);
+        uint32_t tokens = shape.position + shape.tokens;
+        if (kv_unmet_need(type, shape.key_size))
+            continue;
+        Scene scene = random_scene(device, type, shape);
+        scene.values = buffer_columns(scene.keys, 0, shape.value_size);
+        store(device, &scene, 0, tokens);
+        Buffer expected = attend(device, &scene);
+
+        scene.cache = empty_cache(device, type, shape);
+        scene.cache.latent = true;
+        assert_int_equal(device->ops->kv_page_bytes(&scene.cache),
+                         KV_PAGE_TOKENS * kv_row_bytes(kv_key_bits(type), shape.key_size));
+        scene.values = (Buffer){0};
+        store(device, &scene, 0, tokens);
+        uint8_t *head = export_all(device, &scene),
+                *tail = guarded((tokens - 3) * kv_token_bytes(&scene.cache));
+        device->ops->kv_export(device, &scene.cache, 3, tokens - 3, tail);
+        scene.cache.pages = empty_cache(device, type, shape).pages;
+        device->ops->kv_import(device, &scene.cache, 0, 3, head);
+        device->ops->kv_import(device, &scene.cache, 3, tokens - 3, tail);
+        Buffer out = attend(device, &scene);
+        for (size_t token = 0; token < shape.tokens; token++)
+            assert_close(row_of(out, token), row_of(expected, token), out.columns, ROUNDING_TOLERANCE);
+    }
 }
 
 static void quantised_rows_are_the_references_and_import(CpuLevel level) {
@@ -198,7 +249,7 @@ static void quantised_rows_are_the_references_and_import(CpuLevel level) {
         store(reference, &scene, 0, tokens);
         assert_memory_equal(export_all(reference, &scene), exported, tokens * kv_token_bytes(&scene.cache));
         scene.cache = empty_cache(device, type, shape);
-        device->ops->kv_import(device, &scene.cache, tokens, exported);
+        device->ops->kv_import(device, &scene.cache, 0, tokens, exported);
         assert_memory_equal(row_of(attend(device, &scene), 2), row_of(before, 2),
                             before.columns * sizeof(float));
     }
@@ -211,7 +262,7 @@ static void export_has_the_stated_layout_and_imports(CpuLevel level) {
     for (KvType type = KV_F32; type <= KV_F16; type++) {
         Scene scene = random_scene(device, type, shape);
         void *exported = guarded(tokens * kv_token_bytes(&scene.cache));
-        device->ops->kv_export(device, &scene.cache, tokens, exported);
+        device->ops->kv_export(device, &scene.cache, 0, tokens, exported);
         size_t keys = scene.keys.columns, width = keys + scene.values.columns;
         for (size_t i = 0; i < tokens * width; i++) {
             size_t at = i % width;
@@ -223,7 +274,7 @@ static void export_has_the_stated_layout_and_imports(CpuLevel level) {
         }
         Buffer before = attend(device, &scene);
         scene.cache = empty_cache(device, type, shape);
-        device->ops->kv_import(device, &scene.cache, tokens, exported);
+        device->ops->kv_import(device, &scene.cache, 0, tokens, exported);
         assert_memory_equal(row_of(attend(device, &scene), 2), row_of(before, 2),
                             before.columns * sizeof(float));
     }
@@ -250,6 +301,8 @@ int main(void) {
         LEVEL_TEST(export_has_the_stated_layout_and_imports),
         LEVEL_TEST(quantised_attention_matches_its_exported_rows),
         LEVEL_TEST(quantised_rows_are_the_references_and_import),
+        LEVEL_TEST(sinks_take_a_share_of_the_softmax),
+        LEVEL_TEST(latent_values_are_the_start_of_the_keys),
         LEVEL_TEST(damage_reaches_the_output),
     };
     return run_at_each_level(tests, COUNT_OF(tests), CPU_REFERENCE);

@@ -60,7 +60,8 @@ static void products_match_double_precision(CpuLevel level) {
             {&weights, .first_row = 2, .out = random_buffer(7, ROWS)},
             {&weights, .out = random_buffer(0, ROWS)},
             {&weights, .bias = random_buffer(1, ROWS), .first_row = 1, .out = random_buffer(1, ROWS)},
-            {&weights, &gate, random_buffer(1, ROWS), listed, .out = random_buffer(COUNT_OF(listed), ROWS)},
+            {&weights, &gate, random_buffer(1, ROWS), .input_rows = listed,
+             .out = random_buffer(COUNT_OF(listed), ROWS)},
         };
         for (int exact = 0; exact < 2; exact++) {
             Operand input = operand_of(device, (exact ? encodable_buffer : random_buffer)(9, COLUMNS));

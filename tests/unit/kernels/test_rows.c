@@ -90,6 +90,33 @@ static void scales_adds_clamps_and_gates(CpuLevel level) {
     assert_true(isnan(*row_of(scene.x, 0)));
 }
 
+static void gates_heads_and_single_values(CpuLevel level) {
+    for (size_t run = 1; run <= HEAD_SIZE; run += HEAD_SIZE - 1) {
+        Scene scene = random_scene(level);
+        Buffer gates = random_buffer(ROWS, COLUMNS / run);
+        for (size_t row = 0; row < ROWS; row++)
+            for (size_t i = 0; i < COLUMNS; i++)
+                scene.expected[row][i] /= (float)(1 + exp(-(double)row_of(gates, row)[i / run]));
+        scene.ops->sigmoid_gate(scene.device, scene.x, gates);
+        check_scene(&scene);
+    }
+}
+
+static void copies_and_caps_some_columns(CpuLevel level) {
+    Scene scene = random_scene(level);
+    Buffer from = random_buffer(ROWS, HEAD_SIZE), part = buffer_columns(scene.x, 5, HEAD_SIZE);
+    for (size_t row = 0; row < ROWS; row++)
+        for (size_t i = 0; i < HEAD_SIZE; i++)
+            scene.expected[row][5 + i] = (float)(0.3 * tanh(row_of(from, row)[i] / 0.3));
+    scene.ops->copy(scene.device, part, from);
+    scene.ops->soft_cap(scene.device, part, 0.3f);
+    check_scene(&scene);
+
+    *row_of(part, 0) = INFINITY;
+    scene.ops->soft_cap(scene.device, part, 0.3f);
+    assert_true(isnan(*row_of(part, 0)));
+}
+
 static void mixes_listed_rows(CpuLevel level) {
     enum { PER_ROW = 3, PARTS = 41 };
     Scene scene = random_scene(level);
@@ -120,8 +147,9 @@ static void refuses_what_cannot_run(CpuLevel level) {
 
 int main(void) {
     static const LevelTest tests[] = {
-        LEVEL_TEST(norms_rows_and_heads),         LEVEL_TEST(rotates_part_of_each_head),
-        LEVEL_TEST(scales_adds_clamps_and_gates), LEVEL_TEST(mixes_listed_rows),
+        LEVEL_TEST(norms_rows_and_heads),          LEVEL_TEST(rotates_part_of_each_head),
+        LEVEL_TEST(scales_adds_clamps_and_gates),  LEVEL_TEST(mixes_listed_rows),
+        LEVEL_TEST(gates_heads_and_single_values), LEVEL_TEST(copies_and_caps_some_columns),
         LEVEL_TEST(refuses_what_cannot_run),
     };
     return run_at_each_level(tests, COUNT_OF(tests), CPU_REFERENCE);

@@ -145,18 +145,27 @@ static void halves_are_identical(CpuLevel level) {
         assert_int_equal(actual[8 * half], half);
 }
 
-static void swiglu_matches_over_the_whole_range(CpuLevel level) {
+static void activations_match_over_the_whole_range(CpuLevel level) {
     enum { COUNT = 4001 };
     float *in = random_floats(COUNT), *gate = random_floats(COUNT);
     float *expected = random_floats(COUNT), *actual = random_floats(COUNT);
     for (size_t i = 0; i < COUNT; i++)
         gate[i] *= i % 100 == 0 ? 1e30f : i % 2 ? 120 : 4;
-    kernels_of(CPU_REFERENCE).swiglu(expected, in, gate, COUNT);
-    kernels_of(level).swiglu(actual, in, gate, COUNT);
-    for (size_t i = 0; i < COUNT; i++)
-        assert_true(fabsf(actual[i] - expected[i]) <= 1e-6f * fabsf(expected[i]) + 1e-35f);
-    kernels_of(level).swiglu(actual, in, (const float[]){NAN, INFINITY, -INFINITY}, 3);
-    assert_false(isfinite(actual[0]) || isfinite(actual[1]) || isfinite(actual[2]));
+    for (ActivationFunction function = 0; function <= ACTIVATION_SIGMOID; function++) {
+        for (int bounded = 0; bounded < 2; bounded++) {
+            Activation activation = {function, 0.5f * (float)bounded, (float)bounded};
+            kernels_of(CPU_REFERENCE).activate(expected, in, gate, COUNT, activation);
+            kernels_of(level).activate(actual, in, gate, COUNT, activation);
+            float slack = function == ACTIVATION_SILU ? 1e-35f : 1e-6f;
+            for (size_t i = 0; i < COUNT; i++)
+                assert_true(fabsf(actual[i] - expected[i]) <= 1e-6f * fabsf(expected[i]) + slack);
+            kernels_of(level).activate(actual, (const float[]){1, NAN}, (const float[]){NAN, 1}, 2,
+                                       activation);
+            assert_true(isnan(actual[0]) && isnan(actual[1]));
+        }
+    }
+    kernels_of(level).activate(actual, in, (const float[]){INFINITY, -INFINITY}, 2, (Activation){0});
+    assert_false(isfinite(actual[0]) || isfinite(actual[1]));
 }
 
 int main(void) {
@@ -167,7 +176,7 @@ int main(void) {
         LEVEL_TEST(products_survive_extreme_codes),
         LEVEL_TEST(encodings_are_identical),
         LEVEL_TEST(halves_are_identical),
-        LEVEL_TEST(swiglu_matches_over_the_whole_range),
+        LEVEL_TEST(activations_match_over_the_whole_range),
     };
     return run_at_each_level(tests, COUNT_OF(tests), CPU_REFERENCE + 1);
 }
