@@ -11,14 +11,15 @@ typedef enum { SLAB_FREE, SLAB_LENT, SLAB_HELD } SlabUse;
 struct Arena {
     ArenaShape shape;
     Region region;
-    uint8_t *uses;   /* a SlabUse for each slab */
-    uint32_t *older; /* links the slabs of a page supply */
+    ForeignMemory foreign; /* zeroed if the region is the arena's own */
+    uint8_t *uses;         /* a SlabUse for each slab */
+    uint32_t *older;       /* links the slabs of a page supply */
     uint32_t free_slabs, scratch_slabs, state_slabs;
     void (*reclaim)(void *borrower, uint32_t slab);
     void *borrower;
 };
 
-Status arena_create(ArenaShape shape, Arena **out) {
+Status arena_create_in(ArenaShape shape, ForeignMemory memory, Arena **out) {
     assert(shape.scratch_slabs + shape.state_slabs <= shape.slabs);
     Arena *arena = calloc(1, sizeof *arena);
     if (!arena)
@@ -27,8 +28,11 @@ Status arena_create(ArenaShape shape, Arena **out) {
     arena->free_slabs = shape.slabs;
     arena->uses = calloc(shape.slabs + 1, 1);
     arena->older = calloc(shape.slabs + 1, sizeof *arena->older);
-    Status status = arena->uses && arena->older ? region_map(shape.slab_bytes * shape.slabs, &arena->region)
-                                                : FAIL_NO_MEMORY();
+    arena->foreign = memory;
+    arena->region = (Region){memory.start, shape.slab_bytes * shape.slabs};
+    Status status = arena->uses && arena->older ? STATUS_OK : FAIL_NO_MEMORY();
+    if (status == STATUS_OK && !memory.start)
+        status = region_map(arena->region.size, &arena->region);
     if (status == STATUS_OK)
         *out = arena;
     else
@@ -36,10 +40,15 @@ Status arena_create(ArenaShape shape, Arena **out) {
     return status;
 }
 
+Status arena_create(ArenaShape shape, Arena **out) {
+    return arena_create_in(shape, (ForeignMemory){0}, out);
+}
+
 void arena_destroy(Arena *arena) {
     if (!arena)
         return;
-    region_unmap(&arena->region);
+    if (!arena->foreign.start)
+        region_unmap(&arena->region);
     free(arena->uses);
     free(arena->older);
     free(arena);
@@ -51,6 +60,13 @@ ArenaShape arena_shape(const Arena *arena) {
 
 uint8_t *arena_slab(const Arena *arena, uint32_t slab) {
     return arena->region.data + slab * arena->shape.slab_bytes;
+}
+
+void arena_copy(const Arena *arena, uint8_t *to, const uint8_t *from, size_t bytes) {
+    if (arena->foreign.start)
+        arena->foreign.copy(arena->foreign.user, to, from, bytes);
+    else
+        memcpy(to, from, bytes);
 }
 
 Region arena_first_lent(const Arena *arena, uint32_t slabs) {

@@ -18,10 +18,19 @@ typedef struct {
     uint32_t state_slabs;   /* the most that states may hold */
 } ArenaShape;
 
+/* Memory that the host cannot touch, and that stays its owner's. */
+typedef struct {
+    uint8_t *start;
+    void (*copy)(void *user, uint8_t *to, const uint8_t *from, size_t bytes);
+    void *user;
+} ForeignMemory;
+
 Status arena_create(ArenaShape shape, Arena **out);
+Status arena_create_in(ArenaShape shape, ForeignMemory memory, Arena **out);
 void arena_destroy(Arena *arena);
 ArenaShape arena_shape(const Arena *arena);
 uint8_t *arena_slab(const Arena *arena, uint32_t slab);
+void arena_copy(const Arena *arena, uint8_t *to, const uint8_t *from, size_t bytes);
 
 /* The memory of the slabs that will be lent first. */
 Region arena_first_lent(const Arena *arena, uint32_t slabs);

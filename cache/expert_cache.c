@@ -33,7 +33,8 @@ static void reset_lines(ExpertCache *cache) {
 void cache_update_pin(ExpertCache *cache, ExpertKey key) {
     ExpertState state = cache->states[key];
     if (slots_find(cache->slots, key))
-        slots_pin(cache->slots, key, state.needed || state.awaited || loader_find(cache->loader, key));
+        slots_pin(cache->slots, key,
+                  state.needed || state.awaited || state.held || loader_find(cache->loader, key));
 }
 
 void cache_end_streaming(ExpertCache *cache, ExpertKey key) {
@@ -163,6 +164,12 @@ void expert_cache_poll(ExpertCache *cache) {
 static void sort_need(ExpertCache *cache, uint32_t expert) {
     ExpertKey key = cache_key(cache, cache->layer, expert);
     ExpertState *state = &cache->states[key];
+    if (cache_is_above(cache, key)) {
+        cache->counters.hits++;
+        cache->counters.upper_hits++;
+        state->needed = state->hinted = state->guessed = false;
+        return;
+    }
     Load *load = loader_find(cache->loader, key);
     uint64_t *counter = &cache->counters.misses;
     if (load) {
@@ -202,10 +209,12 @@ void expert_cache_begin(ExpertCache *cache, uint32_t layer, Routing routing) {
     }
     reset_lines(cache);
     memset(cache->uses, 0, cache->shape.experts * sizeof *cache->uses);
-    for (size_t i = 0; i < (size_t)tokens * cache->shape.top_k; i++) {
+    for (size_t i = 0; i < (size_t)tokens * cache->shape.top_k; i++)
         cache->uses[routes[i]]++;
+    if (cache->upper.slots)
+        cache->upper.begin(cache->upper.user, layer, cache->uses);
+    for (size_t i = 0; i < (size_t)tokens * cache->shape.top_k; i++)
         cache->states[cache_key(cache, layer, routes[i])].needed = true;
-    }
     hints_resolve(cache);
     for (uint32_t expert = 0; expert < cache->shape.experts; expert++)
         if (cache->uses[expert] > 0)
@@ -216,14 +225,18 @@ void expert_cache_begin(ExpertCache *cache, uint32_t layer, Routing routing) {
     profile_record(cache->profile, layer, routes, tokens);
 }
 
+static void find_extents(const ExpertCache *cache, ExpertKey key, uint8_t **places) {
+    const Extent *extents = layout_extents(cache->layout, key);
+    uint8_t *at = slots_find(cache->slots, key);
+    for (uint32_t i = 0; i < layout_layer(cache->layout, key)->extent_count; at += read_span(extents[i++]))
+        places[i] = at + read_skip(extents[i]);
+}
+
 static void hand_out(ExpertCache *cache, uint32_t expert, bool whole, Arrival *arrival) {
     ExpertKey key = cache_key(cache, cache->layer, expert);
-    const Extent *extents = layout_extents(cache->layout, key);
-    const uint8_t *at = slots_find(cache->slots, key);
     *arrival = (Arrival){.expert = (uint16_t)expert, .first = !cache->states[key].handed, .whole = whole};
     cache->states[key].handed = true;
-    for (uint32_t i = 0; i < layout_layer(cache->layout, key)->extent_count; at += read_span(extents[i++]))
-        arrival->extents[i] = at + read_skip(extents[i]);
+    find_extents(cache, key, (uint8_t **)arrival->extents);
 }
 
 static uint32_t take_whole(ExpertCache *cache, Arrival *arrivals) {
@@ -268,6 +281,13 @@ static Status report_failure(const ExpertCache *cache) {
     return status;
 }
 
+/* Only guesses and the upper tier can be holding the slots that the layer is not using. */
+static void free_slots(ExpertCache *cache) {
+    hints_drop_all(cache);
+    if (cache->upper.slots)
+        cache->upper.let_go(cache->upper.user);
+}
+
 Status expert_cache_take(ExpertCache *cache, Arrival arrivals[MAX_ARRIVALS], uint32_t *count) {
     *count = 0;
     for (bool hints_dropped = false; cache->unreleased > 0;) {
@@ -283,7 +303,7 @@ Status expert_cache_take(ExpertCache *cache, Arrival arrivals[MAX_ARRIVALS], uin
             read_queue_advance(cache->queue, true);
             cache->counters.waiting_seconds += clock_seconds() - start;
         } else if (!hints_dropped) {
-            hints_drop_all(cache); /* only they can be holding the slots */
+            free_slots(cache);
             hints_dropped = true;
         } else if (!start_line(cache, &cache->retry) || !start_line(cache, &cache->missing)) {
             if (loader_active(cache->loader) == 0)
@@ -307,7 +327,7 @@ void expert_cache_settle(ExpertCache *cache) {
     for (uint32_t expert = 0; cache->unreleased > 0; expert++)
         if (cache->states[cache_key(cache, cache->layer, expert)].needed)
             expert_cache_release(cache, (uint16_t)expert);
-    hints_drop_all(cache);
+    free_slots(cache);
     loader_abandon_all(cache->loader);
     reset_lines(cache);
     cache->failure.error = 0;
@@ -320,4 +340,48 @@ const CacheCounters *expert_cache_counters(const ExpertCache *cache) {
 
 bool expert_cache_holds(const ExpertCache *cache, ExpertKey key) {
     return slots_find(cache->slots, key) && !loader_find(cache->loader, key);
+}
+
+bool cache_has_layer(const ExpertCache *cache, uint32_t layer) {
+    uint32_t held = slots_held_of_layer(cache->slots, layer), expert = 0;
+    if (held == cache->shape.experts || !cache->upper.slots)
+        return held == cache->shape.experts;
+    while (expert < cache->shape.experts && cache_has(cache, cache_key(cache, layer, expert)))
+        expert++;
+    return expert == cache->shape.experts;
+}
+
+void expert_cache_set_upper_tier(ExpertCache *cache, UpperTier tier) {
+    cache->upper = tier;
+}
+
+Policy *expert_cache_policy(const ExpertCache *cache) {
+    return cache->policy;
+}
+
+void expert_cache_hold(ExpertCache *cache, ExpertKey key, uint8_t *extents[MAX_EXPERT_EXTENTS]) {
+    cache->states[key].held = true;
+    cache_update_pin(cache, key);
+    find_extents(cache, key, extents);
+}
+
+bool expert_cache_adopt(ExpertCache *cache, ExpertKey key, uint8_t *extents[MAX_EXPERT_EXTENTS]) {
+    if (slots_find(cache->slots, key) || !slots_admit(cache->slots, key, ADMIT_OVER_COLDER))
+        return false;
+    cache->states[key].hinted = false;
+    expert_cache_hold(cache, key, extents);
+    return true;
+}
+
+void expert_cache_let_go(ExpertCache *cache, ExpertKey key, bool keep) {
+    cache->states[key].held = false;
+    if (keep || cache->states[key].needed)
+        cache_update_pin(cache, key);
+    else
+        slots_drop(cache->slots, key);
+}
+
+const ExpertKey *expert_cache_fill_order(const ExpertCache *cache, uint32_t *count) {
+    *count = cache->warming_count;
+    return cache->warming_order;
 }

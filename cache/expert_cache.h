@@ -10,6 +10,7 @@
 #include "cache/arena.h"
 #include "cache/layout.h"
 #include "cache/prefetch.h"
+#include "cache/slots.h"
 #include "io/queue.h"
 #include "io/report.h"
 
@@ -60,8 +61,8 @@ void expert_cache_poll(ExpertCache *cache);
 
 /* Whether guesses about the layer `distance` after the current one are worth making. */
 bool expert_cache_wants_guesses(const ExpertCache *cache, uint32_t distance);
-/* Experts that that layer may choose, likeliest first: at most MAX_GUESSES in decoding. `seconds` is
- * what the guessing took. */
+/* Experts that that layer may choose, likeliest first: in decoding, only the first MAX_GUESSES count.
+ * `seconds` is what the guessing took. */
 void expert_cache_guess(ExpertCache *cache, uint32_t distance, const uint16_t *experts, uint32_t count,
                         double seconds);
 
@@ -72,9 +73,31 @@ void expert_cache_save_profile(ExpertCache *cache, uint64_t model_id);
 /* Fills free slots at full speed: with the profile's experts, then, if `all`, with any. */
 Status expert_cache_fill(ExpertCache *cache, bool all, const Observer *observer);
 
+/* A faster tier, whose experts count as hits and are neither read nor handed out. */
+typedef struct {
+    const Slots *slots;
+    /* Called as each layer begins, with the tokens that chose each of its experts. */
+    void (*begin)(void *user, uint32_t layer, const uint32_t *uses);
+    /* Lets go of every expert that the tier holds here. */
+    void (*let_go)(void *user);
+    void *user;
+} UpperTier;
+
+void expert_cache_set_upper_tier(ExpertCache *cache, UpperTier tier);
+Policy *expert_cache_policy(const ExpertCache *cache);
+/* Keeps a whole expert in place while it is copied from, and says where its extents lie. */
+void expert_cache_hold(ExpertCache *cache, ExpertKey key, uint8_t *extents[MAX_EXPERT_EXTENTS]);
+/* Likewise gives an absent expert a slot to be copied into, unless that would evict one worth more. */
+bool expert_cache_adopt(ExpertCache *cache, ExpertKey key, uint8_t *extents[MAX_EXPERT_EXTENTS]);
+/* Ends either. Unless `keep`, the slot is freed. */
+void expert_cache_let_go(ExpertCache *cache, ExpertKey key, bool keep);
+/* The order in which the last fill went, or will go, through the experts. */
+const ExpertKey *expert_cache_fill_order(const ExpertCache *cache, uint32_t *count);
+
 /* Each use of an expert by a layer, once per chunk, is exactly one of the first three. */
 typedef struct {
     uint64_t hits, prefetched, misses;
+    uint64_t upper_hits;                 /* of the hits */
     uint64_t guessed_misses;             /* prefetched or missed, and named by a guess, read in time or not */
     uint64_t wasted_hints, wasted_bytes; /* read, wholly or in part, for a layer that chose otherwise */
     uint64_t bytes_read;                 /* of experts, for demands and hints */

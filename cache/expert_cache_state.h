@@ -12,7 +12,7 @@ enum { MAX_LOADS = 96 };
 
 typedef enum { LOAD_DEMAND, LOAD_HINT, LOAD_WARMING } LoadPurpose;
 
-/* An expert is pinned while it is needed, awaited or being read. */
+/* An expert is pinned while it is needed, awaited, held or being read. */
 typedef struct {
     bool needed : 1;   /* by the current layer, and not yet released */
     bool handed : 1;   /* its early extents have been handed out */
@@ -20,6 +20,7 @@ typedef struct {
     bool hinted : 1;   /* a hint brought it, and nothing has used it since */
     bool streamed : 1; /* it counts against the window */
     bool guessed : 1;  /* a guess about the current token named it */
+    bool held : 1;     /* the upper tier is copying it */
 } ExpertState;
 
 /* Experts of one layer, first in first out. Each enters at most once between two resets. */
@@ -49,6 +50,7 @@ struct ExpertCache {
     Policy *policy;
     Profile *profile;
     Slots *slots;
+    UpperTier upper; /* zeroed if there is none */
     Loader *loader;
     ExpertState *states; /* by key */
     CacheCounters counters;
@@ -75,6 +77,16 @@ static inline ExpertKey cache_key(const ExpertCache *cache, uint32_t layer, uint
     return layer * cache->shape.experts + expert;
 }
 
+static inline bool cache_is_above(const ExpertCache *cache, ExpertKey key) {
+    return cache->upper.slots && slots_find(cache->upper.slots, key);
+}
+
+/* Whether it has a slot in either tier. */
+static inline bool cache_has(const ExpertCache *cache, ExpertKey key) {
+    return slots_find(cache->slots, key) || cache_is_above(cache, key);
+}
+
+bool cache_has_layer(const ExpertCache *cache, uint32_t layer);
 /* False if there is no slot or no load to be had now. */
 bool cache_start_load(ExpertCache *cache, ExpertKey key, LoadPurpose purpose);
 void cache_update_pin(ExpertCache *cache, ExpertKey key);

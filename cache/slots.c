@@ -37,6 +37,8 @@ struct Slots {
     uint32_t *places;     /* slot number by key */
     bool *pins;           /* by key */
     uint32_t *layer_counts;
+    void (*evicting)(void *user, ExpertKey key);
+    void *watcher;
 };
 
 static uint32_t slot_stride(const ExpertLayout *layout, ArenaShape arena) {
@@ -172,6 +174,21 @@ void slots_drop(Slots *slots, ExpertKey key) {
     residency_remove(slots->residency, key);
 }
 
+void slots_watch(Slots *slots, void (*evicting)(void *user, ExpertKey key), void *user) {
+    slots->evicting = evicting;
+    slots->watcher = user;
+}
+
+static void evict(Slots *slots, ExpertKey key) {
+    if (slots->evicting)
+        slots->evicting(slots->watcher, key);
+    slots_drop(slots, key);
+}
+
+bool slots_coldest(Slots *slots, ExpertKey *key) {
+    return residency_victim(slots->residency, ANY_GROUP, key);
+}
+
 static void assign_slab(Slots *slots, uint32_t slab, uint32_t size_class) {
     ClassPool *pool = &slots->pools[size_class];
     slots->slabs[slab].size_class = size_class;
@@ -201,7 +218,7 @@ void slots_vacate(Slots *slots, uint32_t index) {
         ExpertKey victim;
         while (slots->occupants[slot] != NONE && !find_free_slot(slots, size_class) &&
                residency_victim(slots->residency, (int)size_class, &victim))
-            slots_drop(slots, victim);
+            evict(slots, victim);
         ExpertKey key = slots->occupants[slot];
         if (key == NONE)
             continue;
@@ -209,7 +226,7 @@ void slots_vacate(Slots *slots, uint32_t index) {
         slots->occupants[slot] = NONE;
         slab->used--;
         occupy(slots, key);
-        memcpy(slots_find(slots, key), data, pool->slot_bytes);
+        arena_copy(slots->arena, slots_find(slots, key), data, pool->slot_bytes);
     }
 }
 
@@ -285,7 +302,7 @@ static bool make_room(Slots *slots, ExpertKey key, Admission admission) {
     if (admission == ADMIT_OVER_COLDER &&
         policy_worth(slots->policy, victim) > policy_worth(slots->policy, key))
         return false;
-    slots_drop(slots, victim);
+    evict(slots, victim);
     return true;
 }
 

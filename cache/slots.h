@@ -16,6 +16,9 @@ Status slots_create(Arena *arena, const ExpertLayout *layout, Policy *policy, ui
 size_t slots_bytes(const ExpertLayout *layout, ArenaShape arena);
 void slots_destroy(Slots *slots);
 
+/* `evicting` is told of each expert that loses its slot to make room, while its bytes are still there. */
+void slots_watch(Slots *slots, void (*evicting)(void *user, ExpertKey key), void *user);
+
 typedef enum {
     ADMIT_DEMAND,      /* may evict any unpinned expert */
     ADMIT_OVER_COLDER, /* may evict only one that is worth less */
@@ -31,6 +34,8 @@ void slots_drop(Slots *slots, ExpertKey key);
 /* Gives the slab with this index back to the arena. None of its experts may be pinned. */
 void slots_vacate(Slots *slots, uint32_t index);
 
+/* The unpinned expert that is worth least; false if there is none. */
+bool slots_coldest(Slots *slots, ExpertKey *key);
 uint32_t slots_held(const Slots *slots);
 uint32_t slots_held_of_layer(const Slots *slots, uint32_t layer);
 

@@ -4,6 +4,65 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "io/machine.h"
+#include "runtime/pack/reading.h"
+#include "runtime/sampler.h"
+#include "runtime/session.h"
+
+enum { MAX_SESSIONS = 4096 };
+#define MAX_CALLER_BYTES (1024 * GIB)
+
+/* Code and stack that have not been touched yet, and a program's own buffers. */
+#define PROGRAM_RESERVE (3 * MIB)
+
+Status model_open_gpu(offload_model *model) {
+    const char *device = model->options.device;
+    if (!device || strcmp(device, "auto") == 0 || strcmp(device, "cpu") == 0)
+        return STATUS_OK;
+    if (strcmp(device, "cuda") == 0 || strncmp(device, "cuda:", 5) == 0)
+        return FAIL(STATUS_UNSUPPORTED, "this build has no CUDA back end; use --device cpu");
+    return FAIL(STATUS_INVALID, "there is no device '%s'; use auto or cpu", device);
+}
+
+Status model_make_plan(offload_model *model, uint64_t earlier_peak) {
+    const offload_model_options *options = &model->options;
+    if (options->sessions > MAX_SESSIONS || options->caller_bytes > MAX_CALLER_BYTES)
+        return FAIL(STATUS_INVALID, "the limits are %d sessions and %s of the caller's own", MAX_SESSIONS,
+                    size_text(MAX_CALLER_BYTES).text);
+    uint32_t vocab_size = model->network->vocab_size, sessions = max_u64(options->sessions, 1);
+    uint64_t peak = process_peak_resident_bytes(), held = process_resident_bytes();
+    uint64_t session_bytes = sizeof(offload_session) + vocab_size * sizeof(float) + sampler_bytes(vocab_size);
+    model->facts = (PlanFacts){
+        .model_path = model->source->path,
+        .network = model->network,
+        .layout = &model->layout,
+        .device = model->device,
+        .gpu = model->gpu,
+        .policy = model_policy(model),
+        .sessions = sessions,
+        /* The budget covers what the process holds already, which is no longer counted as available. */
+        .available = machine_available_memory() + held,
+        .program_bytes = held + PROGRAM_RESERVE + options->caller_bytes + cpu_device_bytes(&model->cpu) +
+                         read_queue_bytes() + model_check_bytes(model) + sessions * session_bytes,
+        .peak_bytes = peak > earlier_peak ? peak : 0};
+    return plan_make(
+        &model->facts,
+        (PlanWishes){options->memory_bytes, options->cache_slots, options->context, options->chunk},
+        &model->plan);
+}
+
+void model_take_scratch(offload_model *model, uint32_t tokens, uint8_t *scratch[PLACE_COUNT]) {
+    ScratchSize size = network_scratch_size(model->network, model->device, model->gpu, tokens);
+    for (Place place = 0; place < PLACE_COUNT; place++)
+        scratch[place] =
+            model->arenas[place] ? arena_resize_scratch(model->arenas[place], size.bytes[place]) : NULL;
+}
+
+Status model_wait(const offload_model *model) {
+    Device *device = model_device(model, model->gpu ? ON_GPU : ON_CPU);
+    return device->ops->wait(device);
+}
+
 static void poll_cache(void *cache) {
     expert_cache_poll(cache);
 }
@@ -16,6 +75,12 @@ static void *warm(void *model) {
     expert_cache_fill(((offload_model *)model)->cache, false,
                       &(Observer){.cancel = warming_must_stop, .user = model});
     return NULL;
+}
+
+/* Without the thread, warming still goes on whenever a pass leaves the disk idle. */
+void model_start_warming(offload_model *model) {
+    atomic_store(&model->stop_warming, false);
+    model->warming = pthread_create(&model->warmer, NULL, warm, model) == 0;
 }
 
 void model_claim(offload_model *model) {
@@ -33,20 +98,20 @@ static Status populate_slots(const offload_model *model, const Observer *observe
     if (plan->slots == layout_expert_count(&model->layout) && !model->options.preload)
         return STATUS_OK;
     uint32_t slabs = layout_slabs_for_slots(&model->layout, plan->arena.slab_bytes, plan->slots);
-    return region_populate(arena_first_lent(model->arena, slabs), model->cpu.threads, observer);
+    return region_populate(arena_first_lent(model->arenas[ON_CPU], slabs), model->cpu.threads, observer);
 }
 
 static Status start_cache(offload_model *model, const Observer *observer) {
     TRY(populate_slots(model, observer));
     CacheOptions options = {model->plan.slots, model_policy(model), (PrefetchMode)model->options.prefetch};
-    TRY(expert_cache_create(&model->layout, model->arena, model->queue, options, &model->cache));
+    TRY(expert_cache_create(&model->layout, model->arenas[ON_CPU], model->queue, options, &model->cache));
     model->device->poll = poll_cache;
     model->device->poll_user = model->cache;
     bool profiled = !model->options.no_profile && expert_cache_load_profile(model->cache, model->fingerprint);
     if (model->options.preload)
         return expert_cache_fill(model->cache, true, observer);
-    /* Without the thread, warming still goes on whenever a pass leaves the disk idle. */
-    model->warming = profiled && pthread_create(&model->warmer, NULL, warm, model) == 0;
+    if (profiled)
+        model_start_warming(model);
     return STATUS_OK;
 }
 
@@ -67,7 +132,7 @@ static Status load(offload_model *model) {
     user_observer_init(&watcher, model->options.progress, model->options.cancel, model->options.user);
     note_choices(model);
     TRY(source_fingerprint(model->source, &model->fingerprint));
-    TRY(arena_create(model->plan.arena, &model->arena));
+    TRY(arena_create(model->plan.arena, &model->arenas[ON_CPU]));
     TRY(network_load(model->network, model->queue, &watcher.observer));
     return model->layout.class_count > 0 ? start_cache(model, &watcher.observer) : STATUS_OK;
 }
@@ -90,7 +155,7 @@ void offload_model_close(offload_model *model) {
         expert_cache_save_profile(model->cache, model->fingerprint);
     expert_cache_destroy(model->cache);
     read_queue_destroy(model->queue);
-    arena_destroy(model->arena);
+    arena_destroy(model->arenas[ON_CPU]);
     if (model->device)
         model->device->ops->destroy(model->device);
     layout_release(&model->layout);
@@ -105,6 +170,13 @@ static bool reads_directly(const ModelSource *source) {
         if (!source->files[i]->direct)
             return false;
     return true;
+}
+
+static bool forgets(const Network *network) {
+    for (uint32_t i = 0; i < network->stateful_count; i++)
+        if (network->stateful[i]->forgets)
+            return true;
+    return false;
 }
 
 offload_status offload_model_get_info(const offload_model *model, offload_model_info *info) {
@@ -133,6 +205,8 @@ offload_status offload_model_get_info(const offload_model *model, offload_model_
         .scratch_bytes = plan->arena.scratch_slabs * slab,
         .slot_bytes = (plan->arena.slabs - plan->arena.state_slabs - plan->arena.scratch_slabs) * slab,
         .expert_bytes = model->layout.total_bytes,
+        .state_id = model->arenas[ON_CPU] ? session_state_id(model) : 0,
+        .forgets = forgets(network),
     };
     return public_status(struct_export(info, &ours, sizeof ours, "offload_model_info"));
 }

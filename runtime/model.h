@@ -19,13 +19,15 @@ struct offload_model {
     Network *network;
     ExpertLayout layout;
     CpuOptions cpu;
-    Device *device;
+    Device *device; /* the CPU */
+    Gpu *gpu;       /* NULL unless some layer runs on it */
     ReadQueue *queue;
+    PlanFacts facts;
     Plan plan;
 
     /* Present once it is loaded. */
     uint64_t fingerprint;
-    Arena *arena;
+    Arena *arenas[PLACE_COUNT];
     ExpertCache *cache; /* NULL for a dense model */
     offload_stats stats[2];
 
@@ -39,11 +41,25 @@ static inline PolicyKind model_policy(const offload_model *model) {
     return model->options.policy == OFFLOAD_POLICY_LRU ? POLICY_LRU : POLICY_LFU;
 }
 
+static inline Device *model_device(const offload_model *model, Place place) {
+    return place == ON_GPU ? &model->gpu->device : model->device;
+}
+
+/* Refuses a device that has no such name, or that is named and absent. */
+Status model_open_gpu(offload_model *model);
+/* For a model whose network and devices exist. `earlier_peak` is the process's, from before it was opened. */
+Status model_make_plan(offload_model *model, uint64_t earlier_peak);
 /* Reads the headers and makes the plan. With `download`, an hf: model is fetched first. */
 Status model_describe(const char *name, const offload_model_options *options, bool download,
                       offload_model **model);
+/* Fills free slots from the usage profile in the background, until model_claim. */
+void model_start_warming(offload_model *model);
 /* Call it before touching the cache, the queue or the arena. */
 void model_claim(offload_model *model);
+/* Gives a pass of this many tokens its scratch. */
+void model_take_scratch(offload_model *model, uint32_t tokens, uint8_t *scratch[PLACE_COUNT]);
+/* Waits for every device. */
+Status model_wait(const offload_model *model);
 
 /* Totals that only grow, from which a phase's statistics are taken. */
 typedef struct {

@@ -27,23 +27,89 @@ void network_destroy(Network *network) {
     free(network);
 }
 
+_Static_assert(OPERATION_COUNT <= 64, "a placement has a bit for each operation");
+
+void network_note_need(Network *network, int layer, size_t operation, const char *name) {
+    network->placements[layer + 1].operations |= (uint64_t)1 << operation;
+    network->operation_names[operation] = name;
+}
+
+static Status run_whole(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
+    ScratchSize used = pass->scratch_used;
+    Status status = layer->forward(layer, pass, in, out);
+    pass->scratch_used = used;
+    return status;
+}
+
+/* A layer may be given no input or output, or several rows of them for each token. */
+static Buffer part_of(Buffer buffer, uint32_t index, uint32_t parts) {
+    return buffer.memory ? buffer_rows(buffer, (size_t)index * (buffer.rows / parts), buffer.rows / parts)
+                         : buffer;
+}
+
+static void set_sequences(Pass *pass, const Sequence *sequences, uint32_t count, const int32_t *tokens) {
+    pass->sequences = sequences;
+    pass->sequence_count = pass->token_count = count;
+    pass->tokens = tokens;
+    pass->position = sequences->position;
+    pass->states = sequences->states;
+}
+
+/* Shows the layer each sequence of a batch as if it were the whole pass. */
+static Status run_each_sequence(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
+    const Sequence *sequences = pass->sequences;
+    const int32_t *tokens = pass->tokens;
+    uint32_t count = pass->sequence_count, shared_count = pass->shared_count;
+    Buffer shared[MAX_SHARED_ROWS];
+    for (uint32_t s = 0; s < shared_count; s++)
+        shared[s] = *pass->shared[s].rows;
+    Status status = STATUS_OK;
+    for (uint32_t i = 0; i < count && status == STATUS_OK; i++) {
+        Sequence alone = {.rows = 1, .position = sequences[i].position, .states = sequences[i].states};
+        set_sequences(pass, &alone, 1, tokens + i);
+        for (uint32_t s = 0; s < shared_count; s++)
+            *pass->shared[s].rows = part_of(shared[s], i, count);
+        status = run_whole(layer, pass, part_of(in, i, count), part_of(out, i, count));
+        set_sequences(pass, sequences, count, tokens);
+    }
+    for (uint32_t s = 0; s < shared_count; s++)
+        *pass->shared[s].rows = shared[s];
+    return status;
+}
+
+Status layer_run(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
+    bool each = pass_is_batch(pass) && (layer->state || layer->per_sequence) && !layer->batches;
+    return each ? run_each_sequence(layer, pass, in, out) : run_whole(layer, pass, in, out);
+}
+
+static bool is_split(const Network *network) {
+    for (int layer = 0; layer < (int)network->layer_count; layer++)
+        if (network_place(network, layer) != network_place(network, -1))
+            return true;
+    return false;
+}
+
 Status network_forward(const Network *network, Pass *pass) {
     size_t route_count = (size_t)pass->token_count * network->moe.layers * network->moe.top_k;
+    pass->split = pass->gpu && is_split(network);
+    pass_use(pass, network_place(network, -1));
     pass->routes = pass_host_memory(pass, route_count * sizeof *pass->routes);
     pass->stream = pass_buffer(pass, pass->token_count, network->stream_width);
+    pass_share_rows(pass, &pass->stream);
     for (uint32_t i = 0; i < network->preparation_count; i++)
         network->preparations[i].run(network->preparations[i].shared, pass);
     for (uint32_t i = 0; i < network->step_count; i++) {
         TRY(observer_check(pass->observer));
+        pass_move(pass, network_place(network, network->step_layers[i]));
         TRY(layer_run(network->steps[i], pass, pass->stream, pass->stream));
         if (pass->step_done)
             pass->step_done(pass->user, i + 1, network->step_count);
     }
-    return pass->device->ops->wait(pass->device);
+    return pass_is_measuring(pass) ? STATUS_OK : pass->device->ops->wait(pass->device);
 }
 
-size_t network_scratch_bytes(const Network *network, Device *device, uint32_t tokens) {
-    Pass pass = {.device = device, .token_count = tokens};
+ScratchSize network_scratch_size(const Network *network, Device *cpu, Gpu *gpu, uint32_t tokens) {
+    Pass pass = {.cpu = cpu, .gpu = gpu, .token_count = tokens};
     network_forward(network, &pass);
     return pass.scratch_peak;
 }

@@ -13,6 +13,7 @@ typedef struct Resident {
     StoredMatrix stored;
     Matrix *matrix; /* one of these two is filled in when they are loaded */
     Buffer *vector;
+    int layer; /* of the model */
 } Resident;
 
 /* Work that several layers share. It runs before them, and its scratch lasts the whole pass. */
@@ -29,6 +30,15 @@ typedef struct Workload {
     enum { WORKLOAD_DENSE, WORKLOAD_EXPERT, WORKLOAD_HEAD } kind;
 } Workload;
 
+/* A model's layers are placed one by one. What lies outside them (the embedding, the preparations and the
+ * head) has the layer number -1, and is placed as one. */
+typedef struct {
+    Place place;
+    uint64_t operations; /* a bit for each entry of DeviceOps that a device may lack and this needs */
+} Placement;
+
+enum { OPERATION_COUNT = sizeof(DeviceOps) / sizeof(void (*)(void)) };
+
 typedef struct Allocation Allocation;
 
 typedef struct {
@@ -42,6 +52,10 @@ typedef struct {
     const Layer *stateful[MAX_LAYERS];
     Preparation preparations[MAX_PREPARATIONS];
     uint32_t step_count, stateful_count, preparation_count;
+
+    int16_t step_layers[MAX_STEPS], state_layers[MAX_LAYERS]; /* the layer of the model that each is in */
+    Placement placements[MAX_LAYERS + 1];
+    const char *operation_names[OPERATION_COUNT];
 
     CacheShape moe;
     LayerExperts experts[MAX_LAYERS];
@@ -57,12 +71,25 @@ typedef struct {
 void *network_allocate(Network *network, size_t bytes);
 void network_destroy(Network *network);
 
+/* Notes that a layer of the model cannot run on a device whose table lacks this entry. */
+#define NETWORK_NEEDS(network, layer, operation)                                                             \
+    network_note_need((network), (layer), offsetof(DeviceOps, operation) / sizeof(void (*)(void)), #operation)
+void network_note_need(Network *network, int layer, size_t operation, const char *name);
+
+static inline Place network_place(const Network *network, int layer) {
+    return network->placements[layer + 1].place;
+}
+
+static inline Place network_state_place(const Network *network, uint32_t state_index) {
+    return network_place(network, network->state_layers[state_index]);
+}
+
 size_t network_resident_bytes(const Network *network);
 /* Reads the resident weights. */
 Status network_load(Network *network, ReadQueue *queue, const Observer *observer);
 
-size_t network_scratch_bytes(const Network *network, Device *device, uint32_t tokens);
-/* The pass comes with its tokens, its session's states and its scratch. */
+ScratchSize network_scratch_size(const Network *network, Device *cpu, Gpu *gpu, uint32_t tokens);
+/* The pass comes with its tokens, its sequences, its devices and its scratch. */
 Status network_forward(const Network *network, Pass *pass);
 
 #endif

@@ -1,26 +1,69 @@
 #include "runtime/pass.h"
 
+#include <assert.h>
+
 enum { SCRATCH_ALIGNMENT = 64 };
 
-/* Host and device memory are one block for as long as the only device is the CPU. */
+static void *take_scratch(Pass *pass, Place place, size_t bytes) {
+    size_t start = pass->scratch_used.bytes[place], end = start + round_up(bytes, SCRATCH_ALIGNMENT);
+    pass->scratch_used.bytes[place] = end;
+    pass->scratch_peak.bytes[place] = max_u64(pass->scratch_peak.bytes[place], end);
+    return pass_is_measuring(pass) ? NULL : pass->scratch[place] + start;
+}
+
+static Buffer take_buffer(Pass *pass, Place place, size_t rows, size_t columns) {
+    return (Buffer){take_scratch(pass, place, rows * columns * sizeof(float)), (uint32_t)rows,
+                    (uint32_t)columns, (uint32_t)columns};
+}
+
 void *pass_host_memory(Pass *pass, size_t bytes) {
-    size_t start = pass->scratch_used;
-    pass->scratch_used += round_up(bytes, SCRATCH_ALIGNMENT);
-    pass->scratch_peak = max_u64(pass->scratch_peak, pass->scratch_used);
-    return pass_is_measuring(pass) ? NULL : pass->scratch + start;
+    return take_scratch(pass, ON_CPU, bytes);
+}
+
+DeviceMemory *pass_device_memory(Pass *pass, size_t bytes) {
+    return take_scratch(pass, pass->place, bytes);
 }
 
 Buffer pass_buffer(Pass *pass, size_t rows, size_t columns) {
-    return (Buffer){pass_host_memory(pass, rows * columns * sizeof(float)), (uint32_t)rows, (uint32_t)columns,
-                    (uint32_t)columns};
+    return take_buffer(pass, pass->place, rows, columns);
 }
 
 Operand pass_operand(Pass *pass, Buffer values) {
     const DeviceOps *ops = pass->device->ops;
-    Operand operand = {values, pass_host_memory(pass, ops->operand_bytes(values.rows, values.columns))};
+    Operand operand = {values, pass_device_memory(pass, ops->operand_bytes(values.rows, values.columns))};
     if (!pass_is_measuring(pass))
         ops->reset_operand(pass->device, &operand);
     return operand;
+}
+
+void pass_share_rows(Pass *pass, Buffer *rows) {
+    assert(pass->shared_count < MAX_SHARED_ROWS && rows->stride == rows->columns);
+    SharedRows *shared = &pass->shared[pass->shared_count++];
+    shared->rows = rows;
+    if (pass->split)
+        shared->elsewhere =
+            take_buffer(pass, pass->place == ON_CPU ? ON_GPU : ON_CPU, rows->rows, rows->columns);
+}
+
+void pass_use(Pass *pass, Place place) {
+    pass->place = place;
+    pass->device = place == ON_GPU ? &pass->gpu->device : pass->cpu;
+}
+
+void pass_move(Pass *pass, Place place) {
+    if (place == pass->place)
+        return;
+    Device *gpu = &pass->gpu->device;
+    for (SharedRows *shared = pass->shared; shared < pass->shared + pass->shared_count; shared++) {
+        Buffer from = *shared->rows, to = shared->elsewhere;
+        if (!pass_is_measuring(pass) && place == ON_GPU)
+            gpu->ops->upload(gpu, to, (const float *)from.memory);
+        else if (!pass_is_measuring(pass))
+            gpu->ops->download(gpu, (float *)to.memory, from);
+        *shared->rows = to;
+        shared->elsewhere = from;
+    }
+    pass_use(pass, place);
 }
 
 Status pass_fail_not_finite(const Pass *pass, const char *what) {

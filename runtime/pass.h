@@ -3,7 +3,7 @@
 #define RUNTIME_PASS_H
 
 #include "cache/expert_cache.h"
-#include "kernels/device.h"
+#include "kernels/gpu.h"
 
 typedef enum {
     WORK_ATTENTION,
@@ -15,18 +15,48 @@ typedef enum {
     WORK_KINDS
 } Work;
 
+typedef enum { ON_CPU, ON_GPU, PLACE_COUNT } Place;
+
+/* A session's part of a pass. */
+typedef struct {
+    uint32_t first_row, rows;
+    uint32_t position;   /* of its first row */
+    void *const *states; /* by each layer's state_index */
+} Sequence;
+
+typedef struct {
+    size_t bytes[PLACE_COUNT];
+} ScratchSize;
+
+enum { MAX_BATCH = 64, MAX_SHARED_ROWS = 16 };
+
+typedef struct {
+    Buffer *rows;
+    Buffer elsewhere; /* where they go when the pass changes device */
+} SharedRows;
+
 typedef struct {
     const char *model_path; /* for messages */
-    Device *device;
+    Device *device;         /* of the running layer */
+    Place place;            /* likewise */
+    Device *cpu;
+    Gpu *gpu;   /* or NULL */
+    bool split; /* some steps run on each device */
     ExpertCache *cache;
     ReadQueue *queue;
     const Observer *observer;
 
+    /* One sequence with any number of tokens, or several that decode one each. None while measuring. */
+    const Sequence *sequences;
+    uint32_t sequence_count;
     const int32_t *tokens;
-    uint32_t token_count, position;
-    void *const *states; /* the session's, by each layer's state_index */
+    uint32_t token_count;
+    uint32_t position;   /* of the first sequence */
+    void *const *states; /* likewise */
     Buffer stream;       /* the residual stream, a row for each token */
     uint16_t *routes;    /* filled as the layers route: tokens x MoE layers x top-k */
+    SharedRows shared[MAX_SHARED_ROWS];
+    uint32_t shared_count;
 
     float *logits; /* receives the last token's, unless NULL */
     /* If set, every token's logits pass through `logits` to this. */
@@ -36,21 +66,39 @@ typedef struct {
     void *user;
 
     /* With no memory the pass only measures: each layer takes its buffers and returns. */
-    uint8_t *scratch;
-    size_t scratch_used, scratch_peak;
+    uint8_t *scratch[PLACE_COUNT];
+    ScratchSize scratch_used, scratch_peak;
 
     double seconds[WORK_KINDS], charged_until;
 } Pass;
 
 static inline bool pass_is_measuring(const Pass *pass) {
-    return !pass->scratch;
+    return !pass->scratch[ON_CPU];
 }
 
-/* What these return lasts until the calling layer does. */
+static inline bool pass_is_batch(const Pass *pass) {
+    return pass->sequence_count > 1;
+}
+
+/* Of the token in this row, within its own sequence. */
+static inline uint32_t pass_position(const Pass *pass, uint32_t row) {
+    return pass_is_batch(pass) ? pass->sequences[row].position : pass->position + row;
+}
+
+/* What these return lasts until the calling layer does. All but the first are on the layer's device. */
 void *pass_host_memory(Pass *pass, size_t bytes);
+DeviceMemory *pass_device_memory(Pass *pass, size_t bytes);
 Buffer pass_buffer(Pass *pass, size_t rows, size_t columns);
 /* Makes `values`, as they will be at its first product, the input of matrix products. */
 Operand pass_operand(Pass *pass, Buffer values);
+
+/* For a preparation's buffer with a row for each token. The pass keeps *rows pointing at the running
+ * layer's tokens, on that layer's device. */
+void pass_share_rows(Pass *pass, Buffer *rows);
+/* Takes later scratch and operations from this device, and moves nothing. */
+void pass_use(Pass *pass, Place place);
+/* Likewise, and brings the shared rows along. */
+void pass_move(Pass *pass, Place place);
 
 /* The error for a result, such as "a logit", that is infinite or not a number. */
 Status pass_fail_not_finite(const Pass *pass, const char *what);

@@ -15,6 +15,8 @@ typedef struct {
     const Network *network;
     const ExpertLayout *layout;
     Device *device;
+    Gpu *gpu; /* or NULL */
+    uint32_t sessions;
     PolicyKind policy;
     uint64_t available;     /* what the machine could give when the model was opened */
     uint64_t program_bytes; /* all that the process holds, or will, outside the weights and the arena */

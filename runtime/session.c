@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+_Static_assert((int)MAX_BATCH == (int)OFFLOAD_MAX_BATCH, "the limits have drifted apart");
+
 /* A call's progress through its tokens. */
 typedef struct {
     offload_session *session;
@@ -12,7 +14,9 @@ typedef struct {
 static Status create(offload_session *session, offload_model *model, const offload_session_options *options) {
     const Network *network = model->network;
     session->model = model;
-    session->memory = (StateMemory){.device = model->device, .arena = model->arena};
+    for (Place place = 0; place < PLACE_COUNT && model->arenas[place]; place++)
+        session->memory[place] =
+            (StateMemory){.device = model_device(model, place), .arena = model->arenas[place]};
     TRY(struct_import(&session->options, sizeof session->options, options, "offload_session_options"));
     user_observer_init(&session->watcher, session->options.progress, session->options.cancel,
                        session->options.user);
@@ -36,11 +40,16 @@ offload_status offload_session_create(offload_model *model, const offload_sessio
     return public_status(status);
 }
 
+static void release_pages(offload_session *session) {
+    for (StateMemory *memory = session->memory; memory < session->memory + PLACE_COUNT; memory++)
+        if (memory->pages.slabs > 0)
+            arena_release_pages(memory->arena, &memory->pages);
+}
+
 void offload_session_destroy(offload_session *session) {
     if (!session)
         return;
-    if (session->memory.pages.slabs > 0)
-        arena_release_pages(session->memory.arena, &session->memory.pages);
+    release_pages(session);
     for (uint32_t i = 0; i < session->model->network->stateful_count; i++)
         free(session->states[i]);
     free(session->logits);
@@ -62,7 +71,8 @@ Status session_reserve(offload_session *session, size_t length) {
     model_claim(session->model);
     for (uint32_t i = 0; i < network->stateful_count; i++) {
         const Layer *layer = network->stateful[i];
-        if (!layer->state->reserve(layer, session->states[i], &session->memory, (uint32_t)length))
+        StateMemory *memory = &session->memory[network_state_place(network, i)];
+        if (!layer->state->reserve(layer, session->states[i], memory, (uint32_t)length))
             return FAIL(STATUS_CONTEXT_FULL,
                         "other sessions hold the rest of the context; destroy one, or raise -c");
     }
@@ -80,46 +90,71 @@ static void logits_ready(void *user, const float *logits) {
     options->logits(options->user, logits);
 }
 
-static void report_routing(const offload_session *session, offload_phase phase, const Pass *pass) {
+static void report_routing(const offload_session *session, offload_phase phase, const uint16_t *routes,
+                           Sequence sequence) {
     CacheShape shape = session->model->network->moe;
-    for (size_t token = 0; session->options.routing && shape.layers > 0 && token < pass->token_count; token++)
+    for (size_t row = 0; session->options.routing && shape.layers > 0 && row < sequence.rows; row++)
         session->options.routing(session->options.user, phase,
-                                 pass->routes + token * shape.layers * shape.top_k);
+                                 routes + (sequence.first_row + row) * shape.layers * shape.top_k);
+}
+
+/* Gives each of the sessions an equal part of the pass's tokens. The pass comes with its callbacks. */
+static Status run_pass(offload_session *const *sessions, uint32_t count, offload_phase phase, Pass pass) {
+    offload_model *model = sessions[0]->model;
+    uint32_t rows = pass.token_count / count;
+    model_claim(model);
+    Readings before = model_readings(model);
+    /* Scratch first: what it gives back spares the new pages an eviction. */
+    model_take_scratch(model, pass.token_count, pass.scratch);
+    Sequence sequences[MAX_BATCH];
+    for (uint32_t i = 0; i < count; i++) {
+        TRY(session_reserve(sessions[i], sessions[i]->length + rows));
+        sequences[i] = (Sequence){i * rows, rows, sessions[i]->length, sessions[i]->states};
+    }
+    for (uint32_t i = 0; i < count; i++)
+        sessions[i]->has_logits = false;
+    pass.model_path = model->source->path;
+    pass.cpu = model->device;
+    pass.gpu = model->gpu;
+    pass.cache = model->cache;
+    pass.queue = model->queue;
+    pass.sequences = sequences;
+    pass.sequence_count = count;
+    pass.position = sessions[0]->length;
+    pass.states = sessions[0]->states;
+    pass.charged_until = clock_seconds();
+    if (model->cache && count > 1)
+        expert_cache_expect_batch(model->cache);
+    Status status = network_forward(model->network, &pass);
+    if (model->cache)
+        expert_cache_settle(model->cache);
+    model_record(model, phase, &before, status == STATUS_OK ? pass.token_count : 0, pass.seconds);
+    TRY(status);
+    for (uint32_t i = 0; i < count; i++) {
+        sessions[i]->length += rows;
+        report_routing(sessions[i], phase, pass.routes, sequences[i]);
+    }
+    return STATUS_OK;
 }
 
 static Status run_chunk(offload_session *session, offload_phase phase, const int32_t *tokens,
                         Progress *progress) {
-    offload_model *model = session->model;
-    uint32_t count = (uint32_t)progress->chunk;
-    bool last = progress->done + count == progress->total;
-    model_claim(model);
-    Readings before = model_readings(model);
-    /* Scratch first: what it gives back spares the new pages an eviction. */
-    uint8_t *scratch =
-        arena_resize_scratch(model->arena, network_scratch_bytes(model->network, model->device, count));
-    TRY(session_reserve(session, session->length + count));
-    Pass pass = {.model_path = model->source->path,
-                 .device = model->device,
-                 .cache = model->cache,
-                 .queue = model->queue,
-                 .observer = &session->watcher.observer,
-                 .tokens = tokens,
-                 .token_count = count,
-                 .position = session->length,
-                 .states = session->states,
-                 .logits = last || session->options.logits ? session->logits : NULL,
-                 .logits_ready = session->options.logits ? logits_ready : NULL,
-                 .step_done = phase == OFFLOAD_PHASE_PREFILL ? step_done : NULL,
-                 .user = progress,
-                 .scratch = scratch,
-                 .charged_until = clock_seconds()};
-    Status status = network_forward(model->network, &pass);
-    if (model->cache)
-        expert_cache_settle(model->cache);
-    model_record(model, phase, &before, status == STATUS_OK ? count : 0, pass.seconds);
-    TRY(status);
-    session->length += count;
-    report_routing(session, phase, &pass);
+    bool last = progress->done + progress->chunk == progress->total;
+    return run_pass(&session, 1, phase,
+                    (Pass){.observer = &session->watcher.observer,
+                           .tokens = tokens,
+                           .token_count = (uint32_t)progress->chunk,
+                           .logits = last || session->options.logits ? session->logits : NULL,
+                           .logits_ready = session->options.logits ? logits_ready : NULL,
+                           .step_done = phase == OFFLOAD_PHASE_PREFILL ? step_done : NULL,
+                           .user = progress});
+}
+
+static Status check_tokens(const Network *network, const int32_t *tokens, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (tokens[i] < 0 || (uint32_t)tokens[i] >= network->vocab_size)
+            return FAIL(STATUS_INVALID, "the token id %d is outside the model's vocabulary, 0 to %u",
+                        tokens[i], network->vocab_size - 1);
     return STATUS_OK;
 }
 
@@ -128,11 +163,7 @@ static Status append(offload_session *session, offload_phase phase, const int32_
     if (count == 0)
         return FAIL(STATUS_INVALID, "the prompt has no tokens");
     TRY(check_length(session, session->length + count));
-    for (size_t i = 0; i < count; i++)
-        if (tokens[i] < 0 || (uint32_t)tokens[i] >= model->network->vocab_size)
-            return FAIL(STATUS_INVALID, "the token id %d is outside the model's vocabulary, 0 to %u",
-                        tokens[i], model->network->vocab_size - 1);
-    session->has_logits = false;
+    TRY(check_tokens(model->network, tokens, count));
     for (Progress progress = {session, .total = count}; progress.done < count;
          progress.done += progress.chunk) {
         progress.chunk = min_u64(model->plan.chunk, count - progress.done);
@@ -150,6 +181,63 @@ offload_status offload_session_decode(offload_session *session, int32_t token) {
     return public_status(append(session, OFFLOAD_PHASE_DECODE, &token, 1));
 }
 
+typedef struct {
+    offload_session *const *sessions;
+    size_t count, delivered;
+} Batch;
+
+static bool any_cancels(void *user) {
+    const Batch *batch = user;
+    for (size_t i = 0; i < batch->count; i++)
+        if (observer_check(&batch->sessions[i]->watcher.observer) != STATUS_OK)
+            return true;
+    return false;
+}
+
+/* They come through the last session's own logits. */
+static void deliver_logits(void *user, const float *logits) {
+    Batch *batch = user;
+    offload_session *session = batch->sessions[batch->delivered++];
+    memmove(session->logits, logits, session->model->network->vocab_size * sizeof *logits);
+    if (session->options.logits)
+        session->options.logits(session->options.user, session->logits);
+}
+
+static Status check_batch(offload_session *const *sessions, size_t count) {
+    if (count == 0)
+        return FAIL(STATUS_INVALID, "the batch has no sessions");
+    const offload_model *model = sessions[0]->model;
+    uint32_t most = min_u64(max_u64(model->options.sessions, model->plan.chunk), MAX_BATCH);
+    if (count > most)
+        return FAIL(STATUS_INVALID, "this model decodes at most %u sessions together, not %zu", most, count);
+    for (size_t i = 0; i < count; i++)
+        for (size_t earlier = 0; earlier < i; earlier++)
+            if (sessions[i] == sessions[earlier] || sessions[i]->model != model)
+                return FAIL(STATUS_INVALID, "a batch takes different sessions of one model");
+    return STATUS_OK;
+}
+
+static Status decode_batch(offload_session *const *sessions, const int32_t *tokens, size_t count) {
+    TRY(check_batch(sessions, count));
+    TRY(check_tokens(sessions[0]->model->network, tokens, count));
+    Batch batch = {sessions, .count = count};
+    TRY(run_pass(sessions, (uint32_t)count, OFFLOAD_PHASE_DECODE,
+                 (Pass){.observer = &(Observer){.cancel = any_cancels, .user = &batch},
+                        .tokens = tokens,
+                        .token_count = (uint32_t)count,
+                        .logits = sessions[count - 1]->logits,
+                        .logits_ready = deliver_logits,
+                        .user = &batch}));
+    for (size_t i = 0; i < count; i++)
+        sessions[i]->has_logits = true;
+    return STATUS_OK;
+}
+
+offload_status offload_session_decode_batch(offload_session *const *sessions, const int32_t *tokens,
+                                            size_t count) {
+    return public_status(decode_batch(sessions, tokens, count));
+}
+
 const float *offload_session_logits(const offload_session *session) {
     return session->has_logits ? session->logits : NULL;
 }
@@ -158,27 +246,42 @@ size_t offload_session_length(const offload_session *session) {
     return session->length;
 }
 
-static Status truncate_to(offload_session *session, size_t length) {
+void session_empty(offload_session *session) {
     const Network *network = session->model->network;
+    for (uint32_t i = 0; i < network->stateful_count; i++)
+        memset(session->states[i], 0,
+               network->stateful[i]->state->bytes(network->stateful[i], session->model->plan.context));
+    release_pages(session);
+    session->length = 0;
+    session->has_logits = false;
+}
+
+static bool can_truncate(const offload_session *session, size_t length) {
+    const Network *network = session->model->network;
+    for (uint32_t i = 0; length > 0 && length < session->length && i < network->stateful_count; i++)
+        if (!network->stateful[i]->state->can_truncate(network->stateful[i], session->states[i],
+                                                       (uint32_t)length))
+            return false;
+    return true;
+}
+
+size_t offload_session_can_keep(const offload_session *session, size_t length) {
+    for (length = min_u64(length, session->length); !can_truncate(session, length);)
+        length--;
+    return length;
+}
+
+static Status truncate_to(offload_session *session, size_t length) {
     if (length > session->length)
         return FAIL(STATUS_INVALID, "cannot keep %zu tokens of a session that has %u", length,
                     session->length);
-    if (length == session->length)
-        return STATUS_OK;
-    for (uint32_t i = 0; length > 0 && i < network->stateful_count; i++) {
-        const Layer *layer = network->stateful[i];
-        if (!layer->state->can_truncate(layer, session->states[i], (uint32_t)length))
-            return FAIL(STATUS_UNSUPPORTED,
-                        "this model cannot go back to token %zu; restore a saved state instead", length);
-    }
-    /* An emptied session gives its pages back to the slots. */
-    for (uint32_t i = 0; length == 0 && i < network->stateful_count; i++)
-        memset(session->states[i], 0,
-               network->stateful[i]->state->bytes(network->stateful[i], session->model->plan.context));
-    if (length == 0)
-        arena_release_pages(session->memory.arena, &session->memory.pages);
+    if (!can_truncate(session, length))
+        return FAIL(STATUS_UNSUPPORTED,
+                    "this model cannot go back to token %zu; restore a saved state instead", length);
+    session->has_logits &= length == session->length;
     session->length = (uint32_t)length;
-    session->has_logits = false;
+    if (length == 0)
+        session_empty(session);
     return STATUS_OK;
 }
 

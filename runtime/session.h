@@ -10,12 +10,16 @@ struct offload_session {
     UserObserver watcher;
     uint32_t length;
     void *states[MAX_LAYERS];
-    StateMemory memory;
+    StateMemory memory[PLACE_COUNT];
     float *logits;
     bool has_logits;
 };
 
 /* Takes the pages that a sequence of this length needs. */
 Status session_reserve(offload_session *session, size_t length);
+
+/* Forgets every token, and gives the pages back to the slots. */
+void session_empty(offload_session *session);
+uint64_t session_state_id(const offload_model *model);
 
 #endif

@@ -1,12 +1,17 @@
-/* Saved sessions: a header, then each layer's state in order. docs/library.md specifies the bytes. */
+/* Saved sessions and checkpoints: a header, then the layers' states in order. docs/library.md specifies
+ * the bytes. */
 #include <string.h>
+#define XXH_STATIC_LINKING_ONLY
 #include <xxhash.h>
 
 #include "runtime/session.h"
 
-#define STATE_MAGIC "OFLSTATE"
-
 enum { STATE_VERSION = 1 };
+
+typedef enum { WHOLE_STATE, CHECKPOINT } Scope;
+
+static const char *const magics[] = {[WHOLE_STATE] = "OFLSTATE", [CHECKPOINT] = "OFLCHECK"};
+static const char *const nouns[] = {[WHOLE_STATE] = "saved session", [CHECKPOINT] = "checkpoint"};
 
 typedef struct {
     char magic[8];
@@ -17,11 +22,47 @@ typedef struct {
 
 _Static_assert(sizeof(StateHeader) == 40, "the header has no padding");
 
-static size_t state_size(const Network *network, uint32_t tokens) {
+uint64_t session_state_id(const offload_model *model) {
+    uint64_t parts[] = {model->fingerprint, model->options.kv_type, STATE_VERSION};
+    return XXH3_64bits(parts, sizeof parts);
+}
+
+static bool is_saved(const Layer *layer, Scope scope) {
+    return scope == WHOLE_STATE || layer->forgets;
+}
+
+static size_t layer_bytes(const Layer *layer, Scope scope, uint32_t tokens) {
+    return tokens > 0 && is_saved(layer, scope) ? layer->state->saved_bytes(layer, tokens) : 0;
+}
+
+static size_t state_size(const Network *network, Scope scope, uint32_t tokens) {
     size_t size = sizeof(StateHeader);
     for (uint32_t i = 0; i < network->stateful_count; i++)
-        size += network->stateful[i]->state->saved_bytes(network->stateful[i], tokens);
+        size += layer_bytes(network->stateful[i], scope, tokens);
     return size;
+}
+
+size_t offload_session_state_size(const offload_session *session) {
+    return state_size(session->model->network, WHOLE_STATE, session->length);
+}
+
+size_t offload_session_checkpoint_size(const offload_session *session) {
+    return state_size(session->model->network, CHECKPOINT, session->length);
+}
+
+/* Room for any one layer, which the plan has allowed for. */
+static uint8_t *take_room(offload_model *model, Scope scope, uint32_t tokens) {
+    size_t bytes = 0;
+    for (uint32_t i = 0; i < model->network->stateful_count; i++)
+        bytes = max_u64(bytes, layer_bytes(model->network->stateful[i], scope, tokens));
+    model_claim(model);
+    return arena_resize_scratch(model->arenas[ON_CPU], bytes);
+}
+
+static void start_checksum(XXH3_state_t *hash, const StateHeader *header) {
+    XXH3_INITSTATE(hash);
+    XXH3_64bits_reset(hash);
+    XXH3_64bits_update(hash, &header->version, sizeof *header - offsetof(StateHeader, version));
 }
 
 static uint64_t checksum(const void *state, size_t size) {
@@ -29,24 +70,42 @@ static uint64_t checksum(const void *state, size_t size) {
                        size - offsetof(StateHeader, version));
 }
 
-size_t offload_session_state_size(const offload_session *session) {
-    return state_size(session->model->network, session->length);
+static Device *device_of(const offload_model *model, uint32_t index) {
+    return model_device(model, network_state_place(model->network, index));
+}
+
+static Status save_layer(const offload_session *session, uint32_t index, void *to) {
+    const Layer *layer = session->model->network->stateful[index];
+    layer->state->save(layer, session->states[index], device_of(session->model, index), session->length, to);
+    return model_wait(session->model);
+}
+
+static Status restore_layer(offload_session *session, uint32_t index, uint32_t tokens, const void *from) {
+    const Layer *layer = session->model->network->stateful[index];
+    layer->state->restore(layer, session->states[index], device_of(session->model, index), tokens, from);
+    return model_wait(session->model);
+}
+
+static StateHeader header_of(const offload_session *session, Scope scope) {
+    StateHeader header = {.version = STATE_VERSION,
+                          .kv_type = session->model->options.kv_type,
+                          .model = session->model->fingerprint,
+                          .tokens = session->length};
+    memcpy(header.magic, magics[scope], sizeof header.magic);
+    return header;
 }
 
 static Status save(const offload_session *session, char *state, size_t room) {
-    const offload_model *model = session->model;
+    const Network *network = session->model->network;
     size_t size = offload_session_state_size(session);
     if (room < size)
         return FAIL(STATUS_INVALID, "the state takes %zu bytes, and the buffer has %zu", size, room);
     char *at = state + sizeof(StateHeader);
-    for (uint32_t i = 0; i < model->network->stateful_count; i++) {
-        const Layer *layer = model->network->stateful[i];
-        layer->state->save(layer, session->states[i], model->device, session->length, at);
-        at += layer->state->saved_bytes(layer, session->length);
+    for (uint32_t i = 0; i < network->stateful_count && session->length > 0; i++) {
+        TRY(save_layer(session, i, at));
+        at += layer_bytes(network->stateful[i], WHOLE_STATE, session->length);
     }
-    TRY(model->device->ops->wait(model->device));
-    StateHeader header = {STATE_MAGIC,    0, STATE_VERSION, model->options.kv_type, model->fingerprint,
-                          session->length};
+    StateHeader header = header_of(session, WHOLE_STATE);
     memcpy(state, &header, sizeof header);
     header.checksum = checksum(state, size);
     memcpy(state, &header, sizeof header);
@@ -57,38 +116,132 @@ offload_status offload_session_save(const offload_session *session, void *state,
     return public_status(save(session, state, size));
 }
 
-static Status check_state(const offload_model *model, const void *state, size_t size, StateHeader *header) {
-    if (size < sizeof *header || memcmp(state, STATE_MAGIC, sizeof header->magic) != 0)
-        return FAIL(STATUS_DAMAGED, "this is not a saved session");
-    memcpy(header, state, sizeof *header);
-    if (header->version != STATE_VERSION)
-        return FAIL(STATUS_UNSUPPORTED, "the saved session has format version %u; upgrade offload",
-                    header->version);
-    if (header->model != model->fingerprint || header->kv_type != model->options.kv_type)
-        return FAIL(STATUS_INVALID, "the session was saved with another model or another KV type");
-    size_t stated =
-        header->tokens <= UINT32_MAX ? state_size(model->network, (uint32_t)header->tokens) : SIZE_MAX;
-    if (size < stated || checksum(state, stated) != header->checksum)
-        return FAIL(STATUS_DAMAGED, "the saved session is truncated or damaged");
+static Status fail_transfer(const char *verb, Scope scope) {
+    return FAIL(STATUS_IO, "the %s could not be %s", nouns[scope], verb);
+}
+
+static Status write_layers(const offload_session *session, Scope scope, offload_write_fn *write, void *user) {
+    const Network *network = session->model->network;
+    uint8_t *room = take_room(session->model, scope, session->length);
+    for (uint32_t i = 0; i < network->stateful_count; i++) {
+        size_t bytes = layer_bytes(network->stateful[i], scope, session->length);
+        if (bytes == 0)
+            continue;
+        TRY(save_layer(session, i, room));
+        if (!write(user, room, bytes))
+            return fail_transfer("written", scope);
+    }
     return STATUS_OK;
 }
 
-static Status restore(offload_session *session, const char *state, size_t size) {
-    const offload_model *model = session->model;
-    StateHeader header;
-    TRY(check_state(model, state, size, &header));
-    TRY(session_reserve(session, header.tokens));
-    session->length = (uint32_t)header.tokens;
+static bool add_to_checksum(void *hash, const void *bytes, size_t size) {
+    return XXH3_64bits_update(hash, bytes, size) == XXH_OK;
+}
+
+/* The checksum comes first, so the layers are gone through twice. */
+static Status write_state(const offload_session *session, Scope scope, offload_write_fn *write, void *user) {
+    StateHeader header = header_of(session, scope);
+    XXH3_state_t hash;
+    start_checksum(&hash, &header);
+    TRY(write_layers(session, scope, add_to_checksum, &hash));
+    header.checksum = XXH3_64bits_digest(&hash);
+    if (!write(user, &header, sizeof header))
+        return fail_transfer("written", scope);
+    return write_layers(session, scope, write, user);
+}
+
+offload_status offload_session_write(const offload_session *session, offload_write_fn *write, void *user) {
+    return public_status(write_state(session, WHOLE_STATE, write, user));
+}
+
+offload_status offload_session_write_checkpoint(const offload_session *session, offload_write_fn *write,
+                                                void *user) {
+    return public_status(write_state(session, CHECKPOINT, write, user));
+}
+
+static Status fail_damaged(Scope scope) {
+    return FAIL(STATUS_DAMAGED, "the %s is truncated or damaged", nouns[scope]);
+}
+
+static Status check_header(const offload_model *model, Scope scope, const StateHeader *header) {
+    if (memcmp(header->magic, magics[scope], sizeof header->magic) != 0)
+        return FAIL(STATUS_DAMAGED, "this is not a %s", nouns[scope]);
+    if (header->version != STATE_VERSION)
+        return FAIL(STATUS_UNSUPPORTED, "the %s has format version %u; upgrade offload", nouns[scope],
+                    header->version);
+    if (header->model != model->fingerprint || header->kv_type != model->options.kv_type)
+        return FAIL(STATUS_INVALID, "the session was saved with another model or another KV type");
+    return header->tokens <= UINT32_MAX ? STATUS_OK : fail_damaged(scope);
+}
+
+/* A session that is half restored holds no sequence at all. */
+static Status end_restoring(offload_session *session, uint32_t tokens, Status status) {
+    session->length = tokens;
     session->has_logits = false;
+    if (status != STATUS_OK || tokens == 0)
+        session_empty(session);
+    return status;
+}
+
+static Status restore(offload_session *session, const char *state, size_t size) {
+    const Network *network = session->model->network;
+    StateHeader header = {0};
+    if (size >= sizeof header)
+        memcpy(&header, state, sizeof header);
+    TRY(check_header(session->model, WHOLE_STATE, &header));
+    uint32_t tokens = (uint32_t)header.tokens;
+    size_t stated = state_size(network, WHOLE_STATE, tokens);
+    if (size < stated || checksum(state, stated) != header.checksum)
+        return fail_damaged(WHOLE_STATE);
+    TRY(session_reserve(session, tokens));
+    Status status = STATUS_OK;
     state += sizeof header;
-    for (uint32_t i = 0; i < model->network->stateful_count; i++) {
-        const Layer *layer = model->network->stateful[i];
-        layer->state->restore(layer, session->states[i], model->device, session->length, state);
-        state += layer->state->saved_bytes(layer, session->length);
+    for (uint32_t i = 0; i < network->stateful_count && tokens > 0 && status == STATUS_OK; i++) {
+        status = restore_layer(session, i, tokens, state);
+        state += layer_bytes(network->stateful[i], WHOLE_STATE, tokens);
     }
-    return model->device->ops->wait(model->device);
+    return end_restoring(session, tokens, status);
 }
 
 offload_status offload_session_restore(offload_session *session, const void *state, size_t size) {
     return public_status(restore(session, state, size));
+}
+
+static Status read_layers(offload_session *session, Scope scope, const StateHeader *header,
+                          offload_read_fn *read, void *user) {
+    const Network *network = session->model->network;
+    uint32_t tokens = (uint32_t)header->tokens;
+    uint8_t *room = take_room(session->model, scope, tokens);
+    XXH3_state_t hash;
+    start_checksum(&hash, header);
+    for (uint32_t i = 0; i < network->stateful_count; i++) {
+        size_t bytes = layer_bytes(network->stateful[i], scope, tokens);
+        if (bytes > 0 && !read(user, room, bytes))
+            return fail_transfer("read", scope);
+        add_to_checksum(&hash, room, bytes);
+        if (is_saved(network->stateful[i], scope) && tokens > 0)
+            TRY(restore_layer(session, i, tokens, room));
+    }
+    return XXH3_64bits_digest(&hash) == header->checksum ? STATUS_OK : fail_damaged(scope);
+}
+
+static Status read_state(offload_session *session, Scope scope, offload_read_fn *read, void *user) {
+    StateHeader header;
+    if (!read(user, &header, sizeof header))
+        return fail_transfer("read", scope);
+    TRY(check_header(session->model, scope, &header));
+    uint32_t tokens = (uint32_t)header.tokens;
+    if (scope == CHECKPOINT && tokens > session->length)
+        return FAIL(STATUS_INVALID, "the checkpoint is at token %u, and the session has only %u", tokens,
+                    session->length);
+    TRY(session_reserve(session, tokens));
+    return end_restoring(session, tokens, read_layers(session, scope, &header, read, user));
+}
+
+offload_status offload_session_read(offload_session *session, offload_read_fn *read, void *user) {
+    return public_status(read_state(session, WHOLE_STATE, read, user));
+}
+
+offload_status offload_session_read_checkpoint(offload_session *session, offload_read_fn *read, void *user) {
+    return public_status(read_state(session, CHECKPOINT, read, user));
 }

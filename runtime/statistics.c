@@ -45,6 +45,21 @@ offload_status offload_model_get_stats(const offload_model *model, offload_phase
                                 : struct_export(stats, &model->stats[phase], sizeof *stats, "offload_stats"));
 }
 
+offload_status offload_model_get_tiers(offload_model *model, uint8_t *tiers, size_t count) {
+    uint32_t experts = layout_expert_count(&model->layout);
+    if (count != experts)
+        return public_status(
+            FAIL(STATUS_INVALID, "the model has %u experts in all, not %zu", experts, count));
+    /* Warming goes on afterwards, so that a look at an idle model does not leave its slots empty. */
+    bool was_warming = model->warming;
+    model_claim(model);
+    for (ExpertKey key = 0; key < experts; key++)
+        tiers[key] = expert_cache_holds(model->cache, key) ? OFFLOAD_TIER_RAM : OFFLOAD_TIER_DISK;
+    if (was_warming)
+        model_start_warming(model);
+    return OFFLOAD_OK;
+}
+
 static Status check_routes(CacheShape shape, const uint16_t *routes, uint32_t tokens) {
     for (size_t i = 0; i < (size_t)tokens * shape.layers * shape.top_k; i++) {
         if (routes[i] >= shape.experts)
@@ -60,8 +75,9 @@ static Status check_routes(CacheShape shape, const uint16_t *routes, uint32_t to
 static Status replay_layers(offload_model *model, const uint16_t *routes, uint32_t tokens) {
     CacheShape shape = model->network->moe;
     /* As much scratch as the real chunk would take from the slots. */
-    uint16_t *layer_routes = (uint16_t *)arena_resize_scratch(
-        model->arena, network_scratch_bytes(model->network, model->device, tokens));
+    uint8_t *scratch[PLACE_COUNT];
+    model_take_scratch(model, tokens, scratch);
+    uint16_t *layer_routes = (uint16_t *)scratch[ON_CPU];
     for (uint32_t layer = 0; layer < shape.layers; layer++) {
         for (size_t token = 0; token < tokens; token++)
             memcpy(layer_routes + token * shape.top_k, routes + (token * shape.layers + layer) * shape.top_k,

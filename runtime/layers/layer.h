@@ -38,14 +38,13 @@ struct Layer {
     Status (*forward)(const Layer *layer, Pass *pass, Buffer in, Buffer out);
     const StateKind *state; /* NULL if it has none */
     uint32_t state_index;
+    /* In a batch, a layer with a state runs once for each sequence, and sees only that one. */
+    bool per_sequence; /* so does this one, though it has no state */
+    bool batches;      /* this one takes all of pass->sequences at once instead */
+    bool forgets;      /* its state cannot always be truncated, so checkpoints hold it */
 };
 
 /* Runs a layer, and takes back the scratch that it used. */
-static inline Status layer_run(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
-    size_t used = pass->scratch_used;
-    Status status = layer->forward(layer, pass, in, out);
-    pass->scratch_used = used;
-    return status;
-}
+Status layer_run(const Layer *layer, Pass *pass, Buffer in, Buffer out);
 
 #endif

@@ -201,6 +201,176 @@ static void sessions_share_a_model_without_mixing(void **state) {
     rig_close(&rig);
 }
 
+enum { STREAMS = 3, STEPS = 6 };
+
+/* Each stream has another length, and one crosses a page while it decodes. */
+static void start_streams(offload_model *model, const Rig *rig, offload_session **sessions) {
+    static const size_t lengths[STREAMS] = {61, 5, 20};
+    offload_session_options watch = {.size = sizeof watch, .cancel = count_down, .user = (void *)rig};
+    for (size_t i = 0; i < STREAMS; i++) {
+        assert_done(offload_session_create(model, i == 1 ? &watch : NULL, &sessions[i]));
+        assert_done(offload_session_prefill(sessions[i], rig->tokens + 7 * i, lengths[i]));
+    }
+}
+
+static uint64_t decode_uses(const offload_model *model) {
+    offload_stats stats = {.size = sizeof stats};
+    assert_done(offload_model_get_stats(model, OFFLOAD_PHASE_DECODE, &stats));
+    return stats.hits + stats.prefetched + stats.misses;
+}
+
+static void a_batch_decodes_as_its_sessions_would_alone(void **state) {
+    (void)state;
+    Rig rig;
+    rig_open(&rig);
+    offload_model_options options = model_options();
+    options.sessions = STREAMS;
+    options.cpu_level = "reference"; /* whose rounding does not depend on a product's rows */
+    options.prefetch = OFFLOAD_PREFETCH_ON;
+    offload_model *models[2];
+    offload_session *alone[STREAMS], *together[STREAMS];
+    assert_done(offload_model_open(model_path(), &options, &models[0]));
+    assert_done(offload_model_open(model_path(), &options, &models[1]));
+    start_streams(models[0], &rig, alone);
+    start_streams(models[1], &rig, together);
+    for (const int32_t *tokens = rig.tokens; tokens < rig.tokens + STEPS * (size_t)STREAMS;
+         tokens += STREAMS) {
+        assert_done(offload_session_decode_batch(together, tokens, STREAMS));
+        for (size_t i = 0; i < STREAMS; i++) {
+            assert_done(offload_session_decode(alone[i], tokens[i]));
+            assert_memory_equal(offload_session_logits(together[i]), offload_session_logits(alone[i]),
+                                sizeof rig.expected);
+        }
+    }
+    assert_true(decode_uses(models[1]) < decode_uses(models[0]));
+
+    rig.polls_left = 3;
+    assert_refused(offload_session_decode_batch(together, rig.tokens, STREAMS), OFFLOAD_CANCELLED, "");
+    assert_refused(offload_session_decode_batch((offload_session *[]){alone[0], alone[0]}, rig.tokens, 2),
+                   OFFLOAD_INVALID, "different sessions");
+    assert_refused(offload_session_decode_batch((offload_session *[]){alone[0], together[1]}, rig.tokens, 2),
+                   OFFLOAD_INVALID, "one model");
+    for (size_t i = 0; i < STREAMS; i++) {
+        assert_int_equal(offload_session_length(together[i]), offload_session_length(alone[i]));
+        offload_session_destroy(alone[i]);
+        offload_session_destroy(together[i]);
+    }
+    offload_model_close(models[0]);
+    offload_model_close(models[1]);
+    rig_close(&rig);
+}
+
+static void the_plan_covers_every_session_and_the_callers_memory(void **state) {
+    (void)state;
+    offload_model_options options = model_options();
+    offload_model_info one = {.size = sizeof one}, many = one;
+    assert_done(offload_model_plan(model_path(), &options, &one, NULL));
+    options.sessions = 8;
+    options.caller_bytes = 64 << 20;
+    assert_done(offload_model_plan(model_path(), &options, &many, NULL));
+    assert_true(many.program_bytes > one.program_bytes + (60 << 20));
+    assert_true(many.kv_bytes > one.kv_bytes);
+    options.memory_bytes = options.caller_bytes;
+    assert_refused(offload_model_plan(model_path(), &options, &many, NULL), OFFLOAD_NO_MEMORY, "too small");
+}
+
+typedef struct {
+    char bytes[1 << 18];
+    size_t at, end, largest_piece;
+} Tape;
+
+static bool write_tape(void *user, const void *bytes, size_t size) {
+    Tape *tape = user;
+    if (size > tape->end - tape->at)
+        return false;
+    memcpy(tape->bytes + tape->at, bytes, size);
+    tape->at += size;
+    tape->largest_piece = size > tape->largest_piece ? size : tape->largest_piece;
+    return true;
+}
+
+static bool read_tape(void *user, void *bytes, size_t size) {
+    Tape *tape = user;
+    if (size > tape->end - tape->at)
+        return false;
+    memcpy(bytes, tape->bytes + tape->at, size);
+    tape->at += size;
+    return true;
+}
+
+static Tape *rewound(Tape *tape, size_t end) {
+    tape->at = 0;
+    tape->end = end;
+    return tape;
+}
+
+static void a_streamed_state_has_the_same_bytes(void **state) {
+    (void)state;
+    static Tape tape;
+    Rig rig;
+    rig_open(&rig);
+    assert_done(offload_session_truncate(rig.session, 3 * (size_t)CHUNK));
+    size_t size = offload_session_state_size(rig.session);
+    char *saved = malloc(size);
+    assert_done(offload_session_save(rig.session, saved, size));
+    assert_refused(offload_session_write(rig.session, write_tape, rewound(&tape, size - 1)), OFFLOAD_IO_ERROR,
+                   "written");
+    assert_done(offload_session_write(rig.session, write_tape, rewound(&tape, size)));
+    assert_memory_equal(tape.bytes, saved, size);
+    assert_true(tape.largest_piece <= size / 2);
+
+    assert_refused(offload_session_read_checkpoint(rig.session, read_tape, rewound(&tape, size)),
+                   OFFLOAD_DAMAGED, "not a checkpoint");
+    assert_int_equal(offload_session_length(rig.session), 3 * CHUNK);
+    assert_refused(offload_session_read(rig.session, read_tape, rewound(&tape, size - 1)), OFFLOAD_IO_ERROR,
+                   "read");
+    assert_int_equal(offload_session_length(rig.session), 0);
+    tape.bytes[size / 2] ^= 1;
+    assert_refused(offload_session_read(rig.session, read_tape, rewound(&tape, size)), OFFLOAD_DAMAGED,
+                   "damaged");
+    tape.bytes[size / 2] ^= 1;
+    assert_done(offload_session_read(rig.session, read_tape, rewound(&tape, size)));
+    finish_and_compare(&rig, rig.session);
+    free(saved);
+    rig_close(&rig);
+}
+
+static void a_checkpoint_takes_a_session_back(void **state) {
+    (void)state;
+    static Tape tape;
+    Rig rig;
+    rig_open(&rig);
+    assert_int_equal(offload_session_can_keep(rig.session, 500), TOKENS);
+    assert_int_equal(offload_session_can_keep(rig.session, 7), 7);
+    assert_done(offload_session_truncate(rig.session, CHUNK));
+    size_t size = offload_session_checkpoint_size(rig.session);
+    assert_done(offload_session_write_checkpoint(rig.session, write_tape, rewound(&tape, size)));
+    assert_done(offload_session_prefill(rig.session, rig.tokens + 3, 40));
+    assert_done(offload_session_read_checkpoint(rig.session, read_tape, rewound(&tape, size)));
+    assert_int_equal(offload_session_length(rig.session), CHUNK);
+    finish_and_compare(&rig, rig.session);
+    assert_done(offload_session_truncate(rig.session, 2));
+    assert_refused(offload_session_read_checkpoint(rig.session, read_tape, rewound(&tape, size)),
+                   OFFLOAD_INVALID, "only 2");
+    rig_close(&rig);
+}
+
+static void the_tiers_show_the_experts_in_the_slots(void **state) {
+    (void)state;
+    Rig rig;
+    rig_open(&rig);
+    offload_model_info info = {.size = sizeof info};
+    assert_done(offload_model_get_info(rig.model, &info));
+    uint8_t tiers[256];
+    size_t count = (size_t)info.moe_layers * info.experts, in_ram = 0;
+    assert_refused(offload_model_get_tiers(rig.model, tiers, count - 1), OFFLOAD_INVALID, "experts");
+    assert_done(offload_model_get_tiers(rig.model, tiers, count));
+    for (size_t i = 0; i < count; i++)
+        in_ram += tiers[i] == OFFLOAD_TIER_RAM;
+    assert_int_equal(in_ram, info.cache_slots);
+    rig_close(&rig);
+}
+
 static void structs_may_be_older_or_newer_than_the_library(void **state) {
     (void)state;
     struct {
@@ -231,6 +401,11 @@ int main(void) {
         cmocka_unit_test(quantised_sessions_go_back_and_restore_exactly),
         cmocka_unit_test(a_version_1_state_restores),
         cmocka_unit_test(sessions_share_a_model_without_mixing),
+        cmocka_unit_test(a_batch_decodes_as_its_sessions_would_alone),
+        cmocka_unit_test(the_plan_covers_every_session_and_the_callers_memory),
+        cmocka_unit_test(a_streamed_state_has_the_same_bytes),
+        cmocka_unit_test(a_checkpoint_takes_a_session_back),
+        cmocka_unit_test(the_tiers_show_the_experts_in_the_slots),
         cmocka_unit_test(structs_may_be_older_or_newer_than_the_library),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
