@@ -7,13 +7,22 @@
 
 enum { MAX_LAYERS = 512, MAX_STEPS = 4 * MAX_LAYERS, MAX_PREPARATIONS = 8 };
 
-/* Weights that stay in memory: a matrix as it is stored, or a vector widened to float32. */
+/* Makes the form of some weights that stays in memory. Both are in host memory. */
+typedef void Derive(const void *context, const Matrix *stored, void *to);
+
+/* Weights that stay in memory. Unless they are derived, a matrix stays as it is stored, and the others are
+ * widened to float32. */
 typedef struct Resident {
     struct Resident *next;
     StoredMatrix stored;
-    Matrix *matrix; /* one of these two is filled in when they are loaded */
+    /* One of these three is filled in when they are loaded. The first two come with their shapes. */
+    Matrix *matrix;
     Buffer *vector;
-    int layer; /* of the model */
+    int layer;         /* of the model */
+    const void **host; /* for the host to read, wherever the layer runs */
+    size_t host_bytes;
+    Derive *derive; /* or NULL */
+    const void *context;
 } Resident;
 
 /* Work that several layers share. It runs before them, and its scratch lasts the whole pass. */

@@ -22,8 +22,19 @@ struct Loading {
     Status status;
 };
 
-static size_t widened_bytes(const Resident *resident) {
-    return resident->vector ? round_up(resident->stored.columns * sizeof(float), LOAD_ALIGNMENT) : 0;
+/* Of what is made from the stored weights. */
+static size_t made_bytes(const Resident *resident) {
+    size_t bytes = resident->host_bytes;
+    if (resident->vector)
+        bytes = (size_t)resident->vector->rows * resident->vector->columns * sizeof(float);
+    else if (resident->matrix && resident->derive)
+        bytes = matrix_bytes(resident->matrix);
+    return round_up(bytes, LOAD_ALIGNMENT);
+}
+
+/* What a matrix is derived from is large, so these take turns in one place. */
+static bool is_staged(const Resident *resident) {
+    return resident->matrix && resident->derive;
 }
 
 static size_t read_bytes(const Resident *resident) {
@@ -33,11 +44,26 @@ static size_t read_bytes(const Resident *resident) {
     return bytes;
 }
 
+/* The parts of the region, in their order. */
+typedef struct {
+    size_t kept, staging, made;
+} Parts;
+
+static Parts measure_parts(const Network *network) {
+    Parts parts = {0};
+    for (const Resident *resident = network->residents; resident; resident = resident->next) {
+        if (is_staged(resident))
+            parts.staging = max_u64(parts.staging, read_bytes(resident));
+        else
+            parts.kept += read_bytes(resident);
+        parts.made += made_bytes(resident);
+    }
+    return parts;
+}
+
 size_t network_resident_bytes(const Network *network) {
-    size_t bytes = 0;
-    for (const Resident *resident = network->residents; resident; resident = resident->next)
-        bytes += read_bytes(resident) + widened_bytes(resident);
-    return bytes;
+    Parts parts = measure_parts(network);
+    return parts.kept + parts.staging + parts.made;
 }
 
 /* Where a plane ends up: on a cache line, which its offset in the file need not be. */
@@ -73,28 +99,36 @@ static void start_plane(Loading *loading, Extent extent, uint8_t *buffer) {
     read_queue_submit(loading->queue, &read->request, READ_DEMAND);
 }
 
-/* Returns the end of the resident's part of the region. */
-static uint8_t *locate(const Resident *resident, uint8_t *at, Matrix *matrix) {
+static void start_resident(Loading *loading, const Resident *resident, uint8_t *at) {
+    for (uint32_t i = 0; i < resident->stored.plane_count; at += read_span(resident->stored.planes[i++]))
+        start_plane(loading, resident->stored.planes[i], at);
+}
+
+static Status finish_reads(Loading *loading) {
+    while (loading->active > 0)
+        read_queue_advance(loading->queue, true);
+    return loading->status;
+}
+
+/* Its planes have been read to `at`. */
+static void bind_resident(const Resident *resident, uint8_t *at, uint8_t *made) {
     const uint8_t *planes[PLANE_COUNT];
     for (uint32_t i = 0; i < resident->stored.plane_count; at += read_span(resident->stored.planes[i++]))
         planes[i] = plane_home(at, resident->stored.planes[i]);
-    *matrix = stored_matrix_at(&resident->stored, planes);
-    return at;
-}
+    Matrix stored = stored_matrix_at(&resident->stored, planes);
+    if (resident->derive)
+        resident->derive(resident->context, &stored, made);
+    for (size_t row = 0; !resident->derive && !resident->matrix && row < stored.rows; row++)
+        matrix_decode_row(&stored, row, (float *)made + row * stored.columns);
 
-static void bind_residents(const Network *network, size_t widened_start) {
-    uint8_t *at = network->resident_memory.data, *widened = at + widened_start;
-    for (const Resident *resident = network->residents; resident; resident = resident->next) {
-        Matrix matrix;
-        at = locate(resident, at, &matrix);
-        if (resident->matrix) {
-            *resident->matrix = matrix;
-        } else {
-            matrix_decode_row(&matrix, 0, (float *)widened);
-            resident->vector->memory = (DeviceMemory *)widened;
-            widened += widened_bytes(resident);
-        }
-    }
+    if (resident->host)
+        *resident->host = made;
+    else if (resident->vector)
+        resident->vector->memory = (DeviceMemory *)made;
+    else if (resident->derive)
+        matrix_place(resident->matrix, made);
+    else
+        *resident->matrix = stored;
 }
 
 Status network_load(Network *network, ReadQueue *queue, const Observer *observer) {
@@ -104,12 +138,24 @@ Status network_load(Network *network, ReadQueue *queue, const Observer *observer
         loading.total += read_bytes(resident);
     uint8_t *at = network->resident_memory.data;
     for (const Resident *resident = network->residents; resident && !loading.status;
-         resident = resident->next)
-        for (uint32_t i = 0; i < resident->stored.plane_count; at += read_span(resident->stored.planes[i++]))
-            start_plane(&loading, resident->stored.planes[i], at);
-    while (loading.active > 0)
-        read_queue_advance(queue, true);
-    TRY(loading.status);
-    bind_residents(network, loading.total);
+         resident = resident->next) {
+        if (is_staged(resident))
+            continue;
+        start_resident(&loading, resident, at);
+        at += read_bytes(resident);
+    }
+    TRY(finish_reads(&loading));
+
+    uint8_t *staging = at, *made = staging + measure_parts(network).staging;
+    at = network->resident_memory.data;
+    for (const Resident *resident = network->residents; resident; resident = resident->next) {
+        if (is_staged(resident)) {
+            start_resident(&loading, resident, staging);
+            TRY(finish_reads(&loading));
+        }
+        bind_resident(resident, is_staged(resident) ? staging : at, made);
+        at += is_staged(resident) ? 0 : read_bytes(resident);
+        made += made_bytes(resident);
+    }
     return STATUS_OK;
 }
