@@ -49,7 +49,7 @@ void hints_end_token(ExpertCache *cache) {
 
 bool expert_cache_wants_guesses(const ExpertCache *cache, uint32_t distance) {
     uint32_t layer = cache->layer + distance;
-    if (layer >= cache->shape.layers || slots_held_of_layer(cache->slots, layer) == cache->shape.experts)
+    if (layer >= cache->shape.layers || cache_has_layer(cache, layer))
         return false;
     if (cache->prefilling)
         return distance == 1 && cache->options.prefetch != PREFETCH_OFF;
@@ -70,11 +70,13 @@ static void tell_policy(ExpertCache *cache, const GuessList *list) {
 void expert_cache_guess(ExpertCache *cache, uint32_t distance, const uint16_t *experts, uint32_t count,
                         double seconds) {
     GuessList *list = list_about(cache, cache->layer + distance, distance);
+    if (!cache->prefilling)
+        count = min_u64(count, MAX_GUESSES);
     *list =
         (GuessList){list->guesses, .count = count, .layer = cache->layer + distance, .distance = distance};
     for (uint32_t rank = 0; rank < count; rank++) {
         ExpertKey key = cache_key(cache, list->layer, experts[rank]);
-        list->guesses[rank] = (Guess){.expert = experts[rank], .resident = slots_find(cache->slots, key)};
+        list->guesses[rank] = (Guess){.expert = experts[rank], .resident = cache_has(cache, key)};
         cache->states[key].guessed |= distance == 1 && rank < cache->shape.top_k;
     }
     cache->counters.guessing_seconds += seconds;
@@ -88,7 +90,7 @@ static bool start_from(ExpertCache *cache, GuessList *list) {
     for (; list->next < list->count; list->next++) {
         Guess *guess = &list->guesses[list->next];
         ExpertKey key = cache_key(cache, list->layer, guess->expert);
-        if (slots_find(cache->slots, key) ||
+        if (cache_has(cache, key) ||
             (!cache->prefilling && !governor_reads_guess(&cache->governor, list->distance, list->next)))
             continue;
         if (cache_start_load(cache, key, LOAD_HINT)) {
@@ -119,7 +121,7 @@ static uint64_t bytes_read_so_far(const ExpertCache *cache, ExpertKey key) {
 
 static uint64_t bytes_not_landed(const ExpertCache *cache, ExpertKey key) {
     const Load *load = loader_find(cache->loader, key);
-    if (!load && slots_find(cache->slots, key))
+    if (!load && cache_has(cache, key))
         return 0;
     return layout_expert_bytes(cache->layout, key) - (load ? load_bytes_landed(load) : 0);
 }

@@ -45,7 +45,7 @@ void expert_cache_save_profile(ExpertCache *cache, uint64_t model_id) {
 bool warming_start_next(ExpertCache *cache) {
     while (cache->warming_next < cache->warming_count && loader_active(cache->loader) < MAX_LOADS) {
         ExpertKey key = cache->warming_order[cache->warming_next++];
-        if (!slots_find(cache->slots, key) && !cache->states[key].needed &&
+        if (!cache_has(cache, key) && !cache->states[key].needed &&
             cache_start_load(cache, key, LOAD_WARMING))
             return true;
     }
