@@ -1,0 +1,137 @@
+/* The operations of recurrent layers: rows are shared out among the threads, or for the delta rule, heads. */
+#include <math.h>
+#include <string.h>
+
+#include "kernels/cpu/state.h"
+
+enum {
+    VALUES_PER_PIECE = 16384,
+    TOKENS_PER_JOB = 32, /* of the delta rule; a head takes about as long for these as a poll may wait */
+};
+
+_Static_assert(DELTA_WORKSPACE_BYTES <= sizeof(Scratch), "a thread's scratch holds the workspace");
+
+typedef struct RowJob RowJob;
+struct RowJob {
+    void (*run)(const RowJob *job, size_t row);
+    Buffer out, in, other;
+    const Convolution *convolution;
+    float epsilon;
+    NormGate gate;
+    const Kernels *kernels;
+    size_t rows_per_piece;
+};
+
+static void run_piece(const void *context, size_t piece, uint32_t thread) {
+    (void)thread;
+    const RowJob *job = context;
+    size_t end = min_u64(job->out.rows, (piece + 1) * job->rows_per_piece);
+    for (size_t row = piece * job->rows_per_piece; row < end; row++)
+        job->run(job, row);
+}
+
+static void run_rows(Device *device, RowJob job) {
+    job.kernels = &cpu_of(device)->kernels;
+    job.rows_per_piece = divide_up(VALUES_PER_PIECE, max_u64(job.in.columns, 1));
+    cpu_run(cpu_of(device), run_piece, &job, divide_up(job.out.rows, job.rows_per_piece));
+}
+
+static size_t history_rows(const Convolution *convolution) {
+    return (size_t)(convolution->weights.rows - 1) * convolution->dilation;
+}
+
+/* A row of the history followed by the input; NULL for zeros. */
+static const float *extended_row(const Convolution *convolution, Buffer in, size_t row) {
+    if (row >= history_rows(convolution))
+        return buffer_row(in, row - history_rows(convolution));
+    return convolution->before.memory ? buffer_row(convolution->before, row) : NULL;
+}
+
+static void convolve_row(const RowJob *job, size_t row) {
+    const Convolution *convolution = job->convolution;
+    Taps taps = {0};
+    for (size_t j = 0; j < convolution->weights.rows; j++) {
+        taps.inputs[taps.count] = extended_row(convolution, job->in, row + j * convolution->dilation);
+        taps.weights[taps.count] = buffer_row(convolution->weights, j);
+        taps.count += taps.inputs[taps.count] != NULL;
+    }
+    job->kernels->recurrent.convolve(buffer_row(job->out, row), &taps, job->out.columns, convolution->silu);
+}
+
+static void convolve(Device *device, Buffer out, Buffer in, const Convolution *convolution) {
+    run_rows(device, (RowJob){convolve_row, out, in, .convolution = convolution});
+    for (size_t row = 0; row < history_rows(convolution); row++) {
+        const float *kept = extended_row(convolution, in, in.rows + row);
+        if (kept)
+            memcpy(buffer_row(convolution->after, row), kept, in.columns * sizeof *kept);
+        else
+            memset(buffer_row(convolution->after, row), 0, in.columns * sizeof *kept);
+    }
+}
+
+typedef struct {
+    Cpu *cpu;
+    const DeltaRule *rule;
+    Buffer out;
+    size_t first_token;
+} DeltaJob;
+
+static void run_head(const void *context, size_t head, uint32_t thread) {
+    const DeltaJob *job = context;
+    const DeltaRule *rule = job->rule;
+    size_t key_head = rule->tiled ? head % rule->key_heads : head / (rule->value_heads / rule->key_heads);
+    size_t decays = rule->decays.columns / rule->value_heads;
+    DeltaHead whole = {.queries = buffer_columns(rule->queries, key_head * rule->key_size, rule->key_size),
+                       .keys = buffer_columns(rule->keys, key_head * rule->key_size, rule->key_size),
+                       .values = buffer_columns(rule->values, head * rule->value_size, rule->value_size),
+                       .strengths = buffer_columns(rule->strengths, head, 1),
+                       .decays = buffer_columns(rule->decays, head * decays, decays),
+                       .out = buffer_columns(job->out, head * rule->value_size, rule->value_size),
+                       .decay_bias = buffer_row(rule->decay_bias, 0) + head * decays,
+                       .rate = buffer_row(rule->rates, 0)[head],
+                       .before = rule->before ? (const float *)rule->before[head] : NULL,
+                       .after = (float *)rule->after[head],
+                       .workspace = &job->cpu->scratch[thread]};
+    DeltaHead part = delta_head_tokens(&whole, job->first_token,
+                                       min_u64(TOKENS_PER_JOB, job->out.rows - job->first_token));
+    job->cpu->kernels.recurrent.delta_rule(&part);
+}
+
+static void delta_rule(Device *device, Buffer out, const DeltaRule *rule) {
+    for (DeltaJob job = {cpu_of(device), rule, out, 0}; job.first_token < out.rows;
+         job.first_token += TOKENS_PER_JOB)
+        cpu_run(job.cpu, run_head, &job, rule->value_heads);
+}
+
+static void gated_norm_row(const RowJob *job, size_t row) {
+    float *x = buffer_row(job->out, row);
+    size_t size = job->other.columns;
+    for (size_t at = 0; at < job->out.columns; at += size)
+        job->kernels->rms_norm(x + at, x + at, buffer_row(job->other, 0), size, job->epsilon);
+    Activation activation = {.function = job->gate == NORM_GATE_SILU ? ACTIVATION_SILU : ACTIVATION_SIGMOID};
+    job->kernels->activate(x, x, buffer_row(job->in, row), job->out.columns, activation);
+}
+
+static void gated_norm(Device *device, Buffer x, Buffer weight, float epsilon, Buffer gates, NormGate gate) {
+    run_rows(device, (RowJob){gated_norm_row, x, gates, weight, .epsilon = epsilon, .gate = gate});
+}
+
+static void agreement_row(const RowJob *job, size_t row) {
+    size_t size = job->in.columns / job->out.columns;
+    for (size_t run = 0; run < job->out.columns; run++) {
+        float d = job->kernels->recurrent.dot(buffer_row(job->in, row) + run * size,
+                                              buffer_row(job->other, row) + run * size, size) /
+                  sqrtf((float)size);
+        /* Zero stays zero, and a NaN stays a NaN. */
+        buffer_row(job->out, row)[run] = d > 0 || d < 0 ? copysignf(sqrtf(fmaxf(fabsf(d), 1e-6f)), d) : d;
+    }
+}
+
+static void agreement(Device *device, Buffer out, Buffer a, Buffer b) {
+    run_rows(device, (RowJob){agreement_row, out, a, .other = b});
+}
+
+void cpu_fill_recurrent(DeviceOps *ops) {
+    static const RecurrentOps recurrent = {convolve, delta_rule, gated_norm, agreement};
+    ops->recurrent = &recurrent;
+}

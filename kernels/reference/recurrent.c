@@ -1,0 +1,60 @@
+/* The plain C kernels of recurrent layers. */
+#include <math.h>
+
+#include "kernels/recurrent_table.h"
+
+static void convolve(float *out, const Taps *taps, size_t channels, bool silu) {
+    for (size_t c = 0; c < channels; c++) {
+        float sum = 0;
+        for (uint32_t j = 0; j < taps->count; j++)
+            sum += taps->weights[j][c] * taps->inputs[j][c];
+        out[c] = silu ? sum / (1 + expf(-sum)) : sum;
+    }
+}
+
+static float dot(const float *a, const float *b, size_t count) {
+    float sum = 0;
+    for (size_t i = 0; i < count; i++)
+        sum += a[i] * b[i];
+    return sum;
+}
+
+static float softplus(float x) {
+    return x > 20 ? x : log1pf(expf(x));
+}
+
+static void delta_token(const DeltaHead *head, size_t token, const float *before) {
+    size_t key_size = head->keys.columns, value_size = head->values.columns;
+    const float *query = delta_row(head->queries, token), *key = delta_row(head->keys, token);
+    float query_scale = 1 / sqrtf((dot(query, query, key_size) + UNIT_LENGTH_EPSILON) * (float)key_size);
+    float key_scale = 1 / sqrtf(dot(key, key, key_size) + UNIT_LENGTH_EPSILON);
+    float strength = 1 / (1 + expf(-*delta_row(head->strengths, token)));
+    float *state = head->after, *out = (float *)buffer_rows(head->out, token, 1).memory;
+
+    for (size_t i = 0; i < key_size; i++) {
+        size_t own = head->decays.columns == 1 ? 0 : i;
+        float kept = expf(head->rate * softplus(delta_row(head->decays, token)[own] + head->decay_bias[own]));
+        for (size_t j = 0; j < value_size; j++)
+            state[i * value_size + j] = before ? kept * before[i * value_size + j] : 0;
+    }
+    for (size_t j = 0; j < value_size; j++) {
+        float recalled = 0;
+        for (size_t i = 0; i < key_size; i++)
+            recalled += key_scale * key[i] * state[i * value_size + j];
+        float change = strength * (delta_row(head->values, token)[j] - recalled);
+        out[j] = 0;
+        for (size_t i = 0; i < key_size; i++) {
+            state[i * value_size + j] += key_scale * key[i] * change;
+            out[j] += query_scale * query[i] * state[i * value_size + j];
+        }
+    }
+}
+
+static void delta_rule(const DeltaHead *head) {
+    for (size_t token = 0; token < head->out.rows; token++)
+        delta_token(head, token, token == 0 ? head->before : head->after);
+}
+
+void recurrent_fill_reference(RecurrentKernels *kernels) {
+    *kernels = (RecurrentKernels){convolve, delta_rule, dot};
+}

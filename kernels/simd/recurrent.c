@@ -1,0 +1,180 @@
+/* The kernels of recurrent layers.
+ *
+ * The columns of a delta state are independent, so a narrow band of them is copied to the workspace, where it
+ * stays in L1 for a block of tokens. One sweep over the band finishes a token and makes the next one's
+ * recall, k'S. That is four multiplications for each value of the state: no more than the form of the rule
+ * that is made of matrix products takes. */
+#include <math.h>
+
+#include "kernels/simd/vector.h"
+
+enum { BAND = 32, BAND_VECTORS = BAND / LANES, BLOCK_VALUES = 4096 };
+
+/* A smaller decay counts as 0, which keeps subnormal numbers and their slow arithmetic out of the sweep. */
+#define LEAST_KEPT 1e-20f
+
+/* Each array has a row of key_size, rounded up to whole bands, for each token of a block. */
+typedef struct {
+    float queries[BLOCK_VALUES], keys[BLOCK_VALUES], kept[BLOCK_VALUES];
+    float kept_keys[BLOCK_VALUES]; /* the product of those two */
+    float band[MAX_DELTA_HEAD_SIZE][BAND];
+    float strengths[BLOCK_VALUES / BAND];
+} Workspace;
+
+_Static_assert(sizeof(Workspace) <= DELTA_WORKSPACE_BYTES, "the workspace fits");
+
+static void convolve(float *out, const Taps *taps, size_t channels, bool silu) {
+    for (size_t at = 0; at < channels; at += LANES) {
+        size_t left = channels - at;
+        Floats sum = {0};
+        for (uint32_t j = 0; j < taps->count; j++)
+            sum = floats_fma(floats_load_some(taps->weights[j] + at, left),
+                             floats_load_some(taps->inputs[j] + at, left), sum);
+        floats_store_some(out + at, silu ? sum / (1 + floats_exp(-sum)) : sum, left);
+    }
+}
+
+static float dot(const float *a, const float *b, size_t count) {
+    Floats sum = {0};
+    for (size_t at = 0; at < count; at += LANES)
+        sum = floats_fma(floats_load_some(a + at, count - at), floats_load_some(b + at, count - at), sum);
+    return floats_sum(sum);
+}
+
+/* max(x, 0) + log(1 + u), where u = exp(-|x|) and the logarithm is 2 atanh(u / (2 + u)). */
+INLINE Floats softplus(Floats x) {
+    Floats u = floats_exp(floats_min(x, -x)), z = u / (2 + u), series = {0};
+    UNROLL
+    for (int term = 6; term >= 0; term--)
+        series = floats_fma(series, z * z, floats_splat(2 / (float)(2 * term + 1)));
+    return floats_fma(series, z, floats_max((Floats){0}, x));
+}
+
+INLINE Floats share_kept(Floats decay, float rate) {
+    Floats kept = floats_exp(rate * softplus(decay));
+    return floats_select(kept < LEAST_KEPT, (Floats){0}, kept);
+}
+
+static void prepare_token(const DeltaHead *head, size_t token, Workspace *work, size_t start) {
+    size_t size = head->keys.columns;
+    const float *query = delta_row(head->queries, token), *key = delta_row(head->keys, token);
+    const float *decays = delta_row(head->decays, token);
+    float query_scale = 1 / sqrtf((dot(query, query, size) + UNIT_LENGTH_EPSILON) * (float)size);
+    float key_scale = 1 / sqrtf(dot(key, key, size) + UNIT_LENGTH_EPSILON);
+    Floats kept = share_kept(floats_splat(*decays + *head->decay_bias), head->rate);
+    for (size_t at = 0; at < size; at += LANES) {
+        size_t left = size - at;
+        if (head->decays.columns > 1)
+            kept = share_kept(floats_load_some(decays + at, left) +
+                                  floats_load_some(head->decay_bias + at, left),
+                              head->rate);
+        Floats unit_key = key_scale * floats_load_some(key + at, left);
+        floats_store(work->queries + start + at, query_scale * floats_load_some(query + at, left));
+        floats_store(work->keys + start + at, unit_key);
+        floats_store(work->kept + start + at, kept);
+        floats_store(work->kept_keys + start + at, kept * unit_key);
+    }
+}
+
+/* Vector `v` of a band's row, of which only `width` values exist. */
+INLINE Floats band_load(const float *row, int v, size_t width) {
+    size_t at = (size_t)v * LANES;
+    return at < width ? floats_load_some(row + at, width - at) : (Floats){0};
+}
+
+INLINE void band_store(float *row, int v, size_t width, Floats values) {
+    size_t at = (size_t)v * LANES;
+    if (at < width)
+        floats_store_some(row + at, values, width - at);
+}
+
+/* Copies a band to the workspace, and makes the first token's recall. */
+INLINE void open_band(const DeltaHead *head, Workspace *work, size_t column, size_t width, Floats *recalled) {
+    for (size_t i = 0; i < head->keys.columns; i++) {
+        UNROLL
+        for (int v = 0; v < BAND_VECTORS; v++) {
+            Floats state = head->before
+                               ? band_load(head->before + i * head->values.columns + column, v, width)
+                               : (Floats){0};
+            floats_store(work->band[i] + v * LANES, state);
+            recalled[v] = floats_fma(floats_splat(work->kept_keys[i]), state, recalled[v]);
+        }
+    }
+}
+
+/* The last token of a block leaves the band in the state, and recalls nothing. */
+INLINE void sweep(const DeltaHead *head, Workspace *work, size_t token, size_t column, size_t width,
+                  bool last, Floats *recalled) {
+    size_t key_size = head->keys.columns, step = round_up(key_size, BAND), start = token * step;
+    Floats change[BAND_VECTORS], out[BAND_VECTORS];
+    UNROLL
+    for (int v = 0; v < BAND_VECTORS; v++) {
+        Floats value = band_load(delta_row(head->values, token) + column, v, width);
+        change[v] = work->strengths[token] * (value - recalled[v]);
+        out[v] = recalled[v] = (Floats){0};
+    }
+    float *after = head->after + column;
+    size_t value_size = head->values.columns;
+    for (size_t i = 0; i < key_size; i++) {
+        Floats kept = floats_splat(work->kept[start + i]), key = floats_splat(work->keys[start + i]);
+        Floats query = floats_splat(work->queries[start + i]);
+        UNROLL
+        for (int v = 0; v < BAND_VECTORS; v++) {
+            Floats state = floats_fma(kept, floats_load(work->band[i] + v * LANES), key * change[v]);
+            out[v] = floats_fma(query, state, out[v]);
+            if (last) {
+                band_store(after + i * value_size, v, width, state);
+            } else {
+                floats_store(work->band[i] + v * LANES, state);
+                recalled[v] = floats_fma(floats_splat(work->kept_keys[start + step + i]), state, recalled[v]);
+            }
+        }
+    }
+    UNROLL
+    for (int v = 0; v < BAND_VECTORS; v++)
+        band_store((float *)buffer_rows(head->out, token, 1).memory + column, v, width, out[v]);
+}
+
+INLINE void run_band(const DeltaHead *head, Workspace *work, size_t column, size_t width) {
+    Floats recalled[BAND_VECTORS] = {0};
+    open_band(head, work, column, width, recalled);
+    for (size_t token = 0; token + 1 < head->out.rows; token++)
+        sweep(head, work, token, column, width, false, recalled);
+    sweep(head, work, head->out.rows - 1, column, width, true, recalled);
+}
+
+static void run_block(const DeltaHead *head) {
+    Workspace *work = head->workspace;
+    for (size_t token = 0; token < head->out.rows; token++) {
+        prepare_token(head, token, work, token * round_up(head->keys.columns, BAND));
+        work->strengths[token] = 1 / (1 + expf(-*delta_row(head->strengths, token)));
+    }
+    size_t column = 0;
+    for (; column + BAND <= head->values.columns; column += BAND)
+        run_band(head, work, column, BAND);
+    if (column < head->values.columns)
+        run_band(head, work, column, head->values.columns - column);
+}
+
+/* Bands walk a state in strides, which the processor's own prefetcher follows badly. */
+static void prefetch_states(const DeltaHead *head) {
+    size_t count = (size_t)head->keys.columns * head->values.columns;
+    for (size_t at = 0; head->before && head->before != head->after && at < count;
+         at += CACHE_LINE / sizeof(float)) {
+        __builtin_prefetch(head->before + at, 0, 2);
+        __builtin_prefetch(head->after + at, 1, 2);
+    }
+}
+
+static void delta_rule(const DeltaHead *head) {
+    size_t block_tokens = BLOCK_VALUES / round_up(head->keys.columns, BAND);
+    prefetch_states(head);
+    for (size_t first = 0; first < head->out.rows; first += block_tokens) {
+        DeltaHead block = delta_head_tokens(head, first, min_u64(block_tokens, head->out.rows - first));
+        run_block(&block);
+    }
+}
+
+void LEVEL_NAME(fill_recurrent)(Kernels *kernels) {
+    kernels->recurrent = (RecurrentKernels){convolve, delta_rule, dot};
+}
