@@ -4,6 +4,7 @@ sources += files(
   'cpu/device.c',
   'cpu/kv.c',
   'cpu/multiply.c',
+  'cpu/recurrent.c',
   'cpu/rows.c',
   'cpu/transposed.c',
   'kv_types.c',
@@ -12,6 +13,7 @@ sources += files(
   'reference/groups.c',
   'reference/kernels.c',
   'reference/products.c',
+  'reference/recurrent.c',
   'table.c',
   'types.c',
 )
@@ -30,7 +32,7 @@ foreach level, flags : level_flags.get(host_machine.cpu_family(), {})
   variants += static_library('kernels-' + level,
     'simd/attention.c', 'simd/kv_codes.c',
     'simd/block_products.c', 'simd/float_products.c', 'simd/level.c', 'simd/panel.c',
-    'simd/planar_products.c', 'simd/quantised_products.c', 'simd/rows.c',
+    'simd/planar_products.c', 'simd/quantised_products.c', 'simd/recurrent.c', 'simd/rows.c',
     c_args: flags + loop_flags + ['-DLEVEL_' + level.to_upper()],
     include_directories: root, gnu_symbol_visibility: 'hidden', pic: true)
 endforeach

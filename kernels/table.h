@@ -4,6 +4,7 @@
 #define KERNELS_TABLE_H
 
 #include "kernels/cpu.h"
+#include "kernels/recurrent_table.h"
 
 /* How a weight type wants its activations: as 8-bit codes with a scale for every 32 or every 256
  * values, or as they are. */
@@ -102,6 +103,7 @@ typedef struct {
     void (*scale)(float *out, const float *in, float factor, size_t count);
     /* x += factor * addend */
     void (*add)(float *x, const float *addend, float factor, size_t count);
+    RecurrentKernels recurrent;
 } Kernels;
 
 /* The level must be available. */

@@ -60,6 +60,7 @@ Status cpu_device_create(const CpuOptions *options, Device **device) {
     cpu_fill_rows(&cpu->ops);
     cpu_fill_kv(&cpu->ops);
     cpu_fill_attention(&cpu->ops);
+    cpu_fill_recurrent(&cpu->ops);
     cpu->device = (Device){.ops = &cpu->ops, .name = "cpu"};
     *device = &cpu->device;
     return STATUS_OK;

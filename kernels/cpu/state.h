@@ -78,5 +78,6 @@ void cpu_fill_transposed(DeviceOps *ops);
 void cpu_fill_rows(DeviceOps *ops);
 void cpu_fill_kv(DeviceOps *ops);
 void cpu_fill_attention(DeviceOps *ops);
+void cpu_fill_recurrent(DeviceOps *ops);
 
 #endif

@@ -176,6 +176,7 @@ void kernels_fill_reference(Kernels *kernels) {
         .scale = scale,
         .add = add,
     };
+    recurrent_fill_reference(&kernels->recurrent);
     for (WeightType type = 0; type < TYPE_COUNT; type++)
         kernels->products[type] = (ProductKernels){reference_product, reference_product, 1};
 }

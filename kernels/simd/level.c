@@ -43,6 +43,7 @@ void LEVEL_NAME(kernels_fill)(Kernels *kernels) {
     LEVEL_NAME(fill_float_products)(kernels);
     LEVEL_NAME(fill_planar_products)(kernels);
     LEVEL_NAME(fill_quantised_products)(kernels);
+    LEVEL_NAME(fill_recurrent)(kernels);
     LEVEL_NAME(fill_rows)(kernels);
     kernels->ceilings = (Ceilings){float_ceiling, integer_ceiling, read_ceiling};
 }

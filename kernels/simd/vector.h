@@ -208,6 +208,7 @@ void LEVEL_NAME(fill_block_products)(Kernels *kernels);
 void LEVEL_NAME(fill_float_products)(Kernels *kernels);
 void LEVEL_NAME(fill_planar_products)(Kernels *kernels);
 void LEVEL_NAME(fill_quantised_products)(Kernels *kernels);
+void LEVEL_NAME(fill_recurrent)(Kernels *kernels);
 void LEVEL_NAME(fill_rows)(Kernels *kernels);
 
 #endif
