@@ -48,7 +48,8 @@ typedef struct {
     uint32_t position; /* of the first query */
     float scale;
     Buffer sinks; /* optional; a score for each query head, which joins the softmax and has no value */
-    /* The caches have the same type, heads and sizes. The first set is never empty. */
+    /* The caches have the same type, heads and sizes, and are all latent or none. The first set is never
+     * empty. */
     KeySet sets[MAX_KEY_SETS];
     uint32_t set_count;
 } SparseSpan;
@@ -72,8 +73,8 @@ struct SparseOps {
     /* Scores each entry that a token can see as the sum over heads of weights[head] * max(0, query[head] .
      * key), and writes the numbers of the best chosen.columns in ascending order. Ties go to the lower
      * number. A row with no more visible entries than that is left as it is. If a score is not finite, the
-     * row's first number is NaN. `keys` has one head, no values, and the type f32 or f16. Without `weights`
-     * (memory NULL), all are 1. queries: tokens x (heads * key_size); weights: tokens x heads */
+     * row's first number is NaN. `keys` has one head and the type f32 or f16, and is not scattered. Without
+     * `weights` (memory NULL), all are 1. queries: tokens x (heads * key_size); weights: tokens x heads */
     void (*choose)(Device *device, Buffer chosen, Buffer queries, Buffer weights, const KvCache *keys,
                    uint32_t position, uint32_t ratio);
     /* As `attend`, with one softmax over all the sets. `out` may be `queries` if they have one shape. */

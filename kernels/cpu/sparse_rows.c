@@ -1,0 +1,191 @@
+/* Pooling and the arithmetic of hyper-connections, and the table of the sparse operations. */
+#include <math.h>
+#include <string.h>
+
+#include "kernels/cpu/sparse.h"
+#include "kernels/cpu/state.h"
+
+enum { POOLED_COLUMNS = 64, MIXED_COLUMNS = 512, ROWS_PER_PIECE = 16 };
+
+/* One column of an unfinished entry. */
+typedef struct {
+    float highest, sum, value;
+} Tally;
+
+typedef struct {
+    Buffer entries;
+    const Pooling *pooling;
+} PoolJob;
+
+static Tally load_tally(const Pooling *pooling, size_t column) {
+    if (pooling->position == 0)
+        return (Tally){0};
+    Buffer from = pooling->before;
+    return (Tally){buffer_row(from, 0)[column], buffer_row(from, 1)[column], buffer_row(from, 2)[column]};
+}
+
+static void store_tally(Buffer to, size_t column, Tally tally) {
+    buffer_row(to, 0)[column] = tally.highest;
+    buffer_row(to, 1)[column] = tally.sum;
+    buffer_row(to, 2)[column] = tally.value;
+}
+
+static Tally count_token(Tally tally, const Pooling *pooling, size_t token, size_t column) {
+    float value = buffer_row(pooling->values, token)[column], gate = 0;
+    if (pooling->gates.memory)
+        gate = buffer_row(pooling->gates, token)[column] +
+               buffer_row(pooling->bias, (pooling->position + token) % pooling->ratio)[column];
+    if (tally.sum == 0)
+        return (Tally){gate, 1, value};
+    float share = expf(-fabsf(gate - tally.highest));
+    if (gate > tally.highest)
+        return (Tally){gate, tally.sum * share + 1, tally.value * share + value};
+    return (Tally){tally.highest, tally.sum + share, tally.value + share * value};
+}
+
+static void pool_columns(const void *context, size_t piece, uint32_t thread) {
+    (void)thread;
+    const PoolJob *job = context;
+    const Pooling *pooling = job->pooling;
+    size_t first = piece * POOLED_COLUMNS, count = min_u64(POOLED_COLUMNS, job->entries.columns - first);
+    size_t own_first = first + pooling->values.columns - job->entries.columns, finished = 0;
+    bool overlaps = own_first > first;
+    Tally own[POOLED_COLUMNS], next[POOLED_COLUMNS];
+    for (size_t i = 0; i < count; i++) {
+        own[i] = load_tally(pooling, own_first + i);
+        next[i] = overlaps ? load_tally(pooling, first + i) : (Tally){0};
+    }
+    for (size_t token = 0; token < pooling->values.rows; token++) {
+        for (size_t i = 0; i < count; i++) {
+            own[i] = count_token(own[i], pooling, token, own_first + i);
+            if (overlaps)
+                next[i] = count_token(next[i], pooling, token, first + i);
+        }
+        if ((pooling->position + token + 1) % pooling->ratio != 0)
+            continue;
+        float *entry = buffer_row(job->entries, finished++) + first;
+        for (size_t i = 0; i < count; i++) {
+            entry[i] = own[i].value / own[i].sum;
+            own[i] = next[i];
+            next[i] = (Tally){0};
+        }
+    }
+    for (size_t i = 0; i < count; i++) {
+        store_tally(pooling->after, own_first + i, own[i]);
+        if (overlaps)
+            store_tally(pooling->after, first + i, next[i]);
+    }
+}
+
+static void pool(Device *device, Buffer entries, const Pooling *pooling) {
+    cpu_run(cpu_of(device), pool_columns, &(PoolJob){entries, pooling},
+            divide_up(entries.columns, POOLED_COLUMNS));
+}
+
+static void centre_row(const void *context, size_t row, uint32_t thread) {
+    (void)thread;
+    const Buffer *buffer = context;
+    float *x = buffer_row(*buffer, row), sum = 0;
+    for (size_t i = 0; i < buffer->columns; i++)
+        sum += x[i];
+    for (size_t i = 0; i < buffer->columns; i++)
+        x[i] -= sum / (float)buffer->columns;
+}
+
+static void centre(Device *device, Buffer x) {
+    cpu_run_job(cpu_of(device), (Job){centre_row, &x, x.rows, .batch = ROWS_PER_PIECE});
+}
+
+typedef struct {
+    Buffer logits;
+    const StreamWeighing *weighing;
+} WeighJob;
+
+/* Divides each line of an n x n matrix by its sum. The steps say whether lines are rows or columns. */
+static void balance_lines(float *matrix, size_t n, size_t line_step, size_t step, float epsilon) {
+    for (float *line = matrix; line < matrix + n * line_step; line += line_step) {
+        float sum = 0;
+        for (size_t i = 0; i < n; i++)
+            sum += line[i * step];
+        for (size_t i = 0; i < n; i++)
+            line[i * step] /= sum + epsilon;
+    }
+}
+
+static void balance(float *matrix, const StreamWeighing *weighing) {
+    size_t n = weighing->streams;
+    for (float *row = matrix; row < matrix + n * n; row += n) {
+        float highest = row[0];
+        for (size_t i = 1; i < n; i++)
+            highest = fmaxf(highest, row[i]);
+        for (size_t i = 0; i < n; i++)
+            row[i] = expf(row[i] - highest);
+    }
+    balance_lines(matrix, n, n, 1, 0);
+    for (size_t i = 0; i < n * n; i++)
+        matrix[i] += weighing->epsilon;
+    for (uint32_t round = 0; round < weighing->rounds; round++) {
+        if (round > 0)
+            balance_lines(matrix, n, n, 1, weighing->epsilon);
+        balance_lines(matrix, n, 1, n, weighing->epsilon);
+    }
+}
+
+static void weigh_row(const void *context, size_t row, uint32_t thread) {
+    (void)thread;
+    const WeighJob *job = context;
+    const StreamWeighing *weighing = job->weighing;
+    size_t n = weighing->streams;
+    float *x = buffer_row(job->logits, row);
+    for (size_t i = 0; i < job->logits.columns; i++) {
+        size_t part = min_u64(i / n, 2);
+        x[i] = x[i] * buffer_row(weighing->scales, 0)[part] + buffer_row(weighing->bases, 0)[i];
+        if (part == 0)
+            x[i] = 1 / (1 + expf(-x[i])) + weighing->epsilon;
+        else if (part == 1)
+            x[i] = 2 / (1 + expf(-x[i]));
+    }
+    if (job->logits.columns > n)
+        balance(x + 2 * n, weighing);
+}
+
+static void weigh_streams(Device *device, Buffer logits, const StreamWeighing *weighing) {
+    cpu_run_job(cpu_of(device),
+                (Job){weigh_row, &(WeighJob){logits, weighing}, logits.rows, .batch = ROWS_PER_PIECE});
+}
+
+typedef struct {
+    const Kernels *kernels;
+    Buffer out, in, weights;
+    size_t width;
+    bool add;
+} MixJob;
+
+static void mix_row(const void *context, size_t row, uint32_t thread) {
+    (void)thread;
+    const MixJob *job = context;
+    size_t width = job->width, inputs = job->in.columns / width, outputs = job->out.columns / width;
+    const float *weights = job->weights.memory ? buffer_row(job->weights, row) : NULL;
+    for (size_t at = 0; at < width; at += MIXED_COLUMNS) {
+        size_t count = min_u64(MIXED_COLUMNS, width - at);
+        float sums[MAX_STREAMS][MIXED_COLUMNS], *out = buffer_row(job->out, row) + at;
+        for (size_t k = 0; k < outputs; k++) {
+            if (job->add)
+                memcpy(sums[k], out + k * width, count * sizeof *out);
+            else
+                memset(sums[k], 0, count * sizeof *out);
+            for (size_t j = 0; j < inputs; j++)
+                job->kernels->add(sums[k], buffer_row(job->in, row) + j * width + at,
+                                  weights ? weights[j * outputs + k] : 1, count);
+        }
+        for (size_t k = 0; k < outputs; k++)
+            memcpy(out + k * width, sums[k], count * sizeof *out);
+    }
+}
+
+static void mix_streams(Device *device, Buffer out, Buffer in, Buffer weights, uint32_t width, bool add) {
+    Cpu *cpu = cpu_of(device);
+    cpu_run(cpu, mix_row, &(MixJob){&cpu->kernels, out, in, weights, width, add}, out.rows);
+}
+
+const SparseOps cpu_sparse_ops = {pool, cpu_choose, cpu_attend_sparsely, centre, weigh_streams, mix_streams};
