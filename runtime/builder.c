@@ -33,14 +33,18 @@ static bool has_room(Builder *builder, uint32_t count, size_t limit) {
 
 void builder_add_step(Builder *builder, const Layer *step) {
     Network *network = builder->network;
-    if (has_room(builder, network->step_count, MAX_STEPS))
-        network->steps[network->step_count++] = step;
+    if (!has_room(builder, network->step_count, MAX_STEPS))
+        return;
+    network->step_layers[network->step_count] = (int16_t)builder->layer;
+    network->steps[network->step_count++] = step;
 }
 
 void builder_add_state(Builder *builder, Layer *layer) {
     Network *network = builder->network;
-    if (has_room(builder, network->stateful_count, MAX_LAYERS))
-        network->stateful[layer->state_index = network->stateful_count++] = layer;
+    if (!has_room(builder, network->stateful_count, MAX_LAYERS))
+        return;
+    network->state_layers[network->stateful_count] = (int16_t)builder->layer;
+    network->stateful[layer->state_index = network->stateful_count++] = layer;
 }
 
 void builder_add_preparation(Builder *builder, Preparation preparation) {

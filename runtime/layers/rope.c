@@ -88,6 +88,7 @@ static void compute_angles(void *shared, Pass *pass) {
     Rope *rope = shared;
     float *table = pass_host_memory(pass, (size_t)pass->token_count * 2 * rope->pairs * sizeof *table);
     rope->angles = pass_buffer(pass, pass->token_count, 2 * rope->pairs);
+    pass_share_rows(pass, &rope->angles);
     if (pass_is_measuring(pass))
         return;
     float frequencies[MAX_HEAD_SIZE / 2];
@@ -98,7 +99,7 @@ static void compute_angles(void *shared, Pass *pass) {
     for (uint32_t token = 0; token < pass->token_count; token++) {
         float *row = table + (size_t)token * 2 * rope->pairs;
         for (uint32_t pair = 0; pair < rope->pairs; pair++) {
-            float angle = (float)(pass->position + token) * frequencies[pair];
+            float angle = (float)(pass_position(pass, token)) * frequencies[pair];
             row[pair] = cosf(angle) * rope->magnitude;
             row[rope->pairs + pair] = sinf(angle) * rope->magnitude;
         }
