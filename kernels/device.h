@@ -88,6 +88,7 @@ typedef struct {
     uint32_t heads, key_size, value_size; /* sizes are per head, at most MAX_HEAD_SIZE; see kv_unmet_need */
     DeviceMemory *const *pages;           /* host array; each kv_page_bytes, 64-byte aligned */
     bool latent; /* no values are stored: a value is the start of its key. The type is not a rotated one. */
+    bool scattered; /* only sparse attention reads it, so a layout that keeps each token together may pay */
 } KvCache;
 
 /* Of one token as kv_export writes it: all heads' keys, then all heads' values, in the cache's type. */

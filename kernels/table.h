@@ -87,6 +87,10 @@ typedef struct {
     ProductKernels products[TYPE_COUNT];
     void (*encode)(Strip *out, const float *in, size_t count, Encoding encoding);
     void (*attend)(const AttentionStep *step);
+    /* These two are for f32 and f16. The first only fills `scores`, for all of the page's tokens. */
+    void (*score)(const AttentionStep *step);
+    /* Makes `count` rows, at least one, the first keys of a page; its other keys may be overwritten. */
+    void (*transpose_keys)(void *page, const void *const *rows, size_t count, size_t size, KvType type);
     /* Flips signs and applies the orthonormal Hadamard transform, or undoes that. `count` is a power of
      * two from KV_RUN up. Every level gives the same bits. */
     void (*hadamard)(float *x, const uint32_t *signs, size_t count, bool undo);

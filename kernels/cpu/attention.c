@@ -2,6 +2,8 @@
  * a KV head are cut into tiles, and a tile reads each page once. When that gives few pieces, as in
  * decoding, the context is cut into parts too, and their results are merged in order.
  * Rotated rows stay as they are: queries are rotated to meet them, and outputs are rotated back. */
+#include "kernels/cpu/attention.h"
+
 #include <float.h>
 #include <math.h>
 #include <string.h>
@@ -9,17 +11,6 @@
 #include "kernels/cpu/kv.h"
 
 enum { ENOUGH_PIECES = 64, MIN_PART_PAGES = 4 };
-
-typedef struct {
-    Cpu *cpu;
-    Buffer out, queries;
-    const KvCache *cache;
-    AttentionSpan span;
-    size_t group; /* query heads for each KV head */
-    size_t rows;  /* for each KV head */
-    size_t tile_rows, tiles;
-    size_t first_page, part_pages, parts;
-} AttentionJob;
 
 /* One row's result for one part of the context. */
 typedef struct {
@@ -53,7 +44,8 @@ static uint8_t within_page(size_t token, size_t page) {
 }
 
 static void visit_pages(const AttentionJob *job, AttentionStep step, size_t head, size_t first_row,
-                        size_t part) {
+                        size_t part, Scratch *scratch) {
+    (void)scratch;
     size_t ends[ATTENTION_ROWS] = {0};
     for (size_t r = 0; r < step.rows; r++)
         ends[r] = visible_end(job, first_row + r);
@@ -96,8 +88,9 @@ static void attend_piece(const void *context, size_t piece, uint32_t thread) {
     AttentionScratch *scratch = &job->cpu->scratch[thread].attention;
     /* Later tiles see more tokens: taking them first leaves short pieces for the end. */
     size_t part = piece % job->parts, tile = job->tiles - 1 - piece / job->parts % job->tiles;
-    size_t head = piece / job->parts / job->tiles, first_row = tile * job->tile_rows;
-    size_t rows = min_u64(job->tile_rows, job->rows - first_row), padded = kv_padded_value_size(cache);
+    size_t head = piece / job->parts / job->tiles, run_tiles = divide_up(job->run_rows, job->tile_rows);
+    size_t in_run = tile % run_tiles * job->tile_rows, first_row = tile / run_tiles * job->run_rows + in_run;
+    size_t rows = min_u64(job->tile_rows, job->run_rows - in_run), padded = kv_padded_value_size(cache);
     float *out = scratch->rows, *queries = out + rows * padded;
 
     memset(out, 0, rows * padded * sizeof *out);
@@ -119,7 +112,7 @@ static void attend_piece(const void *context, size_t piece, uint32_t thread) {
                           .sums = scratch->sums,
                           .out = out,
                           .scores = scratch->scores};
-    visit_pages(job, step, head, first_row, part);
+    job->visit(job, step, head, first_row, part, &job->cpu->scratch[thread]);
     for (size_t r = 0; r < rows; r++) {
         if (job->parts == 1) {
             finish_row(job, head, first_row + r, out + r * padded, scratch->maxima[r], scratch->sums[r]);
@@ -152,29 +145,44 @@ static void merge_head(const void *context, size_t head, uint32_t thread) {
     }
 }
 
-static void split_context(AttentionJob *job) {
+static void split_context(AttentionJob *job, size_t pages) {
     const KvCache *cache = job->cache;
-    job->first_page = visible_first(job, visible_end(job, 0)) / KV_PAGE_TOKENS;
-    size_t pages = divide_up(visible_end(job, job->rows - 1), KV_PAGE_TOKENS) - job->first_page;
     size_t wanted = min_u64(ENOUGH_PIECES / (cache->heads * job->tiles), pages / MIN_PART_PAGES);
     size_t room = ATTENTION_PARTIAL_VALUES / (cache->heads * job->rows * partial_values(cache));
     job->part_pages = divide_up(pages, max_u64(1, min_u64(wanted, room)));
     job->parts = divide_up(pages, job->part_pages);
 }
 
-static void attend(Device *device, Buffer out, Buffer queries, const KvCache *cache, AttentionSpan span) {
-    AttentionJob job = {cpu_of(device), out,  queries,
-                        cache,          span, .group = queries.columns / cache->key_size / cache->heads};
-    job.rows = queries.rows * job.group;
-    if (job.rows == 0)
+AttentionJob attention_job(Device *device, Buffer out, Buffer queries, const KvCache *cache,
+                           AttentionSpan span) {
+    AttentionJob job = {cpu_of(device),
+                        out,
+                        queries,
+                        cache,
+                        span,
+                        visit_pages,
+                        .group = queries.columns / cache->key_size / cache->heads};
+    job.run_rows = job.rows = queries.rows * job.group;
+    return job;
+}
+
+void attention_run(AttentionJob *job, size_t pages) {
+    const KvCache *cache = job->cache;
+    if (job->rows == 0)
         return;
     size_t fitting = ATTENTION_SCRATCH_VALUES / (cache->key_size + kv_padded_value_size(cache));
-    job.tile_rows = min_u64(ATTENTION_ROWS, fitting / 8 * 8);
-    job.tiles = divide_up(job.rows, job.tile_rows);
-    split_context(&job);
-    cpu_run(job.cpu, attend_piece, &job, cache->heads * job.tiles * job.parts);
-    if (job.parts > 1)
-        cpu_run(job.cpu, merge_head, &job, cache->heads);
+    job->tile_rows = min_u64(ATTENTION_ROWS, fitting / 8 * 8);
+    job->tiles = job->rows / job->run_rows * divide_up(job->run_rows, job->tile_rows);
+    split_context(job, pages);
+    cpu_run(job->cpu, attend_piece, job, cache->heads * job->tiles * job->parts);
+    if (job->parts > 1)
+        cpu_run(job->cpu, merge_head, job, cache->heads);
+}
+
+static void attend(Device *device, Buffer out, Buffer queries, const KvCache *cache, AttentionSpan span) {
+    AttentionJob job = attention_job(device, out, queries, cache, span);
+    job.first_page = visible_first(&job, span.position + 1) / KV_PAGE_TOKENS;
+    attention_run(&job, divide_up(span.position + queries.rows, KV_PAGE_TOKENS) - job.first_page);
 }
 
 void cpu_fill_attention(DeviceOps *ops) {

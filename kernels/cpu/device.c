@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "kernels/cpu/sparse.h"
 #include "kernels/cpu/state.h"
 
 enum { MAX_THREADS = 4096 };
@@ -61,6 +62,7 @@ Status cpu_device_create(const CpuOptions *options, Device **device) {
     cpu_fill_kv(&cpu->ops);
     cpu_fill_attention(&cpu->ops);
     cpu_fill_recurrent(&cpu->ops);
+    cpu->ops.sparse = &cpu_sparse_ops;
     cpu->device = (Device){.ops = &cpu->ops, .name = "cpu"};
     *device = &cpu->device;
     return STATUS_OK;

@@ -28,7 +28,7 @@ static Place find_row(uint8_t *rows, int bits, size_t size, size_t token, bool t
 
 static Place find_key(const KvCache *cache, size_t token, size_t head) {
     return find_row(kv_keys(cache, token / KV_PAGE_TOKENS, head), kv_key_bits(cache->type), cache->key_size,
-                    token, true);
+                    token, !cache->scattered);
 }
 
 /* The count leaves out the padding. */
@@ -44,7 +44,7 @@ static Place find_value(const KvCache *cache, size_t token, size_t head) {
 /* Steps are in units. */
 static inline void copy_units(uint8_t *to, size_t to_step, const uint8_t *from, size_t from_step,
                               size_t count, size_t unit_bytes) {
-    if (to_step == from_step) {
+    if (to_step == 1 && from_step == 1) {
         memcpy(to, from, count * unit_bytes);
     } else if (unit_bytes == 4) {
         for (size_t i = 0; i < count; i++)
@@ -68,12 +68,16 @@ static void get_row(uint8_t *row, Place place) {
                place.unit_bytes);
 }
 
+static void pad_value(const KvCache *cache, Place place) {
+    memset(place.units + place.count * place.unit_bytes, 0,
+           (kv_padded_value_size(cache) - cache->value_size) * place.unit_bytes);
+}
+
 /* The value is in the cache's type. */
 static void put_value(const KvCache *cache, size_t token, size_t head, const void *value) {
     Place place = find_value(cache, token, head);
     put_row(place, value);
-    memset(place.units + place.count * place.unit_bytes, 0,
-           (kv_padded_value_size(cache) - cache->value_size) * place.unit_bytes);
+    pad_value(cache, place);
 }
 
 /* Returns the row in the cache's type: `values` itself, or `room`. */
@@ -163,6 +167,30 @@ static void kv_import(Device *device, const KvCache *cache, uint32_t first, uint
                 put_value(cache, first + i, head, bytes + exported_value(cache, i, head));
         }
     }
+}
+
+static void copy_row(Place to, Place from) {
+    copy_units(to.scales, to.step, from.scales, from.step, to.scale_count, sizeof(uint16_t));
+    copy_units(to.units, to.step, from.units, from.step, to.count, to.unit_bytes);
+}
+
+void kv_gather(const Kernels *kernels, const KvCache *to, const KvCache *from, size_t head,
+               const uint32_t *tokens, size_t count) {
+    const void *keys[KV_PAGE_TOKENS];
+    bool plain_rows = from->scattered && !kv_is_quantised(from->type);
+    for (size_t i = 0; i < count; i++) {
+        Place key = find_key(from, tokens[i], head);
+        keys[i] = key.units;
+        if (!plain_rows)
+            copy_row(find_key(to, i, 0), key);
+        if (from->latent)
+            continue;
+        Place value = find_value(to, i, 0);
+        copy_row(value, find_value(from, tokens[i], head));
+        pad_value(to, value);
+    }
+    if (plain_rows)
+        kernels->transpose_keys(kv_keys(to, 0, 0), keys, count, from->key_size, from->type);
 }
 
 void cpu_fill_kv(DeviceOps *ops) {

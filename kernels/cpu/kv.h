@@ -1,6 +1,7 @@
 /* The layout of a KV page. Each head has its keys, transposed so that one vector holds many tokens'
  * scores (key_size x KV_PAGE_TOKENS), then its values (KV_PAGE_TOKENS x value_size, padded with zeros
- * to whole vectors), unless the cache is latent. table.h says where quantised rows keep their scales. */
+ * to whole vectors), unless the cache is latent. table.h says where quantised rows keep their scales.
+ * A scattered cache lays its keys out as it would values. */
 #ifndef KERNELS_CPU_KV_H
 #define KERNELS_CPU_KV_H
 
@@ -26,5 +27,10 @@ static inline uint8_t *kv_keys(const KvCache *cache, size_t page, size_t head) {
 static inline uint8_t *kv_values(const KvCache *cache, size_t page, size_t head) {
     return kv_keys(cache, page, head) + KV_PAGE_TOKENS * kv_key_bytes(cache);
 }
+
+/* Copies one head's tokens to the start of `to`, as its first head. `to` is like `from`, but not scattered.
+ */
+void kv_gather(const Kernels *kernels, const KvCache *to, const KvCache *from, size_t head,
+               const uint32_t *tokens, size_t count);
 
 #endif

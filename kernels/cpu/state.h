@@ -5,6 +5,7 @@
 
 #include "io/basics.h"
 #include "kernels/pool.h"
+#include "kernels/sparse.h"
 #include "kernels/table.h"
 
 typedef struct {
@@ -22,9 +23,18 @@ typedef struct {
     float maxima[ATTENTION_ROWS], sums[ATTENTION_ROWS];
 } AttentionScratch;
 
+typedef struct {
+    AttentionScratch attention;
+    union {
+        _Alignas(64) float page[KV_PAGE_TOKENS * 2 * MAX_HEAD_SIZE]; /* of gathered entries */
+        uint64_t best[MAX_CHOSEN];
+    };
+} SparseScratch;
+
 typedef union {
     ProductScratch product;
     AttentionScratch attention;
+    SparseScratch sparse;
 } Scratch;
 
 typedef struct {

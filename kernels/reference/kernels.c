@@ -49,14 +49,18 @@ static void add(float *x, const float *addend, float factor, size_t count) {
         x[i] += factor * addend[i];
 }
 
+static float score_key(const AttentionStep *step, size_t row, size_t token) {
+    float sum = 0;
+    for (size_t i = 0; i < step->key_size; i++)
+        sum += step->queries[row * step->key_size + i] * page_key(step, token, i);
+    return sum;
+}
+
 static void attend_row(const AttentionStep *step, size_t row) {
-    const float *query = step->queries + row * step->key_size;
     float *scores = step->scores[row], *out = step->out + row * step->value_size;
     float maximum = step->maxima[row];
     for (size_t t = step->first[row]; t < step->end[row]; t++) {
-        scores[t] = 0;
-        for (size_t i = 0; i < step->key_size; i++)
-            scores[t] += query[i] * page_key(step, t, i);
+        scores[t] = score_key(step, row, t);
         maximum = scores[t] > maximum ? scores[t] : maximum;
     }
     float decay = expf(step->maxima[row] - maximum);
@@ -75,6 +79,20 @@ static void attend_row(const AttentionStep *step, size_t row) {
 static void attend(const AttentionStep *step) {
     for (size_t row = 0; row < step->rows; row++)
         attend_row(step, row);
+}
+
+static void score(const AttentionStep *step) {
+    for (size_t row = 0; row < step->rows; row++)
+        for (size_t token = 0; token < KV_PAGE_TOKENS; token++)
+            step->scores[row][token] = score_key(step, row, token);
+}
+
+static void transpose_keys(void *page, const void *const *rows, size_t count, size_t size, KvType type) {
+    size_t bytes = kv_code_bytes(kv_key_bits(type), 1);
+    for (size_t token = 0; token < count; token++)
+        for (size_t i = 0; i < size; i++)
+            memcpy((char *)page + (i * KV_PAGE_TOKENS + token) * bytes, (const char *)rows[token] + i * bytes,
+                   bytes);
 }
 
 static void flip_signs(float *x, const uint32_t *signs, size_t count) {
@@ -166,6 +184,8 @@ void kernels_fill_reference(Kernels *kernels) {
     *kernels = (Kernels){
         .encode = reference_encode,
         .attend = attend,
+        .score = score,
+        .transpose_keys = transpose_keys,
         .hadamard = hadamard,
         .fit_levels = fit_levels,
         .to_halves = to_halves,

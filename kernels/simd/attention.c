@@ -238,8 +238,49 @@ static void attend(const AttentionStep *step) {
         add_latent_values(step, decays, &ahead);
 }
 
+static void score(const AttentionStep *step) {
+    score_keys(step, step->type, step->keys, 0, step->key_size, NULL, &(Prefetcher){0});
+}
+
+/* Values `first` to before first + LANES, of LANES rows. */
+INLINE void transpose_block(KvType type, uint8_t *page, const uint8_t *const *rows, size_t first) {
+    Words block[LANES];
+    UNROLL
+    for (int i = 0; i < LANES; i++)
+        block[i] = (Words)load_page(type, rows[i], first);
+    words_transpose(block);
+    UNROLL
+    for (int i = 0; i < LANES; i++) {
+        if (type == KV_F32)
+            memcpy(page + 4 * (first + i) * KV_PAGE_TOKENS, &block[i], sizeof(Words));
+        else
+            floats_store_f16(page + 2 * (first + i) * KV_PAGE_TOKENS, (Floats)block[i]);
+    }
+}
+
+static void transpose_keys(void *page, const void *const *rows, size_t count, size_t size, KvType type) {
+    size_t bytes = type == KV_F32 ? 4 : 2, whole = size / LANES * LANES;
+    for (size_t token = 0; token < count; token += LANES) {
+        const uint8_t *some[LANES];
+        for (size_t i = 0; i < LANES; i++)
+            some[i] = rows[min_u64(token + i, count - 1)];
+        uint8_t *to = (uint8_t *)page + token * bytes;
+        for (size_t first = 0; first < whole; first += LANES) {
+            if (type == KV_F32)
+                transpose_block(KV_F32, to, some, first);
+            else
+                transpose_block(KV_F16, to, some, first);
+        }
+        for (size_t at = whole; at < size; at++)
+            for (size_t i = 0; i < LANES; i++)
+                memcpy(to + (at * KV_PAGE_TOKENS + i) * bytes, some[i] + at * bytes, bytes);
+    }
+}
+
 void LEVEL_NAME(fill_attention)(Kernels *kernels) {
     kernels->attend = attend;
+    kernels->score = score;
+    kernels->transpose_keys = transpose_keys;
     kernels->fit_levels = LEVEL_NAME(fit_levels);
     kernels->hadamard = LEVEL_NAME(hadamard);
 }
