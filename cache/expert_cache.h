@@ -61,6 +61,9 @@ void expert_cache_poll(ExpertCache *cache);
 
 /* Whether guesses about the layer `distance` after the current one are worth making. */
 bool expert_cache_wants_guesses(const ExpertCache *cache, uint32_t distance);
+/* Likewise before `layer` has begun, for a pass of this many tokens. */
+bool expert_cache_will_want_guesses(const ExpertCache *cache, uint32_t layer, uint32_t tokens,
+                                    uint32_t distance);
 /* Experts that that layer may choose, likeliest first: in decoding, only the first MAX_GUESSES count.
  * `seconds` is what the guessing took. */
 void expert_cache_guess(ExpertCache *cache, uint32_t distance, const uint16_t *experts, uint32_t count,

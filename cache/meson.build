@@ -14,5 +14,8 @@ sources += files(
   'loader.c',
   'prefetch.c',
   'slots.c',
+  'vram_cache.c',
+  'vram_link.c',
+  'vram_share.c',
   'warming.c',
 )

@@ -14,15 +14,8 @@ enum { MAX_SESSIONS = 4096 };
 
 /* Code and stack that have not been touched yet, and a program's own buffers. */
 #define PROGRAM_RESERVE (3 * MIB)
-
-Status model_open_gpu(offload_model *model) {
-    const char *device = model->options.device;
-    if (!device || strcmp(device, "auto") == 0 || strcmp(device, "cpu") == 0)
-        return STATUS_OK;
-    if (strcmp(device, "cuda") == 0 || strncmp(device, "cuda:", 5) == 0)
-        return FAIL(STATUS_UNSUPPORTED, "this build has no CUDA back end; use --device cpu");
-    return FAIL(STATUS_INVALID, "there is no device '%s'; use auto or cpu", device);
-}
+/* A guess at what the driver allocates as it loads kernels, which it does when each is first launched. */
+#define DRIVER_RESERVE (64 * MIB)
 
 Status model_make_plan(offload_model *model, uint64_t earlier_peak) {
     const offload_model_options *options = &model->options;
@@ -42,13 +35,11 @@ Status model_make_plan(offload_model *model, uint64_t earlier_peak) {
         .sessions = sessions,
         /* The budget covers what the process holds already, which is no longer counted as available. */
         .available = machine_available_memory() + held,
-        .program_bytes = held + PROGRAM_RESERVE + options->caller_bytes + cpu_device_bytes(&model->cpu) +
-                         read_queue_bytes() + model_check_bytes(model) + sessions * session_bytes,
+        .program_bytes = held + PROGRAM_RESERVE + (model->gpu ? DRIVER_RESERVE : 0) + options->caller_bytes +
+                         cpu_device_bytes(&model->cpu) + read_queue_bytes() + model_check_bytes(model) +
+                         sessions * session_bytes,
         .peak_bytes = peak > earlier_peak ? peak : 0};
-    return plan_make(
-        &model->facts,
-        (PlanWishes){options->memory_bytes, options->cache_slots, options->context, options->chunk},
-        &model->plan);
+    return model_plan_memories(model, model_vram_budget(model));
 }
 
 void model_take_scratch(offload_model *model, uint32_t tokens, uint8_t *scratch[PLACE_COUNT]) {
@@ -105,11 +96,13 @@ static Status start_cache(offload_model *model, const Observer *observer) {
     TRY(populate_slots(model, observer));
     CacheOptions options = {model->plan.slots, model_policy(model), (PrefetchMode)model->options.prefetch};
     TRY(expert_cache_create(&model->layout, model->arenas[ON_CPU], model->queue, options, &model->cache));
+    TRY(model_start_vram_cache(model));
     model->device->poll = poll_cache;
     model->device->poll_user = model->cache;
     bool profiled = !model->options.no_profile && expert_cache_load_profile(model->cache, model->fingerprint);
     if (model->options.preload)
-        return expert_cache_fill(model->cache, true, observer);
+        return model->vram_cache ? model_fill_both_tiers(model, observer)
+                                 : expert_cache_fill(model->cache, true, observer);
     if (profiled)
         model_start_warming(model);
     return STATUS_OK;
@@ -118,8 +111,7 @@ static Status start_cache(offload_model *model, const Observer *observer) {
 static void note_choices(const offload_model *model) {
     const Plan *plan = &model->plan;
     uint32_t trained = model->network->trained_context;
-    if (!model->options.device || strcmp(model->options.device, "auto") == 0)
-        report_note("this build has no GPU back end; using the CPU");
+    model_note_devices(model);
     if (model->options.context == 0)
         report_note("context: %u tokens (the model's limit is %u; -c changes it)", plan->context, trained);
     else if (plan->context > trained)
@@ -130,10 +122,13 @@ static void note_choices(const offload_model *model) {
 static Status load(offload_model *model) {
     UserObserver watcher;
     user_observer_init(&watcher, model->options.progress, model->options.cancel, model->options.user);
+    TRY(model_take_vram(model));
     note_choices(model);
     TRY(source_fingerprint(model->source, &model->fingerprint));
     TRY(arena_create(model->plan.arena, &model->arenas[ON_CPU]));
     TRY(network_load(model->network, model->queue, &watcher.observer));
+    if (model->gpu)
+        TRY(network_load_vram(model->network, model->queue, model->gpu, model->vram, &watcher.observer));
     return model->layout.class_count > 0 ? start_cache(model, &watcher.observer) : STATUS_OK;
 }
 
@@ -153,6 +148,7 @@ void offload_model_close(offload_model *model) {
     model_claim(model);
     if (model->cache && !model->options.no_profile)
         expert_cache_save_profile(model->cache, model->fingerprint);
+    model_close_gpu(model);
     expert_cache_destroy(model->cache);
     read_queue_destroy(model->queue);
     arena_destroy(model->arenas[ON_CPU]);
@@ -208,6 +204,7 @@ offload_status offload_model_get_info(const offload_model *model, offload_model_
         .state_id = model->arenas[ON_CPU] ? session_state_id(model) : 0,
         .forgets = forgets(network),
     };
+    model_describe_gpu(model, &ours);
     return public_status(struct_export(info, &ours, sizeof ours, "offload_model_info"));
 }
 

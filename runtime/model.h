@@ -8,7 +8,9 @@
 #include "kernels/cpu.h"
 #include "runtime/api.h"
 #include "runtime/generation.h"
-#include "runtime/plan.h"
+#include "runtime/plan_gpu.h"
+
+enum { MAX_PINNED = 64 };
 
 struct offload_model {
     /* Known from the headers. */
@@ -24,12 +26,20 @@ struct offload_model {
     ReadQueue *queue;
     PlanFacts facts;
     Plan plan;
+    GpuPlan gpu_plan;
+    uint64_t free_vram;
+    char why_no_gpu[256]; /* empty unless "auto" fell back */
 
     /* Present once it is loaded. */
     uint64_t fingerprint;
     Arena *arenas[PLACE_COUNT];
     ExpertCache *cache; /* NULL for a dense model */
     offload_stats stats[2];
+    DeviceMemory *vram; /* all that the GPU's plan has */
+    VramCache *vram_cache;
+    void *pinned[MAX_PINNED];
+    uint32_t pinned_count;
+    bool all_pinned;
 
     /* Owns the cache, the queue and the arena from the end of loading until model_claim. */
     pthread_t warmer;
@@ -45,8 +55,6 @@ static inline Device *model_device(const offload_model *model, Place place) {
     return place == ON_GPU ? &model->gpu->device : model->device;
 }
 
-/* Refuses a device that has no such name, or that is named and absent. */
-Status model_open_gpu(offload_model *model);
 /* For a model whose network and devices exist. `earlier_peak` is the process's, from before it was opened. */
 Status model_make_plan(offload_model *model, uint64_t earlier_peak);
 /* Reads the headers and makes the plan. With `download`, an hf: model is fetched first. */
@@ -61,9 +69,28 @@ void model_take_scratch(offload_model *model, uint32_t tokens, uint8_t *scratch[
 /* Waits for every device. */
 Status model_wait(const offload_model *model);
 
+/* ---- The GPU. Only model_fill_both_tiers needs one. ---- */
+
+/* Refuses a device that has no such name, or that is named and absent. */
+Status model_open_gpu(offload_model *model);
+uint64_t model_vram_budget(const offload_model *model);
+/* Makes both plans from model->facts. With "auto", a GPU that can take no layer is closed. */
+Status model_plan_memories(offload_model *model, uint64_t vram_budget);
+/* Allocates the GPU's memory, planning again with less for as long as it refuses. */
+Status model_take_vram(offload_model *model);
+/* Once the RAM cache exists. */
+Status model_start_vram_cache(offload_model *model);
+Status model_fill_both_tiers(offload_model *model, const Observer *observer);
+void model_note_devices(const offload_model *model);
+void model_describe_gpu(const offload_model *model, offload_model_info *info);
+/* Before the RAM arena goes. */
+void model_close_gpu(offload_model *model);
+
 /* Totals that only grow, from which a phase's statistics are taken. */
 typedef struct {
     CacheCounters cache;
+    VramCounters vram;
+    uint64_t bytes_to_gpu, bytes_from_gpu;
     double seconds, check_seconds;
 } Readings;
 

@@ -91,6 +91,7 @@ static bool is_split(const Network *network) {
 
 Status network_forward(const Network *network, Pass *pass) {
     size_t route_count = (size_t)pass->token_count * network->moe.layers * network->moe.top_k;
+    pass->network = network;
     pass->split = pass->gpu && is_split(network);
     pass_use(pass, network_place(network, -1));
     pass->routes = pass_host_memory(pass, route_count * sizeof *pass->routes);
@@ -105,7 +106,7 @@ Status network_forward(const Network *network, Pass *pass) {
         if (pass->step_done)
             pass->step_done(pass->user, i + 1, network->step_count);
     }
-    return pass_is_measuring(pass) ? STATUS_OK : pass->device->ops->wait(pass->device);
+    return STATUS_OK;
 }
 
 ScratchSize network_scratch_size(const Network *network, Device *cpu, Gpu *gpu, uint32_t tokens) {

@@ -18,11 +18,12 @@ typedef struct Resident {
     /* One of these three is filled in when they are loaded. The first two come with their shapes. */
     Matrix *matrix;
     Buffer *vector;
-    int layer;         /* of the model */
     const void **host; /* for the host to read, wherever the layer runs */
     size_t host_bytes;
     Derive *derive; /* or NULL */
     const void *context;
+    int layer;     /* of the model */
+    float *values; /* a vector's, which the host keeps wherever the layer runs */
 } Resident;
 
 /* Work that several layers share. It runs before them, and its scratch lasts the whole pass. */
@@ -50,10 +51,11 @@ enum { OPERATION_COUNT = sizeof(DeviceOps) / sizeof(void (*)(void)) };
 
 typedef struct Allocation Allocation;
 
-typedef struct {
+typedef struct Network {
     const char *family;
     uint32_t vocab_size, stream_width, layer_count, trained_context;
     uint32_t max_columns; /* of any matrix */
+    KvType kv_type;
 
     /* Each step gets the stream as both its input and its output: the first fills it from the tokens,
      * and the last turns it into logits. */
@@ -62,7 +64,9 @@ typedef struct {
     Preparation preparations[MAX_PREPARATIONS];
     uint32_t step_count, stateful_count, preparation_count;
 
-    int16_t step_layers[MAX_STEPS], state_layers[MAX_LAYERS]; /* the layer of the model that each is in */
+    /* The layer of the model that each step, state and set of experts is in. */
+    int16_t step_layers[MAX_STEPS], state_layers[MAX_LAYERS], expert_layers[MAX_LAYERS];
+    bool experts_on_cpu; /* even those of layers on the GPU */
     Placement placements[MAX_LAYERS + 1];
     const char *operation_names[OPERATION_COUNT];
 
@@ -93,12 +97,21 @@ static inline Place network_state_place(const Network *network, uint32_t state_i
     return network_place(network, network->state_layers[state_index]);
 }
 
+/* Of the resident weights, as they are placed: in RAM, in VRAM, and in RAM on their way to VRAM. */
 size_t network_resident_bytes(const Network *network);
-/* Reads the resident weights. */
+size_t network_vram_bytes(const Network *network);
+size_t network_staging_bytes(const Network *network);
+/* Reads the resident weights that RAM holds. */
 Status network_load(Network *network, ReadQueue *queue, const Observer *observer);
+/* Then those of the layers on the GPU, into network_vram_bytes of its memory. */
+Status network_load_vram(Network *network, ReadQueue *queue, Gpu *gpu, DeviceMemory *vram,
+                         const Observer *observer);
+/* A resident vector as the CPU can read it. One that has no memory stays so. */
+Buffer network_host_vector(const Network *network, const Buffer *vector);
 
 ScratchSize network_scratch_size(const Network *network, Device *cpu, Gpu *gpu, uint32_t tokens);
-/* The pass comes with its tokens, its sequences, its devices and its scratch. */
+/* The pass comes with its tokens, its sequences, its devices and its scratch. Its last operations may
+ * still be queued afterwards. */
 Status network_forward(const Network *network, Pass *pass);
 
 #endif

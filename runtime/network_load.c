@@ -1,10 +1,11 @@
-/* Reads a network's resident weights into one region, many at a time and around the page cache. */
+/* Reads a network's resident weights into one region, many at a time and around the page cache. Matrices
+ * that go to the GPU pass through a region of their own, one by one. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "runtime/network.h"
 
-enum { LOAD_ALIGNMENT = 64, MAX_READS = 16 };
+enum { LOAD_ALIGNMENT = 64, VRAM_ALIGNMENT = 256, MAX_READS = 16 };
 
 typedef struct Loading Loading;
 
@@ -44,6 +45,14 @@ static size_t read_bytes(const Resident *resident) {
     return bytes;
 }
 
+static bool is_on_gpu(const Network *network, const Resident *resident) {
+    return !resident->host && network_place(network, resident->layer) == ON_GPU;
+}
+
+static bool leaves_the_host(const Network *network, const Resident *resident) {
+    return resident->matrix && is_on_gpu(network, resident);
+}
+
 /* The parts of the region, in their order. */
 typedef struct {
     size_t kept, staging, made;
@@ -52,6 +61,8 @@ typedef struct {
 static Parts measure_parts(const Network *network) {
     Parts parts = {0};
     for (const Resident *resident = network->residents; resident; resident = resident->next) {
+        if (leaves_the_host(network, resident))
+            continue;
         if (is_staged(resident))
             parts.staging = max_u64(parts.staging, read_bytes(resident));
         else
@@ -64,6 +75,34 @@ static Parts measure_parts(const Network *network) {
 size_t network_resident_bytes(const Network *network) {
     Parts parts = measure_parts(network);
     return parts.kept + parts.staging + parts.made;
+}
+
+/* Of a matrix or a vector in its final form; 0 for a plane that it lacks. */
+static size_t plane_bytes(const Resident *resident, uint32_t plane) {
+    const Matrix *matrix = resident->matrix;
+    if (!matrix)
+        return plane == 0 ? made_bytes(resident) : 0;
+    if (!resident->derive)
+        return plane < resident->stored.plane_count ? resident->stored.planes[plane].length : 0;
+    return plane < type_traits(matrix->type)->plane_count
+               ? matrix_plane_rows(matrix, plane) * matrix_plane_row_bytes(matrix, plane)
+               : 0;
+}
+
+size_t network_vram_bytes(const Network *network) {
+    size_t bytes = 0;
+    for (const Resident *resident = network->residents; resident; resident = resident->next)
+        for (uint32_t plane = 0; plane < PLANE_COUNT && is_on_gpu(network, resident); plane++)
+            bytes += round_up(plane_bytes(resident, plane), VRAM_ALIGNMENT);
+    return bytes;
+}
+
+size_t network_staging_bytes(const Network *network) {
+    size_t bytes = 0;
+    for (const Resident *resident = network->residents; resident; resident = resident->next)
+        if (leaves_the_host(network, resident))
+            bytes = max_u64(bytes, read_bytes(resident) + made_bytes(resident));
+    return bytes;
 }
 
 /* Where a plane ends up: on a cache line, which its offset in the file need not be. */
@@ -111,7 +150,7 @@ static Status finish_reads(Loading *loading) {
 }
 
 /* Its planes have been read to `at`. */
-static void bind_resident(const Resident *resident, uint8_t *at, uint8_t *made) {
+static void bind_resident(Resident *resident, uint8_t *at, uint8_t *made) {
     const uint8_t *planes[PLANE_COUNT];
     for (uint32_t i = 0; i < resident->stored.plane_count; at += read_span(resident->stored.planes[i++]))
         planes[i] = plane_home(at, resident->stored.planes[i]);
@@ -124,7 +163,7 @@ static void bind_resident(const Resident *resident, uint8_t *at, uint8_t *made) 
     if (resident->host)
         *resident->host = made;
     else if (resident->vector)
-        resident->vector->memory = (DeviceMemory *)made;
+        resident->vector->memory = (DeviceMemory *)(resident->values = (float *)made);
     else if (resident->derive)
         matrix_place(resident->matrix, made);
     else
@@ -135,11 +174,11 @@ Status network_load(Network *network, ReadQueue *queue, const Observer *observer
     TRY(region_map(network_resident_bytes(network), &network->resident_memory));
     Loading loading = {.queue = queue, .observer = observer};
     for (const Resident *resident = network->residents; resident; resident = resident->next)
-        loading.total += read_bytes(resident);
+        loading.total += leaves_the_host(network, resident) ? 0 : read_bytes(resident);
     uint8_t *at = network->resident_memory.data;
     for (const Resident *resident = network->residents; resident && !loading.status;
          resident = resident->next) {
-        if (is_staged(resident))
+        if (is_staged(resident) || leaves_the_host(network, resident))
             continue;
         start_resident(&loading, resident, at);
         at += read_bytes(resident);
@@ -148,7 +187,9 @@ Status network_load(Network *network, ReadQueue *queue, const Observer *observer
 
     uint8_t *staging = at, *made = staging + measure_parts(network).staging;
     at = network->resident_memory.data;
-    for (const Resident *resident = network->residents; resident; resident = resident->next) {
+    for (Resident *resident = network->residents; resident; resident = resident->next) {
+        if (leaves_the_host(network, resident))
+            continue;
         if (is_staged(resident)) {
             start_resident(&loading, resident, staging);
             TRY(finish_reads(&loading));
@@ -158,4 +199,50 @@ Status network_load(Network *network, ReadQueue *queue, const Observer *observer
         made += made_bytes(resident);
     }
     return STATUS_OK;
+}
+
+/* Copies from memory that is not pinned, so the host's may be reused at once. Returns the end in VRAM. */
+static uint8_t *move_to_gpu(const Resident *resident, Gpu *gpu, uint8_t *vram) {
+    for (uint32_t plane = 0; plane < PLANE_COUNT && plane_bytes(resident, plane) > 0; plane++) {
+        const void *from =
+            resident->matrix ? (const void *)resident->matrix->planes[plane].data : resident->values;
+        gpu->ops->copy_in(gpu, GPU_COMPUTE, (DeviceMemory *)vram, from, plane_bytes(resident, plane));
+        if (resident->matrix)
+            resident->matrix->planes[plane].data = vram;
+        else
+            resident->vector->memory = (DeviceMemory *)vram;
+        vram += round_up(plane_bytes(resident, plane), VRAM_ALIGNMENT);
+    }
+    return vram;
+}
+
+Status network_load_vram(Network *network, ReadQueue *queue, Gpu *gpu, DeviceMemory *vram,
+                         const Observer *observer) {
+    Region staging;
+    TRY(region_map(network_staging_bytes(network), &staging));
+    Loading loading = {.queue = queue, .observer = observer};
+    for (const Resident *resident = network->residents; resident; resident = resident->next)
+        loading.total += leaves_the_host(network, resident) ? read_bytes(resident) : 0;
+    uint8_t *at = (uint8_t *)vram;
+    for (Resident *resident = network->residents; resident; resident = resident->next) {
+        if (leaves_the_host(network, resident)) {
+            start_resident(&loading, resident, staging.data);
+            if (finish_reads(&loading) != STATUS_OK)
+                break;
+            bind_resident(resident, staging.data, staging.data + read_bytes(resident));
+        }
+        if (is_on_gpu(network, resident))
+            at = move_to_gpu(resident, gpu, at);
+    }
+    Status status = loading.status ? loading.status : gpu->device.ops->wait(&gpu->device);
+    region_unmap(&staging);
+    return status;
+}
+
+Buffer network_host_vector(const Network *network, const Buffer *vector) {
+    Buffer host = *vector;
+    for (const Resident *resident = network->residents; resident && host.memory; resident = resident->next)
+        if (resident->vector == vector)
+            host.memory = (DeviceMemory *)resident->values;
+    return host;
 }

@@ -2,8 +2,7 @@
 #ifndef RUNTIME_PASS_H
 #define RUNTIME_PASS_H
 
-#include "cache/expert_cache.h"
-#include "kernels/gpu.h"
+#include "cache/vram_cache.h"
 
 typedef enum {
     WORK_ATTENTION,
@@ -42,7 +41,9 @@ typedef struct {
     Device *cpu;
     Gpu *gpu;   /* or NULL */
     bool split; /* some steps run on each device */
+    const struct Network *network;
     ExpertCache *cache;
+    VramCache *vram_cache; /* NULL unless routed experts run on the GPU */
     ReadQueue *queue;
     const Observer *observer;
 

@@ -8,6 +8,7 @@
 typedef struct {
     uint64_t budget;
     uint32_t slots, context, chunk;
+    uint32_t most_context, most_chunk; /* limits on that choice */
 } PlanWishes;
 
 typedef struct {

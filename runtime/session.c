@@ -117,6 +117,7 @@ static Status run_pass(offload_session *const *sessions, uint32_t count, offload
     pass.cpu = model->device;
     pass.gpu = model->gpu;
     pass.cache = model->cache;
+    pass.vram_cache = model->vram_cache;
     pass.queue = model->queue;
     pass.sequences = sequences;
     pass.sequence_count = count;
@@ -128,6 +129,9 @@ static Status run_pass(offload_session *const *sessions, uint32_t count, offload
     Status status = network_forward(model->network, &pass);
     if (model->cache)
         expert_cache_settle(model->cache);
+    /* A GPU that has failed leaves nonsense, so its failure comes before any that the nonsense caused. */
+    Status waited = model_wait(model);
+    status = waited != STATUS_OK ? waited : status;
     model_record(model, phase, &before, status == STATUS_OK ? pass.token_count : 0, pass.seconds);
     TRY(status);
     for (uint32_t i = 0; i < count; i++) {

@@ -9,8 +9,27 @@ static Status check_phase(offload_phase phase) {
 }
 
 Readings model_readings(const offload_model *model) {
-    return (Readings){model->cache ? *expert_cache_counters(model->cache) : (CacheCounters){0},
-                      clock_seconds(), read_queue_check_counters(model->queue).seconds};
+    Readings readings = {.seconds = clock_seconds(),
+                         .check_seconds = read_queue_check_counters(model->queue).seconds};
+    if (model->cache)
+        readings.cache = *expert_cache_counters(model->cache);
+    if (model->vram_cache)
+        readings.vram = *vram_cache_counters(model->vram_cache);
+    if (model->gpu) {
+        readings.bytes_to_gpu = model->gpu->bytes_in;
+        readings.bytes_from_gpu = model->gpu->bytes_out;
+    }
+    return readings;
+}
+
+static void record_gpu(offload_stats *stats, const Readings *before, const Readings *after) {
+    stats->vram_hits += after->cache.upper_hits - before->cache.upper_hits;
+    stats->uploaded_uses += after->vram.uploads - before->vram.uploads;
+    stats->cpu_uses += after->vram.cpu_uses - before->vram.cpu_uses;
+    stats->promotions += after->vram.promotions - before->vram.promotions;
+    stats->demotions += after->vram.demotions - before->vram.demotions;
+    stats->bytes_to_gpu += after->bytes_to_gpu - before->bytes_to_gpu;
+    stats->bytes_from_gpu += after->bytes_from_gpu - before->bytes_from_gpu;
 }
 
 void model_record(offload_model *model, offload_phase phase, const Readings *before, uint32_t tokens,
@@ -29,6 +48,7 @@ void model_record(offload_model *model, offload_phase phase, const Readings *bef
     stats->bytes_read += now->bytes_read - then->bytes_read;
     stats->disk_wait_seconds += now->waiting_seconds - then->waiting_seconds;
     stats->check_seconds += after.check_seconds - before->check_seconds;
+    record_gpu(stats, before, &after);
     if (!work)
         return;
     stats->attention_seconds += work[WORK_ATTENTION];
@@ -54,7 +74,9 @@ offload_status offload_model_get_tiers(offload_model *model, uint8_t *tiers, siz
     bool was_warming = model->warming;
     model_claim(model);
     for (ExpertKey key = 0; key < experts; key++)
-        tiers[key] = expert_cache_holds(model->cache, key) ? OFFLOAD_TIER_RAM : OFFLOAD_TIER_DISK;
+        tiers[key] = model->vram_cache && vram_cache_holds(model->vram_cache, key) ? OFFLOAD_TIER_VRAM
+                     : expert_cache_holds(model->cache, key)                       ? OFFLOAD_TIER_RAM
+                                                                                   : OFFLOAD_TIER_DISK;
     if (was_warming)
         model_start_warming(model);
     return OFFLOAD_OK;

@@ -70,10 +70,11 @@ static const Flag flags[] = {
     {"--kv-bits", "2|3|3.5|4", parse_kv_bits, OPTION(kv_type),
      "a smaller, lossier cache, in place of --kv-type"},
     {"--device", "auto|cpu|cuda", parse_device, OPTION(device),
-     "where to compute; this build has only the CPU (auto)"},
+     "where to compute; cuda:N names one of several GPUs (auto)"},
+    {"--vram", "SIZE", flag_size, OPTION(vram_bytes), "budget on the GPU (what is free, less 512M)"},
+    {"-cmoe, --cpu-moe", NULL, flag_switch, OPTION(cpu_moe), "run no routed expert on the GPU"},
     {"--cpu-level", "auto|reference|avx2|avx512|neon", flag_word, OPTION(cpu_level),
      "the CPU's kernels (auto)"},
-    {"--vram", "SIZE", flag_size, offsetof(EngineFlags, vram_bytes), NULL},
 
     {"-hf, -hfr, --hf-repo", "OWNER/NAME[:QUANT]", parse_model, offsetof(EngineFlags, model), NULL},
     {"-ngl, --gpu-layers, --n-gpu-layers", "N", parse_gpu_layers, OPTION(device), NULL},
@@ -84,8 +85,8 @@ static const Flag flags[] = {
     {"-hff, --hf-file", .help = "use -m hf:OWNER/NAME:QUANT"},
     {"-hft, --hf-token", .help = "set HF_TOKEN"},
     {"--mlock, --no-mmap, --mmap", .help = "nothing is mapped; use --mem and --preload"},
-    {"-cmoe, --cpu-moe, -ncmoe, --n-cpu-moe, -ot, --override-tensor",
-     .help = "experts always run on the CPU; use --cache-slots or --mem to say how many stay in RAM"},
+    {"-ncmoe, --n-cpu-moe, -ot, --override-tensor",
+     .help = "the most used experts stay on the GPU by themselves; use --vram, or --cpu-moe for none"},
     {"-fa, --flash-attn", .help = "attention is always tiled; leave the flag out"},
     {0},
 };
@@ -101,7 +102,8 @@ FlagTable engine_flags_table(EngineFlags *engine) {
 int engine_flags_finish(const EngineFlags *engine) {
     if (engine->model[0] == '\0')
         return CONSOLE_USAGE("name a model with -m; see --help");
-    if (engine->vram_bytes > 0)
+    if (engine->options.vram_bytes > 0 && engine->options.device &&
+        strcmp(engine->options.device, "cpu") == 0)
         console_say("--vram has no effect without a GPU");
     return EXIT_DONE;
 }

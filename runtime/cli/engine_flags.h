@@ -10,7 +10,6 @@
 typedef struct {
     char model[PATH_MAX];
     offload_model_options options;
-    uint64_t vram_bytes;
     const char *mirrors[OFFLOAD_MAX_MIRRORS + 1];
 } EngineFlags;
 

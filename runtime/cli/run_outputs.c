@@ -110,6 +110,25 @@ static json_t *pack_stats(const offload_model *model) {
                      reads);
 }
 
+static json_t *gpu_phase_stats(const offload_stats *stats) {
+    return json_pack("{so so so so so so}", "uploaded_uses", count(stats->uploaded_uses), "cpu_uses",
+                     count(stats->cpu_uses), "promotions", count(stats->promotions), "demotions",
+                     count(stats->demotions), "bytes_to_gpu", count(stats->bytes_to_gpu), "bytes_from_gpu",
+                     count(stats->bytes_from_gpu));
+}
+
+/* Null unless a GPU is in use. */
+static json_t *gpu_stats(const offload_model_info *info, const offload_stats *prefill,
+                         const offload_stats *decode) {
+    if (info->gpu_layers == 0)
+        return json_null();
+    return json_pack("{so so sb ss? so so sb so so}", "layers", count(info->gpu_layers), "cpu_layers",
+                     count(info->layers - info->gpu_layers), "head", info->gpu_head, "unsupported",
+                     info->unsupported, "vram_bytes", count(info->vram_bytes), "slots",
+                     count(info->vram_slots), "pinned", info->pinned_memory, "prefill",
+                     gpu_phase_stats(prefill), "decode", gpu_phase_stats(decode));
+}
+
 static int write_stats(const Outputs *outputs, const offload_model *model, const offload_stats *prefill,
                        const offload_stats *decode, double load_seconds, uint64_t generated) {
     const offload_model_info *info = &outputs->info;
@@ -128,6 +147,8 @@ static int write_stats(const Outputs *outputs, const offload_model *model, const
         {"decode_bytes_read", count(decode->bytes_read)},
         {"cache_slots", count(info->cache_slots)},
         {"hits", count(decode->hits)},
+        {"vram_hits", count(decode->vram_hits)},
+        {"ram_hits", count(decode->hits - decode->vram_hits)},
         {"prefetched", count(decode->prefetched)},
         {"misses", count(decode->misses)},
         {"hit_rate", json_real(hit_rate(decode))},
@@ -146,6 +167,7 @@ static int write_stats(const Outputs *outputs, const offload_model *model, const
         {"direct_io", json_boolean(info->direct_io)},
         {"device", json_string(info->device)},
         {"cpu_level", json_string(info->cpu_level)},
+        {"gpu", gpu_stats(info, prefill, decode)},
         {"pack", pack_stats(model)},
     };
     json_t *object = json_object();
@@ -167,6 +189,11 @@ int outputs_report(Outputs *outputs, const offload_model *model, double load_sec
     if (outputs->info.moe_layers > 0 && decode.tokens > 0)
         snprintf(cache, sizeof cache, "; %.1f%% hits in %u slots, %s read a token", 100 * hit_rate(&decode),
                  outputs->info.cache_slots, console_size(decode.bytes_read / decode.tokens).text);
+    if (outputs->info.vram_slots > 0 && decode.tokens > 0)
+        console_say(
+            "%.1f%% of the experts used were in VRAM; %s over PCIe a token",
+            100 * ratio((double)decode.vram_hits, (double)(decode.hits + decode.prefetched + decode.misses)),
+            console_size((decode.bytes_to_gpu + decode.bytes_from_gpu) / decode.tokens).text);
     console_say("%llu prompt tokens at %.1f tok/s, %llu generated at %.1f tok/s%s; peak memory %s",
                 (unsigned long long)prefill.tokens, ratio((double)prefill.tokens, prefill.seconds),
                 (unsigned long long)generated, ratio((double)decode.tokens, decode.seconds), cache,

@@ -19,8 +19,29 @@ static void print_memory(const offload_model_info *info) {
     printf("  not needed    %11s\n", console_size(info->memory_bytes - used).text);
 }
 
+static void print_gpu(const offload_model_info *info) {
+    uint32_t too_large = info->layers - info->gpu_layers - info->unsupported_layers;
+    printf("\nVRAM budget     %11s\n", console_size(info->vram_bytes).text);
+    printf("  dense weights %11s   of %u layers%s\n", console_size(info->vram_dense_bytes).text,
+           info->gpu_layers, info->gpu_head ? " and the head" : "");
+    printf("  KV cache      %11s\n", console_size(info->vram_kv_bytes).text);
+    printf("  scratch       %11s\n", console_size(info->vram_scratch_bytes).text);
+    if (info->vram_slots > 0)
+        printf("  expert slots  %11s   and any idle KV cache and scratch: up to %u slots, %.1f%% of the "
+               "experts\n",
+               console_size(info->vram_slot_bytes).text, info->vram_slots,
+               100.0 * info->vram_slots / info->moe_layers / info->experts);
+    if (too_large > 0)
+        printf("  On the CPU, for lack of VRAM: %u of %u layers\n", too_large, info->layers);
+    if (info->unsupported)
+        printf("  On the CPU, as %s has no GPU kernel: %u of %u layers%s\n", info->unsupported,
+               info->unsupported_layers, info->layers,
+               info->unsupported_layers == 0 ? ", and the head or the experts" : "");
+}
+
 static void print_forecast(const offload_model_info *info, const offload_forecast *forecast) {
-    printf("\nExpected, with %u threads at the %s level", info->threads, info->cpu_level);
+    printf("\nExpected%s, with %u threads at the %s level", info->gpu_layers > 0 ? " of the CPU alone" : "",
+           info->threads, info->cpu_level);
     if (info->moe_layers > 0)
         printf(" and a disk %s %.2f GB/s", forecast->disk_measured ? "measured at" : "assumed to give",
                forecast->disk_bytes_per_second / 1e9);
@@ -45,6 +66,8 @@ int run_plan(const EngineFlags *engine) {
                info.experts, console_size(info.expert_bytes).text);
     putchar('\n');
     print_memory(&info);
+    if (info.gpu_layers > 0)
+        print_gpu(&info);
     print_forecast(&info, &forecast);
     return EXIT_DONE;
 }

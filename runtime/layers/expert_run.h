@@ -1,4 +1,5 @@
-/* The arithmetic of one layer's routed experts, as they arrive from the cache. */
+/* The arithmetic of one layer's routed experts, as they arrive from the cache. In a layer on the GPU, those
+ * in VRAM run there, while each of the others is either uploaded or run by the CPU. */
 #ifndef RUNTIME_LAYERS_EXPERT_RUN_H
 #define RUNTIME_LAYERS_EXPERT_RUN_H
 
@@ -12,6 +13,9 @@ typedef struct {
     uint32_t *pair_rows; /* by token * top_k + rank */
     Operand inner;
     Buffer outputs;
+    /* The same on the CPU, in a layer on the GPU whose experts it may share. */
+    Operand host_input, host_inner;
+    Buffer host_outputs;
 } ExpertBatch;
 
 ExpertBatch expert_batch_take(const Experts *experts, Pass *pass, CacheShape shape);

@@ -1,0 +1,191 @@
+/* A model's GPU: opening it, settling for the memory that it gives, and starting the VRAM tier. */
+#include <ctype.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime/model.h"
+
+enum { MAX_GPU_NUMBER = 999 };
+
+#define VRAM_HEADROOM (512 * MIB)
+#define PINNED_PIECE GIB
+
+static bool is_automatic(const offload_model *model) {
+    return !model->options.device || strcmp(model->options.device, "auto") == 0;
+}
+
+static Status parse_device(const char *name, uint32_t *number) {
+    if (strcmp(name, "cuda") == 0)
+        return STATUS_OK;
+    char *end = NULL;
+    unsigned long parsed =
+        strncmp(name, "cuda:", 5) == 0 && isdigit((unsigned char)name[5]) ? strtoul(name + 5, &end, 10) : 0;
+    if (!end || *end != '\0' || parsed > MAX_GPU_NUMBER)
+        return FAIL(STATUS_INVALID, "there is no device '%s'; use auto, cpu, cuda or cuda:N", name);
+    *number = (uint32_t)parsed;
+    return STATUS_OK;
+}
+
+void model_close_gpu(offload_model *model) {
+    Gpu *gpu = model->gpu;
+    if (!gpu)
+        return;
+    for (uint32_t i = 0; i < model->pinned_count; i++)
+        gpu->ops->unpin(gpu, model->pinned[i]);
+    gpu->ops->release(gpu, model->vram);
+    vram_cache_destroy(model->vram_cache);
+    arena_destroy(model->arenas[ON_GPU]);
+    gpu->device.ops->destroy(&gpu->device);
+    model->gpu = model->facts.gpu = NULL;
+}
+
+/* For the failure that has just set the thread's message. A device that was named is refused instead. */
+static Status fall_back(offload_model *model, Status status) {
+    if (!is_automatic(model)) {
+        error_set("%s; or use --device cpu", error_message());
+        return status == STATUS_NOT_FOUND ? STATUS_UNSUPPORTED : status;
+    }
+    snprintf(model->why_no_gpu, sizeof model->why_no_gpu, "%s", error_message());
+    model_close_gpu(model);
+    model->gpu_plan = (GpuPlan){0};
+    for (size_t i = 0; model->network && i < COUNT_OF(model->network->placements); i++)
+        model->network->placements[i].place = ON_CPU;
+    return STATUS_OK;
+}
+
+Status model_open_gpu(offload_model *model) {
+    uint32_t number = 0;
+    if (!is_automatic(model) && strcmp(model->options.device, "cpu") == 0)
+        return STATUS_OK;
+    if (!is_automatic(model))
+        TRY(parse_device(model->options.device, &number));
+    Status status = gpu_open(number, &model->gpu);
+    if (status == STATUS_OK)
+        status = model->gpu->ops->free_bytes(model->gpu, &model->free_vram);
+    return status == STATUS_OK ? STATUS_OK : fall_back(model, status);
+}
+
+uint64_t model_vram_budget(const offload_model *model) {
+    uint64_t wish = model->options.vram_bytes,
+             spare = model->free_vram - min_u64(model->free_vram, VRAM_HEADROOM);
+    return wish > 0 && wish <= model->free_vram ? wish : spare;
+}
+
+Status model_plan_memories(offload_model *model, uint64_t vram_budget) {
+    const offload_model_options *options = &model->options;
+    PlanWishes asked = {options->memory_bytes, options->cache_slots, options->context,
+                        .chunk = options->chunk};
+    PlanWishes wishes = asked;
+    Status status =
+        model->gpu ? plan_gpu_layers(model->network, &model->facts,
+                                     (GpuWishes){vram_budget, options->cpu_moe}, &wishes, &model->gpu_plan)
+                   : STATUS_OK;
+    if (status != STATUS_OK)
+        TRY(fall_back(model, status));
+    PlanFacts facts = model->facts;
+    facts.program_bytes += model->gpu_plan.books_bytes;
+    TRY(plan_make(&facts, model->gpu ? wishes : asked, &model->plan));
+    if (model->gpu)
+        plan_gpu_arena(&facts, &model->plan, &model->gpu_plan);
+    return STATUS_OK;
+}
+
+/* Other programs may have taken VRAM since it was counted, and not all that is free can be had in one piece.
+ */
+Status model_take_vram(offload_model *model) {
+    uint64_t wanted = model->gpu ? plan_gpu_bytes(&model->gpu_plan) : 0;
+    while (model->gpu && !model->vram) {
+        uint64_t bytes = plan_gpu_bytes(&model->gpu_plan);
+        Status status = model->gpu->ops->allocate(model->gpu, bytes, &model->vram);
+        if (status == STATUS_OK && bytes < wanted)
+            report_note("the GPU refused %s of memory; using %s", size_text(wanted).text,
+                        size_text(bytes).text);
+        if (status != STATUS_OK && status != STATUS_NO_MEMORY)
+            TRY(fall_back(model, status));
+        if (status != STATUS_OK)
+            TRY(model_plan_memories(model, bytes - divide_up(bytes, 8)));
+    }
+    if (!model->gpu)
+        return STATUS_OK;
+    const GpuPlan *plan = &model->gpu_plan;
+    return vram_arena_create(model->gpu, plan->arena,
+                             (uint8_t *)model->vram + plan->dense_bytes + plan->upload_bytes,
+                             &model->arenas[ON_GPU]);
+}
+
+/* In pieces, so that a limit leaves some of it pinned. No slot and no scratch buffer spans two of them. */
+static void pin_slots(offload_model *model) {
+    ArenaShape shape = model->plan.arena;
+    uint32_t step = max_u64(divide_up(PINNED_PIECE, shape.slab_bytes), divide_up(shape.slabs, MAX_PINNED)),
+             slab = 0;
+    for (uint32_t count; slab < shape.slabs; slab += count) {
+        count = min_u64(slab == 0 ? max_u64(step, shape.scratch_slabs) : step, shape.slabs - slab);
+        uint8_t *start = arena_slab(model->arenas[ON_CPU], slab);
+        if (model->gpu->ops->pin(model->gpu, start, count * shape.slab_bytes) != STATUS_OK)
+            break;
+        model->pinned[model->pinned_count++] = start;
+    }
+    model->all_pinned = slab == shape.slabs;
+    if (!model->all_pinned)
+        report_note("only %s of %s could be pinned; experts in the rest reach the GPU more slowly",
+                    size_text(slab * shape.slab_bytes).text, size_text(shape.slabs * shape.slab_bytes).text);
+}
+
+Status model_start_vram_cache(offload_model *model) {
+    const GpuPlan *plan = &model->gpu_plan;
+    if (plan->upload_experts == 0)
+        return STATUS_OK;
+    pin_slots(model);
+    uint32_t experts = layout_expert_count(&model->layout);
+    VramOptions options = {.gpu = model->gpu,
+                           .slots = experts,
+                           .policy = model_policy(model),
+                           .exclusive = model->plan.slots < experts,
+                           .upload_experts = plan->upload_experts,
+                           .upload_memory = (uint8_t *)model->vram + plan->dense_bytes};
+    return vram_cache_create(&model->layout, model->arenas[ON_GPU], model->cache, options,
+                             &model->vram_cache);
+}
+
+Status model_fill_both_tiers(offload_model *model, const Observer *observer) {
+    bool on_gpu[MAX_LAYERS];
+    for (uint32_t i = 0; i < model->network->moe.layers; i++)
+        on_gpu[i] = network_place(model->network, model->network->expert_layers[i]) == ON_GPU;
+    return vram_cache_fill(model->vram_cache, on_gpu, observer);
+}
+
+void model_note_devices(const offload_model *model) {
+    const GpuPlan *plan = &model->gpu_plan;
+    if (model->why_no_gpu[0] != '\0')
+        report_note("using the CPU: %s", model->why_no_gpu);
+    if (!model->gpu)
+        return;
+    if (model->options.vram_bytes > model->free_vram)
+        report_note("the GPU has only %s free; using %s", size_text(model->free_vram).text,
+                    size_text(plan->budget).text);
+    report_note("%s: %u of %u layers%s, and room for %u experts", model->gpu->model, plan->layers,
+                model->network->layer_count,
+                network_place(model->network, -1) == ON_GPU ? " and the head" : "", plan->slots);
+    if (plan->unsupported)
+        report_note("%s has no GPU kernel, so what needs it runs on the CPU", plan->unsupported);
+}
+
+void model_describe_gpu(const offload_model *model, offload_model_info *info) {
+    const GpuPlan *plan = &model->gpu_plan;
+    ArenaShape arena = plan->arena;
+    if (!model->gpu)
+        return;
+    info->device = model->gpu->device.name;
+    info->gpu_layers = plan->layers;
+    info->unsupported_layers = plan->unsupported_layers;
+    info->unsupported = plan->unsupported;
+    info->vram_slots = plan->slots;
+    info->gpu_head = network_place(model->network, -1) == ON_GPU;
+    info->pinned_memory = model->all_pinned;
+    info->vram_bytes = plan->budget;
+    info->vram_dense_bytes = plan->dense_bytes;
+    info->vram_kv_bytes = arena.state_slabs * arena.slab_bytes;
+    info->vram_scratch_bytes = arena.scratch_slabs * arena.slab_bytes + plan->upload_bytes;
+    info->vram_slot_bytes = (arena.slabs - arena.state_slabs - arena.scratch_slabs) * arena.slab_bytes;
+}
