@@ -3,6 +3,7 @@ cli_sources = files(
   'console.c',
   'engine_flags.c',
   'flags.c',
+  'sampling_flags.c',
   'text_file.c',
 )
 run_sources = files(
@@ -12,4 +13,5 @@ run_sources = files(
   'run_plan.c',
   'run_prompt.c',
 )
+thinking_sources = files('thinking_flags.c') # needs jansson
 pack_sources = files('pack.c')
