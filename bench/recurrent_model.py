@@ -120,13 +120,13 @@ class Model:
                 writer.add_uint32(f"{writer.arch}.{key}", value)
         add_vocabulary(writer, MAX_TOKENS, self.vocabulary)
 
-    def write(self, path: Path, architecture: str) -> None:
-        self.add_ends()
+    def add_layers(self) -> None:
         for layer in range(self.layers):
             self.prefix = f"blk.{layer}."
             self.add_norm("attn_norm", self.hidden)
             self.add_layer(layer)
-        writer = gguf.GGUFWriter(path, architecture)
+
+    def write_header(self, writer: gguf.GGUFWriter) -> None:
         self.describe(writer)
         for name, kind, shape, _ in self.tensors:
             byte_shape = gguf.quant_shape_to_byte_shape(shape, kind)
@@ -134,6 +134,12 @@ class Model:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
+
+    def write(self, path: Path, architecture: str) -> None:
+        self.add_ends()
+        self.add_layers()
+        writer = gguf.GGUFWriter(path, architecture)
+        self.write_header(writer)
         for *_, make in self.tensors:
             writer.write_tensor_data(np.ascontiguousarray(make()))
         writer.close()
