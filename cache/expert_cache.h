@@ -68,6 +68,8 @@ bool expert_cache_will_want_guesses(const ExpertCache *cache, uint32_t layer, ui
  * `seconds` is what the guessing took. */
 void expert_cache_guess(ExpertCache *cache, uint32_t distance, const uint16_t *experts, uint32_t count,
                         double seconds);
+/* The same for experts that that layer is sure to choose: they are read unless prefetch is off. */
+void expert_cache_foretell(ExpertCache *cache, uint32_t distance, const uint16_t *experts, uint32_t count);
 
 /* Reads the saved usage of this model, and from then on fills free slots from it while the disk idles.
  * False if there is none. */

@@ -40,6 +40,7 @@ typedef struct {
     Guess *guesses;
     uint32_t count, next; /* `next` is the first that has not been considered for reading */
     uint32_t layer, distance;
+    bool certain; /* then the governor has no say, and learns nothing */
 } GuessList;
 
 struct ExpertCache {

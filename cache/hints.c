@@ -70,36 +70,47 @@ static void tell_policy(ExpertCache *cache, const GuessList *list) {
     for (uint32_t rank = 0; rank < list->count; rank++) {
         Guess guess = list->guesses[rank];
         weighted[rank] = (ExpertGuess){
-            guess.expert, governor_precision(&cache->governor, list->distance, rank, guess.resident)};
+            guess.expert,
+            list->certain ? 1 : governor_precision(&cache->governor, list->distance, rank, guess.resident)};
     }
     policy_look_ahead(cache->policy, list->layer, weighted, list->count);
 }
 
-void expert_cache_guess(ExpertCache *cache, uint32_t distance, const uint16_t *experts, uint32_t count,
-                        double seconds) {
+static void make_list(ExpertCache *cache, uint32_t distance, const uint16_t *experts, uint32_t count,
+                      bool certain) {
     GuessList *list = list_about(cache, cache->layer + distance, distance);
     if (!cache->prefilling)
         count = min_u64(count, MAX_GUESSES);
-    *list =
-        (GuessList){list->guesses, .count = count, .layer = cache->layer + distance, .distance = distance};
+    *list = (GuessList){list->guesses, .count = count, .layer = cache->layer + distance, .distance = distance,
+                        .certain = certain};
     for (uint32_t rank = 0; rank < count; rank++) {
         ExpertKey key = cache_key(cache, list->layer, experts[rank]);
         list->guesses[rank] = (Guess){.expert = experts[rank], .resident = cache_has(cache, key)};
         cache->states[key].guessed |= distance == 1 && rank < cache->shape.top_k;
     }
-    cache->counters.guessing_seconds += seconds;
-    if (!cache->prefilling) {
-        cache->token.look_ahead[distance - 1].guessing_seconds += seconds;
+    if (!cache->prefilling)
         tell_policy(cache, list);
-    }
+}
+
+void expert_cache_guess(ExpertCache *cache, uint32_t distance, const uint16_t *experts, uint32_t count,
+                        double seconds) {
+    make_list(cache, distance, experts, count, false);
+    cache->counters.guessing_seconds += seconds;
+    if (!cache->prefilling)
+        cache->token.look_ahead[distance - 1].guessing_seconds += seconds;
+}
+
+void expert_cache_foretell(ExpertCache *cache, uint32_t distance, const uint16_t *experts, uint32_t count) {
+    if (cache->options.prefetch != PREFETCH_OFF)
+        make_list(cache, distance, experts, count, true);
 }
 
 static bool start_from(ExpertCache *cache, GuessList *list) {
     for (; list->next < list->count; list->next++) {
         Guess *guess = &list->guesses[list->next];
         ExpertKey key = cache_key(cache, list->layer, guess->expert);
-        if (cache_has(cache, key) ||
-            (!cache->prefilling && !governor_reads_guess(&cache->governor, list->distance, list->next)))
+        if (cache_has(cache, key) || (!cache->prefilling && !list->certain &&
+                                      !governor_reads_guess(&cache->governor, list->distance, list->next)))
             continue;
         if (cache_start_load(cache, key, LOAD_HINT)) {
             cache->states[key].awaited = guess->started = true;
@@ -150,15 +161,16 @@ static void judge(ExpertCache *cache, const GuessList *list, uint32_t rank) {
     ExpertKey key = cache_key(cache, list->layer, guess.expert);
     bool right = cache->states[key].needed;
     cache->states[key].guessed &= right;
-    if (!cache->prefilling)
+    if (!cache->prefilling && !list->certain)
         governor_record_guess(&cache->governor, list->distance, rank, guess.resident, right);
-    if (right && list->distance == 1 && rank < cache->shape.top_k)
+    if (right && !list->certain && list->distance == 1 && rank < cache->shape.top_k)
         cache->token.late_bytes += bytes_not_landed(cache, key);
     if (!guess.started)
         return;
     uint64_t bytes = bytes_read_so_far(cache, key);
     LookAheadCost *cost = &cache->token.look_ahead[list->distance - 1];
-    *(right ? &cost->useful_bytes : &cost->wasted_bytes) += bytes;
+    if (!list->certain)
+        *(right ? &cost->useful_bytes : &cost->wasted_bytes) += bytes;
     if (!right && bytes > 0) {
         cache->counters.wasted_hints++;
         cache->counters.wasted_bytes += bytes;

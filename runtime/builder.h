@@ -17,6 +17,7 @@ typedef struct {
     Status status;
     int layer;                /* whose tensors are named, or NO_LAYER */
     const char *architecture; /* as the source names it */
+    const char *prefix;       /* what the source has in place of "model." */
     bool *used;               /* by tensor */
     void *last_moe;           /* so that each MoE layer can look ahead to the next */
 } Builder;
@@ -42,9 +43,10 @@ void builder_add_state(Builder *builder, Layer *layer);
 void builder_add_preparation(Builder *builder, Preparation preparation);
 
 /* ---- The config. A GGUF key is spelled without its architecture; a dot leads into a JSON object. A
- * null counts as absent. ---- */
+ * null counts as absent, and a wrapper's text_config comes before its own keys. Within a layer, a list stands
+ * for that layer's entry. ---- */
 
-/* NULL if it is absent. */
+/* NULL if it is absent. A list stays one. */
 const json_t *config_value(const Builder *builder, const char *keys);
 /* From 1 to MAX_DIMENSION, and required. */
 uint32_t config_count(Builder *builder, const char *keys);
@@ -53,11 +55,18 @@ uint32_t config_count_or(Builder *builder, const char *keys, uint32_t fallback);
 float config_real_or(Builder *builder, const char *keys, float fallback);
 bool config_flag_or(Builder *builder, const char *keys, bool fallback);
 const char *config_text_or(Builder *builder, const char *keys, const char *fallback);
-/* Refuses a model that sets an option which would change its output. */
+/* Refuses a model that sets an option which would change its output: to anything but false or 0. */
 void config_refuse(Builder *builder, const char *keys);
 
-/* ---- Tensors, named without their layer's prefix and without ".weight". '#' stands for an expert. ---- */
+/* ---- Tensors, named without their layer's prefix and without ".weight". '#' stands for an expert, and
+ * "model." for the prefix that the source has. ---- */
 
+/* Finds the prefix, and passes over vision and audio towers and multi-token prediction. */
+void weights_find_language_model(Builder *builder);
+/* Passes over the tensors of `count` layers from `first` on. */
+void weights_skip_layers(Builder *builder, uint32_t first, uint32_t count);
+/* Passes over a tensor, if there is one. */
+void weights_skip(Builder *builder, const char *names);
 /* Refuses a method that is not supported, and passes over the scales of activations. */
 void weights_check_quantisation(Builder *builder);
 bool weights_exist(const Builder *builder, const char *names);
@@ -65,6 +74,10 @@ bool weights_exist(const Builder *builder, const char *names);
 uint32_t weights_row_count(const Builder *builder, const char *names);
 /* These stay on disk. */
 StoredMatrix weights_stored(Builder *builder, const char *names, uint32_t rows, uint32_t columns);
+/* All but the last dimension count as rows. */
+StoredMatrix weights_shaped(Builder *builder, const char *names, const uint64_t *shape, uint32_t rank);
+/* I32 or I64, described as float32 with a column for each 32 bits. Only a derivation can read it. */
+StoredMatrix weights_integers(Builder *builder, const char *names, uint32_t rows, uint32_t columns);
 /* From a stack of `experts` matrices, or from a tensor for each. */
 StoredMatrix weights_of_expert(Builder *builder, const char *names, uint32_t expert, uint32_t experts,
                                uint32_t rows, uint32_t columns);
@@ -74,6 +87,10 @@ void weights_matrix(Builder *builder, const char *names, uint32_t rows, uint32_t
 void weights_vector(Builder *builder, const char *names, uint32_t length, Buffer *vector);
 /* The ".bias" beside a matrix. The vector keeps no columns if there is none. */
 void weights_bias(Builder *builder, const char *names, uint32_t length, Buffer *vector);
+/* As floats that the host reads. */
+void weights_host_vector(Builder *builder, const char *names, uint32_t length, const float **values);
+/* The general form, which can derive what stays resident from what is stored. */
+void weights_keep(Builder *builder, Resident wanted);
 /* Notes a product for forecasts; weights_matrix does so itself. */
 void weights_count_work(Builder *builder, Workload work);
 

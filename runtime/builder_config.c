@@ -16,7 +16,7 @@ static const json_t *follow_path(const json_t *object, const char *path) {
     return json_object_get(object, path);
 }
 
-static Setting find_setting(const Builder *builder, const char *keys) {
+static Setting find_whole(const Builder *builder, const char *keys) {
     Setting setting = {0};
     for (size_t length; !setting.value && *keys; keys += length + (keys[length] == '|')) {
         length = strcspn(keys, "|");
@@ -25,7 +25,10 @@ static Setting find_setting(const Builder *builder, const char *keys) {
             setting.value = json_object_get(builder->source->config, setting.name);
         } else {
             snprintf(setting.name, sizeof setting.name, "%.*s", (int)length, keys);
-            setting.value = follow_path(builder->source->config, setting.name);
+            setting.value =
+                follow_path(json_object_get(builder->source->config, "text_config"), setting.name);
+            if (!setting.value)
+                setting.value = follow_path(builder->source->config, setting.name);
         }
         if (json_is_null(setting.value))
             setting.value = NULL;
@@ -38,8 +41,16 @@ static void fail_setting(Builder *builder, const Setting *setting, const char *r
                  builder_reads_gguf(builder) ? "its metadata" : "config.json", rule);
 }
 
+static Setting find_setting(Builder *builder, const char *keys) {
+    Setting setting = find_whole(builder, keys);
+    if (builder->layer != NO_LAYER && json_is_array(setting.value) &&
+        !(setting.value = json_array_get(setting.value, (size_t)builder->layer)))
+        fail_setting(builder, &setting, "a list with an entry for each layer");
+    return setting;
+}
+
 const json_t *config_value(const Builder *builder, const char *keys) {
-    return find_setting(builder, keys).value;
+    return find_whole(builder, keys).value;
 }
 
 uint32_t config_count_or(Builder *builder, const char *keys, uint32_t fallback) {
@@ -89,7 +100,8 @@ const char *config_text_or(Builder *builder, const char *keys, const char *fallb
 
 void config_refuse(Builder *builder, const char *keys) {
     Setting setting = find_setting(builder, keys);
-    if (setting.value && !json_is_false(setting.value))
+    bool zero = json_is_number(setting.value) && json_number_value(setting.value) == 0;
+    if (setting.value && !json_is_false(setting.value) && !zero)
         builder_fail(builder, STATUS_UNSUPPORTED, "the option %s is not supported for %s models",
                      setting.name, builder->network->family);
 }

@@ -16,10 +16,15 @@ typedef struct {
 
 static FullName full_name(const Builder *builder, const char *name, size_t length, uint32_t expert,
                           const char *suffix) {
-    char prefix[32] = "", number[16] = "";
-    if (builder->layer != NO_LAYER)
-        snprintf(prefix, sizeof prefix, builder_reads_gguf(builder) ? "blk.%d." : "model.layers.%d.",
-                 builder->layer);
+    char prefix[64] = "", number[16] = "";
+    if (builder->layer != NO_LAYER) {
+        snprintf(prefix, sizeof prefix, builder_reads_gguf(builder) ? "%.0sblk.%d." : "%slayers.%d.",
+                 builder->prefix, builder->layer);
+    } else if (strncmp(name, "model.", strlen("model.")) == 0) {
+        snprintf(prefix, sizeof prefix, "%s", builder->prefix);
+        name += strlen("model.");
+        length -= strlen("model.");
+    }
     const char *mark = memchr(name, '#', length);
     size_t head = mark ? (size_t)(mark - name) : length, tail = mark ? length - head - 1 : 0;
     if (mark)
@@ -84,6 +89,31 @@ StoredMatrix weights_stored(Builder *builder, const char *names, uint32_t rows, 
     return use(builder, require(builder, names, 0), (uint64_t[]){rows, columns}, 2);
 }
 
+StoredMatrix weights_shaped(Builder *builder, const char *names, const uint64_t *shape, uint32_t rank) {
+    return use(builder, require(builder, names, 0), shape, rank);
+}
+
+StoredMatrix weights_integers(Builder *builder, const char *names, uint32_t rows, uint32_t columns) {
+    const Tensor *tensor = require(builder, names, 0).tensor;
+    if (!tensor)
+        return (StoredMatrix){0};
+    uint32_t words = strcmp(tensor->type, "I64") == 0 ? 2 : 1;
+    if (words == 1 && strcmp(tensor->type, "I32") != 0)
+        builder_fail(builder, STATUS_UNSUPPORTED, "the tensor %s has the type %s, and must be I32 or I64",
+                     tensor->name, tensor->type);
+    else
+        builder->status = tensor_check_shape(tensor, (uint64_t[]){rows, columns}, 2);
+    builder->used[tensor - builder->source->tensors] = true;
+    return (StoredMatrix){TYPE_F32, columns * words, rows, 1, {tensor->data}, .height = rows};
+}
+
+void weights_skip(Builder *builder, const char *names) {
+    Match match = find(builder, names, 0, "");
+    for (uint32_t i = 0; i < PLANE_COUNT; i++)
+        if (match.parts.planes[i])
+            builder->used[match.parts.planes[i] - builder->source->tensors] = true;
+}
+
 StoredMatrix weights_of_expert(Builder *builder, const char *names, uint32_t expert, uint32_t experts,
                                uint32_t rows, uint32_t columns) {
     Match match = require(builder, names, expert);
@@ -93,7 +123,7 @@ StoredMatrix weights_of_expert(Builder *builder, const char *names, uint32_t exp
     return builder_ok(builder) ? stored_matrix_rows(&stack, (uint64_t)expert * rows, rows) : stack;
 }
 
-static void keep_resident(Builder *builder, Resident wanted) {
+void weights_keep(Builder *builder, Resident wanted) {
     Resident *resident = builder_allocate(builder, sizeof *resident);
     if (!resident)
         return;
@@ -114,7 +144,7 @@ void weights_count_work(Builder *builder, Workload work) {
 void weights_matrix(Builder *builder, const char *names, uint32_t rows, uint32_t columns, Matrix *matrix) {
     StoredMatrix stored = weights_stored(builder, names, rows, columns);
     *matrix = (Matrix){.type = stored.type, .rows = rows, .columns = columns};
-    keep_resident(builder, (Resident){.stored = stored, .matrix = matrix});
+    weights_keep(builder, (Resident){.stored = stored, .matrix = matrix});
     weights_count_work(builder,
                        (Workload){.matrix = stored,
                                   .uses = 1,
@@ -123,12 +153,18 @@ void weights_matrix(Builder *builder, const char *names, uint32_t rows, uint32_t
 
 static void keep_vector(Builder *builder, Match match, uint32_t length, Buffer *vector) {
     *vector = (Buffer){.rows = 1, .columns = length, .stride = length};
-    keep_resident(builder,
-                  (Resident){.stored = use(builder, match, (uint64_t[]){length}, 1), .vector = vector});
+    weights_keep(builder,
+                 (Resident){.stored = use(builder, match, (uint64_t[]){length}, 1), .vector = vector});
 }
 
 void weights_vector(Builder *builder, const char *names, uint32_t length, Buffer *vector) {
     keep_vector(builder, require(builder, names, 0), length, vector);
+}
+
+void weights_host_vector(Builder *builder, const char *names, uint32_t length, const float **values) {
+    weights_keep(builder, (Resident){.stored = weights_shaped(builder, names, (uint64_t[]){length}, 1),
+                                     .host = (const void **)values,
+                                     .host_bytes = length * sizeof(float)});
 }
 
 void weights_bias(Builder *builder, const char *names, uint32_t length, Buffer *vector) {

@@ -2,29 +2,111 @@
 
 #include <math.h>
 
-bool router_rank(const Router *router, const float *logits, uint32_t count, uint16_t *ranked) {
-    for (uint32_t expert = 0; expert < router->experts; expert++) {
-        float logit = logits[expert];
-        if (!isfinite(logit))
-            return false;
-        if (expert >= count && logit <= logits[ranked[count - 1]])
+static void rank(const float *values, uint32_t length, uint32_t count, uint16_t *ranked) {
+    for (uint32_t i = 0; i < length; i++) {
+        if (i >= count && values[i] <= values[ranked[count - 1]])
             continue;
-        uint32_t place = expert < count ? expert : count - 1;
-        for (; place > 0 && logit > logits[ranked[place - 1]]; place--)
+        uint32_t place = i < count ? i : count - 1;
+        for (; place > 0 && values[i] > values[ranked[place - 1]]; place--)
             ranked[place] = ranked[place - 1];
-        ranked[place] = (uint16_t)expert;
+        ranked[place] = (uint16_t)i;
     }
+}
+
+/* Under softmax, in proportion to a logit of `peak`. */
+static float score(const Router *router, float logit, float peak) {
+    if (router->scoring == SCORE_SOFTMAX)
+        return expf(logit - peak);
+    if (router->scoring == SCORE_SIGMOID)
+        return 1 / (1 + expf(-logit));
+    return sqrtf(fmaxf(logit, 0) + log1pf(expf(-fabsf(logit))));
+}
+
+static float highest(const float *values, uint32_t length) {
+    float peak = values[0];
+    for (uint32_t i = 1; i < length; i++)
+        peak = values[i] > peak ? values[i] : peak;
+    return peak;
+}
+
+/* What the scores are divided by. */
+static float total_score(const Router *router, const float *logits, float peak) {
+    if (router->scoring != SCORE_SOFTMAX)
+        return 1;
+    float total = 0;
+    for (uint32_t expert = 0; expert < router->experts; expert++)
+        total += score(router, logits[expert], peak);
+    return total;
+}
+
+/* Softmax keeps the logits' order, so they can stand for the merits. */
+static bool ranks_by_logits(const Router *router) {
+    return router->scoring == SCORE_SOFTMAX && !router->bias;
+}
+
+static bool find_merits(const Router *router, const float *logits, float *merits) {
+    bool plain = ranks_by_logits(router), finite = true;
+    float peak = plain ? 0 : highest(logits, router->experts),
+          total = plain ? 1 : total_score(router, logits, peak);
+    for (uint32_t i = 0; i < router->experts; i++) {
+        merits[i] =
+            plain ? logits[i] : score(router, logits[i], peak) / total + (router->bias ? router->bias[i] : 0);
+        finite &= isfinite(logits[i]) && isfinite(merits[i]);
+    }
+    return finite;
+}
+
+static void exclude_worse_groups(const Router *router, float *merits) {
+    uint32_t size = router->experts / router->groups;
+    uint32_t counted = router->scoring == SCORE_SOFTMAX || size == 1 ? 1 : 2;
+    float group_merits[MAX_GROUPS] = {0};
+    uint16_t best[MAX_GROUPS] = {0};
+    for (uint32_t group = 0; group < router->groups; group++) {
+        const float *members = merits + group * size;
+        rank(members, size, counted, best);
+        group_merits[group] = members[best[0]] + (counted == 2 ? members[best[1]] : 0);
+    }
+    rank(group_merits, router->groups, router->groups, best);
+    for (uint32_t place = router->top_groups; place < router->groups; place++)
+        for (uint32_t i = 0; i < size; i++)
+            merits[best[place] * size + i] = -INFINITY;
+}
+
+bool router_rank(const Router *router, const float *logits, float *merits, uint32_t count, uint16_t *ranked) {
+    if (!find_merits(router, logits, merits))
+        return false;
+    if (router->groups > 1)
+        exclude_worse_groups(router, merits);
+    rank(merits, router->experts, count, ranked);
     return true;
 }
 
-float router_score_ratio(const float *logits, uint16_t expert, uint16_t other) {
-    return expf(logits[expert] - logits[other]);
+bool router_look_up(const Router *router, int32_t token, uint16_t *chosen) {
+    for (uint32_t i = 0; i < router->top_k; i++)
+        if ((chosen[i] = router->table[(uint64_t)token * router->top_k + i]) >= router->experts)
+            return false;
+    return true;
 }
 
-void router_weigh(const Router *router, const float *logits, const uint16_t *ranked, float *weights) {
-    float total = 0;
-    for (uint32_t i = 0; i < (router->renormalise ? router->top_k : router->experts); i++)
-        total += router_score_ratio(logits, router->renormalise ? ranked[i] : (uint16_t)i, ranked[0]);
+bool router_weigh(const Router *router, const float *logits, const uint16_t *chosen, float *weights) {
+    float peak = highest(logits, router->experts), sum = 1e-20f; /* sigmoids may all be 0 */
     for (uint32_t i = 0; i < router->top_k; i++)
-        weights[i] = router_score_ratio(logits, ranked[i], ranked[0]) / total * router->scale;
+        sum += weights[i] = score(router, logits[chosen[i]], peak);
+    float total = router->renormalise ? sum : total_score(router, logits, peak);
+    bool finite = true;
+    for (uint32_t i = 0; i < router->top_k; i++) {
+        weights[i] = weights[i] / total * router->scale *
+                     (router->expert_scales ? router->expert_scales[chosen[i]] : 1);
+        finite &= isfinite(logits[chosen[i]]) && isfinite(weights[i]);
+    }
+    return finite;
+}
+
+float router_nearness(const Router *router, const float *logits, const float *merits, uint16_t expert,
+                      uint16_t better) {
+    float gap = merits[better] - merits[expert];
+    if (ranks_by_logits(router))
+        return expf(-gap);
+    /* As if the gap were all in the scores. fmaxf turns 0 / 0 into 0. */
+    return fmaxf(1 - gap / score(router, logits[better], logits[better]), 0);
 }

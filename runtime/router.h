@@ -5,20 +5,33 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* An expert's score is the softmax of the logits. */
+typedef enum { SCORE_SOFTMAX, SCORE_SIGMOID, SCORE_SQRT_SOFTPLUS } Scoring;
+
+/* An expert's score gives its weight. Its merit, the score plus any bias, decides whether it is chosen. */
 typedef struct {
     uint32_t experts, top_k;
     bool renormalise; /* the chosen experts' scores are scaled to sum to 1 */
     float scale;      /* and then multiplied by this */
+    Scoring scoring;
+    /* With several groups of consecutive experts, only those of the best top_groups can be chosen. A group
+     * ranks by its best merit under softmax, and otherwise by the sum of its best two. */
+    uint32_t groups, top_groups;
+    const float *bias;          /* by expert; or NULL */
+    const float *expert_scales; /* further factors of the weights, by expert; or NULL */
+    const uint16_t *table;      /* if not NULL, each token id's top_k experts: the scores only weigh them */
 } Router;
 
-enum { MAX_TOP_K = 24, MAX_EXPERTS = 1 << 15 };
+enum { MAX_TOP_K = 24, MAX_EXPERTS = 1 << 15, MAX_GROUPS = 256 };
 
-/* The best `count` experts, best first, ties going to the lower id. False if a logit is not finite. */
-bool router_rank(const Router *router, const float *logits, uint32_t count, uint16_t *ranked);
-/* The weights of the first top_k of `ranked`. */
-void router_weigh(const Router *router, const float *logits, const uint16_t *ranked, float *weights);
-/* One expert's score as a share of another's. */
-float router_score_ratio(const float *logits, uint16_t expert, uint16_t other);
+/* The best `count` experts, best first, ties going to the lower id. `merits` receives a value for each
+ * expert. False if a logit or a bias is not finite. */
+bool router_rank(const Router *router, const float *logits, float *merits, uint32_t count, uint16_t *ranked);
+/* A token's row of the table, in its order. False if it names an expert that does not exist. */
+bool router_look_up(const Router *router, int32_t token, uint16_t *chosen);
+/* The weights of the first top_k of `chosen`. False if one is not finite. */
+bool router_weigh(const Router *router, const float *logits, const uint16_t *chosen, float *weights);
+/* From 0 to 1: how near an expert came to one that ranks above it. */
+float router_nearness(const Router *router, const float *logits, const float *merits, uint16_t expert,
+                      uint16_t better);
 
 #endif

@@ -4,7 +4,7 @@
 
 #include "runtime/builder.h"
 
-#define EMBEDDING_NAMES "token_embd|model.embed_tokens"
+#define EMBEDDING_NAMES "token_embd|model.embed_tokens|model.embed|model.embedding"
 
 /* `tied` is the output head's matrix if the two are one. Otherwise the table stays on disk, and each
  * token's row is read when it is needed. */

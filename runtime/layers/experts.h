@@ -6,7 +6,10 @@
 
 typedef struct {
     const char *gate, *up, *down;
-    const char *gate_up; /* a stack in which each expert's gate rows come before its up rows; or NULL */
+    const char *gate_up;     /* a stack in which each expert's gate rows come before its up rows; or NULL */
+    const char *alternating; /* likewise, with the two alternating; transposed too, unless it is quantised */
+    /* Stacks of biases, or all NULL. The last goes with `alternating`. */
+    const char *gate_bias, *up_bias, *down_bias, *alternating_bias;
 } ExpertNames;
 
 typedef enum { EXPERT_GATE, EXPERT_UP, EXPERT_DOWN, EXPERT_MATRICES } ExpertMatrix;

@@ -4,7 +4,7 @@
 
 #include "runtime/layers/embedding.h"
 
-#define HEAD_NAMES "output|lm_head"
+#define HEAD_NAMES "output|lm_head|language_model.lm_head|head"
 
 enum { GROUP_TOKENS = 16 };
 
@@ -18,11 +18,13 @@ static bool all_finite(const float *values, size_t count) {
 static Status emit_logits(const Head *head, Pass *pass, Buffer stream, Operand normed, Buffer logits) {
     Device *device = pass->device;
     normed.values.rows = logits.rows = stream.rows;
-    norm_apply(head->norm, pass, stream, normed.values);
+    TRY(layer_run(head->from_stream, pass, stream, normed.values));
     device->ops->reset_operand(device, &normed);
     device->ops->multiply(device, &normed, &(Product){.weights = &head->weights, .out = logits}, 1);
     if (head->scale != 1)
         device->ops->scale(device, logits, head->scale);
+    if (head->cap > 0)
+        device->ops->soft_cap(device, logits, head->cap);
     for (uint32_t row = 0; row < logits.rows; row++) {
         device->ops->download(device, pass->logits, buffer_rows(logits, row, 1));
         if (!all_finite(pass->logits, logits.columns))
@@ -37,9 +39,11 @@ static Status forward(const Layer *layer, Pass *pass, Buffer stream, Buffer out)
     (void)out;
     const Head *head = (const Head *)layer;
     uint32_t group = min_u64(stream.rows, GROUP_TOKENS), last = stream.rows - 1;
-    Operand normed = pass_operand(pass, pass_buffer(pass, group, stream.columns));
+    Operand normed = pass_operand(pass, pass_buffer(pass, group, head->weights.columns));
     Buffer logits = pass_buffer(pass, group, head->weights.rows);
-    if (pass_is_measuring(pass) || !pass->logits)
+    if (pass_is_measuring(pass))
+        return layer_run(head->from_stream, pass, buffer_rows(stream, 0, group), normed.values);
+    if (!pass->logits)
         return STATUS_OK;
 
     for (uint32_t first = 0; pass->logits_ready && first < last; first += group) {
@@ -53,13 +57,15 @@ static Status forward(const Layer *layer, Pass *pass, Buffer stream, Buffer out)
     return STATUS_OK;
 }
 
-const Head *head_create(Builder *builder, const Norm *norm, uint32_t width, float scale) {
+const Head *head_create(Builder *builder, const Layer *from_stream, uint32_t width, float scale, float cap) {
     Head *head = builder_allocate(builder, sizeof *head);
     if (!head)
         return NULL;
     /* A GGUF shows a tie only by leaving the head out. */
     bool tied = !weights_exist(builder, HEAD_NAMES) && config_flag_or(builder, "tie_word_embeddings", true);
-    *head = (Head){{.forward = forward}, norm, .tied = tied, .scale = scale};
+    *head = (Head){{.forward = forward}, from_stream, .tied = tied, .scale = scale, .cap = cap};
+    if (cap > 0)
+        NETWORK_NEEDS(builder->network, builder->layer, soft_cap);
     weights_matrix(builder, tied ? EMBEDDING_NAMES : HEAD_NAMES, builder->network->vocab_size, width,
                    &head->weights);
     return head;

@@ -2,16 +2,18 @@
 #ifndef RUNTIME_LAYERS_HEAD_H
 #define RUNTIME_LAYERS_HEAD_H
 
-#include "runtime/layers/norm.h"
+#include "runtime/builder.h"
 
 typedef struct {
     Layer layer;
-    const Norm *norm;
+    const Layer *from_stream;
     Matrix weights;
     bool tied; /* the weights are the embedding table */
     float scale;
+    float cap; /* a soft bound on the logits, unless 0 */
 } Head;
 
-const Head *head_create(Builder *builder, const Norm *norm, uint32_t width, float scale);
+/* `from_stream` turns rows of the stream into rows of `width` values: a norm, usually. */
+const Head *head_create(Builder *builder, const Layer *from_stream, uint32_t width, float scale, float cap);
 
 #endif

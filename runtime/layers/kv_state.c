@@ -1,5 +1,7 @@
 #include "runtime/layers/kv_state.h"
 
+#include "runtime/layers/kv_window.h"
+
 typedef struct {
     uint32_t page_count;
     DeviceMemory *pages[];
@@ -55,21 +57,41 @@ static bool can_truncate(const Layer *layer, const void *state, uint32_t tokens)
 static const StateKind kv_state_kind = {state_bytes, page_bytes, page_count, reserve,
                                         saved_bytes, save,       restore,    can_truncate};
 
-static void check_size(Builder *builder, uint32_t size) {
-    const char *need = kv_unmet_need(builder->kv_type, size);
-    if (need)
-        builder_fail(
-            builder, STATUS_UNSUPPORTED, "%s needs a head size that is %s, and this model's is %u; use %s",
-            kv_flag(builder->kv_type), need, size, kv_flag(kv_unmet_need(KV_Q8_0, size) ? KV_F16 : KV_Q8_0));
+static void check_type(Builder *builder, const KvCache *shape, uint32_t size) {
+    const char *need = kv_unmet_need(shape->type, size);
+    const char *remedy = kv_flag(kv_unmet_need(KV_Q8_0, size) ? KV_F16 : KV_Q8_0);
+    if (shape->latent && kv_is_rotated(shape->type))
+        builder_fail(builder, STATUS_UNSUPPORTED,
+                     "%s cannot hold the latent cache of a %s model, whose keys are also its values; use %s",
+                     kv_flag(shape->type), builder->network->family, remedy);
+    else if (need)
+        builder_fail(builder, STATUS_UNSUPPORTED,
+                     "%s needs a head size that is %s, and this model's is %u; use %s", kv_flag(shape->type),
+                     need, size, remedy);
 }
 
-void kv_layer_init(KvLayer *kv, Builder *builder, uint32_t heads, uint32_t key_size, uint32_t value_size) {
-    check_size(builder, key_size);
-    check_size(builder, value_size);
-    kv->layer.state = &kv_state_kind;
-    kv->shape =
-        (KvCache){.type = builder->kv_type, .heads = heads, .key_size = key_size, .value_size = value_size};
+void kv_layer_init(KvLayer *kv, Builder *builder, KvCache shape, uint32_t window) {
+    if (shape.key_size == 0 || shape.key_size > MAX_HEAD_SIZE)
+        builder_fail(builder, STATUS_UNSUPPORTED,
+                     "attention heads of %u values are not supported, only 1 to %d", shape.key_size,
+                     MAX_HEAD_SIZE);
+    check_type(builder, &shape, shape.key_size);
+    check_type(builder, &shape, shape.value_size);
+    kv->layer.state = window ? &window_state_kind : &kv_state_kind;
+    kv->layer.forgets = window > 0;
+    kv->shape = shape;
+    kv->window = window;
     builder_add_state(builder, &kv->layer);
+}
+
+KvRoom kv_layer_room(const KvLayer *kv, Pass *pass) {
+    return kv->window ? window_room(kv, pass) : (KvRoom){0};
+}
+
+KvView kv_layer_view(const KvLayer *kv, KvRoom room, const Sequence *sequence) {
+    if (kv->window)
+        return window_view(kv, room, sequence);
+    return (KvView){cache_of(&kv->layer, sequence->states[kv->layer.state_index]), sequence->position};
 }
 
 KvCache kv_layer_cache(const KvLayer *kv, const Pass *pass) {

@@ -1,13 +1,18 @@
 sources += files(
+  'attend.c',
   'attention.c',
   'embedding.c',
   'expert_run.c',
   'experts.c',
   'head.c',
   'kv_state.c',
+  'kv_window.c',
+  'mla.c',
+  'mla_weights.c',
   'mlp.c',
   'moe.c',
   'norm.c',
   'residual.c',
   'rope.c',
+  'routing.c',
 )

@@ -6,6 +6,7 @@ const MlpNames dense_mlp_names = {"ffn_gate|mlp.gate_proj", "ffn_up|mlp.up_proj"
 typedef struct {
     Layer layer;
     Matrix gate, up, down;
+    Activation activation;
     Matrix output_gate; /* has no rows if there is none */
 } Mlp;
 
@@ -19,8 +20,9 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
 
     Device *device = pass->device;
     bool gated = mlp->output_gate.rows > 0;
-    Product first[] = {{.weights = &mlp->up, .gate = &mlp->gate, .out = inner.values},
-                       {.weights = &mlp->output_gate, .out = gates}};
+    Product first[] = {
+        {.weights = &mlp->up, .gate = &mlp->gate, .activation = mlp->activation, .out = inner.values},
+        {.weights = &mlp->output_gate, .out = gates}};
     device->ops->multiply(device, &input, first, gated ? 2 : 1);
     device->ops->multiply(device, &inner, &(Product){.weights = &mlp->down, .out = out}, 1);
     if (gated)
@@ -29,12 +31,15 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     return STATUS_OK;
 }
 
-const Layer *mlp_create(Builder *builder, const MlpNames *names, uint32_t width) {
+const Layer *mlp_create(Builder *builder, const MlpSpec *spec) {
     Mlp *mlp = builder_allocate(builder, sizeof *mlp);
     if (!mlp)
         return NULL;
     mlp->layer.forward = forward;
-    uint32_t inner_width = max_u64(weights_row_count(builder, names->up), 1);
+    mlp->activation = spec->activation;
+    const MlpNames *names = spec->names;
+    uint32_t width = spec->width, stored_width = weights_row_count(builder, names->up);
+    uint32_t inner_width = stored_width ? stored_width : max_u64(spec->inner_width, 1);
     weights_matrix(builder, names->up, inner_width, width, &mlp->up);
     weights_matrix(builder, names->gate, inner_width, width, &mlp->gate);
     weights_matrix(builder, names->down, width, inner_width, &mlp->down);

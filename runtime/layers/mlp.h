@@ -1,4 +1,4 @@
-/* A resident SwiGLU feed-forward layer: a dense model's own, or a shared expert. */
+/* A resident gated feed-forward layer: a dense model's own, or a shared expert. */
 #ifndef RUNTIME_LAYERS_MLP_H
 #define RUNTIME_LAYERS_MLP_H
 
@@ -11,7 +11,13 @@ typedef struct {
 
 extern const MlpNames dense_mlp_names;
 
-/* Its inner width is that of the tensors. */
-const Layer *mlp_create(Builder *builder, const MlpNames *names, uint32_t width);
+typedef struct {
+    const MlpNames *names;
+    uint32_t width;
+    uint32_t inner_width; /* as the config has it; the tensors' own comes first */
+    Activation activation;
+} MlpSpec;
+
+const Layer *mlp_create(Builder *builder, const MlpSpec *spec);
 
 #endif

@@ -5,12 +5,22 @@
 #include "runtime/builder.h"
 
 typedef struct {
+    Layer layer;
     Buffer weight;
     float epsilon;
+    float factor, offset;
 } Norm;
 
-/* It normalises each run of `width` values: a whole row, or one head. */
+/* It normalises each run of `width` values: a whole row, or one head. With NULL names it has no weight. */
 const Norm *norm_create(Builder *builder, const char *names, uint32_t width, float epsilon);
+/* The same, with the weight factor * w + offset for a stored w. */
+const Norm *norm_create_mapped(Builder *builder, const char *names, uint32_t width, float epsilon,
+                               float factor, float offset);
 void norm_apply(const Norm *norm, Pass *pass, Buffer in, Buffer out);
+
+/* NULL for NULL. */
+static inline const Layer *norm_layer(const Norm *norm) {
+    return (const Layer *)norm;
+}
 
 #endif

@@ -2,17 +2,41 @@
 
 typedef struct {
     Layer layer;
-    const Norm *norm;
+    const Norm *before, *after;
+    const Layer *inner;
+} Sandwich;
+
+static Status run_sandwich(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
+    const Sandwich *sandwich = (const Sandwich *)layer;
+    Buffer normed = sandwich->before ? pass_buffer(pass, in.rows, in.columns) : in;
+    if (sandwich->before)
+        norm_apply(sandwich->before, pass, in, normed);
+    TRY(layer_run(sandwich->inner, pass, normed, out));
+    if (sandwich->after)
+        norm_apply(sandwich->after, pass, out, out);
+    return STATUS_OK;
+}
+
+const Layer *sandwich_create(Builder *builder, const Norm *before, const Layer *inner, const Norm *after) {
+    if (!before && !after)
+        return inner;
+    Sandwich *sandwich = builder_allocate(builder, sizeof *sandwich);
+    if (!sandwich)
+        return NULL;
+    *sandwich = (Sandwich){{.forward = run_sandwich}, before, after, inner};
+    return &sandwich->layer;
+}
+
+typedef struct {
+    Layer layer;
     const Layer *inner;
     float scale;
 } Residual;
 
-static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer stream) {
+static Status run_residual(const Layer *layer, Pass *pass, Buffer in, Buffer stream) {
     const Residual *residual = (const Residual *)layer;
-    Buffer normed = pass_buffer(pass, in.rows, in.columns);
     Buffer change = pass_buffer(pass, in.rows, in.columns);
-    norm_apply(residual->norm, pass, in, normed);
-    TRY(layer_run(residual->inner, pass, normed, change));
+    TRY(layer_run(residual->inner, pass, in, change));
     if (!pass_is_measuring(pass))
         pass->device->ops->add(pass->device, stream, change, residual->scale);
     return STATUS_OK;
@@ -22,6 +46,27 @@ const Layer *residual_create(Builder *builder, const Norm *norm, const Layer *in
     Residual *residual = builder_allocate(builder, sizeof *residual);
     if (!residual)
         return NULL;
-    *residual = (Residual){{.forward = forward}, norm, inner, scale};
+    *residual = (Residual){{.forward = run_residual}, sandwich_create(builder, norm, inner, NULL), scale};
     return &residual->layer;
+}
+
+typedef struct {
+    Layer layer;
+    const float *factor;
+} Rescale;
+
+static Status run_rescale(const Layer *layer, Pass *pass, Buffer in, Buffer stream) {
+    (void)in;
+    if (!pass_is_measuring(pass))
+        pass->device->ops->scale(pass->device, stream, *((const Rescale *)layer)->factor);
+    return STATUS_OK;
+}
+
+const Layer *rescale_create(Builder *builder, const char *names) {
+    Rescale *rescale = builder_allocate(builder, sizeof *rescale);
+    if (!rescale)
+        return NULL;
+    rescale->layer.forward = run_rescale;
+    weights_host_vector(builder, names, 1, &rescale->factor);
+    return &rescale->layer;
 }

@@ -6,26 +6,55 @@
 typedef struct {
     const char *model_type;        /* in config.json, and the family's name */
     const char *gguf_architecture; /* several families may share one */
-    bool has_experts;              /* which then tells them apart */
     void (*build)(Builder *builder);
+    const char *other_types; /* of wrappers and of their text models, each followed by a space */
+    bool (*claims_gguf)(Builder *builder); /* from another family that shares the architecture */
 } Family;
 
+static bool has_experts(Builder *builder) {
+    return config_count_or(builder, "expert_count", 0) > 0;
+}
+
+static bool has_routing_bias(Builder *builder) {
+    char name[48];
+    snprintf(name, sizeof name, "blk.%u.exp_probs_b.bias",
+             config_count_or(builder, "leading_dense_block_count", 0));
+    return weights_exist(builder, name);
+}
+
 static const Family families[] = {
-    {"granitemoe", "granitemoe", true, build_granitemoe},
-    {"llama", "llama", false, build_llama},
-    {"mixtral", "llama", true, build_mixtral},
-    {"olmoe", "olmoe", true, build_olmoe},
-    {"qwen2_moe", "qwen2moe", true, build_qwen2_moe},
-    {"qwen3_moe", "qwen3moe", true, build_qwen3_moe},
+    {"deepseek_v2", "deepseek2", .build = build_deepseek_v2},
+    {"deepseek_v3", "deepseek2", .build = build_deepseek_v3, "kimi_k2 kimi_k25 ", has_routing_bias},
+    {"gemma4", "gemma4", .build = build_gemma4, "gemma4_text "},
+    {"glm4_moe", "glm4moe", .build = build_glm4_moe},
+    {"gpt_oss", "gpt-oss", .build = build_gpt_oss},
+    {"granitemoe", "granitemoe", .build = build_granitemoe},
+    {"llama", "llama", .build = build_llama},
+    {"minimax_m2", "minimax-m2", .build = build_minimax_m2},
+    {"mixtral", "llama", .build = build_mixtral, .claims_gguf = has_experts},
+    {"muse_glimmer", "muse-glimmer", .build = build_muse_glimmer, "muse_glimmer_text "},
+    {"olmoe", "olmoe", .build = build_olmoe},
+    {"qwen2_moe", "qwen2moe", .build = build_qwen2_moe},
+    {"qwen3_moe", "qwen3moe", .build = build_qwen3_moe},
+    {"spark2_5", "spark2_5", .build = build_spark2_5},
 };
 
+static bool has_type(const Family *family, const char *type) {
+    for (const char *other = family->other_types; other && *other; other = strchr(other, ' ') + 1)
+        if (strcspn(other, " ") == strlen(type) && strncmp(other, type, strlen(type)) == 0)
+            return true;
+    return strcmp(type, family->model_type) == 0;
+}
+
 static const Family *find_family(Builder *builder) {
-    bool gguf = builder_reads_gguf(builder), has_experts = config_count_or(builder, "expert_count", 0) > 0;
     const Family *found = NULL;
-    for (const Family *family = families; family < families + COUNT_OF(families); family++)
-        if (strcmp(builder->architecture, gguf ? family->gguf_architecture : family->model_type) == 0 &&
-            (!found || family->has_experts == has_experts))
+    for (const Family *family = families; family < families + COUNT_OF(families); family++) {
+        if (!builder_reads_gguf(builder) && has_type(family, builder->architecture))
+            return family;
+        if (builder_reads_gguf(builder) && strcmp(builder->architecture, family->gguf_architecture) == 0 &&
+            (family->claims_gguf ? family->claims_gguf(builder) : !found))
             found = family;
+    }
     return found;
 }
 

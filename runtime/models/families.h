@@ -7,11 +7,19 @@
 /* Builds the family that the source names. */
 void family_build(Builder *builder);
 
+void build_deepseek_v2(Builder *builder);
+void build_deepseek_v3(Builder *builder);
+void build_gemma4(Builder *builder);
+void build_glm4_moe(Builder *builder);
+void build_gpt_oss(Builder *builder);
 void build_granitemoe(Builder *builder);
 void build_llama(Builder *builder);
+void build_minimax_m2(Builder *builder);
 void build_mixtral(Builder *builder);
+void build_muse_glimmer(Builder *builder);
 void build_olmoe(Builder *builder);
 void build_qwen2_moe(Builder *builder);
 void build_qwen3_moe(Builder *builder);
+void build_spark2_5(Builder *builder);
 
 #endif

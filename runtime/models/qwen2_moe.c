@@ -16,6 +16,6 @@ void build_qwen2_moe(Builder *builder) {
     /* The first GGUFs leave the experts' width out: it is the dense width over top-k. */
     if (builder_reads_gguf(builder) && !config_value(builder, "expert_feed_forward_length"))
         decoder.moe.inner_width = max_u64(decoder.moe.inner_width / decoder.moe.router.top_k, 1);
-    decoder.shared_expert = &shared_expert;
+    decoder.shared_expert.names = &shared_expert;
     decoder_build(builder, &decoder);
 }

@@ -1,0 +1,70 @@
+"""The checks that every family goes through."""
+
+import json
+import shutil
+
+import numpy as np
+from pack_support import make_pack
+from support import Reference, evaluate, offload_run, row_errors
+
+TOLERANCE = 1e-3
+EXACT = ("--kv-type", "f32")
+FEW_SLOTS = ("--cache-slots", 4)
+SEEDS = [102, 103]  # odd seeds switch a family to its other variant
+
+
+def check(folder, reference, *flags):
+    outcome = evaluate(folder, reference.model, reference.tokens, *EXACT, *flags)
+    assert row_errors(outcome.logits, reference.logits).max() < TOLERANCE
+    return outcome
+
+
+def moved(reference, model):
+    return Reference(model, reference.tokens, reference.logits)
+
+
+def check_chunks(folder, reference):
+    """Token by token and in ragged chunks with few slots; more slots and threads must not change a bit."""
+    check(folder, reference, "-b", 1, *FEW_SLOTS)
+    few = check(folder, reference, "-b", 37, *FEW_SLOTS, "-t", 1)
+    assert np.array_equal(check(folder, reference, "-b", 37, "-t", 3).logits, few.logits)
+
+
+def check_gguf(folder, reference):
+    """A converted GGUF, and the pack made from it."""
+    check_chunks(folder, reference)
+    check(folder, moved(reference, make_pack(reference.model, folder / "gguf.pack")), *FEW_SLOTS)
+
+
+def publish(folder, saved):
+    import published_layout
+
+    published_layout.respell(saved.model, folder / "published")
+    return moved(saved, folder / "published")
+
+
+def check_checkpoint(folder, saved):
+    """A random checkpoint as transformers saved it, as it would be published, and packed."""
+    check_chunks(folder, saved)
+    published = publish(folder, saved)
+    check_chunks(folder, published)
+    check(folder, moved(saved, make_pack(published.model, folder / "published.pack")), *FEW_SLOTS)
+
+
+def edit(folder, reference, tensors=None, **settings):
+    """A copy of a checkpoint. `tensors` maps all its tensors to new ones, and keywords change its config."""
+    from safetensors.torch import load_file, save_file
+
+    model = shutil.copytree(reference.model, folder / "edited", dirs_exist_ok=True)
+    config = json.loads((model / "config.json").read_text())
+    config.get("text_config", config).update(settings)
+    (model / "config.json").write_text(json.dumps(config))
+    if tensors:
+        changed = tensors(load_file(reference.model / "model.safetensors"))
+        save_file({name: tensor.contiguous() for name, tensor in changed.items()}, model / "model.safetensors")
+    return moved(reference, model)
+
+
+def assert_refused(reference, *words, flags=()):
+    stderr = offload_run("-m", reference.model, "--tokens", "5,6", "-n", 0, "--no-profile", *flags, expect=1).stderr
+    assert all(word in stderr for word in words), stderr
