@@ -12,8 +12,9 @@
  */
 enum { MAX_BACKGROUND = 4 };
 
-/* A swap crosses the bus twice, so it takes a clear gain. Only the default policy's worths have a scale. */
-#define SWAP_GAIN 2.0
+/* A swap crosses the bus twice. On recorded routing, asking for this gain rather than for any saves most of
+ * the swaps for a few points of VRAM hits. Only the default policy's worths have a scale. */
+#define SWAP_GAIN 8.0
 
 struct VramCache {
     const ExpertLayout *layout;

@@ -119,7 +119,7 @@ static void note_choices(const offload_model *model) {
                     trained);
 }
 
-static Status load(offload_model *model) {
+Status model_load(offload_model *model) {
     UserObserver watcher;
     user_observer_init(&watcher, model->options.progress, model->options.cancel, model->options.user);
     TRY(model_take_vram(model));
@@ -135,7 +135,7 @@ static Status load(offload_model *model) {
 offload_status offload_model_open(const char *name, const offload_model_options *options,
                                   offload_model **model) {
     Status status = model_describe(name, options, true, model);
-    if (status == STATUS_OK && (status = load(*model)) != STATUS_OK) {
+    if (status == STATUS_OK && (status = model_load(*model)) != STATUS_OK) {
         offload_model_close(*model);
         *model = NULL;
     }

@@ -60,6 +60,8 @@ Status model_make_plan(offload_model *model, uint64_t earlier_peak);
 /* Reads the headers and makes the plan. With `download`, an hf: model is fetched first. */
 Status model_describe(const char *name, const offload_model_options *options, bool download,
                       offload_model **model);
+/* The second half of opening it. */
+Status model_load(offload_model *model);
 /* Fills free slots from the usage profile in the background, until model_claim. */
 void model_start_warming(offload_model *model);
 /* Call it before touching the cache, the queue or the arena. */
