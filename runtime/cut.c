@@ -99,7 +99,7 @@ uint32_t cut_most_slots(Cut cut, uint64_t slabs) {
 }
 
 Cut cut_finest(const PlanFacts *facts, Place place) {
-    Cut cut = {facts, place, .sessions = facts->sessions};
+    Cut cut = {facts, place, .sessions = max_u64(facts->sessions, 1)};
     cut.slab_bytes = round_up(max_u64(facts->layout->largest_slot, largest_page(cut)), DIRECT_ALIGNMENT);
     return cut;
 }
