@@ -85,12 +85,18 @@ const AddedToken *added_match(const Tokenizer *tokenizer, const AddedSet *set, S
     return longest;
 }
 
+int32_t tokenizer_match_added(const Tokenizer *tokenizer, const char *text, size_t length, size_t *matched) {
+    Span span = {text, length};
+    const AddedToken *token = added_match(tokenizer, &tokenizer->added, span, SIZE_MAX);
+    const AddedToken *other = added_match(tokenizer, &tokenizer->added_normalised, span, SIZE_MAX);
+    if (other && (!token || other->text.length > token->text.length))
+        token = other;
+    *matched = token ? token->text.length : 0;
+    return token ? token->id : NO_TOKEN;
+}
+
 int32_t tokenizer_find_added(const Tokenizer *tokenizer, const char *text) {
-    const AddedSet *sets[] = {&tokenizer->added, &tokenizer->added_normalised};
-    for (size_t i = 0; i < COUNT_OF(sets); i++) {
-        const AddedToken *token = added_match(tokenizer, sets[i], span_of(text), SIZE_MAX);
-        if (token && token->text.length == strlen(text))
-            return token->id;
-    }
-    return NO_TOKEN;
+    size_t length = strlen(text), matched;
+    int32_t id = tokenizer_match_added(tokenizer, text, length, &matched);
+    return matched == length ? id : NO_TOKEN;
 }

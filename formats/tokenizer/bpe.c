@@ -40,7 +40,7 @@ static bool read_pair(const json_t *entry, Span *left, Span *right) {
     if (json_array_size(entry) == 2) {
         *left = span_of_json(json_array_get(entry, 0));
         *right = span_of_json(json_array_get(entry, 1));
-        return left->data && right->data;
+        return json_is_string(json_array_get(entry, 0)) && json_is_string(json_array_get(entry, 1));
     }
     Span text = span_of_json(entry);
     const char *space = text.length > 2 ? memchr(text.data + 1, ' ', text.length - 1) : NULL;

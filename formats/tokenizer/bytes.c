@@ -1,9 +1,36 @@
-/* A growing byte buffer, and UTF-8. */
+#include "formats/tokenizer/bytes.h"
+
 #include <stdlib.h>
 #include <utf8proc.h>
 
-#include "formats/tokenizer/internal.h"
 #include "io/basics.h"
+
+size_t span_find(Span text, Span wanted) {
+    const char *found = wanted.length ? memmem(text.data, text.length, wanted.data, wanted.length) : NULL;
+    return found ? (size_t)(found - text.data) : text.length;
+}
+
+size_t span_find_start(Span text, Span wanted) {
+    size_t at = span_find(text, wanted);
+    if (at < text.length)
+        return at;
+    at -= min_u64(text.length, wanted.length);
+    while (at < text.length && !span_starts(wanted, span_from(text, at)))
+        at++;
+    return at;
+}
+
+Span span_trim_start(Span text) {
+    while (text.length && is_blank(text.data[0]))
+        text = span_from(text, 1);
+    return text;
+}
+
+Span span_trim_end(Span text) {
+    while (text.length && is_blank(text.data[text.length - 1]))
+        text.length--;
+    return text;
+}
 
 Status bytes_reserve(Bytes *bytes, size_t extra) {
     if (bytes->data && extra <= bytes->capacity - bytes->length)
@@ -22,6 +49,12 @@ Status bytes_append(Bytes *bytes, Span text) {
     memcpy(bytes->data + bytes->length, text.data, text.length);
     bytes->length += text.length;
     return STATUS_OK;
+}
+
+void bytes_drop_start(Bytes *bytes, size_t count) {
+    bytes->length -= count;
+    if (count)
+        memmove(bytes->data, bytes->data + count, bytes->length);
 }
 
 Status bytes_append_replacing(Bytes *bytes, Span text, Span from, Span to) {

@@ -212,7 +212,7 @@ static bool looks_like_control(Span text) {
 
 Status added_token_read(const json_t *entry, Spelling *spelling) {
     Span text = span_of_json(json_object_get(entry, "content"));
-    if (!text.data)
+    if (!json_is_string(json_object_get(entry, "content")))
         return FAIL(STATUS_DAMAGED, "an added token has no content");
     bool special = get_flag(entry, "special", false);
     if (!spelling->text.data || !span_equal(spelling->text, text))

@@ -6,57 +6,13 @@
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
-#include <string.h>
 
+#include "formats/tokenizer/bytes.h"
 #include "formats/tokenizer/tokenizer.h"
 
 #define SPACE_MARK "\xE2\x96\x81" /* U+2581, SentencePiece's spelling of a space */
 
 enum { MAX_TOKENS = 1 << 22, MAX_STEPS = 12, MAX_AFFIX = 4 };
-
-typedef struct {
-    const char *data;
-    size_t length;
-} Span;
-
-static inline Span span_of(const char *text) {
-    return (Span){text, strlen(text)};
-}
-
-static inline Span span_of_json(const json_t *string) {
-    return (Span){json_string_value(string), json_string_length(string)};
-}
-
-static inline Span span_slice(Span span, size_t start, size_t end) {
-    return (Span){span.data + start, end - start};
-}
-
-static inline bool span_starts(Span span, Span prefix) {
-    return span.length >= prefix.length && memcmp(span.data, prefix.data, prefix.length) == 0;
-}
-
-static inline bool span_equal(Span a, Span b) {
-    return a.length == b.length && span_starts(a, b);
-}
-
-/* bytes.c */
-
-typedef struct {
-    char *data;
-    size_t length, capacity;
-} Bytes;
-
-static inline Span bytes_span(const Bytes *bytes) {
-    return (Span){bytes->data ? bytes->data : "", bytes->length};
-}
-
-Status bytes_reserve(Bytes *bytes, size_t extra);
-Status bytes_append(Bytes *bytes, Span text);
-Status bytes_append_replacing(Bytes *bytes, Span text, Span from, Span to);
-/* The length of the character that `text` starts with, or 0 if that is not UTF-8. */
-size_t utf8_first(Span text, int32_t *code);
-/* The length of the longest prefix that is UTF-8. */
-size_t utf8_valid_length(Span text);
 
 /* The tokenizer */
 

@@ -35,6 +35,8 @@ bool tokenizer_is_control(const Tokenizer *tokenizer, int32_t id);
 const char *tokenizer_bytes(const Tokenizer *tokenizer, int32_t id, size_t *length);
 /* The control or user-defined token spelled `text`, or NO_TOKEN. */
 int32_t tokenizer_find_added(const Tokenizer *tokenizer, const char *text);
+/* The longest such token that `text` starts with. */
+int32_t tokenizer_match_added(const Tokenizer *tokenizer, const char *text, size_t length, size_t *matched);
 
 enum {
     ENCODE_ADD_ENDS = 1,      /* add BOS and EOS where the model asks for them */
