@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "formats/jinja/jinja.h"
 #include "formats/json.h"
 #include "io/basics.h"
 
@@ -128,7 +127,7 @@ static Status read_form_file(Folder *folder, const char *name, Form *form) {
     return status;
 }
 
-static bool names_token(const char *name) {
+bool chat_names_token(const char *name) {
     size_t length = strlen(name), suffix = strlen("_token");
     return length > suffix && strcmp(name + length - suffix, "_token") == 0;
 }
@@ -150,7 +149,7 @@ static Status apply_config(ChatTemplate *chat, json_t *config) {
     json_t *value;
     json_object_foreach(config, key, value) {
         const json_t *text = json_is_object(value) ? json_object_get(value, "content") : value;
-        if (names_token(key) && json_is_string(text))
+        if (chat_names_token(key) && json_is_string(text))
             TRY(set_variable(chat->variables, key, json_string_value(text), json_string_length(text)));
     }
     return STATUS_OK;
@@ -185,9 +184,16 @@ const char *chat_template_source(const ChatTemplate *chat) {
     return chat->forms[FORM_DEFAULT].source;
 }
 
+bool chat_template_mentions(const ChatTemplate *chat, const char *text) {
+    for (int i = 0; i < FORM_COUNT; i++)
+        if (chat->forms[i].source && strstr(chat->forms[i].source, text))
+            return true;
+    return false;
+}
+
 /* Templates build control tokens from special-token variables, and from words: '<|' + role + '|>'. */
 static bool is_trusted(const char *variable, const char *key, int depth, const char *text, size_t length) {
-    if (depth == 0 && names_token(variable))
+    if (depth == 0 && chat_names_token(variable))
         return true;
     bool is_role = depth == 2 && strcmp(variable, "messages") == 0 && strcmp(key, "role") == 0;
     return (is_role || depth == 0) && strspn(text, "abcdefghijklmnopqrstuvwxyz_") == length;
@@ -199,8 +205,8 @@ static Status set_token(json_t *variables, const char *name, const Tokenizer *to
     return length ? set_variable(variables, name, text, length) : STATUS_OK;
 }
 
-static Status render(const ChatTemplate *chat, const Tokenizer *tokenizer, const json_t *request,
-                     JinjaOutput *output) {
+Status chat_render_marked(const ChatTemplate *chat, const Tokenizer *tokenizer, const json_t *request,
+                          int64_t now, JinjaOutput *output) {
     if (!json_is_array(json_object_get(request, "messages")))
         return FAIL(STATUS_INVALID, "a conversation must have a list of \"messages\"");
     bool wants_tools = json_is_array(json_object_get(request, "tools")) && chat->forms[FORM_TOOLS].source;
@@ -215,7 +221,7 @@ static Status render(const ChatTemplate *chat, const Tokenizer *tokenizer, const
         status = set_token(tokens, "eos_token", tokenizer, tokenizer_eos(tokenizer));
     const json_t *variables[] = {tokens, chat->variables, request};
     if (status == STATUS_OK)
-        status = jinja_render(form->compiled, variables, COUNT_OF(variables), is_trusted, output);
+        status = jinja_render(form->compiled, variables, COUNT_OF(variables), is_trusted, now, output);
     if (status != STATUS_OK)
         error_prefix("%s", chat->name);
     json_decref(tokens);
@@ -225,7 +231,7 @@ static Status render(const ChatTemplate *chat, const Tokenizer *tokenizer, const
 Status chat_render(const ChatTemplate *chat, const Tokenizer *tokenizer, const json_t *request, char **text,
                    size_t *length) {
     JinjaOutput output;
-    TRY(render(chat, tokenizer, request, &output));
+    TRY(chat_render_marked(chat, tokenizer, request, 0, &output));
     free(output.foreign);
     *text = output.text;
     *length = output.length;
@@ -235,7 +241,7 @@ Status chat_render(const ChatTemplate *chat, const Tokenizer *tokenizer, const j
 Status chat_encode(const ChatTemplate *chat, const Tokenizer *tokenizer, const json_t *request, int32_t **ids,
                    size_t *count) {
     JinjaOutput output;
-    TRY(render(chat, tokenizer, request, &output));
+    TRY(chat_render_marked(chat, tokenizer, request, 0, &output));
     Status status = tokenizer_encode_marked(tokenizer, output.text, output.foreign, output.length,
                                             ENCODE_PARSE_CONTROL, ids, count);
     free(output.text);

@@ -3,6 +3,7 @@
 #ifndef FORMATS_CHAT_H
 #define FORMATS_CHAT_H
 
+#include "formats/jinja/jinja.h"
 #include "formats/tokenizer/tokenizer.h"
 
 typedef struct ChatTemplate ChatTemplate;
@@ -17,6 +18,10 @@ void chat_template_destroy(ChatTemplate *chat);
 
 /* The Jinja source of the default template. */
 const char *chat_template_source(const ChatTemplate *chat);
+/* Whether the source of any of its templates has the text. */
+bool chat_template_mentions(const ChatTemplate *chat, const char *text);
+/* Whether a variable of this name holds a special token, and so may spell control tokens. */
+bool chat_names_token(const char *name);
 
 /* `request` holds the template's variables: "messages", and any of "tools", "documents",
  * "add_generation_prompt", "enable_thinking" and so on. The tokenizer, which may be NULL here, supplies
@@ -24,6 +29,9 @@ const char *chat_template_source(const ChatTemplate *chat);
  * *text, which is NUL-terminated. */
 Status chat_render(const ChatTemplate *chat, const Tokenizer *tokenizer, const json_t *request, char **text,
                    size_t *length);
+/* The same, saying which bytes came from the request. `now` is as for jinja_render. */
+Status chat_render_marked(const ChatTemplate *chat, const Tokenizer *tokenizer, const json_t *request,
+                          int64_t now, JinjaOutput *output);
 /* The ids of the rendered text, in which only the template itself can spell a control token. The
  * template decides about BOS; none is added. The caller frees *ids. */
 Status chat_encode(const ChatTemplate *chat, const Tokenizer *tokenizer, const json_t *request, int32_t **ids,

@@ -61,7 +61,7 @@ static Value raise_exception(Run *run, const Call *call) {
 
 static Value strftime_now(Run *run, const Call *call) {
     Text format = expect_text(run, call_argument(run, call, 0, "format", NONE));
-    time_t now = time(NULL);
+    time_t now = run->now ? (time_t)run->now : time(NULL);
     struct tm local;
     char date[256];
     if (!localtime_r(&now, &local))

@@ -75,13 +75,37 @@ static Status copy_out(Text result, JinjaOutput *output) {
 }
 
 Status jinja_render(const JinjaTemplate *compiled, const json_t *const *variables, size_t count,
-                    JinjaTrust *trust, JinjaOutput *output) {
-    Run run = {0};
+                    JinjaTrust *trust, int64_t now, JinjaOutput *output) {
+    Run run = {.now = now};
     Rendering rendering = {.body = compiled->body, .variables = variables, .count = count, .trust = trust};
     *output = (JinjaOutput){0};
     Status status = run_guarded(&run, render, &rendering);
     if (status == STATUS_OK)
         status = copy_out(rendering.result, output);
+    run_release(&run);
+    return status;
+}
+
+typedef struct {
+    const json_t *value;
+    Text result;
+} Printing;
+
+static void print_value(Run *run, void *job) {
+    Printing *printing = job;
+    JsonStyle style = {.item_separator = text_of(", "), .key_separator = text_of(": ")};
+    Builder out = {.run = run};
+    print_json(&out, value_from_json(run, printing->value, (JsonPlace){0}), &style, 0);
+    printing->result = builder_text(&out);
+}
+
+Status jinja_to_json(const json_t *value, char **text) {
+    Run run = {0};
+    Printing printing = {.value = value};
+    *text = NULL;
+    Status status = run_guarded(&run, print_value, &printing);
+    if (status == STATUS_OK && !(*text = strndup(printing.result.data, printing.result.length)))
+        status = FAIL_NO_MEMORY();
     run_release(&run);
     return status;
 }

@@ -35,8 +35,11 @@ typedef struct {
 Status jinja_compile(const char *source, size_t length, JinjaTemplate **compiled);
 void jinja_destroy(JinjaTemplate *compiled);
 
-/* `variables` is a list of objects, which are only read; a later one overrides an earlier one. */
+/* `variables` is a list of objects, which are only read; a later one overrides an earlier one.
+ * strftime_now takes `now`, in Unix seconds, for the present, unless it is 0. */
 Status jinja_render(const JinjaTemplate *compiled, const json_t *const *variables, size_t count,
-                    JinjaTrust *trust, JinjaOutput *output);
+                    JinjaTrust *trust, int64_t now, JinjaOutput *output);
+/* What the tojson filter gives, which is what Python would. The caller frees *text. */
+Status jinja_to_json(const json_t *value, char **text);
 
 #endif

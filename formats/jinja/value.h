@@ -24,6 +24,7 @@ typedef struct {
     json_t *parsed; /* held while it is being converted */
     Status status;
     jmp_buf exit;
+    int64_t now; /* for strftime_now; 0 asks the clock */
 } Run;
 
 Status run_guarded(Run *run, void (*work)(Run *run, void *job), void *job);
