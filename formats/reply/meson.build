@@ -1,0 +1,6 @@
+sources += files(
+  'calls.c',
+  'dialect.c',
+  'events.c',
+  'parser.c',
+)
