@@ -1,0 +1,9 @@
+sources += files(
+  'builtin_templates.c',
+  'draft.c',
+  'messages.c',
+  'prompt.c',
+  'renderer.c',
+  'reply_grammar.c',
+  'request.c',
+)

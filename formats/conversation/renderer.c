@@ -1,0 +1,262 @@
+#include "formats/conversation/renderer.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+
+#include "formats/conversation/messages.h"
+#include "io/basics.h"
+
+/* Words that no template has, and that none changes. */
+#define STAND_IN "zq7standin7qz"
+#define PROBE "zq7probe7qz"
+
+static void output_release(JinjaOutput *output) {
+    free(output->text);
+    free(output->foreign);
+}
+
+static Span output_text(const JinjaOutput *output) {
+    return (Span){output->text, output->length};
+}
+
+static Status render(const Renderer *renderer, json_t *messages, json_t *tools, JinjaOutput *output) {
+    *output = (JinjaOutput){0};
+    TRY(check_added(json_object_set(renderer->variables, "messages", messages)));
+    TRY(check_added(json_object_set(renderer->variables, "tools", tools ? tools : json_null())));
+    return chat_render_marked(renderer->chat, renderer->tokenizer, renderer->variables, renderer->now,
+                              output);
+}
+
+Status renderer_add_opening(const Renderer *renderer, json_t *messages, json_t *tools, Draft *draft) {
+    JinjaOutput output;
+    TRY(render(renderer, messages, tools, &output));
+    draft_add_rendered(draft, &output, 0, output.length);
+    output_release(&output);
+    return draft->status;
+}
+
+static json_t *stand_in_call(json_t *name, bool last) {
+    return json_pack("{s:O, s:{s:s}}", "name", name, "arguments", "a", last ? STAND_IN : "");
+}
+
+/* A question and a reply that ends with STAND_IN: as its text, or as the last argument of its calls. */
+static json_t *stand_in_exchange(const json_t *calls) {
+    json_t *made = calls ? json_array() : NULL;
+    for (size_t i = 0, count = json_array_size(calls); i < count; i++) {
+        const json_t *call = json_array_get(calls, i);
+        json_array_append_new(made, json_pack("{s:O, s:s, s:o}", "id", json_object_get(call, "id"), "type",
+                                              "function", "function",
+                                              stand_in_call(json_object_get(call, "name"), i + 1 == count)));
+    }
+    return json_pack("[{s:s, s:s}, {s:s, s:s, s:o*}]", "role", "user", "content", "?", "role", "assistant",
+                     "content", calls ? "" : STAND_IN, "tool_calls", made);
+}
+
+/* A few templates take arguments only as text. */
+static Status spell_arguments(json_t *exchange) {
+    const json_t *calls = json_object_get(json_array_get(exchange, 1), "tool_calls");
+    for (size_t i = 0; i < json_array_size(calls); i++) {
+        const char *text = i + 1 == json_array_size(calls) ? "{\"a\": \"" STAND_IN "\"}" : "{}";
+        TRY(check_added(json_object_set_new(json_object_get(json_array_get(calls, i), "function"),
+                                            "arguments", json_string(text))));
+    }
+    return STATUS_OK;
+}
+
+/* Moves *at past the rest of the stand-in call, if the template closes it as the dialect does. */
+static bool skip_call_end(const Dialect *dialect, Span text, size_t *at) {
+    Draft ours = {0};
+    json_t *name = json_string("f"), *calls = json_pack("[o]", stand_in_call(name, true));
+    draft_add_calls(&ours, dialect, calls, 0);
+    Span end = bytes_span(&ours.text);
+    bool same = calls && ours.status == STATUS_OK;
+    for (size_t i = span_find(end, span_of(STAND_IN)) + strlen(STAND_IN); same && i < end.length; i++) {
+        if (is_blank(end.data[i]))
+            continue;
+        *at = text.length - span_trim_start(span_from(text, *at)).length;
+        same = *at < text.length && text.data[(*at)++] == end.data[i];
+    }
+    json_decref(name);
+    json_decref(calls);
+    draft_release(&ours);
+    return same;
+}
+
+/* The seam is what lies from *start on. The caller releases *output, on failure too. */
+static Status render_seam(const Renderer *renderer, const json_t *calls, json_t *messages,
+                          JinjaOutput *output, size_t *start) {
+    json_t *exchange = stand_in_exchange(calls), *no_tools = calls ? json_array() : NULL;
+    *output = (JinjaOutput){0};
+    Status status = check_added(json_array_extend(exchange, messages));
+    if (status == STATUS_OK)
+        status = render(renderer, exchange, no_tools, output);
+    if (status == STATUS_INVALID && calls && spell_arguments(exchange) == STATUS_OK)
+        status = render(renderer, exchange, no_tools, output);
+    json_decref(exchange);
+    json_decref(no_tools);
+    TRY(status);
+    *start = span_find(output_text(output), span_of(STAND_IN)) + strlen(STAND_IN);
+    if (*start > output->length || (calls && !skip_call_end(renderer->dialect, output_text(output), start)))
+        return FAIL(STATUS_UNSUPPORTED, "the chat template leaves out the assistant's messages");
+    return STATUS_OK;
+}
+
+/* A template that numbers results itself, as in functions.f:0, has seen only this reply's calls. */
+static void add_renumbered(Draft *draft, const JinjaOutput *output, size_t start, size_t first_number) {
+    for (size_t at = start; at + 1 < output->length; at++) {
+        if (output->text[at] != ':' || !output->foreign[at - 1] || output->foreign[at] ||
+            output->foreign[at + 1] || !isdigit((unsigned char)output->text[at + 1]))
+            continue;
+        char digits[24], *end;
+        snprintf(digits, sizeof digits, "%zu", first_number + strtoul(output->text + at + 1, &end, 10));
+        draft_add_rendered(draft, output, start, at + 1);
+        draft_add_own(draft, span_of(digits));
+        start = (size_t)(end - output->text);
+    }
+    draft_add_rendered(draft, output, start, output->length);
+}
+
+Status renderer_add_seam(const Renderer *renderer, const json_t *calls, size_t first_number, json_t *messages,
+                         Draft *draft) {
+    JinjaOutput output;
+    size_t start;
+    Status status = render_seam(renderer, renderer->writes_calls ? calls : NULL, messages, &output, &start);
+    if (status == STATUS_OK && dialect_numbers_calls(renderer->dialect))
+        add_renumbered(draft, &output, start, first_number);
+    else if (status == STATUS_OK)
+        draft_add_rendered(draft, &output, start, output.length);
+    output_release(&output);
+    return status == STATUS_OK ? draft->status : status;
+}
+
+/* Takes over `messages` and `tools`. */
+static bool opening_shows(const Renderer *renderer, json_t *messages, json_t *tools, const char *word) {
+    JinjaOutput output;
+    bool shown = render(renderer, messages, tools, &output) == STATUS_OK && strstr(output.text, word);
+    output_release(&output);
+    json_decref(messages);
+    json_decref(tools);
+    return shown;
+}
+
+/* Takes over `messages`. Sets *end to the token that the seam starts with, if that is a special one. */
+static bool seam_shows_probe(const Renderer *renderer, const json_t *calls, json_t *messages, int32_t *end) {
+    JinjaOutput output;
+    size_t start, length;
+    bool shown = render_seam(renderer, calls, messages, &output, &start) == STATUS_OK &&
+                 strstr(output.text + start, PROBE);
+    if (shown && end) {
+        Span seam = span_trim_start(span_from(output_text(&output), start));
+        *end = tokenizer_match_added(renderer->tokenizer, seam.data, seam.length, &length);
+    }
+    output_release(&output);
+    json_decref(messages);
+    return shown;
+}
+
+static json_t *pair(const char *role, const char *content, const char *next_role, const char *next_content) {
+    return json_pack("[{s:s, s:s}, {s:s, s:s}]", "role", role, "content", content, "role", next_role,
+                     "content", next_content);
+}
+
+static json_t *question(void) {
+    return json_pack("[{s:s, s:s}]", "role", "user", "content", PROBE);
+}
+
+static void probe_replies(Renderer *renderer) {
+    JinjaOutput output;
+    size_t start;
+    json_t *messages = question();
+    if (render_seam(renderer, NULL, messages, &output, &start) == STATUS_OK) {
+        Span before = span_slice(output_text(&output), 0, start - strlen(STAND_IN));
+        Span asked = span_from(before, span_find(before, span_of("?")));
+        renderer->always_thinks = span_find(asked, span_of("<think></think>")) < asked.length &&
+                                  !span_ends(span_trim_end(output_text(&output)), span_of("think>"));
+        renderer->pads_text =
+            span_ends(before, span_of(" ")) && !span_ends(output_text(&output), span_of(" "));
+    }
+    output_release(&output);
+    json_decref(messages);
+}
+
+static void probe_roles(Renderer *renderer) {
+    renderer->takes_system = opening_shows(renderer, pair("system", PROBE, "user", "?"), NULL, PROBE);
+    renderer->takes_repeated_user = opening_shows(renderer, pair("user", PROBE, "user", "?"), NULL, PROBE);
+    /* Where messages have headers, each system message restates whom the model may address. */
+    renderer->takes_late_system = !dialect_has(renderer->dialect, MARK_MESSAGE_BODY) &&
+                                  seam_shows_probe(renderer, NULL, pair("system", PROBE, "user", "?"), NULL);
+    seam_shows_probe(renderer, NULL, question(), &renderer->ends[0]);
+}
+
+static void probe_tools(Renderer *renderer) {
+    json_t *calls = json_pack("[{s:s, s:s}]", "name", "f", "id", "call00000");
+    json_t *results =
+        json_pack("[{s:s, s:s, s:s}]", "role", "tool", "content", PROBE, "tool_call_id", "call00000");
+    json_t *tools = json_pack("[{s:s, s:{s:s, s:s, s:{s:s, s:{}}}}]", "type", "function", "function", "name",
+                              PROBE, "description", "", "parameters", "type", "object", "properties");
+    renderer->writes_calls = seam_shows_probe(renderer, calls, json_incref(results), &renderer->ends[1]);
+    /* A template that asks for a format which we cannot parse is not told of the tools. */
+    bool known = renderer->writes_calls || renderer->dialect->clues[0] ||
+                 chat_template_mentions(renderer->chat, "<tool_call>");
+    renderer->lists_tools = opening_shows(renderer, question(), tools, PROBE) && known;
+    renderer->takes_results =
+        renderer->writes_calls || (known && seam_shows_probe(renderer, NULL, json_incref(results), NULL));
+    json_decref(results);
+    json_decref(calls);
+}
+
+static Status set_thinking(Renderer *renderer, const Request *request) {
+    static const char *const usual[EFFORT_COUNT] = {"low", "medium", "high", "high"};
+    json_t *variables = renderer->variables;
+    Effort effort = request->thinking == THINKING_OFF ? EFFORT_LOW : request->effort;
+    if (request->thinking != THINKING_DEFAULT) {
+        bool on = request->thinking == THINKING_ON;
+        TRY(check_added(json_object_update_new(
+            variables, json_pack("{s:b, s:b}", "enable_thinking", on, "thinking", on))));
+    }
+    if (effort == EFFORT_COUNT)
+        return STATUS_OK;
+    const char *word =
+        renderer->dialect->efforts[effort] ? renderer->dialect->efforts[effort] : usual[effort];
+    return check_added(json_object_update_new(
+        variables, json_pack("{s:s, s:s}", "reasoning_effort", word, "reasoning_strength", word)));
+}
+
+Status renderer_start(Renderer *renderer, const ChatTemplate *chat, const Tokenizer *tokenizer,
+                      const Request *request, int64_t now) {
+    *renderer = (Renderer){.chat = chat,
+                           .tokenizer = tokenizer,
+                           .now = now,
+                           .variables = json_object(),
+                           .dialect = dialect_detect(chat),
+                           .ends = {NO_TOKEN, NO_TOKEN}};
+    TRY(set_thinking(renderer, request));
+    const char *name;
+    json_t *value;
+    json_object_foreach((json_t *)request->kwargs, name, value) {
+        if (!chat_names_token(name))
+            TRY(check_added(json_object_set(renderer->variables, name, value)));
+    }
+    TRY(check_added(json_object_set_new(renderer->variables, "add_generation_prompt", json_true())));
+    char tag[64];
+    Span open = span_trim(dialect_mark(renderer->dialect, MARK_THINK_OPEN));
+    snprintf(tag, sizeof tag, "%.*s", (int)open.length, open.data);
+    renderer->may_think = chat_template_mentions(chat, tag);
+    probe_roles(renderer);
+    probe_replies(renderer);
+    probe_tools(renderer);
+    return STATUS_OK;
+}
+
+void renderer_release(Renderer *renderer) {
+    json_decref(renderer->variables);
+}
+
+bool renderer_is_end(const Renderer *renderer, int32_t token) {
+    Span spelling;
+    spelling.data = tokenizer_bytes(renderer->tokenizer, token, &spelling.length);
+    if (spelling.length && span_equal(spelling, dialect_mark(renderer->dialect, MARK_MESSAGE_END)))
+        return false;
+    return tokenizer_is_end(renderer->tokenizer, token) ||
+           (token != NO_TOKEN && (token == renderer->ends[0] || token == renderer->ends[1]));
+}

@@ -1,0 +1,41 @@
+/* A chat template with a request's variables, and what trying it out has shown that it can do.
+ *
+ * Templates rewrite earlier turns as a conversation grows, so one is asked only for the opening, and for
+ * the seam after each reply: it renders a stand-in for the reply followed by the next messages, and the
+ * text after the stand-in is kept. */
+#ifndef FORMATS_CONVERSATION_RENDERER_H
+#define FORMATS_CONVERSATION_RENDERER_H
+
+#include "formats/conversation/draft.h"
+#include "formats/conversation/request.h"
+
+typedef struct {
+    const ChatTemplate *chat;
+    const Tokenizer *tokenizer;
+    int64_t now;
+    json_t *variables;
+
+    const Dialect *dialect;
+    bool takes_system, takes_late_system, takes_repeated_user;
+    bool lists_tools, writes_calls, takes_results;
+    bool may_think;
+    bool always_thinks; /* a reply with no reasoning still has the tags */
+    bool pads_text;     /* a reply starts with a space */
+    int32_t ends[2];    /* the tokens that follow a text and a call, or NO_TOKEN */
+} Renderer;
+
+/* Release it on failure too. */
+Status renderer_start(Renderer *renderer, const ChatTemplate *chat, const Tokenizer *tokenizer,
+                      const Request *request, int64_t now);
+void renderer_release(Renderer *renderer);
+/* Whether the token ends a reply. */
+bool renderer_is_end(const Renderer *renderer, int32_t token);
+
+/* Both end with the generation prompt. `tools` may be NULL. */
+Status renderer_add_opening(const Renderer *renderer, json_t *messages, json_t *tools, Draft *draft);
+/* `calls` are those of the reply that `messages` answer with tool results: [{"name", "id"}], or NULL.
+ * `first_number` counts the conversation's earlier calls. */
+Status renderer_add_seam(const Renderer *renderer, const json_t *calls, size_t first_number, json_t *messages,
+                         Draft *draft);
+
+#endif

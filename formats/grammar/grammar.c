@@ -1,0 +1,187 @@
+#include "formats/grammar/grammar.h"
+
+#include <stdlib.h>
+
+#include "io/basics.h"
+
+enum { MAX_RULES = 1 << 18, MAX_TEXT = 1 << 18 };
+
+static Rule add(Grammar *grammar, GrammarNode node) {
+    Rule rule = grammar_size(grammar);
+    node.cost = node.kind == NODE_EMPTY ? 0 : COST_INFINITE;
+    if (grammar->status == STATUS_OK && (rule == MAX_RULES || grammar->text.length > MAX_TEXT))
+        grammar->status = FAIL(STATUS_INVALID, "the schema is too large to enforce");
+    if (grammar->status == STATUS_OK)
+        grammar->status = bytes_append(&grammar->nodes, (Span){(const char *)&node, sizeof node});
+    return grammar->status == STATUS_OK ? rule : RULE_NEVER;
+}
+
+void grammar_start(Grammar *grammar) {
+    *grammar = (Grammar){0};
+    add(grammar, (GrammarNode){.kind = NODE_NEVER});
+    add(grammar, (GrammarNode){.kind = NODE_EMPTY});
+}
+
+void grammar_release(Grammar *grammar) {
+    free(grammar->nodes.data);
+    free(grammar->text.data);
+    free(grammar->text_costs);
+}
+
+Rule rule_range(Grammar *grammar, uint8_t low, uint8_t high) {
+    return low > high ? RULE_NEVER
+                      : add(grammar, (GrammarNode){.kind = NODE_RANGE, .low = low, .high = high});
+}
+
+Rule rule_any_of(Grammar *grammar, const char *bytes) {
+    Rule rule = RULE_NEVER;
+    for (; *bytes; bytes++)
+        rule = rule_either(grammar, rule_range(grammar, (uint8_t)*bytes, (uint8_t)*bytes), rule);
+    return rule;
+}
+
+Rule rule_text(Grammar *grammar, Span text) {
+    if (!text.length)
+        return RULE_EMPTY;
+    uint32_t start = (uint32_t)grammar->text.length;
+    if (grammar->status == STATUS_OK)
+        grammar->status = bytes_append(&grammar->text, text);
+    return add(grammar,
+               (GrammarNode){.kind = NODE_TEXT, .low = start, .high = (uint32_t)grammar->text.length});
+}
+
+Rule rule_sequence(Grammar *grammar, const Rule *rules, size_t count) {
+    Rule rest = RULE_EMPTY;
+    while (count-- > 0 && rest != RULE_NEVER) {
+        Rule rule = rules[count];
+        if (rest == RULE_EMPTY || rule == RULE_NEVER)
+            rest = rule;
+        else if (rule != RULE_EMPTY)
+            rest = add(grammar, (GrammarNode){.kind = NODE_BOTH, .first = rule, .second = rest});
+    }
+    return rest;
+}
+
+Rule rule_either(Grammar *grammar, Rule first, Rule second) {
+    if (first == RULE_NEVER || second == RULE_NEVER)
+        return first == RULE_NEVER ? second : first;
+    return add(grammar, (GrammarNode){.kind = NODE_EITHER, .first = first, .second = second});
+}
+
+Rule rule_repeat(Grammar *grammar, Rule rule, uint32_t least, uint32_t most) {
+    return least > most
+               ? RULE_NEVER
+               : add(grammar, (GrammarNode){.kind = NODE_REPEAT, .first = rule, .low = least, .high = most});
+}
+
+Rule rule_declare(Grammar *grammar) {
+    return add(grammar, (GrammarNode){.kind = NODE_EITHER});
+}
+
+void rule_define(Grammar *grammar, Rule declared, Rule body) {
+    if (grammar->status == STATUS_OK)
+        ((GrammarNode *)grammar->nodes.data)[declared].second = body;
+}
+
+/* One byte of ordinary text, other than these two. */
+static Rule other_byte(Grammar *grammar, uint8_t a, uint8_t b) {
+    uint8_t low = a < b ? a : b, high = a < b ? b : a;
+    Rule between = rule_range(grammar, low + 1, high - 1),
+         above = rule_range(grammar, high + 1, (uint8_t)CONTROL_CLOSE - 1);
+    return rule_either(grammar, rule_range(grammar, 0, low - 1), rule_either(grammar, between, above));
+}
+
+/* A rule for each number of the marker's bytes that the text ends with. */
+Rule rule_until(Grammar *grammar, Span marker) {
+    if (marker.length < 2 || memchr(marker.data, CONTROL_OPEN, marker.length))
+        return rule_repeat(grammar, rule_range(grammar, 0, (uint8_t)CONTROL_CLOSE - 1), 0, REPEAT_UNBOUNDED);
+    const uint8_t *bytes = (const uint8_t *)marker.data;
+    Rule none = rule_declare(grammar), one = rule_declare(grammar), further = RULE_NEVER;
+    Rule restart = rule_optional(grammar, SEQUENCE(grammar, rule_range(grammar, bytes[0], bytes[0]), one));
+    for (size_t matched = marker.length - 1; matched > 0; matched--) {
+        Rule onward = SEQUENCE(grammar, rule_range(grammar, bytes[matched], bytes[matched]), further);
+        Rule back = SEQUENCE(grammar, other_byte(grammar, bytes[0], bytes[matched]), none);
+        further = rule_either(grammar, onward, rule_either(grammar, back, restart));
+    }
+    rule_define(grammar, one, further);
+    rule_define(
+        grammar, none,
+        rule_either(grammar, SEQUENCE(grammar, other_byte(grammar, bytes[0], bytes[0]), none), restart));
+    return none;
+}
+
+Rule rule_mark(Grammar *grammar, Span mark, Span name, bool is_string) {
+    size_t plain = 0;
+    while (plain < mark.length && !strchr("$#?", mark.data[plain]))
+        plain++;
+    if (plain == mark.length)
+        return rule_text(grammar, mark);
+    Rule field = mark.data[plain] == '$'   ? rule_text(grammar, name)
+                 : mark.data[plain] == '?' ? rule_word(grammar, is_string ? "true" : "false")
+                                           : rule_repeat(grammar, rule_range(grammar, '0', '9'), 1, 5);
+    Rule before = rule_text(grammar, span_slice(mark, 0, plain));
+    return SEQUENCE(grammar, before, field, rule_mark(grammar, span_from(mark, plain + 1), name, is_string));
+}
+
+uint32_t grammar_cost(const Grammar *grammar, Rule rule, uint32_t done) {
+    const GrammarNode *node = grammar_node(grammar, rule);
+    if (node->kind == NODE_TEXT)
+        return grammar->text_costs[node->low + done];
+    if (node->kind != NODE_REPEAT)
+        return node->cost;
+    uint64_t rounds = node->low > done ? node->low - done : 0;
+    return (uint32_t)min_u64(rounds * grammar_node(grammar, node->first)->cost, COST_INFINITE);
+}
+
+/* The fewest tokens that spell `text`, given that for each of its shorter endings. */
+static uint32_t spelling_cost(const Trie *trie, Span text, const uint32_t *costs) {
+    uint32_t best = COST_INFINITE, end = trie->count;
+    for (uint32_t at = 0; at < end;) {
+        TrieNode node = trie->nodes[at];
+        size_t length = node.depth + 1u;
+        if (length > text.length || node.byte != (uint8_t)text.data[node.depth]) {
+            at = node.skip;
+            continue;
+        }
+        if (node.token != trie->vocab_size)
+            best = (uint32_t)min_u64(best, 1 + (length < text.length ? costs[length] : 0));
+        if (node.skip > ++at)
+            end = node.skip;
+    }
+    return best;
+}
+
+static uint32_t node_cost(const Grammar *grammar, Rule rule) {
+    const GrammarNode *node = grammar_node(grammar, rule);
+    uint32_t first = grammar_node(grammar, node->first)->cost,
+             second = grammar_node(grammar, node->second)->cost;
+    switch (node->kind) {
+    case NODE_RANGE: return 1;
+    case NODE_BOTH: return (uint32_t)min_u64((uint64_t)first + second, COST_INFINITE);
+    case NODE_EITHER: return (uint32_t)min_u64(first, second);
+    default: return grammar_cost(grammar, rule, 0);
+    }
+}
+
+Status grammar_finish(Grammar *grammar, Rule root, const Trie *trie) {
+    TRY(grammar->status);
+    GrammarNode *nodes = (GrammarNode *)grammar->nodes.data;
+    uint32_t *costs = grammar->text_costs = calloc(grammar->text.length + 1, sizeof *costs);
+    if (!costs)
+        return FAIL_NO_MEMORY();
+    grammar->root = root;
+    for (Rule rule = 0; rule < grammar_size(grammar); rule++)
+        for (size_t end = nodes[rule].high, at = end;
+             nodes[rule].kind == NODE_TEXT && at-- > nodes[rule].low;)
+            costs[at] = spelling_cost(trie, span_slice(bytes_span(&grammar->text), at, end), costs + at);
+    for (bool changed = true; changed;) {
+        changed = false;
+        for (Rule rule = 0; rule < grammar_size(grammar); rule++) {
+            uint32_t cost = node_cost(grammar, rule);
+            changed |= cost != nodes[rule].cost;
+            nodes[rule].cost = cost;
+        }
+    }
+    return nodes[root].cost < COST_INFINITE ? STATUS_OK
+                                            : FAIL(STATUS_INVALID, "no value can satisfy the schema");
+}

@@ -1,0 +1,9 @@
+sources += files(
+  'conjunction.c',
+  'grammar.c',
+  'matcher.c',
+  'scalars.c',
+  'schema.c',
+  'schema_types.c',
+  'trie.c',
+)
