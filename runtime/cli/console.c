@@ -2,6 +2,7 @@
 
 #include <signal.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <time.h>
 #include <unistd.h>
@@ -10,7 +11,7 @@
 #define LOG_INTERVAL 5.0
 
 static const char *program_name = "offload";
-static volatile sig_atomic_t caught_signal;
+static atomic_int caught_signal; /* any thread may run the handler */
 
 static struct {
     bool running, on_screen;

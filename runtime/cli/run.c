@@ -86,7 +86,8 @@ static int prepare(Run *run) {
     offload_sampling sampling;
     offload_session_options session = {
         .size = sizeof session, .progress = console_progress, .cancel = console_interrupted};
-    return prompt_tokenize(flags, vocab, &run->prompt) || run_sampling(flags, run->model, &sampling) ||
+    return prompt_tokenize(flags, vocab, &run->prompt) ||
+           sampling_flags_apply(&flags->sampling, run->model, &sampling) ||
            console_check(offload_sampler_create(run->model, &sampling, &run->sampler)) ||
            (vocab && console_check(offload_text_stream_create(
                          vocab, run->prompt.templated ? OFFLOAD_TEXT_START : 0, &run->text))) ||

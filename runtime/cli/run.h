@@ -4,11 +4,7 @@
 
 #include "runtime/cli/console.h"
 #include "runtime/cli/engine_flags.h"
-
-typedef struct {
-    bool given;
-    uint64_t value;
-} Seed;
+#include "runtime/cli/sampling_flags.h"
 
 typedef struct {
     EngineFlags engine;
@@ -17,17 +13,11 @@ typedef struct {
     int64_t limit; /* of generated tokens; negative for none */
     bool raw, tokenize, plan, help, version;
     const char *logits_path, *trace_path, *stats_path;
-
-    FlagNumber temperature, top_k, top_p, min_p;
-    FlagNumber repeat_penalty, presence_penalty, frequency_penalty, penalty_window;
-    Seed seed;
-    bool ignore_end;
+    SamplingFlags sampling;
 } RunFlags;
 
 /* Answers --help and --version itself. */
 int run_parse_flags(int argc, char **argv, RunFlags *flags);
-/* The model's defaults, changed by the flags. */
-int run_sampling(const RunFlags *flags, const offload_model *model, offload_sampling *sampling);
 
 typedef struct {
     char *text, *chat_template; /* either may be NULL */
