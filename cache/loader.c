@@ -63,8 +63,7 @@ static void extent_returned(ReadRequest *request) {
         load->failure = request;
         load_cancel(load);
     }
-    load->pending_early -=
-        (uint32_t)(request - load->requests) < layout_layer(loader->layout, load->key)->early_count;
+    load->pending_early -= request < load->requests + load->early_count;
     if (--load->pending > 0)
         return;
     loader->by_key[load->key] = NULL;
@@ -75,6 +74,24 @@ static void extent_returned(ReadRequest *request) {
     loader->active--;
 }
 
+/* Whether reading both as one would put the second's bytes where a read of its own puts them. */
+static bool runs_on(Extent first, Extent second) {
+    return first.file == second.file && first.offset + first.length == second.offset &&
+           read_skip(second) == 0 && read_span(first) == read_skip(first) + first.length;
+}
+
+/* Returns the end of their place in the slot. */
+static uint8_t *add_requests(Load *load, const Extent *extents, uint32_t count, uint8_t *slot) {
+    for (uint32_t i = 0; i < count; slot += read_span(extents[i++])) {
+        if (i > 0 && runs_on(extents[i - 1], extents[i]))
+            load->requests[load->request_count - 1].extent.length += extents[i].length;
+        else
+            load->requests[load->request_count++] =
+                (ReadRequest){.extent = extents[i], .buffer = slot, .done = extent_returned, .user = load};
+    }
+    return slot;
+}
+
 void loader_start(Loader *loader, ExpertKey key, uint8_t *slot, ReadUrgency urgency, uint32_t tag) {
     const LayerExperts *layer = layout_layer(loader->layout, key);
     const Extent *extents = layout_extents(loader->layout, key);
@@ -82,17 +99,13 @@ void loader_start(Loader *loader, ExpertKey key, uint8_t *slot, ReadUrgency urge
     loader->spare = load->next_spare;
     loader->by_key[key] = load;
     loader->active++;
-    *load = (Load){.key = key,
-                   .tag = tag,
-                   .pending = layer->extent_count,
-                   .pending_early = layer->early_count,
-                   .loader = loader,
-                   .request_count = layer->extent_count};
-    for (uint32_t i = 0; i < layer->extent_count; slot += read_span(extents[i++])) {
-        load->requests[i] =
-            (ReadRequest){.extent = extents[i], .buffer = slot, .done = extent_returned, .user = load};
+    *load = (Load){.key = key, .tag = tag, .loader = loader};
+    slot = add_requests(load, extents, layer->early_count, slot);
+    load->pending_early = load->early_count = load->request_count;
+    add_requests(load, extents + layer->early_count, layer->extent_count - layer->early_count, slot);
+    load->pending = load->request_count;
+    for (uint32_t i = 0; i < load->request_count; i++)
         read_queue_submit(loader->queue, &load->requests[i], urgency);
-    }
 }
 
 void loader_abandon_all(Loader *loader) {

@@ -1,4 +1,5 @@
-/* Reads whole experts into their slots, a request for each extent. */
+/* Reads whole experts into their slots, a request for each run of adjacent extents. The early extents never
+ * share one with the rest. */
 #ifndef CACHE_LOADER_H
 #define CACHE_LOADER_H
 
@@ -10,17 +11,18 @@ typedef struct Loader Loader;
 typedef struct Load {
     ExpertKey key;
     uint32_t tag;                    /* the caller's */
-    uint32_t pending, pending_early; /* extents yet to come back */
+    uint32_t pending, pending_early; /* requests yet to come back */
     bool cancelled;                  /* some part will never be read */
     const ReadRequest *failure;
 
     Loader *loader;
     struct Load *next_spare;
     uint32_t request_count; /* 0 for a spare load */
+    uint32_t early_count;
     ReadRequest requests[MAX_EXPERT_EXTENTS];
 } Load;
 
-/* Called from within read_queue_advance when the last extent is back. The load ends when it returns. */
+/* Called from within read_queue_advance when the last request is back. The load ends when it returns. */
 typedef void LoadEnded(void *owner, const Load *load);
 
 Status loader_create(const ExpertLayout *layout, ReadQueue *queue, uint32_t capacity, LoadEnded *ended,
