@@ -27,4 +27,5 @@ sources += files(
 subdir('layers')
 subdir('models')
 subdir('pack')
+subdir('turn')
 subdir('cli')

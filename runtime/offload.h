@@ -338,6 +338,9 @@ enum {
 OFFLOAD_API offload_status offload_tokenize(const offload_vocab *vocab, const char *text, size_t length,
                                             unsigned flags, int32_t **tokens, size_t *count);
 
+/* What a token spells: not NUL-terminated, perhaps part of a character, and empty for an unknown id. */
+OFFLOAD_API const char *offload_token_bytes(const offload_vocab *vocab, int32_t token, size_t *length);
+
 typedef struct {
     size_t size;
     /* A JSON object of the template's variables: "messages", and any of "add_generation_prompt",
