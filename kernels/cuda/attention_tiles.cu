@@ -1,0 +1,281 @@
+/* Attention with a running softmax. A block takes a tile of 64 rows, which read each step of entries
+ * together, and up to two slices of their outputs. When that makes too few blocks to fill the GPU, as in
+ * decoding, the entries are cut into parts too, and a second kernel merges them. */
+#include "kernels/cuda/attention.cuh"
+#include "kernels/cuda/scores.cuh"
+
+enum : uint32_t { ROW_LANES = SCORE_THREADS / QUERY_ROWS, BLOCKS_PER_PROCESSOR = 2, LEAST_PART_STEPS = 2 };
+
+template <class Element> struct AttentionMemory {
+    ScoreMemory<Element> tiles;
+    PaddedRow<Element, ScoreMemory<Element>::STEP> weights[QUERY_ROWS];
+    float factors[QUERY_ROWS][TILE]; /* a row's, repeated, so that it loads as a tile */
+    bool damaged;
+};
+
+INLINE float *partial_row(const Attention &attention, uint32_t part, uint32_t token, uint32_t query_head) {
+    size_t row =
+        ((size_t)part * attention.out.rows + token) * attention.group * attention.layout.heads + query_head;
+    return attention.partials + row * (attention.layout.values.size + 2);
+}
+
+INLINE float with_sink(const Attention &attention, uint32_t query_head, float highest, float sum) {
+    return attention.sinks ? sum + expf(attention.sinks[query_head] - highest) : sum;
+}
+
+template <class Element, uint32_t VALUE_SLICES> struct AttentionTile {
+    using Memory = ScoreMemory<Element>;
+    enum : uint32_t { STEP = Memory::STEP, SLICE = Memory::SLICE, SIDE_TILES = SLICE / 2 / TILE };
+
+    const Attention &attention;
+    uint32_t first_row, rows, head, first_value;
+    float highest, sum; /* of row threadIdx.x / ROW_LANES; each of its lanes has a share of the sum */
+    typename Tiles<Element>::Sums outputs[VALUE_SLICES][SIDE_TILES];
+
+    static __device__ AttentionMemory<Element> &shared() {
+        return shared_memory<AttentionMemory<Element>>();
+    }
+
+    __device__ __forceinline__ explicit AttentionTile(const Attention &all)
+        : attention(all), highest(-INFINITY), sum(0) {
+        /* The last tiles see the most, so they start first. */
+        uint32_t tile = gridDim.x - 1 - blockIdx.x, run_tiles = (all.run_rows + QUERY_ROWS - 1) / QUERY_ROWS;
+        first_row = tile / run_tiles * all.run_rows + tile % run_tiles * QUERY_ROWS;
+        rows = min(all.run_rows - tile % run_tiles * QUERY_ROWS, (uint32_t)QUERY_ROWS);
+        head = blockIdx.y % all.layout.heads;
+        first_value = blockIdx.y / all.layout.heads * VALUE_SLICES * SLICE;
+        UNROLL
+        for (uint32_t i = 0; i < VALUE_SLICES * SIDE_TILES; i++)
+            outputs[i / SIDE_TILES][i % SIDE_TILES].clear();
+    }
+
+    __device__ uint32_t token_of(uint32_t row) const {
+        return (first_row + min(row, rows - 1)) / attention.group;
+    }
+
+    __device__ uint32_t query_head_of(uint32_t row) const {
+        return head * attention.group + (first_row + row) % attention.group;
+    }
+
+    __device__ Sight sight_of(const Entries &set, uint32_t row) const {
+        return set.sight(attention.position + token_of(row));
+    }
+
+    /* What any of the rows sees. */
+    __device__ Sight joint_sight(const Entries &set) const {
+        Sight first = sight_of(set, 0), last = sight_of(set, rows - 1);
+        return {first.chosen_count, first.first, last.first - first.first + last.count};
+    }
+
+    __device__ const uint8_t *find_token(const Entries &set, uint32_t place) const {
+        Sight sight = joint_sight(set);
+        if (place >= sight.count)
+            return NULL;
+        if (place >= sight.chosen_count)
+            return set.pages.token(attention.layout, sight.first + place - sight.chosen_count);
+        float block = set.chosen[token_of(0)][place / set.block];
+        if (block >= 0 && block < (float)(sight.first / set.block))
+            return set.pages.token(attention.layout, (uint32_t)block * set.block + place % set.block);
+        shared().damaged = true;
+        return NULL;
+    }
+
+    /* Takes the scores to weights. This thread's row sees `count` places of the step from `first` on, which
+     * may have wrapped below zero. */
+    __device__ __forceinline__ void weigh(uint32_t first, uint32_t count) {
+        uint32_t row = threadIdx.x / ROW_LANES, lane = threadIdx.x % ROW_LANES;
+        const float *scores = shared().tiles.step.scores[row];
+        float top = highest;
+        UNROLL_4
+        for (uint32_t i = lane; i < STEP; i += ROW_LANES)
+            top = i - first < count ? fmaxf(top, scores[i] * attention.scale) : top;
+        top = warp_max<ROW_LANES>(top);
+        float kept = top == highest ? 1 : expf(highest - top);
+        highest = top;
+        sum *= kept;
+        UNROLL_4
+        for (uint32_t i = lane; i < STEP; i += ROW_LANES) {
+            /* A score of minus infinity comes from damage, and must not pass for a weight of zero. */
+            float score = scores[i] * attention.scale,
+                  weight = i - first < count ? expf(score - top) + 0 * score : 0;
+            sum += weight;
+            shared().weights[row][i] = rounded<Element>(weight);
+        }
+        ((float4 *)shared().factors[row])[lane] = {kept, kept, kept, kept};
+    }
+
+    __device__ uint32_t tile_column(uint32_t tile) const {
+        return (2 * tile + stripe_side()) * TILE;
+    }
+
+    __device__ __forceinline__ void add_slice(typename Tiles<Element>::Sums *sums, uint32_t columns) {
+        typename Tiles<Element>::Sums kept;
+        kept.load(shared().factors + stripe_start(), 0);
+        UNROLL
+        for (uint32_t i = 0; i < SIDE_TILES; i++)
+            sums[i].multiply(kept);
+        KEEP_LOOP
+        for (uint32_t token = 0; token < STEP; token += TILE) {
+            typename Tiles<Element>::Left weights;
+            weights.load(shared().weights + stripe_start(), token);
+            UNROLL
+            for (uint32_t i = 0; i < SIDE_TILES; i++) {
+                if (tile_column(i) >= columns)
+                    continue;
+                typename Tiles<Element>::template Right<false> values;
+                values.load(shared().tiles.step.cached + token, tile_column(i));
+                sums[i].add(weights, values);
+            }
+        }
+    }
+
+    __device__ __forceinline__ void add_values() {
+        const KvPart &values = attention.layout.values;
+        KEEP_LOOP
+        for (uint32_t slice = 0, first = first_value; slice < VALUE_SLICES && first < values.size;
+             slice++, first += SLICE) {
+            __syncthreads();
+            shared().tiles.stage_cached(values, head, first, attention.books);
+            __syncthreads();
+            /* Registers cannot be indexed by a variable. */
+            if (stripe_start() < rows && slice == 0)
+                add_slice(outputs[0], values.size - first);
+            else if (stripe_start() < rows)
+                add_slice(outputs[VALUE_SLICES - 1], values.size - first);
+        }
+    }
+
+    __device__ __forceinline__ void take_step(const Entries &set, uint32_t place, bool is_first) {
+        if (threadIdx.x < STEP)
+            shared().tiles.tokens[threadIdx.x] = find_token(set, place + threadIdx.x);
+        auto query_of = [&](uint32_t row) {
+            return row < rows
+                       ? attention.queries[token_of(row)] + query_head_of(row) * attention.layout.keys.size
+                       : NULL;
+        };
+        shared().tiles.score(query_of, rows, is_first, attention.layout.keys, head, attention.books);
+        if (stripe_start() < rows) {
+            Sight own = sight_of(set, threadIdx.x / ROW_LANES);
+            weigh(own.first - sight_of(set, 0).first - place, own.count);
+        }
+        add_values();
+    }
+
+    __device__ uint32_t steps_in(uint32_t set) const {
+        return set < attention.set_count ? (joint_sight(attention.sets[set]).count + STEP - 1) / STEP : 0;
+    }
+
+    __device__ __forceinline__ void take_steps() {
+        static_assert(MAX_KEY_SETS == 2, "a step is in the first set or in the second");
+        uint32_t early = steps_in(0), steps = early + steps_in(1);
+        uint32_t first = steps * blockIdx.z / gridDim.z, end = steps * (blockIdx.z + 1) / gridDim.z;
+        KEEP_LOOP
+        for (uint32_t step = first; step < end; step++)
+            take_step(attention.sets[step >= early], (step >= early ? step - early : step) * STEP,
+                      step == first);
+    }
+
+    /* Leaves what a row's outputs are multiplied by in its first factor. */
+    __device__ __forceinline__ void finish_rows() {
+        uint32_t row = threadIdx.x / ROW_LANES;
+        float total = warp_sum<ROW_LANES>(sum) + (shared().damaged ? NAN : 0);
+        if (row >= rows || threadIdx.x % ROW_LANES != 0)
+            return;
+        shared().factors[row][0] =
+            attention.partials ? 1 : 1 / with_sink(attention, query_head_of(row), highest, total);
+        if (attention.partials && first_value == 0) {
+            float *tail = partial_row(attention, blockIdx.z, token_of(row), query_head_of(row)) +
+                          attention.layout.values.size;
+            tail[0] = highest;
+            tail[1] = total;
+        }
+    }
+
+    __device__ __forceinline__ void write_slice(const typename Tiles<Element>::Sums *sums, uint32_t first) {
+        uint32_t size = attention.layout.values.size;
+        UNROLL
+        for (uint32_t i = 0; i < SIDE_TILES; i++)
+            sums[i].store(shared().tiles.outputs + stripe_start(), tile_column(i));
+        __syncthreads();
+        uint32_t column = threadIdx.x % SLICE;
+        KEEP_LOOP
+        for (uint32_t row = threadIdx.x / SLICE; row < rows && first + column < size;
+             row += SCORE_THREADS / SLICE) {
+            float *out = attention.partials
+                             ? partial_row(attention, blockIdx.z, token_of(row), query_head_of(row))
+                             : attention.out[token_of(row)] + query_head_of(row) * size;
+            out[first + column] = shared().tiles.outputs[row][column] * shared().factors[row][0];
+        }
+    }
+
+    __device__ __forceinline__ void run() {
+        if (threadIdx.x == 0)
+            shared().damaged = false;
+        __syncthreads();
+        take_steps();
+        __syncthreads();
+        finish_rows();
+        write_slice(outputs[0], first_value);
+        if (VALUE_SLICES > 1 && first_value + SLICE < attention.layout.values.size) {
+            __syncthreads();
+            write_slice(outputs[VALUE_SLICES - 1], first_value + SLICE);
+        }
+    }
+};
+
+/* The sums of a second slice leave registers for only one block on a processor. */
+template <class Element, uint32_t VALUE_SLICES>
+static __global__ void __launch_bounds__(SCORE_THREADS, VALUE_SLICES == 1 ? BLOCKS_PER_PROCESSOR : 1)
+    attend_tiles(const __grid_constant__ Attention attention) {
+    AttentionTile<Element, VALUE_SLICES>(attention).run();
+}
+
+struct Merge {
+    Attention attention;
+    uint32_t parts;
+
+    __device__ void operator()(uint32_t token, uint32_t column) const {
+        uint32_t size = attention.layout.values.size, query_head = column / size;
+        float highest = -INFINITY, sum = 0, value = 0;
+        UNROLL_4
+        for (uint32_t part = 0; part < parts; part++)
+            highest = fmaxf(highest, partial_row(attention, part, token, query_head)[size]);
+        UNROLL_4
+        for (uint32_t part = 0; part < parts; part++) {
+            const float *partial = partial_row(attention, part, token, query_head);
+            float share = expf(partial[size] - highest);
+            sum += share * partial[size + 1];
+            value += share * partial[column % size];
+        }
+        attention.out[token][column] = value / with_sink(attention, query_head, highest, sum);
+    }
+};
+
+template <class Element, uint32_t VALUE_SLICES> static void run(Cuda *cuda, Attention &attention) {
+    using Memory = ScoreMemory<Element>;
+    const KvLayout &layout = attention.layout;
+    size_t rows = (size_t)attention.out.rows * attention.group, steps = 0;
+    dim3 blocks(rows / attention.run_rows * divide_up(attention.run_rows, QUERY_ROWS),
+                layout.heads * divide_up(layout.values.size, VALUE_SLICES * Memory::SLICE));
+    for (uint32_t i = 0; i < attention.set_count; i++)
+        steps += divide_up(attention.sets[i].sight(attention.position + attention.out.rows - 1).count,
+                           Memory::STEP);
+    size_t wanted = BLOCKS_PER_PROCESSOR * cuda->processors / max_u64((size_t)blocks.x * blocks.y, 1);
+    size_t room = cuda->scratch_bytes / 2 / (rows * layout.heads * (layout.values.size + 2) * sizeof(float));
+    blocks.z = max_u64(min_u64(min_u64(wanted, room), steps / LEAST_PART_STEPS), 1);
+    attention.partials = blocks.z > 1 ? (float *)cuda->scratch : NULL;
+    launch(cuda, {blocks, SCORE_THREADS, sizeof(AttentionMemory<Element>)},
+           attend_tiles<Element, VALUE_SLICES>, attention);
+    if (attention.partials)
+        for_each_value(cuda, attention.out.rows, attention.group * layout.heads * layout.values.size,
+                       Merge{attention, blocks.z});
+}
+
+void cuda_run_attention(Cuda *cuda, Attention &attention) {
+    if (attention.layout.keys.bits == 32)
+        run<float, 2>(cuda, attention);
+    else if (attention.layout.values.size > ScoreMemory<half>::SLICE)
+        run<half, 2>(cuda, attention);
+    else
+        run<half, 1>(cuda, attention);
+}

@@ -1,0 +1,211 @@
+/* Opens and closes a GPU, and hands out its memory. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "kernels/cuda/weights.cuh"
+
+enum {
+    LEAST_CAPABILITY = 75,
+    BFLOAT_CAPABILITY = 80,
+    SCRATCH_PER_PROCESSOR = 256 << 10, /* attention splits its work as widely as there are processors */
+    LEAST_SCRATCH = 2 << 20,
+};
+
+static Status free_bytes(Gpu *gpu, uint64_t *bytes) {
+    size_t available = 0, total;
+    (void)CUDA_CALL(cuda_of(gpu), cudaMemGetInfo, &available, &total);
+    *bytes = available;
+    return cuda_status(cuda_of(gpu));
+}
+
+/* A refusal leaves the GPU usable. It is taken off the runtime's record, which the program may consult. */
+static Status refused(cudaError_t error, const char *verb, size_t bytes, const char *memory) {
+    (void)cudaGetLastError();
+    return FAIL(STATUS_NO_MEMORY, "cannot %s %zu bytes of %s: %s", verb, bytes, memory,
+                cudaGetErrorString(error));
+}
+
+static Status allocate(Gpu *gpu, size_t bytes, DeviceMemory **memory) {
+    Cuda *cuda = cuda_of(gpu);
+    *memory = NULL;
+    if (!cuda_ready(cuda))
+        return cuda_status(cuda);
+    /* Kernels read the whole aligned word in which a matrix ends. */
+    cudaError_t error = cudaMalloc((void **)memory, max_u64(bytes, round_up(bytes, GPU_ALIGNMENT)));
+    if (error == cudaErrorMemoryAllocation)
+        return refused(error, "allocate", bytes, "VRAM");
+    cuda_check(cuda, error, "cudaMalloc");
+    return cuda_status(cuda);
+}
+
+/* Unlike other calls, those that give something back are made even after a failure. */
+static void give_back(Cuda *cuda, cudaError_t (*function)(void *), const char *name, void *memory) {
+    if (!memory)
+        return;
+    for (Queue &queue : cuda->queues)
+        if (queue.stream)
+            (void)CUDA_CALL(cuda, cudaStreamSynchronize, queue.stream);
+    cuda_check(cuda, function(memory), name);
+}
+
+static void release(Gpu *gpu, DeviceMemory *memory) {
+    give_back(cuda_of(gpu), cudaFree, "cudaFree", memory);
+}
+
+static Status pin(Gpu *gpu, void *start, size_t bytes) {
+    if (!cuda_ready(cuda_of(gpu)))
+        return cuda_status(cuda_of(gpu));
+    /* Drivers have several errors for memory that they will not lock. A broken GPU fails the next call too.
+     */
+    cudaError_t error = cudaHostRegister(start, bytes, cudaHostRegisterDefault);
+    return error == cudaSuccess ? STATUS_OK : refused(error, "pin", bytes, "RAM");
+}
+
+static void unpin(Gpu *gpu, void *start) {
+    give_back(cuda_of(gpu), cudaHostUnregister, "cudaHostUnregister", start);
+}
+
+static bool has_weight_type(WeightType type) {
+    return FloatTypes::has(type) || CodedTypes::has(type);
+}
+
+static bool has_kv_type(KvType type) {
+    return type < KV_TYPE_COUNT;
+}
+
+static void destroy(Device *device) {
+    Cuda *cuda = cuda_of(device);
+    give_back(cuda, cudaFreeHost, "cudaFreeHost", cuda->staging.host);
+    release(&cuda->gpu, (DeviceMemory *)cuda->staging.vram);
+    for (Queue &queue : cuda->queues) {
+        for (cudaEvent_t event : queue.events)
+            if (event)
+                cuda_check(cuda, cudaEventDestroy(event), "cudaEventDestroy");
+        cudaStream_t stream = queue.stream;
+        queue.stream = NULL;
+        if (stream)
+            cuda_check(cuda, cudaStreamDestroy(stream), "cudaStreamDestroy");
+    }
+    free(cuda);
+}
+
+static void fill_tables(Cuda *cuda) {
+    GpuOps *ops = &cuda->gpu_ops;
+    ops->free_bytes = free_bytes;
+    ops->allocate = allocate;
+    ops->release = release;
+    ops->pin = pin;
+    ops->unpin = unpin;
+    ops->has_weight_type = has_weight_type;
+    ops->has_kv_type = has_kv_type;
+    cuda_fill_queues(ops);
+    cuda->device_ops.destroy = destroy;
+    cuda_fill_transfers(&cuda->device_ops);
+    cuda_fill_multiply(&cuda->device_ops);
+    cuda_fill_rows(&cuda->device_ops);
+    cuda_fill_kv(&cuda->device_ops);
+    cuda_fill_attention(&cuda->device_ops, &cuda->sparse_ops);
+    cuda_fill_recurrent(&cuda->recurrent_ops);
+    cuda_fill_sparse_rows(&cuda->sparse_ops);
+    cuda_fill_choice(&cuda->sparse_ops);
+    cuda->device_ops.recurrent = &cuda->recurrent_ops;
+    cuda->device_ops.sparse = &cuda->sparse_ops;
+    cuda->gpu.ops = ops;
+    cuda->gpu.device.ops = &cuda->device_ops;
+    cuda->gpu.device.name = "cuda";
+}
+
+static Status find_card(uint32_t number, cudaDeviceProp *card) {
+    int count = 0, driver = 0;
+    cudaError_t error = cudaGetDeviceCount(&count);
+    /* With no driver at all, the error's own text blames the driver's version. */
+    if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0)
+        return FAIL(STATUS_NOT_FOUND, "no GPU was found: no NVIDIA driver is installed");
+    if (error == cudaErrorInsufficientDriver)
+        return FAIL(
+            STATUS_NOT_FOUND,
+            "no GPU was found: the NVIDIA driver supports CUDA %d.%d, and this build needs %d; update it",
+            driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+    if (error == cudaSuccess && number >= (uint32_t)count)
+        return FAIL(STATUS_NOT_FOUND, "no GPU was found with the number %u: there are %d, counted from 0",
+                    number, count);
+    if (error == cudaSuccess)
+        error = cudaGetDeviceProperties(card, (int)number);
+    if (error != cudaSuccess)
+        return FAIL(STATUS_NOT_FOUND, "no GPU was found: %s", cudaGetErrorString(error));
+    if (card->major * 10 + card->minor < LEAST_CAPABILITY)
+        return FAIL(STATUS_NOT_FOUND,
+                    "no GPU was found that is new enough: the %s has compute capability %d.%d, below %d.%d",
+                    card->name, card->major, card->minor, LEAST_CAPABILITY / 10, LEAST_CAPABILITY % 10);
+    return STATUS_OK;
+}
+
+static Status create_queues(Cuda *cuda) {
+    for (Queue &queue : cuda->queues) {
+        (void)CUDA_CALL(cuda, cudaStreamCreateWithFlags, &queue.stream, cudaStreamNonBlocking);
+        for (cudaEvent_t &event : queue.events)
+            (void)CUDA_CALL(cuda, cudaEventCreate, &event);
+    }
+    return cuda_status(cuda);
+}
+
+static Status take_memory(Cuda *cuda) {
+    Staging *staging = &cuda->staging;
+    size_t ring_bytes = STAGING_SEGMENTS * SEGMENT_BYTES;
+    cuda->scratch_bytes = max_u64(cuda->processors * SCRATCH_PER_PROCESSOR, LEAST_SCRATCH);
+    TRY(allocate(&cuda->gpu, ring_bytes + cuda->scratch_bytes + sizeof(Codebooks),
+                 (DeviceMemory **)&staging->vram));
+    cuda->scratch = staging->vram + ring_bytes;
+    cuda->codebooks = (Codebooks *)(cuda->scratch + cuda->scratch_bytes);
+    cudaError_t error = cudaHostAlloc((void **)&staging->host, ring_bytes, cudaHostAllocMapped);
+    if (error != cudaSuccess)
+        return refused(error, "pin", ring_bytes, "RAM");
+    (void)CUDA_CALL(cuda, cudaHostGetDevicePointer, (void **)&staging->mapped, staging->host, 0);
+    return cuda_status(cuda);
+}
+
+/* Being the first kernel, this also shows that the build has code for the card. */
+static Status send_codebooks(Cuda *cuda) {
+    Codebooks books;
+    memcpy(books.iq1, codebook_iq1, sizeof books.iq1);
+    memcpy(books.iq2_s, codebook_iq2_s, sizeof books.iq2_s);
+    memcpy(books.iq2_xs, codebook_iq2_xs, sizeof books.iq2_xs);
+    memcpy(books.iq2_xxs, codebook_iq2_xxs, sizeof books.iq2_xxs);
+    memcpy(books.iq3_s, codebook_iq3_s, sizeof books.iq3_s);
+    memcpy(books.iq3_xxs, codebook_iq3_xxs, sizeof books.iq3_xxs);
+    for (int bits = 2; bits <= 4; bits++)
+        memcpy(books.kv_levels[bits - 2], kv_levels(bits), sizeof books.kv_levels[0]);
+    memcpy(books.key_signs, kv_key_signs, sizeof books.key_signs);
+    memcpy(books.value_signs, kv_value_signs, sizeof books.value_signs);
+    Device *device = &cuda->gpu.device;
+    uint32_t words = sizeof books / sizeof(float);
+    device->ops->upload(device, {(DeviceMemory *)cuda->codebooks, 1, words, words}, (const float *)&books);
+    return device->ops->wait(device);
+}
+
+static Status start(Cuda *cuda) {
+    TRY(create_queues(cuda));
+    TRY(take_memory(cuda));
+    return send_codebooks(cuda);
+}
+
+Status gpu_open(uint32_t number, Gpu **gpu) {
+    *gpu = NULL;
+    cudaDeviceProp card;
+    TRY(find_card(number, &card));
+    Cuda *cuda = (Cuda *)calloc(1, sizeof *cuda);
+    if (!cuda)
+        return FAIL_NO_MEMORY();
+    cuda->number = (int)number;
+    cuda->processors = card.multiProcessorCount;
+    cuda->has_bfloat_tiles = card.major * 10 + card.minor >= BFLOAT_CAPABILITY;
+    snprintf(cuda->gpu.model, sizeof cuda->gpu.model, "%s", card.name);
+    cuda->gpu.total_bytes = card.totalGlobalMem;
+    fill_tables(cuda);
+    Status status = start(cuda);
+    if (status == STATUS_OK)
+        *gpu = &cuda->gpu;
+    else
+        destroy(&cuda->gpu.device);
+    return status;
+}

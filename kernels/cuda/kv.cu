@@ -1,0 +1,208 @@
+/* Writes keys and values into pages. kernels/kv_types.c is the specification of the quantisers. */
+#include "kernels/cuda/kv.cuh"
+
+/* Anything smaller has a scale that rounds to zero as a half, and an inverse that may overflow. */
+#define SMALLEST_SCALE 1e-30f
+
+using RotatedRow = float[KV_MAX_ROTATED];
+
+static KvPart describe_part(int bits, uint32_t size, uint32_t offset, uint32_t token_bytes) {
+    uint32_t head_bytes = kv_row_bytes(bits, size);
+    return {(uint32_t)bits, size,       size,
+            offset,         head_bytes, bits == 16 && (head_bytes | offset | token_bytes) % 16 == 0};
+}
+
+KvLayout cuda_kv_layout(const KvCache *cache) {
+    KvLayout layout = {{}, {}, cache->heads, (uint32_t)kv_token_bytes(cache)};
+    layout.keys = describe_part(kv_key_bits(cache->type), cache->key_size, 0, layout.token_bytes);
+    layout.values = describe_part(kv_value_bits(cache->type), cache->value_size,
+                                  cache->heads * layout.keys.head_bytes, layout.token_bytes);
+    if (cache->latent) {
+        layout.values = layout.keys;
+        layout.values.size = cache->value_size;
+    }
+    return layout;
+}
+
+KvPages cuda_kv_pages(Cuda *cuda, const KvCache *cache, uint32_t first_token, uint32_t end_token) {
+    KvPages pages = {first_token / KV_PAGE_TOKENS, {}};
+    size_t count = end_token > first_token ? divide_up(end_token, KV_PAGE_TOKENS) - pages.first : 0;
+    for (size_t i = 0; i < count; i++)
+        in_vram<uint8_t>(cuda, cache->pages[pages.first + i]);
+    if (count > 0)
+        pages.addresses.fill(cuda, (uint8_t *const *)cache->pages + pages.first, count);
+    return pages;
+}
+
+static size_t kv_page_bytes(const KvCache *cache) {
+    return KV_PAGE_TOKENS * kv_token_bytes(cache);
+}
+
+INLINE float flipped(float value, const uint32_t *signs, uint32_t i) {
+    return signs[i / 32] >> i % 32 & 1 ? -value : value;
+}
+
+/* A warp's Hadamard transform, into shared memory. The signs are flipped first, unless they are NULL. */
+INLINE float *rotate_row(const float *from, uint32_t size, const uint32_t *signs) {
+    float *row = shared_memory<RotatedRow>();
+    for (uint32_t i = lane_index(); i < size; i += WARP)
+        row[i] = (signs ? flipped(from[i], signs, i) : from[i]) * (1 / sqrtf((float)size));
+    __syncwarp();
+    for (uint32_t span = 1; span < size; span *= 2) {
+        for (uint32_t pair = lane_index(); pair < size / 2; pair += WARP) {
+            uint32_t i = 2 * pair - (pair & (span - 1));
+            float a = row[i], b = row[i + span];
+            row[i] = a + b;
+            row[i + span] = a - b;
+        }
+        __syncwarp();
+    }
+    return row;
+}
+
+static __global__ void rotate(Rows to, Rows from, uint32_t size, const uint32_t *signs, bool undo) {
+    const float *row = rotate_row(from[blockIdx.x] + blockIdx.y * size, size, undo ? NULL : signs);
+    for (uint32_t i = lane_index(); i < size; i += WARP)
+        to[blockIdx.x][blockIdx.y * size + i] = undo ? flipped(row[i], signs, i) : row[i];
+}
+
+void cuda_rotate(Cuda *cuda, Rows to, Rows from, uint32_t size, const uint32_t *signs, bool undo) {
+    launch(cuda, {dim3(to.rows, to.columns / size), WARP, sizeof(RotatedRow)}, rotate, to, from, size, signs,
+           undo);
+}
+
+INLINE void store_half(uint8_t *halves, uint32_t index, float value) {
+    ((half *)halves)[index] = __float2half_rn(value);
+}
+
+INLINE void store_bytes(uint8_t *row, const float *values, uint32_t size) {
+    for (uint32_t i = lane_index(); i < size; i += KV_RUN) {
+        float scale = warp_max(isnan(values[i]) ? INFINITY : fabsf(values[i])) / 127;
+        scale += 0 * scale;
+        row[size / KV_RUN * 2 + i] = scale > SMALLEST_SCALE ? __float2int_rn(values[i] * (1 / scale)) : 0;
+        if (lane_index() == 0)
+            store_half(row, i / KV_RUN, scale);
+    }
+}
+
+INLINE uint32_t nearest_level(float value, const float *levels, uint32_t bits, float width) {
+    uint32_t code = 0;
+    for (uint32_t stride = 1u << (bits - 1); stride > 0; stride /= 2)
+        code += value > width * ((levels[code + stride - 1] + levels[code + stride]) / 2) ? stride : 0;
+    return code;
+}
+
+/* Two lanes try each width. */
+INLINE float best_width(const float *values, const KvPart &part, const float *levels, float rms) {
+    float width = rms * (float)(12 + lane_index() / 2) / 20, agreement = 0, squares = 0;
+    for (uint32_t i = lane_index() % 2; i < part.size; i += 2) {
+        float level = levels[nearest_level(values[i], levels, part.bits, width)];
+        agreement += values[i] * level;
+        squares += level * level;
+    }
+    agreement = warp_sum<2>(agreement);
+    float fit = agreement * agreement / warp_sum<2>(squares);
+    uint32_t best = __ballot_sync(ALL_LANES, fit == warp_max(fit));
+    return __shfl_sync(ALL_LANES, width, __popc(~best & (best - 1)) % WARP);
+}
+
+INLINE void store_levels(uint8_t *row, const float *values, const KvPart &part, const float *levels) {
+    float squares = 0, agreement = 0;
+    for (uint32_t i = lane_index(); i < part.size; i += WARP)
+        squares += values[i] * values[i];
+    squares = warp_sum(squares);
+    bool usable = isfinite(squares) && squares >= SMALLEST_SCALE;
+    float width = best_width(values, part, levels, sqrtf(squares / (float)part.size));
+    for (uint32_t first = 8 * lane_index(); first < part.size; first += 8 * WARP) {
+        uint32_t codes = 0;
+        KEEP_LOOP
+        for (uint32_t i = 0; i < 8 && usable; i++) {
+            uint32_t code = nearest_level(values[first + i], levels, part.bits, width);
+            agreement += values[first + i] * levels[code];
+            codes |= code << i * part.bits;
+        }
+        for (uint32_t i = 0; i < part.bits; i++)
+            row[2 + first / 8 * part.bits + i] = codes >> 8 * i;
+    }
+    agreement = warp_sum(agreement);
+    if (lane_index() == 0)
+        store_half(row, 0, usable ? squares / agreement : 0 * squares);
+}
+
+struct Store {
+    KvLayout layout;
+    Rows keys, values;
+    uint32_t position;
+    const Codebooks *books;
+    KvPages pages;
+};
+
+/* A warp for each token, head, and key or value. */
+static __global__ void store_rows(const __grid_constant__ Store store) {
+    bool is_key = blockIdx.z == 0;
+    const KvPart &part = is_key ? store.layout.keys : store.layout.values;
+    const float *values = (is_key ? store.keys : store.values)[blockIdx.x] + blockIdx.y * part.size;
+    uint8_t *row = store.pages.token(store.layout, store.position + blockIdx.x) + part.offset +
+                   blockIdx.y * part.head_bytes;
+    if (part.bits < 8) {
+        values = rotate_row(values, part.size, is_key ? store.books->key_signs : store.books->value_signs);
+        store_levels(row, values, part, store.books->kv_levels[part.bits - 2]);
+    } else if (part.bits == 8) {
+        store_bytes(row, values, part.size);
+    } else {
+        for (uint32_t i = lane_index(); i < part.size; i += WARP) {
+            if (part.bits == 16)
+                store_half(row, i, values[i]);
+            else
+                ((float *)row)[i] = values[i];
+        }
+    }
+}
+
+static void kv_store(Device *device, const KvCache *cache, uint32_t position, Buffer keys, Buffer values) {
+    Cuda *cuda = cuda_of(device);
+    bool has_values = !cache->latent && cache->value_size > 0;
+    Store store = {cuda_kv_layout(cache),
+                   rows_of(cuda, keys),
+                   has_values ? rows_of(cuda, values) : Rows{},
+                   position,
+                   cuda->codebooks,
+                   cuda_kv_pages(cuda, cache, position, position + keys.rows)};
+    launch(cuda, {dim3(keys.rows, cache->heads, has_values ? 2 : 1), WARP, sizeof(RotatedRow)}, store_rows,
+           store);
+}
+
+/* Calls copy(VRAM address, offset on the host, bytes) for each page's share of the tokens, and waits. */
+template <class Copy>
+static void copy_tokens(Device *device, const KvCache *cache, uint32_t first, uint32_t count, Copy copy) {
+    size_t bytes = kv_token_bytes(cache);
+    for (size_t token = first, end; token < first + count; token = end) {
+        end = min_u64(round_up(token + 1, KV_PAGE_TOKENS), first + count);
+        char *page = (char *)cache->pages[token / KV_PAGE_TOKENS];
+        copy((DeviceMemory *)(page + token % KV_PAGE_TOKENS * bytes), (token - first) * bytes,
+             (end - token) * bytes);
+    }
+    device->ops->wait(device);
+}
+
+static void kv_export(Device *device, const KvCache *cache, uint32_t first, uint32_t count, void *to) {
+    Gpu *gpu = &cuda_of(device)->gpu;
+    copy_tokens(device, cache, first, count, [=](DeviceMemory *tokens, size_t offset, size_t bytes) {
+        gpu->ops->copy_out(gpu, GPU_COMPUTE, (char *)to + offset, tokens, bytes);
+    });
+}
+
+static void kv_import(Device *device, const KvCache *cache, uint32_t first, uint32_t count,
+                      const void *from) {
+    Gpu *gpu = &cuda_of(device)->gpu;
+    copy_tokens(device, cache, first, count, [=](DeviceMemory *tokens, size_t offset, size_t bytes) {
+        gpu->ops->copy_in(gpu, GPU_COMPUTE, tokens, (const char *)from + offset, bytes);
+    });
+}
+
+void cuda_fill_kv(DeviceOps *ops) {
+    ops->kv_page_bytes = kv_page_bytes;
+    ops->kv_store = kv_store;
+    ops->kv_export = kv_export;
+    ops->kv_import = kv_import;
+}

@@ -1,0 +1,70 @@
+/* The KV cache in VRAM. A page is its tokens one after another, each as kv_export writes it, so a row is
+ * contiguous and saving a session is a plain copy. */
+#ifndef KERNELS_CUDA_KV_CUH
+#define KERNELS_CUDA_KV_CUH
+
+#include "kernels/cuda/bytes.cuh"
+
+enum { NEAR_PAGES = 128 };
+
+/* The keys, or the values, within a token. */
+struct KvPart {
+    uint32_t bits, size, stored_size; /* a latent value is shorter than the row that it starts */
+    uint32_t offset, head_bytes;
+    bool direct; /* rows are aligned runs of eight halves */
+};
+
+struct KvLayout {
+    KvPart keys, values;
+    uint32_t heads, token_bytes;
+};
+
+/* Those of a cache's pages that an operation touches. */
+struct KvPages {
+    uint32_t first;
+    Table<uint8_t *, NEAR_PAGES> addresses;
+
+    __device__ uint8_t *token(const KvLayout &layout, uint32_t number) const {
+        return addresses[number / KV_PAGE_TOKENS - first] + number % KV_PAGE_TOKENS * layout.token_bytes;
+    }
+};
+
+KvLayout cuda_kv_layout(const KvCache *cache);
+KvPages cuda_kv_pages(Cuda *cuda, const KvCache *cache, uint32_t first_token, uint32_t end_token);
+/* Applies the rotation of docs/kv-cache.md, or undoes it, to each run of `size` values. `to` may be `from`.
+ */
+void cuda_rotate(Cuda *cuda, Rows to, Rows from, uint32_t size, const uint32_t *signs, bool undo);
+
+INLINE Octet load_kv_halves(const uint8_t *row, uint32_t at, uint32_t count) {
+    Octet octet;
+    UNROLL
+    for (uint32_t i = 0; i < 8; i++)
+        octet.at[i] = i < count ? half_value(load_16(row + 2 * (at + i))) : 0;
+    return octet;
+}
+
+INLINE Octet load_kv_bytes(const KvPart &part, const uint8_t *row, uint32_t at) {
+    float scale = half_value(load_16(row + at / KV_RUN * 2));
+    Words<2> codes = load_words<8, 2>(row + part.stored_size / KV_RUN * 2 + at);
+    Octet octet;
+    UNROLL
+    for (int i = 0; i < 8; i++)
+        octet.at[i] = scale * signed_byte(codes[i / 4], i % 4);
+    return octet;
+}
+
+INLINE Octet load_kv_levels(const KvPart &part, const uint8_t *row, uint32_t at, const Codebooks *books) {
+    float scale = half_value(load_16(row));
+    uint32_t codes = 0;
+    UNROLL
+    for (uint32_t i = 0; i < 4; i++)
+        codes |= i < part.bits ? load_8(row + 2 + at / 8 * part.bits + i) << 8 * i : 0;
+    Octet octet;
+    UNROLL
+    for (uint32_t i = 0; i < 8; i++)
+        octet.at[i] = scale * __ldg(books->kv_levels[part.bits - 2] +
+                                    (codes >> i * part.bits & ((1 << part.bits) - 1)));
+    return octet;
+}
+
+#endif

@@ -1,0 +1,83 @@
+/* What the product kernels are given. A product is cut into jobs of a few tokens each, and one launch runs
+ * all the jobs of a `multiply` that take the same kernel. */
+#ifndef KERNELS_CUDA_PRODUCTS_CUH
+#define KERNELS_CUDA_PRODUCTS_CUH
+
+#include "kernels/cuda/weights.cuh"
+
+enum : uint32_t { GEMV_TOKENS = 4, GEMM_TOKENS = 64, NEAR_JOBS = 16, ENCODED_STEP = 64 };
+
+enum Kernel { GEMV, GEMM_HALF, GEMM_BFLOAT, GEMM_FLOAT, KERNEL_COUNT };
+
+struct Job {
+    Weights matrices[2]; /* the second is the gate */
+    const float *biases[2];
+    float *out;
+    const uint32_t *input_rows; /* or NULL, and they are consecutive */
+    uint32_t first_row, out_stride, rows;
+    uint16_t tokens, matrix_count;
+    Activation activation;
+
+    __device__ uint32_t input_row(uint32_t token) const {
+        return input_rows ? __ldg(input_rows + token) : first_row + token;
+    }
+};
+
+/* An operand. Its workspace holds whichever encoding the next kernel reads, a row every `row_bytes`. */
+struct Input {
+    Rows values;
+    uint8_t *workspace;
+    uint32_t row_bytes;
+
+    __device__ uint8_t *encoded(size_t row) const {
+        return workspace + row * row_bytes;
+    }
+};
+
+/* Room for 16-bit values in whole steps, and then their factor. */
+static inline uint32_t encoded_row_bytes(size_t columns) {
+    return 2 * round_up(columns, ENCODED_STEP) + 32;
+}
+
+struct Products {
+    Input input;
+    const Codebooks *books;
+    Table<Job, NEAR_JOBS> jobs;
+};
+
+/* What a launch must cover. */
+struct JobExtent {
+    uint32_t jobs, most_rows, most_stacked_rows, most_tokens;
+    uint32_t first_input, end_input;
+    bool has_codes;
+};
+
+void cuda_run_gemv(Cuda *cuda, const Products &products, const JobExtent &extent);
+void cuda_run_gemm(Cuda *cuda, Kernel kernel, const Products &products, const JobExtent &extent);
+
+INLINE float activate(ActivationFunction function, float gate) {
+    if (function == ACTIVATION_GELU)
+        return gate / 2 * (1 + erff(gate * 0.70710678f));
+    /* (1 + tanh(x)) / 2 is sigmoid(2x). */
+    float slope = function == ACTIVATION_GELU_TANH    ? 1.59576912f * (1 + 0.044715f * gate * gate)
+                  : function == ACTIVATION_QUICK_GELU ? QUICK_GELU_SLOPE
+                                                      : 1;
+    return (function == ACTIVATION_SIGMOID ? 1 : gate) * sigmoid(slope * gate);
+}
+
+/* Takes the sums of the weights and of the gate, if there is one, to a value of the output. */
+INLINE void write_result(const Job &job, uint32_t token, uint32_t row, float value, float gate) {
+    value += job.biases[0] ? job.biases[0][row] : 0;
+    if (job.matrix_count == 2) {
+        Activation activation = job.activation;
+        gate += job.biases[1] ? job.biases[1][row] : 0;
+        if (activation.limit != 0) {
+            value = clamped(value, activation.limit);
+            gate = gate > activation.limit ? activation.limit : gate;
+        }
+        value = (value + activation.offset) * activate(activation.function, gate);
+    }
+    job.out[(size_t)token * job.out_stride + row] = value;
+}
+
+#endif

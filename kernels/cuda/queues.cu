@@ -1,0 +1,121 @@
+/* The two queues, their marks and copies, and the first failure. */
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "kernels/cuda/state.cuh"
+
+void cuda_fail(Cuda *cuda, const char *format, ...) {
+    if (cuda->failure[0])
+        return;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(cuda->failure, sizeof cuda->failure, format, arguments);
+    va_end(arguments);
+    /* From now on every mark counts as reached, so nothing may still be using the caller's memory. */
+    for (Queue &queue : cuda->queues)
+        if (queue.stream)
+            cuda_check(cuda, cudaStreamSynchronize(queue.stream), "cudaStreamSynchronize");
+}
+
+bool cuda_check(Cuda *cuda, cudaError_t error, const char *what) {
+    if (error != cudaSuccess)
+        cuda_fail(cuda, "%s: %s", what, cudaGetErrorString(error));
+    return error == cudaSuccess;
+}
+
+bool cuda_ready(Cuda *cuda) {
+    return !cuda->failure[0] && cuda_check(cuda, cudaSetDevice(cuda->number), "cudaSetDevice");
+}
+
+Status cuda_status(Cuda *cuda) {
+    return cuda->failure[0] ? FAIL(STATUS_IO, "GPU %d failed: %s", cuda->number, cuda->failure) : STATUS_OK;
+}
+
+static void copy(Gpu *gpu, GpuQueue queue, void *to, const void *from, size_t bytes, cudaMemcpyKind kind) {
+    Cuda *cuda = cuda_of(gpu);
+    if (bytes > 0)
+        (void)CUDA_CALL(cuda, cudaMemcpyAsync, to, from, bytes, kind, cuda->queues[queue].stream);
+}
+
+static void copy_in(Gpu *gpu, GpuQueue queue, DeviceMemory *to, const void *from, size_t bytes) {
+    gpu->bytes_in += bytes;
+    copy(gpu, queue, to, from, bytes, cudaMemcpyHostToDevice);
+}
+
+static void copy_out(Gpu *gpu, GpuQueue queue, void *to, const DeviceMemory *from, size_t bytes) {
+    gpu->bytes_out += bytes;
+    copy(gpu, queue, to, from, bytes, cudaMemcpyDeviceToHost);
+}
+
+static void copy_within(Gpu *gpu, GpuQueue queue, DeviceMemory *to, const DeviceMemory *from, size_t bytes) {
+    copy(gpu, queue, to, from, bytes, cudaMemcpyDeviceToDevice);
+}
+
+static cudaEvent_t event_of(Cuda *cuda, GpuMark mark) {
+    return cuda->queues[mark.queue].events[mark.number % RECENT_MARKS];
+}
+
+static bool known_reached(Cuda *cuda, GpuMark mark) {
+    return mark.number <= cuda->queues[mark.queue].reached;
+}
+
+static Status wait_for(Gpu *gpu, GpuMark mark) {
+    Cuda *cuda = cuda_of(gpu);
+    if (!known_reached(cuda, mark) && CUDA_CALL(cuda, cudaEventSynchronize, event_of(cuda, mark)))
+        cuda->queues[mark.queue].reached = mark.number;
+    return cuda_status(cuda);
+}
+
+static GpuMark mark(Gpu *gpu, GpuQueue which) {
+    Cuda *cuda = cuda_of(gpu);
+    Queue *queue = &cuda->queues[which];
+    GpuMark next = {++queue->marked, which};
+    /* A mark gives up its event only once it is reached, so that it stays valid without one. */
+    if (next.number > RECENT_MARKS)
+        wait_for(gpu, {next.number - RECENT_MARKS, which});
+    (void)CUDA_CALL(cuda, cudaEventRecord, event_of(cuda, next), queue->stream);
+    return next;
+}
+
+static void hold_until(Gpu *gpu, GpuQueue queue, GpuMark mark) {
+    Cuda *cuda = cuda_of(gpu);
+    if (mark.queue != queue && !known_reached(cuda, mark))
+        (void)CUDA_CALL(cuda, cudaStreamWaitEvent, cuda->queues[queue].stream, event_of(cuda, mark), 0);
+}
+
+static bool reached(Gpu *gpu, GpuMark mark) {
+    Cuda *cuda = cuda_of(gpu);
+    if (known_reached(cuda, mark) || !cuda_ready(cuda))
+        return true;
+    cudaError_t error = cudaEventQuery(event_of(cuda, mark));
+    if (error == cudaErrorNotReady)
+        return false;
+    if (cuda_check(cuda, error, "cudaEventQuery"))
+        cuda->queues[mark.queue].reached = mark.number;
+    return true;
+}
+
+static bool has_time(Gpu *gpu, GpuMark mark) {
+    return mark.number > 0 && mark.number + RECENT_MARKS > cuda_of(gpu)->queues[mark.queue].marked &&
+           reached(gpu, mark);
+}
+
+static double seconds_between(Gpu *gpu, GpuMark first, GpuMark last) {
+    Cuda *cuda = cuda_of(gpu);
+    float milliseconds;
+    if (has_time(gpu, first) && has_time(gpu, last) &&
+        CUDA_CALL(cuda, cudaEventElapsedTime, &milliseconds, event_of(cuda, first), event_of(cuda, last)))
+        return milliseconds / 1e3;
+    return 0;
+}
+
+void cuda_fill_queues(GpuOps *ops) {
+    ops->copy_in = copy_in;
+    ops->copy_out = copy_out;
+    ops->copy_within = copy_within;
+    ops->mark = mark;
+    ops->hold_until = hold_until;
+    ops->reached = reached;
+    ops->wait_for = wait_for;
+    ops->seconds_between = seconds_between;
+}

@@ -1,0 +1,216 @@
+/* The operations of layers that carry a state from token to token. */
+#include "kernels/cuda/threads.cuh"
+
+/* The rows after the output's are those of the new state. */
+struct Convolver {
+    Rows out, in, weights, before, after;
+    uint32_t dilation, history;
+    bool silu;
+
+    /* Of the history followed by the input. */
+    __device__ float input(uint32_t row, uint32_t column) const {
+        return row >= history ? in[row - history][column] : before.values ? before[row][column] : 0;
+    }
+
+    __device__ void operator()(uint32_t row, uint32_t column) const {
+        if (row >= out.rows) {
+            after[row - out.rows][column] = input(row, column);
+            return;
+        }
+        float sum = 0;
+        for (uint32_t tap = 0; tap < weights.rows; tap++)
+            sum += weights[tap][column] * input(row + tap * dilation, column);
+        out[row][column] = silu ? sum * sigmoid(sum) : sum;
+    }
+};
+
+static void convolve(Device *device, Buffer out, Buffer in, const Convolution *convolution) {
+    Cuda *cuda = cuda_of(device);
+    uint32_t history = (convolution->weights.rows - 1) * convolution->dilation;
+    for_each_value(cuda, out.rows + history, out.columns,
+                   Convolver{rows_of(cuda, out), rows_of(cuda, in), rows_of(cuda, convolution->weights),
+                             rows_of(cuda, convolution->before), rows_of(cuda, convolution->after),
+                             convolution->dilation, history, convolution->silu});
+}
+
+/* The columns of a state are independent. Four lanes keep one in their registers through all the tokens, and
+ * a block's warps prepare each batch of tokens for it together. */
+enum : uint32_t {
+    DELTA_WARPS = 4,
+    COLUMN_LANES = 4,
+    WARP_COLUMNS = WARP / COLUMN_LANES,
+    BLOCK_COLUMNS = DELTA_WARPS * WARP_COLUMNS,
+    BATCH = 8
+};
+
+struct Delta {
+    Rows out, queries, keys, values, strengths, decays;
+    const float *decay_bias, *rates;
+    uint32_t key_heads, value_heads, key_size, value_size;
+    bool tiled;
+    float *before[MAX_DELTA_HEADS], *after[MAX_DELTA_HEADS];
+};
+
+/* Padded with zeros to SIZE. */
+template <uint32_t SIZE> struct alignas(16) DeltaToken {
+    float query[SIZE], key[SIZE], kept[SIZE], values[BLOCK_COLUMNS], strength;
+};
+
+INLINE float softplus(float x) {
+    return x > 20 ? x : log1pf(expf(x));
+}
+
+INLINE float squared_length(const float *values, uint32_t size) {
+    float squares = 0;
+    for (uint32_t i = lane_index(); i < size; i += WARP)
+        squares += values[i] * values[i];
+    return warp_sum(squares) + 1e-6f;
+}
+
+template <uint32_t SIZE> INLINE void prepare(DeltaToken<SIZE> &to, const Delta &delta, uint32_t token) {
+    uint32_t head = blockIdx.y, size = delta.key_size, column = blockIdx.x * BLOCK_COLUMNS + lane_index();
+    uint32_t key_head = delta.tiled ? head % delta.key_heads : head / (delta.value_heads / delta.key_heads);
+    const float *query = delta.queries[token] + key_head * size, *key = delta.keys[token] + key_head * size;
+    float query_scale = 1 / sqrtf(squared_length(query, size) * (float)size);
+    float key_scale = 1 / sqrtf(squared_length(key, size));
+    KEEP_LOOP
+    for (uint32_t i = lane_index(); i < SIZE; i += WARP) {
+        uint32_t decay = delta.decays.columns == delta.value_heads ? head : head * size + i;
+        to.query[i] = i < size ? query_scale * query[i] : 0;
+        to.key[i] = i < size ? key_scale * key[i] : 0;
+        to.kept[i] =
+            i < size
+                ? expf(delta.rates[head] * softplus(delta.decays[token][decay] + delta.decay_bias[decay]))
+                : 0;
+    }
+    static_assert(DELTA_WARPS * WARP_COLUMNS == WARP, "a lane fetches each value");
+    to.values[lane_index()] =
+        column < delta.value_size ? delta.values[token][head * delta.value_size + column] : 0;
+    if (lane_index() == 0)
+        to.strength = sigmoid(delta.strengths[token][head]);
+}
+
+/* The row of the state that is a lane's nth: runs of four, so that it loads them together. */
+INLINE uint32_t state_row(uint32_t n) {
+    return n / 4 * 4 * COLUMN_LANES + lane_index() / WARP_COLUMNS * 4 + n % 4;
+}
+
+INLINE float column_sum(float value) {
+    value += __shfl_xor_sync(ALL_LANES, value, WARP_COLUMNS);
+    return value + __shfl_xor_sync(ALL_LANES, value, 2 * WARP_COLUMNS);
+}
+
+template <uint32_t SIZE> INLINE float advance(float *state, const DeltaToken<SIZE> &token, uint32_t column) {
+    float recalled = 0, out = 0;
+    UNROLL
+    for (uint32_t n = 0; n < SIZE / COLUMN_LANES; n++) {
+        state[n] *= token.kept[state_row(n)];
+        recalled += token.key[state_row(n)] * state[n];
+    }
+    float change = token.strength * (token.values[column] - column_sum(recalled));
+    UNROLL
+    for (uint32_t n = 0; n < SIZE / COLUMN_LANES; n++) {
+        state[n] += token.key[state_row(n)] * change;
+        out += token.query[state_row(n)] * state[n];
+    }
+    return column_sum(out);
+}
+
+template <uint32_t SIZE>
+static __global__ void __launch_bounds__(DELTA_WARPS *WARP)
+    apply_delta_rule(const __grid_constant__ Delta delta) {
+    DeltaToken<SIZE> *batch = shared_memory<DeltaToken<SIZE>[BATCH]>();
+    uint32_t head = blockIdx.y, own = warp_index() * WARP_COLUMNS + lane_index() % WARP_COLUMNS;
+    uint32_t column = blockIdx.x * BLOCK_COLUMNS + own, rows = column < delta.value_size ? delta.key_size : 0;
+    const float *before = delta.before[head];
+    float state[SIZE / COLUMN_LANES];
+    UNROLL
+    for (uint32_t n = 0; n < SIZE / COLUMN_LANES; n++)
+        state[n] = before && state_row(n) < rows ? before[state_row(n) * delta.value_size + column] : 0;
+    for (uint32_t first = 0; first < delta.out.rows; first += BATCH) {
+        uint32_t count = min(delta.out.rows - first, (uint32_t)BATCH);
+        __syncthreads();
+        KEEP_LOOP
+        for (uint32_t i = warp_index(); i < count; i += DELTA_WARPS)
+            prepare(batch[i], delta, first + i);
+        __syncthreads();
+        KEEP_LOOP
+        for (uint32_t i = 0; i < count; i++) {
+            float out = advance(state, batch[i], own);
+            if (state_row(0) == 0 && rows > 0)
+                delta.out[first + i][head * delta.value_size + column] = out;
+        }
+    }
+    UNROLL
+    for (uint32_t n = 0; n < SIZE / COLUMN_LANES; n++)
+        if (state_row(n) < rows)
+            delta.after[head][state_row(n) * delta.value_size + column] = state[n];
+}
+
+template <uint32_t SIZE> static void run(Cuda *cuda, const Delta &delta) {
+    dim3 blocks(divide_up(delta.value_size, BLOCK_COLUMNS), delta.value_heads);
+    launch(cuda, {blocks, DELTA_WARPS * WARP, BATCH * sizeof(DeltaToken<SIZE>)}, apply_delta_rule<SIZE>,
+           delta);
+}
+
+static void delta_rule(Device *device, Buffer out, const DeltaRule *rule) {
+    Cuda *cuda = cuda_of(device);
+    Delta delta = {rows_of(cuda, out),
+                   rows_of(cuda, rule->queries),
+                   rows_of(cuda, rule->keys),
+                   rows_of(cuda, rule->values),
+                   rows_of(cuda, rule->strengths),
+                   rows_of(cuda, rule->decays),
+                   in_vram<float>(cuda, rule->decay_bias.memory),
+                   in_vram<float>(cuda, rule->rates.memory),
+                   rule->key_heads,
+                   rule->value_heads,
+                   rule->key_size,
+                   rule->value_size,
+                   rule->tiled,
+                   {},
+                   {}};
+    for (uint32_t head = 0; head < rule->value_heads; head++) {
+        delta.before[head] = rule->before ? in_vram<float>(cuda, rule->before[head]) : NULL;
+        delta.after[head] = in_vram<float>(cuda, rule->after[head]);
+    }
+    (rule->key_size <= MAX_DELTA_HEAD_SIZE / 2 ? run<MAX_DELTA_HEAD_SIZE / 2>
+                                               : run<MAX_DELTA_HEAD_SIZE>)(cuda, delta);
+}
+
+static void gated_norm(Device *device, Buffer buffer, Buffer weight, float epsilon, Buffer gate_buffer,
+                       NormGate kind) {
+    Cuda *cuda = cuda_of(device);
+    Rows x = rows_of(cuda, buffer), gates = rows_of(cuda, gate_buffer);
+    const float *weights = in_vram<float>(cuda, weight.memory);
+    uint32_t size = weight.columns;
+    for_each_run(cuda, x.rows, x.columns / size, size, [=] __device__(uint32_t row, uint32_t run) {
+        float *values = x[row] + run * size, factor = inverse_rms(values, size, epsilon);
+        for (uint32_t i = threadIdx.x; i < size; i += blockDim.x) {
+            float gate = gates[row][run * size + i];
+            values[i] *=
+                factor * (weights ? weights[i] : 1) * sigmoid(gate) * (kind == NORM_GATE_SILU ? gate : 1);
+        }
+    });
+}
+
+static void agreement(Device *device, Buffer out_buffer, Buffer a_buffer, Buffer b_buffer) {
+    Cuda *cuda = cuda_of(device);
+    Rows out = rows_of(cuda, out_buffer), a = rows_of(cuda, a_buffer), b = rows_of(cuda, b_buffer);
+    uint32_t size = a.columns / out.columns;
+    for_each_run(cuda, out.rows, out.columns, size, [=] __device__(uint32_t row, uint32_t run) {
+        float dot = 0;
+        for (uint32_t i = run * size + threadIdx.x; i < (run + 1) * size; i += blockDim.x)
+            dot += a[row][i] * b[row][i];
+        dot = block_sum(dot) / sqrtf((float)size);
+        if (threadIdx.x == 0)
+            out[row][run] = dot == 0 ? 0 : copysignf(sqrtf(fabsf(dot) < 1e-6f ? 1e-6f : fabsf(dot)), dot);
+    });
+}
+
+void cuda_fill_recurrent(RecurrentOps *ops) {
+    ops->convolve = convolve;
+    ops->delta_rule = delta_rule;
+    ops->gated_norm = gated_norm;
+    ops->agreement = agreement;
+}

@@ -1,0 +1,143 @@
+/* An open GPU, and how the host talks to it: checked calls, launches, and small tables sent along. */
+#ifndef KERNELS_CUDA_STATE_CUH
+#define KERNELS_CUDA_STATE_CUH
+
+#include <cuda_runtime.h>
+
+#include "kernels/cuda/c_headers.h"
+
+enum { RECENT_MARKS = 1024, STAGING_SEGMENTS = 4, SEGMENT_BYTES = 512 << 10, MAX_GRID_HEIGHT = 65535 };
+
+/* The constants that kernels look up, in VRAM. */
+struct Codebooks {
+    uint2 iq1[2048], iq2_s[1024], iq2_xs[512], iq2_xxs[256];
+    uint32_t iq3_s[512], iq3_xxs[256];
+    float kv_levels[3][KV_MAX_LEVELS]; /* for 2, 3 and 4 bits */
+    uint32_t key_signs[KV_MAX_ROTATED / 32], value_signs[KV_MAX_ROTATED / 32];
+};
+
+struct Queue {
+    cudaStream_t stream;
+    cudaEvent_t events[RECENT_MARKS]; /* of mark n, at n % RECENT_MARKS */
+    uint64_t marked, reached;
+};
+
+/* A ring of pinned memory with a twin in VRAM. Kernels move bytes across the bus from and to it, so that
+ * small transfers never queue for a copy engine behind an expert. */
+struct Staging {
+    char *host, *mapped, *vram;
+    size_t segment, used;
+    GpuMark left[STAGING_SEGMENTS]; /* follows the last kernel that used the segment */
+};
+
+struct Cuda {
+    Gpu gpu;
+    GpuOps gpu_ops;
+    DeviceOps device_ops;
+    RecurrentOps recurrent_ops;
+    SparseOps sparse_ops;
+    int number;
+    uint32_t processors;
+    bool has_bfloat_tiles;
+    Queue queues[GPU_QUEUE_COUNT];
+    Staging staging;
+    Codebooks *codebooks;
+    char *scratch; /* for use within one operation */
+    size_t scratch_bytes;
+    char failure[256]; /* the first; empty while all is well */
+};
+
+static inline Cuda *cuda_of(Device *device) {
+    return (Cuda *)device;
+}
+
+static inline Cuda *cuda_of(Gpu *gpu) {
+    return (Cuda *)gpu;
+}
+
+void cuda_fail(Cuda *cuda, const char *format, ...) PRINTF_LIKE(2);
+bool cuda_check(Cuda *cuda, cudaError_t error, const char *what);
+/* False after a failure. Otherwise it makes this GPU the calling thread's. */
+bool cuda_ready(Cuda *cuda);
+Status cuda_status(Cuda *cuda);
+
+/* Makes the call unless something has failed, and is true if it succeeded. */
+#define CUDA_CALL(cuda, function, ...)                                                                       \
+    (cuda_ready(cuda) && cuda_check(cuda, function(__VA_ARGS__), #function))
+
+/* Every address that a kernel gets from a caller passes through here. */
+template <class T> T *in_vram(Cuda *cuda, const void *address) {
+#ifdef CHECK_ADDRESSES
+    cudaPointerAttributes attributes;
+    if (address && CUDA_CALL(cuda, cudaPointerGetAttributes, &attributes, address) &&
+        attributes.type != cudaMemoryTypeDevice)
+        cuda_fail(cuda, "an operation was given the address %p, which is not in VRAM", address);
+#endif
+    (void)cuda;
+    return (T *)address;
+}
+
+/* A Buffer, as kernels see it. */
+struct Rows {
+    float *values;
+    uint32_t rows, columns, stride;
+
+    __device__ float *operator[](size_t row) const {
+        return values + row * stride;
+    }
+};
+
+static inline Rows rows_of(Cuda *cuda, Buffer buffer) {
+    return {in_vram<float>(cuda, buffer.rows > 0 ? buffer.memory : NULL), buffer.rows, buffer.columns,
+            buffer.stride};
+}
+
+struct Grid {
+    dim3 blocks;
+    uint32_t threads;
+    size_t shared_bytes;
+};
+
+/* On the compute queue. An empty grid is no error. */
+template <class... Parameters, class... Arguments>
+void launch(Cuda *cuda, Grid grid, void (*kernel)(Parameters...), const Arguments &...arguments) {
+    cudaLaunchConfig_t config = {};
+    config.gridDim = grid.blocks;
+    config.blockDim = dim3(grid.threads);
+    config.dynamicSmemBytes = grid.shared_bytes;
+    config.stream = cuda->queues[GPU_COMPUTE].stream;
+    if (grid.blocks.x > 0 && grid.blocks.y > 0 && grid.blocks.z > 0)
+        (void)CUDA_CALL(cuda, cudaLaunchKernelEx, &config, kernel, arguments...);
+}
+
+/* Copies up to SEGMENT_BYTES, a multiple of 4, to VRAM. They last while two more segments are staged. */
+const void *cuda_stage(Cuda *cuda, const void *bytes, size_t count);
+
+/* A host array for a kernel. A short one travels among the parameters, which saves a launch; declare the
+ * parameter __grid_constant__, or each thread copies it. */
+template <class T, size_t NEAR> struct Table {
+    const T *far;
+    T near[NEAR];
+
+    __device__ const T &operator[](size_t index) const {
+        return (far ? far : near)[index];
+    }
+
+    void fill(Cuda *cuda, const T *items, size_t count) {
+        far = count > NEAR ? (const T *)cuda_stage(cuda, items, count * sizeof(T)) : NULL;
+        if (count > 0 && count <= NEAR)
+            memcpy(near, items, count * sizeof(T));
+    }
+};
+
+void cuda_fill_queues(GpuOps *ops);
+void cuda_fill_transfers(DeviceOps *ops);
+void cuda_fill_multiply(DeviceOps *ops);
+void cuda_fill_rows(DeviceOps *ops);
+void cuda_fill_kv(DeviceOps *ops);
+void cuda_fill_attention(DeviceOps *ops, SparseOps *sparse);
+void cuda_fill_recurrent(RecurrentOps *ops);
+void cuda_fill_sparse_rows(SparseOps *ops);
+void cuda_fill_choice(SparseOps *ops);
+
+#endif

@@ -1,0 +1,117 @@
+/* A matrix as kernels see it, and the types whose weights are floats. kernels/reference/groups.c is the
+ * specification of this file and of chunks.cuh. */
+#ifndef KERNELS_CUDA_WEIGHTS_CUH
+#define KERNELS_CUDA_WEIGHTS_CUH
+
+#include <type_traits>
+
+#include "kernels/cuda/bytes.cuh"
+
+template <int... TYPES> struct TypeList {
+    static __host__ __device__ bool has(uint32_t type) {
+        return ((type == TYPES) || ...);
+    }
+
+    /* Passes the type as a constant, so that the visitor is compiled once for each type. */
+    template <class Visitor> static __device__ __forceinline__ void visit(uint32_t type, Visitor visitor) {
+        (void)((type == TYPES && (visitor(std::integral_constant<int, TYPES>()), true)) || ...);
+    }
+};
+
+using FloatTypes = TypeList<TYPE_F32, TYPE_F16, TYPE_BF16, TYPE_FP8>;
+using CodedTypes = TypeList<TYPE_Q8_0, TYPE_Q4_0, TYPE_Q4_1, TYPE_Q5_0, TYPE_Q5_1, TYPE_MXFP4, TYPE_IQ4_NL,
+                            TYPE_Q2_K, TYPE_Q3_K, TYPE_Q4_K, TYPE_Q5_K, TYPE_Q6_K, TYPE_IQ4_XS, TYPE_IQ3_S,
+                            TYPE_IQ3_XXS, TYPE_IQ2_S, TYPE_IQ2_XS, TYPE_IQ2_XXS, TYPE_IQ1_M, TYPE_IQ1_S,
+                            TYPE_AFFINE4, TYPE_AFFINE8, TYPE_INT4, TYPE_FP4>;
+
+/* Compact, so that many fit among a kernel's parameters. */
+struct Weights {
+    const uint8_t *planes[PLANE_COUNT];
+    uint32_t strides[PLANE_COUNT], skipped_rows;
+    uint8_t type, scale_type, row_shift, column_shift;
+    bool whole_octets; /* of floats: each row is aligned runs of eight */
+};
+
+struct WeightRow {
+    const uint8_t *codes, *scales, *biases;
+    uint32_t scale_type, column_shift;
+    const Codebooks *books;
+};
+
+INLINE WeightRow weight_row(const Weights &weights, uint32_t row, const Codebooks *books) {
+    size_t tile = (row + weights.skipped_rows) >> weights.row_shift;
+    return {weights.planes[PLANE_CODES] + (size_t)row * weights.strides[PLANE_CODES],
+            weights.planes[PLANE_SCALES] + tile * weights.strides[PLANE_SCALES],
+            weights.planes[PLANE_BIASES] + tile * weights.strides[PLANE_BIASES],
+            weights.scale_type,
+            weights.column_shift,
+            books};
+}
+
+INLINE float two_to_the(uint32_t biased) {
+    return __uint_as_float(biased ? biased << 23 : 1u << 22);
+}
+
+INLINE float number_at(uint32_t type, const uint8_t *numbers, uint32_t index) {
+    if (type == SCALE_F32)
+        return __ldg((const float *)numbers + index);
+    if (type == SCALE_E8M0) {
+        uint32_t biased = load_8(numbers + index);
+        return biased == 255 ? NAN : two_to_the(biased);
+    }
+    uint32_t bits = load_16(numbers + 2 * (size_t)index);
+    return type == SCALE_F16 ? half_value(bits) : __uint_as_float(bits << 16);
+}
+
+/* From the row's scales or its biases. */
+INLINE float tile_number(const WeightRow &row, const uint8_t *numbers, uint32_t column) {
+    return number_at(row.scale_type, numbers, column >> row.column_shift);
+}
+
+/* Apart from its one NaN, E4M3 is the start of a half's range, 256 times larger. This takes the codes in
+ * bytes 1 and 3 to two such halves. */
+INLINE uint32_t halves_of_e4m3(uint32_t codes) {
+    return (codes & 0x80008000) | (codes >> 1 & 0x3f803f80);
+}
+
+INLINE bool has_e4m3_nan(uint32_t codes) {
+    return ((codes & ~TOP_BITS) + LOW_BITS) & TOP_BITS;
+}
+
+/* Needs whole_octets. */
+template <int TYPE> INLINE Octet load_octet(const WeightRow &row, uint32_t column) {
+    Octet octet;
+    if constexpr (TYPE == TYPE_F32) {
+        octet = octet_of_floats(load_words<32, 16>(row.codes + 4 * column));
+    } else if constexpr (TYPE == TYPE_F16) {
+        octet = octet_of_halves(load_words<16, 16>(row.codes + 2 * column));
+    } else if constexpr (TYPE == TYPE_BF16) {
+        Words<4> words = load_words<16, 16>(row.codes + 2 * column);
+        UNROLL
+        for (int i = 0; i < 8; i++)
+            octet.at[i] = __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
+    } else {
+        Words<2> codes = load_words<8, 8>(row.codes + column);
+        float scale = tile_number(row, row.scales, column) * 256;
+        scale = has_e4m3_nan(codes[0]) || has_e4m3_nan(codes[1]) ? NAN : scale;
+        UNROLL
+        for (int i = 0; i < 8; i++)
+            octet.at[i] =
+                scale * half_value(halves_of_e4m3(codes[i / 4] << (i % 2 ? 0 : 8)) >> i % 4 / 2 * 16);
+    }
+    return octet;
+}
+
+/* For rows that are not whole octets. */
+INLINE float load_weight(uint32_t type, const WeightRow &row, uint32_t column) {
+    if (type != TYPE_FP8)
+        return number_at(type == TYPE_F32   ? SCALE_F32
+                         : type == TYPE_F16 ? SCALE_F16
+                                            : SCALE_BF16,
+                         row.codes, column);
+    uint32_t code = load_8(row.codes + column);
+    float scale = has_e4m3_nan(code) ? NAN : tile_number(row, row.scales, column) * 256;
+    return scale * half_value(halves_of_e4m3(code << 8));
+}
+
+#endif
