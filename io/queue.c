@@ -10,7 +10,7 @@
 
 enum {
     DEFAULT_DEPTH = 64,
-    DEFAULT_PIECE_BYTES = 1 << 20,
+    DEFAULT_PIECE_BYTES = 2 << 20,
     MAX_RETRIES = 64, /* in a row, of a read that brought nothing */
 };
 
