@@ -1,3 +1,5 @@
 cmocka = dependency('cmocka', required: false, disabler: true)
+subdir('cuda_sim')
 subdir('unit')
+subdir('cuda')
 subdir('tools')
