@@ -74,6 +74,7 @@ Status network_build(const ModelSource *source, KvType kv_type, Network **networ
     if (!builder.network || !builder.used) {
         builder.status = FAIL_NO_MEMORY();
     } else {
+        builder.network->kv_type = kv_type;
         weights_find_language_model(&builder);
         family_build(&builder);
         refuse_unused_tensors(&builder);

@@ -38,10 +38,11 @@ static Status read_rows(const Embedding *embedding, Pass *pass, const int32_t *t
 
 static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer stream) {
     const Embedding *embedding = (const Embedding *)layer;
+    /* The host cannot read a head that is on the GPU. */
+    const Matrix *tied = pass->place == ON_CPU ? embedding->tied : NULL;
     uint32_t group = min_u64(in.rows, GROUP_TOKENS);
     float *values = pass_host_memory(pass, (size_t)group * stream.columns * sizeof *values);
-    uint8_t *room =
-        pass_host_memory(pass, embedding->tied ? 0 : group * embedding->row_room + DIRECT_ALIGNMENT);
+    uint8_t *room = pass_host_memory(pass, tied ? 0 : group * embedding->row_room + DIRECT_ALIGNMENT);
     if (pass_is_measuring(pass))
         return STATUS_OK;
 
@@ -50,11 +51,11 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer stream) 
         uint32_t count = min_u64(group, stream.rows - first);
         const int32_t *tokens = pass->tokens + first;
         Matrix rows[GROUP_TOKENS];
-        if (!embedding->tied)
+        if (!tied)
             TRY(read_rows(embedding, pass, tokens, count, room, rows));
         for (size_t i = 0; i < count; i++)
-            matrix_decode_row(embedding->tied ? embedding->tied : &rows[i],
-                              embedding->tied ? (size_t)tokens[i] : 0, values + i * stream.columns);
+            matrix_decode_row(tied ? tied : &rows[i], tied ? (size_t)tokens[i] : 0,
+                              values + i * stream.columns);
         device->ops->upload(device, buffer_rows(stream, first, count), values);
         TRY(device->ops->wait(device));
     }

@@ -117,6 +117,9 @@ void experts_init(Experts *experts, Builder *builder, const ExpertNames *names, 
             extents += matrices[m].plane_count;
         }
     }
+    builder->network->expert_layers[shape->layers] = (int16_t)builder->layer;
+    if (experts->storage == EXPERTS_TRANSPOSED)
+        NETWORK_NEEDS(builder->network, builder->layer, multiply_transposed);
     if (builder_ok(builder))
         builder->network->experts[shape->layers++] = layer;
 }

@@ -38,7 +38,8 @@ static Status emit_logits(const Head *head, Pass *pass, Buffer stream, Operand n
 static Status forward(const Layer *layer, Pass *pass, Buffer stream, Buffer out) {
     (void)out;
     const Head *head = (const Head *)layer;
-    uint32_t group = min_u64(stream.rows, GROUP_TOKENS), last = stream.rows - 1;
+    /* A prompt's last token goes alone, so that asking for the others' logits cannot change its rounding. */
+    uint32_t group = min_u64(stream.rows, GROUP_TOKENS), last = stream.rows - !pass_is_batch(pass);
     Operand normed = pass_operand(pass, pass_buffer(pass, group, head->weights.columns));
     Buffer logits = pass_buffer(pass, group, head->weights.rows);
     if (pass_is_measuring(pass))
@@ -51,8 +52,8 @@ static Status forward(const Layer *layer, Pass *pass, Buffer stream, Buffer out)
         TRY(emit_logits(head, pass, buffer_rows(stream, first, min_u64(group, last - first)), normed,
                         logits));
     }
-    /* Always alone, so that asking for the other tokens' logits cannot change its rounding. */
-    TRY(emit_logits(head, pass, buffer_rows(stream, last, 1), normed, logits));
+    if (last < stream.rows)
+        TRY(emit_logits(head, pass, buffer_rows(stream, last, 1), normed, logits));
     pass_charge(pass, WORK_HEAD);
     return STATUS_OK;
 }

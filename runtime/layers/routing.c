@@ -9,11 +9,44 @@ enum {
     LEAST_VOTES = 2,
 };
 
-static void score_experts(const RoutingLayer *routing, Pass *pass, const Operand *input,
-                          const Choices *choices) {
-    Buffer logits = buffer_rows(choices->logits, 0, input->values.rows);
-    linear_apply(&routing->scorer, pass, input, logits);
-    pass->device->ops->download(pass->device, choices->host_logits, logits);
+static void fetch_scores(Pass *pass, const Choices *choices, uint32_t first_row, uint32_t rows) {
+    pass->device->ops->download(pass->device,
+                                choices->host_logits + (size_t)first_row * choices->logits.columns,
+                                buffer_rows(choices->logits, first_row, rows));
+}
+
+/* The weights of a layer on another device are out of reach. */
+static bool can_guess(const RoutingLayer *later, const Pass *pass) {
+    return !later->router.table && network_place(later->network, later->model_layer) == pass->place;
+}
+
+/* Applies a later layer's router to the stream as it is now. */
+static Status score_early(const RoutingLayer *later, Pass *pass, const Choices *choices, uint32_t first_row) {
+    uint32_t rows = choices->early.values.rows;
+    TRY(layer_run(later->from_stream, pass, buffer_rows(pass->stream, pass->token_count - rows, rows),
+                  choices->early.values));
+    if (pass_is_measuring(pass))
+        return STATUS_OK;
+    pass->device->ops->reset_operand(pass->device, &choices->early);
+    linear_apply(&later->scorer, pass, &choices->early, buffer_rows(choices->logits, first_row, rows));
+    return STATUS_OK;
+}
+
+/* A GPU scores for the later layers now, so that all its scores reach the host in one transfer. The CPU does
+ * so later, while the disk works. */
+static Status score_experts(const RoutingLayer *routing, Pass *pass, const Operand *input, Choices *choices) {
+    uint32_t rows = pass->token_count;
+    linear_apply(&routing->scorer, pass, input, buffer_rows(choices->logits, 0, rows));
+    const RoutingLayer *later = pass->place == ON_GPU ? routing->next : NULL;
+    for (uint32_t distance = 1; later && distance <= MAX_LOOK_AHEAD; distance++, later = later->next) {
+        if (!can_guess(later, pass) ||
+            !expert_cache_will_want_guesses(pass->cache, routing->index, pass->token_count, distance))
+            continue;
+        TRY(score_early(later, pass, choices, choices->early_rows[distance - 1] = rows));
+        rows += choices->early.values.rows;
+    }
+    fetch_scores(pass, choices, 0, rows);
+    return STATUS_OK;
 }
 
 static uint32_t ranked_count(const Router *router) {
@@ -55,18 +88,21 @@ static bool begins_early(const RoutingLayer *routing) {
 
 Status routing_choose(const RoutingLayer *routing, Pass *pass, const Operand *input, Choices *choices) {
     const Router *router = &routing->router;
-    size_t tokens = pass->token_count;
+    size_t tokens = pass->token_count, early = min_u64(tokens, GUESSING_TOKENS);
+    size_t rows = tokens + (pass->place == ON_GPU ? MAX_LOOK_AHEAD * early : 0);
+    *choices =
+        (Choices){.early = pass_operand(pass, pass_buffer(pass, early, routing->scorer.weights.columns))};
     choices->routes = pass_host_memory(pass, tokens * router->top_k * sizeof *choices->routes);
     choices->weights = pass_host_memory(pass, tokens * router->top_k * sizeof *choices->weights);
-    choices->logits = pass_buffer(pass, tokens, router->experts);
-    choices->host_logits = pass_host_memory(pass, tokens * router->experts * sizeof(float));
+    choices->logits = pass_buffer(pass, rows, router->experts);
+    choices->host_logits = pass_host_memory(pass, rows * router->experts * sizeof(float));
     choices->merits = pass_host_memory(pass, router->experts * sizeof(float));
     if (pass_is_measuring(pass))
         return STATUS_OK;
 
     uint16_t ranked[MAX_GUESSES] = {0};
     uint32_t count = tokens == 1 && !router->table ? ranked_count(router) : router->top_k;
-    score_experts(routing, pass, input, choices);
+    TRY(score_experts(routing, pass, input, choices));
     for (size_t row = 0; row < tokens; row++)
         TRY(route_token(routing, pass, choices, row, count, ranked));
     ExpertGuess near_misses[RUNNERS_UP];
@@ -107,34 +143,37 @@ static uint32_t count_votes(const Router *router, Ballot ballot) {
     return count;
 }
 
-/* A chunk wants the experts that one token ranks high or that several choose. */
-static uint32_t guess_by_vote(const Router *router, const Choices *choices, size_t tokens, Ballot ballot) {
+/* A chunk wants the experts that one token ranks high or that several choose. A batch wants each token's, the
+ * likeliest first. */
+static uint32_t guess_by_vote(const Router *router, const Pass *pass, const Choices *choices,
+                              const float *logits, Ballot ballot) {
     memset(ballot.votes, 0, router->experts * sizeof *ballot.votes);
-    for (size_t token = 0; token < tokens; token++) {
+    for (size_t token = 0; token < choices->early.values.rows; token++) {
         uint16_t ranked[MAX_TOP_K];
-        if (!router_rank(router, choices->host_logits + token * router->experts, choices->merits,
-                         router->top_k, ranked))
+        if (!router_rank(router, logits + token * router->experts, choices->merits, router->top_k, ranked))
             return 0;
         for (uint32_t rank = 0; rank < router->top_k; rank++)
-            ballot.votes[ranked[rank]] += 2 * rank < router->top_k ? LEAST_VOTES : 1;
+            ballot.votes[ranked[rank]] += pass_is_batch(pass)        ? LEAST_VOTES + router->top_k - rank
+                                          : 2 * rank < router->top_k ? LEAST_VOTES
+                                                                     : 1;
     }
     return count_votes(router, ballot);
 }
 
-/* Applies a later layer's router to the stream as it is now. */
-static Status guess(const RoutingLayer *later, Pass *pass, const Choices *choices, const Operand *early,
-                    Ballot ballot, uint32_t distance) {
+static Status guess(const RoutingLayer *later, Pass *pass, const Choices *choices, Ballot ballot,
+                    uint32_t distance) {
     double start = clock_seconds();
-    uint32_t rows = early->values.rows, count = ranked_count(&later->router);
-    TRY(layer_run(later->from_stream, pass, buffer_rows(pass->stream, pass->token_count - rows, rows),
-                  early->values));
+    uint32_t first_row = choices->early_rows[distance - 1], count = ranked_count(&later->router);
+    if (first_row == 0)
+        TRY(score_early(later, pass, choices, 0));
     if (pass_is_measuring(pass))
         return STATUS_OK;
-    pass->device->ops->reset_operand(pass->device, early);
-    score_experts(later, pass, early, choices);
+    if (first_row == 0)
+        fetch_scores(pass, choices, 0, choices->early.values.rows);
+    const float *logits = choices->host_logits + (size_t)first_row * later->router.experts;
     if (pass->token_count > 1)
-        count = guess_by_vote(&later->router, choices, rows, ballot);
-    else if (!router_rank(&later->router, choices->host_logits, choices->merits, count, ballot.experts))
+        count = guess_by_vote(&later->router, pass, choices, logits, ballot);
+    else if (!router_rank(&later->router, logits, choices->merits, count, ballot.experts))
         count = 0;
     expert_cache_guess(pass->cache, distance, ballot.experts, count, clock_seconds() - start);
     return STATUS_OK;
@@ -156,7 +195,7 @@ static void foretell(const Router *router, Pass *pass, Ballot ballot, uint32_t d
 /* Each layer with a table is foretold once, from as far back as the cache looks. A chunk's experts stream
  * through few slots, so there that is one layer. */
 static void foretell_tables(const RoutingLayer *routing, Pass *pass, Ballot ballot) {
-    uint32_t reach = pass->token_count > 1 ? 1 : MAX_LOOK_AHEAD;
+    uint32_t reach = pass->token_count > 1 && !pass_is_batch(pass) ? 1 : MAX_LOOK_AHEAD;
     const RoutingLayer *later = routing->next;
     for (uint32_t distance = 1; later && distance <= reach; distance++, later = later->next)
         if (later->router.table && (routing->index == 0 || distance == reach))
@@ -165,18 +204,15 @@ static void foretell_tables(const RoutingLayer *routing, Pass *pass, Ballot ball
 
 Status routing_look_ahead(const RoutingLayer *routing, Pass *pass, const Choices *choices) {
     Ballot ballot = take_ballot(&routing->router, pass);
-    Operand early = pass_operand(pass, pass_buffer(pass, min_u64(pass->token_count, GUESSING_TOKENS),
-                                                   routing->scorer.weights.columns));
     bool measuring = pass_is_measuring(pass);
     if (!measuring && !begins_early(routing))
         foretell_tables(routing, pass, ballot);
     const RoutingLayer *later = routing->next;
     for (uint32_t distance = 1; later && distance <= MAX_LOOK_AHEAD; distance++, later = later->next) {
-        /* The weights of a layer on another device are out of reach. */
-        if (later->router.table || network_place(routing->network, later->model_layer) != pass->place)
-            continue;
-        if (measuring || expert_cache_wants_guesses(pass->cache, distance))
-            TRY(guess(later, pass, choices, &early, ballot, distance));
+        bool unscored = !measuring && pass->place == ON_GPU && choices->early_rows[distance - 1] == 0;
+        if (can_guess(later, pass) && !unscored &&
+            (measuring || expert_cache_wants_guesses(pass->cache, distance)))
+            TRY(guess(later, pass, choices, ballot, distance));
     }
     if (!measuring)
         pass_charge(pass, WORK_ROUTING);
