@@ -1,0 +1,19 @@
+/* Qwen3-Next, whose Gated DeltaNet has fused projections. */
+#include "runtime/models/families.h"
+#include "runtime/models/qwen_hybrid.h"
+
+static const Layer *create_mixer(Builder *builder, const Decoder *decoder) {
+    if (!qwen_hybrid_layer_is_linear(builder, NULL))
+        return attention_create(builder, &decoder->attention);
+    DeltaSpec spec = qwen_hybrid_read_delta(builder, decoder);
+    /* All but the first GGUFs have the larger one taken apart. */
+    DeltaNetFusion fusion = {.qkv_and_gates = !weights_exist(builder, "attn_qkv"),
+                             .strengths_and_decays = true};
+    return delta_net_create(builder, &spec, fusion);
+}
+
+void build_qwen3_next(Builder *builder) {
+    Decoder decoder = qwen_hybrid_read(builder, 0.25f);
+    decoder.create_mixer = create_mixer;
+    decoder_build(builder, &decoder);
+}
