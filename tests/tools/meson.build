@@ -1,6 +1,7 @@
 executable('hub-driver', 'hub_driver.c', dependencies: internal)
 executable('demo-model', 'demo_model.c', include_directories: root)
 executable('text-driver', 'text_driver.c', dependencies: internal)
+executable('resume-driver', 'resume_driver.c', dependencies: public)
 executable('state-driver', 'state_driver.c', dependencies: public)
 executable('decode-driver', 'decode_driver.c', dependencies: internal)
 executable('quantize-driver', 'quantize_driver.c', dependencies: internal)
