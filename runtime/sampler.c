@@ -6,6 +6,7 @@
 #include <sys/random.h>
 
 #include "runtime/model.h"
+#include "runtime/turn/constraint.h"
 
 enum { MAX_PENALTY_WINDOW = 1 << 20 };
 
@@ -24,6 +25,7 @@ struct offload_sampler {
     int32_t *recent;  /* a ring of penalty_window tokens */
     uint32_t *counts; /* of each token in the ring */
     uint64_t accepted;
+    Constraint *constraint; /* or NULL */
 };
 
 static Status check_settings(const offload_sampling *settings) {
@@ -89,7 +91,14 @@ void offload_sampler_destroy(offload_sampler *sampler) {
     free(sampler->candidates);
     free(sampler->recent);
     free(sampler->counts);
+    constraint_destroy(sampler->constraint);
     free(sampler);
+}
+
+offload_status offload_sampler_constrain(offload_sampler *sampler, const offload_turn *turn,
+                                         uint32_t max_tokens) {
+    constraint_destroy(sampler->constraint);
+    return public_status(constraint_create(turn, max_tokens, &sampler->constraint));
 }
 
 void offload_sampler_accept(offload_sampler *sampler, int32_t token) {
@@ -112,6 +121,9 @@ static void adjust_logits(offload_sampler *sampler, const float *logits) {
         sampler->logits[token] =
             logit - (float)sampler->counts[token] * settings->frequency_penalty - settings->presence_penalty;
     }
+    /* A grammar decides for itself when the text ends. */
+    if (sampler->constraint && constraint_apply(sampler->constraint, sampler->logits, sampler->vocab_size))
+        return;
     for (uint32_t i = 0; settings->ignore_end && i < sampler->generation->end_count; i++)
         sampler->logits[sampler->generation->ends[i]] = -INFINITY;
 }
@@ -202,5 +214,7 @@ int32_t offload_sampler_sample(offload_sampler *sampler, const float *logits) {
     Candidate best = sampler->candidates[0];
     int32_t token = sampler->settings.temperature > 0 ? draw(sampler, best.logit) : best.token;
     offload_sampler_accept(sampler, token);
+    if (sampler->constraint)
+        constraint_accept(sampler->constraint, token);
     return token;
 }

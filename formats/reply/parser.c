@@ -163,8 +163,11 @@ static Status step_answer(Parser *parser) {
     if (parser->options.tools && !marker(parser, MARK_OPENER).length)
         TRY(step_calls(parser, 0, &is_text));
     parser->in_answer_tags = seen == SEEN_WHOLE;
-    if (is_text)
-        move_to(parser, PLACE_TEXT, seen == SEEN_WHOLE ? leading_blanks(parser) + tag.length : 0);
+    if (!is_text)
+        return STATUS_OK;
+    move_to(parser, PLACE_TEXT, seen == SEEN_WHOLE ? leading_blanks(parser) + tag.length : 0);
+    parser->fresh = parser->thought || parser->options.opening != OPENING_FREE ||
+                    dialect_has(parser->options.dialect, MARK_TEXT_OPEN);
     return STATUS_OK;
 }
 

@@ -1,0 +1,156 @@
+#include "runtime/turn/turn.h"
+
+#include <stdlib.h>
+
+#include "runtime/api.h"
+
+_Static_assert((int)OFFLOAD_EVENT_STOP == (int)EVENT_STOP, "enums have drifted apart");
+
+bool turn_is_end(const offload_turn *turn, int32_t token) {
+    return turn->renderer.dialect ? renderer_is_end(&turn->renderer, token)
+                                  : tokenizer_is_end(turn->tokenizer, token);
+}
+
+static const Dialect *reply_dialect(const offload_turn *turn) {
+    return turn->renderer.dialect ? &turn->spelled.dialect : NULL;
+}
+
+static Status build_prompt(offload_turn *turn, const offload_vocab *vocab,
+                           const offload_turn_options *options) {
+    const ChatTemplate *chat;
+    TRY(vocab_choose_template(vocab, options->chat_template, &turn->custom, &chat));
+    TRY(renderer_start(&turn->renderer, chat, turn->tokenizer, &turn->request,
+                       options->time ? options->time : time(NULL)));
+    TRY(dialect_spell(turn->renderer.dialect, turn->tokenizer, &turn->spelled));
+    TRY(prompt_build(&turn->renderer, &turn->request, &turn->prompt));
+    /* A turn may wait long in a queue, and the messages are most of its size. */
+    json_object_del(turn->request.whole, "messages");
+    turn->request.messages = NULL;
+    return STATUS_OK;
+}
+
+static Status list_unenforced(offload_turn *turn, json_t *keywords) {
+    for (size_t i = 0;
+         !request_restricts_answer(&turn->request) && i < json_array_size(turn->request.callable); i++)
+        if (json_is_true(json_object_get(
+                json_object_get(json_array_get(turn->request.callable, i), "function"), "strict")))
+            TRY(check_added(json_object_set_new(keywords, "strict", json_true())));
+    const char *keyword;
+    json_t *value;
+    json_object_foreach(keywords, keyword, value) {
+        TRY(bytes_append(&turn->unenforced, span_of(turn->unenforced.length ? ", " : "")));
+        TRY(bytes_append(&turn->unenforced, span_of(keyword)));
+    }
+    return bytes_append(&turn->unenforced, (Span){"", 1});
+}
+
+static Status build_grammar(offload_turn *turn, const offload_vocab *vocab) {
+    ReplyShape shape = {&turn->request, reply_dialect(turn), turn->prompt.opening, turn->renderer.may_think};
+    json_t *unenforced = json_object();
+    bool needed = request_restricts_answer(&turn->request) || turn->request.thinking_budget >= 0;
+    Status status = needed ? vocab_trie(vocab, &turn->trie) : STATUS_OK;
+    if (status == STATUS_OK && needed)
+        status = reply_grammar_build(&shape, turn->trie, unenforced, &turn->grammar);
+    if (status == STATUS_OK)
+        status = list_unenforced(turn, unenforced);
+    json_decref(unenforced);
+    return status;
+}
+
+static Status start(offload_turn *turn, const offload_vocab *vocab, const offload_turn_options *given) {
+    offload_turn_options options;
+    const Request *request = &turn->request;
+    TRY(vocab_check(vocab));
+    TRY(struct_import(&options, sizeof options, given, "offload_turn_options"));
+    TRY(request_parse(options.request ? options.request : "{}", &turn->request));
+    turn->tokenizer = vocab->tokenizer;
+    turn->prompt.opening = OPENING_MIDWAY;
+    if (request->messages)
+        TRY(build_prompt(turn, vocab, &options));
+    TRY(build_grammar(turn, vocab));
+    detokenizer_start(&turn->detokenizer, turn->tokenizer,
+                      turn->prompt.opening == OPENING_MIDWAY ? 0 : DECODE_TEXT_START);
+    return parser_start(&turn->parser,
+                        &(ParserOptions){.dialect = reply_dialect(turn),
+                                         .tools = json_array_size(request->callable) ? request->tools : NULL,
+                                         .stops = request->stops,
+                                         .opening = turn->prompt.opening,
+                                         .one_call = request->one_call});
+}
+
+offload_status offload_turn_create(const offload_vocab *vocab, const offload_turn_options *options,
+                                   offload_turn **turn) {
+    *turn = calloc(1, sizeof **turn);
+    Status status = *turn ? start(*turn, vocab, options) : FAIL_NO_MEMORY();
+    if (status != STATUS_OK) {
+        offload_turn_destroy(*turn);
+        *turn = NULL;
+    }
+    return public_status(status);
+}
+
+void offload_turn_destroy(offload_turn *turn) {
+    if (!turn)
+        return;
+    parser_release(&turn->parser);
+    free(turn->unenforced.data);
+    grammar_release(&turn->grammar);
+    free(turn->prompt.tokens);
+    spelled_dialect_release(&turn->spelled);
+    renderer_release(&turn->renderer);
+    chat_template_destroy(turn->custom);
+    request_release(&turn->request);
+    free(turn);
+}
+
+const int32_t *offload_turn_prompt(const offload_turn *turn, size_t *count) {
+    *count = turn->prompt.count;
+    return turn->prompt.tokens;
+}
+
+const char *offload_turn_unenforced(const offload_turn *turn) {
+    return turn->unenforced.data[0] ? turn->unenforced.data : NULL;
+}
+
+static Status end_character(offload_turn *turn) {
+    Span text;
+    text.data = detokenizer_flush(&turn->detokenizer, &text.length);
+    return text.length ? parser_push(&turn->parser, text, false) : STATUS_OK;
+}
+
+static Status finish(offload_turn *turn, Ending ending) {
+    TRY(end_character(turn));
+    return parser_finish(&turn->parser, ending);
+}
+
+static Status push(offload_turn *turn, int32_t token) {
+    if (turn_is_end(turn, token))
+        return finish(turn, ENDING_TURN);
+    Span text;
+    bool control = tokenizer_is_control(turn->tokenizer, token);
+    if (control)
+        TRY(end_character(turn));
+    text.data = control ? tokenizer_bytes(turn->tokenizer, token, &text.length)
+                        : detokenizer_push(&turn->detokenizer, token, &text.length);
+    /* A control token whose spelling is not text is no marker, and could not be shown. */
+    if (control && utf8_valid_length(text) < text.length)
+        return STATUS_OK;
+    return parser_push(&turn->parser, text, control);
+}
+
+offload_status offload_turn_push(offload_turn *turn, int32_t token) {
+    return public_status(push(turn, token));
+}
+
+offload_status offload_turn_flush(offload_turn *turn) {
+    return public_status(finish(turn, ENDING_CUT));
+}
+
+bool offload_turn_next_event(offload_turn *turn, offload_event *event) {
+    Event next;
+    if (!events_next(&turn->parser.events, &next))
+        return false;
+    offload_event ours = {sizeof ours, (offload_event_kind)next.kind, next.text.data, next.text.length,
+                          next.name};
+    return struct_export(event, &ours, sizeof ours, "offload_event") == STATUS_OK;
+}

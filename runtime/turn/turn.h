@@ -1,0 +1,28 @@
+/* One turn of a conversation: its prompt, the parser of its reply, and the grammar that the reply obeys. */
+#ifndef RUNTIME_TURN_TURN_H
+#define RUNTIME_TURN_TURN_H
+
+#include "formats/conversation/prompt.h"
+#include "formats/conversation/reply_grammar.h"
+#include "formats/reply/parser.h"
+#include "runtime/vocab.h"
+
+struct offload_turn {
+    const Tokenizer *tokenizer;
+    Request request;
+    ChatTemplate *custom;
+    Renderer renderer; /* zero if the request has no messages */
+    SpelledDialect spelled;
+    TurnPrompt prompt;
+
+    const Trie *trie; /* NULL if there is no grammar */
+    Grammar grammar;
+    Bytes unenforced;
+
+    Detokenizer detokenizer;
+    Parser parser;
+};
+
+bool turn_is_end(const offload_turn *turn, int32_t token);
+
+#endif
