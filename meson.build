@@ -61,8 +61,8 @@ library_path = library_path / get_option('libdir')
 
 subdir('bench')
 # Programs are declared here so that they land at the top of the build folder.
-offload_run = executable('offload-run', run_sources, cli_sources, dependencies: [public, dependency('jansson')],
-  install: true, install_rpath: library_path)
+offload_run = executable('offload-run', run_sources, cli_sources, thinking_sources,
+  dependencies: [public, dependency('jansson'), dependency('libedit')], install: true, install_rpath: library_path)
 offload_pack = executable('offload-pack', pack_sources, cli_sources, dependencies: public,
   install: true, install_rpath: library_path)
 offload_bench = executable('offload-bench', bench_sources, cli_sources, dependencies: internal, install: true)

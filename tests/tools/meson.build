@@ -9,3 +9,4 @@ add_test_setup('cmocka', exe_wrapper: find_program('run_cmocka'), is_default: tr
 executable('restrict', 'restrict.c', override_options: ['b_sanitize=none'])
 shared_module('count-allocations', 'count_allocations.c', override_options: ['b_sanitize=none'])
 executable('layout-driver', 'layout_driver.c', dependencies: internal)
+executable('turn-driver', 'turn_driver.c', dependencies: internal)
