@@ -128,6 +128,7 @@ void weights_keep(Builder *builder, Resident wanted) {
     if (!resident)
         return;
     *resident = wanted;
+    resident->layer = builder->layer;
     resident->next = builder->network->residents;
     builder->network->residents = resident;
 }

@@ -8,24 +8,12 @@
 #include "runtime/locate.h"
 #include "runtime/model.h"
 #include "runtime/pack/reading.h"
-#include "runtime/sampler.h"
 #include "runtime/vocab.h"
 
 enum { MAX_THREADS = 1024, MAX_CONTEXT = 1 << 24, MAX_CHUNK = 1 << 16 };
 
-/* Code and stack that have not been touched yet, and a program's own buffers. */
-#define PROGRAM_RESERVE (3 * MIB)
-
 static bool is_automatic(const char *choice) {
     return !choice || strcmp(choice, "auto") == 0;
-}
-
-static Status check_device(const char *device) {
-    if (is_automatic(device) || strcmp(device, "cpu") == 0)
-        return STATUS_OK;
-    if (strcmp(device, "cuda") == 0 || strncmp(device, "cuda:", 5) == 0)
-        return FAIL(STATUS_UNSUPPORTED, "this build has no CUDA back end; use --device cpu");
-    return FAIL(STATUS_INVALID, "there is no device '%s'; use auto or cpu", device);
 }
 
 static Status choose_cpu_level(const char *name, CpuLevel *level) {
@@ -60,7 +48,6 @@ static Status check_options(offload_model *model) {
                     "the limits are %d threads (-t), a context of %d (-c) and a chunk of %d (-b)",
                     MAX_THREADS, MAX_CONTEXT, MAX_CHUNK);
     model->cpu.threads = options->threads ? options->threads : machine_default_threads();
-    TRY(check_device(options->device));
     return choose_cpu_level(options->cpu_level, &model->cpu.level);
 }
 
@@ -89,30 +76,11 @@ static void enable_direct_reads(const ModelSource *source) {
                     refused->path);
 }
 
-static Status make_plan(offload_model *model, uint64_t available, uint64_t earlier_peak) {
-    const offload_model_options *options = &model->options;
-    uint32_t vocab_size = model->network->vocab_size;
-    uint64_t peak = process_peak_resident_bytes();
-    PlanFacts facts = {.model_path = model->source->path,
-                       .network = model->network,
-                       .layout = &model->layout,
-                       .device = model->device,
-                       .policy = model_policy(model),
-                       .available = available,
-                       .program_bytes = process_resident_bytes() + PROGRAM_RESERVE +
-                                        cpu_device_bytes(&model->cpu) + read_queue_bytes() +
-                                        model_check_bytes(model) + vocab_size * sizeof(float) +
-                                        sampler_bytes(vocab_size),
-                       .peak_bytes = peak > earlier_peak ? peak : 0};
-    return plan_make(
-        &facts, (PlanWishes){options->memory_bytes, options->cache_slots, options->context, options->chunk},
-        &model->plan);
-}
-
 static Status describe(offload_model *model, const char *name, const offload_model_options *options,
                        bool download) {
     TRY(struct_import(&model->options, sizeof model->options, options, "offload_model_options"));
     TRY(check_options(model));
+    TRY(model_open_gpu(model));
     TRY(read_queue_create((ReadQueueOptions){.method = (ReadMethod)model->options.io}, &model->queue));
     UserObserver watcher;
     user_observer_init(&watcher, model->options.progress, model->options.cancel, model->options.user);
@@ -126,8 +94,7 @@ static Status describe(offload_model *model, const char *name, const offload_mod
     model->cpu.max_columns = model->network->max_columns;
     TRY(cpu_device_create(&model->cpu, &model->device));
     TRY(model_enable_checks(model));
-    /* The budget covers what the process holds already, which is no longer counted as available. */
-    return make_plan(model, machine_available_memory() + process_resident_bytes(), earlier_peak);
+    return model_make_plan(model, earlier_peak);
 }
 
 Status model_describe(const char *name, const offload_model_options *options, bool download,
