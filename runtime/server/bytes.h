@@ -1,0 +1,35 @@
+/* Growing buffers, and the allowance that all requests in flight share. Whatever a client can make large is
+ * charged to the allowance, which is how the server stays inside its part of the budget. */
+#ifndef RUNTIME_SERVER_BYTES_H
+#define RUNTIME_SERVER_BYTES_H
+
+#include <jansson.h>
+#include <stdbool.h>
+#include <stddef.h>
+
+/* There is no limit until this is called. */
+void allowance_set(size_t bytes);
+bool allowance_take(size_t bytes);
+void allowance_give_back(size_t bytes);
+
+/* Starts zeroed. Once memory is refused, `failed` is set and nothing more is added. */
+typedef struct {
+    char *data; /* NUL-terminated, unless it is NULL */
+    size_t length, capacity;
+    bool failed;
+} Bytes;
+
+bool bytes_reserve(Bytes *bytes, size_t length);
+void bytes_add(Bytes *bytes, const void *data, size_t length);
+void bytes_add_text(Bytes *bytes, const char *text);
+void bytes_printf(Bytes *bytes, const char *format, ...) __attribute__((format(printf, 2, 3)));
+/* These take over the reference. NULL, from a constructor that failed, fails the buffer. */
+void bytes_add_json(Bytes *bytes, json_t *value);
+/* An object without its closing brace, so that members which are already text can follow. */
+void bytes_add_open_object(Bytes *bytes, json_t *object);
+void bytes_free(Bytes *bytes);
+
+/* A JSON string. If the text is not UTF-8, each of its bytes beyond ASCII becomes U+FFFD. */
+json_t *lossy_string(const char *text, size_t length);
+
+#endif

@@ -1,0 +1,95 @@
+/* Requests to /v1/chat/completions and /v1/completions. */
+#include <string.h>
+
+#include "runtime/server/messages.h"
+#include "runtime/server/openai.h"
+
+static void read_shared(Request *request) {
+    const json_t *body = request->body;
+    if (number_field(request, body, "n", 1, 128, 1) > 1 ||
+        number_field(request, body, "best_of", 1, 128, 1) > 1)
+        REQUEST_REFUSE(request, "'n' and 'best_of' must be 1; send a request for each choice");
+    request->stream_usage =
+        flag_field(request, typed_field(request, body, "stream_options", JSON_OBJECT), "include_usage");
+    request_read_max_tokens(request, "max_tokens");
+    request_read_max_tokens(request, "max_completion_tokens");
+    request_read_stop(request, "stop");
+    request_set(request, "response_format",
+                json_incref(typed_field(request, body, "response_format", JSON_OBJECT)));
+}
+
+static void read_message(Request *request, const json_t *message) {
+    const char *role = text_field(request, message, "role");
+    if (strcmp(role, "tool") == 0)
+        message_start_result(request, typed_field(request, message, "tool_call_id", JSON_STRING));
+    else
+        message_start(request, role);
+    message_add_content(request, field(request, message, "content"));
+    const json_t *reasoning = field(request, message, "reasoning_content");
+    message_add_reasoning(request, reasoning ? reasoning : field(request, message, "reasoning"));
+    const json_t *calls = typed_field(request, message, "tool_calls", JSON_ARRAY);
+    for (size_t i = 0; i < json_array_size(calls); i++) {
+        const json_t *call = json_array_get(calls, i);
+        const json_t *function = required_field(request, call, "function", JSON_OBJECT);
+        message_add_call(request, typed_field(request, call, "id", JSON_STRING),
+                         text_field(request, function, "name"), field(request, function, "arguments"));
+    }
+}
+
+static void read_tools(Request *request) {
+    const json_t *tools = typed_field(request, request->body, "tools", JSON_ARRAY);
+    for (size_t i = 0; i < json_array_size(tools); i++) {
+        const json_t *tool = json_array_get(tools, i);
+        const char *type = text_field(request, tool, "type");
+        if (*type && strcmp(type, "function") != 0) {
+            request_note_ignored("tools of the type", type);
+            continue;
+        }
+        const json_t *function = required_field(request, tool, "function", JSON_OBJECT);
+        request_add_tool(request, function, NULL, typed_field(request, function, "parameters", JSON_OBJECT));
+    }
+    request_set(request, "tool_choice", json_incref(field(request, request->body, "tool_choice")));
+    if (json_array_size(field(request, request->body, "functions")) > 0)
+        REQUEST_REFUSE(request, "'functions' is not supported; use 'tools'");
+}
+
+void openai_read_chat(Request *request) {
+    const json_t *body = request->body, *messages = required_field(request, body, "messages", JSON_ARRAY);
+    for (size_t i = 0; i < json_array_size(messages); i++)
+        read_message(request, json_array_get(messages, i));
+    read_tools(request);
+    read_shared(request);
+    request->logprobs = flag_field(request, body, "logprobs");
+    request->top_logprobs = (uint32_t)number_field(request, body, "top_logprobs", 0, MAX_TOP_LOGPROBS, 0);
+}
+
+static void read_prompt(Request *request) {
+    json_t *prompt = field(request, request->body, "prompt");
+    if (json_array_size(prompt) == 1 && !json_is_integer(json_array_get(prompt, 0)))
+        prompt = json_array_get(prompt, 0);
+    bool valid = json_is_string(prompt) || json_array_size(prompt) > 0;
+    for (size_t i = 0; i < json_array_size(prompt); i++) {
+        const json_t *id = json_array_get(prompt, i);
+        valid &= json_is_integer(id) && json_integer_value(id) >= 0 &&
+                 json_integer_value(id) < request->rules->vocab_size;
+    }
+    if (!valid)
+        REQUEST_REFUSE(request, "'prompt' must be one string, or one array of token ids from 0 to %u",
+                       request->rules->vocab_size - 1);
+    if (json_string_length(prompt) > request->rules->text_bytes)
+        request_refuse_text(request, json_string_length(prompt));
+    request->prompt = json_incref(prompt);
+}
+
+void openai_read_completion(Request *request) {
+    const json_t *body = request->body;
+    read_prompt(request);
+    read_shared(request);
+    if (flag_field(request, body, "echo") || *text_field(request, body, "suffix"))
+        REQUEST_REFUSE(request, "'echo' and 'suffix' are not supported");
+    double top = json_is_false(field(request, body, "logprobs"))
+                     ? -1
+                     : number_field(request, body, "logprobs", 0, MAX_TOP_LOGPROBS, -1);
+    request->logprobs = top >= 0;
+    request->top_logprobs = top > 0 ? (uint32_t)top : 0;
+}

@@ -1,0 +1,23 @@
+/* Never computing a prefix twice: which seat takes a prompt, what it starts from, and what is saved first. */
+#ifndef RUNTIME_SERVER_PREFIX_H
+#define RUNTIME_SERVER_PREFIX_H
+
+#include "runtime/server/engine.h"
+
+/* At least one seat must be idle. */
+Seat *prefix_choose_seat(Engine *engine, const int32_t *tokens, size_t count);
+/* Gives the seat these tokens, and its session as many of them as can be had without computing, short of the
+ * last. Logs how many that is. */
+void prefix_attach(Seat *seat, const int32_t *tokens, size_t count);
+/* Where the seat's next pass over its prompt should end. */
+size_t prefix_next_stop(const Seat *seat);
+/* After that pass. Takes a checkpoint if the model needs them and one is due. */
+void prefix_passed(Seat *seat);
+
+void prefix_save(const Seat *seat);
+/* Saves the seat's conversation and frees its share of the context. */
+void prefix_evict(Seat *seat);
+/* Evicts the idle seat that was used longest ago. Returns false if none holds anything. */
+bool prefix_evict_idle(Engine *engine);
+
+#endif
