@@ -11,8 +11,10 @@ static const struct {
 } COMMANDS[] = {
     {"hits", bench_hits, "replay routing traces and compare cache sizes and policies"},
     {"kernels", bench_kernels, "time the CPU kernels beside the limits of the machine"},
+    {"gpu", bench_gpu, "time the GPU kernels beside the bandwidth of its memory"},
     {"disk", bench_disk, "measure a disk's direct reads, or replay a run's reads with no arithmetic"},
     {"speed", bench_speed, "time prefill and decoding, and show where a token's time goes"},
+    {"turns", bench_turns, "time a long prompt and the shorter turns after it"},
     {"perplexity", bench_perplexity, "score a text, to see what a quantisation or KV type loses"},
 };
 
