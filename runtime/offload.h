@@ -388,6 +388,8 @@ OFFLOAD_API offload_status offload_turn_create(const offload_vocab *vocab,
 OFFLOAD_API void offload_turn_destroy(offload_turn *turn);
 /* The turn owns it. It extends the prompt and the reply of the conversation's previous turn. */
 OFFLOAD_API const int32_t *offload_turn_prompt(const offload_turn *turn, size_t *count);
+/* Roughly the bytes that the turn holds, for a caller that keeps many. */
+OFFLOAD_API size_t offload_turn_memory(const offload_turn *turn);
 /* The keywords of the request's schemas that sampling does not enforce, as "pattern, format", or NULL. */
 OFFLOAD_API const char *offload_turn_unenforced(const offload_turn *turn);
 

@@ -1,4 +1,5 @@
 import functools
+import json
 import sys
 
 import pytest
@@ -58,3 +59,20 @@ def demo_model(tmp_path_factory):
     model = tmp_path_factory.mktemp("demo") / "demo.gguf"
     execute("tests/tools/demo-model", model)
     return model
+
+
+@pytest.fixture
+def lenient(monkeypatch):
+    """Let the reference do the two things that templates edited for GGUF files need and transformers refuses."""
+    import jinja2.sandbox
+
+    monkeypatch.setattr(jinja2.sandbox, "modifies_known_mutable", lambda *_: False)
+    monkeypatch.setitem(jinja2.defaults.DEFAULT_FILTERS, "from_json", json.loads)
+
+
+@pytest.fixture(scope="session")
+def turns(tmp_path_factory):
+    """A vocabulary with every family's special tokens, and the driver of turns."""
+    from turn_support import Turns
+
+    return Turns(tmp_path_factory.mktemp("vocabulary"))
