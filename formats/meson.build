@@ -1,5 +1,6 @@
 sources += files('trace.c')
 sources += files(
+  'assumed.c',
   'gguf.c',
   'gguf_header.c',
   'json.c',

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "formats/assumed.h"
 #include "formats/json.h"
 
 #define INDEX_NAME "model.safetensors.index.json"
@@ -103,13 +104,15 @@ static Status read_indexed_shards(ModelSource *source, json_t *weight_map, json_
     return STATUS_OK;
 }
 
-static Status read_weights(ModelSource *source) {
+static Status read_weights(ModelSource *source, SourceScope scope) {
     /* As in transformers, a single file wins over an index that an earlier save left behind. */
     Status status = read_shard(source, SINGLE_NAME);
     if (status != STATUS_NOT_FOUND)
         return status;
     json_t *index;
     status = json_read_named(source->folder, INDEX_NAME, &index);
+    if (status == STATUS_NOT_FOUND && scope == SOURCE_PLAN)
+        return assumed_weights_start(source);
     if (status == STATUS_NOT_FOUND)
         error_set("%s: the folder has neither " SINGLE_NAME " nor " INDEX_NAME
                   "; PyTorch .bin weights are not supported",
@@ -132,5 +135,5 @@ Status safetensors_read_folder(ModelSource *source, SourceScope scope) {
         error_set("%s; a folder must hold a Hugging Face model, so for a GGUF name the file itself",
                   error_message());
     TRY(status);
-    return read_weights(source);
+    return read_weights(source, scope);
 }

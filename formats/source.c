@@ -7,7 +7,9 @@
 #include <sys/stat.h>
 #include <xxhash.h>
 
+#include "formats/assumed.h"
 #include "formats/gguf.h"
+#include "formats/json.h"
 #include "formats/pack/pack.h"
 #include "formats/safetensors.h"
 #include "io/basics.h"
@@ -48,6 +50,17 @@ Status source_fail_wrong_kind(const File *file, const char *expected) {
     return FAIL(STATUS_DAMAGED, "%s: not %s: %s", file->path, expected, finding);
 }
 
+static bool is_config(const char *name) {
+    const char *dot = strrchr(name, '.');
+    return dot && strcmp(dot, ".json") == 0;
+}
+
+static Status read_config(ModelSource *source, const File *file) {
+    source->naming = NAMING_TRANSFORMERS;
+    TRY(json_read_file(file, &source->config));
+    return assumed_weights_start(source);
+}
+
 static Status read_file_format(ModelSource *source, const char *name, SourceScope scope) {
     File *file;
     char head[SNIFF_BYTES + 1];
@@ -58,10 +71,15 @@ static Status read_file_format(ModelSource *source, const char *name, SourceScop
     while (status == STATUS_OK && format < COUNT_OF(file_formats) &&
            strncmp(head, file_formats[format].magic, strlen(file_formats[format].magic)) != 0)
         format++;
-    if (format == COUNT_OF(file_formats))
-        status = source_fail_wrong_kind(file, "a GGUF file or a pack");
+    bool known = format < COUNT_OF(file_formats);
+    if (!known)
+        status = scope == SOURCE_PLAN && is_config(name)
+                     ? read_config(source, file)
+                     : source_fail_wrong_kind(file, "a GGUF file or a pack");
     file_close(file);
-    return status == STATUS_OK ? file_formats[format].read(source, name, scope) : status;
+    if (status != STATUS_OK || !known)
+        return status;
+    return file_formats[format].read(source, name, scope == SOURCE_PLAN ? SOURCE_WHOLE : scope);
 }
 
 static Status read_folder(ModelSource *source, SourceScope scope) {

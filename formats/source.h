@@ -29,10 +29,12 @@ typedef struct {
     File **files;
     size_t file_count;
     uint64_t stated_fingerprint; /* a pack's */
+    bool config_only;            /* it has no tensors: see assumed.h */
 } ModelSource;
 
-/* A vocabulary needs no tensors, and a folder that has one needs no config.json. */
-typedef enum { SOURCE_WHOLE, SOURCE_VOCABULARY } SourceScope;
+/* A vocabulary needs no tensors, and a folder that has one needs no config.json. A plan takes the tensors
+ * if there are any, and otherwise makes do with a config, in a folder or as a file of any name. */
+typedef enum { SOURCE_WHOLE, SOURCE_VOCABULARY, SOURCE_PLAN } SourceScope;
 
 /* `path` is a model file (any part of a split one) or a folder. */
 Status source_open(const char *path, SourceScope scope, ModelSource **source);

@@ -138,9 +138,15 @@ static Status check_codes(const Tensor *codes, const uint64_t *shape, uint32_t r
     return tensor_check_shape(codes, packed, rank + (packed[rank] > 1));
 }
 
+const json_t *weight_layout_config(const ModelSource *source) {
+    const json_t *inner =
+        json_object_get(json_object_get(source->config, "text_config"), "quantization_config");
+    return json_is_object(inner) ? inner : json_object_get(source->config, "quantization_config");
+}
+
 /* A side of FP8's tiles, or 0 if the config makes no sense. */
 static uint64_t configured_tile(const ModelSource *source, size_t axis) {
-    const json_t *config = json_object_get(source->config, "quantization_config");
+    const json_t *config = weight_layout_config(source);
     const json_t *sides = json_object_get(config, "weight_block_size");
     const char *name;
     json_t *group;
@@ -250,7 +256,7 @@ static Status refuse_model(const ModelSource *source, const char *method) {
 Status weight_layout_check_config(const ModelSource *source) {
     /* MLX names no method. */
     static const char *const known[] = {"fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors", "modelopt"};
-    const json_t *config = json_object_get(source->config, "quantization_config");
+    const json_t *config = weight_layout_config(source);
     if (json_object_size(json_object_get(config, "transform_config")) > 0)
         return refuse_model(source, "quantisation of rotated weights (transform_config)");
     const char *method = json_string_value(json_object_get(config, "quant_method"));

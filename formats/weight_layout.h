@@ -17,6 +17,8 @@ WeightTensors weight_tensors_find(const ModelSource *source, const char *name);
 Status weight_tensors_describe(const ModelSource *source, const WeightTensors *tensors, const uint64_t *shape,
                                uint32_t rank, StoredMatrix *matrix);
 
+/* The config's quantization_config, or that of its text model. NULL if there is none. */
+const json_t *weight_layout_config(const ModelSource *source);
 /* Refuses a config that names a method of quantisation which is not supported. */
 Status weight_layout_check_config(const ModelSource *source);
 /* Whether a tensor comes with quantised weights, but has no part in their values. */

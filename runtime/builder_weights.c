@@ -1,6 +1,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "formats/assumed.h"
 #include "formats/weight_layout.h"
 #include "runtime/builder.h"
 
@@ -8,6 +9,7 @@ typedef struct {
     const Tensor *tensor; /* the codes, or NULL */
     WeightTensors parts;
     bool per_expert;
+    bool assumed; /* there is only a config, so whatever is required is taken to exist */
 } Match;
 
 typedef struct {
@@ -42,13 +44,15 @@ static Match find(const Builder *builder, const char *names, uint32_t expert, co
         WeightTensors parts =
             weight_tensors_find(builder->source, full_name(builder, names, length, expert, suffix).text);
         if (parts.planes[PLANE_CODES])
-            return (Match){parts.planes[PLANE_CODES], parts, memchr(names, '#', length)};
+            return (Match){parts.planes[PLANE_CODES], parts, .per_expert = memchr(names, '#', length)};
     }
     return (Match){0};
 }
 
 /* The GGUF spelling comes first in a list of names, and the usual one of transformers second. */
 static Match require(Builder *builder, const char *names, uint32_t expert) {
+    if (builder->source->config_only)
+        return (Match){.assumed = true};
     Match match = builder_ok(builder) ? find(builder, names, expert, "") : (Match){0};
     if (match.tensor)
         return match;
@@ -60,10 +64,17 @@ static Match require(Builder *builder, const char *names, uint32_t expert) {
 
 static StoredMatrix use(Builder *builder, Match match, const uint64_t *shape, uint32_t rank) {
     StoredMatrix matrix = {0};
-    if (!match.tensor || !builder_ok(builder))
+    if (!builder_ok(builder))
         return matrix;
-    builder->status = weight_tensors_describe(builder->source, &match.parts, shape, rank, &matrix);
-    for (uint32_t i = 0; i < matrix.plane_count; i++)
+    if (match.assumed)
+        matrix = assumed_matrix(builder->source,
+                                match.per_expert             ? ASSUMED_EXPERT
+                                : builder->layer == NO_LAYER ? ASSUMED_PLAIN
+                                                             : ASSUMED_DENSE,
+                                shape, rank);
+    else if (match.tensor)
+        builder->status = weight_tensors_describe(builder->source, &match.parts, shape, rank, &matrix);
+    for (uint32_t i = 0; match.tensor && i < matrix.plane_count; i++)
         builder->used[match.parts.planes[i] - builder->source->tensors] = true;
     builder->network->max_columns = max_u64(builder->network->max_columns, matrix.columns);
     return matrix;
@@ -94,6 +105,8 @@ StoredMatrix weights_shaped(Builder *builder, const char *names, const uint64_t 
 }
 
 StoredMatrix weights_integers(Builder *builder, const char *names, uint32_t rows, uint32_t columns) {
+    if (builder->source->config_only)
+        return assumed_matrix(builder->source, ASSUMED_INTEGERS, (uint64_t[]){rows, columns}, 2);
     const Tensor *tensor = require(builder, names, 0).tensor;
     if (!tensor)
         return (StoredMatrix){0};
@@ -117,6 +130,7 @@ void weights_skip(Builder *builder, const char *names) {
 StoredMatrix weights_of_expert(Builder *builder, const char *names, uint32_t expert, uint32_t experts,
                                uint32_t rows, uint32_t columns) {
     Match match = require(builder, names, expert);
+    match.per_expert |= match.assumed;
     if (match.per_expert)
         return use(builder, match, (uint64_t[]){rows, columns}, 2);
     StoredMatrix stack = use(builder, match, (uint64_t[]){experts, rows, columns}, 3);

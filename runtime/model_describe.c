@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "formats/assumed.h"
 #include "io/machine.h"
 #include "runtime/builder.h"
 #include "runtime/locate.h"
@@ -54,6 +55,8 @@ static Status check_options(offload_model *model) {
 static Status read_description(offload_model *model) {
     ModelSource *source = model->source;
     TRY(network_build(source, kv_types[model->options.kv_type], &model->network));
+    if (source->config_only)
+        assumed_weights_note(source, model->network->moe.layers > 0);
     TRY(layout_init(&model->layout, model->network->moe, model->network->experts));
     Status status = vocab_from_source(source, &model->vocab);
     if (status != STATUS_OK && status != STATUS_NOT_FOUND)
@@ -88,7 +91,7 @@ static Status describe(offload_model *model, const char *name, const offload_mod
     const char *const *mirrors = model->options.mirrors;
     TRY(mirrors && *mirrors ? locate_mirrored(name, mirrors, &model->source)
         : download          ? locate_whole(name, &watcher.observer, &model->source)
-                            : locate_headers(name, SOURCE_WHOLE, &model->source));
+                            : locate_headers(name, SOURCE_PLAN, &model->source));
     TRY(read_description(model));
     enable_direct_reads(model->source);
     model->cpu.max_columns = model->network->max_columns;

@@ -1,0 +1,19 @@
+/* Stands in for the weights of a model of which only the config is at hand, so that it can be planned. They
+ * are taken to be stored as the config says, in a file that cannot be read. */
+#ifndef FORMATS_ASSUMED_H
+#define FORMATS_ASSUMED_H
+
+#include "formats/stored_matrix.h"
+
+/* Checkpoints quantise the first of these, or the first two. */
+typedef enum { ASSUMED_EXPERT, ASSUMED_DENSE, ASSUMED_PLAIN, ASSUMED_INTEGERS, ASSUMED_ROLES } AssumedRole;
+
+/* For a source that has its config and no files. */
+Status assumed_weights_start(ModelSource *source);
+/* As stored_matrix_of. Each call adds a tensor to the end of the file. */
+StoredMatrix assumed_matrix(const ModelSource *source, AssumedRole role, const uint64_t *shape,
+                            uint32_t rank);
+/* Tells the user which types were assumed. */
+void assumed_weights_note(const ModelSource *source, bool has_experts);
+
+#endif
