@@ -42,6 +42,7 @@ typedef struct {
      * is no visible block makes that token's output NaN. */
     Buffer chosen;
     uint32_t block;
+    uint32_t dropped; /* with a window: the cache starts at this entry, not at entry 0 */
 } KeySet;
 
 typedef struct {

@@ -78,6 +78,18 @@ size_t matrix_bytes(const Matrix *matrix) {
     return bytes;
 }
 
+Matrix matrix_rows(const Matrix *matrix, size_t first, size_t count) {
+    Matrix part = *matrix;
+    part.rows = (uint32_t)count;
+    part.planes[PLANE_CODES].data += first * part.planes[PLANE_CODES].row_stride;
+    for (uint32_t plane = PLANE_SCALES; plane < types[matrix->type].traits.plane_count; plane++) {
+        part.planes[plane].data += scaling_row(matrix->scaling, first) * part.planes[plane].row_stride;
+        part.scaling.skipped_rows =
+            (first + matrix->scaling.skipped_rows) % ((size_t)1 << matrix->scaling.row_shift);
+    }
+    return part;
+}
+
 void matrix_place(Matrix *matrix, const uint8_t *data) {
     for (uint32_t plane = 0; plane < types[matrix->type].traits.plane_count; plane++) {
         matrix->planes[plane] = (Plane){data, matrix_plane_row_bytes(matrix, plane)};

@@ -96,6 +96,8 @@ size_t matrix_plane_row_bytes(const Matrix *matrix, uint32_t plane);
 size_t matrix_bytes(const Matrix *matrix);
 /* Points the planes at matrix_bytes of memory, one after another. */
 void matrix_place(Matrix *matrix, const uint8_t *data);
+/* Some of a matrix's rows, wherever its planes lie. */
+Matrix matrix_rows(const Matrix *matrix, size_t first, size_t count);
 
 /* Writes the `columns` values of one row of a matrix in host memory. */
 void matrix_decode_row(const Matrix *matrix, size_t row, float *values);

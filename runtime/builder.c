@@ -47,6 +47,12 @@ void builder_add_state(Builder *builder, Layer *layer) {
     network->stateful[layer->state_index = network->stateful_count++] = layer;
 }
 
+void builder_count_attention(Builder *builder, uint64_t width, uint64_t reach) {
+    Network *network = builder->network;
+    *(reach ? &network->bounded_width : &network->attention_width) += width;
+    network->bounded_work += width * reach;
+}
+
 void builder_add_preparation(Builder *builder, Preparation preparation) {
     Network *network = builder->network;
     if (has_room(builder, network->preparation_count, MAX_PREPARATIONS))

@@ -38,6 +38,8 @@ void builder_fail(Builder *builder, Status status, const char *format, ...) PRIN
 /* Zeroed, and owned by the network. NULL after any failure. */
 void *builder_allocate(Builder *builder, size_t bytes);
 void builder_add_step(Builder *builder, const Layer *step);
+/* Notes, for forecasts, `width` multiply-adds for each key that a query sees: at most `reach`, unless 0. */
+void builder_count_attention(Builder *builder, uint64_t width, uint64_t reach);
 /* Gives a layer that has a state its state_index. */
 void builder_add_state(Builder *builder, Layer *layer);
 void builder_add_preparation(Builder *builder, Preparation preparation);

@@ -49,6 +49,12 @@ static TokenWork token_work(const Network *network, const KernelRates *rates) {
     return work;
 }
 
+/* The multiply-adds of one token's attention. */
+static double attention_work(const Network *network, double position) {
+    return position * (double)network->attention_width +
+           fmin(position * (double)network->bounded_width, (double)network->bounded_work);
+}
+
 static double prompt_seconds(const offload_model *model, uint32_t tokens, TokenWork work,
                              const KernelRates *rates, const offload_forecast *forecast, double held_share) {
     CacheShape shape = model->network->moe;
@@ -59,8 +65,7 @@ static double prompt_seconds(const offload_model *model, uint32_t tokens, TokenW
         double reached =
             shape.layers ? 1 - pow(1 - (double)shape.top_k / shape.experts, pow(chunk, 0.55)) : 0;
         double read = reached * (done ? 1 - held_share : 1) * (double)model->layout.total_bytes;
-        double attention =
-            chunk * (done + chunk / 2.0) * (double)model->network->attention_width / rates->attention;
+        double attention = chunk * attention_work(model->network, done + chunk / 2.0) / rates->attention;
         double computing = fmax(chunk * work.prefill_seconds, work.decode_seconds) + attention;
         seconds += overlapped(read / forecast->disk_bytes_per_second, computing, PREFILL_OVERLAP);
     }
@@ -84,7 +89,7 @@ static Status make_forecast(const char *name, offload_model *model, offload_fore
     forecast->read_bytes_per_token = (uint64_t)((1 - forecast->hit_rate) * (double)work.expert_bytes);
     double reading = (double)forecast->read_bytes_per_token / forecast->disk_bytes_per_second;
     double computing =
-        work.decode_seconds + SHORT_PROMPT * (double)model->network->attention_width / rates.decode_attention;
+        work.decode_seconds + attention_work(model->network, SHORT_PROMPT) / rates.decode_attention;
     forecast->decode_tokens_per_second = 1 / overlapped(reading, computing, DECODE_OVERLAP);
     forecast->short_prompt_seconds = prompt_seconds(model, SHORT_PROMPT, work, &rates, forecast, share);
     forecast->long_prompt_seconds = prompt_seconds(model, LONG_PROMPT, work, &rates, forecast, share);

@@ -77,6 +77,8 @@ typedef struct Network {
     Region resident_memory;
     Workload *workloads;
     uint64_t attention_width; /* multiply-adds for each pair of a query and a key, over all layers */
+    /* The same for attention that reaches only so many keys, and its work for a query that has them all. */
+    uint64_t bounded_width, bounded_work;
     Allocation *allocations;
 } Network;
 

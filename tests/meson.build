@@ -1,7 +1,5 @@
-if get_option('tests')
-  cmocka = dependency('cmocka', required: false, disabler: true)
-  subdir('cuda_sim')
-  subdir('unit')
-  subdir('cuda')
-endif
+cmocka = dependency('cmocka', required: false, disabler: true)
+subdir('cuda_sim')
+subdir('unit')
+subdir('cuda')
 subdir('tools')

@@ -29,7 +29,7 @@ static Sight sight_of(const SparseSpan *span, const KeySet *set, size_t token) {
                        count + tail};
     }
     size_t count = set->window ? min_u64(visible, set->window) : visible;
-    return (Sight){.first = visible - count, .count = count};
+    return (Sight){.first = visible - count - set->dropped, .count = count};
 }
 
 /* False if a choice is no visible block. */

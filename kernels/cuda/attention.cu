@@ -7,14 +7,14 @@ static void describe_sets(Cuda *cuda, Attention *attention, const SparseSpan *sp
     for (uint32_t i = 0; i < span->set_count; i++) {
         const KeySet *set = &span->sets[i];
         Entries *entries = &attention->sets[i];
-        *entries = {set->ratio, set->window, set->block, {}, {}};
+        *entries = {set->ratio, set->window, set->block, set->dropped, {}, {}};
         if (set->chosen.memory)
             entries->chosen = rows_of(cuda, buffer_rows(set->chosen, first, tokens));
         uint32_t last = attention->position + tokens - 1;
         bool chooses = entries->sight(last).chosen_count > 0;
         entries->pages =
             cuda_kv_pages(cuda, set->cache, chooses ? 0 : entries->sight(attention->position).first,
-                          visible_entries(last, set->ratio));
+                          visible_entries(last, set->ratio) - set->dropped);
         if (chooses)
             attention->run_rows = attention->group;
     }
@@ -65,7 +65,7 @@ static void attend_sparsely(Device *device, Buffer out, Buffer queries, const Sp
 }
 
 static void attend(Device *device, Buffer out, Buffer queries, const KvCache *cache, AttentionSpan span) {
-    SparseSpan sparse = {span.position, span.scale, span.sinks, {{cache, 1, span.window, {}, 1}}, 1};
+    SparseSpan sparse = {span.position, span.scale, span.sinks, {{cache, 1, span.window, {}, 1, 0}}, 1};
     attend_sparsely(device, out, queries, &sparse);
 }
 

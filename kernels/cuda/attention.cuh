@@ -11,7 +11,7 @@ struct Sight {
 };
 
 struct Entries {
-    uint32_t ratio, window, block;
+    uint32_t ratio, window, block, dropped;
     Rows chosen;
     KvPages pages;
 
@@ -21,7 +21,7 @@ struct Entries {
             return {chosen.columns * block, visible - visible % block,
                     chosen.columns * block + visible % block};
         uint32_t count = window && window < visible ? window : visible;
-        return {0, visible - count, count};
+        return {0, visible - count - dropped, count};
     }
 };
 

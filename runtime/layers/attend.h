@@ -13,6 +13,7 @@ struct KeySelector {
     Status (*select)(const KeySelector *selector, Pass *pass, const Operand *input,
                      const Operand *query_input, Buffer *chosen);
     uint32_t block; /* tokens in each choice */
+    uint32_t reach; /* tokens in all of them, for forecasts */
 };
 
 /* For some of the pass's tokens; with a window, for all of them. */

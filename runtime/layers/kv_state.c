@@ -13,9 +13,12 @@ static KvCache cache_of(const Layer *layer, const KvState *state) {
     return cache;
 }
 
+static uint32_t entry_count(const Layer *layer, uint32_t tokens) {
+    return tokens / ((const KvLayer *)layer)->ratio;
+}
+
 static uint32_t page_count(const Layer *layer, uint32_t tokens) {
-    (void)layer;
-    return (uint32_t)divide_up(tokens, KV_PAGE_TOKENS);
+    return (uint32_t)divide_up(entry_count(layer, tokens), KV_PAGE_TOKENS);
 }
 
 static size_t state_bytes(const Layer *layer, uint32_t context) {
@@ -35,17 +38,17 @@ static bool reserve(const Layer *layer, void *state, StateMemory *memory, uint32
 }
 
 static size_t saved_bytes(const Layer *layer, uint32_t tokens) {
-    return tokens * kv_token_bytes(&((const KvLayer *)layer)->shape);
+    return entry_count(layer, tokens) * kv_token_bytes(&((const KvLayer *)layer)->shape);
 }
 
 static void save(const Layer *layer, const void *state, Device *device, uint32_t tokens, void *to) {
     KvCache cache = cache_of(layer, state);
-    device->ops->kv_export(device, &cache, 0, tokens, to);
+    device->ops->kv_export(device, &cache, 0, entry_count(layer, tokens), to);
 }
 
 static void restore(const Layer *layer, void *state, Device *device, uint32_t tokens, const void *from) {
     KvCache cache = cache_of(layer, state);
-    device->ops->kv_import(device, &cache, 0, tokens, from);
+    device->ops->kv_import(device, &cache, 0, entry_count(layer, tokens), from);
 }
 
 /* Later tokens simply overwrite what is there. */
@@ -81,6 +84,7 @@ void kv_layer_init(KvLayer *kv, Builder *builder, KvCache shape, uint32_t window
     kv->layer.forgets = window > 0;
     kv->shape = shape;
     kv->window = window;
+    kv->ratio = 1;
     builder_add_state(builder, &kv->layer);
 }
 

@@ -9,6 +9,7 @@ typedef struct {
     Layer layer;
     KvCache shape;   /* with no pages */
     uint32_t window; /* tokens that a query sees; 0 for all */
+    uint32_t ratio;  /* tokens to an entry. It is 1, unless a layer with no window then sets another. */
 } KvLayer;
 
 /* Sets everything but layer.forward. The shape's type is usually the builder's. */

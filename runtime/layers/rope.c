@@ -6,7 +6,9 @@
 
 struct Rope {
     RopeSpec spec;
-    uint32_t pairs;
+    uint32_t pairs, lag;
+    bool inverse;
+    const Rope *original; /* whose frequencies it has: itself, unless it is a variant */
     float base, magnitude, score_factor;
     Buffer angles;                        /* of the current pass */
     const float *divisors;                /* a GGUF's form of Llama 3 and proportional scaling; may be NULL */
@@ -124,10 +126,11 @@ static void apply_scaling(Rope *rope, Builder *builder) {
 }
 
 static void compute_angles(void *shared, Pass *pass) {
-    Rope *rope = shared;
+    Rope *variant = shared;
+    const Rope *rope = variant->original;
     float *table = pass_host_memory(pass, (size_t)pass->token_count * 2 * rope->pairs * sizeof *table);
-    rope->angles = pass_buffer(pass, pass->token_count, 2 * rope->pairs);
-    pass_share_rows(pass, &rope->angles);
+    variant->angles = pass_buffer(pass, pass->token_count, 2 * rope->pairs);
+    pass_share_rows(pass, &variant->angles);
     if (pass_is_measuring(pass))
         return;
     float frequencies[MAX_HEAD_SIZE / 2];
@@ -135,13 +138,15 @@ static void compute_angles(void *shared, Pass *pass) {
         frequencies[pair] = rope->frequencies[pair] / (rope->divisors ? rope->divisors[pair] : 1);
     for (uint32_t token = 0; token < pass->token_count; token++) {
         float *row = table + (size_t)token * 2 * rope->pairs;
+        float position =
+            ((float)pass_position(pass, token) - (float)variant->lag) * (variant->inverse ? -1.0f : 1.0f);
         for (uint32_t pair = 0; pair < rope->pairs; pair++) {
-            float angle = (float)(pass_position(pass, token)) * frequencies[pair];
+            float angle = position * frequencies[pair];
             row[pair] = cosf(angle) * rope->magnitude;
             row[rope->pairs + pair] = sinf(angle) * rope->magnitude;
         }
     }
-    pass->device->ops->upload(pass->device, rope->angles, table);
+    pass->device->ops->upload(pass->device, variant->angles, table);
 }
 
 const Rope *rope_create(Builder *builder, RopeSpec spec) {
@@ -152,7 +157,7 @@ const Rope *rope_create(Builder *builder, RopeSpec spec) {
     Rope *rope = builder_allocate(builder, sizeof *rope);
     if (!rope)
         return NULL;
-    *rope = (Rope){spec, spec.rotated / 2, .magnitude = 1, .score_factor = 1};
+    *rope = (Rope){spec, spec.rotated / 2, .original = rope, .magnitude = 1, .score_factor = 1};
     rope->base = spec.base_keys
                      ? config_real_or(builder, spec.base_keys, spec.default_base)
                      : rope_real(rope, builder, "rope_theta", "rope_theta|rope.freq_base", spec.default_base);
@@ -166,6 +171,15 @@ const Rope *rope_create(Builder *builder, RopeSpec spec) {
     }
     builder_add_preparation(builder, (Preparation){compute_angles, rope});
     return rope;
+}
+
+const Rope *rope_variant(Builder *builder, const Rope *rope, uint32_t lag, bool inverse) {
+    Rope *variant = builder_allocate(builder, sizeof *variant);
+    if (!variant)
+        return NULL;
+    *variant = (Rope){rope->spec, .lag = lag, .inverse = inverse, .original = rope->original};
+    builder_add_preparation(builder, (Preparation){compute_angles, variant});
+    return variant;
 }
 
 uint32_t rope_rotated_count(Builder *builder, const char *section, uint32_t head_size, float share) {
@@ -185,9 +199,15 @@ float rope_score_factor(const Rope *rope) {
     return rope ? rope->score_factor : 1;
 }
 
+void rope_apply_every(const Rope *rope, Pass *pass, Buffer x, uint32_t head_size, uint32_t first_row,
+                      uint32_t step) {
+    Buffer angles = buffer_rows(rope->angles, first_row, x.rows);
+    angles.stride *= step;
+    pass->device->ops->rope(pass->device, x, head_size, angles, rope->spec.pairing);
+}
+
 void rope_apply_from(const Rope *rope, Pass *pass, Buffer x, uint32_t head_size, uint32_t first_row) {
-    pass->device->ops->rope(pass->device, x, head_size, buffer_rows(rope->angles, first_row, x.rows),
-                            rope->spec.pairing);
+    rope_apply_every(rope, pass, x, head_size, first_row, 1);
 }
 
 void rope_apply(const Rope *rope, Pass *pass, Buffer x, uint32_t head_size) {

@@ -21,6 +21,8 @@ typedef struct {
 
 /* Takes the base and any linear, Llama 3 or YaRN scaling from the config. */
 const Rope *rope_create(Builder *builder, RopeSpec spec);
+/* Turns a token as `rope` does the one `lag` tokens before it; or if `inverse`, as far the other way. */
+const Rope *rope_variant(Builder *builder, const Rope *rope, uint32_t lag, bool inverse);
 /* How many of a head's values the config rotates; `share` of them if it is silent. */
 uint32_t rope_rotated_count(Builder *builder, const char *section, uint32_t head_size, float share);
 /* The values that it rotates in each head; 0 for NULL. */
@@ -30,5 +32,8 @@ float rope_score_factor(const Rope *rope);
 void rope_apply(const Rope *rope, Pass *pass, Buffer x, uint32_t head_size);
 /* For the pass's tokens from `first_row` on. */
 void rope_apply_from(const Rope *rope, Pass *pass, Buffer x, uint32_t head_size, uint32_t first_row);
+/* For every step-th of those. */
+void rope_apply_every(const Rope *rope, Pass *pass, Buffer x, uint32_t head_size, uint32_t first_row,
+                      uint32_t step);
 
 #endif

@@ -269,9 +269,12 @@ void routing_init(RoutingLayer *routing, Builder *builder, const MoeSpec *spec) 
     check_router(builder, router);
     network->moe.experts = router->experts;
     network->moe.top_k = router->top_k;
-    linear_init(&routing->scorer, builder, spec->router_names, router->experts, spec->width);
+    weights_matrix(builder, spec->router_names, router->experts, spec->width, &routing->scorer.weights);
+    /* No router has both kinds of bias, and DeepSeek-V4 gives the first kind the other's usual name. */
     if (spec->bias_names)
         weights_host_vector(builder, spec->bias_names, router->experts, &router->bias);
+    else
+        weights_bias(builder, spec->router_names, router->experts, &routing->scorer.bias);
     if (spec->scale_names)
         weights_host_vector(builder, spec->scale_names, router->experts, &router->expert_scales);
     if (spec->table_names)

@@ -25,8 +25,11 @@ static bool has_routing_bias(Builder *builder) {
 static const Family families[] = {
     {"deepseek_v2", "deepseek2", .build = build_deepseek_v2},
     {"deepseek_v3", "deepseek2", .build = build_deepseek_v3, "kimi_k2 kimi_k25 ", has_routing_bias},
+    {"deepseek_v32", "deepseek32", .build = build_deepseek_v32},
+    {"deepseek_v4", "deepseek4", .build = build_deepseek_v4},
     {"gemma4", "gemma4", .build = build_gemma4, "gemma4_text "},
     {"glm4_moe", "glm4moe", .build = build_glm4_moe},
+    {"glm_moe_dsa", "glm-dsa", .build = build_glm_moe_dsa},
     {"gpt_oss", "gpt-oss", .build = build_gpt_oss},
     {"granitemoe", "granitemoe", .build = build_granitemoe},
     {"llama", "llama", .build = build_llama},

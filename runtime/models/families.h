@@ -9,8 +9,11 @@ void family_build(Builder *builder);
 
 void build_deepseek_v2(Builder *builder);
 void build_deepseek_v3(Builder *builder);
+void build_deepseek_v32(Builder *builder);
+void build_deepseek_v4(Builder *builder);
 void build_gemma4(Builder *builder);
 void build_glm4_moe(Builder *builder);
+void build_glm_moe_dsa(Builder *builder);
 void build_gpt_oss(Builder *builder);
 void build_granitemoe(Builder *builder);
 void build_llama(Builder *builder);

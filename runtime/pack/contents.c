@@ -24,9 +24,9 @@ static const char *const folder_files[] = {
     NULL,
 };
 
-/* A wrong route costs far more than a rounded weight does. */
-static const char *const router_marks[] = {"ffn_gate_inp", ".gate.", ".gate_blocks", "router",
-                                           "expert_gate."};
+/* A wrong route costs far more than a rounded weight does. The last routes between residual streams. */
+static const char *const router_marks[] = {"ffn_gate_inp", ".gate.",       ".gate_blocks",
+                                           "router",       "expert_gate.", "_fn"};
 
 typedef struct {
     Contents *contents;

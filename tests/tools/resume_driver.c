@@ -1,4 +1,4 @@
-/* resume-driver MODEL BAD_TOKEN checks that a model which cannot be truncated goes on exactly where it stood:
+/* resume-driver MODEL BAD_TOKEN checks that a model goes on exactly where it stood:
  * after a cancel, a failure, a restore and a checkpoint. BAD_TOKEN must fail a pass half way. It prints the
  * first check that fails. */
 #include <math.h>
@@ -25,6 +25,7 @@ typedef struct {
     int32_t tokens[TOKENS + 1];
     float expected[MAX_VOCAB]; /* after TOKENS */
     size_t vocab_size;
+    bool forgets;
     int polls_left; /* until a cancel; negative for never */
 } Rig;
 
@@ -67,8 +68,8 @@ static void fail_half_way(const Rig *rig, int32_t bad_token) {
     CHECK(offload_session_prefill(rig->session, tokens, TOKENS) == OFFLOAD_DAMAGED);
     CHECK(offload_session_decode(rig->session, bad_token) == OFFLOAD_DAMAGED);
     CHECK(offload_session_length(rig->session) == MIDDLE);
-    CHECK(offload_session_truncate(rig->session, CHUNK) == OFFLOAD_UNSUPPORTED);
-    CHECK(offload_session_can_keep(rig->session, MIDDLE - 1) == 0);
+    CHECK(offload_session_can_keep(rig->session, MIDDLE - 1) == (rig->forgets ? 0 : MIDDLE - 1));
+    CHECK(!rig->forgets || offload_session_truncate(rig->session, CHUNK) == OFFLOAD_UNSUPPORTED);
 }
 
 /* The session stands at MIDDLE. */
@@ -134,10 +135,11 @@ int main(int argc, char **argv) {
     offload_model_info info = {.size = sizeof info};
     offload_model *model;
     CHECK(offload_model_open(argv[1], &options, &model) == OFFLOAD_OK);
-    CHECK(offload_model_get_info(model, &info) == OFFLOAD_OK && info.forgets && info.vocab_size <= MAX_VOCAB);
+    CHECK(offload_model_get_info(model, &info) == OFFLOAD_OK && info.vocab_size <= MAX_VOCAB);
     CHECK(offload_session_create(model, &watch, &rig.session) == OFFLOAD_OK);
     CHECK(offload_session_create(model, NULL, &rig.other) == OFFLOAD_OK);
     start_over(rig.session, rig.tokens, TOKENS);
+    rig.forgets = info.forgets;
     rig.vocab_size = info.vocab_size;
     memcpy(rig.expected, offload_session_logits(rig.session), rig.vocab_size * sizeof(float));
 

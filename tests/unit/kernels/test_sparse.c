@@ -173,8 +173,9 @@ static void check_attention(Device *device, Device *other, SparseShape shape, do
         span.sinks = random_buffer(1, heads);
         span.sets[span.set_count++] = (KeySet){&stores[0].cache, 1, .window = shape.window};
     }
-    span.sets[span.set_count] = (KeySet){&stores[span.set_count].cache, shape.ratio, 0,
-                                         shape.count ? spread_choices(shape) : (Buffer){0}, shape.block};
+    span.sets[span.set_count] =
+        (KeySet){&stores[span.set_count].cache, shape.ratio, 0,
+                 shape.count ? spread_choices(shape) : (Buffer){0}, .block = shape.block};
     span.set_count++;
     Buffer queries = random_buffer(shape.tokens, heads * cache->key_size);
     Buffer out = random_buffer(shape.tokens, heads * cache->value_size);
@@ -187,6 +188,11 @@ static void check_attention(Device *device, Device *other, SparseShape shape, do
                     head / shape.group, shape.window ? exp((double)row_of(span.sinks, 0)[head]) : 0);
         assert_close(row_of(out, token) + head * cache->value_size, expected, cache->value_size, tolerance);
     }
+    /* The same again, in place if it can be, and with the pages before the window gone. */
+    if (shape.window && shape.position >= shape.window + KV_PAGE_TOKENS) {
+        span.sets[0].dropped = KV_PAGE_TOKENS;
+        stores[0].cache.pages++;
+    }
     Buffer again = cache->key_size == cache->value_size ? queries : random_buffer(out.rows, out.columns);
     other->ops->sparse->attend(other, again, queries, &span);
     assert_same_bits(out, again);
@@ -195,7 +201,7 @@ static void check_attention(Device *device, Device *other, SparseShape shape, do
 static void attends_to_windows_prefixes_and_choices(CpuLevel level) {
     static const SparseShape shapes[] = {
         {{KV_F32, 1, 96, 96, NULL, true, true}, 6, 0, 40, 13, 4, 5, 1},
-        {{KV_F32, 1, 37, 21, NULL, true, true}, 3, 60, 9, 70, 16, 0, 1},
+        {{KV_F32, 1, 37, 21, NULL, true, true}, 3, 140, 9, 70, 16, 0, 1},
         {{KV_F32, 1, 576, 512, NULL, true, true}, 20, 900, 1, 0, 1, 520, 1}, /* two tiles, two parts */
         {{KV_F32, 2, 32, 24, NULL, false, false}, 3, 10, 30, 0, 1, 4, 4},
         {{KV_F32, 2, 64, 64, NULL, false, true}, 2, 300, 2, 0, 1, 20, 4},

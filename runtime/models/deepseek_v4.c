@@ -1,0 +1,147 @@
+/* DeepSeek-V4: several residual streams, compressed attention, and experts in every layer, which in the
+ * first few are chosen by the token's id. */
+#include <string.h>
+
+#include "runtime/layers/compressed_attention.h"
+#include "runtime/layers/embedding.h"
+#include "runtime/layers/head.h"
+#include "runtime/layers/hyper.h"
+#include "runtime/models/decoder.h"
+#include "runtime/models/families.h"
+
+typedef struct {
+    HyperSpec hyper;
+    CompressedSpec windowed, indexed, heavy; /* the attention of each kind of layer */
+} Family;
+
+static uint32_t layer_ratio(Builder *builder) {
+    const char *ratios = "compress_ratios|attention.compress_ratios";
+    if (!config_value(builder, "layer_types") && config_value(builder, ratios))
+        return config_count_or(builder, ratios, 0);
+    const char *kind = config_text_or(builder, "layer_types", "");
+    if (strcmp(kind, "heavily_compressed_attention") == 0)
+        return config_count_or(builder, "compress_rates.heavily_compressed_attention|compress_rate_hca", 128);
+    if (strcmp(kind, "compressed_sparse_attention") == 0)
+        return INDEXED_RATIO;
+    if (strcmp(kind, "sliding_attention") != 0)
+        builder_fail(builder, STATUS_UNSUPPORTED,
+                     "neither compress_ratios nor layer_types gives layer %d a known kind", builder->layer);
+    return 0;
+}
+
+static const Layer *create_attention(Builder *builder, Family *family) {
+    uint32_t ratio = layer_ratio(builder);
+    CompressedSpec *spec = ratio == 0               ? &family->windowed
+                           : ratio == INDEXED_RATIO ? &family->indexed
+                                                    : &family->heavy;
+    if (ratio > MAX_DIMENSION || (spec->ratio && spec->ratio != ratio))
+        builder_fail(
+            builder, STATUS_UNSUPPORTED,
+            "layer %d's compress_ratios entry, %u, is not supported: beside 0 and %d there may be one more",
+            builder->layer, ratio, INDEXED_RATIO);
+    if (spec->ratio != ratio)
+        spec->lagging_rope = rope_variant(builder, spec->rope, ratio - 1, false);
+    spec->ratio = ratio;
+    return compressed_attention_create(builder, spec);
+}
+
+static const Layer *create_experts(Builder *builder, const Decoder *shared, const Layer *reader) {
+    Decoder decoder = *shared;
+    const char *hashed_layers = "num_hash_layers|hash_layer_count",
+               *kind = config_text_or(builder, "mlp_layer_types", NULL);
+    uint32_t first_scored =
+        config_value(builder, hashed_layers) ? config_count_or(builder, hashed_layers, 0) : 3;
+    if (kind ? strcmp(kind, "hash_moe") == 0 : (uint32_t)builder->layer < first_scored)
+        decoder.moe.table_names = "ffn_gate_tid2eid|ffn.gate.tid2eid";
+    else
+        decoder.moe.bias_names = "exp_probs_b.bias|ffn.gate.bias|exp_probs_b";
+    float limit = config_real_or(builder, "swiglu_limit|swiglu_clamp_exp", 10);
+    decoder.moe.activation.limit = limit;
+    decoder.shared_expert.activation.limit = config_real_or(builder, "swiglu_clamp_shexp", limit);
+    return decoder_feed_forward(builder, &decoder, reader);
+}
+
+static void add_layer(Builder *builder, const Decoder *decoder) {
+    static const HyperNames attention = {"hc_attn_fn", "hc_attn_base", "hc_attn_scale"};
+    static const HyperNames experts = {"hc_ffn_fn", "hc_ffn_base", "hc_ffn_scale"};
+    Family *family = decoder->family;
+    const Layer *reader = hyper_reader_create(builder, &family->hyper, &attention,
+                                              decoder_norm(builder, decoder, "attn_norm"), true);
+    builder_add_step(builder, hyper_step_create(builder, reader, create_attention(builder, family)));
+    reader = hyper_reader_create(builder, &family->hyper, &experts,
+                                 decoder_norm(builder, decoder, "ffn_norm"), true);
+    builder_add_step(builder, hyper_step_create(builder, reader, create_experts(builder, decoder, reader)));
+}
+
+static void read_attention(Builder *builder, const Decoder *decoder, Family *family) {
+    CompressedSpec spec = {.width = decoder->width, .norm_epsilon = decoder->norm_epsilon};
+    spec.heads = config_count(builder, "num_attention_heads|attention.head_count");
+    spec.head_size = config_count(builder, "head_dim|attention.key_length");
+    spec.query_rank = config_count(builder, "q_lora_rank|attention.q_lora_rank");
+    spec.window = config_count(builder, "sliding_window|attention.sliding_window");
+    spec.groups = config_count(builder, "o_groups|attention.output_group_count");
+    spec.group_rank = config_count(builder, "o_lora_rank|attention.output_lora_rank");
+    uint32_t rotated = config_count_or(builder, "qk_rope_head_dim|rope.dimension_count",
+                                       rope_rotated_count(builder, "main", spec.head_size, 0.125f));
+    if (rotated > spec.head_size)
+        builder_fail(builder, STATUS_DAMAGED, "it rotates %u values of heads that have %u", rotated,
+                     spec.head_size);
+    if (config_count_or(builder, "compress_rates.compressed_sparse_attention|compress_rate_csa",
+                        INDEXED_RATIO) != INDEXED_RATIO)
+        config_refuse(builder, "compress_rates.compressed_sparse_attention|compress_rate_csa");
+
+    spec.rope = rope_create(builder, (RopeSpec){rotated, ROPE_NEIGHBOURS, 1e4f, "main", .unscaled = true});
+    spec.inverse_rope = rope_variant(builder, spec.rope, 0, true);
+    family->windowed = spec;
+    const char *base =
+        "rope_parameters.compress.rope_theta|compress_rope_theta|attention.compress_rope_freq_base";
+    spec.rope = rope_create(
+        builder, (RopeSpec){rotated, ROPE_NEIGHBOURS, 1.6e5f, "compress", base, .unit_magnitude = true});
+    spec.inverse_rope = rope_variant(builder, spec.rope, 0, true);
+    spec.indexer = indexer_read(builder, spec.width, spec.query_rank, spec.rope);
+    spec.indexer.rope_start = spec.indexer.head_size - rotated;
+    family->indexed = family->heavy = spec;
+}
+
+static void read_experts(Builder *builder, Decoder *decoder) {
+    static const MlpNames shared = {.gate = "ffn_gate_shexp|ffn.shared_experts.w1",
+                                    .up = "ffn_up_shexp|ffn.shared_experts.w3",
+                                    .down = "ffn_down_shexp|ffn.shared_experts.w2"};
+    decoder_read_deepseek_experts(builder, decoder, (Router){.scale = 1.5f, .scoring = SCORE_SQRT_SOFTPLUS});
+    MoeSpec *moe = &decoder->moe;
+    moe->router.renormalise = true; /* whatever norm_topk_prob says */
+    moe->router_names = "ffn_gate_inp|ffn.gate";
+    moe->bias_names = NULL;
+    moe->expert_names = (ExpertNames){.gate = "ffn_gate_exps|ffn.experts.#.w1",
+                                      .up = "ffn_up_exps|ffn.experts.#.w3",
+                                      .down = "ffn_down_exps|ffn.experts.#.w2",
+                                      .gate_up = "ffn_gate_up_exps"};
+    decoder->shared_expert.names = &shared;
+}
+
+void build_deepseek_v4(Builder *builder) {
+    static const HyperNames last = {"output_hc_fn|model.hc_head_fn|model.hc_head.hc_fn",
+                                    "output_hc_base|model.hc_head_base|model.hc_head.hc_base",
+                                    "output_hc_scale|model.hc_head_scale|model.hc_head.hc_scale"};
+    Decoder decoder = decoder_read(
+        builder, (DecoderDefaults){.norm_epsilon = 1e-6f, .context = 1 << 20, .own_attention = true});
+    Family family = {
+        .hyper = {decoder.width, config_count(builder, "hc_mult|hyper_connection.count"),
+                  config_count(builder, "hc_sinkhorn_iters|hyper_connection.sinkhorn_iterations"),
+                  config_real_or(builder, "hc_eps|hyper_connection.epsilon", 1e-6f), decoder.norm_epsilon}};
+    read_attention(builder, &decoder, &family);
+    read_experts(builder, &decoder);
+    decoder.family = &family;
+    decoder.add_layer = add_layer;
+    builder->network->stream_width *= family.hyper.streams;
+
+    const Norm *norm = decoder_norm(builder, &decoder, "output_norm|model.norm");
+    const Head *head = head_create(builder, hyper_reader_create(builder, &family.hyper, &last, norm, false),
+                                   decoder.width, 1, 0);
+    if (!head)
+        return;
+    const Layer *embedding = embedding_create(builder, decoder.width, 1, head->tied ? &head->weights : NULL);
+    builder_add_step(builder, hyper_start_create(builder, decoder.width, embedding));
+    decoder_add_layers(builder, &decoder);
+    builder_add_step(builder, &head->layer);
+}
