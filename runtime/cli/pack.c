@@ -88,6 +88,10 @@ static int dispatch(PackFlags *flags, const FlagTable *table) {
              "a Hugging Face folder, a pack, or hf:OWNER/NAME[:QUANT], which is packed as it downloads.\n"
              "After an interruption, the same command resumes.");
         flags_print_help(stdout, table, 1);
+        puts("\nExamples:\n"
+             "  offload-pack Qwen3-30B-A3B-Q4_K_M.gguf -o qwen.pack\n"
+             "  offload-pack hf:Qwen/Qwen3-30B-A3B -o qwen.pack --type Q8_0 --expert-type Q4_K\n"
+             "  offload-pack --verify qwen.pack");
         return EXIT_DONE;
     }
     if (flags->version) {
