@@ -34,8 +34,8 @@ static void choose_storage(Experts *experts, Builder *builder, const ExpertNames
         return;
     char blocks[96];
     snprintf(blocks, sizeof blocks, "%s_blocks", names->alternating);
-    /* A pack may have given the blocks another type, but never another name. */
-    bool transposed = weights_exist(builder, names->alternating) && !weights_exist(builder, blocks);
+    /* A pack that converts the blocks drops their ending, and keeps the config. */
+    bool transposed = !weights_exist(builder, blocks) && !config_value(builder, "quantization_config");
     experts->storage = transposed ? EXPERTS_TRANSPOSED : EXPERTS_ALTERNATING;
 }
 

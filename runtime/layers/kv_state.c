@@ -2,6 +2,8 @@
 
 #include "runtime/layers/kv_window.h"
 
+enum { ENDLESS_WINDOW = 1 << 24 }; /* no context is longer */
+
 typedef struct {
     uint32_t page_count;
     DeviceMemory *pages[];
@@ -80,6 +82,7 @@ void kv_layer_init(KvLayer *kv, Builder *builder, KvCache shape, uint32_t window
                      MAX_HEAD_SIZE);
     check_type(builder, &shape, shape.key_size);
     check_type(builder, &shape, shape.value_size);
+    window = window < ENDLESS_WINDOW ? window : 0;
     kv->layer.state = window ? &window_state_kind : &kv_state_kind;
     kv->layer.forgets = window > 0;
     kv->shape = shape;
