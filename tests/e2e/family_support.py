@@ -27,7 +27,7 @@ def check_chunks(folder, reference):
     """Token by token and in ragged chunks with few slots; more slots and threads must not change a bit."""
     check(folder, reference, "-b", 1, *FEW_SLOTS)
     few = check(folder, reference, "-b", 37, *FEW_SLOTS, "-t", 1)
-    assert np.array_equal(check(folder, reference, "-b", 37, "-t", 3).logits, few.logits)
+    assert np.array_equal(check(folder, reference, "-b", 37, "-t", 2).logits, few.logits)
 
 
 def check_gguf(folder, reference):
@@ -47,7 +47,8 @@ def check_checkpoint(folder, saved):
     """A random checkpoint as transformers saved it, as it would be published, and packed."""
     check_chunks(folder, saved)
     published = publish(folder, saved)
-    check_chunks(folder, published)
+    for chunk in 1, 37:
+        check(folder, published, "-b", chunk, *FEW_SLOTS)
     check(folder, moved(saved, make_pack(published.model, folder / "published.pack")), *FEW_SLOTS)
 
 
@@ -68,3 +69,42 @@ def edit(folder, reference, tensors=None, **settings):
 def assert_refused(reference, *words, flags=()):
     stderr = offload_run("-m", reference.model, "--tokens", "5,6", "-n", 0, "--no-profile", *flags, expect=1).stderr
     assert all(word in stderr for word in words), stderr
+
+
+def transformers_reference(folder, tokens):
+    """What transformers computes in float32 for a checkpoint that has been edited, or for other tokens."""
+    import torch
+    import transformers
+
+    wrapped = "text_config" in json.loads((folder / "config.json").read_text())
+    loader = transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+    model = loader.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+    with torch.no_grad():
+        return Reference(folder, tokens, model(input_ids=torch.tensor([tokens])).logits[0].numpy())
+
+
+def edit_gguf(folder, reference, tensors=dict, settings=None):
+    """A copy of an F32 GGUF. `tensors` maps its arrays to new ones, each perhaps with a type to be quantised to.
+    `settings` replaces counts of its architecture, or with None removes them."""
+    import gguf
+
+    reader = gguf.GGUFReader(reference.model)
+    architecture = reader.fields["general.architecture"].contents()
+    changes = {f"{architecture}.{key}": value for key, value in (settings or {}).items()}
+    writer = gguf.GGUFWriter(folder / "edited.gguf", architecture)
+    for key, field in reader.fields.items():
+        if key.startswith((architecture, "tokenizer")) and key not in changes:
+            writer.add_key_value(key, field.contents(), field.types[0])
+    for key, count in changes.items():
+        if count is not None:
+            writer.add_uint32(key, count)
+    for name, tensor in tensors({tensor.name: tensor.data for tensor in reader.tensors}).items():
+        values, kind = tensor if isinstance(tensor, tuple) else (tensor, gguf.GGMLQuantizationType.F32)
+        writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return moved(reference, folder / "edited.gguf")

@@ -91,12 +91,13 @@ def test_split_gguf(tmp_path, gguf_fixture):
     refusal(parts[0], parts[1], "no such file")
 
 
-def test_random_damage_to_a_header_never_crashes(tmp_path, gguf_fixture):
-    source = gguf_fixture("qwen2_moe").model
+@pytest.mark.parametrize("name", ["qwen2_moe", "deepseek_v3", "gemma4"])
+def test_random_damage_to_a_header_never_crashes(tmp_path, gguf_fixture, name):
+    source = gguf_fixture(name).model
     data, header = source.read_bytes(), int(gguf.GGUFReader(source).data_offset)
     rng = random.Random(0)
     for _ in range(60):
-        offset = rng.randrange(header if rng.random() < 0.4 else 1100)
+        offset = rng.randrange(header if rng.random() < 0.4 else 1600)
         (tmp_path / "model.gguf").write_bytes(patched(data, offset, bytes([rng.choice([0, 1, 127, 255])])))
         result = offload_run("-m", tmp_path / "model.gguf", "--tokens", "3,4", "-n", 2, "--no-profile", expect=None)
         assert result.returncode in (0, 1), (offset, result.stderr)

@@ -5,15 +5,8 @@ import shutil
 
 import numpy as np
 import pytest
+from family_support import EXACT, TOLERANCE, check
 from support import FAMILIES, Reference, evaluate, offload_run, row_errors
-
-TOLERANCE = 1e-3
-EXACT = ("--kv-type", "f32")
-
-
-def check(folder, reference, *flags):
-    outcome = evaluate(folder, reference.model, reference.tokens, *EXACT, *flags)
-    assert row_errors(outcome.logits, reference.logits).max() < TOLERANCE
 
 
 @pytest.mark.parametrize("chunk", [1, 2, 37, 96])
