@@ -144,7 +144,7 @@ static void write_whole(Reply *reply) {
         reply->out.failed |= json_array_append_new(content, content_block(reply, i, true)) != 0;
     json_t *whole = message(reply, content);
     json_object_update_new(whole, ending(reply));
-    bytes_add_json(&reply->out, whole);
+    blob_add_json(&reply->out, whole);
 }
 
 static void begin(Reply *reply) {

@@ -176,5 +176,5 @@ void exchange_release(Exchange *exchange) {
     allowance_give_back(exchange->charged);
     reply_release(&exchange->reply);
     request_clear(&exchange->request);
-    bytes_free(&exchange->body);
+    blob_free(&exchange->body);
 }

@@ -22,7 +22,7 @@ typedef struct {
 typedef struct {
     Service *service;
     const Api *api;
-    Bytes body;
+    Blob body;
     Problem problem;
     Request request;
     Job job;

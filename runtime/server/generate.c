@@ -66,7 +66,7 @@ void generate_start(Seat *seat, Job *job) {
 }
 
 static const float *biased_logits(const Seat *seat) {
-    const Bytes *list = &seat->job->request->biases;
+    const Blob *list = &seat->job->request->biases;
     const float *logits = offload_session_logits(seat->session);
     if (list->length == 0)
         return logits;
@@ -140,7 +140,7 @@ void generate_token(Seat *seat) {
     seat->engine->totals.generated_tokens++;
     int32_t token = offload_sampler_sample(seat->sampler, biased_logits(seat));
     seat->tokens[seat->count++] = token;
-    bytes_add(&job->generated, &token, sizeof token);
+    blob_add(&job->generated, &token, sizeof token);
     if (job->request->logprobs && !offload_model_is_end(seat->engine->model, token))
         deliver_logprobs(seat, token);
     offload_status status = offload_turn_push(job->turn, token);

@@ -60,7 +60,7 @@ static bool is_reply(const json_t *message) {
     return message && strcmp(json_string_value(json_object_get(message, "role")), "assistant") == 0;
 }
 
-static bool read_note(Store *store, uint64_t key, uint64_t *detail, Bytes *tokens) {
+static bool read_note(Store *store, uint64_t key, uint64_t *detail, Blob *tokens) {
     FILE *file = store_read(store, STORED_NOTE, key, detail, tokens);
     if (file)
         fclose(file);
@@ -84,7 +84,7 @@ int64_t history_date(Store *store, const Request *request) {
 /* Reasoning that the client dropped comes back; reasoning that it changed stays as the client has it. */
 static size_t recall_reply(Store *store, uint64_t key, json_t *message, size_t room) {
     const json_t *reasoning = json_object_get(message, "reasoning_content");
-    Bytes note = {0};
+    Blob note = {0};
     uint64_t reasoning_hash;
     bool known = read_note(store, key, &reasoning_hash, &note) &&
                  (!reasoning || hash_text(0, reasoning) == reasoning_hash);
@@ -95,7 +95,7 @@ static size_t recall_reply(Store *store, uint64_t key, json_t *message, size_t r
     if (count > 0 && json_array_size(tokens) == count)
         json_object_set(message, "tokens", tokens);
     json_decref(tokens);
-    bytes_free(&note);
+    blob_free(&note);
     return count;
 }
 

@@ -80,7 +80,7 @@ static enum MHD_Result respond_with_problem(const Call *call) {
 
 static enum MHD_Result respond_with_output(Call *call) {
     Exchange *exchange = &call->exchange;
-    const Bytes *out = &exchange->reply.out;
+    const Blob *out = &exchange->reply.out;
     if (out->failed)
         problem_no_memory(&exchange->problem);
     if (exchange->problem.kind != PROBLEM_NONE)
@@ -100,7 +100,7 @@ static ssize_t read_stream(void *user, uint64_t position, char *to, size_t room)
     (void)position;
     Call *call = user;
     Exchange *exchange = &call->exchange;
-    Bytes *out = &exchange->reply.out;
+    Blob *out = &exchange->reply.out;
     if (call->sent == out->length)
         call->sent = out->length = 0;
     for (double quiet_since = console_seconds(); out->length == 0;) {
@@ -186,12 +186,12 @@ static enum MHD_Result take_upload(Call *call, const char *data, size_t size) {
     Exchange *exchange = &call->exchange;
     if (exchange->problem.kind == PROBLEM_NONE && call->route->api &&
         check_size(call, exchange->body.length + size)) {
-        bytes_add(&exchange->body, data, size);
+        blob_add(&exchange->body, data, size);
         if (!exchange->body.failed)
             return MHD_YES;
         problem_no_memory(&exchange->problem);
     }
-    bytes_free(&exchange->body);
+    blob_free(&exchange->body);
     call->dropped += size;
     return call->dropped <= MAX_DROPPED_BYTES ? MHD_YES : MHD_NO;
 }

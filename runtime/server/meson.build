@@ -4,8 +4,8 @@ page_source = custom_target('server-page', input: 'page.html', output: 'page.c',
 # From a request's bytes to its prompt, and from pieces to a reply's bytes: none of it needs a socket.
 api_sources = files(
   'anthropic.c',
+  'blob.c',
   'body.c',
-  'bytes.c',
   'messages.c',
   'openai_read.c',
   'openai_write.c',

@@ -66,10 +66,10 @@ void message_start_result(Request *request, json_t *call_id) {
         set_member(request, "tool_call_id", json_incref(call_id));
 }
 
-static void add_counted(Request *request, Bytes *to, const char *text, size_t length) {
+static void add_counted(Request *request, Blob *to, const char *text, size_t length) {
     request->text_bytes += length;
     if (request->text_bytes <= request->rules->text_bytes)
-        bytes_add(to, text, length);
+        blob_add(to, text, length);
 }
 
 /* Claude Code opens its system prompt with a line that differs in every request. */

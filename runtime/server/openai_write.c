@@ -32,10 +32,10 @@ static json_t *token_text(const Reply *reply, int32_t token) {
     return lossy_string(bytes, length);
 }
 
-static void add_to_column(Bytes *column, json_t *value) {
+static void add_to_column(Blob *column, json_t *value) {
     if (column->length > 0)
-        bytes_add_text(column, ",");
-    bytes_add_json(column, value);
+        blob_add_text(column, ",");
+    blob_add_json(column, value);
 }
 
 static json_t *chat_logprob(const Reply *reply, TokenValue entry) {
@@ -83,15 +83,15 @@ static void write_logprobs(Reply *reply) {
     static const char *const completion[] = {"tokens", "token_logprobs", "top_logprobs", "text_offset"};
     const char *const *names = is_chat(reply) ? chat : completion;
     if (reply->logprobs[0].length == 0) {
-        bytes_add_text(&reply->out, "null");
+        blob_add_text(&reply->out, "null");
         return;
     }
     for (size_t i = 0; i < LOGPROB_COLUMNS && names[i]; i++) {
-        bytes_printf(&reply->out, "%s\"%s\":[", i ? "]," : "{", names[i]);
-        bytes_add(&reply->out, reply->logprobs[i].data, reply->logprobs[i].length);
+        blob_printf(&reply->out, "%s\"%s\":[", i ? "]," : "{", names[i]);
+        blob_add(&reply->out, reply->logprobs[i].data, reply->logprobs[i].length);
         reply->logprobs[i].length = 0;
     }
-    bytes_add_text(&reply->out, "]}");
+    blob_add_text(&reply->out, "]}");
 }
 
 /* ---- Whole replies and chunks ---- */
@@ -112,21 +112,21 @@ static const char *finish_reason(const Reply *reply) {
 static void write_object(Reply *reply, json_t *content, const char *finish, bool with_usage) {
     bool chat = is_chat(reply), stream = reply->request->stream;
     const char *object = !chat ? "text_completion" : stream ? "chat.completion.chunk" : "chat.completion";
-    bytes_add_text(&reply->out, stream ? "data: " : "");
-    bytes_add_open_object(&reply->out,
-                          json_pack("{s:s+,s:s,s:I,s:s,s:o*}", "id", chat ? "chatcmpl-" : "cmpl-", reply->id,
-                                    "object", object, "created", reply->created, "model", reply->model,
-                                    "usage", with_usage ? usage(&reply->outcome) : NULL));
-    bytes_add_text(&reply->out, ",\"choices\":[");
+    blob_add_text(&reply->out, stream ? "data: " : "");
+    blob_add_open_object(&reply->out,
+                         json_pack("{s:s+,s:s,s:I,s:s,s:o*}", "id", chat ? "chatcmpl-" : "cmpl-", reply->id,
+                                   "object", object, "created", reply->created, "model", reply->model,
+                                   "usage", with_usage ? usage(&reply->outcome) : NULL));
+    blob_add_text(&reply->out, ",\"choices\":[");
     if (content) {
         const char *member = !chat ? "text" : stream ? "delta" : "message";
-        bytes_add_open_object(
+        blob_add_open_object(
             &reply->out, json_pack("{s:i,s:o,s:s?}", "index", 0, member, content, "finish_reason", finish));
-        bytes_add_text(&reply->out, ",\"logprobs\":");
+        blob_add_text(&reply->out, ",\"logprobs\":");
         write_logprobs(reply);
-        bytes_add_text(&reply->out, "}");
+        blob_add_text(&reply->out, "}");
     }
-    bytes_add_text(&reply->out, stream ? "]}\n\n" : "]}");
+    blob_add_text(&reply->out, stream ? "]}\n\n" : "]}");
 }
 
 static void write_choice(Reply *reply, json_t *content, const char *finish, bool with_usage) {
@@ -193,13 +193,13 @@ static void end(Reply *reply) {
     write_choice(reply, empty_content(reply), finish_reason(reply), false);
     if (reply->request->stream_usage)
         write_object(reply, NULL, NULL, true);
-    bytes_add_text(&reply->out, "data: [DONE]\n\n");
+    blob_add_text(&reply->out, "data: [DONE]\n\n");
 }
 
 static void fail(Reply *reply, const Problem *problem) {
-    bytes_add_text(&reply->out, "data: ");
-    bytes_add_json(&reply->out, openai_error(problem));
-    bytes_add_text(&reply->out, "\n\n");
+    blob_add_text(&reply->out, "data: ");
+    blob_add_json(&reply->out, openai_error(problem));
+    blob_add_text(&reply->out, "\n\n");
 }
 
 const Api chat_api = {.read = openai_read_chat,

@@ -195,32 +195,32 @@ static void rewind_to(const Search *search, Seat *seat, size_t common) {
         empty_seat(seat);
 }
 
-static void add_excerpt(Bytes *line, const offload_vocab *vocab, const int32_t *tokens, size_t count) {
-    Bytes text = {0};
+static void add_excerpt(Blob *line, const offload_vocab *vocab, const int32_t *tokens, size_t count) {
+    Blob text = {0};
     for (size_t i = 0; i < count; i++) {
         size_t length;
         const char *bytes = offload_token_bytes(vocab, tokens[i], &length);
-        bytes_add(&text, bytes, length);
+        blob_add(&text, bytes, length);
     }
-    bytes_add_json(line, lossy_string(text.data, text.length));
-    bytes_free(&text);
+    blob_add_json(line, lossy_string(text.data, text.length));
+    blob_free(&text);
 }
 
 static void log_reuse(const Search *search, const Seat *seat, bool restored) {
     const Match *nearest = &search->nearest;
-    Bytes line = {0};
+    Blob line = {0};
     if (nearest->common < nearest->count && nearest->common + 1 < search->count) {
-        bytes_printf(&line, "; diverged at token %zu, from ", nearest->common);
+        blob_printf(&line, "; diverged at token %zu, from ", nearest->common);
         add_excerpt(&line, search->engine->vocab, nearest->after,
                     excerpt_length(nearest->common, nearest->count));
-        bytes_add_text(&line, " to ");
+        blob_add_text(&line, " to ");
         add_excerpt(&line, search->engine->vocab, search->tokens + nearest->common,
                     excerpt_length(nearest->common, search->count));
     }
     console_say("request %lu: reusing %zu of %zu prompt tokens%s%s", seat->job->number,
                 offload_session_length(seat->session), search->count, restored ? " from a saved state" : "",
                 line.data ? line.data : "");
-    bytes_free(&line);
+    blob_free(&line);
 }
 
 void prefix_attach(Seat *seat, const int32_t *tokens, size_t count) {

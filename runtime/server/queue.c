@@ -79,8 +79,8 @@ bool queue_receive(Queue *queue, Job *job, double seconds, Reply *reply) {
     pthread_mutex_lock(&queue->lock);
     if (!job->done && job->pieces.length == 0)
         wait_for(queue, &job->changed, seconds);
-    Bytes pieces = job->pieces;
-    job->pieces = (Bytes){0};
+    Blob pieces = job->pieces;
+    job->pieces = (Blob){0};
     bool done = job->done;
     pthread_mutex_unlock(&queue->lock);
     for (size_t at = 0; at < pieces.length;) {
@@ -90,7 +90,7 @@ bool queue_receive(Queue *queue, Job *job, double seconds, Reply *reply) {
         reply_add(reply, &(Piece){header.kind, name + header.name_bytes, header.length, name});
         at += sizeof header + header.name_bytes + header.length;
     }
-    bytes_free(&pieces);
+    blob_free(&pieces);
     return done;
 }
 
@@ -104,8 +104,8 @@ void queue_withdraw(Queue *queue, Job *job) {
         pthread_cond_wait(&job->changed, &queue->lock);
     pthread_mutex_unlock(&queue->lock);
     pthread_cond_destroy(&job->changed);
-    bytes_free(&job->pieces);
-    bytes_free(&job->generated);
+    blob_free(&job->pieces);
+    blob_free(&job->generated);
 }
 
 Job *queue_take(Queue *queue, JobFits *fits, void *user) {
@@ -137,10 +137,10 @@ bool queue_deliver(Queue *queue, Job *job, const Piece *piece) {
     PieceHeader header = {piece->kind, strlen(name) + 1, piece->length};
     pthread_mutex_lock(&queue->lock);
     bool room =
-        bytes_reserve(&job->pieces, job->pieces.length + sizeof header + header.name_bytes + header.length);
-    bytes_add(&job->pieces, &header, sizeof header);
-    bytes_add(&job->pieces, name, header.name_bytes);
-    bytes_add(&job->pieces, piece->data, piece->length);
+        blob_reserve(&job->pieces, job->pieces.length + sizeof header + header.name_bytes + header.length);
+    blob_add(&job->pieces, &header, sizeof header);
+    blob_add(&job->pieces, name, header.name_bytes);
+    blob_add(&job->pieces, piece->data, piece->length);
     pthread_cond_signal(&job->changed);
     pthread_mutex_unlock(&queue->lock);
     return room;

@@ -21,10 +21,10 @@ struct Job {
     /* The engine's to write, and the connection's to read once the job is done. */
     Outcome outcome;
     Problem problem;
-    Bytes generated; /* of int32_t */
+    Blob generated; /* of int32_t */
 
     /* Under the queue's lock. */
-    Bytes pieces;
+    Blob pieces;
     bool done;
     unsigned overtaken;
     pthread_cond_t changed;

@@ -46,9 +46,9 @@ static void close_block(Reply *reply) {
 static void open_block(Reply *reply, const Piece *piece) {
     close_block(reply);
     Block block = {piece->kind, .name_at = reply->text.length};
-    bytes_add(&reply->text, piece->name ? piece->name : "", piece->name ? strlen(piece->name) + 1 : 1);
+    blob_add(&reply->text, piece->name ? piece->name : "", piece->name ? strlen(piece->name) + 1 : 1);
     block.at = reply->text.length;
-    bytes_add(&reply->blocks, &block, sizeof block);
+    blob_add(&reply->blocks, &block, sizeof block);
     if (!reply_is_sound(reply))
         return;
     reply->block_open = true;
@@ -60,7 +60,7 @@ static void open_block(Reply *reply, const Piece *piece) {
 static void add_to_blocks(Reply *reply, const Piece *piece) {
     if (!reply->block_open || reply_block(reply, reply_block_count(reply) - 1)->kind != piece->kind)
         open_block(reply, piece);
-    bytes_add(&reply->text, piece->data, piece->length);
+    blob_add(&reply->text, piece->data, piece->length);
     if (!reply_is_sound(reply))
         return;
     size_t index = reply_block_count(reply) - 1;
@@ -73,7 +73,7 @@ static void add_to_blocks(Reply *reply, const Piece *piece) {
 
 void reply_add(Reply *reply, const Piece *piece) {
     if (piece->kind == PIECE_STOP_STRING)
-        bytes_add(&reply->stop_string, piece->data, piece->length);
+        blob_add(&reply->stop_string, piece->data, piece->length);
     else if (piece->kind == PIECE_LOGPROBS)
         reply->api->add_logprobs(reply, piece);
     else
@@ -92,12 +92,12 @@ void reply_fail(Reply *reply, const Problem *problem) {
 }
 
 void reply_release(Reply *reply) {
-    bytes_free(&reply->text);
-    bytes_free(&reply->blocks);
-    bytes_free(&reply->stop_string);
-    bytes_free(&reply->out);
+    blob_free(&reply->text);
+    blob_free(&reply->blocks);
+    blob_free(&reply->stop_string);
+    blob_free(&reply->out);
     for (size_t i = 0; i < LOGPROB_COLUMNS; i++)
-        bytes_free(&reply->logprobs[i]);
+        blob_free(&reply->logprobs[i]);
     reply->block_open = false;
 }
 
@@ -124,19 +124,19 @@ json_t *reply_block_id(const Reply *reply, size_t index, const char *prefix) {
 }
 
 json_t *reply_joined_text(const Reply *reply, PieceKind kind) {
-    Bytes joined = {0};
+    Blob joined = {0};
     for (size_t i = 0; i < reply_block_count(reply); i++)
         if (reply_block(reply, i)->kind == kind)
-            bytes_add(&joined, reply->text.data + reply_block(reply, i)->at, reply_block(reply, i)->length);
+            blob_add(&joined, reply->text.data + reply_block(reply, i)->at, reply_block(reply, i)->length);
     json_t *text = joined.failed ? NULL : lossy_string(joined.data, joined.length);
-    bytes_free(&joined);
+    blob_free(&joined);
     return text;
 }
 
 void reply_send_event(Reply *reply, json_t *event) {
     const char *type = json_string_value(json_object_get(event, "type"));
-    bytes_printf(&reply->out, "event: %s\ndata: ", type ? type : "error");
-    bytes_add_json(&reply->out, event);
-    bytes_add_text(&reply->out, "\n\n");
+    blob_printf(&reply->out, "event: %s\ndata: ", type ? type : "error");
+    blob_add_json(&reply->out, event);
+    blob_add_text(&reply->out, "\n\n");
     reply->events++;
 }

@@ -40,13 +40,13 @@ typedef struct {
     json_int_t created;
     Outcome outcome; /* until the end, only its prompt_tokens */
 
-    Bytes text, blocks, stop_string;
+    Blob text, blocks, stop_string;
     bool block_open; /* the last one */
     size_t calls;
-    Bytes logprobs[LOGPROB_COLUMNS]; /* JSON values and commas, not yet sent */
+    Blob logprobs[LOGPROB_COLUMNS]; /* JSON values and commas, not yet sent */
     size_t logprob_offset;
     json_int_t events; /* sent so far */
-    Bytes out;         /* for the client */
+    Blob out;          /* for the client */
 } Reply;
 
 /* The writers add to reply->out. Those from `begin` to `fail` are for streams. */

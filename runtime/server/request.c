@@ -210,7 +210,7 @@ static void read_biases(Request *request) {
             REQUEST_REFUSE(request, "the keys of 'logit_bias' must be token ids, from 0 to %u",
                            request->rules->vocab_size - 1);
         TokenValue bias = {(int32_t)token, (float)number_field(request, biases, key, -100, 100, 0)};
-        bytes_add(&request->biases, &bias, sizeof bias);
+        blob_add(&request->biases, &bias, sizeof bias);
     }
     if (request->biases.failed)
         problem_no_memory(&request->problem);
@@ -264,10 +264,10 @@ static void read_body(Request *request, RequestReader *read) {
     }
 }
 
-bool request_read(Request *request, RequestReader *read, const RequestRules *rules, Bytes *text) {
+bool request_read(Request *request, RequestReader *read, const RequestRules *rules, Blob *text) {
     *request = (Request){.rules = rules, .sampling = rules->sampling};
     request->body = body_parse(text->data, text->length, rules->tree_bytes, &request->problem);
-    bytes_free(text);
+    blob_free(text);
     if (!request->body)
         return false;
     request->unread = json_copy(request->body);
@@ -279,8 +279,8 @@ bool request_read(Request *request, RequestReader *read, const RequestRules *rul
     json_decref(request->body);
     json_decref(request->unread);
     request->body = request->unread = NULL;
-    bytes_free(&request->content);
-    bytes_free(&request->reasoning);
+    blob_free(&request->content);
+    blob_free(&request->reasoning);
     return request->problem.kind == PROBLEM_NONE;
 }
 
@@ -288,6 +288,6 @@ void request_clear(Request *request) {
     json_decref(request->turn);
     json_decref(request->prompt);
     json_decref(request->tool_origins);
-    bytes_free(&request->biases);
+    blob_free(&request->biases);
     *request = (Request){0};
 }

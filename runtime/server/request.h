@@ -4,7 +4,7 @@
 #define RUNTIME_SERVER_REQUEST_H
 
 #include "runtime/offload.h"
-#include "runtime/server/bytes.h"
+#include "runtime/server/blob.h"
 #include "runtime/server/problem.h"
 
 enum { MAX_TOP_LOGPROBS = 20, MAX_LOGIT_BIASES = 1024 };
@@ -32,7 +32,7 @@ typedef struct {
     json_t *prompt;       /* in place of messages: a string, or an array of ids */
     json_t *tool_origins; /* by the name that the model sees, of the tools that the API knows otherwise */
     offload_sampling sampling;
-    Bytes biases; /* of TokenValue */
+    Blob biases; /* of TokenValue */
     uint32_t max_tokens, top_logprobs;
     bool stream, stream_usage, logprobs;
     bool reasoning_as_summary;
@@ -40,14 +40,14 @@ typedef struct {
     /* Only while it is being read. */
     json_t *body, *unread;
     json_t *message; /* the one being added to */
-    Bytes content, reasoning;
+    Blob content, reasoning;
     size_t text_bytes;
 } Request;
 
 typedef void RequestReader(Request *request);
 
 /* Frees `text` as soon as it can. On failure, see request->problem. Clear the request either way. */
-bool request_read(Request *request, RequestReader *read, const RequestRules *rules, Bytes *text);
+bool request_read(Request *request, RequestReader *read, const RequestRules *rules, Blob *text);
 void request_clear(Request *request);
 
 /* ---- For readers. After a problem these do nothing harmful, so a reader need not check each. ---- */

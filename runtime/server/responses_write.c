@@ -108,7 +108,7 @@ static json_t *final_response(Reply *reply) {
 }
 
 static void write_whole(Reply *reply) {
-    bytes_add_json(&reply->out, final_response(reply));
+    blob_add_json(&reply->out, final_response(reply));
 }
 
 /* The event "response.SUBJECT.STEP", with these members. */

@@ -4,21 +4,21 @@
 
 extern const unsigned char server_page[]; /* page.html */
 
-static void answer_page(Exchange *exchange, Bytes *out) {
+static void answer_page(Exchange *exchange, Blob *out) {
     (void)exchange;
-    bytes_add_text(out, (const char *)server_page);
+    blob_add_text(out, (const char *)server_page);
 }
 
-static void answer_health(Exchange *exchange, Bytes *out) {
-    bytes_add_json(
+static void answer_health(Exchange *exchange, Blob *out) {
+    blob_add_json(
         out, json_pack("{s:s,s:b}", "status", "ok", "asleep", board_is_asleep(exchange->service->board)));
 }
 
-static void answer_metrics(Exchange *exchange, Bytes *out) {
+static void answer_metrics(Exchange *exchange, Blob *out) {
     board_write_metrics(exchange->service->board, &exchange->service->queue, out);
 }
 
-static void answer_status(Exchange *exchange, Bytes *out) {
+static void answer_status(Exchange *exchange, Blob *out) {
     Service *service = exchange->service;
     board_write_status(service->board, &service->queue, service->model, out);
 }
@@ -32,19 +32,19 @@ static json_t *model_entry(const Service *service) {
                      context, "max_input_tokens", context);
 }
 
-static void answer_model(Exchange *exchange, Bytes *out) {
-    bytes_add_json(out, model_entry(exchange->service));
+static void answer_model(Exchange *exchange, Blob *out) {
+    blob_add_json(out, model_entry(exchange->service));
 }
 
-static void answer_models(Exchange *exchange, Bytes *out) {
+static void answer_models(Exchange *exchange, Blob *out) {
     const Service *service = exchange->service;
-    bytes_add_json(out, json_pack("{s:s,s:[o],s:b,s:s,s:s}", "object", "list", "data", model_entry(service),
-                                  "has_more", false, "first_id", service->model, "last_id", service->model));
+    blob_add_json(out, json_pack("{s:s,s:[o],s:b,s:s,s:s}", "object", "list", "data", model_entry(service),
+                                 "has_more", false, "first_id", service->model, "last_id", service->model));
 }
 
-static void answer_count(Exchange *exchange, Bytes *out) {
+static void answer_count(Exchange *exchange, Blob *out) {
     if (exchange_prepare(exchange))
-        bytes_add_json(out, json_pack("{s:I}", "input_tokens", (json_int_t)exchange->job.prompt_count));
+        blob_add_json(out, json_pack("{s:I}", "input_tokens", (json_int_t)exchange->job.prompt_count));
 }
 
 static const Route routes[] = {

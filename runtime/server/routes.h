@@ -8,7 +8,7 @@ typedef struct {
     const char *path; /* without "/v1". A final '*' stands for anything */
     const Api *api;   /* set if the route takes a body by POST; otherwise it takes GET */
     /* Writes the whole response, or sets the exchange's problem. NULL if the model writes it. */
-    void (*answer)(Exchange *exchange, Bytes *out);
+    void (*answer)(Exchange *exchange, Blob *out);
     const char *content_type; /* NULL for JSON */
     bool keyless;
 } Route;

@@ -28,7 +28,7 @@ typedef struct {
     double value;
 } Figure;
 
-typedef void FigureWriter(Bytes *out, const Figure *figure);
+typedef void FigureWriter(Blob *out, const Figure *figure);
 
 Board *board_create(const offload_model_info *info) {
     size_t expert_count = (size_t)info->moe_layers * info->experts;
@@ -91,7 +91,7 @@ static double count_tier(const Board *board, offload_tier tier) {
 }
 
 /* Under the lock. */
-static void write_figures(const Board *board, QueueCounts queue, FigureWriter *write, Bytes *out) {
+static void write_figures(const Board *board, QueueCounts queue, FigureWriter *write, Blob *out) {
     const Totals *totals = &board->totals;
     const PhaseCounts *prefill = &board->phases[OFFLOAD_PHASE_PREFILL],
                       *decode = &board->phases[OFFLOAD_PHASE_DECODE];
@@ -130,35 +130,35 @@ static void write_figures(const Board *board, QueueCounts queue, FigureWriter *w
         write(out, &figures[i]);
 }
 
-static void write_metric(Bytes *out, const Figure *figure) {
-    bytes_printf(out, "# HELP offload_%s %s.\n# TYPE offload_%s %s\noffload_%s %.15g\n", figure->name,
-                 figure->help, figure->name, strstr(figure->name, "_total") ? "counter" : "gauge",
-                 figure->name, figure->value);
+static void write_metric(Blob *out, const Figure *figure) {
+    blob_printf(out, "# HELP offload_%s %s.\n# TYPE offload_%s %s\noffload_%s %.15g\n", figure->name,
+                figure->help, figure->name, strstr(figure->name, "_total") ? "counter" : "gauge",
+                figure->name, figure->value);
 }
 
-void board_write_metrics(Board *board, Queue *queue, Bytes *out) {
+void board_write_metrics(Board *board, Queue *queue, Blob *out) {
     QueueCounts counts = queue_counts(queue);
     pthread_mutex_lock(&board->lock);
     write_figures(board, counts, write_metric, out);
     pthread_mutex_unlock(&board->lock);
 }
 
-static void write_member(Bytes *out, const Figure *figure) {
-    bytes_printf(out, ",\"%s\":%.15g", figure->name, figure->value);
+static void write_member(Blob *out, const Figure *figure) {
+    blob_printf(out, ",\"%s\":%.15g", figure->name, figure->value);
 }
 
-void board_write_status(Board *board, Queue *queue, const char *model, Bytes *out) {
+void board_write_status(Board *board, Queue *queue, const char *model, Blob *out) {
     QueueCounts counts = queue_counts(queue);
     const offload_model_info *info = &board->info;
-    bytes_add_open_object(out, json_pack("{s:s,s:s,s:s,s:I,s:I,s:I}", "model", model, "family", info->family,
-                                         "device", info->device, "context", (json_int_t)info->context,
-                                         "moe_layers", (json_int_t)info->moe_layers, "experts",
-                                         (json_int_t)info->experts));
+    blob_add_open_object(out,
+                         json_pack("{s:s,s:s,s:s,s:I,s:I,s:I}", "model", model, "family", info->family,
+                                   "device", info->device, "context", (json_int_t)info->context, "moe_layers",
+                                   (json_int_t)info->moe_layers, "experts", (json_int_t)info->experts));
     pthread_mutex_lock(&board->lock);
     write_figures(board, counts, write_member, out);
-    bytes_add_text(out, ",\"tiers\":\"");
+    blob_add_text(out, ",\"tiers\":\"");
     for (size_t i = 0; i < board->expert_count; i++)
-        bytes_add(out, &(char){(char)('0' + board->tiers[i])}, 1);
+        blob_add(out, &(char){(char)('0' + board->tiers[i])}, 1);
     pthread_mutex_unlock(&board->lock);
-    bytes_add_text(out, "\"}");
+    blob_add_text(out, "\"}");
 }

@@ -21,8 +21,8 @@ void board_publish(Board *board, offload_model *model, const Totals *totals, boo
 
 bool board_is_asleep(Board *board);
 /* In Prometheus's text format. */
-void board_write_metrics(Board *board, Queue *queue, Bytes *out);
+void board_write_metrics(Board *board, Queue *queue, Blob *out);
 /* The same figures as JSON, with where each expert is. */
-void board_write_status(Board *board, Queue *queue, const char *model, Bytes *out);
+void board_write_status(Board *board, Queue *queue, const char *model, Blob *out);
 
 #endif

@@ -148,7 +148,7 @@ size_t store_match(Store *store, StoredKind kind, const int32_t *tokens, size_t 
     return found;
 }
 
-static bool read_tokens(FILE *file, const Header *header, Bytes *tokens) {
+static bool read_tokens(FILE *file, const Header *header, Blob *tokens) {
     uint64_t checksum = header_checksum(header);
     for (size_t done = 0; done < header->count; done += BLOCK_TOKENS) {
         int32_t block[BLOCK_TOKENS];
@@ -157,12 +157,12 @@ static bool read_tokens(FILE *file, const Header *header, Bytes *tokens) {
             return false;
         checksum = extend_checksum(checksum, block, length);
         if (tokens)
-            bytes_add(tokens, block, length * sizeof *block);
+            blob_add(tokens, block, length * sizeof *block);
     }
     return checksum == header->checksum;
 }
 
-FILE *store_read(Store *store, StoredKind kind, uint64_t key, uint64_t *detail, Bytes *tokens) {
+FILE *store_read(Store *store, StoredKind kind, uint64_t key, uint64_t *detail, Blob *tokens) {
     Header header;
     FILE *file = open_record(store, kind, key, &header);
     if (!file)

@@ -7,7 +7,7 @@
 #include <stdio.h>
 
 #include "runtime/offload.h"
-#include "runtime/server/bytes.h"
+#include "runtime/server/blob.h"
 
 enum { STORE_MAX_STATES = 64, EXCERPT_TOKENS = 8 };
 
@@ -45,7 +45,7 @@ size_t store_match(Store *store, StoredKind kind, const int32_t *tokens, size_t 
                    Match matches[STORE_MAX_STATES]);
 /* Checks the file, and counts as a use. It is left at the session's bytes, for store_load or fclose. `tokens`
  * may be NULL, or gets the file's. */
-FILE *store_read(Store *store, StoredKind kind, uint64_t key, uint64_t *detail, Bytes *tokens);
+FILE *store_read(Store *store, StoredKind kind, uint64_t key, uint64_t *detail, Blob *tokens);
 /* Closes the file, and removes it if it is damaged. */
 bool store_load(Store *store, StoredKind kind, uint64_t key, FILE *file, offload_session *session);
 

@@ -64,8 +64,8 @@ static json_t *parse(const char *example) {
 }
 
 static bool read_json(Request *request, const Api *api, json_t *body) {
-    Bytes text = {0};
-    bytes_add_json(&text, json_incref(body));
+    Blob text = {0};
+    blob_add_json(&text, json_incref(body));
     return request_read(request, api->read, &rules, &text);
 }
 
@@ -124,8 +124,8 @@ static void a_body_cut_anywhere_is_refused(void **state) {
     (void)state;
     static const char body[] = "{\"prompt\": \"\\ud83d\\ude42\\ud83d\\\\\", \"seed\": -99999999999999999999}";
     for (size_t length = 0; length <= strlen(body); length++) {
-        Bytes text = {0};
-        bytes_add(&text, body, length);
+        Blob text = {0};
+        blob_add(&text, body, length);
         Request request;
         assert_int_equal(request_read(&request, completions_api.read, &rules, &text), length == strlen(body));
         if (length == strlen(body))

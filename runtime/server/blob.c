@@ -1,4 +1,4 @@
-#include "runtime/server/bytes.h"
+#include "runtime/server/blob.h"
 
 #include <stdarg.h>
 #include <stdatomic.h>
@@ -30,76 +30,76 @@ static size_t charge_for(size_t capacity) {
     return capacity > FREE_CAPACITY ? capacity : 0;
 }
 
-static bool grow(Bytes *bytes, size_t capacity) {
-    size_t more = charge_for(capacity) - charge_for(bytes->capacity);
+static bool grow(Blob *blob, size_t capacity) {
+    size_t more = charge_for(capacity) - charge_for(blob->capacity);
     if (!allowance_take(more))
         return false;
-    char *data = realloc(bytes->data, capacity);
+    char *data = realloc(blob->data, capacity);
     if (!data) {
         allowance_give_back(more);
         return false;
     }
-    bytes->data = data;
-    bytes->capacity = capacity;
+    blob->data = data;
+    blob->capacity = capacity;
     return true;
 }
 
-bool bytes_reserve(Bytes *bytes, size_t length) {
-    if (!bytes->failed && length >= bytes->capacity) {
-        size_t roomy = bytes->capacity + bytes->capacity / 4 + LEAST_CAPACITY;
-        bytes->failed = !grow(bytes, length < roomy ? roomy : length + 1);
+bool blob_reserve(Blob *blob, size_t length) {
+    if (!blob->failed && length >= blob->capacity) {
+        size_t roomy = blob->capacity + blob->capacity / 4 + LEAST_CAPACITY;
+        blob->failed = !grow(blob, length < roomy ? roomy : length + 1);
     }
-    return !bytes->failed;
+    return !blob->failed;
 }
 
-void bytes_add(Bytes *bytes, const void *data, size_t length) {
-    if (!bytes_reserve(bytes, bytes->length + length))
+void blob_add(Blob *blob, const void *data, size_t length) {
+    if (!blob_reserve(blob, blob->length + length))
         return;
     if (length > 0)
-        memcpy(bytes->data + bytes->length, data, length);
-    bytes->length += length;
-    bytes->data[bytes->length] = '\0';
+        memcpy(blob->data + blob->length, data, length);
+    blob->length += length;
+    blob->data[blob->length] = '\0';
 }
 
-void bytes_add_text(Bytes *bytes, const char *text) {
-    bytes_add(bytes, text, strlen(text));
+void blob_add_text(Blob *blob, const char *text) {
+    blob_add(blob, text, strlen(text));
 }
 
-void bytes_printf(Bytes *bytes, const char *format, ...) {
+void blob_printf(Blob *blob, const char *format, ...) {
     va_list args;
     va_start(args, format);
     size_t length = (size_t)vsnprintf(NULL, 0, format, args);
     va_end(args);
-    if (!bytes_reserve(bytes, bytes->length + length))
+    if (!blob_reserve(blob, blob->length + length))
         return;
     va_start(args, format);
-    vsnprintf(bytes->data + bytes->length, length + 1, format, args);
+    vsnprintf(blob->data + blob->length, length + 1, format, args);
     va_end(args);
-    bytes->length += length;
+    blob->length += length;
 }
 
 static int add_dumped(const char *text, size_t length, void *user) {
-    Bytes *bytes = user;
-    bytes_add(bytes, text, length);
-    return bytes->failed ? -1 : 0;
+    Blob *blob = user;
+    blob_add(blob, text, length);
+    return blob->failed ? -1 : 0;
 }
 
-void bytes_add_json(Bytes *bytes, json_t *value) {
-    if (!value || json_dump_callback(value, add_dumped, bytes, JSON_COMPACT | JSON_ENCODE_ANY) != 0)
-        bytes->failed = true;
+void blob_add_json(Blob *blob, json_t *value) {
+    if (!value || json_dump_callback(value, add_dumped, blob, JSON_COMPACT | JSON_ENCODE_ANY) != 0)
+        blob->failed = true;
     json_decref(value);
 }
 
-void bytes_add_open_object(Bytes *bytes, json_t *object) {
-    bytes_add_json(bytes, object);
-    if (!bytes->failed)
-        bytes->data[--bytes->length] = '\0';
+void blob_add_open_object(Blob *blob, json_t *object) {
+    blob_add_json(blob, object);
+    if (!blob->failed)
+        blob->data[--blob->length] = '\0';
 }
 
-void bytes_free(Bytes *bytes) {
-    free(bytes->data);
-    allowance_give_back(charge_for(bytes->capacity));
-    *bytes = (Bytes){0};
+void blob_free(Blob *blob) {
+    free(blob->data);
+    allowance_give_back(charge_for(blob->capacity));
+    *blob = (Blob){0};
 }
 
 json_t *lossy_string(const char *text, size_t length) {

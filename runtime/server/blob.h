@@ -1,7 +1,7 @@
 /* Growing buffers, and the allowance that all requests in flight share. Whatever a client can make large is
  * charged to the allowance, which is how the server stays inside its part of the budget. */
-#ifndef RUNTIME_SERVER_BYTES_H
-#define RUNTIME_SERVER_BYTES_H
+#ifndef RUNTIME_SERVER_BLOB_H
+#define RUNTIME_SERVER_BLOB_H
 
 #include <jansson.h>
 #include <stdbool.h>
@@ -17,17 +17,17 @@ typedef struct {
     char *data; /* NUL-terminated, unless it is NULL */
     size_t length, capacity;
     bool failed;
-} Bytes;
+} Blob;
 
-bool bytes_reserve(Bytes *bytes, size_t length);
-void bytes_add(Bytes *bytes, const void *data, size_t length);
-void bytes_add_text(Bytes *bytes, const char *text);
-void bytes_printf(Bytes *bytes, const char *format, ...) __attribute__((format(printf, 2, 3)));
+bool blob_reserve(Blob *blob, size_t length);
+void blob_add(Blob *blob, const void *data, size_t length);
+void blob_add_text(Blob *blob, const char *text);
+void blob_printf(Blob *blob, const char *format, ...) __attribute__((format(printf, 2, 3)));
 /* These take over the reference. NULL, from a constructor that failed, fails the buffer. */
-void bytes_add_json(Bytes *bytes, json_t *value);
+void blob_add_json(Blob *blob, json_t *value);
 /* An object without its closing brace, so that members which are already text can follow. */
-void bytes_add_open_object(Bytes *bytes, json_t *object);
-void bytes_free(Bytes *bytes);
+void blob_add_open_object(Blob *blob, json_t *object);
+void blob_free(Blob *blob);
 
 /* A JSON string. If the text is not UTF-8, each of its bytes beyond ASCII becomes U+FFFD. */
 json_t *lossy_string(const char *text, size_t length);
