@@ -6,9 +6,11 @@
 #include "runtime/cli/console.h"
 
 int bench_disk(int argc, char **argv);
+int bench_gpu(int argc, char **argv);
 int bench_hits(int argc, char **argv);
 int bench_kernels(int argc, char **argv);
 int bench_perplexity(int argc, char **argv);
 int bench_speed(int argc, char **argv);
+int bench_turns(int argc, char **argv);
 
 #endif

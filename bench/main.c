@@ -11,8 +11,10 @@ static const struct {
 } COMMANDS[] = {
     {"hits", bench_hits, "replay routing traces and compare cache sizes and policies"},
     {"kernels", bench_kernels, "time the CPU kernels beside the limits of the machine"},
+    {"gpu", bench_gpu, "time the GPU kernels beside the bandwidth of its memory"},
     {"disk", bench_disk, "measure a disk's direct reads, or replay a run's reads with no arithmetic"},
     {"speed", bench_speed, "time prefill and decoding, and show where a token's time goes"},
+    {"turns", bench_turns, "time a long prompt and the shorter turns after it"},
     {"perplexity", bench_perplexity, "score a text, to see what a quantisation or KV type loses"},
 };
 
@@ -20,7 +22,12 @@ static void print_usage(FILE *out) {
     fputs("Usage: offload-bench COMMAND [ARGUMENT]...\n\nCommands:\n", out);
     for (size_t i = 0; i < COUNT_OF(COMMANDS); i++)
         fprintf(out, "  %-9s %s\n", COMMANDS[i].name, COMMANDS[i].summary);
-    fputs("\n'offload-bench COMMAND --help' describes one; --version prints the version.\n", out);
+    fputs("\n'offload-bench COMMAND --help' describes one; --version prints the version.\n"
+          "\nExamples:\n"
+          "  offload-bench hits run.trace --slots 10%,25%,1000 --svg hits.svg\n"
+          "  offload-bench disk model.gguf\n"
+          "  offload-bench speed -m model.gguf -f prompt.txt --mem 4G\n",
+          out);
 }
 
 static int run(int argc, char **argv) {

@@ -1,5 +1,7 @@
 bench_sources = files(
   'disk.c',
+  'gpu.c',
+  'gpu_timing.c',
   'hits.c',
   'hits_belady.c',
   'hits_replay.c',
@@ -13,4 +15,5 @@ bench_sources = files(
   'read_replay.c',
   'samples.c',
   'speed.c',
+  'turns.c',
 )

@@ -1,5 +1,7 @@
-cmocka = dependency('cmocka', required: false, disabler: true)
-subdir('cuda_sim')
-subdir('unit')
-subdir('cuda')
+if get_option('tests')
+  cmocka = dependency('cmocka', required: false, disabler: true)
+  subdir('cuda_sim')
+  subdir('unit')
+  subdir('cuda')
+endif
 subdir('tools')

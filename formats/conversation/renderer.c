@@ -159,14 +159,14 @@ static json_t *pair(const char *role, const char *content, const char *next_role
                      "content", next_content);
 }
 
-static json_t *question(void) {
-    return json_pack("[{s:s, s:s}]", "role", "user", "content", PROBE);
+static json_t *question(const char *text) {
+    return json_pack("[{s:s, s:s}]", "role", "user", "content", text);
 }
 
 static void probe_replies(Renderer *renderer) {
     JinjaOutput output;
     size_t start;
-    json_t *messages = question();
+    json_t *messages = question(PROBE);
     if (render_seam(renderer, NULL, messages, &output, &start) == STATUS_OK) {
         Span before = span_slice(output_text(&output), 0, start - strlen(STAND_IN));
         Span asked = span_from(before, span_find(before, span_of("?")));
@@ -183,9 +183,10 @@ static void probe_roles(Renderer *renderer) {
     renderer->takes_system = opening_shows(renderer, pair("system", PROBE, "user", "?"), NULL, PROBE);
     renderer->takes_repeated_user = opening_shows(renderer, pair("user", PROBE, "user", "?"), NULL, PROBE);
     /* Where messages have headers, each system message restates whom the model may address. */
-    renderer->takes_late_system = !dialect_has(renderer->dialect, MARK_MESSAGE_BODY) &&
-                                  seam_shows_probe(renderer, NULL, pair("system", PROBE, "user", "?"), NULL);
-    seam_shows_probe(renderer, NULL, question(), &renderer->ends[0]);
+    renderer->takes_late_system =
+        !dialect_has(renderer->dialect, MARK_MESSAGE_BODY) &&
+        seam_shows_probe(renderer, NULL, pair("system", PROBE, "user", "?"), &renderer->ends[2]);
+    seam_shows_probe(renderer, NULL, question(PROBE), &renderer->ends[0]);
 }
 
 static void probe_tools(Renderer *renderer) {
@@ -198,7 +199,7 @@ static void probe_tools(Renderer *renderer) {
     /* A template that asks for a format which we cannot parse is not told of the tools. */
     bool known = renderer->writes_calls || renderer->dialect->clues[0] ||
                  chat_template_mentions(renderer->chat, "<tool_call>");
-    renderer->lists_tools = opening_shows(renderer, question(), tools, PROBE) && known;
+    renderer->lists_tools = opening_shows(renderer, question("?"), tools, PROBE) && known;
     renderer->takes_results =
         renderer->writes_calls || (known && seam_shows_probe(renderer, NULL, json_incref(results), NULL));
     json_decref(results);
@@ -229,7 +230,7 @@ Status renderer_start(Renderer *renderer, const ChatTemplate *chat, const Tokeni
                            .now = now,
                            .variables = json_object(),
                            .dialect = dialect_detect(chat),
-                           .ends = {NO_TOKEN, NO_TOKEN}};
+                           .ends = {NO_TOKEN, NO_TOKEN, NO_TOKEN}};
     TRY(set_thinking(renderer, request));
     const char *name;
     json_t *value;
@@ -257,6 +258,8 @@ bool renderer_is_end(const Renderer *renderer, int32_t token) {
     spelling.data = tokenizer_bytes(renderer->tokenizer, token, &spelling.length);
     if (spelling.length && span_equal(spelling, dialect_mark(renderer->dialect, MARK_MESSAGE_END)))
         return false;
-    return tokenizer_is_end(renderer->tokenizer, token) ||
-           (token != NO_TOKEN && (token == renderer->ends[0] || token == renderer->ends[1]));
+    for (size_t i = 0; token != NO_TOKEN && i < COUNT_OF(renderer->ends); i++)
+        if (token == renderer->ends[i])
+            return true;
+    return tokenizer_is_end(renderer->tokenizer, token);
 }

@@ -21,7 +21,7 @@ typedef struct {
     bool may_think;
     bool always_thinks; /* a reply with no reasoning still has the tags */
     bool pads_text;     /* a reply starts with a space */
-    int32_t ends[2];    /* the tokens that follow a text and a call, or NO_TOKEN */
+    int32_t ends[3];    /* what follows a reply before a user, tool or system message; or NO_TOKEN */
 } Renderer;
 
 /* Release it on failure too. */

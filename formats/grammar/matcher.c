@@ -48,8 +48,10 @@ static uint32_t push(Matcher *matcher, Rule rule, uint32_t done, uint32_t parent
         if (frame->rule == rule && frame->done == done && frame->parent == parent)
             return id;
     }
-    uint64_t cost = (uint64_t)grammar_cost(matcher->grammar, rule, done) + matcher->frames[parent].cost;
-    if (matcher->frame_count == MAX_FRAMES || cost >= COST_INFINITE)
+    /* Inside a control token the cost is infinite, as no token starts there, but the way on is open. */
+    uint64_t cost = min_u64(
+        (uint64_t)grammar_cost(matcher->grammar, rule, done) + matcher->frames[parent].cost, COST_INFINITE);
+    if (matcher->frame_count == MAX_FRAMES)
         return FRAME_NONE;
     id = matcher->frame_index[slot % (2 * MAX_FRAMES)] = (uint16_t)matcher->frame_count++;
     matcher->frames[id] = (Frame){.rule = rule, .done = done, .parent = parent, .cost = (uint32_t)cost};
@@ -238,6 +240,7 @@ bool matcher_in_thought(const Matcher *matcher) {
 void matcher_mask(Matcher *matcher, const Trie *trie, uint32_t limit, bool *allowed) {
     uint16_t path[TRIE_MAX_DEPTH + 1] = {matcher->current};
     const TrieNode *nodes = trie->nodes;
+    limit = (uint32_t)min_u64(limit, COST_INFINITE - 1);
     memset(allowed, 0, trie->vocab_size + 1);
     for (uint32_t at = 0, count = trie->count; at < count;) {
         TrieNode node = nodes[at];

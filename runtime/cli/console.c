@@ -142,6 +142,13 @@ bool console_interrupted(void *user) {
     return caught_signal != 0;
 }
 
+bool console_forgive_interrupt(void) {
+    if (caught_signal == SIGTERM)
+        return false;
+    console_catch_interrupts();
+    return true;
+}
+
 void console_honour_interrupt(void) {
     if (caught_signal != 0)
         raise(caught_signal);

@@ -23,6 +23,8 @@ void console_end_progress(void);
 /* From now on the first Ctrl-C or SIGTERM only makes console_interrupted true. */
 void console_catch_interrupts(void);
 offload_cancel_fn console_interrupted;
+/* Forgets a Ctrl-C, and catches the next. False if a SIGTERM has come, which stays. */
+bool console_forgive_interrupt(void);
 /* Dies of the signal that was caught, if there was one, so that a shell sees why. */
 void console_honour_interrupt(void);
 

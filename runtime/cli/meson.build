@@ -7,11 +7,14 @@ cli_sources = files(
   'text_file.c',
 )
 run_sources = files(
+  'line_editor.c',
   'run.c',
+  'run_chat.c',
   'run_flags.c',
   'run_outputs.c',
   'run_plan.c',
   'run_prompt.c',
+  'run_reply.c',
 )
 thinking_sources = files('thinking_flags.c') # needs jansson
 pack_sources = files('pack.c')

@@ -2,6 +2,8 @@
 #ifndef RUNTIME_CLI_RUN_H
 #define RUNTIME_CLI_RUN_H
 
+#include <jansson.h>
+
 #include "runtime/cli/console.h"
 #include "runtime/cli/engine_flags.h"
 #include "runtime/cli/sampling_flags.h"
@@ -10,7 +12,9 @@ typedef struct {
     EngineFlags engine;
     const char *prompt, *prompt_file, *token_list;
     const char *system, *template_file;
-    int64_t limit; /* of generated tokens; negative for none */
+    const char *schema, *schema_file;
+    json_t *request; /* the members of a turn's request that flags set; the caller releases it */
+    int64_t limit;   /* of generated tokens; negative for none */
     bool raw, tokenize, plan, help, version;
     const char *logits_path, *trace_path, *stats_path;
     SamplingFlags sampling;
@@ -22,15 +26,24 @@ int run_parse_flags(int argc, char **argv, RunFlags *flags);
 typedef struct {
     char *text, *chat_template; /* either may be NULL */
     size_t length;
-    int32_t *tokens;
+    json_t *request;  /* a turn's, but for the messages */
+    int64_t time;     /* fixed, so that a date in the template is too */
+    bool interactive; /* there is no prompt: the user will type */
+
+    const int32_t *tokens;
     size_t count;
-    bool templated;
+    int32_t *own_tokens;
+    offload_turn *turn; /* NULL if the model has no vocabulary */
 } Prompt;
 
 /* Reads the text or the ids, so that a mistake shows before the model is loaded. */
 int prompt_read(const RunFlags *flags, Prompt *prompt);
-/* Fills the tokens, unless they were given. `vocab` may be NULL. */
+/* Fills the tokens and the turn, unless that is done. `vocab` may be NULL, and must outlive the prompt. */
 int prompt_tokenize(const RunFlags *flags, const offload_vocab *vocab, Prompt *prompt);
+int prompt_add_message(json_t *messages, const char *role, const char *text, size_t length);
+/* `messages` is NULL for a turn that continues raw text. */
+int prompt_start_turn(const Prompt *prompt, const offload_vocab *vocab, json_t *messages,
+                      offload_turn **turn);
 void prompt_release(Prompt *prompt);
 
 typedef struct {
@@ -55,6 +68,23 @@ bool outputs_failed(const Outputs *outputs);
 int outputs_report(Outputs *outputs, const offload_model *model, double load_seconds, uint64_t generated);
 int outputs_close(Outputs *outputs);
 
+typedef struct {
+    const RunFlags *flags;
+    Prompt prompt;
+    Outputs outputs;
+    offload_vocab *early_vocab; /* for a prompt that is tokenized before the model is opened */
+    offload_model *model;
+    offload_session *session;
+    offload_sampler *sampler;
+    double load_seconds;
+    uint64_t generated;
+} Run;
+
+offload_status run_prefill(Run *run, const int32_t *tokens, size_t count);
+/* Generates and prints a reply; as ids if there is no turn. `tokens`, unless it is NULL, gets them, and needs
+ * room for one more than the rest of the context. */
+offload_status run_reply(Run *run, offload_turn *turn, int32_t *tokens, size_t *count);
+int run_chat(Run *run);
 int run_plan(const EngineFlags *engine);
 
 #endif

@@ -1,6 +1,7 @@
 #include <string.h>
 
 #include "runtime/cli/run.h"
+#include "runtime/cli/thinking_flags.h"
 
 #define AT(member) offsetof(RunFlags, member)
 
@@ -15,19 +16,25 @@ static const char *parse_limit(const Flag *flag, const char *text, void *to) {
 }
 
 static const Flag prompt_flags[] = {
-    {"-p, --prompt", "TEXT", flag_text, AT(prompt), "the prompt; without one, it is read from a pipe"},
+    {"-p, --prompt", "TEXT", flag_text, AT(prompt),
+     "the prompt; without one, read a pipe or chat on a terminal"},
     {"-f, --file", "FILE", flag_text, AT(prompt_file), "the prompt, exactly as the file has it"},
     {"--tokens", "1,2,3", flag_text, AT(token_list), "the prompt as token ids, fed as they are"},
     {"--raw", NULL, flag_switch, AT(raw), "continue the prompt, with no chat template"},
     {"--system", "TEXT", flag_text, AT(system), "a system message"},
     {"--chat-template-file", "FILE", flag_text, AT(template_file),
      "a Jinja template in place of the model's"},
+    {"-j, --json-schema", "SCHEMA", flag_text, AT(schema),
+     "answer in JSON that fits it; {} allows any value"},
+    {"-jf, --json-schema-file", "FILE", flag_text, AT(schema_file), "the same, from a file"},
     {"-n, --n-predict", "N", parse_limit, AT(limit),
      "tokens to generate (until the text or the context ends)"},
     {"-sys, --system-prompt", "TEXT", flag_text, AT(system), NULL},
     {"--predict", "N", parse_limit, AT(limit), NULL},
     {"--jinja, -st, --single-turn, --no-display-prompt, --no-warmup", NULL, flag_ignored, 0, NULL},
     {"-no-cnv, --no-conversation", NULL, flag_switch, AT(raw), NULL},
+    {"--grammar, --grammar-file", .help = "use --json-schema"},
+    {"-i, --interactive, -cnv, --conversation", .help = "give no prompt, on a terminal"},
     {"--chat-template", .help = "use --chat-template-file"},
     {"-a, --alias", .help = "it names a model in a server, and offload-run needs only -m"},
     {0},
@@ -47,7 +54,7 @@ static const Flag report_flags[] = {
 static void print_help(const FlagTable *tables, size_t count) {
     puts("Usage: offload-run -m MODEL [-p TEXT | -f FILE | --tokens 1,2,3] [FLAG]...\n\n"
          "Generates text with a Mixture-of-Experts model whose experts stay on disk.\n"
-         "The text goes to stdout and everything else to stderr.");
+         "The answer goes to stdout; thinking and everything else go to stderr.");
     flags_print_help(stdout, tables, count);
     puts("\nExamples:\n"
          "  offload-run -m hf:ibm-granite/granite-3.1-1b-a400m-instruct -p 'Why is the sky blue?'\n"
@@ -60,16 +67,24 @@ static int check_combination(const RunFlags *flags) {
         return CONSOLE_USAGE("give only one of -p, -f and --tokens");
     if ((flags->system || flags->template_file) && (flags->raw || flags->token_list))
         return CONSOLE_USAGE("--system and --chat-template-file do not go with --raw or --tokens");
+    if (json_object_size(flags->request) && (flags->raw || flags->token_list))
+        return CONSOLE_USAGE(
+            "--chat-template-kwargs and the --reasoning flags do not go with --raw or --tokens");
+    if (flags->schema && flags->schema_file)
+        return CONSOLE_USAGE("give only one of --json-schema and --json-schema-file");
     if (flags->plan && flags->tokenize)
         return CONSOLE_USAGE("give only one of --plan and --tokenize");
     return engine_flags_finish(&flags->engine);
 }
 
 int run_parse_flags(int argc, char **argv, RunFlags *flags) {
-    *flags = (RunFlags){.limit = -1};
+    *flags = (RunFlags){.limit = -1, .request = json_object()};
+    if (!flags->request)
+        return CONSOLE_FAIL("out of memory");
     const FlagTable tables[] = {engine_flags_table(&flags->engine),
                                 {"Prompt", prompt_flags, flags},
                                 sampling_flags_table(&flags->sampling),
+                                thinking_flags_table(flags->request),
                                 {"Reports", report_flags, flags}};
     size_t count = sizeof tables / sizeof *tables;
     int status = flags_parse(argc, argv, tables, count, NULL);

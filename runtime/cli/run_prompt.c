@@ -1,7 +1,7 @@
 #include <ctype.h>
-#include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "runtime/cli/run.h"
@@ -10,7 +10,7 @@
 /* Spaces separate ids too, so that what --tokenize prints can be given back. */
 static int parse_token_list(const char *list, Prompt *prompt) {
     static const char spaces[] = " \t\r\n";
-    if (!(prompt->tokens = malloc((strlen(list) / 2 + 1) * sizeof *prompt->tokens)))
+    if (!(prompt->tokens = prompt->own_tokens = malloc((strlen(list) / 2 + 1) * sizeof *prompt->tokens)))
         return CONSOLE_FAIL("out of memory");
     for (const char *at = list + strspn(list, spaces);;) {
         char *end;
@@ -18,7 +18,7 @@ static int parse_token_list(const char *list, Prompt *prompt) {
         if (!isdigit((unsigned char)*at) || id > INT32_MAX)
             return CONSOLE_USAGE("--tokens takes ids such as 1,2,3, but entry %zu is '%.*s'",
                                  prompt->count + 1, (int)strcspn(at, ", "), at);
-        prompt->tokens[prompt->count++] = (int32_t)id;
+        prompt->own_tokens[prompt->count++] = (int32_t)id;
         at = end + strspn(end, spaces);
         if (*at == '\0')
             return EXIT_DONE;
@@ -34,61 +34,106 @@ static int read_text(const RunFlags *flags, Prompt *prompt) {
     }
     if (flags->prompt_file)
         return text_file_read(flags->prompt_file, &prompt->text, &prompt->length);
+    if ((prompt->interactive = isatty(STDIN_FILENO) && !flags->raw && !flags->tokenize))
+        return EXIT_DONE;
     int status = isatty(STDIN_FILENO) ? EXIT_DONE : text_file_read("-", &prompt->text, &prompt->length);
     if (status == EXIT_DONE && prompt->length == 0)
         return CONSOLE_USAGE("give a prompt with -p, -f or --tokens, or pipe one in");
     return status;
 }
 
-int prompt_read(const RunFlags *flags, Prompt *prompt) {
-    *prompt = (Prompt){0};
-    if (flags->token_list)
-        return parse_token_list(flags->token_list, prompt);
+static int read_schema(const RunFlags *flags, json_t *request) {
+    char *text = NULL;
     size_t length;
-    int status = flags->template_file ? text_file_read(flags->template_file, &prompt->chat_template, &length)
-                                      : EXIT_DONE;
-    return status == EXIT_DONE ? read_text(flags, prompt) : status;
+    if (flags->schema_file && text_file_read(flags->schema_file, &text, &length) != EXIT_DONE)
+        return EXIT_FAILED;
+    json_error_t error;
+    json_t *schema = json_loads(text ? text : flags->schema, JSON_DECODE_ANY, &error);
+    free(text);
+    if (!schema)
+        return CONSOLE_USAGE("the schema is not JSON: line %d: %s", error.line, error.text);
+    json_t *format = json_pack("{s:s, s:o}", "type", "json_schema", "schema", schema);
+    return json_object_set_new(request, "response_format", format) == 0 ? EXIT_DONE
+                                                                        : CONSOLE_FAIL("out of memory");
 }
 
-static int tokenize_as_chat(const RunFlags *flags, const offload_vocab *vocab, Prompt *prompt) {
-    json_t *request = json_pack("{s:[{s:s,s:s%}],s:b}", "messages", "role", "user", "content", prompt->text,
-                                prompt->length, "add_generation_prompt", true);
-    bool valid =
-        request && (!flags->system || json_array_insert_new(json_object_get(request, "messages"), 0,
-                                                            json_pack("{s:s,s:s}", "role", "system",
-                                                                      "content", flags->system)) == 0);
-    char *text = valid ? json_dumps(request, 0) : NULL;
+int prompt_read(const RunFlags *flags, Prompt *prompt) {
+    *prompt = (Prompt){.request = flags->request, .time = time(NULL)};
+    size_t length;
+    int status = flags->schema || flags->schema_file ? read_schema(flags, prompt->request) : EXIT_DONE;
+    if (status == EXIT_DONE && flags->template_file)
+        status = text_file_read(flags->template_file, &prompt->chat_template, &length);
+    if (status != EXIT_DONE)
+        return status;
+    return flags->token_list ? parse_token_list(flags->token_list, prompt) : read_text(flags, prompt);
+}
+
+int prompt_add_message(json_t *messages, const char *role, const char *text, size_t length) {
+    json_t *message = json_pack("{s:s, s:s%}", "role", role, "content", text, length);
+    return json_array_append_new(messages, message) == 0
+               ? EXIT_DONE
+               : CONSOLE_FAIL("the prompt is not valid UTF-8; convert it, or use --raw");
+}
+
+int prompt_start_turn(const Prompt *prompt, const offload_vocab *vocab, json_t *messages,
+                      offload_turn **turn) {
+    json_t *request = json_copy(prompt->request);
+    char *text =
+        !messages || json_object_set(request, "messages", messages) == 0 ? json_dumps(request, 0) : NULL;
     json_decref(request);
-    if (!text)
-        return CONSOLE_FAIL("the prompt is not valid UTF-8; convert it, or use --raw");
-    offload_chat chat = {.size = sizeof chat, .request = text, .chat_template = prompt->chat_template};
-    int status = console_check(offload_tokenize_chat(vocab, &chat, &prompt->tokens, &prompt->count));
+    offload_turn_options options = {sizeof options, text, prompt->chat_template, prompt->time};
+    int status =
+        text ? console_check(offload_turn_create(vocab, &options, turn)) : CONSOLE_FAIL("out of memory");
     free(text);
+    /* A conversation says it for its first question only. */
+    if (status == EXIT_DONE && offload_turn_unenforced(*turn) && json_array_size(messages) <= 2)
+        console_say("these keywords of the schema are not enforced: %s", offload_turn_unenforced(*turn));
     return status;
 }
 
-int prompt_tokenize(const RunFlags *flags, const offload_vocab *vocab, Prompt *prompt) {
-    if (prompt->tokens)
-        return EXIT_DONE;
-    if (!vocab)
-        return CONSOLE_FAIL("%s: the model has no vocabulary; give the prompt as ids with --tokens",
-                            flags->engine.model);
-    prompt->templated = !flags->raw && (prompt->chat_template || offload_vocab_has_chat_template(vocab));
-    if (prompt->templated)
-        return tokenize_as_chat(flags, vocab, prompt);
-    if (flags->system)
-        return CONSOLE_FAIL(
-            "%s: the model has no chat template, which --system needs; give one with --chat-template-file",
-            flags->engine.model);
-    if (!flags->raw)
-        console_say("the model has no chat template; using the prompt as it is, as --raw does");
+static int tokenize_as_chat(const RunFlags *flags, const offload_vocab *vocab, Prompt *prompt) {
+    json_t *messages = json_array();
+    int status =
+        (flags->system && prompt_add_message(messages, "system", flags->system, strlen(flags->system))) ||
+        prompt_add_message(messages, "user", prompt->text, prompt->length) ||
+        prompt_start_turn(prompt, vocab, messages, &prompt->turn);
+    json_decref(messages);
+    if (status == EXIT_DONE)
+        prompt->tokens = offload_turn_prompt(prompt->turn, &prompt->count);
+    return status;
+}
+
+static int tokenize_as_text(const offload_vocab *vocab, Prompt *prompt) {
     unsigned how = OFFLOAD_TOKENIZE_ADD_ENDS | OFFLOAD_TOKENIZE_PARSE_CONTROL;
-    return console_check(
-        offload_tokenize(vocab, prompt->text, prompt->length, how, &prompt->tokens, &prompt->count));
+    int status = console_check(
+        offload_tokenize(vocab, prompt->text, prompt->length, how, &prompt->own_tokens, &prompt->count));
+    prompt->tokens = prompt->own_tokens;
+    return status ? status : prompt_start_turn(prompt, vocab, NULL, &prompt->turn);
+}
+
+int prompt_tokenize(const RunFlags *flags, const offload_vocab *vocab, Prompt *prompt) {
+    const char *model = flags->engine.model;
+    if (prompt->turn || (flags->token_list && !vocab && !json_object_size(prompt->request)))
+        return EXIT_DONE;
+    if (flags->token_list)
+        return prompt_start_turn(prompt, vocab, NULL, &prompt->turn);
+    if (!vocab)
+        return CONSOLE_FAIL("%s: the model has no vocabulary; give the prompt as ids with --tokens", model);
+    if (flags->raw)
+        return tokenize_as_text(vocab, prompt);
+    if (prompt->chat_template || offload_vocab_has_chat_template(vocab))
+        return prompt->interactive ? EXIT_DONE : tokenize_as_chat(flags, vocab, prompt);
+    if (flags->system || prompt->interactive)
+        return CONSOLE_FAIL(
+            "%s: the model has no chat template, which %s needs; give one with --chat-template-file", model,
+            flags->system ? "--system" : "a conversation");
+    console_say("the model has no chat template; using the prompt as it is, as --raw does");
+    return tokenize_as_text(vocab, prompt);
 }
 
 void prompt_release(Prompt *prompt) {
+    offload_turn_destroy(prompt->turn);
     free(prompt->text);
     free(prompt->chat_template);
-    free(prompt->tokens);
+    free(prompt->own_tokens);
 }

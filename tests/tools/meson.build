@@ -1,5 +1,10 @@
-executable('hub-driver', 'hub_driver.c', dependencies: internal)
+# The demo needs this one too.
 executable('demo-model', 'demo_model.c', include_directories: root)
+if not get_option('tests')
+  subdir_done()
+endif
+
+executable('hub-driver', 'hub_driver.c', dependencies: internal)
 executable('text-driver', 'text_driver.c', dependencies: internal)
 executable('resume-driver', 'resume_driver.c', dependencies: public)
 executable('state-driver', 'state_driver.c', dependencies: public)

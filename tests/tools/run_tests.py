@@ -19,7 +19,7 @@ SELECTIONS: dict[str | None, tuple[list[str], list[str]]] = {
 }
 # An emulator is slow, so it runs only what depends on the processor.
 EMULATED = (
-    ["kernel-variants", "cpu-multiply", "cpu-attention", "cpu-rows", "pool"],
+    ["kernel-variants", "cpu-multiply", "cpu-attention", "cpu-rows", "cpu-recurrent", "cpu-sparse", "pool"],
     ["tests/e2e/test_logits.py", "-k", "every_cpu_level and neon"],
 )
 
