@@ -65,5 +65,9 @@ offload_run = executable('offload-run', run_sources, cli_sources, thinking_sourc
   dependencies: [public, dependency('jansson'), dependency('libedit')], install: true, install_rpath: library_path)
 offload_pack = executable('offload-pack', pack_sources, cli_sources, dependencies: public,
   install: true, install_rpath: library_path)
+offload_serve = executable('offload-serve', serve_sources, cli_sources, thinking_sources,
+  dependencies: [public, dependency('jansson'), dependency('libmicrohttpd'), dependency('libxxhash'),
+    dependency('threads'), cc.find_library('m')],
+  install: true, install_rpath: library_path)
 offload_bench = executable('offload-bench', bench_sources, cli_sources, dependencies: internal, install: true)
 subdir('tests')

@@ -7,6 +7,7 @@ subdir('formats')
 subdir('text')
 subdir('cache')
 subdir('runtime')
+subdir('server')
 
 unit_support = static_library('unit-support', 'support.c', dependencies: [internal, cmocka])
 foreach unit : unit_tests
