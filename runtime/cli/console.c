@@ -1,5 +1,6 @@
 #include "runtime/cli/console.h"
 
+#include <fcntl.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
@@ -76,10 +77,21 @@ static void say_note(void *user, const char *line) {
     console_say("%s", line);
 }
 
+/* Otherwise the next file to be opened would take the number, and get the text that was meant for it. Each
+ * is opened the wrong way round, so that using it still fails. */
+static void occupy_closed_streams(void) {
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        if (fcntl(fd, F_GETFD) < 0)
+            open("/dev/null", fd == STDIN_FILENO ? O_WRONLY : O_RDONLY);
+}
+
 void console_start(const char *program) {
     program_name = program;
     offload_set_note_handler(say_note, NULL);
+    occupy_closed_streams();
+    /* A closed pipe and a limit on file sizes then give errors, like a full disk. */
     signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
 }
 
 int console_check(offload_status status) {
