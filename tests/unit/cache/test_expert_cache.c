@@ -1,7 +1,9 @@
 /* Drives the cache as the MoE layers do, over a file of three size classes, and checks every byte. */
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "tests/unit/cache/rig.h"
@@ -118,11 +120,15 @@ static void a_failed_read_leaves_no_slot_valid(void **state) {
     Rig rig;
     rig_open(&rig, (CacheOptions){KEYS, POLICY_LFU, PREFETCH_ON}, 40, 0);
     draw_routes(&rig, MAX_TOKENS, EXPERTS);
+    struct stat before;
+    assert_int_equal(stat(rig.path, &before), 0);
     assert_int_equal(truncate(rig.path, (off_t)rig.extents[3 * EXPERTS][1].offset), 0);
     assert_fails(run_pass(&rig, MAX_TOKENS, UINT32_MAX), STATUS_DAMAGED, "layer 3");
     FILE *stream = fopen(rig.path, "r+b");
     assert_int_equal(fwrite(rig.content, FILE_BYTES, 1, stream), 1);
     assert_int_equal(fclose(stream), 0);
+    assert_int_equal(utimensat(AT_FDCWD, rig.path, (struct timespec[]){before.st_atim, before.st_mtim}, 0),
+                     0);
     assert_ok(run_pass(&rig, MAX_TOKENS, UINT32_MAX));
     rig_close(&rig);
 }
