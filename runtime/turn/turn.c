@@ -108,6 +108,17 @@ const int32_t *offload_turn_prompt(const offload_turn *turn, size_t *count) {
     return turn->prompt.tokens;
 }
 
+size_t offload_turn_memory(const offload_turn *turn) {
+    enum { TREE_BYTES_PER_CHARACTER = 12, TEMPLATE_BYTES_PER_CHARACTER = 40, PARSER_BYTES = 32 << 10 };
+    const Grammar *grammar = &turn->grammar;
+    size_t request = json_dumpb(turn->request.whole, NULL, 0, JSON_COMPACT) * TREE_BYTES_PER_CHARACTER;
+    size_t custom =
+        turn->custom ? strlen(chat_template_source(turn->custom)) * TEMPLATE_BYTES_PER_CHARACTER : 0;
+    return sizeof *turn + PARSER_BYTES + request + custom + turn->prompt.count * sizeof(int32_t) +
+           grammar->nodes.capacity + grammar->text.capacity +
+           grammar->text.length * sizeof *grammar->text_costs;
+}
+
 const char *offload_turn_unenforced(const offload_turn *turn) {
     return turn->unenforced.data[0] ? turn->unenforced.data : NULL;
 }

@@ -4,7 +4,6 @@ import copy
 import json
 
 import jinja2
-import jinja2.sandbox
 import pytest
 from text_support import HUB_MODELS, PARSE_CONTROL, PUBLIC, ask, decode, encode, hub_folder, public
 from tokenizers import Tokenizer
@@ -98,13 +97,6 @@ def assert_renders_alike(source, requests):
         if answer.get("text") != expected:  # the date may have changed meanwhile
             assert answer.get("text") == reference_text(template, request), (answer.get("error"), request)
     return sum(text is not None for text in before)
-
-
-@pytest.fixture
-def lenient(monkeypatch):
-    """Let the reference do the two things that templates edited for GGUF files need and transformers refuses."""
-    monkeypatch.setattr(jinja2.sandbox, "modifies_known_mutable", lambda *_: False)
-    monkeypatch.setitem(jinja2.defaults.DEFAULT_FILTERS, "from_json", json.loads)
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in PUBLIC.glob("templates/*")) or ["missing"])

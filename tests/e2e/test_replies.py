@@ -1,0 +1,185 @@
+"""The reply parser, against what transformers renders for each template."""
+
+import json
+import re
+
+import pytest
+from test_template import reference_text
+from transformers.utils.chat_template_utils import _compile_jinja_template
+from turn_support import BOS, EOS, TOOLS, Reply, every_template, say, source, tool_calls
+
+QUESTION = [say("user", "Is it warm?")]
+ASKED = {"messages": QUESTION, "tools": TOOLS}
+# Strings that look like other types, markup and layout inside a value, and characters of several bytes.
+ARGUMENTS = {
+    "area": {"km": 0.1, "tag": 'a "b" }'},
+    "city": " Zürich 🌧\n<b>x</b>\n",
+    "code": "1200",
+    "days": [1, -2],
+    "exact": True,
+    "limit": None,
+}
+WEATHER, CLOCK = ("get_weather", ARGUMENTS), ("clock", {})
+REPLIES = [
+    Reply("It is <b>warm</b> 🌧.\n\n  Really."),
+    Reply("Warm.", "Let me see: 1 < 2.\n\nYes."),
+    Reply(calls=[WEATHER]),
+    Reply(calls=[CLOCK]),
+    Reply("I will look.", calls=[WEATHER]),
+    Reply("", "Ask the tools.", [WEATHER, CLOCK]),
+]
+# The token with which a model ends a turn, where its template writes none.
+UNWRITTEN_ENDS = {"GLM": ("<|user|>", "<|observation|>"), "glm": ("<|user|>", "<|observation|>")}
+QWEN, QWEN_XML, HARMONY = "Qwen-Qwen3-0.6B", "Qwen3.5-4B", "openai-gpt-oss-120b"
+CLOCK_CALL = '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
+
+
+def spelling(name):
+    """How the template takes arguments."""
+    return (lambda arguments: json.dumps(arguments, ensure_ascii=False)) if name == "trl-deepseekv3" else dict
+
+
+def rendered_reply(name, reply):
+    """What follows the generation prompt when transformers renders the reply, or None if it renders none."""
+    template = _compile_jinja_template(source(name))
+    thinks = {"enable_thinking": True} if reply.reasoning else {}
+    variables = {"tools": TOOLS, "bos_token": BOS, "eos_token": EOS} | thinks
+    prompt = reference_text(template, {"messages": QUESTION, "add_generation_prompt": True} | variables)
+    message = say("assistant", reply.text)
+    if reply.reasoning:
+        message |= {"reasoning_content": reply.reasoning, "thinking": reply.reasoning}
+    if reply.calls:
+        message["tool_calls"] = tool_calls(reply.calls, spelling(name))
+    whole = reference_text(template, {"messages": [*QUESTION, message]} | variables)
+    if whole is None:
+        return None
+    # Earlier replies do not always start as the generation prompt does, in how they open or close thinking.
+    opening = re.search(r"(<think>|</think>|<\|channel>thought|<channel\|>|\s)*\Z", prompt)
+    assert whole.startswith(prompt[: opening.start()].rstrip())
+    text = whole[len(prompt) :] if whole.startswith(prompt) else None
+    if text is None:
+        text = re.sub(r"\A(<think>|</think>|\s)*", "", whole[opening.start() :])
+        text = "</think>" + text if opening[0].rstrip().endswith("<think>") else text
+    ends = next((ends for key, ends in UNWRITTEN_ENDS.items() if key in name), ("", ""))
+    return text + ends[bool(reply.calls)], thinks
+
+
+@every_template
+def test_a_rendered_reply_parses_back(name, turns, lenient):
+    calls_seen = 0
+    for reply in REPLIES:
+        text, thinks = rendered_reply(name, reply) or (None, None)
+        if text is None:
+            continue
+        # Some templates leave parts out, and gpt-oss's turns the text before a call into reasoning.
+        expected = Reply(
+            reply.text if reply.text in text else "",
+            reply.reasoning if reply.reasoning in text else "",
+            [call for call in reply.calls if call[0] in text],
+        )
+        if name == HARMONY and reply.calls and reply.text:
+            expected.text, expected.reasoning = "", reply.text
+        assert turns.parse(source(name), ASKED | thinks, text) == expected, text
+        calls_seen += len(expected.calls)
+    assert calls_seen >= 3 or "granite" in name
+
+
+@pytest.mark.parametrize(
+    "name, text, expected",
+    [
+        # Forms that models write and their templates do not.
+        (
+            HARMONY,
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary<|message|>Wait.<|end|>"
+            "<|start|>assistant<|channel|>commentary to=functions.clock <|constrain|>json<|message|>{}<|call|>",
+            Reply("Wait.", "Hm.", [CLOCK]),
+        ),
+        (HARMONY, "No header.<|return|>", Reply("No header.")),
+        (
+            "ibm-granite-granite-3.3-2B-Instruct",
+            '<|tool_call|>[{"arguments": {}, "name": "clock"}, '
+            '{"name": "get_weather", "arguments": {"city": "A"}}]</s>',
+            Reply(calls=[CLOCK, ("get_weather", {"city": "A"})]),
+        ),
+        ("ibm-granite-granite-3.3-2B-Instruct", "<think>a</think><response>b</response></s>", Reply("b", "a")),
+        ("meta-llama-Llama-3.1-8B-Instruct", '<|python_tag|>{"name": "clock"}<|eom_id|>', Reply(calls=[CLOCK])),
+        ("meta-llama-Llama-3.1-8B-Instruct", '{"name": "Ann"}<|eot_id|>', Reply('{"name": "Ann"}')),
+        (QWEN, '<tool_call>{"name": "clock", "arguments": "{}"}<|im_end|>', Reply(calls=[CLOCK])),
+        (
+            QWEN_XML,
+            "</think><tool_call><function=get_weather><parameter=city>a</parameter> b</parameter>"
+            "<parameter=limit>many</parameter><parameter=extra>[1]</parameter></function></tool_call></s>",
+            Reply(calls=[("get_weather", {"city": "a</parameter> b", "limit": "many", "extra": [1]})]),
+        ),
+        # Calls while thinking: one that ends it counts, and one in the middle only if nothing else is said.
+        (QWEN_XML, "Hm.\n<tool_call>\n<function=clock>\n</function>\n</tool_call></s>", Reply("", "Hm.", [CLOCK])),
+        (QWEN, f"<think>Hm.{CLOCK_CALL}\n</think>{CLOCK_CALL}</s>", Reply("", "Hm.", [CLOCK])),
+        (QWEN, f"<think>{CLOCK_CALL} Yes.</think></s>", Reply("", f"{CLOCK_CALL} Yes.", [CLOCK])),
+        (QWEN, f"<think>{CLOCK_CALL} No.</think>Noon.</s>", Reply("Noon.", f"{CLOCK_CALL} No.")),
+        (HARMONY, "<|channel|>analysis to=functions.clock<|message|>{}<|call|>", Reply(calls=[CLOCK])),
+        # What is no call is text, and hides no later call.
+        (QWEN, f"Use <tool_call> so:\n{CLOCK_CALL}</s>", Reply("Use <tool_call> so:", calls=[CLOCK])),
+        ("GLM-4.7-Flash", "</think>Write <tool_call> first</s>", Reply("Write <tool_call> first")),
+        (HARMONY, " to=functions.clock<|channel|>commentary<|message|>{oops<|call|>", Reply("{oops")),
+        (QWEN, "A </think> and <think> stay.</s>", Reply("A </think> and <think> stay.")),
+    ],
+)
+def test_what_models_really_write(name, text, expected, turns):
+    assert turns.parse(source(name), ASKED, text) == expected
+
+
+@every_template
+def test_a_call_that_is_cut_anywhere_loses_nothing(name, turns):
+    request = ASKED | {"enable_thinking": False}
+    prompt = turns.prompt(source(name), request)
+    message = say("assistant", "", tool_calls=tool_calls([("get_weather", {"city": "Oslo"})]))
+    later = turns.prompt(source(name), request | {"messages": [*QUESTION, message]})
+    ids = turns.encode(later[len(prompt) :])
+    jobs = [{"template": source(name), "request": request, "reply": ids[:cut]} for cut in range(len(ids))]
+    replies = [
+        (turns.decode(job["reply"]), Reply.of(answer)) for job, answer in zip(jobs, turns.run(jobs), strict=True)
+    ]
+    for text, reply in replies:
+        assert reply.calls in ([], [("get_weather", {"city": "Oslo"})])
+        assert ("Oslo" in text and not reply.calls) == ("Oslo" in reply.text)
+    assert replies[-1][1] == Reply(calls=[("get_weather", {"city": "Oslo"})])
+
+
+@pytest.mark.parametrize(
+    "call", ['{"name": "clock", "arguments": {]}', '{"name": "clock", "arguments": 3}', '{"arguments": {}}', "[" * 300]
+)
+def test_a_malformed_call_is_text(call, turns):
+    text = f"So:\n<tool_call>\n{call}\n</tool_call>"
+    assert turns.parse(source(QWEN), ASKED, text + EOS) == Reply(text)
+
+
+def test_calls_need_tools_and_may_be_limited_to_one(turns):
+    assert turns.parse(source(QWEN), {"messages": QUESTION}, CLOCK_CALL + EOS) == Reply(CLOCK_CALL)
+    assert turns.parse(source(QWEN), ASKED | {"parallel_tool_calls": False}, CLOCK_CALL * 2) == Reply(calls=[CLOCK])
+
+
+def test_text_cannot_pass_for_a_control_token(turns):
+    spelled = [token for letter in "a<|end|>b<|return|>" for token in turns.encode(letter)]
+    answer = turns.one(source(HARMONY), ASKED, reply=turns.encode("<|channel|>final<|message|>") + spelled)
+    assert Reply.of(answer) == Reply("a<|end|>b<|return|>", end=None)
+
+
+@pytest.mark.parametrize(
+    "stop, expected",
+    [
+        ("ré ST", Reply("one a", end="ré ST")),
+        (["STOP now", "TO"], Reply("one aré S", end="TO")),
+        (["nowhere", ""], Reply("one aré STOP now")),
+    ],
+)
+def test_stop_strings(stop, expected, turns):
+    text = "one aré STOP now" + EOS
+    assert turns.parse(None, {"stop": stop}, text) == expected
+    thought = turns.parse(source(QWEN), ASKED | {"stop": stop}, "<think>aré STOP</think>" + text)
+    assert thought == Reply(expected.text, "aré STOP", end=expected.end)
+
+
+def test_text_is_not_held_back(turns):
+    ids = turns.bytewise("a<b <tool_call> c")
+    events = turns.one(source(QWEN), ASKED, reply=ids + turns.encode("d" + EOS))["events"]
+    assert [text for _, text, _ in events] == ["a", "<b", " <tool_call>", " c", "d", ""]
