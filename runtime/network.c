@@ -89,6 +89,17 @@ static bool is_split(const Network *network) {
     return false;
 }
 
+static Status run_steps(const Network *network, Pass *pass) {
+    for (uint32_t i = 0; i < network->step_count; i++) {
+        TRY(observer_check(pass->observer));
+        pass_move(pass, network_place(network, network->step_layers[i]));
+        TRY(layer_run(network->steps[i], pass, pass->stream, pass->stream));
+        if (pass->step_done)
+            pass->step_done(pass->user, i + 1, network->step_count);
+    }
+    return STATUS_OK;
+}
+
 Status network_forward(const Network *network, Pass *pass) {
     size_t route_count = (size_t)pass->token_count * network->moe.layers * network->moe.top_k;
     pass->network = network;
@@ -99,14 +110,11 @@ Status network_forward(const Network *network, Pass *pass) {
     pass_share_rows(pass, &pass->stream);
     for (uint32_t i = 0; i < network->preparation_count; i++)
         network->preparations[i].run(network->preparations[i].shared, pass);
-    for (uint32_t i = 0; i < network->step_count; i++) {
-        TRY(observer_check(pass->observer));
-        pass_move(pass, network_place(network, network->step_layers[i]));
-        TRY(layer_run(network->steps[i], pass, pass->stream, pass->stream));
-        if (pass->step_done)
-            pass->step_done(pass->user, i + 1, network->step_count);
-    }
-    return STATUS_OK;
+    Status status = run_steps(network, pass);
+    for (uint32_t i = 0; i < network->preparation_count && !pass_is_measuring(pass); i++)
+        if (network->endings[i])
+            network->endings[i](network->preparations[i].shared);
+    return status;
 }
 
 ScratchSize network_scratch_size(const Network *network, Device *cpu, Gpu *gpu, uint32_t tokens) {

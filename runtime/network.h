@@ -62,6 +62,8 @@ typedef struct Network {
     const Layer *steps[MAX_STEPS];
     const Layer *stateful[MAX_LAYERS];
     Preparation preparations[MAX_PREPARATIONS];
+    /* For a preparation that leaves reads in flight: its ending runs after the last step, or a failed one. */
+    void (*endings[MAX_PREPARATIONS])(void *shared);
     uint32_t step_count, stateful_count, preparation_count;
 
     /* The layer of the model that each step, state and set of experts is in. */
