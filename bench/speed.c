@@ -1,5 +1,6 @@
 /* offload-bench speed: prefill and decode rates, where a token's time goes, and how near its limit it is. */
 #include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -38,6 +39,7 @@ typedef struct {
     size_t prompt_count, token_count;
     uint16_t *routes;
     size_t routed;
+    FILE *checkpoint; /* from before the tokens that are repeated */
 } Speed;
 
 static size_t token_routes(const Speed *speed) {
@@ -58,6 +60,18 @@ static offload_stats stats_of(const offload_model *model, offload_phase phase) {
     return stats;
 }
 
+static size_t first_repeated(const Speed *speed) {
+    return speed->token_count - min_u64(REPEATED_TOKENS, speed->token_count - speed->prompt_count);
+}
+
+static bool write_file(void *file, const void *bytes, size_t size) {
+    return fwrite(bytes, 1, size, file) == size;
+}
+
+static bool read_file(void *file, void *bytes, size_t size) {
+    return fread(bytes, 1, size, file) == size;
+}
+
 static offload_status time_run(Speed *speed, offload_model *model, offload_session *session) {
     offload_sampler *sampler;
     offload_sampling greedy = {.size = sizeof greedy, .repeat_penalty = 1, .ignore_end = true};
@@ -65,7 +79,9 @@ static offload_status time_run(Speed *speed, offload_model *model, offload_sessi
     status = status ? status : offload_session_prefill(session, speed->tokens, speed->prompt_count);
     for (size_t i = speed->prompt_count; status == OFFLOAD_OK && i < speed->token_count; i++) {
         speed->tokens[i] = offload_sampler_sample(sampler, offload_session_logits(session));
-        status = offload_session_decode(session, speed->tokens[i]);
+        if (i == first_repeated(speed))
+            status = offload_session_write_checkpoint(session, write_file, speed->checkpoint);
+        status = status ? status : offload_session_decode(session, speed->tokens[i]);
     }
     offload_sampler_destroy(sampler);
     speed->stats[OFFLOAD_PHASE_PREFILL] = stats_of(model, OFFLOAD_PHASE_PREFILL);
@@ -75,11 +91,13 @@ static offload_status time_run(Speed *speed, offload_model *model, offload_sessi
 
 /* A token that is decoded again finds its experts cached. Where too few slots prevent that, the wait for
  * the disk is left out instead. */
-static offload_status time_cached_token(offload_model *model, offload_session *session, size_t position,
+static offload_status time_cached_token(offload_model *model, offload_session *session, FILE *checkpoint,
                                         int32_t token, double *seconds) {
     for (int repeat = 0;; repeat++) {
         offload_stats before = stats_of(model, OFFLOAD_PHASE_DECODE);
-        offload_status status = offload_session_truncate(session, position);
+        offload_status status = fseek(checkpoint, 0, SEEK_SET) == 0
+                                    ? offload_session_read_checkpoint(session, read_file, checkpoint)
+                                    : OFFLOAD_IO_ERROR;
         status = status ? status : offload_session_decode(session, token);
         offload_stats after = stats_of(model, OFFLOAD_PHASE_DECODE);
         *seconds = after.seconds - before.seconds - (after.disk_wait_seconds - before.disk_wait_seconds);
@@ -89,11 +107,11 @@ static offload_status time_cached_token(offload_model *model, offload_session *s
 }
 
 static offload_status time_compute(Speed *speed, offload_model *model, offload_session *session) {
-    size_t count = min_u64(REPEATED_TOKENS, speed->token_count - speed->prompt_count);
+    size_t count = speed->token_count - first_repeated(speed);
     for (size_t position = speed->token_count; position-- > speed->token_count - count;) {
         double seconds;
         offload_status status =
-            time_cached_token(model, session, position, speed->tokens[position], &seconds);
+            time_cached_token(model, session, speed->checkpoint, speed->tokens[position], &seconds);
         if (status != OFFLOAD_OK)
             return status;
         speed->compute_seconds += seconds / (double)count;
@@ -113,6 +131,8 @@ static int make_room(Speed *speed, uint32_t decoded) {
 }
 
 static int run_model(const EngineFlags *engine, const SpeedFlags *own, Speed *speed) {
+    if (!(speed->checkpoint = tmpfile()))
+        return CONSOLE_FAIL("cannot create a temporary file for a checkpoint");
     offload_model *model;
     offload_session *session = NULL;
     offload_session_options options = {
@@ -125,6 +145,7 @@ static int run_model(const EngineFlags *engine, const SpeedFlags *own, Speed *sp
         console_check(time_run(speed, model, session)) || console_check(time_compute(speed, model, session));
     offload_session_destroy(session);
     offload_model_close(model);
+    fclose(speed->checkpoint);
     return status;
 }
 
