@@ -50,9 +50,23 @@ typedef struct {
     size_t first_token, parts; /* earlier tokens have no choice to make */
 } ChoiceJob;
 
-/* The page's scores for one token. */
-static void score_page(const ChoiceJob *job, size_t token, size_t page, size_t count,
-                       AttentionScratch *scratch, float totals[KV_PAGE_TOKENS]) {
+/* totals += weight * max(0, scores), which keeps a NaN. Every processor has vectors of this width, and
+ * compilers leave the plain loop with a branch that no predictor can learn. */
+static void add_positive(float totals[KV_PAGE_TOKENS], const float scores[KV_PAGE_TOKENS], float weight) {
+    typedef float Four __attribute__((vector_size(16)));
+    typedef int32_t FourMasks __attribute__((vector_size(16)));
+    for (size_t i = 0; i < KV_PAGE_TOKENS; i += 4) {
+        Four score, total;
+        memcpy(&score, scores + i, sizeof score);
+        memcpy(&total, totals + i, sizeof total);
+        total += weight * (Four)((FourMasks)score & ~(score < 0));
+        memcpy(totals + i, &total, sizeof total);
+    }
+}
+
+/* The page's scores for one token. Those past the newest entry are arbitrary. */
+static void score_page(const ChoiceJob *job, size_t token, size_t page, AttentionScratch *scratch,
+                       float totals[KV_PAGE_TOKENS]) {
     size_t size = job->keys->key_size, heads = job->queries.columns / size;
     memset(totals, 0, KV_PAGE_TOKENS * sizeof *totals);
     for (size_t first = 0; first < heads; first += ATTENTION_ROWS) {
@@ -63,11 +77,9 @@ static void score_page(const ChoiceJob *job, size_t token, size_t page, size_t c
                               .queries = buffer_row(job->queries, token) + first * size,
                               .scores = scratch->scores};
         job->cpu->kernels.score(&step);
-        for (size_t r = 0; r < step.rows; r++) {
-            float weight = job->weights.memory ? buffer_row(job->weights, token)[first + r] : 1;
-            for (size_t i = 0; i < count; i++)
-                totals[i] += weight * (step.scores[r][i] < 0 ? 0 : step.scores[r][i]);
-        }
+        for (size_t r = 0; r < step.rows; r++)
+            add_positive(totals, step.scores[r],
+                         job->weights.memory ? buffer_row(job->weights, token)[first + r] : 1);
     }
 }
 
@@ -104,7 +116,7 @@ static void choose_in_part(const void *context, size_t piece, uint32_t thread) {
     for (size_t page = pages * part / job->parts; page < pages * (part + 1) / job->parts; page++) {
         size_t first = page * KV_PAGE_TOKENS, seen = min_u64(KV_PAGE_TOKENS, visible - first);
         float totals[KV_PAGE_TOKENS];
-        score_page(job, token, page, seen, &scratch->attention, totals);
+        score_page(job, token, page, &scratch->attention, totals);
         for (size_t i = 0; i < seen; i++)
             offer(scratch->best, count, rank_of(totals[i], first + i));
     }
