@@ -19,6 +19,9 @@ typedef struct {
 
 enum { GROUP_OF_32 = 5, TILE_OF_128 = 7 };
 
+#define MOST_VALUES 0x1p37
+#define MOST_BYTES ((uint64_t)1 << 46)
+
 static const Storage fp4 = {TYPE_FP4, {SCALE_E8M0, 0, GROUP_OF_32, 0}};
 static const Storage int4 = {TYPE_INT4, {SCALE_BF16, 0, GROUP_OF_32, 0}};
 static const Storage fp8 = {TYPE_FP8, {SCALE_F32, TILE_OF_128, TILE_OF_128, 0}};
@@ -102,8 +105,24 @@ static const Storage *storages(const ModelSource *source) {
     return ((const Assumption *)source->files[0]->remote_state)->by_role;
 }
 
-StoredMatrix assumed_matrix(const ModelSource *source, AssumedRole role, const uint64_t *shape,
-                            uint32_t rank) {
+/* No file stands behind the config's numbers to bound them. */
+static Status check_size(const File *file, const uint64_t *shape, uint32_t rank) {
+    double values = 1;
+    for (uint32_t i = 0; i < rank; i++)
+        values *= (double)shape[i];
+    if (values == 0)
+        return FAIL(STATUS_DAMAGED, "%s: its config gives some weights a size of 0", file->path);
+    if (values > MOST_VALUES || file->size > MOST_BYTES)
+        return FAIL(STATUS_UNSUPPORTED,
+                    "%s: its config describes a tensor of more than 2^37 values, or more than %s of weights",
+                    file->path, size_text(MOST_BYTES).text);
+    return STATUS_OK;
+}
+
+Status assumed_matrix(const ModelSource *source, AssumedRole role, const uint64_t *shape, uint32_t rank,
+                      StoredMatrix *matrix) {
+    File *file = source->files[0];
+    TRY(check_size(file, shape, rank));
     uint32_t columns = (uint32_t)shape[rank - 1];
     Storage storage = storages(source)[role];
     if (rank == 1 || columns % type_traits(storage.type)->block_values != 0)
@@ -113,17 +132,16 @@ StoredMatrix assumed_matrix(const ModelSource *source, AssumedRole role, const u
     uint64_t stacked = 1;
     for (uint32_t i = 0; i + 2 < rank; i++)
         stacked *= shape[i];
-    StoredMatrix matrix = {.type = one.type,
-                           .columns = columns,
-                           .rows = stacked * one.rows,
-                           .plane_count = type_traits(one.type)->plane_count,
-                           .scaling = one.scaling,
-                           .height = one.rows};
-    File *file = source->files[0];
-    for (uint32_t i = 0; i < matrix.plane_count; file->size += matrix.planes[i++].length)
-        matrix.planes[i] = (Extent){file, file->size,
-                                    stacked * matrix_plane_rows(&one, i) * matrix_plane_row_bytes(&one, i)};
-    return matrix;
+    *matrix = (StoredMatrix){.type = one.type,
+                             .columns = columns,
+                             .rows = stacked * one.rows,
+                             .plane_count = type_traits(one.type)->plane_count,
+                             .scaling = one.scaling,
+                             .height = one.rows};
+    for (uint32_t i = 0; i < matrix->plane_count; file->size += matrix->planes[i++].length)
+        matrix->planes[i] = (Extent){file, file->size,
+                                     stacked * matrix_plane_rows(&one, i) * matrix_plane_row_bytes(&one, i)};
+    return STATUS_OK;
 }
 
 void assumed_weights_note(const ModelSource *source, bool has_experts) {

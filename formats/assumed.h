@@ -11,8 +11,8 @@ typedef enum { ASSUMED_EXPERT, ASSUMED_DENSE, ASSUMED_PLAIN, ASSUMED_INTEGERS, A
 /* For a source that has its config and no files. */
 Status assumed_weights_start(ModelSource *source);
 /* As stored_matrix_of. Each call adds a tensor to the end of the file. */
-StoredMatrix assumed_matrix(const ModelSource *source, AssumedRole role, const uint64_t *shape,
-                            uint32_t rank);
+Status assumed_matrix(const ModelSource *source, AssumedRole role, const uint64_t *shape, uint32_t rank,
+                      StoredMatrix *matrix);
 /* Tells the user which types were assumed. */
 void assumed_weights_note(const ModelSource *source, bool has_experts);
 

@@ -66,12 +66,10 @@ static StoredMatrix use(Builder *builder, Match match, const uint64_t *shape, ui
     StoredMatrix matrix = {0};
     if (!builder_ok(builder))
         return matrix;
+    AssumedRole role = builder->layer == NO_LAYER ? ASSUMED_PLAIN : ASSUMED_DENSE;
     if (match.assumed)
-        matrix = assumed_matrix(builder->source,
-                                match.per_expert             ? ASSUMED_EXPERT
-                                : builder->layer == NO_LAYER ? ASSUMED_PLAIN
-                                                             : ASSUMED_DENSE,
-                                shape, rank);
+        builder->status =
+            assumed_matrix(builder->source, match.per_expert ? ASSUMED_EXPERT : role, shape, rank, &matrix);
     else if (match.tensor)
         builder->status = weight_tensors_describe(builder->source, &match.parts, shape, rank, &matrix);
     for (uint32_t i = 0; match.tensor && i < matrix.plane_count; i++)
@@ -105,11 +103,13 @@ StoredMatrix weights_shaped(Builder *builder, const char *names, const uint64_t 
 }
 
 StoredMatrix weights_integers(Builder *builder, const char *names, uint32_t rows, uint32_t columns) {
-    if (builder->source->config_only)
-        return assumed_matrix(builder->source, ASSUMED_INTEGERS, (uint64_t[]){rows, columns}, 2);
+    StoredMatrix assumed = {0};
+    if (builder->source->config_only && builder_ok(builder))
+        builder->status =
+            assumed_matrix(builder->source, ASSUMED_INTEGERS, (uint64_t[]){rows, columns}, 2, &assumed);
     const Tensor *tensor = require(builder, names, 0).tensor;
     if (!tensor)
-        return (StoredMatrix){0};
+        return assumed;
     uint32_t words = strcmp(tensor->type, "I64") == 0 ? 2 : 1;
     if (words == 1 && strcmp(tensor->type, "I32") != 0)
         builder_fail(builder, STATUS_UNSUPPORTED, "the tensor %s has the type %s, and must be I32 or I64",
