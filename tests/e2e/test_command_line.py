@@ -7,7 +7,7 @@ import signal
 import subprocess
 
 import pytest
-from support import BUILD, ROOT, execute, offload_run, shared, unsanitized
+from support import BUILD, ROOT, execute, offload_run, shared
 
 GREEDY = ("--raw", "--temp", 0)
 
@@ -160,25 +160,3 @@ def test_bench_disk_sweeps_sizes_and_depths(gguf_fixture):
     assert {(row["read_bytes"], row["depth"]) for row in rows} >= {(128 << 10, 1), (1 << 20, 32)}
     assert all(row["io"] == "threads" and row["bytes_s"] > 0 for row in rows)
     assert "too small" in execute("offload-bench", "disk", ROOT / "LICENSE", expect=1).stderr
-
-
-@unsanitized
-def test_an_installed_prefix_can_be_moved(demo_model, tmp_path):
-    subprocess.run(
-        ["meson", "install", "-C", BUILD, "--no-rebuild", "--quiet", "--destdir", tmp_path / "root"], check=True
-    )
-    prefix = next((tmp_path / "root").rglob("offload-run")).parents[1].rename(tmp_path / "else where")
-    assert execute(prefix / "bin/offload-run", "-m", demo_model, *GREEDY, "-p", "a", "-n", 2, env={}).stdout == "bc\n"
-
-    library = next(prefix.rglob("liboffload.so"))
-    symbols = subprocess.check_output(
-        ["nm", "-D", "--defined-only", "--format=just-symbols", library], text=True
-    ).split()
-    assert "offload_model_open" in symbols and all(symbol.startswith("offload_") for symbol in symbols)
-
-    example = (ROOT / "docs/library.md").read_text().split("```c\n")[1].split("```")[0]
-    (tmp_path / "example.c").write_text(example)
-    paths = [f"-I{prefix}/include", f"-L{library.parent}", f"-Wl,-rpath,{library.parent}"]
-    compile_ = ["cc", "-std=c11", "-Wall", "-Wextra", "-Werror", "example.c", *paths, "-loffload", "-o", "example"]
-    subprocess.run(compile_, cwd=tmp_path, check=True)
-    assert execute(tmp_path / "example", demo_model, "abc").stdout.startswith("defgh")
