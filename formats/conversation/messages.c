@@ -4,6 +4,9 @@
 
 #include "io/basics.h"
 
+/* Such messages may be merged, each by copying those before it. */
+enum { MAX_MESSAGES_IN_A_ROW = 1024 };
+
 Status member_set_joined(json_t *object, const char *name, const Span *parts, size_t count) {
     Bytes all = {0};
     Status status = STATUS_OK;
@@ -17,7 +20,9 @@ Status member_set_joined(json_t *object, const char *name, const Span *parts, si
 
 Status member_add_paragraph(json_t *object, const char *name, Span text) {
     Span before = member_text(object, name);
-    Span parts[] = {before, span_of(before.length && text.length ? "\n\n" : ""), text};
+    if (before.length && !text.length)
+        return STATUS_OK;
+    Span parts[] = {before, span_of(before.length ? "\n\n" : ""), text};
     return member_set_joined(object, name, parts, COUNT_OF(parts));
 }
 
@@ -203,7 +208,22 @@ static Status add_flat(json_t *messages, const json_t *message, Span text, Span 
     return copy_member(list_last(messages), message, "name");
 }
 
+static Status check_rows(const json_t *given) {
+    bool replying = false;
+    for (size_t i = 0, row = 0; i < json_array_size(given); i++) {
+        bool reply = member_is(json_array_get(given, i), "role", "assistant");
+        row = reply == replying ? row + 1 : 1;
+        replying = reply;
+        if (row > MAX_MESSAGES_IN_A_ROW)
+            return FAIL(STATUS_INVALID,
+                        "more than %d messages in a row come from one side of the conversation",
+                        MAX_MESSAGES_IN_A_ROW);
+    }
+    return STATUS_OK;
+}
+
 static Status add_all(json_t *messages, const json_t *given) {
+    TRY(check_rows(given));
     for (size_t i = 0; i < json_array_size(given); i++) {
         const json_t *message = json_array_get(given, i);
         Bytes text = {0}, reasoning = {0};

@@ -122,12 +122,12 @@ static bool within(double value, Bounds bounds) {
 
 static bool is_listed(const json_t *values, const json_t *value) {
     for (size_t i = 0; i < json_array_size(values); i++)
-        if (json_array_get(values, i) == value || json_equal(json_array_get(values, i), value))
+        if (json_equal(json_array_get(values, i), value))
             return true;
     return false;
 }
 
-bool conjunction_admits(const Conjunction *all, const json_t *value) {
+bool conjunction_admits(const Conjunction *all, const json_t *value, const json_t *from) {
     size_t characters = 0;
     for (Span text = span_of_json(value); text.length; text = span_from(text, 1))
         characters += (text.data[0] & 0xC0) != 0x80;
@@ -139,7 +139,8 @@ bool conjunction_admits(const Conjunction *all, const json_t *value) {
     for (uint32_t i = 0; i < all->count; i++) {
         const json_t *values = json_object_get(all->schemas[i], "enum"),
                      *constant = json_object_get(all->schemas[i], "const");
-        if ((values && !is_listed(values, value)) || (constant && !json_equal(constant, value)))
+        if ((values && values != from && !is_listed(values, value)) ||
+            (constant && !json_equal(constant, value)))
             return false;
     }
     return true;

@@ -31,7 +31,7 @@ typedef struct {
 Bounds conjunction_number_bounds(const Conjunction *all);
 /* From a pair such as "minItems" and "maxItems". */
 Bounds conjunction_count_bounds(const Conjunction *all, const char *least, const char *most);
-/* Whether one of the values of an "enum" or a "const" meets the types, bounds and other such lists. */
-bool conjunction_admits(const Conjunction *all, const json_t *value);
+/* Whether a "const", or a value `from` an "enum", meets the types, the bounds and the other lists. */
+bool conjunction_admits(const Conjunction *all, const json_t *value, const json_t *from);
 
 #endif

@@ -4,7 +4,7 @@
 
 #include "io/basics.h"
 
-enum { MAX_RULES = 1 << 18, MAX_TEXT = 1 << 18 };
+enum { MAX_RULES = 1 << 18, MAX_TEXT = 1 << 18, FEW_TEXTS = 32 };
 
 static Rule add(Grammar *grammar, GrammarNode node) {
     Rule rule = grammar_size(grammar);
@@ -48,6 +48,38 @@ Rule rule_text(Grammar *grammar, Span text) {
         grammar->status = bytes_append(&grammar->text, text);
     return add(grammar,
                (GrammarNode){.kind = NODE_TEXT, .low = start, .high = (uint32_t)grammar->text.length});
+}
+
+static int compare_texts(const void *left, const void *right) {
+    const Span *a = left, *b = right;
+    int order = memcmp(a->data, b->data, min_u64(a->length, b->length));
+    return order ? order : (a->length > b->length) - (a->length < b->length);
+}
+
+/* Of sorted texts, from byte `done` on. Many are split where they differ, so that few are followed at once.
+ */
+static Rule branch_texts(Grammar *grammar, const Span *texts, size_t count, size_t done) {
+    Rule rule = RULE_NEVER;
+    if (count <= FEW_TEXTS) {
+        for (size_t i = 0; i < count; i++)
+            rule = rule_either(grammar, rule_text(grammar, span_from(texts[i], done)), rule);
+        return rule;
+    }
+    size_t shared = done;
+    while (shared < texts[0].length && texts[0].data[shared] == texts[count - 1].data[shared])
+        shared++;
+    for (size_t first = 0, end = 0; first < count; first = end) {
+        bool over = texts[end++].length == shared;
+        while (!over && end < count && texts[end].data[shared] == texts[first].data[shared])
+            end++;
+        rule = rule_either(grammar, branch_texts(grammar, texts + first, end - first, shared), rule);
+    }
+    return SEQUENCE(grammar, rule_text(grammar, span_slice(texts[0], done, shared)), rule);
+}
+
+Rule rule_any_text(Grammar *grammar, Span *texts, size_t count) {
+    qsort(texts, count, sizeof *texts, compare_texts);
+    return branch_texts(grammar, texts, count, 0);
 }
 
 Rule rule_sequence(Grammar *grammar, const Rule *rules, size_t count) {

@@ -45,6 +45,8 @@ uint32_t grammar_cost(const Grammar *grammar, Rule rule, uint32_t done);
 Rule rule_range(Grammar *grammar, uint8_t low, uint8_t high);
 Rule rule_any_of(Grammar *grammar, const char *bytes);
 Rule rule_text(Grammar *grammar, Span text);
+/* Reorders the texts. */
+Rule rule_any_text(Grammar *grammar, Span *texts, size_t count);
 Rule rule_sequence(Grammar *grammar, const Rule *rules, size_t count);
 /* In a long list of choices, pass those gathered so far as `second`. */
 Rule rule_either(Grammar *grammar, Rule first, Rule second);

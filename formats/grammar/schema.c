@@ -58,14 +58,18 @@ static Rule punctuation(const Compiler *compiler, Notation notation, const char 
                                  : SEQUENCE(compiler->grammar, rule, space);
 }
 
+static void spell(const Compiler *compiler, const json_t *value, Notation notation, Draft *draft) {
+    if (notation == NOTATION_RAW)
+        draft_add_foreign(draft, span_of_json(value));
+    else if (notation == NOTATION_BARE_KEYS)
+        draft_add_bare_value(draft, compiler->dialect, value);
+    else
+        draft_add_json(draft, value);
+}
+
 static Rule literal(const Compiler *compiler, const json_t *value, Notation notation) {
     Draft draft = {0};
-    if (notation == NOTATION_RAW)
-        draft_add_foreign(&draft, span_of_json(value));
-    else if (notation == NOTATION_BARE_KEYS)
-        draft_add_bare_value(&draft, compiler->dialect, value);
-    else
-        draft_add_json(&draft, value);
+    spell(compiler, value, notation, &draft);
     Rule rule =
         check(compiler, draft.status) ? rule_text(compiler->grammar, bytes_span(&draft.text)) : RULE_NEVER;
     draft_release(&draft);
@@ -267,10 +271,26 @@ static Rule compile_types(Compiler *compiler, const Conjunction *all, Notation n
     return rule;
 }
 
-static Rule compile_listed(const Compiler *compiler, const Conjunction *all, const json_t *value,
-                           Notation notation) {
-    return notation != NOTATION_TAGGED && conjunction_admits(all, value) ? literal(compiler, value, notation)
-                                                                         : RULE_NEVER;
+static Rule compile_enum(const Compiler *compiler, const Conjunction *all, const json_t *values,
+                         Notation notation) {
+    size_t count = 0;
+    Draft draft = {0};
+    Span *texts = calloc(json_array_size(values) + 1, sizeof *texts);
+    bool usable = check(compiler, texts ? STATUS_OK : FAIL_NO_MEMORY()) &&
+                  check_choices(compiler, json_array_size(values));
+    for (size_t i = 0; texts && usable && i < json_array_size(values); i++) {
+        size_t start = draft.text.length;
+        if (!conjunction_admits(all, json_array_get(values, i), values))
+            continue;
+        spell(compiler, json_array_get(values, i), notation, &draft);
+        texts[count++].length = draft.text.length - start;
+    }
+    for (size_t i = 0, at = 0; i < count; at += texts[i++].length)
+        texts[i].data = bytes_span(&draft.text).data + at;
+    Rule rule = check(compiler, draft.status) ? rule_any_text(compiler->grammar, texts, count) : RULE_NEVER;
+    draft_release(&draft);
+    free(texts);
+    return rule;
 }
 
 static Rule compile_new(Compiler *compiler, Conjunction *all, Notation notation) {
@@ -287,14 +307,13 @@ static Rule compile_new(Compiler *compiler, Conjunction *all, Notation notation)
     for (uint32_t i = 0; i < all->count; i++) {
         const json_t *constant = json_object_get(all->schemas[i], "const"),
                      *values = json_object_get(all->schemas[i], "enum");
+        if ((constant || values) && notation == NOTATION_TAGGED)
+            return RULE_NEVER;
         if (constant)
-            return compile_listed(compiler, all, constant, notation);
-        for (size_t j = 0; j < json_array_size(values) && check_choices(compiler, json_array_size(values));
-             j++)
-            rule = rule_either(compiler->grammar,
-                               compile_listed(compiler, all, json_array_get(values, j), notation), rule);
+            return conjunction_admits(all, constant, NULL) ? literal(compiler, constant, notation)
+                                                           : RULE_NEVER;
         if (values)
-            return rule;
+            return compile_enum(compiler, all, values, notation);
     }
     return compile_types(compiler, all, notation);
 }

@@ -77,13 +77,15 @@ offload_status run_reply(Run *run, offload_turn *turn, int32_t *tokens, size_t *
     Printer printer = {.dim = isatty(STDERR_FILENO)};
     uint64_t room = run->outputs.info.context - offload_session_length(run->session) + 1,
              limit = (uint64_t)run->flags->limit;
+    uint32_t most = (uint32_t)(limit < room ? limit : room);
     *count = 0;
-    offload_status status =
-        offload_sampler_constrain(run->sampler, turn, (uint32_t)(limit < room ? limit : room));
+    offload_status status = offload_sampler_constrain(run->sampler, turn, most);
     status = status ? status : generate(run, turn, &printer, tokens, count);
     if (turn && offload_turn_flush(turn) == OFFLOAD_OK)
         print_events(&printer, turn);
     end_line(&printer);
+    if (most && *count + 1 >= most && json_object_get(run->prompt.request, "response_format"))
+        console_say("the answer was cut to fit in %u tokens; raise -n or -c for all of it", most);
     run->generated += *count;
     if (status != OFFLOAD_CONTEXT_FULL)
         return status;

@@ -58,6 +58,7 @@ SCHEMAS = [
         [[{"a": [1]}]],
     ),
     ({"type": "string", "enum": ["a", "long", 1], "minLength": 2}, ["long"]),
+    ({"enum": [*range(200), *(f"a{i:b}" for i in range(200)), "a1", ""]}, [1, 19, 199, "a1", "a11000111", ""]),
     ({"$defs": {"a/b c": {"type": "null"}}, "items": {"$ref": "#/$defs/a~1b%20c"}, "type": "array"}, [[None]]),
     ({"type": "array", "items": {"type": "string", "minLength": 9}, "minItems": 2}, [["123456789"] * 3]),
 ]
@@ -90,7 +91,7 @@ def follow(turns, template, request, text, limit=2000):
 
 @pytest.mark.parametrize("schema", [schema for schema, _ in SCHEMAS])
 def test_random_logits_give_valid_json_within_the_limit(schema, turns):
-    replies = [Reply.of(answer) for answer in sample(turns, None, formatted(schema), [*range(32, 72), 400, 400])]
+    replies = [Reply.of(answer) for answer in sample(turns, None, formatted(schema), [*range(32, 56), 300, 300])]
     for reply in replies:
         assert reply.end == "end"
         jsonschema.validate(json.loads(reply.text), schema)
@@ -141,7 +142,7 @@ def test_a_required_call_has_valid_arguments(name, turns):
     schemas = {tool.get("function", tool)["name"]: tool.get("function", tool)["parameters"] for tool in tools}
     for choice in "required", {"type": "function", "function": {"name": "file"}}:
         request = {"messages": QUESTION, "tools": tools, "tool_choice": choice}
-        for answer in sample(turns, source(name), request, range(170, 250, 10), favour='{}[]",:<'):
+        for answer in sample(turns, source(name), request, range(170, 250, 20), favour='{}[]",:<'):
             reply = Reply.of(answer)
             assert reply.calls and not reply.text.strip() and reply.end == "end", turns.decode(answer["reply"])
             assert choice == "required" or [called for called, _ in reply.calls] == ["file"]

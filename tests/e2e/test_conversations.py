@@ -222,6 +222,7 @@ def test_deepseek_v4_has_a_template_built_in(turns, tmp_path, lenient):
         ({"messages": [USER, say("assistant", "", tool_calls=[{}])]}, 'no "name"'),
         ({"messages": [USER, say("assistant", "", tokens=["a"]), USER]}, "list of ids"),
         ({"tools": [{"function": {"name": "a b"}}]}, "tools[0]"),
+        ({"messages": [USER] * 2000}, "in a row"),
         ({"tool_choice": "required"}, "no such function"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "nap"}}}, "nap"),
         ({"response_format": {"type": "yaml"}}, "json_schema"),
