@@ -69,14 +69,21 @@ static void copy_integers(const void *context, const Matrix *stored, void *to) {
     memcpy(to, stored->planes[PLANE_CODES].data, stored->columns * sizeof(int32_t));
 }
 
+static void widen_integers(const void *context, const Matrix *stored, void *to) {
+    (void)context;
+    for (size_t i = 0; i < stored->columns; i++) {
+        int32_t narrow;
+        memcpy(&narrow, stored->planes[PLANE_CODES].data + i * sizeof narrow, sizeof narrow);
+        ((int64_t *)to)[i] = narrow;
+    }
+}
+
 static void read_stored_constants(Builder *builder, const char *name, uint32_t count, const void **values) {
     StoredMatrix stored = weights_integers(builder, name, 1, count);
-    if (stored.columns != 2 * count)
-        builder_fail(builder, STATUS_UNSUPPORTED, "the tensor %s must have the type I64", name);
     weights_keep(builder, (Resident){.stored = stored,
                                      .host = values,
                                      .host_bytes = count * sizeof(int64_t),
-                                     .derive = copy_integers});
+                                     .derive = stored.columns == count ? widen_integers : copy_integers});
 }
 
 static void read_listed_constants(Builder *builder, const char *key, uint32_t count, const void **values) {
