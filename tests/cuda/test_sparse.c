@@ -115,7 +115,7 @@ static void sparse_scene(Device *device, const void *setting) {
     for (; span.set_count < MAX_KEY_SETS && test->sets[span.set_count].ratio > 0; span.set_count++) {
         KeySet *set = &span.sets[span.set_count];
         *set = test->sets[span.set_count];
-        uint32_t entries = visible_entries(test->position + test->tokens - 1, set->ratio);
+        uint32_t entries = visible_entries(test->position + test->tokens - 1, set->ratio) - set->dropped;
         Buffer keys = twin_buffer(entries, shape.heads * shape.key_size);
         set->cache = twin_cache(shape, entries);
         if (entries > 0)
@@ -132,12 +132,14 @@ static void sparse_scene(Device *device, const void *setting) {
 static void attention_to_chosen_entries(void **state) {
     (void)state;
     const KeySet recent = {.ratio = 1, .window = 9}, pooled = {.ratio = 16};
+    const KeySet rebased = {.ratio = 1, .window = 70, .dropped = 2 * KV_PAGE_TOKENS};
     const KeySet few = {.ratio = 4, .chosen.columns = 5, .block = 1};
     const KeySet blocks = {.ratio = 1, .chosen.columns = 70, .block = 4};
     for (KvType type = KV_F32; type <= KV_Q8_0; type++) {
         KvCache plain = {.type = type, .heads = 2, .key_size = 32, .value_size = 64, .scattered = true};
         KvCache latent = {.type = type, .heads = 1, .key_size = 288, .value_size = 288, .latent = true};
         const SparseCase cases[] = {
+            {plain, 2, 270, 5, {rebased, pooled}, false, false},
             {plain, 3, 0, 40, {recent, pooled}, false, false},
             {plain, 1, 0, 3, {recent, pooled}, false, false},
             {plain, 3, 18, 9, {recent, few}, false, false},
