@@ -10,8 +10,7 @@ typedef struct {
     size_t row_room;
 } Embedding;
 
-/* Enough for any row's planes. */
-static size_t measure_row_room(const StoredMatrix *table) {
+size_t embedding_row_room(const StoredMatrix *table) {
     StoredMatrix row = stored_matrix_rows(table, 0, 1);
     size_t room = 0;
     for (uint32_t i = 0; i < table->plane_count; i++)
@@ -71,6 +70,6 @@ const Layer *embedding_create(Builder *builder, uint32_t width, float scale, con
         return NULL;
     StoredMatrix table = weights_stored(builder, EMBEDDING_NAMES, builder->network->vocab_size, width);
     *embedding = (Embedding){
-        {.forward = forward}, table, tied, scale, builder_ok(builder) ? measure_row_room(&table) : 0};
+        {.forward = forward}, table, tied, scale, builder_ok(builder) ? embedding_row_room(&table) : 0};
     return &embedding->layer;
 }

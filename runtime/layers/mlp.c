@@ -2,6 +2,10 @@
 
 const MlpNames dense_mlp_names = {"ffn_gate|mlp.gate_proj", "ffn_up|mlp.up_proj", "ffn_down|mlp.down_proj",
                                   NULL};
+const MlpNames gated_shared_expert_names = {.gate = "ffn_gate_shexp|mlp.shared_expert.gate_proj",
+                                            .up = "ffn_up_shexp|mlp.shared_expert.up_proj",
+                                            .down = "ffn_down_shexp|mlp.shared_expert.down_proj",
+                                            .output_gate = "ffn_gate_inp_shexp|mlp.shared_expert_gate"};
 
 typedef struct {
     Layer layer;

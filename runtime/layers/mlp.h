@@ -9,7 +9,7 @@ typedef struct {
     const char *output_gate; /* one row, whose sigmoid scales the output; NULL for none */
 } MlpNames;
 
-extern const MlpNames dense_mlp_names;
+extern const MlpNames dense_mlp_names, gated_shared_expert_names;
 
 typedef struct {
     const MlpNames *names;

@@ -32,13 +32,17 @@ static const Family families[] = {
     {"glm_moe_dsa", "glm-dsa", .build = build_glm_moe_dsa},
     {"gpt_oss", "gpt-oss", .build = build_gpt_oss},
     {"granitemoe", "granitemoe", .build = build_granitemoe},
+    {"kimi_linear", "kimi-linear", .build = build_kimi_linear},
     {"llama", "llama", .build = build_llama},
     {"minimax_m2", "minimax-m2", .build = build_minimax_m2},
     {"mixtral", "llama", .build = build_mixtral, .claims_gguf = has_experts},
     {"muse_glimmer", "muse-glimmer", .build = build_muse_glimmer, "muse_glimmer_text "},
     {"olmoe", "olmoe", .build = build_olmoe},
     {"qwen2_moe", "qwen2moe", .build = build_qwen2_moe},
+    {"qwen3_5_moe", "qwen35moe", .build = build_qwen3_5_moe, "qwen3_5_moe_text "},
     {"qwen3_moe", "qwen3moe", .build = build_qwen3_moe},
+    {"qwen3_next", "qwen3next", .build = build_qwen3_next},
+    {"qwen4_exp", "qwen4exp", .build = build_qwen4_exp, "qwen4_exp_text "},
     {"spark2_5", "spark2_5", .build = build_spark2_5},
 };
 

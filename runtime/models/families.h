@@ -16,13 +16,17 @@ void build_glm4_moe(Builder *builder);
 void build_glm_moe_dsa(Builder *builder);
 void build_gpt_oss(Builder *builder);
 void build_granitemoe(Builder *builder);
+void build_kimi_linear(Builder *builder);
 void build_llama(Builder *builder);
 void build_minimax_m2(Builder *builder);
 void build_mixtral(Builder *builder);
 void build_muse_glimmer(Builder *builder);
 void build_olmoe(Builder *builder);
 void build_qwen2_moe(Builder *builder);
+void build_qwen3_5_moe(Builder *builder);
 void build_qwen3_moe(Builder *builder);
+void build_qwen3_next(Builder *builder);
+void build_qwen4_exp(Builder *builder);
 void build_spark2_5(Builder *builder);
 
 #endif

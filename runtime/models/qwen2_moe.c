@@ -2,11 +2,6 @@
 #include "runtime/models/decoder.h"
 #include "runtime/models/families.h"
 
-static const MlpNames shared_expert = {.gate = "ffn_gate_shexp|mlp.shared_expert.gate_proj",
-                                       .up = "ffn_up_shexp|mlp.shared_expert.up_proj",
-                                       .down = "ffn_down_shexp|mlp.shared_expert.down_proj",
-                                       .output_gate = "ffn_gate_inp_shexp|mlp.shared_expert_gate"};
-
 void build_qwen2_moe(Builder *builder) {
     config_refuse(builder, "use_sliding_window");
     Decoder decoder =
@@ -16,6 +11,6 @@ void build_qwen2_moe(Builder *builder) {
     /* The first GGUFs leave the experts' width out: it is the dense width over top-k. */
     if (builder_reads_gguf(builder) && !config_value(builder, "expert_feed_forward_length"))
         decoder.moe.inner_width = max_u64(decoder.moe.inner_width / decoder.moe.router.top_k, 1);
-    decoder.shared_expert.names = &shared_expert;
+    decoder.shared_expert.names = &gated_shared_expert_names;
     decoder_build(builder, &decoder);
 }
