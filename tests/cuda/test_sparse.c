@@ -86,8 +86,8 @@ static void choices(void **state) {
 typedef struct {
     KvCache shape;
     uint32_t group, position, tokens;
-    KeySet sets[MAX_KEY_SETS]; /* of `chosen`, only the columns */
     bool in_place, damaged;
+    KeySet sets[MAX_KEY_SETS]; /* of `chosen`, only the columns */
 } SparseCase;
 
 static Buffer random_choices(const SparseCase *test, const KeySet *set) {
@@ -99,7 +99,7 @@ static Buffer random_choices(const SparseCase *test, const KeySet *set) {
             chosen[token * count + i] = (float)(i * stretch + twin_random(stretch));
     }
     if (test->damaged) {
-        chosen[0] = NAN;
+        chosen[1] = NAN;
         chosen[test->tokens * count - 1] = (float)(test->position + test->tokens);
     }
     return twin_buffer_of(chosen, test->tokens, count);
@@ -139,13 +139,13 @@ static void attention_to_chosen_entries(void **state) {
         KvCache plain = {.type = type, .heads = 2, .key_size = 32, .value_size = 64, .scattered = true};
         KvCache latent = {.type = type, .heads = 1, .key_size = 288, .value_size = 288, .latent = true};
         const SparseCase cases[] = {
-            {plain, 2, 270, 5, {rebased, pooled}, false, false},
-            {plain, 3, 0, 40, {recent, pooled}, false, false},
-            {plain, 1, 0, 3, {recent, pooled}, false, false},
-            {plain, 3, 18, 9, {recent, few}, false, false},
-            {plain, 2, 601, 1, {blocks}, false, false},
-            {latent, 66, 40, 3, {recent, few}, true, false},
-            {plain, 2, 601, 3, {blocks}, false, true},
+            {plain, 2, 270, 5, false, false, {rebased, pooled}},
+            {plain, 3, 0, 40, false, false, {recent, pooled}},
+            {plain, 1, 0, 3, false, false, {recent, pooled}},
+            {plain, 3, 18, 9, false, false, {recent, few}},
+            {plain, 2, 601, 1, false, false, {blocks}},
+            {latent, 66, 40, 3, true, false, {recent, few}},
+            {plain, 2, 601, 3, false, true, {blocks}},
         };
         for (size_t i = 0; i < COUNT_OF(cases); i++)
             assert_twins(sparse_scene, &cases[i], type == KV_F32 ? ROUNDING_TOLERANCE : 2 * HALF_TOLERANCE);
