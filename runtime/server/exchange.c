@@ -7,19 +7,13 @@
 #include "runtime/server/history.h"
 #include "runtime/server/messages.h"
 
-/* What a turn keeps, apart from its prompt: its reader, and the trees and grammars of its schemas. */
-enum { TURN_BYTES = 16 << 10, TURN_BYTES_PER_SCHEMA_BYTE = 24 };
+enum { TOOL_ORIGIN_BYTES = 1536 };
 
 static bool check(Exchange *exchange, offload_status status) {
     if (status == OFFLOAD_NO_MEMORY)
         return problem_no_memory(&exchange->problem);
     return status == OFFLOAD_OK ||
            problem_set(&exchange->problem, PROBLEM_INVALID, "%s", offload_last_error());
-}
-
-static size_t dumped_size(const json_t *object, const char *name) {
-    const json_t *value = json_object_get(object, name);
-    return value ? json_dumpb(value, NULL, 0, JSON_COMPACT | JSON_ENCODE_ANY) : 0;
 }
 
 static bool create_turn(Exchange *exchange, int64_t date) {
@@ -80,11 +74,10 @@ static bool make_plain_prompt(Exchange *exchange) {
 }
 
 static bool charge(Exchange *exchange) {
-    const Request *request = &exchange->request;
-    size_t schemas = dumped_size(request->turn, "tools") + dumped_size(request->turn, "response_format") +
-                     dumped_size(request->turn, "stop");
-    size_t bytes =
-        TURN_BYTES + schemas * TURN_BYTES_PER_SCHEMA_BYTE + 2 * exchange->job.prompt_count * sizeof(int32_t);
+    const Job *job = &exchange->job;
+    size_t bytes = offload_turn_memory(job->turn) +
+                   (exchange->own_prompt ? job->prompt_count * sizeof(int32_t) : 0) +
+                   json_object_size(exchange->request.tool_origins) * TOOL_ORIGIN_BYTES;
     if (!allowance_take(bytes))
         return problem_no_memory(&exchange->problem);
     exchange->charged = bytes;
