@@ -137,11 +137,10 @@ Status model_start_vram_cache(offload_model *model) {
     if (plan->upload_experts == 0)
         return STATUS_OK;
     pin_slots(model);
-    uint32_t experts = layout_expert_count(&model->layout);
     VramOptions options = {.gpu = model->gpu,
-                           .slots = experts,
+                           .slots = plan->slots,
                            .policy = model_policy(model),
-                           .exclusive = model->plan.slots < experts,
+                           .exclusive = model->plan.slots < layout_expert_count(&model->layout),
                            .upload_experts = plan->upload_experts,
                            .upload_memory = (uint8_t *)model->vram + plan->dense_bytes};
     return vram_cache_create(&model->layout, model->arenas[ON_GPU], model->cache, options,

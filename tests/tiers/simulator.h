@@ -1,0 +1,31 @@
+/* These suites run on the simulator or on a real GPU, where what steers the simulator is skipped. */
+#ifndef TESTS_TIERS_SIMULATOR_H
+#define TESTS_TIERS_SIMULATOR_H
+
+#include <string.h>
+
+#include "kernels/gpu.h"
+#include "tests/unit/support.h"
+
+static inline Gpu *open_gpu_or_skip(void) {
+    Gpu *gpu;
+    Status status = gpu_open(0, &gpu);
+    if (status == STATUS_NOT_FOUND || status == STATUS_UNSUPPORTED)
+        skip();
+    assert_ok(status);
+    return gpu;
+}
+
+static inline bool gpu_is_simulated(void) {
+    Gpu *gpu = open_gpu_or_skip();
+    bool simulated = strstr(gpu->model, "simulator");
+    gpu->device.ops->destroy(&gpu->device);
+    return simulated;
+}
+
+static inline void need_simulator(void) {
+    if (!gpu_is_simulated())
+        skip();
+}
+
+#endif
