@@ -156,7 +156,8 @@ static int run_reads(EngineFlags engine, Speed *speed) {
     engine.options.device = speed->info.device;
     engine.options.context = speed->info.context;
     engine.options.chunk = speed->info.chunk;
-    engine.options.memory_bytes = speed->info.memory_bytes + 8 * MIB;
+    /* The allocator may still hold the first model's books. */
+    engine.options.memory_bytes = speed->info.memory_bytes + speed->info.program_bytes + 8 * MIB;
     engine.options.cache_slots = speed->info.cache_slots;
     ReadReplay replay;
     int status = read_replay_open(&engine, &replay);
