@@ -1,5 +1,7 @@
 #include "cache/prefetch.h"
 
+#include <math.h>
+
 #include "io/basics.h"
 
 #define RECORD_FADE 0.995f
@@ -66,7 +68,10 @@ void governor_record_guess(Governor *governor, uint32_t distance, uint32_t rank,
 static void settle_account(const Governor *governor, LookAhead *look, const LookAheadCost *cost) {
     double bytes =
         USEFUL_GAIN * (double)cost->useful_bytes - waste_cost(governor) * (double)cost->wasted_bytes;
-    look->profit = look->profit * TOKEN_FADE + bytes * seconds_per_byte(governor) - cost->guessing_seconds;
+    /* The lesser of two, since a guess during which the thread lost its core looks ruinous. */
+    double guessing_seconds = fmin(cost->guessing_seconds, look->last_guessing_seconds);
+    look->last_guessing_seconds = cost->guessing_seconds;
+    look->profit = look->profit * TOKEN_FADE + bytes * seconds_per_byte(governor) - guessing_seconds;
     if (++look->tokens_tried < TRIAL_TOKENS)
         return;
     if (look->profit >= 0) {

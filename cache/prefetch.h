@@ -32,6 +32,7 @@ typedef struct {
 typedef struct {
     GuessRecord records[2][MAX_GUESSES]; /* of absent experts, then of resident ones */
     double profit;                       /* seconds a token, fading */
+    double last_guessing_seconds;
     uint32_t tokens_tried, tokens_to_rest, last_rest;
 } LookAhead;
 

@@ -37,6 +37,18 @@ static void auto_backs_off_while_hints_lose_and_returns_when_they_pay(void **sta
     assert_in_range(tokens_spent_guessing(&governor, paying), TOKENS * 8 / 10, TOKENS);
 }
 
+static void one_stalled_guess_does_not_stop_hints_that_pay(void **state) {
+    (void)state;
+    Governor governor;
+    governor_init(&governor, PREFETCH_AUTO, TOP_K);
+    tokens_spent_guessing(&governor, paying);
+    TokenCost stalled = token_cost(0.5, 0.3);
+    stalled.look_ahead[0] = paying;
+    stalled.look_ahead[0].guessing_seconds = 1;
+    governor_record_token(&governor, &stalled);
+    assert_int_equal(tokens_spent_guessing(&governor, paying), TOKENS);
+}
+
 static void on_and_off_ignore_the_outcome(void **state) {
     (void)state;
     Governor governor;
@@ -89,6 +101,7 @@ static void depth_grows_only_while_hints_come_late_on_an_idle_disk(void **state)
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(auto_backs_off_while_hints_lose_and_returns_when_they_pay),
+        cmocka_unit_test(one_stalled_guess_does_not_stop_hints_that_pay),
         cmocka_unit_test(on_and_off_ignore_the_outcome),
         cmocka_unit_test(width_follows_the_precision_on_absent_experts),
         cmocka_unit_test(width_grows_on_an_idle_disk),
