@@ -56,13 +56,18 @@ def ratio_error(seconds: list[float], baseline: list[float]) -> float:
 
 
 def print_table(runners: dict[str, Runner], count: int) -> None:
-    print("| Variant | Decode tok/s | The default's ratio | Waiting | Checking | Hit rate | Recall | Read MB | Wasted MB |")
+    print("| Variant | Decode tok/s | Default's ratio | Waiting | Checking | Hit rate | Recall | Read MB | Wasted MB |")
     print("|---|---|---|---|---|---|---|---|---|")
     baseline = runners["default"].seconds
     for name, runner in runners.items():
         stats, seconds = runner.finish(), sum(runner.seconds)
         ratio = f"{seconds / sum(baseline):.3f} ± {ratio_error(runner.seconds, baseline):.3f}"
-        shares = [stats["disk_wait_s"] / seconds, stats["decode_check_s"] / seconds, stats["hit_rate"], stats["prefetch_recall"]]
+        shares = [
+            stats["disk_wait_s"] / seconds,
+            stats["decode_check_s"] / seconds,
+            stats["hit_rate"],
+            stats["prefetch_recall"],
+        ]
         sizes = [stats[key] / count / 1e6 for key in ("decode_bytes_read", "prefetch_wasted_bytes")]
         cells = [name, f"{count / seconds:.2f}", ratio, *(f"{s:.0%}" for s in shares), *(f"{s:.0f}" for s in sizes)]
         print("| " + " | ".join(cells) + " |")
@@ -73,11 +78,20 @@ def main() -> None:
     parser.add_argument("model", help="a GGUF from replay_model.py")
     parser.add_argument("--flags", default="", help="for every variant")
     parser.add_argument("--variant", action="append", required=True, metavar="NAME=FLAGS", help="beside the default")
+    parser.add_argument("--prompt", type=int, default=512, help="prompt tokens (512)")
     parser.add_argument("-n", type=int, default=200, help="tokens to decode (200)")
     parser.add_argument("--build", type=Path, default=BENCH.parent / "build", help="where the programs are")
     args = parser.parse_args()
 
-    command = [str(args.build / "offload-run"), "-m", args.model, "-p", script(0, PROMPT_END), "-n", str(args.n + 1)]
+    command = [
+        str(args.build / "offload-run"),
+        "-m",
+        args.model,
+        "-p",
+        script(PROMPT_END - args.prompt, PROMPT_END),
+        "-n",
+        str(args.n + 1),
+    ]
     command += shlex.split(f"--raw --temp 0 -c 2048 -t 2 --device cpu --no-profile {args.flags}")
     runners: dict[str, Runner] = {}
     with tempfile.TemporaryDirectory() as folder:
