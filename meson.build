@@ -70,4 +70,5 @@ offload_serve = executable('offload-serve', serve_sources, cli_sources, thinking
     dependency('threads'), cc.find_library('m')],
   install: true, install_rpath: library_path)
 offload_bench = executable('offload-bench', bench_sources, cli_sources, dependencies: internal, install: true)
+subdir('packaging')
 subdir('tests')

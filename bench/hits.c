@@ -14,12 +14,12 @@ static const char USAGE[] =
     "Usage: offload-bench hits TRACE... [OPTION]...\n"
     "Replays routing traces (from offload-run --trace-out; plain or zstd) through the expert cache.\n"
     "\n"
-    "  --slots N|P%[,...]  cache sizes, in experts or as a share of all (default 5%,10%,25%,50%)\n"
-    "  --policy NAME[,...] any of lfu, lru, lfu-plain and belady (default: all)\n"
-    "  -b, --chunk N       replay prompts N tokens at a time, as prefill does (default 1)\n"
-    "  --json              print a list of objects instead of the table\n"
-    "  --svg FILE          also draw hit rate against cache size\n"
-    "  --caption TEXT      a line of small print under the drawing\n";
+    "  --slots N|P%[,...]   cache sizes, in experts or as a share of all (default 5%,10%,25%,50%)\n"
+    "  --policy NAME[,...]  any of lfu, lru, lfu-plain and belady (default: all)\n"
+    "  -b, --chunk N        replay prompts N tokens at a time, as prefill does (default 1)\n"
+    "  --json               print a list of objects instead of the table\n"
+    "  --svg FILE           also draw hit rate against cache size\n"
+    "  --caption TEXT       a line of small print under the drawing\n";
 
 typedef struct {
     double amount;

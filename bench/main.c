@@ -21,7 +21,7 @@ static const struct {
 static void print_usage(FILE *out) {
     fputs("Usage: offload-bench COMMAND [ARGUMENT]...\n\nCommands:\n", out);
     for (size_t i = 0; i < COUNT_OF(COMMANDS); i++)
-        fprintf(out, "  %-9s %s\n", COMMANDS[i].name, COMMANDS[i].summary);
+        fprintf(out, "  %-11s %s\n", COMMANDS[i].name, COMMANDS[i].summary);
     fputs("\n'offload-bench COMMAND --help' describes one; --version prints the version.\n"
           "\nExamples:\n"
           "  offload-bench hits run.trace --slots 10%,25%,1000 --svg hits.svg\n"
