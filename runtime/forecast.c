@@ -103,6 +103,8 @@ offload_status offload_model_plan(const char *name, const offload_model_options 
     Status status = model_describe(name, options, false, &model);
     if (status == STATUS_OK)
         status = (Status)offload_model_get_info(model, info);
+    if (status == STATUS_OK && forecast)
+        model_note_devices(model);
     if (status == STATUS_OK && forecast && (status = make_forecast(name, model, &ours)) == STATUS_OK)
         status = struct_export(forecast, &ours, sizeof ours, "offload_forecast");
     offload_model_close(model);

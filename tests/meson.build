@@ -3,5 +3,6 @@ if get_option('tests')
   subdir('cuda_sim')
   subdir('unit')
   subdir('cuda')
+  subdir('tiers')
 endif
 subdir('tools')
