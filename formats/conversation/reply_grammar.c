@@ -17,7 +17,7 @@ static Rule few_blanks(Grammar *grammar) {
 static Rule thinking(Grammar *grammar, const ReplyShape *shape) {
     const Dialect *dialect = shape->dialect;
     bool opened = shape->opening == OPENING_THINKING;
-    if (!opened && !(shape->opening == OPENING_FREE && shape->may_think))
+    if (!dialect || (!opened && !(shape->opening == OPENING_FREE && shape->may_think)))
         return RULE_EMPTY;
     grammar->thought_start = grammar_size(grammar);
     Rule thought = SEQUENCE(grammar, rule_until(grammar, dialect_think_end(dialect)),
@@ -51,7 +51,8 @@ static Rule calls(Grammar *grammar, const ReplyShape *shape, json_t *unenforced)
 
 static Rule answer(Grammar *grammar, const ReplyShape *shape, json_t *unenforced) {
     const Request *request = shape->request;
-    Rule rule = json_array_size(request->callable) ? calls(grammar, shape, unenforced) : RULE_NEVER;
+    Rule rule =
+        shape->dialect && json_array_size(request->callable) ? calls(grammar, shape, unenforced) : RULE_NEVER;
     if (request->choice != CHOICE_REQUIRED) {
         Rule open = shape->dialect
                         ? rule_text(grammar, span_trim(dialect_mark(shape->dialect, MARK_TEXT_OPEN)))

@@ -27,10 +27,11 @@ static const char *const UNENFORCED[] = {"pattern",
                                          "$dynamicRef",
                                          "$recursiveRef"};
 
-static Status note_unenforced(const json_t *schema, json_t *unenforced) {
-    for (size_t i = 0; i < COUNT_OF(UNENFORCED); i++)
-        if (json_object_get(schema, UNENFORCED[i]) &&
-            json_object_set_new(unenforced, UNENFORCED[i], json_true()) != 0)
+static Status note_keywords(const json_t *schema, const char *const *keywords, size_t count,
+                            json_t *unenforced) {
+    for (size_t i = 0; i < count; i++)
+        if (json_object_get(schema, keywords[i]) &&
+            json_object_set_new(unenforced, keywords[i], json_true()) != 0)
             return FAIL_NO_MEMORY();
     return STATUS_OK;
 }
@@ -66,7 +67,7 @@ Status conjunction_add(Conjunction *all, const json_t *schema, const SchemaDocum
     if (all->count == MAX_CONJUNCTS)
         return FAIL(STATUS_INVALID, "more than %d schemas apply to one value", MAX_CONJUNCTS);
     TRY(check_shapes(schema));
-    TRY(note_unenforced(schema, document->unenforced));
+    TRY(note_keywords(schema, UNENFORCED, COUNT_OF(UNENFORCED), document->unenforced));
     all->schemas[all->count++] = schema;
     all->types &= schema_stated_types(schema);
 
@@ -144,4 +145,17 @@ bool conjunction_admits(const Conjunction *all, const json_t *value, const json_
             return false;
     }
     return true;
+}
+
+Status conjunction_note_unchecked(const Conjunction *all, const json_t *value,
+                                  const SchemaDocument *document) {
+    static const char *const of_arrays[] = {"items", "prefixItems", "minItems", "maxItems"};
+    static const char *const of_objects[] = {"properties", "required", "additionalProperties"};
+    for (uint32_t i = 0; i < all->count; i++) {
+        if (json_is_array(value))
+            TRY(note_keywords(all->schemas[i], of_arrays, COUNT_OF(of_arrays), document->unenforced));
+        if (json_is_object(value))
+            TRY(note_keywords(all->schemas[i], of_objects, COUNT_OF(of_objects), document->unenforced));
+    }
+    return STATUS_OK;
 }

@@ -33,5 +33,8 @@ Bounds conjunction_number_bounds(const Conjunction *all);
 Bounds conjunction_count_bounds(const Conjunction *all, const char *least, const char *most);
 /* Whether a "const", or a value `from` an "enum", meets the types, the bounds and the other lists. */
 bool conjunction_admits(const Conjunction *all, const json_t *value, const json_t *from);
+/* Counts the keywords that say what is inside such a value as not enforced. */
+Status conjunction_note_unchecked(const Conjunction *all, const json_t *value,
+                                  const SchemaDocument *document);
 
 #endif

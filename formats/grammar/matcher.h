@@ -11,7 +11,7 @@
 typedef struct Matcher Matcher;
 
 /* The grammar must outlive it. */
-Status matcher_create(const Grammar *grammar, Matcher **matcher);
+Status matcher_create(const Grammar *grammar, Matcher **out);
 void matcher_destroy(Matcher *matcher);
 
 /* False if the grammar does not allow the text, after which it allows nothing. */

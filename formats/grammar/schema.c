@@ -271,6 +271,12 @@ static Rule compile_types(Compiler *compiler, const Conjunction *all, Notation n
     return rule;
 }
 
+static bool admits(const Compiler *compiler, const Conjunction *all, const json_t *value,
+                   const json_t *from) {
+    return conjunction_admits(all, value, from) &&
+           check(compiler, conjunction_note_unchecked(all, value, &compiler->document));
+}
+
 static Rule compile_enum(const Compiler *compiler, const Conjunction *all, const json_t *values,
                          Notation notation) {
     size_t count = 0;
@@ -280,7 +286,7 @@ static Rule compile_enum(const Compiler *compiler, const Conjunction *all, const
                   check_choices(compiler, json_array_size(values));
     for (size_t i = 0; texts && usable && i < json_array_size(values); i++) {
         size_t start = draft.text.length;
-        if (!conjunction_admits(all, json_array_get(values, i), values))
+        if (!admits(compiler, all, json_array_get(values, i), values))
             continue;
         spell(compiler, json_array_get(values, i), notation, &draft);
         texts[count++].length = draft.text.length - start;
@@ -310,8 +316,7 @@ static Rule compile_new(Compiler *compiler, Conjunction *all, Notation notation)
         if ((constant || values) && notation == NOTATION_TAGGED)
             return RULE_NEVER;
         if (constant)
-            return conjunction_admits(all, constant, NULL) ? literal(compiler, constant, notation)
-                                                           : RULE_NEVER;
+            return admits(compiler, all, constant, NULL) ? literal(compiler, constant, notation) : RULE_NEVER;
         if (values)
             return compile_enum(compiler, all, values, notation);
     }

@@ -102,11 +102,16 @@ static unsigned types_of(const json_t *root, const json_t *schema, int *visits) 
     return types & (constant ? schema_type_of(constant) : either ? either : TYPE_ANY);
 }
 
-unsigned schema_property_types(const json_t *root, Span name) {
+unsigned schema_property_types(const json_t *root, Span name, Span value) {
     const json_t *object = referent(root, root) ? referent(root, root) : root;
     char key[MAX_SEGMENT];
     snprintf(key, sizeof key, "%.*s", (int)name.length, name.data);
     const json_t *property = json_object_get(json_object_get(object, "properties"), key);
+    const json_t *values = json_object_get(property, "enum");
+    for (size_t i = 0; i < json_array_size(values); i++)
+        if (json_is_string(json_array_get(values, i)) &&
+            span_equal(span_of_json(json_array_get(values, i)), value))
+            return TYPE_STRING;
     unsigned types =
         types_of(root, property ? property : json_object_get(object, "additionalProperties"), &(int){0});
     return types ? types : TYPE_ANY;

@@ -20,7 +20,7 @@ unsigned schema_type_of(const json_t *value);
 unsigned schema_stated_types(const json_t *schema);
 /* What a "$ref" such as "#/$defs/a" points to, or NULL. */
 const json_t *schema_resolve(const json_t *root, Span reference);
-/* Of one property of the object that `root` describes, through references, choices and enums. */
-unsigned schema_property_types(const json_t *root, Span name);
+/* What a property of the object that `root` describes may be, if it is spelled `value` with no quotes. */
+unsigned schema_property_types(const json_t *root, Span name, Span value);
 
 #endif

@@ -220,8 +220,8 @@ static bool take_tagged_value(Reader *reader, Span *value) {
 
 /* Tags do not say whether 12 is a number or a string, but the tool's schema does. */
 static json_t *type_value(Span text, const Captures *key, const json_t *parameters) {
-    unsigned types = schema_property_types(parameters, key->name);
-    if (key->string == STRING_YES || types == TYPE_STRING)
+    unsigned types = schema_property_types(parameters, key->name, text);
+    if (key->string == STRING_YES || (key->string == STRING_UNSTATED && types == TYPE_STRING))
         return make_string(text);
     json_t *value = parse_json(text);
     bool could_be_text = key->string == STRING_UNSTATED && (types & TYPE_STRING);

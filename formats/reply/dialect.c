@@ -6,14 +6,14 @@
 
 #define THINK_TAGS [MARK_THINK_OPEN] = "<think>", [MARK_THINK_CLOSE] = "</think>"
 #define THINK_LINES [MARK_THINK_OPEN] = "<think>\n", [MARK_THINK_CLOSE] = "\n</think>\n\n"
-#define NAME_AND(member) [MARK_HEAD] = "{\"name\": \"$\", \"" member "\": ", [MARK_TAIL] = "}"
+#define NAME_AND(member) [MARK_HEAD] = ("{\"name\": \"$\", \"" member "\": "), [MARK_TAIL] = "}"
 #define DSML(section)                                                                                        \
     {                                                                                                        \
-        THINK_TAGS, [MARK_LEAD] = "\n\n", [MARK_OPENER] = "<｜DSML｜" section ">",                           \
+        THINK_TAGS, [MARK_LEAD] = "\n\n", [MARK_OPENER] = ("<｜DSML｜" section ">"),                         \
                     [MARK_SECTION_OPEN] = "\n", [MARK_HEAD] = "<｜DSML｜invoke name=\"$\">\n",               \
                     [MARK_KEY] = "<｜DSML｜parameter name=\"$\" string=\"?\">",                              \
                     [MARK_VALUE_CLOSE] = "</｜DSML｜parameter>\n", [MARK_TAIL] = "</｜DSML｜invoke>",        \
-                    [MARK_BETWEEN] = "\n", [MARK_SECTION_CLOSE] = "\n</｜DSML｜" section ">"                 \
+                    [MARK_BETWEEN] = "\n", [MARK_SECTION_CLOSE] = ("\n</｜DSML｜" section ">")               \
     }
 
 /* The first whose clues all appear is taken. */

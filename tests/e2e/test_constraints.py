@@ -178,6 +178,7 @@ def test_keywords_that_are_not_enforced_are_named(turns):
     schema = {"properties": {"a": {"pattern": "x", "title": "A"}, "format": {"items": {"multipleOf": 2}}}}
     assert set(turns.one(None, formatted(schema))["unenforced"].split(", ")) == {"pattern", "multipleOf"}
     assert turns.one(None, formatted(RECORD))["unenforced"] is None
+    assert turns.one(None, formatted({"const": [1], "maxItems": 0}))["unenforced"] == "maxItems"
     strict = {"messages": QUESTION, "tools": [{"name": "a", "strict": True}]}
     assert turns.one(source(QWEN), strict)["unenforced"] == "strict"
 

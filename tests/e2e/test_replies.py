@@ -153,6 +153,13 @@ def test_a_malformed_call_is_text(call, turns):
     assert turns.parse(source(QWEN), ASKED, text + EOS) == Reply(text)
 
 
+def test_an_enum_says_which_values_are_strings(turns):
+    choice = {"enum": [1, "2"]}
+    request = ASKED | {"tools": [{"name": "f", "parameters": {"properties": {"a": choice, "b": choice}}}]}
+    text = "</think><tool_call><function=f><parameter=a>1</parameter><parameter=b>2</parameter></function></s>"
+    assert turns.parse(source(QWEN_XML), request, text).calls == [("f", {"a": 1, "b": "2"})]
+
+
 def test_calls_need_tools_and_may_be_limited_to_one(turns):
     assert turns.parse(source(QWEN), {"messages": QUESTION}, CLOCK_CALL + EOS) == Reply(CLOCK_CALL)
     assert turns.parse(source(QWEN), ASKED | {"parallel_tool_calls": False}, CLOCK_CALL * 2) == Reply(calls=[CLOCK])
