@@ -7,8 +7,8 @@
 
 typedef struct Constraint Constraint;
 
-/* *constraint is NULL if the turn has nothing to enforce. `max_tokens` is 0 for no limit. */
-Status constraint_create(const offload_turn *turn, uint32_t max_tokens, Constraint **constraint);
+/* *out is NULL if the turn has nothing to enforce. `max_tokens` is 0 for no limit. */
+Status constraint_create(const offload_turn *turn, uint32_t max_tokens, Constraint **out);
 void constraint_destroy(Constraint *constraint);
 /* Sets the logits of the tokens that may not come next to -infinity. True if a grammar chose them. */
 bool constraint_apply(Constraint *constraint, float *logits, uint32_t count);

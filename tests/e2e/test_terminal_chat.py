@@ -4,13 +4,15 @@ import fcntl
 import json
 import os
 import select
+import shutil
 import signal
+import string
 import subprocess
 import termios
 
 import jsonschema
 import pytest
-from support import BUILD, EMULATOR, offload_run
+from support import BUILD, EMULATOR, offload_run, unsanitized
 
 # The demo model goes on from the prompt's last byte, which here is the last of the user's message.
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
@@ -107,6 +109,19 @@ def test_ctrl_c_stops_the_reply_and_keeps_the_conversation(demo_model, tmp_path)
     assert terminal.leave()["prompt_tokens"] == len("[user]a[user]k") + 1
 
 
+def test_a_model_that_cannot_go_back_reads_each_token_once(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model("qwen3_next").model, tmp_path / "model")
+    vocabulary = {letter: i for i, letter in enumerate(string.ascii_letters + "[]")}
+    (model / "tokenizer.json").write_text(json.dumps({"model": {"type": "BPE", "vocab": vocabulary, "merges": []}}))
+    flags = ("-n", 8, "--ignore-eos")
+    terminal = Terminal(tmp_path, model, *flags)
+    first = terminal.type("one\n")
+    terminal.type("two\n")
+    terminal.type("/clear\n")
+    assert terminal.type("one\n") == first
+    assert terminal.leave()["prompt_tokens"] == 3 * len("[user]one") + 1
+
+
 def test_sigterm_ends_a_conversation(demo_model, tmp_path):
     terminal = Terminal(tmp_path, demo_model)
     terminal.process.terminate()
@@ -129,6 +144,15 @@ def test_json_schema(demo_model, tmp_path):
         jsonschema.validate(json.loads(result.stdout), schema)
         assert "not enforced: format" in result.stderr
     assert "not JSON" in offload_run("-m", demo_model, "-p", "a", "-j", "{", expect=2).stderr
+
+
+@unsanitized
+def test_constrained_sampling_allocates_nothing(demo_model):
+    environment = os.environ | {"LD_PRELOAD": str(BUILD / "tests/tools/libcount-allocations.so")}
+    schema = json.dumps({"type": "array", "items": {"type": "string", "minLength": 300}, "minItems": 9})
+    flags = ("-m", demo_model, "--raw", "-p", "a", "-j", schema, "--no-profile")
+    short, long = (offload_run(*flags, "-n", n, env=environment).stderr.splitlines()[-1] for n in (3, 1500))
+    assert short == long and short.startswith("allocations: ")
 
 
 def test_thinking_goes_to_stderr_within_its_budget(demo_model, tmp_path):
