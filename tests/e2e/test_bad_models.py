@@ -91,7 +91,9 @@ def test_split_gguf(tmp_path, gguf_fixture):
     refusal(parts[0], parts[1], "no such file")
 
 
-@pytest.mark.parametrize("name", ["qwen2_moe", "deepseek_v3", "gemma4"])
+@pytest.mark.parametrize(
+    "name", ["qwen2_moe", *(pytest.param(name, marks=pytest.mark.slow) for name in ("deepseek_v3", "gemma4"))]
+)
 def test_random_damage_to_a_header_never_crashes(tmp_path, gguf_fixture, name):
     source = gguf_fixture(name).model
     data, header = source.read_bytes(), int(gguf.GGUFReader(source).data_offset)

@@ -50,6 +50,7 @@ def yarn(**settings):
     return {"rope_parameters": usual | settings}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family, changes",
     [
@@ -79,6 +80,7 @@ def test_config_options(tmp_path, tiny_model, family, changes):
     check(tmp_path, tiny_model(family, 0, **changes), "-b", 29)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["deepseek_v3", "gpt_oss"])
 def test_the_reference_level_and_the_smaller_caches(tmp_path, gguf_fixture, name):
     reference = gguf_fixture(name)

@@ -35,6 +35,7 @@ def check_median(folder, reference, bound, *flags):
     assert np.median(row_errors(outcome.logits, reference.logits)) < bound
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family, layout", [("deepseek_v3", "block-fp8"), ("glm4_moe", "row-fp8"), ("minimax_m2", "block-fp8")]
 )
@@ -51,6 +52,7 @@ def test_fp8_with_a_layer_for_further_tokens(tmp_path, tiny_model, family, layou
     check_median(tmp_path, moved(published, make_pack(published.model, tmp_path / "q8.pack", "--type", "Q8_0")), 0.3)
 
 
+@pytest.mark.slow
 def test_kimi_k25_is_wrapped_and_has_int4_experts(tmp_path, tiny_model):
     method = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
     stored = stored_as(
@@ -69,6 +71,7 @@ def test_kimi_k25_is_wrapped_and_has_int4_experts(tmp_path, tiny_model):
     assert_same_logits(tmp_path, wrapped, make_pack(wrapped.model, tmp_path / "model.pack"))
 
 
+@pytest.mark.slow
 def test_gpt_oss_has_mxfp4_experts_whose_rows_alternate(tmp_path, tiny_model):
     saved = tiny_model("gpt_oss", SEEDS[0])
     stored, plain = {}, load_file(saved.model / "model.safetensors")
@@ -91,6 +94,7 @@ def test_gpt_oss_has_mxfp4_experts_whose_rows_alternate(tmp_path, tiny_model):
     check_median(tmp_path, moved(published, make_pack(published.model, tmp_path / "q8.pack", "--type", "Q8_0")), 0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["deepseek_v2", "gpt_oss", "gemma4"])
 def test_bfloat16_and_its_quantised_pack(tmp_path, tiny_model, family):
     saved = tiny_model(family, SEEDS[1])
@@ -114,6 +118,7 @@ def test_the_joined_latent_projection_in_any_layout(tmp_path, tiny_model, layout
     check_median(tmp_path, stored, 0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["BF16", "Q8_0", "Q4_0", "Q5_1"])
 def test_the_split_latent_projections_in_any_type(tmp_path, gguf_fixture, kind):
     kind = gguf.GGMLQuantizationType[kind]

@@ -33,6 +33,7 @@ def test_later_layers_are_read_ahead_and_never_in_vain(tmp_path, hashed):
     assert np.array_equal(ahead.logits, on_demand.logits) and np.array_equal(ahead.logits, cramped.logits)
 
 
+@pytest.mark.slow
 def test_a_row_may_name_an_expert_twice(tmp_path, hashed):
     edited = with_table(tmp_path, hashed, 0, lambda table: table[:, 2].copy_(table[:, 0]))
     reference = transformers_reference(edited.model, hashed.tokens)

@@ -7,6 +7,7 @@ from family_support import check, transformers_reference
 from support import BUILD, execute, unsanitized
 
 SMALL = dict(hidden_size=32, intermediate_size=32, num_attention_heads=2, num_hidden_layers=2)
+WINDOWS = [65, *(pytest.param(window, marks=pytest.mark.slow) for window in (1, 150))]
 
 
 def windowed(tiny_model, window, kinds=("sliding_attention", "full_attention")):
@@ -15,7 +16,7 @@ def windowed(tiny_model, window, kinds=("sliding_attention", "full_attention")):
     )
 
 
-@pytest.mark.parametrize("window", [1, 65, 150])
+@pytest.mark.parametrize("window", WINDOWS)
 def test_chunks_much_longer_and_shorter_than_the_window(tmp_path, tiny_model, window):
     saved = windowed(tiny_model, window)
     reference = transformers_reference(saved.model, saved.tokens * 12)
@@ -40,12 +41,13 @@ def walk(reference):
     return map(int, execute("tests/tools/walk-driver", reference.model).stdout.split())
 
 
-@pytest.mark.parametrize("window", [65, *(pytest.param(window, marks=pytest.mark.slow) for window in (1, 150))])
+@pytest.mark.parametrize("window", WINDOWS)
 def test_a_random_walk_with_a_window(tiny_model, window):
     cancels, truncations, refusals, restores = walk(windowed(tiny_model, window))
     assert min(cancels, truncations, restores) >= 5 and refusals > 0
 
 
+@pytest.mark.slow
 def test_a_random_walk_with_a_latent_cache(tiny_model):
     sizes = dict(kv_lora_rank=32, q_lora_rank=32, qk_nope_head_dim=8, v_head_dim=8, num_key_value_heads=2)
     cancels, truncations, refusals, restores = walk(
