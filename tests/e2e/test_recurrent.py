@@ -19,6 +19,7 @@ def test_converted_gguf(tmp_path, gguf_fixture, family):
     check_gguf(tmp_path, gguf_fixture(family))
 
 
+@pytest.mark.slow
 def test_qwen4_as_gguf(tmp_path, tiny_model):
     import qwen4_gguf
 
@@ -27,7 +28,8 @@ def test_qwen4_as_gguf(tmp_path, tiny_model):
     check_gguf(tmp_path, moved(source, tmp_path / "model.gguf"))
 
 
-@pytest.mark.parametrize("seed", [pytest.param(SEED - 1, marks=pytest.mark.slow), SEED])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [SEED - 1, SEED])
 @pytest.mark.parametrize("family", [*CONVERTED, "qwen4_exp"])
 def test_checkpoint(tmp_path, tiny_model, family, seed):
     check_checkpoint(tmp_path, tiny_model(family, seed))
@@ -59,6 +61,7 @@ def test_config_options(tmp_path, tiny_model, family, changes):
     check(tmp_path, tiny_model(family, 0, **changes), "-b", 29)
 
 
+@pytest.mark.slow
 def test_mlx_has_added_one_to_the_norms(tmp_path, tiny_model):
     import torch
 
@@ -77,6 +80,7 @@ def test_mlx_has_added_one_to_the_norms(tmp_path, tiny_model):
     check(tmp_path, edit(tmp_path, tiny_model("qwen3_5_moe", SEED), convert))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["kimi_linear", "qwen4_exp"])
 def test_a_quantised_pack_stays_close(tmp_path, tiny_model, family):
     source = tiny_model(family, SEED)
@@ -96,7 +100,7 @@ def test_threads_slots_and_reading_change_no_bit(tmp_path, tiny_model, family):
     assert np.array_equal(first, second)
 
 
-@pytest.mark.parametrize("family", ["qwen3_next", "kimi_linear", "qwen4_exp"])
+@pytest.mark.parametrize("family", ["qwen3_next", pytest.param("kimi_linear", marks=pytest.mark.slow), "qwen4_exp"])
 def test_a_session_goes_on_from_its_last_whole_chunk(tmp_path, tiny_model, family):
     bad_token = 3
 
