@@ -5,8 +5,31 @@
 #include <string.h>
 
 #include "io/basics.h"
+#include "io/shortage.h"
 
 #define JSON_FILE_LIMIT (256 * MIB)
+
+static void *counting_malloc(size_t size) {
+    void *block = malloc(size);
+    if (!block)
+        shortage_note();
+    return block;
+}
+
+/* A program that gives jansson an allocator of its own keeps it. */
+__attribute__((constructor)) static void watch_jansson(void) {
+    json_malloc_t allocate;
+    json_get_alloc_funcs(&allocate, NULL);
+    if (allocate == malloc)
+        json_set_alloc_funcs(counting_malloc, free);
+}
+
+__attribute__((destructor)) static void stop_watching_jansson(void) {
+    json_malloc_t allocate;
+    json_get_alloc_funcs(&allocate, NULL);
+    if (allocate == counting_malloc)
+        json_set_alloc_funcs(malloc, free);
+}
 
 static void overwrite(char *text, size_t length, const char *replacement) {
     memset(text, ' ', length);
@@ -53,11 +76,13 @@ static size_t respell_python_values(char *to, const char *text, size_t length) {
     return written;
 }
 
-Status json_parse(const char *name, const char *text, size_t length, json_t **json) {
+static Status parse(const char *name, const char *text, size_t length, json_t **json) {
     if (length >= 3 && memcmp(text, "\xEF\xBB\xBF", 3) == 0) {
         text += 3;
         length -= 3;
     }
+    if (length == 0)
+        return FAIL(STATUS_DAMAGED, "%s: not valid JSON: it is empty", name);
     json_error_t error;
     *json = json_loadb(text, length, JSON_ALLOW_NUL, &error);
     if (!*json) {
@@ -70,6 +95,17 @@ Status json_parse(const char *name, const char *text, size_t length, json_t **js
     if (!*json)
         return FAIL(STATUS_DAMAGED, "%s: not valid JSON at line %d: %s", name, error.line, error.text);
     return STATUS_OK;
+}
+
+Status json_parse(const char *name, const char *text, size_t length, json_t **json) {
+    uint64_t shortages = shortage_count();
+    *json = NULL;
+    Status status = unless_short_of_memory(shortages, parse(name, text, length, json));
+    if (status != STATUS_OK) {
+        json_decref(*json);
+        *json = NULL;
+    }
+    return status;
 }
 
 Status json_read_file(const File *file, json_t **json) {

@@ -26,6 +26,10 @@ static Status file_create(const char *path, File **out) {
     return STATUS_OK;
 }
 
+static int64_t modified_ns(const struct stat *info) {
+    return (int64_t)((uint64_t)info->st_mtim.tv_sec * 1000000000 + (uint64_t)info->st_mtim.tv_nsec);
+}
+
 static Status open_regular(File *file) {
     struct stat info;
     /* Without O_NONBLOCK, opening a FIFO would hang before it could be refused. */
@@ -37,8 +41,7 @@ static Status open_regular(File *file) {
     if (!S_ISREG(info.st_mode))
         return FAIL(STATUS_INVALID, "%s: not a regular file", file->path);
     file->size = (uint64_t)info.st_size;
-    file->modified_ns =
-        (int64_t)((uint64_t)info.st_mtim.tv_sec * 1000000000 + (uint64_t)info.st_mtim.tv_nsec);
+    file->modified_ns = modified_ns(&info);
     return STATUS_OK;
 }
 
@@ -89,6 +92,38 @@ Status file_fail_truncated(const File *file, uint64_t needed) {
                 file->path, needed);
 }
 
+const char *failed_download(const char *head, uint64_t size) {
+    const char *text = head + strspn(head, " \t\r\n");
+    if (size == 0)
+        return "it is empty; fetch it again";
+    if (strncmp(text, "version https://git-lfs", 23) == 0)
+        return "it is a Git LFS pointer; fetch the real file with 'git lfs pull'";
+    if (strncasecmp(text, "<!doctype", 9) == 0 || strncasecmp(text, "<html", 5) == 0)
+        return "it is an HTML page, as a failed download leaves; fetch it again";
+    return NULL;
+}
+
+bool file_has_changed(const File *file) {
+    struct stat info;
+    return file->fd >= 0 && fstat(file->fd, &info) == 0 &&
+           ((uint64_t)info.st_size != file->size || modified_ns(&info) != file->modified_ns);
+}
+
+Status file_fail_changed(const File *file) {
+    return FAIL(STATUS_DAMAGED,
+                "%s: the file was changed or truncated while in use; start again once it is whole",
+                file->path);
+}
+
+/* As pread, but it tries again after the failures that network file systems have in passing. */
+static ssize_t read_patiently(int fd, void *data, size_t size, uint64_t offset) {
+    for (int tries = 1;; tries++) {
+        ssize_t count = pread(fd, data, size, (off_t)offset);
+        if (count >= 0 || (errno != EINTR && errno != EAGAIN) || tries == MAX_READ_TRIES)
+            return count;
+    }
+}
+
 Status file_read(const File *file, uint64_t offset, void *data, size_t size) {
     if (offset > file->size || size > file->size - offset)
         return file_fail_truncated(file, offset + size);
@@ -97,21 +132,31 @@ Status file_read(const File *file, uint64_t offset, void *data, size_t size) {
     if (file->segments)
         return segments_read(file->segments, offset, data, size);
     for (size_t done = 0; done < size;) {
-        ssize_t count = pread(file->fd, (char *)data + done, size - done, (off_t)(offset + done));
+        ssize_t count = read_patiently(file->fd, (char *)data + done, size - done, offset + done);
         if (count > 0)
             done += (size_t)count;
         else if (count == 0)
             return file_fail_truncated(file, offset + size);
-        else if (errno != EINTR)
+        else
             return FAIL_SYSTEM(errno, "%s: cannot read at byte %" PRIu64, file->path, offset + done);
     }
     return STATUS_OK;
 }
 
 Status file_read_aligned(const File *file, uint64_t offset, void *data, size_t size) {
-    if (file->direct && pread(file->direct_fd, data, size, (off_t)offset) == (ssize_t)size)
+    if (file->direct && read_patiently(file->direct_fd, data, size, offset) == (ssize_t)size)
         return STATUS_OK;
     return file_read(file, offset, data, size);
+}
+
+/* An empty text is for its reader to judge. */
+static Status check_text(const File *file, const char *text) {
+    const char *finding = file->size > 0 ? failed_download(text, file->size) : NULL;
+    if (file->size >= 4 &&
+        (memcmp(text, "\xFF\xFE", 2) == 0 || memcmp(text, "\xFE\xFF", 2) == 0 ||
+         (text[0] == '\0') + (text[1] == '\0') + (text[2] == '\0') + (text[3] == '\0') == 2))
+        finding = "it is UTF-16; save it as UTF-8";
+    return finding ? FAIL(STATUS_DAMAGED, "%s: %s", file->path, finding) : STATUS_OK;
 }
 
 Status file_read_all(const File *file, uint64_t limit, char **text) {
@@ -122,12 +167,13 @@ Status file_read_all(const File *file, uint64_t limit, char **text) {
     char *data = malloc(file->size + 1);
     if (!data)
         return FAIL_NO_MEMORY();
+    data[file->size] = '\0';
     Status status = file_read(file, 0, data, file->size);
+    status = status == STATUS_OK ? check_text(file, data) : status;
     if (status != STATUS_OK) {
         free(data);
         return status;
     }
-    data[file->size] = '\0';
     *text = data;
     return STATUS_OK;
 }
@@ -136,7 +182,7 @@ static bool direct_read_agrees(const File *file, int direct_fd, uint64_t offset)
     _Alignas(DIRECT_ALIGNMENT) char direct[DIRECT_ALIGNMENT];
     char buffered[DIRECT_ALIGNMENT];
     size_t size = min_u64(DIRECT_ALIGNMENT, file->size - offset);
-    return pread(direct_fd, direct, sizeof direct, (off_t)offset) == (ssize_t)size &&
+    return read_patiently(direct_fd, direct, sizeof direct, offset) == (ssize_t)size &&
            file_read(file, offset, buffered, size) == STATUS_OK && memcmp(direct, buffered, size) == 0;
 }
 

@@ -10,6 +10,8 @@
 
 /* Offsets, lengths and addresses of direct reads are multiples of this. */
 enum { DIRECT_ALIGNMENT = 4096 };
+/* Of a read that is interrupted, or asked to come again, with nothing brought in between. */
+enum { MAX_READ_TRIES = 64 };
 
 typedef struct File File;
 typedef struct SegmentMap SegmentMap;
@@ -49,10 +51,18 @@ void file_close(File *file);
 Status file_read(const File *file, uint64_t offset, void *data, size_t size);
 /* The same for aligned blocks of a local file, but around the page cache if the file is direct. */
 Status file_read_aligned(const File *file, uint64_t offset, void *data, size_t size);
-/* Reads the whole file, if it has at most `limit` bytes, and adds a NUL. The caller frees *text. */
+/* Reads a whole text of at most `limit` bytes, and adds a NUL. Refuses UTF-16, and what a failed download
+ * leaves. The caller frees *text. */
 Status file_read_all(const File *file, uint64_t limit, char **text);
 /* The error for a file that ends before `needed` bytes. */
 Status file_fail_truncated(const File *file, uint64_t needed);
+/* What a failed download has left in place of a file, in words that include the remedy; else NULL. `head`
+ * holds the file's first bytes and a NUL. */
+const char *failed_download(const char *head, uint64_t size);
+/* Whether a local file has been written to since it was opened. Ask after reading: a write moves the file's
+ * time before its bytes. Renaming another file over it, or deleting it, changes nothing. */
+bool file_has_changed(const File *file);
+Status file_fail_changed(const File *file);
 
 /* Opens direct_fd if O_DIRECT works here and returns what a buffered read does. */
 bool file_enable_direct(File *file);

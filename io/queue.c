@@ -11,7 +11,6 @@
 enum {
     DEFAULT_DEPTH = 64,
     DEFAULT_PIECE_BYTES = 2 << 20,
-    MAX_RETRIES = 64, /* in a row, of a read that brought nothing */
 };
 
 size_t read_span_limit(Extent within, uint64_t length) {
@@ -214,7 +213,7 @@ static bool absorb_result(ReadPiece *piece) {
         file->direct = request->extent.file->direct = false;
         return true;
     }
-    if ((piece->result == -EINTR || piece->result == -EAGAIN) && ++piece->retries < MAX_RETRIES)
+    if ((piece->result == -EINTR || piece->result == -EAGAIN) && ++piece->retries < MAX_READ_TRIES)
         return true;
     request->error = piece->result == 0 ? READ_HIT_END : -piece->result;
     return false;
@@ -238,10 +237,14 @@ static void end_piece(ReadQueue *queue, ReadPiece *piece) {
         stop_waiting(queue, request);
     if (--request->pieces_in_flight > 0 || request->waiting)
         return;
-    if (copy)
+    if (copy) {
         checks_receive(queue, request);
-    else
-        list_append(&queue->finished, request);
+        return;
+    }
+    /* A plain file has no checksums to show that another model has been copied over it. */
+    if (!request->error && file_has_changed(request->extent.file))
+        request->error = READ_CHANGED;
+    list_append(&queue->finished, request);
 }
 
 void queue_keep_reading(ReadQueue *queue) {
@@ -284,6 +287,8 @@ Status read_request_status(const ReadRequest *request) {
     const Extent *extent = &request->extent;
     if (request->error && extent->file->segments)
         return copies_give_up(&extent->file->segments->copies, checks_describe_failure(request));
+    if (request->error == READ_CHANGED)
+        return file_fail_changed(extent->file);
     if (request->error == READ_HIT_END)
         return file_fail_truncated(extent->file, extent->offset + extent->length);
     if (request->error)

@@ -40,14 +40,14 @@ typedef struct ReadRequest {
     SegmentProgress segments;
     struct ReadRequest *previous, *next;
     uint32_t pieces_in_flight;
-    int error; /* an errno, READ_HIT_END or READ_DAMAGED */
+    int error; /* an errno, or one of those below */
     ReadUrgency urgency;
     bool waiting;   /* some pieces have yet to be issued */
     bool unchecked; /* all have landed, and some segments have yet to be checked */
     bool cancelled;
 } ReadRequest;
 
-enum { READ_HIT_END = -1, READ_DAMAGED = -2 };
+enum { READ_HIT_END = -1, READ_DAMAGED = -2, READ_CHANGED = -3 };
 
 /* A read takes whole blocks of a plain file, and whole segments of a segmented one. */
 static inline size_t read_skip(Extent extent) {

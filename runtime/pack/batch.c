@@ -74,6 +74,8 @@ static Status read_planes(const PlaneRead *read, const PlaneRead *end, uint8_t *
             run.length = max_u64(run.length, read->extent.offset + read->extent.length - run.offset);
         }
         TRY(file_read(run.file, run.offset, buffer, run.length));
+        if (file_has_changed(run.file))
+            return file_fail_changed(run.file);
         buffer += run.length;
     }
     return STATUS_OK;
