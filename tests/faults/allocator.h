@@ -1,0 +1,11 @@
+/* Takes the place of malloc and mmap in the whole process, to refuse one request and count what is held. */
+#ifndef TESTS_FAULTS_ALLOCATOR_H
+#define TESTS_FAULTS_ALLOCATOR_H
+
+/* Starts counting requests again. The one with this number fails; none does for 0. */
+void allocator_refuse(long number);
+long allocator_requests(void);
+/* Blocks, mapped pages and file descriptors. */
+long allocator_held(void);
+
+#endif

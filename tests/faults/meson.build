@@ -1,0 +1,5 @@
+# Both stand in for functions of the C library, which a sanitizer does too.
+shared_module('bad-disk', 'bad_disk.c', override_options: ['b_sanitize=none'], include_directories: root)
+if get_option('b_sanitize') == 'none'
+  executable('allocation-driver', 'allocation_driver.c', 'allocator.c', dependencies: public, export_dynamic: true)
+endif
