@@ -171,7 +171,11 @@ class Seeds:
         spellings = [*(bytes([byte]) for byte in range(256)), *(text.encode() for text in STANDING.tokens[256:])]
         sample = {"seed": 1, "max_tokens": 200}
         jobs = [
-            {"request": request | {"tool_choice": "required", "enable_thinking": False}, "template": t, "sample": sample}
+            {
+                "request": request | {"tool_choice": "required", "enable_thinking": False},
+                "template": t,
+                "sample": sample,
+            }
             for t in dialect_templates()
         ]
         answers = self.run("tests/tools/turn-driver", self.standing, stdin="\n".join(map(json.dumps, jobs)).encode())
@@ -236,6 +240,8 @@ TARGETS = {
 
 def dictionary(target: str) -> str:
     texts = (path.read_text() for pattern in TARGETS[target] for path in ROOT.glob(pattern))
-    words = {word.replace("\\n", "\n").replace('\\"', '"').encode() for text in texts for word in C_STRING.findall(text)}
+    words = {
+        word.replace("\\n", "\n").replace('\\"', '"').encode() for text in texts for word in C_STRING.findall(text)
+    }
     kept = sorted(word for word in words if 0 < len(word) < 48 and word.count(b" ") < 2 and not word.endswith(b".h"))
     return "".join('"' + "".join(f"\\x{byte:02x}" for byte in word) + '"\n' for word in kept)
