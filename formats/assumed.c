@@ -88,6 +88,7 @@ static void release_assumption(File *file) {
 Status assumed_weights_start(ModelSource *source) {
     static const RemoteFileOps absent = {fail_to_read, release_assumption};
     Assumption *assumption = malloc(sizeof *assumption);
+    free(source->files); /* an empty list, if a file was looked for */
     source->files = calloc(1, sizeof(File *));
     Status status = assumption && source->files ? read_assumption(source, assumption) : FAIL_NO_MEMORY();
     if (status == STATUS_OK)
