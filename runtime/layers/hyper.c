@@ -2,6 +2,8 @@
 
 #include "kernels/sparse.h"
 
+enum { MAX_ROUNDS = 256 };
+
 typedef struct {
     Layer layer;
     uint32_t width;
@@ -44,9 +46,10 @@ static Status read_only(const Layer *layer, Pass *pass, Buffer streams, Buffer o
 
 const Layer *hyper_reader_create(Builder *builder, const HyperSpec *spec, const HyperNames *names,
                                  const Norm *norm, bool writes) {
-    if (spec->streams > MAX_STREAMS)
-        builder_fail(builder, STATUS_UNSUPPORTED, "%u residual streams are more than the limit, %d",
-                     spec->streams, MAX_STREAMS);
+    if (spec->streams > MAX_STREAMS || spec->rounds > MAX_ROUNDS)
+        builder_fail(builder, STATUS_UNSUPPORTED,
+                     "%u residual streams and %u Sinkhorn iterations are beyond the limits, %d and %d",
+                     spec->streams, spec->rounds, MAX_STREAMS, MAX_ROUNDS);
     Reader *reader = builder_allocate(builder, sizeof *reader);
     if (!reader)
         return NULL;

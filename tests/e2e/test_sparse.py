@@ -136,6 +136,7 @@ def test_a_hash_table_that_names_no_expert_ends_the_run(tmp_path, tiny_model):
         ("deepseek_v4", {"layer_types": None, "compress_ratios": [0]}, "an entry for each layer"),
         ("deepseek_v4", {"compress_rates": {"compressed_sparse_attention": 8}}, "compressed_sparse_attention"),
         ("deepseek_v4", {"hc_mult": 9}, "9 residual streams"),
+        ("deepseek_v4", {"hc_sinkhorn_iters": 65536}, "65536 Sinkhorn"),
         ("deepseek_v4", {"o_groups": 7}, "7 groups"),
         ("deepseek_v4", {"qk_rope_head_dim": 200}, "rotates 200 values"),
         ("deepseek_v4", {"index_topk": 5000}, "index_topk 5000"),
