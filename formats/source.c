@@ -37,12 +37,8 @@ Status source_fail_wrong_kind(const File *file, const char *expected) {
     TRY(sniff(file, head));
     const char *text = head + strspn(head, " \t\r\n");
     const char *finding = "its first bytes are wrong";
-    if (file->size == 0)
-        finding = "it is empty; fetch it again";
-    else if (strncmp(text, "version https://git-lfs", 23) == 0)
-        finding = "it is a Git LFS pointer; fetch the real file with 'git lfs pull'";
-    else if (strncasecmp(text, "<!doctype", 9) == 0 || strncasecmp(text, "<html", 5) == 0)
-        finding = "it is an HTML page, as a failed download leaves; fetch it again";
+    if (failed_download(head, file->size))
+        finding = failed_download(head, file->size);
     else if (strncmp(head, GGUF_MAGIC, strlen(GGUF_MAGIC)) == 0)
         finding = "it is a GGUF file";
     else if (head[8] == '{' || *text == '{')
