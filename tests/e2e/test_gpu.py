@@ -3,8 +3,10 @@
 import json
 import os
 
+import numpy as np
 import pytest
-from support import BUILD, execute, id_list
+from pack_support import make_pack
+from support import BUILD, execute, id_list, row_errors
 
 PROGRAM = "tests/cuda_sim/offload-run-sim"
 
@@ -33,6 +35,34 @@ def test_the_gpu_generates_what_the_cpu_does_and_reports_its_tiers(tmp_path, req
     assert stats["device"] == "cuda" and gpu["cpu_layers"] == 0 and gpu["head"] and gpu["pinned"]
     assert stats["vram_hits"] > 0 and stats["vram_hits"] + stats["ram_hits"] == stats["hits"]
     assert gpu["prefill"]["promotions"] > 0 and gpu["decode"]["bytes_to_gpu"] > 0 < gpu["decode"]["bytes_from_gpu"]
+
+
+def check_prompt(folder, model, reference, length, *flags):
+    logits = folder / "logits.f32"
+    prompt = ("--tokens", id_list(reference.tokens[:length]), "-n", 0, "--logits-out", logits)
+    result = simulate("-m", model, *prompt, "--kv-type", "f32", "-c", 64, *flags)
+    assert row_errors(np.fromfile(logits, "<f4").reshape(length, -1), reference.logits[:length]).max() < 1e-3
+    return result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family, seed", [("qwen4_exp", 103), ("deepseek_v32", 0)])
+def test_families_that_have_no_converted_fixture(tmp_path, tiny_model, family, seed):
+    reference = tiny_model(family, seed)
+    notes = check_prompt(tmp_path, reference.model, reference, 12, "--device", "cuda", "-b", 5)
+    assert "and the head" in notes and "no GPU kernel" not in notes
+
+
+@pytest.mark.slow
+def test_transposed_experts_keep_a_model_on_the_cpu(tmp_path, tiny_model):
+    reference = tiny_model("gpt_oss", 102)
+    assert "multiply_transposed, which has no GPU kernel" in check_prompt(tmp_path, reference.model, reference, 5)
+
+
+def test_a_compressed_pack_streams_to_the_gpu(tmp_path, gguf_fixture):
+    reference = gguf_fixture("gpt_oss")
+    pack = make_pack(reference.model, tmp_path / "model.pack", "--zstd")
+    check_prompt(tmp_path, pack, reference, 40, "--device", "cuda", "-b", 36, "--cache-slots", 4)
 
 
 def test_without_a_gpu_only_auto_falls_back(request_flags):
