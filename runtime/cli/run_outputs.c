@@ -183,6 +183,7 @@ static int write_stats(const Outputs *outputs, const offload_model *model, const
 
 int outputs_report(Outputs *outputs, const offload_model *model, double load_seconds, uint64_t generated) {
     offload_stats prefill = {.size = sizeof prefill}, decode = {.size = sizeof decode};
+    offload_model_get_info(model, &outputs->info); /* direct reads may have been refused since the start */
     offload_model_get_stats(model, OFFLOAD_PHASE_PREFILL, &prefill);
     offload_model_get_stats(model, OFFLOAD_PHASE_DECODE, &decode);
     char cache[128] = "";

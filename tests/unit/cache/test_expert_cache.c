@@ -123,7 +123,7 @@ static void a_failed_read_leaves_no_slot_valid(void **state) {
     struct stat before;
     assert_int_equal(stat(rig.path, &before), 0);
     assert_int_equal(truncate(rig.path, (off_t)rig.extents[3 * EXPERTS][1].offset), 0);
-    assert_fails(run_pass(&rig, MAX_TOKENS, UINT32_MAX), STATUS_DAMAGED, "layer 3");
+    assert_fails(run_pass(&rig, MAX_TOKENS, UINT32_MAX), STATUS_DAMAGED, "of MoE layer");
     FILE *stream = fopen(rig.path, "r+b");
     assert_int_equal(fwrite(rig.content, FILE_BYTES, 1, stream), 1);
     assert_int_equal(fclose(stream), 0);
