@@ -13,7 +13,7 @@ from support import shared
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the SDK calls /v1/completions
 
-CONTEXT = 8192
+CONTEXT = 2048
 HELLO = "Hello there, world."
 TOOLS = {
     "chat": [{"type": "function", "function": WEATHER}],
