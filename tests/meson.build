@@ -6,3 +6,5 @@ if get_option('tests')
   subdir('tiers')
 endif
 subdir('tools')
+subdir('faults')
+subdir('fuzz')
