@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "io/shortage.h"
 #include "runtime/api.h"
 
 _Static_assert((int)OFFLOAD_EVENT_STOP == (int)EVENT_STOP, "enums have drifted apart");
@@ -80,8 +81,10 @@ static Status start(offload_turn *turn, const offload_vocab *vocab, const offloa
 
 offload_status offload_turn_create(const offload_vocab *vocab, const offload_turn_options *options,
                                    offload_turn **turn) {
+    uint64_t shortages = shortage_count();
     *turn = calloc(1, sizeof **turn);
-    Status status = *turn ? start(*turn, vocab, options) : FAIL_NO_MEMORY();
+    Status status =
+        unless_short_of_memory(shortages, *turn ? start(*turn, vocab, options) : FAIL_NO_MEMORY());
     if (status != STATUS_OK) {
         offload_turn_destroy(*turn);
         *turn = NULL;
@@ -150,11 +153,13 @@ static Status push(offload_turn *turn, int32_t token) {
 }
 
 offload_status offload_turn_push(offload_turn *turn, int32_t token) {
-    return public_status(push(turn, token));
+    uint64_t shortages = shortage_count();
+    return public_status(unless_short_of_memory(shortages, push(turn, token)));
 }
 
 offload_status offload_turn_flush(offload_turn *turn) {
-    return public_status(finish(turn, ENDING_CUT));
+    uint64_t shortages = shortage_count();
+    return public_status(unless_short_of_memory(shortages, finish(turn, ENDING_CUT)));
 }
 
 bool offload_turn_next_event(offload_turn *turn, offload_event *event) {
