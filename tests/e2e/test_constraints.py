@@ -99,6 +99,7 @@ def test_random_logits_give_valid_json_within_the_limit(schema, turns):
 
 
 @pytest.mark.parametrize("schema, values", SCHEMAS)
+@pytest.mark.slow
 def test_valid_values_are_not_in_the_way(schema, values, turns):
     for value in values:
         jsonschema.validate(value, schema)
@@ -129,6 +130,7 @@ def test_a_long_value_outlasts_the_matchers_memory(turns):
 
 
 @every_template
+@pytest.mark.slow
 def test_json_follows_thinking(name, turns):
     request = {"messages": QUESTION, "enable_thinking": True, "response_format": {"type": "json_object"}}
     for answer in sample(turns, source(name), request, [40, 60, 80, 100], favour="<{"):

@@ -24,6 +24,7 @@ def transformers_prompt(name, messages, **variables):
 
 
 @every_template
+@pytest.mark.slow
 def test_a_first_prompt_is_the_templates_own(name, turns, lenient):
     lists_tools = "get_weather" in transformers_prompt(name, [USER], tools=TOOLS)
     for messages in [USER], [say("system", "Be brief."), USER]:
@@ -35,6 +36,7 @@ def test_a_first_prompt_is_the_templates_own(name, turns, lenient):
 
 
 @every_template
+@pytest.mark.slow
 def test_a_tool_round_is_the_templates_own_but_for_thinking_tags(name, turns, lenient):
     call = say("assistant", "", tool_calls=tool_calls([WEATHER], spelling(name)))
     call["tool_calls"][0]["id"] = "functions.get_weather:0"
@@ -131,6 +133,7 @@ def test_a_template_with_only_alternating_roles(turns):
 
 
 @every_template
+@pytest.mark.slow
 def test_generated_tokens_stand_in_for_a_reply(name, turns):
     request = {"messages": [USER], "enable_thinking": False}
     first = turns.one(source(name), request)["prompt"]

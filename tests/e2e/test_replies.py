@@ -65,6 +65,7 @@ def rendered_reply(name, reply):
 
 
 @every_template
+@pytest.mark.slow
 def test_a_rendered_reply_parses_back(name, turns, lenient):
     calls_seen = 0
     for reply in REPLIES:
@@ -129,6 +130,7 @@ def test_what_models_really_write(name, text, expected, turns):
 
 
 @every_template
+@pytest.mark.slow
 def test_a_call_that_is_cut_anywhere_loses_nothing(name, turns):
     request = ASKED | {"enable_thinking": False}
     prompt = turns.prompt(source(name), request)

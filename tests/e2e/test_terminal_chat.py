@@ -109,6 +109,7 @@ def test_ctrl_c_stops_the_reply_and_keeps_the_conversation(demo_model, tmp_path)
     assert terminal.leave()["prompt_tokens"] == len("[user]a[user]k") + 1
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_go_back_reads_each_token_once(tiny_model, tmp_path):
     model = shutil.copytree(tiny_model("qwen3_next").model, tmp_path / "model")
     vocabulary = {letter: i for i, letter in enumerate(string.ascii_letters + "[]")}
