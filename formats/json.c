@@ -9,10 +9,20 @@
 
 #define JSON_FILE_LIMIT (256 * MIB)
 
+/* jansson 2.14 may abort if its lexer cannot double its buffer, so json_parse keeps a block ready for that.
+ * It stops cleanly at any other failure. */
+enum { SPARE_BYTES = 64 << 10 };
+static _Thread_local void *spare;
+
 static void *counting_malloc(size_t size) {
     void *block = malloc(size);
-    if (!block)
-        shortage_note();
+    if (block)
+        return block;
+    shortage_note();
+    if (size <= SPARE_BYTES && (size & (size - 1)) == 0) {
+        block = spare;
+        spare = NULL;
+    }
     return block;
 }
 
@@ -100,7 +110,11 @@ static Status parse(const char *name, const char *text, size_t length, json_t **
 Status json_parse(const char *name, const char *text, size_t length, json_t **json) {
     uint64_t shortages = shortage_count();
     *json = NULL;
+    if (!(spare = malloc(SPARE_BYTES)))
+        return FAIL_NO_MEMORY();
     Status status = unless_short_of_memory(shortages, parse(name, text, length, json));
+    free(spare);
+    spare = NULL;
     if (status != STATUS_OK) {
         json_decref(*json);
         *json = NULL;
