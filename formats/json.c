@@ -9,8 +9,8 @@
 
 #define JSON_FILE_LIMIT (256 * MIB)
 
-/* jansson 2.14 may abort if its lexer cannot double its buffer, so json_parse keeps a block ready for that.
- * It stops cleanly at any other failure. */
+/* jansson 2.14 may overrun its memory if its lexer cannot double its buffer, so json_parse keeps a block
+ * ready for that. It stops cleanly at any other failure. */
 enum { SPARE_BYTES = 64 << 10 };
 static _Thread_local void *spare;
 

@@ -86,7 +86,7 @@ class Seeds:
         return method()
 
     def run(self, program: str, *arguments: Any, stdin: bytes = b"") -> bytes:
-        command = [self.build / program, *map(str, arguments)]
+        command = [str(word) for word in (self.build / program, *arguments)]
         return subprocess.run(command, input=stdin, capture_output=True, check=True).stdout
 
     def gguf(self) -> Iterator[bytes]:
