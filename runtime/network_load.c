@@ -164,9 +164,9 @@ static void bind_resident(Resident *resident, uint8_t *at, uint8_t *made) {
         *resident->host = made;
     else if (resident->vector)
         resident->vector->memory = (DeviceMemory *)(resident->values = (float *)made);
-    else if (resident->derive)
+    else if (is_staged(resident))
         matrix_place(resident->matrix, made);
-    else
+    else if (resident->matrix)
         *resident->matrix = stored;
 }
 

@@ -121,14 +121,11 @@ static void start_on_gpu(Run *run) {
     Pass *pass = run->pass;
     const ExpertBatch *batch = run->batch;
     expert_cache_poll(pass->cache);
-    if (cpu_takes_part(pass) && !(pass->vram_cache && vram_cache_has_all(pass->vram_cache))) {
-        run->cpu =
-            (Worker){pass->cpu, &batch->host_input, &batch->host_inner, .outputs = batch->host_outputs};
-        for (ExpertMatrix m = 0; m < EXPERT_MATRICES; m++)
-            run->cpu.biases[m] = network_host_vector(pass->network, &run->experts->biases[m]);
+    for (ExpertMatrix m = 0; m < EXPERT_MATRICES; m++)
+        run->cpu.biases[m] = network_host_vector(pass->network, &run->experts->biases[m]);
+    if (cpu_takes_part(pass) && !(pass->vram_cache && vram_cache_has_all(pass->vram_cache)))
         pass->device->ops->download(pass->device, (float *)batch->host_input.values.memory,
                                     run->own.input->values);
-    }
     Arrival hits[MOST_LAUNCHED];
     for (uint32_t count;
          pass->vram_cache && (count = vram_cache_take_hits(pass->vram_cache, hits, MOST_LAUNCHED)) > 0;)
@@ -202,7 +199,8 @@ static void run_taken(const Run *run, const Arrival *arrivals, uint32_t count) {
 }
 
 Status experts_run(const Experts *experts, Pass *pass, const Operand *input, const ExpertBatch *batch) {
-    Run run = {experts, pass, batch, .own = {pass->device, input, &batch->inner, .outputs = batch->outputs}};
+    Run run = {experts, pass, batch, .own = {pass->device, input, &batch->inner, .outputs = batch->outputs},
+               .cpu = {pass->cpu, &batch->host_input, &batch->host_inner, .outputs = batch->host_outputs}};
     memcpy(run.own.biases, experts->biases, sizeof run.own.biases);
     if (pass->place == ON_GPU) {
         start_on_gpu(&run);
