@@ -58,9 +58,8 @@ static ssize_t flaky_read(int fd, void *data, size_t size, off_t offset, uint64_
 }
 
 static ssize_t direct_read(int fd, void *data, size_t size, off_t offset) {
-    unsigned long count = ++direct_reads, sector = number("sector");
-    if ((mode("eio") && access(mode("eio"), F_OK) == 0) ||
-        (mode("eio-every") && count % number("eio-every") == 0)) {
+    unsigned long count = ++direct_reads, sector = number("sector"), period = number("eio-every");
+    if ((mode("eio") && access(mode("eio"), F_OK) == 0) || (period && count % period == 0)) {
         memset(data, 0x41, size);
         return fail(EIO);
     }

@@ -94,7 +94,7 @@ static size_t change_json(char *data, size_t size, size_t room, Span part, uint6
     size_t length = text ? strlen(text) : 0, changed = text ? start + length + rest : 0;
     if (text && changed <= room) {
         memmove(data + start + length, part.data + part.length, rest);
-        memcpy(data + start, text, length);
+        memcpy(data + start, text, length); /* NOLINT(bugprone-not-null-terminated-result) */
     }
     free(text);
     return changed <= room ? changed : 0;
