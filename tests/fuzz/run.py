@@ -20,7 +20,7 @@ LIMITS = ["-timeout=120", "-rss_limit_mb=3072", "-malloc_limit_mb=1024"]
 
 def compile_programs(build: Path, quick: bool) -> None:
     if not (build / "build.ninja").exists():
-        options = ["-Db_sanitize=address,undefined", "-Db_lundef=false", "-Ddebug=false"]
+        options = ["-Db_sanitize=address,undefined", "-Db_lundef=false", "-Ddebug=false", "-Dcuda=disabled"]
         options += [f"-Doptimization={0 if quick else 1}"]
         options += [f"-Dc_args={FLAGS}"]
         subprocess.run(["meson", "setup", build, ROOT, *options], env=os.environ | {"CC": "clang"}, check=True)
