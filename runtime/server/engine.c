@@ -140,7 +140,8 @@ static bool admit(Engine *engine) {
             generate_end(seat);
     }
     FOR_SEATS(seat, engine) {
-        if (seat->parked && (seat->parked_at < engine->totals.finished || share_taken(engine) == 0) &&
+        if (seat->job && seat->parked &&
+            (seat->parked_at < engine->totals.finished || share_taken(engine) == 0) &&
             has_room(engine, seat->count, seat->job)) {
             seat->parked = false;
             prefix_attach(seat, seat->tokens, seat->count);
@@ -164,7 +165,7 @@ static bool free_some_context(Engine *engine) {
         if (is_running(seat) && (!youngest || seat->job->number > youngest->job->number))
             youngest = seat;
     }
-    if (running < 2)
+    if (!youngest || running < 2)
         return false;
     console_say("request %lu: waiting, because the others fill the context; a larger -c avoids this",
                 youngest->job->number);
