@@ -14,6 +14,7 @@ from support import MIB, execute, unsanitized
 
 EXACT = ("--kv-type", "f32", "-c", 4096)
 FORGETFUL = ["qwen3_5_moe", "gemma4"]  # a recurrent model and a windowed one
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 class Model:
@@ -64,6 +65,7 @@ def text(seed, length):
     return [3 + seed, *random.Random(seed).choices(range(3, 259), k=length - 1)]
 
 
+@pytest.mark.slow
 def test_turn_two_of_a_long_conversation_computes_only_its_new_tokens(models, tmp_path):
     model = models()
     messages = [user("".join(random.Random(0).choices("abcdefgh ", k=2000)))]
@@ -84,7 +86,7 @@ def test_turn_two_of_a_long_conversation_computes_only_its_new_tokens(models, tm
     model.check(prompt, [entry.token for entry in entries], [entry.logprob for entry in entries])
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", *FORGETFUL])
+@pytest.mark.parametrize("family", [slow("qwen3_moe"), FORGETFUL[0], slow(FORGETFUL[1])])
 def test_prefixes_survive_edits_side_requests_and_a_restart(models, tmp_path, family):
     model, forgets = models(family), family in FORGETFUL
     flags = (*EXACT, "-b", 32, "--state-dir", tmp_path / "states")
@@ -150,7 +152,7 @@ def test_a_killed_servers_folder_is_removed_by_the_next(models, tmp_path):
     assert not list(killed.cache.glob("offload/serve-*"))
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", FORGETFUL[0]])
+@pytest.mark.parametrize("family", ["qwen3_moe", slow(FORGETFUL[0])])
 def test_replies_that_outgrow_the_shared_context_take_turns(models, tmp_path, family):
     model, prompts = models(family), [text(seed, 30) for seed in range(3)]
     with Server(tmp_path, model.path, *EXACT, "-c", 1024, "--parallel", 3) as server:
