@@ -10,6 +10,7 @@
 
 #include "io/error.h"
 #include "kernels/kv_types.h"
+#include "kernels/router.h"
 #include "kernels/types.h"
 
 typedef struct Device Device;
@@ -72,8 +73,9 @@ typedef struct {
     const Matrix *gate;     /* optional; may have another type than `weights` */
     Buffer bias, gate_bias; /* optional (memory NULL); one row */
     Activation activation;
-    const uint32_t *input_rows; /* host memory */
     uint32_t first_row;
+    const uint32_t *input_rows; /* host memory */
+    const float *factors;       /* optional, in host memory; without a gate, they multiply out's rows */
     Buffer out;
 } Product;
 
@@ -138,10 +140,9 @@ typedef struct {
     /* Multiplies each run of x.columns / gates.columns values by the sigmoid of its gate. `gates` may be `x`.
      */
     void (*sigmoid_gate)(Device *device, Buffer x, Buffer gates);
-    /* out[t] = the sum over j < per_row, in that order, of weights[i] * parts[part_rows[i]], where
-     * i = t * per_row + j. Both arrays are host memory. */
-    void (*mix_rows)(Device *device, Buffer out, Buffer parts, const uint32_t *part_rows,
-                     const float *weights, uint32_t per_row);
+    /* out[t] = the sum over j < per_row, in that order, of parts[part_rows[t * per_row + j]]. The list is
+     * host memory. */
+    void (*sum_rows)(Device *device, Buffer out, Buffer parts, const uint32_t *part_rows, uint32_t per_row);
 
     /* keys: tokens x (heads * key_size); values: tokens x (heads * value_size), ignored if latent */
     void (*kv_store)(Device *device, const KvCache *cache, uint32_t position, Buffer keys, Buffer values);
@@ -150,6 +151,12 @@ typedef struct {
     /* Causal attention over the cache, which already holds the queries' own tokens. Consecutive
      * query heads share a KV head. queries: tokens x (query heads * key_size) */
     void (*attend)(Device *device, Buffer out, Buffer queries, const KvCache *cache, AttentionSpan span);
+
+    /* Ranks each row's experts. A row of `ranking` receives the best ids, best first and at least top_k of
+     * them, and then a value for each: the weights of the first top_k, and the others' router_nearness to the
+     * last of those. It starts with NaN if a score or a weight is not finite. If the router has a table, the
+     * rows come with their top_k ids. `merits` is scratch in the shape of `logits`. */
+    void (*route)(Device *device, Buffer ranking, Buffer logits, Buffer merits, const Router *router);
 
     /* NULL where a device lacks them. */
     const RecurrentOps *recurrent;

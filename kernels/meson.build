@@ -5,6 +5,7 @@ sources += files(
   'cpu/kv.c',
   'cpu/multiply.c',
   'cpu/recurrent.c',
+  'cpu/routing.c',
   'cpu/rows.c',
   'cpu/sparse_attention.c',
   'cpu/sparse_choice.c',
@@ -17,6 +18,7 @@ sources += files(
   'reference/kernels.c',
   'reference/products.c',
   'reference/recurrent.c',
+  'router.c',
   'table.c',
   'types.c',
 )

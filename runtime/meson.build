@@ -17,7 +17,6 @@ sources += files(
   'plan_gpu.c',
   'probe_disk.c',
   'probe_kernels.c',
-  'router.c',
   'sampler.c',
   'session.c',
   'session_state.c',

@@ -58,6 +58,7 @@ Status cpu_device_create(const CpuOptions *options, Device **device) {
         (DeviceOps){.upload = upload, .download = download, .wait = wait_for_nothing, .destroy = destroy};
     cpu_fill_multiply(&cpu->ops);
     cpu_fill_transposed(&cpu->ops);
+    cpu_fill_routing(&cpu->ops);
     cpu_fill_rows(&cpu->ops);
     cpu_fill_kv(&cpu->ops);
     cpu_fill_attention(&cpu->ops);

@@ -157,8 +157,8 @@ static void multiply_piece(const void *context, size_t index, uint32_t thread) {
         /* Each token's output lies far from the last, where no hardware prefetcher looks. */
         for (uint32_t r = 0; t + STORE_AHEAD < piece.tokens && r < piece.rows; r += 16)
             __builtin_prefetch(out + STORE_AHEAD * product->out.stride + r, 1);
-        cpu_finish_product(kernels, product, piece.first_row, piece.rows, scratch->out[t], scratch->gate[t],
-                           out);
+        cpu_finish_product(kernels, product, piece.first_token + t, piece.first_row, piece.rows,
+                           scratch->out[t], scratch->gate[t], out);
     }
 }
 

@@ -14,7 +14,6 @@ struct RowJob {
     float number;
     uint32_t size;
     const uint32_t *part_rows;
-    const float *part_weights;
     const Kernels *kernels;
     size_t rows_per_piece;
 };
@@ -127,17 +126,14 @@ static void sigmoid_gate(Device *device, Buffer x, Buffer gates) {
     run_rows(device, (RowJob){sigmoid_gate_row, x, .in = gates});
 }
 
-static void mix_row(const RowJob *job, float *out, size_t row) {
+static void sum_row(const RowJob *job, float *out, size_t row) {
     memset(out, 0, job->out.columns * sizeof *out);
     for (size_t i = row * job->size; i < (row + 1) * job->size; i++)
-        job->kernels->add(out, buffer_row(job->in, job->part_rows[i]), job->part_weights[i],
-                          job->out.columns);
+        job->kernels->add(out, buffer_row(job->in, job->part_rows[i]), 1, job->out.columns);
 }
 
-static void mix_rows(Device *device, Buffer out, Buffer parts, const uint32_t *part_rows,
-                     const float *weights, uint32_t per_row) {
-    run_rows(device,
-             (RowJob){mix_row, out, parts, .size = per_row, .part_rows = part_rows, .part_weights = weights});
+static void sum_rows(Device *device, Buffer out, Buffer parts, const uint32_t *part_rows, uint32_t per_row) {
+    run_rows(device, (RowJob){sum_row, out, parts, .size = per_row, .part_rows = part_rows});
 }
 
 void cpu_fill_rows(DeviceOps *ops) {
@@ -149,5 +145,5 @@ void cpu_fill_rows(DeviceOps *ops) {
     ops->soft_cap = soft_cap;
     ops->add = add;
     ops->sigmoid_gate = sigmoid_gate;
-    ops->mix_rows = mix_rows;
+    ops->sum_rows = sum_rows;
 }

@@ -70,8 +70,8 @@ static inline uint32_t product_input_row(const Product *product, uint32_t token)
 }
 
 /* Turns one token's sums for `count` outputs, from `first` on, into the outputs themselves. */
-static inline void cpu_finish_product(const Kernels *kernels, const Product *product, size_t first,
-                                      size_t count, float *sums, float *gate_sums, float *out) {
+static inline void cpu_finish_product(const Kernels *kernels, const Product *product, uint32_t token,
+                                      size_t first, size_t count, float *sums, float *gate_sums, float *out) {
     if (product->bias.memory)
         kernels->add(sums, buffer_row(product->bias, 0) + first, 1, count);
     if (product->gate_bias.memory)
@@ -79,12 +79,13 @@ static inline void cpu_finish_product(const Kernels *kernels, const Product *pro
     if (product->gate)
         kernels->activate(out, sums, gate_sums, count, product->activation);
     else
-        kernels->scale(out, sums, 1, count);
+        kernels->scale(out, sums, product->factors ? product->factors[token] : 1, count);
 }
 
 /* Each sets its file's operations. */
 void cpu_fill_multiply(DeviceOps *ops);
 void cpu_fill_transposed(DeviceOps *ops);
+void cpu_fill_routing(DeviceOps *ops);
 void cpu_fill_rows(DeviceOps *ops);
 void cpu_fill_kv(DeviceOps *ops);
 void cpu_fill_attention(DeviceOps *ops);

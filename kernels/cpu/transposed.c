@@ -28,7 +28,7 @@ static void finish_band(const TransposedJob *job, size_t token, size_t first, si
             sums[i] = sums[2 * i + 1];
         }
     }
-    cpu_finish_product(&job->cpu->kernels, job->product, first, count, sums, gates,
+    cpu_finish_product(&job->cpu->kernels, job->product, token, first, count, sums, gates,
                        buffer_row(job->product->out, token) + first);
 }
 

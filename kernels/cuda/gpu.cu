@@ -102,6 +102,7 @@ static void fill_tables(Cuda *cuda) {
     cuda->device_ops.destroy = destroy;
     cuda_fill_transfers(&cuda->device_ops);
     cuda_fill_multiply(&cuda->device_ops);
+    cuda_fill_routing(&cuda->device_ops);
     cuda_fill_rows(&cuda->device_ops);
     cuda_fill_kv(&cuda->device_ops);
     cuda_fill_attention(&cuda->device_ops, &cuda->sparse_ops);

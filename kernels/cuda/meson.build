@@ -10,6 +10,7 @@ cuda_names = [
   'multiply',
   'queues',
   'recurrent',
+  'routing',
   'rows',
   'sparse_rows',
   'transfers',

@@ -4,7 +4,7 @@
 
 enum { MOST_GEMV_TOKENS = 2 * GEMV_TOKENS, MAX_JOBS = 256, MAX_LISTED_ROWS = MAX_JOBS * GEMM_TOKENS / 4 };
 
-/* The jobs of one launch. Until then, their lists point into `listed`. */
+/* The jobs of one launch. Until then, their lists point into `listed` and `factors`. */
 struct Batch {
     Cuda *cuda;
     Kernel kernel;
@@ -12,7 +12,8 @@ struct Batch {
     JobExtent extent;
     Job jobs[MAX_JOBS];
     uint32_t listed[MAX_LISTED_ROWS];
-    size_t listed_count;
+    float factors[MAX_LISTED_ROWS];
+    size_t listed_count, factor_count;
 };
 
 static size_t operand_bytes(size_t rows, size_t columns) {
@@ -64,7 +65,7 @@ static Kernel kernel_for(const Cuda *cuda, const Product *product) {
 static void clear(Batch *batch) {
     batch->extent = {};
     batch->extent.first_input = UINT32_MAX;
-    batch->listed_count = 0;
+    batch->listed_count = batch->factor_count = 0;
 }
 
 static void run(Batch *batch) {
@@ -78,6 +79,13 @@ static void run(Batch *batch) {
             if (job->input_rows)
                 job->input_rows = listed + (job->input_rows - batch->listed);
     }
+    if (batch->factor_count > 0) {
+        const float *factors =
+            (const float *)cuda_stage(cuda, batch->factors, batch->factor_count * sizeof *factors);
+        for (Job *job = batch->jobs; job < batch->jobs + batch->extent.jobs; job++)
+            if (job->far_factors)
+                job->far_factors = factors + (job->far_factors - batch->factors);
+    }
     Products products = {batch->input, cuda->codebooks, {}};
     products.jobs.fill(cuda, batch->jobs, batch->extent.jobs);
     if (batch->kernel == GEMV)
@@ -87,11 +95,25 @@ static void run(Batch *batch) {
     clear(batch);
 }
 
+/* A few travel in the job itself, which saves decoding a launch. */
+static void attach_factors(Batch *batch, Job *job, const float *factors) {
+    float *place = job->near_factors;
+    if (job->tokens > GEMV_TOKENS) {
+        job->far_factors = place = batch->factors + batch->factor_count;
+        batch->factor_count += job->tokens;
+    }
+    memcpy(place, factors, job->tokens * sizeof *factors);
+    job->has_factors = true;
+}
+
 /* `rows` is NULL if they follow job.first_row. */
-static void add_job(Batch *batch, Job job, const uint32_t *rows) {
+static void add_job(Batch *batch, Job job, const uint32_t *rows, const float *factors) {
     JobExtent *extent = &batch->extent;
-    if (extent->jobs == MAX_JOBS || batch->listed_count + job.tokens > MAX_LISTED_ROWS)
+    if (extent->jobs == MAX_JOBS ||
+        max_u64(batch->listed_count, batch->factor_count) + job.tokens > MAX_LISTED_ROWS)
         run(batch);
+    if (factors)
+        attach_factors(batch, &job, factors);
     job.first_row = rows ? rows[0] : job.first_row;
     for (uint32_t token = 0; token < job.tokens; token++) {
         uint32_t row = rows ? rows[token] : job.first_row + token;
@@ -126,7 +148,8 @@ static void add_product(Batch *batch, const Product *product) {
         job.tokens = min_u64(product->out.rows - first, step);
         job.out = rows_of(cuda, buffer_rows(product->out, first, job.tokens)).values;
         job.first_row = product->first_row + first;
-        add_job(batch, job, product->input_rows ? product->input_rows + first : NULL);
+        add_job(batch, job, product->input_rows ? product->input_rows + first : NULL,
+                product->factors ? product->factors + first : NULL);
     }
 }
 

@@ -14,8 +14,11 @@ struct Job {
     const float *biases[2];
     float *out;
     const uint32_t *input_rows; /* or NULL, and they are consecutive */
+    const float *far_factors;   /* by token; or NULL, and they are the near ones */
+    float near_factors[GEMV_TOKENS];
     uint32_t first_row, out_stride, rows;
     uint16_t tokens, matrix_count;
+    bool has_factors;
     Activation activation;
 
     __device__ uint32_t input_row(uint32_t token) const {
@@ -76,6 +79,8 @@ INLINE void write_result(const Job &job, uint32_t token, uint32_t row, float val
             gate = gate > activation.limit ? activation.limit : gate;
         }
         value = (value + activation.offset) * activate(activation.function, gate);
+    } else if (job.has_factors) {
+        value *= (job.far_factors ? job.far_factors : job.near_factors)[token];
     }
     job.out[(size_t)token * job.out_stride + row] = value;
 }

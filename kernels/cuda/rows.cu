@@ -76,31 +76,28 @@ static void sigmoid_gate(Device *device, Buffer buffer, Buffer gate_buffer) {
     });
 }
 
-struct Mix {
+struct RowSum {
     Rows out, parts;
     uint32_t per_row;
     Table<uint32_t, NEAR_PARTS> part_rows;
-    Table<float, NEAR_PARTS> weights;
 
     __device__ void operator()(uint32_t row, uint32_t column) const {
         float sum = 0;
         UNROLL_4
         for (uint32_t i = row * per_row; i < (row + 1) * per_row; i++)
-            sum += weights[i] * parts[part_rows[i]][column];
+            sum += parts[part_rows[i]][column];
         out[row][column] = sum;
     }
 };
 
-static void mix_rows(Device *device, Buffer out, Buffer parts, const uint32_t *part_rows,
-                     const float *weights, uint32_t per_row) {
+static void sum_rows(Device *device, Buffer out, Buffer parts, const uint32_t *part_rows, uint32_t per_row) {
     Cuda *cuda = cuda_of(device);
     size_t batch = divide_up(SEGMENT_BYTES / 2 / sizeof(float), max_u64(per_row, 1));
     for (size_t first = 0; first < out.rows; first += batch) {
         size_t rows = min_u64(out.rows - first, batch);
-        Mix mix = {rows_of(cuda, buffer_rows(out, first, rows)), rows_of(cuda, parts), per_row, {}, {}};
-        mix.part_rows.fill(cuda, part_rows + first * per_row, rows * per_row);
-        mix.weights.fill(cuda, weights + first * per_row, rows * per_row);
-        for_each_value(cuda, rows, out.columns, mix);
+        RowSum sum = {rows_of(cuda, buffer_rows(out, first, rows)), rows_of(cuda, parts), per_row, {}};
+        sum.part_rows.fill(cuda, part_rows + first * per_row, rows * per_row);
+        for_each_value(cuda, rows, out.columns, sum);
     }
 }
 
@@ -113,5 +110,5 @@ void cuda_fill_rows(DeviceOps *ops) {
     ops->soft_cap = soft_cap;
     ops->add = add;
     ops->sigmoid_gate = sigmoid_gate;
-    ops->mix_rows = mix_rows;
+    ops->sum_rows = sum_rows;
 }

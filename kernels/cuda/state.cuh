@@ -133,6 +133,7 @@ template <class T, size_t NEAR> struct Table {
 void cuda_fill_queues(GpuOps *ops);
 void cuda_fill_transfers(DeviceOps *ops);
 void cuda_fill_multiply(DeviceOps *ops);
+void cuda_fill_routing(DeviceOps *ops);
 void cuda_fill_rows(DeviceOps *ops);
 void cuda_fill_kv(DeviceOps *ops);
 void cuda_fill_attention(DeviceOps *ops, SparseOps *sparse);

@@ -46,6 +46,7 @@ ExpertBatch expert_batch_take(const Experts *experts, Pass *pass, CacheShape sha
     ExpertBatch batch = {0};
     batch.starts = pass_host_memory(pass, (shape.experts + 1) * sizeof(uint32_t));
     batch.tokens = pass_host_memory(pass, pairs * sizeof(uint32_t));
+    batch.weights = pass_host_memory(pass, pairs * sizeof(float));
     batch.pair_rows = pass_host_memory(pass, pairs * sizeof(uint32_t));
     batch.inner = pass_operand(pass, pass_buffer(pass, pairs, experts->inner_width));
     batch.outputs = pass_buffer(pass, pairs, experts->width);
@@ -54,7 +55,8 @@ ExpertBatch expert_batch_take(const Experts *experts, Pass *pass, CacheShape sha
     return batch;
 }
 
-void expert_batch_sort(ExpertBatch *batch, const uint16_t *routes, uint32_t tokens, CacheShape shape) {
+void expert_batch_sort(ExpertBatch *batch, const uint16_t *routes, const float *weights, uint32_t tokens,
+                       CacheShape shape) {
     uint32_t pairs = tokens * shape.top_k;
     memset(batch->starts, 0, (shape.experts + 1) * sizeof *batch->starts);
     for (uint32_t pair = 0; pair < pairs; pair++)
@@ -65,6 +67,7 @@ void expert_batch_sort(ExpertBatch *batch, const uint16_t *routes, uint32_t toke
     for (uint32_t pair = pairs; pair-- > 0;) {
         uint32_t row = batch->pair_rows[pair] = --batch->starts[routes[pair]];
         batch->tokens[row] = pair / shape.top_k;
+        batch->weights[row] = weights[pair];
     }
 }
 
@@ -108,6 +111,7 @@ static void run_arrivals(const Run *run, const Worker *worker, const Arrival *ar
         if (arrivals[i].whole)
             downs[down_count++] = (Product){.weights = &matrices[i][EXPERT_DOWN],
                                             .bias = bias_of(worker, EXPERT_DOWN, expert),
+                                            .factors = run->batch->weights + row,
                                             .first_row = row,
                                             .out = rows_of(run, worker->outputs, expert)};
     }

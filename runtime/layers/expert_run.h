@@ -10,6 +10,7 @@
 typedef struct {
     uint32_t *starts;    /* the first row of each expert, and then the number of rows */
     uint32_t *tokens;    /* by row */
+    float *weights;      /* by row; `outputs` are multiplied by them */
     uint32_t *pair_rows; /* by token * top_k + rank */
     Operand inner;
     Buffer outputs;
@@ -19,8 +20,9 @@ typedef struct {
 } ExpertBatch;
 
 ExpertBatch expert_batch_take(const Experts *experts, Pass *pass, CacheShape shape);
-/* routes: tokens x top_k */
-void expert_batch_sort(ExpertBatch *batch, const uint16_t *routes, uint32_t tokens, CacheShape shape);
+/* routes and weights: tokens x top_k */
+void expert_batch_sort(ExpertBatch *batch, const uint16_t *routes, const float *weights, uint32_t tokens,
+                       CacheShape shape);
 /* Runs every expert that the cache was asked for, filling batch->outputs. */
 Status experts_run(const Experts *experts, Pass *pass, const Operand *input, const ExpertBatch *batch);
 

@@ -37,7 +37,8 @@ static Status moe_begin(const Moe *moe, Pass *pass, Buffer in, MoeWork *work) {
     work->shared_output = pass_buffer(pass, moe->spec.shared ? in.rows : 0, in.columns);
     TRY(routing_choose(&moe->routing, pass, &work->router_input, &work->choices));
     if (!pass_is_measuring(pass))
-        expert_batch_sort(&work->batch, work->choices.routes, pass->token_count, shape);
+        expert_batch_sort(&work->batch, work->choices.routes, work->choices.weights, pass->token_count,
+                          shape);
     return routing_look_ahead(&moe->routing, pass, &work->choices);
 }
 
@@ -45,8 +46,7 @@ static Status moe_begin(const Moe *moe, Pass *pass, Buffer in, MoeWork *work) {
 static Status moe_finish(const Moe *moe, Pass *pass, const MoeWork *work, Buffer out) {
     Device *device = pass->device;
     TRY(experts_run(&moe->experts, pass, &work->input, &work->batch));
-    device->ops->mix_rows(device, out, work->batch.outputs, work->batch.pair_rows, work->choices.weights,
-                          moe->spec.router.top_k);
+    device->ops->sum_rows(device, out, work->batch.outputs, work->batch.pair_rows, moe->spec.router.top_k);
     if (moe->spec.output_norm)
         norm_apply(moe->spec.output_norm, pass, out, out);
     if (moe->spec.shared)

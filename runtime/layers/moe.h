@@ -2,9 +2,9 @@
 #ifndef RUNTIME_LAYERS_MOE_H
 #define RUNTIME_LAYERS_MOE_H
 
+#include "kernels/router.h"
 #include "runtime/layers/experts.h"
 #include "runtime/layers/norm.h"
-#include "runtime/router.h"
 
 typedef struct {
     uint32_t width, inner_width;

@@ -9,10 +9,23 @@ enum {
     LEAST_VOTES = 2,
 };
 
-static void fetch_scores(Pass *pass, const Choices *choices, uint32_t first_row, uint32_t rows) {
-    pass->device->ops->download(pass->device,
-                                choices->host_logits + (size_t)first_row * choices->logits.columns,
-                                buffer_rows(choices->logits, first_row, rows));
+_Static_assert((int)MAX_GUESSES <= (int)MAX_RANKED, "a device ranks all that the cache takes");
+
+static void fetch_ranking(Pass *pass, const Choices *choices, uint32_t rows) {
+    pass->device->ops->download(pass->device, choices->host_ranking, buffer_rows(choices->ranking, 0, rows));
+}
+
+static float *ranking_row(const Choices *choices, size_t row) {
+    return choices->host_ranking + row * choices->ranking.columns;
+}
+
+static void rank_experts(const RoutingLayer *routing, Pass *pass, const Operand *input,
+                         const Choices *choices, uint32_t first_row) {
+    uint32_t rows = input->values.rows;
+    Buffer logits = buffer_rows(choices->logits, 0, rows);
+    linear_apply(&routing->scorer, pass, input, logits);
+    pass->device->ops->route(pass->device, buffer_rows(choices->ranking, first_row, rows), logits,
+                             buffer_rows(choices->merits, 0, rows), &routing->router);
 }
 
 /* The weights of a layer on another device are out of reach. */
@@ -28,15 +41,15 @@ static Status score_early(const RoutingLayer *later, Pass *pass, const Choices *
     if (pass_is_measuring(pass))
         return STATUS_OK;
     pass->device->ops->reset_operand(pass->device, &choices->early);
-    linear_apply(&later->scorer, pass, &choices->early, buffer_rows(choices->logits, first_row, rows));
+    rank_experts(later, pass, &choices->early, choices, first_row);
     return STATUS_OK;
 }
 
-/* A GPU scores for the later layers now, so that all its scores reach the host in one transfer. The CPU does
- * so later, while the disk works. */
+/* A GPU scores for the later layers now, so that all its rankings reach the host in one transfer. The CPU
+ * does so later, while the disk works. */
 static Status score_experts(const RoutingLayer *routing, Pass *pass, const Operand *input, Choices *choices) {
     uint32_t rows = pass->token_count;
-    linear_apply(&routing->scorer, pass, input, buffer_rows(choices->logits, 0, rows));
+    rank_experts(routing, pass, input, choices, 0);
     const RoutingLayer *later = pass->place == ON_GPU ? routing->next : NULL;
     for (uint32_t distance = 1; later && distance <= MAX_LOOK_AHEAD; distance++, later = later->next) {
         if (!can_guess(later, pass) ||
@@ -45,7 +58,7 @@ static Status score_experts(const RoutingLayer *routing, Pass *pass, const Opera
         TRY(score_early(later, pass, choices, choices->early_rows[distance - 1] = rows));
         rows += choices->early.values.rows;
     }
-    fetch_scores(pass, choices, 0, rows);
+    fetch_ranking(pass, choices, rows);
     return STATUS_OK;
 }
 
@@ -61,23 +74,45 @@ static Status fail_not_finite(const RoutingLayer *routing, const Pass *pass) {
     return pass_fail_not_finite(pass, what);
 }
 
-/* Ranks `count` experts, unless a table gives the top_k. */
-static Status route_token(const RoutingLayer *routing, Pass *pass, const Choices *choices, size_t row,
-                          uint32_t count, uint16_t *ranked) {
+/* Gives the device the ids that it is to weigh. */
+static Status look_up_experts(const RoutingLayer *routing, Pass *pass, const Choices *choices) {
     const Router *router = &routing->router;
-    const float *logits = choices->host_logits + row * router->experts;
-    if (router->table && !router_look_up(router, pass->tokens[row], ranked))
-        return FAIL(STATUS_DAMAGED,
-                    "%s: the routing table of layer %d gives the token %d an expert outside 0 to %u; fetch "
-                    "the model again",
-                    pass->model_path, routing->model_layer, pass->tokens[row], router->experts - 1);
-    if ((!router->table && !router_rank(router, logits, choices->merits, count, ranked)) ||
-        !router_weigh(router, logits, ranked, choices->weights + row * router->top_k))
+    for (size_t row = 0; row < pass->token_count; row++) {
+        uint16_t chosen[MAX_TOP_K];
+        if (!router_look_up(router, pass->tokens[row], chosen))
+            return FAIL(
+                STATUS_DAMAGED,
+                "%s: the routing table of layer %d gives the token %d an expert outside 0 to %u; fetch "
+                "the model again",
+                pass->model_path, routing->model_layer, pass->tokens[row], router->experts - 1);
+        for (uint32_t i = 0; i < choices->ranking.columns; i++)
+            ranking_row(choices, row)[i] = i < router->top_k ? (float)chosen[i] : 0;
+    }
+    pass->device->ops->upload(pass->device, buffer_rows(choices->ranking, 0, pass->token_count),
+                              choices->host_ranking);
+    return STATUS_OK;
+}
+
+/* False if the row's scores were not finite, or a failing device has left anything but ids there. */
+static bool read_ranked(const Choices *choices, size_t row, uint32_t count, uint16_t *ranked) {
+    const float *ids = ranking_row(choices, row);
+    for (uint32_t i = 0; i < count; i++) {
+        if (!(ids[i] >= 0 && ids[i] < (float)choices->logits.columns))
+            return false;
+        ranked[i] = (uint16_t)ids[i];
+    }
+    return true;
+}
+
+static Status take_choice(const RoutingLayer *routing, Pass *pass, const Choices *choices, size_t row,
+                          uint16_t *ranked) {
+    uint32_t top_k = routing->router.top_k, count = choices->ranking.columns / 2;
+    if (!read_ranked(choices, row, count, ranked))
         return fail_not_finite(routing, pass);
-    size_t bytes = router->top_k * sizeof *ranked;
-    memcpy(choices->routes + row * router->top_k, ranked, bytes);
-    memcpy(pass->routes + (row * routing->network->moe.layers + routing->index) * router->top_k, ranked,
-           bytes);
+    memcpy(choices->weights + row * top_k, ranking_row(choices, row) + count, top_k * sizeof(float));
+    memcpy(choices->routes + row * top_k, ranked, top_k * sizeof *ranked);
+    memcpy(pass->routes + (row * routing->network->moe.layers + routing->index) * top_k, ranked,
+           top_k * sizeof *ranked);
     return STATUS_OK;
 }
 
@@ -94,22 +129,25 @@ Status routing_choose(const RoutingLayer *routing, Pass *pass, const Operand *in
         (Choices){.early = pass_operand(pass, pass_buffer(pass, early, routing->scorer.weights.columns))};
     choices->routes = pass_host_memory(pass, tokens * router->top_k * sizeof *choices->routes);
     choices->weights = pass_host_memory(pass, tokens * router->top_k * sizeof *choices->weights);
-    choices->logits = pass_buffer(pass, rows, router->experts);
-    choices->host_logits = pass_host_memory(pass, rows * router->experts * sizeof(float));
-    choices->merits = pass_host_memory(pass, router->experts * sizeof(float));
+    choices->logits = pass_buffer(pass, tokens, router->experts);
+    choices->merits = pass_buffer(pass, tokens, router->experts);
+    /* A chunk ranks no runners-up, but must not measure smaller than one token. */
+    choices->ranking = pass_buffer(pass, rows, 2 * ranked_count(router));
+    choices->host_ranking = pass_host_memory(pass, rows * choices->ranking.columns * sizeof(float));
     if (pass_is_measuring(pass))
         return STATUS_OK;
 
-    uint16_t ranked[MAX_GUESSES] = {0};
     uint32_t count = tokens == 1 && !router->table ? ranked_count(router) : router->top_k;
+    choices->ranking.columns = choices->ranking.stride = 2 * count;
+    if (router->table)
+        TRY(look_up_experts(routing, pass, choices));
     TRY(score_experts(routing, pass, input, choices));
+    uint16_t ranked[MAX_RANKED] = {0};
     for (size_t row = 0; row < tokens; row++)
-        TRY(route_token(routing, pass, choices, row, count, ranked));
+        TRY(take_choice(routing, pass, choices, row, ranked));
     ExpertGuess near_misses[RUNNERS_UP];
     for (uint32_t i = router->top_k; i < count; i++)
-        near_misses[i - router->top_k] =
-            (ExpertGuess){ranked[i], router_nearness(router, choices->host_logits, choices->merits, ranked[i],
-                                                     ranked[router->top_k - 1])};
+        near_misses[i - router->top_k] = (ExpertGuess){ranked[i], choices->host_ranking[count + i]};
     if (!begins_early(routing))
         expert_cache_begin(pass->cache, routing->index,
                            (Routing){choices->routes, tokens, near_misses, count - router->top_k});
@@ -146,11 +184,11 @@ static uint32_t count_votes(const Router *router, Ballot ballot) {
 /* A chunk wants the experts that one token ranks high or that several choose. A batch wants each token's, the
  * likeliest first. */
 static uint32_t guess_by_vote(const Router *router, const Pass *pass, const Choices *choices,
-                              const float *logits, Ballot ballot) {
+                              uint32_t first_row, Ballot ballot) {
     memset(ballot.votes, 0, router->experts * sizeof *ballot.votes);
     for (size_t token = 0; token < choices->early.values.rows; token++) {
         uint16_t ranked[MAX_TOP_K];
-        if (!router_rank(router, logits + token * router->experts, choices->merits, router->top_k, ranked))
+        if (!read_ranked(choices, first_row + token, router->top_k, ranked))
             return 0;
         for (uint32_t rank = 0; rank < router->top_k; rank++)
             ballot.votes[ranked[rank]] += pass_is_batch(pass)        ? LEAST_VOTES + router->top_k - rank
@@ -163,17 +201,16 @@ static uint32_t guess_by_vote(const Router *router, const Pass *pass, const Choi
 static Status guess(const RoutingLayer *later, Pass *pass, const Choices *choices, Ballot ballot,
                     uint32_t distance) {
     double start = clock_seconds();
-    uint32_t first_row = choices->early_rows[distance - 1], count = ranked_count(&later->router);
+    uint32_t first_row = choices->early_rows[distance - 1], count = choices->ranking.columns / 2;
     if (first_row == 0)
         TRY(score_early(later, pass, choices, 0));
     if (pass_is_measuring(pass))
         return STATUS_OK;
     if (first_row == 0)
-        fetch_scores(pass, choices, 0, choices->early.values.rows);
-    const float *logits = choices->host_logits + (size_t)first_row * later->router.experts;
+        fetch_ranking(pass, choices, choices->early.values.rows);
     if (pass->token_count > 1)
-        count = guess_by_vote(&later->router, pass, choices, logits, ballot);
-    else if (!router_rank(&later->router, logits, choices->merits, count, ballot.experts))
+        count = guess_by_vote(&later->router, pass, choices, first_row, ballot);
+    else if (!read_ranked(choices, first_row, count, ballot.experts))
         count = 0;
     expert_cache_guess(pass->cache, distance, ballot.experts, count, clock_seconds() - start);
     return STATUS_OK;

@@ -19,11 +19,12 @@ typedef struct RoutingLayer {
 typedef struct {
     uint16_t *routes; /* tokens x top_k */
     float *weights;   /* likewise */
-    /* The tokens' own rows, then those of later layers' routers. */
-    Buffer logits;
-    float *host_logits, *merits;
+    Buffer logits, merits;
+    /* What the device's `route` gives: the tokens' own rows, then those of later layers' routers. */
+    Buffer ranking;
+    float *host_ranking;
     Operand early;                       /* the stream's last rows, as a later layer would see them now */
-    uint32_t early_rows[MAX_LOOK_AHEAD]; /* by distance, where its scores start; 0 if it has none yet */
+    uint32_t early_rows[MAX_LOOK_AHEAD]; /* by distance, where its ranking starts; 0 if it has none yet */
 } Choices;
 
 /* Before the layer's experts are added to the network. `routing` lies in memory from builder_allocate. */

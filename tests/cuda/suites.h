@@ -9,7 +9,8 @@ typedef struct {
     size_t count;
 } Suite;
 
-extern const Suite attention_suite, multiply_suite, queue_suite, recurrent_suite, row_suite, sparse_suite;
+extern const Suite attention_suite, multiply_suite, queue_suite, recurrent_suite, routing_suite, row_suite,
+    sparse_suite;
 /* Only for the simulator. */
 extern const Suite fault_suite;
 

@@ -173,6 +173,7 @@ static void experts_scene(Device *device, const void *setting) {
         products[i] = (Product){.input_rows = i % 4 ? listed : NULL, .first_row = 5};
         products[i].weights = twin_matrix(sample_shape(i % TYPE_COUNT, rows, COLUMNS));
         products[i].gate = i % 3 ? twin_matrix(sample_shape(twin_random(TYPE_COUNT), rows, COLUMNS)) : NULL;
+        products[i].factors = i % 6 == 0 ? twin_floats(tokens) : NULL;
         products[i].out = twin_buffer_of(NULL, tokens, rows);
     }
     device->ops->multiply(device, &input, products, experts->products);
@@ -192,6 +193,7 @@ static void long_list_scene(Device *device, const void *setting) {
     for (uint32_t token = 0; token < test->tokens; token++)
         listed[token] = twin_random(7);
     Product product = {.weights = twin_matrix(test->shape), .input_rows = listed};
+    product.factors = twin_floats(test->tokens);
     product.out = twin_buffer_of(NULL, test->tokens, test->shape.rows);
     device->ops->multiply(device, &input, &product, 1);
 }

@@ -81,25 +81,24 @@ static void rope(void **state) {
     play_at_each_shape(rope_scene);
 }
 
-static void mix_scene(Device *device, const void *setting) {
+static void sum_scene(Device *device, const void *setting) {
     const Shape *shape = setting;
     size_t count = (size_t)shape->rows * shape->runs;
     uint32_t *part_rows = twin_host_memory(count * sizeof *part_rows);
-    float *weights = twin_floats(count);
     for (size_t i = 0; i < count; i++)
         part_rows[i] = twin_random(9);
     Buffer out = twin_buffer_of(NULL, shape->rows, shape->size);
-    device->ops->mix_rows(device, out, twin_buffer(9, shape->size), part_rows, weights, shape->runs);
-    /* The caller may reuse its arrays at once. */
+    device->ops->sum_rows(device, out, twin_buffer(9, shape->size), part_rows, shape->runs);
+    /* The caller may reuse its list at once. */
     for (size_t i = 0; i < count; i++)
-        weights[i] = (float)(part_rows[i] = 0);
+        part_rows[i] = 0;
 }
 
-static void mixes_with_lists_of_any_length(void **state) {
+static void sums_with_lists_of_any_length(void **state) {
     (void)state;
-    play_at_each_shape(mix_scene);
-    assert_twins(mix_scene, (&(Shape){13, 5, 7}), ROUNDING_TOLERANCE);
-    assert_twins(mix_scene, (&(Shape){2800, 24, 2}), ROUNDING_TOLERANCE);
+    play_at_each_shape(sum_scene);
+    assert_twins(sum_scene, (&(Shape){13, 5, 7}), ROUNDING_TOLERANCE);
+    assert_twins(sum_scene, (&(Shape){2800, 24, 2}), ROUNDING_TOLERANCE);
 }
 
 static const struct CMUnitTest TESTS[] = {
@@ -107,6 +106,6 @@ static const struct CMUnitTest TESTS[] = {
     cmocka_unit_test(sigmoid_gates),
     cmocka_unit_test(norms),
     cmocka_unit_test(rope),
-    cmocka_unit_test(mixes_with_lists_of_any_length),
+    cmocka_unit_test(sums_with_lists_of_any_length),
 };
 const Suite row_suite = {TESTS, COUNT_OF(TESTS)};

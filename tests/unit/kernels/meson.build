@@ -6,3 +6,4 @@ unit_tests += {'name': 'cpu-rows', 'sources': files('test_rows.c') + kernel_harn
 unit_tests += {'name': 'cpu-recurrent', 'sources': files('test_recurrent.c') + kernel_harness, 'threaded': true}
 unit_tests += {'name': 'pool', 'sources': files('test_pool.c'), 'threaded': true}
 unit_tests += {'name': 'cpu-sparse', 'sources': files('test_sparse.c') + kernel_harness, 'threaded': true}
+unit_tests += {'name': 'router', 'sources': files('test_router.c')}

@@ -117,11 +117,10 @@ static void copies_and_caps_some_columns(CpuLevel level) {
     assert_true(isnan(*row_of(part, 0)));
 }
 
-static void mixes_listed_rows(CpuLevel level) {
+static void sums_listed_rows(CpuLevel level) {
     enum { PER_ROW = 3, PARTS = 41 };
     Scene scene = random_scene(level);
     Buffer parts = random_buffer(PARTS, COLUMNS);
-    const float *weights = random_floats(ROWS * PER_ROW);
     uint32_t part_rows[ROWS * PER_ROW];
     for (size_t i = 0; i < COUNT_OF(part_rows); i++)
         part_rows[i] = i * 17 % PARTS;
@@ -129,11 +128,11 @@ static void mixes_listed_rows(CpuLevel level) {
         for (size_t column = 0; column < COLUMNS; column++) {
             double sum = 0;
             for (size_t i = row * PER_ROW; i < (row + 1) * PER_ROW; i++)
-                sum += (double)weights[i] * row_of(parts, part_rows[i])[column];
+                sum += row_of(parts, part_rows[i])[column];
             scene.expected[row][column] = (float)sum;
         }
     }
-    scene.ops->mix_rows(scene.device, scene.x, parts, part_rows, weights, PER_ROW);
+    scene.ops->sum_rows(scene.device, scene.x, parts, part_rows, PER_ROW);
     check_scene(&scene);
 }
 
@@ -148,7 +147,7 @@ static void refuses_what_cannot_run(CpuLevel level) {
 int main(void) {
     static const LevelTest tests[] = {
         LEVEL_TEST(norms_rows_and_heads),          LEVEL_TEST(rotates_part_of_each_head),
-        LEVEL_TEST(scales_adds_clamps_and_gates),  LEVEL_TEST(mixes_listed_rows),
+        LEVEL_TEST(scales_adds_clamps_and_gates),  LEVEL_TEST(sums_listed_rows),
         LEVEL_TEST(gates_heads_and_single_values), LEVEL_TEST(copies_and_caps_some_columns),
         LEVEL_TEST(refuses_what_cannot_run),
     };

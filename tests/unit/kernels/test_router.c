@@ -1,6 +1,6 @@
 #include <math.h>
 
-#include "runtime/router.h"
+#include "kernels/router.h"
 #include "tests/unit/support.h"
 
 static float merits[8];

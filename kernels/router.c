@@ -1,4 +1,4 @@
-#include "runtime/router.h"
+#include "kernels/router.h"
 
 #include <math.h>
 

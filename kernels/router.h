@@ -1,6 +1,6 @@
 /* Turns a router's logits for one token into its choice of experts and their weights. */
-#ifndef RUNTIME_ROUTER_H
-#define RUNTIME_ROUTER_H
+#ifndef KERNELS_ROUTER_H
+#define KERNELS_ROUTER_H
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -21,7 +21,7 @@ typedef struct {
     const uint16_t *table;      /* if not NULL, each token id's top_k experts: the scores only weigh them */
 } Router;
 
-enum { MAX_TOP_K = 24, MAX_EXPERTS = 1 << 15, MAX_GROUPS = 256 };
+enum { MAX_TOP_K = 24, MAX_RANKED = 32, MAX_EXPERTS = 1 << 15, MAX_GROUPS = 256 };
 
 /* The best `count` experts, best first, ties going to the lower id. `merits` receives a value for each
  * expert. False if a logit or a bias is not finite. */
