@@ -31,13 +31,15 @@ level_flags = {
   },
   'aarch64': {'neon': ['-march=armv8.2-a+dotprod']},
 }
+simd_sources = files(
+  'simd/attention.c', 'simd/kv_codes.c',
+  'simd/block_products.c', 'simd/float_products.c', 'simd/level.c', 'simd/panel.c',
+  'simd/planar_products.c', 'simd/quantised_products.c', 'simd/recurrent.c', 'simd/rows.c',
+)
 # Unrolled and instrumented, these files take minutes to compile.
 loop_flags = get_option('b_sanitize') == 'none' ? [] : ['-DKEEP_LOOPS']
 foreach level, flags : level_flags.get(host_machine.cpu_family(), {})
-  variants += static_library('kernels-' + level,
-    'simd/attention.c', 'simd/kv_codes.c',
-    'simd/block_products.c', 'simd/float_products.c', 'simd/level.c', 'simd/panel.c',
-    'simd/planar_products.c', 'simd/quantised_products.c', 'simd/recurrent.c', 'simd/rows.c',
+  variants += static_library('kernels-' + level, simd_sources,
     c_args: flags + loop_flags + ['-DLEVEL_' + level.to_upper()],
     include_directories: root, gnu_symbol_visibility: 'hidden', pic: true)
 endforeach

@@ -1,7 +1,7 @@
 /* Which CPU levels can run here, and the kernels of each. */
 #include "kernels/table.h"
 
-#if defined(__x86_64__)
+#if defined(__x86_64__) && !defined(EMULATED_AVX512)
 #include <cpuid.h>
 
 static bool has_avx2(void) {
@@ -20,7 +20,10 @@ const char *cpu_level_name(CpuLevel level) {
 }
 
 bool cpu_level_available(CpuLevel level) {
-#if defined(__x86_64__)
+#if defined(EMULATED_AVX512)
+    if (level == CPU_AVX512)
+        return true;
+#elif defined(__x86_64__)
     if (level == CPU_AVX2)
         return has_avx2();
     if (level == CPU_AVX512)

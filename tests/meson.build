@@ -2,6 +2,7 @@ if get_option('tests')
   cmocka = dependency('cmocka', required: false, disabler: true)
   subdir('cuda_sim')
   subdir('unit')
+  subdir('simde')
   subdir('cuda')
   subdir('tiers')
 endif

@@ -37,6 +37,8 @@
  * until they spill. */
 #if defined(__aarch64__)
 #define PIN(vector) __asm__ volatile("" : "+w"(vector))
+#elif defined(EMULATED_AVX512)
+#define PIN(vector) (void)(vector)
 #else
 #define PIN(vector) __asm__ volatile("" : "+v"(vector))
 #endif

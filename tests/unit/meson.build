@@ -10,9 +10,11 @@ subdir('runtime')
 subdir('server')
 
 unit_support = static_library('unit-support', 'support.c', dependencies: [internal, cmocka])
+unit_programs = {}
 foreach unit : unit_tests
   program = executable('test-' + unit['name'], unit['sources'],
     link_with: unit_support, dependencies: [internal, cmocka])
+  unit_programs += {unit['name']: program}
   test(unit['name'], program, protocol: 'tap', timeout: 300,
     suite: unit.get('threaded', false) ? ['unit', 'threaded'] : ['unit'],
     env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP', 'OFFLOAD_SOURCE': meson.project_source_root()})
