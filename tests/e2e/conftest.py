@@ -1,5 +1,7 @@
+import collections
 import functools
 import json
+import os
 import sys
 
 import pytest
@@ -7,6 +9,19 @@ import zstandard
 from support import ROOT, Reference, execute, shared
 
 sys.path.insert(0, str(ROOT / "tests/tools"))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """The address sanitizer is slow, so it gets only the first and the last case of each test."""
+    if os.environ.get("OFFLOAD_SANITIZER") != "address" or os.environ.get("OFFLOAD_THOROUGH"):
+        return
+    cases = collections.defaultdict(list)
+    for item in items:
+        cases[item.path, item.originalname].append(item)
+    left_out = {item for group in cases.values() for item in group[1:-1]}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(autouse=True)

@@ -97,7 +97,7 @@ def test_the_context_bounds_prompt_and_text(gguf_fixture):
         (["stray"], 2, "stray"),
         (["-ub", "64"], 2, "use -b"),
         (["--tokens", "99999"], 1, "outside the model's vocabulary"),
-        (["--device", "cuda"], 1, "no CUDA"),
+        (["--device", "cuda:99"], 1, "--device cpu"),
         (["--stats-json", "/nonexistent/stats.json"], 1, "/nonexistent/stats.json"),
         (["--logits-out", "/dev/full"], 1, "/dev/full"),
         (["--stats-json", "/dev/full"], 1, "/dev/full"),

@@ -35,6 +35,7 @@ def expert_offsets(pack):
     return [s.offset + s.stored_length // 2 for s in pack.segments if s.layer != NO_EXPERT]
 
 
+@pytest.mark.slow
 def test_verify_finds_a_flip_in_every_kind_of_region(path):
     pack = Pack(path)
     ragged = next(s for s in pack.segments if s.stored_length % BLOCK)

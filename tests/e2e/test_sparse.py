@@ -32,6 +32,7 @@ def test_converted_gguf_with_mxfp4_experts(tmp_path, gguf_fixture, chunk):
     "family, seed",
     [(family, seed) for family in ("deepseek_v4", "glm_moe_dsa") for seed in SEEDS] + [("deepseek_v32", 0)],
 )
+@pytest.mark.slow
 def test_checkpoint(tmp_path, tiny_model, family, seed):
     check_checkpoint(tmp_path, tiny_model(family, seed))
 

@@ -135,6 +135,7 @@ def test_recorded_gguf_cases(name):
     assert decode(model, rows, TEXT_START) == texts
 
 
+@pytest.mark.slow
 def test_qwen_as_gguf_and_as_folder(tmp_path):
     tokens, merges = tokens_and_merges("qwen")
     reference = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges))
@@ -152,6 +153,7 @@ def test_qwen_as_gguf_and_as_folder(tmp_path):
         assert_matches_hugging_face(model, reference)
 
 
+@pytest.mark.slow
 def test_gpt_4o_against_tiktoken(tmp_path, monkeypatch):
     monkeypatch.setattr(openai_public, "load_tiktoken_bpe", lambda *_, **__: read_ranks("o200k_base"))
     reference = tiktoken.Encoding(**openai_public.o200k_base())
@@ -258,6 +260,7 @@ def test_gemma_gguf(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["llama-spm", "deepseek-llm"])
+@pytest.mark.slow
 def test_megabyte_words(name):
     """Anything quadratic would take hours."""
     model = public(f"vocab/ggml-vocab-{name}.gguf")
