@@ -56,7 +56,7 @@ const Layer *hyper_reader_create(Builder *builder, const HyperSpec *spec, const 
     *reader = (Reader){{.forward = read_only},
                        spec->width,
                        spec->norm_epsilon,
-                       .weighing = {spec->streams, spec->rounds, spec->epsilon},
+                       .weighing = {spec->streams, spec->rounds, .epsilon = spec->epsilon},
                        .norm = norm};
     uint32_t weights = writes ? (2 + spec->streams) * spec->streams : spec->streams;
     weights_matrix(builder, names->projection, weights, spec->streams * spec->width, &reader->projection);

@@ -114,7 +114,8 @@ static void expected_head(const Scene *scene, size_t token, size_t head, float *
     Shape shape = scene->shape;
     const float *query = row_of(scene->queries, token) + head * shape.key_size;
     size_t end = shape.position + token + 1, kv_head = head / shape.group;
-    double total = scene->sinks.memory ? exp(row_of(scene->sinks, 0)[head]) : 0, sums[MAX_HEAD_SIZE] = {0};
+    double total = scene->sinks.memory ? exp((double)row_of(scene->sinks, 0)[head]) : 0,
+           sums[MAX_HEAD_SIZE] = {0};
     for (size_t t = shape.window && end > shape.window ? end - shape.window : 0; t < end; t++) {
         double score = 0;
         for (size_t i = 0; i < shape.key_size; i++)
