@@ -5,41 +5,9 @@
 #include <string.h>
 
 #include "io/basics.h"
-#include "io/shortage.h"
+#include "io/json_load.h"
 
 #define JSON_FILE_LIMIT (256 * MIB)
-
-/* jansson 2.14 may overrun its memory if its lexer cannot double its buffer, so json_parse keeps a block
- * ready for that. It stops cleanly at any other failure. */
-enum { SPARE_BYTES = 64 << 10 };
-static _Thread_local void *spare;
-
-static void *counting_malloc(size_t size) {
-    void *block = malloc(size);
-    if (block)
-        return block;
-    shortage_note();
-    if (size <= SPARE_BYTES && (size & (size - 1)) == 0) {
-        block = spare;
-        spare = NULL;
-    }
-    return block;
-}
-
-/* A program that gives jansson an allocator of its own keeps it. */
-__attribute__((constructor)) static void watch_jansson(void) {
-    json_malloc_t allocate;
-    json_get_alloc_funcs(&allocate, NULL);
-    if (allocate == malloc)
-        json_set_alloc_funcs(counting_malloc, free);
-}
-
-__attribute__((destructor)) static void stop_watching_jansson(void) {
-    json_malloc_t allocate;
-    json_get_alloc_funcs(&allocate, NULL);
-    if (allocate == counting_malloc)
-        json_set_alloc_funcs(malloc, free);
-}
 
 static void overwrite(char *text, size_t length, const char *replacement) {
     memset(text, ' ', length);
@@ -86,39 +54,29 @@ static size_t respell_python_values(char *to, const char *text, size_t length) {
     return written;
 }
 
-static Status parse(const char *name, const char *text, size_t length, json_t **json) {
+static Status load_respelt(const char *text, size_t length, json_t **json) {
+    char *respelt = malloc(length + length / 3 + 4);
+    if (!respelt)
+        return FAIL_NO_MEMORY();
+    Status status =
+        json_load_text(respelt, respell_python_values(respelt, text, length), JSON_ALLOW_NUL, json);
+    free(respelt);
+    return status;
+}
+
+Status json_parse(const char *name, const char *text, size_t length, json_t **json) {
+    *json = NULL;
     if (length >= 3 && memcmp(text, "\xEF\xBB\xBF", 3) == 0) {
         text += 3;
         length -= 3;
     }
     if (length == 0)
         return FAIL(STATUS_DAMAGED, "%s: not valid JSON: it is empty", name);
-    json_error_t error;
-    *json = json_loadb(text, length, JSON_ALLOW_NUL, &error);
-    if (!*json) {
-        char *respelt = malloc(length + length / 3 + 4);
-        if (!respelt)
-            return FAIL_NO_MEMORY();
-        *json = json_loadb(respelt, respell_python_values(respelt, text, length), JSON_ALLOW_NUL, &error);
-        free(respelt);
-    }
-    if (!*json)
-        return FAIL(STATUS_DAMAGED, "%s: not valid JSON at line %d: %s", name, error.line, error.text);
-    return STATUS_OK;
-}
-
-Status json_parse(const char *name, const char *text, size_t length, json_t **json) {
-    uint64_t shortages = shortage_count();
-    *json = NULL;
-    if (!(spare = malloc(SPARE_BYTES)))
-        return FAIL_NO_MEMORY();
-    Status status = unless_short_of_memory(shortages, parse(name, text, length, json));
-    free(spare);
-    spare = NULL;
-    if (status != STATUS_OK) {
-        json_decref(*json);
-        *json = NULL;
-    }
+    Status status = json_load_text(text, length, JSON_ALLOW_NUL, json);
+    if (status == STATUS_DAMAGED)
+        status = load_respelt(text, length, json);
+    if (status == STATUS_DAMAGED)
+        error_prefix("%s", name);
     return status;
 }
 

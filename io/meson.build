@@ -3,6 +3,7 @@ sources += files(
   'error.c',
   'file.c',
   'folder.c',
+  'json_load.c',
   'machine.c',
   'queue.c',
   'queue_checks.c',

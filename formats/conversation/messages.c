@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "io/basics.h"
+#include "io/json_load.h"
 
 /* Such messages may be merged, each by copying those before it. */
 enum { MAX_MESSAGES_IN_A_ROW = 1024 };
@@ -105,9 +106,11 @@ static json_t *arguments_object(json_t *given) {
     Span text = span_of_json(given);
     if (!given || (json_is_string(given) && !span_trim(text).length))
         return json_object();
-    json_t *object =
-        json_is_string(given) ? json_loadb(text.data, text.length, JSON_ALLOW_NUL, NULL) : json_incref(given);
-    if (json_is_object(object))
+    if (json_is_object(given))
+        return json_incref(given);
+    json_t *object;
+    if (json_load_text(text.data, text.length, JSON_ALLOW_NUL, &object) == STATUS_OK &&
+        json_is_object(object))
         return object;
     json_decref(object);
     return json_pack("{s:O}", "arguments", given);

@@ -142,8 +142,8 @@ Status request_parse(const char *text, Request *request) {
         .tools = json_array(), .callable = json_array(), .stops = json_array(), .effort = EFFORT_COUNT};
     if (!request->tools || !request->callable || !request->stops)
         return FAIL_NO_MEMORY();
-    if (json_parse("the request", text, strlen(text), &request->whole) != STATUS_OK)
-        return STATUS_INVALID;
+    Status status = json_parse("the request", text, strlen(text), &request->whole);
+    TRY(status == STATUS_DAMAGED ? STATUS_INVALID : status);
     if (!json_is_object(request->whole))
         return FAIL(STATUS_INVALID, "the request must be a JSON object");
     request->messages = json_object_get(request->whole, "messages");

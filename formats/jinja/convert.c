@@ -1,5 +1,6 @@
 /* JSON to values. This is where strings are marked as foreign. */
 #include "formats/jinja/value.h"
+#include "io/json_load.h"
 
 static Value convert_string(Run *run, const char *data, size_t length, JsonPlace place) {
     if (length > JINJA_MAX_TEXT)
@@ -44,11 +45,10 @@ static bool trust_all(const char *variable, const char *key, int depth, const ch
 }
 
 Value value_parse_json(Run *run, Text text) {
-    json_error_t error;
     run_charge(run, text.length);
-    run->parsed = json_loadb(text.data, text.length, JSON_DECODE_ANY | JSON_ALLOW_NUL, &error);
-    if (!run->parsed)
-        run_fail(run, STATUS_INVALID, "a string is not JSON: %s", error.text);
+    Status status = json_load_text(text.data, text.length, JSON_DECODE_ANY | JSON_ALLOW_NUL, &run->parsed);
+    if (status != STATUS_OK)
+        run_fail(run, status == STATUS_DAMAGED ? STATUS_INVALID : status, "from_json: %s", error_message());
     bool foreign = text_any_foreign(text);
     Value value =
         value_from_json(run, run->parsed, (JsonPlace){.trust = foreign ? NULL : trust_all, .copy = true});

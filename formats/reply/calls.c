@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "formats/grammar/schema_types.h"
+#include "io/json_load.h"
 
 enum { MAX_NAME = 256, MAX_NESTING = 200 };
 
@@ -111,10 +112,10 @@ static json_t *parse_json(Span text) {
         return json_boolean(text.data[0] == 'T');
     if (span_equal(text, span_of("None")))
         return json_null();
-    json_t *string = make_string(text);
-    json_t *value = string ? json_loadb(json_string_value(string), json_string_length(string),
-                                        JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL)
-                           : NULL;
+    json_t *string = make_string(text), *value = NULL;
+    if (string)
+        json_load_text(json_string_value(string), json_string_length(string),
+                       JSON_DECODE_ANY | JSON_ALLOW_NUL, &value);
     json_decref(string);
     return value;
 }

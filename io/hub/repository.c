@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "io/basics.h"
+#include "io/json_load.h"
 
 #define URL_SAFE_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_"
 /* With these, the sizes of a whole repository add up without overflow. */
@@ -129,12 +130,12 @@ Status repository_find(Repository *repository, const char *name, RepositoryFile 
 static Status fetch_json(Repository *repository, const char *url, json_t **json, HttpResponse *response) {
     char *text;
     TRY(http_fetch_text(repository->http, url, MAX_PAGE_BYTES, &text, response));
-    *json = json_loads(text, 0, NULL);
+    Status status = json_load_text(text, strlen(text), 0, json);
     free(text);
-    return *json ? STATUS_OK
-                 : FAIL(STATUS_DAMAGED,
-                        "%s does not answer in JSON as a Hugging Face hub does; check HF_ENDPOINT",
-                        repository->settings.endpoint);
+    if (status == STATUS_DAMAGED)
+        error_set("%s does not answer in JSON as a Hugging Face hub does; check HF_ENDPOINT",
+                  repository->settings.endpoint);
+    return status;
 }
 
 static Status add_page(Repository *repository, const json_t *page) {

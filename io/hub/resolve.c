@@ -8,12 +8,11 @@
 #include "io/basics.h"
 #include "io/hub/quant.h"
 #include "io/hub/store.h"
+#include "io/json_load.h"
 
 #define CONFIG_NAME "config.json"
 #define WEIGHTS_NAME "model.safetensors"
 #define INDEX_NAME "model.safetensors.index.json"
-
-enum { MAX_INDEX_BYTES = 128 << 20 };
 
 /* What a safetensors model is read with, where the repository has it. */
 static const char *const companions[] = {
@@ -47,20 +46,17 @@ Status repository_needed_file(Repository *repository, size_t index, RepositoryFi
 static Status load_index(Repository *repository, const RepositoryFile *file, json_t **index) {
     char path[PATH_MAX], url[URL_BYTES], *text;
     HttpResponse response;
-    json_error_t error;
-    if (file->size > MAX_INDEX_BYTES)
+    if (file->size > MAX_JSON_BYTES)
         return FAIL(STATUS_DAMAGED, "too large for an index");
-    if (store_locate(repository, file, path)) {
-        *index = json_load_file(path, 0, &error);
-    } else if (repository->http) {
-        TRY(repository_url(repository, file->name, url));
-        TRY(http_fetch_text(repository->http, url, file->size, &text, &response));
-        *index = json_loads(text, 0, &error);
-        free(text);
-    } else {
+    if (store_locate(repository, file, path))
+        return store_read_json(path, index);
+    if (!repository->http)
         return FAIL(STATUS_NOT_FOUND, "not in the cache");
-    }
-    return *index ? STATUS_OK : FAIL(STATUS_DAMAGED, "not valid JSON: %s", error.text);
+    TRY(repository_url(repository, file->name, url));
+    TRY(http_fetch_text(repository->http, url, file->size, &text, &response));
+    Status status = json_load_text(text, strlen(text), 0, index);
+    free(text);
+    return status;
 }
 
 /* Fills the object `shards` with each file name once. */

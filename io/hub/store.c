@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "io/file.h"
+#include "io/json_load.h"
 
 enum { LISTING_VERSION = 1, MAX_RECORDED = 256, MAX_FOLDER_DEPTH = 8 };
 
@@ -121,6 +122,18 @@ Status store_record(const Repository *repository) {
     return write_small_file(path, repository->commit);
 }
 
+Status store_read_json(const char *path, json_t **json) {
+    File *file;
+    char *text;
+    TRY(file_open(path, &file));
+    Status status = file_read_all(file, MAX_JSON_BYTES, &text);
+    if (status == STATUS_OK)
+        status = json_load_text(text, file->size, 0, json);
+    free(text);
+    file_close(file);
+    return status;
+}
+
 bool store_read_main(const Repository *repository, char commit[COMMIT_DIGITS + 1]) {
     char path[PATH_MAX];
     File *file;
@@ -148,11 +161,11 @@ static Status add_saved_files(Repository *repository, json_t *files) {
 Status store_load_listing(Repository *repository) {
     char path[PATH_MAX];
     TRY(store_path(repository, path, ".offload/%s.json", repository->commit));
-    json_t *listing = json_load_file(path, 0, NULL), *files;
+    json_t *listing, *files;
+    TRY(store_read_json(path, &listing));
     int version, listed;
     Status status = FAIL(STATUS_NOT_FOUND, "%s: no usable list of files", path);
-    if (listing &&
-        json_unpack(listing, "{sisbso}", "version", &version, "listed", &listed, "files", &files) == 0 &&
+    if (json_unpack(listing, "{sisbso}", "version", &version, "listed", &listed, "files", &files) == 0 &&
         version == LISTING_VERSION) {
         repository->listed = listed;
         status = add_saved_files(repository, files);

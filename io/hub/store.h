@@ -10,6 +10,8 @@
 
 #include "io/hub/repository.h"
 
+enum { MAX_JSON_BYTES = 128 << 20 };
+
 /* A path under the repository's folder. */
 Status store_path(const Repository *repository, char path[PATH_MAX], const char *format, ...) PRINTF_LIKE(3);
 /* A NULL `name` gives the snapshot's folder. */
@@ -27,6 +29,8 @@ Status store_link(const Repository *repository, const RepositoryFile *file);
 /* Saves the list of files and, for the main branch, the reference: from now on no network is needed. */
 Status store_record(const Repository *repository);
 
+/* The caller releases *json. */
+Status store_read_json(const char *path, json_t **json);
 bool store_read_main(const Repository *repository, char commit[COMMIT_DIGITS + 1]);
 /* These fill in the files of the repository's commit: from its saved list, or from what its snapshot holds.
  */

@@ -53,3 +53,9 @@ def test_turn(model):
 
 def test_packing(tmp_path, model):
     refuse_in_turn(model, "pack", tmp_path / "model.pack", STEP)
+
+
+def test_strings_whose_closing_quote_outgrows_the_json_lexers_buffer(model):
+    call = {"name": "f", "arguments": json.dumps({"a": "x" * (2**4 - 2)})}
+    messages = [user("Rain?"), {"role": "assistant", "tool_calls": [call]}]
+    refuse_in_turn(model, "turn", json.dumps({"messages": messages, "unused": "x" * (2**16 - 2)}))
