@@ -4,6 +4,7 @@ sources += files(
   'matcher.c',
   'scalars.c',
   'schema.c',
+  'schema_fit.c',
   'schema_types.c',
   'trie.c',
 )

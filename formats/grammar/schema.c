@@ -94,22 +94,10 @@ static Rule compile_string(const Compiler *compiler, const Conjunction *all, Not
     return SEQUENCE(grammar, quote, text, quote);
 }
 
-/* Older drafts list the first items under "items". */
-static const json_t *leading_items(const json_t *schema) {
-    const json_t *items = json_object_get(schema, "items");
-    return json_is_array(items) ? items : json_object_get(schema, "prefixItems");
-}
-
 static Rule compile_item(Compiler *compiler, const Conjunction *all, size_t index, Notation notation) {
     Conjunction item = {.types = TYPE_ANY};
-    for (uint32_t i = 0; i < all->count; i++) {
-        const json_t *schema = all->schemas[i], *own = json_array_get(leading_items(schema), index);
-        const json_t *rest = json_object_get(schema, "items");
-        require(compiler, &item,
-                own                   ? own
-                : json_is_array(rest) ? json_object_get(schema, "additionalItems")
-                                      : rest);
-    }
+    for (uint32_t i = 0; i < all->count; i++)
+        require(compiler, &item, schema_item(all->schemas[i], index));
     return compile_value(compiler, item, notation);
 }
 
@@ -118,7 +106,7 @@ static Rule compile_array(Compiler *compiler, const Conjunction *all, Notation n
     Bounds count = conjunction_count_bounds(all, "minItems", "maxItems");
     uint32_t least = count_of(count.low), most = count_of(count.high), listed = 1;
     for (uint32_t i = 0; i < all->count; i++)
-        listed = (uint32_t)max_u64(listed, json_array_size(leading_items(all->schemas[i])));
+        listed = (uint32_t)max_u64(listed, json_array_size(schema_leading_items(all->schemas[i])));
     listed = (uint32_t)min_u64(listed, most);
     if (least > most || !check_choices(compiler, listed))
         return RULE_NEVER;
@@ -133,17 +121,6 @@ static Rule compile_array(Compiler *compiler, const Conjunction *all, Notation n
     }
     return SEQUENCE(grammar, punctuation(compiler, notation, "["), rest,
                     punctuation(compiler, notation, "]"));
-}
-
-/* A NULL name stands for any property that is not named. */
-static Conjunction property_schemas(const Compiler *compiler, const Conjunction *all, const char *name) {
-    Conjunction property = {.types = TYPE_ANY};
-    for (uint32_t i = 0; i < all->count; i++) {
-        const json_t *own =
-            name ? json_object_get(json_object_get(all->schemas[i], "properties"), name) : NULL;
-        require(compiler, &property, own ? own : json_object_get(all->schemas[i], "additionalProperties"));
-    }
-    return property;
 }
 
 static Rule compile_tag(Compiler *compiler, Conjunction property, const char *name, bool is_string) {
@@ -177,8 +154,11 @@ static Rule compile_key(const Compiler *compiler, const char *name, Notation not
     return rule;
 }
 
+/* A NULL name stands for any property that is not named. */
 static Rule compile_member(Compiler *compiler, const Conjunction *all, const char *name, Notation notation) {
-    Conjunction property = property_schemas(compiler, all, name);
+    Conjunction property = {.types = TYPE_ANY};
+    for (uint32_t i = 0; i < all->count; i++)
+        require(compiler, &property, schema_property(all->schemas[i], name));
     if (notation == NOTATION_TAGGED)
         return name ? rule_either(compiler->grammar, compile_tag(compiler, property, name, true),
                                   compile_tag(compiler, property, name, false))

@@ -6,7 +6,7 @@
 
 #include "io/basics.h"
 
-enum { MAX_SEGMENT = 512, MAX_VISITS = 256 };
+enum { MAX_SEGMENT = 512 };
 
 unsigned schema_type_of(const json_t *value) {
     switch (json_typeof(value)) {
@@ -81,38 +81,19 @@ const json_t *schema_resolve(const json_t *root, Span reference) {
     return root;
 }
 
-static const json_t *referent(const json_t *root, const json_t *schema) {
-    return schema_resolve(root, span_of_json(json_object_get(schema, "$ref")));
+/* Older drafts list the first items under "items". */
+const json_t *schema_leading_items(const json_t *schema) {
+    const json_t *items = json_object_get(schema, "items");
+    return json_is_array(items) ? items : json_object_get(schema, "prefixItems");
 }
 
-/* `visits` bounds the walk of a schema that refers to itself. */
-static unsigned types_of(const json_t *root, const json_t *schema, int *visits) {
-    if (!json_is_object(schema) || ++*visits > MAX_VISITS)
-        return TYPE_ANY;
-    const json_t *values = json_object_get(schema, "enum"), *constant = json_object_get(schema, "const");
-    const json_t *all = json_object_get(schema, "allOf"), *any = json_object_get(schema, "anyOf");
-    any = any ? any : json_object_get(schema, "oneOf");
-    unsigned types = schema_stated_types(schema) & types_of(root, referent(root, schema), visits), either = 0;
-    for (size_t i = 0; i < json_array_size(all); i++)
-        types &= types_of(root, json_array_get(all, i), visits);
-    for (size_t i = 0; i < json_array_size(any); i++)
-        either |= types_of(root, json_array_get(any, i), visits);
-    for (size_t i = 0; i < json_array_size(values); i++)
-        either |= schema_type_of(json_array_get(values, i));
-    return types & (constant ? schema_type_of(constant) : either ? either : TYPE_ANY);
+const json_t *schema_item(const json_t *schema, size_t index) {
+    const json_t *own = json_array_get(schema_leading_items(schema), index);
+    const json_t *rest = json_object_get(schema, "items");
+    return own ? own : json_is_array(rest) ? json_object_get(schema, "additionalItems") : rest;
 }
 
-unsigned schema_property_types(const json_t *root, Span name, Span value) {
-    const json_t *object = referent(root, root) ? referent(root, root) : root;
-    char key[MAX_SEGMENT];
-    snprintf(key, sizeof key, "%.*s", (int)name.length, name.data);
-    const json_t *property = json_object_get(json_object_get(object, "properties"), key);
-    const json_t *values = json_object_get(property, "enum");
-    for (size_t i = 0; i < json_array_size(values); i++)
-        if (json_is_string(json_array_get(values, i)) &&
-            span_equal(span_of_json(json_array_get(values, i)), value))
-            return TYPE_STRING;
-    unsigned types =
-        types_of(root, property ? property : json_object_get(object, "additionalProperties"), &(int){0});
-    return types ? types : TYPE_ANY;
+const json_t *schema_property(const json_t *schema, const char *name) {
+    const json_t *own = name ? json_object_get(json_object_get(schema, "properties"), name) : NULL;
+    return own ? own : json_object_get(schema, "additionalProperties");
 }

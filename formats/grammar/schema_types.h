@@ -1,4 +1,4 @@
-/* What kinds of value a JSON Schema allows. */
+/* What kinds of value a JSON Schema allows, and where its parts are. */
 #ifndef FORMATS_GRAMMAR_SCHEMA_TYPES_H
 #define FORMATS_GRAMMAR_SCHEMA_TYPES_H
 
@@ -20,7 +20,10 @@ unsigned schema_type_of(const json_t *value);
 unsigned schema_stated_types(const json_t *schema);
 /* What a "$ref" such as "#/$defs/a" points to, or NULL. */
 const json_t *schema_resolve(const json_t *root, Span reference);
-/* What a property of the object that `root` describes may be, if it is spelled `value` with no quotes. */
-unsigned schema_property_types(const json_t *root, Span name, Span value);
+/* The list of schemas for an array's first items, or NULL. */
+const json_t *schema_leading_items(const json_t *schema);
+/* The schema for an item or a property, or NULL. A NULL name stands for any property that is not named. */
+const json_t *schema_item(const json_t *schema, size_t index);
+const json_t *schema_property(const json_t *schema, const char *name);
 
 #endif

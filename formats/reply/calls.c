@@ -1,9 +1,10 @@
 #include "formats/reply/calls.h"
 
 #include <ctype.h>
+#include <stdio.h>
 #include <stdlib.h>
 
-#include "formats/grammar/schema_types.h"
+#include "formats/grammar/schema_fit.h"
 #include "io/json_load.h"
 
 enum { MAX_NAME = 256, MAX_NESTING = 200 };
@@ -219,17 +220,23 @@ static bool take_tagged_value(Reader *reader, Span *value) {
     return false;
 }
 
-/* Tags do not say whether 12 is a number or a string, but the tool's schema does. */
-static json_t *type_value(Span text, const Captures *key, const json_t *parameters) {
-    unsigned types = schema_property_types(parameters, key->name, text);
-    if (key->string == STRING_YES || (key->string == STRING_UNSTATED && types == TYPE_STRING))
-        return make_string(text);
-    json_t *value = parse_json(text);
-    bool could_be_text = key->string == STRING_UNSTATED && (types & TYPE_STRING);
-    if (value && !(could_be_text && (json_is_string(value) || !(types & schema_type_of(value)))))
-        return value;
-    json_decref(value);
-    return make_string(text);
+/* Tags do not say whether 12 is a number or a string, so the reading that fits the tool's schema better is
+ * taken. Of two that fit equally it is the number; but quotes are part of the text wherever text may stand.
+ */
+static bool means_text(const json_t *parameters, Span key, const json_t *text, const json_t *value) {
+    char name[MAX_NAME + 1];
+    snprintf(name, sizeof name, "%.*s", (int)key.length, key.data);
+    Fit as_text = schema_property_fit(parameters, name, text);
+    return as_text > (json_is_string(value) ? FIT_NONE : schema_property_fit(parameters, name, value));
+}
+
+static json_t *type_value(Span spelling, const Captures *key, const json_t *parameters) {
+    json_t *text = make_string(spelling),
+           *value = text && key->string != STRING_YES ? parse_json(spelling) : NULL;
+    bool is_text =
+        !value || (key->string == STRING_UNSTATED && means_text(parameters, key->name, text, value));
+    json_decref(is_text ? value : text);
+    return is_text ? text : value;
 }
 
 static bool read_tagged(Reader *reader, Span tool, json_t **arguments) {

@@ -152,6 +152,37 @@ def test_a_required_call_has_valid_arguments(name, turns):
                 jsonschema.validate(arguments, schemas[called])
 
 
+NUMBER_OR_TEXT = {"type": ["integer", "string"], "minimum": 5, "maximum": 9}
+PAIR_OR_TEXT = {"anyOf": [{"type": "array", "items": {"maximum": 9}, "maxItems": 2}, {"type": "string"}]}
+RECORD_OR_TEXT = {"type": ["object", "string"], "properties": {"n": {"type": "null"}}, "required": ["n"]}
+
+
+@pytest.mark.parametrize(
+    "schema, text, value",
+    [
+        (NUMBER_OR_TEXT, "7", 7),
+        (NUMBER_OR_TEXT, "12", "12"),
+        (NUMBER_OR_TEXT, '"7"', '"7"'),
+        ({"exclusiveMinimum": 0}, "0", "0"),
+        ({"anyOf": [{"const": 1}, {"enum": ["2"]}]}, "2", "2"),
+        (PAIR_OR_TEXT, "[1, 2]", [1, 2]),
+        (PAIR_OR_TEXT, "[1, 20]", "[1, 20]"),
+        (PAIR_OR_TEXT, "[1, 2, 3]", "[1, 2, 3]"),
+        (RECORD_OR_TEXT, '{"n": null}', {"n": None}),
+        (RECORD_OR_TEXT, '{"n": 1}', '{"n": 1}'),
+        (RECORD_OR_TEXT, "{}", "{}"),
+    ],
+)
+def test_text_in_a_tag_does_not_become_a_value_that_the_schema_forbids(schema, text, value, turns):
+    call = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    plain = {"properties": {"a": schema}}
+    for parameters in plain, {"allOf": [{"$ref": "#/$defs/plain"}], "$defs": {"plain": plain}}:
+        jsonschema.validate({"a": value}, parameters)
+        request = ASKED | {"tools": [{"name": "f", "parameters": parameters}], "tool_choice": "required"}
+        answer = follow(turns, source(QWEN_XML), request | {"enable_thinking": False}, call + EOS)
+        assert Reply.of(answer) == Reply(calls=[("f", {"a": value})])
+
+
 def test_a_format_leaves_room_for_calls_and_none_forbids_them(turns):
     request = ASKED | formatted(TREE)
     assert Reply.of(follow(turns, source(QWEN), request, CLOCK_CALL + EOS)) == Reply(calls=[("clock", {})])

@@ -162,6 +162,19 @@ def test_an_enum_says_which_values_are_strings(turns):
     assert turns.parse(source(QWEN_XML), request, text).calls == [("f", {"a": 1, "b": "2"})]
 
 
+def test_a_value_that_breaks_its_schema_keeps_the_stated_type(turns):
+    properties = {
+        "a": {"type": "integer", "maximum": 5},
+        "b": {"type": "string", "maxLength": 1},
+        "c": {"anyOf": [{"$ref": "#/properties/c"}] * 2},
+    }
+    request = ASKED | {"tools": [{"name": "f", "parameters": {"properties": properties}}]}
+    text = "</think><tool_call><function=f>" + "".join(f"<parameter={name}>12</parameter>" for name in properties)
+    assert turns.parse(source(QWEN_XML), request, text + "</function></s>").calls == [
+        ("f", {"a": 12, "b": "12", "c": 12})
+    ]
+
+
 def test_calls_need_tools_and_may_be_limited_to_one(turns):
     assert turns.parse(source(QWEN), {"messages": QUESTION}, CLOCK_CALL + EOS) == Reply(CLOCK_CALL)
     assert turns.parse(source(QWEN), ASKED | {"parallel_tool_calls": False}, CLOCK_CALL * 2) == Reply(calls=[CLOCK])

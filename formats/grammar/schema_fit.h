@@ -1,0 +1,17 @@
+/* How well a value fits a JSON Schema, by the keywords that sampling enforces. It tells which of two readings
+ * of a text was meant. A schema that is malformed or too large is given the benefit of the doubt. */
+#ifndef FORMATS_GRAMMAR_SCHEMA_FIT_H
+#define FORMATS_GRAMMAR_SCHEMA_FIT_H
+
+#include <jansson.h>
+
+typedef enum {
+    FIT_NONE,
+    FIT_TYPE, /* of a type that the schema allows, but not valid */
+    FIT_WHOLE,
+} Fit;
+
+/* Of a value as the property `name` of the object that `root` describes. `root` may be NULL. */
+Fit schema_property_fit(const json_t *root, const char *name, const json_t *value);
+
+#endif
