@@ -1,4 +1,5 @@
 sources += files(
+  'connection.c',
   'digests.c',
   'download.c',
   'http.c',
