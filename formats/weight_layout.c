@@ -150,8 +150,10 @@ static uint64_t configured_tile(const ModelSource *source, size_t axis) {
     const json_t *sides = json_object_get(config, "weight_block_size");
     const char *name;
     json_t *group;
-    json_object_foreach(json_object_get(config, "config_groups"), name, group) if (!json_is_array(sides))
-        sides = json_object_get(json_object_get(group, "weights"), "block_structure");
+    json_object_foreach(json_object_get(config, "config_groups"), name, group) {
+        if (!json_is_array(sides))
+            sides = json_object_get(json_object_get(group, "weights"), "block_structure");
+    }
     if (!json_is_array(sides))
         return USUAL_TILE;
     json_int_t side = json_integer_value(json_array_get(sides, axis));

@@ -32,12 +32,18 @@ bool gguf_name_parse(const char *name, GgufName *parsed) {
     if (length < 5 || strcasecmp(name + length - 5, ".gguf") != 0)
         return false;
     length -= 5;
-    *parsed = (GgufName){.stem_length = length, .part = 1, .part_count = 1};
+    *parsed = (GgufName){.whole = name, .stem_length = length, .part = 1, .part_count = 1};
     if (length >= ending && starts_like(name + length - ending, PART_PATTERN))
-        *parsed = (GgufName){.stem_length = length - ending,
+        *parsed = (GgufName){.whole = name,
+                             .stem_length = length - ending,
                              .part = (unsigned)strtoul(name + length - ending + 1, NULL, 10),
                              .part_count = (unsigned)strtoul(name + length - 5, NULL, 10)};
     return true;
+}
+
+void gguf_part_name(const GgufName *split, unsigned part, char *name, size_t size) {
+    snprintf(name, size, "%.*s-%05u%s", (int)split->stem_length, split->whole, part,
+             split->whole + split->stem_length + strlen("-#####"));
 }
 
 static const char *base_name(const char *name) {

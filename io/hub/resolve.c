@@ -1,6 +1,5 @@
 #include "io/hub/resolve.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -112,8 +111,7 @@ static Status need_gguf(Repository *repository) {
     gguf_name_parse(repository->gguf, &first);
     for (unsigned part = 2; part <= first.part_count; part++) {
         char name[PATH_MAX];
-        snprintf(name, sizeof name, "%.*s-%05u-of-%05u.gguf", (int)first.stem_length, repository->gguf, part,
-                 first.part_count);
+        gguf_part_name(&first, part, name, sizeof name);
         TRY(need_file(repository, name, true));
     }
     return STATUS_OK;

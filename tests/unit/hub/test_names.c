@@ -69,6 +69,16 @@ static void a_long_list_of_choices_is_cut_short(void **state) {
     assert_fails(quant_choose(names, COUNT_OF(names), "F32", &chosen), STATUS_NOT_FOUND, "Q8_0 ...");
 }
 
+static void other_parts_are_spelled_as_the_named_one(void **state) {
+    (void)state;
+    GgufName parsed;
+    char name[64];
+    assert_true(gguf_name_parse("Q8_0/a-00002-of-00012.GGUF", &parsed));
+    assert_true(parsed.part == 2 && parsed.part_count == 12);
+    gguf_part_name(&parsed, 11, name, sizeof name);
+    assert_string_equal(name, "Q8_0/a-00011-of-00012.GGUF");
+}
+
 static void model_names_are_checked(void **state) {
     (void)state;
     static HubSettings settings;
@@ -114,6 +124,7 @@ int main(void) {
         cmocka_unit_test(a_quant_names_exactly_one_type),
         cmocka_unit_test(only_a_lone_model_is_taken_without_the_default_type),
         cmocka_unit_test(a_long_list_of_choices_is_cut_short),
+        cmocka_unit_test(other_parts_are_spelled_as_the_named_one),
         cmocka_unit_test(model_names_are_checked),
         cmocka_unit_test(the_cache_is_where_huggingface_hub_puts_it),
         cmocka_unit_test(only_plain_paths_are_taken_from_a_server),
