@@ -149,8 +149,14 @@ static void lex_number(Lexer *lexer) {
         run_fail(lexer->run, STATUS_UNSUPPORTED, "%.*s does not fit in 64 bits", TEXT_ARGS(plain));
 }
 
-static bool is_name_byte(char byte) {
-    return isalnum((uint8_t)byte) || byte == '_' || (uint8_t)byte >= 0x80;
+static size_t name_length(Text text) {
+    for (size_t at = 0, next; at < text.length; at = next) {
+        int32_t code;
+        next = text_next(text, at, &code);
+        if (code < 0x80 ? !isalnum(code) && code != '_' : is_python_space(code))
+            return at;
+    }
+    return text.length;
 }
 
 static void lex_symbol(Lexer *lexer, int *brackets) {
@@ -173,13 +179,11 @@ static void lex_tag(Lexer *lexer, LexemeKind kind, const char *close) {
     int line = emit(lexer, kind, text_of(kind == LEX_OPEN_TAG ? "{%" : "{{"))->line, brackets = 0;
     for (skip_space(lexer); brackets > 0 || !accept_close(lexer, close); skip_space(lexer)) {
         const char *start = here(lexer);
-        size_t length = 0;
+        size_t length = name_length(rest(lexer));
         if (lexer->at == lexer->source.length) {
             lexer->run->line = line;
             run_fail(lexer->run, STATUS_DAMAGED, "a tag or a bracket in it is not closed");
         }
-        while (is_name_byte(start[length]))
-            length++;
         if (*start == '"' || *start == '\'')
             lex_string(lexer);
         else if (isdigit((uint8_t)*start))

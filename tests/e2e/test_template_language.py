@@ -83,6 +83,7 @@ STATEMENTS = [
     "{% macro m() %}[{{ caller(1) }}]{% endmacro %}{% call(x) m() %}{{ x }}{% endcall %}",
     "{% filter upper %}a{% endfilter %}{% with a = 1, b = 2 %}{{ a + b }}{% endwith %}{{ a }}",
     "{% generation %}a{% endgeneration %}  {% raw %}\n{{ a }}\n  {% endraw %}\nb{%- raw -%} c {%- endraw %}",
+    "{%\u00a0for\u00a0é\u00a0in\u3000n\u00a0%}{{\u00a0é\u00a0}}{% endfor %}",
     "{% if 0 %}{{ 1 | no_such_filter }}{% endif %}a\r\nb\rc\n\n",
     *[
         "{% set d.a = 1 %}",
