@@ -120,6 +120,9 @@ static Status read_form_file(Folder *folder, const char *name, Form *form) {
     if (status != STATUS_OK)
         return status == STATUS_NOT_FOUND ? STATUS_OK : status;
     status = file_read_all(file, 16 * MIB, &source);
+    if (status == STATUS_OK && strlen(source) < file->size)
+        status = FAIL(STATUS_DAMAGED, "%s: byte %zu is NUL, so this is not text; fetch or save it again",
+                      file->path, strlen(source));
     if (status == STATUS_OK)
         status = set_form(form, source);
     free(source);

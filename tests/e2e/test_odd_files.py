@@ -134,6 +134,11 @@ def test_a_template_that_failed_to_download_does_not_become_the_prompt(folder):
     assert "chat_template.jinja: it is an HTML page" in refusal(folder)
 
 
+def test_a_template_is_not_cut_short_at_a_nul(folder):
+    (folder / "chat_template.jinja").write_bytes(b"user: \0{{ messages[0].content }}")
+    assert "chat_template.jinja: byte 6 is NUL" in refusal(folder)
+
+
 @pytest.mark.parametrize("value", ["null", "Infinity"])
 def test_a_size_that_is_no_number_is_named(folder, value):
     config = folder / "config.json"
