@@ -1,10 +1,12 @@
 #include "runtime/cli/console.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
+#include <string.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -96,6 +98,13 @@ void console_start(const char *program) {
 
 int console_check(offload_status status) {
     return status == OFFLOAD_OK ? EXIT_DONE : CONSOLE_FAIL("%s", offload_last_error());
+}
+
+int console_finish(int status) {
+    errno = 0;
+    if (fflush(stdout) == 0 && !ferror(stdout))
+        return status;
+    return CONSOLE_FAIL("cannot write to stdout: %s", errno ? strerror(errno) : "it is closed or full");
 }
 
 static void show_progress(uint64_t done, uint64_t total, double seconds_left, bool terminal) {

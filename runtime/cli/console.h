@@ -15,6 +15,8 @@ void console_say(const char *format, ...) __attribute__((format(printf, 1, 2)));
 #define CONSOLE_USAGE(...) (console_say(__VA_ARGS__), EXIT_USAGE)
 /* The exit status for a library call's result, having said what failed. */
 int console_check(offload_status status);
+/* `status`, unless stdout has not taken all that was printed. */
+int console_finish(int status);
 
 /* A terminal gets one line that updates; a log gets a line every few seconds. */
 offload_progress_fn console_progress;

@@ -40,11 +40,8 @@ static const char *parse_gpu_layers(const Flag *flag, const char *text, void *to
 }
 
 const char *flag_mirror(const Flag *flag, const char *text, void *to) {
-    const char **mirrors = to;
-    for (size_t i = 0; i < OFFLOAD_MAX_MIRRORS; i++)
-        if (!mirrors[i])
-            return flag_text(flag, text, &mirrors[i]);
-    return "at most 7 paths";
+    (void)flag;
+    return flag_append(to, OFFLOAD_MAX_MIRRORS, text) ? NULL : "at most 7 paths";
 }
 
 static const Flag flags[] = {

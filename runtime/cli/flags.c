@@ -84,6 +84,15 @@ const char *flag_number(const Flag *flag, const char *text, void *to) {
     return NULL;
 }
 
+bool flag_append(const char **list, size_t most, const char *text) {
+    size_t count = 0;
+    while (list[count])
+        count++;
+    if (count < most)
+        list[count] = text;
+    return count < most;
+}
+
 static const Flag *find_flag(const FlagTable *tables, size_t count, const char *name, size_t length,
                              char **values) {
     for (const FlagTable *table = tables; table < tables + count; table++)

@@ -40,6 +40,9 @@ FlagParser flag_count;   /* uint32_t */
 FlagParser flag_size;    /* uint64_t, from 512M, 4G, 4GiB or 1.5g */
 FlagParser flag_number;  /* FlagNumber */
 
+/* For the parser of a flag that may be repeated. The list ends with NULL. False if it has `most` already. */
+bool flag_append(const char **list, size_t most, const char *text);
+
 /* Returns an exit status, having said what is wrong. One argument that is no flag may go to *operand,
  * unless that is NULL. */
 int flags_parse(int argc, char **argv, const FlagTable *tables, size_t count, const char **operand);

@@ -1,6 +1,4 @@
 /* offload-pack: makes a pack, or verifies one. */
-#include <errno.h>
-#include <signal.h>
 #include <string.h>
 #include <strings.h>
 
@@ -47,8 +45,6 @@ static int create(PackFlags *flags) {
     offload_pack_info info = {.size = sizeof info};
     double start = console_seconds();
     flags->options.mirrors = flags->mirrors;
-    /* A file size limit then gives an error, like a full disk. */
-    signal(SIGXFSZ, SIG_IGN);
     if (console_check(offload_pack_create(flags->source, flags->output, &flags->options, &info)))
         return EXIT_FAILED;
     if (flags->options.zstd)
@@ -115,9 +111,7 @@ int main(int argc, char **argv) {
     const FlagTable table = {"Flags (defaults in brackets)", pack_flags, &flags};
     console_start("offload-pack");
     int status = flags_parse(argc, argv, &table, 1, &flags.source);
-    status = status ? status : dispatch(&flags, &table);
-    if (fflush(stdout) != 0)
-        status = CONSOLE_FAIL("cannot write to stdout: %s", strerror(errno));
+    status = console_finish(status ? status : dispatch(&flags, &table));
     console_honour_interrupt();
     return status;
 }

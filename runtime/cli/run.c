@@ -1,9 +1,6 @@
 /* offload-run: one prompt in, its continuation or its answer out; or a conversation on a terminal. */
 #include "runtime/cli/run.h"
 
-#include <errno.h>
-#include <string.h>
-
 enum { LONG_TEXT_BYTES = 16 << 10 };
 /* Kept out of the plan, for what is allocated once the model is open. */
 enum { GRAMMAR_BYTES = 16 << 20, CONVERSATION_BYTES = 16 << 20 };
@@ -83,9 +80,7 @@ int main(int argc, char **argv) {
     if (status == EXIT_DONE && !flags.help && !flags.version)
         status = flags.plan ? run_plan(&flags.engine) : run_prompt(&flags);
     json_decref(flags.request);
-    errno = 0;
-    if (fflush(stdout) != 0 || ferror(stdout))
-        status = CONSOLE_FAIL("cannot write to stdout: %s", errno ? strerror(errno) : "it is closed or full");
+    status = console_finish(status);
     console_honour_interrupt();
     return status;
 }

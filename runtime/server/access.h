@@ -9,8 +9,8 @@ enum { MAX_ALLOWED = 16 };
 typedef struct {
     const char *key; /* NULL: none is needed */
     bool loopback;   /* it listens only there */
-    const char *hosts[MAX_ALLOWED + 1],
-        *origins[MAX_ALLOWED + 1]; /* further ones; each list ends with NULL */
+    /* Further ones. Each list ends with NULL. */
+    const char *hosts[MAX_ALLOWED + 1], *origins[MAX_ALLOWED + 1];
 } Access;
 
 /* These take the values of headers, which are NULL where absent. */

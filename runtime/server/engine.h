@@ -11,8 +11,7 @@ typedef struct Engine Engine;
 typedef struct {
     Engine *engine;
     offload_session *session;
-    int32_t
-        *tokens; /* room for a context. The session holds the first ones, and the rest are its next work */
+    int32_t *tokens; /* [context] the session holds the first ones, and the rest are its next work */
     size_t count, prompt_count;
     size_t held; /* the session's greatest length since it was empty: its share of the context */
     double used;

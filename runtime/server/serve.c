@@ -163,5 +163,5 @@ int main(int argc, char **argv) {
     if (status == EXIT_DONE && !flags.help && !flags.version)
         status = serve(&flags);
     json_decref(flags.turn);
-    return fflush(stdout) != 0 || ferror(stdout) ? CONSOLE_FAIL("cannot write to stdout") : status;
+    return console_finish(status);
 }

@@ -44,11 +44,8 @@ static const char *parse_key(const Flag *flag, const char *text, void *to) {
 }
 
 static const char *parse_allowed(const Flag *flag, const char *text, void *to) {
-    const char **list = to;
-    for (size_t i = 0; i < MAX_ALLOWED; i++)
-        if (!list[i])
-            return flag_text(flag, text, &list[i]);
-    return "at most 16 names";
+    (void)flag;
+    return flag_append(to, MAX_ALLOWED, text) ? NULL : "at most 16 names";
 }
 
 static const Flag network_flags[] = {
