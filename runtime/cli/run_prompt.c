@@ -45,8 +45,10 @@ static int read_text(const RunFlags *flags, Prompt *prompt) {
 static int read_schema(const RunFlags *flags, json_t *request) {
     char *text = NULL;
     size_t length;
-    if (flags->schema_file && text_file_read(flags->schema_file, &text, &length) != EXIT_DONE)
+    if (flags->schema_file && text_file_read(flags->schema_file, &text, &length) != EXIT_DONE) {
+        free(text);
         return EXIT_FAILED;
+    }
     json_error_t error;
     json_t *schema = json_loads(text ? text : flags->schema, JSON_DECODE_ANY, &error);
     free(text);

@@ -50,6 +50,8 @@ static int convert(const char *encoding, const char *path, char **text, size_t *
     size_t offset = *length - left;
     free(*text);
     *text = converted;
+    if (!converted)
+        return CONSOLE_FAIL("%s: out of memory", path);
     if (!done)
         return CONSOLE_FAIL("%s: not valid UTF-16 at byte %zu; save the file as UTF-8", path, offset);
     *to = '\0';
