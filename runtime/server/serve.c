@@ -150,7 +150,8 @@ static int serve(const ServeFlags *flags) {
     offload_vocab_close(server.own_vocab);
     free(server.chat_template);
     json_decref(server.name);
-    return status;
+    /* A signal is how a server is meant to end, also when it cuts the loading short. */
+    return console_interrupted(NULL) ? EXIT_DONE : status;
 }
 
 int main(int argc, char **argv) {

@@ -259,7 +259,8 @@ def test_ctrl_c_at_any_stage_of_packing(tmp_path, models):
 
 
 @pytest.mark.parametrize("read", [1, 20, 50])
-def test_ctrl_c_while_the_server_starts(model, read):
+def test_ctrl_c_while_the_server_starts(tmp_path, model, read):
     command = [BUILD / "offload-serve", "-m", model, "--port", "0", "--preload", *THREADS]
     result = subprocess.run(command, env=bad_disk(f"interrupt {read}"), capture_output=True, timeout=60)
-    assert result.returncode == 1 and result.stderr.endswith(b"cancelled\n"), result.stderr
+    assert result.returncode == 0 and result.stderr.endswith(b"cancelled\n"), result.stderr
+    assert not list((tmp_path / "xdg/offload").glob("serve-*"))
