@@ -139,7 +139,7 @@ static Status fail_writing(const OutputCopy *copy) {
 }
 
 Status pack_output_write(PackOutput *output, uint64_t offset, const void *data, size_t size) {
-    for (const OutputCopy *copy = output->copies; copy < output->copies + output->count; copy++) {
+    for (OutputCopy *copy = output->copies; copy < output->copies + output->count; copy++) {
         for (size_t done = 0; done < size;) {
             ssize_t count =
                 pwrite(copy->file.fd, (const char *)data + done, size - done, (off_t)(offset + done));
@@ -148,6 +148,7 @@ Status pack_output_write(PackOutput *output, uint64_t offset, const void *data, 
             else if (errno != EINTR)
                 return fail_writing(copy);
         }
+        copy->file.size = max_u64(copy->file.size, offset + size);
         /* The disk starts now, and not when the next sync stops everything. */
         sync_file_range(copy->file.fd, (off_t)offset, (off_t)size, SYNC_FILE_RANGE_WRITE);
     }
@@ -164,10 +165,33 @@ Status pack_output_sync(PackOutput *output) {
 }
 
 Status pack_output_truncate(PackOutput *output, uint64_t size) {
-    for (const OutputCopy *copy = output->copies; copy < output->copies + output->count; copy++)
+    for (OutputCopy *copy = output->copies; copy < output->copies + output->count; copy++) {
         if (ftruncate(copy->file.fd, (off_t)size) != 0)
             return fail_writing(copy);
+        copy->file.size = size;
+    }
     return STATUS_OK;
+}
+
+void pack_output_discard(PackOutput *output, uint64_t offset, uint64_t size) {
+    for (const OutputCopy *copy = output->copies; copy < output->copies + output->count; copy++)
+        fallocate(copy->file.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)size);
+}
+
+bool output_copy_holds(const OutputCopy *copy, const PackSegment *record, uint8_t *buffer) {
+    size_t room = round_up(record->stored_length, PACK_BLOCK);
+    bool sound = file_read(&copy->file, record->offset, buffer, room) == STATUS_OK &&
+                 segment_checksum(buffer, record->stored_length) == record->checksum;
+    for (size_t i = record->stored_length; sound && i < room; i++)
+        sound = buffer[i] == 0;
+    return sound;
+}
+
+bool pack_output_holds(const PackOutput *output, const PackSegment *record, uint8_t *buffer) {
+    for (const OutputCopy *copy = output->copies; copy < output->copies + output->count; copy++)
+        if (!output_copy_holds(copy, record, buffer))
+            return false;
+    return true;
 }
 
 /* Not every file system can, and the file is whole under one name or the other. */

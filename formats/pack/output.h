@@ -9,7 +9,7 @@
 typedef struct {
     const char *path;
     char partial[PATH_MAX];
-    File file; /* the partial file, for reading back too; its size is what an earlier run left */
+    File file; /* the partial file, for reading back too */
 } OutputCopy;
 
 typedef struct {
@@ -27,6 +27,11 @@ Status pack_output_reserve(PackOutput *output, uint64_t least, uint64_t most);
 Status pack_output_write(PackOutput *output, uint64_t offset, const void *data, size_t size);
 Status pack_output_sync(PackOutput *output);
 Status pack_output_truncate(PackOutput *output, uint64_t size);
+/* Gives the range's blocks back to the file system, where it takes them. Its bytes are then unspecified. */
+void pack_output_discard(PackOutput *output, uint64_t offset, uint64_t size);
+/* Whether the segment and its padding are sound in this copy, or in all. They are read into `buffer`. */
+bool output_copy_holds(const OutputCopy *copy, const PackSegment *record, uint8_t *buffer);
+bool pack_output_holds(const PackOutput *output, const PackSegment *record, uint8_t *buffer);
 /* Syncs the copies and gives them their names. */
 Status pack_output_commit(PackOutput *output);
 /* Unless `keep`, removes whatever has not been committed. */

@@ -12,7 +12,8 @@ static uint64_t data_start(const Journal *journal) {
 }
 
 static uint64_t next_offset(const Journal *journal, const Task *task) {
-    return journal->compressing ? data_start(journal) + journal->stored_bytes : task->record.offset;
+    return journal->placing == PLACING_APPENDED ? data_start(journal) + journal->stored_bytes
+                                                : task->record.offset;
 }
 
 static void count_segment(Journal *journal, const Task *task, const PackSegment *record) {
@@ -67,16 +68,7 @@ static bool find_checkpoint(const Journal *journal, uint64_t job, Checkpoint *le
     return least->tasks_done <= journal->layout->task_count;
 }
 
-static bool copy_holds(const File *copy, const PackSegment *record, uint8_t *buffer) {
-    size_t room = round_up(record->stored_length, PACK_BLOCK);
-    bool sound = file_read(copy, record->offset, buffer, room) == STATUS_OK &&
-                 segment_checksum(buffer, record->stored_length) == record->checksum;
-    for (size_t i = record->stored_length; sound && i < room; i++)
-        sound = buffer[i] == 0;
-    return sound;
-}
-
-static bool adopt_segment(Journal *journal, const Task *task, uint8_t *buffer) {
+static bool adopt_segment(Journal *journal, const Task *task, bool check, uint8_t *buffer) {
     PackSegment stated, record = task->record;
     if (file_read(&journal->output.copies[0].file, PACK_BLOCK + task->index_offset, &stated, sizeof stated))
         return false;
@@ -84,9 +76,8 @@ static bool adopt_segment(Journal *journal, const Task *task, uint8_t *buffer) {
     record.checksum = stated.checksum;
     record.stored_length = min_u64(stated.stored_length, record.length);
     record.codec = record.stored_length < record.length ? CODEC_ZSTD : CODEC_NONE;
-    for (uint32_t i = 0; i < journal->output.count; i++)
-        if (!copy_holds(&journal->output.copies[i].file, &record, buffer))
-            return false;
+    if (check && !pack_output_holds(&journal->output, &record, buffer))
+        return false;
     count_segment(journal, task, &record);
     return true;
 }
@@ -95,8 +86,10 @@ static bool adopt_segment(Journal *journal, const Task *task, uint8_t *buffer) {
 static Status adopt_segments(Journal *journal, uint64_t count, const Observer *observer) {
     uint8_t *buffer = malloc(journal->layout->longest_segment + PACK_BLOCK);
     Status status = buffer ? STATUS_OK : FAIL_NO_MEMORY();
+    /* Once all are there, some may have been moved. Closing the gaps finds and checks each. */
+    bool check = journal->placing != PLACING_GAPPED || count < journal->layout->task_count;
     while (status == STATUS_OK && journal->state.tasks_done < count &&
-           adopt_segment(journal, &journal->layout->tasks[journal->state.tasks_done], buffer))
+           adopt_segment(journal, &journal->layout->tasks[journal->state.tasks_done], check, buffer))
         status = observer_check(observer);
     free(buffer);
     return status;
@@ -140,7 +133,7 @@ static Status write_run(Journal *journal, const Batch *batch, size_t *next) {
 
 Status journal_write(Journal *journal, Batch *batch) {
     uint64_t offset = next_offset(journal, batch->entries[0].task);
-    for (size_t i = 0; journal->compressing && i < batch->count; i++) {
+    for (size_t i = 0; journal->placing == PLACING_APPENDED && i < batch->count; i++) {
         batch->entries[i].record.offset = offset;
         offset += round_up(batch->entries[i].record.stored_length, PACK_BLOCK);
     }

@@ -15,10 +15,16 @@ typedef struct {
     uint64_t checksum; /* of the members above */
 } Checkpoint;
 
+typedef enum {
+    PLACING_FINAL,    /* segments go to their planned offsets, and fill them */
+    PLACING_APPENDED, /* they are compressed, and each follows the last */
+    PLACING_GAPPED,   /* they are compressed and go to their planned offsets, which leaves gaps to close */
+} Placing;
+
 typedef struct {
     PackOutput output;
     PackLayout *layout;
-    bool compressing;                  /* so each segment follows the last, and not its planned offset */
+    Placing placing;
     Checkpoint state;                  /* of what has been written, synced or not */
     uint64_t stored_bytes, done_bytes; /* of the finished segments, padded: as they are, and uncompressed */
     uint64_t compressed_segments;

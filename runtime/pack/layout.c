@@ -157,13 +157,17 @@ Status pack_layout_make(const Contents *contents, PackLayout *layout) {
     if (!layout->tasks || !layout->index)
         return FAIL_NO_MEMORY();
     TRY(add_entries(contents, layout));
-    qsort(layout->tasks, layout->task_count, sizeof(Task), compare_in_pack);
+    pack_layout_follow_pack(layout);
     layout->plain_bytes = pack_data_start(layout->index_bytes);
     for (Task *task = layout->tasks; task < layout->tasks + layout->task_count; task++) {
         task->record.offset = layout->plain_bytes;
         layout->plain_bytes += round_up(task->record.length, PACK_BLOCK);
     }
     return STATUS_OK;
+}
+
+void pack_layout_follow_pack(PackLayout *layout) {
+    qsort(layout->tasks, layout->task_count, sizeof(Task), compare_in_pack);
 }
 
 void pack_layout_follow_source(PackLayout *layout) {

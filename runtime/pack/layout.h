@@ -25,7 +25,8 @@ typedef struct {
 
 /* Release the layout on failure too. */
 Status pack_layout_make(const Contents *contents, PackLayout *layout);
-/* Orders the tasks so that they go once through each of the source's files. */
+/* These order the tasks as they are at first, or so that they go once through each of the source's files. */
+void pack_layout_follow_pack(PackLayout *layout);
 void pack_layout_follow_source(PackLayout *layout);
 void pack_layout_release(PackLayout *layout);
 

@@ -3,6 +3,7 @@ sources += files(
   'batch.c',
   'contents.c',
   'digests.c',
+  'gaps.c',
   'journal.c',
   'layout.c',
   'packer.c',

@@ -12,6 +12,7 @@
 #include "kernels/pool.h"
 #include "runtime/builder.h"
 #include "runtime/locate.h"
+#include "runtime/pack/gaps.h"
 #include "runtime/pack/journal.h"
 #include "runtime/vocab.h"
 
@@ -164,7 +165,7 @@ static Status describe_source(Packer *packer) {
     return pack_layout_make(&packer->contents, &packer->layout);
 }
 
-/* A SHA-256 needs each file in order, so the segments' offsets must be known beforehand. */
+/* A SHA-256 needs each file in order, so the segments are made in the source's order and not the pack's. */
 static Status plan_download(Packer *packer) {
     const ModelSource *source = packer->source;
     if (!(packer->stated_digests = calloc(source->file_count, sizeof(Digest))))
@@ -177,11 +178,6 @@ static Status plan_download(Packer *packer) {
         return STATUS_OK;
     TRY(hub_find_digests(packer->request->source, source->folder, source->files, source->file_count,
                          packer->stated_digests));
-    if (packer->request->compress) {
-        report_note(
-            "with --zstd the download is read out of order, so its sizes are checked but not its SHA-256");
-        return STATUS_OK;
-    }
     for (size_t i = 0; i < source->file_count; i++)
         if (source->files[i]->remote && *packer->stated_digests[i].hex == '\0')
             report_note("%s: the hub states no SHA-256, so only its size is checked", source->files[i]->path);
@@ -207,13 +203,26 @@ static uint64_t identify_job(const Packer *packer) {
     return job;
 }
 
+static Placing choose_placing(const Packer *packer) {
+    if (!packer->request->compress)
+        return PLACING_FINAL;
+    return packer->digests.expected ? PLACING_GAPPED : PLACING_APPENDED;
+}
+
+static Status close_gaps(Packer *packer) {
+    TRY(journal_checkpoint(&packer->journal));
+    Status status = gaps_close(&packer->journal.output, &packer->layout, packer->request->observer);
+    packer->hopeless = status == STATUS_DAMAGED;
+    return status;
+}
+
 static Status pack(Packer *packer) {
     const PackRequest *request = packer->request;
     Journal *journal = &packer->journal;
     TRY(describe_source(packer));
     TRY(plan_download(packer));
     TRY(create_workers(packer));
-    *journal = (Journal){.layout = &packer->layout, .compressing = request->compress};
+    *journal = (Journal){.layout = &packer->layout, .placing = choose_placing(packer)};
     TRY(pack_output_open(&journal->output, request->paths, request->path_count, packer->source));
     TRY(journal_start(journal, identify_job(packer), request->observer));
     packer->started = true;
@@ -223,6 +232,8 @@ static Status pack(Packer *packer) {
     TRY(journal_checkpoint(journal));
     digests_restore(&packer->digests, &journal->state.digests);
     TRY(run_batches(packer));
+    if (journal->placing == PLACING_GAPPED)
+        TRY(close_gaps(packer));
     return journal_finish(journal, &packer->header);
 }
 

@@ -11,6 +11,7 @@ import subprocess
 import threading
 
 import pytest
+from fault_support import bad_disk
 from mock_hub import REPOSITORY, MockHub
 from pack_reader import Pack
 from pack_support import flip, make_pack, offload_pack
@@ -18,6 +19,7 @@ from support import BUILD, MIB, offload_run
 
 SPEC = f"hf:{REPOSITORY}"
 FLAGS = [[], ["--zstd"], ["--type", "Q8_0"]]
+BAD_DISK_KEYS = ("LD_PRELOAD", "BAD_DISK", "ASAN_OPTIONS")
 
 
 @pytest.fixture
@@ -133,12 +135,12 @@ def test_a_download_is_packed_without_being_stored(tmp_path, hub, gguf_fixture, 
     local = gguf_fixture("qwen3_moe_q4_k_m").model if kind == "gguf" else tiny_model("qwen3_moe").model
     publish(hub, local.parent if kind == "gguf" else local)
     errors = offload_pack(SPEC, "-o", out, *flags, env=hub.environment(tmp_path / "home")).stderr
-    assert ("SHA-256" in errors) == ("--zstd" in flags)
+    assert "SHA-256" not in errors
     assert out.read_bytes() == make_pack(local, tmp_path / "local.pack", *flags).read_bytes()
     assert not [file for file in (tmp_path / "home").rglob("*") if file.is_file()]
 
 
-@pytest.mark.parametrize("flags", [[], ["--type", "Q8_0"]])
+@pytest.mark.parametrize("flags", FLAGS)
 def test_a_download_with_the_wrong_sha256_leaves_nothing(tmp_path, hub, source, out, flags):
     data = source.read_bytes()
     hub.publish({"model.gguf": data})
@@ -168,3 +170,22 @@ def test_a_killed_download_resumes_with_its_sha256(tmp_path, hub, tiny_model, ou
     errors = offload_pack(SPEC, "-o", out, env=environment).stderr
     assert "resuming" in errors and "starting again" not in errors
     assert out.read_bytes() == make_pack(folder, tmp_path / "local.pack").read_bytes()
+
+
+@pytest.mark.parametrize("damaged", [False, True])
+def test_a_compressed_download_resumes_while_its_gaps_are_closed(tmp_path, hub, gguf_fixture, out, damaged):
+    local, mirror, partial = gguf_fixture("mixtral").model, out.with_name("mirror"), out.with_suffix(".pack.partial")
+    hub.publish({"model.gguf": local.read_bytes()})
+    whole = Pack(make_pack(local, tmp_path / "local.pack", "--zstd"))
+    arguments, environment = [SPEC, "-o", out, "--zstd", "--mirror", mirror], hub.environment(tmp_path / "home")
+    # Nothing is read from a disk before the segments are moved, and then each once.
+    stopping = {key: bad_disk(f"interrupt {len(whole.segments) * 3 // 4}")[key] for key in BAD_DISK_KEYS}
+    offload_pack(*arguments, env=environment | stopping, expect=-signal.SIGINT)
+    assert partial.stat().st_size > len(whole.raw)
+    if damaged:
+        flip(partial, *range(len(whole.raw), partial.stat().st_size, 1024))
+        assert "does not read back" in offload_pack(*arguments, env=environment, expect=1).stderr
+        assert names_beside(out) == []
+    else:
+        assert "resuming" in offload_pack(*arguments, env=environment).stderr
+        assert out.read_bytes() == mirror.read_bytes() == whole.raw
