@@ -9,6 +9,8 @@
 
 enum { HELP_COLUMN = 32 };
 
+const char flag_no_memory[] = "out of memory";
+
 /* The place of the word in a list, or -1. */
 static int find_word(const char *list, const char *separators, const char *word, size_t length) {
     for (int index = 0; *list; index++) {
@@ -127,6 +129,8 @@ int flags_parse(int argc, char **argv, const FlagTable *tables, size_t count, co
         if (flag->value && !text && !(text = argv[++i]))
             return CONSOLE_USAGE("%s needs a value: %s", name, flag->value);
         const char *expected = flag->parse(flag, text, values + flag->offset);
+        if (expected == flag_no_memory)
+            return CONSOLE_FAIL("%s", flag_no_memory);
         if (expected)
             return CONSOLE_USAGE("%.*s takes %s, not '%s'", length, name, expected, text);
     }

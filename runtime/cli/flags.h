@@ -8,8 +8,9 @@
 
 typedef struct Flag Flag;
 
-/* Stores the value at `to`. Returns NULL, or what the flag takes instead. */
+/* Stores the value at `to`. Returns NULL, what the flag takes instead, or flag_no_memory. */
 typedef const char *FlagParser(const Flag *flag, const char *text, void *to);
+extern const char flag_no_memory[];
 
 struct Flag {
     const char *names; /* "-m, --model" */

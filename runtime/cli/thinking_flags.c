@@ -1,20 +1,25 @@
 #include "runtime/cli/thinking_flags.h"
 
+#include <errno.h>
 #include <stdint.h>
 #include <string.h>
 
-/* NULL removes the member, which leaves the choice to the model. */
 static const char *set_member(json_t *request, const char *name, json_t *value) {
+    return json_object_set_new(request, name, value) == 0 ? NULL : flag_no_memory;
+}
+
+static const char *leave_to_model(json_t *request, const char *name) {
     json_object_del(request, name);
-    json_object_set_new(request, name, value);
     return NULL;
 }
 
 static const char *parse_switch(const Flag *flag, const char *text, void *request) {
     const char *word, *expected = flag_word(flag, text, &word);
-    return expected ? expected
-                    : set_member(request, "enable_thinking",
-                                 strcmp(word, "auto") == 0 ? NULL : json_boolean(strcmp(word, "on") == 0));
+    if (expected)
+        return expected;
+    return strcmp(word, "auto") == 0
+               ? leave_to_model(request, "enable_thinking")
+               : set_member(request, "enable_thinking", json_boolean(strcmp(word, "on") == 0));
 }
 
 static const char *parse_effort(const Flag *flag, const char *text, void *request) {
@@ -25,7 +30,7 @@ static const char *parse_effort(const Flag *flag, const char *text, void *reques
 static const char *parse_budget(const Flag *flag, const char *text, void *request) {
     uint32_t tokens;
     if (strcmp(text, "-1") == 0)
-        return set_member(request, "thinking_budget", NULL);
+        return leave_to_model(request, "thinking_budget");
     return flag_count(flag, text, &tokens) || tokens > INT32_MAX
                ? "a whole number, or -1 for no limit"
                : set_member(request, "thinking_budget", json_integer(tokens));
@@ -33,11 +38,12 @@ static const char *parse_budget(const Flag *flag, const char *text, void *reques
 
 static const char *parse_variables(const Flag *flag, const char *text, void *request) {
     (void)flag;
+    errno = 0; /* jansson reports a lack of memory as bad syntax */
     json_t *variables = json_loads(text, 0, NULL);
     if (json_is_object(variables))
         return set_member(request, "chat_template_kwargs", variables);
     json_decref(variables);
-    return "a JSON object";
+    return errno == ENOMEM ? flag_no_memory : "a JSON object";
 }
 
 static const Flag flags[] = {

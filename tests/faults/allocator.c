@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <execinfo.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>
@@ -20,13 +21,21 @@ void __libc_free(void *ptr);
 
 enum { MOST_FRAMES = 12, MOST_DESCRIPTORS = 64 };
 
-static atomic_long requests, refused, held;
+static atomic_long requests, refused, held, last_counted = LONG_MAX;
 
 void allocator_refuse(long number) {
     void *frame;
     backtrace(&frame, 1); /* its first call allocates */
     requests = 0;
     refused = number;
+}
+
+void allocator_count_only_next(void) {
+    last_counted = requests + 1;
+}
+
+void allocator_count_all(void) {
+    last_counted = LONG_MAX;
 }
 
 long allocator_requests(void) {
@@ -41,7 +50,7 @@ long allocator_held(void) {
 }
 
 static bool is_refused(void) {
-    if (++requests != refused)
+    if (requests >= last_counted || ++requests != refused)
         return false;
     void *frames[MOST_FRAMES];
     if (getenv("SHOW_REFUSAL"))
