@@ -14,7 +14,7 @@ import pytest
 from fault_support import PAGED, QUESTION, answer, bad_disk, last_line, need_direct_reads, restricted
 from pack_support import make_pack, offload_pack
 from plain_model import PlainModel
-from server_support import Server
+from server_support import Server, user
 from support import BUILD, MIB, execute, offload_run, unsanitized
 
 MODEL = PlainModel(layers=3, experts=8, expert_width=96)
@@ -154,6 +154,24 @@ def test_the_server_fails_one_request_and_serves_the_next(tmp_path, monkeypatch,
             assert "Input/output error" in completion(server, prompt, expect=500)
             broken.unlink()
             assert completion(server, "Rain?") == expected
+
+
+def test_the_server_carries_on_from_a_mirror(tmp_path, models):
+    path = shutil.copy2(models["pack"], tmp_path / "model.pack")
+    with Server(tmp_path, path, "--mirror", models["pack"], "--cache-slots", 3, "-b", 1) as server:
+        expected = completion(server, "Rain?")
+        os.truncate(path, 100_000)
+        assert completion(server, "Rain?") == expected
+
+
+def test_the_server_needs_no_cache_folder(tmp_path, model):
+    (tmp_path / "cache").touch()
+    prompts = [f"{number} drops of rain. " * 3 for number in range(2)]
+    with Server(tmp_path, model) as server:
+        first = [completion(server, prompt) for prompt in prompts]
+        assert [completion(server, prompt) for prompt in prompts] == first
+        assert server.json("/v1/chat/completions", {"messages": [user("Rain?")], "max_tokens": 2})["choices"]
+    assert server.log.count("cannot keep conversations") == 1
 
 
 @pytest.mark.parametrize("kind", ["gguf", "pack"])

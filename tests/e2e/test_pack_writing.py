@@ -3,6 +3,8 @@
 import fcntl
 import json
 import os
+import pty
+import re
 import resource
 import shutil
 import signal
@@ -15,7 +17,8 @@ from fault_support import bad_disk
 from mock_hub import REPOSITORY, MockHub
 from pack_reader import Pack
 from pack_support import flip, make_pack, offload_pack
-from support import BUILD, MIB, offload_run
+from plain_model import PlainModel
+from support import BUILD, MIB, offload_run, unsanitized
 
 SPEC = f"hf:{REPOSITORY}"
 FLAGS = [[], ["--zstd"], ["--type", "Q8_0"]]
@@ -97,6 +100,25 @@ def test_a_model_larger_than_the_disk_is_refused_at_once(tmp_path, tiny_model, o
     os.truncate(shard, shard.stat().st_size + 2 * free)
     assert "not enough free space" in offload_pack(folder, "-o", out, expect=1).stderr
     assert names_beside(out) == []
+
+
+@unsanitized
+def test_the_model_streams_through_little_memory(tmp_path, out):
+    model = PlainModel(layers=4, experts=32, expert_width=1024, seed=None).write_gguf(tmp_path / "large.gguf")
+    errors = offload_pack(model, "-o", out, "--zstd", "-t", 2).stderr
+    assert float(re.search(r"peak memory ([\d.]+) MiB", errors)[1]) * MIB < model.stat().st_size / 2
+    model.unlink()
+
+
+def test_a_terminal_sees_the_progress_and_the_time_left(tmp_path, hub, source, out):
+    hub.publish({"model.gguf": source.read_bytes()})
+    hub.fail("GET /files/", times=1 << 20, delay=0.02)
+    screen, terminal = pty.openpty()
+    command = [BUILD / "offload-pack", SPEC, "-o", out]
+    subprocess.run(command, env=hub.environment(tmp_path / "home"), stderr=terminal, check=True, timeout=60)
+    assert re.search(rb"packing: \d+% of [\d.]+ MiB, [\d.]+ s left", os.read(screen, 4096))
+    os.close(screen)
+    os.close(terminal)
 
 
 def test_nothing_but_a_pack_is_overwritten(tmp_path, source, out):
