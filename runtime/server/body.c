@@ -84,11 +84,14 @@ json_t *body_parse(char *text, size_t length, size_t tree_bytes, Problem *proble
     if (length > 0 && !check_and_mend(text, text + length, tree_bytes, problem))
         return NULL;
     json_error_t error;
+    errno = 0; /* jansson reports a lack of memory as bad syntax */
     json_t *body = json_loadb(length ? text : "", length, JSON_ALLOW_NUL, &error);
     if (json_is_object(body))
         return body;
     if (body)
         problem_set(problem, PROBLEM_INVALID, "the body must be a JSON object");
+    else if (errno == ENOMEM)
+        problem_no_memory(problem);
     else
         problem_set(problem, PROBLEM_INVALID, "the body is not JSON: %s, at byte %d", error.text,
                     error.position);

@@ -1,4 +1,6 @@
 /* The APIs' readers, with no socket and no model. */
+#include <errno.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "runtime/server/reply.h"
@@ -134,11 +136,31 @@ static void a_body_cut_anywhere_is_refused(void **state) {
     }
 }
 
+static void *no_memory(size_t size) {
+    (void)size;
+    errno = ENOMEM;
+    return NULL;
+}
+
+static void a_lack_of_memory_is_not_the_clients_fault(void **state) {
+    (void)state;
+    Blob text = {0};
+    blob_add_text(&text, "{\"prompt\": \"a\"}");
+    Request request;
+    json_set_alloc_funcs(no_memory, free);
+    bool read = request_read(&request, completions_api.read, &rules, &text);
+    json_set_alloc_funcs(malloc, free);
+    assert_false(read);
+    assert_int_equal(request.problem.kind, PROBLEM_BUSY);
+    request_clear(&request);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_api_becomes_one_form),
         cmocka_unit_test(any_value_anywhere_is_read_or_refused),
         cmocka_unit_test(a_body_cut_anywhere_is_refused),
+        cmocka_unit_test(a_lack_of_memory_is_not_the_clients_fault),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
