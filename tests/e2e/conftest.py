@@ -1,14 +1,26 @@
 import collections
 import functools
+import gc
 import json
 import os
 import sys
+
+# Read when numpy and torch load. Their idle threads would spin on the cores that the programs need.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 import pytest
 import zstandard
 from support import ROOT, Reference, execute, shared
 
 sys.path.insert(0, str(ROOT / "tests/tools"))
+# The references' modules hold a million objects, and the collector would walk them again and again.
+gc.set_threshold(100_000)
+
+
+def pytest_runtest_teardown(item, nextitem):
+    if nextitem is None:
+        gc.freeze()  # pytest ends with several full collections
 
 
 @pytest.hookimpl(trylast=True)
