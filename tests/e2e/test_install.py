@@ -10,8 +10,8 @@ from interface import PROGRAMS
 from support import BUILD, ROOT, execute, unsanitized
 
 pytestmark = unsanitized
-# What is tested is the files and their places, so the two builds from scratch are made as cheap as can be.
-QUICK = ["-Doptimization=0", "-Ddebug=false", "-Dcuda=disabled", "-Dtests=false"]
+# What is tested is the files and their places, so the build from scratch is made as cheap as can be.
+QUICK = ["-Doptimization=0", "-Dc_args=-DKEEP_LOOPS", "-Ddebug=false", "-Dcuda=disabled", "-Dtests=false"]
 
 
 def shell(*command, **options):
@@ -106,7 +106,20 @@ def clone(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clone") / "offload"
     shell("git", "clone", "--quiet", ROOT.as_uri(), folder)
     shell("meson", "setup", "build", *QUICK, f"--prefix={folder.parent / 'prefix'}", cwd=folder)
+    shell("ninja", "-C", folder / "build")
     return folder
+
+
+def lend_objects(clone, source):
+    """Saves compiling a file again where the archive has the same one. ninja still misses any that it lacks."""
+    for file in source.rglob("*.[ch]"):
+        original = clone / file.relative_to(source)
+        assert file.read_bytes() == original.read_bytes()
+        shutil.copystat(original, file)
+    for file in [*clone.glob("build/**/*.o"), *clone.glob("build/.ninja_*")]:
+        copy = source / "build-package" / file.relative_to(clone / "build")
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy2(file, copy)
 
 
 @pytest.mark.slow
@@ -122,6 +135,7 @@ def test_a_source_archive_builds_a_debian_package(clone, demo_model, tmp_path):
     shell("meson", "dist", "--no-tests", "--formats", "gztar", "-C", clone / "build")
     shutil.unpack_archive(next(clone.glob("build/meson-dist/*.tar.gz")), tmp_path)
     source = next(tmp_path.glob("offload-*"))
+    lend_objects(clone, source)
     shell(source / "bootstrap", "package", *QUICK)
     package = Path(shutil.move(next(source.glob("build-package/*.deb")), tmp_path))
     shutil.rmtree(source)
