@@ -60,15 +60,18 @@ endforeach
 library_path = library_path / get_option('libdir')
 
 subdir('bench')
+cli_library = static_library('cli', cli_sources, include_directories: root, dependencies: libraries)
+api_library = static_library('api', api_sources, include_directories: root, dependencies: libraries)
 # Programs are declared here so that they land at the top of the build folder.
-offload_run = executable('offload-run', run_sources, cli_sources, thinking_sources,
+offload_run = executable('offload-run', run_sources, thinking_sources, link_with: cli_library,
   dependencies: [public, dependency('jansson'), dependency('libedit')], install: true, install_rpath: library_path)
-offload_pack = executable('offload-pack', pack_sources, cli_sources, dependencies: public,
+offload_pack = executable('offload-pack', pack_sources, link_with: cli_library, dependencies: public,
   install: true, install_rpath: library_path)
-offload_serve = executable('offload-serve', serve_sources, cli_sources, thinking_sources,
+offload_serve = executable('offload-serve', serve_sources, thinking_sources, link_with: [api_library, cli_library],
   dependencies: [public, dependency('jansson'), dependency('libmicrohttpd'), dependency('libxxhash'),
     dependency('threads'), cc.find_library('m')],
   install: true, install_rpath: library_path)
-offload_bench = executable('offload-bench', bench_sources, cli_sources, dependencies: internal, install: true)
+offload_bench = executable('offload-bench', bench_sources, link_with: cli_library, dependencies: internal,
+  install: true)
 subdir('packaging')
 subdir('tests')

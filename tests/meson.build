@@ -9,3 +9,8 @@ endif
 subdir('tools')
 subdir('faults')
 subdir('fuzz')
+
+# All that the tests marked as threaded run.
+if get_option('tests')
+  alias_target('threaded-tests', offload_run, offload_serve, hub_driver, threaded_programs)
+endif

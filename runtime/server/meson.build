@@ -15,7 +15,7 @@ api_sources = files(
   'responses_read.c',
   'responses_write.c',
 )
-serve_sources = [page_source, api_sources, files(
+serve_sources = [page_source, files(
   'access.c',
   'engine.c',
   'exchange.c',

@@ -18,6 +18,7 @@ simulator = static_library('cuda-simulator', simulator_sources,
   include_directories: [root, include_directories('include')], override_options: ['cpp_std=c++17'])
 simulated = declare_dependency(link_whole: simulator, dependencies: internal)
 
-executable('offload-run-sim', objects: offload_run.extract_all_objects(recursive: false),
+executable('offload-run-sim', objects: offload_run.extract_all_objects(recursive: false), link_with: cli_library,
   dependencies: [simulated, dependency('libedit')])
-executable('offload-bench-sim', objects: offload_bench.extract_all_objects(recursive: false), dependencies: simulated)
+executable('offload-bench-sim', objects: offload_bench.extract_all_objects(recursive: false), link_with: cli_library,
+  dependencies: simulated)

@@ -1,5 +1,6 @@
-fuzz_sources = [api_sources, cli_sources, files('api_target.c', 'model_targets.c', 'support.c', 'text_targets.c')]
-executable('fuzz-replay', 'replay.c', fuzz_sources, dependencies: internal)
+fuzz_targets = declare_dependency(sources: ['api_target.c', 'model_targets.c', 'support.c', 'text_targets.c'],
+  link_with: [api_library, cli_library], dependencies: internal)
+executable('fuzz-replay', 'replay.c', dependencies: fuzz_targets)
 if '-fsanitize=fuzzer-no-link' in get_option('c_args')
-  executable('fuzzer', 'fuzzer.c', fuzz_sources, dependencies: internal, link_args: '-fsanitize=fuzzer')
+  executable('fuzzer', 'fuzzer.c', dependencies: fuzz_targets, link_args: '-fsanitize=fuzzer')
 endif

@@ -4,7 +4,7 @@ if not get_option('tests')
   subdir_done()
 endif
 
-executable('hub-driver', 'hub_driver.c', dependencies: internal)
+hub_driver = executable('hub-driver', 'hub_driver.c', dependencies: internal)
 executable('text-driver', 'text_driver.c', dependencies: internal)
 executable('resume-driver', 'resume_driver.c', dependencies: public)
 executable('state-driver', 'state_driver.c', dependencies: public)

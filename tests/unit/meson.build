@@ -9,12 +9,15 @@ subdir('cache')
 subdir('runtime')
 subdir('server')
 
-unit_support = static_library('unit-support', 'support.c', dependencies: [internal, cmocka])
+unit_support = static_library('unit-support', 'support.c', 'kernels/harness.c', '../../bench/samples.c',
+  dependencies: [internal, cmocka])
 unit_programs = {}
+threaded_programs = []
 foreach unit : unit_tests
   program = executable('test-' + unit['name'], unit['sources'],
-    link_with: unit_support, dependencies: [internal, cmocka])
+    link_with: [unit_support, api_library, cli_library], dependencies: [internal, cmocka])
   unit_programs += {unit['name']: program}
+  threaded_programs += unit.get('threaded', false) ? [program] : []
   test(unit['name'], program, protocol: 'tap', timeout: 300,
     suite: unit.get('threaded', false) ? ['unit', 'threaded'] : ['unit'],
     env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP', 'OFFLOAD_SOURCE': meson.project_source_root()})
