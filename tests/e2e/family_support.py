@@ -3,7 +3,9 @@
 import json
 import shutil
 
+import gguf
 import numpy as np
+from gguf_output import finish
 from pack_support import make_pack
 from support import Reference, evaluate, offload_run, row_errors
 
@@ -88,8 +90,6 @@ def transformers_reference(folder, tokens):
 def edit_gguf(folder, reference, tensors=dict, settings=None):
     """A copy of an F32 GGUF. `tensors` maps its arrays to new ones, each perhaps with a type to be quantised to.
     `settings` replaces counts of its architecture, or with None removes them."""
-    import gguf
-
     reader = gguf.GGUFReader(reference.model)
     architecture = reader.fields["general.architecture"].contents()
     changes = {f"{architecture}.{key}": value for key, value in (settings or {}).items()}
@@ -103,8 +103,5 @@ def edit_gguf(folder, reference, tensors=dict, settings=None):
     for name, tensor in tensors({tensor.name: tensor.data for tensor in reader.tensors}).items():
         values, kind = tensor if isinstance(tensor, tuple) else (tensor, gguf.GGMLQuantizationType.F32)
         writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return moved(reference, folder / "edited.gguf")

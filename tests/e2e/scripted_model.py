@@ -7,6 +7,7 @@ comes back as text does not tokenize as it was generated.
 
 import gguf
 import numpy as np
+from gguf_output import finish
 
 CONTROL = ["<|im_end|>", "<|im_start|>"]
 END = 256
@@ -141,8 +142,5 @@ def write(path, scripts=SCRIPTS):
     writer.add_chat_template(TEMPLATE)
     for name, values in tensors(scripts):
         writer.add_tensor(name + ".weight", values.astype(np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return path

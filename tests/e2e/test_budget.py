@@ -8,6 +8,7 @@ import sys
 import gguf
 import numpy as np
 import pytest
+from gguf_output import finish
 from support import BUILD, MIB, id_list, offload_run, unsanitized
 
 pytestmark = unsanitized
@@ -46,10 +47,7 @@ def model(tmp_path_factory):
         kind = gguf.GGMLQuantizationType.Q8_0 if layer % 2 else gguf.GGMLQuantizationType.Q4_0
         for part in ("gate", "up", "down"):
             add(f"blk.{layer}.ffn_{part}_exps", WIDTH, kind, (EXPERTS,))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     yield path
     path.unlink()
 

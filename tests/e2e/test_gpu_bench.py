@@ -32,10 +32,9 @@ def test_bad_requests_are_refused(flags, status, words):
     assert words in execute(BENCH, "gpu", *SMALL, *flags, expect=status).stderr
 
 
-def test_turns_continue_one_session(tmp_path):
-    execute("tests/tools/demo-model", tmp_path / "demo.gguf")
+def test_turns_continue_one_session(tmp_path, demo_model):
     (tmp_path / "text").write_text("abcdefg")
-    flags = ("turns", "-m", tmp_path / "demo.gguf", "-f", tmp_path / "text", "--first", 20, "--later", 5, "-n", 2)
+    flags = ("turns", "-m", demo_model, "-f", tmp_path / "text", "--first", 20, "--later", 5, "-n", 2)
     turns = json.loads(execute("offload-bench", *flags, "--turns", 3, "--json").stdout)
     assert [(turn["context"], turn["prompt_tokens"]) for turn in turns] == [(0, 20), (22, 5), (29, 5)]
     assert "do not fit" in execute("offload-bench", *flags, "-c", 30, expect=2).stderr

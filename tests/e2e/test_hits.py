@@ -1,17 +1,12 @@
 """offload-bench hits, and through it the cache policies on routing traces of real models."""
 
-import ctypes
 import json
-import os
 import random
-import subprocess
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-
-ROOT = Path(__file__).parents[2]
-BUILD = Path(os.environ.get("OFFLOAD_BUILD", ROOT / "build"))
+import zstandard
+from support import execute, shared
 
 # Percent at 5, 10, 25 and 50% of the experts, from the independent simulation that came with the traces.
 LRU_AND_BELADY = {
@@ -26,7 +21,7 @@ LONG_TRACES = ["qwen3-30b-mixed", "qwen3-30b-prose", "deepseek-v2-lite", "gpt-os
 
 
 def run(*arguments):
-    return subprocess.run([BUILD / "offload-bench", "hits", *map(str, arguments)], capture_output=True, text=True)
+    return execute("offload-bench", "hits", *arguments, expect=None)
 
 
 def results(*arguments):
@@ -40,16 +35,7 @@ def percents(rows, policy):
 
 
 def real_trace(name):
-    path = ROOT.parent / "shared/traces" / f"{name}.trace.zst"
-    if not path.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{path} is missing")
-    return path
-
-
-def unpack(path):
-    packed, text = path.read_bytes(), ctypes.create_string_buffer(1 << 24)
-    ctypes.CDLL("libzstd.so.1").ZSTD_decompress(text, ctypes.c_size_t(len(text)), packed, ctypes.c_size_t(len(packed)))
-    return text.value.decode()
+    return shared(f"traces/{name}.trace.zst")
 
 
 def write_trace(path, tokens, experts, model="made-up"):
@@ -130,7 +116,8 @@ def test_prefill_reads_each_expert_once_even_with_the_fewest_slots(tmp_path):
 
 @pytest.mark.slow
 def test_chunks_warm_the_cache_as_well_as_single_tokens(tmp_path):
-    lines = unpack(real_trace("qwen3-30b-prose")).splitlines()
+    with zstandard.open(real_trace("qwen3-30b-prose"), "rt") as packed:
+        lines = packed.read().splitlines()
     tokens = [line for line in lines if line.startswith("d")]
     marked = [("p" if index % 200 < 196 else "d") + line[1:] for index, line in enumerate(tokens)]
     trace = tmp_path / "prompts.trace"

@@ -10,8 +10,9 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 from mock_hub import REPOSITORY, MockHub, blob_id
+from support import BUILD
 
-DRIVER = Path(os.environ.get("OFFLOAD_BUILD", Path(__file__).parents[2] / "build")) / "tests/tools/hub-driver"
+DRIVER = BUILD / "tests/tools/hub-driver"
 SPEC = f"hf:{REPOSITORY}"
 INDEX = "model.safetensors.index.json"
 FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"

@@ -1,29 +1,22 @@
 """offload-run on the demo's generated model, fetched from the mock hub as a user's model would be."""
 
 import json
-import os
-import subprocess
-from pathlib import Path
 
 import pytest
 from mock_hub import REPOSITORY, MockHub
-
-BUILD = Path(os.environ.get("OFFLOAD_BUILD", Path(__file__).parents[2] / "build"))
+from support import offload_run
 
 
 @pytest.fixture
-def hub(tmp_path):
-    subprocess.run([BUILD / "tests/tools/demo-model", tmp_path / "demo.gguf"], check=True)
+def hub(demo_model):
     mock = MockHub()
-    mock.publish({"F32/alphabet-F32.gguf": (tmp_path / "demo.gguf").read_bytes()})
+    mock.publish({"F32/alphabet-F32.gguf": demo_model.read_bytes()})
     yield mock
     mock.close()
 
 
 def run(hub, home, *flags):
-    command = [BUILD / "offload-run", "-m", f"hf:{REPOSITORY}:f32", "--raw", "-p", "abc", *flags]
-    result = subprocess.run(command, env=hub.environment(home), capture_output=True, text=True, timeout=120)
-    assert result.returncode == 0, result.stderr
+    result = offload_run("-m", f"hf:{REPOSITORY}:f32", "--raw", "-p", "abc", *flags, env=hub.environment(home))
     return result.stdout.strip()
 
 

@@ -1,22 +1,20 @@
 """The weight types against the gguf package, and offload-bench kernels."""
 
 import json
-import os
 import subprocess
-from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
+from support import BUILD, execute
 
-BUILD = Path(os.environ.get("OFFLOAD_BUILD", Path(__file__).parents[2] / "build"))
 DRIVER = BUILD / "tests/tools/decode-driver"
 TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "Q4_1", "Q5_1", "Q2_K", "Q3_K", "MXFP4"]
 TYPES += ["IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"]
 
 
 def bench(*arguments):
-    return subprocess.run([BUILD / "offload-bench", "kernels", *arguments], capture_output=True, text=True)
+    return execute("offload-bench", "kernels", *arguments, expect=None)
 
 
 def test_every_type_is_checked():

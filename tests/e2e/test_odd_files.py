@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import pytest
 from fault_support import PAGED, answer, last_line
+from gguf_output import finish
 from pack_support import make_pack
 from plain_model import PlainModel
 from safetensors.numpy import load_file, save_file
@@ -76,10 +77,7 @@ def test_parts_of_different_models(tmp_path):
 def test_a_vision_projector_is_not_a_model(tmp_path):
     writer = gguf.GGUFWriter(tmp_path / "mmproj.gguf", "clip")
     writer.add_tensor("mm.0.weight", np.zeros((4, 32), np.float32))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     assert "vision projector" in refusal(tmp_path / "mmproj.gguf")
 
 

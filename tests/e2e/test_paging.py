@@ -7,7 +7,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from support import BUILD, evaluate, execute, id_list, offload_run
+from fault_support import restricted
+from support import evaluate, execute, id_list, offload_run
 
 GENERATE = ("-n", 24, "-b", 40)
 SETTINGS = [
@@ -44,14 +45,12 @@ def test_logits_are_bit_identical(tmp_path, gguf_fixture, name):
 )
 def test_fallbacks_are_said_once_and_change_nothing(tmp_path, gguf_fixture, restriction, note, field, value):
     reference = gguf_fixture("qwen3_moe_q4_k_m")
-    if execute("tests/tools/restrict", restriction, "/bin/true", expect=None).returncode == 77:
-        pytest.skip("seccomp is unavailable")
+    under = restricted(restriction)
     arguments = (tmp_path, reference.model, reference.tokens, *GENERATE, "--cache-slots", 3)
-    restricted = evaluate(*arguments, under=[BUILD / "tests/tools/restrict", restriction])
-    assert restricted.stderr.count(note) == 1 and restricted.stats[field] == value
-    assert restricted.logits.tobytes() == evaluate(*arguments).logits.tobytes()
+    outcome = evaluate(*arguments, under=under)
+    assert outcome.stderr.count(note) == 1 and outcome.stats[field] == value
+    assert outcome.logits.tobytes() == evaluate(*arguments).logits.tobytes()
     if restriction == "uring":
-        under = [BUILD / "tests/tools/restrict", restriction]
         refused = offload_run("-m", reference.model, "--tokens", 1, "--io", "uring", under=under, expect=1)
         assert "--io threads" in refused.stderr
 

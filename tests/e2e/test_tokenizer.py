@@ -10,6 +10,7 @@ import gguf
 import pytest
 import sentencepiece
 import tiktoken
+from gguf_output import finish
 from text_support import (
     ADD_ENDS,
     HUB_MODELS,
@@ -107,9 +108,7 @@ def write_gguf(path, model, tokens, preset=None, merges=(), types=()):
     writer.add_token_list(tokens)
     writer.add_token_types(list(types))
     writer.add_token_merges([" ".join(pair) for pair in merges])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
+    finish(writer)
     return path
 
 
@@ -183,9 +182,7 @@ def test_scores_against_sentencepiece(tmp_path):
     writer.add_token_list([reference.id_to_piece(i) for i in ids])
     writer.add_token_scores([reference.get_score(i) for i in ids])
     writer.add_token_types([3 if i < 3 else 6 if reference.is_byte(i) else 1 for i in ids])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
+    finish(writer)
     texts = random_texts(4, ["<s>", "<0x41>"])
     assert_same_ids(tmp_path / "mistral.gguf", texts, lambda text: reference.encode(text, add_bos=True), ADD_ENDS)
 

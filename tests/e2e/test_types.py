@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from gguf_output import finish
 from quantised_layouts import LAYOUTS, fp8, mlx
 from safetensors.torch import load_file, save_file
 from support import BUILD, ROOT, evaluate, execute, offload_run, row_errors
@@ -234,10 +235,7 @@ def write_gguf(path, matrices):
         writer.add_tensor(f"{name}_norm.weight", np.ones(256, np.float32))
     for name, (data, kind) in matrices.items():
         writer.add_tensor(f"{name}.weight", data, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return path
 
 

@@ -1,15 +1,14 @@
 """What the tokenizer and template tests share: the driver, and the files that they read."""
 
 import json
-import os
 import subprocess
 from pathlib import Path
 from typing import Any
 
 import pytest
+from support import BUILD, ROOT, shared
 
-ROOT = Path(__file__).resolve().parents[2]
-DRIVER = Path(os.environ.get("OFFLOAD_BUILD", ROOT / "build")) / "tests/tools/text-driver"
+DRIVER = BUILD / "tests/tools/text-driver"
 PUBLIC = ROOT.parent / "shared/public"
 HUB_MODELS = ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 ADD_ENDS, PARSE_CONTROL = 1, 2
@@ -17,10 +16,7 @@ SHOW_CONTROL, TEXT_START = 1, 2
 
 
 def public(name: str) -> Path:
-    path = PUBLIC / name
-    if not path.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{path} is missing")
-    return path
+    return shared(f"public/{name}")
 
 
 def hub_folder(repository: str, folder: Path) -> Path:

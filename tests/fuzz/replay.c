@@ -1,5 +1,7 @@
 /* fuzz-replay TARGET FILE...: runs a target once on each file, with any compiler. */
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "tests/fuzz/fuzz.h"
 
@@ -13,7 +15,12 @@ int main(int argc, char **argv) {
         size_t size = fread(bytes, 1, sizeof bytes, file);
         REQUIRE(feof(file));
         fclose(file);
-        target((Span){bytes, size});
+        /* Of the exact size, so that a sanitizer sees a read past the end. */
+        char *input = malloc(size);
+        REQUIRE(input);
+        memcpy(input, bytes, size);
+        target((Span){input, size});
+        free(input);
     }
     return 0;
 }

@@ -8,6 +8,7 @@ from typing import Any
 
 import gguf
 import numpy as np
+from gguf_output import finish
 from safetensors.numpy import save_file
 
 WIDTH = 32
@@ -106,10 +107,7 @@ class PlainModel:
         writer.add_chat_template(TEMPLATE)
         for name, _, data in self.weights():
             writer.add_tensor(f"{name}.weight", np.ascontiguousarray(data))
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+        finish(writer)
         return path
 
     def tokenizer(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 
 import gguf
 import numpy as np
+from gguf_output import finish
 from safetensors.numpy import load_file
 
 Config = dict[str, Any]
@@ -147,10 +148,7 @@ def convert(folder: Path, out: Path) -> None:
     add_ngram_table(writer, source, config)
     for name, tensor in tensors.items():
         writer.add_tensor(name, np.ascontiguousarray(tensor))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from typing import Any
 
 import gguf
 import numpy as np
+from gguf_output import finish
 from safetensors.numpy import save_file
 
 VOCAB, WIDTH, INNER, HEADS, KV_HEADS, HEAD, WINDOW = 48, 96, 160, 6, 2, 32, 13
@@ -69,10 +70,7 @@ def write_gguf(path: Path) -> Path:
     writer.add_tokenizer_model("none")
     for _, name, tensor in tensors():
         writer.add_tensor(name, tensor)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return path
 
 
