@@ -25,14 +25,19 @@ typedef struct {
     uint32_t rows, columns, stride;
 } Buffer;
 
+/* A buffer without memory, an absent one or one that is only being measured, has parts without memory. */
+static inline DeviceMemory *buffer_at(Buffer buffer, size_t value) {
+    return buffer.memory ? (DeviceMemory *)((char *)buffer.memory + value * sizeof(float)) : NULL;
+}
+
 static inline Buffer buffer_rows(Buffer buffer, size_t first, size_t count) {
-    buffer.memory = (DeviceMemory *)((char *)buffer.memory + first * buffer.stride * sizeof(float));
+    buffer.memory = buffer_at(buffer, first * buffer.stride);
     buffer.rows = (uint32_t)count;
     return buffer;
 }
 
 static inline Buffer buffer_columns(Buffer buffer, size_t first, size_t count) {
-    buffer.memory = (DeviceMemory *)((char *)buffer.memory + first * sizeof(float));
+    buffer.memory = buffer_at(buffer, first);
     buffer.columns = (uint32_t)count;
     return buffer;
 }

@@ -41,10 +41,9 @@ static Status run_whole(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     return status;
 }
 
-/* A layer may be given no input or output, or several rows of them for each token. */
+/* A layer may be given several rows for each token. */
 static Buffer part_of(Buffer buffer, uint32_t index, uint32_t parts) {
-    return buffer.memory ? buffer_rows(buffer, (size_t)index * (buffer.rows / parts), buffer.rows / parts)
-                         : buffer;
+    return buffer_rows(buffer, (size_t)index * (buffer.rows / parts), buffer.rows / parts);
 }
 
 static void set_sequences(Pass *pass, const Sequence *sequences, uint32_t count, const int32_t *tokens) {

@@ -20,7 +20,7 @@ static void add_sequence(const PooledKeys *pooled, Pass *pass, const Sequence *s
     Pooling pooling = {sequence->position,
                        spec->ratio,
                        buffer_rows(values, sequence->first_row, sequence->rows),
-                       gates.memory ? buffer_rows(gates, sequence->first_row, sequence->rows) : gates,
+                       buffer_rows(gates, sequence->first_row, sequence->rows),
                        pooled->bias,
                        carried_buffer(&pooled->unfinished, sums.before),
                        carried_buffer(&pooled->unfinished, sums.after)};
