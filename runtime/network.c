@@ -50,8 +50,6 @@ static void set_sequences(Pass *pass, const Sequence *sequences, uint32_t count,
     pass->sequences = sequences;
     pass->sequence_count = pass->token_count = count;
     pass->tokens = tokens;
-    pass->position = sequences->position;
-    pass->states = sequences->states;
 }
 
 /* Shows the layer each sequence of a batch as if it were the whole pass. */
@@ -77,7 +75,7 @@ static Status run_each_sequence(const Layer *layer, Pass *pass, Buffer in, Buffe
 }
 
 Status layer_run(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
-    bool each = pass_is_batch(pass) && (layer->state || layer->per_sequence) && !layer->batches;
+    bool each = pass_is_batch(pass) && layer->state && !layer->batches;
     return each ? run_each_sequence(layer, pass, in, out) : run_whole(layer, pass, in, out);
 }
 

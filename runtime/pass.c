@@ -20,8 +20,9 @@ void *pass_host_memory(Pass *pass, size_t bytes) {
     return take_scratch(pass, ON_CPU, bytes);
 }
 
-DeviceMemory *pass_device_memory(Pass *pass, size_t bytes) {
-    return take_scratch(pass, pass->place, bytes);
+uint8_t *pass_read_room(Pass *pass, size_t bytes) {
+    uint8_t *room = pass_host_memory(pass, bytes + DIRECT_ALIGNMENT);
+    return room ? room + (round_up((uintptr_t)room, DIRECT_ALIGNMENT) - (uintptr_t)room) : NULL;
 }
 
 Buffer pass_buffer(Pass *pass, size_t rows, size_t columns) {
@@ -30,7 +31,8 @@ Buffer pass_buffer(Pass *pass, size_t rows, size_t columns) {
 
 Operand pass_operand(Pass *pass, Buffer values) {
     const DeviceOps *ops = pass->device->ops;
-    Operand operand = {values, pass_device_memory(pass, ops->operand_bytes(values.rows, values.columns))};
+    Operand operand = {values,
+                       take_scratch(pass, pass->place, ops->operand_bytes(values.rows, values.columns))};
     if (!pass_is_measuring(pass))
         ops->reset_operand(pass->device, &operand);
     return operand;
@@ -69,8 +71,7 @@ void pass_move(Pass *pass, Place place) {
 Status pass_fail_not_finite(const Pass *pass, const char *what) {
     return FAIL(STATUS_DAMAGED,
                 "%s: %s is not finite. Either the weights are damaged, so fetch them again, or a value "
-                "overflowed the "
-                "KV cache, so use --kv-type f32",
+                "overflowed the KV cache, so use --kv-type f32",
                 pass->model_path, what);
 }
 

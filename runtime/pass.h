@@ -52,10 +52,8 @@ typedef struct {
     uint32_t sequence_count;
     const int32_t *tokens;
     uint32_t token_count;
-    uint32_t position;   /* of the first sequence */
-    void *const *states; /* likewise */
-    Buffer stream;       /* the residual stream, a row for each token */
-    uint16_t *routes;    /* filled as the layers route: tokens x MoE layers x top-k */
+    Buffer stream;    /* the residual stream, a row for each token */
+    uint16_t *routes; /* filled as the layers route: tokens x MoE layers x top-k */
     SharedRows shared[MAX_SHARED_ROWS];
     uint32_t shared_count;
 
@@ -83,12 +81,13 @@ static inline bool pass_is_batch(const Pass *pass) {
 
 /* Of the token in this row, within its own sequence. */
 static inline uint32_t pass_position(const Pass *pass, uint32_t row) {
-    return pass_is_batch(pass) ? pass->sequences[row].position : pass->position + row;
+    return pass_is_batch(pass) ? pass->sequences[row].position : pass->sequences[0].position + row;
 }
 
-/* What these return lasts until the calling layer does. All but the first are on the layer's device. */
+/* What these return lasts until the calling layer does. The first two give host memory. */
 void *pass_host_memory(Pass *pass, size_t bytes);
-DeviceMemory *pass_device_memory(Pass *pass, size_t bytes);
+/* Aligned for direct reads. */
+uint8_t *pass_read_room(Pass *pass, size_t bytes);
 Buffer pass_buffer(Pass *pass, size_t rows, size_t columns);
 /* Makes `values`, as they will be at its first product, the input of matrix products. */
 Operand pass_operand(Pass *pass, Buffer values);

@@ -108,7 +108,8 @@ void offload_sampler_accept(offload_sampler *sampler, int32_t token) {
     int32_t *place = &sampler->recent[sampler->accepted % window];
     if (sampler->accepted++ >= window)
         sampler->counts[*place]--;
-    sampler->counts[ *place = token]++;
+    *place = token;
+    sampler->counts[token]++;
 }
 
 static void adjust_logits(offload_sampler *sampler, const float *logits) {

@@ -121,8 +121,6 @@ static Status run_pass(offload_session *const *sessions, uint32_t count, offload
     pass.queue = model->queue;
     pass.sequences = sequences;
     pass.sequence_count = count;
-    pass.position = sessions[0]->length;
-    pass.states = sessions[0]->states;
     pass.charged_until = clock_seconds();
     if (model->cache && count > 1)
         expert_cache_expect_batch(model->cache);

@@ -22,7 +22,6 @@ static Status read_rows(const Embedding *embedding, Pass *pass, const int32_t *t
                         uint8_t *room, Matrix *rows) {
     ReadRequest requests[GROUP_TOKENS * PLANE_COUNT];
     size_t request_count = 0;
-    room += round_up((uintptr_t)room, DIRECT_ALIGNMENT) - (uintptr_t)room;
     for (uint32_t i = 0; i < count; i++) {
         StoredMatrix row = stored_matrix_rows(&embedding->table, (uint64_t)tokens[i], 1);
         const uint8_t *planes[PLANE_COUNT];
@@ -41,7 +40,7 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer stream) 
     const Matrix *tied = pass->place == ON_CPU ? embedding->tied : NULL;
     uint32_t group = min_u64(in.rows, GROUP_TOKENS);
     float *values = pass_host_memory(pass, (size_t)group * stream.columns * sizeof *values);
-    uint8_t *room = pass_host_memory(pass, tied ? 0 : group * embedding->row_room + DIRECT_ALIGNMENT);
+    uint8_t *room = tied ? NULL : pass_read_room(pass, group * embedding->row_room);
     if (pass_is_measuring(pass))
         return STATUS_OK;
 

@@ -100,7 +100,3 @@ KvView kv_layer_view(const KvLayer *kv, KvRoom room, const Sequence *sequence) {
         return window_view(kv, room, sequence);
     return (KvView){cache_of(&kv->layer, sequence->states[kv->layer.state_index]), sequence->position};
 }
-
-KvCache kv_layer_cache(const KvLayer *kv, const Pass *pass) {
-    return cache_of(&kv->layer, pass->states[kv->layer.state_index]);
-}

@@ -30,7 +30,5 @@ typedef struct {
 KvRoom kv_layer_room(const KvLayer *kv, Pass *pass);
 /* With a window, take one view of a sequence in a pass, and store all its tokens there. */
 KvView kv_layer_view(const KvLayer *kv, KvRoom room, const Sequence *sequence);
-/* The cache of the pass's one sequence, for a layer with no window. */
-KvCache kv_layer_cache(const KvLayer *kv, const Pass *pass);
 
 #endif

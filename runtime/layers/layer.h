@@ -38,10 +38,10 @@ struct Layer {
     Status (*forward)(const Layer *layer, Pass *pass, Buffer in, Buffer out);
     const StateKind *state; /* NULL if it has none */
     uint32_t state_index;
-    /* In a batch, a layer with a state runs once for each sequence, and sees only that one. */
-    bool per_sequence; /* so does this one, though it has no state */
-    bool batches;      /* this one takes all of pass->sequences at once instead */
-    bool forgets;      /* its state cannot always be truncated, so checkpoints hold it */
+    /* In a batch, a layer with a state runs once for each sequence and sees only that one, unless it batches:
+     * then it takes all of pass->sequences at once. */
+    bool batches;
+    bool forgets; /* its state cannot always be truncated, so checkpoints hold it */
 };
 
 /* Runs a layer, and takes back the scratch that it used. */

@@ -77,13 +77,12 @@ static void start_reads(void *shared, Pass *pass) {
     uint32_t *rows = pass_host_memory(pass, count * sizeof *rows);
     float *values = pass_host_memory(pass, count * table->row_size * sizeof *values);
     RowRead *reads = pass_host_memory(pass, lanes * sizeof *reads);
-    uint8_t *room = pass_host_memory(pass, lanes * table->row_room + DIRECT_ALIGNMENT);
+    uint8_t *room = pass_read_room(pass, lanes * table->row_room);
     if (pass_is_measuring(pass) || !ngram_hash_is_sound(table->hash))
         return;
 
     ngram_hash_rows(table->hash, pass, rows);
     table->fetch = (Fetch){pass->queue, rows, values, .count = count};
-    room += round_up((uintptr_t)room, DIRECT_ALIGNMENT) - (uintptr_t)room;
     for (size_t i = 0; i < lanes; i++) {
         reads[i] = (RowRead){.table = table, .room = room + i * table->row_room};
         start_next_row(&reads[i]);
