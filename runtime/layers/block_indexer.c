@@ -4,8 +4,6 @@
 #include "runtime/layers/indexer.h"
 #include "runtime/layers/pooled_keys.h"
 
-enum { MAX_HEADS = 1024 };
-
 typedef struct {
     KeySelector selector;
     uint32_t heads, head_size;

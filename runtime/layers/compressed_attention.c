@@ -5,10 +5,7 @@
 #include "kernels/sparse.h"
 #include "runtime/layers/pooled_keys.h"
 
-enum {
-    BLOCK_TOKENS = 256, /* whose heads are in scratch together: they take 128 KiB a token or more */
-    MAX_HEADS = 1024,
-};
+enum { BLOCK_TOKENS = 256 }; /* whose heads are in scratch together: they take 128 KiB a token or more */
 
 _Static_assert((int)BLOCK_TOKENS >= (int)MAX_BATCH, "only a pass with one sequence has several blocks");
 

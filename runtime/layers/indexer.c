@@ -2,8 +2,6 @@
 
 #include "kernels/sparse.h"
 
-enum { MAX_HEADS = 1024 };
-
 IndexerSpec indexer_read(Builder *builder, uint32_t width, uint32_t query_rank, const Rope *rope) {
     IndexerSpec spec = {width, query_rank, .rope = rope};
     spec.heads = config_count(builder, "index_n_heads|attention.indexer.head_count");

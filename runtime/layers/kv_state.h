@@ -4,6 +4,8 @@
 
 #include "runtime/builder.h"
 
+enum { MAX_HEADS = 1024 }; /* of latent and compressed attention, and of an indexer */
+
 /* Such a layer's own struct starts with this. */
 typedef struct {
     Layer layer;

@@ -9,7 +9,6 @@
 enum {
     BLOCK_TOKENS = 256, /* whose heads are in scratch together: DeepSeek-V3's take a megabyte a token */
     HEADS_AT_ONCE = 64,
-    MAX_HEADS = 1024,
 };
 
 typedef struct {
@@ -45,19 +44,17 @@ static Block take_block(const MlaSpec *spec, Pass *pass, uint32_t tokens) {
 /* Applies each head's matrix of the stack to that head's rows, and writes the start of its part of `out`. */
 static void multiply_heads(Device *device, uint32_t heads, const Block *block, const Matrix *stack,
                            const Operand *input, Buffer out) {
+    size_t rows = stack->rows / heads;
     device->ops->reset_operand(device, input);
     for (uint32_t first = 0; first < heads; first += HEADS_AT_ONCE) {
         Matrix matrices[HEADS_AT_ONCE];
         Product products[HEADS_AT_ONCE];
         size_t count = min_u64(HEADS_AT_ONCE, heads - first);
         for (size_t i = 0, head = first; i < count; i++, head++) {
-            Matrix *matrix = &matrices[i];
-            *matrix = *stack;
-            matrix->rows /= heads;
-            matrix->planes[PLANE_CODES].data += head * matrix->rows * matrix->planes[PLANE_CODES].row_stride;
-            products[i] = (Product){.weights = matrix,
+            matrices[i] = matrix_rows(stack, head * rows, rows);
+            products[i] = (Product){.weights = &matrices[i],
                                     .input_rows = block->head_rows + head * block->queries.rows,
-                                    .out = buffer_columns(out, head * (out.columns / heads), matrix->rows)};
+                                    .out = buffer_columns(out, head * (out.columns / heads), rows)};
         }
         device->ops->multiply(device, input, products, count);
     }

@@ -2,6 +2,7 @@
 
 #include "runtime/layers/embedding.h"
 #include "runtime/layers/head.h"
+#include "runtime/layers/hyper.h"
 #include "runtime/layers/residual.h"
 
 const NormNames sandwich_norm_names = {
@@ -48,7 +49,7 @@ void decoder_add_feed_forward(Builder *builder, const Decoder *decoder) {
                  decoder->norm_names.after_feed_forward);
 }
 
-void decoder_add_layers(Builder *builder, const Decoder *decoder) {
+static void add_layers(Builder *builder, const Decoder *decoder) {
     for (builder->layer = 0; builder->layer < (int)builder->network->layer_count && builder_ok(builder);
          builder->layer++) {
         if (decoder->add_layer) {
@@ -61,18 +62,28 @@ void decoder_add_layers(Builder *builder, const Decoder *decoder) {
     builder->layer = NO_LAYER;
 }
 
-void decoder_build(Builder *builder, const Decoder *decoder) {
-    const Norm *norm = norm_create_mapped(builder, "output_norm|model.norm", decoder->width,
-                                          decoder->norm_epsilon, 1, decoder->final_norm_offset);
+static void build(Builder *builder, const Decoder *decoder, const Layer *from_stream, bool has_streams) {
     const Head *head =
-        head_create(builder, norm_layer(norm), decoder->width, decoder->logit_scale, decoder->logit_cap);
+        head_create(builder, from_stream, decoder->width, decoder->logit_scale, decoder->logit_cap);
     if (!head)
         return;
-    builder_add_step(builder, embedding_create(builder, decoder->width, decoder->embedding_scale,
-                                               head->tied ? &head->weights : NULL));
+    const Layer *embedding = embedding_create(builder, decoder->width, decoder->embedding_scale,
+                                              head->tied ? &head->weights : NULL);
+    builder_add_step(builder,
+                     has_streams ? hyper_start_create(builder, decoder->width, embedding) : embedding);
     if (decoder->norms_embeddings)
         builder_add_step(builder,
                          norm_layer(norm_create(builder, NULL, decoder->width, decoder->norm_epsilon)));
-    decoder_add_layers(builder, decoder);
+    add_layers(builder, decoder);
     builder_add_step(builder, &head->layer);
+}
+
+void decoder_build(Builder *builder, const Decoder *decoder) {
+    const Norm *norm = norm_create_mapped(builder, "output_norm|model.norm", decoder->width,
+                                          decoder->norm_epsilon, 1, decoder->final_norm_offset);
+    build(builder, decoder, norm_layer(norm), false);
+}
+
+void decoder_build_streams(Builder *builder, const Decoder *decoder, const Layer *head_reader) {
+    build(builder, decoder, head_reader, true);
 }

@@ -58,20 +58,24 @@ void decoder_read_experts(Builder *builder, Decoder *decoder, bool renormalise);
 void decoder_read_deepseek_experts(Builder *builder, Decoder *decoder, Router defaults);
 /* Sets `mla`, with DeepSeek's RoPE. */
 void decoder_read_mla(Builder *builder, Decoder *decoder, float rope_base);
+/* Whether an entry of layer_types is `special`. Refuses any other but "full_attention". */
+bool decoder_kind_is(Builder *builder, const char *kind, const char *special);
 /* Whether the current layer has a window. If the config does not say, all but every period-th have one. */
 bool decoder_layer_slides(Builder *builder, uint32_t period);
 /* Whether the current layer's feed-forward part has no router. */
 bool decoder_layer_is_dense(Builder *builder, const Decoder *decoder);
 
 void decoder_build(Builder *builder, const Decoder *decoder);
+/* For several residual streams, each of which starts as the embedding. `head_reader` turns them into the
+ * head's input. */
+void decoder_build_streams(Builder *builder, const Decoder *decoder, const Layer *head_reader);
 
-/* The parts of decoder_build, for an `add_layer` or a family with steps of its own. */
+/* The parts of a layer, for an `add_layer`. */
 
 /* NULL for NULL names. */
 const Norm *decoder_norm(Builder *builder, const Decoder *decoder, const char *names);
 const Layer *decoder_feed_forward(Builder *builder, const Decoder *decoder, const Layer *from_stream);
 void decoder_add_mixer(Builder *builder, const Decoder *decoder);
 void decoder_add_feed_forward(Builder *builder, const Decoder *decoder);
-void decoder_add_layers(Builder *builder, const Decoder *decoder);
 
 #endif

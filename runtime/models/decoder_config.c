@@ -193,6 +193,13 @@ void decoder_read_deepseek_experts(Builder *builder, Decoder *decoder, Router de
     decoder->shared_expert.inner_width = min_u64((uint64_t)shared * moe->inner_width, MAX_DIMENSION);
 }
 
+bool decoder_kind_is(Builder *builder, const char *kind, const char *special) {
+    if (strcmp(kind, special) != 0 && strcmp(kind, "full_attention") != 0)
+        builder_fail(builder, STATUS_UNSUPPORTED, "layers of the kind '%s' (layer_types) are not supported",
+                     kind);
+    return strcmp(kind, special) == 0;
+}
+
 bool decoder_layer_slides(Builder *builder, uint32_t period) {
     const char *pattern = "attention.sliding_window_pattern";
     if (json_is_array(config_value(builder, pattern)))
@@ -200,10 +207,7 @@ bool decoder_layer_slides(Builder *builder, uint32_t period) {
     const char *kind = config_text_or(builder, "layer_types", NULL);
     if (!kind)
         return ((uint32_t)builder->layer + 1) % config_count_or(builder, pattern, period) != 0;
-    if (strcmp(kind, "sliding_attention") != 0 && strcmp(kind, "full_attention") != 0)
-        builder_fail(builder, STATUS_UNSUPPORTED, "layers of the kind '%s' (layer_types) are not supported",
-                     kind);
-    return strcmp(kind, "sliding_attention") == 0;
+    return decoder_kind_is(builder, kind, "sliding_attention");
 }
 
 bool decoder_layer_is_dense(Builder *builder, const Decoder *decoder) {

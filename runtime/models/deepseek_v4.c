@@ -3,8 +3,6 @@
 #include <string.h>
 
 #include "runtime/layers/compressed_attention.h"
-#include "runtime/layers/embedding.h"
-#include "runtime/layers/head.h"
 #include "runtime/layers/hyper.h"
 #include "runtime/models/decoder.h"
 #include "runtime/models/families.h"
@@ -136,12 +134,5 @@ void build_deepseek_v4(Builder *builder) {
     builder->network->stream_width *= family.hyper.streams;
 
     const Norm *norm = decoder_norm(builder, &decoder, "output_norm|model.norm");
-    const Head *head = head_create(builder, hyper_reader_create(builder, &family.hyper, &last, norm, false),
-                                   decoder.width, 1, 0);
-    if (!head)
-        return;
-    const Layer *embedding = embedding_create(builder, decoder.width, 1, head->tied ? &head->weights : NULL);
-    builder_add_step(builder, hyper_start_create(builder, decoder.width, embedding));
-    decoder_add_layers(builder, &decoder);
-    builder_add_step(builder, &head->layer);
+    decoder_build_streams(builder, &decoder, hyper_reader_create(builder, &family.hyper, &last, norm, false));
 }

@@ -1,7 +1,5 @@
 /* Kimi Linear: Kimi Delta Attention in most layers, latent attention without RoPE in the others, and
  * DeepSeek's experts. */
-#include <string.h>
-
 #include "runtime/layers/delta_attention.h"
 #include "runtime/models/decoder.h"
 #include "runtime/models/families.h"
@@ -15,11 +13,8 @@ static bool layer_is_linear(Builder *builder) {
     if (builder_reads_gguf(builder))
         return config_count_or(builder, "attention.head_count_kv", 0) == 0;
     const char *kind = config_text_or(builder, "layer_types", NULL);
-    if (kind && strcmp(kind, "linear_attention") != 0 && strcmp(kind, "full_attention") != 0)
-        builder_fail(builder, STATUS_UNSUPPORTED, "layers of the kind '%s' (layer_types) are not supported",
-                     kind);
     if (kind)
-        return strcmp(kind, "linear_attention") == 0;
+        return decoder_kind_is(builder, kind, "linear_attention");
     const json_t *numbers = config_value(builder, "linear_attn_config.kda_layers"); /* counted from 1 */
     if (!json_is_array(numbers))
         builder_fail(builder, STATUS_DAMAGED, "config.json lacks the list linear_attn_config.kda_layers");

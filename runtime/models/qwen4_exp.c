@@ -4,9 +4,6 @@
 
 #include "kernels/sparse.h"
 #include "runtime/layers/block_indexer.h"
-#include "runtime/layers/embedding.h"
-#include "runtime/layers/head.h"
-#include "runtime/layers/hyper.h"
 #include "runtime/layers/ngram_memory.h"
 #include "runtime/models/families.h"
 #include "runtime/models/qwen_hybrid.h"
@@ -91,13 +88,5 @@ void build_qwen4_exp(Builder *builder) {
     builder->network->stream_width = model.streams.streams * decoder.width;
     decoder.family = &model;
     decoder.add_layer = add_layer;
-
-    const Head *head =
-        head_create(builder, gated_reader_create(builder, &model.streams, &head_names), decoder.width, 1, 0);
-    if (!head)
-        return;
-    const Layer *embedding = embedding_create(builder, decoder.width, 1, head->tied ? &head->weights : NULL);
-    builder_add_step(builder, hyper_start_create(builder, decoder.width, embedding));
-    decoder_add_layers(builder, &decoder);
-    builder_add_step(builder, &head->layer);
+    decoder_build_streams(builder, &decoder, gated_reader_create(builder, &model.streams, &head_names));
 }

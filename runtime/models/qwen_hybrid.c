@@ -42,9 +42,7 @@ bool qwen_hybrid_layer_is_linear(Builder *builder, const char *other_kind) {
         return config_flag_or(builder, "attention.recurrent_layers",
                               ((uint32_t)builder->layer + 1) %
                                   config_count_or(builder, "full_attention_interval", 4));
-    bool linear = strcmp(kind, "linear_attention") == 0;
-    if (!linear && strcmp(kind, "full_attention") != 0 && !(other_kind && strcmp(kind, other_kind) == 0))
-        builder_fail(builder, STATUS_UNSUPPORTED, "layers of the kind '%s' (layer_types) are not supported",
-                     kind);
-    return linear;
+    if (other_kind && strcmp(kind, other_kind) == 0)
+        return false;
+    return decoder_kind_is(builder, kind, "linear_attention");
 }
