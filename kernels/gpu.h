@@ -65,8 +65,8 @@ struct Gpu {
 };
 
 /* STATUS_UNSUPPORTED: this build has no CUDA. STATUS_NOT_FOUND: there is no driver, no GPU of that number,
- * or it is too old. The message says which. The GPU takes its own working memory here: about 20 MiB of
- * VRAM, and 4 MiB of pinned RAM. */
+ * or it is too old. The message says which. The GPU takes its own working memory here: 2 MiB of VRAM
+ * and 256 KiB more for each multiprocessor, and 2 MiB of pinned RAM. */
 Status gpu_open(uint32_t number, Gpu **gpu);
 
 #endif

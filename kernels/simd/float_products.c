@@ -166,10 +166,11 @@ static void scale_fp8_panel(const Panel *panel) {
         for (int r = 0; r < PANEL_ROWS; r++)
             scales[r] = fp8_scale(tile->matrix, tile->first_row + min_u64(panel->row + r, tile->rows - 1),
                                   panel->first_column + at);
-        for (size_t end = min_u64(at + span, panel->columns); at < end; at++)
+        for (size_t end = min_u64(at + span, panel->columns); at < end; at++) {
             UNROLL
-        for (int v = 0; v < PANEL_VECTORS; v++)
-            packed[at][v] *= floats_load(scales + v * LANES);
+            for (int v = 0; v < PANEL_VECTORS; v++)
+                packed[at][v] *= floats_load(scales + v * LANES);
+        }
     }
 }
 
