@@ -25,15 +25,16 @@ void *builder_allocate(Builder *builder, size_t bytes) {
     return memory;
 }
 
-static bool has_room(Builder *builder, uint32_t count, size_t limit) {
+static bool has_room(Builder *builder, uint32_t count, uint32_t limit, const char *things) {
     if (count == limit)
-        builder_fail(builder, STATUS_UNSUPPORTED, "the model has more than %d layers", MAX_LAYERS);
+        builder_fail(builder, STATUS_UNSUPPORTED, "the model needs more than the limit of %u %s", limit,
+                     things);
     return builder_ok(builder);
 }
 
 void builder_add_step(Builder *builder, const Layer *step) {
     Network *network = builder->network;
-    if (!has_room(builder, network->step_count, MAX_STEPS))
+    if (!has_room(builder, network->step_count, MAX_STEPS, "steps in a pass"))
         return;
     network->step_layers[network->step_count] = (int16_t)builder->layer;
     network->steps[network->step_count++] = step;
@@ -41,7 +42,7 @@ void builder_add_step(Builder *builder, const Layer *step) {
 
 void builder_add_state(Builder *builder, Layer *layer) {
     Network *network = builder->network;
-    if (!has_room(builder, network->stateful_count, MAX_LAYERS))
+    if (!has_room(builder, network->stateful_count, MAX_LAYERS, "caches and recurrent states"))
         return;
     network->state_layers[network->stateful_count] = (int16_t)builder->layer;
     network->stateful[layer->state_index = network->stateful_count++] = layer;
@@ -55,7 +56,7 @@ void builder_count_attention(Builder *builder, uint64_t width, uint64_t reach) {
 
 void builder_add_preparation(Builder *builder, Preparation preparation) {
     Network *network = builder->network;
-    if (has_room(builder, network->preparation_count, MAX_PREPARATIONS))
+    if (has_room(builder, network->preparation_count, MAX_PREPARATIONS, "kinds of RoPE and shared tables"))
         network->preparations[network->preparation_count++] = preparation;
 }
 

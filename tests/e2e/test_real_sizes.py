@@ -94,6 +94,7 @@ def test_a_config_alone_cannot_run_and_a_senseless_one_is_refused(tmp_path):
     changes = {
         "quantization_config": {"quantization_config": {"quant_method": "awq"}},
         "2^37": {"hidden_size": 1 << 22},
+        "512 caches and recurrent states": {"num_hidden_layers": 103, "compress_ratios": [4] * 103},
     }
     for cause, change in changes.items():
         (tmp_path / "config.json").write_text(json.dumps(config | change))
