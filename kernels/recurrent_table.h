@@ -33,8 +33,8 @@ typedef struct {
 
 void recurrent_fill_reference(RecurrentKernels *kernels);
 
-static inline const float *delta_row(Buffer buffer, size_t token) {
-    return (const float *)buffer_rows(buffer, token, 1).memory;
+static inline float *delta_row(Buffer buffer, size_t token) {
+    return (float *)buffer.memory + token * buffer.stride;
 }
 
 /* Some of a head's tokens, for once those before them are done. */

@@ -29,7 +29,7 @@ static void delta_token(const DeltaHead *head, size_t token, const float *before
     float query_scale = 1 / sqrtf((dot(query, query, key_size) + UNIT_LENGTH_EPSILON) * (float)key_size);
     float key_scale = 1 / sqrtf(dot(key, key, key_size) + UNIT_LENGTH_EPSILON);
     float strength = 1 / (1 + expf(-*delta_row(head->strengths, token)));
-    float *state = head->after, *out = (float *)buffer_rows(head->out, token, 1).memory;
+    float *state = head->after, *out = delta_row(head->out, token);
 
     for (size_t i = 0; i < key_size; i++) {
         size_t own = head->decays.columns == 1 ? 0 : i;

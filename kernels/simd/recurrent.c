@@ -132,7 +132,7 @@ INLINE void sweep(const DeltaHead *head, Workspace *work, size_t token, size_t c
     }
     UNROLL
     for (int v = 0; v < BAND_VECTORS; v++)
-        band_store((float *)buffer_rows(head->out, token, 1).memory + column, v, width, out[v]);
+        band_store(delta_row(head->out, token) + column, v, width, out[v]);
 }
 
 INLINE void run_band(const DeltaHead *head, Workspace *work, size_t column, size_t width) {
