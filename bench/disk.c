@@ -1,5 +1,4 @@
 /* offload-bench disk: how fast a file gives up expert-sized pieces, and one run's reads on their own. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "bench/model_command.h"

@@ -1,6 +1,5 @@
 /* Reads a network's resident weights into one region, many at a time and around the page cache. Matrices
  * that go to the GPU pass through a region of their own, one by one. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "runtime/network.h"

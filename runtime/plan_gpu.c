@@ -1,6 +1,5 @@
 #include "runtime/plan_gpu.h"
 
-#include <inttypes.h>
 #include <string.h>
 
 #include "cache/vram_cache.h"
