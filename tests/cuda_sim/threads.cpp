@@ -34,6 +34,7 @@ struct Fiber {
 
 static Fiber fibers[MAX_BLOCK_THREADS], scheduler, *running;
 static const std::function<void()> *thread_body;
+static unsigned lane_flip; /* turns a lane's number into its place in the order, and back */
 
 static void fiber_main();
 
@@ -80,15 +81,28 @@ static void transfer(Fiber *from, Fiber *to) {
 #endif
 }
 
+static Fiber *give_turn(unsigned place_in_block) {
+    threadIdx.x = place_in_block ^ lane_flip;
+    running = &fibers[threadIdx.x];
+    running->state.collectives = 0;
+    return running;
+}
+
+/* Straight to the next lane: it stopped in the same calls, so the processor predicts its returns. */
 static void stop_at(Stop stop, int line) {
-    running->state.stop = stop;
-    running->state.line = line;
-    transfer(running, &scheduler);
+    Fiber *stopped = running;
+    unsigned next = (threadIdx.x ^ lane_flip) + 1;
+    stopped->state.stop = stop;
+    stopped->state.line = line;
+    transfer(stopped, next % 32 == 0 ? &scheduler : give_turn(next));
 }
 
 static void fiber_main() {
 #ifdef __SANITIZE_ADDRESS__
-    __sanitizer_finish_switch_fiber(nullptr, &scheduler.stack, &scheduler.stack_bytes);
+    if ((lane() ^ lane_flip) == 0)
+        __sanitizer_finish_switch_fiber(nullptr, &scheduler.stack, &scheduler.stack_bytes);
+    else
+        __sanitizer_finish_switch_fiber(nullptr, nullptr, nullptr);
 #endif
     for (;;) {
         (*thread_body)();
@@ -123,14 +137,9 @@ void sim::note_collective(uintptr_t arguments) {
     running->state.collectives = running->state.collectives * 31 + arguments + 1;
 }
 
-static State run_warp(unsigned first, unsigned flip) {
+static State run_warp(unsigned first) {
     for (;;) {
-        for (unsigned i = 0; i < 32; i++) {
-            threadIdx.x = first + (i ^ flip);
-            running = &fibers[threadIdx.x];
-            running->state.collectives = 0;
-            transfer(&scheduler, running);
-        }
+        transfer(&scheduler, give_turn(first));
         State state = fibers[first].state;
         for (unsigned i = 1; i < 32; i++) {
             const State &other = fibers[first + i].state;
@@ -147,7 +156,7 @@ static void run_block(bool reversed) {
     unsigned warps = blockDim.x / 32;
     for (State state = {}; state.stop != AT_END;) {
         for (unsigned i = 0; i < warps; i++) {
-            State next = run_warp(32 * (reversed ? warps - 1 - i : i), reversed ? 31 : 0);
+            State next = run_warp(32 * (reversed ? warps - 1 - i : i));
             if (i > 0 && (next.stop != state.stop || next.line != state.line))
                 fail("the warps of a block stopped at different barriers");
             state = next;
@@ -172,6 +181,7 @@ void sim::run_grid(const cudaLaunchConfig_t &config, const std::function<void()>
     memset(margin, POISON, SHARED_MARGIN);
     ASAN_POISON_MEMORY_REGION(margin, unused);
     bool reversed = settings().reversed;
+    lane_flip = reversed ? 31 : 0;
     for (size_t count = (size_t)gridDim.x * gridDim.y * gridDim.z, i = 0; i < count; i++) {
         size_t block = reversed ? count - 1 - i : i;
         blockIdx = dim3(block % gridDim.x, block / gridDim.x % gridDim.y, block / gridDim.x / gridDim.y);
