@@ -18,11 +18,6 @@ sys.path.insert(0, str(ROOT / "tests/tools"))
 gc.set_threshold(100_000)
 
 
-def pytest_runtest_teardown(item, nextitem):
-    if nextitem is None:
-        gc.freeze()  # pytest ends with several full collections
-
-
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     """The address sanitizer is slow, so it gets only the first and the last case of each test."""
