@@ -1,6 +1,7 @@
 """What the tests of bad machines, bad files and growth share."""
 
 import os
+import resource
 
 import pytest
 from support import BUILD, execute, offload_run
@@ -22,6 +23,10 @@ def restricted(what):
     if execute("tests/tools/restrict", what, "/bin/true", expect=None).returncode == 77:
         pytest.skip(f"the restriction '{what}' cannot be set up here")
     return [BUILD / "tests/tools/restrict", what]
+
+
+def limit_files(size):
+    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
 
 def need_direct_reads(model):

@@ -1,8 +1,10 @@
 """offload-run on the demo's generated model, fetched from the mock hub as a user's model would be."""
 
 import json
+import subprocess
 
 import pytest
+from fault_support import last_line, limit_files, restricted
 from mock_hub import REPOSITORY, MockHub
 from support import offload_run
 
@@ -15,9 +17,13 @@ def hub(demo_model):
     mock.close()
 
 
+def attempt(hub, home, *flags, **options):
+    model = f"hf:{REPOSITORY}:f32"
+    return offload_run("-m", model, "--raw", "-p", "abc", *flags, env=hub.environment(home), **options)
+
+
 def run(hub, home, *flags):
-    result = offload_run("-m", f"hf:{REPOSITORY}:f32", "--raw", "-p", "abc", *flags, env=hub.environment(home))
-    return result.stdout.strip()
+    return attempt(hub, home, *flags).stdout.strip()
 
 
 def test_a_model_is_downloaded_streamed_and_then_runs_without_the_hub(hub, tmp_path):
@@ -33,3 +39,21 @@ def test_tokenizing_and_planning_download_nothing(hub, tmp_path):
     run(hub, tmp_path, "--plan")
     assert all("Range" in request.headers for request in hub.file_requests())
     assert not (tmp_path / "hub").exists()
+
+
+def test_a_disk_that_fills_during_a_download(hub, tmp_path):
+    message = last_line(attempt(hub, tmp_path, preexec_fn=limit_files(100_000), expect=1))
+    assert str(tmp_path / "hub") in message and "File too large" in message
+    assert run(hub, tmp_path, "-n", 3, "--temp", 0) == "def"
+
+
+def test_a_read_only_cache_serves_what_it_has_and_takes_nothing_new(hub, tmp_path):
+    def attempt_read_only(home, **options):
+        subprocess.run(["chmod", "-R", "a-w", home], check=True)
+        return attempt(hub, home, "-n", 3, "--temp", 0, under=restricted("ordinary"), **options)
+
+    (tmp_path / "empty").mkdir()
+    message = last_line(attempt_read_only(tmp_path / "empty", expect=1))
+    assert str(tmp_path / "empty") in message and "Permission denied" in message
+    run(hub, tmp_path / "full", "-n", 0)
+    assert attempt_read_only(tmp_path / "full").stdout == "def\n"

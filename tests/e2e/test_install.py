@@ -1,5 +1,6 @@
 """Each way of installing gives four programs that run away from the checkout."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from interface import PROGRAMS
+from mock_hub import MockHub
 from support import BUILD, ROOT, execute, unsanitized
 
 pytestmark = unsanitized
@@ -126,6 +128,13 @@ def lend_objects(clone, source):
 def test_a_clone_installs(clone, demo_model, tmp_path):
     shell("meson", "install", "-C", clone / "build")
     check_programs(clone.parent / "prefix", demo_model, tmp_path)
+
+
+@pytest.mark.slow
+def test_the_demo_says_when_its_model_cannot_be_had_and_runs_another(clone, tmp_path):
+    with contextlib.closing(MockHub()) as hub:
+        said = shell(clone / "bootstrap", "demo", *QUICK, env=hub.environment(tmp_path) | {"PATH": os.environ["PATH"]})
+    assert hub.requests and "could not be had" in said and said.startswith("defghijklmnopqrstuvwxyz\n")
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from fault_support import PAGED, QUESTION, answer, bad_disk, last_line, need_direct_reads, restricted
+from fault_support import PAGED, QUESTION, answer, bad_disk, last_line, limit_files, need_direct_reads, restricted
 from pack_support import make_pack, offload_pack
 from plain_model import PlainModel
 from server_support import Server, user
@@ -193,10 +193,6 @@ def test_a_model_that_changes_while_in_use(tmp_path, models, kind, harm):
         else:
             assert str(path) in completion(server, "Rain?", expect=500)
             assert server.request("/v1/models").status == 200
-
-
-def limit_files(size):
-    return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
 
 @pytest.mark.parametrize("flag", ["--logits-out", "--trace-out", "--stats-json"])

@@ -17,10 +17,8 @@ POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
 PAGE = b"\n<!DOCTYPE html><html>Too many requests</html>"
 
 
-@pytest.fixture
-def folder(tmp_path):
-    """In two shards."""
-    folder = PlainModel().write_folder(tmp_path / "model")
+def in_two_shards(folder, model):
+    model.write_folder(folder)
     tensors = load_file(folder / "model.safetensors")
     places = {name: f"model-0000{1 + ('layers.1' in name)}-of-00002.safetensors" for name in tensors}
     for shard in set(places.values()):
@@ -28,6 +26,11 @@ def folder(tmp_path):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     (folder / "model.safetensors").unlink()
     return folder
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return in_two_shards(tmp_path / "model", PlainModel())
 
 
 def refusal(model):
@@ -72,6 +75,12 @@ def test_parts_of_different_models(tmp_path):
     assert f"{ours[1]}: its header does not say that it is part 2 of 2" in refusal(ours[0])
     shutil.copy(split_gguf(tmp_path / "wider", PlainModel(experts=6))[1], ours[1])
     assert "config makes it" in refusal(ours[0])
+
+
+def test_shards_of_different_models(tmp_path, folder):
+    wider = in_two_shards(tmp_path / "wider", PlainModel(expert_width=64))
+    shutil.copy(wider / "model-00002-of-00002.safetensors", folder)
+    assert "model.layers.1" in (message := refusal(folder)) and "config makes it" in message
 
 
 def test_a_vision_projector_is_not_a_model(tmp_path):
