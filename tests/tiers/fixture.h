@@ -5,10 +5,6 @@
 #include "runtime/offload.h"
 #include "tests/tiers/simulator.h"
 
-#define assert_done(call) assert_ok((Status)(call))
-#define assert_refused(call, status, words) assert_fails((Status)(call), (Status)(status), words)
-
-/* cmocka's own comparison takes infinity to be near anything. */
 #define assert_below(error, bound) check_below((error), (bound), __LINE__)
 void check_below(double error, double bound, int line);
 

@@ -1,6 +1,8 @@
 #include "tests/unit/support.h"
 
+#include <float.h>
 #include <ftw.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -20,6 +22,13 @@ void check_status(Status actual, Status expected, const char *words, const char 
     if (actual == expected && (actual == STATUS_OK || strstr(error_message(), words)))
         return;
     print_error("status %d (%s), expected %d (%s)\n", actual, actual ? error_message() : "", expected, words);
+    _fail(file, line);
+}
+
+void check_near(float actual, float expected, float tolerance, const char *file, int line) {
+    if (isfinite(expected) && fabsf(actual - expected) <= fmaxf(tolerance, FLT_EPSILON * fabsf(expected)))
+        return;
+    print_error("%g is not within %g of %g\n", actual, tolerance, expected);
     _fail(file, line);
 }
 

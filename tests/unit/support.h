@@ -15,6 +15,15 @@
 /* The call fails with this status, and its message contains `words`. */
 #define assert_fails(call, status, words) check_status((call), (status), (words), __FILE__, __LINE__)
 void check_status(Status actual, Status expected, const char *words, const char *file, int line);
+/* The same for the public functions. */
+#define assert_done(call) assert_ok((Status)(call))
+#define assert_refused(call, status, words) assert_fails((Status)(call), (Status)(status), words)
+
+/* cmocka's own takes NaN and infinity to be near anything. */
+#undef assert_float_equal
+#define assert_float_equal(actual, expected, tolerance)                                                      \
+    check_near(actual, expected, tolerance, __FILE__, __LINE__)
+void check_near(float actual, float expected, float tolerance, const char *file, int line);
 
 /* The returned paths last until the process ends. */
 

@@ -47,6 +47,11 @@ void assert_gaps_untouched(Buffer buffer) {
         assert_memory_equal(row_of(buffer, row) + buffer.columns, poison, sizeof poison);
 }
 
+void assert_same_rows(Buffer a, Buffer b) {
+    for (size_t row = 0; row < a.rows; row++)
+        assert_memory_equal(row_of(a, row), row_of(b, row), a.columns * sizeof(float));
+}
+
 Matrix random_scaled_matrix(Matrix shape) {
     for (uint32_t plane = 0; plane < type_traits(shape.type)->plane_count; plane++) {
         size_t stride = matrix_plane_row_bytes(&shape, plane) + ROW_GAP;

@@ -35,11 +35,20 @@ static inline float *row_of(Buffer buffer, size_t row) {
     return (float *)buffer.memory + row * buffer.stride;
 }
 
+static inline double dot(const float *a, const float *b, size_t count) {
+    double sum = 0;
+    for (size_t i = 0; i < count; i++)
+        sum += (double)a[i] * b[i];
+    return sum;
+}
+
 #define assert_close(actual, expected, count, tolerance)                                                     \
     check_close(actual, expected, count, tolerance, __FILE__, __LINE__)
 void check_close(const float *actual, const float *expected, size_t count, double tolerance, const char *file,
                  int line);
 /* Fails if something wrote between the rows of a random_buffer. */
 void assert_gaps_untouched(Buffer buffer);
+/* Bit for bit. */
+void assert_same_rows(Buffer a, Buffer b);
 
 #endif

@@ -14,18 +14,6 @@ static double sigmoid(double x) {
     return 1 / (1 + exp(-x));
 }
 
-static double dot(const float *a, const float *b, size_t count) {
-    double sum = 0;
-    for (size_t i = 0; i < count; i++)
-        sum += (double)a[i] * b[i];
-    return sum;
-}
-
-static void assert_same_rows(Buffer a, Buffer b) {
-    for (size_t row = 0; row < a.rows; row++)
-        assert_memory_equal(row_of(a, row), row_of(b, row), a.columns * sizeof(float));
-}
-
 static void check_convolution(Device *device, uint32_t taps, uint32_t dilation, bool silu) {
     enum { CHANNELS = 1003 };
     size_t history = (size_t)(taps - 1) * dilation;

@@ -23,18 +23,6 @@ static Store random_store(Device *device, KvCache cache, size_t entries) {
     return store;
 }
 
-static double dot(const float *a, const float *b, size_t count) {
-    double sum = 0;
-    for (size_t i = 0; i < count; i++)
-        sum += (double)a[i] * b[i];
-    return sum;
-}
-
-static void assert_same_bits(Buffer a, Buffer b) {
-    for (size_t row = 0; row < a.rows; row++)
-        assert_memory_equal(row_of(a, row), row_of(b, row), a.columns * sizeof(float));
-}
-
 /* ---- choose ---- */
 
 /* Small whole numbers make every score exact, and ties common. */
@@ -195,7 +183,7 @@ static void check_attention(Device *device, Device *other, SparseShape shape, do
     }
     Buffer again = cache->key_size == cache->value_size ? queries : random_buffer(out.rows, out.columns);
     other->ops->sparse->attend(other, again, queries, &span);
-    assert_same_bits(out, again);
+    assert_same_rows(out, again);
 }
 
 static void attends_to_windows_prefixes_and_choices(CpuLevel level) {

@@ -6,9 +6,6 @@
 #include "runtime/offload.h"
 #include "tests/unit/support.h"
 
-#define assert_done(call) assert_ok((Status)(call))
-#define assert_refused(call, status, words) assert_fails((Status)(call), (Status)(status), words)
-
 enum { TOKENS = 80, CHUNK = 16, CONTEXT = 128, VOCAB = 320 };
 
 typedef struct {
