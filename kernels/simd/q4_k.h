@@ -61,30 +61,66 @@ typedef struct {
 
 enum { MAX_REGROUPED_COLUMNS = TILE_WORKSPACE_BYTES / sizeof(RegroupedStrip) * STRIP_VALUES };
 
-INLINE float dot_q4_k_regrouped(const BlockQ4_K *blocks, const Strip *input, const RegroupedStrip *regrouped,
-                                size_t strips) {
-    Floats low_sum = {0}, high_sum = {0}, corrections = {0};
-    for (size_t s = 0; s < strips; s++) {
-        UNROLL
-        for (size_t line = 0; line < sizeof *blocks; line += CACHE_LINE)
-            prefetch_near(&blocks[s], STREAM_AHEAD + line);
-        Floats factors = factors_q4_k((const uint8_t *)&blocks[s], 0) * floats_load(input[s].groups);
-        __m512i front = _mm512_loadu_si512(blocks[s].nibbles),
-                back = _mm512_loadu_si512(blocks[s].nibbles + 64);
-        Words halves[2] = {(Words)_mm512_shuffle_i32x4(front, back, 0x88),
-                           (Words)_mm512_shuffle_i32x4(front, back, 0xdd)};
-        Ints low = {0}, high = {0};
-        UNROLL
-        for (int i = 0; i < 2; i++) {
-            low = dot_step(low, halves[i] & LOW_NIBBLES, words_load(regrouped[s].codes[i]), 4);
-            high = dot_step(high, high_nibbles(halves[i]), words_load(regrouped[s].codes[2 + i]), 8);
-        }
-        low_sum = floats_fma(floats_from_ints(low), _mm512_permute_ps(factors, 0x00), low_sum);
-        high_sum = floats_fma(floats_from_ints(high), _mm512_permute_ps(factors, 0xaa), high_sum);
-        corrections += factors;
+/* Rows that share the loads of the input, and the final sums across lanes. */
+enum { REGROUPED_ROWS = 4 };
+
+typedef struct {
+    Floats low, high, corrections;
+} NibbleSums;
+
+INLINE void add_block(NibbleSums *sums, const BlockQ4_K *block, const Words codes[4], Floats groups) {
+    Floats factors = factors_q4_k((const uint8_t *)block, 0) * groups;
+    __m512i front = _mm512_loadu_si512(block->nibbles), back = _mm512_loadu_si512(block->nibbles + 64);
+    Words halves[2] = {(Words)_mm512_shuffle_i32x4(front, back, 0x88),
+                       (Words)_mm512_shuffle_i32x4(front, back, 0xdd)};
+    Ints low = {0}, high = {0};
+    UNROLL
+    for (int i = 0; i < 2; i++) {
+        low = dot_step(low, halves[i] & LOW_NIBBLES, codes[i], 4);
+        high = dot_step(high, high_nibbles(halves[i]), codes[2 + i], 8);
     }
-    Floats sum = floats_fma(high_sum, floats_splat(1.f / HIGH_NIBBLE_GAIN), low_sum);
-    return floats_sum(_mm512_mask_sub_ps(sum, 0xaaaa, sum, corrections));
+    sums->low = floats_fma(floats_from_ints(low), _mm512_permute_ps(factors, 0x00), sums->low);
+    sums->high = floats_fma(floats_from_ints(high), _mm512_permute_ps(factors, 0xaa), sums->high);
+    sums->corrections += factors;
+}
+
+INLINE void store_totals(float out[REGROUPED_ROWS], const NibbleSums sums[REGROUPED_ROWS]) {
+    __m512i rows[REGROUPED_ROWS], pairs[2];
+    UNROLL
+    for (int r = 0; r < REGROUPED_ROWS; r++) {
+        Floats sum = floats_fma(sums[r].high, floats_splat(1.f / HIGH_NIBBLE_GAIN), sums[r].low);
+        rows[r] = (__m512i)_mm512_mask_sub_ps(sum, 0xaaaa, sum, sums[r].corrections);
+    }
+    UNROLL
+    for (int i = 0; i < 2; i++)
+        pairs[i] = (__m512i)((Floats)_mm512_unpacklo_epi32(rows[2 * i], rows[2 * i + 1]) +
+                             (Floats)_mm512_unpackhi_epi32(rows[2 * i], rows[2 * i + 1]));
+    /* Each quarter now has a lane for each row. */
+    Floats totals =
+        (Floats)_mm512_unpacklo_epi64(pairs[0], pairs[1]) + (Floats)_mm512_unpackhi_epi64(pairs[0], pairs[1]);
+    totals += (Floats)_mm512_shuffle_i32x4((__m512i)totals, (__m512i)totals, 0x4e);
+    totals += (Floats)_mm512_shuffle_i32x4((__m512i)totals, (__m512i)totals, 0xb1);
+    memcpy(out, &totals, REGROUPED_ROWS * sizeof *out);
+}
+
+INLINE void dot_q4_k_regrouped(float out[REGROUPED_ROWS], const BlockQ4_K *const rows[REGROUPED_ROWS],
+                               const Strip *input, const RegroupedStrip *regrouped, size_t strips) {
+    enum { STEP_BYTES = REGROUPED_ROWS * sizeof(BlockQ4_K) };
+    NibbleSums sums[REGROUPED_ROWS] = {0};
+    for (size_t s = 0; s < strips; s++) {
+        /* In the order of memory, which the hardware's prefetcher follows. */
+        UNROLL
+        for (size_t line = 0; line < STEP_BYTES; line += CACHE_LINE)
+            prefetch_near(rows[0], STREAM_AHEAD + s * STEP_BYTES + line);
+        Words codes[4];
+        UNROLL
+        for (int i = 0; i < 4; i++)
+            codes[i] = words_load(regrouped[s].codes[i]);
+        UNROLL
+        for (int r = 0; r < REGROUPED_ROWS; r++)
+            add_block(&sums[r], &rows[r][s], codes, floats_load(input[s].groups));
+    }
+    store_totals(out, sums);
 }
 
 INLINE void stream_q4_k_regrouped(const Tile *tile) {
@@ -95,9 +131,14 @@ INLINE void stream_q4_k_regrouped(const Tile *tile) {
         for (size_t s = 0; s < strips; s++)
             FOR_BLOCK (vector, 4, quarter, 4)
                 memcpy(regrouped[s].codes[vector][quarter], input[s].codes + 64 * quarter + 16 * vector, 16);
-        for (uint32_t r = 0; r < tile->rows; r++)
-            tile->out[t][r] = dot_q4_k_regrouped(
-                (const BlockQ4_K *)matrix_row(tile->matrix, tile->first_row + r), input, regrouped, strips);
+        for (uint32_t first = 0; first < tile->rows; first += REGROUPED_ROWS) {
+            const BlockQ4_K *rows[REGROUPED_ROWS];
+            UNROLL
+            for (uint32_t r = 0; r < REGROUPED_ROWS; r++)
+                rows[r] = (const BlockQ4_K *)matrix_row(tile->matrix,
+                                                        tile->first_row + min_u64(first + r, tile->rows - 1));
+            dot_q4_k_regrouped(&tile->out[t][first], rows, input, regrouped, strips);
+        }
     }
 }
 #endif
