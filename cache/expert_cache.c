@@ -10,11 +10,6 @@ enum {
     BATCH_USES = 512, /* a take ends after this many tokens' worth, so that slots come back soon */
 };
 
-/* Two pieces: enough to keep the disk busy between polls, and all that a demand can find in its way. */
-#define DECODE_HINT_WINDOW (5 * MIB / 4)
-/* Prefill's guesses are nearly all right, and its polls are further apart. */
-#define PREFILL_HINT_WINDOW (16 * MIB)
-
 static void line_push(ExpertLine *line, uint32_t expert) {
     line->experts[line->tail++] = (uint16_t)expert;
 }
@@ -66,6 +61,9 @@ static void load_ended(void *owner, const Load *load) {
     uint32_t expert = load->key % cache->shape.experts;
     if (load->tag != LOAD_WARMING)
         cache->counters.bytes_read += load_bytes_issued(load);
+    cache->misled |= state->trusted && (load->failure || load->read_again);
+    cache->trusted -= state->trusted;
+    state->trusted = false;
     if (!load->failure && !load->cancelled) {
         if (state->needed)
             line_push(&cache->landed, expert);
@@ -150,6 +148,7 @@ static bool start_line(ExpertCache *cache, ExpertLine *line) {
 /* Misses first; guesses and warming only into a disk that would otherwise idle. */
 static void start_reads(ExpertCache *cache) {
     bool all_started = start_line(cache, &cache->retry) && start_line(cache, &cache->missing);
+    hints_set_window(cache);
     do
         read_queue_advance(cache->queue, false);
     while (all_started && read_queue_has_room_for_hint(cache->queue) &&
@@ -202,11 +201,10 @@ void expert_cache_begin(ExpertCache *cache, uint32_t layer, Routing routing) {
     cache->layer = layer;
     cache->prefilling = tokens > 1 && !cache->batched;
     if (!cache->in_pass) {
-        read_queue_set_hint_window(cache->queue,
-                                   cache->prefilling ? PREFILL_HINT_WINDOW : DECODE_HINT_WINDOW);
         hints_begin_token(cache);
         cache->in_pass = true;
     }
+    cache->work_began = clock_seconds();
     reset_lines(cache);
     memset(cache->uses, 0, cache->shape.experts * sizeof *cache->uses);
     for (size_t i = 0; i < (size_t)tokens * cache->shape.top_k; i++)
@@ -225,7 +223,7 @@ void expert_cache_begin(ExpertCache *cache, uint32_t layer, Routing routing) {
     profile_record(cache->profile, layer, routes, tokens);
 }
 
-static void find_extents(const ExpertCache *cache, ExpertKey key, uint8_t **places) {
+void cache_find_extents(const ExpertCache *cache, ExpertKey key, uint8_t **places) {
     const Extent *extents = layout_extents(cache->layout, key);
     uint8_t *at = slots_find(cache->slots, key);
     for (uint32_t i = 0; i < layout_layer(cache->layout, key)->extent_count; at += read_span(extents[i++]))
@@ -236,7 +234,7 @@ static void hand_out(ExpertCache *cache, uint32_t expert, bool whole, Arrival *a
     ExpertKey key = cache_key(cache, cache->layer, expert);
     *arrival = (Arrival){.expert = (uint16_t)expert, .first = !cache->states[key].handed, .whole = whole};
     cache->states[key].handed = true;
-    find_extents(cache, key, (uint8_t **)arrival->extents);
+    cache_find_extents(cache, key, (uint8_t **)arrival->extents);
 }
 
 static uint32_t take_whole(ExpertCache *cache, Arrival *arrivals) {
@@ -255,16 +253,31 @@ static uint32_t take_whole(ExpertCache *cache, Arrival *arrivals) {
     return count;
 }
 
-static uint32_t take_early(ExpertCache *cache, Arrival *arrivals) {
-    uint32_t count = 0;
+/* Adds those whose loads have not ended to the `count` arrivals so far. */
+static uint32_t take_unfinished(ExpertCache *cache, Arrival *arrivals, uint32_t count) {
     for (uint32_t expert = 0; expert < cache->shape.experts && count < MAX_ARRIVALS; expert++) {
         ExpertKey key = cache_key(cache, cache->layer, expert);
-        const Load *load = cache->uses[expert] ? loader_find(cache->loader, key) : NULL;
-        if (load && load->pending_early == 0 && !load->failure && !load->cancelled &&
-            !cache->states[key].handed)
-            hand_out(cache, expert, false, &arrivals[count++]);
+        ExpertState *state = &cache->states[key];
+        const Load *load = state->needed ? loader_find(cache->loader, key) : NULL;
+        if (!load)
+            continue;
+        bool may_trust =
+            cache->trusting && !cache->prefilling && (state->trusted || cache->trusted < cache->window);
+        Readiness readiness = load_readiness(load, may_trust);
+        if (readiness == READY_NOTHING || (readiness == READY_EARLY && state->handed))
+            continue;
+        if (!state->trusted && readiness != load_readiness(load, false)) {
+            state->trusted = true;
+            cache->trusted++;
+        }
+        hand_out(cache, expert, readiness == READY_WHOLE, &arrivals[count++]);
     }
     return count;
+}
+
+static uint32_t take_ready(ExpertCache *cache, Arrival *arrivals) {
+    uint32_t count = take_whole(cache, arrivals);
+    return count > 0 && cache->prefilling ? count : take_unfinished(cache, arrivals, count);
 }
 
 static uint32_t failed_expert(const ExpertCache *cache) {
@@ -288,20 +301,27 @@ static void free_slots(ExpertCache *cache) {
         cache->upper.let_go(cache->upper.user);
 }
 
+static void wait_for_reads(ExpertCache *cache) {
+    double start = clock_seconds();
+    read_queue_step(cache->queue);
+    double waited = clock_seconds() - start;
+    cache->counters.waiting_seconds += waited;
+    cache->work_began += waited;
+}
+
 Status expert_cache_take(ExpertCache *cache, Arrival arrivals[MAX_ARRIVALS], uint32_t *count) {
     *count = 0;
     for (bool hints_dropped = false; cache->unreleased > 0;) {
         /* With work in hand, the polls during that work start the reads. */
-        if (line_is_empty(&cache->landed) && line_is_empty(&cache->hits))
-            start_reads(cache);
+        if (!cache->failure.error && (*count = take_ready(cache, arrivals)) > 0)
+            break;
+        start_reads(cache);
         if (cache->failure.error)
             return report_failure(cache);
-        if ((*count = take_whole(cache, arrivals)) > 0 || (*count = take_early(cache, arrivals)) > 0)
+        if ((*count = take_ready(cache, arrivals)) > 0)
             break;
         if (loader_active(cache->loader) > 0) {
-            double start = clock_seconds();
-            read_queue_advance(cache->queue, true);
-            cache->counters.waiting_seconds += clock_seconds() - start;
+            wait_for_reads(cache);
         } else if (!hints_dropped) {
             free_slots(cache);
             hints_dropped = true;
@@ -321,6 +341,16 @@ void expert_cache_release(ExpertCache *cache, uint16_t expert) {
     cache_update_pin(cache, key);
 }
 
+void expert_cache_trust(ExpertCache *cache) {
+    cache->trusting = true;
+}
+
+bool expert_cache_confirm(ExpertCache *cache) {
+    while (cache->trusted > 0)
+        wait_for_reads(cache);
+    return !cache->misled;
+}
+
 void expert_cache_settle(ExpertCache *cache) {
     if (cache->in_pass && cache->unreleased == 0 && cache->layer + 1 == cache->shape.layers)
         hints_end_token(cache);
@@ -331,7 +361,7 @@ void expert_cache_settle(ExpertCache *cache) {
     loader_abandon_all(cache->loader);
     reset_lines(cache);
     cache->failure.error = 0;
-    cache->in_pass = cache->batched = false;
+    cache->in_pass = cache->batched = cache->trusting = cache->misled = false;
 }
 
 const CacheCounters *expert_cache_counters(const ExpertCache *cache) {
@@ -349,39 +379,4 @@ bool cache_has_layer(const ExpertCache *cache, uint32_t layer) {
     while (expert < cache->shape.experts && cache_has(cache, cache_key(cache, layer, expert)))
         expert++;
     return expert == cache->shape.experts;
-}
-
-void expert_cache_set_upper_tier(ExpertCache *cache, UpperTier tier) {
-    cache->upper = tier;
-}
-
-Policy *expert_cache_policy(const ExpertCache *cache) {
-    return cache->policy;
-}
-
-void expert_cache_hold(ExpertCache *cache, ExpertKey key, uint8_t *extents[MAX_EXPERT_EXTENTS]) {
-    cache->states[key].held = true;
-    cache_update_pin(cache, key);
-    find_extents(cache, key, extents);
-}
-
-bool expert_cache_adopt(ExpertCache *cache, ExpertKey key, uint8_t *extents[MAX_EXPERT_EXTENTS]) {
-    if (slots_find(cache->slots, key) || !slots_admit(cache->slots, key, ADMIT_OVER_COLDER))
-        return false;
-    cache->states[key].hinted = false;
-    expert_cache_hold(cache, key, extents);
-    return true;
-}
-
-void expert_cache_let_go(ExpertCache *cache, ExpertKey key, bool keep) {
-    cache->states[key].held = false;
-    if (keep || cache->states[key].needed)
-        cache_update_pin(cache, key);
-    else
-        slots_drop(cache->slots, key);
-}
-
-const ExpertKey *expert_cache_fill_order(const ExpertCache *cache, uint32_t *count) {
-    *count = cache->warming_count;
-    return cache->warming_order;
 }

@@ -9,6 +9,7 @@
 
 #include "cache/arena.h"
 #include "cache/layout.h"
+#include "cache/precision.h"
 #include "cache/prefetch.h"
 #include "cache/slots.h"
 #include "io/queue.h"
@@ -38,6 +39,11 @@ typedef struct {
 
 /* Says that the next pass decodes, however many tokens it has: each is in a sequence of its own. */
 void expert_cache_expect_batch(ExpertCache *cache);
+/* Lets the next pass, if it decodes, use a pack's experts before they are checked. The checks then fill its
+ * waits for the disk. Nothing that it computes may be believed before expert_cache_confirm. */
+void expert_cache_trust(ExpertCache *cache);
+/* Ends those checks. False if the pass has used damaged bytes: it must be settled and run again. */
+bool expert_cache_confirm(ExpertCache *cache);
 /* Layers come in order, from 0. */
 void expert_cache_begin(ExpertCache *cache, uint32_t layer, Routing routing);
 
@@ -65,9 +71,9 @@ bool expert_cache_wants_guesses(const ExpertCache *cache, uint32_t distance);
 bool expert_cache_will_want_guesses(const ExpertCache *cache, uint32_t layer, uint32_t tokens,
                                     uint32_t distance);
 /* Experts that that layer may choose, likeliest first: in decoding, only the first MAX_GUESSES count.
- * `seconds` is what the guessing took. */
-void expert_cache_guess(ExpertCache *cache, uint32_t distance, const uint16_t *experts, uint32_t count,
-                        double seconds);
+ * `margins` are those of GuessClues, or NULL. `seconds` is what the guessing took. */
+void expert_cache_guess(ExpertCache *cache, uint32_t distance, const uint16_t *experts, const float *margins,
+                        uint32_t count, double seconds);
 /* The same for experts that that layer is sure to choose: they are read unless prefetch is off. */
 void expert_cache_foretell(ExpertCache *cache, uint32_t distance, const uint16_t *experts, uint32_t count);
 
@@ -106,7 +112,7 @@ typedef struct {
     uint64_t guessed_misses;             /* prefetched or missed, and named by a guess, read in time or not */
     uint64_t wasted_hints, wasted_bytes; /* read, wholly or in part, for a layer that chose otherwise */
     uint64_t bytes_read;                 /* of experts, for demands and hints */
-    double waiting_seconds, guessing_seconds;
+    double waiting_seconds;
 } CacheCounters;
 
 const CacheCounters *expert_cache_counters(const ExpertCache *cache);

@@ -1,5 +1,5 @@
-/* The inside of the expert cache, shared by its three parts: serving a layer (expert_cache.c), reading
- * on a guess (hints.c) and filling free slots (warming.c). */
+/* The inside of the expert cache, shared by its parts: serving a layer (expert_cache.c), reading on a guess
+ * (hints.c), filling free slots (warming.c) and trading with a faster tier (upper_tier.c). */
 #ifndef CACHE_EXPERT_CACHE_STATE_H
 #define CACHE_EXPERT_CACHE_STATE_H
 
@@ -16,6 +16,7 @@ typedef enum { LOAD_DEMAND, LOAD_HINT, LOAD_WARMING } LoadPurpose;
 typedef struct {
     bool needed : 1;   /* by the current layer, and not yet released */
     bool handed : 1;   /* its early extents have been handed out */
+    bool trusted : 1;  /* handed out before its checks, which have not ended yet */
     bool awaited : 1;  /* read on a guess about a layer that has not routed yet */
     bool hinted : 1;   /* a hint brought it, and nothing has used it since */
     bool streamed : 1; /* it counts against the window */
@@ -33,11 +34,13 @@ typedef struct {
     uint16_t expert;
     bool resident; /* when the guess was made */
     bool started;
+    GuessClues clues; /* these two only in decoding */
+    float precision;
 } Guess;
 
 /* The guesses about one layer that were made from one distance. */
 typedef struct {
-    Guess *guesses;
+    Guess *guesses;       /* likeliest first */
     uint32_t count, next; /* `next` is the first that has not been considered for reading */
     uint32_t layer, distance;
     bool certain; /* then the governor has no say, and learns nothing */
@@ -59,14 +62,20 @@ struct ExpertCache {
     /* The current layer. */
     bool in_pass, batched, prefilling;
     uint32_t layer, unreleased;
-    uint32_t *uses; /* by expert */
+    double work_began; /* when the layer did, plus all its waiting */
+    uint32_t *uses;    /* by expert */
     ExpertLine missing, landed, hits;
     ExpertLine retry; /* needed while a cancelled read of it was still in flight */
     /* Prefill holds at most `window` experts on their way through, so that it leaves the rest alone. */
     uint32_t window, streaming;
     ReadRequest failure; /* of a needed expert, if its error is set */
 
+    /* The current pass. Trusted experts stay pinned, so there are at most `window` of them too. */
+    bool trusting, misled;
+    uint32_t trusted;
+
     Governor governor;
+    Precision precisions[MAX_LOOK_AHEAD][2];         /* [distance - 1][resident] */
     GuessList lists[MAX_LOOK_AHEAD][MAX_LOOK_AHEAD]; /* [layer % MAX_LOOK_AHEAD][distance - 1] */
     TokenCost token;                                 /* its sums hold the readings at the token's start */
 
@@ -90,6 +99,8 @@ static inline bool cache_has(const ExpertCache *cache, ExpertKey key) {
 bool cache_has_layer(const ExpertCache *cache, uint32_t layer);
 /* False if there is no slot or no load to be had now. */
 bool cache_start_load(ExpertCache *cache, ExpertKey key, LoadPurpose purpose);
+/* Where the extents of an expert that has a slot lie. */
+void cache_find_extents(const ExpertCache *cache, ExpertKey key, uint8_t **places);
 void cache_update_pin(ExpertCache *cache, ExpertKey key);
 void cache_end_streaming(ExpertCache *cache, ExpertKey key);
 
@@ -99,6 +110,8 @@ void hints_begin_token(ExpertCache *cache);
 void hints_end_token(ExpertCache *cache);
 /* Judges the guesses about the current layer, whose needs are marked, and stops the wrong ones. */
 void hints_resolve(ExpertCache *cache);
+/* Tells the queue how many bytes of guesses it may have in flight just now. */
+void hints_set_window(ExpertCache *cache);
 /* Starts reading the best guess that is left. False if there is none. */
 bool hints_start_next(ExpertCache *cache);
 /* Forgets every guess and frees its slot for eviction. */

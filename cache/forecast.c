@@ -344,3 +344,7 @@ void forecast_seed(Forecast *forecast, const float *usage) {
         forecast->worth[index].revision++;
     }
 }
+
+float forecast_chance(const Forecast *forecast, uint32_t layer, uint16_t expert) {
+    return forecast->layers[layer].chances[expert / LANES * OUTPUTS + NEXT][expert % LANES];
+}

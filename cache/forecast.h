@@ -15,5 +15,6 @@ void forecast_observe(Forecast *forecast, uint32_t layer, const uint16_t *routes
 void forecast_near_misses(Forecast *forecast, uint32_t layer, const ExpertGuess *guesses, uint32_t count);
 void forecast_look_ahead(Forecast *forecast, uint32_t layer, const ExpertGuess *guesses, uint32_t count);
 void forecast_seed(Forecast *forecast, const float *usage);
+float forecast_chance(const Forecast *forecast, uint32_t layer, uint16_t expert);
 
 #endif

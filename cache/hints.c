@@ -6,6 +6,11 @@
 
 enum { LISTS = MAX_LOOK_AHEAD * MAX_LOOK_AHEAD };
 
+/* Two pieces: enough to keep the disk busy between polls, and all that a demand can find in its way. */
+#define LEAST_WINDOW (5 * MIB / 4)
+/* Prefill's guesses are nearly all right, and its polls are further apart. */
+#define WIDEST_WINDOW (16 * MIB)
+
 static GuessList *list_at(ExpertCache *cache, uint32_t index) {
     return &cache->lists[index / MAX_LOOK_AHEAD][index % MAX_LOOK_AHEAD];
 }
@@ -15,7 +20,10 @@ static GuessList *list_about(ExpertCache *cache, uint32_t layer, uint32_t distan
 }
 
 Status hints_init(ExpertCache *cache) {
-    governor_init(&cache->governor, cache->options.prefetch, cache->shape.top_k);
+    governor_init(&cache->governor, cache->options.prefetch);
+    for (uint32_t distance = 0; distance < MAX_LOOK_AHEAD; distance++)
+        for (int resident = 0; resident < 2; resident++)
+            precision_init(&cache->precisions[distance][resident], cache->shape.top_k);
     for (uint32_t i = 0; i < LISTS; i++)
         if (!(list_at(cache, i)->guesses = calloc(cache->shape.experts, sizeof(Guess))))
             return FAIL_NO_MEMORY();
@@ -29,6 +37,8 @@ void hints_release(ExpertCache *cache) {
 
 static TokenCost readings(const ExpertCache *cache) {
     return (TokenCost){.seconds = clock_seconds(),
+                       .waiting_seconds = cache->counters.waiting_seconds,
+                       .layers = cache->shape.layers,
                        .disk_busy_seconds = read_queue_busy_seconds(cache->queue),
                        .bytes_read = cache->counters.bytes_read};
 }
@@ -42,6 +52,7 @@ void hints_end_token(ExpertCache *cache) {
         return;
     TokenCost now = readings(cache), *cost = &cache->token;
     cost->seconds = now.seconds - cost->seconds;
+    cost->waiting_seconds = now.waiting_seconds - cost->waiting_seconds;
     cost->disk_busy_seconds = now.disk_busy_seconds - cost->disk_busy_seconds;
     cost->bytes_read = now.bytes_read - cost->bytes_read;
     governor_record_token(&cache->governor, cost);
@@ -64,20 +75,33 @@ bool expert_cache_will_want_guesses(const ExpertCache *cache, uint32_t layer, ui
     return wants_guesses(cache, layer + distance, tokens > 1 && !cache->batched, distance);
 }
 
+static Precision *precision_for(ExpertCache *cache, const GuessList *list, const Guess *guess) {
+    return &cache->precisions[list->distance - 1][guess->resident];
+}
+
+static void sort_by_precision(ExpertCache *cache, GuessList *list, const float *margins) {
+    for (uint32_t rank = 0; rank < list->count; rank++) {
+        Guess guess = list->guesses[rank];
+        guess.clues = (GuessClues){rank, margins ? margins[rank] : 0,
+                                   policy_chance(cache->policy, list->layer, guess.expert)};
+        guess.precision = list->certain ? 1 : precision_of(precision_for(cache, list, &guess), guess.clues);
+        uint32_t place = rank;
+        for (; place > 0 && list->guesses[place - 1].precision < guess.precision; place--)
+            list->guesses[place] = list->guesses[place - 1];
+        list->guesses[place] = guess;
+    }
+}
+
 /* A guess is a reason to keep a resident expert, whether or not anything is read. */
 static void tell_policy(ExpertCache *cache, const GuessList *list) {
     ExpertGuess weighted[MAX_GUESSES];
-    for (uint32_t rank = 0; rank < list->count; rank++) {
-        Guess guess = list->guesses[rank];
-        weighted[rank] = (ExpertGuess){
-            guess.expert,
-            list->certain ? 1 : governor_precision(&cache->governor, list->distance, rank, guess.resident)};
-    }
+    for (uint32_t i = 0; i < list->count; i++)
+        weighted[i] = (ExpertGuess){list->guesses[i].expert, list->guesses[i].precision};
     policy_look_ahead(cache->policy, list->layer, weighted, list->count);
 }
 
-static void make_list(ExpertCache *cache, uint32_t distance, const uint16_t *experts, uint32_t count,
-                      bool certain) {
+static void make_list(ExpertCache *cache, uint32_t distance, const uint16_t *experts, const float *margins,
+                      uint32_t count, bool certain) {
     GuessList *list = list_about(cache, cache->layer + distance, distance);
     if (!cache->prefilling)
         count = min_u64(count, MAX_GUESSES);
@@ -88,29 +112,50 @@ static void make_list(ExpertCache *cache, uint32_t distance, const uint16_t *exp
         list->guesses[rank] = (Guess){.expert = experts[rank], .resident = cache_has(cache, key)};
         cache->states[key].guessed |= distance == 1 && rank < cache->shape.top_k;
     }
-    if (!cache->prefilling)
-        tell_policy(cache, list);
+    if (cache->prefilling)
+        return;
+    sort_by_precision(cache, list, margins);
+    tell_policy(cache, list);
 }
 
-void expert_cache_guess(ExpertCache *cache, uint32_t distance, const uint16_t *experts, uint32_t count,
-                        double seconds) {
-    make_list(cache, distance, experts, count, false);
-    cache->counters.guessing_seconds += seconds;
-    if (!cache->prefilling)
-        cache->token.look_ahead[distance - 1].guessing_seconds += seconds;
+void expert_cache_guess(ExpertCache *cache, uint32_t distance, const uint16_t *experts, const float *margins,
+                        uint32_t count, double seconds) {
+    make_list(cache, distance, experts, margins, count, false);
+    LookAheadCost *cost = &cache->token.look_ahead[distance - 1];
+    if (cost->guesses++ == 0 || seconds < cost->quickest_guess)
+        cost->quickest_guess = seconds;
 }
 
 void expert_cache_foretell(ExpertCache *cache, uint32_t distance, const uint16_t *experts, uint32_t count) {
     if (cache->options.prefetch != PREFETCH_OFF)
-        make_list(cache, distance, experts, count, true);
+        make_list(cache, distance, experts, NULL, count, true);
+}
+
+/* A guess that is still being read when its layer routes delays that layer's misses, so in decoding the disk
+ * gets no more than it can deliver by then. */
+void hints_set_window(ExpertCache *cache) {
+    HintWindow window = {WIDEST_WINDOW, WIDEST_WINDOW};
+    if (!cache->prefilling) {
+        double worked = clock_seconds() - cache->work_began;
+        uint64_t in_time = governor_bytes_in_time(&cache->governor, worked);
+        window = (HintWindow){LEAST_WINDOW, min_u64(max_u64(in_time, LEAST_WINDOW), WIDEST_WINDOW)};
+    }
+    read_queue_set_hint_window(cache->queue, window);
+}
+
+static bool is_worth_reading(const ExpertCache *cache, const GuessList *list, const Guess *guess) {
+    if (cache->prefilling || list->certain)
+        return true;
+    if (cache->options.prefetch == PREFETCH_ON)
+        return guess->clues.rank < cache->shape.top_k;
+    return governor_reads_guess(&cache->governor, guess->precision);
 }
 
 static bool start_from(ExpertCache *cache, GuessList *list) {
     for (; list->next < list->count; list->next++) {
         Guess *guess = &list->guesses[list->next];
         ExpertKey key = cache_key(cache, list->layer, guess->expert);
-        if (cache_has(cache, key) || (!cache->prefilling && !list->certain &&
-                                      !governor_reads_guess(&cache->governor, list->distance, list->next)))
+        if (cache_has(cache, key) || !is_worth_reading(cache, list, guess))
             continue;
         if (cache_start_load(cache, key, LOAD_HINT)) {
             cache->states[key].awaited = guess->started = true;
@@ -156,14 +201,13 @@ static void stop_awaiting(ExpertCache *cache, ExpertKey key) {
     cache_update_pin(cache, key);
 }
 
-static void judge(ExpertCache *cache, const GuessList *list, uint32_t rank) {
-    Guess guess = list->guesses[rank];
+static void judge(ExpertCache *cache, const GuessList *list, Guess guess) {
     ExpertKey key = cache_key(cache, list->layer, guess.expert);
     bool right = cache->states[key].needed;
     cache->states[key].guessed &= right;
     if (!cache->prefilling && !list->certain)
-        governor_record_guess(&cache->governor, list->distance, rank, guess.resident, right);
-    if (right && !list->certain && list->distance == 1 && rank < cache->shape.top_k)
+        precision_record(precision_for(cache, list, &guess), guess.clues, right);
+    if (right && !list->certain && list->distance == 1 && guess.clues.rank < cache->shape.top_k)
         cache->token.late_bytes += bytes_not_landed(cache, key);
     if (!guess.started)
         return;
@@ -181,8 +225,8 @@ static void judge(ExpertCache *cache, const GuessList *list, uint32_t rank) {
 void hints_resolve(ExpertCache *cache) {
     for (uint32_t distance = 1; distance <= MAX_LOOK_AHEAD; distance++) {
         GuessList *list = list_about(cache, cache->layer, distance);
-        for (uint32_t rank = 0; rank < list->count; rank++)
-            judge(cache, list, rank);
+        for (uint32_t i = 0; i < list->count; i++)
+            judge(cache, list, list->guesses[i]);
         list->count = 0;
     }
 }

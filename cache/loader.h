@@ -13,6 +13,7 @@ typedef struct Load {
     uint32_t tag;                    /* the caller's */
     uint32_t pending, pending_early; /* requests yet to come back */
     bool cancelled;                  /* some part will never be read */
+    bool read_again;                 /* some part had to be */
     const ReadRequest *failure;
 
     Loader *loader;
@@ -37,6 +38,10 @@ void loader_start(Loader *loader, ExpertKey key, uint8_t *slot, ReadUrgency urge
 Load *loader_find(const Loader *loader, ExpertKey key);
 /* Cancels every load and waits for it to end. */
 void loader_abandon_all(Loader *loader);
+
+/* How much of the expert can be used: counting what has yet to be checked, or not. */
+typedef enum { READY_NOTHING, READY_EARLY, READY_WHOLE } Readiness;
+Readiness load_readiness(const Load *load, bool unchecked_too);
 
 void load_promote(Load *load);
 /* Stops the load short, unless all of it is already with the disk. */

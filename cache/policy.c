@@ -89,6 +89,10 @@ double policy_worth(const Policy *policy, ExpertKey key) {
     return policy->scores[key] * policy->layers[key / policy->shape.experts].scale;
 }
 
+float policy_chance(const Policy *policy, uint32_t layer, uint16_t expert) {
+    return policy->forecast ? forecast_chance(policy->forecast, layer, expert) : 0;
+}
+
 const LayerWorth *policy_layers(const Policy *policy) {
     return policy->layers;
 }

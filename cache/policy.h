@@ -50,6 +50,9 @@ void policy_seed(Policy *policy, const float *usage);
 /* Not negative, and comparable between any two experts at one moment. */
 double policy_worth(const Policy *policy, ExpertKey key);
 
+/* That the layer will choose the expert when it next runs, from the routing alone. 0 if unknown. */
+float policy_chance(const Policy *policy, uint32_t layer, uint16_t expert);
+
 /* policy_worth is scores[expert] * scale. As time passes only the scale moves, so the order within a
  * layer stands until its revision changes. */
 typedef struct {

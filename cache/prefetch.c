@@ -4,22 +4,24 @@
 
 #include "io/basics.h"
 
-#define RECORD_FADE 0.995f
 #define TOKEN_FADE 0.8
+#define PROFIT_FADE 0.9
 /* An early byte saves less than its reading time, since some reads would have hidden behind the hits. */
 #define USEFUL_GAIN 0.6
 /* A wrong byte costs a part of its reading time: memory bandwidth on an idle disk, and on a busy one also
  * the demands that it delays. */
-#define IDLE_WASTE_COST 0.25
-#define BUSY_WASTE_COST 0.5
+#define IDLE_WASTE_COST 0.4
+#define BUSY_WASTE_COST 0.75
+/* Of the time until a layer routes, the rest goes to the disk's latency and to the last piece. */
+#define DELIVERY_SHARE 0.7
 /* Looking further pays only while right guesses come too late on a disk that is often idle. */
 #define FURTHER_IDLE_SHARE 0.25
 #define FURTHER_LATE_SHARE 0.1
 
 enum { TRIAL_TOKENS = 2, FIRST_REST = 16, LONGEST_REST = 128 };
 
-void governor_init(Governor *governor, PrefetchMode mode, uint32_t top_k) {
-    *governor = (Governor){.mode = mode, .top_k = top_k};
+void governor_init(Governor *governor, PrefetchMode mode) {
+    *governor = (Governor){.mode = mode};
 }
 
 static double busy_share(const Governor *governor) {
@@ -45,33 +47,23 @@ bool governor_looks_ahead(const Governor *governor, uint32_t distance) {
             late_seconds > FURTHER_LATE_SHARE * governor->seconds);
 }
 
-float governor_precision(const Governor *governor, uint32_t distance, uint32_t rank, bool resident) {
-    const GuessRecord *record = &governor->distances[distance - 1].records[resident][rank];
-    float prior = rank < governor->top_k ? 0.6f : 0.1f;
-    return (record->right + 2 * prior) / (record->made + 2);
-}
-
-bool governor_reads_guess(const Governor *governor, uint32_t distance, uint32_t rank) {
-    if (governor->mode == PREFETCH_ON)
-        return rank < governor->top_k;
-    double precision = governor_precision(governor, distance, rank, false);
+bool governor_reads_guess(const Governor *governor, float precision) {
     return precision * USEFUL_GAIN >= (1 - precision) * waste_cost(governor);
 }
 
-void governor_record_guess(Governor *governor, uint32_t distance, uint32_t rank, bool resident, bool right) {
-    GuessRecord *record = &governor->distances[distance - 1].records[resident][rank];
-    record->right = record->right * RECORD_FADE + (float)right;
-    record->made = record->made * RECORD_FADE + 1;
+uint64_t governor_bytes_in_time(const Governor *governor, double worked_seconds) {
+    if (governor->disk_busy_seconds <= 0)
+        return 0;
+    double seconds_left = governor->working_seconds / governor->layers - worked_seconds;
+    return (uint64_t)(DELIVERY_SHARE * fmax(seconds_left, 0) / seconds_per_byte(governor));
 }
 
 /* A distance that loses time rests, for longer each time that a new trial loses too. */
 static void settle_account(const Governor *governor, LookAhead *look, const LookAheadCost *cost) {
     double bytes =
         USEFUL_GAIN * (double)cost->useful_bytes - waste_cost(governor) * (double)cost->wasted_bytes;
-    /* The lesser of two, since a guess during which the thread lost its core looks ruinous. */
-    double guessing_seconds = fmin(cost->guessing_seconds, look->last_guessing_seconds);
-    look->last_guessing_seconds = cost->guessing_seconds;
-    look->profit = look->profit * TOKEN_FADE + bytes * seconds_per_byte(governor) - guessing_seconds;
+    look->profit = look->profit * PROFIT_FADE + bytes * seconds_per_byte(governor) -
+                   cost->guesses * cost->quickest_guess;
     if (++look->tokens_tried < TRIAL_TOKENS)
         return;
     if (look->profit >= 0) {
@@ -86,6 +78,9 @@ static void settle_account(const Governor *governor, LookAhead *look, const Look
 
 void governor_record_token(Governor *governor, const TokenCost *cost) {
     governor->seconds = governor->seconds * TOKEN_FADE + cost->seconds;
+    governor->layers = governor->layers * TOKEN_FADE + cost->layers;
+    governor->working_seconds =
+        governor->working_seconds * TOKEN_FADE + cost->seconds - cost->waiting_seconds;
     governor->disk_busy_seconds = governor->disk_busy_seconds * TOKEN_FADE + cost->disk_busy_seconds;
     governor->bytes_read = governor->bytes_read * TOKEN_FADE + (double)cost->bytes_read;
     governor->late_bytes = governor->late_bytes * TOKEN_FADE + (double)cost->late_bytes;
@@ -93,7 +88,7 @@ void governor_record_token(Governor *governor, const TokenCost *cost) {
         LookAhead *look = &governor->distances[i];
         if (look->tokens_to_rest > 0)
             look->tokens_to_rest--;
-        else if (cost->look_ahead[i].guessing_seconds > 0)
+        else if (cost->look_ahead[i].guesses > 0)
             settle_account(governor, look, &cost->look_ahead[i]);
     }
 }

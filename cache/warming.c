@@ -55,7 +55,7 @@ bool warming_start_next(ExpertCache *cache) {
 Status expert_cache_fill(ExpertCache *cache, bool all, const Observer *observer) {
     if (all)
         order_by_usage(cache, true);
-    read_queue_set_hint_window(cache->queue, FILL_WINDOW);
+    read_queue_set_hint_window(cache->queue, (HintWindow){FILL_WINDOW, FILL_WINDOW});
     uint32_t goal = min_u64(cache->options.slots, cache->warming_count);
     Status status;
     do {

@@ -42,7 +42,7 @@ Status read_queue_create_over(ReadBackend *backend, ReadQueueOptions options, Re
     }
     queue->backend = backend;
     queue->piece_bytes = options.piece_bytes;
-    queue->hint_window = options.piece_bytes;
+    queue->hint_window = (HintWindow){options.piece_bytes, options.piece_bytes};
     for (uint32_t i = 0; i < options.depth; i++) {
         queue->pieces[i].next = queue->spare;
         queue->spare = &queue->pieces[i];
@@ -82,8 +82,8 @@ const char *read_queue_method(const ReadQueue *queue) {
     return queue->backend->name;
 }
 
-void read_queue_set_hint_window(ReadQueue *queue, uint64_t bytes) {
-    queue->hint_window = bytes;
+void read_queue_set_hint_window(ReadQueue *queue, HintWindow window) {
+    queue->hint_window = window;
 }
 
 double read_queue_busy_seconds(const ReadQueue *queue) {
@@ -121,6 +121,8 @@ void read_queue_promote(ReadQueue *queue, ReadRequest *request) {
         list_remove(&lists[READ_HINT], request);
         list_append(&lists[READ_DEMAND], request);
     }
+    if (request->urgency == READ_HINT)
+        queue->demand_pieces += request->pieces_in_flight;
     request->urgency = READ_DEMAND;
 }
 
@@ -158,12 +160,17 @@ static void start_piece(ReadQueue *queue, ReadPiece *piece) {
     queue->backend->start(queue->backend, piece);
 }
 
+static bool hint_window_is_open(const ReadQueue *queue) {
+    return queue->bytes_in_flight <
+           (queue->demand_pieces > 0 ? queue->hint_window.beside_demands : queue->hint_window.alone);
+}
+
 static ReadRequest *next_to_issue(const ReadQueue *queue) {
     if (!queue->spare)
         return NULL;
     if (queue->waiting[READ_DEMAND].first)
         return queue->waiting[READ_DEMAND].first;
-    return queue->bytes_in_flight < queue->hint_window ? queue->waiting[READ_HINT].first : NULL;
+    return hint_window_is_open(queue) ? queue->waiting[READ_HINT].first : NULL;
 }
 
 static void issue_pieces(ReadQueue *queue) {
@@ -182,6 +189,7 @@ static void issue_pieces(ReadQueue *queue) {
         request->run = (ReadRun){run.offset + length, run.left - length, run.buffer + length};
         request->issued += length;
         request->pieces_in_flight++;
+        queue->demand_pieces += request->urgency == READ_DEMAND;
         if (length == run.left && request->segments.unread != request->segments.end)
             checks_next_run(request);
         else if (length == run.left)
@@ -233,6 +241,7 @@ static void end_piece(ReadQueue *queue, ReadPiece *piece) {
     }
     piece->next = queue->spare;
     queue->spare = piece;
+    queue->demand_pieces -= request->urgency == READ_DEMAND;
     if (request->error)
         stop_waiting(queue, request);
     if (--request->pieces_in_flight > 0 || request->waiting)
@@ -255,32 +264,44 @@ void queue_keep_reading(ReadQueue *queue) {
     }
 }
 
-bool read_queue_advance(ReadQueue *queue, bool wait) {
-    for (bool came_back = false;;) {
-        issue_pieces(queue);
-        bool idle = wait && !came_back && !queue->finished.first;
-        bool can_check = queue->unchecked[READ_DEMAND].first || queue->unchecked[READ_HINT].first;
-        ReadPiece *piece = NULL;
-        if (queue->bytes_in_flight > 0)
-            piece = queue->backend->reap(queue->backend, idle && !can_check);
+static bool hand_back(ReadQueue *queue) {
+    for (bool came_back = false;; came_back = true) {
+        queue_keep_reading(queue);
         ReadRequest *request = queue->finished.first;
-        if (piece) {
-            end_piece(queue, piece);
-        } else if (request) {
-            list_remove(&queue->finished, request);
-            request->done(request);
-            came_back = true;
-        } else if (idle && can_check) {
-            checks_run(queue);
-        } else {
+        if (!request)
             return came_back;
-        }
+        list_remove(&queue->finished, request);
+        request->done(request);
     }
+}
+
+/* False if there is nothing to wait for. */
+static bool check_or_wait(ReadQueue *queue) {
+    if (queue->unchecked[READ_DEMAND].first || queue->unchecked[READ_HINT].first)
+        checks_run(queue);
+    else if (queue->bytes_in_flight > 0)
+        end_piece(queue, queue->backend->reap(queue->backend, true));
+    else
+        return false;
+    return true;
+}
+
+bool read_queue_advance(ReadQueue *queue, bool wait) {
+    while (!hand_back(queue))
+        if (!wait || !check_or_wait(queue))
+            return false;
+    return true;
+}
+
+void read_queue_step(ReadQueue *queue) {
+    if (!queue->finished.first)
+        check_or_wait(queue);
+    hand_back(queue);
 }
 
 bool read_queue_has_room_for_hint(const ReadQueue *queue) {
     return !queue->waiting[READ_DEMAND].first && !queue->waiting[READ_HINT].first &&
-           queue->bytes_in_flight < queue->hint_window;
+           hint_window_is_open(queue);
 }
 
 Status read_request_status(const ReadRequest *request) {

@@ -44,7 +44,7 @@ typedef struct ReadRequest {
     ReadUrgency urgency;
     bool waiting;   /* some pieces have yet to be issued */
     bool unchecked; /* all have landed, and some segments have yet to be checked */
-    bool cancelled;
+    bool cancelled, read_again;
 } ReadRequest;
 
 enum { READ_HIT_END = -1, READ_DAMAGED = -2, READ_CHANGED = -3 };
@@ -97,7 +97,7 @@ typedef struct {
 } Helpers;
 
 /* Needed before reading a segmented file. Its requests come back only once they are checked, and checks
- * are made only within a read_queue_advance that waits. */
+ * are made only within read_queue_step, or a read_queue_advance that waits. */
 Status read_queue_enable_checks(ReadQueue *queue, const SegmentMap *map, Helpers helpers);
 size_t read_queue_check_bytes(const SegmentMap *map, uint32_t threads);
 
@@ -109,8 +109,12 @@ typedef struct {
 
 CheckCounters read_queue_check_counters(const ReadQueue *queue);
 
-/* Hints are issued only behind all demands, and while fewer than this many bytes are in flight. */
-void read_queue_set_hint_window(ReadQueue *queue, uint64_t bytes);
+/* Hints are issued only behind all demands, and while fewer than so many bytes are in flight. */
+typedef struct {
+    uint64_t beside_demands, alone;
+} HintWindow;
+
+void read_queue_set_hint_window(ReadQueue *queue, HintWindow window);
 
 void read_queue_submit(ReadQueue *queue, ReadRequest *request, ReadUrgency urgency);
 /* Makes what remains of a hint a demand. */
@@ -121,8 +125,12 @@ void read_queue_cancel(ReadQueue *queue, ReadRequest *request);
 /* Issues what it can and hands finished requests to their `done`. With `wait` it first waits for one,
  * unless none is outstanding. False if none came back. */
 bool read_queue_advance(ReadQueue *queue, bool wait);
+/* The least step of such a wait: one round of checks, or else until one piece has landed. */
+void read_queue_step(ReadQueue *queue);
 /* Whether a hint submitted now would be issued at once. */
 bool read_queue_has_room_for_hint(const ReadQueue *queue);
+/* Whether it lacks only its check, and that will leave its bytes as they are unless it sets `read_again`. */
+bool read_request_awaits_check(const ReadRequest *request);
 /* Of a request that has come back. */
 Status read_request_status(const ReadRequest *request);
 

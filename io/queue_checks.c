@@ -1,7 +1,7 @@
 /* Checks and decompresses what the queue has read from a segmented file, and has it read again if need be.
  *
  * This happens only when the queue's user would otherwise wait for the disk, on threads that would be
- * idle then, and with later reads still going. It also leaves the weights in those threads' caches. */
+ * idle then, and with later reads still going. */
 #include <assert.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,8 +9,8 @@
 
 #include "io/queue_state.h"
 
-/* Segments for each thread in one round. A demand that lands meanwhile waits for a round of hints. */
-enum { DEMAND_SHARE = 4, HINT_SHARE = 1, MAX_CHECKS = 256 };
+/* Segments for each thread in one round. A demand that lands meanwhile waits for the round to end. */
+enum { LONG_SHARE = 4, SHORT_SHARE = 1, MAX_CHECKS = 256 };
 
 typedef struct {
     ReadRequest *request;
@@ -100,7 +100,7 @@ static void retry_or_fail(ReadQueue *queue, ReadRequest *request) {
         return;
     }
     request->error = 0;
-    request->waiting = true;
+    request->waiting = request->read_again = true;
     checks_start_reading(request);
     list_append(&queue->waiting[request->urgency], request);
 }
@@ -122,6 +122,16 @@ static void close_gaps(const ReadRequest *request) {
          segment < request->segments.end; from += segment_room(segment), to += segment->length, segment++)
         if (to != from)
             memmove(to, from, segment->length);
+}
+
+bool read_request_awaits_check(const ReadRequest *request) {
+    if (!request->unchecked)
+        return false;
+    const Segment *segment = segments_find(request->extent.file->segments, request->extent.offset);
+    for (const Segment *last = request->segments.end - 1; segment <= last; segment++)
+        if (segment->codec != CODEC_NONE || (segment < last && segment->length != segment_room(segment)))
+            return false;
+    return true;
 }
 
 static void accept_check(ReadQueue *queue, const Check *check) {
@@ -171,9 +181,9 @@ void checks_run(ReadQueue *queue) {
     assert(checker);
     double start = clock_seconds();
     ReadRequest *demand = queue->unchecked[READ_DEMAND].first;
-    gather_checks(
-        checker, demand ? demand : queue->unchecked[READ_HINT].first,
-        min_u64((uint64_t)checker->helpers.threads * (demand ? DEMAND_SHARE : HINT_SHARE), MAX_CHECKS));
+    uint64_t share = demand && queue->demand_pieces == 0 ? LONG_SHARE : SHORT_SHARE;
+    gather_checks(checker, demand ? demand : queue->unchecked[READ_HINT].first,
+                  min_u64(checker->helpers.threads * share, MAX_CHECKS));
     if (checker->helpers.share)
         checker->helpers.share(checker->helpers.user,
                                &(SharedWork){run_check, keep_reading, checker, checker->count});

@@ -15,7 +15,9 @@ struct ReadQueue {
     ReadBackend *backend;
     uint32_t piece_bytes;
     RequestList waiting[READ_URGENCIES], unchecked[READ_URGENCIES], finished;
-    uint64_t bytes_in_flight, hint_window;
+    uint64_t bytes_in_flight;
+    uint32_t demand_pieces; /* in flight */
+    HintWindow hint_window;
     double busy_since, busy_seconds;
     Checker *checker;
     CheckCounters checks;

@@ -98,6 +98,31 @@ static void report_routing(const offload_session *session, offload_phase phase, 
                                  routes + (sequence.first_row + row) * shape.layers * shape.top_k);
 }
 
+/* Returns whether damaged experts misled the pass, which makes its status meaningless. */
+static bool try_pass(const Network *network, Pass *pass, bool trusting, Status *status) {
+    if (pass->cache && pass->sequence_count > 1)
+        expert_cache_expect_batch(pass->cache);
+    if (pass->cache && trusting)
+        expert_cache_trust(pass->cache);
+    *status = network_forward(network, pass);
+    if (!pass->cache)
+        return false;
+    bool misled = *status != STATUS_CANCELLED && !expert_cache_confirm(pass->cache);
+    expert_cache_settle(pass->cache);
+    return misled;
+}
+
+/* A GPU may keep copies of the experts, so it gets only checked ones. */
+static Status forward(const Network *network, Pass *pass) {
+    const Pass start = *pass;
+    Status status;
+    if (try_pass(network, pass, !pass->gpu, &status)) {
+        *pass = start;
+        try_pass(network, pass, false, &status);
+    }
+    return status;
+}
+
 /* Gives each of the sessions an equal part of the pass's tokens. The pass comes with its callbacks. */
 static Status run_pass(offload_session *const *sessions, uint32_t count, offload_phase phase, Pass pass) {
     offload_model *model = sessions[0]->model;
@@ -122,11 +147,7 @@ static Status run_pass(offload_session *const *sessions, uint32_t count, offload
     pass.sequences = sequences;
     pass.sequence_count = count;
     pass.charged_until = clock_seconds();
-    if (model->cache && count > 1)
-        expert_cache_expect_batch(model->cache);
-    Status status = network_forward(model->network, &pass);
-    if (model->cache)
-        expert_cache_settle(model->cache);
+    Status status = forward(model->network, &pass);
     /* A GPU that has failed leaves nonsense, so its failure comes before any that the nonsense caused. */
     Status waited = model_wait(model);
     status = waited != STATUS_OK ? waited : status;

@@ -72,8 +72,7 @@ void expert_batch_sort(ExpertBatch *batch, const uint16_t *routes, const float *
 }
 
 static Buffer bias_of(const Worker *worker, ExpertMatrix matrix, uint32_t expert) {
-    Buffer biases = worker->biases[matrix];
-    return biases.memory ? buffer_rows(biases, expert, 1) : biases;
+    return buffer_rows(worker->biases[matrix], expert, 1);
 }
 
 static void multiply(const Experts *experts, Device *device, const Operand *input, const Product *products,

@@ -1,5 +1,6 @@
 #include "runtime/layers/routing.h"
 
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -198,6 +199,15 @@ static uint32_t guess_by_vote(const Router *router, const Pass *pass, const Choi
     return count_votes(router, ballot);
 }
 
+/* values: as the device's `route` gives them, with at least one runner-up. A chosen expert's weight stands
+ * for its score. */
+static const float *find_margins(const Router *router, const float *values, uint32_t count, float *margins) {
+    float last_chosen = values[router->top_k - 1], divide = sqrtf(values[router->top_k]) + 1e-6f;
+    for (uint32_t rank = 0; rank < count; rank++)
+        margins[rank] = logf((rank < router->top_k ? values[rank] / last_chosen : values[rank]) / divide);
+    return margins;
+}
+
 static Status guess(const RoutingLayer *later, Pass *pass, const Choices *choices, Ballot ballot,
                     uint32_t distance) {
     double start = clock_seconds();
@@ -208,11 +218,15 @@ static Status guess(const RoutingLayer *later, Pass *pass, const Choices *choice
         return STATUS_OK;
     if (first_row == 0)
         fetch_ranking(pass, choices, choices->early.values.rows);
+    float room[MAX_RANKED];
+    const float *margins = NULL;
     if (pass->token_count > 1)
         count = guess_by_vote(&later->router, pass, choices, first_row, ballot);
     else if (!read_ranked(choices, first_row, count, ballot.experts))
         count = 0;
-    expert_cache_guess(pass->cache, distance, ballot.experts, count, clock_seconds() - start);
+    else if (count > later->router.top_k)
+        margins = find_margins(&later->router, ranking_row(choices, first_row) + count, count, room);
+    expert_cache_guess(pass->cache, distance, ballot.experts, margins, count, clock_seconds() - start);
     return STATUS_OK;
 }
 

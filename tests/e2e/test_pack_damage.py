@@ -4,10 +4,11 @@ import random
 import shutil
 import struct
 
+import numpy as np
 import pytest
 from pack_reader import BLOCK, NO_EXPERT, Pack, resealed
 from pack_support import assert_same_logits, flip, make_pack, offload_pack
-from support import id_list, offload_run
+from support import evaluate, id_list, offload_run
 
 
 @pytest.fixture
@@ -161,6 +162,26 @@ def test_two_damaged_copies_make_up_for_each_other(tmp_path, path, mirror, refer
     assert assert_same_logits(tmp_path, reference, path, "--mirror", mirror).stats["pack"]["failed_copies"] == 2
     flip(mirror, *offsets[::2])
     assert "every other copy failed" in run_error(path, reference, "--mirror", mirror)
+
+
+@pytest.mark.parametrize("filler", [0x3C, 0xFF], ids=["wrong", "not-finite"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma4", "deepseek_v4", "qwen3_next"])
+def test_a_token_that_used_a_damaged_expert_is_decoded_again(tmp_path, tiny_model, family, filler):
+    """Decoding uses experts before their checks. Each copy spoils every other one, so many tokens meet damage."""
+    source, mirror = tiny_model(family, 102), tmp_path / "mirror.pack"
+    path = make_pack(source.model, tmp_path / "model.pack", "--mirror", mirror)
+    for first, copy in enumerate([path, mirror]):
+        pack = Pack(copy)
+        raw = bytearray(pack.raw)
+        for segment in pack.segments:
+            if segment.layer != NO_EXPERT and segment.expert % 2 == first:
+                raw[segment.offset : segment.offset + 64] = bytes([filler]) * 64
+        copy.write_bytes(raw)
+    expected = evaluate(tmp_path, source.model, source.tokens[:1], "-n", 24, "--ignore-eos")
+    outcome = evaluate(
+        tmp_path, path, source.tokens[:1], "-n", 24, "--ignore-eos", "--mirror", mirror, "--cache-slots", 6
+    )
+    assert np.array_equal(outcome.logits, expected.logits) and outcome.stats["pack"]["rereads"] > 10
 
 
 def test_a_mirror_must_be_the_same_pack(tmp_path, path, reference):

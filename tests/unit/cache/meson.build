@@ -4,3 +4,4 @@ unit_tests += {'name': 'residency', 'sources': files('test_residency.c')}
 unit_tests += {'name': 'expert-cache', 'sources': files('test_expert_cache.c', 'rig.c'), 'threaded': true}
 unit_tests += {'name': 'prefetch', 'sources': files('test_prefetch.c')}
 unit_tests += {'name': 'cache-model', 'sources': files('test_cache_model.c', 'rig.c')}
+unit_tests += {'name': 'precision', 'sources': files('test_precision.c')}

@@ -53,7 +53,7 @@ void guess(Rig *rig, uint32_t layer) {
         uint32_t shift = next_random(&rig->random) % TOP_K;
         for (uint32_t rank = 0; rank < TOP_K; rank++)
             guesses[rank] = (uint16_t)((rig->routes[layer + distance][0] + shift + rank) % EXPERTS);
-        expert_cache_guess(rig->cache, distance, guesses, TOP_K, 1e-9);
+        expert_cache_guess(rig->cache, distance, guesses, NULL, TOP_K, 1e-9);
     }
 }
 

@@ -187,6 +187,26 @@ static void hints_trickle_behind_demands_until_promoted(void **state) {
     read_queue_destroy(queue);
 }
 
+static void the_hint_window_widens_once_no_demand_is_in_flight(void **state) {
+    Bench *bench = *state;
+    FakeDisk disk = {0};
+    ReadQueue *queue = queue_over(&disk);
+    read_queue_set_hint_window(queue, (HintWindow){.beside_demands = PIECE_BYTES, .alone = 3 * PIECE_BYTES});
+    ReadRequest *hint = request_for(bench, 0, 0, 4 * PIECE_BYTES),
+                *promoted = request_for(bench, 1, 8 * PIECE_BYTES, PIECE_BYTES);
+    read_queue_submit(queue, promoted, READ_HINT);
+    read_queue_advance(queue, false);
+    read_queue_promote(queue, promoted);
+    read_queue_submit(queue, hint, READ_HINT);
+    read_queue_advance(queue, false);
+    assert_int_equal(hint->issued, 0);
+    assert_true(read_queue_advance(queue, true));
+    assert_int_equal(hint->issued, 3 * PIECE_BYTES);
+    assert_true(read_queue_advance(queue, true));
+    check_data(bench, hint);
+    read_queue_destroy(queue);
+}
+
 static void a_cancelled_request_comes_back_only_once_the_disk_has_let_go(void **state) {
     Bench *bench = *state;
     FakeDisk disk = {0};
@@ -214,6 +234,7 @@ int main(void) {
         QUEUE_TEST(a_bad_sector_fails_only_its_own_request),
         QUEUE_TEST(a_file_cut_short_after_opening_is_reported),
         QUEUE_TEST(hints_trickle_behind_demands_until_promoted),
+        QUEUE_TEST(the_hint_window_widens_once_no_demand_is_in_flight),
         QUEUE_TEST(a_cancelled_request_comes_back_only_once_the_disk_has_let_go),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
