@@ -208,8 +208,8 @@ static Status set_token(json_t *variables, const char *name, const Tokenizer *to
     return length ? set_variable(variables, name, text, length) : STATUS_OK;
 }
 
-Status chat_render_marked(const ChatTemplate *chat, const Tokenizer *tokenizer, const json_t *request,
-                          int64_t now, JinjaOutput *output) {
+Status chat_render(const ChatTemplate *chat, const Tokenizer *tokenizer, const json_t *request, int64_t now,
+                   JinjaOutput *output) {
     if (!json_is_array(json_object_get(request, "messages")))
         return FAIL(STATUS_INVALID, "a conversation must have a list of \"messages\"");
     bool wants_tools = json_is_array(json_object_get(request, "tools")) && chat->forms[FORM_TOOLS].source;
@@ -231,20 +231,10 @@ Status chat_render_marked(const ChatTemplate *chat, const Tokenizer *tokenizer, 
     return status;
 }
 
-Status chat_render(const ChatTemplate *chat, const Tokenizer *tokenizer, const json_t *request, char **text,
-                   size_t *length) {
-    JinjaOutput output;
-    TRY(chat_render_marked(chat, tokenizer, request, 0, &output));
-    free(output.foreign);
-    *text = output.text;
-    *length = output.length;
-    return STATUS_OK;
-}
-
 Status chat_encode(const ChatTemplate *chat, const Tokenizer *tokenizer, const json_t *request, int32_t **ids,
                    size_t *count) {
     JinjaOutput output;
-    TRY(chat_render_marked(chat, tokenizer, request, 0, &output));
+    TRY(chat_render(chat, tokenizer, request, 0, &output));
     Status status = tokenizer_encode_marked(tokenizer, output.text, output.foreign, output.length,
                                             ENCODE_PARSE_CONTROL, ids, count);
     free(output.text);

@@ -25,13 +25,10 @@ bool chat_names_token(const char *name);
 
 /* `request` holds the template's variables: "messages", and any of "tools", "documents",
  * "add_generation_prompt", "enable_thinking" and so on. The tokenizer, which may be NULL here, supplies
- * bos_token and eos_token. A conversation that the template refuses is STATUS_INVALID. The caller frees
- * *text, which is NUL-terminated. */
-Status chat_render(const ChatTemplate *chat, const Tokenizer *tokenizer, const json_t *request, char **text,
-                   size_t *length);
-/* The same, saying which bytes came from the request. `now` is as for jinja_render. */
-Status chat_render_marked(const ChatTemplate *chat, const Tokenizer *tokenizer, const json_t *request,
-                          int64_t now, JinjaOutput *output);
+ * bos_token and eos_token. A conversation that the template refuses is STATUS_INVALID. The output says
+ * which bytes came from the request. `now` is as for jinja_render. */
+Status chat_render(const ChatTemplate *chat, const Tokenizer *tokenizer, const json_t *request, int64_t now,
+                   JinjaOutput *output);
 /* The ids of the rendered text, in which only the template itself can spell a control token. The
  * template decides about BOS; none is added. The caller frees *ids. */
 Status chat_encode(const ChatTemplate *chat, const Tokenizer *tokenizer, const json_t *request, int32_t **ids,

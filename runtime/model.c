@@ -2,7 +2,6 @@
 #include "runtime/model.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "io/machine.h"
 #include "runtime/pack/reading.h"

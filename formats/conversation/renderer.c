@@ -23,8 +23,7 @@ static Status render(const Renderer *renderer, json_t *messages, json_t *tools, 
     *output = (JinjaOutput){0};
     TRY(check_added(json_object_set(renderer->variables, "messages", messages)));
     TRY(check_added(json_object_set(renderer->variables, "tools", tools ? tools : json_null())));
-    return chat_render_marked(renderer->chat, renderer->tokenizer, renderer->variables, renderer->now,
-                              output);
+    return chat_render(renderer->chat, renderer->tokenizer, renderer->variables, renderer->now, output);
 }
 
 Status renderer_add_opening(const Renderer *renderer, json_t *messages, json_t *tools, Draft *draft) {

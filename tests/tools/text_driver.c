@@ -58,14 +58,15 @@ static Status decode(const Tokenizer *tokenizer, const json_t *ids, unsigned fla
 
 static Status converse(const ChatTemplate *chat, const Tokenizer *tokenizer, const json_t *request,
                        json_t *answer) {
-    char *text;
+    JinjaOutput output;
     int32_t *ids;
     size_t count;
     if (!chat)
         return FAIL(STATUS_NOT_FOUND, "there is no template");
-    TRY(chat_render(chat, tokenizer, request, &text, &count));
-    json_object_set_new(answer, "text", json_stringn(text, count));
-    free(text);
+    TRY(chat_render(chat, tokenizer, request, 0, &output));
+    json_object_set_new(answer, "text", json_stringn(output.text, output.length));
+    free(output.text);
+    free(output.foreign);
     if (tokenizer) {
         TRY(chat_encode(chat, tokenizer, request, &ids, &count));
         give_ids(answer, ids, count);
