@@ -5,35 +5,23 @@
 #include "kernels/cpu/state.h"
 
 enum {
-    VALUES_PER_PIECE = 16384,
     TOKENS_PER_JOB = 32, /* of the delta rule; a head takes about as long for these as a poll may wait */
 };
 
 _Static_assert(DELTA_WORKSPACE_BYTES <= sizeof(Scratch), "a thread's scratch holds the workspace");
 
-typedef struct RowJob RowJob;
-struct RowJob {
-    void (*run)(const RowJob *job, size_t row);
+typedef struct {
+    void (*run)(const void *job, size_t row);
     Buffer out, in, other;
     const Convolution *convolution;
     float epsilon;
     NormGate gate;
     const Kernels *kernels;
-    size_t rows_per_piece;
-};
-
-static void run_piece(const void *context, size_t piece, uint32_t thread) {
-    (void)thread;
-    const RowJob *job = context;
-    size_t end = min_u64(job->out.rows, (piece + 1) * job->rows_per_piece);
-    for (size_t row = piece * job->rows_per_piece; row < end; row++)
-        job->run(job, row);
-}
+} RowJob;
 
 static void run_rows(Device *device, RowJob job) {
     job.kernels = &cpu_of(device)->kernels;
-    job.rows_per_piece = divide_up(VALUES_PER_PIECE, max_u64(job.in.columns, 1));
-    cpu_run(cpu_of(device), run_piece, &job, divide_up(job.out.rows, job.rows_per_piece));
+    cpu_run_rows(cpu_of(device), job.run, &job, job.out.rows, job.in.columns);
 }
 
 static size_t history_rows(const Convolution *convolution) {
@@ -47,7 +35,8 @@ static const float *extended_row(const Convolution *convolution, Buffer in, size
     return convolution->before.memory ? buffer_row(convolution->before, row) : NULL;
 }
 
-static void convolve_row(const RowJob *job, size_t row) {
+static void convolve_row(const void *context, size_t row) {
+    const RowJob *job = context;
     const Convolution *convolution = job->convolution;
     Taps taps = {0};
     for (size_t j = 0; j < convolution->weights.rows; j++) {
@@ -103,7 +92,8 @@ static void delta_rule(Device *device, Buffer out, const DeltaRule *rule) {
         cpu_run(job.cpu, run_head, &job, rule->value_heads);
 }
 
-static void gated_norm_row(const RowJob *job, size_t row) {
+static void gated_norm_row(const void *context, size_t row) {
+    const RowJob *job = context;
     float *x = buffer_row(job->out, row);
     size_t size = job->other.columns;
     for (size_t at = 0; at < job->out.columns; at += size)
@@ -116,7 +106,8 @@ static void gated_norm(Device *device, Buffer x, Buffer weight, float epsilon, B
     run_rows(device, (RowJob){gated_norm_row, x, gates, weight, .epsilon = epsilon, .gate = gate});
 }
 
-static void agreement_row(const RowJob *job, size_t row) {
+static void agreement_row(const void *context, size_t row) {
+    const RowJob *job = context;
     size_t size = job->in.columns / job->out.columns;
     for (size_t run = 0; run < job->out.columns; run++) {
         float d = job->kernels->recurrent.dot(buffer_row(job->in, row) + run * size,

@@ -7,6 +7,26 @@
 /* Less than this is done sooner than another thread can be told about it. */
 enum { VALUES_PER_PIECE = 16384 };
 
+typedef struct {
+    void (*run)(const void *context, size_t row);
+    const void *context;
+    size_t rows, rows_per_piece;
+} RowRuns;
+
+static void run_piece(const void *context, size_t piece, uint32_t thread) {
+    (void)thread;
+    const RowRuns *runs = context;
+    size_t end = min_u64(runs->rows, (piece + 1) * runs->rows_per_piece);
+    for (size_t row = piece * runs->rows_per_piece; row < end; row++)
+        runs->run(runs->context, row);
+}
+
+void cpu_run_rows(Cpu *cpu, void (*run)(const void *context, size_t row), const void *context, size_t rows,
+                  size_t columns) {
+    RowRuns runs = {run, context, rows, divide_up(VALUES_PER_PIECE, max_u64(columns, 1))};
+    cpu_run(cpu, run_piece, &runs, divide_up(rows, runs.rows_per_piece));
+}
+
 typedef struct RowJob RowJob;
 struct RowJob {
     void (*run)(const RowJob *job, float *out, size_t row);
@@ -15,21 +35,16 @@ struct RowJob {
     uint32_t size;
     const uint32_t *part_rows;
     const Kernels *kernels;
-    size_t rows_per_piece;
 };
 
-static void run_piece(const void *context, size_t piece, uint32_t thread) {
-    (void)thread;
+static void run_row(const void *context, size_t row) {
     const RowJob *job = context;
-    size_t end = min_u64(job->out.rows, (piece + 1) * job->rows_per_piece);
-    for (size_t row = piece * job->rows_per_piece; row < end; row++)
-        job->run(job, buffer_row(job->out, row), row);
+    job->run(job, buffer_row(job->out, row), row);
 }
 
 static void run_rows(Device *device, RowJob job) {
     job.kernels = &cpu_of(device)->kernels;
-    job.rows_per_piece = divide_up(VALUES_PER_PIECE, max_u64(job.out.columns, 1));
-    cpu_run(cpu_of(device), run_piece, &job, divide_up(job.out.rows, job.rows_per_piece));
+    cpu_run_rows(cpu_of(device), run_row, &job, job.out.rows, job.out.columns);
 }
 
 static void copy_row(const RowJob *job, float *out, size_t row) {

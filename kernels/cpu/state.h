@@ -65,6 +65,10 @@ static inline void cpu_run(Cpu *cpu, void (*run)(const void *context, size_t pie
     cpu_run_job(cpu, (Job){run, context, .pieces = pieces});
 }
 
+/* Shares out rows of about `columns` values each, in pieces that are worth telling another thread about. */
+void cpu_run_rows(Cpu *cpu, void (*run)(const void *context, size_t row), const void *context, size_t rows,
+                  size_t columns);
+
 static inline uint32_t product_input_row(const Product *product, uint32_t token) {
     return product->input_rows ? product->input_rows[token] : product->first_row + token;
 }
