@@ -1,12 +1,14 @@
 """offload-run on the demo's generated model, fetched from the mock hub as a user's model would be."""
 
 import json
+import signal
 import subprocess
+import time
 
 import pytest
 from fault_support import last_line, limit_files, restricted
 from mock_hub import REPOSITORY, MockHub
-from support import offload_run
+from support import BUILD, offload_run
 
 
 @pytest.fixture
@@ -45,6 +47,18 @@ def test_a_disk_that_fills_during_a_download(hub, tmp_path):
     message = last_line(attempt(hub, tmp_path, preexec_fn=limit_files(100_000), expect=1))
     assert str(tmp_path / "hub") in message and "File too large" in message
     assert run(hub, tmp_path, "-n", 3, "--temp", 0) == "def"
+
+
+def test_ctrl_c_during_a_stalled_download_keeps_what_came(hub, tmp_path):
+    hub.fail("GET /files/", cut_after=100_000, hang=120)
+    command = [BUILD / "offload-run", "-m", f"hf:{REPOSITORY}:f32", "--raw", "-p", "abc"]
+    with subprocess.Popen(command, env=hub.environment(tmp_path), stdout=subprocess.PIPE) as process:
+        while process.poll() is None and not any(part.stat().st_size for part in tmp_path.rglob("*.incomplete")):
+            time.sleep(0.01)
+        process.send_signal(signal.SIGINT)
+        assert process.communicate(timeout=60)[0] == b"" and process.returncode == -signal.SIGINT
+    assert run(hub, tmp_path, "-n", 3, "--temp", 0) == "def"
+    assert not hub.file_requests()[-1].headers["Range"].startswith("bytes=0-")
 
 
 def test_a_read_only_cache_serves_what_it_has_and_takes_nothing_new(hub, tmp_path):
