@@ -1,5 +1,6 @@
 /* Guesses about layers that have not routed yet: reading them while the disk would idle, and judging
  * them afterwards. A guess takes a slot only at the moment when its read can start. */
+#include <math.h>
 #include <stdlib.h>
 
 #include "cache/expert_cache_state.h"
@@ -137,8 +138,8 @@ void hints_set_window(ExpertCache *cache) {
     HintWindow window = {WIDEST_WINDOW, WIDEST_WINDOW};
     if (!cache->prefilling) {
         double worked = clock_seconds() - cache->work_began;
-        uint64_t in_time = governor_bytes_in_time(&cache->governor, worked);
-        window = (HintWindow){LEAST_WINDOW, min_u64(max_u64(in_time, LEAST_WINDOW), WIDEST_WINDOW)};
+        double in_time = governor_bytes_in_time(&cache->governor, worked);
+        window = (HintWindow){LEAST_WINDOW, max_u64((uint64_t)fmin(in_time, WIDEST_WINDOW), LEAST_WINDOW)};
     }
     read_queue_set_hint_window(cache->queue, window);
 }

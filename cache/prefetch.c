@@ -51,11 +51,11 @@ bool governor_reads_guess(const Governor *governor, float precision) {
     return precision * USEFUL_GAIN >= (1 - precision) * waste_cost(governor);
 }
 
-uint64_t governor_bytes_in_time(const Governor *governor, double worked_seconds) {
-    if (governor->disk_busy_seconds <= 0)
+double governor_bytes_in_time(const Governor *governor, double worked_seconds) {
+    if (seconds_per_byte(governor) <= 0)
         return 0;
     double seconds_left = governor->working_seconds / governor->layers - worked_seconds;
-    return (uint64_t)(DELIVERY_SHARE * fmax(seconds_left, 0) / seconds_per_byte(governor));
+    return DELIVERY_SHARE * fmax(seconds_left, 0) / seconds_per_byte(governor);
 }
 
 /* A distance that loses time rests, for longer each time that a new trial loses too. */

@@ -46,7 +46,7 @@ bool governor_looks_ahead(const Governor *governor, uint32_t distance);
 /* Whether to read a guess that has this chance of coming true. */
 bool governor_reads_guess(const Governor *governor, float precision);
 /* What the disk can deliver before the next layer routes, this far into a layer's arithmetic. */
-uint64_t governor_bytes_in_time(const Governor *governor, double worked_seconds);
+double governor_bytes_in_time(const Governor *governor, double worked_seconds);
 
 void governor_record_token(Governor *governor, const TokenCost *cost);
 
