@@ -36,5 +36,8 @@ __attribute__((constructor)) static void start(void) {
 }
 
 __attribute__((destructor)) static void report(void) {
+    /* The C library holds the message of CUDA's failed search for a driver until it has been fetched. */
+    while (dlerror())
+        continue;
     fprintf(stderr, "%ld requests, %ld held\n", allocator_requests(), allocator_held());
 }
