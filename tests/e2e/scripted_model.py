@@ -67,7 +67,7 @@ Tools:
 {% endif %}{% endif %}"""
 
 WIDTH, HEAD, LAYERS, EXPERTS = 320, 32, 2, 8
-SURE, SECOND = 40.0, 38.0  # logits
+SURE, SECOND = 40.0, 36.0  # logits, so far apart that the default min-p never samples another script
 
 
 def spell(piece):

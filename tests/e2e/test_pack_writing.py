@@ -112,7 +112,7 @@ def test_the_model_streams_through_little_memory(tmp_path, out):
 
 def test_a_terminal_sees_the_progress_and_the_time_left(tmp_path, hub, source, out):
     hub.publish({"model.gguf": source.read_bytes()})
-    hub.fail("GET /files/", times=1 << 20, delay=0.02)
+    hub.fail("GET /files/", times=1 << 20, delay=0.25)  # longer than between two updates of the line
     screen, terminal = pty.openpty()
     command = [BUILD / "offload-pack", SPEC, "-o", out]
     subprocess.run(command, env=hub.environment(tmp_path / "home"), stderr=terminal, check=True, timeout=60)

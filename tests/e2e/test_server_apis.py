@@ -112,7 +112,8 @@ def test_logprobs_keep_the_bytes_of_split_characters(server, stream):
     assert b"".join(bytes(entry.bytes) for entry in choice.logprobs.content).decode() == "café 🙂!"
     first = choice.logprobs.content[0]
     assert first.top_logprobs[0].token == "Hel"
-    assert first.top_logprobs[0].logprob - first.logprob == pytest.approx(2, abs=1e-3)
+    gap = scripted_model.SURE - scripted_model.SECOND
+    assert first.top_logprobs[0].logprob - first.logprob == pytest.approx(gap, abs=1e-3)
 
 
 def test_a_reply_ends_with_the_context(server):
