@@ -35,7 +35,8 @@ typedef struct {
     offload_model_info info;
     offload_stats stats[2], reads[2]; /* by phase: of the run, and of its reads alone */
     double compute_seconds;           /* for a token whose experts are all cached */
-    int32_t *tokens;                  /* the prompt, then what was decoded */
+    double limit_seconds; /* the mean over tokens of that or of their reads, whichever is longer */
+    int32_t *tokens;      /* the prompt, then what was decoded */
     size_t prompt_count, token_count;
     uint16_t *routes;
     size_t routed;
@@ -149,8 +150,20 @@ static int run_model(const EngineFlags *engine, const SpeedFlags *own, Speed *sp
     return status;
 }
 
+/* A token cannot read ahead for the next, so each has a limit of its own. */
+static int replay_decoded(Speed *speed, ReadReplay *replay, size_t position) {
+    double before = stats_of(replay->model, OFFLOAD_PHASE_DECODE).seconds;
+    int status =
+        read_replay_add(replay, OFFLOAD_PHASE_DECODE, speed->routes + position * token_routes(speed));
+    double reading = stats_of(replay->model, OFFLOAD_PHASE_DECODE).seconds - before;
+    speed->limit_seconds +=
+        fmax(reading - speed->compute_seconds, 0) / (double)(speed->token_count - speed->prompt_count);
+    return status;
+}
+
 /* In a cache of the same size, from the same cold start. */
 static int run_reads(EngineFlags engine, Speed *speed) {
+    speed->limit_seconds = speed->compute_seconds;
     if (speed->stats[OFFLOAD_PHASE_DECODE].bytes_read == 0)
         return EXIT_DONE;
     engine.options.device = speed->info.device;
@@ -162,9 +175,9 @@ static int run_reads(EngineFlags engine, Speed *speed) {
     ReadReplay replay;
     int status = read_replay_open(&engine, &replay);
     for (size_t i = 0; status == EXIT_DONE && i < speed->token_count; i++)
-        status =
-            read_replay_add(&replay, i < speed->prompt_count ? OFFLOAD_PHASE_PREFILL : OFFLOAD_PHASE_DECODE,
-                            speed->routes + i * token_routes(speed));
+        status = i < speed->prompt_count ? read_replay_add(&replay, OFFLOAD_PHASE_PREFILL,
+                                                           speed->routes + i * token_routes(speed))
+                                         : replay_decoded(speed, &replay, i);
     status = status ? status : read_replay_finish(&replay, speed->reads);
     read_replay_close(&replay);
     return status;
@@ -208,19 +221,20 @@ static int print_speed(const Speed *speed, bool json) {
                         *decode = &speed->stats[OFFLOAD_PHASE_DECODE];
     const offload_stats *reads = &speed->reads[OFFLOAD_PHASE_DECODE];
     double tokens = (double)decode->tokens, read_seconds = reads->seconds / tokens;
-    double share = fmax(read_seconds, speed->compute_seconds) * tokens / decode->seconds;
+    double share = speed->limit_seconds * tokens / decode->seconds;
     double disk_rate = reads->bytes_read ? (double)reads->bytes_read / reads->seconds : 0;
     double hit_rate =
         (double)decode->hits / fmax((double)(decode->hits + decode->prefetched + decode->misses), 1);
     if (json)
         return output_json(
-            json_pack("{s:f,s:f,s:o,s:o,s:i,s:f,s:f,s:f,s:f,s:f,s:f,s:s,s:i}", "prefill_tok_s",
+            json_pack("{s:f,s:f,s:o,s:o,s:i,s:f,s:f,s:f,s:f,s:f,s:f,s:f,s:s,s:i}", "prefill_tok_s",
                       (double)prefill->tokens / prefill->seconds, "decode_tok_s", tokens / decode->seconds,
                       "prefill_ms", parts_json(prefill), "decode_ms", parts_json(decode), "cache_slots",
                       speed->info.cache_slots, "hit_rate", hit_rate, "bytes_read_per_token",
                       (double)decode->bytes_read / tokens, "disk_bytes_s", disk_rate, "read_limit_ms",
-                      1e3 * read_seconds, "compute_limit_ms", 1e3 * speed->compute_seconds, "share_of_limit",
-                      share, "cpu_level", speed->info.cpu_level, "threads", speed->info.threads));
+                      1e3 * read_seconds, "compute_limit_ms", 1e3 * speed->compute_seconds, "limit_ms",
+                      1e3 * speed->limit_seconds, "share_of_limit", share, "cpu_level", speed->info.cpu_level,
+                      "threads", speed->info.threads));
     printf("%u threads at the %s level, %u slots; times are milliseconds a token\n\n%-8s %7s %8s",
            speed->info.threads, speed->info.cpu_level, speed->info.cache_slots, "", "tokens", "tok/s");
     for (size_t i = 0; i < PARTS; i++)
@@ -230,9 +244,10 @@ static int print_speed(const Speed *speed, bool json) {
     print_parts("decode", decode);
     printf("\nDecoding hit %.1f%% and read %s a token.\n", 100 * hit_rate,
            console_size(decode->bytes_read / decode->tokens).text);
-    printf(
-        "Its limits: %.2f ms of arithmetic, %.2f ms of reads at %.2f GB/s. It reached %.0f%% of the limit.\n",
-        1e3 * speed->compute_seconds, 1e3 * read_seconds, disk_rate / 1e9, 100 * share);
+    printf("Alone, its arithmetic takes %.2f ms, and its reads %.2f ms at %.2f GB/s.\n",
+           1e3 * speed->compute_seconds, 1e3 * read_seconds, disk_rate / 1e9);
+    printf("The longer of the two, token by token, is %.2f ms. It reached %.0f%% of the limit.\n",
+           1e3 * speed->limit_seconds, 100 * share);
     return EXIT_DONE;
 }
 

@@ -149,7 +149,8 @@ def test_bench_speed_accounts_for_a_token(demo_model):
     flags = ("-m", demo_model, "-p", "abcdef", "-n", 10, "--cache-slots", 12)
     figures = json.loads(execute("offload-bench", "speed", *flags, "--json").stdout)
     assert sum(figures["decode_ms"].values()) == pytest.approx(1000 / figures["decode_tok_s"], rel=1e-3)
-    limit = max(figures["read_limit_ms"], figures["compute_limit_ms"])
+    limit, alone = figures["limit_ms"], (figures["read_limit_ms"], figures["compute_limit_ms"])
+    assert max(alone) - 1e-6 <= limit < sum(alone)
     assert figures["share_of_limit"] == pytest.approx(limit * figures["decode_tok_s"] / 1000, rel=1e-3)
     assert "of the limit" in execute("offload-bench", "speed", *flags).stdout
 
