@@ -9,6 +9,7 @@ process of its own, and they take turns token by token while the others are stop
 
 import argparse
 import json
+import os
 import random
 import shlex
 import signal
@@ -28,6 +29,8 @@ class Runner:
         self.process = subprocess.Popen(
             [*command, "--stats-json", str(stats)], bufsize=0, stdout=subprocess.PIPE, stderr=subprocess.PIPE
         )
+        # This script must stop it promptly: stopped in a later wait for the disk, it counts the pause as waiting.
+        os.sched_setscheduler(self.process.pid, os.SCHED_IDLE, os.sched_param(0))
         self.seconds: list[float] = []
 
     def time_token(self, token: int) -> float:
