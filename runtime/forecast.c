@@ -7,7 +7,7 @@
 enum { SHORT_PROMPT = 500, LONG_PROMPT = 20000 };
 
 /* Of the shorter of a token's reading and its arithmetic, the part that hides behind the longer. */
-#define DECODE_OVERLAP 0.6
+#define DECODE_OVERLAP 0.45
 #define PREFILL_OVERLAP 0.8
 #define ORDINARY_NVME_RATE 2e9
 
@@ -41,7 +41,7 @@ static TokenWork token_work(const Network *network, const KernelRates *rates) {
         double products = (double)load->matrix.rows * load->matrix.columns * load->uses;
         work.bytes += bytes;
         work.expert_bytes += load->kind == WORKLOAD_EXPERT ? bytes : 0;
-        work.decode_seconds += products / rate->decode;
+        work.decode_seconds += products / rates->decode;
         if (load->kind != WORKLOAD_HEAD)
             work.prefill_seconds +=
                 products / (load->kind == WORKLOAD_EXPERT ? rate->grouped : rate->prefill);

@@ -6,7 +6,6 @@
 
 /* All in multiply-adds a second. */
 typedef struct {
-    double decode;  /* one token, with the weights streaming from RAM */
     double grouped; /* the few dozen tokens that an expert gets in prefill */
     double prefill;
 } TypeRates;
@@ -14,6 +13,7 @@ typedef struct {
 typedef struct {
     TypeRates types[TYPE_COUNT]; /* of those that the network uses */
     double attention, decode_attention;
+    double decode; /* one token's products in their own types and sizes, streaming from RAM */
 } KernelRates;
 
 /* Takes about `room` bytes at most. */

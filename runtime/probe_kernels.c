@@ -19,6 +19,7 @@ enum {
 #define MOST_STREAMED (256 * MIB) /* beyond any processor's cache */
 #define LEAST_STREAMED (ROWS * (size_t)COLUMNS * sizeof(float))
 #define PROBE_SECONDS 0.04
+#define REHEARSAL_SECONDS 0.4
 
 typedef struct {
     Device *device;
@@ -27,35 +28,55 @@ typedef struct {
     Buffer out;
 } Bench;
 
-static Matrix filler_matrix(const Bench *bench, const StoredMatrix *like, uint32_t columns,
-                            uint64_t most_rows) {
-    Matrix matrix = {.type = like->type, .rows = 1, .columns = columns, .scaling = like->scaling};
+static Matrix filler_matrix(const Bench *bench, const StoredMatrix *like, uint64_t most_rows) {
+    Matrix matrix = {
+        .type = like->type, .rows = 1, .columns = min_u64(like->columns, COLUMNS), .scaling = like->scaling};
     matrix.scaling.skipped_rows = 0;
     matrix.rows = (uint32_t)min_u64(most_rows, bench->weights.size / matrix_bytes(&matrix));
     matrix_place(&matrix, bench->weights.data);
     return matrix;
 }
 
-static double product_rate(const Bench *bench, const Matrix *matrix, uint32_t tokens) {
+/* Returns its multiply-adds. */
+static double run_product(const Bench *bench, const Matrix *matrix, uint32_t tokens) {
     Device *device = bench->device;
     Operand input = {{bench->input.values.memory, tokens, matrix->columns, COLUMNS}, bench->input.workspace};
     Product product = {.weights = matrix, .out = {bench->out.memory, tokens, matrix->rows, matrix->rows}};
+    device->ops->reset_operand(device, &input);
+    device->ops->multiply(device, &input, &product, 1);
+    device->ops->wait(device);
+    return (double)matrix->rows * matrix->columns * tokens;
+}
+
+static double product_rate(const Bench *bench, const Matrix *matrix, uint32_t tokens) {
     double start = clock_seconds(), products = 0;
-    do {
-        device->ops->reset_operand(device, &input);
-        device->ops->multiply(device, &input, &product, 1);
-        device->ops->wait(device);
-        products += (double)matrix->rows * matrix->columns * tokens;
-    } while (clock_seconds() - start < PROBE_SECONDS);
+    do
+        products += run_product(bench, matrix, tokens);
+    while (clock_seconds() - start < PROBE_SECONDS);
     return products / (clock_seconds() - start);
 }
 
 static TypeRates type_rates(const Bench *bench, const StoredMatrix *like) {
-    uint32_t columns = min_u64(like->columns, COLUMNS);
-    Matrix streamed = filler_matrix(bench, like, columns, (uint64_t)PREFILL_TOKENS * ROWS);
-    Matrix cached = filler_matrix(bench, like, columns, ROWS);
-    return (TypeRates){product_rate(bench, &streamed, 1), product_rate(bench, &cached, GROUPED_TOKENS),
+    Matrix cached = filler_matrix(bench, like, ROWS);
+    return (TypeRates){product_rate(bench, &cached, GROUPED_TOKENS),
                        product_rate(bench, &cached, PREFILL_TOKENS)};
+}
+
+/* Rehearses tokens, since hundreds of short jobs stream more slowly than one long one. */
+static double decode_rate(const Bench *bench, const Workload *workloads) {
+    double start = clock_seconds(), products = 0;
+    size_t offset = 0;
+    for (const Workload *load = workloads; clock_seconds() - start < REHEARSAL_SECONDS;
+         load = load->next ? load->next : workloads) {
+        uint64_t rows = (uint64_t)load->matrix.rows * load->uses * divide_up(load->matrix.columns, COLUMNS);
+        Matrix matrix = filler_matrix(bench, &load->matrix, min_u64(rows, (uint64_t)PREFILL_TOKENS * ROWS));
+        if (offset + matrix_bytes(&matrix) > bench->weights.size)
+            offset = 0;
+        matrix_place(&matrix, bench->weights.data + offset);
+        offset += round_up(matrix_bytes(&matrix), PAGE_ALIGNMENT);
+        products += run_product(bench, &matrix, 1);
+    }
+    return products / (clock_seconds() - start);
 }
 
 static double attention_rate(const Bench *bench, uint32_t tokens) {
@@ -95,9 +116,10 @@ Status probe_kernels(const Network *network, Device *device, uint64_t room, Kern
             (Operand){{(DeviceMemory *)(buffers.data + buffer_bytes), PREFILL_TOKENS, COLUMNS, COLUMNS},
                       (DeviceMemory *)(buffers.data + 2 * buffer_bytes)};
         *rates = (KernelRates){.attention = attention_rate(&bench, GROUPED_TOKENS * 2),
-                               .decode_attention = attention_rate(&bench, 1)};
+                               .decode_attention = attention_rate(&bench, 1),
+                               .decode = decode_rate(&bench, network->workloads)};
         for (const Workload *load = network->workloads; load; load = load->next)
-            if (rates->types[load->matrix.type].decode == 0)
+            if (rates->types[load->matrix.type].prefill == 0)
                 rates->types[load->matrix.type] = type_rates(&bench, &load->matrix);
     }
     region_unmap(&bench.weights);
