@@ -131,7 +131,7 @@ def run_rounds(args: argparse.Namespace, memory: str) -> dict[str, list[Figures]
 
 NOTES = (
     "load_s hit_rate read_mb wait_share check_share prefetch_recall wasted_mb share_of_limit disk_gb_s read_limit_ms "
-    "compute_limit_ms limit_ms disk_wait_ms attention_ms dense_ms experts_ms head_ms routing_ms idle_ms"
+    "compute_limit_ms limit_ms drift disk_wait_ms attention_ms dense_ms experts_ms head_ms routing_ms idle_ms"
 )
 
 

@@ -9,6 +9,7 @@
 #include "io/basics.h"
 
 enum { REPEATED_TOKENS = 12, MAX_REPEATS = 3 };
+#define NOTABLE_DRIFT 0.05
 
 typedef struct {
     const char *prompt, *prompt_file;
@@ -35,6 +36,7 @@ typedef struct {
     offload_model_info info;
     offload_stats stats[2], reads[2]; /* by phase: of the run, and of its reads alone */
     double compute_seconds;           /* for a token whose experts are all cached */
+    double head_seconds;              /* the output head's part of that */
     double limit_seconds; /* the mean over tokens of that or of their reads, whichever is longer */
     int32_t *tokens;      /* the prompt, then what was decoded */
     size_t prompt_count, token_count;
@@ -92,32 +94,31 @@ static offload_status time_run(Speed *speed, offload_model *model, offload_sessi
 
 /* A token that is decoded again finds its experts cached. Where too few slots prevent that, the wait for
  * the disk is left out instead. */
-static offload_status time_cached_token(offload_model *model, offload_session *session, FILE *checkpoint,
-                                        int32_t token, double *seconds) {
+static offload_status time_cached_token(Speed *speed, offload_model *model, offload_session *session,
+                                        int32_t token, double weight) {
     for (int repeat = 0;; repeat++) {
         offload_stats before = stats_of(model, OFFLOAD_PHASE_DECODE);
-        offload_status status = fseek(checkpoint, 0, SEEK_SET) == 0
-                                    ? offload_session_read_checkpoint(session, read_file, checkpoint)
+        offload_status status = fseek(speed->checkpoint, 0, SEEK_SET) == 0
+                                    ? offload_session_read_checkpoint(session, read_file, speed->checkpoint)
                                     : OFFLOAD_IO_ERROR;
         status = status ? status : offload_session_decode(session, token);
         offload_stats after = stats_of(model, OFFLOAD_PHASE_DECODE);
-        *seconds = after.seconds - before.seconds - (after.disk_wait_seconds - before.disk_wait_seconds);
-        if (status != OFFLOAD_OK || after.bytes_read == before.bytes_read || repeat == MAX_REPEATS)
-            return status;
+        if (status == OFFLOAD_OK && after.bytes_read > before.bytes_read && repeat < MAX_REPEATS)
+            continue;
+        speed->compute_seconds +=
+            weight * (after.seconds - before.seconds - (after.disk_wait_seconds - before.disk_wait_seconds));
+        speed->head_seconds += weight * (after.head_seconds - before.head_seconds);
+        return status;
     }
 }
 
 static offload_status time_compute(Speed *speed, offload_model *model, offload_session *session) {
     size_t count = speed->token_count - first_repeated(speed);
-    for (size_t position = speed->token_count; position-- > speed->token_count - count;) {
-        double seconds;
-        offload_status status =
-            time_cached_token(model, session, speed->checkpoint, speed->tokens[position], &seconds);
-        if (status != OFFLOAD_OK)
-            return status;
-        speed->compute_seconds += seconds / (double)count;
-    }
-    return OFFLOAD_OK;
+    offload_status status = OFFLOAD_OK;
+    for (size_t i = 1; i <= count && status == OFFLOAD_OK; i++)
+        status = time_cached_token(speed, model, session, speed->tokens[speed->token_count - i],
+                                   1 / (double)count);
+    return status;
 }
 
 static int make_room(Speed *speed, uint32_t decoded) {
@@ -216,25 +217,33 @@ static void print_parts(const char *phase, const offload_stats *stats) {
     putchar('\n');
 }
 
+/* The head is the same work in the run as in the measure of its limit, and the disk is idle during both. So
+ * any difference is the machine's. */
+static double drift_of(const Speed *speed) {
+    const offload_stats *decode = &speed->stats[OFFLOAD_PHASE_DECODE];
+    return decode->head_seconds > 0 ? speed->head_seconds * (double)decode->tokens / decode->head_seconds - 1
+                                    : 0;
+}
+
 static int print_speed(const Speed *speed, bool json) {
     const offload_stats *prefill = &speed->stats[OFFLOAD_PHASE_PREFILL],
                         *decode = &speed->stats[OFFLOAD_PHASE_DECODE];
     const offload_stats *reads = &speed->reads[OFFLOAD_PHASE_DECODE];
     double tokens = (double)decode->tokens, read_seconds = reads->seconds / tokens;
-    double share = speed->limit_seconds * tokens / decode->seconds;
+    double share = speed->limit_seconds * tokens / decode->seconds, drift = drift_of(speed);
     double disk_rate = reads->bytes_read ? (double)reads->bytes_read / reads->seconds : 0;
     double hit_rate =
         (double)decode->hits / fmax((double)(decode->hits + decode->prefetched + decode->misses), 1);
     if (json)
         return output_json(
-            json_pack("{s:f,s:f,s:o,s:o,s:i,s:f,s:f,s:f,s:f,s:f,s:f,s:f,s:s,s:i}", "prefill_tok_s",
+            json_pack("{s:f,s:f,s:o,s:o,s:i,s:f,s:f,s:f,s:f,s:f,s:f,s:f,s:f,s:s,s:i}", "prefill_tok_s",
                       (double)prefill->tokens / prefill->seconds, "decode_tok_s", tokens / decode->seconds,
                       "prefill_ms", parts_json(prefill), "decode_ms", parts_json(decode), "cache_slots",
                       speed->info.cache_slots, "hit_rate", hit_rate, "bytes_read_per_token",
                       (double)decode->bytes_read / tokens, "disk_bytes_s", disk_rate, "read_limit_ms",
                       1e3 * read_seconds, "compute_limit_ms", 1e3 * speed->compute_seconds, "limit_ms",
-                      1e3 * speed->limit_seconds, "share_of_limit", share, "cpu_level", speed->info.cpu_level,
-                      "threads", speed->info.threads));
+                      1e3 * speed->limit_seconds, "share_of_limit", share, "drift", drift, "cpu_level",
+                      speed->info.cpu_level, "threads", speed->info.threads));
     printf("%u threads at the %s level, %u slots; times are milliseconds a token\n\n%-8s %7s %8s",
            speed->info.threads, speed->info.cpu_level, speed->info.cache_slots, "", "tokens", "tok/s");
     for (size_t i = 0; i < PARTS; i++)
@@ -248,6 +257,9 @@ static int print_speed(const Speed *speed, bool json) {
            1e3 * speed->compute_seconds, 1e3 * read_seconds, disk_rate / 1e9);
     printf("The longer of the two, token by token, is %.2f ms. It reached %.0f%% of the limit.\n",
            1e3 * speed->limit_seconds, 100 * share);
+    if (fabs(drift) > NOTABLE_DRIFT)
+        printf("That share is unreliable: the machine was %.0f%% %s while the arithmetic ran alone.\n",
+               100 * fabs(drift), drift > 0 ? "slower" : "faster");
     return EXIT_DONE;
 }
 
