@@ -1,7 +1,7 @@
 /* offload-bench disk: how fast a file gives up expert-sized pieces, and one run's reads on their own. */
 #include <string.h>
 
-#include "bench/model_command.h"
+#include "bench/command_line.h"
 #include "bench/read_replay.h"
 #include "formats/trace.h"
 #include "io/queue.h"
@@ -196,8 +196,7 @@ int bench_disk(int argc, char **argv) {
     DiskFlags own = {0};
     EngineFlags engine;
     const char *path = NULL;
-    int status =
-        parse_with_engine(argc, argv, (FlagTable){"Flags", flags, &own}, usage, &own.help, &engine, &path);
+    int status = parse_with_engine(argc, argv, (Command){usage, flags, &own, &own.help, {&path, 1}}, &engine);
     if (status != EXIT_DONE || own.help)
         return status;
     if (path)

@@ -1,8 +1,8 @@
 /* offload-bench gpu: each GPU kernel's speed, beside the bandwidth of the card's memory. */
 #include <string.h>
 
+#include "bench/command_line.h"
 #include "bench/gpu_timing.h"
-#include "bench/model_command.h"
 #include "io/basics.h"
 
 /* A K type's block. */
@@ -101,12 +101,7 @@ static int check_flags(const GpuFlags *own) {
 
 int bench_gpu(int argc, char **argv) {
     GpuFlags own = {.rows = 14336, .columns = 4096, .context = 16384, .ring_bytes = GIB};
-    FlagTable table = {"Flags", flags, &own};
-    int status = flags_parse(argc, argv, &table, 1, NULL);
-    if (status == EXIT_DONE && own.help) {
-        puts(usage);
-        flags_print_help(stdout, &table, 1);
-    }
+    int status = parse_command(argc, argv, (Command){usage, flags, &own, &own.help, NO_OPERANDS});
     if (status != EXIT_DONE || own.help || (status = check_flags(&own)) != EXIT_DONE)
         return status;
     Report report = {&own, .results = own.json ? json_array() : NULL};

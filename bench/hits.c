@@ -1,25 +1,17 @@
 /* The command line of `offload-bench hits`. */
 #include "bench/hits.h"
 
-#include <getopt.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "bench/commands.h"
+#include "bench/command_line.h"
 #include "io/basics.h"
 
-static const char USAGE[] =
-    "Usage: offload-bench hits TRACE... [OPTION]...\n"
-    "Replays routing traces (from offload-run --trace-out; plain or zstd) through the expert cache.\n"
-    "\n"
-    "  --slots N|P%[,...]   cache sizes, in experts or as a share of all (default 5%,10%,25%,50%)\n"
-    "  --policy NAME[,...]  any of lfu, lru, lfu-plain and belady (default: all)\n"
-    "  -b, --chunk N        replay prompts N tokens at a time, as prefill does (default 1)\n"
-    "  --json               print a list of objects instead of the table\n"
-    "  --svg FILE           also draw hit rate against cache size\n"
-    "  --caption TEXT       a line of small print under the drawing\n";
+static const char usage[] =
+    "Usage: offload-bench hits TRACE... [FLAG]...\n\n"
+    "Replays routing traces (from offload-run --trace-out; plain or zstd) through the expert cache.";
 
 typedef struct {
     double amount;
@@ -29,11 +21,26 @@ typedef struct {
 typedef struct {
     Size sizes[MOST_SIZES];
     size_t size_count;
-    bool sizes_given;
+    const char *slots, *policies, *svg, *caption;
     uint32_t chunk;
     bool json, help;
-    const char *svg, *caption;
 } Options;
+
+#define DEFAULT_SLOTS "5%,10%,25%,50%"
+
+static const Flag flags[] = {
+    {"--slots", "N|P%[,...]", flag_text, offsetof(Options, slots),
+     "cache sizes, in experts or as a share of all (" DEFAULT_SLOTS ")"},
+    {"--policy", "NAME[,...]", flag_text, offsetof(Options, policies),
+     "any of lfu, lru, lfu-plain and belady (all)"},
+    {"-b, --chunk", "N", flag_positive, offsetof(Options, chunk),
+     "replay prompts N tokens at a time, as prefill does (1)"},
+    {"--json", NULL, flag_switch, offsetof(Options, json), "print a list of objects instead of the table"},
+    {"--svg", "FILE", flag_text, offsetof(Options, svg), "also draw hit rate against cache size"},
+    {"--caption", "TEXT", flag_text, offsetof(Options, caption), "a line of small print under the drawing"},
+    {"-h, --help", NULL, flag_switch, offsetof(Options, help), "this text"},
+    {0},
+};
 
 /* Returns the end of a plain decimal number above 0, or NULL. */
 static const char *take_amount(const char *text, double *amount) {
@@ -43,7 +50,6 @@ static const char *take_amount(const char *text, double *amount) {
 }
 
 static Status parse_sizes(const char *list, Options *options) {
-    options->size_count = 0;
     for (const char *item = list;; item++) {
         item += strspn(item, " ");
         size_t length = strcspn(item, ",");
@@ -71,7 +77,6 @@ static bool shows_rule(const HitReport *report, Rule rule) {
 }
 
 static Status parse_rules(const char *list, HitReport *report) {
-    report->rule_count = 0;
     for (const char *item = list;; item++) {
         item += strspn(item, " ");
         size_t length = strcspn(item, ",");
@@ -90,46 +95,6 @@ static Status parse_rules(const char *list, HitReport *report) {
     }
 }
 
-static Status parse_chunk(const char *text, uint32_t *chunk) {
-    double amount;
-    const char *end = take_amount(text, &amount);
-    if (!end || *end || amount != floor(amount))
-        return FAIL(STATUS_INVALID, "--chunk: '%s' is not a number of tokens from 1 up", text);
-    *chunk = (uint32_t)fmin(amount, UINT32_MAX);
-    return STATUS_OK;
-}
-
-static Status parse_options(int argc, char **argv, Options *options, HitReport *report) {
-    static const struct option NAMES[] = {
-        {"slots", required_argument, NULL, 's'},   {"policy", required_argument, NULL, 'p'},
-        {"chunk", required_argument, NULL, 'b'},   {"svg", required_argument, NULL, 'g'},
-        {"caption", required_argument, NULL, 'c'}, {"json", no_argument, NULL, 'j'},
-        {"help", no_argument, NULL, 'h'},          {0},
-    };
-    TRY(parse_sizes("5%,10%,25%,50%", options));
-    TRY(parse_rules("lfu,lru,lfu-plain,belady", report));
-    for (int option; (option = getopt_long(argc, argv, ":b:h", NAMES, NULL)) != -1;) {
-        switch (option) {
-        case 's':
-            options->sizes_given = true;
-            TRY(parse_sizes(optarg, options));
-            break;
-        case 'p': TRY(parse_rules(optarg, report)); break;
-        case 'b': TRY(parse_chunk(optarg, &options->chunk)); break;
-        case 'g': options->svg = optarg; break;
-        case 'c': options->caption = optarg; break;
-        case 'j': options->json = true; break;
-        case 'h': options->help = true; return STATUS_OK;
-        case ':': return FAIL(STATUS_INVALID, "%s needs a value", argv[optind - 1]);
-        default:
-            if (optopt && strncmp(argv[optind - 1], "--", 2) != 0)
-                return FAIL(STATUS_INVALID, "there is no option -%c; --help lists them", optopt);
-            return FAIL(STATUS_INVALID, "there is no option %s; --help lists them", argv[optind - 1]);
-        }
-    }
-    return optind < argc ? STATUS_OK : FAIL(STATUS_INVALID, "name at least one trace; --help says more");
-}
-
 static int compare_slots(const void *first, const void *second) {
     uint32_t a = *(const uint32_t *)first, b = *(const uint32_t *)second;
     return (a > b) - (a < b);
@@ -142,7 +107,7 @@ static Status choose_slots(const Options *options, Sweep *sweep) {
         Size size = options->sizes[i];
         /* The small addend keeps a product that is whole on paper from rounding down. */
         slots[i] = (uint32_t)fmin(size.percent ? size.amount * all / 100 + 1e-7 : size.amount, all);
-        if (slots[i] < header->top_k && options->sizes_given)
+        if (slots[i] < header->top_k && options->slots)
             return FAIL(STATUS_INVALID,
                         "--slots %g%s cannot hold the %u experts that a layer of %s uses at once; "
                         "give from %u to %u slots",
@@ -182,11 +147,6 @@ static Status replay_rules(const Options *options, const HitReport *report, cons
     return replay_belady(recording, sweep->tallies[RULE_BELADY], sweep->size_count);
 }
 
-static int complain(int exit_status) {
-    fprintf(stderr, "offload-bench hits: %s\n", error_message());
-    return exit_status;
-}
-
 static int run_sweep(const Options *options, const HitReport *report, Sweep *sweep) {
     Recording recording;
     int result = recording_load(sweep->path, &recording) == STATUS_OK ? EXIT_DONE : EXIT_FAILED;
@@ -202,37 +162,47 @@ static int run_sweep(const Options *options, const HitReport *report, Sweep *swe
     return result;
 }
 
-static int run_sweeps(const Options *options, HitReport *report, char **paths) {
+static int run_sweeps(const Options *options, HitReport *report, const char **paths) {
     for (size_t i = 0; i < report->sweep_count; i++) {
         report->sweeps[i].path = paths[i];
         int result = run_sweep(options, report, &report->sweeps[i]);
-        if (result != EXIT_DONE)
-            return complain(result);
+        if (result != EXIT_DONE) {
+            console_say("%s", error_message());
+            return result;
+        }
         if (!options->json)
             hits_print_table(report, &report->sweeps[i]);
     }
     if ((options->json && hits_print_json(report) != STATUS_OK) ||
         (options->svg && hits_draw_svg(report, options->caption, options->svg) != STATUS_OK))
-        return complain(EXIT_FAILED);
+        return CONSOLE_FAIL("%s", error_message());
     return EXIT_DONE;
 }
 
-int bench_hits(int argc, char **argv) {
-    Options options = {.chunk = 1};
+static int run(Options *options, const char **paths) {
     HitReport report = {0};
-    if (parse_options(argc, argv, &options, &report) != STATUS_OK)
-        return complain(EXIT_USAGE);
-    if (options.help) {
-        fputs(USAGE, stdout);
-        return EXIT_DONE;
-    }
-    report.sweep_count = (size_t)(argc - optind);
+    if (parse_sizes(options->slots ? options->slots : DEFAULT_SLOTS, options) != STATUS_OK ||
+        parse_rules(options->policies, &report) != STATUS_OK)
+        return CONSOLE_USAGE("%s", error_message());
+    while (paths[report.sweep_count])
+        report.sweep_count++;
+    if (report.sweep_count == 0)
+        return CONSOLE_USAGE("name at least one trace; --help says more");
     report.sweeps = calloc(report.sweep_count, sizeof *report.sweeps);
-    if (!report.sweeps) {
-        (void)FAIL_NO_MEMORY();
-        return complain(EXIT_FAILED);
-    }
-    int result = run_sweeps(&options, &report, argv + optind);
+    int status = report.sweeps ? run_sweeps(options, &report, paths) : CONSOLE_FAIL("out of memory");
     free(report.sweeps);
-    return result;
+    return status;
+}
+
+int bench_hits(int argc, char **argv) {
+    Options options = {.policies = "lfu,lru,lfu-plain,belady", .chunk = 1};
+    /* The command's own name leaves room for the NULL that ends them. */
+    Operands paths = {calloc((size_t)argc, sizeof *paths.list), (size_t)argc - 1};
+    int status = paths.list
+                     ? parse_command(argc, argv, (Command){usage, flags, &options, &options.help, paths})
+                     : CONSOLE_FAIL("out of memory");
+    if (status == EXIT_DONE && !options.help)
+        status = run(&options, paths.list);
+    free(paths.list);
+    return status;
 }

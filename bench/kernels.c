@@ -1,29 +1,18 @@
 /* offload-bench kernels: each kernel's speed at each CPU level, beside what the machine can do. */
-#include <getopt.h>
 #include <jansson.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
-#include "bench/commands.h"
+#include "bench/command_line.h"
 #include "bench/kernels_timing.h"
 #include "io/basics.h"
 #include "io/machine.h"
 
-static const char USAGE[] =
-    "Usage: offload-bench kernels [OPTION]...\n"
-    "Checks each CPU kernel against the reference, then times it on data that comes from RAM.\n"
-    "\n"
-    "  --cpu-level NAME    reference, avx2, avx512 or neon (default: each vector level that runs here)\n"
-    "  --kernel NAME       a weight type such as Q4_K, or attention (default: all)\n"
-    "  --rows N            of the weights (default 2048)\n"
-    "  --columns N         of the weights (default 2048)\n"
-    "  --tokens N          (default: 1, 32 and 512)\n"
-    "  -c, --context N     for attention (default: 512 and 8192)\n"
-    "  -t, --threads N     (default: the physical cores)\n"
-    "  --milliseconds N    to spend on each figure; the fastest call counts (default 100)\n"
-    "  --json\n";
+static const char usage[] =
+    "Usage: offload-bench kernels [FLAG]...\n\n"
+    "Checks each CPU kernel against the reference, then times it on data that comes from RAM.";
 
 /* Several times a last-level cache. */
 #define RING_BYTES (256 * MIB)
@@ -31,76 +20,60 @@ static const char USAGE[] =
 typedef struct {
     CpuLevel level;     /* CPU_LEVEL_COUNT for all */
     const char *kernel; /* NULL for all */
-    uint32_t rows, columns, tokens, context, threads, milliseconds;
+    uint32_t rows, columns, threads, milliseconds;
+    uint32_t tokens, context; /* 0 for several */
     bool json, help;
 } Options;
 
-static Status parse_count(const char *flag, const char *text, unsigned long most, uint32_t *count) {
-    char *end;
-    unsigned long value = strtoul(text, &end, 10);
-    if (*end || value < 1 || value > most)
-        return FAIL(STATUS_INVALID, "%s takes a number from 1 to %lu, not '%s'", flag, most, text);
-    *count = (uint32_t)value;
-    return STATUS_OK;
+static const char *flag_level(const Flag *flag, const char *name, void *to) {
+    CpuLevel *level = to;
+    for (*level = 0; *level < CPU_LEVEL_COUNT; ++*level)
+        if (strcmp(name, cpu_level_name(*level)) == 0)
+            return NULL;
+    return flag->value;
 }
 
-static Status parse_level(const char *name, CpuLevel *level) {
-    for (*level = 0; *level < CPU_LEVEL_COUNT; (*level)++)
-        if (strcmp(name, cpu_level_name(*level)) == 0)
-            return STATUS_OK;
-    return FAIL(STATUS_INVALID, "there is no CPU level '%s'", name);
-}
+static const Flag flags[] = {
+    {"--cpu-level", "reference|avx2|avx512|neon", flag_level, offsetof(Options, level),
+     "(each vector level that runs here)"},
+    {"--kernel", "NAME", flag_text, offsetof(Options, kernel),
+     "a weight type such as Q4_K, or attention (all)"},
+    {"--rows", "N", flag_positive, offsetof(Options, rows), "of the weights (2048)"},
+    {"--columns", "N", flag_positive, offsetof(Options, columns), "of the weights (2048)"},
+    {"--tokens", "N", flag_positive, offsetof(Options, tokens), "(1, 32 and 512)"},
+    {"-c, --context", "N", flag_positive, offsetof(Options, context), "for attention (512 and 8192)"},
+    {"-t, --threads", "N", flag_positive, offsetof(Options, threads), "(the physical cores)"},
+    {"--milliseconds", "N", flag_positive, offsetof(Options, milliseconds),
+     "to spend on each figure; the fastest call counts (100)"},
+    {"--json", NULL, flag_switch, offsetof(Options, json), "print JSON"},
+    {"-h, --help", NULL, flag_switch, offsetof(Options, help), "this text"},
+    {0},
+};
 
 static bool is_wanted(const Options *options, const char *kernel) {
     return !options->kernel || strcmp(options->kernel, kernel) == 0;
 }
 
-static Status check_kernels(const Options *options) {
+static int check_options(const Options *options) {
+    const struct {
+        const char *flag;
+        uint32_t value, most;
+    } counts[] = {{"--rows", options->rows, 1 << 20},       {"--columns", options->columns, 1 << 16},
+                  {"--tokens", options->tokens, 1 << 13},   {"--context", options->context, 1 << 14},
+                  {"--threads", options->threads, 1 << 10}, {"--milliseconds", options->milliseconds, 60000}};
+    for (size_t i = 0; i < COUNT_OF(counts); i++)
+        if (counts[i].value > counts[i].most)
+            return CONSOLE_USAGE("%s is at most %u", counts[i].flag, counts[i].most);
     WeightType type;
     if (!is_wanted(options, "attention") && !type_from_name(options->kernel, &type))
-        return FAIL(STATUS_INVALID, "there is no kernel '%s'", options->kernel);
+        return CONSOLE_USAGE("there is no kernel '%s'", options->kernel);
     for (type = 0; type < TYPE_COUNT; type++) {
         const TypeTraits *traits = type_traits(type);
         if (is_wanted(options, traits->name) && options->columns % traits->block_values)
-            return FAIL(STATUS_INVALID, "%s needs --columns to be a multiple of %u", traits->name,
-                        traits->block_values);
+            return CONSOLE_USAGE("%s needs --columns to be a multiple of %u", traits->name,
+                                 traits->block_values);
     }
-    return STATUS_OK;
-}
-
-static Status parse_options(int argc, char **argv, Options *options) {
-    static const struct option NAMES[] = {
-        {"cpu-level", required_argument, NULL, 'l'},
-        {"kernel", required_argument, NULL, 'k'},
-        {"rows", required_argument, NULL, 'r'},
-        {"columns", required_argument, NULL, 'w'},
-        {"tokens", required_argument, NULL, 'n'},
-        {"context", required_argument, NULL, 'c'},
-        {"threads", required_argument, NULL, 't'},
-        {"milliseconds", required_argument, NULL, 'm'},
-        {"json", no_argument, NULL, 'j'},
-        {"help", no_argument, NULL, 'h'},
-        {0},
-    };
-    for (int option; (option = getopt_long(argc, argv, ":c:t:h", NAMES, NULL)) != -1;) {
-        switch (option) {
-        case 'l': TRY(parse_level(optarg, &options->level)); break;
-        case 'k': options->kernel = optarg; break;
-        case 'r': TRY(parse_count("--rows", optarg, 1 << 20, &options->rows)); break;
-        case 'w': TRY(parse_count("--columns", optarg, 1 << 16, &options->columns)); break;
-        case 'n': TRY(parse_count("--tokens", optarg, 1 << 13, &options->tokens)); break;
-        case 'c': TRY(parse_count("--context", optarg, 1 << 14, &options->context)); break;
-        case 't': TRY(parse_count("--threads", optarg, 1 << 10, &options->threads)); break;
-        case 'm': TRY(parse_count("--milliseconds", optarg, 60000, &options->milliseconds)); break;
-        case 'j': options->json = true; break;
-        case 'h': options->help = true; return STATUS_OK;
-        case ':': return FAIL(STATUS_INVALID, "%s needs a value", argv[optind - 1]);
-        default: return FAIL(STATUS_INVALID, "there is no option '%s'", argv[optind - 1]);
-        }
-    }
-    if (optind < argc)
-        return FAIL(STATUS_INVALID, "unexpected argument '%s'", argv[optind]);
-    return check_kernels(options);
+    return EXIT_DONE;
 }
 
 /* One level's figures. They are printed as they come, or gathered for JSON. */
@@ -215,17 +188,8 @@ static Status run(const Options *options) {
 int bench_kernels(int argc, char **argv) {
     Options options = {CPU_LEVEL_COUNT, .rows = 2048, .columns = 2048, .threads = machine_default_threads(),
                        .milliseconds = 100};
-    if (parse_options(argc, argv, &options) != STATUS_OK) {
-        fprintf(stderr, "offload-bench kernels: %s; see --help\n", error_message());
-        return EXIT_USAGE;
-    }
-    if (options.help) {
-        fputs(USAGE, stdout);
-        return EXIT_DONE;
-    }
-    if (run(&options) != STATUS_OK) {
-        fprintf(stderr, "offload-bench kernels: %s\n", error_message());
-        return EXIT_FAILED;
-    }
-    return EXIT_DONE;
+    int status = parse_command(argc, argv, (Command){usage, flags, &options, &options.help, NO_OPERANDS});
+    if (status != EXIT_DONE || options.help || (status = check_options(&options)) != EXIT_DONE)
+        return status;
+    return run(&options) == STATUS_OK ? EXIT_DONE : CONSOLE_FAIL("%s", error_message());
 }

@@ -1,4 +1,5 @@
 bench_sources = files(
+  'command_line.c',
   'disk.c',
   'gpu.c',
   'gpu_timing.c',
@@ -10,7 +11,6 @@ bench_sources = files(
   'kernels.c',
   'kernels_timing.c',
   'main.c',
-  'model_command.c',
   'perplexity.c',
   'read_replay.c',
   'samples.c',

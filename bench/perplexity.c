@@ -2,7 +2,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "bench/model_command.h"
+#include "bench/command_line.h"
 
 enum { DEFAULT_WINDOW = 512 };
 
@@ -83,7 +83,7 @@ int bench_perplexity(int argc, char **argv) {
     PerplexityFlags own = {0};
     EngineFlags engine;
     int status =
-        parse_with_engine(argc, argv, (FlagTable){"Flags", flags, &own}, usage, &own.help, &engine, NULL);
+        parse_with_engine(argc, argv, (Command){usage, flags, &own, &own.help, NO_OPERANDS}, &engine);
     if (status != EXIT_DONE || own.help || (status = engine_flags_finish(&engine)) != EXIT_DONE)
         return status;
     if (!own.file)

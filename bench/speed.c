@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "bench/model_command.h"
+#include "bench/command_line.h"
 #include "bench/read_replay.h"
 #include "io/basics.h"
 
@@ -267,7 +267,7 @@ int bench_speed(int argc, char **argv) {
     SpeedFlags own = {.count = 64};
     EngineFlags engine;
     int status =
-        parse_with_engine(argc, argv, (FlagTable){"Flags", flags, &own}, usage, &own.help, &engine, NULL);
+        parse_with_engine(argc, argv, (Command){usage, flags, &own, &own.help, NO_OPERANDS}, &engine);
     if (status != EXIT_DONE || own.help || (status = engine_flags_finish(&engine)) != EXIT_DONE)
         return status;
     if (!own.prompt == !own.prompt_file || own.count == 0)

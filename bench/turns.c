@@ -1,7 +1,7 @@
 /* offload-bench turns: a long prompt and then shorter turns in one session, as an agent makes them. */
 #include <stdlib.h>
 
-#include "bench/model_command.h"
+#include "bench/command_line.h"
 #include "io/basics.h"
 
 typedef struct {
@@ -70,7 +70,7 @@ int bench_turns(int argc, char **argv) {
     TurnFlags own = {.first = 20000, .later = 500, .reply = 64, .turns = 4};
     EngineFlags engine;
     int status =
-        parse_with_engine(argc, argv, (FlagTable){"Flags", flags, &own}, usage, &own.help, &engine, NULL);
+        parse_with_engine(argc, argv, (Command){usage, flags, &own, &own.help, NO_OPERANDS}, &engine);
     if (status != EXIT_DONE || own.help || (status = engine_flags_finish(&engine)) != EXIT_DONE)
         return status;
     if (!own.file || !own.first || !own.later || !own.reply || !own.turns)

@@ -59,6 +59,10 @@ const char *flag_count(const Flag *flag, const char *text, void *to) {
     return NULL;
 }
 
+const char *flag_positive(const Flag *flag, const char *text, void *to) {
+    return flag_count(flag, text, to) || *(uint32_t *)to == 0 ? "a whole number from 1 to 4294967295" : NULL;
+}
+
 const char *flag_size(const Flag *flag, const char *text, void *to) {
     (void)flag;
     static const char units[] = "KMGT";
@@ -106,14 +110,15 @@ static const Flag *find_flag(const FlagTable *tables, size_t count, const char *
     return NULL;
 }
 
-int flags_parse(int argc, char **argv, const FlagTable *tables, size_t count, const char **operand) {
+int flags_parse(int argc, char **argv, const FlagTable *tables, size_t count, Operands operands) {
+    size_t taken = 0;
     for (int i = 1; i < argc; i++) {
         const char *name = argv[i];
         if (*name != '-') {
-            if (!operand || *operand)
+            if (taken == operands.most)
                 return CONSOLE_USAGE("unexpected argument '%s'; quote text that has spaces, and see --help",
                                      name);
-            *operand = name;
+            operands.list[taken++] = name;
             continue;
         }
         int length = (int)strcspn(name, "=");

@@ -32,21 +32,29 @@ typedef struct {
     double value;
 } FlagNumber;
 
-FlagParser flag_switch;  /* bool */
-FlagParser flag_ignored; /* nothing */
-FlagParser flag_text;    /* const char * */
-FlagParser flag_word;    /* const char *, one of the choices */
-FlagParser flag_choice;  /* an enum: the index among the choices */
-FlagParser flag_count;   /* uint32_t */
-FlagParser flag_size;    /* uint64_t, from 512M, 4G, 4GiB or 1.5g */
-FlagParser flag_number;  /* FlagNumber */
+FlagParser flag_switch;   /* bool */
+FlagParser flag_ignored;  /* nothing */
+FlagParser flag_text;     /* const char * */
+FlagParser flag_word;     /* const char *, one of the choices */
+FlagParser flag_choice;   /* an enum: the index among the choices */
+FlagParser flag_count;    /* uint32_t */
+FlagParser flag_positive; /* the same, from 1 */
+FlagParser flag_size;     /* uint64_t, from 512M, 4G, 4GiB or 1.5g */
+FlagParser flag_number;   /* FlagNumber */
 
 /* For the parser of a flag that may be repeated. The list ends with NULL. False if it has `most` already. */
 bool flag_append(const char **list, size_t most, const char *text);
 
-/* Returns an exit status, having said what is wrong. One argument that is no flag may go to *operand,
- * unless that is NULL. */
-int flags_parse(int argc, char **argv, const FlagTable *tables, size_t count, const char **operand);
+/* Room for the arguments that are no flags. */
+typedef struct {
+    const char **list;
+    size_t most;
+} Operands;
+
+#define NO_OPERANDS ((Operands){0})
+
+/* Returns an exit status, having said what is wrong. */
+int flags_parse(int argc, char **argv, const FlagTable *tables, size_t count, Operands operands);
 void flags_print_help(FILE *out, const FlagTable *tables, size_t count);
 
 #endif

@@ -110,7 +110,7 @@ int main(int argc, char **argv) {
                                    .cancel = console_interrupted}};
     const FlagTable table = {"Flags (defaults in brackets)", pack_flags, &flags};
     console_start("offload-pack");
-    int status = flags_parse(argc, argv, &table, 1, &flags.source);
+    int status = flags_parse(argc, argv, &table, 1, (Operands){&flags.source, 1});
     status = console_finish(status ? status : dispatch(&flags, &table));
     console_honour_interrupt();
     return status;

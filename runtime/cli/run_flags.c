@@ -87,7 +87,7 @@ int run_parse_flags(int argc, char **argv, RunFlags *flags) {
                                 thinking_flags_table(flags->request),
                                 {"Reports", report_flags, flags}};
     size_t count = sizeof tables / sizeof *tables;
-    int status = flags_parse(argc, argv, tables, count, NULL);
+    int status = flags_parse(argc, argv, tables, count, NO_OPERANDS);
     if (status != EXIT_DONE)
         return status;
     if (flags->help)

@@ -113,7 +113,7 @@ int serve_parse_flags(int argc, char **argv, ServeFlags *flags) {
                                 sampling_flags_table(&flags->sampling)};
     size_t count = sizeof tables / sizeof *tables;
     flags->engine.options.sessions = 1;
-    int status = flags_parse(argc, argv, tables, count, NULL);
+    int status = flags_parse(argc, argv, tables, count, NO_OPERANDS);
     if (status != EXIT_DONE)
         return status;
     uint64_t for_context = (uint64_t)flags->engine.options.context * BODY_BYTES_PER_TOKEN;

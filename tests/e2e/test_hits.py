@@ -151,9 +151,9 @@ def test_svg_has_a_named_curve_for_each_policy(textbook, tmp_path, slots):
         (["--slots", "4,"], "'' is neither"),
         (["--slots", "1%"], "give from 1 to 8 slots"),
         (["--policy", "lf"], "'lf' is not one of"),
-        (["--chunk", "-1"], "'-1' is not a number"),
+        (["--chunk", "-1"], "--chunk takes a whole number from 1"),
         (["--svg"], "--svg needs a value"),
-        (["--fast"], "no option --fast"),
+        (["--fast"], "no flag --fast"),
     ],
 )
 def test_wrong_usage(textbook, arguments, words):

@@ -51,9 +51,10 @@ def test_bench_reports_rates_that_agree_with_the_shape(kernel, operations_per_by
     ("arguments", "status", "words"),
     [
         (["--kernel", "Q9"], 2, "no kernel 'Q9'"),
-        (["--cpu-level", "sse"], 2, "no CPU level 'sse'"),
+        (["--cpu-level", "sse"], 2, "--cpu-level takes reference|avx2|avx512|neon, not 'sse'"),
         (["--columns", "96"], 2, "multiple of 256"),
-        (["--tokens", "0"], 2, "--tokens takes a number"),
+        (["--tokens", "0"], 2, "--tokens takes a whole number from 1"),
+        (["--tokens", "9000"], 2, "--tokens is at most 8192"),
         (["--rows", "1000000", "--milliseconds", "1"], 1, "too many to time"),
     ],
 )

@@ -1,20 +1,27 @@
-#include "bench/model_command.h"
+#include "bench/command_line.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "runtime/cli/text_file.h"
 
-int parse_with_engine(int argc, char **argv, FlagTable own, const char *usage, const bool *help,
-                      EngineFlags *engine, const char **operand) {
-    const FlagTable tables[] = {own, engine_flags_table(engine)};
-    engine->options.no_profile = true;
-    int status = flags_parse(argc, argv, tables, 2, operand);
-    if (status == EXIT_DONE && *help) {
-        puts(usage);
-        flags_print_help(stdout, tables, 2);
+static int parse_tables(int argc, char **argv, Command command, const FlagTable *tables, size_t count) {
+    int status = flags_parse(argc, argv, tables, count, command.operands);
+    if (status == EXIT_DONE && *command.help) {
+        puts(command.usage);
+        flags_print_help(stdout, tables, count);
     }
     return status;
+}
+
+int parse_command(int argc, char **argv, Command command) {
+    return parse_tables(argc, argv, command, &(FlagTable){"Flags", command.flags, command.values}, 1);
+}
+
+int parse_with_engine(int argc, char **argv, Command command, EngineFlags *engine) {
+    const FlagTable tables[] = {{"Flags", command.flags, command.values}, engine_flags_table(engine)};
+    engine->options.no_profile = true;
+    return parse_tables(argc, argv, command, tables, 2);
 }
 
 int tokenize_raw(const offload_model *model, const char *text, const char *path, int32_t **tokens,
