@@ -26,11 +26,7 @@ typedef struct {
 } Options;
 
 static const char *flag_level(const Flag *flag, const char *name, void *to) {
-    CpuLevel *level = to;
-    for (*level = 0; *level < CPU_LEVEL_COUNT; ++*level)
-        if (strcmp(name, cpu_level_name(*level)) == 0)
-            return NULL;
-    return flag->value;
+    return cpu_level_from_name(name, to) ? NULL : flag->value;
 }
 
 static const Flag flags[] = {

@@ -9,6 +9,7 @@ typedef enum { CPU_REFERENCE, CPU_AVX2, CPU_AVX512, CPU_NEON, CPU_LEVEL_COUNT } 
 
 /* As --cpu-level spells it. */
 const char *cpu_level_name(CpuLevel level);
+bool cpu_level_from_name(const char *name, CpuLevel *level);
 /* Whether this build has the level and this processor can run it. */
 bool cpu_level_available(CpuLevel level);
 CpuLevel cpu_level_best(void);

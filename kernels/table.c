@@ -1,6 +1,8 @@
 /* Which CPU levels can run here, and the kernels of each. */
 #include "kernels/table.h"
 
+#include <string.h>
+
 #if defined(__x86_64__) && !defined(EMULATED_AVX512)
 #include <cpuid.h>
 
@@ -17,6 +19,13 @@ static bool has_avx2(void) {
 const char *cpu_level_name(CpuLevel level) {
     static const char *const names[CPU_LEVEL_COUNT] = {"reference", "avx2", "avx512", "neon"};
     return names[level];
+}
+
+bool cpu_level_from_name(const char *name, CpuLevel *level) {
+    for (*level = 0; *level < CPU_LEVEL_COUNT; ++*level)
+        if (strcmp(name, cpu_level_name(*level)) == 0)
+            return true;
+    return false;
 }
 
 bool cpu_level_available(CpuLevel level) {

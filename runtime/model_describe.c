@@ -21,15 +21,14 @@ static Status choose_cpu_level(const char *name, CpuLevel *level) {
     *level = cpu_level_best();
     if (is_automatic(name))
         return STATUS_OK;
-    for (*level = 0; *level < CPU_LEVEL_COUNT; ++*level)
-        if (strcmp(name, cpu_level_name(*level)) == 0)
-            return cpu_level_available(*level)
-                       ? STATUS_OK
-                       : FAIL(STATUS_UNSUPPORTED,
-                              "the CPU level %s is unavailable here; the best that this machine has is %s",
-                              name, cpu_level_name(cpu_level_best()));
-    return FAIL(STATUS_INVALID, "there is no CPU level '%s'; use auto, reference, avx2, avx512 or neon",
-                name);
+    if (!cpu_level_from_name(name, level))
+        return FAIL(STATUS_INVALID, "there is no CPU level '%s'; use auto, reference, avx2, avx512 or neon",
+                    name);
+    if (!cpu_level_available(*level))
+        return FAIL(STATUS_UNSUPPORTED,
+                    "the CPU level %s is unavailable here; the best that this machine has is %s", name,
+                    cpu_level_name(cpu_level_best()));
+    return STATUS_OK;
 }
 
 static const KvType kv_types[] = {

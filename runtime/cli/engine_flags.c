@@ -19,10 +19,6 @@ static const char *parse_slots(const Flag *flag, const char *text, void *to) {
     return expected;
 }
 
-static const char *parse_positive(const Flag *flag, const char *text, void *to) {
-    return flag_count(flag, text, to) || *(uint32_t *)to == 0 ? "a whole number from 1 up" : NULL;
-}
-
 static const char *parse_kv_bits(const Flag *flag, const char *text, void *to) {
     const char *expected = flag_choice(flag, text, to);
     if (!expected)
@@ -54,9 +50,9 @@ static const Flag flags[] = {
     {"--cache-slots", "N", parse_slots, OPTION(cache_slots),
      "experts held in RAM, over all layers (what --mem leaves)"},
     {"-c, --ctx-size", "N", flag_count, OPTION(context), "context in tokens (the model's, lowered to fit)"},
-    {"-b, --batch-size", "N", parse_positive, OPTION(chunk),
+    {"-b, --batch-size", "N", flag_positive, OPTION(chunk),
      "prompt tokens computed together (what fits, up to 4096)"},
-    {"-t, --threads", "N", parse_positive, OPTION(threads), "compute threads (the physical cores)"},
+    {"-t, --threads", "N", flag_positive, OPTION(threads), "compute threads (the physical cores)"},
     {"--preload", NULL, flag_switch, OPTION(preload), "fill the slots before the prompt"},
     {"--no-profile", NULL, flag_switch, OPTION(no_profile), "neither read nor save the usage profile"},
     {"--cache-policy", "lfu|lru", flag_choice, OPTION(policy), "which expert to evict (lfu)"},

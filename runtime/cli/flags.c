@@ -60,7 +60,7 @@ const char *flag_count(const Flag *flag, const char *text, void *to) {
 }
 
 const char *flag_positive(const Flag *flag, const char *text, void *to) {
-    return flag_count(flag, text, to) || *(uint32_t *)to == 0 ? "a whole number from 1 to 4294967295" : NULL;
+    return flag_count(flag, text, to) || *(uint32_t *)to == 0 ? "a whole number from 1 up" : NULL;
 }
 
 const char *flag_size(const Flag *flag, const char *text, void *to) {
