@@ -67,7 +67,7 @@ def print_table(runners: dict[str, Runner], count: int) -> None:
         ratio = f"{seconds / sum(baseline):.3f} ± {ratio_error(runner.seconds, baseline):.3f}"
         shares = [
             stats["disk_wait_s"] / seconds,
-            stats["decode_check_s"] / seconds,
+            (stats["decode_check_s"] + stats["decode_check_in_use_s"]) / seconds,
             stats["hit_rate"],
             stats["prefetch_recall"],
         ]

@@ -230,54 +230,64 @@ void cache_find_extents(const ExpertCache *cache, ExpertKey key, uint8_t **place
         places[i] = at + read_skip(extents[i]);
 }
 
-static void hand_out(ExpertCache *cache, uint32_t expert, bool whole, Arrival *arrival) {
+typedef struct {
+    Arrival *arrivals;
+    uint32_t count, limit, uses;
+} Take;
+
+static bool take_has_room(const Take *take) {
+    return take->count < take->limit && take->uses < BATCH_USES;
+}
+
+static Arrival *hand_out(ExpertCache *cache, Take *take, uint32_t expert, bool whole) {
     ExpertKey key = cache_key(cache, cache->layer, expert);
+    Arrival *arrival = &take->arrivals[take->count++];
+    take->uses += cache->uses[expert];
     *arrival = (Arrival){.expert = (uint16_t)expert, .first = !cache->states[key].handed, .whole = whole};
     cache->states[key].handed = true;
     cache_find_extents(cache, key, (uint8_t **)arrival->extents);
+    return arrival;
 }
 
-static uint32_t take_whole(ExpertCache *cache, Arrival *arrivals) {
-    /* While misses wait for slots, half the window computes as the other half loads. */
-    uint32_t limit =
-        line_is_empty(&cache->missing) ? MAX_ARRIVALS : min_u64((cache->window + 1) / 2, MAX_ARRIVALS);
-    uint32_t count = 0;
-    for (uint32_t uses = 0; count < limit && uses < BATCH_USES; count++) {
-        ExpertLine *line = line_is_empty(&cache->landed) ? &cache->hits : &cache->landed;
-        if (line_is_empty(line))
-            break;
-        uint32_t expert = line->experts[line->head++];
-        uses += cache->uses[expert];
-        hand_out(cache, expert, true, &arrivals[count]);
-    }
-    return count;
+static void take_line(ExpertCache *cache, Take *take, ExpertLine *line) {
+    while (take_has_room(take) && !line_is_empty(line))
+        hand_out(cache, take, line->experts[line->head++], true);
 }
 
-/* Adds those whose loads have not ended to the `count` arrivals so far. */
-static uint32_t take_unfinished(ExpertCache *cache, Arrival *arrivals, uint32_t count) {
-    for (uint32_t expert = 0; expert < cache->shape.experts && count < MAX_ARRIVALS; expert++) {
+/* Of the experts whose loads have not ended, takes those that are at least so ready. */
+static void take_unfinished(ExpertCache *cache, Take *take, Readiness least) {
+    for (uint32_t expert = 0; expert < cache->shape.experts && take_has_room(take); expert++) {
         ExpertKey key = cache_key(cache, cache->layer, expert);
         ExpertState *state = &cache->states[key];
-        const Load *load = state->needed ? loader_find(cache->loader, key) : NULL;
+        Load *load = state->needed ? loader_find(cache->loader, key) : NULL;
         if (!load)
             continue;
-        bool may_trust =
-            cache->trusting && !cache->prefilling && (state->trusted || cache->trusted < cache->window);
+        bool may_trust = cache->trusting && (state->trusted || cache->trusted < cache->window);
         Readiness readiness = load_readiness(load, may_trust);
-        if (readiness == READY_NOTHING || (readiness == READY_EARLY && state->handed))
+        if (readiness < least || (readiness == READY_EARLY && state->handed))
             continue;
         if (!state->trusted && readiness != load_readiness(load, false)) {
             state->trusted = true;
             cache->trusted++;
         }
-        hand_out(cache, expert, readiness == READY_WHOLE, &arrivals[count++]);
+        Arrival *arrival = hand_out(cache, take, expert, readiness == READY_WHOLE);
+        if (state->trusted)
+            arrival->witness = read_queue_witness(cache->queue, load->requests, load->request_count);
     }
-    return count;
 }
 
 static uint32_t take_ready(ExpertCache *cache, Arrival *arrivals) {
-    uint32_t count = take_whole(cache, arrivals);
-    return count > 0 && cache->prefilling ? count : take_unfinished(cache, arrivals, count);
+    /* While misses wait for slots, half the window computes as the other half loads. */
+    Take take = {arrivals, .limit = line_is_empty(&cache->missing)
+                                        ? MAX_ARRIVALS
+                                        : min_u64((cache->window + 1) / 2, MAX_ARRIVALS)};
+    take_line(cache, &take, &cache->landed);
+    if (cache->prefilling)
+        take_unfinished(cache, &take, READY_WHOLE);
+    take_line(cache, &take, &cache->hits);
+    if (take.count == 0 || !cache->prefilling)
+        take_unfinished(cache, &take, READY_EARLY);
+    return take.count;
 }
 
 static uint32_t failed_expert(const ExpertCache *cache) {
@@ -311,6 +321,9 @@ static void wait_for_reads(ExpertCache *cache) {
 
 Status expert_cache_take(ExpertCache *cache, Arrival arrivals[MAX_ARRIVALS], uint32_t *count) {
     *count = 0;
+    read_queue_dismiss_witnesses(cache->queue);
+    if (cache->misled)
+        return FAIL(STATUS_DAMAGED, "an expert was damaged as it was read");
     for (bool hints_dropped = false; cache->unreleased > 0;) {
         /* With work in hand, the polls during that work start the reads. */
         if (!cache->failure.error && (*count = take_ready(cache, arrivals)) > 0)

@@ -39,8 +39,8 @@ typedef struct {
 
 /* Says that the next pass decodes, however many tokens it has: each is in a sequence of its own. */
 void expert_cache_expect_batch(ExpertCache *cache);
-/* Lets the next pass, if it decodes, use a pack's experts before they are checked. The checks then fill its
- * waits for the disk. Nothing that it computes may be believed before expert_cache_confirm. */
+/* Lets the next pass use a pack's experts before they are checked. The checks then go along with its
+ * products. Nothing that it computes may be believed before expert_cache_confirm. */
 void expert_cache_trust(ExpertCache *cache);
 /* Ends those checks. False if the pass has used damaged bytes: it must be settled and run again. */
 bool expert_cache_confirm(ExpertCache *cache);
@@ -52,6 +52,7 @@ typedef struct {
     bool first; /* it has not been handed out before */
     bool whole; /* otherwise only its early extents have landed, and it will come again */
     const uint8_t *extents[MAX_EXPERT_EXTENTS];
+    const Witness *witness; /* or NULL. Telling it what is read, before the next take, spares a check. */
 } Arrival;
 
 enum { MAX_ARRIVALS = 16 };

@@ -197,7 +197,7 @@ static void stop_awaiting(ExpertCache *cache, ExpertKey key) {
         return;
     Load *load = loader_find(cache->loader, key);
     if (load)
-        load_cancel(load);
+        load_discard(load);
     cache_end_streaming(cache, key);
     cache_update_pin(cache, key);
 }

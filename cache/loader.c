@@ -133,11 +133,19 @@ void load_promote(Load *load) {
         read_queue_promote(load->loader->queue, &load->requests[i]);
 }
 
-void load_cancel(Load *load) {
+static void stop_requests(Load *load, void (*stop)(ReadQueue *queue, ReadRequest *request)) {
     for (uint32_t i = 0; i < load->request_count; i++) {
-        read_queue_cancel(load->loader->queue, &load->requests[i]);
+        stop(load->loader->queue, &load->requests[i]);
         load->cancelled |= load->requests[i].cancelled;
     }
+}
+
+void load_cancel(Load *load) {
+    stop_requests(load, read_queue_cancel);
+}
+
+void load_discard(Load *load) {
+    stop_requests(load, read_queue_discard);
 }
 
 uint64_t load_bytes_issued(const Load *load) {

@@ -46,6 +46,8 @@ Readiness load_readiness(const Load *load, bool unchecked_too);
 void load_promote(Load *load);
 /* Stops the load short, unless all of it is already with the disk. */
 void load_cancel(Load *load);
+/* Likewise, and spares whatever checks it has left. */
+void load_discard(Load *load);
 /* Of the expert's own bytes, without the padding. */
 uint64_t load_bytes_issued(const Load *load);
 uint64_t load_bytes_landed(const Load *load);

@@ -141,6 +141,17 @@ void read_queue_cancel(ReadQueue *queue, ReadRequest *request) {
         list_append(&queue->finished, request);
 }
 
+void read_queue_discard(ReadQueue *queue, ReadRequest *request) {
+    read_queue_cancel(queue, request);
+    request->cancelled |=
+        request->extent.file->segments && (request->unchecked || request->pieces_in_flight > 0);
+    if (!request->unchecked)
+        return;
+    list_remove(&queue->unchecked[request->urgency], request);
+    request->unchecked = false;
+    list_append(&queue->finished, request);
+}
+
 /* NULL for a plain file. */
 static Copy *copy_in_use(const ReadRequest *request) {
     SegmentMap *map = request->extent.file->segments;

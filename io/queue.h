@@ -7,6 +7,8 @@
 #define IO_QUEUE_H
 
 #include "io/segments.h"
+#include "io/witness.h"
+#include "io/xxh3_blocks.h"
 
 typedef struct ReadQueue ReadQueue;
 
@@ -94,17 +96,25 @@ typedef struct {
     void (*share)(void *user, const SharedWork *work);
     void *user;
     uint32_t threads;
+    HashBlocks *hash_blocks; /* without it there are no witnesses */
 } Helpers;
 
-/* Needed before reading a segmented file. Its requests come back only once they are checked, and checks
- * are made only within read_queue_step, or a read_queue_advance that waits. */
+/* Needed before reading a segmented file. Its requests come back only once they are checked, and the queue
+ * makes checks only within read_queue_step, or a read_queue_advance that waits. */
 Status read_queue_enable_checks(ReadQueue *queue, const SegmentMap *map, Helpers helpers);
 size_t read_queue_check_bytes(const SegmentMap *map, uint32_t threads);
 
+/* For requests that are about to be used while they await their checks: whoever reads them checks them by
+ * telling the witness, in a fifth of the time that a pass of its own takes. NULL if none can be taken on. */
+const Witness *read_queue_witness(ReadQueue *queue, ReadRequest *requests, size_t count);
+/* Accepts what the witnesses have found sound, and leaves the rest to the queue. A wait does this too. */
+void read_queue_dismiss_witnesses(ReadQueue *queue);
+
 typedef struct {
-    uint64_t bytes;
-    double seconds;
-    double idle_disk_seconds; /* of those, in rounds that ended with no read in flight */
+    uint64_t bytes, witnessed_bytes; /* the second are among the first */
+    double seconds;                  /* of the queue's own checks */
+    double idle_disk_seconds;        /* of those, in rounds that ended with no read in flight */
+    double witness_seconds;          /* the mean over the helpers' threads */
 } CheckCounters;
 
 CheckCounters read_queue_check_counters(const ReadQueue *queue);
@@ -122,6 +132,8 @@ void read_queue_promote(ReadQueue *queue, ReadRequest *request);
 /* Drops the pieces that have not been issued, and if there were any, marks the request cancelled. It
  * still comes back. */
 void read_queue_cancel(ReadQueue *queue, ReadRequest *request);
+/* Cancels a request that nobody wants any more, even if all that it lacks is a check. */
+void read_queue_discard(ReadQueue *queue, ReadRequest *request);
 /* Issues what it can and hands finished requests to their `done`. With `wait` it first waits for one,
  * unless none is outstanding. False if none came back. */
 bool read_queue_advance(ReadQueue *queue, bool wait);

@@ -1,16 +1,17 @@
 /* Checks and decompresses what the queue has read from a segmented file, and has it read again if need be.
  *
- * This happens only when the queue's user would otherwise wait for the disk, on threads that would be
- * idle then, and with later reads still going. */
+ * This happens when the queue's user would otherwise wait for the disk, on threads that would be idle then,
+ * and with later reads still going; or else through witnesses, as the user reads the bytes. */
 #include <assert.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "io/queue_state.h"
+#include "io/running_checksum.h"
 
 /* Segments for each thread in one round. A demand that lands meanwhile waits for the round to end. */
-enum { LONG_SHARE = 4, SHORT_SHARE = 1, MAX_CHECKS = 256 };
+enum { LONG_SHARE = 4, SHORT_SHARE = 1, MAX_CHECKS = 256, MAX_WITNESSES = 16 };
 
 typedef struct {
     ReadRequest *request;
@@ -19,19 +20,29 @@ typedef struct {
     bool sound;
 } Check;
 
+typedef struct {
+    Witness witness;
+    RunningChecksum *first, *end;
+} RunWitness;
+
+/* The checks of one round are either the queue's own, or all have witnesses. */
 struct Checker {
-    Helpers helpers;
+    RunningChecksum sums[MAX_CHECKS];
     Check checks[MAX_CHECKS];
-    size_t count;
+    RunWitness witnesses[MAX_WITNESSES];
+    size_t count, witness_count;
+    Helpers helpers;
     ReadQueue *queue;
     Unpacker unpackers[];
 };
 
 Status read_queue_enable_checks(ReadQueue *queue, const SegmentMap *map, Helpers helpers) {
     helpers.threads = helpers.share ? helpers.threads : 1;
-    Checker *checker = calloc(1, sizeof *checker + helpers.threads * sizeof(Unpacker));
+    size_t bytes = round_up(sizeof(Checker) + helpers.threads * sizeof(Unpacker), _Alignof(Checker));
+    Checker *checker = aligned_alloc(_Alignof(Checker), bytes);
     if (!checker)
         return FAIL_NO_MEMORY();
+    memset(checker, 0, bytes);
     checker->helpers = helpers;
     checker->queue = queue;
     checker_destroy(queue->checker);
@@ -137,7 +148,7 @@ bool read_request_awaits_check(const ReadRequest *request) {
 static void accept_check(ReadQueue *queue, const Check *check) {
     ReadRequest *request = check->request;
     SegmentProgress *progress = &request->segments;
-    if (!request->unchecked) /* an earlier segment of it was damaged */
+    if (!request->unchecked || check->segment != progress->unchecked) /* an earlier segment did not pass */
         return;
     if (check->sound) {
         queue->checks.bytes += check->segment->stored_length;
@@ -157,13 +168,50 @@ static void accept_check(ReadQueue *queue, const Check *check) {
     }
 }
 
-static void gather_checks(Checker *checker, ReadRequest *request, size_t limit) {
-    for (checker->count = 0; request && checker->count < limit; request = request->next) {
-        uint8_t *data = request->segments.unchecked_buffer;
-        for (const Segment *segment = request->segments.unchecked;
-             segment < request->segments.end && checker->count < limit; data += segment_room(segment++))
-            checker->checks[checker->count++] = (Check){request, segment, data, false};
+static void add_checks(Checker *checker, ReadRequest *request, size_t limit) {
+    uint8_t *data = request->segments.unchecked_buffer;
+    for (const Segment *segment = request->segments.unchecked;
+         segment < request->segments.end && checker->count < limit; data += segment_room(segment++))
+        checker->checks[checker->count++] = (Check){request, segment, data, false};
+}
+
+static void advance_sums(const Witness *witness, const uint8_t *bytes, size_t count) {
+    const RunWitness *run = (const RunWitness *)witness;
+    for (RunningChecksum *sum = run->first; sum < run->end; sum++)
+        running_checksum_advance(sum, bytes, count);
+}
+
+const Witness *read_queue_witness(ReadQueue *queue, ReadRequest *requests, size_t count) {
+    Checker *checker = queue->checker;
+    if (!checker || !checker->helpers.hash_blocks || checker->witness_count == MAX_WITNESSES)
+        return NULL;
+    size_t first = checker->count;
+    for (ReadRequest *request = requests; request < requests + count; request++)
+        if (read_request_awaits_check(request))
+            add_checks(checker, request, MAX_CHECKS);
+    if (checker->count == first)
+        return NULL;
+    for (size_t i = first; i < checker->count; i++)
+        running_checksum_start(&checker->sums[i], checker->helpers.hash_blocks, checker->checks[i].data,
+                               checker->checks[i].segment->length);
+    RunWitness *run = &checker->witnesses[checker->witness_count++];
+    *run = (RunWitness){{advance_sums}, checker->sums + first, checker->sums + checker->count};
+    return &run->witness;
+}
+
+void read_queue_dismiss_witnesses(ReadQueue *queue) {
+    Checker *checker = queue->checker;
+    if (!checker)
+        return;
+    uint64_t bytes_before = queue->checks.bytes;
+    for (size_t i = 0; i < checker->count; i++) {
+        Check *check = &checker->checks[i];
+        queue->checks.witness_seconds += checker->sums[i].seconds / checker->helpers.threads;
+        if ((check->sound = running_checksum_matches(&checker->sums[i], check->segment->checksum)))
+            accept_check(queue, check);
     }
+    queue->checks.witnessed_bytes += queue->checks.bytes - bytes_before;
+    checker->count = checker->witness_count = 0;
 }
 
 static void run_check(const void *context, size_t index, uint32_t thread) {
@@ -179,11 +227,17 @@ static void keep_reading(void *checker) {
 void checks_run(ReadQueue *queue) {
     Checker *checker = queue->checker;
     assert(checker);
+    if (checker->witness_count > 0) {
+        read_queue_dismiss_witnesses(queue);
+        return;
+    }
     double start = clock_seconds();
     ReadRequest *demand = queue->unchecked[READ_DEMAND].first;
     uint64_t share = demand && queue->demand_pieces == 0 ? LONG_SHARE : SHORT_SHARE;
-    gather_checks(checker, demand ? demand : queue->unchecked[READ_HINT].first,
-                  min_u64(checker->helpers.threads * share, MAX_CHECKS));
+    size_t limit = min_u64(checker->helpers.threads * share, MAX_CHECKS);
+    for (ReadRequest *request = demand ? demand : queue->unchecked[READ_HINT].first;
+         request && checker->count < limit; request = request->next)
+        add_checks(checker, request, limit);
     if (checker->helpers.share)
         checker->helpers.share(checker->helpers.user,
                                &(SharedWork){run_check, keep_reading, checker, checker->count});
@@ -192,6 +246,7 @@ void checks_run(ReadQueue *queue) {
             run_check(checker, i, 0);
     for (size_t i = 0; i < checker->count; i++)
         accept_check(queue, &checker->checks[i]);
+    checker->count = 0;
     queue_keep_reading(queue);
     double seconds = clock_seconds() - start;
     queue->checks.seconds += seconds;

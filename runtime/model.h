@@ -93,7 +93,8 @@ typedef struct {
     CacheCounters cache;
     VramCounters vram;
     uint64_t bytes_to_gpu, bytes_from_gpu;
-    double seconds, check_seconds;
+    CheckCounters checks;
+    double seconds;
 } Readings;
 
 Readings model_readings(const offload_model *model);

@@ -189,6 +189,7 @@ typedef struct {
     uint64_t uploaded_uses, cpu_uses;
     uint64_t promotions, demotions; /* experts that moved from RAM to VRAM, and back */
     uint64_t bytes_to_gpu, bytes_from_gpu;
+    double check_in_use_seconds; /* of expert_seconds: checking a pack's experts as they are multiplied */
 } offload_stats;
 
 OFFLOAD_API offload_status offload_model_get_stats(const offload_model *model, offload_phase phase,
@@ -250,6 +251,9 @@ typedef struct {
     uint32_t copies;        /* that could be opened */
     uint32_t failed_copies; /* that could not, or on which a read has failed since */
     uint64_t copy_bytes_read[OFFLOAD_MAX_MIRRORS + 1];
+    /* Of checked_bytes, those checked as they were multiplied. Their time is not in check_seconds. */
+    uint64_t checked_in_use_bytes;
+    double check_in_use_seconds;
 } offload_pack_stats;
 
 OFFLOAD_API offload_status offload_model_get_pack_stats(const offload_model *model,

@@ -9,8 +9,7 @@ static Status check_phase(offload_phase phase) {
 }
 
 Readings model_readings(const offload_model *model) {
-    Readings readings = {.seconds = clock_seconds(),
-                         .check_seconds = read_queue_check_counters(model->queue).seconds};
+    Readings readings = {.seconds = clock_seconds(), .checks = read_queue_check_counters(model->queue)};
     if (model->cache)
         readings.cache = *expert_cache_counters(model->cache);
     if (model->vram_cache)
@@ -47,7 +46,8 @@ void model_record(offload_model *model, offload_phase phase, const Readings *bef
     stats->prefetch_wasted_bytes += now->wasted_bytes - then->wasted_bytes;
     stats->bytes_read += now->bytes_read - then->bytes_read;
     stats->disk_wait_seconds += now->waiting_seconds - then->waiting_seconds;
-    stats->check_seconds += after.check_seconds - before->check_seconds;
+    stats->check_seconds += after.checks.seconds - before->checks.seconds;
+    stats->check_in_use_seconds += after.checks.witness_seconds - before->checks.witness_seconds;
     record_gpu(stats, before, &after);
     if (!work)
         return;

@@ -117,6 +117,14 @@ static void set_upcoming(Tile *tile, const Matrix *matrix, const Piece *piece) {
     tile->upcoming_bytes = piece->rows * type_row_bytes(matrix->type, matrix->columns);
 }
 
+static void tell_witness(const Witness *witness, const Tile *tile) {
+    Matrix read = matrix_rows(tile->matrix, tile->first_row, tile->rows);
+    for (uint32_t i = 0; i < type_traits(read.type)->plane_count; i++)
+        witness->saw(witness, read.planes[i].data,
+                     (matrix_plane_rows(&read, i) - 1) * read.planes[i].row_stride +
+                         matrix_plane_row_bytes(&read, i));
+}
+
 static void run_tile(const MultiplyJob *job, const Piece *piece, ProductScratch *scratch, Tile *tile) {
     Encoding encoding = type_encoding(tile->matrix->type);
     for (uint32_t t = 0; t < piece->tokens; t++)
@@ -124,6 +132,8 @@ static void run_tile(const MultiplyJob *job, const Piece *piece, ProductScratch 
             operand_row(job->input, encoding, product_input_row(piece->product, piece->first_token + t));
     const ProductKernels *kernels = &job->cpu->kernels.products[tile->matrix->type];
     (piece->tokens < kernels->gemm_tokens ? kernels->stream : kernels->gemm)(tile);
+    if (piece->product->witness && piece->first_token == 0)
+        tell_witness(piece->product->witness, tile);
 }
 
 static void multiply_piece(const void *context, size_t index, uint32_t thread) {

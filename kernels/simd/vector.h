@@ -64,11 +64,15 @@ typedef float Floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t Ints __attribute__((vector_size(VECTOR_BYTES)));
 /* Bits; or 8-bit codes, four to a lane. */
 typedef uint32_t Words __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint64_t Longs __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t EightHalves __attribute__((vector_size(16)));
 
 INLINE Ints lane_numbers(void);
 INLINE Floats floats_splat(float value);
 INLINE Words words_splat(uint32_t value);
+/* The whole products of the low 32 bits. */
+INLINE Longs longs_multiply_low(Longs a, Longs b);
+INLINE Longs longs_swap_neighbours(Longs v);
 /* a * b + c, rounded once */
 INLINE Floats floats_fma(Floats a, Floats b, Floats c);
 /* A NaN in `b` comes through. */
@@ -186,6 +190,12 @@ INLINE void prefetch_near(const void *base, size_t offset) {
     __builtin_prefetch((const void *)((uintptr_t)base + offset)); /* NOLINT(performance-no-int-to-ptr) */
 }
 
+/* Only into the outer caches. */
+INLINE void prefetch_far(const void *base, size_t offset) {
+    __builtin_prefetch((const void *)((uintptr_t)base + offset), 0,
+                       2); /* NOLINT(performance-no-int-to-ptr) */
+}
+
 /* How far ahead of itself a loop that streams from RAM prefetches. */
 enum { STREAM_AHEAD = 8192 };
 
@@ -212,5 +222,6 @@ void LEVEL_NAME(fill_planar_products)(Kernels *kernels);
 void LEVEL_NAME(fill_quantised_products)(Kernels *kernels);
 void LEVEL_NAME(fill_recurrent)(Kernels *kernels);
 void LEVEL_NAME(fill_rows)(Kernels *kernels);
+void LEVEL_NAME(fill_xxh3)(Kernels *kernels);
 
 #endif

@@ -24,10 +24,11 @@ static json_t *pack_stats(const offload_model *model) {
     json_t *reads = json_array();
     for (uint32_t i = 0; i < stats.copies; i++)
         json_array_append_new(reads, count(stats.copy_bytes_read[i]));
-    return json_pack("{so sf sf so so so}", "checked_bytes", count(stats.checked_bytes), "check_s",
-                     stats.check_seconds, "check_idle_disk_s", stats.check_idle_disk_seconds, "rereads",
-                     count(stats.rereads), "failed_copies", count(stats.failed_copies), "copy_bytes_read",
-                     reads);
+    return json_pack("{so sf sf so sf so so so}", "checked_bytes", count(stats.checked_bytes), "check_s",
+                     stats.check_seconds, "check_idle_disk_s", stats.check_idle_disk_seconds,
+                     "checked_in_use_bytes", count(stats.checked_in_use_bytes), "check_in_use_s",
+                     stats.check_in_use_seconds, "rereads", count(stats.rereads), "failed_copies",
+                     count(stats.failed_copies), "copy_bytes_read", reads);
 }
 
 static json_t *gpu_phase_stats(const offload_stats *stats) {
@@ -78,6 +79,7 @@ static int write_stats(const Outputs *outputs, const offload_model *model, const
         {"prefetch_wasted_bytes", count(decode->prefetch_wasted_bytes)},
         {"disk_wait_s", json_real(decode->disk_wait_seconds)},
         {"decode_check_s", json_real(decode->check_seconds)},
+        {"decode_check_in_use_s", json_real(decode->check_in_use_seconds)},
         {"peak_rss_bytes", count(offload_peak_memory_bytes())},
         {"mem_bytes", count(info->memory_bytes)},
         {"context", count(info->context)},

@@ -164,10 +164,11 @@ def test_two_damaged_copies_make_up_for_each_other(tmp_path, path, mirror, refer
     assert "every other copy failed" in run_error(path, reference, "--mirror", mirror)
 
 
+@pytest.mark.parametrize("prompt", [1, 20])
 @pytest.mark.parametrize("filler", [0x3C, 0xFF], ids=["wrong", "not-finite"])
 @pytest.mark.parametrize("family", ["qwen3_moe", "gemma4", "deepseek_v4", "qwen3_next"])
-def test_a_token_that_used_a_damaged_expert_is_decoded_again(tmp_path, tiny_model, family, filler):
-    """Decoding uses experts before their checks. Each copy spoils every other one, so many tokens meet damage."""
+def test_a_pass_that_used_a_damaged_expert_is_run_again(tmp_path, tiny_model, family, filler, prompt):
+    """Experts are used before their checks end. Each copy spoils every other one, so many passes meet damage."""
     source, mirror = tiny_model(family, 102), tmp_path / "mirror.pack"
     path = make_pack(source.model, tmp_path / "model.pack", "--mirror", mirror)
     for first, copy in enumerate([path, mirror]):
@@ -177,10 +178,9 @@ def test_a_token_that_used_a_damaged_expert_is_decoded_again(tmp_path, tiny_mode
             if segment.layer != NO_EXPERT and segment.expert % 2 == first:
                 raw[segment.offset : segment.offset + 64] = bytes([filler]) * 64
         copy.write_bytes(raw)
-    expected = evaluate(tmp_path, source.model, source.tokens[:1], "-n", 24, "--ignore-eos")
-    outcome = evaluate(
-        tmp_path, path, source.tokens[:1], "-n", 24, "--ignore-eos", "--mirror", mirror, "--cache-slots", 6
-    )
+    run = [source.tokens[:prompt], "-b", 7, "-n", 24, "--ignore-eos"]
+    expected = evaluate(tmp_path, source.model, *run)
+    outcome = evaluate(tmp_path, path, *run, "--mirror", mirror, "--cache-slots", 6)
     assert np.array_equal(outcome.logits, expected.logits) and outcome.stats["pack"]["rereads"] > 10
 
 
