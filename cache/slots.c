@@ -262,8 +262,7 @@ static bool rebalance(Slots *slots, uint32_t taker) {
         if (richest == NONE || surplus(slots, other) > surplus(slots, richest))
             richest = other;
     }
-    /* When the count is the limit and memory is not, the classes find their own shares. */
-    bool owed = slots_held(slots) < slots->limit && surplus(slots, taker) <= -1;
+    bool owed = surplus(slots, taker) <= -1;
     return richest != NONE && (starved || owed) && move_slab(slots, richest, taker);
 }
 
