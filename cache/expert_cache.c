@@ -193,17 +193,21 @@ void expert_cache_expect_batch(ExpertCache *cache) {
     cache->batched = true;
 }
 
+void expert_cache_begin_pass(ExpertCache *cache, uint32_t tokens) {
+    cache->in_pass = true;
+    cache->prefilling = tokens > 1 && !cache->batched;
+    cache->layer = BEFORE_FIRST_LAYER;
+    hints_begin_token(cache);
+}
+
 void expert_cache_begin(ExpertCache *cache, uint32_t layer, Routing routing) {
     const uint16_t *routes = routing.routes;
     uint32_t tokens = routing.tokens;
     assert(cache->unreleased == 0);
     read_queue_advance(cache->queue, false);
+    if (!cache->in_pass)
+        expert_cache_begin_pass(cache, tokens);
     cache->layer = layer;
-    cache->prefilling = tokens > 1 && !cache->batched;
-    if (!cache->in_pass) {
-        hints_begin_token(cache);
-        cache->in_pass = true;
-    }
     cache->work_began = clock_seconds();
     reset_lines(cache);
     memset(cache->uses, 0, cache->shape.experts * sizeof *cache->uses);

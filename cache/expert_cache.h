@@ -44,6 +44,8 @@ void expert_cache_expect_batch(ExpertCache *cache);
 void expert_cache_trust(ExpertCache *cache);
 /* Ends those checks. False if the pass has used damaged bytes: it must be settled and run again. */
 bool expert_cache_confirm(ExpertCache *cache);
+/* Optional, before the first layer: guesses may then be made about it, at distance 1. */
+void expert_cache_begin_pass(ExpertCache *cache, uint32_t tokens);
 /* Layers come in order, from 0. */
 void expert_cache_begin(ExpertCache *cache, uint32_t layer, Routing routing);
 

@@ -10,6 +10,9 @@
 
 enum { MAX_LOADS = 96 };
 
+/* Adding a distance wraps it round. */
+#define BEFORE_FIRST_LAYER UINT32_MAX
+
 typedef enum { LOAD_DEMAND, LOAD_HINT, LOAD_WARMING } LoadPurpose;
 
 /* An expert is pinned while it is needed, awaited, held or being read. */
@@ -75,7 +78,9 @@ struct ExpertCache {
     uint32_t trusted;
 
     Governor governor;
-    Precision precisions[MAX_LOOK_AHEAD][2];         /* [distance - 1][resident] */
+    /* [distance][resident]. Distance 0 is for the first layer, whose guesses come from a very different
+     * stream. */
+    Precision precisions[MAX_LOOK_AHEAD + 1][2];
     GuessList lists[MAX_LOOK_AHEAD][MAX_LOOK_AHEAD]; /* [layer % MAX_LOOK_AHEAD][distance - 1] */
     TokenCost token;                                 /* its sums hold the readings at the token's start */
 

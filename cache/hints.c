@@ -22,7 +22,7 @@ static GuessList *list_about(ExpertCache *cache, uint32_t layer, uint32_t distan
 
 Status hints_init(ExpertCache *cache) {
     governor_init(&cache->governor, cache->options.prefetch);
-    for (uint32_t distance = 0; distance < MAX_LOOK_AHEAD; distance++)
+    for (uint32_t distance = 0; distance <= MAX_LOOK_AHEAD; distance++)
         for (int resident = 0; resident < 2; resident++)
             precision_init(&cache->precisions[distance][resident], cache->shape.top_k);
     for (uint32_t i = 0; i < LISTS; i++)
@@ -77,7 +77,7 @@ bool expert_cache_will_want_guesses(const ExpertCache *cache, uint32_t layer, ui
 }
 
 static Precision *precision_for(ExpertCache *cache, const GuessList *list, const Guess *guess) {
-    return &cache->precisions[list->distance - 1][guess->resident];
+    return &cache->precisions[list->layer == 0 ? 0 : list->distance][guess->resident];
 }
 
 static void sort_by_precision(ExpertCache *cache, GuessList *list, const float *margins) {
@@ -138,7 +138,8 @@ void hints_set_window(ExpertCache *cache) {
     HintWindow window = {WIDEST_WINDOW, WIDEST_WINDOW};
     if (!cache->prefilling) {
         double worked = clock_seconds() - cache->work_began;
-        double in_time = governor_bytes_in_time(&cache->governor, worked);
+        double in_time =
+            cache->layer == BEFORE_FIRST_LAYER ? 0 : governor_bytes_in_time(&cache->governor, worked);
         window = (HintWindow){LEAST_WINDOW, max_u64((uint64_t)fmin(in_time, WIDEST_WINDOW), LEAST_WINDOW)};
     }
     read_queue_set_hint_window(cache->queue, window);

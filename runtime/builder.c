@@ -40,6 +40,16 @@ void builder_add_step(Builder *builder, const Layer *step) {
     network->steps[network->step_count++] = step;
 }
 
+void builder_add_step_before_last(Builder *builder, const Layer *step) {
+    Network *network = builder->network;
+    uint32_t count = network->step_count;
+    builder_add_step(builder, step);
+    if (!builder_ok(builder) || count == 0 || network->step_layers[count - 1] != builder->layer)
+        return;
+    network->steps[count] = network->steps[count - 1];
+    network->steps[count - 1] = step;
+}
+
 void builder_add_state(Builder *builder, Layer *layer) {
     Network *network = builder->network;
     if (!has_room(builder, network->stateful_count, MAX_LAYERS, "caches and recurrent states"))

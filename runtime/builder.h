@@ -38,6 +38,8 @@ void builder_fail(Builder *builder, Status status, const char *format, ...) PRIN
 /* Zeroed, and owned by the network. NULL after any failure. */
 void *builder_allocate(Builder *builder, size_t bytes);
 void builder_add_step(Builder *builder, const Layer *step);
+/* For a step that only reads the stream. It goes before the last one so far, if that is in the same layer. */
+void builder_add_step_before_last(Builder *builder, const Layer *step);
 /* Notes, for forecasts, `width` multiply-adds for each key that a query sees: at most `reach`, unless 0. */
 void builder_count_attention(Builder *builder, uint64_t width, uint64_t reach);
 /* Gives a layer that has a state its state_index. */

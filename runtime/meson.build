@@ -20,6 +20,7 @@ sources += files(
   'sampler.c',
   'session.c',
   'session_state.c',
+  'sketch.c',
   'statistics.c',
   'vocab.c',
 )

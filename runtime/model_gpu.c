@@ -72,11 +72,17 @@ uint64_t model_vram_budget(const offload_model *model) {
     return wish > 0 && wish <= model->free_vram ? wish : spare;
 }
 
+static bool looks_ahead(const offload_model *model) {
+    return model->options.prefetch != OFFLOAD_PREFETCH_OFF &&
+           model->plan.slots < layout_expert_count(&model->layout);
+}
+
 Status model_plan_memories(offload_model *model, uint64_t vram_budget) {
     const offload_model_options *options = &model->options;
     PlanWishes asked = {options->memory_bytes, options->cache_slots, options->context,
                         .chunk = options->chunk};
     PlanWishes wishes = asked;
+    model->network->keeps_sketches = false;
     Status status =
         model->gpu ? plan_gpu_layers(model->network, &model->facts,
                                      (GpuWishes){vram_budget, options->cpu_moe}, &wishes, &model->gpu_plan)
@@ -88,6 +94,9 @@ Status model_plan_memories(offload_model *model, uint64_t vram_budget) {
     TRY(plan_make(&facts, model->gpu ? wishes : asked, &model->plan));
     if (model->gpu)
         plan_gpu_arena(&facts, &model->plan, &model->gpu_plan);
+    else if (looks_ahead(model))
+        model->network->keeps_sketches =
+            plan_spare(&facts, asked, sketches_bytes(model->network->sketches), &model->plan);
     return STATUS_OK;
 }
 

@@ -4,6 +4,7 @@
 
 #include "formats/stored_matrix.h"
 #include "runtime/layers/layer.h"
+#include "runtime/sketch.h"
 
 enum { MAX_LAYERS = 512, MAX_STEPS = 4 * MAX_LAYERS, MAX_PREPARATIONS = 8 };
 
@@ -76,6 +77,8 @@ typedef struct Network {
     LayerExperts experts[MAX_LAYERS];
 
     Resident *residents;
+    Sketch *sketches;
+    bool keeps_sketches; /* the plan has found room for them */
     Region resident_memory;
     Workload *workloads;
     uint64_t attention_width; /* multiply-adds for each pair of a query and a key, over all layers */

@@ -73,7 +73,8 @@ static Parts measure_parts(const Network *network) {
 
 size_t network_resident_bytes(const Network *network) {
     Parts parts = measure_parts(network);
-    return parts.kept + parts.staging + parts.made;
+    return parts.kept + parts.staging + parts.made +
+           (network->keeps_sketches ? sketches_bytes(network->sketches) : 0);
 }
 
 /* Of a matrix or a vector in its final form; 0 for a plane that it lacks. */
@@ -197,6 +198,8 @@ Status network_load(Network *network, ReadQueue *queue, const Observer *observer
         at += is_staged(resident) ? 0 : read_bytes(resident);
         made += made_bytes(resident);
     }
+    if (network->keeps_sketches)
+        sketches_make(network->sketches, made);
     return STATUS_OK;
 }
 

@@ -4,7 +4,10 @@
 
 #include "runtime/cut.h"
 
-enum { USEFUL_CHUNK = 64 }; /* a default context leaves room for a chunk of this size */
+enum {
+    USEFUL_CHUNK = 64, /* a default context leaves room for a chunk of this size */
+    SLABS_FOR_EACH_SPARED = 100,
+};
 
 #define LEAST_HEADROOM (512 * MIB)
 /* An explicit slot count may take the default budget this close to the available memory. */
@@ -141,4 +144,21 @@ Status plan_make(const PlanFacts *facts, PlanWishes wishes, Plan *plan) {
     plan->arena.slabs = (uint32_t)min_u64(slabs, useful_slabs);
     plan->program_bytes = program_bytes(cut, wishes, plan->arena.slabs);
     return choose_slots(facts, wishes, max_u64(cut_most_slots(cut, slabs), facts->layout->shape.top_k), plan);
+}
+
+bool plan_spare(const PlanFacts *facts, PlanWishes wishes, uint64_t bytes, Plan *plan) {
+    Cut cut = cut_finest(facts, ON_CPU);
+    cut.slab_bytes = plan->arena.slab_bytes;
+    uint64_t slabs = plan->arena.slabs, needed = budget_for_slabs(cut, wishes, slabs) + bytes;
+    uint64_t given_up = divide_up(subtract(needed, plan->budget), cut.slab_bytes);
+    if (given_up == 0)
+        return true;
+    uint64_t slot_slabs = slabs - plan->arena.scratch_slabs - plan->arena.state_slabs;
+    uint32_t most = cut_most_slots(cut, subtract(slabs, given_up));
+    if (given_up * SLABS_FOR_EACH_SPARED > slot_slabs ||
+        most < max_u64(wishes.slots, facts->layout->shape.top_k))
+        return false;
+    plan->arena.slabs -= (uint32_t)given_up;
+    plan->slots = min_u64(plan->slots, most);
+    return true;
 }

@@ -32,5 +32,8 @@ typedef struct {
 
 /* A wish that cannot be met is refused with what would work. */
 Status plan_make(const PlanFacts *facts, PlanWishes wishes, Plan *plan);
+/* Finds room for optional weights, from what the budget has left over and then from a few slots. False, with
+ * the plan unchanged, if that would cost too many, or any of those that were wished for. */
+bool plan_spare(const PlanFacts *facts, PlanWishes wishes, uint64_t bytes, Plan *plan);
 
 #endif

@@ -1,7 +1,7 @@
 #include "runtime/layers/moe.h"
 
 #include "runtime/layers/expert_run.h"
-#include "runtime/layers/routing.h"
+#include "runtime/layers/look_ahead.h"
 
 typedef struct {
     Layer layer;
@@ -39,7 +39,7 @@ static Status moe_begin(const Moe *moe, Pass *pass, Buffer in, MoeWork *work) {
     if (!pass_is_measuring(pass))
         expert_batch_sort(&work->batch, work->choices.routes, work->choices.weights, pass->token_count,
                           shape);
-    return routing_look_ahead(&moe->routing, pass, &work->choices);
+    return look_ahead_run(&moe->routing, pass, &work->choices);
 }
 
 /* Runs the experts as they arrive, and sums them in the order of their ranks. */

@@ -99,6 +99,34 @@ def test_the_trace_is_the_routing_of_transformers(tmp_path, tiny_model):
     assert np.array_equal(routes, scores.topk(top_k).indices.numpy())
 
 
+def test_recall_is_that_of_the_routers_of_transformers_applied_early(tmp_path, tiny_model):
+    import torch
+    import transformers
+
+    reference = tiny_model("qwen3_moe", 102)
+    model = transformers.AutoModelForCausalLM.from_pretrained(reference.model)
+    top_k = model.config.num_experts_per_tok
+    # With so few slots every use is a miss.
+    flags = ("-n", 90, "--ignore-eos", "--cache-slots", top_k, "--cache-policy", "lru", "--prefetch", "on")
+    outcome = evaluate(tmp_path, reference.model, reference.tokens[:1], *flags, "--trace-out", tmp_path / "run.trace")
+    tokens = torch.tensor([[*reference.tokens[:1], *map(int, outcome.stdout.split()[:-1])]])
+
+    # The first layer is guessed from the embedding, and each other from the input of the MoE layer before it.
+    streams, layers = [], model.model.layers
+    for norm in (layers[0].input_layernorm, *(layer.post_attention_layernorm for layer in layers[:-1])):
+        norm.register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0][0]))
+    with torch.no_grad():
+        model(tokens)
+        scores = [
+            layer.post_attention_layernorm.forward(stream) @ layer.mlp.gate.weight.T
+            for layer, stream in zip(layers, streams, strict=True)
+        ]
+    guesses = torch.stack(scores, dim=1).topk(top_k).indices.numpy()[1:]
+    routes = read_trace(tmp_path / "run.trace")[2][1:]
+    expected = (guesses[..., None] == routes[..., None, :]).any(axis=-1).mean()
+    assert outcome.stats["hits"] == 0 and outcome.stats["prefetch_recall"] == pytest.approx(expected, abs=0.01)
+
+
 def test_the_harness_and_the_read_replay_repeat_the_runtime(tmp_path, gguf_fixture):
     reference = gguf_fixture("olmoe")
     trace = tmp_path / "run.trace"

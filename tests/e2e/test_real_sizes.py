@@ -86,6 +86,25 @@ def test_the_other_configs_are_planned_or_refused_by_name():
             assert "tokens a second" in plan(path, "--mem", "192G").stdout
 
 
+@pytest.mark.slow
+def test_copies_of_the_routers_take_only_memory_that_can_be_spared():
+    config = config_of("Qwen3-30B-A3B")
+
+    def extra_dense_mebibytes(*flags):
+        texts = [plan(config, *flags, "--prefetch", mode).stdout for mode in ("auto", "off")]
+        assert len({tuple(re.findall(r"for a (?:context|chunk) of \d+", text)) for text in texts}) == 1
+        return (size_in(texts[0], "dense weights +SIZE") - size_in(texts[1], "dense weights +SIZE")) / MIB
+
+    # The plan gives hundredths of a GiB.
+    assert extra_dense_mebibytes("--mem", "16G") == pytest.approx(48 * 128 * 2048 * 34 / 32 / MIB, abs=10)
+    assert extra_dense_mebibytes("--mem", "3G") == extra_dense_mebibytes("--mem", "192G") == 0
+    # A budget with 4 MiB left over: too little for the copies, and enough for the process to vary.
+    left_over = size_in(plan(config, "--mem", "16G", "--prefetch", "off").stdout, "not needed +SIZE")
+    budget = f"{(16 * GIB - left_over) / MIB + 4:.0f}M"
+    most = re.search(r"up to (\d+) slots", plan(config, "--mem", budget, "--prefetch", "off").stdout)[1]
+    assert extra_dense_mebibytes("--mem", budget, "--cache-slots", most) == 0
+
+
 def test_a_config_alone_cannot_run_and_a_senseless_one_is_refused(tmp_path):
     config = json.loads(config_of("DeepSeek-V4-Flash").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config))

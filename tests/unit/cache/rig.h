@@ -26,7 +26,7 @@ void rig_open(Rig *rig, CacheOptions options, uint32_t slot_slabs, uint64_t seed
 void rig_close(Rig *rig);
 /* Each token chooses neighbours, from the first `span` experts. */
 void draw_routes(Rig *rig, uint32_t tokens, uint32_t span);
-/* About half of the guesses are right. */
+/* About half of the guesses are right. Before the first layer, `layer` is UINT32_MAX. */
 void guess(Rig *rig, uint32_t layer);
 void check_arrival(const Rig *rig, uint32_t layer, const Arrival *arrival);
 /* Scribbles over all that it takes, so that a slot which was left there shows. */

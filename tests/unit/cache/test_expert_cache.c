@@ -39,6 +39,11 @@ static Status run_layer(Rig *rig, uint32_t layer, uint32_t tokens, uint32_t *pat
 
 static Status run_pass(Rig *rig, uint32_t tokens, uint32_t patience) {
     Status status = STATUS_OK;
+    if (next_random(&rig->random) % 2) {
+        expert_cache_begin_pass(rig->cache, tokens);
+        guess(rig, UINT32_MAX);
+        expert_cache_poll(rig->cache);
+    }
     for (uint32_t layer = 0; layer < LAYERS && status == STATUS_OK; layer++)
         status = run_layer(rig, layer, tokens, &patience);
     expert_cache_settle(rig->cache);
