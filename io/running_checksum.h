@@ -11,14 +11,19 @@
 #include "io/xxh3_blocks.h"
 
 typedef struct {
-    XXH3_state_t state;
+    /* Every thread reads these, so they share no cache line with what one of them writes. */
     HashBlocks *hash_blocks;
     const uint8_t *data;
     uint32_t length;
-    uint32_t blocks, hashed; /* the library takes the bytes after these, at the end */
-    atomic_uint reached;     /* the most blocks that any thread has read */
-    atomic_bool busy;        /* guards the state, `hashed` and `seconds` */
-    double seconds;
+    uint32_t blocks; /* the library takes the bytes after these, at the end */
+
+    /* The most blocks that any thread has read. Its top bit is set while one is hashing, and guards the rest.
+     */
+    _Alignas(64) atomic_uint reached;
+    uint32_t hashed, steps, timed_blocks;
+    double timed_seconds;
+    uint64_t checksum; /* once all blocks are hashed */
+    XXH3_state_t state;
 } RunningChecksum;
 
 void running_checksum_start(RunningChecksum *sum, HashBlocks *hash_blocks, const uint8_t *data,
@@ -26,7 +31,10 @@ void running_checksum_start(RunningChecksum *sum, HashBlocks *hash_blocks, const
 /* Hashes up to the end of the range, if that overlaps the data. It never waits: a thread that finds another
  * at work leaves its part to that one. */
 void running_checksum_advance(RunningChecksum *sum, const uint8_t *bytes, size_t count);
-/* Ends it, once no thread advances it any more. False also if none has come near the end. */
-bool running_checksum_matches(RunningChecksum *sum, uint64_t expected);
+
+/* These two once no thread advances it any more. False also if none has come near the end. */
+bool running_checksum_matches(const RunningChecksum *sum, uint64_t expected);
+/* Of all threads together, estimated from a sample of the steps. */
+double running_checksum_seconds(const RunningChecksum *sum);
 
 #endif

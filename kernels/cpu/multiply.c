@@ -118,11 +118,17 @@ static void set_upcoming(Tile *tile, const Matrix *matrix, const Piece *piece) {
 }
 
 static void tell_witness(const Witness *witness, const Tile *tile) {
-    Matrix read = matrix_rows(tile->matrix, tile->first_row, tile->rows);
-    for (uint32_t i = 0; i < type_traits(read.type)->plane_count; i++)
-        witness->saw(witness, read.planes[i].data,
-                     (matrix_plane_rows(&read, i) - 1) * read.planes[i].row_stride +
-                         matrix_plane_row_bytes(&read, i));
+    const Matrix *matrix = tile->matrix;
+    size_t first = tile->first_row, last = first + tile->rows - 1;
+    for (uint32_t i = 0; i < type_traits(matrix->type)->plane_count; i++) {
+        if (i == PLANE_SCALES) {
+            first = scaling_row(matrix->scaling, first);
+            last = scaling_row(matrix->scaling, last);
+        }
+        Plane plane = matrix->planes[i];
+        witness->saw(witness, plane.data + first * plane.row_stride,
+                     (last - first) * plane.row_stride + matrix_plane_row_bytes(matrix, i));
+    }
 }
 
 static void run_tile(const MultiplyJob *job, const Piece *piece, ProductScratch *scratch, Tile *tile) {
