@@ -206,8 +206,7 @@ void read_queue_dismiss_witnesses(ReadQueue *queue) {
     uint64_t bytes_before = queue->checks.bytes;
     for (size_t i = 0; i < checker->count; i++) {
         Check *check = &checker->checks[i];
-        queue->checks.witness_seconds +=
-            running_checksum_seconds(&checker->sums[i]) / checker->helpers.threads;
+        queue->checks.witness_seconds += checker->sums[i].seconds / checker->helpers.threads;
         if ((check->sound = running_checksum_matches(&checker->sums[i], check->segment->checksum)))
             accept_check(queue, check);
     }

@@ -6,7 +6,7 @@
 
 #define BUSY (1u << 31)
 
-enum { STEPS_FOR_EACH_TIMED = 4 }; /* reading the clock twice costs a tenth of a step */
+enum { STEPS_FOR_EACH_TIMED = 5 }; /* reading the clock twice costs a tenth of a step */
 
 void running_checksum_start(RunningChecksum *sum, HashBlocks *hash_blocks, const uint8_t *data,
                             uint32_t length) {
@@ -15,8 +15,10 @@ void running_checksum_start(RunningChecksum *sum, HashBlocks *hash_blocks, const
     sum->length = length;
     /* The library needs more than a block to know the last stripe, which may overlap the one before. */
     sum->blocks = (uint32_t)max_u64(divide_up(length, XXH3_BLOCK_BYTES), 2) - 2;
-    sum->hashed = sum->steps = sum->timed_blocks = 0;
-    sum->timed_seconds = 0;
+    sum->hashed = 0;
+    sum->steps =
+        (uintptr_t)data % STEPS_FOR_EACH_TIMED; /* the first and the last take longer than the rest */
+    sum->seconds = 0;
     atomic_init(&sum->reached, 0);
 }
 
@@ -39,9 +41,8 @@ static void take_step(RunningChecksum *sum, unsigned end) {
         return;
     }
     double start = clock_seconds();
-    sum->timed_blocks += end - sum->hashed;
     hash_up_to(sum, end);
-    sum->timed_seconds += clock_seconds() - start;
+    sum->seconds += (clock_seconds() - start) * STEPS_FOR_EACH_TIMED;
 }
 
 void running_checksum_advance(RunningChecksum *sum, const uint8_t *bytes, size_t count) {
@@ -67,8 +68,4 @@ bool running_checksum_matches(const RunningChecksum *sum, uint64_t expected) {
     if (sum->blocks == 0)
         return XXH3_64bits(sum->data, sum->length) == expected;
     return sum->hashed == sum->blocks && sum->checksum == expected;
-}
-
-double running_checksum_seconds(const RunningChecksum *sum) {
-    return sum->timed_seconds * sum->hashed / (double)max_u64(sum->timed_blocks, 1);
 }

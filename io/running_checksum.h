@@ -20,8 +20,8 @@ typedef struct {
     /* The most blocks that any thread has read. Its top bit is set while one is hashing, and guards the rest.
      */
     _Alignas(64) atomic_uint reached;
-    uint32_t hashed, steps, timed_blocks;
-    double timed_seconds;
+    uint32_t hashed, steps;
+    double seconds;    /* estimated from a sample of the steps */
     uint64_t checksum; /* once all blocks are hashed */
     XXH3_state_t state;
 } RunningChecksum;
@@ -31,10 +31,7 @@ void running_checksum_start(RunningChecksum *sum, HashBlocks *hash_blocks, const
 /* Hashes up to the end of the range, if that overlaps the data. It never waits: a thread that finds another
  * at work leaves its part to that one. */
 void running_checksum_advance(RunningChecksum *sum, const uint8_t *bytes, size_t count);
-
-/* These two once no thread advances it any more. False also if none has come near the end. */
+/* Once no thread advances it any more. False also if none has come near the end. */
 bool running_checksum_matches(const RunningChecksum *sum, uint64_t expected);
-/* Of all threads together, estimated from a sample of the steps. */
-double running_checksum_seconds(const RunningChecksum *sum);
 
 #endif
