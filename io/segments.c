@@ -21,10 +21,28 @@ static void choose_hash(void) {
     (void)unused;
 }
 
+#if defined(HAVE_XXH3_DISPATCH) && defined(__x86_64__)
+__attribute__((target("avx"))) static void zero_upper_halves(void) {
+    __builtin_ia32_vzeroupper();
+}
+
+/* The library returns with the upper halves of the vector registers in use, which makes the thread's SSE code
+ * up to three times slower on Intel processors. */
+static void release_wide_registers(void) {
+    if (__builtin_cpu_supports("avx"))
+        zero_upper_halves();
+}
+#else
+static void release_wide_registers(void) {
+}
+#endif
+
 uint64_t segment_checksum(const void *data, size_t size) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, choose_hash);
-    return XXH3_64bits(data, size);
+    uint64_t checksum = XXH3_64bits(data, size);
+    release_wide_registers();
+    return checksum;
 }
 
 Status segments_create(size_t count, SegmentMap **out) {
