@@ -6,7 +6,7 @@ process of its own, and they take turns while the others are stopped: in short s
 token. All must fit in memory at once.
 
 "Stolen" is the time for which a virtual machine's host held its cores back. Where the host counts the disk's work
-against the cores' quota, overlapping the two gains nothing; --pause lets that quota recover between tokens.
+against the cores' quota, overlapping the two gains less; --pause lets that quota recover between tokens.
 
     paired.py replay.gguf --flags '--mem 3.5G' --variant 'off=--prefetch off' --variant 'pack=-m replay.pack'
 """

@@ -16,8 +16,8 @@ void running_checksum_start(RunningChecksum *sum, HashBlocks *hash_blocks, const
     /* The library needs more than a block to know the last stripe, which may overlap the one before. */
     sum->blocks = (uint32_t)max_u64(divide_up(length, XXH3_BLOCK_BYTES), 2) - 2;
     sum->hashed = 0;
-    sum->steps =
-        (uintptr_t)data % STEPS_FOR_EACH_TIMED; /* the first and the last take longer than the rest */
+    /* The sample starts anywhere, since the first and the last step take longer than the rest. */
+    sum->steps = (uintptr_t)data % STEPS_FOR_EACH_TIMED;
     sum->seconds = 0;
     atomic_init(&sum->reached, 0);
 }

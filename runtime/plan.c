@@ -5,8 +5,8 @@
 #include "runtime/cut.h"
 
 enum {
-    USEFUL_CHUNK = 64, /* a default context leaves room for a chunk of this size */
-    SLABS_FOR_EACH_SPARED = 100,
+    USEFUL_CHUNK = 64,           /* a default context leaves room for a chunk of this size */
+    SLABS_FOR_EACH_SPARED = 100, /* optional weights may take one in so many from the slots */
 };
 
 #define LEAST_HEADROOM (512 * MIB)
