@@ -10,6 +10,7 @@
 
 #include "io/xxh3_blocks.h"
 
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): the padding parts the cache lines */
 typedef struct {
     /* Every thread reads these, so they share no cache line with what one of them writes. */
     HashBlocks *hash_blocks;

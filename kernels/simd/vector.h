@@ -192,8 +192,8 @@ INLINE void prefetch_near(const void *base, size_t offset) {
 
 /* Only into the outer caches. */
 INLINE void prefetch_far(const void *base, size_t offset) {
-    __builtin_prefetch((const void *)((uintptr_t)base + offset), 0,
-                       2); /* NOLINT(performance-no-int-to-ptr) */
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+    __builtin_prefetch((const void *)((uintptr_t)base + offset), 0, 2);
 }
 
 /* How far ahead of itself a loop that streams from RAM prefetches. */

@@ -168,9 +168,8 @@ static uint64_t read_with_witness(size_t bytes) {
     land_everything(&request);
     uint64_t before = read_queue_check_counters(rig.queue).witnessed_bytes;
     const Witness *witness = read_queue_witness(rig.queue, &request, 1);
-    if (!witness)
-        skip();
-    witness->saw(witness, rig.buffer, bytes);
+    if (witness)
+        witness->saw(witness, rig.buffer, bytes);
     while (!request.user)
         read_queue_advance(rig.queue, true);
     assert_ok(read_request_status(&request));
@@ -181,6 +180,8 @@ static uint64_t read_with_witness(size_t bytes) {
 static void a_witness_passes_only_what_it_saw_whole_and_sound(void **state) {
     (void)state;
     build_rig(1);
+    if (cpu_level_best() == CPU_REFERENCE)
+        skip();
     assert_int_equal(read_with_witness(BYTES), BYTES);
     assert_true(read_queue_check_counters(rig.queue).seconds == 0);
     assert_int_equal(read_with_witness(0), 0);
