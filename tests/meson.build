@@ -12,4 +12,4 @@ subdir('tiers')
 subdir('faults')
 subdir('fuzz')
 # All that the tests marked as threaded run.
-alias_target('threaded-tests', offload_run, offload_serve, hub_driver, threaded_programs)
+alias_target('threaded-tests', offload_run, offload_pack, offload_serve, hub_driver, threaded_programs)
