@@ -228,10 +228,10 @@ void expert_cache_begin(ExpertCache *cache, uint32_t layer, Routing routing) {
 }
 
 void cache_find_extents(const ExpertCache *cache, ExpertKey key, uint8_t **places) {
-    SlotPlaces within = layout_places(cache->layout, key);
-    uint8_t *slot = slots_find(cache->slots, key);
-    for (uint32_t i = 0; i < layout_layer(cache->layout, key)->extent_count; i++)
-        places[i] = slot + within.starts[i];
+    const Extent *extents = layout_extents(cache->layout, key);
+    uint8_t *at = slots_find(cache->slots, key);
+    for (uint32_t i = 0; i < layout_layer(cache->layout, key)->extent_count; at += read_span(extents[i++]))
+        places[i] = at + read_skip(extents[i]);
 }
 
 typedef struct {

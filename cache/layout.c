@@ -1,7 +1,6 @@
 #include "cache/layout.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "io/queue.h"
 
@@ -13,31 +12,6 @@ uint64_t layout_expert_bytes(const ExpertLayout *layout, ExpertKey key) {
     for (uint32_t i = 0; i < layout_layer(layout, key)->extent_count; i++)
         bytes += layout_extents(layout, key)[i].length;
     return bytes;
-}
-
-static SlotPlaces find_places(const ExpertLayout *layout, ExpertKey key) {
-    const Extent *extents = layout_extents(layout, key);
-    SlotPlaces places = {0};
-    for (size_t i = 0, at = 0; i < layout_layer(layout, key)->extent_count; at += read_span(extents[i++]))
-        places.starts[i] = at + read_skip(extents[i]);
-    return places;
-}
-
-/* Finding them in a pack misses the processor's cache several times, and every use of an expert needs them.
- */
-SlotPlaces layout_places(const ExpertLayout *layout, ExpertKey key) {
-    const LayerPlaces *layer = &layout->layer_places[key / layout->shape.experts];
-    return layer->alike ? layer->places : find_places(layout, key);
-}
-
-static LayerPlaces compare_places(const ExpertLayout *layout, uint32_t layer) {
-    ExpertKey first = layer * layout->shape.experts;
-    LayerPlaces common = {find_places(layout, first), .alike = true};
-    for (ExpertKey key = first + 1; common.alike && key < first + layout->shape.experts; key++) {
-        SlotPlaces own = find_places(layout, key);
-        common.alike = memcmp(&own, &common.places, sizeof own) == 0;
-    }
-    return common;
 }
 
 static size_t layer_slot_bytes(ExpertLayout *layout, uint32_t layer) {
@@ -70,17 +44,14 @@ static uint32_t join_class(ExpertLayout *layout, size_t bytes) {
 Status layout_init(ExpertLayout *layout, CacheShape shape, const LayerExperts *layers) {
     *layout = (ExpertLayout){.shape = shape,
                              .layers = layers,
-                             .layer_places = calloc(shape.layers + 1, sizeof(LayerPlaces)),
                              .layer_classes = calloc(shape.layers + 1, sizeof(uint32_t)),
                              .classes = calloc(shape.layers + 1, sizeof(SizeClass))};
-    if (!layout->layer_places || !layout->layer_classes || !layout->classes) {
+    if (!layout->layer_classes || !layout->classes) {
         layout_release(layout);
         return FAIL_NO_MEMORY();
     }
-    for (uint32_t layer = 0; layer < shape.layers; layer++) {
-        layout->layer_places[layer] = compare_places(layout, layer);
+    for (uint32_t layer = 0; layer < shape.layers; layer++)
         layout->layer_classes[layer] = join_class(layout, layer_slot_bytes(layout, layer));
-    }
     layout->smallest_slot = layout->classes[0].slot_bytes;
     for (uint32_t i = 0; i < layout->class_count; i++) {
         layout->largest_slot = max_u64(layout->largest_slot, layout->classes[i].slot_bytes);
@@ -90,7 +61,6 @@ Status layout_init(ExpertLayout *layout, CacheShape shape, const LayerExperts *l
 }
 
 void layout_release(ExpertLayout *layout) {
-    free(layout->layer_places);
     free(layout->layer_classes);
     free(layout->classes);
     *layout = (ExpertLayout){0};

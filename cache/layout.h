@@ -20,20 +20,9 @@ typedef struct {
     uint32_t layers;
 } SizeClass;
 
-/* Where an expert's extents start within its slot. */
-typedef struct {
-    size_t starts[MAX_EXPERT_EXTENTS];
-} SlotPlaces;
-
-typedef struct {
-    SlotPlaces places; /* of the first expert */
-    bool alike;        /* in all the others, as they usually are */
-} LayerPlaces;
-
 typedef struct {
     CacheShape shape;
     const LayerExperts *layers;
-    LayerPlaces *layer_places;
     uint32_t *layer_classes;
     SizeClass *classes;
     uint32_t class_count;
@@ -58,7 +47,6 @@ static inline const Extent *layout_extents(const ExpertLayout *layout, ExpertKey
     return layer->extents + (size_t)(key % layout->shape.experts) * layer->extent_count;
 }
 
-SlotPlaces layout_places(const ExpertLayout *layout, ExpertKey key);
 /* Without padding. */
 uint64_t layout_expert_bytes(const ExpertLayout *layout, ExpertKey key);
 

@@ -1,5 +1,5 @@
 /* 8-bit copies of resident float matrices, for products that only make guesses. Such a product is bound by
- * the bytes that it streams, and a copy has a quarter of them. */
+ * the bytes that it streams, and a copy has a quarter to a half of them. */
 #ifndef RUNTIME_SKETCH_H
 #define RUNTIME_SKETCH_H
 

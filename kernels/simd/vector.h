@@ -212,7 +212,7 @@ INLINE Prefetcher prefetcher_start(const void *data, size_t bytes, size_t ticks)
 INLINE void prefetcher_tick(Prefetcher *ahead) {
     size_t end = min_u64(ahead->done + ahead->bytes_per_tick, ahead->bytes);
     for (; ahead->done < end; ahead->done += CACHE_LINE)
-        __builtin_prefetch(ahead->data + ahead->done, 0, 2);
+        prefetch_far(ahead->data, ahead->done);
 }
 
 void LEVEL_NAME(fill_attention)(Kernels *kernels);

@@ -4,9 +4,8 @@
 
 #include "runtime/layers/linear.h"
 
-enum {
-    RUNNERS_UP = MAX_GUESSES - MAX_TOP_K
-}; /* experts ranked beyond the chosen ones, for the cache's sake */
+/* Experts ranked beyond the chosen ones, for the cache's sake. */
+enum { RUNNERS_UP = MAX_GUESSES - MAX_TOP_K };
 
 typedef struct {
     uint16_t *routes; /* tokens x top_k */
