@@ -197,6 +197,12 @@ static inline uint32_t load_u32(const void *from) {
     return value;
 }
 
+static inline uint64_t load_u64(const void *from) {
+    uint64_t value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
 static inline float float_from_bits(uint32_t bits) {
     float value;
     memcpy(&value, &bits, sizeof value);
@@ -225,8 +231,7 @@ static inline float scale_at(ScaleType type, const uint8_t *values, size_t index
 }
 
 static inline uint16_t iq1_m_scale(const BlockIQ1_M *block) {
-    uint64_t words;
-    memcpy(&words, block->words, sizeof words);
+    uint64_t words = load_u64(block->words);
     /* The product moves the four nibbles side by side, into its top bits. */
     return (uint16_t)((words >> 12 & 0x000f000f000f000f) * 0x0001001001001000 >> 48);
 }

@@ -14,4 +14,13 @@ extern const uint32_t codebook_iq3_xxs[256], codebook_iq3_s[512];
 /* Each byte is its value (-1, 0 or 1) plus one. */
 extern const uint64_t codebook_iq1[2048];
 
+/* The small codebooks again, in a form that fits in vector registers. An entry holds the number of each
+ * value's level, the first lowest: in four bits for IQ3, and in two for IQ2. */
+typedef struct {
+    uint16_t entries[512];
+    uint8_t levels[16];
+} __attribute__((aligned(64))) PackedCodebook;
+
+extern const PackedCodebook packed_iq2_xxs, packed_iq2_xs, packed_iq3_xxs, packed_iq3_s;
+
 #endif

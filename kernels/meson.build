@@ -32,8 +32,8 @@ level_flags = {
   'aarch64': {'neon': ['-march=armv8.2-a+dotprod']},
 }
 simd_sources = files(
-  'simd/attention.c', 'simd/kv_codes.c',
-  'simd/block_products.c', 'simd/float_products.c', 'simd/level.c', 'simd/panel.c',
+  'simd/attention.c', 'simd/block_products.c', 'simd/codebook_products.c', 'simd/float_products.c',
+  'simd/kv_codes.c', 'simd/level.c', 'simd/panel.c',
   'simd/planar_products.c', 'simd/quantised_products.c', 'simd/recurrent.c', 'simd/rows.c', 'simd/xxh3.c',
 )
 # Unrolled and instrumented, these files take minutes to compile.

@@ -119,8 +119,17 @@ INLINE Words bytes_of_bits(const uint8_t *from, size_t stride, int at, uint8_t v
     return (Words)(vtstq_u8(bytes, (uint8x16_t)vdupq_n_u64(0x8040201008040201)) & vdupq_n_u8(value));
 }
 
+INLINE Words bytes_negate(Words v, const uint8_t *bits, int at) {
+    Bytes negative = (Bytes)bytes_of_bits(bits, 4, at, 0xff);
+    return (Words)(((Bytes)v ^ negative) - negative);
+}
+
 INLINE Words bytes_pick(const void *sixteen, Words index) {
     return (Words)vqtbl1q_u8(vld1q_u8(sixteen), (uint8x16_t)index);
+}
+
+INLINE Words bytes_shuffle(Words v, Words index) {
+    return (Words)vqtbl1q_u8((uint8x16_t)v, (uint8x16_t)index);
 }
 
 INLINE Words bytes_widen(const void *from) {

@@ -40,6 +40,7 @@ static void read_ceiling(const uint8_t *data, size_t bytes) {
 void LEVEL_NAME(kernels_fill)(Kernels *kernels) {
     LEVEL_NAME(fill_attention)(kernels);
     LEVEL_NAME(fill_block_products)(kernels);
+    LEVEL_NAME(fill_codebook_products)(kernels);
     LEVEL_NAME(fill_float_products)(kernels);
     LEVEL_NAME(fill_planar_products)(kernels);
     LEVEL_NAME(fill_quantised_products)(kernels);

@@ -64,6 +64,7 @@ typedef float Floats __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t Ints __attribute__((vector_size(VECTOR_BYTES)));
 /* Bits; or 8-bit codes, four to a lane. */
 typedef uint32_t Words __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint8_t Bytes __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint64_t Longs __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t EightHalves __attribute__((vector_size(16)));
 
@@ -106,8 +107,12 @@ INLINE Words bytes_of_runs(const uint8_t *from, size_t stride, int at);
 INLINE Words bytes_of_doubled_runs(const uint8_t *from, size_t stride, int at);
 /* The sequence has a byte for each bit of 32-bit words that lie `stride` apart: `value` if set, else 0. */
 INLINE Words bytes_of_bits(const uint8_t *from, size_t stride, int at, uint8_t value);
+/* The bytes of `v`, negated where their bits are set. Bit `at` is the first's. */
+INLINE Words bytes_negate(Words v, const uint8_t *bits, int at);
 /* Byte i is sixteen[index byte i], or 0 where that is 0x80. */
 INLINE Words bytes_pick(const void *sixteen, Words index);
+/* The same, with each sixteen bytes picked from the same sixteen of `v`. */
+INLINE Words bytes_shuffle(Words v, Words index);
 /* VECTOR_BYTES / 2 bytes, each followed by a zero. */
 INLINE Words bytes_widen(const void *from);
 /* Joins VECTOR_BYTES / size pieces of 4 or 8 bytes. */
@@ -217,6 +222,7 @@ INLINE void prefetcher_tick(Prefetcher *ahead) {
 
 void LEVEL_NAME(fill_attention)(Kernels *kernels);
 void LEVEL_NAME(fill_block_products)(Kernels *kernels);
+void LEVEL_NAME(fill_codebook_products)(Kernels *kernels);
 void LEVEL_NAME(fill_float_products)(Kernels *kernels);
 void LEVEL_NAME(fill_planar_products)(Kernels *kernels);
 void LEVEL_NAME(fill_quantised_products)(Kernels *kernels);

@@ -4,8 +4,6 @@
 
 #include <immintrin.h>
 
-#include "kernels/x86/gather.h"
-
 enum { CODE_TOKENS = 4, CODE_GEMM_TOKENS = 2, FLOAT_TOKENS = 6, ATTENTION_VECTORS = 2 };
 enum { BYTE_CODE_OFFSET = 0, PARTIALS_ARE_SUMS = 0 };
 
@@ -131,24 +129,52 @@ INLINE Words bytes_of_doubled_runs(const uint8_t *from, size_t stride, int at) {
     return (Words)_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)(from + at / 32 * stride)));
 }
 
-INLINE Words bytes_of_bits(const uint8_t *from, size_t stride, int at, uint8_t value) {
+/* Byte i keeps bit i of the word, where it lies in its byte. */
+INLINE __m256i own_bits(uint32_t word) {
     const Words source = {0, 0, 0x01010101, 0x01010101, 0x02020202, 0x02020202, 0x03030303, 0x03030303};
-    __m256i bit = _mm256_set1_epi64x((long long)0x8040201008040201);
-    __m256i bytes =
-        _mm256_shuffle_epi8((__m256i)words_splat(load_u32(from + at / 32 * stride)), (__m256i)source);
-    return (Words)(_mm256_cmpeq_epi8(bytes & bit, bit) & _mm256_set1_epi8((char)value));
+    return _mm256_shuffle_epi8((__m256i)words_splat(word), (__m256i)source) &
+           _mm256_set1_epi64x((long long)0x8040201008040201);
+}
+
+INLINE Words bytes_of_bits(const uint8_t *from, size_t stride, int at, uint8_t value) {
+    __m256i bits = own_bits(load_u32(from + at / 32 * stride));
+    return (Words)(_mm256_cmpeq_epi8(bits, _mm256_set1_epi64x((long long)0x8040201008040201)) &
+                   _mm256_set1_epi8((char)value));
+}
+
+INLINE Words bytes_negate(Words v, const uint8_t *bits, int at) {
+    /* The sum is negative where the bit is set, and never zero. */
+    __m256i signs = _mm256_add_epi8(own_bits(load_u32(bits + at / 8)), _mm256_set1_epi8(0x7f));
+    return (Words)_mm256_sign_epi8((__m256i)v, signs);
 }
 
 INLINE Words bytes_pick(const void *sixteen, Words index) {
     return (Words)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(sixteen)), (__m256i)index);
 }
 
+INLINE Words bytes_shuffle(Words v, Words index) {
+    return (Words)_mm256_shuffle_epi8((__m256i)v, (__m256i)index);
+}
+
 INLINE Words bytes_widen(const void *from) {
     return (Words)_mm256_cvtepu8_epi16(_mm_loadu_si128(from));
 }
 
+/* The two pieces, again and again; or the one, if it has 8 bytes. */
+INLINE __m256i gather_64(const void *const *pieces, int size) {
+    if (size == 8)
+        return _mm256_broadcastq_epi64(_mm_loadl_epi64(pieces[0]));
+    return _mm256_blend_epi32(_mm256_set1_epi32((int)load_u32(pieces[0])),
+                              _mm256_set1_epi32((int)load_u32(pieces[1])), 0xaa);
+}
+
+/* Broadcast loads and blends are quick on every x86, which the gather instructions are not. */
 INLINE Words bytes_gather(const void *const *pieces, int size) {
-    return (Words)gather_256(pieces, size);
+    int step = 8 / size;
+    __m256i low = _mm256_blend_epi32(gather_64(pieces, size), gather_64(pieces + step, size), 0xcc);
+    __m256i high =
+        _mm256_blend_epi32(gather_64(pieces + 2 * step, size), gather_64(pieces + 3 * step, size), 0xcc);
+    return (Words)_mm256_blend_epi32(low, high, 0xf0);
 }
 
 /* A partial is 16-bit sums. The multiply wants one side unsigned, so 8-bit weights hand their signs to

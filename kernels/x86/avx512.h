@@ -4,8 +4,6 @@
 
 #include <immintrin.h>
 
-#include "kernels/x86/gather.h"
-
 enum { CODE_TOKENS = 6, CODE_GEMM_TOKENS = 3, FLOAT_TOKENS = 8, ATTENTION_VECTORS = 4 };
 enum { BYTE_CODE_OFFSET = 128, PARTIALS_ARE_SUMS = 1 };
 
@@ -145,17 +143,42 @@ INLINE Words bytes_of_bits(const uint8_t *from, size_t stride, int at, uint8_t v
                                         _mm512_set1_epi8((char)value));
 }
 
+INLINE Words bytes_negate(Words v, const uint8_t *bits, int at) {
+    uint64_t mask = load_u64(bits + at / 8);
+    return (Words)_mm512_mask_sub_epi8((__m512i)v, mask, _mm512_setzero_si512(), (__m512i)v);
+}
+
 INLINE Words bytes_pick(const void *sixteen, Words index) {
     return (Words)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(sixteen)), (__m512i)index);
+}
+
+INLINE Words bytes_shuffle(Words v, Words index) {
+    return (Words)_mm512_shuffle_epi8((__m512i)v, (__m512i)index);
 }
 
 INLINE Words bytes_widen(const void *from) {
     return (Words)_mm512_cvtepu8_epi16(_mm256_loadu_si256(from));
 }
 
+/* Four pieces, again and again. */
+INLINE __m512i gather_four(const void *const *pieces, int size) {
+    __m512i v = size == 8 ? _mm512_set1_epi64((long long)load_u64(pieces[0]))
+                          : _mm512_set1_epi32((int)load_u32(pieces[0]));
+    UNROLL
+    for (int i = 1; i < 4; i++)
+        v = size == 8 ? _mm512_mask_set1_epi64(v, 0x11 << i, (long long)load_u64(pieces[i]))
+                      : _mm512_mask_set1_epi32(v, 0x1111 << i, (int)load_u32(pieces[i]));
+    return v;
+}
+
+INLINE __m512i gather_256(const void *const *pieces, int size) {
+    __m512i first = gather_four(pieces, size);
+    return size == 8 ? first : _mm512_mask_blend_epi32(0xf0f0, first, gather_four(pieces + 4, size));
+}
+
 INLINE Words bytes_gather(const void *const *pieces, int size) {
-    return (Words)_mm512_inserti64x4(_mm512_castsi256_si512(gather_256(pieces, size)),
-                                     gather_256(pieces + 32 / size, size), 1);
+    return (Words)_mm512_mask_blend_epi32(0xff00, gather_256(pieces, size),
+                                          gather_256(pieces + 32 / size, size));
 }
 
 INLINE Ints dot_step(Ints partial, Words weights, Words inputs, int bits) {

@@ -11,6 +11,7 @@ BOOKS = {
     "iq3_s": quants.IQ3_S,
     "iq1": quants.IQ1_S,
 }
+PACKED = ("iq2_xxs", "iq2_xs", "iq3_xxs", "iq3_s")
 NAMES = ", ".join("abcdefghijklmnop")
 HEAD = f"""\
 /* Written by tests/tools/codebooks.py. The codebooks are part of the GGUF format; their values come from
@@ -43,13 +44,19 @@ def table(name: str) -> str:
         for entry in kind.grid.reshape(count, size)
     ]
     stored = bytes(level - min(levels[0], 0) for level in levels)
+    rows = [f"    ROW({', '.join(entries[at : at + PER_ROW])})" for at in range(0, count, PER_ROW)]
     lines = [
+        " \\\n".join([f"#define {name.upper()}_ROWS", *rows]),
         f"#define ENTRY(x) OF{size}(0x{stored[::-1].hex()}, x)",
-        f"const uint{8 * size}_t codebook_{name}[{count}] = {{",
-        *(f"    ROW({', '.join(entries[at : at + PER_ROW])})" for at in range(0, count, PER_ROW)),
-        "};",
+        f"const uint{8 * size}_t codebook_{name}[{count}] = {{{name.upper()}_ROWS}};",
         "#undef ENTRY",
     ]
+    if name in PACKED:
+        lines += [
+            "#define ENTRY(x) x",
+            f"const PackedCodebook packed_{name} = {{{{{name.upper()}_ROWS}}, {{{', '.join(map(str, stored))}}}}};",
+            "#undef ENTRY",
+        ]
     return "\n".join(lines) + "\n"
 
 

@@ -1,0 +1,46 @@
+/* Helpers that bring the small fields of a block into the lanes of its factors. */
+#ifndef KERNELS_SIMD_FIELDS_H
+#define KERNELS_SIMD_FIELDS_H
+
+#include "kernels/simd/vector.h"
+
+#define EACH_BYTE 0x01010101u
+
+INLINE Words factor_numbers(int part) {
+    return (Words)lane_numbers() + (uint32_t)(part * LANES);
+}
+
+INLINE Floats floats_from_words(Words v) {
+    return floats_from_ints((Ints)v);
+}
+
+INLINE Floats splat_half(uint16_t half) {
+    return floats_repeat_f16_pair(&(uint32_t){half * 0x10001u});
+}
+
+/* A lane takes one byte. */
+INLINE Words lanes_pick(const uint8_t *sixteen, Words index) {
+    return bytes_pick(sixteen, index | 0x80808000);
+}
+
+/* Makes (scale, min) of (scale, scale), where the codes exceed their values by `offset`. */
+INLINE Floats with_offset(Floats scales, float gain, int offset) {
+    return scales * (floats_from_ints(1 + (lane_numbers() & 1) * (offset - 1)) * gain);
+}
+
+/* A word from each of the strip's eight groups, or from as many as fit, starting at `first`. */
+INLINE Words group_words(const uint8_t *words, size_t stride, int first) {
+    const void *pieces[LANES];
+    UNROLL
+    for (int i = 0; i < LANES; i++)
+        pieces[i] = words + (first + i) % 8 * stride;
+    return bytes_gather(pieces, 4);
+}
+
+/* For each factor, the word of its group. */
+INLINE Words factor_words(const uint8_t *words, size_t stride, int part) {
+    return (Words)floats_pick((Floats)group_words(words, stride, part / 2 * LANES),
+                              (Ints)(factor_numbers(part) / 2 % LANES));
+}
+
+#endif
