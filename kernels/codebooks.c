@@ -75,9 +75,6 @@ const PackedCodebook packed_iq2_xxs = {{IQ2_XXS_ROWS}, {8, 25, 43}};
 #define ENTRY(x) OF8(0x2b1908, x)
 const uint64_t codebook_iq2_xs[512] = {IQ2_XS_ROWS};
 #undef ENTRY
-#define ENTRY(x) x
-const PackedCodebook packed_iq2_xs = {{IQ2_XS_ROWS}, {8, 25, 43}};
-#undef ENTRY
 
 #define IQ2_S_ROWS \
     ROW(0000, 0002, 0005, 0008, 000a, 0011, 0014, 0016, 0019, 0020, 0022, 0025, 0028, 0041, 0044, 0046) \

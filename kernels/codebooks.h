@@ -21,6 +21,6 @@ typedef struct {
     uint8_t levels[16];
 } __attribute__((aligned(64))) PackedCodebook;
 
-extern const PackedCodebook packed_iq2_xxs, packed_iq2_xs, packed_iq3_xxs, packed_iq3_s;
+extern const PackedCodebook packed_iq2_xxs, packed_iq3_xxs, packed_iq3_s;
 
 #endif

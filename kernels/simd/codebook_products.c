@@ -16,7 +16,7 @@
 #define BOOK_IQ3_S CODEBOOK(codebook_iq3_s, &packed_iq3_s)
 #define BOOK_IQ3_XXS CODEBOOK(codebook_iq3_xxs, &packed_iq3_xxs)
 #define BOOK_IQ2_S CODEBOOK(codebook_iq2_s, NULL)
-#define BOOK_IQ2_XS CODEBOOK(codebook_iq2_xs, &packed_iq2_xs)
+#define BOOK_IQ2_XS CODEBOOK(codebook_iq2_xs, NULL)
 #define BOOK_IQ2_XXS CODEBOOK(codebook_iq2_xxs, &packed_iq2_xxs)
 #define BOOK_IQ1 CODEBOOK(codebook_iq1, NULL)
 

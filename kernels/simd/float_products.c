@@ -112,13 +112,77 @@ INLINE float dot_fp8_row(const Matrix *matrix, size_t number, const float *input
     return total;
 }
 
+/* AVX2 has half as many registers as the other levels. */
+enum { STREAM_TOKENS = 4, STREAM_ROWS = LANES == 8 ? 2 : 4 };
+
+INLINE Floats scale_splat(WeightType type, const Matrix *matrix, size_t row, size_t column) {
+    return floats_splat(type == TYPE_FP8 ? fp8_scale(matrix, row, column) : 1);
+}
+
+/* A few rows meet a few tokens, so that each weight is converted once and each input loaded once. */
+INLINE void dot_block(WeightType type, int tokens, const Tile *tile, size_t first_row, size_t first_token) {
+    const Matrix *matrix = tile->matrix;
+    const void *const *inputs = tile->inputs + first_token;
+    const uint8_t *rows[STREAM_ROWS];
+    size_t numbers[STREAM_ROWS], columns = matrix->columns, whole = columns / LANES * LANES;
+    UNROLL
+    for (int r = 0; r < STREAM_ROWS; r++) {
+        numbers[r] = tile->first_row + min_u64(first_row + r, tile->rows - 1);
+        rows[r] = matrix_row(matrix, numbers[r]);
+    }
+    Floats sums[STREAM_TOKENS][STREAM_ROWS], scales[STREAM_ROWS], weights[STREAM_ROWS];
+    FOR_BLOCK (t, tokens, r, STREAM_ROWS)
+        sums[t][r] = (Floats){0};
+    size_t span = type == TYPE_FP8 ? (size_t)1 << matrix->scaling.column_shift : columns;
+    size_t column_bytes = STREAM_ROWS * weight_bytes(type);
+    for (size_t at = 0; at < whole;) {
+        UNROLL
+        for (int r = 0; r < STREAM_ROWS; r++)
+            scales[r] = scale_splat(type, matrix, numbers[r], at);
+        for (size_t end = min_u64(at + span, whole); at < end; at += LANES) {
+            /* The next rows, in the order of memory, which the hardware's prefetcher follows. */
+            UNROLL
+            for (size_t line = 0; line < LANES * column_bytes; line += CACHE_LINE)
+                prefetch_far(rows[0], (columns + at) * column_bytes + line);
+            UNROLL
+            for (int r = 0; r < STREAM_ROWS; r++)
+                weights[r] = load_weights(type, rows[r], at) * scales[r];
+            FOR_BLOCK (t, tokens, r, STREAM_ROWS)
+                sums[t][r] = floats_fma(weights[r], floats_load((const float *)inputs[t] + at), sums[t][r]);
+        }
+    }
+    FOR_BLOCK (t, tokens, r, STREAM_ROWS)
+        tile->out[first_token + t][first_row + r] = floats_sum(sums[t][r]);
+    for (int r = 0; whole < columns && r < STREAM_ROWS; r++) {
+        Floats last =
+            load_last_weights(matrix, rows[r], whole) * scale_splat(type, matrix, numbers[r], whole);
+        for (int t = 0; t < tokens; t++)
+            tile->out[first_token + t][first_row + r] +=
+                floats_sum(last * floats_load_some((const float *)inputs[t] + whole, columns - whole));
+    }
+}
+
 INLINE void stream(WeightType type, const Tile *tile) {
-    for (uint32_t r = 0; r < tile->rows; r++)
-        for (uint32_t t = 0; t < tile->tokens; t++)
-            tile->out[t][r] = type == TYPE_FP8
-                                  ? dot_fp8_row(tile->matrix, tile->first_row + r, tile->inputs[t])
+    if (tile->tokens == 1) {
+        for (uint32_t r = 0; r < tile->rows; r++)
+            tile->out[0][r] = type == TYPE_FP8
+                                  ? dot_fp8_row(tile->matrix, tile->first_row + r, tile->inputs[0])
                                   : dot_row(type, tile->matrix, matrix_row(tile->matrix, tile->first_row + r),
-                                            tile->inputs[t]);
+                                            tile->inputs[0]);
+        return;
+    }
+    for (size_t row = 0; row < tile->rows; row += STREAM_ROWS) {
+        for (size_t first = 0, tokens; first < tile->tokens; first += tokens) {
+            size_t left = tile->tokens - first;
+            tokens = divide_up(left, divide_up(left, STREAM_TOKENS)); /* which never leaves one alone */
+            if (tokens == 4)
+                dot_block(type, 4, tile, row, first);
+            else if (tokens == 3)
+                dot_block(type, 3, tile, row, first);
+            else
+                dot_block(type, 2, tile, row, first);
+        }
+    }
 }
 
 /* Some columns of some rows of a tile, transposed in its workspace. */
@@ -236,7 +300,15 @@ INLINE void gemm(WeightType type, const Tile *tile) {
     }
 FLOAT_TYPES(DEFINE_KERNELS)
 
+/* Converting FP8 costs more, so repeating that stops paying sooner. */
+static uint32_t gemm_tokens(WeightType type) {
+    if (LANES == 16)
+        return (type == TYPE_FP8 ? 2 : 3) * STREAM_TOKENS + 1;
+    return type == TYPE_FP8 ? 6 : 2 * STREAM_TOKENS + 1;
+}
+
 void LEVEL_NAME(fill_float_products)(Kernels *kernels) {
-#define SET_KERNELS(type, name) kernels->products[type] = (ProductKernels){stream_##name, gemm_##name, 6};
+#define SET_KERNELS(type, name)                                                                              \
+    kernels->products[type] = (ProductKernels){stream_##name, gemm_##name, gemm_tokens(type)};
     FLOAT_TYPES(SET_KERNELS)
 }

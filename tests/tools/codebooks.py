@@ -11,7 +11,7 @@ BOOKS = {
     "iq3_s": quants.IQ3_S,
     "iq1": quants.IQ1_S,
 }
-PACKED = ("iq2_xxs", "iq2_xs", "iq3_xxs", "iq3_s")
+PACKED = ("iq2_xxs", "iq3_xxs", "iq3_s")
 NAMES = ", ".join("abcdefghijklmnop")
 HEAD = f"""\
 /* Written by tests/tools/codebooks.py. The codebooks are part of the GGUF format; their values come from

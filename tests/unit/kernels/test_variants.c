@@ -77,8 +77,10 @@ static void products_match_under_every_scaling(CpuLevel level) {
             matrix.scaling =
                 (Scaling){i % 4, row_shift, column_shifts[i / 4], row_shift ? 123 % (1u << row_shift) : 0};
             matrix = random_scaled_matrix(matrix);
-            const void *inputs[] = {input_for(&matrix, random_floats(matrix.columns))};
-            compare_products(level, &matrix, inputs, 1, ROUNDING_TOLERANCE);
+            const void *inputs[] = {input_for(&matrix, random_floats(matrix.columns)),
+                                    input_for(&matrix, random_floats(matrix.columns))};
+            for (uint32_t tokens = 1; tokens <= COUNT_OF(inputs); tokens++)
+                compare_products(level, &matrix, inputs, tokens, ROUNDING_TOLERANCE);
         }
     }
 }
