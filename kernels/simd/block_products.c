@@ -12,6 +12,21 @@
     X(TYPE_Q2_K, q2_k, sizeof(BlockQ2_K), 4, SHAPE_SIXTEENS_WITH_MINS)                                       \
     X(TYPE_Q3_K, q3_k, sizeof(BlockQ3_K), 6, SHAPE_SIXTEENS)
 
+/* A word from each of the strip's eight groups, or from as many as fit, starting at `first`. */
+INLINE Words group_words(const uint8_t *words, size_t stride, int first) {
+    const void *pieces[LANES];
+    UNROLL
+    for (int i = 0; i < LANES; i++)
+        pieces[i] = words + (first + i) % 8 * stride;
+    return bytes_gather(pieces, 4);
+}
+
+/* For each factor, the word of its group. */
+INLINE Words factor_words(const uint8_t *words, size_t stride, int part) {
+    return (Words)floats_pick((Floats)group_words(words, stride, part / 2 * LANES),
+                              (Ints)(factor_numbers(part) / 2 % LANES));
+}
+
 /* For blocks that start with a scale and a bias. */
 INLINE Floats biased_factors(const uint8_t *strip, size_t block_bytes, int part) {
     Words halves = group_words(strip, block_bytes, part / 2 * LANES);

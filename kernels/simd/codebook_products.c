@@ -235,11 +235,7 @@ INLINE float dot_row(Prepare *prepare, Format format, const uint8_t *weights, co
         UNROLL
         for (size_t line = 0; line < format.strip_bytes; line += CACHE_LINE)
             prefetch_near(weights, STREAM_AHEAD + line);
-        Floats factors[FACTORS / LANES];
-        UNROLL
-        for (int part = 0; part < FACTORS / LANES; part++)
-            factors[part] = format.factors(weights, part);
-        stream_strip(format, &sums, (const uint8_t *)&lookups[s % 2], factors, input + s);
+        stream_block(format, &sums, weights, (const uint8_t *)&lookups[s % 2], input + s);
     }
     return stream_total(format, &sums);
 }
@@ -254,19 +250,12 @@ INLINE void stream(Prepare *prepare, Format format, const Tile *tile) {
 INLINE void pack(Prepare *prepare, Format format, PanelStrip *panel, int v,
                  const uint8_t *const rows[LANES]) {
     Lookups lookups[LANES];
-    Words blocks[STRIP_VECTORS][LANES];
+    const uint8_t *prepared[LANES];
     for (int r = 0; r < LANES; r++) {
         prepare(&lookups[r], rows[r]);
-        UNROLL
-        for (int part = 0; part < FACTORS / LANES; part++)
-            blocks[CODE_VECTORS + part][r] = (Words)format.factors(rows[r], part);
+        prepared[r] = (const uint8_t *)&lookups[r];
     }
-    for (int r = 0; r < LANES; r++) {
-        UNROLL
-        for (int b = 0; b < CODE_VECTORS; b++)
-            blocks[b][r] = format.codes((const uint8_t *)&lookups[r], b * VECTOR_BYTES);
-    }
-    LEVEL_NAME(transpose_into_panel)(panel, v, blocks, 0, CODE_VECTORS + FACTORS / LANES);
+    pack_with_codes(format, panel, v, rows, prepared);
 }
 
 #define DEFINE_KERNELS(type, name, ...)                                                                      \

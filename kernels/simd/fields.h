@@ -28,19 +28,4 @@ INLINE Floats with_offset(Floats scales, float gain, int offset) {
     return scales * (floats_from_ints(1 + (lane_numbers() & 1) * (offset - 1)) * gain);
 }
 
-/* A word from each of the strip's eight groups, or from as many as fit, starting at `first`. */
-INLINE Words group_words(const uint8_t *words, size_t stride, int first) {
-    const void *pieces[LANES];
-    UNROLL
-    for (int i = 0; i < LANES; i++)
-        pieces[i] = words + (first + i) % 8 * stride;
-    return bytes_gather(pieces, 4);
-}
-
-/* For each factor, the word of its group. */
-INLINE Words factor_words(const uint8_t *words, size_t stride, int part) {
-    return (Words)floats_pick((Floats)group_words(words, stride, part / 2 * LANES),
-                              (Ints)(factor_numbers(part) / 2 % LANES));
-}
-
 #endif

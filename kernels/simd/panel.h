@@ -25,20 +25,26 @@ enum { CODE_VECTORS = STRIP_VALUES / VECTOR_BYTES, STRIP_VECTORS = CODE_VECTORS 
 /* blocks[b][r] is vector b of row r's strip. Takes b from `first` to before `end`. */
 void LEVEL_NAME(transpose_into_panel)(PanelStrip *panel, int v, Words (*blocks)[LANES], int first, int end);
 
-/* One row at a time, which takes little code. A format without factors leaves them to pack_planes. */
-INLINE void pack_by_rows(Format format, PanelStrip *panel, int v, const uint8_t *const rows[LANES]) {
+/* One row at a time, which takes little code. A format without factors leaves them to pack_planes. `codes` is
+ * as in stream_block. */
+INLINE void pack_with_codes(Format format, PanelStrip *panel, int v, const uint8_t *const rows[LANES],
+                            const uint8_t *const codes[LANES]) {
     Words blocks[STRIP_VECTORS][LANES];
     int parts = format.factors ? factor_vectors(format.shape) : 0;
     for (int r = 0; r < LANES; r++) {
-        const uint8_t *row = rows[r];
+        const uint8_t *row = rows[r], *row_codes = codes[r];
         UNROLL
         for (int b = 0; b < CODE_VECTORS; b++)
-            blocks[b][r] = format.codes(row, b * VECTOR_BYTES);
+            blocks[b][r] = format.codes(row_codes, b * VECTOR_BYTES);
         UNROLL
         for (int part = 0; part < parts; part++)
             blocks[CODE_VECTORS + part][r] = (Words)format.factors(row, part);
     }
     LEVEL_NAME(transpose_into_panel)(panel, v, blocks, 0, CODE_VECTORS + parts);
+}
+
+INLINE void pack_by_rows(Format format, PanelStrip *panel, int v, const uint8_t *const rows[LANES]) {
+    pack_with_codes(format, panel, v, rows, rows);
 }
 
 /* These two turn a row of a list of types into kernels, and into their entry in `kernels`. */

@@ -68,12 +68,14 @@ INLINE float stream_total(Format format, const RowSums *sums) {
     return floats_sum(floats_fma(sums->corrections, weights, sums->products[0] + sums->products[1]));
 }
 
-INLINE void stream_block(Format format, RowSums *sums, const uint8_t *weights, const Strip *input) {
+/* `codes` is what the format's codes are read from: the weights, or something prepared from them. */
+INLINE void stream_block(Format format, RowSums *sums, const uint8_t *weights, const uint8_t *codes,
+                         const Strip *input) {
     Floats factors[2 * FACTORS / LANES];
     UNROLL
     for (int part = 0; part < factor_vectors(format.shape); part++)
         factors[part] = format.factors(weights, part);
-    stream_strip(format, sums, weights, factors, input);
+    stream_strip(format, sums, codes, factors, input);
 }
 
 INLINE void stream_blocks(Format format, const Tile *tile) {
@@ -88,12 +90,13 @@ INLINE void stream_blocks(Format format, const Tile *tile) {
                 UNROLL
                 for (size_t line = 0; line < format.strip_bytes; line += CACHE_LINE)
                     prefetch_near(weights, STREAM_AHEAD + line);
-                stream_block(format, &sums, weights, input + s);
+                stream_block(format, &sums, weights, weights, input + s);
             }
             if (format.shape == SHAPE_NARROW && tail_bytes) {
                 for (size_t line = 0; line < tail_bytes; line += CACHE_LINE)
                     prefetch_near(weights, STREAM_AHEAD + line);
-                stream_block(format, &sums, pad_strip(tile->workspace, weights, tail_bytes), input + strips);
+                weights = pad_strip(tile->workspace, weights, tail_bytes);
+                stream_block(format, &sums, weights, weights, input + strips);
             }
             tile->out[t][r] = stream_total(format, &sums);
         }
