@@ -50,7 +50,7 @@ static Status report_rates(const Report *report, const char *kernel, uint32_t to
                rates.operations_per_second / 1e12, 100 * rates.bytes_per_second / report->limit);
         return STATUS_OK;
     }
-    json_t *result = json_pack("{ss ss sI sf sf sf}", "gpu", report->timer.gpu->model, "kernel", kernel,
+    json_t *result = json_pack("{ss ss sI sf sf sf}", "gpu", report->timer.gpu->card.model, "kernel", kernel,
                                "tokens", (json_int_t)tokens, "bytes_s", rates.bytes_per_second,
                                "operations_s", rates.operations_per_second, "bytes_s_limit", report->limit);
     return json_array_append_new(report->results, result) == 0 ? STATUS_OK : FAIL_NO_MEMORY();
@@ -79,8 +79,8 @@ static Status report_all(Report *report) {
     TRY(gpu_time_memory(&report->timer, &report->limit));
     if (!report->results)
         printf("%s: VRAM %.1f GB/s; weights %u x %u, context %u\n  %-10s %6s %8s %8s %12s\n",
-               report->timer.gpu->model, report->limit / 1e9, own->rows, own->columns, own->context, "kernel",
-               "tokens", "GB/s", "TOP/s", "of bandwidth");
+               report->timer.gpu->card.model, report->limit / 1e9, own->rows, own->columns, own->context,
+               "kernel", "tokens", "GB/s", "TOP/s", "of bandwidth");
     for (size_t i = 0; i < (own->tokens ? 1 : COUNT_OF(TOKENS)); i++)
         TRY(report_kernels(report, own->tokens ? own->tokens : TOKENS[i]));
     return STATUS_OK;

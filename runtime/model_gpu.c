@@ -172,7 +172,7 @@ void model_note_devices(const offload_model *model) {
     if (model->options.vram_bytes > model->free_vram)
         report_note("the GPU has only %s free; using %s", size_text(model->free_vram).text,
                     size_text(plan->budget).text);
-    report_note("%s: %u of %u layers%s, and room for %u experts", model->gpu->model, plan->layers,
+    report_note("%s: %u of %u layers%s, and room for %u experts", model->gpu->card.model, plan->layers,
                 model->network->layer_count,
                 network_place(model->network, -1) == ON_GPU ? " and the head" : "", plan->slots);
     if (plan->unsupported)

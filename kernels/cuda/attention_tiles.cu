@@ -260,12 +260,13 @@ template <class Element, uint32_t VALUE_SLICES> static void run(Cuda *cuda, Atte
     for (uint32_t i = 0; i < attention.set_count; i++)
         steps += divide_up(attention.sets[i].sight(attention.position + attention.out.rows - 1).count,
                            Memory::STEP);
-    size_t wanted = BLOCKS_PER_PROCESSOR * cuda->processors / max_u64((size_t)blocks.x * blocks.y, 1);
+    size_t wanted =
+        BLOCKS_PER_PROCESSOR * cuda->gpu.card.processors / max_u64((size_t)blocks.x * blocks.y, 1);
     size_t room = cuda->scratch_bytes / 2 / (rows * layout.heads * (layout.values.size + 2) * sizeof(float));
     blocks.z = max_u64(min_u64(min_u64(wanted, room), steps / LEAST_PART_STEPS), 1);
     attention.partials = blocks.z > 1 ? (float *)cuda->scratch : NULL;
-    launch(cuda, {blocks, SCORE_THREADS, sizeof(AttentionMemory<Element>)},
-           attend_tiles<Element, VALUE_SLICES>, attention);
+    launch<attend_tiles<Element, VALUE_SLICES>>(
+        cuda, {blocks, SCORE_THREADS, sizeof(AttentionMemory<Element>)}, attention);
     if (attention.partials)
         for_each_value(cuda, attention.out.rows, attention.group * layout.heads * layout.values.size,
                        Merge{attention, blocks.z});

@@ -12,6 +12,7 @@ extern "C" {
 #include "io/basics.h"
 #include "kernels/blocks.h"
 #include "kernels/codebooks.h"
+#include "kernels/cuda/driver.h"
 #include "kernels/gpu.h"
 #include "kernels/recurrent.h"
 #include "kernels/sparse.h"

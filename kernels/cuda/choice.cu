@@ -134,8 +134,8 @@ static __global__ void __launch_bounds__(SELECT_THREADS) list_winners(const __gr
 
 template <class Element> static void run(Cuda *cuda, const Choice &choice) {
     dim3 blocks(divide_up(choice.rank_stride, BLOCK_STEPS * ScoreMemory<Element>::STEP), choice.chosen.rows);
-    launch(cuda, {blocks, SCORE_THREADS, sizeof(ScoreMemory<Element>)}, rank_entries<Element>, choice);
-    launch(cuda, {dim3(choice.chosen.rows), SELECT_THREADS, sizeof(SelectMemory)}, list_winners, choice);
+    launch<rank_entries<Element>>(cuda, {blocks, SCORE_THREADS, sizeof(ScoreMemory<Element>)}, choice);
+    launch<list_winners>(cuda, {dim3(choice.chosen.rows), SELECT_THREADS, sizeof(SelectMemory)}, choice);
 }
 
 static void choose(Device *device, Buffer chosen, Buffer queries, Buffer weights, const KvCache *keys,

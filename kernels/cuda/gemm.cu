@@ -213,7 +213,7 @@ template <class Element> static void run(Cuda *cuda, const Products &products, c
         for_each_run(cuda, extent.end_input - extent.first_input, 1, products.input.values.columns / 2,
                      Encode<Element>{products.input, extent.first_input});
     dim3 blocks(divide_up(extent.most_stacked_rows, BLOCK_ROWS), extent.jobs);
-    launch(cuda, {blocks, THREADS, sizeof(Shared<Element>)}, gemm<Element>, products);
+    launch<gemm<Element>>(cuda, {blocks, THREADS, sizeof(Shared<Element>)}, products);
 }
 
 void cuda_run_gemm(Cuda *cuda, Kernel kernel, const Products &products, const JobExtent &extent) {

@@ -161,8 +161,11 @@ void cuda_run_gemv(Cuda *cuda, const Products &products, const JobExtent &extent
     if (extent.has_codes) {
         dim3 blocks(extent.end_input - extent.first_input,
                     divide_up(products.input.values.columns, 4 * THREADS));
-        launch(cuda, {blocks, THREADS, 0}, encode_codes, products.input, extent.first_input);
+        launch<encode_codes>(cuda, {blocks, THREADS, 0}, products.input, extent.first_input);
     }
-    launch(cuda, {dim3(divide_up(extent.most_rows, WARPS * WARP_ROWS), extent.jobs), THREADS, 0},
-           extent.most_tokens == 1 ? gemv<1> : gemv<GEMV_TOKENS>, products);
+    Grid grid = {dim3(divide_up(extent.most_rows, WARPS * WARP_ROWS), extent.jobs), THREADS, 0};
+    if (extent.most_tokens == 1)
+        launch<gemv<1>>(cuda, grid, products);
+    else
+        launch<gemv<GEMV_TOKENS>>(cuda, grid, products);
 }

@@ -1,15 +1,18 @@
 /* Opens and closes a GPU, and hands out its memory. */
-#include <stdio.h>
 #include <stdlib.h>
 
 #include "kernels/cuda/weights.cuh"
 
 enum {
-    LEAST_CAPABILITY = 75,
     BFLOAT_CAPABILITY = 80,
     SCRATCH_PER_PROCESSOR = 256 << 10, /* attention splits its work as widely as there are processors */
     LEAST_SCRATCH = 2 << 20,
+    /* Small beside the 0.75 GiB that WSL2 may stop at, and large enough that few experts lie across an edge.
+     */
+    PIN_STEP = 32 << 20,
 };
+
+const ListedKernel *ListedKernel::first;
 
 static Status free_bytes(Gpu *gpu, uint64_t *bytes) {
     size_t available = 0, total;
@@ -19,8 +22,8 @@ static Status free_bytes(Gpu *gpu, uint64_t *bytes) {
 }
 
 /* A refusal leaves the GPU usable. It is taken off the runtime's record, which the program may consult. */
-static Status refused(cudaError_t error, const char *verb, size_t bytes, const char *memory) {
-    (void)cudaGetLastError();
+static Status refused(Cuda *cuda, cudaError_t error, const char *verb, size_t bytes, const char *memory) {
+    (void)in_context(cuda, cudaGetLastError);
     return FAIL(STATUS_NO_MEMORY, "cannot %s %zu bytes of %s: %s", verb, bytes, memory,
                 cudaGetErrorString(error));
 }
@@ -28,12 +31,12 @@ static Status refused(cudaError_t error, const char *verb, size_t bytes, const c
 static Status allocate(Gpu *gpu, size_t bytes, DeviceMemory **memory) {
     Cuda *cuda = cuda_of(gpu);
     *memory = NULL;
-    if (!cuda_ready(cuda))
-        return cuda_status(cuda);
+    TRY(cuda_status(cuda));
     /* Kernels read the whole aligned word in which a matrix ends. */
-    cudaError_t error = cudaMalloc((void **)memory, max_u64(bytes, round_up(bytes, GPU_ALIGNMENT)));
+    cudaError_t error =
+        CUDA_TRY(cuda, cudaMalloc, (void **)memory, max_u64(bytes, round_up(bytes, GPU_ALIGNMENT)));
     if (error == cudaErrorMemoryAllocation)
-        return refused(error, "allocate", bytes, "VRAM");
+        return refused(cuda, error, "allocate", bytes, "VRAM");
     cuda_check(cuda, error, "cudaMalloc");
     return cuda_status(cuda);
 }
@@ -45,7 +48,7 @@ static void give_back(Cuda *cuda, cudaError_t (*function)(void *), const char *n
     for (Queue &queue : cuda->queues)
         if (queue.stream)
             (void)CUDA_CALL(cuda, cudaStreamSynchronize, queue.stream);
-    cuda_check(cuda, function(memory), name);
+    cuda_check(cuda, CUDA_TRY(cuda, function, memory), name);
 }
 
 static void release(Gpu *gpu, DeviceMemory *memory) {
@@ -53,12 +56,12 @@ static void release(Gpu *gpu, DeviceMemory *memory) {
 }
 
 static Status pin(Gpu *gpu, void *start, size_t bytes) {
-    if (!cuda_ready(cuda_of(gpu)))
-        return cuda_status(cuda_of(gpu));
+    Cuda *cuda = cuda_of(gpu);
+    TRY(cuda_status(cuda));
     /* Drivers have several errors for memory that they will not lock. A broken GPU fails the next call too.
      */
-    cudaError_t error = cudaHostRegister(start, bytes, cudaHostRegisterDefault);
-    return error == cudaSuccess ? STATUS_OK : refused(error, "pin", bytes, "RAM");
+    cudaError_t error = CUDA_TRY(cuda, cudaHostRegister, start, bytes, cudaHostRegisterDefault);
+    return error == cudaSuccess ? STATUS_OK : refused(cuda, error, "pin", bytes, "RAM");
 }
 
 static void unpin(Gpu *gpu, void *start) {
@@ -80,11 +83,11 @@ static void destroy(Device *device) {
     for (Queue &queue : cuda->queues) {
         for (cudaEvent_t event : queue.events)
             if (event)
-                cuda_check(cuda, cudaEventDestroy(event), "cudaEventDestroy");
+                cuda_check(cuda, CUDA_TRY(cuda, cudaEventDestroy, event), "cudaEventDestroy");
         cudaStream_t stream = queue.stream;
         queue.stream = NULL;
         if (stream)
-            cuda_check(cuda, cudaStreamDestroy(stream), "cudaStreamDestroy");
+            cuda_check(cuda, CUDA_TRY(cuda, cudaStreamDestroy, stream), "cudaStreamDestroy");
     }
     free(cuda);
 }
@@ -116,31 +119,6 @@ static void fill_tables(Cuda *cuda) {
     cuda->gpu.device.name = "cuda";
 }
 
-static Status find_card(uint32_t number, cudaDeviceProp *card) {
-    int count = 0, driver = 0;
-    cudaError_t error = cudaGetDeviceCount(&count);
-    /* With no driver at all, the error's own text blames the driver's version. */
-    if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0)
-        return FAIL(STATUS_NOT_FOUND, "no GPU was found: no NVIDIA driver is installed");
-    if (error == cudaErrorInsufficientDriver)
-        return FAIL(
-            STATUS_NOT_FOUND,
-            "no GPU was found: the NVIDIA driver supports CUDA %d.%d, and this build needs %d; update it",
-            driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
-    if (error == cudaSuccess && number >= (uint32_t)count)
-        return FAIL(STATUS_NOT_FOUND, "no GPU was found with the number %u: there are %d, counted from 0",
-                    number, count);
-    if (error == cudaSuccess)
-        error = cudaGetDeviceProperties(card, (int)number);
-    if (error != cudaSuccess)
-        return FAIL(STATUS_NOT_FOUND, "no GPU was found: %s", cudaGetErrorString(error));
-    if (card->major * 10 + card->minor < LEAST_CAPABILITY)
-        return FAIL(STATUS_NOT_FOUND,
-                    "no GPU was found that is new enough: the %s has compute capability %d.%d, below %d.%d",
-                    card->name, card->major, card->minor, LEAST_CAPABILITY / 10, LEAST_CAPABILITY % 10);
-    return STATUS_OK;
-}
-
 static Status create_queues(Cuda *cuda) {
     for (Queue &queue : cuda->queues) {
         (void)CUDA_CALL(cuda, cudaStreamCreateWithFlags, &queue.stream, cudaStreamNonBlocking);
@@ -153,19 +131,28 @@ static Status create_queues(Cuda *cuda) {
 static Status take_memory(Cuda *cuda) {
     Staging *staging = &cuda->staging;
     size_t ring_bytes = STAGING_SEGMENTS * SEGMENT_BYTES;
-    cuda->scratch_bytes = max_u64(cuda->processors * SCRATCH_PER_PROCESSOR, LEAST_SCRATCH);
+    cuda->scratch_bytes = max_u64(cuda->gpu.card.processors * SCRATCH_PER_PROCESSOR, LEAST_SCRATCH);
     TRY(allocate(&cuda->gpu, ring_bytes + cuda->scratch_bytes + sizeof(Codebooks),
                  (DeviceMemory **)&staging->vram));
     cuda->scratch = staging->vram + ring_bytes;
     cuda->codebooks = (Codebooks *)(cuda->scratch + cuda->scratch_bytes);
-    cudaError_t error = cudaHostAlloc((void **)&staging->host, ring_bytes, cudaHostAllocMapped);
+    cudaError_t error =
+        CUDA_TRY(cuda, cudaHostAlloc, (void **)&staging->host, ring_bytes, cudaHostAllocMapped);
     if (error != cudaSuccess)
-        return refused(error, "pin", ring_bytes, "RAM");
+        return refused(cuda, error, "pin", ring_bytes, "RAM");
     (void)CUDA_CALL(cuda, cudaHostGetDevicePointer, (void **)&staging->mapped, staging->host, 0);
     return cuda_status(cuda);
 }
 
-/* Being the first kernel, this also shows that the build has code for the card. */
+/* Asking about a kernel loads it. This also shows that the build has code for the card. */
+static Status load_kernels(Cuda *cuda) {
+    for (const ListedKernel *kernel = ListedKernel::first; kernel; kernel = kernel->next) {
+        cudaFuncAttributes attributes;
+        (void)CUDA_CALL(cuda, cudaFuncGetAttributes, &attributes, kernel->function);
+    }
+    return cuda_status(cuda);
+}
+
 static Status send_codebooks(Cuda *cuda) {
     Codebooks books;
     memcpy(books.iq1, codebook_iq1, sizeof books.iq1);
@@ -185,6 +172,8 @@ static Status send_codebooks(Cuda *cuda) {
 }
 
 static Status start(Cuda *cuda) {
+    TRY(cuda_attach(cuda));
+    TRY(load_kernels(cuda));
     TRY(create_queues(cuda));
     TRY(take_memory(cuda));
     return send_codebooks(cuda);
@@ -192,16 +181,14 @@ static Status start(Cuda *cuda) {
 
 Status gpu_open(uint32_t number, Gpu **gpu) {
     *gpu = NULL;
-    cudaDeviceProp card;
-    TRY(find_card(number, &card));
+    GpuCard card;
+    TRY(gpu_find(number, &card));
     Cuda *cuda = (Cuda *)calloc(1, sizeof *cuda);
     if (!cuda)
         return FAIL_NO_MEMORY();
-    cuda->number = (int)number;
-    cuda->processors = card.multiProcessorCount;
-    cuda->has_bfloat_tiles = card.major * 10 + card.minor >= BFLOAT_CAPABILITY;
-    snprintf(cuda->gpu.model, sizeof cuda->gpu.model, "%s", card.name);
-    cuda->gpu.total_bytes = card.totalGlobalMem;
+    cuda->gpu.card = card;
+    cuda->gpu.pin_step = PIN_STEP;
+    cuda->has_bfloat_tiles = card.capability >= BFLOAT_CAPABILITY;
     fill_tables(cuda);
     Status status = start(cuda);
     if (status == STATUS_OK)

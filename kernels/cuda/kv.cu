@@ -67,8 +67,8 @@ static __global__ void rotate(Rows to, Rows from, uint32_t size, const uint32_t 
 }
 
 void cuda_rotate(Cuda *cuda, Rows to, Rows from, uint32_t size, const uint32_t *signs, bool undo) {
-    launch(cuda, {dim3(to.rows, to.columns / size), WARP, sizeof(RotatedRow)}, rotate, to, from, size, signs,
-           undo);
+    launch<rotate>(cuda, {dim3(to.rows, to.columns / size), WARP, sizeof(RotatedRow)}, to, from, size, signs,
+                   undo);
 }
 
 INLINE void store_half(uint8_t *halves, uint32_t index, float value) {
@@ -168,8 +168,8 @@ static void kv_store(Device *device, const KvCache *cache, uint32_t position, Bu
                    position,
                    cuda->codebooks,
                    cuda_kv_pages(cuda, cache, position, position + keys.rows)};
-    launch(cuda, {dim3(keys.rows, cache->heads, has_values ? 2 : 1), WARP, sizeof(RotatedRow)}, store_rows,
-           store);
+    launch<store_rows>(cuda, {dim3(keys.rows, cache->heads, has_values ? 2 : 1), WARP, sizeof(RotatedRow)},
+                       store);
 }
 
 /* Calls copy(VRAM address, offset on the host, bytes) for each page's share of the tokens, and waits. */

@@ -2,6 +2,7 @@
 cuda_names = [
   'attention',
   'attention_tiles',
+  'card',
   'choice',
   'gemm',
   'gemv',
@@ -58,4 +59,5 @@ foreach name : cuda_names
   sources += custom_target(input: name + '.cu', output: name + '.o', depfile: name + '.d',
     command: [nvcc, nvcc_flags, '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'])
 endforeach
+sources += files('driver.c')
 libraries += [cudart, cc.find_library('dl'), cc.find_library('rt')]

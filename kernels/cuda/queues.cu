@@ -5,7 +5,7 @@
 #include "kernels/cuda/state.cuh"
 
 void cuda_fail(Cuda *cuda, const char *format, ...) {
-    if (cuda->failure[0])
+    if (cuda_has_failed(cuda))
         return;
     va_list arguments;
     va_start(arguments, format);
@@ -14,7 +14,7 @@ void cuda_fail(Cuda *cuda, const char *format, ...) {
     /* From now on every mark counts as reached, so nothing may still be using the caller's memory. */
     for (Queue &queue : cuda->queues)
         if (queue.stream)
-            cuda_check(cuda, cudaStreamSynchronize(queue.stream), "cudaStreamSynchronize");
+            (void)CUDA_TRY(cuda, cudaStreamSynchronize, queue.stream);
 }
 
 bool cuda_check(Cuda *cuda, cudaError_t error, const char *what) {
@@ -23,12 +23,10 @@ bool cuda_check(Cuda *cuda, cudaError_t error, const char *what) {
     return error == cudaSuccess;
 }
 
-bool cuda_ready(Cuda *cuda) {
-    return !cuda->failure[0] && cuda_check(cuda, cudaSetDevice(cuda->number), "cudaSetDevice");
-}
-
 Status cuda_status(Cuda *cuda) {
-    return cuda->failure[0] ? FAIL(STATUS_IO, "GPU %d failed: %s", cuda->number, cuda->failure) : STATUS_OK;
+    if (cuda_has_failed(cuda))
+        return FAIL(STATUS_IO, "GPU %u failed: %s", cuda->gpu.card.number, cuda->failure);
+    return STATUS_OK;
 }
 
 static void copy(Gpu *gpu, GpuQueue queue, void *to, const void *from, size_t bytes, cudaMemcpyKind kind) {
@@ -37,14 +35,27 @@ static void copy(Gpu *gpu, GpuQueue queue, void *to, const void *from, size_t by
         (void)CUDA_CALL(cuda, cudaMemcpyAsync, to, from, bytes, kind, cuda->queues[queue].stream);
 }
 
+/* CUDA refuses a copy that crosses the edge of a pinned range, so copies are cut wherever one may lie. */
+static size_t bytes_before_edge(const Gpu *gpu, const void *host, size_t bytes) {
+    return min_u64(bytes, gpu->pin_step - (uintptr_t)host % gpu->pin_step);
+}
+
 static void copy_in(Gpu *gpu, GpuQueue queue, DeviceMemory *to, const void *from, size_t bytes) {
     gpu->bytes_in += bytes;
-    copy(gpu, queue, to, from, bytes, cudaMemcpyHostToDevice);
+    for (size_t done = 0, part; done < bytes; done += part) {
+        const char *host = (const char *)from + done;
+        part = bytes_before_edge(gpu, host, bytes - done);
+        copy(gpu, queue, (char *)to + done, host, part, cudaMemcpyHostToDevice);
+    }
 }
 
 static void copy_out(Gpu *gpu, GpuQueue queue, void *to, const DeviceMemory *from, size_t bytes) {
     gpu->bytes_out += bytes;
-    copy(gpu, queue, to, from, bytes, cudaMemcpyDeviceToHost);
+    for (size_t done = 0, part; done < bytes; done += part) {
+        char *host = (char *)to + done;
+        part = bytes_before_edge(gpu, host, bytes - done);
+        copy(gpu, queue, host, (const char *)from + done, part, cudaMemcpyDeviceToHost);
+    }
 }
 
 static void copy_within(Gpu *gpu, GpuQueue queue, DeviceMemory *to, const DeviceMemory *from, size_t bytes) {
@@ -59,8 +70,22 @@ static bool known_reached(Cuda *cuda, GpuMark mark) {
     return mark.number <= cuda->queues[mark.queue].reached;
 }
 
+static bool reached(Gpu *gpu, GpuMark mark) {
+    Cuda *cuda = cuda_of(gpu);
+    if (known_reached(cuda, mark) || cuda_has_failed(cuda))
+        return true;
+    cudaError_t error = CUDA_TRY(cuda, cudaEventQuery, event_of(cuda, mark));
+    if (error == cudaErrorNotReady)
+        return false;
+    if (cuda_check(cuda, error, "cudaEventQuery"))
+        cuda->queues[mark.queue].reached = mark.number;
+    return true;
+}
+
 static Status wait_for(Gpu *gpu, GpuMark mark) {
     Cuda *cuda = cuda_of(gpu);
+    while (gpu->device.poll && !reached(gpu, mark))
+        gpu->device.poll(gpu->device.poll_user);
     if (!known_reached(cuda, mark) && CUDA_CALL(cuda, cudaEventSynchronize, event_of(cuda, mark)))
         cuda->queues[mark.queue].reached = mark.number;
     return cuda_status(cuda);
@@ -81,18 +106,6 @@ static void hold_until(Gpu *gpu, GpuQueue queue, GpuMark mark) {
     Cuda *cuda = cuda_of(gpu);
     if (mark.queue != queue && !known_reached(cuda, mark))
         (void)CUDA_CALL(cuda, cudaStreamWaitEvent, cuda->queues[queue].stream, event_of(cuda, mark), 0);
-}
-
-static bool reached(Gpu *gpu, GpuMark mark) {
-    Cuda *cuda = cuda_of(gpu);
-    if (known_reached(cuda, mark) || !cuda_ready(cuda))
-        return true;
-    cudaError_t error = cudaEventQuery(event_of(cuda, mark));
-    if (error == cudaErrorNotReady)
-        return false;
-    if (cuda_check(cuda, error, "cudaEventQuery"))
-        cuda->queues[mark.queue].reached = mark.number;
-    return true;
 }
 
 static bool has_time(Gpu *gpu, GpuMark mark) {

@@ -149,8 +149,8 @@ static __global__ void __launch_bounds__(DELTA_WARPS *WARP)
 
 template <uint32_t SIZE> static void run(Cuda *cuda, const Delta &delta) {
     dim3 blocks(divide_up(delta.value_size, BLOCK_COLUMNS), delta.value_heads);
-    launch(cuda, {blocks, DELTA_WARPS * WARP, BATCH * sizeof(DeltaToken<SIZE>)}, apply_delta_rule<SIZE>,
-           delta);
+    launch<apply_delta_rule<SIZE>>(cuda, {blocks, DELTA_WARPS * WARP, BATCH * sizeof(DeltaToken<SIZE>)},
+                                   delta);
 }
 
 static void delta_rule(Device *device, Buffer out, const DeltaRule *rule) {

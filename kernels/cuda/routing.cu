@@ -132,8 +132,8 @@ static void route(Device *device, Buffer ranking, Buffer logits, Buffer merits, 
     staged.bias = stage_by_expert(cuda, router->bias, router->experts);
     staged.expert_scales = stage_by_expert(cuda, router->expert_scales, router->experts);
     uint32_t threads = min_u64(round_up(router->experts, WARP), MAX_RUN_THREADS);
-    launch(cuda, {dim3(ranking.rows), threads, sizeof(RouteMemory)}, route_tokens, rows_of(cuda, ranking),
-           rows_of(cuda, logits), rows_of(cuda, merits), staged);
+    launch<route_tokens>(cuda, {dim3(ranking.rows), threads, sizeof(RouteMemory)}, rows_of(cuda, ranking),
+                         rows_of(cuda, logits), rows_of(cuda, merits), staged);
 }
 
 void cuda_fill_routing(DeviceOps *ops) {

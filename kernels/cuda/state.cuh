@@ -36,8 +36,8 @@ struct Cuda {
     DeviceOps device_ops;
     RecurrentOps recurrent_ops;
     SparseOps sparse_ops;
-    int number;
-    uint32_t processors;
+    CudaDriver driver;
+    void *context; /* the card's primary one */
     bool has_bfloat_tiles;
     Queue queues[GPU_QUEUE_COUNT];
     Staging staging;
@@ -57,13 +57,31 @@ static inline Cuda *cuda_of(Gpu *gpu) {
 
 void cuda_fail(Cuda *cuda, const char *format, ...) PRINTF_LIKE(2);
 bool cuda_check(Cuda *cuda, cudaError_t error, const char *what);
-/* False after a failure. Otherwise it makes this GPU the calling thread's. */
-bool cuda_ready(Cuda *cuda);
 Status cuda_status(Cuda *cuda);
+/* Fills cuda->driver and cuda->context. */
+Status cuda_attach(Cuda *cuda);
+
+static inline bool cuda_has_failed(const Cuda *cuda) {
+    return cuda->failure[0] != '\0';
+}
+
+/* Makes a call of the runtime in this GPU's context, and then gives the thread its own context back. */
+template <class Call> cudaError_t in_context(Cuda *cuda, const Call &call) {
+    cudaError_t error = (cudaError_t)cuda->driver.push_context(cuda->context);
+    if (error != cudaSuccess)
+        return error;
+    error = call();
+    void *popped;
+    cuda->driver.pop_context(&popped);
+    return error;
+}
+
+/* Makes the call whatever has failed, and gives its result. */
+#define CUDA_TRY(cuda, function, ...) in_context(cuda, [&] { return function(__VA_ARGS__); })
 
 /* Makes the call unless something has failed, and is true if it succeeded. */
 #define CUDA_CALL(cuda, function, ...)                                                                       \
-    (cuda_ready(cuda) && cuda_check(cuda, function(__VA_ARGS__), #function))
+    (!cuda_has_failed(cuda) && cuda_check(cuda, CUDA_TRY(cuda, function, __VA_ARGS__), #function))
 
 /* Every address that a kernel gets from a caller passes through here. */
 template <class T> T *in_vram(Cuda *cuda, const void *address) {
@@ -98,16 +116,31 @@ struct Grid {
     size_t shared_bytes;
 };
 
+/* CUDA loads a kernel into VRAM at its first launch, when the plan has already taken what was free. So every
+ * kernel that some `launch` names joins this list as the program starts, and opening a GPU loads them all. */
+struct ListedKernel {
+    static const ListedKernel *first;
+    const ListedKernel *next;
+    const void *function;
+
+    explicit ListedKernel(const void *kernel) : next(first), function(kernel) {
+        first = this;
+    }
+};
+
+template <auto KERNEL> struct Listing { static inline const ListedKernel entry{(const void *)KERNEL}; };
+
 /* On the compute queue. An empty grid is no error. */
-template <class... Parameters, class... Arguments>
-void launch(Cuda *cuda, Grid grid, void (*kernel)(Parameters...), const Arguments &...arguments) {
+template <auto KERNEL, class... Arguments> void launch(Cuda *cuda, Grid grid, const Arguments &...arguments) {
+    /* Naming the entry is what creates it. */
+    (void)&Listing<KERNEL>::entry;
     cudaLaunchConfig_t config = {};
     config.gridDim = grid.blocks;
     config.blockDim = dim3(grid.threads);
     config.dynamicSmemBytes = grid.shared_bytes;
     config.stream = cuda->queues[GPU_COMPUTE].stream;
     if (grid.blocks.x > 0 && grid.blocks.y > 0 && grid.blocks.z > 0)
-        (void)CUDA_CALL(cuda, cudaLaunchKernelEx, &config, kernel, arguments...);
+        (void)CUDA_CALL(cuda, cudaLaunchKernelEx, &config, KERNEL, arguments...);
 }
 
 /* Copies up to SEGMENT_BYTES, a multiple of 4, to VRAM. They last while two more segments are staged. */

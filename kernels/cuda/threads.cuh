@@ -105,7 +105,7 @@ template <class Body> static __global__ void each_value(uint32_t columns, const 
 /* A thread calls body(row, column) for each value. */
 template <class Body> void for_each_value(Cuda *cuda, uint32_t rows, uint32_t columns, const Body &body) {
     uint32_t threads = min_u64(round_up(max_u64(columns, 1), WARP), VALUE_THREADS);
-    launch(cuda, {dim3(rows, divide_up(columns, threads)), threads, 0}, each_value<Body>, columns, body);
+    launch<each_value<Body>>(cuda, {dim3(rows, divide_up(columns, threads)), threads, 0}, columns, body);
 }
 
 template <class Body>
@@ -117,7 +117,7 @@ static __global__ void __launch_bounds__(MAX_RUN_THREADS) each_run(const __grid_
 template <class Body>
 void for_each_run(Cuda *cuda, uint32_t rows, uint32_t runs, uint32_t size, const Body &body) {
     uint32_t threads = min_u64(round_up(size / 4 + (size < 4), WARP), MAX_RUN_THREADS);
-    launch(cuda, {dim3(rows, runs), threads, WARP * sizeof(float)}, each_run<Body>, body);
+    launch<each_run<Body>>(cuda, {dim3(rows, runs), threads, WARP * sizeof(float)}, body);
 }
 
 #endif

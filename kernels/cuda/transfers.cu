@@ -29,8 +29,8 @@ static __global__ void move_values(Rows rows, size_t first, uint32_t count, floa
 
 static void move(Cuda *cuda, Rows rows, size_t first, uint32_t count, size_t offset, bool inward) {
     (inward ? cuda->gpu.bytes_in : cuda->gpu.bytes_out) += count * sizeof(float);
-    launch(cuda, {dim3(divide_up(count, VALUE_THREADS)), VALUE_THREADS, 0}, move_values, rows, first, count,
-           (float *)(cuda->staging.mapped + offset), inward);
+    launch<move_values>(cuda, {dim3(divide_up(count, VALUE_THREADS)), VALUE_THREADS, 0}, rows, first, count,
+                        (float *)(cuda->staging.mapped + offset), inward);
 }
 
 const void *cuda_stage(Cuda *cuda, const void *bytes, size_t count) {
@@ -49,6 +49,10 @@ const void *cuda_stage(Cuda *cuda, const void *bytes, size_t count) {
 static Status wait(Device *device) {
     Cuda *cuda = cuda_of(device);
     Queue *queue = &cuda->queues[GPU_COMPUTE];
+    /* Any error that ends this loop is reported again by the call after it. */
+    while (device->poll && !cuda_has_failed(cuda) &&
+           CUDA_TRY(cuda, cudaStreamQuery, queue->stream) == cudaErrorNotReady)
+        device->poll(device->poll_user);
     if (CUDA_CALL(cuda, cudaStreamSynchronize, queue->stream))
         queue->reached = queue->marked;
     return cuda_status(cuda);

@@ -2,25 +2,42 @@
 #include <math.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "kernels/cuda/driver.h"
 #include "tests/cuda/pipeline.h"
 #include "tests/cuda/twins.h"
+#include "tests/cuda_sim/inspect.h"
+
+/* The suites' own setting, such as the order, must come back for the next test. */
+static Gpu *with_setting(const char *variable, const char *value, Status *status) {
+    const char *setting = getenv(variable);
+    char *earlier = setting ? strdup(setting) : NULL;
+    Gpu *gpu;
+    setenv(variable, value, 1);
+    if (status)
+        *status = gpu_open(0, &gpu);
+    else
+        gpu = test_gpu();
+    if (earlier)
+        setenv(variable, earlier, 1);
+    else
+        unsetenv(variable);
+    free(earlier);
+    return gpu;
+}
 
 static Status open_with(const char *variable, const char *value, Gpu **gpu) {
-    setenv(variable, value, 1);
-    Status status = gpu_open(0, gpu);
-    unsetenv(variable);
+    Status status;
+    *gpu = with_setting(variable, value, &status);
     return status;
 }
 
 static Gpu *test_gpu_with(const char *variable, const char *value) {
-    setenv(variable, value, 1);
-    Gpu *gpu = test_gpu();
-    unsetenv(variable);
-    return gpu;
+    return with_setting(variable, value, NULL);
 }
 
 static void opening_says_what_is_missing(void **state) {
@@ -80,8 +97,6 @@ static void the_oldest_cards_multiply_bf16_as_halves(void **state) {
 /* No one order shows every mistake, which is why the suites run in both. */
 static void each_missing_wait_is_caught(void **state) {
     (void)state;
-    const char *own_order = getenv("CUDA_SIM_ORDER");
-    bool reversed = own_order && *own_order == '1';
     for (unsigned removed = UNTIL_FILLED; removed <= UNTIL_SENT; removed *= 2) {
         bool caught = false;
         for (int order = 0; order < 2; order++) {
@@ -92,7 +107,6 @@ static void each_missing_wait_is_caught(void **state) {
         }
         assert_true(caught);
     }
-    setenv("CUDA_SIM_ORDER", reversed ? "1" : "0", 1);
     assert_false(pipeline_sums_right(test_gpu_with("CUDA_SIM_SKIP_WAITS", "1"), ALL_WAITS));
 }
 
@@ -122,7 +136,54 @@ static void kernels_cannot_be_given_host_memory(void **state) {
     assert_fails(device->ops->wait(device), STATUS_IO, "not in VRAM");
 }
 
+static void the_callers_device_stays_current_and_no_other_card_is_touched(void **state) {
+    (void)state;
+    Gpu *gpu;
+    setenv("CUDA_SIM_DEVICES", "3", 1);
+    assert_ok(gpu_open(2, &gpu));
+    unsetenv("CUDA_SIM_DEVICES");
+    assert_int_equal(sim_current_device(), -1);
+    assert_int_equal(sim_counters()->contexts, 1 << 2);
+
+    CudaDriver driver;
+    void *callers;
+    assert_true(cuda_find_driver(&driver));
+    driver.retain_primary_context(&callers, 1);
+    driver.push_context(callers);
+    assert_true(pipeline_sums_right(gpu, ALL_WAITS));
+    gpu->device.ops->destroy(&gpu->device);
+    assert_int_equal(sim_current_device(), 1);
+    driver.pop_context(&callers);
+}
+
+static void count_poll(void *polls) {
+    ++*(int *)polls;
+}
+
+static void the_host_polls_in_every_wait(void **state) {
+    (void)state;
+    Gpu *gpu = test_gpu_with("CUDA_SIM_ORDER", "0");
+    Device *device = &gpu->device;
+    Buffer x = {NULL, 1, 1, 1};
+    float value = 1;
+    int polls = 0;
+    assert_ok(gpu->ops->allocate(gpu, sizeof value, &x.memory));
+    device->poll = count_poll;
+    device->poll_user = &polls;
+    uint64_t idle_waits = sim_counters()->idle_waits;
+    device->ops->upload(device, x, &value);
+    assert_ok(gpu->ops->wait_for(gpu, gpu->ops->mark(gpu, GPU_COMPUTE)));
+    assert_true(polls > 0);
+    polls = 0;
+    device->ops->download(device, &value, x);
+    assert_true(polls > 0);
+    assert_int_equal(sim_counters()->idle_waits, idle_waits);
+    gpu->ops->release(gpu, x.memory);
+}
+
 static const struct CMUnitTest TESTS[] = {
+    cmocka_unit_test(the_callers_device_stays_current_and_no_other_card_is_touched),
+    cmocka_unit_test(the_host_polls_in_every_wait),
     cmocka_unit_test(opening_says_what_is_missing),
     cmocka_unit_test(a_refusal_to_pin_does_no_harm),
     cmocka_unit_test(the_first_failure_is_kept),

@@ -1,6 +1,7 @@
 /* Memory, copies and marks. */
 #include <string.h>
 
+#include "io/region.h"
 #include "tests/cuda/pipeline.h"
 #include "tests/cuda/twins.h"
 
@@ -73,8 +74,9 @@ static void too_much_vram_is_refused_without_harm(void **state) {
     uint64_t available;
     DeviceMemory *memory;
     assert_ok(gpu->ops->free_bytes(gpu, &available));
-    assert_in_range(available, 1, gpu->total_bytes - 1);
-    assert_fails(gpu->ops->allocate(gpu, 64 * gpu->total_bytes, &memory), STATUS_NO_MEMORY, "bytes of VRAM");
+    assert_in_range(available, 1, gpu->card.total_bytes - 1);
+    assert_fails(gpu->ops->allocate(gpu, 64 * gpu->card.total_bytes, &memory), STATUS_NO_MEMORY,
+                 "bytes of VRAM");
     assert_null(memory);
     assert_true(pipeline_sums_right(gpu, ALL_WAITS));
 }
@@ -92,9 +94,37 @@ static void a_misaligned_matrix_is_refused(void **state) {
     gpu->ops->release(gpu, row.memory);
 }
 
+/* Two pinned pieces, and then one that is not. */
+static void a_copy_may_cross_the_edges_of_pinned_pieces(void **state) {
+    (void)state;
+    Gpu *gpu = test_gpu();
+    size_t step = gpu->pin_step = 64 * KIB, bytes = 2 * step;
+    Region ram;
+    DeviceMemory *vram;
+    assert_ok(region_map(3 * step, &ram));
+    assert_ok(gpu->ops->allocate(gpu, bytes, &vram));
+    assert_ok(gpu->ops->pin(gpu, ram.data, step));
+    assert_ok(gpu->ops->pin(gpu, ram.data + step, step));
+    for (size_t i = 0; i < bytes; i++)
+        ram.data[100 + i] = i % 251;
+    gpu->ops->copy_in(gpu, GPU_COMPUTE, vram, ram.data + 100, bytes);
+    gpu->ops->copy_out(gpu, GPU_COMPUTE, ram.data + 7, vram, bytes);
+    assert_ok(gpu->device.ops->wait(&gpu->device));
+    for (size_t i = 0; i < bytes; i++)
+        assert_int_equal(ram.data[7 + i], i % 251);
+    gpu->ops->unpin(gpu, ram.data);
+    gpu->ops->unpin(gpu, ram.data + step);
+    gpu->ops->release(gpu, vram);
+    region_unmap(&ram);
+}
+
 static const struct CMUnitTest TESTS[] = {
-    cmocka_unit_test(rows_stream_through_two_slots),         cmocka_unit_test(large_transfers),
-    cmocka_unit_test(copies_are_counted_and_timed),          cmocka_unit_test(old_marks_stay_valid),
-    cmocka_unit_test(too_much_vram_is_refused_without_harm), cmocka_unit_test(a_misaligned_matrix_is_refused),
+    cmocka_unit_test(a_copy_may_cross_the_edges_of_pinned_pieces),
+    cmocka_unit_test(rows_stream_through_two_slots),
+    cmocka_unit_test(large_transfers),
+    cmocka_unit_test(copies_are_counted_and_timed),
+    cmocka_unit_test(old_marks_stay_valid),
+    cmocka_unit_test(too_much_vram_is_refused_without_harm),
+    cmocka_unit_test(a_misaligned_matrix_is_refused),
 };
 const Suite queue_suite = {TESTS, COUNT_OF(TESTS)};

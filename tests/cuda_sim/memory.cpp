@@ -2,6 +2,7 @@
 #include <map>
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
+#include <vector>
 
 #include "tests/cuda_sim/sim.h"
 
@@ -15,7 +16,7 @@ struct Region {
 };
 
 static std::map<const char *, Region> regions;
-static size_t vram_used;
+static size_t vram_used, ram_pinned;
 
 char *sim::map_guarded(size_t bytes) {
     void *mapping = mmap(nullptr, bytes + 2 * PAGE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -33,6 +34,23 @@ static void protect(const Region &region, bool exposed) {
 void sim::expose_device_memory(bool exposed) {
     for (const auto &[start, region] : regions)
         protect(region, exposed);
+}
+
+void sim::run_and_spoil(const std::function<void()> &kernel, float (*spoil)(float)) {
+    std::map<float *, std::vector<float>> before;
+    for (const auto &[start, region] : regions)
+        if (region.type == cudaMemoryTypeDevice)
+            before[(float *)start].assign((float *)start, (float *)start + region.bytes / sizeof(float));
+    kernel();
+    for (const auto &[values, old] : before)
+        for (size_t i = 0; i < old.size(); i++)
+            if (bit_cast<uint32_t>(values[i]) != bit_cast<uint32_t>(old[i]))
+                values[i] = spoil(values[i]);
+}
+
+static void set_pinned(size_t bytes) {
+    ram_pinned = bytes;
+    sim_counters()->pinned_bytes = bytes;
 }
 
 bool sim::classify(const void *start, size_t bytes, cudaMemoryType *type) {
@@ -78,7 +96,9 @@ static cudaError_t release(void *memory, cudaMemoryType type, bool allocated) {
     Region region = found->second;
     regions.erase(found);
     vram_used -= type == cudaMemoryTypeDevice ? region.bytes : 0;
-    if (allocated) {
+    if (!allocated) {
+        set_pinned(ram_pinned - region.bytes);
+    } else {
         protect(region, true);
         ASAN_UNPOISON_MEMORY_REGION(region.mapping, region.mapped_bytes);
         check_untouched(region.mapping, (char *)memory);
@@ -91,10 +111,12 @@ static cudaError_t release(void *memory, cudaMemoryType type, bool allocated) {
 cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
     *total_bytes = settings().vram_bytes;
     *free_bytes = *total_bytes - vram_used;
-    return cudaSuccess;
+    return context_status();
 }
 
 cudaError_t cudaMalloc(void **memory, size_t bytes) {
+    if (context_status() != cudaSuccess)
+        return context_status();
     if (injected_failure("allocate") || bytes > settings().vram_bytes - vram_used)
         return cudaErrorMemoryAllocation;
     vram_used += bytes;
@@ -129,8 +151,11 @@ cudaError_t cudaHostRegister(void *start, size_t bytes, unsigned) {
         return cudaErrorInvalidValue;
     if (!classify(start, bytes, &type) || type != cudaMemoryTypeUnregistered)
         return cudaErrorHostMemoryAlreadyRegistered;
-    if (injected_failure("pin"))
+    if (context_status() != cudaSuccess)
+        return context_status();
+    if (injected_failure("pin") || ram_pinned + bytes > settings().pin_limit)
         return cudaErrorMemoryAllocation;
+    set_pinned(ram_pinned + bytes);
     regions[(const char *)start] = {cudaMemoryTypeHost, bytes, nullptr, 0};
     return cudaSuccess;
 }

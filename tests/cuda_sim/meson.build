@@ -7,7 +7,7 @@ elif not add_languages('cpp', native: false, required: false)
   subdir_done()
 endif
 
-simulator_sources = files('device.cpp', 'memory.cpp', 'streams.cpp', 'threads.cpp', 'tiles.cpp')
+simulator_sources = files('device.cpp', 'launches.cpp', 'memory.cpp', 'streams.cpp', 'threads.cpp', 'tiles.cpp')
 foreach name : cuda_names
   simulator_sources += configure_file(input: 'kernel.cpp.in', output: 'kernel_' + name + '.cpp',
     configuration: {'NAME': name})

@@ -35,6 +35,7 @@ struct SimStream {
     std::deque<Operation> operations;
     size_t done;
     double clock;
+    int queries;
 };
 
 static std::list<SimStream> streams;
@@ -52,7 +53,7 @@ static bool step(SimStream *stream) {
         return false;
     const Operation &operation = stream->operations.front();
     stream->clock += operation.seconds;
-    if (operation.run)
+    if (operation.run && context_status() == cudaSuccess)
         operation.run();
     stream->operations.pop_front();
     stream->done++;
@@ -75,14 +76,28 @@ static cudaError_t wait_for(Point goal) {
         advance(goal);
         expose_device_memory(false);
     }
-    return cudaSuccess;
+    return context_status();
+}
+
+static cudaError_t stand_still_until(Point goal) {
+    sim_counters()->idle_waits += !reached(goal);
+    return wait_for(goal);
+}
+
+/* Forwards, the first queries are refused, so that the host gets to do what it does meanwhile. */
+static cudaError_t query(Point goal, int *queries) {
+    if (!reached(goal) && !settings().reversed && (*queries)++ < QUERIES_REFUSED)
+        return cudaErrorNotReady;
+    *queries = 0;
+    return wait_for(goal);
 }
 
 static cudaError_t enqueue(SimStream *stream, Operation operation) {
     if (!stream)
         fail("the default stream is not modelled");
-    stream->operations.push_back(std::move(operation));
-    return cudaSuccess;
+    if (context_status() == cudaSuccess)
+        stream->operations.push_back(std::move(operation));
+    return context_status();
 }
 
 void sim::finish_all_streams() {
@@ -90,16 +105,8 @@ void sim::finish_all_streams() {
         wait_for(end_of(&stream));
 }
 
-cudaError_t sim::launch(const cudaLaunchConfig_t &config, std::function<void()> thread) {
-    dim3 grid = config.gridDim, block = config.blockDim;
-    if (block.y != 1 || block.z != 1 || block.x % 32 != 0)
-        fail("only blocks that are one row of whole warps are modelled");
-    if (block.x == 0 || block.x > MAX_BLOCK_THREADS || grid.x == 0 || grid.y == 0 || grid.z == 0 ||
-        grid.x > INT32_MAX || grid.y > 65535 || grid.z > 65535 || config.dynamicSmemBytes > MAX_SHARED_BYTES)
-        return cudaErrorInvalidConfiguration;
-    if (injected_failure("launch"))
-        return cudaErrorLaunchFailure;
-    return enqueue(config.stream, {[config, thread] { run_grid(config, thread); }, {}, 5e-6});
+cudaError_t sim::enqueue_kernel(cudaStream_t stream, std::function<void()> kernel) {
+    return enqueue(stream, {std::move(kernel), {}, 5e-6});
 }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,
@@ -112,6 +119,11 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
     if (kind == cudaMemcpyDeviceToDevice && (char *)to < (char *)from + bytes && from < (char *)to + bytes)
         fail("a copy overlaps itself");
     double seconds = 2e-6 + (double)bytes / (kind == cudaMemcpyDeviceToDevice ? 300e9 : settings().link_rate);
+    sim_counters()->blocking_copies +=
+        source == cudaMemoryTypeUnregistered || target == cudaMemoryTypeUnregistered;
+    /* A spoilt copy loses its second half. */
+    if (source == cudaMemoryTypeHost && injected_failure("copy"))
+        bytes /= 2;
     if (source == cudaMemoryTypeUnregistered) {
         std::vector<char> staged((const char *)from, (const char *)from + bytes);
         return enqueue(stream, {[to, staged] { memcpy(to, staged.data(), staged.size()); }, {}, seconds});
@@ -122,7 +134,7 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) {
     *stream = &streams.emplace_back();
-    return cudaSuccess;
+    return context_status();
 }
 
 /* The stream stays, since events may still name it. */
@@ -130,8 +142,12 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream) {
     return cudaStreamSynchronize(stream);
 }
 
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+    return query(end_of(stream), &stream->queries);
+}
+
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-    return wait_for(end_of(stream));
+    return stand_still_until(end_of(stream));
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
@@ -156,13 +172,11 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
-    if (!reached(event->point) && !settings().reversed && event->queries++ < QUERIES_REFUSED)
-        return cudaErrorNotReady;
-    return wait_for(event->point);
+    return query(event->point, &event->queries);
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-    return wait_for(event->point);
+    return stand_still_until(event->point);
 }
 
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t first, cudaEvent_t last) {

@@ -18,7 +18,7 @@ static inline Gpu *open_gpu_or_skip(void) {
 
 static inline bool gpu_is_simulated(void) {
     Gpu *gpu = open_gpu_or_skip();
-    bool simulated = strstr(gpu->model, "simulator");
+    bool simulated = strstr(gpu->card.model, "simulator");
     gpu->device.ops->destroy(&gpu->device);
     return simulated;
 }

@@ -17,6 +17,7 @@ enum cudaError_t {
     cudaErrorNoDevice = 100,
     cudaErrorInvalidDevice = 101,
     cudaErrorNotReady = 600,
+    cudaErrorIllegalAddress = 700,
     cudaErrorHostMemoryAlreadyRegistered = 712,
     cudaErrorLaunchFailure = 719,
 };
@@ -31,12 +32,17 @@ struct cudaLaunchConfig_t {
     dim3 gridDim, blockDim;
     size_t dynamicSmemBytes;
     cudaStream_t stream;
+    /* The function that fills this in has the kernel among its template arguments, and so in its name. */
+    const char *launcher = __builtin_FUNCTION();
 };
+
+struct cudaFuncAttributes {};
 
 struct cudaDeviceProp {
     char name[256];
     size_t totalGlobalMem;
-    int major, minor, multiProcessorCount;
+    int major, minor, multiProcessorCount, integrated;
+    char uuid[16];
 };
 
 struct cudaPointerAttributes {
@@ -48,7 +54,7 @@ struct cudaPointerAttributes {
 cudaError_t cudaDriverGetVersion(int *version);
 cudaError_t cudaGetDeviceCount(int *count);
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device);
-cudaError_t cudaSetDevice(int device);
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *kernel);
 cudaError_t cudaGetLastError();
 const char *cudaGetErrorString(cudaError_t error);
 
@@ -66,6 +72,7 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags);
 cudaError_t cudaStreamDestroy(cudaStream_t stream);
+cudaError_t cudaStreamQuery(cudaStream_t stream);
 cudaError_t cudaStreamSynchronize(cudaStream_t stream);
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags);
 cudaError_t cudaEventCreate(cudaEvent_t *event);
@@ -76,7 +83,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event);
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t first, cudaEvent_t last);
 
 namespace sim {
-cudaError_t launch(const cudaLaunchConfig_t &config, std::function<void()> thread);
+cudaError_t launch(const cudaLaunchConfig_t &config, const void *kernel, std::function<void()> thread);
 }
 
 template <class... Parameters, class... Arguments>
@@ -84,7 +91,7 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(
                                Arguments &&...arguments) {
     static_assert((sizeof(Parameters) + ...) <= 4096, "a kernel's parameters take 4 KiB at most");
     std::tuple<Parameters...> copies(arguments...);
-    return sim::launch(*config, [kernel, copies] { std::apply(kernel, copies); });
+    return sim::launch(*config, (const void *)kernel, [kernel, copies] { std::apply(kernel, copies); });
 }
 
 #endif
