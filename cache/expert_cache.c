@@ -156,7 +156,9 @@ static void start_reads(ExpertCache *cache) {
 }
 
 void expert_cache_poll(ExpertCache *cache) {
-    if (cache->in_pass)
+    if (cache->calling_upper)
+        read_queue_advance(cache->queue, false);
+    else if (cache->in_pass)
         start_reads(cache);
 }
 
@@ -213,8 +215,11 @@ void expert_cache_begin(ExpertCache *cache, uint32_t layer, Routing routing) {
     memset(cache->uses, 0, cache->shape.experts * sizeof *cache->uses);
     for (size_t i = 0; i < (size_t)tokens * cache->shape.top_k; i++)
         cache->uses[routes[i]]++;
-    if (cache->upper.slots)
+    if (cache->upper.slots) {
+        cache->calling_upper = true;
         cache->upper.begin(cache->upper.user, layer, cache->uses);
+        cache->calling_upper = false;
+    }
     for (size_t i = 0; i < (size_t)tokens * cache->shape.top_k; i++)
         cache->states[cache_key(cache, layer, routes[i])].needed = true;
     hints_resolve(cache);
@@ -311,8 +316,11 @@ static Status report_failure(const ExpertCache *cache) {
 /* Only guesses and the upper tier can be holding the slots that the layer is not using. */
 static void free_slots(ExpertCache *cache) {
     hints_drop_all(cache);
-    if (cache->upper.slots)
+    if (cache->upper.slots) {
+        cache->calling_upper = true;
         cache->upper.let_go(cache->upper.user);
+        cache->calling_upper = false;
+    }
 }
 
 static void wait_for_reads(ExpertCache *cache) {

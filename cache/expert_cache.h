@@ -65,7 +65,8 @@ Status expert_cache_take(ExpertCache *cache, Arrival arrivals[MAX_ARRIVALS], uin
 void expert_cache_release(ExpertCache *cache, uint16_t expert);
 /* Ends a pass through the layers, finished or not: afterwards nothing is pinned or being read. */
 void expert_cache_settle(ExpertCache *cache);
-/* Keeps reads flowing during long arithmetic. Cheap when there is nothing to do. */
+/* Keeps reads flowing during long arithmetic, and while the host waits for a GPU. Cheap when there is nothing
+ * to do. */
 void expert_cache_poll(ExpertCache *cache);
 
 /* Whether guesses about the layer `distance` after the current one are worth making. */

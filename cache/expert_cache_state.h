@@ -58,6 +58,9 @@ struct ExpertCache {
     Profile *profile;
     Slots *slots;
     UpperTier upper; /* zeroed if there is none */
+    /* The upper tier polls while it waits for its copies. When the cache has called it, the cache is half way
+     * through a change, so such a poll moves the reads that were begun and begins no others. */
+    bool calling_upper;
     Loader *loader;
     ExpertState *states; /* by key */
     CacheCounters counters;

@@ -2,6 +2,7 @@ sources += files(
   'forecast.c',
   'history.c',
   'learner.c',
+  'pinned_ram.c',
   'policy.c',
   'profile.c',
   'residency.c',

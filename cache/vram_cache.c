@@ -31,6 +31,7 @@ struct VramCache {
     uint16_t *chosen; /* its hits first */
     uint32_t chosen_count, hit_count, hits_taken;
 
+    bool decoding; /* an expert is being admitted between two tokens of a reply, so no copy may block */
     uint32_t upload_half;
     GpuMark before_last_upload;
 };
@@ -44,6 +45,14 @@ static bool is_chosen(const VramCache *vram, ExpertKey key) {
         if (key_of(vram, vram->chosen[i]) == key)
             return true;
     return false;
+}
+
+/* What is pinned is the start of the arena, so an expert's last byte decides. */
+static bool is_pinned(const VramCache *vram, ExpertKey key, const uint8_t *const *extents) {
+    uint32_t last = layout_layer(vram->layout, key)->extent_count - 1;
+    Region pinned = vram->options.pinned;
+    return pinned.size > 0 &&
+           extents[last] + layout_extents(vram->layout, key)[last].length <= pinned.data + pinned.size;
 }
 
 static void transfer_landed(void *owner, Transfer transfer) {
@@ -103,6 +112,10 @@ static void demote(void *user, ExpertKey key) {
     uint8_t *extents[MAX_EXPERT_EXTENTS];
     if (!expert_cache_adopt(vram->ram, key, extents))
         return;
+    if (vram->decoding && !is_pinned(vram, key, (const uint8_t *const *)extents)) {
+        expert_cache_let_go(vram->ram, key, false);
+        return;
+    }
     link_copy_out(&vram->link, key, extents, slots_find(vram->slots, key));
     link_add(&vram->link, key, TRANSFER_DEMOTION);
     vram->counters.demotions++;
@@ -187,20 +200,22 @@ uint32_t vram_cache_take_hits(VramCache *vram, Arrival *arrivals, uint32_t most)
 }
 
 /* A prompt passes through most experts, so it only fills slots that are free. */
-static uint8_t *admit(VramCache *vram, ExpertKey key, bool may_evict) {
+static uint8_t *admit(VramCache *vram, ExpertKey key, bool decoding) {
+    vram->decoding = decoding;
     uint8_t *slot = slots_admit(vram->slots, key, ADMIT_TO_FREE);
     const Policy *policy = expert_cache_policy(vram->ram);
     double gain = vram->options.policy == POLICY_LFU ? SWAP_GAIN : 1;
     ExpertKey coldest;
-    if (!slot && may_evict && slots_coldest(vram->slots, &coldest) &&
+    if (!slot && decoding && slots_coldest(vram->slots, &coldest) &&
         policy_worth(policy, key) > gain * policy_worth(policy, coldest))
         slot = slots_admit(vram->slots, key, ADMIT_DEMAND);
+    vram->decoding = false;
     vram->counters.promotions += slot != NULL;
     return slot;
 }
 
-static void promote(VramCache *vram, ExpertKey key, bool may_evict) {
-    uint8_t *slot = admit(vram, key, may_evict), *extents[MAX_EXPERT_EXTENTS];
+static void promote(VramCache *vram, ExpertKey key, bool decoding) {
+    uint8_t *slot = admit(vram, key, decoding), *extents[MAX_EXPERT_EXTENTS];
     if (!slot)
         return;
     expert_cache_hold(vram->ram, key, extents);
@@ -208,16 +223,20 @@ static void promote(VramCache *vram, ExpertKey key, bool may_evict) {
     link_add(&vram->link, key, TRANSFER_PROMOTION);
 }
 
+bool vram_cache_is_pinned(const VramCache *vram, const Arrival *arrival) {
+    return is_pinned(vram, key_of(vram, arrival->expert), arrival->extents);
+}
+
 void vram_cache_promote(VramCache *vram, const Arrival *arrival, bool decoding) {
     vram->counters.cpu_uses++;
-    if (vram->link.count < MAX_BACKGROUND)
+    if (vram->link.count < MAX_BACKGROUND && vram_cache_is_pinned(vram, arrival))
         promote(vram, key_of(vram, arrival->expert), decoding);
 }
 
 /* An uploaded expert that is worth a slot need not cross the bus again. */
-static void keep_upload(VramCache *vram, ExpertKey key, const uint8_t *uploaded, bool may_evict) {
+static void keep_upload(VramCache *vram, ExpertKey key, const uint8_t *uploaded, bool decoding) {
     const ExpertLayout *layout = vram->layout;
-    uint8_t *slot = admit(vram, key, may_evict);
+    uint8_t *slot = admit(vram, key, decoding);
     if (slot)
         vram->gpu->ops->copy_within(vram->gpu, GPU_COPY, (DeviceMemory *)slot, (const DeviceMemory *)uploaded,
                                     layout->classes[layout->layer_classes[vram->layer]].slot_bytes);

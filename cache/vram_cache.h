@@ -19,6 +19,7 @@ typedef struct {
     bool exclusive;          /* a promoted expert gives up its RAM slot */
     uint32_t upload_experts; /* at once, from 1 to MAX_ARRIVALS */
     uint8_t *upload_memory;  /* vram_cache_upload_bytes of VRAM */
+    Region pinned;           /* of the RAM slots; a copy from or to the others blocks the host */
 } VramOptions;
 
 typedef struct {
@@ -45,10 +46,12 @@ bool vram_cache_has_all(const VramCache *vram);
 /* Hands out up to `most` hits, with VRAM addresses, for kernels queued before the next layer begins. */
 uint32_t vram_cache_take_hits(VramCache *vram, Arrival *arrivals, uint32_t most);
 
+/* Whether a whole arrival can be copied without blocking the host, which has experts of its own to run. */
+bool vram_cache_is_pinned(const VramCache *vram, const Arrival *arrival);
 /* Starts copying whole arrivals over, and gives them VRAM addresses, for kernels queued before the next
  * upload. They may be released at once. Returns how many of the first it took. */
 uint32_t vram_cache_upload(VramCache *vram, Arrival *arrivals, uint32_t count, bool decoding);
-/* Starts moving a whole arrival to VRAM, if it is worth a slot and the bus has time. */
+/* Starts moving a whole arrival to VRAM, if it is pinned and worth a slot, and the bus has time. */
 void vram_cache_promote(VramCache *vram, const Arrival *arrival, bool decoding);
 
 /* A round of decisions, from the rates so far; and what the CPU's part of it took. */

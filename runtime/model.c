@@ -92,12 +92,15 @@ static Status populate_slots(const offload_model *model, const Observer *observe
 }
 
 static Status start_cache(offload_model *model, const Observer *observer) {
-    TRY(populate_slots(model, observer));
     CacheOptions options = {model->plan.slots, model_policy(model), (PrefetchMode)model->options.prefetch};
     TRY(expert_cache_create(&model->layout, model->arenas[ON_CPU], model->queue, options, &model->cache));
-    TRY(model_start_vram_cache(model));
-    model->device->poll = poll_cache;
-    model->device->poll_user = model->cache;
+    TRY(model_start_vram_cache(model, observer));
+    if (!model_is_all_pinned(model))
+        TRY(populate_slots(model, observer));
+    for (Place place = 0; place < PLACE_COUNT && model->arenas[place]; place++) {
+        model_device(model, place)->poll = poll_cache;
+        model_device(model, place)->poll_user = model->cache;
+    }
     bool profiled = !model->options.no_profile && expert_cache_load_profile(model->cache, model->fingerprint);
     if (model->options.preload)
         return model->vram_cache ? model_fill_both_tiers(model, observer)

@@ -10,8 +10,6 @@
 #include "runtime/generation.h"
 #include "runtime/plan_gpu.h"
 
-enum { MAX_PINNED = 64 };
-
 struct offload_model {
     /* Known from the headers. */
     offload_model_options options; /* its strings and callbacks are dead once the model is open */
@@ -37,9 +35,7 @@ struct offload_model {
     offload_stats stats[2];
     DeviceMemory *vram; /* all that the GPU's plan has */
     VramCache *vram_cache;
-    void *pinned[MAX_PINNED];
-    uint32_t pinned_count;
-    bool all_pinned;
+    Region pinned; /* the start of the RAM arena */
 
     /* Owns the cache, the queue and the arena from the end of loading until model_claim. */
     pthread_t warmer;
@@ -81,7 +77,8 @@ Status model_plan_memories(offload_model *model, uint64_t vram_budget);
 /* Allocates the GPU's memory, planning again with less for as long as it refuses. */
 Status model_take_vram(offload_model *model);
 /* Once the RAM cache exists. */
-Status model_start_vram_cache(offload_model *model);
+Status model_start_vram_cache(offload_model *model, const Observer *observer);
+bool model_is_all_pinned(const offload_model *model);
 Status model_fill_both_tiers(offload_model *model, const Observer *observer);
 void model_note_devices(const offload_model *model);
 void model_describe_gpu(const offload_model *model, offload_model_info *info);

@@ -4,12 +4,15 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cache/pinned_ram.h"
+#include "runtime/cut.h"
 #include "runtime/model.h"
 
 enum { MAX_GPU_NUMBER = 999 };
 
 #define VRAM_HEADROOM (512 * MIB)
-#define PINNED_PIECE GIB
+/* Even --vram leaves this much: the driver needs VRAM for the page tables of pinned RAM, and for launches. */
+#define LEAST_VRAM_HEADROOM (128 * MIB)
 
 static bool is_automatic(const offload_model *model) {
     return !model->options.device || strcmp(model->options.device, "auto") == 0;
@@ -31,8 +34,8 @@ void model_close_gpu(offload_model *model) {
     Gpu *gpu = model->gpu;
     if (!gpu)
         return;
-    for (uint32_t i = 0; i < model->pinned_count; i++)
-        gpu->ops->unpin(gpu, model->pinned[i]);
+    gpu->device.poll = NULL;
+    ram_unpin(gpu, &model->pinned);
     gpu->ops->release(gpu, model->vram);
     vram_cache_destroy(model->vram_cache);
     arena_destroy(model->arenas[ON_GPU]);
@@ -67,9 +70,10 @@ Status model_open_gpu(offload_model *model) {
 }
 
 uint64_t model_vram_budget(const offload_model *model) {
-    uint64_t wish = model->options.vram_bytes,
-             spare = model->free_vram - min_u64(model->free_vram, VRAM_HEADROOM);
-    return wish > 0 && wish <= model->free_vram ? wish : spare;
+    uint64_t wish = model->options.vram_bytes;
+    if (wish == 0 || wish > model->free_vram)
+        return subtract(model->free_vram, VRAM_HEADROOM);
+    return min_u64(wish, subtract(model->free_vram, LEAST_VRAM_HEADROOM));
 }
 
 static bool looks_ahead(const offload_model *model) {
@@ -123,35 +127,32 @@ Status model_take_vram(offload_model *model) {
                              &model->arenas[ON_GPU]);
 }
 
-/* In pieces, so that a limit leaves some of it pinned. No slot and no scratch buffer spans two of them. */
-static void pin_slots(offload_model *model) {
+static Region whole_arena(const offload_model *model) {
     ArenaShape shape = model->plan.arena;
-    uint32_t step = max_u64(divide_up(PINNED_PIECE, shape.slab_bytes), divide_up(shape.slabs, MAX_PINNED)),
-             slab = 0;
-    for (uint32_t count; slab < shape.slabs; slab += count) {
-        count = min_u64(slab == 0 ? max_u64(step, shape.scratch_slabs) : step, shape.slabs - slab);
-        uint8_t *start = arena_slab(model->arenas[ON_CPU], slab);
-        if (model->gpu->ops->pin(model->gpu, start, count * shape.slab_bytes) != STATUS_OK)
-            break;
-        model->pinned[model->pinned_count++] = start;
-    }
-    model->all_pinned = slab == shape.slabs;
-    if (!model->all_pinned)
-        report_note("only %s of %s could be pinned; experts in the rest reach the GPU more slowly",
-                    size_text(slab * shape.slab_bytes).text, size_text(shape.slabs * shape.slab_bytes).text);
+    return (Region){arena_slab(model->arenas[ON_CPU], 0), shape.slabs * shape.slab_bytes};
 }
 
-Status model_start_vram_cache(offload_model *model) {
+bool model_is_all_pinned(const offload_model *model) {
+    return model->vram_cache && model->pinned.size == whole_arena(model).size;
+}
+
+Status model_start_vram_cache(offload_model *model, const Observer *observer) {
     const GpuPlan *plan = &model->gpu_plan;
     if (plan->upload_experts == 0)
         return STATUS_OK;
-    pin_slots(model);
+    Region arena = whole_arena(model);
+    TRY(ram_pin(model->gpu, arena, model->cpu.threads, observer, &model->pinned));
+    if (model->pinned.size < arena.size)
+        report_note(
+            "only %s of %s could be pinned; experts in the rest reach the GPU only during long prompts",
+            size_text(model->pinned.size).text, size_text(arena.size).text);
     VramOptions options = {.gpu = model->gpu,
                            .slots = plan->slots,
                            .policy = model_policy(model),
                            .exclusive = model->plan.slots < layout_expert_count(&model->layout),
                            .upload_experts = plan->upload_experts,
-                           .upload_memory = (uint8_t *)model->vram + plan->dense_bytes};
+                           .upload_memory = (uint8_t *)model->vram + plan->dense_bytes,
+                           .pinned = model->pinned};
     return vram_cache_create(&model->layout, model->arenas[ON_GPU], model->cache, options,
                              &model->vram_cache);
 }
@@ -169,7 +170,7 @@ void model_note_devices(const offload_model *model) {
         report_note("using the CPU: %s", model->why_no_gpu);
     if (!model->gpu)
         return;
-    if (model->options.vram_bytes > model->free_vram)
+    if (model->options.vram_bytes > model_vram_budget(model))
         report_note("the GPU has only %s free; using %s", size_text(model->free_vram).text,
                     size_text(plan->budget).text);
     report_note("%s: %u of %u layers%s, and room for %u experts", model->gpu->card.model, plan->layers,
@@ -190,7 +191,7 @@ void model_describe_gpu(const offload_model *model, offload_model_info *info) {
     info->unsupported = plan->unsupported;
     info->vram_slots = plan->slots;
     info->gpu_head = network_place(model->network, -1) == ON_GPU;
-    info->pinned_memory = model->all_pinned;
+    info->pinned_memory = model_is_all_pinned(model);
     info->vram_bytes = plan->budget;
     info->vram_dense_bytes = plan->dense_bytes;
     info->vram_kv_bytes = arena.state_slabs * arena.slab_bytes;

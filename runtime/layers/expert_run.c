@@ -165,6 +165,13 @@ static void upload_whole(const Run *run, const Arrival *arrivals, uint32_t count
     run_uploaded(run, whole, whole_count);
 }
 
+/* The gate and up matrices come with an expert's first arrival, and the down matrix once it is whole. */
+static uint32_t matrices_ready(const Arrival *arrival) {
+    if (!arrival->first)
+        return 1;
+    return arrival->whole ? EXPERT_MATRICES : 2;
+}
+
 /* The CPU starts on an expert that has only partly landed, and then finishes it. */
 static void share_out(const Run *run, const Arrival *arrivals, uint32_t count) {
     VramCache *vram = run->pass->vram_cache;
@@ -175,9 +182,10 @@ static void share_out(const Run *run, const Arrival *arrivals, uint32_t count) {
     for (const Arrival *arrival = arrivals; arrival < arrivals + count; arrival++) {
         uint32_t tokens = tokens_of(run, arrival->expert);
         bool untouched = arrival->first && arrival->whole;
-        if (!untouched)
-            share.cpu_work += share_work(bytes, tokens) * (arrival->first ? 2 : 1) / EXPERT_MATRICES;
-        if (untouched && share_assign(&share, bytes, tokens))
+        bool may_upload = untouched && vram_cache_is_pinned(vram, arrival);
+        if (!may_upload)
+            share.cpu_work += share_work(bytes, tokens) * matrices_ready(arrival) / EXPERT_MATRICES;
+        if (may_upload && share_assign(&share, bytes, tokens))
             uploaded[upload_count++] = *arrival;
         else
             kept[kept_count++] = *arrival;

@@ -179,6 +179,8 @@ typedef struct {
 static Status guess_first(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     (void)in, (void)out;
     const RoutingLayer *first = ((const FirstGuess *)layer)->first;
+    if (!pass_is_measuring(pass))
+        expert_cache_begin_pass(pass->cache, pass->token_count);
     /* A GPU would stand still for the transfer. */
     if (pass->place == ON_GPU)
         return STATUS_OK;
@@ -186,7 +188,6 @@ static Status guess_first(const Layer *layer, Pass *pass, Buffer in, Buffer out)
     Ballot ballot = take_ballot(&first->router, pass);
     if (pass_is_measuring(pass))
         return guess(first, pass, &choices, ballot, 1);
-    expert_cache_begin_pass(pass->cache, pass->token_count);
     if (!expert_cache_wants_guesses(pass->cache, 1))
         return STATUS_OK;
     pass_charge(pass, WORK_DENSE);

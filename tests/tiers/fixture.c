@@ -100,6 +100,8 @@ void fixture_open(Fixture *fixture) {
         assert_ok(model_plan_memories(model, model_vram_budget(model)));
     if (fixture->vram_slots)
         model->gpu_plan.slots = min_u64(model->gpu_plan.slots, fixture->vram_slots);
+    if (fixture->pin_step)
+        model->gpu->pin_step = fixture->pin_step;
     assert_ok(model_load(model));
     assert_done(offload_model_get_info(fixture->model, &fixture->info));
 }

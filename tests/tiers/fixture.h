@@ -19,6 +19,7 @@ typedef struct {
     offload_model_options options; /* exact arithmetic, and RAM for one layer's choice and a little more */
     uint32_t vram_slots; /* if set, fewer than the plan's: a tiny model's scratch would lend it many */
     uint32_t cpu_layers; /* a bit for each layer that is to need an operation which has no GPU kernel */
+    size_t pin_step;     /* if set, smaller than the GPU's own, which would cover a tiny model whole */
     offload_model *model;
     offload_model_info info;
 } Fixture;

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "kernels/gpu.h"
+#include "tests/cuda_sim/inspect.h"
 #include "tests/unit/support.h"
 
 static inline Gpu *open_gpu_or_skip(void) {

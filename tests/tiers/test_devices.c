@@ -1,5 +1,6 @@
 /* How a model shares its work between the devices, and what it does when the GPU gives less than it should.
  */
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "runtime/model.h"
@@ -22,8 +23,8 @@ static int clear_fixture(void **state) {
 }
 
 static int release_fixture(void **state) {
-    static const char *const settings[] = {"CUDA_SIM_FAIL", "CUDA_SIM_LINK_RATE", "CUDA_SIM_SKIP_WAITS",
-                                           "CUDA_SIM_DEVICES", "CUDA_SIM_VRAM"};
+    static const char *const settings[] = {"CUDA_SIM_FAIL",    "CUDA_SIM_LINK_RATE", "CUDA_SIM_SKIP_WAITS",
+                                           "CUDA_SIM_DEVICES", "CUDA_SIM_VRAM",      "CUDA_SIM_PIN_LIMIT"};
     fixture_release(*state);
     for (size_t i = 0; i < COUNT_OF(settings); i++)
         unsetenv(settings[i]);
@@ -207,6 +208,65 @@ static void refused_memory_shrinks_a_tier_and_loses_no_token(void **state) {
     }
 }
 
+static void steer_by_number(const char *variable, uint64_t number) {
+    char text[24];
+    snprintf(text, sizeof text, "%llu", (unsigned long long)number);
+    steer(variable, text);
+}
+
+/* As under WSL2. LRU swaps experts at every chance, so both kinds of slot are met in both directions. */
+static void under_a_limit_on_pinning_decoding_never_waits_for_a_copy(void **state) {
+    Fixture *fixture = start(state);
+    fixture->pin_step = 16 * KIB;
+    fixture->options.cache_slots = 3 * fixture->info.top_k;
+    fixture_open(fixture);
+    uint64_t limit = fixture->model->pinned.size * 3 / 4;
+    steer_by_number("CUDA_SIM_PIN_LIMIT", limit);
+    open_and_check(fixture, 2);
+    assert_in_range(sim_counters()->pinned_bytes, limit / 3, limit - limit / 8);
+
+    offload_session *session;
+    assert_done(offload_session_create(fixture->model, NULL, &session));
+    assert_done(offload_session_prefill(session, fixture->tokens, LONG_CHUNK));
+    assert_done(offload_session_decode(session, fixture->tokens[LONG_CHUNK]));
+    SimCounters before = *sim_counters();
+    offload_stats earlier = fixture_stats(fixture, OFFLOAD_PHASE_DECODE);
+    assert_true(before.blocking_copies > 0);
+    for (uint32_t i = LONG_CHUNK + 1; i < LONG_CHUNK + 20; i++)
+        assert_done(offload_session_decode(session, fixture->tokens[i]));
+    assert_below(fixture_error(fixture, session), TOLERANCE);
+    assert_true(fixture_stats(fixture, OFFLOAD_PHASE_DECODE).promotions > earlier.promotions);
+    assert_int_equal(sim_counters()->blocking_copies, before.blocking_copies);
+    offload_session_destroy(session);
+}
+
+static bool cancel_once_pinned(void *user) {
+    (void)user;
+    return sim_counters()->pinned_bytes > 64 * KIB;
+}
+
+static void pinning_can_be_cancelled(void **state) {
+    Fixture *fixture = start(state);
+    need_simulator();
+    fixture->options.cancel = cancel_once_pinned;
+    assert_ok(model_describe(fixture->path, &fixture->options, false, &fixture->model));
+    fixture->model->gpu->pin_step = 16 * KIB;
+    assert_fails(model_load(fixture->model), STATUS_CANCELLED, "");
+    assert_int_equal(sim_counters()->pinned_bytes, 80 * KIB);
+    fixture_close(fixture);
+    assert_int_equal(sim_counters()->pinned_bytes, 0);
+}
+
+static void the_host_never_stands_still_and_no_kernel_loads_late(void **state) {
+    Fixture *fixture = start(state);
+    need_simulator();
+    fixture_open(fixture);
+    uint64_t idle_waits = sim_counters()->idle_waits;
+    assert_below(fixture_worst_error(fixture, 8), TOLERANCE);
+    assert_int_equal(sim_counters()->idle_waits, idle_waits);
+    assert_int_equal(sim_counters()->lazy_loads, 0);
+}
+
 static void a_gpu_that_fails_is_named_as_the_cause(void **state) {
     Fixture *fixture = start(state);
     static const char *const launches[] = {"launch:9", "launch:40", "launch:75"};
@@ -286,6 +346,9 @@ int main(void) {
         with_fixture(the_head_stays_on_the_cpu_sooner_than_every_layer),
         with_fixture(too_little_vram_is_refused_unless_the_device_is_automatic),
         with_fixture(refused_memory_shrinks_a_tier_and_loses_no_token),
+        with_fixture(under_a_limit_on_pinning_decoding_never_waits_for_a_copy),
+        with_fixture(pinning_can_be_cancelled),
+        with_fixture(the_host_never_stands_still_and_no_kernel_loads_late),
         with_fixture(a_gpu_that_fails_is_named_as_the_cause),
         with_fixture(without_stream_waits_the_logits_are_wrong),
         with_fixture(a_batch_on_both_devices_survives_cancels),

@@ -29,6 +29,10 @@ static void hold_unless_deaf(Gpu *gpu, GpuQueue queue, GpuMark mark) {
         real_ops->hold_until(gpu, queue, mark);
 }
 
+static void poll_cache(void *cache) {
+    expert_cache_poll(cache);
+}
+
 static void tiers_open(Tiers *tiers, CacheOptions options, uint32_t vram_slabs, uint64_t seed) {
     *tiers = (Tiers){.gpu = open_gpu_or_skip()};
     Rig *rig = &tiers->rig;
@@ -44,10 +48,17 @@ static void tiers_open(Tiers *tiers, CacheOptions options, uint32_t vram_slabs, 
     assert_ok(vram_arena_create(gpu, shape, (uint8_t *)tiers->memory + upload_bytes, &tiers->arena));
     assert_ok(region_map(FILE_BYTES + SCRIBBLE_BYTES, &tiers->host));
     assert_ok(gpu->ops->pin(gpu, tiers->host.data, tiers->host.size));
-    assert_ok(
-        gpu->ops->pin(gpu, arena_slab(rig->arena, 0), arena_shape(rig->arena).slabs * shape.slab_bytes));
-    VramOptions vram = {
-        gpu, KEYS, options.policy, options.slots < KEYS, UPLOAD_EXPERTS, (uint8_t *)tiers->memory};
+    Region slots = {arena_slab(rig->arena, 0), arena_shape(rig->arena).slabs * shape.slab_bytes};
+    assert_ok(gpu->ops->pin(gpu, slots.data, slots.size));
+    gpu->device.poll = poll_cache;
+    gpu->device.poll_user = rig->cache;
+    VramOptions vram = {.gpu = gpu,
+                        .slots = KEYS,
+                        .policy = options.policy,
+                        .exclusive = options.slots < KEYS,
+                        .upload_experts = UPLOAD_EXPERTS,
+                        .upload_memory = (uint8_t *)tiers->memory,
+                        .pinned = slots};
     assert_ok(vram_cache_create(&rig->layout, tiers->arena, rig->cache, vram, &tiers->vram));
 }
 

@@ -1,0 +1,14 @@
+/* Pins RAM for a GPU: as much of a region as the driver allows, from its start. */
+#ifndef CACHE_PINNED_RAM_H
+#define CACHE_PINNED_RAM_H
+
+#include "io/region.h"
+#include "kernels/gpu.h"
+
+/* Pins a region that holds nothing yet. `pinned` receives the part that is pinned, after a cancel too. A
+ * refusal by the driver is no failure: the part is then shorter than the region. */
+Status ram_pin(Gpu *gpu, Region region, uint32_t threads, const Observer *observer, Region *pinned);
+/* Does nothing to a zeroed region. */
+void ram_unpin(Gpu *gpu, Region *pinned);
+
+#endif
