@@ -2,8 +2,12 @@
 #include <string.h>
 
 #include "bench/command_line.h"
-#include "bench/gpu_timing.h"
-#include "io/basics.h"
+#include "io/machine.h"
+#include "kernels/cpu.h"
+#include "kernels/self_test/checks.h"
+#include "kernels/self_test/timing.h"
+
+#define SECONDS_FOR_EACH_KERNEL 2.0
 
 /* A K type's block. */
 enum { COLUMN_STEP = 256, MAX_SIDE = 1 << 16, MAX_TOKENS = 1 << 13, MAX_CONTEXT = 1 << 20 };
@@ -36,6 +40,7 @@ static const char usage[] =
 typedef struct {
     const GpuFlags *flags;
     GpuTimer timer;
+    Device *cpu;
     double limit;    /* bytes a second */
     json_t *results; /* NULL to print them as they come */
 } Report;
@@ -56,26 +61,42 @@ static Status report_rates(const Report *report, const char *kernel, uint32_t to
     return json_array_append_new(report->results, result) == 0 ? STATUS_OK : FAIL_NO_MEMORY();
 }
 
+static Status check_kernel(const Report *report, const KernelCheck *check) {
+    Difference difference;
+    TRY(check_run((TwinDevices){report->cpu, report->timer.gpu}, check, &difference));
+    if (difference.text[0] != '\0')
+        return FAIL(STATUS_INVALID, "the GPU gets %s wrong for %s: %s", check_kind_name(check->kind),
+                    check_shape_text(check).text, difference.text);
+    return STATUS_OK;
+}
+
 static Status report_kernels(Report *report, uint32_t tokens) {
     const GpuFlags *own = report->flags;
     Rates rates;
     for (WeightType type = 0; type < TYPE_COUNT; type++) {
         if (!is_wanted(own, type_traits(type)->name))
             continue;
-        TRY(gpu_time_product(&report->timer, type, own->rows, own->columns, tokens, &rates));
+        ProductCase product = {.weights = sample_shape(type, own->rows, own->columns), .tokens = tokens};
+        CheckKind kind = tokens <= GPU_MOST_GEMV_TOKENS ? CHECK_GEMV : CHECK_GEMM;
+        TRY(check_kernel(report, &(KernelCheck){kind, .product = product}));
+        TRY(gpu_time_products(&report->timer, &product, 1, &rates));
         TRY(report_rates(report, type_traits(type)->name, tokens, rates));
     }
     if (!is_wanted(own, "attention"))
         return STATUS_OK;
-    tokens = min_u64(tokens, own->context);
-    TRY(gpu_time_attention(&report->timer, own->context, tokens, &rates));
-    return report_rates(report, "attention", tokens, rates);
+    AttentionCase attention = gpu_timed_attention(own->context, min_u64(tokens, own->context));
+    TRY(check_kernel(report, &(KernelCheck){CHECK_ATTENTION, .attention = attention}));
+    TRY(gpu_time_attention(&report->timer, &attention, &rates));
+    return report_rates(report, "attention", attention.tokens, rates);
 }
 
 static Status report_all(Report *report) {
     static const uint32_t TOKENS[] = {1, 4, 512};
     const GpuFlags *own = report->flags;
-    TRY(gpu_timer_open(&report->timer, own->number, own->ring_bytes, own->columns));
+    report->timer = (GpuTimer){.ring_bytes = own->ring_bytes, .seconds = SECONDS_FOR_EACH_KERNEL};
+    TRY(gpu_open(own->number, &report->timer.gpu));
+    TRY(cpu_device_create(&(CpuOptions){cpu_level_best(), machine_default_threads(), own->columns},
+                          &report->cpu));
     TRY(gpu_time_memory(&report->timer, &report->limit));
     if (!report->results)
         printf("%s: VRAM %.1f GB/s; weights %u x %u, context %u\n  %-10s %6s %8s %8s %12s\n",
@@ -110,6 +131,9 @@ int bench_gpu(int argc, char **argv) {
     else if (own.json)
         status = output_json(json_incref(report.results));
     json_decref(report.results);
-    gpu_timer_close(&report.timer);
+    if (report.cpu)
+        report.cpu->ops->destroy(report.cpu);
+    if (report.timer.gpu)
+        report.timer.gpu->device.ops->destroy(&report.timer.gpu->device);
     return status;
 }

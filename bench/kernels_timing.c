@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "bench/samples.h"
 #include "io/basics.h"
 #include "kernels/pool.h"
+#include "kernels/self_test/samples.h"
 #include "kernels/table.h"
 
 enum { QUERY_HEADS = 32, KV_HEADS = 4, HEAD_SIZE = 128, QUERY_COLUMNS = QUERY_HEADS * HEAD_SIZE };

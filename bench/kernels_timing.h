@@ -3,6 +3,7 @@
 #define BENCH_KERNELS_TIMING_H
 
 #include "kernels/cpu.h"
+#include "kernels/self_test/samples.h"
 
 typedef struct {
     CpuLevel level;
@@ -12,11 +13,6 @@ typedef struct {
     uint8_t *ring;
     size_t ring_bytes;
 } TimingSetup;
-
-/* A multiply-add counts as two operations. */
-typedef struct {
-    double bytes_per_second, operations_per_second;
-} Rates;
 
 typedef struct {
     double ram_bytes_per_second, float_operations_per_second, integer_operations_per_second;

@@ -2,7 +2,6 @@ bench_sources = files(
   'command_line.c',
   'disk.c',
   'gpu.c',
-  'gpu_timing.c',
   'hits.c',
   'hits_belady.c',
   'hits_replay.c',
@@ -13,7 +12,6 @@ bench_sources = files(
   'main.c',
   'perplexity.c',
   'read_replay.c',
-  'samples.c',
   'speed.c',
   'turns.c',
 )

@@ -11,7 +11,10 @@
 
 #include "kernels/device.h"
 
-enum { GPU_ALIGNMENT = 16 };
+enum {
+    GPU_ALIGNMENT = 16,
+    GPU_MOST_GEMV_TOKENS = 8, /* a product of more tokens takes the GEMM kernel */
+};
 
 /* What can be learnt of a card without using it. */
 typedef struct {

@@ -2,7 +2,7 @@
  * part of the work, and keeping track would take launches of its own. */
 #include "kernels/cuda/products.cuh"
 
-enum { MOST_GEMV_TOKENS = 2 * GEMV_TOKENS, MAX_JOBS = 256, MAX_LISTED_ROWS = MAX_JOBS * GEMM_TOKENS / 4 };
+enum { MAX_JOBS = 256, MAX_LISTED_ROWS = MAX_JOBS * GEMM_TOKENS / 4 };
 
 /* The jobs of one launch. Until then, their lists point into `listed` and `factors`. */
 struct Batch {
@@ -55,7 +55,7 @@ static bool has_only(const Product *product, WeightType type) {
 }
 
 static Kernel kernel_for(const Cuda *cuda, const Product *product) {
-    if (product->out.rows <= MOST_GEMV_TOKENS)
+    if (product->out.rows <= GPU_MOST_GEMV_TOKENS)
         return GEMV;
     if (has_only(product, TYPE_F32))
         return GEMM_FLOAT;

@@ -24,7 +24,7 @@ int main(int argc, char **argv) {
     Gpu *gpu;
     Status status = gpu_open(0, &gpu);
     if (status == STATUS_UNSUPPORTED || status == STATUS_NOT_FOUND)
-        return cmocka_run_group_tests(tests, NULL, NULL) != 0;
+        return run_named_tests(tests, 2, argc, argv);
     if (gpu)
         gpu->device.ops->destroy(&gpu->device);
     return run_suites((Suite){tests, 1}, argc, argv);

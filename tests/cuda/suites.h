@@ -14,8 +14,7 @@ extern const Suite attention_suite, multiply_suite, queue_suite, recurrent_suite
 /* Only for the simulator. */
 extern const Suite fault_suite;
 
-/* Runs those suites and `extra`, or with an argument the tests whose names match it. Returns the exit status.
- */
+/* Runs those suites and `extra`, as run_named_tests does. */
 int run_suites(Suite extra, int argc, char **argv);
 
 #endif

@@ -4,42 +4,9 @@
 
 #include "tests/cuda/twins.h"
 
-typedef struct {
-    KvCache shape;
-    uint32_t group, position, tokens, window;
-    bool sinks, damaged;
-} Case;
-
-/* In two calls, so that the second starts inside a page. */
-static const KvCache *filled_cache(Device *device, KvCache shape, uint32_t tokens, bool damaged) {
-    const KvCache *cache = twin_cache(shape, tokens);
-    Buffer keys = twin_buffer(tokens, shape.heads * shape.key_size);
-    Buffer values = twin_buffer(tokens, shape.heads * shape.value_size);
-    if (damaged)
-        twin_poke(keys, tokens - 2, 1, INFINITY);
-    uint32_t early = tokens / 3, late = tokens - early;
-    if (early > 0)
-        device->ops->kv_store(device, cache, 0, buffer_rows(keys, 0, early), buffer_rows(values, 0, early));
-    device->ops->kv_store(device, cache, early, buffer_rows(keys, early, late),
-                          buffer_rows(values, early, late));
-    return cache;
-}
-
-static void attention_scene(Device *device, const void *setting) {
-    const Case *test = setting;
-    const KvCache *cache = filled_cache(device, test->shape, test->position + test->tokens, test->damaged);
-    uint32_t heads = cache->heads * test->group;
-    Buffer queries = twin_buffer(test->tokens, heads * cache->key_size);
-    AttentionSpan span = {
-        .position = test->position, .window = test->window, .scale = 6 / sqrtf((float)cache->key_size)};
-    if (test->sinks)
-        span.sinks = twin_buffer(1, heads);
-    device->ops->attend(device, twin_buffer_of(NULL, test->tokens, heads * cache->value_size), queries, cache,
-                        span);
-}
-
-static void check(Case test) {
-    assert_twins(attention_scene, &test, test.shape.type == KV_F32 ? ROUNDING_TOLERANCE : 2 * HALF_TOLERANCE);
+static void check(AttentionCase test) {
+    double tolerance = test.shape.type == KV_F32 ? ROUNDING_TOLERANCE : 2 * HALF_TOLERANCE;
+    check_twins(attention_scene, &test, tolerance, twin_cache_draws(test.shape.type), __FILE__, __LINE__);
 }
 
 static KvCache shape_of(KvType type, uint32_t heads, uint32_t key_size, uint32_t value_size) {
@@ -50,10 +17,11 @@ static void every_cache_type(void **state) {
     (void)state;
     for (KvType type = 0; type < KV_TYPE_COUNT; type++) {
         assert_true(test_gpu()->ops->has_kv_type(type));
-        check((Case){shape_of(type, 2, 32, 64), .group = 3, .position = 50, .tokens = 27});
-        check((Case){shape_of(type, 2, 64, 32), .group = 2, .position = 280, .tokens = 1, .sinks = true});
+        check((AttentionCase){shape_of(type, 2, 32, 64), .group = 3, .position = 50, .tokens = 27});
+        check((AttentionCase){shape_of(type, 2, 64, 32), .group = 2, .position = 280, .tokens = 1,
+                              .sinks = true});
     }
-    check((Case){shape_of(KV_BITS_3, 1, 512, 512), .group = 2, .position = 3, .tokens = 2});
+    check((AttentionCase){shape_of(KV_BITS_3, 1, 512, 512), .group = 2, .position = 3, .tokens = 2});
 }
 
 static void heads_of_any_size(void **state) {
@@ -62,9 +30,9 @@ static void heads_of_any_size(void **state) {
                                         {128, 128}, {192, 130}, {MAX_HEAD_SIZE, 300}};
     for (KvType type = KV_F32; type <= KV_F16; type++) {
         for (size_t i = 0; i < COUNT_OF(sizes); i++) {
-            check((Case){shape_of(type, 1, sizes[i][0], sizes[i][1]), .group = 1, .tokens = 1});
-            check(
-                (Case){shape_of(type, 2, sizes[i][0], sizes[i][1]), .group = 3, .position = 62, .tokens = 7});
+            check((AttentionCase){shape_of(type, 1, sizes[i][0], sizes[i][1]), .group = 1, .tokens = 1});
+            check((AttentionCase){shape_of(type, 2, sizes[i][0], sizes[i][1]), .group = 3, .position = 62,
+                                  .tokens = 7});
         }
     }
 }
@@ -74,9 +42,9 @@ static void windows_and_sinks(void **state) {
     static const uint32_t windows[] = {1, 5, 64, 270};
     for (KvType type = KV_F32; type <= KV_F16; type++) {
         for (size_t i = 0; i < COUNT_OF(windows); i++) {
-            check((Case){shape_of(type, 1, 16, 16), 1, 0, 150, windows[i], .sinks = i % 2});
-            check((Case){shape_of(type, 1, 16, 16), 1, 300, 60, windows[i], .sinks = i % 2});
-            check((Case){shape_of(type, 3, 16, 16), 4, 300, 1, windows[i], .sinks = true});
+            check((AttentionCase){shape_of(type, 1, 16, 16), 1, 0, 150, windows[i], .sinks = i % 2});
+            check((AttentionCase){shape_of(type, 1, 16, 16), 1, 300, 60, windows[i], .sinks = i % 2});
+            check((AttentionCase){shape_of(type, 3, 16, 16), 4, 300, 1, windows[i], .sinks = true});
         }
     }
 }
@@ -86,54 +54,57 @@ static void latent_values(void **state) {
     for (KvType type = KV_F32; type <= KV_Q8_0; type++) {
         KvCache large = shape_of(type, 1, 576, 512), small = shape_of(type, 1, 64, type == KV_Q8_0 ? 32 : 43);
         large.latent = small.latent = true;
-        check((Case){large, .group = 5, .position = 260, .tokens = 1});
-        check((Case){small, .group = 70, .position = 63, .tokens = 2});
+        check((AttentionCase){large, .group = 5, .position = 260, .tokens = 1});
+        check((AttentionCase){small, .group = 70, .position = 63, .tokens = 2});
     }
 }
 
 static void more_pages_than_travel_with_a_launch(void **state) {
     (void)state;
-    check((Case){shape_of(KV_F16, 1, 8, 8), .group = 2, .position = 13000, .tokens = 1});
+    check((AttentionCase){shape_of(KV_F16, 1, 8, 8), .group = 2, .position = 13000, .tokens = 1});
 }
 
 static void more_rotated_queries_than_fit_at_once(void **state) {
     (void)state;
-    check((Case){shape_of(KV_BITS_4, 1, 512, 32), .group = 64, .tokens = 9, .window = 2});
+    check((AttentionCase){shape_of(KV_BITS_4, 1, 512, 32), .group = 64, .tokens = 9, .window = 2});
 }
 
 static void a_damaged_key_spoils_those_who_see_it(void **state) {
     (void)state;
     for (KvType type = 0; type < KV_TYPE_COUNT; type++) {
-        check((Case){shape_of(type, 2, 32, 32), .group = 2, .tokens = 5, .damaged = true});
-        check((Case){shape_of(type, 2, 32, 32), .group = 1, .position = 260, .tokens = 1, .damaged = true});
+        check((AttentionCase){shape_of(type, 2, 32, 32), .group = 2, .tokens = 5, .damaged = true});
+        check((AttentionCase){shape_of(type, 2, 32, 32), .group = 1, .position = 260, .tokens = 1,
+                              .damaged = true});
     }
 }
 
 /* Exported bytes, as numbers to compare. */
-static void export_bytes(Device *device, const KvCache *cache, uint32_t first, uint32_t count) {
+static void export_bytes(Twin *twin, const KvCache *cache, uint32_t first, uint32_t count) {
+    Device *device = twin_device(twin);
     size_t size = count * kv_token_bytes(cache);
-    uint8_t *bytes = twin_host_memory(size);
-    float *numbers = twin_floats(size);
+    uint8_t *bytes = twin_host_memory(twin, size);
+    float *numbers = twin_floats(twin, size);
     device->ops->kv_export(device, cache, first, count, bytes);
     for (size_t i = 0; i < size; i++)
         numbers[i] = bytes[i];
-    twin_buffer_of(numbers, count, kv_token_bytes(cache));
+    twin_buffer_of(twin, numbers, count, kv_token_bytes(cache));
 }
 
-static void import_scene(Device *device, const void *shape) {
+static void import_scene(Twin *twin, const void *shape) {
+    Device *device = twin_device(twin);
     enum { TOKENS = 140, FIRST = 9 };
-    const KvCache *cache = twin_cache(*(const KvCache *)shape, TOKENS);
+    const KvCache *cache = twin_cache(twin, *(const KvCache *)shape, TOKENS);
     size_t size = (TOKENS - FIRST) * kv_token_bytes(cache);
-    uint8_t *bytes = twin_host_memory(size);
+    uint8_t *bytes = twin_host_memory(twin, size);
     for (size_t i = 0; i < size; i++)
-        bytes[i] = twin_random(256);
+        bytes[i] = twin_random(twin, 256);
     device->ops->kv_import(device, cache, FIRST, TOKENS - FIRST, bytes);
     memset(bytes, 0, size);
-    export_bytes(device, cache, FIRST + 1, TOKENS - FIRST - 2);
+    export_bytes(twin, cache, FIRST + 1, TOKENS - FIRST - 2);
 }
 
-static void store_scene(Device *device, const void *shape) {
-    export_bytes(device, filled_cache(device, *(const KvCache *)shape, 70, false), 0, 70);
+static void store_scene(Twin *twin, const void *shape) {
+    export_bytes(twin, twin_filled_cache(twin, *(const KvCache *)shape, 70, false), 0, 70);
 }
 
 /* A rotated row's scale is a sum, whose last bit may differ. Attention checks those. */

@@ -80,11 +80,12 @@ static void the_first_failure_is_kept(void **state) {
     gpu->ops->release(gpu, x.memory);
 }
 
-static void bfloat_scene(Device *device, const void *setting) {
+static void bfloat_scene(Twin *twin, const void *setting) {
+    Device *device = twin_device(twin);
     (void)setting;
-    Operand input = twin_operand(twin_buffer(12, 72));
-    Product product = {.weights = twin_matrix(sample_shape(TYPE_BF16, 20, 72))};
-    product.out = twin_buffer_of(NULL, 12, 20);
+    Operand input = twin_operand(twin, twin_buffer(twin, 12, 72));
+    Product product = {.weights = twin_matrix(twin, sample_shape(TYPE_BF16, 20, 72))};
+    product.out = twin_buffer_of(twin, NULL, 12, 20);
     device->ops->multiply(device, &input, &product, 1);
 }
 

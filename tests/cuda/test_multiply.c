@@ -3,37 +3,37 @@
 
 #include "tests/cuda/twins.h"
 
-enum { MOST_GEMV_TOKENS = 8 };
-
 typedef struct {
     Matrix shape;
     uint32_t tokens;
 } Case;
 
 /* Values that no encoding of either device rounds, so that a wrong weight cannot hide in that rounding. */
-static Operand exact_input(size_t rows, size_t columns) {
-    float *values = twin_host_memory(rows * columns * sizeof *values);
+static Operand exact_input(Twin *twin, size_t rows, size_t columns) {
+    float *values = twin_host_memory(twin, rows * columns * sizeof *values);
     for (size_t row = 0; row < rows; row++)
         for (size_t i = 0; i < columns; i++)
-            values[row * columns + i] = ldexpf(i % 32 == row % 32 ? 127 : (float)twin_random(255) - 127,
+            values[row * columns + i] = ldexpf(i % 32 == row % 32 ? 127 : (float)twin_random(twin, 255) - 127,
                                                -5 - (int)((row + i / 256) % 3));
-    return twin_operand(twin_buffer_of(values, rows, columns));
+    return twin_operand(twin, twin_buffer_of(twin, values, rows, columns));
 }
 
-static void multiply(Device *device, Operand input, const Matrix *weights) {
-    Product product = {.weights = weights, .out = twin_buffer_of(NULL, input.values.rows, weights->rows)};
+static void multiply(Twin *twin, Operand input, const Matrix *weights) {
+    Device *device = twin_device(twin);
+    Product product = {.weights = weights,
+                       .out = twin_buffer_of(twin, NULL, input.values.rows, weights->rows)};
     device->ops->multiply(device, &input, &product, 1);
 }
 
-static void exact_scene(Device *device, const void *setting) {
+static void exact_scene(Twin *twin, const void *setting) {
     const Case *test = setting;
-    Operand input = exact_input(test->tokens, test->shape.columns);
-    multiply(device, input, twin_matrix(test->shape));
+    Operand input = exact_input(twin, test->tokens, test->shape.columns);
+    multiply(twin, input, twin_matrix(twin, test->shape));
 }
 
 /* With many tokens the weights are rounded to halves, unless the tiles can hold them as they are. */
 static void check_exact(Matrix shape, uint32_t tokens) {
-    bool rounds = tokens > MOST_GEMV_TOKENS && shape.type != TYPE_F32 && shape.type != TYPE_F16;
+    bool rounds = tokens > GPU_MOST_GEMV_TOKENS && shape.type != TYPE_F32 && shape.type != TYPE_F16;
     assert_twins(exact_scene, (&(Case){shape, tokens}), rounds ? HALF_TOLERANCE : ROUNDING_TOLERANCE);
 }
 
@@ -80,15 +80,15 @@ static void every_scaling(void **state) {
 }
 
 /* Magnitudes vary from one run of 32 to the next. The whole is far outside a half's range, above or below. */
-static void rounding_scene(Device *device, const void *setting) {
+static void rounding_scene(Twin *twin, const void *setting) {
     const Case *test = setting;
     size_t columns = test->shape.columns;
     for (int exponent = -40; exponent <= 40; exponent += 80) {
-        float *values = twin_floats(test->tokens * columns);
+        float *values = twin_floats(twin, test->tokens * columns);
         for (size_t i = 0; i < test->tokens * columns; i++)
             values[i] = i / 32 == 1 ? 0 : ldexpf(values[i], exponent + (int)(i / 32 % 3));
-        Operand input = twin_operand(twin_buffer_of(values, test->tokens, columns));
-        multiply(device, input, twin_matrix(test->shape));
+        Operand input = twin_operand(twin, twin_buffer_of(twin, values, test->tokens, columns));
+        multiply(twin, input, twin_matrix(twin, test->shape));
     }
 }
 
@@ -102,20 +102,20 @@ static void inputs_of_any_magnitude(void **state) {
     assert_twins(rounding_scene, (&(Case){sample_shape(TYPE_Q2_K, 20, 512), 2}), BYTE_TOLERANCE);
 }
 
-static void damage_scene(Device *device, const void *setting) {
+static void damage_scene(Twin *twin, const void *setting) {
     const Case *test = setting;
-    Operand input = exact_input(test->tokens, test->shape.columns);
-    twin_poke(input.values, 0, 40, NAN);
-    twin_poke(input.values, 2, 255, -INFINITY);
-    Matrix weights = *twin_matrix(test->shape);
+    Operand input = exact_input(twin, test->tokens, test->shape.columns);
+    twin_poke(twin, input.values, 0, 40, NAN);
+    twin_poke(twin, input.values, 2, 255, -INFINITY);
+    Matrix weights = *twin_matrix(twin, test->shape);
     if (weights.type == TYPE_FP8) {
-        uint8_t *codes = twin_host_memory((size_t)weights.rows * weights.columns);
+        uint8_t *codes = twin_host_memory(twin, (size_t)weights.rows * weights.columns);
         for (size_t i = 0; i < (size_t)weights.rows * weights.columns; i++)
             codes[i] = i == 3 || i == 518 ? 0xff : i % 127;
         weights.planes[PLANE_CODES].data =
-            (uint8_t *)twin_memory(codes, (size_t)weights.rows * weights.columns);
+            (uint8_t *)twin_memory(twin, codes, (size_t)weights.rows * weights.columns);
     }
-    multiply(device, input, &weights);
+    multiply(twin, input, &weights);
 }
 
 static void damage_is_never_a_number(void **state) {
@@ -127,12 +127,13 @@ static void damage_is_never_a_number(void **state) {
 }
 
 /* The gate and the weights are the even and odd rows of one matrix, and the input starts at an odd value. */
-static void activation_scene(Device *device, const void *setting) {
+static void activation_scene(Twin *twin, const void *setting) {
+    Device *device = twin_device(twin);
     const Case *test = setting;
-    Buffer wide = twin_buffer(test->tokens, test->shape.columns + 4);
+    Buffer wide = twin_buffer(twin, test->tokens, test->shape.columns + 4);
     device->ops->scale(device, wide, 16);
-    Operand input = twin_operand(buffer_columns(wide, 1, test->shape.columns));
-    Matrix gate = *twin_matrix(test->shape);
+    Operand input = twin_operand(twin, buffer_columns(wide, 1, test->shape.columns));
+    Matrix gate = *twin_matrix(twin, test->shape);
     gate.rows /= 2;
     gate.planes[PLANE_CODES].row_stride *= 2;
     Matrix weights = gate;
@@ -140,9 +141,9 @@ static void activation_scene(Device *device, const void *setting) {
     for (ActivationFunction function = ACTIVATION_SILU; function <= ACTIVATION_SIGMOID; function++) {
         Product product = {
             .weights = &weights, .gate = &gate, .activation = {function, function % 2 ? 1.5f : 0, 1}};
-        product.bias = twin_buffer(1, gate.rows);
-        product.gate_bias = twin_buffer(1, gate.rows);
-        product.out = twin_buffer_of(NULL, test->tokens, gate.rows);
+        product.bias = twin_buffer(twin, 1, gate.rows);
+        product.gate_bias = twin_buffer(twin, 1, gate.rows);
+        product.out = twin_buffer_of(twin, NULL, test->tokens, gate.rows);
         device->ops->multiply(device, &input, &product, 1);
     }
 }
@@ -160,21 +161,24 @@ typedef struct {
 } Experts;
 
 /* Each has its own types, height and tokens. */
-static void experts_scene(Device *device, const void *setting) {
+static void experts_scene(Twin *twin, const void *setting) {
+    Device *device = twin_device(twin);
     enum { INPUT_ROWS = 90, COLUMNS = 256 };
     const Experts *experts = setting;
-    Operand input = exact_input(INPUT_ROWS, COLUMNS);
-    Product *products = twin_host_memory(experts->products * sizeof *products);
+    Operand input = exact_input(twin, INPUT_ROWS, COLUMNS);
+    Product *products = twin_host_memory(twin, experts->products * sizeof *products);
     for (uint32_t i = 0; i < experts->products; i++) {
-        uint32_t rows = 4 + twin_random(experts->most_rows), tokens = twin_random(experts->most_tokens + 1);
-        uint32_t *listed = twin_host_memory(tokens * sizeof *listed);
+        uint32_t rows = 4 + twin_random(twin, experts->most_rows),
+                 tokens = twin_random(twin, experts->most_tokens + 1);
+        uint32_t *listed = twin_host_memory(twin, tokens * sizeof *listed);
         for (uint32_t token = 0; token < tokens; token++)
-            listed[token] = 3 + twin_random(INPUT_ROWS - 3);
+            listed[token] = 3 + twin_random(twin, INPUT_ROWS - 3);
         products[i] = (Product){.input_rows = i % 4 ? listed : NULL, .first_row = 5};
-        products[i].weights = twin_matrix(sample_shape(i % TYPE_COUNT, rows, COLUMNS));
-        products[i].gate = i % 3 ? twin_matrix(sample_shape(twin_random(TYPE_COUNT), rows, COLUMNS)) : NULL;
-        products[i].factors = i % 6 == 0 ? twin_floats(tokens) : NULL;
-        products[i].out = twin_buffer_of(NULL, tokens, rows);
+        products[i].weights = twin_matrix(twin, sample_shape(i % TYPE_COUNT, rows, COLUMNS));
+        products[i].gate =
+            i % 3 ? twin_matrix(twin, sample_shape(twin_random(twin, TYPE_COUNT), rows, COLUMNS)) : NULL;
+        products[i].factors = i % 6 == 0 ? twin_floats(twin, tokens) : NULL;
+        products[i].out = twin_buffer_of(twin, NULL, tokens, rows);
     }
     device->ops->multiply(device, &input, products, experts->products);
 }
@@ -182,19 +186,20 @@ static void experts_scene(Device *device, const void *setting) {
 static void many_products_in_one_call(void **state) {
     (void)state;
     assert_twins(experts_scene, (&(Experts){8, 1, 30}), 5 * ROUNDING_TOLERANCE);
-    assert_twins(experts_scene, (&(Experts){300, MOST_GEMV_TOKENS, 4}), 50 * ROUNDING_TOLERANCE);
+    assert_twins(experts_scene, (&(Experts){300, GPU_MOST_GEMV_TOKENS, 4}), 50 * ROUNDING_TOLERANCE);
     assert_twins(experts_scene, (&(Experts){24, 80, 70}), 2 * HALF_TOLERANCE);
 }
 
-static void long_list_scene(Device *device, const void *setting) {
+static void long_list_scene(Twin *twin, const void *setting) {
+    Device *device = twin_device(twin);
     const Case *test = setting;
-    Operand input = exact_input(7, test->shape.columns);
-    uint32_t *listed = twin_host_memory(test->tokens * sizeof *listed);
+    Operand input = exact_input(twin, 7, test->shape.columns);
+    uint32_t *listed = twin_host_memory(twin, test->tokens * sizeof *listed);
     for (uint32_t token = 0; token < test->tokens; token++)
-        listed[token] = twin_random(7);
-    Product product = {.weights = twin_matrix(test->shape), .input_rows = listed};
-    product.factors = twin_floats(test->tokens);
-    product.out = twin_buffer_of(NULL, test->tokens, test->shape.rows);
+        listed[token] = twin_random(twin, 7);
+    Product product = {.weights = twin_matrix(twin, test->shape), .input_rows = listed};
+    product.factors = twin_floats(twin, test->tokens);
+    product.out = twin_buffer_of(twin, NULL, test->tokens, test->shape.rows);
     device->ops->multiply(device, &input, &product, 1);
 }
 

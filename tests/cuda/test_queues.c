@@ -11,15 +11,16 @@ static void rows_stream_through_two_slots(void **state) {
 }
 
 /* More than the staging ring holds, in rows that do not divide its segments. */
-static void transfer_scene(Device *device, const void *setting) {
+static void transfer_scene(Twin *twin, const void *setting) {
+    Device *device = twin_device(twin);
     (void)setting;
     enum { ROWS = 541, COLUMNS = 1001 };
-    Buffer buffer = twin_buffer_of(NULL, ROWS, COLUMNS);
-    float *values = twin_floats(ROWS * COLUMNS);
+    Buffer buffer = twin_buffer_of(twin, NULL, ROWS, COLUMNS);
+    float *values = twin_floats(twin, ROWS * COLUMNS);
     device->ops->upload(device, buffer, values);
     memset(values, 0, ROWS * COLUMNS * sizeof *values);
     device->ops->download(device, values, buffer_rows(buffer, 1, 140));
-    twin_buffer_of(values, 140, COLUMNS);
+    twin_buffer_of(twin, values, 140, COLUMNS);
 }
 
 static void large_transfers(void **state) {

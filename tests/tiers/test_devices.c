@@ -336,7 +336,7 @@ static void a_saved_session_moves_between_the_devices(void **state) {
 
 #define with_fixture(test) cmocka_unit_test_setup_teardown(test, clear_fixture, release_fixture)
 
-int main(void) {
+int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         with_fixture(a_fast_bus_takes_the_experts_and_a_slow_one_leaves_them_to_the_cpu),
         with_fixture(cpu_moe_sends_no_expert_over),
@@ -354,5 +354,5 @@ int main(void) {
         with_fixture(a_batch_on_both_devices_survives_cancels),
         with_fixture(a_saved_session_moves_between_the_devices),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return run_named_tests(tests, COUNT_OF(tests), argc, argv);
 }

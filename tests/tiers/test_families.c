@@ -102,7 +102,6 @@ static void add(const char *kind, const char *fixture, CMUnitTestFunction functi
     test_count++;
 }
 
-/* An argument is a pattern for the names of the tests to run. */
 int main(int argc, char **argv) {
     for (size_t i = 0; i < COUNT_OF(exact_fixtures); i++) {
         add("whole", exact_fixtures[i], matches_transformers);
@@ -110,7 +109,5 @@ int main(int argc, char **argv) {
     }
     add("whole", "qwen3_moe_q4_k_m", stays_close_when_quantised);
     add("whole", "deepseek_v4_mxfp4", stays_close_when_quantised);
-    if (argc > 1)
-        cmocka_set_test_filter(argv[1]);
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return run_named_tests(tests, test_count, argc, argv);
 }

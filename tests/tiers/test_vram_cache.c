@@ -269,7 +269,7 @@ static int hear_every_wait(void **state) {
     return 0;
 }
 
-int main(void) {
+int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup(every_expert_is_read_intact_under_any_pressure, hear_every_wait),
         cmocka_unit_test_setup(the_capacities_of_the_tiers_add, hear_every_wait),
@@ -277,5 +277,5 @@ int main(void) {
         cmocka_unit_test(the_cpus_share_follows_the_rates),
         cmocka_unit_test(without_either_queues_waits_kernels_read_the_wrong_bytes),
     };
-    return cmocka_run_group_tests(tests, NULL, NULL);
+    return run_named_tests(tests, COUNT_OF(tests), argc, argv);
 }

@@ -9,7 +9,7 @@ subdir('cache')
 subdir('runtime')
 subdir('server')
 
-unit_support = static_library('unit-support', 'support.c', 'kernels/harness.c', '../../bench/samples.c',
+unit_support = static_library('unit-support', 'support.c', 'kernels/harness.c',
   dependencies: [internal, cmocka])
 unit_programs = {}
 threaded_programs = []

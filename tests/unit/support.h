@@ -35,6 +35,11 @@ const char *source_path(const char *name);
 /* A file under ../shared. Without it the test is skipped, or fails when CI is set. */
 const char *shared_path(const char *name);
 
+/* For a main function. Runs the tests whose names match the argument, a pattern, or all if there is none.
+ * With
+ * --list it prints their names instead, so that each can be given a process of its own. */
+int run_named_tests(const struct CMUnitTest *tests, size_t count, int argc, char **argv);
+
 /* A small seeded generator, so that a failure repeats. */
 uint32_t next_random(uint64_t *state);
 

@@ -3,9 +3,9 @@
 #ifndef TESTS_UNIT_KERNELS_HARNESS_H
 #define TESTS_UNIT_KERNELS_HARNESS_H
 
-#include "bench/samples.h"
 #include "io/basics.h"
 #include "kernels/cpu.h"
+#include "kernels/self_test/samples.h"
 #include "tests/unit/support.h"
 
 typedef struct {

@@ -1,4 +1,4 @@
-#include "bench/samples.h"
+#include "kernels/self_test/samples.h"
 
 #include <math.h>
 

@@ -1,6 +1,6 @@
-/* Random inputs for kernels, and the comparison of their results. The kernel tests use these too. */
-#ifndef BENCH_SAMPLES_H
-#define BENCH_SAMPLES_H
+/* Random inputs for kernels, and the comparison of their results. The benchmarks and tests use these too. */
+#ifndef KERNELS_SELF_TEST_SAMPLES_H
+#define KERNELS_SELF_TEST_SAMPLES_H
 
 #include "kernels/device.h"
 
@@ -17,6 +17,11 @@ Matrix sample_shape(WeightType type, size_t rows, size_t columns);
 double relative_error(const float *actual, const float *expected, size_t count);
 /* What summing in another order may cost in float32, as a relative_error. */
 #define ROUNDING_TOLERANCE 2e-5
+
+/* A kernel's speed. A multiply-add counts as two operations. */
+typedef struct {
+    double bytes_per_second, operations_per_second;
+} Rates;
 
 static inline Buffer host_buffer(float *values, size_t rows, size_t columns) {
     return (Buffer){(DeviceMemory *)values, (uint32_t)rows, (uint32_t)columns, (uint32_t)columns};
