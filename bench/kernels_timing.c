@@ -184,8 +184,8 @@ static Status measure_products(ProductTrial *run, Rates *rates) {
     TRY(trial_compare(trial, type_traits(run->type)->name, checked * run->tokens));
 
     double per_second = run->products / fastest_call(trial->setup, call_products, run);
-    *rates = (Rates){per_second * (double)trial->copy_bytes,
-                     per_second * 2 * run->rows * run->columns * run->tokens};
+    *rates = (Rates){.bytes_per_second = per_second * (double)trial->copy_bytes,
+                     .operations_per_second = per_second * 2 * run->rows * run->columns * run->tokens};
     return STATUS_OK;
 }
 
@@ -254,7 +254,8 @@ static Status measure_attention(AttentionTrial *run, Rates *rates) {
 
     double per_second = 1 / fastest_call(trial->setup, call_attention, run);
     double pairs = run->tokens * (run->context - (run->tokens - 1) / 2.0);
-    *rates = (Rates){per_second * (double)trial->copy_bytes, per_second * pairs * 4 * QUERY_COLUMNS};
+    *rates = (Rates){.bytes_per_second = per_second * (double)trial->copy_bytes,
+                     .operations_per_second = per_second * pairs * 4 * QUERY_COLUMNS};
     return STATUS_OK;
 }
 

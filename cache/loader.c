@@ -161,3 +161,15 @@ uint64_t load_bytes_landed(const Load *load) {
         bytes += min_u64(load->requests[i].landed, load->requests[i].extent.length);
     return bytes;
 }
+
+Status expert_read(ReadQueue *queue, const LayerExperts *layer, uint32_t expert, uint8_t *slot,
+                   const uint8_t *extents[MAX_EXPERT_EXTENTS]) {
+    ReadRequest requests[MAX_EXPERT_EXTENTS];
+    for (uint32_t i = 0; i < layer->extent_count; i++) {
+        Extent extent = layer->extents[(size_t)expert * layer->extent_count + i];
+        requests[i] = (ReadRequest){.extent = extent, .buffer = slot};
+        extents[i] = slot + read_skip(extent);
+        slot += read_span(extent);
+    }
+    return read_queue_read_all(queue, requests, layer->extent_count);
+}

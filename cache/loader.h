@@ -52,4 +52,9 @@ void load_discard(Load *load);
 uint64_t load_bytes_issued(const Load *load);
 uint64_t load_bytes_landed(const Load *load);
 
+/* Reads one expert outside the cache, and waits for it. `slot` is as large as one of the layer's, and
+ * `extents` receives where the parts lie in it. */
+Status expert_read(ReadQueue *queue, const LayerExperts *layer, uint32_t expert, uint8_t *slot,
+                   const uint8_t *extents[MAX_EXPERT_EXTENTS]);
+
 #endif

@@ -88,15 +88,10 @@ const float *profile_usage(Profile *profile) {
     return profile->image->usage;
 }
 
-/* The XDG specification says to ignore a relative path. */
 static bool find_path(uint64_t model_id, char path[PATH_MAX]) {
-    const char *base = getenv("XDG_CACHE_HOME"), *below = "";
-    if (!base || *base != '/') {
-        base = getenv("HOME");
-        below = "/.cache";
-    }
-    return base && *base == '/' &&
-           snprintf(path, PATH_MAX, "%s%s/offload/%016" PRIx64 ".profile", base, below, model_id) < PATH_MAX;
+    char name[32];
+    snprintf(name, sizeof name, "%016" PRIx64 ".profile", model_id);
+    return user_cache_path(name, path);
 }
 
 static uint64_t image_checksum(const Profile *profile) {

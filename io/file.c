@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -216,6 +215,17 @@ bool file_enable_direct(File *file) {
     }
     close(fd);
     return false;
+}
+
+/* The XDG specification says to ignore a relative path. */
+bool user_cache_path(const char *name, char path[PATH_MAX]) {
+    const char *base = getenv("XDG_CACHE_HOME");
+    const char *below = "";
+    if (!base || *base != '/') {
+        base = getenv("HOME");
+        below = "/.cache";
+    }
+    return base && *base == '/' && snprintf(path, PATH_MAX, "%s%s/offload/%s", base, below, name) < PATH_MAX;
 }
 
 Status make_parent_folders(const char *path) {

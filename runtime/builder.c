@@ -64,6 +64,14 @@ void builder_count_attention(Builder *builder, uint64_t width, uint64_t reach) {
     network->bounded_work += width * reach;
 }
 
+void builder_use_kernel(Builder *builder, KernelCheck check) {
+    KernelUse *use = builder_allocate(builder, sizeof *use);
+    if (!use)
+        return;
+    *use = (KernelUse){.next = builder->network->kernel_uses, .layer = builder->layer, .check = check};
+    builder->network->kernel_uses = use;
+}
+
 void builder_add_preparation(Builder *builder, Preparation preparation) {
     Network *network = builder->network;
     if (has_room(builder, network->preparation_count, MAX_PREPARATIONS, "kinds of RoPE and shared tables"))

@@ -42,6 +42,8 @@ void builder_add_step(Builder *builder, const Layer *step);
 void builder_add_step_before_last(Builder *builder, const Layer *step);
 /* Notes, for forecasts, `width` multiply-adds for each key that a query sees: at most `reach`, unless 0. */
 void builder_count_attention(Builder *builder, uint64_t width, uint64_t reach);
+/* Notes a kernel that the current layer runs, for the self-test of a GPU. */
+void builder_use_kernel(Builder *builder, KernelCheck check);
 /* Gives a layer that has a state its state_index. */
 void builder_add_state(Builder *builder, Layer *layer);
 void builder_add_preparation(Builder *builder, Preparation preparation);

@@ -10,6 +10,7 @@ sources += files(
   'model.c',
   'model_describe.c',
   'model_gpu.c',
+  'model_recovery.c',
   'network.c',
   'network_load.c',
   'pass.c',
@@ -27,6 +28,7 @@ sources += files(
 subdir('layers')
 subdir('models')
 subdir('pack')
+subdir('self_test')
 subdir('turn')
 subdir('cli')
 subdir('server')

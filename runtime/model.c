@@ -13,7 +13,7 @@ enum { MAX_SESSIONS = 4096 };
 
 /* Code and stack that have not been touched yet, and a program's own buffers. */
 #define PROGRAM_RESERVE (3 * MIB)
-/* A guess at what the driver allocates as it loads kernels, which it does when each is first launched. */
+/* A guess at what the driver allocates once work is queued. Before that, the self-test's inputs take it. */
 #define DRIVER_RESERVE (64 * MIB)
 
 Status model_make_plan(offload_model *model, uint64_t earlier_peak) {
@@ -32,6 +32,7 @@ Status model_make_plan(offload_model *model, uint64_t earlier_peak) {
         .gpu = model->gpu,
         .policy = model_policy(model),
         .sessions = sessions,
+        .keeps_tokens = model->gpu && model->automatic,
         /* The budget covers what the process holds already, which is no longer counted as available. */
         .available = machine_available_memory() + held,
         .program_bytes = held + PROGRAM_RESERVE + (model->gpu ? DRIVER_RESERVE : 0) + options->caller_bytes +
@@ -48,9 +49,12 @@ void model_take_scratch(offload_model *model, uint32_t tokens, uint8_t *scratch[
             model->arenas[place] ? arena_resize_scratch(model->arenas[place], size.bytes[place]) : NULL;
 }
 
-Status model_wait(const offload_model *model) {
+Status model_wait(offload_model *model) {
     Device *device = model_device(model, model->gpu ? ON_GPU : ON_CPU);
-    return device->ops->wait(device);
+    Status status = device->ops->wait(device);
+    if (status != STATUS_OK && model->gpu)
+        model->gpu_fault = GPU_FAULT_ERROR;
+    return status;
 }
 
 static void poll_cache(void *cache) {
@@ -121,17 +125,57 @@ static void note_choices(const offload_model *model) {
                     trained);
 }
 
+Status model_fill_memory(offload_model *model, const Observer *observer) {
+    TRY(arena_create(model->plan.arena, &model->arenas[ON_CPU]));
+    TRY(network_load(model->network, model->queue, observer));
+    if (model->gpu)
+        TRY(network_load_vram(model->network, model->queue, model->gpu, model->vram, observer));
+    return model->layout.class_count > 0 ? start_cache(model, observer) : STATUS_OK;
+}
+
+void model_empty_memory(offload_model *model) {
+    model_claim(model);
+    if (model->cache && !model->options.no_profile)
+        expert_cache_save_profile(model->cache, model->fingerprint);
+    model_close_gpu(model);
+    if (model->device)
+        model->device->poll = NULL;
+    expert_cache_destroy(model->cache);
+    model->cache = NULL;
+    arena_destroy(model->arenas[ON_CPU]);
+    model->arenas[ON_CPU] = NULL;
+    if (model->network)
+        region_unmap(&model->network->resident_memory);
+}
+
+/* With "auto", a GPU that fails while it is being filled leaves the model to the CPU. */
+static Status fill_memory_or_fall_back(offload_model *model, const Observer *observer) {
+    Status status = model_fill_memory(model, observer);
+    if (!model->gpu || status == STATUS_CANCELLED)
+        return status;
+    /* Nothing else that loading does to a GPU reports a failure that it has kept. */
+    Device *gpu = &model->gpu->device;
+    Status gpu_status = gpu->ops->wait(gpu);
+    if (gpu_status == STATUS_OK)
+        return status;
+    model->gpu_fallback = "error";
+    TRY(model_reject_gpu(model, gpu_status));
+    model_empty_memory(model);
+    TRY(model_plan_memories(model, 0));
+    note_choices(model);
+    return model_fill_memory(model, observer);
+}
+
 Status model_load(offload_model *model) {
     UserObserver watcher;
     user_observer_init(&watcher, model->options.progress, model->options.cancel, model->options.user);
+    TRY(source_fingerprint(model->source, &model->fingerprint));
+    TRY(model_test_gpu(model, &watcher.observer));
     TRY(model_take_vram(model));
     note_choices(model);
-    TRY(source_fingerprint(model->source, &model->fingerprint));
-    TRY(arena_create(model->plan.arena, &model->arenas[ON_CPU]));
-    TRY(network_load(model->network, model->queue, &watcher.observer));
-    if (model->gpu)
-        TRY(network_load_vram(model->network, model->queue, model->gpu, model->vram, &watcher.observer));
-    return model->layout.class_count > 0 ? start_cache(model, &watcher.observer) : STATUS_OK;
+    TRY(fill_memory_or_fall_back(model, &watcher.observer));
+    model->loaded = true;
+    return STATUS_OK;
 }
 
 offload_status offload_model_open(const char *name, const offload_model_options *options,
@@ -147,13 +191,8 @@ offload_status offload_model_open(const char *name, const offload_model_options 
 void offload_model_close(offload_model *model) {
     if (!model)
         return;
-    model_claim(model);
-    if (model->cache && !model->options.no_profile)
-        expert_cache_save_profile(model->cache, model->fingerprint);
-    model_close_gpu(model);
-    expert_cache_destroy(model->cache);
+    model_empty_memory(model);
     read_queue_destroy(model->queue);
-    arena_destroy(model->arenas[ON_CPU]);
     if (model->device)
         model->device->ops->destroy(model->device);
     layout_release(&model->layout);
@@ -203,7 +242,7 @@ offload_status offload_model_get_info(const offload_model *model, offload_model_
         .scratch_bytes = plan->arena.scratch_slabs * slab,
         .slot_bytes = (plan->arena.slabs - plan->arena.state_slabs - plan->arena.scratch_slabs) * slab,
         .expert_bytes = model->layout.total_bytes,
-        .state_id = model->arenas[ON_CPU] ? session_state_id(model) : 0,
+        .state_id = model->loaded ? session_state_id(model) : 0,
         .forgets = forgets(network),
     };
     model_describe_gpu(model, &ours);

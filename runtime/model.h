@@ -9,6 +9,7 @@
 #include "runtime/api.h"
 #include "runtime/generation.h"
 #include "runtime/plan_gpu.h"
+#include "runtime/self_test/record.h"
 
 struct offload_model {
     /* Known from the headers. */
@@ -26,16 +27,27 @@ struct offload_model {
     Plan plan;
     GpuPlan gpu_plan;
     uint64_t free_vram;
-    char why_no_gpu[256]; /* empty unless "auto" fell back */
+    bool automatic;            /* no device was named, so the CPU may stand in for the GPU */
+    char why_no_gpu[512];      /* empty unless "auto" fell back before the model was loaded */
+    const char *gpu_fallback;  /* as offload_model_info has it */
+    const char *failed_kernel; /* the first in the self-test, or NULL */
+    bool copies_failed;        /* in the self-test, so no expert may cross the bus */
 
     /* Present once it is loaded. */
     uint64_t fingerprint;
+    bool loaded;
+    offload_session *sessions; /* a list of all that exist */
     Arena *arenas[PLACE_COUNT];
     ExpertCache *cache; /* NULL for a dense model */
     offload_stats stats[2];
     DeviceMemory *vram; /* all that the GPU's plan has */
     VramCache *vram_cache;
     Region pinned; /* the start of the RAM arena */
+    SpotCheck *spot_check;
+    GpuFault gpu_fault; /* behind the latest failure, until model_recover has dealt with it */
+    /* Once this is set, the model can compute nothing more, and every call that would says why. */
+    Status failure;
+    char failure_message[1024];
 
     /* Owns the cache, the queue and the arena from the end of loading until model_claim. */
     pthread_t warmer;
@@ -58,6 +70,10 @@ Status model_describe(const char *name, const offload_model_options *options, bo
                       offload_model **model);
 /* The second half of opening it. */
 Status model_load(offload_model *model);
+/* The part of that which depends on the plan: the arenas, the resident weights and the cache. */
+Status model_fill_memory(offload_model *model, const Observer *observer);
+/* Undoes that, having saved the usage profile, and closes the GPU. */
+void model_empty_memory(offload_model *model);
 /* Fills free slots from the usage profile in the background, until model_claim. */
 void model_start_warming(offload_model *model);
 /* Call it before touching the cache, the queue or the arena. */
@@ -65,15 +81,27 @@ void model_claim(offload_model *model);
 /* Gives a pass of this many tokens its scratch. */
 void model_take_scratch(offload_model *model, uint32_t tokens, uint8_t *scratch[PLACE_COUNT]);
 /* Waits for every device. */
-Status model_wait(const offload_model *model);
+Status model_wait(offload_model *model);
 
 /* ---- The GPU. Only model_fill_both_tiers needs one. ---- */
 
+/* Reads a device's name. "auto" and NULL stand for GPU 0. */
+Status gpu_number_from_name(const char *name, uint32_t *number);
 /* Refuses a device that has no such name, or that is named and absent. */
 Status model_open_gpu(offload_model *model);
+/* For a GPU that cannot be used, as the thread's message has just said, before anything is loaded. With
+ * "auto" it closes the GPU and succeeds. A GPU that was named is refused. */
+Status model_reject_gpu(offload_model *model, Status status);
 uint64_t model_vram_budget(const offload_model *model);
 /* Makes both plans from model->facts. With "auto", a GPU that can take no layer is closed. */
 Status model_plan_memories(offload_model *model, uint64_t vram_budget);
+/* The plan for the CPU alone. It changes nothing if it fails. */
+Status model_plan_for_cpu(offload_model *model, PlanWishes wishes);
+/* With "auto", refuses a GPU whose last self-test never ended. A GPU that was named is tested again. */
+Status model_heed_crash(offload_model *model, const TestRecord *record, const GpuCard *card);
+/* Compares the GPU with the CPU on the kernels that this model needs, unless it has passed before, and plans
+ * again without those that it gets wrong. */
+Status model_test_gpu(offload_model *model, const Observer *observer);
 /* Allocates the GPU's memory, planning again with less for as long as it refuses. */
 Status model_take_vram(offload_model *model);
 /* Once the RAM cache exists. */
@@ -85,11 +113,20 @@ void model_describe_gpu(const offload_model *model, offload_model_info *info);
 /* Before the RAM arena goes. */
 void model_close_gpu(offload_model *model);
 
+/* ---- After the GPU has failed ---- */
+
+/* For a call that has just failed with `status`. If the GPU is to blame and the model could move to the CPU,
+ * this succeeds, and the call may be made again; every session is then stale. `added_tokens` is how many the
+ * call would add to them. */
+Status model_recover(offload_model *model, Status status, size_t added_tokens);
+/* Fails if the model has failed for good. */
+Status model_check_usable(const offload_model *model);
+
 /* Totals that only grow, from which a phase's statistics are taken. */
 typedef struct {
     CacheCounters cache;
     VramCounters vram;
-    uint64_t bytes_to_gpu, bytes_from_gpu;
+    uint64_t bytes_to_gpu, bytes_from_gpu, spot_checks;
     CheckCounters checks;
     double seconds;
 } Readings;

@@ -3,6 +3,7 @@
 #define RUNTIME_NETWORK_H
 
 #include "formats/stored_matrix.h"
+#include "kernels/self_test/checks.h"
 #include "runtime/layers/layer.h"
 #include "runtime/sketch.h"
 
@@ -45,8 +46,17 @@ typedef struct Workload {
  * head) has the layer number -1, and is placed as one. */
 typedef struct {
     Place place;
-    uint64_t operations; /* a bit for each entry of DeviceOps that a device may lack and this needs */
+    uint64_t operations;       /* a bit for each entry of DeviceOps that a device may lack and this needs */
+    const char *failed_kernel; /* one that it needs, and that the GPU got wrong in its self-test; or NULL */
 } Placement;
+
+/* A kernel that a layer of the model runs, at that layer's shape. The products of resident matrices are not
+ * listed, since the residents say as much. */
+typedef struct KernelUse {
+    struct KernelUse *next;
+    int layer;
+    KernelCheck check;
+} KernelUse;
 
 enum { OPERATION_COUNT = sizeof(DeviceOps) / sizeof(void (*)(void)) };
 
@@ -81,6 +91,7 @@ typedef struct Network {
     bool keeps_sketches; /* the plan has found room for them */
     Region resident_memory;
     Workload *workloads;
+    KernelUse *kernel_uses;
     uint64_t attention_width; /* multiply-adds for each pair of a query and a key, over all layers */
     /* The same for attention that reaches only so many keys, and its work for a query that has them all. */
     uint64_t bounded_width, bounded_work;

@@ -34,7 +34,7 @@ typedef enum {
     OFFLOAD_NOT_FOUND,    /* no such file, model, vocabulary or template */
     OFFLOAD_DAMAGED,      /* a file breaks its format, or its weights give no finite result */
     OFFLOAD_UNSUPPORTED,  /* well formed, but not implemented or not available on this machine */
-    OFFLOAD_IO_ERROR,     /* the disk or the network failed */
+    OFFLOAD_IO_ERROR,     /* the disk, the network or the GPU failed */
     OFFLOAD_NO_MEMORY,    /* the budget is too small, or an allocation failed */
     OFFLOAD_CONTEXT_FULL, /* the tokens do not fit in the context */
     OFFLOAD_CANCELLED,    /* a cancel callback returned true */
@@ -145,6 +145,14 @@ typedef struct {
     bool gpu_head;      /* the output head is on the GPU */
     bool pinned_memory; /* experts reach the GPU without a copy on the way */
     uint64_t vram_bytes, vram_dense_bytes, vram_kv_bytes, vram_scratch_bytes, vram_slot_bytes;
+    bool unified_memory;    /* the GPU's memory is RAM, so vram_bytes is a part of memory_bytes */
+    uint32_t failed_layers; /* on the CPU because they need a kernel that failed the self-test */
+
+    /* With the device "auto", a GPU that fails leaves its work to the CPU, and the figures above change:
+     * `context` and `chunk` may shrink. This is then the cause: "self-test", "crash", "error", "mismatch" or
+     * "not finite". */
+    const char *gpu_fallback;  /* otherwise NULL */
+    const char *failed_kernel; /* the first that failed the self-test, or NULL */
 } offload_model_info;
 
 OFFLOAD_API offload_status offload_model_get_info(const offload_model *model, offload_model_info *info);
@@ -190,6 +198,7 @@ typedef struct {
     uint64_t promotions, demotions; /* experts that moved from RAM to VRAM, and back */
     uint64_t bytes_to_gpu, bytes_from_gpu;
     double check_in_use_seconds; /* of expert_seconds: checking a pack's experts as they are multiplied */
+    uint64_t spot_checks;        /* experts of the GPU's that the CPU repeated, and agreed with */
 } offload_stats;
 
 OFFLOAD_API offload_status offload_model_get_stats(const offload_model *model, offload_phase phase,
@@ -207,6 +216,21 @@ OFFLOAD_API uint64_t offload_peak_memory_bytes(void);
  * part of a token's time. routes: tokens x moe_layers x top_k. It counts in the phase's statistics. */
 OFFLOAD_API offload_status offload_model_replay_reads(offload_model *model, offload_phase phase,
                                                       const uint16_t *routes, uint32_t tokens);
+
+/* ---- The GPU ---- */
+
+typedef struct {
+    size_t size;
+    const char *device; /* "cuda" or "cuda:N". Default: GPU 0 */
+    uint32_t seconds;   /* after which no more kernels are timed. Default: 40 */
+    offload_cancel_fn *cancel;
+    void *user;
+} offload_self_test_options;
+
+/* Compares every kernel of a GPU with the CPU's, and measures the GPU; it needs no model. It fails unless all
+ * agree. Whenever the GPU was found, `report` receives a JSON object, and otherwise NULL. `options` may be
+ * NULL. */
+OFFLOAD_API offload_status offload_self_test(const offload_self_test_options *options, char **report);
 
 /* ---- Packs ---- */
 
@@ -307,6 +331,12 @@ OFFLOAD_API size_t offload_session_can_keep(const offload_session *session, size
 OFFLOAD_API size_t offload_session_state_size(const offload_session *session);
 OFFLOAD_API offload_status offload_session_save(const offload_session *session, void *state, size_t size);
 OFFLOAD_API offload_status offload_session_restore(offload_session *session, const void *state, size_t size);
+
+/* Tells a restored session which tokens it holds; `count` is its length. If its GPU fails, the CPU computes a
+ * session again from its tokens. Without them, a restored one fails with OFFLOAD_IO_ERROR from then on, until
+ * it is restored again or given them. */
+OFFLOAD_API offload_status offload_session_set_tokens(offload_session *session, const int32_t *tokens,
+                                                      size_t count);
 
 /* Each moves all `size` bytes, or returns false, which fails the call with OFFLOAD_IO_ERROR. They must not
  * use the model. */

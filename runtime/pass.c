@@ -68,7 +68,11 @@ void pass_move(Pass *pass, Place place) {
     pass_use(pass, place);
 }
 
-Status pass_fail_not_finite(const Pass *pass, const char *what) {
+Status pass_fail_not_finite(Pass *pass, const char *what) {
+    if (pass->gpu) {
+        pass->gpu_fault = GPU_FAULT_NOT_FINITE;
+        return FAIL(STATUS_IO, "on GPU %u, %s is not finite", pass->gpu->card.number, what);
+    }
     return FAIL(STATUS_DAMAGED,
                 "%s: %s is not finite. Either the weights are damaged, so fetch them again, or a value "
                 "overflowed the KV cache, so use --kv-type f32",

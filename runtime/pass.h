@@ -16,6 +16,16 @@ typedef enum {
 
 typedef enum { ON_CPU, ON_GPU, PLACE_COUNT } Place;
 
+/* What a GPU has done that the CPU might not. */
+typedef enum {
+    GPU_FAULT_NONE,
+    GPU_FAULT_ERROR,      /* a CUDA call failed */
+    GPU_FAULT_MISMATCH,   /* a result differs from the CPU's */
+    GPU_FAULT_NOT_FINITE, /* which may yet be the model's own doing */
+} GpuFault;
+
+typedef struct SpotCheck SpotCheck;
+
 /* A session's part of a pass. */
 typedef struct {
     uint32_t first_row, rows;
@@ -44,6 +54,8 @@ typedef struct {
     const struct Network *network;
     ExpertCache *cache;
     VramCache *vram_cache; /* NULL unless routed experts run on the GPU */
+    SpotCheck *spot_check; /* likewise */
+    GpuFault gpu_fault;    /* set with a failure that the GPU may have caused */
     ReadQueue *queue;
     const Observer *observer;
 
@@ -101,7 +113,7 @@ void pass_use(Pass *pass, Place place);
 void pass_move(Pass *pass, Place place);
 
 /* The error for a result, such as "a logit", that is infinite or not a number. */
-Status pass_fail_not_finite(const Pass *pass, const char *what);
+Status pass_fail_not_finite(Pass *pass, const char *what);
 
 /* Books the time since the last charge. */
 void pass_charge(Pass *pass, Work work);

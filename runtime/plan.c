@@ -23,6 +23,8 @@ static uint64_t program_bytes(Cut cut, PlanWishes wishes, uint64_t slabs) {
         const Layer *layer = facts->network->stateful[i];
         bytes += cut.sessions * layer->state->bytes(layer, longest_context(facts, wishes));
     }
+    if (facts->keeps_tokens)
+        bytes += (uint64_t)cut.sessions * longest_context(facts, wishes) * sizeof(int32_t);
     if (facts->layout->class_count > 0)
         bytes += expert_cache_bytes(facts->layout, (ArenaShape){cut.slab_bytes, .slabs = (uint32_t)slabs},
                                     facts->policy);
@@ -114,13 +116,15 @@ static Status choose_slots(const PlanFacts *facts, PlanWishes wishes, uint32_t m
     return STATUS_OK;
 }
 
-static uint64_t default_budget(const PlanFacts *facts) {
+uint64_t plan_budget(const PlanFacts *facts, PlanWishes wishes) {
+    if (wishes.budget)
+        return wishes.budget;
     return subtract(facts->available, max_u64(LEAST_HEADROOM, facts->available / 10));
 }
 
 Status plan_make(const PlanFacts *facts, PlanWishes wishes, Plan *plan) {
     wishes.slots = min_u64(wishes.slots, layout_expert_count(facts->layout));
-    *plan = (Plan){.budget = wishes.budget ? wishes.budget : default_budget(facts)};
+    *plan = (Plan){.budget = plan_budget(facts, wishes)};
     Cut finest = cut_finest(facts, ON_CPU);
     uint64_t least =
         max_u64(budget_for_slabs(finest, wishes, least_slabs(finest, wishes)), facts->peak_bytes);

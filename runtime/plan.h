@@ -18,6 +18,7 @@ typedef struct {
     Device *device;
     Gpu *gpu; /* or NULL */
     uint32_t sessions;
+    bool keeps_tokens; /* sessions remember theirs, so that the CPU can compute them again */
     PolicyKind policy;
     uint64_t available;     /* what the machine could give when the model was opened */
     uint64_t program_bytes; /* all that the process holds, or will, outside the weights and the arena */
@@ -30,6 +31,8 @@ typedef struct {
     ArenaShape arena;
 } Plan;
 
+/* The budget, as it was wished for or by default. */
+uint64_t plan_budget(const PlanFacts *facts, PlanWishes wishes);
 /* A wish that cannot be met is refused with what would work. */
 Status plan_make(const PlanFacts *facts, PlanWishes wishes, Plan *plan);
 /* Finds room for optional weights, from what the budget has left over and then from a few slots. False, with

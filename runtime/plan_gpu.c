@@ -4,6 +4,7 @@
 
 #include "cache/vram_cache.h"
 #include "runtime/cut.h"
+#include "runtime/layers/spot_check.h"
 
 enum {
     USEFUL_CHUNK = 256, /* a layer goes to the CPU sooner than the default chunk falls below this */
@@ -22,8 +23,7 @@ static const char *missing_operation(const Network *network, const Gpu *gpu, int
     return NULL;
 }
 
-/* What the layer needs and the GPU lacks, or NULL. */
-static const char *missing_kernel(const Network *network, const Gpu *gpu, int layer) {
+const char *gpu_missing_kernel(const Network *network, const Gpu *gpu, int layer) {
     for (const Resident *resident = network->residents; resident; resident = resident->next)
         if (resident->layer == layer && resident->matrix &&
             !gpu->ops->has_weight_type(resident->matrix->type))
@@ -42,13 +42,20 @@ static const char *missing_expert_type(const Network *network, const Gpu *gpu) {
 }
 
 static void place_all_that_can_run(Network *network, const Gpu *gpu, GpuPlan *plan) {
-    plan->layers = plan->unsupported_layers = 0;
+    plan->layers = plan->unsupported_layers = plan->failed_layers = 0;
     for (int layer = -1; layer < (int)network->layer_count; layer++) {
-        const char *missing = missing_kernel(network, gpu, layer);
-        network->placements[layer + 1].place = missing ? ON_CPU : ON_GPU;
+        Placement *placement = &network->placements[layer + 1];
+        const char *missing = gpu_missing_kernel(network, gpu, layer);
+        placement->place = missing || placement->failed_kernel ? ON_CPU : ON_GPU;
         plan->unsupported = plan->unsupported ? plan->unsupported : missing;
-        if (layer >= 0)
-            ++*(missing ? &plan->unsupported_layers : &plan->layers);
+        if (layer < 0)
+            continue;
+        if (missing)
+            plan->unsupported_layers++;
+        else if (placement->failed_kernel)
+            plan->failed_layers++;
+        else
+            plan->layers++;
     }
 }
 
@@ -116,6 +123,8 @@ Status plan_gpu_layers(Network *network, const PlanFacts *facts, GpuWishes gpu_w
                       .unsupported = gpu_wishes.cpu_moe ? NULL : missing_expert_type(network, facts->gpu)};
     network->experts_on_cpu = gpu_wishes.cpu_moe || plan->unsupported;
     place_all_that_can_run(network, facts->gpu, plan);
+    if (plan->layers == 0 && plan->failed_layers > 0)
+        return FAIL(STATUS_IO, "every layer needs a kernel that GPU %u gets wrong", facts->gpu->card.number);
     if (plan->layers == 0)
         return FAIL(STATUS_UNSUPPORTED, "every layer of %s needs %s, which has no GPU kernel",
                     facts->model_path, plan->unsupported);
@@ -131,8 +140,10 @@ Status plan_gpu_layers(Network *network, const PlanFacts *facts, GpuWishes gpu_w
     raise_chunk(facts, wishes, plan);
     Cut cut = cut_finest(facts, ON_GPU);
     ArenaShape most = {cut.slab_bytes, .slabs = (uint32_t)arena_slabs(cut, plan)};
-    plan->books_bytes =
-        most.slabs * sizeof(uint64_t) + (plan->upload_experts ? vram_cache_bytes(facts->layout, most) : 0);
+    plan->books_bytes = most.slabs * sizeof(uint64_t);
+    if (plan->upload_experts > 0)
+        plan->books_bytes +=
+            vram_cache_bytes(facts->layout, most) + spot_check_bytes(network, facts->layout, facts->device);
     return STATUS_OK;
 }
 

@@ -11,7 +11,7 @@ typedef struct {
     ArenaShape arena;
     uint32_t upload_experts; /* 0 if no routed expert runs on the GPU */
     uint32_t slots;
-    uint32_t layers, unsupported_layers;
+    uint32_t layers, unsupported_layers, failed_layers;
     const char *unsupported;
     uint64_t books_bytes; /* in RAM */
 } GpuPlan;
@@ -21,6 +21,8 @@ typedef struct {
     bool cpu_moe;
 } GpuWishes;
 
+/* What the layer needs and the GPU lacks, or NULL. */
+const char *gpu_missing_kernel(const Network *network, const Gpu *gpu, int layer);
 /* Sets the network's placements, and the limits in `wishes`. Fails if not one layer can go. */
 Status plan_gpu_layers(Network *network, const PlanFacts *facts, GpuWishes gpu_wishes, PlanWishes *wishes,
                        GpuPlan *plan);

@@ -3,26 +3,33 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "runtime/layers/spot_check.h"
+
 _Static_assert((int)MAX_BATCH == (int)OFFLOAD_MAX_BATCH, "the limits have drifted apart");
 
 /* A call's progress through its tokens. */
 typedef struct {
     offload_session *session;
     size_t done, chunk, total;
+    /* A chunk that the CPU repeats after the GPU has failed must not deliver any logits twice. */
+    size_t logits_row, logits_delivered;
 } Progress;
 
 static Status create(offload_session *session, offload_model *model, const offload_session_options *options) {
     const Network *network = model->network;
     session->model = model;
-    for (Place place = 0; place < PLACE_COUNT && model->arenas[place]; place++)
-        session->memory[place] =
-            (StateMemory){.device = model_device(model, place), .arena = model->arenas[place]};
+    session->context = model->plan.context;
+    session->next = model->sessions;
+    model->sessions = session;
+    if (model->gpu && model->automatic &&
+        !(session->tokens = malloc(session->context * sizeof *session->tokens)))
+        return FAIL_NO_MEMORY();
     TRY(struct_import(&session->options, sizeof session->options, options, "offload_session_options"));
     user_observer_init(&session->watcher, session->options.progress, session->options.cancel,
                        session->options.user);
     for (uint32_t i = 0; i < network->stateful_count; i++) {
         const Layer *layer = network->stateful[i];
-        if (!(session->states[i] = calloc(1, layer->state->bytes(layer, model->plan.context))))
+        if (!(session->states[i] = calloc(1, layer->state->bytes(layer, session->context))))
             return FAIL_NO_MEMORY();
     }
     session->logits = malloc(network->vocab_size * sizeof *session->logits);
@@ -52,6 +59,11 @@ void offload_session_destroy(offload_session *session) {
     release_pages(session);
     for (uint32_t i = 0; i < session->model->network->stateful_count; i++)
         free(session->states[i]);
+    offload_session **link = &session->model->sessions;
+    while (*link != session)
+        link = &(*link)->next;
+    *link = session->next;
+    free(session->tokens);
     free(session->logits);
     free(session);
 }
@@ -67,11 +79,16 @@ static Status check_length(const offload_session *session, size_t length) {
 
 Status session_reserve(offload_session *session, size_t length) {
     const Network *network = session->model->network;
+    TRY(model_check_usable(session->model));
     TRY(check_length(session, length));
     model_claim(session->model);
     for (uint32_t i = 0; i < network->stateful_count; i++) {
         const Layer *layer = network->stateful[i];
-        StateMemory *memory = &session->memory[network_state_place(network, i)];
+        Place place = network_state_place(network, i);
+        StateMemory *memory = &session->memory[place];
+        /* The arenas are new if the model has moved to the CPU. */
+        memory->device = model_device(session->model, place);
+        memory->arena = session->model->arenas[place];
         if (!layer->state->reserve(layer, session->states[i], memory, (uint32_t)length))
             return FAIL(STATUS_CONTEXT_FULL,
                         "other sessions hold the rest of the context; destroy one, or raise -c");
@@ -86,7 +103,11 @@ static void step_done(void *user, uint32_t done, uint32_t steps) {
 }
 
 static void logits_ready(void *user, const float *logits) {
-    const offload_session_options *options = &((const Progress *)user)->session->options;
+    Progress *progress = user;
+    const offload_session_options *options = &progress->session->options;
+    if (progress->logits_row++ < progress->logits_delivered)
+        return;
+    progress->logits_delivered++;
     options->logits(options->user, logits);
 }
 
@@ -136,41 +157,103 @@ static Status run_pass(offload_session *const *sessions, uint32_t count, offload
         TRY(session_reserve(sessions[i], sessions[i]->length + rows));
         sequences[i] = (Sequence){i * rows, rows, sessions[i]->length, sessions[i]->states};
     }
-    for (uint32_t i = 0; i < count; i++)
+    /* Computing a stale session again leaves its logits as they are, and counts in no statistics. */
+    bool repeating = sessions[0]->stale;
+    for (uint32_t i = 0; i < count && !repeating; i++)
         sessions[i]->has_logits = false;
+    if (model->spot_check)
+        spot_check_begin_pass(model->spot_check, pass.token_count);
     pass.model_path = model->source->path;
     pass.cpu = model->device;
     pass.gpu = model->gpu;
     pass.cache = model->cache;
     pass.vram_cache = model->vram_cache;
+    pass.spot_check = model->spot_check;
     pass.queue = model->queue;
     pass.sequences = sequences;
     pass.sequence_count = count;
     pass.charged_until = clock_seconds();
     Status status = forward(model->network, &pass);
+    model->gpu_fault = pass.gpu_fault;
     /* A GPU that has failed leaves nonsense, so its failure comes before any that the nonsense caused. */
     Status waited = model_wait(model);
     status = waited != STATUS_OK ? waited : status;
-    model_record(model, phase, &before, status == STATUS_OK ? pass.token_count : 0, pass.seconds);
+    if (!repeating)
+        model_record(model, phase, &before, status == STATUS_OK ? pass.token_count : 0, pass.seconds);
     TRY(status);
     for (uint32_t i = 0; i < count; i++) {
-        sessions[i]->length += rows;
-        report_routing(sessions[i], phase, pass.routes, sequences[i]);
+        offload_session *session = sessions[i];
+        if (session->tokens && !repeating)
+            memcpy(session->tokens + session->length, pass.tokens + (size_t)i * rows,
+                   rows * sizeof *pass.tokens);
+        session->length += rows;
+        if (!repeating)
+            report_routing(session, phase, pass.routes, sequences[i]);
     }
     return STATUS_OK;
 }
 
+static void clear_states(offload_session *session) {
+    const Network *network = session->model->network;
+    for (uint32_t i = 0; i < network->stateful_count; i++)
+        memset(session->states[i], 0,
+               network->stateful[i]->state->bytes(network->stateful[i], session->context));
+    release_pages(session);
+}
+
+void session_empty(offload_session *session) {
+    clear_states(session);
+    session->length = session->unknown_tokens = 0;
+    session->has_logits = session->stale = false;
+}
+
+void session_lose_state(offload_session *session) {
+    clear_states(session);
+    session->stale = session->length > 0;
+}
+
+Status session_refresh(offload_session *session) {
+    TRY(model_check_usable(session->model));
+    if (!session->stale)
+        return STATUS_OK;
+    if (session->unknown_tokens > 0)
+        return FAIL(STATUS_IO,
+                    "the session's state was lost with the GPU, and a saved state holds no tokens; "
+                    "restore it again, or give it its tokens with offload_session_set_tokens");
+    uint32_t length = session->length;
+    report_note("computing a conversation's %u tokens again on the CPU", length);
+    Status status = STATUS_OK;
+    session->length = 0;
+    while (status == STATUS_OK && session->length < length)
+        status =
+            run_pass(&session, 1, OFFLOAD_PHASE_PREFILL,
+                     (Pass){.observer = &session->watcher.observer,
+                            .tokens = session->tokens + session->length,
+                            .token_count = min_u64(session->model->plan.chunk, length - session->length)});
+    session->length = length;
+    if (status == STATUS_OK)
+        session->stale = false;
+    else
+        clear_states(session);
+    return status;
+}
+
 static Status run_chunk(offload_session *session, offload_phase phase, const int32_t *tokens,
                         Progress *progress) {
+    TRY(session_refresh(session));
+    progress->chunk = min_u64(session->model->plan.chunk, progress->total - progress->done);
+    progress->logits_row = progress->done;
     bool last = progress->done + progress->chunk == progress->total;
-    return run_pass(&session, 1, phase,
-                    (Pass){.observer = &session->watcher.observer,
-                           .tokens = tokens,
-                           .token_count = (uint32_t)progress->chunk,
-                           .logits = last || session->options.logits ? session->logits : NULL,
-                           .logits_ready = session->options.logits ? logits_ready : NULL,
-                           .step_done = phase == OFFLOAD_PHASE_PREFILL ? step_done : NULL,
-                           .user = progress});
+    TRY(run_pass(&session, 1, phase,
+                 (Pass){.observer = &session->watcher.observer,
+                        .tokens = tokens + progress->done,
+                        .token_count = (uint32_t)progress->chunk,
+                        .logits = last || session->options.logits ? session->logits : NULL,
+                        .logits_ready = session->options.logits ? logits_ready : NULL,
+                        .step_done = phase == OFFLOAD_PHASE_PREFILL ? step_done : NULL,
+                        .user = progress}));
+    progress->done += progress->chunk;
+    return STATUS_OK;
 }
 
 static Status check_tokens(const Network *network, const int32_t *tokens, size_t count) {
@@ -182,15 +265,16 @@ static Status check_tokens(const Network *network, const int32_t *tokens, size_t
 }
 
 static Status append(offload_session *session, offload_phase phase, const int32_t *tokens, size_t count) {
-    const offload_model *model = session->model;
+    offload_model *model = session->model;
     if (count == 0)
         return FAIL(STATUS_INVALID, "the prompt has no tokens");
     TRY(check_length(session, session->length + count));
     TRY(check_tokens(model->network, tokens, count));
-    for (Progress progress = {session, .total = count}; progress.done < count;
-         progress.done += progress.chunk) {
-        progress.chunk = min_u64(model->plan.chunk, count - progress.done);
-        TRY(run_chunk(session, phase, tokens + progress.done, &progress));
+    Progress progress = {.session = session, .total = count};
+    while (progress.done < count) {
+        Status status = run_chunk(session, phase, tokens, &progress);
+        if (status != STATUS_OK)
+            TRY(model_recover(model, status, count - progress.done));
     }
     session->has_logits = true;
     return STATUS_OK;
@@ -206,7 +290,8 @@ offload_status offload_session_decode(offload_session *session, int32_t token) {
 
 typedef struct {
     offload_session *const *sessions;
-    size_t count, delivered;
+    size_t count;
+    size_t logits_row, logits_delivered; /* as in Progress */
 } Batch;
 
 static bool any_cancels(void *user) {
@@ -220,15 +305,17 @@ static bool any_cancels(void *user) {
 /* They come through the last session's own logits. */
 static void deliver_logits(void *user, const float *logits) {
     Batch *batch = user;
-    offload_session *session = batch->sessions[batch->delivered++];
+    size_t row = batch->logits_row++;
+    offload_session *session = batch->sessions[row];
     memmove(session->logits, logits, session->model->network->vocab_size * sizeof *logits);
+    if (row < batch->logits_delivered)
+        return;
+    batch->logits_delivered++;
     if (session->options.logits)
         session->options.logits(session->options.user, session->logits);
 }
 
 static Status check_batch(offload_session *const *sessions, size_t count) {
-    if (count == 0)
-        return FAIL(STATUS_INVALID, "the batch has no sessions");
     const offload_model *model = sessions[0]->model;
     uint32_t most = min_u64(max_u64(model->options.sessions, model->plan.chunk), MAX_BATCH);
     if (count > most)
@@ -240,17 +327,32 @@ static Status check_batch(offload_session *const *sessions, size_t count) {
     return STATUS_OK;
 }
 
-static Status decode_batch(offload_session *const *sessions, const int32_t *tokens, size_t count) {
-    TRY(check_batch(sessions, count));
+static Status run_batch(Batch *batch, const int32_t *tokens) {
+    offload_session *const *sessions = batch->sessions;
+    uint32_t count = (uint32_t)batch->count;
+    TRY(check_batch(sessions, batch->count));
     TRY(check_tokens(sessions[0]->model->network, tokens, count));
-    Batch batch = {sessions, .count = count};
-    TRY(run_pass(sessions, (uint32_t)count, OFFLOAD_PHASE_DECODE,
-                 (Pass){.observer = &(Observer){.cancel = any_cancels, .user = &batch},
-                        .tokens = tokens,
-                        .token_count = (uint32_t)count,
-                        .logits = sessions[count - 1]->logits,
-                        .logits_ready = deliver_logits,
-                        .user = &batch}));
+    for (size_t i = 0; i < count; i++)
+        TRY(session_refresh(sessions[i]));
+    batch->logits_row = 0;
+    return run_pass(sessions, count, OFFLOAD_PHASE_DECODE,
+                    (Pass){.observer = &(Observer){.cancel = any_cancels, .user = batch},
+                           .tokens = tokens,
+                           .token_count = count,
+                           .logits = sessions[count - 1]->logits,
+                           .logits_ready = deliver_logits,
+                           .user = batch});
+}
+
+static Status decode_batch(offload_session *const *sessions, const int32_t *tokens, size_t count) {
+    if (count == 0)
+        return FAIL(STATUS_INVALID, "the batch has no sessions");
+    Batch batch = {.sessions = sessions, .count = count};
+    Status status = run_batch(&batch, tokens);
+    if (status != STATUS_OK) {
+        TRY(model_recover(sessions[0]->model, status, count));
+        TRY(run_batch(&batch, tokens));
+    }
     for (size_t i = 0; i < count; i++)
         sessions[i]->has_logits = true;
     return STATUS_OK;
@@ -269,18 +371,24 @@ size_t offload_session_length(const offload_session *session) {
     return session->length;
 }
 
-void session_empty(offload_session *session) {
-    const Network *network = session->model->network;
-    for (uint32_t i = 0; i < network->stateful_count; i++)
-        memset(session->states[i], 0,
-               network->stateful[i]->state->bytes(network->stateful[i], session->model->plan.context));
-    release_pages(session);
-    session->length = 0;
-    session->has_logits = false;
+static Status set_tokens(offload_session *session, const int32_t *tokens, size_t count) {
+    if (count != session->length)
+        return FAIL(STATUS_INVALID, "the session has %u tokens, not %zu", session->length, count);
+    TRY(check_tokens(session->model->network, tokens, count));
+    if (session->tokens && count > 0)
+        memcpy(session->tokens, tokens, count * sizeof *tokens);
+    session->unknown_tokens = 0;
+    return STATUS_OK;
+}
+
+offload_status offload_session_set_tokens(offload_session *session, const int32_t *tokens, size_t count) {
+    return public_status(set_tokens(session, tokens, count));
 }
 
 static bool can_truncate(const offload_session *session, size_t length) {
     const Network *network = session->model->network;
+    if (session->stale)
+        return true;
     for (uint32_t i = 0; length > 0 && length < session->length && i < network->stateful_count; i++)
         if (!network->stateful[i]->state->can_truncate(network->stateful[i], session->states[i],
                                                        (uint32_t)length))
@@ -303,6 +411,7 @@ static Status truncate_to(offload_session *session, size_t length) {
                     "this model cannot go back to token %zu; restore a saved state instead", length);
     session->has_logits &= length == session->length;
     session->length = (uint32_t)length;
+    session->unknown_tokens = min_u64(session->unknown_tokens, length);
     if (length == 0)
         session_empty(session);
     return STATUS_OK;

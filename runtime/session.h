@@ -13,6 +13,13 @@ struct offload_session {
     StateMemory memory[PLACE_COUNT];
     float *logits;
     bool has_logits;
+    uint32_t context;      /* that its states were sized for */
+    offload_session *next; /* in the model's list */
+
+    /* While a GPU may yet fail, the session remembers its tokens. A saved state does not bring its own. */
+    int32_t *tokens;         /* or NULL */
+    uint32_t unknown_tokens; /* the first so many */
+    bool stale; /* its states went with the GPU, and must be computed again before they are used */
 };
 
 /* Takes the pages that a sequence of this length needs. */
@@ -20,6 +27,10 @@ Status session_reserve(offload_session *session, size_t length);
 
 /* Forgets every token, and gives the pages back to the slots. */
 void session_empty(offload_session *session);
+/* Gives the pages back but keeps the tokens, which makes the session stale. */
+void session_lose_state(offload_session *session);
+/* Computes a stale session's states again. Call it before they are used. */
+Status session_refresh(offload_session *session);
 uint64_t session_state_id(const offload_model *model);
 
 #endif

@@ -95,11 +95,12 @@ static StateHeader header_of(const offload_session *session, Scope scope) {
     return header;
 }
 
-static Status save(const offload_session *session, char *state, size_t room) {
+static Status save(offload_session *session, char *state, size_t room) {
     const Network *network = session->model->network;
     size_t size = offload_session_state_size(session);
     if (room < size)
         return FAIL(STATUS_INVALID, "the state takes %zu bytes, and the buffer has %zu", size, room);
+    TRY(session_refresh(session));
     char *at = state + sizeof(StateHeader);
     for (uint32_t i = 0; i < network->stateful_count && session->length > 0; i++) {
         TRY(save_layer(session, i, at));
@@ -112,8 +113,16 @@ static Status save(const offload_session *session, char *state, size_t room) {
     return STATUS_OK;
 }
 
+/* To its caller, saving does not change a session. But a stale one must first be computed again. */
+static offload_session *refreshable(const offload_session *session) {
+    return (offload_session *)session;
+}
+
 offload_status offload_session_save(const offload_session *session, void *state, size_t size) {
-    return public_status(save(session, state, size));
+    Status status = save(refreshable(session), state, size);
+    if (status != STATUS_OK && (status = model_recover(session->model, status, 0)) == STATUS_OK)
+        status = save(refreshable(session), state, size);
+    return public_status(status);
 }
 
 static Status fail_transfer(const char *verb, Scope scope) {
@@ -138,16 +147,34 @@ static bool add_to_checksum(void *hash, const void *bytes, size_t size) {
     return XXH3_64bits_update(hash, bytes, size) == XXH_OK;
 }
 
+static Status find_checksum(offload_session *session, Scope scope, StateHeader *header) {
+    TRY(session_refresh(session));
+    XXH3_state_t hash;
+    start_checksum(&hash, header);
+    TRY(write_layers(session, scope, add_to_checksum, &hash));
+    header->checksum = XXH3_64bits_digest(&hash);
+    return STATUS_OK;
+}
+
+/* For a stream that the GPU's failure broke off half way. The model carries on, but the call cannot. */
+static Status fail_broken_off(offload_model *model, Scope scope, Status status) {
+    TRY(model_recover(model, status, 0));
+    return FAIL(STATUS_IO, "the GPU failed in the middle of the %s; the CPU has taken over, so try again",
+                nouns[scope]);
+}
+
 /* The checksum comes first, so the layers are gone through twice. */
 static Status write_state(const offload_session *session, Scope scope, offload_write_fn *write, void *user) {
     StateHeader header = header_of(session, scope);
-    XXH3_state_t hash;
-    start_checksum(&hash, &header);
-    TRY(write_layers(session, scope, add_to_checksum, &hash));
-    header.checksum = XXH3_64bits_digest(&hash);
+    Status status = find_checksum(refreshable(session), scope, &header);
+    if (status != STATUS_OK) {
+        TRY(model_recover(session->model, status, 0));
+        TRY(find_checksum(refreshable(session), scope, &header));
+    }
     if (!write(user, &header, sizeof header))
         return fail_transfer("written", scope);
-    return write_layers(session, scope, write, user);
+    status = write_layers(session, scope, write, user);
+    return status == STATUS_OK ? STATUS_OK : fail_broken_off(session->model, scope, status);
 }
 
 offload_status offload_session_write(const offload_session *session, offload_write_fn *write, void *user) {
@@ -175,19 +202,26 @@ static Status check_header(const offload_model *model, Scope scope, const StateH
 }
 
 /* A session that is half restored holds no sequence at all. */
-static Status end_restoring(offload_session *session, uint32_t tokens, Status status) {
+static Status end_restoring(offload_session *session, Scope scope, uint32_t tokens, Status status) {
     session->length = tokens;
-    session->has_logits = false;
+    session->unknown_tokens = scope == WHOLE_STATE ? tokens : min_u64(session->unknown_tokens, tokens);
+    session->has_logits = session->stale = false;
     if (status != STATUS_OK || tokens == 0)
         session_empty(session);
     return status;
 }
 
-static Status restore(offload_session *session, const char *state, size_t size) {
-    const Network *network = session->model->network;
+/* All zeros if the state is too short to have one. */
+static StateHeader header_in(const void *state, size_t size) {
     StateHeader header = {0};
     if (size >= sizeof header)
         memcpy(&header, state, sizeof header);
+    return header;
+}
+
+static Status restore(offload_session *session, const char *state, size_t size) {
+    const Network *network = session->model->network;
+    StateHeader header = header_in(state, size);
     TRY(check_header(session->model, WHOLE_STATE, &header));
     uint32_t tokens = (uint32_t)header.tokens;
     size_t stated = state_size(network, WHOLE_STATE, tokens);
@@ -200,11 +234,15 @@ static Status restore(offload_session *session, const char *state, size_t size) 
         status = restore_layer(session, i, tokens, state);
         state += layer_bytes(network->stateful[i], WHOLE_STATE, tokens);
     }
-    return end_restoring(session, tokens, status);
+    return end_restoring(session, WHOLE_STATE, tokens, status);
 }
 
 offload_status offload_session_restore(offload_session *session, const void *state, size_t size) {
-    return public_status(restore(session, state, size));
+    Status status = restore(session, state, size);
+    if (status != STATUS_OK &&
+        (status = model_recover(session->model, status, header_in(state, size).tokens)) == STATUS_OK)
+        status = restore(session, state, size);
+    return public_status(status);
 }
 
 static Status read_layers(offload_session *session, Scope scope, const StateHeader *header,
@@ -234,8 +272,11 @@ static Status read_state(offload_session *session, Scope scope, offload_read_fn 
     if (scope == CHECKPOINT && tokens > session->length)
         return FAIL(STATUS_INVALID, "the checkpoint is at token %u, and the session has only %u", tokens,
                     session->length);
+    if (scope == CHECKPOINT)
+        TRY(session_refresh(session));
     TRY(session_reserve(session, tokens));
-    return end_restoring(session, tokens, read_layers(session, scope, &header, read, user));
+    Status status = end_restoring(session, scope, tokens, read_layers(session, scope, &header, read, user));
+    return status == STATUS_OK ? STATUS_OK : fail_broken_off(session->model, scope, status);
 }
 
 offload_status offload_session_read(offload_session *session, offload_read_fn *read, void *user) {

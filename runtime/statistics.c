@@ -1,6 +1,7 @@
 /* A model's running totals for each phase, and the replay that measures the disk's part alone. */
 #include <string.h>
 
+#include "runtime/layers/spot_check.h"
 #include "runtime/model.h"
 
 static Status check_phase(offload_phase phase) {
@@ -14,6 +15,8 @@ Readings model_readings(const offload_model *model) {
         readings.cache = *expert_cache_counters(model->cache);
     if (model->vram_cache)
         readings.vram = *vram_cache_counters(model->vram_cache);
+    if (model->spot_check)
+        readings.spot_checks = model->spot_check->passed;
     if (model->gpu) {
         readings.bytes_to_gpu = model->gpu->bytes_in;
         readings.bytes_from_gpu = model->gpu->bytes_out;
@@ -27,6 +30,7 @@ static void record_gpu(offload_stats *stats, const Readings *before, const Readi
     stats->cpu_uses += after->vram.cpu_uses - before->vram.cpu_uses;
     stats->promotions += after->vram.promotions - before->vram.promotions;
     stats->demotions += after->vram.demotions - before->vram.demotions;
+    stats->spot_checks += after->spot_checks - before->spot_checks;
     stats->bytes_to_gpu += after->bytes_to_gpu - before->bytes_to_gpu;
     stats->bytes_from_gpu += after->bytes_from_gpu - before->bytes_from_gpu;
 }
@@ -70,6 +74,8 @@ offload_status offload_model_get_tiers(offload_model *model, uint8_t *tiers, siz
     if (count != experts)
         return public_status(
             FAIL(STATUS_INVALID, "the model has %u experts in all, not %zu", experts, count));
+    if (model_check_usable(model) != STATUS_OK)
+        return public_status(model->failure);
     /* Warming goes on afterwards, so that a look at an idle model does not leave its slots empty. */
     bool was_warming = model->warming;
     model_claim(model);
@@ -119,6 +125,7 @@ static Status replay_layers(offload_model *model, const uint16_t *routes, uint32
 static Status replay_reads(offload_model *model, offload_phase phase, const uint16_t *routes,
                            uint32_t tokens) {
     TRY(check_phase(phase));
+    TRY(model_check_usable(model));
     if (!model->cache)
         return FAIL(STATUS_INVALID, "%s: a dense model has no experts to read", model->source->path);
     if (tokens == 0 || tokens > model->plan.chunk)

@@ -45,9 +45,9 @@ void norm_scene(Twin *twin, const void *setting) {
     Buffer out = shaped(twin, shape);
     Buffer own = shaped(twin, shape);
     Buffer weight = twin_buffer(twin, 1, shape->size);
+    device->ops->rms_norm(device, own, own, (Buffer){.columns = own.columns}, 1e-6f);
     twin_start_clock(twin);
     device->ops->rms_norm(device, out, in, weight, 0.01f);
-    device->ops->rms_norm(device, own, own, (Buffer){.columns = own.columns}, 1e-6f);
 }
 
 void rope_scene(Twin *twin, const void *setting) {

@@ -21,6 +21,7 @@ double relative_error(const float *actual, const float *expected, size_t count);
 /* A kernel's speed. A multiply-add counts as two operations. */
 typedef struct {
     double bytes_per_second, operations_per_second;
+    double seconds; /* of one call, on a GPU */
 } Rates;
 
 static inline Buffer host_buffer(float *values, size_t rows, size_t columns) {

@@ -167,7 +167,8 @@ Status gpu_time_products(const GpuTimer *timer, const ProductCase *product, uint
         matrix_bytes(&product->weights) + (product->gate.rows > 0 ? matrix_bytes(&product->gate) : 0);
     double weights = (double)(product->weights.rows + product->gate.rows) * product->weights.columns;
     *rates = (Rates){.bytes_per_second = count * (double)bytes / seconds,
-                     .operations_per_second = 2 * weights * count * product->tokens / seconds};
+                     .operations_per_second = 2 * weights * count * product->tokens / seconds,
+                     .seconds = seconds};
     return STATUS_OK;
 }
 
@@ -234,6 +235,7 @@ Status gpu_time_attention(const GpuTimer *timer, const AttentionCase *attention,
     double keys_seen = context - (attention->tokens - 1) / 2.0;
     double width = (double)attention->group * shape->heads * (shape->key_size + shape->value_size);
     *rates = (Rates){.bytes_per_second = context * (double)kv_token_bytes(shape) / seconds,
-                     .operations_per_second = 2 * width * attention->tokens * keys_seen / seconds};
+                     .operations_per_second = 2 * width * attention->tokens * keys_seen / seconds,
+                     .seconds = seconds};
     return STATUS_OK;
 }

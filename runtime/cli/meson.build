@@ -15,6 +15,7 @@ run_sources = files(
   'run_plan.c',
   'run_prompt.c',
   'run_reply.c',
+  'run_self_test.c',
   'run_statistics.c',
 )
 thinking_sources = files('thinking_flags.c') # needs jansson

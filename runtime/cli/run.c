@@ -73,12 +73,18 @@ static int run_prompt(const RunFlags *flags) {
     return status;
 }
 
+static int run_command(const RunFlags *flags) {
+    if (flags->self_test)
+        return run_self_test(flags);
+    return flags->plan ? run_plan(&flags->engine) : run_prompt(flags);
+}
+
 int main(int argc, char **argv) {
     RunFlags flags;
     console_start("offload-run");
     int status = run_parse_flags(argc, argv, &flags);
     if (status == EXIT_DONE && !flags.help && !flags.version)
-        status = flags.plan ? run_plan(&flags.engine) : run_prompt(&flags);
+        status = run_command(&flags);
     json_decref(flags.request);
     status = console_finish(status);
     console_honour_interrupt();

@@ -15,7 +15,8 @@ typedef struct {
     const char *schema, *schema_file;
     json_t *request; /* the members of a turn's request that flags set; the caller releases it */
     int64_t limit;   /* of generated tokens; negative for none */
-    bool raw, tokenize, plan, help, version;
+    bool raw, tokenize, plan, self_test, json, help, version;
+    uint32_t self_test_seconds;
     const char *logits_path, *trace_path, *stats_path;
     SamplingFlags sampling;
 } RunFlags;
@@ -86,5 +87,6 @@ offload_status run_prefill(Run *run, const int32_t *tokens, size_t count);
 offload_status run_reply(Run *run, offload_turn *turn, int32_t *tokens, size_t *count);
 int run_chat(Run *run);
 int run_plan(const EngineFlags *engine);
+int run_self_test(const RunFlags *flags);
 
 #endif

@@ -43,6 +43,11 @@ static const Flag prompt_flags[] = {
 static const Flag report_flags[] = {
     {"--plan", NULL, flag_switch, AT(plan), "print the memory plan and the expected speed; run nothing"},
     {"--tokenize", NULL, flag_switch, AT(tokenize), "print the prompt's token ids; needs only a vocabulary"},
+    {"--self-test", NULL, flag_switch, AT(self_test),
+     "check and time the GPU, for a bug report; needs no model"},
+    {"--self-test-seconds", "N", flag_positive, AT(self_test_seconds),
+     "time its kernels for at most this long (40)"},
+    {"--json", NULL, flag_switch, AT(json), "print the self-test's report as JSON"},
     {"--stats-json", "FILE", flag_text, AT(stats_path), "speeds, hit rate and memory"},
     {"--trace-out", "FILE", flag_text, AT(trace_path), "the routing, for offload-bench hits"},
     {"--logits-out", "FILE", flag_text, AT(logits_path), "float32 logits, a row for each token fed in"},
@@ -62,7 +67,20 @@ static void print_help(const FlagTable *tables, size_t count) {
          "  offload-run -m hf:Qwen/Qwen3-30B-A3B-GGUF:Q4_K_M --plan");
 }
 
+static int check_self_test(const RunFlags *flags) {
+    if (flags->engine.model[0] != '\0' || flags->prompt || flags->prompt_file || flags->token_list ||
+        flags->plan || flags->tokenize)
+        return CONSOLE_USAGE(
+            "--self-test takes no model, prompt, --plan or --tokenize; a model's own test runs as it loads");
+    return EXIT_DONE;
+}
+
 static int check_combination(const RunFlags *flags) {
+    if (flags->self_test)
+        return check_self_test(flags);
+    if (flags->json || flags->self_test_seconds)
+        return CONSOLE_USAGE(
+            "--json and --self-test-seconds go with --self-test; for an answer in JSON, use -j");
     if (!!flags->prompt + !!flags->prompt_file + !!flags->token_list > 1)
         return CONSOLE_USAGE("give only one of -p, -f and --tokens");
     if ((flags->system || flags->template_file) && (flags->raw || flags->token_list))

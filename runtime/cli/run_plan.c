@@ -16,6 +16,10 @@ static void print_memory(const offload_model_info *info) {
                "experts\n",
                console_size(info->slot_bytes).text, info->cache_slots,
                100.0 * info->cache_slots / info->moe_layers / info->experts);
+    if (info->unified_memory) {
+        printf("  the GPU       %11s   whose memory is the same RAM\n", console_size(info->vram_bytes).text);
+        used += info->vram_bytes;
+    }
     printf("  not needed    %11s\n", console_size(info->memory_bytes - used).text);
 }
 

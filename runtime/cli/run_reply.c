@@ -87,6 +87,8 @@ offload_status run_reply(Run *run, offload_turn *turn, int32_t *tokens, size_t *
     if (most && *count + 1 >= most && json_object_get(run->prompt.request, "response_format"))
         console_say("the answer was cut to fit in %u tokens; raise -n or -c for all of it", most);
     run->generated += *count;
+    /* The context may have shrunk, if the GPU has failed. */
+    offload_model_get_info(run->model, &run->outputs.info);
     if (status != OFFLOAD_CONTEXT_FULL)
         return status;
     console_say("stopped at the end of the context, %u tokens; raise -c for more", run->outputs.info.context);

@@ -31,11 +31,15 @@ static json_t *pack_stats(const offload_model *model) {
                      count(stats.failed_copies), "copy_bytes_read", reads);
 }
 
+static json_t *text_or_null(const char *text) {
+    return text ? json_string(text) : json_null();
+}
+
 static json_t *gpu_phase_stats(const offload_stats *stats) {
-    return json_pack("{so so so so so so}", "uploaded_uses", count(stats->uploaded_uses), "cpu_uses",
-                     count(stats->cpu_uses), "promotions", count(stats->promotions), "demotions",
-                     count(stats->demotions), "bytes_to_gpu", count(stats->bytes_to_gpu), "bytes_from_gpu",
-                     count(stats->bytes_from_gpu));
+    return json_pack("{so so so so so so so}", "spot_checks", count(stats->spot_checks), "uploaded_uses",
+                     count(stats->uploaded_uses), "cpu_uses", count(stats->cpu_uses), "promotions",
+                     count(stats->promotions), "demotions", count(stats->demotions), "bytes_to_gpu",
+                     count(stats->bytes_to_gpu), "bytes_from_gpu", count(stats->bytes_from_gpu));
 }
 
 /* Null unless a GPU is in use. */
@@ -43,10 +47,10 @@ static json_t *gpu_stats(const offload_model_info *info, const offload_stats *pr
                          const offload_stats *decode) {
     if (info->gpu_layers == 0)
         return json_null();
-    return json_pack("{so so sb ss? so so sb so so}", "layers", count(info->gpu_layers), "cpu_layers",
-                     count(info->layers - info->gpu_layers), "head", info->gpu_head, "unsupported",
-                     info->unsupported, "vram_bytes", count(info->vram_bytes), "slots",
-                     count(info->vram_slots), "pinned", info->pinned_memory, "prefill",
+    return json_pack("{sb so so sb ss? so so sb so so}", "unified_memory", info->unified_memory, "layers",
+                     count(info->gpu_layers), "cpu_layers", count(info->layers - info->gpu_layers), "head",
+                     info->gpu_head, "unsupported", info->unsupported, "vram_bytes", count(info->vram_bytes),
+                     "slots", count(info->vram_slots), "pinned", info->pinned_memory, "prefill",
                      gpu_phase_stats(prefill), "decode", gpu_phase_stats(decode));
 }
 
@@ -90,6 +94,8 @@ static int write_stats(const Outputs *outputs, const offload_model *model, const
         {"device", json_string(info->device)},
         {"cpu_level", json_string(info->cpu_level)},
         {"gpu", gpu_stats(info, prefill, decode)},
+        {"gpu_fallback", text_or_null(info->gpu_fallback)},
+        {"failed_kernel", text_or_null(info->failed_kernel)},
         {"pack", pack_stats(model)},
     };
     json_t *object = json_object();

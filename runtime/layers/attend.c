@@ -2,6 +2,24 @@
 
 #include "kernels/sparse.h"
 
+void kv_layer_use_attention(const KvLayer *kv, Builder *builder, uint32_t heads, bool has_sinks,
+                            const KeySelector *selector) {
+    if (!builder_ok(builder))
+        return;
+    uint32_t group = heads / kv->shape.heads;
+    if (!selector) {
+        AttentionCase attention = {
+            .shape = kv->shape, .group = group, .window = kv->window, .sinks = has_sinks};
+        builder_use_kernel(builder, (KernelCheck){CHECK_ATTENTION, .attention = attention});
+        return;
+    }
+    KeySet chosen = {
+        .ratio = 1, .chosen.columns = selector->reach / selector->block, .block = selector->block};
+    builder_use_kernel(builder,
+                       (KernelCheck){CHECK_SPARSE_ATTENTION,
+                                     .sparse = {.shape = kv->shape, .group = group, .sets = {chosen}}});
+}
+
 /* Of the work's rows, `count` from `first` on. */
 static void attend_rows(const KvLayer *kv, Device *device, const Attending *work, KvView view, uint32_t first,
                         uint32_t count) {

@@ -13,7 +13,7 @@ struct KeySelector {
     Status (*select)(const KeySelector *selector, Pass *pass, const Operand *input,
                      const Operand *query_input, Buffer *chosen);
     uint32_t block; /* tokens in each choice */
-    uint32_t reach; /* tokens in all of them, for forecasts */
+    uint32_t reach; /* tokens in all of them */
 };
 
 /* For some of the pass's tokens; with a window, for all of them. */
@@ -26,6 +26,9 @@ typedef struct {
     Buffer chosen;               /* its choice for the whole pass */
 } Attending;
 
+/* Notes the kernel that kv_layer_attend will run with `heads` query heads. `selector` may be NULL. */
+void kv_layer_use_attention(const KvLayer *kv, Builder *builder, uint32_t heads, bool has_sinks,
+                            const KeySelector *selector);
 /* Call it when measuring too. */
 void kv_layer_attend(const KvLayer *kv, Pass *pass, const Attending *work);
 

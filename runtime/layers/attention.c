@@ -166,6 +166,7 @@ const Layer *attention_create(Builder *builder, const AttentionSpec *spec) {
         weights_vector(builder, "attn_sinks|self_attn.sinks", spec->heads, &attention->sinks);
     if (spec->gate == GATE_WITH_QUERIES || spec->keys_as_values)
         NETWORK_NEEDS(builder->network, builder->layer, copy);
+    kv_layer_use_attention(&attention->kv, builder, spec->heads, spec->has_sinks, spec->selector);
     builder_count_attention(builder, 2 * (uint64_t)query_width,
                             spec->selector ? spec->selector->reach : spec->window);
     return &attention->kv.layer;

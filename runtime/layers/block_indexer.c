@@ -87,6 +87,12 @@ const KeySelector *block_indexer_create(Builder *builder, const AttentionSpec *a
     pooled_keys_init(
         &indexer->keys, builder,
         &(PooledKeysSpec){indexer_cache_shape(builder, size), block, .norm = key_norm, .rope = block_rope});
+    ChoiceCase choice = {.type = indexer->keys.spec.shape.type,
+                         .heads = indexer->heads,
+                         .size = size,
+                         .ratio = block,
+                         .count = indexer->count};
+    builder_use_kernel(builder, (KernelCheck){CHECK_CHOICE, .choice = choice});
     builder_count_attention(builder, indexer->heads * size / block, 0);
     return &indexer->selector;
 }

@@ -165,7 +165,7 @@ static void init_compressor(Compressor *compressor, Builder *builder, const Comp
     const Norm *norm = norm_create(builder, names->norm, size, spec->norm_epsilon);
     pooled_keys_init(&compressor->pooled, builder,
                      &(PooledKeysSpec){shape, spec->ratio, overlaps, norm, spec->lagging_rope,
-                                       size - rope_width(spec->rope)});
+                                       size - rope_width(spec->rope), .gated = true});
     weights_matrix(builder, names->values, width, spec->width, &compressor->values);
     weights_matrix(builder, names->gates, width, spec->width, &compressor->gates);
     compressor->pooled.bias = (Buffer){NULL, spec->ratio, width, width};
@@ -190,8 +190,19 @@ static void init_entries(Attention *attention, Builder *builder) {
         return;
     init_compressor(&attention->index_compressor, builder, spec, &index_names,
                     indexer_cache_shape(builder, spec->indexer.head_size));
-    indexer_init(&attention->indexer, builder, &spec->indexer);
+    indexer_init(&attention->indexer, builder, &spec->indexer, spec->ratio);
     builder_count_attention(builder, attention->indexer.query.rows / spec->ratio, 0);
+}
+
+static void use_sparse_attention(const Attention *attention, Builder *builder) {
+    const CompressedSpec *spec = &attention->spec;
+    SparseCase sparse = {.shape = attention->recent.shape,
+                         .group = spec->heads,
+                         .in_place = true,
+                         .sets = {{.ratio = 1, .window = spec->window}, {.ratio = spec->ratio, .block = 1}}};
+    if (spec->ratio == INDEXED_RATIO)
+        sparse.sets[1].chosen.columns = spec->indexer.count;
+    builder_use_kernel(builder, (KernelCheck){CHECK_SPARSE_ATTENTION, .sparse = sparse});
 }
 
 const Layer *compressed_attention_create(Builder *builder, const CompressedSpec *spec) {
@@ -223,6 +234,7 @@ const Layer *compressed_attention_create(Builder *builder, const CompressedSpec 
     weights_matrix(builder, "attn_output_b|attn.wo_b", spec->width, grouped, &attention->output);
     if (spec->ratio)
         init_entries(attention, builder);
+    use_sparse_attention(attention, builder);
     builder_count_attention(builder, 2 * all_heads, spec->window);
     NETWORK_NEEDS(builder->network, builder->layer, sparse);
     return &attention->recent.layer;

@@ -19,6 +19,9 @@ void convolution_init(ShortConvolution *convolution, Builder *builder, const cha
         builder_fail(builder, STATUS_UNSUPPORTED,
                      "a convolution over %u tokens is not supported, only 2 to %d", taps, MAX_TAPS);
     NETWORK_NEEDS(builder->network, builder->layer, recurrent);
+    builder_use_kernel(
+        builder, (KernelCheck){CHECK_CONVOLUTION,
+                               .convolution = {.channels = channels, .taps = taps, .dilation = dilation}});
     convolution->dilation = dilation;
     convolution->weights = (Buffer){.rows = taps, .columns = channels, .stride = channels};
     weights_keep(builder, (Resident){.stored = weights_stored(builder, names, channels, taps),

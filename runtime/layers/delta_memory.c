@@ -23,11 +23,24 @@ static void check_spec(Builder *builder, const DeltaSpec *spec) {
             MAX_DELTA_HEAD_SIZE);
 }
 
+/* The rule with its heads and sizes, and no inputs. */
+static DeltaRule rule_shape(const DeltaSpec *spec) {
+    return (DeltaRule){.key_heads = spec->key_heads,
+                       .value_heads = spec->value_heads,
+                       .key_size = spec->key_size,
+                       .value_size = spec->value_size,
+                       .tiled = spec->tiled};
+}
+
 void delta_memory_init(DeltaMemory *memory, Builder *builder, const DeltaSpec *spec, const DeltaNames *names,
                        uint32_t decays_per_head) {
     check_spec(builder, spec);
     NETWORK_NEEDS(builder->network, builder->layer, recurrent);
     uint32_t heads = spec->value_heads;
+    DeltaCase delta = {.rule = rule_shape(spec), .decays_by_row = decays_per_head > 1};
+    builder_use_kernel(builder, (KernelCheck){CHECK_DELTA_RULE, .delta = delta});
+    builder_use_kernel(builder,
+                       (KernelCheck){CHECK_GATED_NORM, .rows = {.runs = heads, .size = spec->value_size}});
     memory->spec = *spec;
     memory->rates = (Buffer){.rows = 1, .columns = heads, .stride = heads};
     weights_keep(builder, (Resident){.stored = weights_stored(builder, names->rates, 1, heads),
@@ -41,23 +54,18 @@ void delta_memory_init(DeltaMemory *memory, Builder *builder, const DeltaSpec *s
 
 static void run_sequence(const DeltaMemory *memory, Device *device, const Sequence *sequence,
                          const DeltaInputs *inputs, Buffer answers) {
-    const DeltaSpec *spec = &memory->spec;
     uint32_t first = sequence->first_row, rows = sequence->rows;
     CarriedPages states = carried_advance(&memory->states, sequence);
-    DeltaRule rule = {.key_heads = spec->key_heads,
-                      .value_heads = spec->value_heads,
-                      .key_size = spec->key_size,
-                      .value_size = spec->value_size,
-                      .tiled = spec->tiled,
-                      .queries = buffer_rows(inputs->queries, first, rows),
-                      .keys = buffer_rows(inputs->keys, first, rows),
-                      .values = buffer_rows(inputs->values, first, rows),
-                      .strengths = buffer_rows(inputs->strengths, first, rows),
-                      .decays = buffer_rows(inputs->decays, first, rows),
-                      .decay_bias = memory->decay_bias,
-                      .rates = memory->rates,
-                      .before = states.before,
-                      .after = states.after};
+    DeltaRule rule = rule_shape(&memory->spec);
+    rule.queries = buffer_rows(inputs->queries, first, rows);
+    rule.keys = buffer_rows(inputs->keys, first, rows);
+    rule.values = buffer_rows(inputs->values, first, rows);
+    rule.strengths = buffer_rows(inputs->strengths, first, rows);
+    rule.decays = buffer_rows(inputs->decays, first, rows);
+    rule.decay_bias = memory->decay_bias;
+    rule.rates = memory->rates;
+    rule.before = states.before;
+    rule.after = states.after;
     device->ops->recurrent->delta_rule(device, buffer_rows(answers, first, rows), &rule);
 }
 

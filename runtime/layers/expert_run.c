@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "runtime/layers/spot_check.h"
+
 enum {
     /* A longer chunk uploads all its experts: the CPU would be slow, and need as much scratch as the GPU. */
     MOST_SHARED_TOKENS = 32,
@@ -14,6 +16,7 @@ typedef struct {
     const Operand *input, *inner;
     Buffer outputs;
     Buffer biases[EXPERT_MATRICES];
+    SpotCheck *spot_check; /* NULL on the CPU */
 } Worker;
 
 typedef struct {
@@ -99,6 +102,8 @@ static void run_arrivals(const Run *run, const Worker *worker, const Arrival *ar
     for (uint32_t i = 0; i < count; i++) {
         uint32_t expert = arrivals[i].expert, row = run->batch->starts[expert];
         experts_matrices_at(run->experts, arrivals[i].extents, matrices[i]);
+        if (worker->spot_check)
+            spot_check_offer(worker->spot_check, arrivals[i].expert);
         if (arrivals[i].first)
             ups[up_count++] = (Product){.weights = &matrices[i][EXPERT_UP],
                                         .gate = &matrices[i][EXPERT_GATE],
@@ -126,6 +131,7 @@ static void start_on_gpu(Run *run) {
     Pass *pass = run->pass;
     const ExpertBatch *batch = run->batch;
     expert_cache_poll(pass->cache);
+    run->own.spot_check = pass->spot_check;
     for (ExpertMatrix m = 0; m < EXPERT_MATRICES; m++)
         run->cpu.biases[m] = network_host_vector(pass->network, &run->experts->biases[m]);
     if (cpu_takes_part(pass) && !(pass->vram_cache && vram_cache_has_all(pass->vram_cache)))
@@ -226,11 +232,13 @@ Status experts_run(const Experts *experts, Pass *pass, const Operand *input, con
         TRY(expert_cache_take(pass->cache, arrivals, &count));
         pass_charge(pass, WORK_WAITING);
         if (count == 0)
-            return STATUS_OK;
+            break;
         run_taken(&run, arrivals, count);
         for (uint32_t i = 0; i < count; i++)
             if (arrivals[i].whole)
                 expert_cache_release(pass->cache, arrivals[i].expert);
         pass_charge(pass, WORK_EXPERTS);
     }
+    return run.own.spot_check ? spot_check_run(run.own.spot_check, experts, pass, input->values, batch)
+                              : STATUS_OK;
 }

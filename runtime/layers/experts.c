@@ -80,9 +80,32 @@ static void keep_biases(Experts *experts, Builder *builder, const ExpertNames *n
     }
 }
 
+static Matrix shape_of(const StoredMatrix *stored, uint32_t rows) {
+    return (Matrix){
+        .type = stored->type, .rows = rows, .columns = stored->columns, .scaling = stored->scaling};
+}
+
+static void use_products(const Experts *experts, Builder *builder, bool biased) {
+    const StoredMatrix *gate = &experts->matrices[EXPERT_GATE];
+    const StoredMatrix *up = experts->storage == EXPERTS_PLAIN ? &experts->matrices[EXPERT_UP] : gate;
+    ProductCase first = {.weights = shape_of(up, experts->inner_width),
+                         .gate = shape_of(gate, experts->inner_width),
+                         .activation = experts->activation,
+                         .biased = biased,
+                         .listed = true};
+    ProductCase second = {.weights = shape_of(&experts->matrices[EXPERT_DOWN], experts->width),
+                          .biased = biased,
+                          .listed = true};
+    for (CheckKind kind = CHECK_GEMV; kind <= CHECK_GEMM; kind++) {
+        builder_use_kernel(builder, (KernelCheck){kind, .product = first});
+        builder_use_kernel(builder, (KernelCheck){kind, .product = second});
+    }
+}
+
 void experts_init(Experts *experts, Builder *builder, const ExpertNames *names, uint32_t width,
-                  uint32_t inner_width) {
+                  uint32_t inner_width, Activation activation) {
     CacheShape *shape = &builder->network->moe;
+    experts->activation = activation;
     experts->width = width;
     experts->inner_width = inner_width;
     choose_storage(experts, builder, names);
@@ -120,6 +143,9 @@ void experts_init(Experts *experts, Builder *builder, const ExpertNames *names, 
     builder->network->expert_layers[shape->layers] = (int16_t)builder->layer;
     if (experts->storage == EXPERTS_TRANSPOSED)
         NETWORK_NEEDS(builder->network, builder->layer, multiply_transposed);
+    else
+        use_products(experts, builder, names->down_bias != NULL);
+    experts->on_disk = layer;
     if (builder_ok(builder))
         builder->network->experts[shape->layers++] = layer;
 }

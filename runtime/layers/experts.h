@@ -27,11 +27,12 @@ typedef struct {
     Activation activation;
     StoredMatrix matrices[EXPERT_MATRICES]; /* of the first expert; the others differ only in place */
     Buffer biases[EXPERT_MATRICES];         /* resident, a row for each expert; no memory if there are none */
+    LayerExperts on_disk;
 } Experts;
 
 /* Adds the layer to the network's MoE layers. */
 void experts_init(Experts *experts, Builder *builder, const ExpertNames *names, uint32_t width,
-                  uint32_t inner_width);
+                  uint32_t inner_width, Activation activation);
 /* An expert's matrices, once its extents lie at these addresses. */
 void experts_matrices_at(const Experts *experts, const uint8_t *const *extents,
                          Matrix matrices[EXPERT_MATRICES]);

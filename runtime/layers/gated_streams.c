@@ -66,6 +66,8 @@ const Layer *gated_reader_create(Builder *builder, const GatedStreamsSpec *spec,
     NETWORK_NEEDS(builder->network, builder->layer, sparse);
     *reader =
         (Reader){{.forward = reader_forward}, *spec, .norm = stream_norm_create(builder, spec, names->norm)};
+    builder_use_kernel(
+        builder, (KernelCheck){CHECK_STREAMS, .streams = {.streams = spec->streams, .width = spec->width}});
     uint32_t all = spec->streams * spec->width;
     linear_init(&reader->down, builder, names->down, spec->rank, all);
     linear_init(&reader->up, builder, names->up, all, spec->rank);

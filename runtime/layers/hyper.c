@@ -62,6 +62,9 @@ const Layer *hyper_reader_create(Builder *builder, const HyperSpec *spec, const 
     weights_matrix(builder, names->projection, weights, spec->streams * spec->width, &reader->projection);
     weights_vector(builder, names->bases, weights, &reader->weighing.bases);
     weights_vector(builder, names->scales, writes ? 3 : 1, &reader->weighing.scales);
+    builder_use_kernel(builder, (KernelCheck){CHECK_STREAMS, .streams = {.streams = spec->streams,
+                                                                         .width = spec->width,
+                                                                         .rounds = spec->rounds}});
     NETWORK_NEEDS(builder->network, builder->layer, sparse);
     return &reader->layer;
 }

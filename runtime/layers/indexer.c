@@ -23,8 +23,15 @@ KvCache indexer_cache_shape(const Builder *builder, uint32_t head_size) {
     return (KvCache){builder->kv_type == KV_F32 ? KV_F32 : KV_F16, 1, head_size, head_size, .latent = true};
 }
 
-void indexer_init(Indexer *indexer, Builder *builder, const IndexerSpec *spec) {
+void indexer_init(Indexer *indexer, Builder *builder, const IndexerSpec *spec, uint32_t ratio) {
     indexer->spec = *spec;
+    ChoiceCase choice = {.type = indexer_cache_shape(builder, spec->head_size).type,
+                         .heads = spec->heads,
+                         .size = spec->head_size,
+                         .ratio = ratio,
+                         .count = spec->count,
+                         .weighted = true};
+    builder_use_kernel(builder, (KernelCheck){CHECK_CHOICE, .choice = choice});
     weights_matrix(builder, "indexer.attn_q_b|self_attn.indexer.wq_b|attn.indexer.wq_b",
                    spec->heads * spec->head_size, spec->query_rank, &indexer->query);
     weights_matrix(builder, "indexer.proj|self_attn.indexer.weights_proj|attn.indexer.weights_proj",

@@ -31,5 +31,6 @@ sources += files(
   'residual.c',
   'rope.c',
   'routing.c',
+  'spot_check.c',
   'token_choice.c',
 )

@@ -182,6 +182,7 @@ const Layer *mla_create(Builder *builder, const MlaSpec *spec) {
     linear_init(&mla->output, builder, "attn_output|self_attn.o_proj", spec->width,
                 spec->heads * spec->value_size);
     NETWORK_NEEDS(builder->network, builder->layer, copy);
+    kv_layer_use_attention(&mla->kv, builder, spec->heads, false, spec->selector);
     builder_count_attention(builder, (uint64_t)spec->heads * (key_size + spec->latent_size),
                             spec->selector ? spec->selector->reach : 0);
     return &mla->kv.layer;

@@ -70,7 +70,7 @@ const Layer *moe_create(Builder *builder, const MoeSpec *spec) {
         return NULL;
     *moe = (Moe){{.forward = forward}, .spec = *spec};
     routing_init(&moe->routing, builder, spec);
-    experts_init(&moe->experts, builder, &spec->expert_names, spec->width, spec->inner_width);
-    moe->experts.activation = spec->activation;
+    experts_init(&moe->experts, builder, &spec->expert_names, spec->width, spec->inner_width,
+                 spec->activation);
     return &moe->layer;
 }

@@ -68,5 +68,8 @@ const Layer *ngram_memory_create(Builder *builder, const GatedStreamsSpec *spec,
     memory->convolution_norm = stream_norm_create(builder, spec, "ple_norm_conv|ple.norm_conv");
     convolution_init(&memory->convolution, builder, "ple_conv1d|ple.conv1d", all,
                      config_count_or(builder, "ple_conv_kernel_size|ple.conv_kernel", 4), hash->longest);
+    /* That check covers the agreement of keys and queries. */
+    builder_use_kernel(builder,
+                       (KernelCheck){CHECK_GATED_NORM, .rows = {.runs = spec->streams, .size = spec->width}});
     return &memory->layer;
 }

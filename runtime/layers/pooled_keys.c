@@ -7,6 +7,9 @@ void pooled_keys_init(PooledKeys *pooled, Builder *builder, const PooledKeysSpec
     kv_layer_init(&pooled->entries, builder, spec->shape, 0);
     pooled->entries.ratio = spec->ratio;
     carried_init(&pooled->unfinished, builder, 1, POOLING_ROWS, (1 + spec->overlaps) * spec->shape.key_size);
+    PoolCase pool = {
+        .size = spec->shape.key_size, .ratio = spec->ratio, .overlaps = spec->overlaps, .gated = spec->gated};
+    builder_use_kernel(builder, (KernelCheck){CHECK_POOLING, .pool = pool});
     NETWORK_NEEDS(builder->network, builder->layer, sparse);
 }
 

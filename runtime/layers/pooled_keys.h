@@ -15,6 +15,7 @@ typedef struct {
     const Norm *norm;
     const Rope *rope;    /* a variant that lags by ratio - 1 tokens */
     uint32_t rope_start; /* the first value that it rotates */
+    bool gated;          /* its tokens come with gates */
 } PooledKeysSpec;
 
 typedef struct {

@@ -5,7 +5,7 @@
 
 #include "runtime/layers/look_ahead.h"
 
-static Status fail_not_finite(const RoutingLayer *routing, const Pass *pass) {
+static Status fail_not_finite(const RoutingLayer *routing, Pass *pass) {
     char what[48];
     snprintf(what, sizeof what, "a router score in layer %d", routing->model_layer);
     return pass_fail_not_finite(pass, what);
@@ -118,6 +118,12 @@ void routing_init(RoutingLayer *routing, Builder *builder, const MoeSpec *spec) 
                                                        sizeof *router->table,
                                          .derive = narrow_table,
                                          .context = router});
+    RoutingCase shape = {.router = spec->router,
+                         .ranked = spec->table_names ? router->top_k : choices_most_ranked(router),
+                         .has_bias = spec->bias_names != NULL,
+                         .has_scales = spec->scale_names != NULL,
+                         .has_table = spec->table_names != NULL};
+    builder_use_kernel(builder, (KernelCheck){CHECK_ROUTING, .routing = shape});
     look_ahead_init(routing, builder, spec->table_names);
     if (builder->last_moe)
         ((RoutingLayer *)builder->last_moe)->next = routing;

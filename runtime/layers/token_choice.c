@@ -95,7 +95,10 @@ const KeySelector *token_choice_selector(Builder *builder, TokenChoice *choice, 
     const IndexerSpec *spec = &choice->spec;
     choice->made = true;
     kv_layer_init(&selector->keys, builder, indexer_cache_shape(builder, spec->head_size), 0);
-    indexer_init(&selector->indexer, builder, spec);
+    indexer_init(&selector->indexer, builder, spec, 1);
+    /* That check covers the centring of the keys. */
+    builder_use_kernel(builder,
+                       (KernelCheck){CHECK_STREAMS, .streams = {.streams = 1, .width = spec->head_size}});
     weights_matrix(builder, "indexer.attn_k|self_attn.indexer.wk", spec->head_size, spec->width,
                    &selector->key);
     selector->key_norm =

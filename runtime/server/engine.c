@@ -232,6 +232,9 @@ static void step(Engine *engine) {
         decode_batch(engine, decoding, count);
         engine->decode_credit -= console_seconds() - start;
     }
+    /* A GPU that fails leaves the model on the CPU, perhaps with a smaller chunk and context. */
+    if (engine->info.gpu_layers > 0)
+        offload_model_get_info(engine->model, &engine->info);
     board_publish(engine->board, engine->model, &engine->totals, false);
 }
 

@@ -46,7 +46,8 @@ void generate_fail(Seat *seat) {
 
 void generate_start(Seat *seat, Job *job) {
     Engine *engine = seat->engine;
-    size_t room = engine->info.context - job->prompt_count;
+    /* The context may have shrunk since the prompt was accepted. Its prefill then says so. */
+    size_t room = engine->info.context > job->prompt_count ? engine->info.context - job->prompt_count : 1;
     seat->job = job;
     seat->started = console_seconds();
     seat->limit = job->request->max_tokens < room ? job->request->max_tokens : room;

@@ -237,6 +237,8 @@ void prefix_attach(Seat *seat, const int32_t *tokens, size_t count) {
         prefix_save(seat);
     bool restored = file && restore(seat, &state, file);
     rewind_to(&search, seat, restored ? state.common : own.common);
+    if (restored)
+        offload_session_set_tokens(seat->session, tokens, offload_session_length(seat->session));
     log_reuse(&search, seat, restored);
 
     memmove(seat->tokens, tokens, count * sizeof *tokens);

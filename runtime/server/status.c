@@ -66,6 +66,8 @@ void board_publish(Board *board, offload_model *model, const Totals *totals, boo
     pthread_mutex_lock(&board->lock);
     board->totals = *totals;
     board->asleep = !model;
+    if (model)
+        offload_model_get_info(model, &board->info);
     for (offload_phase phase = OFFLOAD_PHASE_PREFILL; phase <= OFFLOAD_PHASE_DECODE; phase++)
         if (model)
             board->phases[phase] = count_phase(model, phase, board->before_waking[phase]);
@@ -150,11 +152,11 @@ static void write_member(Blob *out, const Figure *figure) {
 void board_write_status(Board *board, Queue *queue, const char *model, Blob *out) {
     QueueCounts counts = queue_counts(queue);
     const offload_model_info *info = &board->info;
-    blob_add_open_object(out,
-                         json_pack("{s:s,s:s,s:s,s:I,s:I,s:I}", "model", model, "family", info->family,
-                                   "device", info->device, "context", (json_int_t)info->context, "moe_layers",
-                                   (json_int_t)info->moe_layers, "experts", (json_int_t)info->experts));
     pthread_mutex_lock(&board->lock);
+    blob_add_open_object(
+        out, json_pack("{s:s,s:s,s:s,s:s?,s:I,s:I,s:I}", "model", model, "family", info->family, "device",
+                       info->device, "gpu_fallback", info->gpu_fallback, "context", (json_int_t)info->context,
+                       "moe_layers", (json_int_t)info->moe_layers, "experts", (json_int_t)info->experts));
     write_figures(board, counts, write_member, out);
     blob_add_text(out, ",\"tiers\":\"");
     for (size_t i = 0; i < board->expert_count; i++)

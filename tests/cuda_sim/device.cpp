@@ -71,7 +71,9 @@ cudaError_t cudaDriverGetVersion(int *version) {
 cudaError_t cudaGetDeviceCount(int *count) {
     read_settings();
     sim::forget_kernels();
+    uint64_t pinned_bytes = counters.pinned_bytes;
     counters = {};
+    counters.pinned_bytes = pinned_bytes;
     faulted = false;
     *count = current.devices;
     return *count > 0 ? cudaSuccess : cudaErrorNoDevice;

@@ -22,3 +22,5 @@ executable('offload-run-sim', objects: offload_run.extract_all_objects(recursive
   dependencies: [simulated, dependency('libedit')])
 executable('offload-bench-sim', objects: offload_bench.extract_all_objects(recursive: false), link_with: cli_library,
   dependencies: simulated)
+executable('offload-serve-sim', objects: offload_serve.extract_all_objects(recursive: false),
+  link_with: [api_library, cli_library], dependencies: [simulated, dependency('libmicrohttpd')])

@@ -4,6 +4,8 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
 #include <zstd.h>
 
 #include "io/basics.h"
@@ -46,13 +48,53 @@ static const char *unpack_model(const char *name) {
     return path;
 }
 
-static void ignore_note(void *user, const char *line) {
-    (void)user, (void)line;
+char fixture_notes[4096];
+
+static void keep_note(void *user, const char *line) {
+    (void)user;
+    strncat(fixture_notes, line, sizeof fixture_notes - strlen(fixture_notes) - 1);
+}
+
+void fixture_forget_self_tests(void) {
+    static unsigned folders;
+    char name[32];
+    char folder[PATH_MAX];
+    snprintf(name, sizeof name, "cache-%u", folders++);
+    assert_int_equal(mkdir(scratch_path(name), 0700), 0);
+    assert_non_null(realpath(scratch_path(name), folder));
+    setenv("XDG_CACHE_HOME", folder, 1);
+}
+
+void steer(const char *variable, const char *value) {
+    if (!sim_counters)
+        skip();
+    setenv(variable, value, 1);
+}
+
+int fixture_set_up(void **state) {
+    static Fixture fixture;
+    fixture = (Fixture){0};
+    *state = &fixture;
+    return 0;
+}
+
+int fixture_tear_down(void **state) {
+    static const char *const settings[] = {"CUDA_SIM_FAIL",       "CUDA_SIM_KERNEL",  "CUDA_SIM_LINK_RATE",
+                                           "CUDA_SIM_SKIP_WAITS", "CUDA_SIM_DEVICES", "CUDA_SIM_VRAM",
+                                           "CUDA_SIM_PIN_LIMIT",  "CUDA_SIM_DRIVER",  "CUDA_SIM_UNIFIED"};
+    fixture_release(*state);
+    for (size_t i = 0; i < COUNT_OF(settings); i++)
+        unsetenv(settings[i]);
+    return 0;
 }
 
 void fixture_read(Fixture *fixture, const char *name) {
-    (void)gpu_is_simulated(); /* skips where there is no GPU */
-    offload_set_note_handler(ignore_note, NULL);
+    static bool has_own_cache;
+    need_gpu();
+    if (!has_own_cache)
+        fixture_forget_self_tests();
+    has_own_cache = true;
+    offload_set_note_handler(keep_note, NULL);
     *fixture = (Fixture){.path = unpack_model(name), .info = {.size = sizeof fixture->info}};
     json_t *tokens = json_load_file(fixture_path(name, "reference.json"), 0, NULL);
     fixture->token_count = (uint32_t)json_array_size(tokens);
@@ -91,6 +133,8 @@ void fixture_fit_vram(Fixture *fixture, uint32_t layers, uint32_t slots) {
 }
 
 void fixture_open(Fixture *fixture) {
+    fixture_close(fixture);
+    fixture_notes[0] = '\0';
     assert_ok(model_describe(fixture->path, &fixture->options, false, &fixture->model));
     offload_model *model = fixture->model;
     for (int layer = 0; layer < (int)model->network->layer_count; layer++)
@@ -106,6 +150,12 @@ void fixture_open(Fixture *fixture) {
     assert_done(offload_model_get_info(fixture->model, &fixture->info));
 }
 
+void fixture_pass_self_test(Fixture *fixture) {
+    fixture_open(fixture);
+    assert_null(fixture->info.gpu_fallback);
+    fixture_close(fixture);
+}
+
 void fixture_close(Fixture *fixture) {
     offload_model_close(fixture->model);
     fixture->model = NULL;
@@ -114,6 +164,7 @@ void fixture_close(Fixture *fixture) {
 void fixture_release(Fixture *fixture) {
     fixture_close(fixture);
     free(fixture->logits);
+    fixture->logits = NULL;
 }
 
 float fixture_error(const Fixture *fixture, const offload_session *session) {

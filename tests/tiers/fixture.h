@@ -24,9 +24,26 @@ typedef struct {
     offload_model_info info;
 } Fixture;
 
+/* A test that gets a zeroed Fixture as its state, and after which the simulator's settings are cleared. */
+#define with_fixture(test) cmocka_unit_test_setup_teardown(test, fixture_set_up, fixture_tear_down)
+int fixture_set_up(void **state);
+int fixture_tear_down(void **state);
+/* Sets one of the simulator's variables for GPUs that are opened from now on. A real GPU skips the test. */
+void steer(const char *variable, const char *value);
+
+/* The library's notes since the fixture was last opened. */
+extern char fixture_notes[4096];
+#define assert_noted(words) assert_non_null(strstr(fixture_notes, words))
+
+/* Self-tests are remembered in a scratch folder. This starts a new one. */
+void fixture_forget_self_tests(void);
+/* Leaves a pass in the record, so that failures which are injected later meet the model and not its test. */
+void fixture_pass_self_test(Fixture *fixture);
+
 void fixture_read(Fixture *fixture, const char *name);
 /* Sets options.vram_bytes to the least that leaves this many layers on the GPU and this many slots. */
 void fixture_fit_vram(Fixture *fixture, uint32_t layers, uint32_t slots);
+/* Closes it first, if it is open. */
 void fixture_open(Fixture *fixture);
 void fixture_close(Fixture *fixture);
 void fixture_release(Fixture *fixture);

@@ -4,6 +4,8 @@ simulated_programs = {}
 foreach name, files : {
   'families': ['test_families.c', 'fixture.c'],
   'devices': ['test_devices.c', 'fixture.c'],
+  'self-test': ['test_self_test.c', 'fixture.c'],
+  'recovery': ['test_recovery.c', 'fixture.c'],
   'vram-cache': ['test_vram_cache.c', '../unit/cache/rig.c'],
 }
   objects = static_library(name + '-tests', files, include_directories: root, dependencies: [libraries, cmocka])
@@ -19,6 +21,8 @@ runs = [
   ['vram-cache', 'forwards', []],
   ['vram-cache', 'reversed', []],
   ['devices', 'reversed', []],
+  ['self-test', 'reversed', []],
+  ['recovery', 'forwards', []],
   ['families', 'reversed', ['split *']],
   ['families', 'reversed', ['whole qwen3_moe*']],
 ]

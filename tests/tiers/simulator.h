@@ -17,15 +17,14 @@ static inline Gpu *open_gpu_or_skip(void) {
     return gpu;
 }
 
-static inline bool gpu_is_simulated(void) {
-    Gpu *gpu = open_gpu_or_skip();
-    bool simulated = strstr(gpu->card.model, "simulator");
-    gpu->device.ops->destroy(&gpu->device);
-    return simulated;
+static inline void need_gpu(void) {
+    GpuCard card;
+    if (gpu_find(0, &card) != STATUS_OK)
+        skip();
 }
 
 static inline void need_simulator(void) {
-    if (!gpu_is_simulated())
+    if (!sim_counters)
         skip();
 }
 

@@ -8,48 +8,17 @@
 
 #define TOLERANCE 1e-3f
 
-static char notes[2048];
-
-static void keep_note(void *user, const char *line) {
-    (void)user;
-    strncat(notes, line, sizeof notes - strlen(notes) - 1);
-}
-
-static int clear_fixture(void **state) {
-    static Fixture fixture;
-    fixture = (Fixture){0};
-    *state = &fixture;
-    return 0;
-}
-
-static int release_fixture(void **state) {
-    static const char *const settings[] = {"CUDA_SIM_FAIL",    "CUDA_SIM_LINK_RATE", "CUDA_SIM_SKIP_WAITS",
-                                           "CUDA_SIM_DEVICES", "CUDA_SIM_VRAM",      "CUDA_SIM_PIN_LIMIT"};
-    fixture_release(*state);
-    for (size_t i = 0; i < COUNT_OF(settings); i++)
-        unsetenv(settings[i]);
-    return 0;
-}
-
 /* It has a shared expert and biases. Every layer is on the GPU, with room for one token's experts. */
 static Fixture *start(void **state) {
     Fixture *fixture = *state;
     fixture_read(fixture, "qwen2_moe");
     fixture_fit_vram(fixture, fixture->info.layers, fixture->info.top_k);
     fixture->vram_slots = fixture->info.moe_layers * fixture->info.top_k;
-    offload_set_note_handler(keep_note, NULL);
+    fixture_pass_self_test(fixture);
     return fixture;
 }
 
-static void steer(const char *variable, const char *value) {
-    unsetenv(variable);
-    need_simulator();
-    setenv(variable, value, 1);
-}
-
 static void open_and_check(Fixture *fixture, uint32_t decoded) {
-    fixture_close(fixture);
-    notes[0] = '\0';
     fixture_open(fixture);
     assert_below(fixture_worst_error(fixture, decoded), TOLERANCE);
 }
@@ -149,7 +118,7 @@ static void a_layer_whose_operation_has_no_kernel_stays_on_the_cpu(void **state)
     open_and_check(fixture, 3);
     assert_int_equal(fixture->info.unsupported_layers, 1);
     assert_int_equal(fixture->info.gpu_layers, fixture->info.layers - 1);
-    assert_non_null(strstr(notes, "multiply_transposed has no GPU kernel"));
+    assert_noted("multiply_transposed has no GPU kernel");
 
     assert_ok(model_describe(fixture->path, &fixture->options, false, &model));
     GpuOps ops = *model->gpu->ops;
@@ -176,7 +145,7 @@ static void too_little_vram_is_refused_unless_the_device_is_automatic(void **sta
     fixture->options.device = NULL;
     open_and_check(fixture, 2);
     assert_string_equal(fixture->info.device, "cpu");
-    assert_non_null(strstr(notes, "using the CPU"));
+    assert_noted("using the CPU");
     fixture->options.device = "cuda:99";
     assert_refused(offload_model_open(fixture->path, &fixture->options, &model), OFFLOAD_UNSUPPORTED,
                    "no GPU was found");
@@ -192,19 +161,19 @@ static void refused_memory_shrinks_a_tier_and_loses_no_token(void **state) {
     steer("CUDA_SIM_FAIL", "allocate:2");
     open_and_check(fixture, 3);
     assert_true(fixture->info.gpu_layers > 0 && fixture->info.vram_bytes < wanted);
-    assert_non_null(strstr(notes, "refused"));
+    assert_noted("refused");
 
     steer("CUDA_SIM_FAIL", "pin:2");
     open_and_check(fixture, 12);
     assert_true(fixture->info.gpu_layers > 0 && !fixture->info.pinned_memory);
-    assert_non_null(strstr(notes, "could be pinned"));
+    assert_noted("could be pinned");
 
     static const char *const hopeless[] = {"allocate:1", "allocate:2+", "pin:1"};
     for (size_t i = 0; i < COUNT_OF(hopeless); i++) {
         steer("CUDA_SIM_FAIL", hopeless[i]);
         open_and_check(fixture, 1);
         assert_string_equal(fixture->info.device, "cpu");
-        assert_non_null(strstr(notes, "using the CPU"));
+        assert_noted("using the CPU");
     }
 }
 
@@ -265,6 +234,24 @@ static void the_host_never_stands_still_and_no_kernel_loads_late(void **state) {
     assert_below(fixture_worst_error(fixture, 8), TOLERANCE);
     assert_int_equal(sim_counters()->idle_waits, idle_waits);
     assert_int_equal(sim_counters()->lazy_loads, 0);
+}
+
+static void unified_memory_is_counted_once(void **state) {
+    Fixture *fixture = start(state);
+    steer("CUDA_SIM_UNIFIED", "1");
+    fixture->options.vram_bytes = fixture->vram_slots = 0;
+    fixture->options.cache_slots = 0;
+    fixture->options.memory_bytes = 512 * MIB;
+    for (uint64_t wish = 0; wish <= 4 * GIB; wish += 4 * GIB) {
+        fixture->options.vram_bytes = wish;
+        open_and_check(fixture, 2);
+        const offload_model_info *info = &fixture->info;
+        uint64_t host =
+            info->program_bytes + info->dense_bytes + info->kv_bytes + info->scratch_bytes + info->slot_bytes;
+        assert_true(info->unified_memory && info->gpu_layers == info->layers);
+        assert_in_range(info->vram_bytes, 256 * MIB, info->memory_bytes - host);
+        assert_int_equal(info->memory_bytes, 512 * MIB);
+    }
 }
 
 static void a_gpu_that_fails_is_named_as_the_cause(void **state) {
@@ -334,8 +321,6 @@ static void a_saved_session_moves_between_the_devices(void **state) {
     free(saved);
 }
 
-#define with_fixture(test) cmocka_unit_test_setup_teardown(test, clear_fixture, release_fixture)
-
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         with_fixture(a_fast_bus_takes_the_experts_and_a_slow_one_leaves_them_to_the_cpu),
@@ -349,6 +334,7 @@ int main(int argc, char **argv) {
         with_fixture(under_a_limit_on_pinning_decoding_never_waits_for_a_copy),
         with_fixture(pinning_can_be_cancelled),
         with_fixture(the_host_never_stands_still_and_no_kernel_loads_late),
+        with_fixture(unified_memory_is_counted_once),
         with_fixture(a_gpu_that_fails_is_named_as_the_cause),
         with_fixture(without_stream_waits_the_logits_are_wrong),
         with_fixture(a_batch_on_both_devices_survives_cancels),

@@ -24,12 +24,14 @@ static void open_all_on_gpu(Fixture *fixture) {
     assert_int_equal(info->gpu_layers, info->layers);
     assert_true(info->gpu_head);
     assert_null(info->unsupported);
+    assert_null(info->gpu_fallback);
 }
 
 static void check_that_the_tiers_worked(const Fixture *fixture) {
     offload_stats prefill = fixture_stats(fixture, OFFLOAD_PHASE_PREFILL);
     offload_stats decode = fixture_stats(fixture, OFFLOAD_PHASE_DECODE);
     assert_true(prefill.uploaded_uses > 0 && decode.vram_hits > 0 && decode.misses > 0);
+    assert_true(prefill.spot_checks > 0);
     assert_true(prefill.promotions + decode.promotions > fixture->info.vram_slots);
     assert_int_equal(decode.vram_hits + decode.uploaded_uses + decode.cpu_uses,
                      decode.hits + decode.prefetched + decode.misses);

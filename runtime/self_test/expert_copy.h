@@ -1,0 +1,16 @@
+/* Checks an expert's way from the disk through pinned RAM to VRAM, and back. */
+#ifndef RUNTIME_SELF_TEST_EXPERT_COPY_H
+#define RUNTIME_SELF_TEST_EXPERT_COPY_H
+
+#include "cache/layout.h"
+#include "io/queue.h"
+#include "kernels/self_test/twins.h"
+
+/* The name of this check, among those of kernels. */
+#define EXPERT_COPY_NAME "the copying of experts"
+
+/* Reads the first expert. With no layout and no queue, random bytes stand for it. As with twins_compare, a
+ * difference is no failure. */
+Status check_expert_copy(Gpu *gpu, const ExpertLayout *layout, ReadQueue *queue, Difference *difference);
+
+#endif

@@ -1,0 +1,6 @@
+sources += files(
+  'expert_copy.c',
+  'model_test.c',
+  'record.c',
+  'report.c',
+)
