@@ -18,5 +18,5 @@ foreach program : programs
 endforeach
 
 documents = get_option('datadir') / 'doc/offload'
-install_data('../README.md', '../LICENSE', install_dir: documents)
+install_data('../README.md', '../CHANGELOG.md', '../LICENSE', install_dir: documents)
 install_subdir('../docs', install_dir: documents)

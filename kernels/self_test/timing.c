@@ -31,7 +31,7 @@ static Ring take_ring(Twin *twin, const GpuTimer *timer, size_t call_bytes) {
 static Status check_ring(const GpuTimer *timer, size_t call_bytes) {
     size_t least = round_up(call_bytes, COPY_ALIGNMENT);
     return timer->ring_bytes >= least ? STATUS_OK
-                                      : FAIL(STATUS_INVALID, "--ring must be at least %zu bytes", least);
+                                      : FAIL(STATUS_NO_MEMORY, "--ring must be at least %zu bytes", least);
 }
 
 static void copy_in_vram(Gpu *gpu, uint8_t *to, const uint8_t *from, size_t bytes) {

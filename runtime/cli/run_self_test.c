@@ -89,7 +89,7 @@ static int print_for_people(const char *text) {
         print_rates(json_object_get(report, "rates"));
     }
     if (number_in(report, "untimed") > 0)
-        printf("%.0f more were not timed; --self-test-seconds gives them longer\n",
+        printf("%.0f more were not timed, for lack of time or VRAM; see --self-test-seconds\n",
                number_in(report, "untimed"));
     json_decref(report);
     return EXIT_DONE;

@@ -85,21 +85,27 @@ static Status measure_costs(SelfTest *test) {
                          figure(costs.unpinned_to_gpu_rate), "pin_bytes_s", figure(costs.pin_rate)));
 }
 
+static Status measure_rates(const SelfTest *test, KernelCheck check, uint32_t tokens, Rates *rates) {
+    if (check.kind == CHECK_GEMV || check.kind == CHECK_GEMM) {
+        check.product.tokens = tokens;
+        return gpu_time_products(&test->timer, &check.product, ACTIVE_EXPERTS, rates);
+    }
+    if (check.kind == CHECK_ATTENTION)
+        return gpu_time_attention(&test->timer, &check.attention, rates);
+    return check_time(test->devices.gpu, &check, tokens, &rates->seconds);
+}
+
+/* A kernel is left out if there is no time for it, or if other programs hold the VRAM that it needs. */
 static Status time_kernel(SelfTest *test, KernelCheck check, uint32_t tokens) {
     TRY(observer_check(test->observer));
-    if (clock_seconds() > test->deadline) {
+    Rates rates = {0};
+    bool late = clock_seconds() > test->deadline;
+    Status status = late ? STATUS_OK : measure_rates(test, check, tokens, &rates);
+    if (late || status == STATUS_NO_MEMORY) {
         test->untimed++;
         return STATUS_OK;
     }
-    Rates rates = {0};
-    if (check.kind == CHECK_GEMV || check.kind == CHECK_GEMM) {
-        check.product.tokens = tokens;
-        TRY(gpu_time_products(&test->timer, &check.product, ACTIVE_EXPERTS, &rates));
-    } else if (check.kind == CHECK_ATTENTION) {
-        TRY(gpu_time_attention(&test->timer, &check.attention, &rates));
-    } else {
-        TRY(check_time(test->devices.gpu, &check, tokens, &rates.seconds));
-    }
+    TRY(status);
     return append(test->rates,
                   json_pack("{ss ss si so so so}", "kernel", check_kind_name(check.kind), "shape",
                             check_shape_text(&check).text, "tokens", (int)tokens, "seconds",

@@ -183,8 +183,10 @@ bool store_load(Store *store, StoredKind kind, uint64_t key, FILE *file, offload
         return false;
     offload_status status = (kind == STORED_STATE ? offload_session_read : offload_session_read_checkpoint)(
         session, read_bytes, file);
+    /* A GPU that fails gives the same status as a file that cannot be read, and the file is then sound. */
+    bool unreadable = ferror(file) || feof(file);
     fclose(file);
-    if (status == OFFLOAD_DAMAGED || status == OFFLOAD_IO_ERROR)
+    if (status == OFFLOAD_DAMAGED || (status == OFFLOAD_IO_ERROR && unreadable))
         discard(store, kind, key, offload_last_error());
     else if (status != OFFLOAD_OK)
         console_say("%s/%s: %s", store->path, name_of(store, kind, key).text, offload_last_error());

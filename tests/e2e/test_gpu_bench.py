@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import subprocess
+import tarfile
 
 import pytest
-from support import BUILD, ROOT, execute, unsanitized
+from support import BUILD, MIB, ROOT, execute, shared, unsanitized
 
 BENCH = "tests/cuda_sim/offload-bench-sim"
 SMALL = ("--rows", "64", "--columns", "256", "-c", "10", "--ring", "128K")
@@ -40,20 +42,65 @@ def test_turns_continue_one_session(tmp_path, demo_model):
     assert "do not fit" in execute("offload-bench", *flags, "-c", 30, expect=2).stderr
 
 
-@unsanitized
-def test_a_bundle_runs_elsewhere_and_fails_without_a_gpu(tmp_path):
-    def check(program, *arguments, **settings):
-        return subprocess.run([program, *arguments], env=os.environ | settings, capture_output=True, text=True)
+def gpu_check(program, *arguments, **settings):
+    environment = os.environ | {"BUILD": str(BUILD)} | {name: str(value) for name, value in settings.items()}
+    return subprocess.run([program, *arguments], env=environment, capture_output=True, text=True)
 
-    settings = {"BUILD": str(BUILD), "SIMULATED": "1", "TARGET_PYTHON": "none"}
-    made = check(ROOT / "bench/gpu-check", "bundle", tmp_path / "made", **settings)
+
+@unsanitized
+def test_the_bundle_fits_in_an_upload_and_git_ignores_it(tmp_path):
+    if not (BUILD / "kernels/cuda/gpu.o").exists():
+        pytest.skip("this build has no CUDA")
+    shared("fixtures")
+    archive = tmp_path / "kit.tar.xz"
+    made = gpu_check(ROOT / "bench/gpu-check", "bundle", archive)
     assert made.returncode == 0, made.stderr
-    moved = (tmp_path / "made").rename(tmp_path / "moved")
-    assert any(moved.glob("lib/liburing.*")) and any(moved.glob("tests/test-cuda*"))
-    flags = " ".join([*SMALL, "--kernel", "F16", "--tokens", "4"])
-    done = check(moved / "gpu-check", "kernels", "models", KERNEL_FLAGS=flags)
-    assert done.returncode == 0 and done.stdout.endswith("kernels: ok\nmodels: skipped\n"), done.stdout
-    failed = check(moved / "gpu-check", "kernels", KERNEL_FLAGS=flags, CUDA_SIM_FAIL="launch:15")
-    assert failed.returncode == 1 and failed.stdout.endswith("kernels: FAILED\n")
-    absent = check(moved / "gpu-check", CUDA_SIM_DEVICES="0")
-    assert absent.returncode == 1 and "no GPU was found" in absent.stderr
+    assert archive.stat().st_size < 40 * MIB
+    with tarfile.open(archive) as packed:
+        assert {"gpu-check/routes.trace", "gpu-check/tests/test-cuda", "gpu-check/shared/fixtures"} <= set(
+            packed.getnames()
+        )
+
+    default = re.search(r"write the archive \((.*)\)", gpu_check(ROOT / "bench/gpu-check", "--help").stdout)[1]
+    assert subprocess.run(["git", "check-ignore", "--quiet", default], cwd=ROOT).returncode == 0
+
+
+@pytest.fixture(scope="module")
+def kit(tmp_path_factory):
+    """The simulated bundle, unpacked somewhere else."""
+    folder = tmp_path_factory.mktemp("kit")
+    made = gpu_check(ROOT / "bench/gpu-check", "bundle", folder / "kit.tar.xz", SIMULATED=1)
+    assert made.returncode == 0, made.stderr
+    subprocess.run(["tar", "xf", "kit.tar.xz"], cwd=folder, check=True)
+    assert any(folder.glob("gpu-check/lib/liburing.*"))
+    return folder / "gpu-check/gpu-check"
+
+
+@unsanitized
+def test_the_kit_runs_each_test_alone_and_writes_its_results(kit, tmp_path):
+    done = gpu_check(kit, "tests", "calibration", OUT=tmp_path, TESTS="every_sc*", TIMED_SECONDS=1, CUDA_SIM_VRAM=3e8)
+    assert done.returncode == 0 and done.stdout.endswith("tests: ok\ncalibration: ok\n"), done.stdout
+    assert "  2 ok\n" in done.stdout and (tmp_path / "summary.txt").read_text() == done.stdout
+    assert (tmp_path / "tests.log").read_text().count("[ RUN      ]") == 2
+    assert json.loads((tmp_path / "self-test.json").read_text())["passed"]
+
+
+@unsanitized
+def test_a_crash_or_a_time_limit_stops_no_later_stage(kit, tmp_path, demo_model):
+    broken = {"CUDA_SIM_KERNEL": "route_tokens", "CUDA_SIM_FAIL": "crash:1"}
+    counts = {"MODEL": demo_model, "PROMPT": 2, "DECODED": 1}
+    done = gpu_check(kit, "cpu", "tests", OUT=tmp_path, TESTS="every_sc*", **broken, **counts)
+    assert done.returncode == 1 and "FAILED: every_scoring_at_ragged_sizes" in done.stdout
+    assert "1 ok" in done.stdout
+    # The demo model does not know the benchmark's text, which must show.
+    assert "-t 1: prefill" in done.stdout and "THE TEXT IS WRONG" in done.stdout
+    assert not json.loads((tmp_path / "results.jsonl").read_text().splitlines()[0])["right_text"]
+
+    late = gpu_check(kit, "calibration", "cpu", OUT=tmp_path, TIME_FACTOR=0.02, **counts)
+    assert late.returncode == 1 and "calibration: TIMED OUT" in late.stdout and "-t 1: prefill" in late.stdout
+
+
+@unsanitized
+def test_the_kit_fails_without_a_gpu(kit, tmp_path):
+    absent = gpu_check(kit, OUT=tmp_path, CUDA_SIM_DEVICES=0)
+    assert absent.returncode == 1 and "nothing was checked" in absent.stdout and "no GPU was found" in absent.stdout

@@ -10,9 +10,10 @@ import stat
 import jsonschema
 import pytest
 from server_support import Server, memory, read_event, user, wait_until, with_tokenizer
-from support import MIB, execute, unsanitized
+from support import BUILD, MIB, execute, unsanitized
 
 EXACT = ("--kv-type", "f32", "-c", 4096)
+SIMULATED_SERVER = "tests/cuda_sim/offload-serve-sim"
 FORGETFUL = ["qwen3_5_moe", "gemma4"]  # a recurrent model and a windowed one
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
@@ -211,3 +212,21 @@ def test_sleep_frees_the_model_and_keeps_conversations(models, tmp_path):
             "/v1/chat/completions", {"messages": [user("Hi")], "response_format": form, "max_tokens": 32}
         )
         jsonschema.validate(json.loads(reply["choices"][0]["message"]["content"]), schema)
+
+
+@pytest.mark.skipif(not (BUILD / SIMULATED_SERVER).exists(), reason="this build has no CUDA simulator")
+def test_conversations_survive_a_gpu_that_fails_in_mid_reply(models, tmp_path):
+    model, flags = models(), (*EXACT, "--parallel", 2, "--state-dir", tmp_path / "states")
+    with Server(tmp_path, model.path, *flags, program=SIMULATED_SERVER) as server:
+        restored = model.complete(server, text(0, 40), cached=0)
+        assert (server.figure("device"), server.figure("gpu_fallback")) == ("cuda", None)
+
+    # The self-test is remembered, so the fault comes after the first request, in the long reply to the second.
+    fault = {"CUDA_SIM_KERNEL": "attend_tiles", "CUDA_SIM_FAIL": "fault:40"}
+    with Server(tmp_path, model.path, *flags, program=SIMULATED_SERVER, variables=fault) as server:
+        restored = model.complete(server, restored + text(1, 5), cached=len(restored) - 1)
+        assert "from a saved state" in server.log and "CPU" not in server.log
+        model.check_completion(text(2, 20), model.ask(server, text(2, 20), count=30))
+        assert "illegal memory access was encountered; carrying on from the CPU" in server.log
+        model.complete(server, restored + text(3, 5), cached=len(restored) - 1)
+        wait_until(lambda: (server.figure("device"), server.figure("gpu_fallback")) == ("cpu", "error"))

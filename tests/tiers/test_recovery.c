@@ -249,18 +249,12 @@ static void a_restored_session_needs_its_tokens(void **state) {
     offload_session_destroy(session);
 }
 
-/* Leaves the budget with no room for anything that the GPU holds. */
-static void use_up_budget(offload_model *model) {
-    const Plan *plan = &model->plan;
-    model->plan.budget =
-        plan->program_bytes + network_resident_bytes(model->network) + plan->arena.slab_bytes;
-}
-
 static void a_model_that_does_not_fit_on_the_cpu_says_so(void **state) {
     Fixture *fixture = start(state, "mixtral");
     fixture_open(fixture);
     offload_session *session = session_with(fixture, 5, NULL);
-    use_up_budget(fixture->model);
+    /* This leaves no room for anything that the GPU holds. */
+    fixture->model->plan.budget = fixture->model->facts.program_bytes + fixture->info.dense_bytes;
     inject("", "fault:1");
     for (int call = 0; call < 2; call++) {
         assert_refused(offload_session_decode(session, 1), OFFLOAD_IO_ERROR, "GPU 0 failed");
@@ -278,7 +272,7 @@ static void a_default_context_shrinks_to_fit_the_budget(void **state) {
     offload_session *session = session_with(fixture, 5, NULL);
     /* The fixture was trained for too few tokens to get a long context by default. */
     model->options.context = 0;
-    model->plan.budget = model->plan.program_bytes + fixture->info.vram_kv_bytes / 3;
+    model->plan.budget = model->facts.program_bytes + fixture->info.vram_kv_bytes / 3;
     inject("", "fault:1");
     decode_and_check(fixture, session);
     assert_cpu_took_over(fixture, "error");
