@@ -4,7 +4,8 @@
  * what went wrong. One thread at a time calls a device.
  *
  * On the CPU every result is bit-identical whatever the thread count, the alignment of the
- * weights, or the other products that share a `multiply` call. */
+ * weights, or the other products that share a `multiply` call. Given a RowKind, a row's result does not
+ * depend on the other rows of its call either. */
 #ifndef KERNELS_DEVICE_H
 #define KERNELS_DEVICE_H
 
@@ -172,6 +173,15 @@ typedef struct {
     void (*destroy)(Device *device);
 } DeviceOps;
 
+/* The CPU has two ways to multiply and to attend, which round differently: one is fast for a single row, and
+ * the other for many. Choosing by what the rows are, and not by how many share a call, keeps a row's result
+ * the same for any size of chunk or batch. */
+typedef enum {
+    ROWS_OF_ANY_KIND, /* whichever is faster for their number */
+    ROWS_DECODED,     /* each is the newest token of a reply */
+    ROWS_OF_PROMPT,
+} RowKind;
+
 struct Device {
     const DeviceOps *ops;
     const char *name;
@@ -179,6 +189,9 @@ struct Device {
      * work or every piece, so that reads keep flowing without a thread of their own. */
     void (*poll)(void *user);
     void *poll_user;
+    RowKind row_kind; /* of the operations that follow */
+    /* `poll` may set this. Operations may then leave their work undone, until the caller clears it. */
+    bool abandoned;
 };
 
 #endif

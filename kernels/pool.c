@@ -73,6 +73,10 @@ static bool spin_while(const atomic_uint *word, unsigned value) {
     return false;
 }
 
+static bool is_abandoned(const Job *job) {
+    return job->abandoned && *job->abandoned;
+}
+
 static void poll_if_due(Pool *pool, const Job *job) {
     if (!job->poll)
         return;
@@ -81,6 +85,8 @@ static void poll_if_due(Pool *pool, const Job *job) {
         job->poll(job->poll_user);
         pool->next_poll = now + POLL_SECONDS;
     }
+    for (uint32_t i = 0; is_abandoned(job) && i < pool->threads; i++)
+        atomic_store_explicit(&pool->workers[i].next, pool->workers[i].end, memory_order_relaxed);
 }
 
 static void take_pieces(Pool *pool, uint32_t thread) {
@@ -144,7 +150,7 @@ static void shut_gate(Pool *pool) {
 
 void pool_run(Pool *pool, const Job *job) {
     if (pool->threads == 1 || job->pieces <= 1) {
-        for (size_t piece = 0; piece < job->pieces; piece++) {
+        for (size_t piece = 0; piece < job->pieces && !is_abandoned(job); piece++) {
             if (job->pieces > 1)
                 poll_if_due(pool, job);
             job->run(job->context, piece, 0);

@@ -3,6 +3,7 @@
 #ifndef KERNELS_POOL_H
 #define KERNELS_POOL_H
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -20,6 +21,8 @@ typedef struct {
     void *poll_user;
     /* Optional. Pieces of a few microseconds are cheaper to claim up to this many at a time. */
     size_t batch;
+    /* Optional. Once a poll has set this, the pieces that no thread has claimed are left undone. */
+    const bool *abandoned;
 } Job;
 
 /* The most memory that a pool touches, stacks included. */

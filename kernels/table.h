@@ -42,6 +42,7 @@ typedef struct {
     size_t upcoming_bytes;
 } Tile;
 
+/* Within each kernel, a token's result does not depend on the other tokens of its tile. */
 typedef struct {
     void (*stream)(const Tile *tile); /* for few tokens: reads the rows as they lie */
     void (*gemm)(const Tile *tile);   /* for many: unpacks the rows once */

@@ -57,8 +57,13 @@ Status model_wait(offload_model *model) {
     return status;
 }
 
-static void poll_cache(void *cache) {
-    expert_cache_poll(cache);
+/* Runs in the gaps of a long operation on the CPU, and while the host waits for the GPU. */
+static void poll_during_work(void *user) {
+    offload_model *model = user;
+    if (model->cache)
+        expert_cache_poll(model->cache);
+    if (model->running_pass)
+        pass_poll_observer(model->running_pass);
 }
 
 static bool warming_must_stop(void *model) {
@@ -101,10 +106,6 @@ static Status start_cache(offload_model *model, const Observer *observer) {
     TRY(model_start_vram_cache(model, observer));
     if (!model_is_all_pinned(model))
         TRY(populate_slots(model, observer));
-    for (Place place = 0; place < PLACE_COUNT && model->arenas[place]; place++) {
-        model_device(model, place)->poll = poll_cache;
-        model_device(model, place)->poll_user = model->cache;
-    }
     bool profiled = !model->options.no_profile && expert_cache_load_profile(model->cache, model->fingerprint);
     if (model->options.preload)
         return model->vram_cache ? model_fill_both_tiers(model, observer)
@@ -130,6 +131,10 @@ Status model_fill_memory(offload_model *model, const Observer *observer) {
     TRY(network_load(model->network, model->queue, observer));
     if (model->gpu)
         TRY(network_load_vram(model->network, model->queue, model->gpu, model->vram, observer));
+    for (Place place = 0; place < PLACE_COUNT && model->arenas[place]; place++) {
+        model_device(model, place)->poll = poll_during_work;
+        model_device(model, place)->poll_user = model;
+    }
     return model->layout.class_count > 0 ? start_cache(model, observer) : STATUS_OK;
 }
 
@@ -138,8 +143,6 @@ void model_empty_memory(offload_model *model) {
     if (model->cache && !model->options.no_profile)
         expert_cache_save_profile(model->cache, model->fingerprint);
     model_close_gpu(model);
-    if (model->device)
-        model->device->poll = NULL;
     expert_cache_destroy(model->cache);
     model->cache = NULL;
     arena_destroy(model->arenas[ON_CPU]);

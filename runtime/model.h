@@ -40,6 +40,7 @@ struct offload_model {
     Arena *arenas[PLACE_COUNT];
     ExpertCache *cache; /* NULL for a dense model */
     offload_stats stats[2];
+    Pass *running_pass; /* for the devices' polls; NULL between passes */
     DeviceMemory *vram; /* all that the GPU's plan has */
     VramCache *vram_cache;
     Region pinned; /* the start of the RAM arena */

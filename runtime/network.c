@@ -88,7 +88,7 @@ static bool is_split(const Network *network) {
 
 static Status run_steps(const Network *network, Pass *pass) {
     for (uint32_t i = 0; i < network->step_count; i++) {
-        TRY(observer_check(pass->observer));
+        TRY(pass_check(pass));
         pass_move(pass, network_place(network, network->step_layers[i]));
         TRY(layer_run(network->steps[i], pass, pass->stream, pass->stream));
         if (pass->step_done)
@@ -108,6 +108,8 @@ Status network_forward(const Network *network, Pass *pass) {
     for (uint32_t i = 0; i < network->preparation_count; i++)
         network->preparations[i].run(network->preparations[i].shared, pass);
     Status status = run_steps(network, pass);
+    if (pass->cpu->abandoned)
+        status = pass_check_abandoned(pass);
     for (uint32_t i = 0; i < network->preparation_count && !pass_is_measuring(pass); i++)
         if (network->endings[i])
             network->endings[i](network->preparations[i].shared);

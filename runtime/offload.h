@@ -74,7 +74,8 @@ typedef enum {
 } offload_stage;
 
 typedef void offload_progress_fn(void *user, offload_stage stage, uint64_t done, uint64_t total);
-/* Polled often, between experts at the least. True stops the call with OFFLOAD_CANCELLED. */
+/* Polled often: between experts, and every 20 ms of arithmetic on the CPU. True stops the call with
+ * OFFLOAD_CANCELLED. */
 typedef bool offload_cancel_fn(void *user);
 
 typedef struct {
@@ -313,8 +314,8 @@ enum { OFFLOAD_MAX_BATCH = 64 };
 
 /* Appends tokens[i] to sessions[i], all in one pass, so that an expert is read once for all of them. They
  * are different sessions of one model, no more than its `sessions` option or its chunk, whichever is more.
- * A failure, or a cancel by any of them, leaves each at its old length. Rounding may differ from decoding
- * them one by one. */
+ * A failure, or a cancel by any of them, leaves each at its old length. On the CPU, the logits are those of
+ * decoding them one by one. */
 OFFLOAD_API offload_status offload_session_decode_batch(offload_session *const *sessions,
                                                         const int32_t *tokens, size_t count);
 /* For the token after the last. They last until the session changes; NULL unless its last change was a

@@ -68,6 +68,23 @@ void pass_move(Pass *pass, Place place) {
     pass_use(pass, place);
 }
 
+Status pass_check_abandoned(const Pass *pass) {
+    return pass->cpu->abandoned ? FAIL(STATUS_CANCELLED, "cancelled") : STATUS_OK;
+}
+
+Status pass_check(const Pass *pass) {
+    TRY(pass_check_abandoned(pass));
+    return observer_check(pass->observer);
+}
+
+void pass_poll_observer(Pass *pass) {
+    double now = clock_seconds();
+    if (now < pass->next_observer_poll || pass->cpu->abandoned)
+        return;
+    pass->next_observer_poll = now + OBSERVER_POLL_SECONDS;
+    pass->cpu->abandoned = observer_check(pass->observer) != STATUS_OK;
+}
+
 Status pass_fail_not_finite(Pass *pass, const char *what) {
     if (pass->gpu) {
         pass->gpu_fault = GPU_FAULT_NOT_FINITE;

@@ -37,6 +37,8 @@ typedef struct {
     size_t bytes[PLACE_COUNT];
 } ScratchSize;
 
+#define OBSERVER_POLL_SECONDS 0.02
+
 enum { MAX_BATCH = 64, MAX_SHARED_ROWS = 16 };
 
 typedef struct {
@@ -58,6 +60,7 @@ typedef struct {
     GpuFault gpu_fault;    /* set with a failure that the GPU may have caused */
     ReadQueue *queue;
     const Observer *observer;
+    double next_observer_poll;
 
     /* One sequence with any number of tokens, or several that decode one each. None while measuring. */
     const Sequence *sequences;
@@ -111,6 +114,14 @@ void pass_share_rows(Pass *pass, Buffer *rows);
 void pass_use(Pass *pass, Place place);
 /* Likewise, and brings the shared rows along. */
 void pass_move(Pass *pass, Place place);
+
+/* STATUS_CANCELLED if a cancel has made the CPU drop some of its work. Call it before believing a result. */
+Status pass_check_abandoned(const Pass *pass);
+/* The same, and asks the observer too. */
+Status pass_check(const Pass *pass);
+/* For the CPU's poll. It asks the observer now and then, so that a cancel need not wait for a long operation.
+ */
+void pass_poll_observer(Pass *pass);
 
 /* The error for a result, such as "a logit", that is infinite or not a number. */
 Status pass_fail_not_finite(Pass *pass, const char *what);

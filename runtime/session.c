@@ -173,7 +173,12 @@ static Status run_pass(offload_session *const *sessions, uint32_t count, offload
     pass.sequences = sequences;
     pass.sequence_count = count;
     pass.charged_until = clock_seconds();
+    pass.next_observer_poll = pass.charged_until + OBSERVER_POLL_SECONDS;
+    model->device->row_kind = phase == OFFLOAD_PHASE_DECODE ? ROWS_DECODED : ROWS_OF_PROMPT;
+    model->running_pass = &pass;
     Status status = forward(model->network, &pass);
+    model->running_pass = NULL;
+    model->device->abandoned = false;
     model->gpu_fault = pass.gpu_fault;
     /* A GPU that has failed leaves nonsense, so its failure comes before any that the nonsense caused. */
     Status waited = model_wait(model);

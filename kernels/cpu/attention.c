@@ -1,6 +1,6 @@
 /* Causal attention with an online softmax. A "row" is one query head of one token; the rows that share
- * a KV head are cut into tiles, and a tile reads each page once. When that gives few pieces, as in
- * decoding, the context is cut into parts too, and their results are merged in order.
+ * a KV head are cut into tiles, and a tile reads each page once. That gives few pieces in
+ * decoding, so there the context is cut into parts too, and their results are merged in order.
  * Rotated rows stay as they are: queries are rotated to meet them, and outputs are rotated back. */
 #include "kernels/cpu/attention.h"
 
@@ -148,6 +148,9 @@ static void merge_head(const void *context, size_t head, uint32_t thread) {
 static void split_context(AttentionJob *job, size_t pages) {
     const KvCache *cache = job->cache;
     size_t wanted = min_u64(ENOUGH_PIECES / (cache->heads * job->tiles), pages / MIN_PART_PAGES);
+    /* How a context is split depends on the number of rows, and a prompt's must not. */
+    if (job->cpu->device.row_kind == ROWS_OF_PROMPT)
+        wanted = 1;
     size_t room = ATTENTION_PARTIAL_VALUES / (cache->heads * job->rows * partial_values(cache));
     job->part_pages = divide_up(pages, max_u64(1, min_u64(wanted, room)));
     job->parts = divide_up(pages, job->part_pages);

@@ -131,13 +131,19 @@ static void tell_witness(const Witness *witness, const Tile *tile) {
     }
 }
 
+static bool takes_gemm(const Cpu *cpu, const ProductKernels *kernels, uint32_t tokens) {
+    if (cpu->device.row_kind == ROWS_OF_ANY_KIND)
+        return tokens >= kernels->gemm_tokens;
+    return cpu->device.row_kind == ROWS_OF_PROMPT;
+}
+
 static void run_tile(const MultiplyJob *job, const Piece *piece, ProductScratch *scratch, Tile *tile) {
     Encoding encoding = type_encoding(tile->matrix->type);
     for (uint32_t t = 0; t < piece->tokens; t++)
         scratch->inputs[t] =
             operand_row(job->input, encoding, product_input_row(piece->product, piece->first_token + t));
     const ProductKernels *kernels = &job->cpu->kernels.products[tile->matrix->type];
-    (piece->tokens < kernels->gemm_tokens ? kernels->stream : kernels->gemm)(tile);
+    (takes_gemm(job->cpu, kernels, piece->tokens) ? kernels->gemm : kernels->stream)(tile);
     if (piece->product->witness && piece->first_token == 0)
         tell_witness(piece->product->witness, tile);
 }

@@ -57,7 +57,9 @@ static inline float *buffer_row(Buffer buffer, size_t row) {
 static inline void cpu_run_job(Cpu *cpu, Job job) {
     job.poll = cpu->device.poll;
     job.poll_user = cpu->device.poll_user;
-    pool_run(cpu->pool, &job);
+    job.abandoned = &cpu->device.abandoned;
+    if (!cpu->device.abandoned)
+        pool_run(cpu->pool, &job);
 }
 
 static inline void cpu_run(Cpu *cpu, void (*run)(const void *context, size_t piece, uint32_t thread),

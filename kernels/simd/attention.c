@@ -209,8 +209,10 @@ __attribute__((noinline)) static void attend_quantised(const AttentionStep *step
         return;
     }
     size_t seen_first = step->first[0], seen_end = step->end[step->rows - 1];
+    /* Slices end at fixed places in the page, so that a row's sums do not depend on what other rows see. */
+    size_t slice_tokens = SLICE_VALUES / step->value_size;
     for (size_t first = seen_first, end; first < seen_end; first = end) {
-        end = min_u64(first + SLICE_VALUES / step->value_size, seen_end);
+        end = min_u64(round_up(first + 1, slice_tokens), seen_end);
         LEVEL_NAME(unpack_values)(slice, step, first, end);
         add_values(step, KV_F32, slice, first, end, 0, step->value_size, first > seen_first ? ones : decays,
                    ahead);

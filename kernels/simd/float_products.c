@@ -58,130 +58,107 @@ static Floats load_last_weights(const Matrix *matrix, const uint8_t *row, size_t
     return load_weights(matrix->type, padded, 0);
 }
 
-INLINE float dot_row(WeightType type, const Matrix *matrix, const uint8_t *row, const float *input) {
-    Floats sums[CHAINS] = {0};
+/* A few tokens meet a row together, so that each weight is converted once. Each token has sums of its own, in
+ * the order that it would have alone. AVX2 has half as many registers as the other levels. */
+enum { STREAM_TOKENS = LANES == 8 ? 3 : 4 };
+
+INLINE void dot_row(WeightType type, int tokens, const Matrix *matrix, const uint8_t *row,
+                    const float *const *inputs, float *results) {
+    Floats sums[STREAM_TOKENS][CHAINS];
+    FOR_BLOCK (t, tokens, i, CHAINS)
+        sums[t][i] = (Floats){0};
     size_t at = 0, columns = matrix->columns;
     for (; at + CHAINS * LANES <= columns; at += CHAINS * LANES) {
         UNROLL
         for (size_t line = 0; line < CHAINS * LANES * weight_bytes(type); line += CACHE_LINE)
             prefetch_near(row, at * weight_bytes(type) + STREAM_AHEAD + line);
-        UNROLL
-        for (int i = 0; i < CHAINS; i++)
-            sums[i] = floats_fma(load_weights(type, row, at + i * LANES), floats_load(input + at + i * LANES),
-                                 sums[i]);
+        FOR_BLOCK (i, CHAINS, t, tokens)
+            sums[t][i] = floats_fma(load_weights(type, row, at + i * LANES),
+                                    floats_load(inputs[t] + at + i * LANES), sums[t][i]);
     }
-    Floats sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-    for (; at + LANES <= columns; at += LANES)
-        sum = floats_fma(load_weights(type, row, at), floats_load(input + at), sum);
-    if (at < columns)
-        sum = floats_fma(load_last_weights(matrix, row, at), floats_load_some(input + at, columns - at), sum);
-    return floats_sum(sum);
+    UNROLL
+    for (int t = 0; t < tokens; t++) {
+        Floats sum = (sums[t][0] + sums[t][1]) + (sums[t][2] + sums[t][3]);
+        size_t rest = at;
+        for (; rest + LANES <= columns; rest += LANES)
+            sum = floats_fma(load_weights(type, row, rest), floats_load(inputs[t] + rest), sum);
+        if (rest < columns)
+            sum = floats_fma(load_last_weights(matrix, row, rest),
+                             floats_load_some(inputs[t] + rest, columns - rest), sum);
+        results[t] = floats_sum(sum);
+    }
 }
 
-/* Whole runs of 2 * LANES columns that share a scale. */
-INLINE Floats dot_fp8_span(const uint8_t *weights, const float *input, size_t count) {
-    Floats sums[2] = {0};
+/* Adds `count` columns from `first` on, which are whole runs of 2 * LANES and share a scale. */
+INLINE void add_fp8_span(int tokens, Floats *totals, const uint8_t *row, const float *const *inputs,
+                         size_t first, size_t count, float scale) {
+    Floats sums[STREAM_TOKENS][2];
+    FOR_BLOCK (t, tokens, i, 2)
+        sums[t][i] = (Floats){0};
     UNROLL
     for (size_t at = 0; at < count; at += 2 * LANES) {
         if (at % CACHE_LINE == 0)
-            prefetch_near(weights, at + STREAM_AHEAD);
-        Words halves = halves_from_fp8(weights + at);
-        UNROLL
-        for (int i = 0; i < 2; i++)
-            sums[i] = floats_fma(floats_load_f16((const uint16_t *)&halves + i * LANES),
-                                 floats_load(input + at + i * LANES), sums[i]);
+            prefetch_near(row, first + at + STREAM_AHEAD);
+        Words halves = halves_from_fp8(row + first + at);
+        FOR_BLOCK (i, 2, t, tokens)
+            sums[t][i] = floats_fma(floats_load_f16((const uint16_t *)&halves + i * LANES),
+                                    floats_load(inputs[t] + first + at + i * LANES), sums[t][i]);
     }
-    return sums[0] + sums[1];
+    UNROLL
+    for (int t = 0; t < tokens; t++)
+        totals[t] = floats_fma(sums[t][0] + sums[t][1], floats_splat(scale), totals[t]);
 }
 
-INLINE float dot_fp8_row(const Matrix *matrix, size_t number, const float *input) {
+INLINE void dot_fp8_row(int tokens, const Matrix *matrix, size_t number, const float *const *inputs,
+                        float *results) {
     enum { LONG_SHIFT = 7, LONG_SPAN = 1 << LONG_SHIFT, SHORT_SPAN = 1 << LEAST_COLUMN_SHIFT };
     const uint8_t *row = matrix_row(matrix, number);
-    Floats sum = {0};
+    Floats sums[STREAM_TOKENS] = {0};
     size_t at = 0, columns = matrix->columns;
     for (; matrix->scaling.column_shift >= LONG_SHIFT && at + LONG_SPAN <= columns; at += LONG_SPAN)
-        sum = floats_fma(dot_fp8_span(row + at, input + at, LONG_SPAN),
-                         floats_splat(fp8_scale(matrix, number, at)), sum);
+        add_fp8_span(tokens, sums, row, inputs, at, LONG_SPAN, fp8_scale(matrix, number, at));
     for (; at + SHORT_SPAN <= columns; at += SHORT_SPAN)
-        sum = floats_fma(dot_fp8_span(row + at, input + at, SHORT_SPAN),
-                         floats_splat(fp8_scale(matrix, number, at)), sum);
-    float total = floats_sum(sum);
-    for (; at < columns; at += LANES)
-        total += floats_sum(load_last_weights(matrix, row, at) * floats_load_some(input + at, columns - at)) *
-                 fp8_scale(matrix, number, at);
-    return total;
-}
-
-/* AVX2 has half as many registers as the other levels. */
-enum { STREAM_TOKENS = 4, STREAM_ROWS = LANES == 8 ? 2 : 4 };
-
-INLINE Floats scale_splat(WeightType type, const Matrix *matrix, size_t row, size_t column) {
-    return floats_splat(type == TYPE_FP8 ? fp8_scale(matrix, row, column) : 1);
-}
-
-/* A few rows meet a few tokens, so that each weight is converted once and each input loaded once. */
-INLINE void dot_block(WeightType type, int tokens, const Tile *tile, size_t first_row, size_t first_token) {
-    const Matrix *matrix = tile->matrix;
-    const void *const *inputs = tile->inputs + first_token;
-    const uint8_t *rows[STREAM_ROWS];
-    size_t numbers[STREAM_ROWS], columns = matrix->columns, whole = columns / LANES * LANES;
+        add_fp8_span(tokens, sums, row, inputs, at, SHORT_SPAN, fp8_scale(matrix, number, at));
     UNROLL
-    for (int r = 0; r < STREAM_ROWS; r++) {
-        numbers[r] = tile->first_row + min_u64(first_row + r, tile->rows - 1);
-        rows[r] = matrix_row(matrix, numbers[r]);
+    for (int t = 0; t < tokens; t++) {
+        results[t] = floats_sum(sums[t]);
+        for (size_t rest = at; rest < columns; rest += LANES)
+            results[t] += floats_sum(load_last_weights(matrix, row, rest) *
+                                     floats_load_some(inputs[t] + rest, columns - rest)) *
+                          fp8_scale(matrix, number, rest);
     }
-    Floats sums[STREAM_TOKENS][STREAM_ROWS], scales[STREAM_ROWS], weights[STREAM_ROWS];
-    FOR_BLOCK (t, tokens, r, STREAM_ROWS)
-        sums[t][r] = (Floats){0};
-    size_t span = type == TYPE_FP8 ? (size_t)1 << matrix->scaling.column_shift : columns;
-    size_t column_bytes = STREAM_ROWS * weight_bytes(type);
-    for (size_t at = 0; at < whole;) {
+}
+
+INLINE void stream_tokens(WeightType type, int tokens, const Tile *tile, size_t first_token) {
+    const float *inputs[STREAM_TOKENS];
+    UNROLL
+    for (int t = 0; t < tokens; t++)
+        inputs[t] = tile->inputs[first_token + t];
+    for (uint32_t r = 0; r < tile->rows; r++) {
+        float results[STREAM_TOKENS];
+        if (type == TYPE_FP8)
+            dot_fp8_row(tokens, tile->matrix, tile->first_row + r, inputs, results);
+        else
+            dot_row(type, tokens, tile->matrix, matrix_row(tile->matrix, tile->first_row + r), inputs,
+                    results);
         UNROLL
-        for (int r = 0; r < STREAM_ROWS; r++)
-            scales[r] = scale_splat(type, matrix, numbers[r], at);
-        for (size_t end = min_u64(at + span, whole); at < end; at += LANES) {
-            /* The next rows, in the order of memory, which the hardware's prefetcher follows. */
-            UNROLL
-            for (size_t line = 0; line < LANES * column_bytes; line += CACHE_LINE)
-                prefetch_far(rows[0], (columns + at) * column_bytes + line);
-            UNROLL
-            for (int r = 0; r < STREAM_ROWS; r++)
-                weights[r] = load_weights(type, rows[r], at) * scales[r];
-            FOR_BLOCK (t, tokens, r, STREAM_ROWS)
-                sums[t][r] = floats_fma(weights[r], floats_load((const float *)inputs[t] + at), sums[t][r]);
-        }
-    }
-    FOR_BLOCK (t, tokens, r, STREAM_ROWS)
-        tile->out[first_token + t][first_row + r] = floats_sum(sums[t][r]);
-    for (int r = 0; whole < columns && r < STREAM_ROWS; r++) {
-        Floats last =
-            load_last_weights(matrix, rows[r], whole) * scale_splat(type, matrix, numbers[r], whole);
         for (int t = 0; t < tokens; t++)
-            tile->out[first_token + t][first_row + r] +=
-                floats_sum(last * floats_load_some((const float *)inputs[t] + whole, columns - whole));
+            tile->out[first_token + t][r] = results[t];
     }
 }
 
 INLINE void stream(WeightType type, const Tile *tile) {
-    if (tile->tokens == 1) {
-        for (uint32_t r = 0; r < tile->rows; r++)
-            tile->out[0][r] = type == TYPE_FP8
-                                  ? dot_fp8_row(tile->matrix, tile->first_row + r, tile->inputs[0])
-                                  : dot_row(type, tile->matrix, matrix_row(tile->matrix, tile->first_row + r),
-                                            tile->inputs[0]);
-        return;
-    }
-    for (size_t row = 0; row < tile->rows; row += STREAM_ROWS) {
-        for (size_t first = 0, tokens; first < tile->tokens; first += tokens) {
-            size_t left = tile->tokens - first;
-            tokens = divide_up(left, divide_up(left, STREAM_TOKENS)); /* which never leaves one alone */
-            if (tokens == 4)
-                dot_block(type, 4, tile, row, first);
-            else if (tokens == 3)
-                dot_block(type, 3, tile, row, first);
-            else
-                dot_block(type, 2, tile, row, first);
-        }
+    for (size_t first = 0, tokens; first < tile->tokens; first += tokens) {
+        size_t left = tile->tokens - first;
+        tokens = divide_up(left, divide_up(left, STREAM_TOKENS));
+        if (tokens == STREAM_TOKENS)
+            stream_tokens(type, STREAM_TOKENS, tile, first);
+        else if (tokens == 3)
+            stream_tokens(type, 3, tile, first);
+        else if (tokens == 2)
+            stream_tokens(type, 2, tile, first);
+        else
+            stream_tokens(type, 1, tile, first);
     }
 }
 
@@ -303,8 +280,8 @@ FLOAT_TYPES(DEFINE_KERNELS)
 /* Converting FP8 costs more, so repeating that stops paying sooner. */
 static uint32_t gemm_tokens(WeightType type) {
     if (LANES == 16)
-        return (type == TYPE_FP8 ? 2 : 3) * STREAM_TOKENS + 1;
-    return type == TYPE_FP8 ? 6 : 2 * STREAM_TOKENS + 1;
+        return type == TYPE_FP8 ? 9 : 13;
+    return type == TYPE_FP8 ? 6 : 9;
 }
 
 void LEVEL_NAME(fill_float_products)(Kernels *kernels) {

@@ -152,7 +152,7 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     scratch.group = pass_operand(pass, buffer_columns(scratch.heads, 0, attention->groups.columns));
     scratch.grouped = pass_operand(pass, pass_buffer(pass, block, attention->groups.rows));
     for (uint32_t first = 0; !pass_is_measuring(pass) && first < in.rows; first += block) {
-        TRY(observer_check(pass->observer));
+        TRY(pass_check(pass));
         run_block(attention, pass, &scratch, first, buffer_rows(out, first, min_u64(block, in.rows - first)));
     }
     return STATUS_OK;

@@ -228,7 +228,7 @@ Status experts_run(const Experts *experts, Pass *pass, const Operand *input, con
     for (;;) {
         Arrival arrivals[MAX_ARRIVALS];
         uint32_t count;
-        TRY(observer_check(pass->observer));
+        TRY(pass_check(pass));
         TRY(expert_cache_take(pass->cache, arrivals, &count));
         pass_charge(pass, WORK_WAITING);
         if (count == 0)

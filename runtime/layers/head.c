@@ -25,6 +25,7 @@ static Status emit_logits(const Head *head, Pass *pass, Buffer stream, Operand n
         device->ops->scale(device, logits, head->scale);
     if (head->cap > 0)
         device->ops->soft_cap(device, logits, head->cap);
+    TRY(pass_check_abandoned(pass));
     for (uint32_t row = 0; row < logits.rows; row++) {
         device->ops->download(device, pass->logits, buffer_rows(logits, row, 1));
         if (!all_finite(pass->logits, logits.columns))
@@ -38,8 +39,7 @@ static Status emit_logits(const Head *head, Pass *pass, Buffer stream, Operand n
 static Status forward(const Layer *layer, Pass *pass, Buffer stream, Buffer out) {
     (void)out;
     const Head *head = (const Head *)layer;
-    /* A prompt's last token goes alone, so that asking for the others' logits cannot change its rounding. */
-    uint32_t group = min_u64(stream.rows, GROUP_TOKENS), last = stream.rows - !pass_is_batch(pass);
+    uint32_t group = min_u64(stream.rows, GROUP_TOKENS);
     Operand normed = pass_operand(pass, pass_buffer(pass, group, head->weights.columns));
     Buffer logits = pass_buffer(pass, group, head->weights.rows);
     if (pass_is_measuring(pass))
@@ -50,13 +50,12 @@ static Status forward(const Layer *layer, Pass *pass, Buffer stream, Buffer out)
     if (!pass->logits)
         return STATUS_OK;
 
-    for (uint32_t first = 0; pass->logits_ready && first < last; first += group) {
-        TRY(observer_check(pass->observer));
-        TRY(emit_logits(head, pass, buffer_rows(stream, first, min_u64(group, last - first)), normed,
+    /* Unless every token's logits are wanted, only the last token's are computed. */
+    for (uint32_t first = pass->logits_ready ? 0 : stream.rows - 1; first < stream.rows; first += group) {
+        TRY(pass_check(pass));
+        TRY(emit_logits(head, pass, buffer_rows(stream, first, min_u64(group, stream.rows - first)), normed,
                         logits));
     }
-    if (last < stream.rows)
-        TRY(emit_logits(head, pass, buffer_rows(stream, last, 1), normed, logits));
     pass_charge(pass, WORK_HEAD);
     return STATUS_OK;
 }

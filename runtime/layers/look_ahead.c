@@ -103,6 +103,7 @@ static Status guess(const RoutingLayer *later, Pass *pass, const Choices *choice
         return STATUS_OK;
     if (first_row == 0)
         choices_fetch(choices, pass, choices->early.values.rows);
+    TRY(pass_check_abandoned(pass));
     float room[MAX_RANKED];
     const float *margins = NULL;
     if (pass->token_count > 1)

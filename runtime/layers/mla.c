@@ -126,7 +126,7 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
         work.queries = buffer_rows(block.absorbed, 0, count);
         work.keys = buffer_rows(keys, work.first_row, count);
         work.out = buffer_rows(block.attended, 0, count);
-        TRY(observer_check(pass->observer));
+        TRY(pass_check(pass));
         absorb_queries(mla, pass, &block, &query_input, &work);
         kv_layer_attend(&mla->kv, pass, &work);
         expand_outputs(mla, pass, &block, buffer_rows(out, work.first_row, count));

@@ -107,7 +107,7 @@ Status ngram_table_fetch(NgramTable *table, Pass *pass, Buffer out) {
             "the model again",
             pass->model_path, table->hash->rows);
     while (fetch->in_flight > 0) {
-        TRY(observer_check(pass->observer));
+        TRY(pass_check(pass));
         read_queue_advance(fetch->queue, true);
     }
     pass_charge(pass, WORK_WAITING);

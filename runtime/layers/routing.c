@@ -55,6 +55,7 @@ Status routing_choose(const RoutingLayer *routing, Pass *pass, const Operand *in
     if (pass->place == ON_GPU)
         TRY(look_ahead_score_now(routing, pass, choices, &rows));
     choices_fetch(choices, pass, rows);
+    TRY(pass_check_abandoned(pass));
     uint16_t ranked[MAX_RANKED] = {0};
     for (size_t row = 0; row < tokens; row++)
         TRY(take_choice(routing, pass, choices, row, ranked));

@@ -158,6 +158,7 @@ Status spot_check_run(SpotCheck *check, const Experts *experts, Pass *pass, Buff
     double distance = repeat_on_cpu(check, experts, pass, matrices, batch->weights[row], false);
     if (distance > TOLERANCE)
         distance = repeat_on_cpu(check, experts, pass, matrices, batch->weights[row], true);
+    TRY(pass_check_abandoned(pass));
     if (isnan(distance))
         return pass_fail_not_finite(pass, "an expert's output");
     if (distance > TOLERANCE) {

@@ -126,6 +126,35 @@ static void bits_ignore_threads_grouping_and_alignment(CpuLevel level) {
     }
 }
 
+static void check_rows_against_alone(Device *device, const Matrix *weights, Buffer values) {
+    Operand input = operand_of(device, values);
+    Buffer alone = random_buffer(values.rows, weights->rows),
+           together = random_buffer(values.rows, weights->rows);
+    for (uint32_t t = 0; t < values.rows; t++) {
+        Product product = {weights, .first_row = t, .out = buffer_rows(alone, t, 1)};
+        device->ops->multiply(device, &input, &product, 1);
+    }
+    for (uint32_t count = 2; count <= values.rows; count++) {
+        Product product = {weights, .out = buffer_rows(together, 0, count)};
+        device->ops->multiply(device, &input, &product, 1);
+        for (size_t t = 0; t < count; t++)
+            assert_memory_equal(row_of(together, t), row_of(alone, t), weights->rows * sizeof(float));
+    }
+}
+
+static void a_row_of_a_known_kind_ignores_the_other_rows(CpuLevel level) {
+    enum { ROWS = 35, COLUMNS = 512, TOKENS = 19 };
+    Device *device = open_device(level, 2);
+    Buffer values = random_buffer(TOKENS, COLUMNS);
+    for (WeightType type = 0; type < TYPE_COUNT; type++) {
+        Matrix weights = random_matrix(type, ROWS, COLUMNS);
+        device->row_kind = ROWS_DECODED;
+        check_rows_against_alone(device, &weights, values);
+        device->row_kind = ROWS_OF_PROMPT;
+        check_rows_against_alone(device, &weights, values);
+    }
+}
+
 /* A later call may bring rows that were not ready for an earlier one; a reset forgets them all. */
 static void rows_are_encoded_when_first_needed(CpuLevel level) {
     Device *device = open_device(level, 1);
@@ -210,6 +239,7 @@ int main(void) {
         LEVEL_TEST(products_match_double_precision),
         LEVEL_TEST(long_inputs_are_cut_correctly),
         LEVEL_TEST(bits_ignore_threads_grouping_and_alignment),
+        LEVEL_TEST(a_row_of_a_known_kind_ignores_the_other_rows),
         LEVEL_TEST(rows_are_encoded_when_first_needed),
         LEVEL_TEST(damage_reaches_the_output),
         LEVEL_TEST(a_witness_sees_every_plane_to_its_end),

@@ -84,14 +84,38 @@ static void polls_between_long_pieces(void **state) {
     Pool *pool;
     unsigned polls = 0;
     assert_ok(pool_create(1, &pool));
-    pool_run(pool, &(Job){linger, NULL, 10, count_poll, &polls, 0});
+    pool_run(pool, &(Job){linger, NULL, 10, count_poll, .poll_user = &polls});
     assert_int_equal(polls, 10);
     pool_destroy(pool);
+}
+
+static void count_piece(const void *context, size_t piece, uint32_t thread) {
+    linger(NULL, piece, thread);
+    atomic_fetch_add((atomic_uint *)context, 1);
+}
+
+static void abandon(void *abandoned) {
+    *(bool *)abandoned = true;
+}
+
+static void a_poll_can_abandon_the_rest_of_a_job(void **state) {
+    (void)state;
+    enum { PIECES = 100000 };
+    for (uint32_t threads = 1; threads <= 3; threads++) {
+        Pool *pool;
+        atomic_uint done = 0;
+        bool abandoned = false;
+        assert_ok(pool_create(threads, &pool));
+        pool_run(pool, &(Job){count_piece, &done, PIECES, abandon, &abandoned, .abandoned = &abandoned});
+        assert_true(done < PIECES / 2);
+        pool_destroy(pool);
+    }
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(runs_each_piece_once),
+        cmocka_unit_test(a_poll_can_abandon_the_rest_of_a_job),
         cmocka_unit_test(sleeps_when_idle_and_wakes),
         cmocka_unit_test(polls_between_long_pieces),
     };
