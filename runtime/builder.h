@@ -67,10 +67,13 @@ void config_refuse(Builder *builder, const char *keys);
 /* ---- Tensors, named without their layer's prefix and without ".weight". '#' stands for an expert, and
  * "model." for the prefix that the source has. ---- */
 
-/* Finds the prefix, and passes over vision and audio towers and multi-token prediction. */
+#define PREDICTION_LAYER_KEYS "num_nextn_predict_layers|nextn_predict_layers|num_mtp_layers|num_mtp_modules"
+
+/* Finds the prefix. Passes over the towers of a multimodal model, and a module for multi-token prediction. */
 void weights_find_language_model(Builder *builder);
-/* Passes over the tensors of `count` layers from `first` on. */
-void weights_skip_layers(Builder *builder, uint32_t first, uint32_t count);
+/* Passes over a layer if its own tensors show that it is for multi-token prediction. False if it is an
+ * ordinary layer; one that has no tensors is not. */
+bool weights_skip_prediction_layer(Builder *builder, uint32_t layer);
 /* Passes over a tensor, if there is one. */
 void weights_skip(Builder *builder, const char *names);
 /* Refuses a method that is not supported, and passes over the scales of activations. */

@@ -78,10 +78,18 @@ static StoredMatrix use(Builder *builder, Match match, const uint64_t *shape, ui
     return matrix;
 }
 
+static bool is_plain_float(const char *type) {
+    return strcmp(type, "F32") == 0 || strcmp(type, "F16") == 0 || strcmp(type, "BF16") == 0;
+}
+
 void weights_check_quantisation(Builder *builder) {
     if (builder_ok(builder))
         builder->status = weight_layout_check_config(builder->source);
+    /* In a model that is not quantised, a tensor with such a name must be something else. */
+    bool quantised = weight_layout_config(builder->source);
     for (size_t i = 0; i < builder->source->tensor_count; i++)
+        quantised |= !is_plain_float(builder->source->tensors[i].type);
+    for (size_t i = 0; quantised && i < builder->source->tensor_count; i++)
         builder->used[i] |= weight_layout_ignores(&builder->source->tensors[i]);
 }
 

@@ -24,17 +24,21 @@ static void check_activation(Builder *builder, ActivationFunction expected) {
                      name, key, builder->network->family);
 }
 
-/* Layers for multi-token prediction follow the others, and only a GGUF counts them. */
+/* Layers for multi-token prediction follow the others. Most GGUFs count them, but some state their number and
+ * neither hold nor count them, so the tensors decide. */
 static void read_layer_count(Builder *builder) {
     Network *network = builder->network;
-    network->layer_count = config_count(builder, "num_hidden_layers|block_count");
-    uint32_t extra = config_count_or(
-        builder, "num_nextn_predict_layers|nextn_predict_layers|num_mtp_layers|num_mtp_modules", 0);
-    if (builder_reads_gguf(builder) && extra >= network->layer_count)
+    uint32_t stated = config_count(builder, "num_hidden_layers|block_count");
+    uint32_t extra = config_count_or(builder, PREDICTION_LAYER_KEYS, 0);
+    if (builder_reads_gguf(builder) && extra >= stated)
         builder_fail(builder, STATUS_DAMAGED, "nextn_predict_layers must be less than block_count");
-    else if (builder_reads_gguf(builder))
-        network->layer_count -= extra;
-    weights_skip_layers(builder, network->layer_count, extra);
+    extra = builder_ok(builder) ? min_u64(extra, MAX_LAYERS) : 0;
+    for (uint32_t i = 0; i < extra; i++)
+        weights_skip_prediction_layer(builder, stated + i);
+    network->layer_count = stated;
+    while (builder_reads_gguf(builder) && stated - network->layer_count < extra &&
+           weights_skip_prediction_layer(builder, network->layer_count - 1))
+        network->layer_count--;
     if (network->layer_count > MAX_LAYERS)
         builder_fail(builder, STATUS_UNSUPPORTED, "%u layers are more than the limit, %d",
                      network->layer_count, MAX_LAYERS);

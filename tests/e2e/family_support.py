@@ -102,6 +102,9 @@ def edit_gguf(folder, reference, tensors=dict, settings=None):
             writer.add_uint32(key, count)
     for name, tensor in tensors({tensor.name: tensor.data for tensor in reader.tensors}).items():
         values, kind = tensor if isinstance(tensor, tuple) else (tensor, gguf.GGMLQuantizationType.F32)
-        writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind)
+        if values.dtype == np.int32:
+            writer.add_tensor(name, values)
+        else:
+            writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind)
     finish(writer)
     return moved(reference, folder / "edited.gguf")

@@ -1,5 +1,7 @@
 """The families with latent attention, windows or sigmoid routers, against transformers."""
 
+import json
+
 import numpy as np
 import pytest
 import spark_model
@@ -113,6 +115,32 @@ def test_a_gguf_counts_the_layers_that_predict_further_tokens(tmp_path, gguf_fix
     extra = {name: np.zeros(32, np.float32) for name in ("blk.3.attn_norm.weight", "blk.3.nextn.enorm.weight")}
     settings = {"block_count": 4, "nextn_predict_layers": 1}
     check(tmp_path, edit_gguf(tmp_path, gguf_fixture("glm4_moe"), lambda tensors: tensors | extra, settings))
+
+
+@pytest.mark.parametrize("name", ["deepseek_v4", "glm4_moe"])
+def test_a_gguf_may_state_such_layers_and_neither_hold_nor_count_them(tmp_path, gguf_fixture, name):
+    check(tmp_path, edit_gguf(tmp_path, gguf_fixture(name), settings={"nextn_predict_layers": 1}))
+
+
+def test_a_gguf_may_count_such_layers_and_not_hold_them(tmp_path, gguf_fixture):
+    settings = {"block_count": 4, "nextn_predict_layers": 1}
+    check(tmp_path, edit_gguf(tmp_path, gguf_fixture("glm4_moe"), settings=settings))
+
+
+@pytest.mark.parametrize(
+    "name, settings",
+    [
+        ("model.layers.{layers}.input_layernorm", {"num_nextn_predict_layers": 1}),
+        ("model.vision_gate", {}),
+        ("mtp.layers.0.input_layernorm", {}),
+        ("model.layers.0.self_attn.k_scale", {}),
+    ],
+)
+def test_nothing_is_passed_over_for_a_count_or_a_name_alone(tmp_path, tiny_model, name, settings):
+    saved = tiny_model("qwen3_moe", 0)
+    name = name.format(layers=json.loads((saved.model / "config.json").read_text())["num_hidden_layers"])
+    odd = edit(tmp_path, saved, lambda tensors: tensors | {name: tensors["model.norm.weight"].clone()}, **settings)
+    assert_refused(odd, f"{name} has no place")
 
 
 def test_a_window_pattern_may_be_a_period(tmp_path, gguf_fixture):
