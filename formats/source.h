@@ -47,8 +47,8 @@ void source_close(ModelSource *source);
 
 /* NULL if there is none. */
 const Tensor *source_tensor(const ModelSource *source, const char *name);
-/* Tells this model from others by its tensors' names and a sample of their bytes, wherever its files are
- * moved. Saved states depend on the exact value. */
+/* Tells this model from unrelated ones by its tensors' names and a small sample of their bytes, wherever its
+ * files are moved. Usage profiles and saved sessions of version 1 depend on the exact value. */
 Status source_fingerprint(const ModelSource *source, uint64_t *fingerprint);
 
 /* For the readers of each format. */

@@ -6,6 +6,7 @@ sources += files(
   'cut.c',
   'forecast.c',
   'generation.c',
+  'identity.c',
   'locate.c',
   'model.c',
   'model_describe.c',

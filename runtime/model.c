@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "io/machine.h"
+#include "runtime/identity.h"
 #include "runtime/pack/reading.h"
 #include "runtime/sampler.h"
 #include "runtime/session.h"
@@ -173,10 +174,12 @@ Status model_load(offload_model *model) {
     UserObserver watcher;
     user_observer_init(&watcher, model->options.progress, model->options.cancel, model->options.user);
     TRY(source_fingerprint(model->source, &model->fingerprint));
+    TRY(identity_add_samples(model->source, model->queue, &watcher.observer, &model->identity));
     TRY(model_test_gpu(model, &watcher.observer));
     TRY(model_take_vram(model));
     note_choices(model);
     TRY(fill_memory_or_fall_back(model, &watcher.observer));
+    model->identity += model->network->resident_hash;
     model->loaded = true;
     return STATUS_OK;
 }
@@ -245,7 +248,8 @@ offload_status offload_model_get_info(const offload_model *model, offload_model_
         .scratch_bytes = plan->arena.scratch_slabs * slab,
         .slot_bytes = (plan->arena.slabs - plan->arena.state_slabs - plan->arena.scratch_slabs) * slab,
         .expert_bytes = model->layout.total_bytes,
-        .state_id = model->loaded ? session_state_id(model) : 0,
+        .state_id = model->loaded ? session_state_id(model, STATE_VERSION) : 0,
+        .version_1_state_id = model->loaded ? session_state_id(model, 1) : 0,
         .forgets = forgets(network),
     };
     model_describe_gpu(model, &ours);

@@ -34,7 +34,8 @@ struct offload_model {
     bool copies_failed;        /* in the self-test, so no expert may cross the bus */
 
     /* Present once it is loaded. */
-    uint64_t fingerprint;
+    uint64_t identity;    /* for saved sessions; until then it covers only the description */
+    uint64_t fingerprint; /* for usage profiles, which close relatives may well share */
     bool loaded;
     offload_session *sessions; /* a list of all that exist */
     Arena *arenas[PLACE_COUNT];

@@ -6,6 +6,7 @@
 #include "formats/assumed.h"
 #include "io/machine.h"
 #include "runtime/builder.h"
+#include "runtime/identity.h"
 #include "runtime/locate.h"
 #include "runtime/model.h"
 #include "runtime/pack/reading.h"
@@ -61,6 +62,7 @@ static Status read_description(offload_model *model) {
     if (status != STATUS_OK && status != STATUS_NOT_FOUND)
         return status;
     TRY(generation_read(source, model->vocab, model->network->vocab_size, &model->generation));
+    model->identity = identity_of_description(source);
     /* A GGUF's metadata takes tens of MiB as JSON, all of which can hold experts instead. */
     json_decref(source->config);
     source->config = NULL;

@@ -90,6 +90,7 @@ typedef struct Network {
     Sketch *sketches;
     bool keeps_sketches; /* the plan has found room for them */
     Region resident_memory;
+    uint64_t resident_hash; /* of their stored bytes, wherever they are placed */
     Workload *workloads;
     KernelUse *kernel_uses;
     uint64_t attention_width; /* multiply-adds for each pair of a query and a key, over all layers */

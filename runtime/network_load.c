@@ -19,6 +19,7 @@ struct Loading {
     PlaneRead reads[MAX_READS];
     uint32_t active;
     uint64_t done, total;
+    uint64_t *hash; /* a sum, since planes come in any order */
     Status status;
 };
 
@@ -122,6 +123,7 @@ static void plane_read(ReadRequest *request) {
     uint8_t *home = plane_home(request->buffer, request->extent);
     if (home != request->buffer + read_skip(request->extent))
         memmove(home, request->buffer + read_skip(request->extent), request->extent.length);
+    *loading->hash += segment_checksum(home, request->extent.length);
     observer_progress(loading->observer, STAGE_LOAD, loading->done += read_span(request->extent),
                       loading->total);
     loading->status = observer_check(loading->observer);
@@ -172,7 +174,8 @@ static void bind_resident(Resident *resident, uint8_t *at, uint8_t *made) {
 
 Status network_load(Network *network, ReadQueue *queue, const Observer *observer) {
     TRY(region_map(network_resident_bytes(network), &network->resident_memory));
-    Loading loading = {.queue = queue, .observer = observer};
+    network->resident_hash = 0;
+    Loading loading = {.queue = queue, .observer = observer, .hash = &network->resident_hash};
     for (const Resident *resident = network->residents; resident; resident = resident->next)
         loading.total += leaves_the_host(network, resident) ? 0 : read_bytes(resident);
     uint8_t *at = network->resident_memory.data;
@@ -222,7 +225,7 @@ Status network_load_vram(Network *network, ReadQueue *queue, Gpu *gpu, DeviceMem
                          const Observer *observer) {
     Region staging;
     TRY(region_map(network_staging_bytes(network), &staging));
-    Loading loading = {.queue = queue, .observer = observer};
+    Loading loading = {.queue = queue, .observer = observer, .hash = &network->resident_hash};
     for (const Resident *resident = network->residents; resident; resident = resident->next)
         loading.total += leaves_the_host(network, resident) ? read_bytes(resident) : 0;
     uint8_t *at = (uint8_t *)vram;

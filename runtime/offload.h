@@ -154,6 +154,10 @@ typedef struct {
      * "not finite". */
     const char *gpu_fallback;  /* otherwise NULL */
     const char *failed_kernel; /* the first that failed the self-test, or NULL */
+
+    /* What `state_id` was for saved sessions of version 1. Those still restore, but this value is the same
+     * for close relatives, such as one model with and without YaRN. */
+    uint64_t version_1_state_id;
 } offload_model_info;
 
 OFFLOAD_API offload_status offload_model_get_info(const offload_model *model, offload_model_info *info);
@@ -350,6 +354,15 @@ OFFLOAD_API offload_status offload_session_write(const offload_session *session,
                                                  void *user);
 OFFLOAD_API offload_status offload_session_read(offload_session *session, offload_read_fn *read, void *user);
 
+/* offload_session_write in short steps, between which other sessions may use the model. The session must stay
+ * as it is until the writer is destroyed. Repeat the step until it sets *done, or fails. */
+typedef struct offload_state_writer offload_state_writer;
+OFFLOAD_API offload_status offload_state_writer_create(const offload_session *session,
+                                                       offload_state_writer **writer);
+OFFLOAD_API offload_status offload_state_writer_step(offload_state_writer *writer, offload_write_fn *write,
+                                                     void *user, bool *done);
+OFFLOAD_API void offload_state_writer_destroy(offload_state_writer *writer);
+
 /* A checkpoint holds only the layers that cannot be truncated at will. Reading it takes any session that
  * begins with the checkpoint's tokens, which the caller must ensure, back to its length. Failures are as
  * above. */
@@ -421,8 +434,11 @@ typedef struct {
 OFFLOAD_API offload_status offload_turn_create(const offload_vocab *vocab,
                                                const offload_turn_options *options, offload_turn **turn);
 OFFLOAD_API void offload_turn_destroy(offload_turn *turn);
-/* The turn owns it. It extends the prompt and the reply of the conversation's previous turn. */
+/* The turn owns it. It extends the prompt and the reply of the conversation's previous turn, unless the
+ * template drops earlier reasoning here. */
 OFFLOAD_API const int32_t *offload_turn_prompt(const offload_turn *turn, size_t *count);
+/* How many of the prompt's tokens stay when that happens to this turn's reply: the place for a checkpoint. */
+OFFLOAD_API size_t offload_turn_lasting_tokens(const offload_turn *turn);
 /* Roughly the bytes that the turn holds, for a caller that keeps many. */
 OFFLOAD_API size_t offload_turn_memory(const offload_turn *turn);
 /* The keywords of the request's schemas that sampling does not enforce, as "pattern, format", or NULL. */

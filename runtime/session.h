@@ -31,6 +31,9 @@ void session_empty(offload_session *session);
 void session_lose_state(offload_session *session);
 /* Computes a stale session's states again. Call it before they are used. */
 Status session_refresh(offload_session *session);
-uint64_t session_state_id(const offload_model *model);
+
+enum { STATE_VERSION = 2 };
+
+uint64_t session_state_id(const offload_model *model, uint32_t version);
 
 #endif

@@ -1,12 +1,11 @@
 /* Saved sessions and checkpoints: a header, then the layers' states in order. docs/library.md specifies
  * the bytes. */
+#include <stdlib.h>
 #include <string.h>
 #define XXH_STATIC_LINKING_ONLY
 #include <xxhash.h>
 
 #include "runtime/session.h"
-
-enum { STATE_VERSION = 1 };
 
 typedef enum { WHOLE_STATE, CHECKPOINT } Scope;
 
@@ -22,8 +21,13 @@ typedef struct {
 
 _Static_assert(sizeof(StateHeader) == 40, "the header has no padding");
 
-uint64_t session_state_id(const offload_model *model) {
-    uint64_t parts[] = {model->fingerprint, model->options.kv_type, STATE_VERSION};
+/* The versions differ only in this. */
+static uint64_t model_hash(const offload_model *model, uint32_t version) {
+    return version == 1 ? model->fingerprint : model->identity;
+}
+
+uint64_t session_state_id(const offload_model *model, uint32_t version) {
+    uint64_t parts[] = {model_hash(model, version), model->options.kv_type, version};
     return XXH3_64bits(parts, sizeof parts);
 }
 
@@ -89,7 +93,7 @@ static Status restore_layer(offload_session *session, uint32_t index, uint32_t t
 static StateHeader header_of(const offload_session *session, Scope scope) {
     StateHeader header = {.version = STATE_VERSION,
                           .kv_type = session->model->options.kv_type,
-                          .model = session->model->fingerprint,
+                          .model = model_hash(session->model, STATE_VERSION),
                           .tokens = session->length};
     memcpy(header.magic, magics[scope], sizeof header.magic);
     return header;
@@ -129,52 +133,103 @@ static Status fail_transfer(const char *verb, Scope scope) {
     return FAIL(STATUS_IO, "the %s could not be %s", nouns[scope], verb);
 }
 
-static Status write_layers(const offload_session *session, Scope scope, offload_write_fn *write, void *user) {
-    const Network *network = session->model->network;
-    uint8_t *room = take_room(session->model, scope, session->length);
-    for (uint32_t i = 0; i < network->stateful_count; i++) {
-        size_t bytes = layer_bytes(network->stateful[i], scope, session->length);
-        if (bytes == 0)
-            continue;
-        TRY(save_layer(session, i, room));
-        if (!write(user, room, bytes))
-            return fail_transfer("written", scope);
-    }
-    return STATUS_OK;
-}
-
 static bool add_to_checksum(void *hash, const void *bytes, size_t size) {
     return XXH3_64bits_update(hash, bytes, size) == XXH_OK;
 }
 
-static Status find_checksum(offload_session *session, Scope scope, StateHeader *header) {
-    TRY(session_refresh(session));
-    XXH3_state_t hash;
-    start_checksum(&hash, header);
-    TRY(write_layers(session, scope, add_to_checksum, &hash));
-    header->checksum = XXH3_64bits_digest(&hash);
-    return STATUS_OK;
+static Status fail_lost_with_gpu(Scope scope) {
+    return FAIL(STATUS_IO, "the GPU failed in the middle of the %s; the CPU has taken over, so try again",
+                nouns[scope]);
 }
 
 /* For a stream that the GPU's failure broke off half way. The model carries on, but the call cannot. */
 static Status fail_broken_off(offload_model *model, Scope scope, Status status) {
     TRY(model_recover(model, status, 0));
-    return FAIL(STATUS_IO, "the GPU failed in the middle of the %s; the CPU has taken over, so try again",
-                nouns[scope]);
+    return fail_lost_with_gpu(scope);
 }
 
 /* The checksum comes first, so the layers are gone through twice. */
-static Status write_state(const offload_session *session, Scope scope, offload_write_fn *write, void *user) {
-    StateHeader header = header_of(session, scope);
-    Status status = find_checksum(refreshable(session), scope, &header);
-    if (status != STATUS_OK) {
-        TRY(model_recover(session->model, status, 0));
-        TRY(find_checksum(refreshable(session), scope, &header));
+struct offload_state_writer {
+    XXH3_state_t hash;
+    offload_session *session;
+    Scope scope;
+    StateHeader header;
+    bool header_written;
+    uint32_t next_layer;
+};
+
+static void start_writer(offload_state_writer *writer, const offload_session *session, Scope scope) {
+    *writer = (offload_state_writer){
+        .session = refreshable(session), .scope = scope, .header = header_of(session, scope)};
+    start_checksum(&writer->hash, &writer->header);
+}
+
+static Status write_next_layer(offload_state_writer *writer, offload_write_fn *write, void *user) {
+    offload_session *session = writer->session;
+    uint32_t index = writer->next_layer++;
+    size_t bytes = layer_bytes(session->model->network->stateful[index], writer->scope, session->length);
+    if (bytes == 0)
+        return STATUS_OK;
+    uint8_t *room = take_room(session->model, writer->scope, session->length);
+    TRY(save_layer(session, index, room));
+    return write(user, room, bytes) ? STATUS_OK : fail_transfer("written", writer->scope);
+}
+
+static Status checksum_step(offload_state_writer *writer) {
+    offload_session *session = writer->session;
+    if (session->stale)
+        start_writer(writer, session, writer->scope);
+    Status status = session_refresh(session);
+    if (status == STATUS_OK)
+        status = write_next_layer(writer, add_to_checksum, &writer->hash);
+    return status == STATUS_OK ? STATUS_OK : model_recover(session->model, status, 0);
+}
+
+static Status writer_step(offload_state_writer *writer, offload_write_fn *write, void *user, bool *done) {
+    offload_session *session = writer->session;
+    uint32_t layers = session->model->network->stateful_count;
+    *done = false;
+    if (session->length != writer->header.tokens)
+        return FAIL(STATUS_INVALID, "the session changed while it was being written");
+    if (!writer->header_written && (writer->next_layer < layers || session->stale))
+        return checksum_step(writer);
+    if (!writer->header_written) {
+        writer->header.checksum = XXH3_64bits_digest(&writer->hash);
+        writer->header_written = true;
+        writer->next_layer = 0;
+        return write(user, &writer->header, sizeof writer->header) ? STATUS_OK
+                                                                   : fail_transfer("written", writer->scope);
     }
-    if (!write(user, &header, sizeof header))
-        return fail_transfer("written", scope);
-    status = write_layers(session, scope, write, user);
-    return status == STATUS_OK ? STATUS_OK : fail_broken_off(session->model, scope, status);
+    if (session->stale)
+        return fail_lost_with_gpu(writer->scope);
+    *done = writer->next_layer == layers;
+    Status status = *done ? STATUS_OK : write_next_layer(writer, write, user);
+    return status == STATUS_OK ? STATUS_OK : fail_broken_off(session->model, writer->scope, status);
+}
+
+static Status write_state(const offload_session *session, Scope scope, offload_write_fn *write, void *user) {
+    offload_state_writer writer;
+    start_writer(&writer, session, scope);
+    for (bool done = false; !done;)
+        TRY(writer_step(&writer, write, user, &done));
+    return STATUS_OK;
+}
+
+offload_status offload_state_writer_create(const offload_session *session, offload_state_writer **writer) {
+    *writer = aligned_alloc(_Alignof(offload_state_writer), sizeof **writer);
+    if (!*writer)
+        return public_status(FAIL_NO_MEMORY());
+    start_writer(*writer, session, WHOLE_STATE);
+    return OFFLOAD_OK;
+}
+
+offload_status offload_state_writer_step(offload_state_writer *writer, offload_write_fn *write, void *user,
+                                         bool *done) {
+    return public_status(writer_step(writer, write, user, done));
+}
+
+void offload_state_writer_destroy(offload_state_writer *writer) {
+    free(writer);
 }
 
 offload_status offload_session_write(const offload_session *session, offload_write_fn *write, void *user) {
@@ -193,10 +248,10 @@ static Status fail_damaged(Scope scope) {
 static Status check_header(const offload_model *model, Scope scope, const StateHeader *header) {
     if (memcmp(header->magic, magics[scope], sizeof header->magic) != 0)
         return FAIL(STATUS_DAMAGED, "this is not a %s", nouns[scope]);
-    if (header->version != STATE_VERSION)
+    if (header->version < 1 || header->version > STATE_VERSION)
         return FAIL(STATUS_UNSUPPORTED, "the %s has format version %u; upgrade offload", nouns[scope],
                     header->version);
-    if (header->model != model->fingerprint || header->kv_type != model->options.kv_type)
+    if (header->model != model_hash(model, header->version) || header->kv_type != model->options.kv_type)
         return FAIL(STATUS_INVALID, "the session was saved with another model or another KV type");
     return header->tokens <= UINT32_MAX ? STATUS_OK : fail_damaged(scope);
 }

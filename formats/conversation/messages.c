@@ -159,12 +159,15 @@ static Status add_reply(json_t *messages, const json_t *message, Span text, Span
         reasoning = member_text(message, names[i]);
     Span open = span_of("<think>"), close = span_of("</think>");
     size_t end = span_find(text, close);
-    if (!reasoning.length && span_starts(text, open) && end < text.length) {
+    bool thinks_in_text = !reasoning.length && span_starts(text, open) && end < text.length;
+    if (thinks_in_text) {
         reasoning = span_slice(text, open.length, end);
         text = span_trim_start(span_from(text, end + close.length));
     }
     TRY(open_reply(messages, message));
     json_t *reply = list_last(messages);
+    if (thinks_in_text)
+        TRY(check_added(json_object_set_new(reply, "thinks_in_text", json_true())));
     TRY(member_add_paragraph(reply, "content", text));
     TRY(member_add_paragraph(reply, "reasoning", span_trim(reasoning)));
     return add_calls(json_object_get(reply, "calls"), stated_member(message, "tool_calls"));

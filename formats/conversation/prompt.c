@@ -16,6 +16,8 @@ typedef struct {
     json_t *calls;       /* of that reply, for its stand-in */
     size_t first_number; /* of those calls */
     bool started;
+    bool answered;        /* a user's message follows the reply that is being added */
+    size_t passing_bytes; /* at the prompt's end, which will change once its reply is answered */
 } Builder;
 
 static void add_mark(Builder *builder, Mark mark) {
@@ -125,6 +127,35 @@ static void settle_opening(Builder *builder) {
     }
 }
 
+static bool keeps_reasoning(const Builder *builder) {
+    const Recollection *recollection = &builder->renderer->recollection;
+    return builder->answered ? recollection->keeps_answered_reasoning
+                             : recollection->keeps_reasoning_of_calls;
+}
+
+/* Where the part of the generation prompt starts that an answered reply lacks, or SIZE_MAX. */
+static size_t find_fresh_ending(const Builder *builder) {
+    const Recollection *recollection = &builder->renderer->recollection;
+    Span ending = span_of(recollection->fresh_ending);
+    bool changes = ending.length > 0 || *recollection->answered_ending;
+    return changes && span_ends(bytes_span(&builder->draft.text), ending)
+               ? builder->draft.text.length - ending.length
+               : SIZE_MAX;
+}
+
+static void start_reply(Builder *builder) {
+    const Recollection *recollection = &builder->renderer->recollection;
+    size_t ending = find_fresh_ending(builder);
+    if (builder->answered && ending != SIZE_MAX) {
+        draft_truncate(&builder->draft, ending);
+        draft_add_own(&builder->draft, span_of(recollection->answered_ending));
+        builder->opening = OPENING_ANSWER;
+        return;
+    }
+    settle_opening(builder);
+    builder->passing_bytes = ending == SIZE_MAX ? 0 : builder->draft.text.length - ending;
+}
+
 /* Renders the waiting messages, up to where a reply starts. */
 static Status add_waiting(Builder *builder) {
     size_t calls = json_array_size(builder->calls);
@@ -135,7 +166,7 @@ static Status add_waiting(Builder *builder) {
     builder->first_number += calls;
     json_array_clear(builder->calls);
     json_array_clear(builder->waiting);
-    settle_opening(builder);
+    start_reply(builder);
     return builder->draft.status;
 }
 
@@ -240,18 +271,38 @@ static Status read_ids(const Builder *builder, const json_t *given, Bytes *ids, 
     return STATUS_OK;
 }
 
-/* The tokens that the model made, with its thinking closed if it was cut short there. */
-static Status splice_reply(Builder *builder, const json_t *tokens) {
-    Bytes text = {0};
-    TRY(tokenize_draft(builder));
-    Status status = read_ids(builder, tokens, &builder->tokens, &text);
+/* Whether a reply that the model made holds reasoning. It may have been made after an ending that is gone
+ * now. */
+static bool has_reasoning(const Builder *builder, Span said) {
+    Span ending = span_trim(span_of(builder->renderer->recollection.fresh_ending));
+    return builder->opening == OPENING_THINKING || span_starts(said, think_start(builder)) ||
+           (builder->answered && builder->request->thinking != THINKING_OFF && ending.length > 0 &&
+            !span_ends(ending, dialect_think_end(builder->dialect)) &&
+            span_ends(think_start(builder), ending));
+}
+
+/* Adds the tokens that the model made, with its thinking closed if it was cut short there. With
+ * `only_if_kept`, it declines tokens that hold reasoning for which the template has no place here. */
+static Status splice_reply(Builder *builder, const json_t *tokens, bool only_if_kept, bool *spliced) {
+    Bytes ids = {0}, text = {0};
+    Status status = read_ids(builder, tokens, &ids, &text);
     Span said = span_trim_start(bytes_span(&text));
-    bool thinks = builder->opening == OPENING_THINKING || span_starts(said, think_start(builder));
-    if (thinks && !dialect_has(builder->dialect, MARK_MESSAGE_BODY) &&
+    bool thinks = has_reasoning(builder, said);
+    *spliced = !(only_if_kept && thinks && !keeps_reasoning(builder));
+    if (status == STATUS_OK && *spliced && (status = tokenize_draft(builder)) == STATUS_OK)
+        status = bytes_append(&builder->tokens, bytes_span(&ids));
+    if (*spliced && thinks && !dialect_has(builder->dialect, MARK_MESSAGE_BODY) &&
         span_find(said, dialect_think_end(builder->dialect)) == said.length)
         add_mark(builder, MARK_THINK_CLOSE);
+    free(ids.data);
     free(text.data);
     return status;
+}
+
+/* To a template that knows nothing of reasoning, a <think> block in a message is text like any other. */
+static Span kept_reasoning(const Builder *builder, const json_t *reply) {
+    bool is_text = json_object_get(reply, "thinks_in_text") && !builder->renderer->may_think;
+    return keeps_reasoning(builder) || is_text ? member_text(reply, "reasoning") : span_of("");
 }
 
 /* Where a turn makes one call at most, each further call becomes a turn of its own. */
@@ -261,7 +312,7 @@ static Status add_calls_singly(Builder *builder, const json_t *reply) {
         TRY(add_waiting(builder));
         json_t *one = json_pack("[O]", json_array_get(calls, i));
         const json_t *words = i == 0 ? reply : NULL;
-        write_reply(builder, member_text(words, "reasoning"), member_text(words, "content"), one, false);
+        write_reply(builder, kept_reasoning(builder, words), member_text(words, "content"), one, false);
         json_decref(one);
         TRY(queue_result(builder, json_array_get(calls, i)));
     }
@@ -272,11 +323,15 @@ static Status add_reply(Builder *builder, const json_t *reply) {
     const json_t *calls = json_object_get(reply, "calls"), *tokens = json_object_get(reply, "tokens");
     if (builder->dialect->single_call && json_array_size(calls) > 1)
         return add_calls_singly(builder, reply);
+    /* A message that is only tokens cannot be written in any other way. */
+    bool has_words = member_text(reply, "content").length > 0 || json_array_size(calls) > 0;
+    builder->answered &= has_words || !tokens;
     TRY(add_waiting(builder));
+    bool spliced = false;
     if (tokens)
-        TRY(splice_reply(builder, tokens));
-    else
-        write_reply(builder, member_text(reply, "reasoning"), member_text(reply, "content"), calls, false);
+        TRY(splice_reply(builder, tokens, has_words, &spliced));
+    if (!spliced)
+        write_reply(builder, kept_reasoning(builder, reply), member_text(reply, "content"), calls, false);
     for (size_t i = 0; i < json_array_size(calls); i++)
         TRY(queue_result(builder, json_array_get(calls, i)));
     return STATUS_OK;
@@ -285,17 +340,30 @@ static Status add_reply(Builder *builder, const json_t *reply) {
 static Status add_messages(Builder *builder, const json_t *messages) {
     const json_t *last = list_last(messages);
     bool continued = member_is(last, "role", "assistant") && !json_array_size(json_object_get(last, "calls"));
+    size_t last_question = 0;
+    for (size_t i = 0; i < json_array_size(messages); i++)
+        if (member_is(json_array_get(messages, i), "role", "user"))
+            last_question = i;
     for (size_t i = 0; i < json_array_size(messages) - continued; i++) {
         json_t *message = json_array_get(messages, i);
+        builder->answered = i < last_question;
         TRY(member_is(message, "role", "assistant") ? add_reply(builder, message)
                                                     : queue_message(builder, message, i == 0));
     }
+    builder->answered = false;
     TRY(add_waiting(builder));
     if (continued && member_text(last, "content").length) {
         write_reply(builder, member_text(last, "reasoning"), member_text(last, "content"), NULL, true);
         builder->opening = OPENING_MIDWAY;
     }
     return tokenize_draft(builder);
+}
+
+static size_t count_lasting(const Builder *builder, const TurnPrompt *prompt) {
+    size_t count = prompt->count;
+    for (size_t passed = 0, length; count > 0 && passed < builder->passing_bytes; passed += length)
+        tokenizer_bytes(builder->renderer->tokenizer, prompt->tokens[--count], &length);
+    return count;
 }
 
 Status prompt_build(const Renderer *renderer, const Request *request, TurnPrompt *prompt) {
@@ -309,7 +377,8 @@ Status prompt_build(const Renderer *renderer, const Request *request, TurnPrompt
     if (status == STATUS_OK)
         status = add_messages(&builder, messages);
     *prompt = (TurnPrompt){(int32_t *)builder.tokens.data, builder.tokens.length / sizeof(int32_t),
-                           builder.opening};
+                           .opening = builder.opening};
+    prompt->lasting = count_lasting(&builder, prompt);
     json_decref(messages);
     json_decref(builder.waiting);
     json_decref(builder.calls);

@@ -1,5 +1,6 @@
-/* The prompt for a conversation's next reply. It is built turn by turn, so that it starts with the previous
- * prompt and the reply to that, and so that a template refuses or drops nothing. */
+/* The prompt for a conversation's next reply. It is built turn by turn, so that replies keep the tokens that
+ * were generated, and so that a template refuses nothing. Only reasoning is dropped, where the template drops
+ * it. */
 #ifndef FORMATS_CONVERSATION_PROMPT_H
 #define FORMATS_CONVERSATION_PROMPT_H
 
@@ -9,6 +10,7 @@ typedef struct {
     int32_t *tokens; /* the caller frees them */
     size_t count;
     Opening opening;
+    size_t lasting; /* the first tokens, with which the conversation's later prompts begin too */
 } TurnPrompt;
 
 Status prompt_build(const Renderer *renderer, const Request *request, TurnPrompt *prompt);

@@ -188,12 +188,16 @@ static void probe_roles(Renderer *renderer) {
     seam_shows_probe(renderer, NULL, question(PROBE), &renderer->ends[0]);
 }
 
+static json_t *probe_tool_list(const char *name) {
+    return json_pack("[{s:s, s:{s:s, s:s, s:{s:s, s:{}}}}]", "type", "function", "function", "name", name,
+                     "description", "", "parameters", "type", "object", "properties");
+}
+
 static void probe_tools(Renderer *renderer) {
     json_t *calls = json_pack("[{s:s, s:s}]", "name", "f", "id", "call00000");
     json_t *results =
         json_pack("[{s:s, s:s, s:s}]", "role", "tool", "content", PROBE, "tool_call_id", "call00000");
-    json_t *tools = json_pack("[{s:s, s:{s:s, s:s, s:{s:s, s:{}}}}]", "type", "function", "function", "name",
-                              PROBE, "description", "", "parameters", "type", "object", "properties");
+    json_t *tools = probe_tool_list(PROBE);
     renderer->writes_calls = seam_shows_probe(renderer, calls, json_incref(results), &renderer->ends[1]);
     /* A template that asks for a format which we cannot parse is not told of the tools. */
     bool known = renderer->writes_calls || renderer->dialect->clues[0] ||
@@ -203,6 +207,76 @@ static void probe_tools(Renderer *renderer) {
         renderer->writes_calls || (known && seam_shows_probe(renderer, NULL, json_incref(results), NULL));
     json_decref(results);
     json_decref(calls);
+}
+
+/* The stand-in exchange with PROBE as its reasoning, and then `next`, which is taken over. */
+static bool shows_reasoning(const Renderer *renderer, const json_t *calls, json_t *next, json_t *tools) {
+    json_t *exchange = stand_in_exchange(calls);
+    json_object_update_new(
+        json_array_get(exchange, 1),
+        json_pack("{s:s, s:s, s:s}", "reasoning_content", PROBE, "reasoning", PROBE, "thinking", PROBE));
+    json_array_append_new(exchange, next);
+    JinjaOutput output;
+    Status status = render(renderer, exchange, tools, &output);
+    if (status == STATUS_INVALID && calls && spell_arguments(exchange) == STATUS_OK)
+        status = render(renderer, exchange, tools, &output);
+    bool kept = status == STATUS_OK && strstr(output.text, PROBE);
+    output_release(&output);
+    json_decref(exchange);
+    return kept;
+}
+
+static void compare_endings(Recollection *recollection, Span think_open, Span fresh, Span answered) {
+    size_t common = 0;
+    while (common < fresh.length && common < answered.length && fresh.data[common] == answered.data[common])
+        common++;
+    /* An empty ending would be found everywhere, even where the template has opened no reasoning. */
+    if (common == fresh.length && common < answered.length && span_ends(fresh, think_open))
+        common -= think_open.length;
+    if (max_u64(fresh.length, answered.length) - common >= sizeof recollection->fresh_ending)
+        return;
+    memcpy(recollection->fresh_ending, fresh.data + common, fresh.length - common);
+    memcpy(recollection->answered_ending, answered.data + common, answered.length - common);
+}
+
+static void probe_endings(Renderer *renderer, json_t *tools) {
+    json_t *first = question(PROBE), *later = pair("user", PROBE, "assistant", STAND_IN);
+    json_array_append_new(later, json_pack("{s:s, s:s}", "role", "user", "content", "?"));
+    JinjaOutput fresh, answered = {0};
+    if (render(renderer, first, tools, &fresh) == STATUS_OK &&
+        render(renderer, later, tools, &answered) == STATUS_OK) {
+        Span now = span_from(output_text(&fresh), span_find(output_text(&fresh), span_of(PROBE)));
+        Span then = span_from(output_text(&answered), span_find(output_text(&answered), span_of(PROBE)));
+        then = span_slice(then, 0, span_find(then, span_of(STAND_IN)));
+        /* A reply writes the opening of its text itself. */
+        Span text_open = dialect_mark(renderer->dialect, MARK_TEXT_OPEN);
+        if (span_ends(then, text_open))
+            then.length -= text_open.length;
+        Span think_open = span_trim(dialect_mark(renderer->dialect, MARK_THINK_OPEN));
+        compare_endings(&renderer->recollection, think_open, now, then);
+    }
+    output_release(&fresh);
+    output_release(&answered);
+    json_decref(first);
+    json_decref(later);
+}
+
+/* Some templates keep all reasoning when there are tools. */
+static void probe_recollection(Renderer *renderer, const Request *request) {
+    Recollection *recollection = &renderer->recollection;
+    json_t *tools = json_array_size(request->tools) > 0 ? probe_tool_list("f") : NULL;
+    json_t *calls = json_pack("[{s:s, s:s}]", "name", "f", "id", "call00000");
+    recollection->keeps_reasoning_of_calls = shows_reasoning(
+        renderer, calls,
+        json_pack("{s:s, s:s, s:s}", "role", "tool", "content", "!", "tool_call_id", "call00000"), tools);
+    recollection->keeps_answered_reasoning =
+        shows_reasoning(renderer, NULL, json_pack("{s:s, s:s}", "role", "user", "content", "?"), tools);
+    /* Where messages have headers, a reply writes its own. */
+    if (renderer->may_think && !recollection->keeps_answered_reasoning && !renderer->pads_text &&
+        !dialect_has(renderer->dialect, MARK_MESSAGE_BODY))
+        probe_endings(renderer, tools);
+    json_decref(calls);
+    json_decref(tools);
 }
 
 static Status set_thinking(Renderer *renderer, const Request *request) {
@@ -245,6 +319,7 @@ Status renderer_start(Renderer *renderer, const ChatTemplate *chat, const Tokeni
     probe_roles(renderer);
     probe_replies(renderer);
     probe_tools(renderer);
+    probe_recollection(renderer, request);
     return STATUS_OK;
 }
 

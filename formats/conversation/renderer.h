@@ -9,6 +9,14 @@
 #include "formats/conversation/draft.h"
 #include "formats/conversation/request.h"
 
+/* How a template shows the model its own replies. One is "answered" once a user's message has followed it. */
+typedef struct {
+    bool keeps_reasoning_of_calls, keeps_answered_reasoning;
+    /* Where an answered reply loses its reasoning, the end of its generation prompt may change too, as when
+     * "<think>" goes or becomes "</think>". */
+    char fresh_ending[64], answered_ending[64];
+} Recollection;
+
 typedef struct {
     const ChatTemplate *chat;
     const Tokenizer *tokenizer;
@@ -22,6 +30,7 @@ typedef struct {
     bool always_thinks; /* a reply with no reasoning still has the tags */
     bool pads_text;     /* a reply starts with a space */
     int32_t ends[3];    /* what follows a reply before a user, tool or system message; or NO_TOKEN */
+    Recollection recollection;
 } Renderer;
 
 /* Release it on failure too. */

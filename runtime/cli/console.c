@@ -156,6 +156,11 @@ void console_catch_interrupts(void) {
     caught_signal = 0;
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
+    /* A closing terminal may send this twice, and nohup has asked for it to be ignored. */
+    struct sigaction hang_up;
+    action.sa_flags = SA_RESTART;
+    if (sigaction(SIGHUP, NULL, &hang_up) == 0 && hang_up.sa_handler != SIG_IGN)
+        sigaction(SIGHUP, &action, NULL);
 }
 
 bool console_interrupted(void *user) {
@@ -164,13 +169,15 @@ bool console_interrupted(void *user) {
 }
 
 bool console_forgive_interrupt(void) {
-    if (caught_signal == SIGTERM)
+    if (caught_signal == SIGTERM || caught_signal == SIGHUP)
         return false;
     console_catch_interrupts();
     return true;
 }
 
 void console_honour_interrupt(void) {
-    if (caught_signal != 0)
-        raise(caught_signal);
+    if (caught_signal == 0)
+        return;
+    signal(caught_signal, SIG_DFL);
+    raise(caught_signal);
 }

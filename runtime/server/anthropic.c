@@ -112,10 +112,11 @@ static json_t *usage(const Outcome *outcome) {
 
 static json_t *ending(const Reply *reply) {
     Finish finish = reply->outcome.finish;
-    const char *reason = finish == FINISH_LENGTH        ? "max_tokens"
-                         : finish == FINISH_STOP_STRING ? "stop_sequence"
-                         : reply->calls > 0             ? "tool_use"
-                                                        : "end_turn";
+    const char *reason = finish == FINISH_LENGTH         ? "max_tokens"
+                         : finish == FINISH_CONTEXT_FULL ? "model_context_window_exceeded"
+                         : finish == FINISH_STOP_STRING  ? "stop_sequence"
+                         : reply->calls > 0              ? "tool_use"
+                                                         : "end_turn";
     return json_pack("{s:s,s:s?}", "stop_reason", reason, "stop_sequence", reply->stop_string.data);
 }
 

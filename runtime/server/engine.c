@@ -6,6 +6,7 @@
 #include "runtime/cli/console.h"
 #include "runtime/server/generate.h"
 #include "runtime/server/prefix.h"
+#include "runtime/server/saving.h"
 
 #define SIGNAL_POLL_SECONDS 0.2
 
@@ -45,7 +46,7 @@ int engine_open(Engine *engine) {
                  console_check(offload_model_get_info(engine->model, &engine->info));
     while (status == EXIT_DONE && engine->seat_count < engine->options.sessions)
         status = open_seat(engine, &engine->seats[engine->seat_count++]);
-    if (status == EXIT_DONE && !(engine->biased_logits = malloc(engine->info.vocab_size * sizeof(float))))
+    if (status == EXIT_DONE && !(engine->spare_logits = malloc(engine->info.vocab_size * sizeof(float))))
         status = CONSOLE_FAIL("out of memory");
     if (status != EXIT_DONE) {
         engine_close(engine, false);
@@ -60,13 +61,14 @@ int engine_open(Engine *engine) {
 void engine_close(Engine *engine, bool save) {
     FOR_SEATS(seat, engine) {
         if (save)
-            prefix_save(seat);
+            saving_save_now(seat);
+        saving_stop(seat);
         offload_session_destroy(seat->session);
         free(seat->tokens);
     }
     engine->seat_count = 0;
-    free(engine->biased_logits);
-    engine->biased_logits = NULL;
+    free(engine->spare_logits);
+    engine->spare_logits = NULL;
     offload_model_close(engine->model);
     engine->model = NULL;
 }
@@ -201,7 +203,7 @@ static void prefill_chunk(Seat *seat) {
     settle(seat->engine, &seat, 1, status);
 }
 
-static void decode_batch(Engine *engine, Seat *const *seats, size_t count) {
+static offload_status decode_together(Engine *engine, Seat *const *seats, size_t count) {
     offload_session *sessions[OFFLOAD_MAX_BATCH];
     int32_t tokens[OFFLOAD_MAX_BATCH];
     for (size_t i = 0; i < count; i++) {
@@ -211,7 +213,19 @@ static void decode_batch(Engine *engine, Seat *const *seats, size_t count) {
     }
     offload_status status = offload_session_decode_batch(sessions, tokens, count);
     engine->totals.batches += status == OFFLOAD_OK;
-    settle(engine, seats, count, status);
+    return status;
+}
+
+static void decode_batch(Engine *engine, Seat *const *seats, size_t count) {
+    offload_status status = decode_together(engine, seats, count);
+    if (count == 1 || status == OFFLOAD_OK || status == OFFLOAD_CANCELLED || status == OFFLOAD_CONTEXT_FULL) {
+        settle(engine, seats, count, status);
+        return;
+    }
+    /* The fault may be one sequence's alone, such as a logit that is not finite. */
+    for (size_t i = 0; i < count; i++)
+        if (is_decoding(seats[i]))
+            settle(engine, &seats[i], 1, decode_together(engine, &seats[i], 1));
 }
 
 /* Prompts and replies get equal time, and of the prompts the shortest goes first. */
@@ -252,9 +266,10 @@ static void wait_idle(Engine *engine) {
 
 void engine_run(Engine *engine) {
     while (!console_interrupted(NULL)) {
-        if (engine->model && admit(engine))
+        bool working = engine->model && admit(engine);
+        if (working)
             step(engine);
-        else
+        if (!saving_step(engine) && !working)
             wait_idle(engine);
     }
     Problem problem = {0};

@@ -13,8 +13,10 @@ typedef struct {
     offload_session *session;
     int32_t *tokens; /* [context] the session holds the first ones, and the rest are its next work */
     size_t count, prompt_count;
-    size_t held; /* the session's greatest length since it was empty: its share of the context */
+    size_t lasting; /* the prompt's tokens that a later turn, or the same request, can start from */
+    size_t held;    /* the session's greatest length since it was empty: its share of the context */
     double used;
+    bool unsaved; /* a job has changed it since it last went to the store */
 
     Job *job; /* NULL while it is idle */
     offload_sampler *sampler;
@@ -34,15 +36,18 @@ struct Engine {
     Store *store;
     Board *board;
     const offload_vocab *vocab;
+    bool saves_idle; /* the store outlives the process */
 
     offload_model *model; /* NULL while it sleeps */
     offload_model_info info;
     Seat seats[OFFLOAD_MAX_BATCH];
     size_t seat_count;
-    float *biased_logits;
+    float *spare_logits;
     Totals totals;
     double decode_credit; /* seconds that decoding may take before the next chunk of a prompt */
     double idle_since;
+    const Seat *being_saved; /* or NULL */
+    StateWriting writing;
 };
 
 /* Fill in the members up to `store` first. These return an exit status. */

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <xxhash.h>
 
 #include "runtime/server/history.h"
@@ -16,12 +17,12 @@ static bool check(Exchange *exchange, offload_status status) {
            problem_set(&exchange->problem, PROBLEM_INVALID, "%s", offload_last_error());
 }
 
-static bool create_turn(Exchange *exchange, int64_t date) {
+static bool create_turn(Exchange *exchange) {
     const Service *service = exchange->service;
     Job *job = &exchange->job;
     char *text = json_dumps(exchange->request.turn, JSON_COMPACT);
     offload_turn_options options = {
-        .size = sizeof options, .request = text, .chat_template = service->chat_template, .time = date};
+        .size = sizeof options, .request = text, .chat_template = service->chat_template, .time = time(NULL)};
     bool made =
         check(exchange, text ? offload_turn_create(service->vocab, &options, &job->turn) : OFFLOAD_NO_MEMORY);
     free(text);
@@ -40,17 +41,18 @@ static bool make_turn(Exchange *exchange) {
         return false;
     }
     const char *template = service->chat_template ? service->chat_template : "";
-    int64_t date = history_date(service->store, request);
     exchange->remember = history_gets_new_message(request);
     exchange->conversation = history_recall(service->store, XXH3_64bits(template, strlen(template)), request);
-    if (!create_turn(exchange, date))
+    if (!create_turn(exchange))
         return false;
-    /* Reasoning that the client dropped must not be what overflows the context. */
-    if (exchange->job.prompt_count < service->rules.context || !history_forget(request))
+    /* Reasoning that the client dropped must not take the room of the reply, whose limit may be unknown. */
+    size_t context = service->rules.context;
+    size_t reply_room = request->max_tokens < context ? request->max_tokens : context / 2;
+    if (exchange->job.prompt_count + reply_room <= context || !history_forget_reasoning(request))
         return true;
     offload_turn_destroy(exchange->job.turn);
     exchange->job.turn = NULL;
-    return create_turn(exchange, date);
+    return create_turn(exchange);
 }
 
 static bool make_plain_prompt(Exchange *exchange) {

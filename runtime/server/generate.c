@@ -7,7 +7,8 @@
 #include "runtime/server/prefix.h"
 
 static void log_end(const Seat *seat) {
-    static const char *const finishes[] = {"finished", "stopped by a stop string", "stopped at its limit"};
+    static const char *const finishes[] = {"finished", "stopped by a stop string", "stopped at its limit",
+                                           "stopped by the end of the context"};
     const Job *job = seat->job;
     const Outcome *outcome = &job->outcome;
     if (job->problem.kind != PROBLEM_NONE)
@@ -35,6 +36,7 @@ void generate_end(Seat *seat) {
     seat->sampler = NULL;
     seat->job = NULL;
     seat->parked = false;
+    seat->unsaved = true;
     board_publish(engine->board, engine->model, &engine->totals, true);
     queue_finish(engine->queue, job);
 }
@@ -60,6 +62,8 @@ void generate_start(Seat *seat, Job *job) {
         offload_sampler_accept(seat->sampler, job->prompt[i]);
     prefix_attach(seat, job->prompt, job->prompt_count);
     seat->prompt_count = job->prompt_count;
+    size_t lasting = offload_turn_lasting_tokens(job->turn);
+    seat->lasting = lasting > 0 && lasting < job->prompt_count ? lasting : job->prompt_count - 1;
     job->outcome =
         (Outcome){.prompt_tokens = job->prompt_count, .cached_tokens = offload_session_length(seat->session)};
     engine->totals.prompt_tokens += job->outcome.prompt_tokens;
@@ -72,7 +76,7 @@ static const float *biased_logits(const Seat *seat) {
     if (list->length == 0)
         return logits;
     float *biased =
-        memcpy(seat->engine->biased_logits, logits, seat->engine->info.vocab_size * sizeof *logits);
+        memcpy(seat->engine->spare_logits, logits, seat->engine->info.vocab_size * sizeof *logits);
     const TokenValue *biases = (const TokenValue *)(void *)list->data;
     for (size_t i = 0; i < list->length / sizeof *biases; i++)
         biased[biases[i].token] += biases[i].value;
@@ -147,7 +151,7 @@ void generate_token(Seat *seat) {
     offload_status status = offload_turn_push(job->turn, token);
     bool over = status == OFFLOAD_OK && deliver_events(seat);
     if (status == OFFLOAD_OK && !over && job->outcome.generated_tokens == seat->limit) {
-        job->outcome.finish = FINISH_LENGTH;
+        job->outcome.finish = seat->limit < job->request->max_tokens ? FINISH_CONTEXT_FULL : FINISH_LENGTH;
         status = offload_turn_flush(job->turn);
         deliver_events(seat);
         over = true;

@@ -2,12 +2,9 @@
 
 #include <ctype.h>
 #include <string.h>
-#include <time.h>
 #include <xxhash.h>
 
-/* An opening message that comes again this soon is a retry, and keeps its date. */
-enum { RETRY_SECONDS = 3600 };
-enum { DATE_SEED = 1 };
+#define BRINGS_REASONING "tokens_bring_reasoning"
 
 static int hash_piece(const char *text, size_t length, void *hash) {
     *(uint64_t *)hash = XXH3_64bits_withSeed(text, length, *(uint64_t *)hash);
@@ -60,40 +57,23 @@ static bool is_reply(const json_t *message) {
     return message && strcmp(json_string_value(json_object_get(message, "role")), "assistant") == 0;
 }
 
-static bool read_note(Store *store, uint64_t key, uint64_t *detail, Blob *tokens) {
-    FILE *file = store_read(store, STORED_NOTE, key, detail, tokens);
-    if (file)
-        fclose(file);
-    return file && !(tokens && tokens->failed);
-}
-
-int64_t history_date(Store *store, const Request *request) {
-    const json_t *messages = messages_of(request);
-    uint64_t opening = DATE_SEED, date, now = (uint64_t)time(NULL);
-    size_t count = 0;
-    for (; count < json_array_size(messages) && !is_reply(json_array_get(messages, count)); count++)
-        opening = hash_message(opening, json_array_get(messages, count));
-    if (read_note(store, opening, &date, NULL) &&
-        (count < json_array_size(messages) || now - date < RETRY_SECONDS))
-        return (int64_t)date;
-    if (messages)
-        store_write(store, &(Record){STORED_NOTE, opening, .detail = now}, NULL);
-    return (int64_t)now;
-}
-
-/* Reasoning that the client dropped comes back; reasoning that it changed stays as the client has it. */
+/* Reasoning that the client dropped comes back where the template has a place for it. Reasoning that it
+ * changed stays as the client has it. */
 static size_t recall_reply(Store *store, uint64_t key, json_t *message, size_t room) {
     const json_t *reasoning = json_object_get(message, "reasoning_content");
     Blob note = {0};
     uint64_t reasoning_hash;
-    bool known = read_note(store, key, &reasoning_hash, &note) &&
+    bool known = store_read_note(store, key, &reasoning_hash, &note) &&
                  (!reasoning || hash_text(0, reasoning) == reasoning_hash);
     size_t count = known && note.length / sizeof(int32_t) <= room ? note.length / sizeof(int32_t) : 0;
     json_t *tokens = json_array();
     for (size_t i = 0; i < count; i++)
         json_array_append_new(tokens, json_integer(((const int32_t *)(void *)note.data)[i]));
-    if (count > 0 && json_array_size(tokens) == count)
+    if (count > 0 && json_array_size(tokens) == count) {
         json_object_set(message, "tokens", tokens);
+        json_object_set_new(message, BRINGS_REASONING,
+                            json_boolean(!reasoning && reasoning_hash != hash_text(0, NULL)));
+    }
     json_decref(tokens);
     blob_free(&note);
     return count;
@@ -105,6 +85,9 @@ uint64_t history_recall(Store *store, uint64_t seed, Request *request) {
     uint64_t hash = seed;
     for (size_t i = 0; i < sizeof settings / sizeof *settings; i++)
         hash = hash_value(hash, json_object_get(request->turn, settings[i]));
+    const json_t *tools = json_object_get(request->turn, "tools");
+    if (json_array_size(tools) > 0)
+        hash = hash_value(hash, tools);
     const json_t *messages = messages_of(request);
     size_t room = request->rules->context;
     for (size_t i = 0; i < json_array_size(messages); i++) {
@@ -116,10 +99,13 @@ uint64_t history_recall(Store *store, uint64_t seed, Request *request) {
     return hash;
 }
 
-bool history_forget(Request *request) {
+bool history_forget_reasoning(Request *request) {
     bool any = false;
-    for (size_t i = 0; i < json_array_size(messages_of(request)); i++)
-        any |= json_object_del(json_array_get(messages_of(request), i), "tokens") == 0;
+    for (size_t i = 0; i < json_array_size(messages_of(request)); i++) {
+        json_t *message = json_array_get(messages_of(request), i);
+        if (json_is_true(json_object_get(message, BRINGS_REASONING)))
+            any |= json_object_del(message, "tokens") == 0;
+    }
     return any;
 }
 
@@ -144,7 +130,7 @@ void history_remember(Store *store, uint64_t conversation, const Reply *reply, c
     }
     /* Tokens that run into a stop string, or break off while thinking, are not the message. */
     Finish finish = reply->outcome.finish;
-    if (message && reasoning && (finish == FINISH_END || (finish == FINISH_LENGTH && !silent)))
+    if (message && reasoning && (finish == FINISH_END || (finish_cuts_short(finish) && !silent)))
         store_write(store, &(Record){STORED_NOTE, key, tokens, count, hash_text(0, reasoning)}, NULL);
     json_decref(message);
     json_decref(reasoning);

@@ -1,19 +1,17 @@
 /* What a stateless client does not send back, and without which its next prompt would not extend the last:
- * the date on which the conversation began, and the very tokens of each reply. Both are notes in the store,
- * under a hash of all the messages that came before. */
+ * the very tokens of each reply. They are notes in the store, under a hash of the tools and the messages
+ * before. */
 #ifndef RUNTIME_SERVER_HISTORY_H
 #define RUNTIME_SERVER_HISTORY_H
 
 #include "runtime/server/reply.h"
 #include "runtime/server/store.h"
 
-/* The conversation's date, in Unix seconds. */
-int64_t history_date(Store *store, const Request *request);
 /* Gives the assistant's messages their "tokens", where they are known. Returns the hash of the conversation.
  * `seed` stands for whatever else shapes prompts. */
 uint64_t history_recall(Store *store, uint64_t seed, Request *request);
-/* Takes the tokens away again. Returns whether there were any. */
-bool history_forget(Request *request);
+/* Takes away those that bring back reasoning which the client dropped. Returns whether there were any. */
+bool history_forget_reasoning(Request *request);
 /* Whether a reply to the request would be a message of its own, and so worth remembering. */
 bool history_gets_new_message(const Request *request);
 void history_remember(Store *store, uint64_t conversation, const Reply *reply, const int32_t *tokens,

@@ -14,6 +14,8 @@
 #define FAREWELL_SECONDS 1.0
 
 enum { SILENCE_SECONDS = 120, BUFFER_BYTES = 32 << 10, STREAM_BLOCK_BYTES = 4 << 10 };
+/* The library counts a connection until its thread has ended. */
+enum { CLOSING_CONNECTIONS = 256 };
 /* Just too small for the kernel to back it with a huge page. */
 enum { STACK_BYTES = 1920 << 10 };
 /* A refused body is read and dropped, since a client that is still sending would miss the refusal. */
@@ -80,20 +82,26 @@ static enum MHD_Result respond_with_problem(const Call *call) {
 
 static enum MHD_Result respond_with_output(Call *call) {
     Exchange *exchange = &call->exchange;
-    const Blob *out = &exchange->reply.out;
+    Blob *out = &exchange->reply.out;
+    FILE *file = exchange->reply.earlier_out;
+    if (file)
+        spill(out, &file);
     if (out->failed)
         problem_no_memory(&exchange->problem);
     if (exchange->problem.kind != PROBLEM_NONE)
         return respond_with_problem(call);
     return respond(call, MHD_HTTP_OK, call->route->content_type,
-                   MHD_create_response_from_buffer(out->length, out->data, MHD_RESPMEM_PERSISTENT));
+                   file ? MHD_create_response_from_fd((size_t)ftell(file), dup(fileno(file)))
+                        : MHD_create_response_from_buffer(out->length, out->data, MHD_RESPMEM_PERSISTENT));
+}
+
+static int socket_of(struct MHD_Connection *connection) {
+    return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
 }
 
 /* libmicrohttpd notices a closed socket only when it next reads or writes. */
 static bool has_hung_up(const Call *call) {
-    const union MHD_ConnectionInfo *info =
-        MHD_get_connection_info(call->connection, MHD_CONNECTION_INFO_CONNECTION_FD);
-    return poll(&(struct pollfd){.fd = info->connect_fd, .events = POLLRDHUP}, 1, 0) > 0;
+    return poll(&(struct pollfd){.fd = socket_of(call->connection), .events = POLLRDHUP}, 1, 0) > 0;
 }
 
 static ssize_t read_stream(void *user, uint64_t position, char *to, size_t room) {
@@ -196,6 +204,21 @@ static enum MHD_Result take_upload(Call *call, const char *data, size_t size) {
     return call->dropped <= MAX_DROPPED_BYTES ? MHD_YES : MHD_NO;
 }
 
+static void set_busy(Http *http, struct MHD_Connection *connection, bool busy) {
+    connections_set_busy(
+        &http->connections,
+        MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context, busy);
+}
+
+static void note_connection(void *user, struct MHD_Connection *connection, void **context,
+                            enum MHD_ConnectionNotificationCode event) {
+    Http *http = user;
+    if (event == MHD_CONNECTION_NOTIFY_STARTED)
+        *context = connections_add(&http->connections, socket_of(connection));
+    else
+        connections_remove(&http->connections, *context);
+}
+
 /* Called once with the headers, then with each part of the body, then with none. */
 static enum MHD_Result handle(void *user, struct MHD_Connection *connection, const char *path,
                               const char *method, const char *version, const char *upload,
@@ -208,6 +231,7 @@ static enum MHD_Result handle(void *user, struct MHD_Connection *connection, con
             return MHD_NO;
         *call = (Call){http, connection, .exchange.service = http->service};
         http->calls++;
+        set_busy(http, connection, true);
         return begin_call(call, path, method);
     }
     size_t size = *upload_size;
@@ -217,13 +241,14 @@ static enum MHD_Result handle(void *user, struct MHD_Connection *connection, con
 
 static void end_call(void *user, struct MHD_Connection *connection, void **state,
                      enum MHD_RequestTerminationCode reason) {
-    (void)connection, (void)reason;
+    (void)reason;
     Call *call = *state;
     if (!call)
         return;
     exchange_release(&call->exchange);
     free(call);
     *state = NULL;
+    set_busy(user, connection, false);
     ((Http *)user)->calls--;
 }
 
@@ -231,7 +256,8 @@ int http_start(Http *http) {
     http->daemon = MHD_start_daemon(
         MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, handle,
         http, MHD_OPTION_LISTEN_SOCKET, http->listener, MHD_OPTION_NOTIFY_COMPLETED, end_call, http,
-        MHD_OPTION_CONNECTION_LIMIT, http->max_connections, MHD_OPTION_CONNECTION_TIMEOUT,
+        MHD_OPTION_NOTIFY_CONNECTION, note_connection, http, MHD_OPTION_CONNECTION_LIMIT,
+        http->connections.most + CLOSING_CONNECTIONS, MHD_OPTION_CONNECTION_TIMEOUT,
         (unsigned)SILENCE_SECONDS, MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)BUFFER_BYTES,
         MHD_OPTION_THREAD_STACK_SIZE, (size_t)STACK_BYTES, MHD_OPTION_END);
     http->listener = -1; /* the daemon's now */

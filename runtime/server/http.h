@@ -3,6 +3,7 @@
 #define RUNTIME_SERVER_HTTP_H
 
 #include "runtime/server/access.h"
+#include "runtime/server/connections.h"
 #include "runtime/server/exchange.h"
 
 /* A thread's stack as far as it is used, and libmicrohttpd's buffer. */
@@ -11,7 +12,7 @@ enum { CONNECTION_BYTES = 96 << 10 };
 typedef struct {
     Access access;
     size_t max_body;
-    unsigned max_connections;
+    Connections connections;
     Service *service;
 
     int listener; /* -1 until http_listen */

@@ -14,9 +14,12 @@ api_sources = files(
   'request.c',
   'responses_read.c',
   'responses_write.c',
+  'spill.c',
+  'unnamed_file.c',
 )
 serve_sources = [page_source, files(
   'access.c',
+  'connections.c',
   'engine.c',
   'exchange.c',
   'generate.c',
@@ -26,9 +29,13 @@ serve_sources = [page_source, files(
   'prefix.c',
   'queue.c',
   'routes.c',
+  'saving.c',
   'serve.c',
   'serve_flags.c',
+  'state_check.c',
   'status.c',
   'store.c',
   'store_folder.c',
+  'store_room.c',
+  'store_unnamed.c',
 )]

@@ -6,6 +6,8 @@
 
 #define LEAST_LOGPROB (-9999.0) /* JSON has no infinity */
 
+enum { MOST_COLUMN_BYTES = 32 << 10 };
+
 json_t *openai_error(const Problem *problem) {
     const ProblemNames *names = problem_names(problem);
     return json_pack("{s:{s:o,s:s,s:n,s:s?}}", "error", "message",
@@ -32,9 +34,12 @@ static json_t *token_text(const Reply *reply, int32_t token) {
     return lossy_string(bytes, length);
 }
 
-static void add_to_column(Blob *column, json_t *value) {
+static void add_to_column(Reply *reply, size_t index, json_t *value) {
+    Blob *column = &reply->logprobs[index];
     if (column->length > 0)
         blob_add_text(column, ",");
+    if (column->length > MOST_COLUMN_BYTES && !reply->request->stream)
+        spill(column, &reply->earlier_logprobs[index]);
     blob_add_json(column, value);
 }
 
@@ -53,7 +58,7 @@ static void add_chat_logprobs(Reply *reply, const Piece *piece) {
     for (size_t i = 1; i < piece->length / sizeof(TokenValue); i++)
         json_array_append_new(top, chat_logprob(reply, logprob_at(piece, i)));
     json_object_set_new(entry, "top_logprobs", top);
-    add_to_column(&reply->logprobs[0], entry);
+    add_to_column(reply, 0, entry);
 }
 
 static size_t character_count(const json_t *text) {
@@ -71,11 +76,11 @@ static void add_completion_logprobs(Reply *reply, const Piece *piece) {
             json_object_set_new(top, json_string_value(text), json_real(logprob_at(piece, i).value));
         json_decref(text);
     }
-    add_to_column(&reply->logprobs[3], json_integer((json_int_t)reply->logprob_offset));
+    add_to_column(reply, 3, json_integer((json_int_t)reply->logprob_offset));
     reply->logprob_offset += character_count(chosen);
-    add_to_column(&reply->logprobs[0], chosen);
-    add_to_column(&reply->logprobs[1], json_real(logprob_at(piece, 0).value));
-    add_to_column(&reply->logprobs[2], top);
+    add_to_column(reply, 0, chosen);
+    add_to_column(reply, 1, json_real(logprob_at(piece, 0).value));
+    add_to_column(reply, 2, top);
 }
 
 static void write_logprobs(Reply *reply) {
@@ -88,6 +93,8 @@ static void write_logprobs(Reply *reply) {
     }
     for (size_t i = 0; i < LOGPROB_COLUMNS && names[i]; i++) {
         blob_printf(&reply->out, "%s\"%s\":[", i ? "]," : "{", names[i]);
+        if (reply->earlier_logprobs[i])
+            spill_with(&reply->out, reply->earlier_logprobs[i], &reply->earlier_out);
         blob_add(&reply->out, reply->logprobs[i].data, reply->logprobs[i].length);
         reply->logprobs[i].length = 0;
     }
@@ -105,7 +112,7 @@ static json_t *usage(const Outcome *outcome) {
 }
 
 static const char *finish_reason(const Reply *reply) {
-    return reply->outcome.finish == FINISH_LENGTH ? "length" : reply->calls > 0 ? "tool_calls" : "stop";
+    return finish_cuts_short(reply->outcome.finish) ? "length" : reply->calls > 0 ? "tool_calls" : "stop";
 }
 
 /* `content` is the choice's message, delta or text. With none, there is no choice. */

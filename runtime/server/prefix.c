@@ -5,9 +5,11 @@
 #include <xxhash.h>
 
 #include "runtime/cli/console.h"
+#include "runtime/server/saving.h"
+#include "runtime/server/state_check.h"
 
 /* Moving a token's state to or from the disk is some hundred times cheaper than computing it. */
-enum { LEAST_GAIN = 16, TOKENS_MOVED_PER_GAIN = 64 };
+enum { TOKENS_MOVED_PER_GAIN = 64 };
 /* A checkpoint in mid-chunk costs a second pass over the experts. */
 enum { LEAST_FORK_GAIN = 128, CHECKPOINT_SPACING = 2048 };
 
@@ -30,7 +32,7 @@ static size_t excerpt_length(size_t from, size_t count) {
 
 /* The last token is left out, since it must be computed for its logits. */
 static Match match_seat(const Seat *seat, const int32_t *tokens, size_t count) {
-    Match match = {.detail = seat->prompt_count, .count = offload_session_length(seat->session)};
+    Match match = {.detail = seat->lasting + 1, .count = offload_session_length(seat->session)};
     while (match.common < match.count && match.common + 1 < count &&
            seat->tokens[match.common] == tokens[match.common])
         match.common++;
@@ -40,35 +42,16 @@ static Match match_seat(const Seat *seat, const int32_t *tokens, size_t count) {
 }
 
 /* Tokens that differ only in the reply, or in the prompt's very end, are the same conversation. */
-static bool continues(const Match *match) {
+bool prefix_continues(const Match *match) {
     return match->common + 1 >= match->detail || match->common == match->count;
 }
 
 static bool loses_conversation(const Match *match) {
-    return !continues(match) && worth_moving(match->count - match->common, match->count);
+    return !prefix_continues(match) && worth_moving(match->count - match->common, match->count);
 }
 
-static uint64_t key_of(const Seat *seat, size_t length) {
+uint64_t prefix_key(const Seat *seat, size_t length) {
     return XXH3_64bits(seat->tokens, length * sizeof *seat->tokens);
-}
-
-void prefix_save(const Seat *seat) {
-    Store *store = seat->engine->store;
-    size_t length = offload_session_length(seat->session);
-    if (length < LEAST_GAIN)
-        return;
-    Match saved[STORE_MAX_STATES];
-    size_t count = store_match(store, STORED_STATE, seat->tokens, length, saved);
-    for (size_t i = 0; i < count; i++)
-        if (saved[i].common == length && saved[i].count == length)
-            return;
-    Record record = {STORED_STATE, key_of(seat, length), seat->tokens, length, seat->prompt_count};
-    if (!store_write(store, &record, seat->session))
-        return;
-    seat->engine->totals.states_saved++;
-    for (size_t i = 0; i < count; i++)
-        if (continues(&saved[i]) && saved[i].count < length)
-            store_remove(store, STORED_STATE, saved[i].key);
 }
 
 static void empty_seat(Seat *seat) {
@@ -77,7 +60,7 @@ static void empty_seat(Seat *seat) {
 }
 
 void prefix_evict(Seat *seat) {
-    prefix_save(seat);
+    saving_save_now(seat);
     empty_seat(seat);
 }
 
@@ -134,7 +117,8 @@ static size_t search_store(Search *search, size_t at_hand, Match *best) {
     size_t most = at_hand;
     for (const Match *match = saved; match < saved + count; match++) {
         size_t kept = reusable(search, match, NULL);
-        bool better = kept > most || (kept == most && match->count < best->count);
+        bool better = kept > most ||
+                      (kept == most && !match->doubtful && (best->doubtful || match->count < best->count));
         if (better && match->count <= search->engine->info.context &&
             worth_moving(kept - at_hand, match->count)) {
             most = kept;
@@ -149,11 +133,11 @@ static Match find_state(Search *search, const Seat *seat, size_t at_hand) {
     Engine *engine = search->engine;
     Match best = {0};
     size_t most = search_store(search, at_hand, &best);
-    for (const Seat *other = engine->seats; other < engine->seats + engine->seat_count; other++) {
+    for (Seat *other = engine->seats; other < engine->seats + engine->seat_count; other++) {
         Match match = match_seat(other, search->tokens, search->count);
         size_t kept = other == seat ? 0 : reusable(search, &match, NULL);
         if (kept > most && worth_moving(kept - most, 2 * match.count)) {
-            prefix_save(other);
+            saving_save_now(other);
             best = (Match){0};
             most = search_store(search, at_hand, &best);
         }
@@ -168,13 +152,14 @@ static size_t held_by_all(const Engine *engine) {
     return held;
 }
 
-static bool restore(Seat *seat, const Match *state, FILE *file) {
+static bool restore(Seat *seat, const Match *state, FILE *file, const int32_t *tokens) {
     Engine *engine = seat->engine;
     empty_seat(seat);
     while (held_by_all(engine) + state->count > engine->info.context && prefix_evict_idle(engine))
         continue;
-    if (!store_load(engine->store, STORED_STATE, state->key, file, seat->session) ||
-        offload_session_length(seat->session) != state->count) {
+    if (!store_load(engine->store, state->id, file, seat->session) ||
+        offload_session_length(seat->session) != state->count ||
+        (state->doubtful && !state_is_this_models(seat, tokens, state->common))) {
         empty_seat(seat);
         return false;
     }
@@ -187,8 +172,7 @@ static void rewind_to(const Search *search, Seat *seat, size_t common) {
     Store *store = search->engine->store;
     const Match *checkpoint = checkpoint_within(search, common);
     if (checkpoint && checkpoint->count > offload_session_can_keep(seat->session, common))
-        store_load(store, STORED_CHECKPOINT, checkpoint->key,
-                   store_read(store, STORED_CHECKPOINT, checkpoint->key, NULL, NULL), seat->session);
+        store_load(store, checkpoint->id, store_read(store, checkpoint->id), seat->session);
     size_t length = offload_session_length(seat->session);
     length = offload_session_can_keep(seat->session, common < length ? common : length);
     if (length == 0 || offload_session_truncate(seat->session, length) != OFFLOAD_OK)
@@ -232,10 +216,11 @@ void prefix_attach(Seat *seat, const int32_t *tokens, size_t count) {
     Match own = match_seat(seat, tokens, count);
     Match state = find_state(&search, seat, reusable(&search, &own, seat->session));
     /* Opened first, because saving may remove it to make room. */
-    FILE *file = state.count > 0 ? store_read(engine->store, STORED_STATE, state.key, NULL, NULL) : NULL;
+    FILE *file = state.count > 0 ? store_read(engine->store, state.id) : NULL;
     if (loses_conversation(&own))
-        prefix_save(seat);
-    bool restored = file && restore(seat, &state, file);
+        saving_save_now(seat);
+    saving_stop(seat);
+    bool restored = file && restore(seat, &state, file, tokens);
     rewind_to(&search, seat, restored ? state.common : own.common);
     if (restored)
         offload_session_set_tokens(seat->session, tokens, offload_session_length(seat->session));
@@ -248,9 +233,8 @@ void prefix_attach(Seat *seat, const int32_t *tokens, size_t count) {
     seat->fork = search.nearest.common >= seat->checkpointed + LEAST_FORK_GAIN ? search.nearest.common : 0;
 }
 
-/* Before the prompt's last token, so that the same prompt can be answered again. */
 static bool is_checkpoint_place(const Seat *seat, size_t length) {
-    return length == seat->fork || length + 1 == seat->prompt_count;
+    return length == seat->fork || length == seat->lasting;
 }
 
 size_t prefix_next_stop(const Seat *seat) {
@@ -268,7 +252,7 @@ void prefix_passed(Seat *seat) {
     bool due = is_checkpoint_place(seat, length) || length >= seat->checkpointed + CHECKPOINT_SPACING;
     if (!seat->engine->info.forgets || !due || length < LEAST_GAIN || length == seat->count)
         return;
-    Record record = {STORED_CHECKPOINT, key_of(seat, length), seat->tokens, .count = length};
+    Record record = {STORED_CHECKPOINT, prefix_key(seat, length), seat->tokens, .count = length};
     store_write(seat->engine->store, &record, seat->session);
     seat->checkpointed = length;
 }

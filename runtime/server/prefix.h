@@ -4,6 +4,14 @@
 
 #include "runtime/server/engine.h"
 
+/* Fewer tokens are not worth a file. */
+enum { LEAST_GAIN = 16 };
+
+/* Whether the tokens that were compared are a later turn of the matched conversation. */
+bool prefix_continues(const Match *match);
+/* The store's key for the seat's first tokens. */
+uint64_t prefix_key(const Seat *seat, size_t length);
+
 /* At least one seat must be idle. */
 Seat *prefix_choose_seat(Engine *engine, const int32_t *tokens, size_t count);
 /* Gives the seat these tokens, and its session as many of them as can be had without computing, short of the
@@ -14,7 +22,6 @@ size_t prefix_next_stop(const Seat *seat);
 /* After that pass. Takes a checkpoint if the model needs them and one is due. */
 void prefix_passed(Seat *seat);
 
-void prefix_save(const Seat *seat);
 /* Saves the seat's conversation and frees its share of the context. */
 void prefix_evict(Seat *seat);
 /* Evicts the idle seat that was used longest ago. Returns false if none holds anything. */

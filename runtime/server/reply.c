@@ -91,13 +91,22 @@ void reply_fail(Reply *reply, const Problem *problem) {
     reply->api->fail(reply, problem);
 }
 
+static void close_spilled(FILE **file) {
+    if (*file)
+        fclose(*file);
+    *file = NULL;
+}
+
 void reply_release(Reply *reply) {
     blob_free(&reply->text);
     blob_free(&reply->blocks);
     blob_free(&reply->stop_string);
     blob_free(&reply->out);
-    for (size_t i = 0; i < LOGPROB_COLUMNS; i++)
+    close_spilled(&reply->earlier_out);
+    for (size_t i = 0; i < LOGPROB_COLUMNS; i++) {
         blob_free(&reply->logprobs[i]);
+        close_spilled(&reply->earlier_logprobs[i]);
+    }
     reply->block_open = false;
 }
 

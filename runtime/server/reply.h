@@ -3,6 +3,7 @@
 #define RUNTIME_SERVER_REPLY_H
 
 #include "runtime/server/request.h"
+#include "runtime/server/spill.h"
 
 enum { ID_BYTES = 32, LOGPROB_COLUMNS = 4 };
 
@@ -22,7 +23,11 @@ typedef struct {
     size_t name_at, at, length;
 } Block;
 
-typedef enum { FINISH_END, FINISH_STOP_STRING, FINISH_LENGTH } Finish;
+typedef enum { FINISH_END, FINISH_STOP_STRING, FINISH_LENGTH, FINISH_CONTEXT_FULL } Finish;
+
+static inline bool finish_cuts_short(Finish finish) {
+    return finish == FINISH_LENGTH || finish == FINISH_CONTEXT_FULL;
+}
 
 typedef struct {
     Finish finish;
@@ -43,10 +48,12 @@ typedef struct {
     Blob text, blocks, stop_string;
     bool block_open; /* the last one */
     size_t calls;
-    Blob logprobs[LOGPROB_COLUMNS]; /* JSON values and commas, not yet sent */
+    Blob logprobs[LOGPROB_COLUMNS];          /* JSON values and commas, not yet sent */
+    FILE *earlier_logprobs[LOGPROB_COLUMNS]; /* what precedes those in a long reply that is not streamed */
     size_t logprob_offset;
     json_int_t events; /* sent so far */
     Blob out;          /* for the client */
+    FILE *earlier_out; /* likewise */
 } Reply;
 
 /* The writers add to reply->out. Those from `begin` to `fail` are for streams. */

@@ -93,6 +93,8 @@ static json_t *usage(const Outcome *outcome) {
 }
 
 static const char *final_status(const Reply *reply) {
+    if (reply->outcome.finish == FINISH_CONTEXT_FULL)
+        return "failed";
     return reply->outcome.finish == FINISH_LENGTH ? "incomplete" : "completed";
 }
 
@@ -104,6 +106,11 @@ static json_t *final_response(Reply *reply) {
     json_object_set_new(whole, "usage", usage(&reply->outcome));
     if (reply->outcome.finish == FINISH_LENGTH)
         json_object_set_new(whole, "incomplete_details", json_pack("{s:s}", "reason", "max_output_tokens"));
+    if (reply->outcome.finish == FINISH_CONTEXT_FULL)
+        json_object_set_new(whole, "error",
+                            json_pack("{s:s,s:s}", "code", "context_length_exceeded", "message",
+                                      "The reply ran into the end of the context. Shorten the input, or "
+                                      "start the server with a larger -c."));
     return whole;
 }
 

@@ -76,6 +76,7 @@ static int open_model(Server *server) {
     Engine *engine = &server->engine;
     *engine = (Engine){flags->engine.model, flags->engine.options, flags->sleep_seconds.value,
                        &server->service.queue, .store = server->service.store};
+    engine->saves_idle = flags->state_folder;
     engine->options.caller_bytes = server_bytes(flags);
     if ((engine->sleep_seconds > 0 &&
          console_check(offload_vocab_open(engine->model_name, &server->own_vocab))) ||
@@ -85,7 +86,7 @@ static int open_model(Server *server) {
         return CONSOLE_FAIL("%s: the model has no vocabulary, which a server needs", engine->model_name);
     if (!(engine->board = board_create(&engine->info)))
         return CONSOLE_FAIL("out of memory");
-    store_set_model(engine->store, engine->info.state_id);
+    store_set_model(engine->store, &engine->info);
     board_publish(engine->board, engine->model, &engine->totals, true);
     return EXIT_DONE;
 }
@@ -130,8 +131,11 @@ static int open_service(Server *server) {
 
 static int serve(const ServeFlags *flags) {
     Server server = {flags, .service.preparing = PTHREAD_MUTEX_INITIALIZER};
-    server.http =
-        (Http){flags->access, flags->max_body, connection_limit(flags), &server.service, .listener = -1};
+    server.http = (Http){flags->access,
+                         flags->max_body,
+                         {PTHREAD_MUTEX_INITIALIZER, .most = connection_limit(flags)},
+                         &server.service,
+                         .listener = -1};
     const offload_model_info *info = &server.engine.info;
     console_catch_interrupts();
     int status = http_listen(&server.http, flags->host, flags->port) || open_files(&server) ||

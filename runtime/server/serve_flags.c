@@ -51,7 +51,8 @@ static const char *parse_allowed(const Flag *flag, const char *text, void *to) {
 static const Flag network_flags[] = {
     {"--host", "ADDRESS", flag_text, AT(host), "where to listen (127.0.0.1)"},
     {"--port", "N", parse_port, AT(port), "0 takes any that is free (8080)"},
-    {"--api-key", "KEY", parse_key, AT(access.key), "that clients must send ($OFFLOAD_API_KEY, or none)"},
+    {"--api-key", "KEY", parse_key, AT(access.key),
+     "that clients must send ($OFFLOAD_API_KEY, $LLAMA_API_KEY, or none)"},
     {"--allow-origin", "ORIGIN", parse_allowed, AT(access.origins),
      "a site whose pages may call the server, or *; may be repeated"},
     {"--allow-host", "NAME", parse_allowed, AT(access.hosts),
@@ -69,7 +70,7 @@ static const Flag serving_flags[] = {
     {"-n, --n-predict", "N", parse_limit, AT(max_tokens),
      "the most tokens in a reply (what the context leaves)"},
     {"--state-dir", "DIR", flag_text, AT(state_folder),
-     "keeps conversations across restarts (a temporary folder)"},
+     "keeps conversations across restarts (they end with the server)"},
     {"--state-size", "SIZE", flag_size, AT(state_bytes), "the most that they take on disk (16G)"},
     {"--sleep-idle-seconds", "S", flag_number, AT(sleep_seconds),
      "unload the model when idle for so long (never)"},
@@ -98,6 +99,8 @@ static void print_help(const FlagTable *tables, size_t count) {
 
 int serve_parse_flags(int argc, char **argv, ServeFlags *flags) {
     const char *key = getenv("OFFLOAD_API_KEY");
+    if (!key || !*key)
+        key = getenv("LLAMA_API_KEY");
     *flags = (ServeFlags){.turn = json_object(),
                           .access.key = key && *key ? key : NULL,
                           .host = "127.0.0.1",

@@ -111,6 +111,10 @@ const int32_t *offload_turn_prompt(const offload_turn *turn, size_t *count) {
     return turn->prompt.tokens;
 }
 
+size_t offload_turn_lasting_tokens(const offload_turn *turn) {
+    return turn->prompt.lasting;
+}
+
 size_t offload_turn_memory(const offload_turn *turn) {
     enum { TREE_BYTES_PER_CHARACTER = 12, TEMPLATE_BYTES_PER_CHARACTER = 40, PARSER_BYTES = 32 << 10 };
     const Grammar *grammar = &turn->grammar;

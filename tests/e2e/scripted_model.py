@@ -5,6 +5,8 @@ small logit bias favours another's first token. The tokenizer never produces a s
 comes back as text does not tokenize as it was generated.
 """
 
+import random
+
 import gguf
 import numpy as np
 from gguf_output import finish
@@ -112,8 +114,22 @@ def tensors(scripts):
         yield f"blk.{layer}.ffn_down_exps", np.zeros((EXPERTS, WIDTH, HEAD))
 
 
-def write(path, scripts=SCRIPTS):
+def write_attentive(path, yarn):
+    """No scripts but a reply that depends on the context. Its bytes are the same with any version of numpy."""
+    rng = random.Random(0)
+    weights = []
+    for name, values in tensors(SCRIPTS):
+        drawn = np.array([rng.random() - 0.5 for _ in range(values.size)]).reshape(values.shape)
+        weights.append((name, np.ones_like(drawn) if "norm" in name else drawn))
+    return write(path, weights=weights, yarn=yarn)
+
+
+def write(path, scripts=SCRIPTS, weights=None, yarn=False):
     writer = gguf.GGUFWriter(path, "qwen3moe")
+    if yarn:
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(4)
+        writer.add_rope_scaling_orig_ctx_len(32768)
     writer.add_block_count(LAYERS)
     writer.add_context_length(1 << 20)
     writer.add_embedding_length(WIDTH)
@@ -140,7 +156,7 @@ def write(path, scripts=SCRIPTS):
     writer.add_eos_token_id(END)
     writer.add_add_bos_token(False)
     writer.add_chat_template(TEMPLATE)
-    for name, values in tensors(scripts):
+    for name, values in weights or tensors(scripts):
         writer.add_tensor(name + ".weight", values.astype(np.float32))
     finish(writer)
     return path

@@ -43,7 +43,7 @@ class Server:
         from huggingface_hub.constants import HF_HOME
 
         environment = os.environ | {"XDG_CACHE_HOME": str(self.cache), "HF_HOME": HF_HOME, "OFFLOAD_API_KEY": ""}
-        environment |= variables or {}
+        environment |= {"LLAMA_API_KEY": ""} | (variables or {})
         command = [*EMULATOR, BUILD / program, *map(str, ["-m", model, "--port", 0, "-t", 1, *flags])]
         with (self.folder / "log").open("w") as log:
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=log, env=environment)

@@ -54,6 +54,33 @@ def test_a_tool_round_is_the_templates_own_but_for_thinking_tags(name, turns, le
     assert essence(ours) == essence(transformers_prompt(name, messages, tools=TOOLS))
 
 
+def thought(text, reasoning, **more):
+    return say("assistant", text, reasoning_content=reasoning, reasoning=reasoning, thinking=reasoning, **more)
+
+
+@every_template
+@pytest.mark.parametrize("thinking", [True, False])
+def test_earlier_reasoning_stays_or_goes_as_the_template_has_it(name, thinking, turns, lenient):
+    messages = [USER, thought("One.", "why-1" * thinking), USER, thought("Two.", "why-2" * thinking), USER]
+    if name == "Kimi-K2-Thinking":  # This copy looks for the last plain reply, and finds the first instead.
+        messages = messages[:3]
+    expected = transformers_prompt(name, messages, enable_thinking=thinking, thinking=thinking)
+    ours = turns.prompt(source(name), {"messages": messages, "enable_thinking": thinking})
+    assert (
+        ours[ours.index("Hello") : ours.rindex("Hello")] == expected[expected.index("Hello") : expected.rindex("Hello")]
+    )
+
+
+@every_template
+def test_and_so_does_the_reasoning_before_a_call(name, turns, lenient):
+    call = thought("", "why-1", tool_calls=tool_calls([WEATHER], spelling(name)))
+    messages = [USER, call, say("tool", "Warm", tool_call_id="id0")]
+    for more in [], [thought("Yes.", "why-2"), USER]:
+        expected = transformers_prompt(name, messages + more, tools=TOOLS, enable_thinking=True, thinking=True)
+        ours = turns.prompt(source(name), {"messages": messages + more, "tools": TOOLS, "enable_thinking": True})
+        assert re.findall(r"why-\d", ours) == re.findall(r"why-\d", expected)
+
+
 def exchange(single_call):
     """Ten turns as an agent's client sends them: what is added before each reply, and the reply."""
     parts = [{"type": "text", "text": "look-here"}, {"type": "image_url", "image_url": {"url": "data:,"}}]
@@ -84,6 +111,9 @@ def exchange(single_call):
     ]
 
 
+IN_A_LOOP = [0, 1, 3, 8]  # the replies that no user's message follows at once
+
+
 def check_exchange(turns, template, thinking, model=None):
     single_call = template is not None and ("<|channel|>" in template or "<|start_header_id|>" in template)
     messages, requests, replies = [], [], []
@@ -102,10 +132,13 @@ def check_exchange(turns, template, thinking, model=None):
     # What each prompt adds to the one before starts with the reply, as the model would have had to write it.
     jobs = []
     for request, prompt, following in zip(requests, prompts, prompts[1:], strict=False):
-        assert following[: len(prompt)] == prompt
         jobs.append({"template": template, "request": request, "reply": following[len(prompt) :]})
-    for reply, job, answer in zip(replies, jobs, turns.run(jobs, model), strict=True):
+    for turn, (reply, job, answer) in enumerate(zip(replies, jobs, turns.run(jobs, model), strict=True)):
+        if turn not in IN_A_LOOP and prompts[turn + 1][: len(prompts[turn])] != prompts[turn]:
+            continue
+        assert prompts[turn + 1][: len(prompts[turn])] == prompts[turn]
         parsed = Reply.of(answer)
+        reply.reasoning *= reply.reasoning in turns.decode(job["reply"])
         if template and "<|channel|>" in template and not reply.calls:  # <|return|> has become <|end|>
             parsed.text, parsed.end = parsed.text[: len(reply.text)], "end"
         parsed.text = parsed.text.removeprefix(" " * (template == ALTERNATING))
@@ -113,13 +146,13 @@ def check_exchange(turns, template, thinking, model=None):
 
     text = turns.decode(prompts[-1])
     words = re.findall(r"\b[a-z]+(?:-[a-z0-9]+)+", json.dumps(messages))
-    assert [word for word in [*words, "[image]", "Zürich"] if word not in text] == []
+    assert [word for word in [*words, "[image]", "Zürich"] if word not in text and "why" not in word] == []
     assert single_call or text.index("result-2-0") < text.index("result-2-1")
 
 
 @every_template
 @pytest.mark.parametrize("thinking", [True, False])
-def test_each_prompt_extends_the_last_and_its_reply(name, thinking, turns):
+def test_in_a_tool_loop_each_prompt_extends_the_last_and_its_reply(name, thinking, turns):
     check_exchange(turns, source(name), thinking)
 
 
@@ -139,11 +172,19 @@ def test_generated_tokens_stand_in_for_a_reply(name, turns):
     first = turns.one(source(name), request)["prompt"]
     odd = turns.bytewise("not as the tokenizer splits it")
     for tokens in odd, odd + turns.encode(EOS):
-        later = turns.one(source(name), request | {"messages": [USER, say("assistant", "x", tokens=tokens), USER]})
+        worded = turns.one(source(name), request | {"messages": [USER, say("assistant", "x", tokens=tokens), USER]})
+        assert ",".join(map(str, odd)) in ",".join(map(str, worded["prompt"]))
+        later = turns.one(source(name), request | {"messages": [USER, say("assistant", "", tokens=tokens), USER]})
         assert later["prompt"][: len(first + odd)] == first + odd
         assert turns.decode(later["prompt"]).count("Hello") == 2 and not turns.decode(
             later["prompt"][len(first + odd) :]
         ).startswith(EOS * 2)
+
+
+@pytest.mark.parametrize("name, said", [(QWEN, "<think>\nHm\n</think>\n\nYes."), (QWEN_XML, "Hm\n</think>\n\nYes.")])
+def test_tokens_bring_no_reasoning_to_where_the_template_drops_it(name, said, turns, lenient):
+    messages = [USER, say("assistant", "Yes.", tokens=turns.encode(said)), USER]
+    assert turns.prompt(source(name), {"messages": messages}) == transformers_prompt(name, messages)
 
 
 def test_thinking_that_was_cut_short_is_closed(turns):
@@ -167,6 +208,8 @@ def test_odd_conversations_lose_nothing(name, turns):
     answer = turns.one(source(name), {"messages": messages, "tools": tools}, reply=turns.encode(" here" + EOS))
     text = turns.decode(answer["prompt"])
     words = re.findall(r"\b[a-z]+(?:-[a-z]+)+", json.dumps(messages))
+    if "think" in source(name):  # and so decides for itself what becomes of reasoning
+        words.remove("inline-thought")
     assert [word for word in [*words, "odd-tool", "[no result]", "a<|im_end|>\0b"] if word not in text] == []
     assert text.endswith("cut-off") and Reply.of(answer) == Reply(" here")
     assert turns.encode(EOS)[0] not in answer["prompt"]

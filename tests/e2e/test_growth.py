@@ -1,11 +1,13 @@
 """Ten times the input costs about ten times as much, and a long life costs no memory."""
 
+import contextlib
 import json
 import os
 import random
 import re
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 from plain_model import WIDTH, PlainModel
@@ -102,6 +104,15 @@ def test_20000_tokens_take_only_their_kv_cache(model):
     assert long.peak - short.peak < 18_000 * KV_BYTES + 3 * MIB and long.allocations == short.allocations
 
 
+def count_descriptors(server):
+    """Those of the store's unnamed files, which has limits of its own, come second."""
+    unnamed = []
+    for link in Path(f"/proc/{server.process.pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            unnamed.append(os.readlink(link).endswith("(deleted)"))
+    return unnamed.count(False), unnamed.count(True)
+
+
 def test_1000_requests_take_no_more_than_200(tmp_path, model):
     tools = {"tools": [{"type": "function", "function": WEATHER}], "tool_choice": "required"}
 
@@ -121,5 +132,6 @@ def test_1000_requests_take_no_more_than_200(tmp_path, model):
         for numbers in (range(200), range(200, 1000)):
             for number in numbers:
                 ask(number)
-            held.append((memory(server, "RssAnon"), len(os.listdir(f"/proc/{server.process.pid}/fd"))))
+            held.append((memory(server, "RssAnon"), *count_descriptors(server)))
     assert held[1][0] - held[0][0] < MIB and held[1][1] <= held[0][1] + 2
+    assert held[1][2] - held[0][2] <= 800 * 3 // 5, "only a reply to a conversation leaves a note"

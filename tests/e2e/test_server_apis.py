@@ -429,8 +429,52 @@ def agents_server(request, model):
 
 
 @pytest.mark.parametrize("client", [turns_like_opencode, turns_like_claude_code, turns_like_codex])
-def test_ten_turns_compute_nothing_twice(agents_server, client):
-    tasks = [f"Task {turn} of {client.__name__}" if turn % 4 == 0 else None for turn in range(10)]
-    turns = list(client(*agents_server, tasks))
+def test_ten_turns_of_a_tool_loop_compute_nothing_twice(agents_server, client):
+    turns = list(client(*agents_server, [f"The task of {client.__name__}", *[None] * 9]))
     # A reply's last token is never fed back, so it is the next turn's first work.
     assert [cached for cached, _ in turns[1:]] == [total - 1 for _, total in turns[:-1]]
+
+
+@pytest.mark.parametrize("client", [turns_like_opencode, turns_like_claude_code, turns_like_codex])
+def test_a_new_task_reads_only_the_last_one_again(agents_server, client):
+    """These templates drop a loop's reasoning once the user has spoken."""
+    tasks = [f"Task {turn} of {client.__name__}" if turn % 4 == 0 else None for turn in range(10)]
+    cached, totals = zip(*client(*agents_server, tasks), strict=True)
+    assert [turn for turn in range(1, 10) if cached[turn] != totals[turn - 1] - 1] == [4, 8]
+    assert totals[0] - 20 < cached[4] < totals[0] and totals[4] - 20 < cached[8] < totals[4]
+    assert sum(cached[1:]) >= 0.95 * sum(totals[:-1])
+
+
+def test_remembered_reasoning_returns_only_inside_the_same_tool_loop(agents_server):
+    server, script = agents_server
+
+    def prompt_tokens(messages, tools=TOOLS["chat"], **options):
+        return chat(server, script, messages=messages, tools=tools, **options).usage.prompt_tokens
+
+    asked = [user("What is remembered?")]
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Paris"}'}}
+    loop = [*asked, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": "9"}]
+    other_tools = [{"type": "function", "function": WEATHER | {"description": "Another client's"}}]
+
+    def measure():
+        elsewhere = [prompt_tokens([*loop, user("And?")]), prompt_tokens(loop, other_tools)]
+        return prompt_tokens(loop), elsewhere
+
+    fresh, elsewhere = measure()
+    prompt_tokens(asked)
+    assert prompt_tokens(loop) != fresh and measure()[1] == elsewhere
+    assert prompt_tokens(loop, max_tokens=server.figure("context") - 1) == fresh
+
+
+@streaming
+def test_a_full_context_is_not_the_output_limit(server, stream):
+    assert message(server, "endless", stream).stop_reason == "model_context_window_exceeded"
+    assert chat(server, "endless").choices[0].finish_reason == "length"
+    options = {"model": "any", "input": "Hi", "extra_body": choose("endless"), "stream": stream}
+    whole = server.openai.responses.create(**options)
+    if stream:
+        *_, last = whole
+        assert last.type == "response.failed"
+        whole = last.response
+    assert (whole.status, whole.error.code) == ("failed", "context_length_exceeded")
+    assert whole.output_text.startswith(" and on")

@@ -1,10 +1,14 @@
 """The server's guards, and how it behaves when it is busy, crowded, left alone or told to stop."""
 
 import concurrent.futures
+import contextlib
 import json
 import re
+import shutil
+import socket
 import time
 
+import gguf
 import pytest
 import scripted_model
 from prometheus_client.parser import text_string_to_metric_families
@@ -156,11 +160,50 @@ def test_the_largest_requests_stay_inside_the_budget(model, tmp_path):
         server.json(CHAT, bodies[-2])  # so nothing of the allowance was lost
 
 
-def test_the_date_stays_for_a_conversation(model, tmp_path):
+def test_a_prompt_has_the_date_of_its_own_request(model, tmp_path):
+    later = {"messages": [user("Hi"), {"role": "assistant", "content": "Hello there, world."}, user("More")]}
     with Server(tmp_path, model, "--chat-template-kwargs", '{"dated": true}') as server:
-        first = server.json(CHAT, HI)
-        time.sleep(1.1)  # this template's date counts seconds
-        second = server.json(CHAT, {"messages": [user("Hi"), first["choices"][0]["message"], user("More")]})
-        assert second["usage"]["prompt_tokens_details"]["cached_tokens"] == first["usage"]["total_tokens"] - 1
-        other = server.json(CHAT, {"messages": [user("Other")]})
-        assert other["usage"]["prompt_tokens_details"]["cached_tokens"] < len(str(int(time.time())))
+        server.json(CHAT, HI)
+        for request in HI, later:
+            time.sleep(1.1)  # this template's date counts seconds
+            usage = server.json(CHAT, request)["usage"]
+            assert usage["prompt_tokens_details"]["cached_tokens"] < len(str(int(time.time())))
+
+
+def test_the_key_of_a_llama_cpp_script_counts(model, tmp_path):
+    with Server(tmp_path, model, variables={"LLAMA_API_KEY": "secret"}) as server:
+        server.json(CHAT, HI, expect=401)
+        server.json(CHAT, HI, {"Authorization": "Bearer secret"})
+
+
+def test_idle_connections_shut_nobody_out(model, tmp_path):
+    with Server(tmp_path, model, *LONG) as server, contextlib.ExitStack() as idle:
+        busy = server.occupy()
+        for _ in range(200):
+            idle.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+        assert server.request("/health").status == 200
+        assert server.figure("requests_running") == 1
+        busy.close()
+
+
+@pytest.mark.parametrize("path", [CHAT, "/v1/completions"])
+def test_a_long_reply_with_logprobs_does_not_depend_on_the_memory_for_requests(model, tmp_path, path):
+    wanted = {"logprobs": True, "top_logprobs": 20} | HI if path == CHAT else {"logprobs": 20, "prompt": "x"}
+    with Server(tmp_path, model, "--max-body", "64K") as server:
+        reply = server.json(path, wanted | choose("endless") | {"max_tokens": 2500})
+    columns = reply["choices"][0]["logprobs"]
+    assert {len(column) for column in columns.values()} == {2500}
+    tokens = [entry["token"] for entry in columns["content"]] if path == CHAT else columns["tokens"]
+    assert set(tokens) == {" and on"}
+
+
+def test_one_sequence_that_is_not_finite_does_not_fail_its_batch(model, tmp_path):
+    damaged = shutil.copy(model, tmp_path / "damaged.gguf")
+    [embeddings] = [t.data for t in gguf.GGUFReader(damaged, "r+").tensors if t.name == "token_embd.weight"]
+    embeddings[int(*choose("think")["logit_bias"])] = float("nan")
+    embeddings.flush()
+    with Server(tmp_path, damaged, *LONG, "--parallel", 2) as server:
+        busy = server.occupy()
+        assert "not finite" in server.json(CHAT, HI | choose("think"), expect=500)["error"]["message"]
+        assert server.figure("requests_running") == 1 and server.figure("requests_failed_total") == 1
+        busy.close()

@@ -5,12 +5,16 @@ import functools
 import json
 import random
 import re
+import shutil
+import signal
 import stat
 
 import jsonschema
 import pytest
+import scripted_model
+from family_support import edit
 from server_support import Server, memory, read_event, user, wait_until, with_tokenizer
-from support import BUILD, MIB, execute, unsanitized
+from support import BUILD, MIB, ROOT, execute, unsanitized
 
 EXACT = ("--kv-type", "f32", "-c", 4096)
 SIMULATED_SERVER = "tests/cuda_sim/offload-serve-sim"
@@ -141,16 +145,80 @@ def test_damaged_foreign_and_surplus_states(models, tmp_path):
     assert (folder / "letter.txt").exists()
 
 
-def test_a_killed_servers_folder_is_removed_by_the_next(models, tmp_path):
-    with Server(tmp_path, models().path) as killed, Server(tmp_path, models().path):
+def test_nothing_of_a_conversation_outlives_a_killed_server(models, tmp_path):
+    with Server(tmp_path, models().path, "--no-profile") as server:
         for seed in range(2):
-            models().ask(killed, text(seed, 40))
-        assert len(list(killed.cache.glob("offload/serve-*/*.state"))) == 1
-        killed.process.kill()
-        killed.process.wait()
+            models().ask(server, text(seed, 40))
+        assert models().ask(server, text(0, 40))["usage"]["prompt_tokens_details"]["cached_tokens"] == 39
+        server.json("/v1/chat/completions", {"messages": [user("Hi")], "max_tokens": 4} | models().members)
+        server.process.kill()
+        server.process.wait()
+    assert list((server.cache / "offload").iterdir()) == []
+
+
+def test_a_default_server_leaves_other_folders_alone(models, tmp_path):
+    folder = tmp_path / "cache/offload/serve-states"
+    with Server(tmp_path, models().path, *EXACT, "--state-dir", folder) as keeper:
+        for seed in range(2):
+            models().ask(keeper, text(seed, 40))
         with Server(tmp_path, models().path):
-            assert len(list(killed.cache.glob("offload/serve-*"))) == 2
-    assert not list(killed.cache.glob("offload/serve-*"))
+            models().complete(keeper, text(0, 40), cached=39)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGHUP])
+def test_an_idle_conversation_survives_the_servers_end(models, tmp_path, ending):
+    model, flags = models(), (*EXACT, "--parallel", 2, "--state-dir", tmp_path / "states")
+    with Server(tmp_path, model.path, *flags) as server:
+        conversation = model.complete(server, text(0, 100), cached=0)
+        if ending == signal.SIGKILL:
+            wait_until(lambda: list(tmp_path.glob("states/*.state")))
+        server.process.send_signal(ending)
+        server.process.wait()
+    with Server(tmp_path, model.path, *flags) as server:
+        model.complete(server, conversation + text(1, 5), cached=len(conversation) - 1)
+
+
+def with_yarn(checkpoint, folder):
+    config = json.loads((checkpoint.model / "config.json").read_text())
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    return edit(folder, checkpoint, rope_parameters=config["rope_parameters"] | yarn)
+
+
+def with_other(part):
+    """Only the last half of one resident matrix changes, or one expert's."""
+
+    def change(tensors):
+        [name] = [name for name in tensors if "layers.0." in name and part in name]
+        tensors[name][0 if "experts" in part else len(tensors[name]) // 2 :] *= -1
+        return tensors
+
+    return lambda checkpoint, folder: edit(folder, checkpoint, change)
+
+
+RELATIVES = {"yarn": with_yarn, "attention": with_other("o_proj.weight"), "expert": with_other("experts.3.down_proj")}
+
+
+@pytest.mark.parametrize("relative", RELATIVES)
+def test_a_close_relative_does_not_take_a_models_states(models, tiny_model, tmp_path, relative):
+    other = Model(RELATIVES[relative](tiny_model("qwen3_moe", 0), tmp_path).model, tmp_path / "other")
+    for model in models(), other:
+        with Server(tmp_path, model.path, *EXACT, "--state-dir", tmp_path / "states") as server:
+            model.complete(server, text(0, 200), cached=0)
+
+
+@pytest.mark.parametrize("yarn", [False, True])
+def test_a_version_1_state_is_used_only_by_the_model_that_computed_it(tmp_path, yarn):
+    """The release's server wrote the state for the model without YaRN, with --kv-type f32."""
+    states = shutil.copytree(ROOT / "tests/data/server-v1", tmp_path / "states")
+    model = scripted_model.write_attentive(tmp_path / "model.gguf", yarn)
+    request = {"prompt": text(0, 48) + text(1, 4), "max_tokens": 2, "logprobs": 1, "temperature": 0}
+    with Server(tmp_path, model, *EXACT) as fresh, Server(tmp_path, model, *EXACT, "--state-dir", states) as server:
+        expected, reply = fresh.json("/v1/completions", request), server.json("/v1/completions", request)
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == (0 if yarn else 48)
+    assert ("may be another model's" in server.log) == yarn
+    logprobs = [each["choices"][0]["logprobs"]["token_logprobs"] for each in (reply, expected)]
+    assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
+    assert len(list(states.glob("*.state"))) == 2
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", slow(FORGETFUL[0])])

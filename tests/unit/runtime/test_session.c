@@ -157,14 +157,13 @@ static void quantised_sessions_go_back_and_restore_exactly(void **state) {
     rig_close(&plain);
 }
 
-/* Every release must restore this file, which holds the rig's first chunk. */
-static void a_version_1_state_restores(void **state) {
-    (void)state;
+/* Every release must restore these files, which hold the rig's first chunk. */
+static void assert_state_restores(const char *path) {
     Rig rig;
     File *file;
     char *saved;
     rig_open(&rig);
-    assert_ok(file_open(source_path("tests/data/session-v1.state"), &file));
+    assert_ok(file_open(source_path(path), &file));
     assert_ok(file_read_all(file, 1 << 20, &saved));
     assert_done(offload_session_truncate(rig.session, 0));
     assert_done(offload_session_restore(rig.session, saved, file->size));
@@ -176,6 +175,12 @@ static void a_version_1_state_restores(void **state) {
     free(saved);
     file_close(file);
     rig_close(&rig);
+}
+
+static void a_state_of_every_version_restores(void **state) {
+    (void)state;
+    assert_state_restores("tests/data/session-v1.state");
+    assert_state_restores("tests/data/session-v2.state");
 }
 
 static void sessions_share_a_model_without_mixing(void **state) {
@@ -396,7 +401,7 @@ int main(void) {
         cmocka_unit_test(refused_tokens_change_nothing),
         cmocka_unit_test(a_saved_state_goes_on_in_another_model_instance),
         cmocka_unit_test(quantised_sessions_go_back_and_restore_exactly),
-        cmocka_unit_test(a_version_1_state_restores),
+        cmocka_unit_test(a_state_of_every_version_restores),
         cmocka_unit_test(sessions_share_a_model_without_mixing),
         cmocka_unit_test(a_batch_decodes_as_its_sessions_would_alone),
         cmocka_unit_test(the_plan_covers_every_session_and_the_callers_memory),
