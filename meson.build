@@ -22,6 +22,7 @@ libraries = [
   dependency('libutf8proc'),
   dependency('libzstd'),
   dependency('libxxhash'),
+  dependency('nettle'),
 ]
 
 # Distributions build libxxhash for SSE2; some add entry points that choose AVX2 or AVX-512 at run time.

@@ -13,6 +13,7 @@
 #include "io/hub/hub.h"
 #include "io/hub/resolve.h"
 #include "io/hub/sha256.h"
+#include "io/hub/small_files.h"
 #include "io/hub/store.h"
 
 enum { REHASH_BYTES = 64 * 1024 };
@@ -41,7 +42,8 @@ static Status partial_path(const Repository *repository, const RepositoryFile *f
 /* What an earlier run left is kept only if a checksum will vouch for it. */
 static uint64_t resumable_bytes(const RepositoryFile *file, const char *partial) {
     struct stat info;
-    bool usable = has_checksum(file) && stat(partial, &info) == 0 && (uint64_t)info.st_size <= file->size;
+    bool usable = has_checksum(file) && !is_small_file(file) && stat(partial, &info) == 0 &&
+                  (uint64_t)info.st_size <= file->size;
     return usable ? (uint64_t)info.st_size : 0;
 }
 
@@ -133,6 +135,31 @@ static Status fetch_blob(Download *download) {
     return status;
 }
 
+/* The cached file may differ because its user has edited it, so it is kept. */
+static Status set_changed_blob_aside(const RepositoryFile *file, const char *blob) {
+    char aside[PATH_MAX + 16];
+    snprintf(aside, sizeof aside, "%s.changed", blob);
+    if (rename(blob, aside) == 0)
+        report_note("the cached %s differed from the hub's, and was fetched again; the old one is now %s",
+                    file->name, aside);
+    else if (errno != ENOENT)
+        return FAIL_SYSTEM(errno, "%s: cannot write", aside);
+    return STATUS_OK;
+}
+
+static Status fetch_small_blob(const Repository *repository, const RepositoryFile *file) {
+    char blob[PATH_MAX];
+    TRY(store_path(repository, blob, "blobs/%s", file->id));
+    char *data = malloc(file->size + 1);
+    Status status = data ? small_file_fetch(repository, file, data) : FAIL_NO_MEMORY();
+    if (status == STATUS_OK)
+        status = set_changed_blob_aside(file, blob);
+    if (status == STATUS_OK)
+        status = file_replace(blob, data, file->size);
+    free(data);
+    return status;
+}
+
 static Status fetch_file(Download *download) {
     const Repository *repository = download->repository;
     const RepositoryFile *file = &download->file;
@@ -140,7 +167,9 @@ static Status fetch_file(Download *download) {
     int lock;
     TRY(store_lock(repository, file, download->observer, &lock));
     /* Whoever held the lock may have done the work. */
-    Status status = store_locate(repository, file, path) ? STATUS_OK : fetch_blob(download);
+    Status status = STATUS_OK;
+    if (!store_locate(repository, file, path))
+        status = is_small_file(file) ? fetch_small_blob(repository, file) : fetch_blob(download);
     if (status == STATUS_OK && !store_has_link(repository, file))
         status = store_link(repository, file);
     close(lock);

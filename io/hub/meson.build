@@ -9,5 +9,6 @@ sources += files(
   'resolve.c',
   'settings.c',
   'sha256.c',
+  'small_files.c',
   'store.c',
 )

@@ -8,6 +8,7 @@
 #include "io/basics.h"
 #include "io/hub/hub.h"
 #include "io/hub/resolve.h"
+#include "io/hub/small_files.h"
 #include "io/hub/store.h"
 
 /* Parsers read headers in small steps, and each request costs a round trip. */
@@ -25,6 +26,8 @@ typedef struct {
 
 typedef struct {
     RemoteFolder *folder;
+    RepositoryFile listed;
+    char *content; /* of a small file, while it is being read in parts */
     char url[URL_BYTES], shortcut[URL_BYTES];
 } RemoteFile;
 
@@ -94,10 +97,33 @@ static Status read_through_window(RemoteFolder *remote, const File *file, uint64
     return STATUS_OK;
 }
 
+/* Only a whole file can be checked, so a small one is never read by range. */
+static Status read_small_file(const File *file, uint64_t offset, void *data, size_t size) {
+    RemoteFile *state = file->remote_state;
+    const Repository *repository = state->folder->repository;
+    const RepositoryFile *listed = &state->listed;
+    if (size == file->size)
+        return repository_blame(repository, listed->name, small_file_fetch(repository, listed, data));
+    Status status = STATUS_OK;
+    if (!state->content) {
+        state->content = malloc(file->size);
+        status = state->content ? small_file_fetch(repository, listed, state->content) : FAIL_NO_MEMORY();
+    }
+    if (status == STATUS_OK)
+        memcpy(data, state->content + offset, size);
+    if (status != STATUS_OK || offset + size == file->size) {
+        free(state->content);
+        state->content = NULL;
+    }
+    return repository_blame(repository, listed->name, status);
+}
+
 static Status read_remote(const File *file, uint64_t offset, void *data, size_t size) {
-    RemoteFolder *remote = ((RemoteFile *)file->remote_state)->folder;
+    const RemoteFile *state = file->remote_state;
+    RemoteFolder *remote = state->folder;
     pthread_mutex_lock(&remote->lock);
-    Status status = read_through_window(remote, file, offset, data, size);
+    Status status = is_small_file(&state->listed) ? read_small_file(file, offset, data, size)
+                                                  : read_through_window(remote, file, offset, data, size);
     pthread_mutex_unlock(&remote->lock);
     return status;
 }
@@ -105,6 +131,7 @@ static Status read_remote(const File *file, uint64_t offset, void *data, size_t 
 static void close_remote(File *file) {
     RemoteFile *state = file->remote_state;
     release(state->folder, file);
+    free(state->content);
     free(state);
 }
 
@@ -121,6 +148,7 @@ static Status open_locked(RemoteFolder *remote, const char *name, File **file) {
     if (!state)
         return FAIL_NO_MEMORY();
     state->folder = remote;
+    state->listed = found;
     snprintf(path, sizeof path, "%s/%s", remote->path, name);
     Status status = repository_url(remote->repository, name, state->url);
     if (status == STATUS_OK)

@@ -6,6 +6,7 @@
 
 #include "io/basics.h"
 #include "io/hub/quant.h"
+#include "io/hub/small_files.h"
 #include "io/hub/store.h"
 #include "io/json_load.h"
 
@@ -43,17 +44,17 @@ Status repository_needed_file(Repository *repository, size_t index, RepositoryFi
 }
 
 static Status load_index(Repository *repository, const RepositoryFile *file, json_t **index) {
-    char path[PATH_MAX], url[URL_BYTES], *text;
-    HttpResponse response;
+    char path[PATH_MAX];
     if (file->size > MAX_JSON_BYTES)
         return FAIL(STATUS_DAMAGED, "too large for an index");
     if (store_locate(repository, file, path))
         return store_read_json(path, index);
     if (!repository->http)
         return FAIL(STATUS_NOT_FOUND, "not in the cache");
-    TRY(repository_url(repository, file->name, url));
-    TRY(http_fetch_text(repository->http, url, file->size, &text, &response));
-    Status status = json_load_text(text, strlen(text), 0, index);
+    char *text = calloc(file->size + 1, 1);
+    Status status = text ? small_file_fetch(repository, file, text) : FAIL_NO_MEMORY();
+    if (status == STATUS_OK)
+        status = json_load_text(text, file->size, 0, index);
     free(text);
     return status;
 }
@@ -185,12 +186,35 @@ static Status complete_snapshot(Repository *repository, const char *commit, cons
     return use_snapshot(repository, commit) ? STATUS_OK : status;
 }
 
+/* The name of a small file that lies in the snapshot but fails its check, or NULL. */
+static const char *find_changed_file(Repository *repository) {
+    const char *name;
+    json_t *entry;
+    json_object_foreach(repository->files, name, entry) {
+        RepositoryFile file;
+        char path[PATH_MAX];
+        if (repository_find(repository, name, &file) == STATUS_OK && file.name && is_small_file(&file) &&
+            store_snapshot_path(repository, name, path) == STATUS_OK && access(path, F_OK) == 0 &&
+            !small_file_is_intact(&file, path))
+            return name;
+    }
+    return NULL;
+}
+
 static Status resolve(Repository *repository, const Observer *observer) {
     char commit[COMMIT_DIGITS + 1];
     if (store_read_main(repository, commit)) {
         bool recorded = load_recorded(repository, commit);
         if (recorded && has_all_needed(repository))
             return STATUS_OK;
+        /* A snapshot knows no ids, so it would accept a file that has just failed its check. */
+        const char *changed = recorded ? find_changed_file(repository) : NULL;
+        if (changed && repository->settings.offline)
+            return repository_blame(repository, changed,
+                                    FAIL(STATUS_DAMAGED, "the cached file differs from the hub's; unset "
+                                                         "HF_HUB_OFFLINE to fetch it again"));
+        if (changed)
+            return ask_hub(repository, commit, observer);
         if (!(recorded && repository->listed) && use_snapshot(repository, commit))
             return complete_snapshot(repository, commit, observer);
     }

@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "io/file.h"
+#include "io/hub/small_files.h"
 #include "io/json_load.h"
 
 enum { LISTING_VERSION = 1, MAX_RECORDED = 256, MAX_FOLDER_DEPTH = 8 };
@@ -39,21 +40,23 @@ Status store_snapshot_path(const Repository *repository, const char *name, char 
                       name ? name : "");
 }
 
-static bool has_size(const char *path, uint64_t size) {
+/* Weights were checked when they came, and are too large to check at every start. */
+static bool holds_file(const char *path, const RepositoryFile *file) {
     struct stat info;
-    return stat(path, &info) == 0 && S_ISREG(info.st_mode) && (uint64_t)info.st_size == size;
+    return stat(path, &info) == 0 && S_ISREG(info.st_mode) && (uint64_t)info.st_size == file->size &&
+           (!is_small_file(file) || small_file_is_intact(file, path));
 }
 
 bool store_has_link(const Repository *repository, const RepositoryFile *file) {
     char path[PATH_MAX];
-    return store_snapshot_path(repository, file->name, path) == STATUS_OK && has_size(path, file->size);
+    return store_snapshot_path(repository, file->name, path) == STATUS_OK && holds_file(path, file);
 }
 
 bool store_locate(const Repository *repository, const RepositoryFile *file, char path[PATH_MAX]) {
     if (store_has_link(repository, file))
         return store_snapshot_path(repository, file->name, path) == STATUS_OK;
     return file->id && store_path(repository, path, "blobs/%s", file->id) == STATUS_OK &&
-           has_size(path, file->size);
+           holds_file(path, file);
 }
 
 /* A holder may remove the lock file as it leaves, and a lock on a removed file guards nothing. Where the

@@ -17,7 +17,8 @@ Status store_path(const Repository *repository, char path[PATH_MAX], const char 
 /* A NULL `name` gives the snapshot's folder. */
 Status store_snapshot_path(const Repository *repository, const char *name, char path[PATH_MAX]);
 
-/* Whether the file is there with the right size: in the snapshot; in the snapshot or as a blob. */
+/* Whether the file is there with the right size and, if it is small, the right content: in the snapshot; in
+ * the snapshot or as a blob. */
 bool store_has_link(const Repository *repository, const RepositoryFile *file);
 bool store_locate(const Repository *repository, const RepositoryFile *file, char path[PATH_MAX]);
 

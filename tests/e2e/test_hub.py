@@ -250,6 +250,34 @@ def test_a_file_that_was_truncated_in_the_cache_is_fetched_again(hub, client):
     assert len(hub.file_requests()) == 1
 
 
+@pytest.mark.parametrize("name", ["config.json", INDEX, "chat_template.jinja"])
+def test_a_small_file_that_arrives_damaged_is_fetched_again(hub, client, name):
+    request = f"GET /api/resolve-cache/{hub.main}/{name}"
+    hub.fail(request, corrupt=True, times=3)
+    assert f"{name}: what arrived did not have the hub's checksum" in client.error()
+    assert list(client.folder.glob(f"blobs/{blob_id(name, NEEDED[name])}*")) == []
+    hub.fail(request, corrupt=True)
+    assert contents(client.download()) == NEEDED and f"{name} arrived damaged" in client.errors
+
+
+@pytest.mark.parametrize("step", [3, 100])
+def test_a_small_file_is_checked_when_it_is_read_remotely(hub, client, step):
+    hub.fail(f"GET /api/resolve-cache/{hub.main}/config.json", corrupt=True)
+    assert client.run("read", SPEC, "config.json", 0, len(NEEDED["config.json"]), step) == NEEDED["config.json"]
+
+
+@pytest.mark.parametrize("listing", [True, False])
+def test_a_small_file_that_changed_in_the_cache_is_fetched_again_and_not_lost(hub, client, listing):
+    if not listing:
+        hub.fail("/api/models/", status=404, times=ALWAYS)
+    changed = NEEDED["config.json"].replace(b"x", b"y")
+    (client.download() / "config.json").write_bytes(changed)
+    assert "config.json: the cached file differs" in client.error(HF_HUB_OFFLINE="1")
+    hub.publish(SAFETENSORS | {FIRST: noise(9)})
+    assert contents(client.download()) == NEEDED
+    assert [path.read_bytes() for path in client.folder.glob("blobs/*.changed")] == [changed]
+
+
 def test_free_space_is_checked_first(hub, client):
     hub.listing_overrides[SECOND] = {"size": 100 << 40}
     assert "needs 100.00 TiB" in client.error()
