@@ -1,5 +1,6 @@
 /* The command line of `offload-bench hits`. */
 #include "bench/hits.h"
+#include "runtime/cli/output_file.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -162,6 +163,17 @@ static int run_sweep(const Options *options, const HitReport *report, Sweep *swe
     return result;
 }
 
+static int write_svg(const Options *options, const HitReport *report) {
+    Output output;
+    fflush(stdout);
+    int status = output_open(options->svg, &output);
+    for (size_t i = 0; status == EXIT_DONE && i < report->sweep_count; i++)
+        status = output_protect(&output, report->sweeps[i].path, "one of the traces");
+    if (status == EXIT_DONE && (status = output_start(&output)) == EXIT_DONE)
+        hits_draw_svg(report, options->caption, output.stream);
+    return output_close(&output) == EXIT_DONE ? status : EXIT_FAILED;
+}
+
 static int run_sweeps(const Options *options, HitReport *report, const char **paths) {
     for (size_t i = 0; i < report->sweep_count; i++) {
         report->sweeps[i].path = paths[i];
@@ -173,10 +185,9 @@ static int run_sweeps(const Options *options, HitReport *report, const char **pa
         if (!options->json)
             hits_print_table(report, &report->sweeps[i]);
     }
-    if ((options->json && hits_print_json(report) != STATUS_OK) ||
-        (options->svg && hits_draw_svg(report, options->caption, options->svg) != STATUS_OK))
+    if (options->json && hits_print_json(report) != STATUS_OK)
         return CONSOLE_FAIL("%s", error_message());
-    return EXIT_DONE;
+    return options->svg ? write_svg(options, report) : EXIT_DONE;
 }
 
 static int run(Options *options, const char **paths) {

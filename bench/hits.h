@@ -2,6 +2,8 @@
 #ifndef BENCH_HITS_H
 #define BENCH_HITS_H
 
+#include <stdio.h>
+
 #include "bench/hits_replay.h"
 
 typedef enum { RULE_LFU, RULE_LRU, RULE_LFU_PLAIN, RULE_BELADY, RULE_COUNT } Rule;
@@ -33,6 +35,6 @@ double sweep_share(const Sweep *sweep, size_t size);
 void hits_print_table(const HitReport *report, const Sweep *sweep);
 Status hits_print_json(const HitReport *report);
 /* A panel for each trace. `caption` may be NULL. */
-Status hits_draw_svg(const HitReport *report, const char *caption, const char *path);
+void hits_draw_svg(const HitReport *report, const char *caption, FILE *out);
 
 #endif

@@ -1,6 +1,5 @@
 /* Hit rate against cache size. The size axis is logarithmic, since small caches are where policies
  * differ. Curves differ in dash as well as colour, and each is named where it starts. */
-#include <errno.h>
 #include <math.h>
 #include <stdio.h>
 #include <utf8proc.h>
@@ -125,10 +124,7 @@ static void draw_names(FILE *out, const HitReport *report, const Sweep *sweep) {
     }
 }
 
-Status hits_draw_svg(const HitReport *report, const char *caption, const char *path) {
-    FILE *out = fopen(path, "we");
-    if (!out)
-        return FAIL_SYSTEM(errno, "cannot write %s", path);
+void hits_draw_svg(const HitReport *report, const char *caption, FILE *out) {
     size_t height = report->sweep_count * PANEL_HEIGHT + (caption ? CAPTION_HEIGHT : 0);
     fprintf(out,
             "<svg xmlns='http://www.w3.org/2000/svg' width='%d' height='%zu' viewBox='0 0 %d %zu' role='img' "
@@ -152,6 +148,4 @@ Status hits_draw_svg(const HitReport *report, const char *caption, const char *p
         fputs("</text>\n", out);
     }
     fputs("</svg>\n", out);
-    bool failed = ferror(out);
-    return fclose(out) != 0 || failed ? FAIL_SYSTEM(errno, "cannot write %s", path) : STATUS_OK;
 }

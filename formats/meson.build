@@ -6,6 +6,7 @@ sources += files(
   'json.c',
   'safetensors.c',
   'source.c',
+  'source_files.c',
   'stored_matrix.c',
   'trace.c',
   'weight_layout.c',

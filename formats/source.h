@@ -45,6 +45,13 @@ Status source_open_copies(const char *const *paths, size_t count, SourceScope sc
 Status source_open_in(Folder *folder, const char *name, SourceScope scope, ModelSource **out);
 void source_close(ModelSource *source);
 
+/* What the runtime reads from a Hugging Face folder besides the weights, and what other tools need to rebuild
+ * its tokenizer. The list ends with NULL. */
+extern const char *const FOLDER_FILES[];
+
+/* Whether an open file is one of the model's own, under any name. */
+bool source_has_file(const ModelSource *source, int descriptor);
+
 /* NULL if there is none. */
 const Tensor *source_tensor(const ModelSource *source, const char *name);
 /* Tells this model from unrelated ones by its tensors' names and a small sample of their bytes, wherever its

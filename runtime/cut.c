@@ -1,6 +1,8 @@
 #include "runtime/cut.h"
 
-enum { MAX_DEFAULT_CONTEXT = 65536, MIN_DEFAULT_CONTEXT = 256, MAX_SLOTS_PER_SLAB = 32 };
+#include "runtime/offload.h"
+
+enum { MIN_DEFAULT_CONTEXT = 256, MAX_SLOTS_PER_SLAB = 32 };
 
 /* 0 for a state that lives in the other arena. */
 static size_t page_bytes(Cut cut, uint32_t index) {
@@ -84,7 +86,7 @@ uint32_t cut_most_tokens(Cut cut, SlabsFor *need, uint64_t slabs, uint32_t least
 }
 
 uint32_t longest_context(const PlanFacts *facts, PlanWishes wishes) {
-    uint32_t limit = wishes.most_context ? wishes.most_context : MAX_DEFAULT_CONTEXT;
+    uint32_t limit = wishes.most_context ? wishes.most_context : OFFLOAD_MAX_DEFAULT_CONTEXT;
     return wishes.context ? wishes.context : min_u64(facts->network->trained_context, limit);
 }
 

@@ -260,6 +260,10 @@ const offload_vocab *offload_model_vocab(const offload_model *model) {
     return model->vocab;
 }
 
+bool offload_model_has_file(const offload_model *model, int descriptor) {
+    return source_has_file(model->source, descriptor);
+}
+
 bool offload_model_is_end(const offload_model *model, int32_t token) {
     return generation_is_end(&model->generation, token);
 }

@@ -78,6 +78,8 @@ typedef void offload_progress_fn(void *user, offload_stage stage, uint64_t done,
  * OFFLOAD_CANCELLED. */
 typedef bool offload_cancel_fn(void *user);
 
+enum { OFFLOAD_MAX_DEFAULT_CONTEXT = 65536 };
+
 typedef struct {
     size_t size;
     /* The budget for the whole process, with what it holds already. Default: what the machine and its
@@ -163,6 +165,8 @@ typedef struct {
 OFFLOAD_API offload_status offload_model_get_info(const offload_model *model, offload_model_info *info);
 /* The model owns it. NULL if the model has no vocabulary, which the calls that take one refuse. */
 OFFLOAD_API const offload_vocab *offload_model_vocab(const offload_model *model);
+/* Whether an open file is one of the model's own, such as its config: a file that nothing should write to. */
+OFFLOAD_API bool offload_model_has_file(const offload_model *model, int descriptor);
 /* Whether the token ends a text or a turn. */
 OFFLOAD_API bool offload_model_is_end(const offload_model *model, int32_t token);
 

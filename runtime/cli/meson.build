@@ -3,6 +3,7 @@ cli_sources = files(
   'console.c',
   'engine_flags.c',
   'flags.c',
+  'output_file.c',
   'sampling_flags.c',
   'text_file.c',
 )

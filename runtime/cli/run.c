@@ -6,8 +6,8 @@ enum { LONG_TEXT_BYTES = 16 << 10 };
 enum { GRAMMAR_BYTES = 16 << 20, CONVERSATION_BYTES = 16 << 20 };
 
 static int tokenize_without_model(Run *run) {
-    return console_check(offload_vocab_open(run->flags->engine.model, &run->early_vocab)) ||
-           prompt_tokenize(run->flags, run->early_vocab, &run->prompt);
+    return prompt_open_vocab(run->flags, &run->prompt) ||
+           prompt_tokenize(run->flags, run->prompt.early_vocab, &run->prompt);
 }
 
 static int open_model(Run *run) {
@@ -69,7 +69,6 @@ static int run_prompt(const RunFlags *flags) {
     prompt_release(&run.prompt);
     offload_session_destroy(run.session);
     offload_model_close(run.model);
-    offload_vocab_close(run.early_vocab);
     return status;
 }
 

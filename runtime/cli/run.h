@@ -6,6 +6,7 @@
 
 #include "runtime/cli/console.h"
 #include "runtime/cli/engine_flags.h"
+#include "runtime/cli/output_file.h"
 #include "runtime/cli/sampling_flags.h"
 
 typedef struct {
@@ -31,6 +32,7 @@ typedef struct {
     int64_t time;     /* fixed, so that a date in the template is too */
     bool interactive; /* there is no prompt: the user will type */
 
+    offload_vocab *early_vocab; /* for a prompt that is tokenized before the model is opened */
     const int32_t *tokens;
     size_t count;
     int32_t *own_tokens;
@@ -39,6 +41,8 @@ typedef struct {
 
 /* Reads the text or the ids, so that a mistake shows before the model is loaded. */
 int prompt_read(const RunFlags *flags, Prompt *prompt);
+/* Opens early_vocab, unless that is done. */
+int prompt_open_vocab(const RunFlags *flags, Prompt *prompt);
 /* Fills the tokens and the turn, unless that is done. `vocab` may be NULL, and must outlive the prompt. */
 int prompt_tokenize(const RunFlags *flags, const offload_vocab *vocab, Prompt *prompt);
 int prompt_add_message(json_t *messages, const char *role, const char *text, size_t length);
@@ -47,17 +51,10 @@ int prompt_start_turn(const Prompt *prompt, const offload_vocab *vocab, json_t *
                       offload_turn **turn);
 void prompt_release(Prompt *prompt);
 
-typedef struct {
-    const char *path;
-    FILE *stream; /* NULL if it was not asked for */
-    bool created;
-} Output;
-
 /* The files that --logits-out, --trace-out and --stats-json name. */
 typedef struct {
     Output logits, trace, stats;
     offload_model_info info;
-    bool started;
 } Outputs;
 
 /* Opens them early, to fail early, but leaves what they hold until outputs_start. */
@@ -73,7 +70,6 @@ typedef struct {
     const RunFlags *flags;
     Prompt prompt;
     Outputs outputs;
-    offload_vocab *early_vocab; /* for a prompt that is tokenized before the model is opened */
     offload_model *model;
     offload_session *session;
     offload_sampler *sampler;

@@ -1,43 +1,21 @@
 /* The files that a run writes besides its answer. */
-#include <errno.h>
-#include <fcntl.h>
-#include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
 #include "runtime/cli/run.h"
 
-/* A slip of the hand must not cost a download of many gigabytes. */
-static bool holds_a_model(const char *path) {
-    struct stat info;
-    char head[10];
-    FILE *file = stat(path, &info) == 0 && S_ISREG(info.st_mode) ? fopen(path, "rbe") : NULL;
-    if (!file)
-        return false;
-    bool whole = fread(head, sizeof head, 1, file) == 1;
-    fclose(file);
-    return whole && (memcmp(head, "GGUF", 4) == 0 || memcmp(head, "OFFLPACK", 8) == 0 ||
-                     memcmp(head + 4, "\0\0\0\0{\"", 6) == 0);
-}
-
-static int open_output(const char *path, Output *output) {
-    *output = (Output){.path = path};
-    if (!path)
-        return EXIT_DONE;
-    if (holds_a_model(path))
-        return CONSOLE_FAIL("%s: this is a model file, and will not be overwritten", path);
-    output->created = access(path, F_OK) != 0;
-    int fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
-    if (fd < 0 || !(output->stream = fdopen(fd, "wb")))
-        return CONSOLE_FAIL("%s: cannot write: %s", path, strerror(errno));
-    return EXIT_DONE;
+static int open_output(const RunFlags *flags, const char *path, Output *output) {
+    return output_open(path, output) || output_protect(output, flags->prompt_file, "the prompt's file") ||
+           output_protect(output, "-", "the run's input") ||
+           output_protect(output, flags->schema_file, "the schema's file") ||
+           output_protect(output, flags->template_file, "the chat template's file");
 }
 
 int outputs_open(const RunFlags *flags, Outputs *outputs) {
     *outputs = (Outputs){.info.size = sizeof outputs->info};
-    int status = open_output(flags->logits_path, &outputs->logits);
-    status = status ? status : open_output(flags->trace_path, &outputs->trace);
-    return status ? status : open_output(flags->stats_path, &outputs->stats);
+    return open_output(flags, flags->logits_path, &outputs->logits) ||
+           open_output(flags, flags->trace_path, &outputs->trace) ||
+           open_output(flags, flags->stats_path, &outputs->stats) ||
+           output_protect(&outputs->trace, flags->logits_path, "the file of --logits-out too") ||
+           output_protect(&outputs->stats, flags->logits_path, "the file of --logits-out too") ||
+           output_protect(&outputs->stats, flags->trace_path, "the file of --trace-out too");
 }
 
 static void write_logits(void *user, const float *logits) {
@@ -54,18 +32,18 @@ static void write_routing(void *user, offload_phase phase, const uint16_t *exper
     fputc('\n', stream);
 }
 
-static int empty_output(const Output *output) {
-    /* A pipe or a device has nothing to empty. */
-    if (output->stream && ftruncate(fileno(output->stream), 0) != 0 && errno != EINVAL)
-        return CONSOLE_FAIL("%s: cannot write: %s", output->path, strerror(errno));
+static int protect_model(const Output *output, const offload_model *model) {
+    if (output->stream && offload_model_has_file(model, fileno(output->stream)))
+        return CONSOLE_FAIL("%s: this is a model file, and will not be overwritten", output->path);
     return EXIT_DONE;
 }
 
 int outputs_start(Outputs *outputs, const offload_model *model, offload_session_options *session) {
     const offload_model_info *info = &outputs->info;
-    outputs->started = true;
-    if (console_check(offload_model_get_info(model, &outputs->info)) || empty_output(&outputs->logits) ||
-        empty_output(&outputs->trace) || empty_output(&outputs->stats))
+    if (protect_model(&outputs->logits, model) || protect_model(&outputs->trace, model) ||
+        protect_model(&outputs->stats, model) ||
+        console_check(offload_model_get_info(model, &outputs->info)) || output_start(&outputs->logits) ||
+        output_start(&outputs->trace) || output_start(&outputs->stats))
         return EXIT_FAILED;
     session->user = outputs;
     session->logits = outputs->logits.stream ? write_logits : NULL;
@@ -84,19 +62,6 @@ bool outputs_failed(const Outputs *outputs) {
            (outputs->trace.stream && ferror(outputs->trace.stream));
 }
 
-static int close_output(const Output *output, bool started) {
-    if (!output->stream)
-        return EXIT_DONE;
-    if (output->created && !started)
-        unlink(output->path);
-    bool failed_earlier = ferror(output->stream);
-    if (fclose(output->stream) != 0)
-        return CONSOLE_FAIL("%s: cannot write: %s", output->path, strerror(errno));
-    return failed_earlier ? CONSOLE_FAIL("%s: cannot write all of it; is the disk full?", output->path)
-                          : EXIT_DONE;
-}
-
 int outputs_close(Outputs *outputs) {
-    return close_output(&outputs->logits, outputs->started) |
-           close_output(&outputs->trace, outputs->started) | close_output(&outputs->stats, outputs->started);
+    return output_close(&outputs->logits) | output_close(&outputs->trace) | output_close(&outputs->stats);
 }

@@ -27,16 +27,63 @@ static int parse_token_list(const char *list, Prompt *prompt) {
     }
 }
 
+int prompt_open_vocab(const RunFlags *flags, Prompt *prompt) {
+    return prompt->early_vocab ? EXIT_DONE
+                               : console_check(offload_vocab_open(flags->engine.model, &prompt->early_vocab));
+}
+
+typedef struct {
+    const RunFlags *flags;
+    Prompt *prompt;
+    size_t bytes, least_tokens; /* of what has been read */
+    bool planned;
+} LengthCheck;
+
+/* Tokenizing takes many times a text's size, so a text is counted piece by piece as it is read. */
+static int check_length(void *user, const char *piece, size_t length) {
+    /* The cut between two pieces can add a few tokens that the whole text would not have. */
+    enum { TOKENS_OF_A_CUT = 32 };
+    LengthCheck *check = user;
+    const EngineFlags *engine = &check->flags->engine;
+    int32_t *tokens;
+    size_t count;
+    if (prompt_open_vocab(check->flags, check->prompt) ||
+        console_check(offload_tokenize(check->prompt->early_vocab, piece, length,
+                                       OFFLOAD_TOKENIZE_PARSE_CONTROL, &tokens, &count)))
+        return EXIT_FAILED;
+    offload_free(tokens);
+    check->bytes += length;
+    check->least_tokens += count > TOKENS_OF_A_CUT ? count - TOKENS_OF_A_CUT : 0;
+    uint32_t context = engine->options.context ? engine->options.context : OFFLOAD_MAX_DEFAULT_CONTEXT;
+    if (check->least_tokens > context)
+        return CONSOLE_FAIL(
+            "the prompt does not fit in the context of %s%u: its first %zu KiB already have over "
+            "%zu tokens; raise -c or shorten the prompt",
+            engine->options.context ? "" : "at most ", context, check->bytes >> 10, check->least_tokens);
+    /* A -c that the budget cannot hold must not let an endless text in. */
+    if (check->least_tokens <= OFFLOAD_MAX_DEFAULT_CONTEXT || check->planned)
+        return EXIT_DONE;
+    check->planned = true;
+    offload_model_info info = {.size = sizeof info};
+    return console_check(offload_model_plan(engine->model, &engine->options, &info, NULL));
+}
+
+static int read_file(const RunFlags *flags, const char *path, Prompt *prompt) {
+    LengthCheck check = {.flags = flags, .prompt = prompt};
+    return text_file_read_checked(path, flags->tokenize ? NULL : check_length, &check, &prompt->text,
+                                  &prompt->length);
+}
+
 static int read_text(const RunFlags *flags, Prompt *prompt) {
     if (flags->prompt) {
         prompt->length = strlen(flags->prompt);
         return (prompt->text = strdup(flags->prompt)) ? EXIT_DONE : CONSOLE_FAIL("out of memory");
     }
     if (flags->prompt_file)
-        return text_file_read(flags->prompt_file, &prompt->text, &prompt->length);
+        return read_file(flags, flags->prompt_file, prompt);
     if ((prompt->interactive = isatty(STDIN_FILENO) && !flags->raw && !flags->tokenize))
         return EXIT_DONE;
-    int status = isatty(STDIN_FILENO) ? EXIT_DONE : text_file_read("-", &prompt->text, &prompt->length);
+    int status = isatty(STDIN_FILENO) ? EXIT_DONE : read_file(flags, "-", prompt);
     if (status == EXIT_DONE && prompt->length == 0)
         return CONSOLE_USAGE("give a prompt with -p, -f or --tokens, or pipe one in");
     return status;
@@ -135,6 +182,7 @@ int prompt_tokenize(const RunFlags *flags, const offload_vocab *vocab, Prompt *p
 
 void prompt_release(Prompt *prompt) {
     offload_turn_destroy(prompt->turn);
+    offload_vocab_close(prompt->early_vocab);
     free(prompt->text);
     free(prompt->chat_template);
     free(prompt->own_tokens);

@@ -8,24 +8,19 @@
 
 #include "runtime/cli/console.h"
 
-enum { MAX_TEXT_BYTES = 64 << 20, SNIFFED_BYTES = 512 };
+enum { MAX_TEXT_BYTES = 64 << 20, BLOCK_BYTES = 64 << 10, SNIFFED_BYTES = 512 };
 
-static int read_stream(FILE *stream, const char *path, char **text, size_t *length) {
-    for (size_t capacity = 1 << 16;; capacity *= 2) {
-        char *larger = realloc(*text, capacity + 1);
-        if (!larger)
-            return CONSOLE_FAIL("%s: out of memory", path);
-        *text = larger;
-        *length += fread(larger + *length, 1, capacity - *length, stream);
-        larger[*length] = '\0';
-        if (ferror(stream))
-            return CONSOLE_FAIL("%s: cannot read: %s", path, strerror(errno));
-        if (*length < capacity)
-            return EXIT_DONE;
-        if (capacity >= MAX_TEXT_BYTES)
-            return CONSOLE_FAIL("%s: longer than the %d MiB allowed for a text", path, MAX_TEXT_BYTES >> 20);
-    }
-}
+typedef struct {
+    const char *path;
+    FILE *stream;
+    bool converts;
+    iconv_t converter;
+    char block[BLOCK_BYTES];
+    size_t held;     /* bytes of the block that are not part of the text yet */
+    size_t consumed; /* bytes of the file before those */
+    char *text;
+    size_t length;
+} TextReader;
 
 /* Without a BOM, UTF-16 shows as zeros in every other byte, which no text in UTF-8 has. */
 static const char *utf16_encoding(const char *text, size_t length) {
@@ -39,41 +34,88 @@ static const char *utf16_encoding(const char *text, size_t length) {
     return zeros[1] > 4 * zeros[0] ? "UTF-16LE" : zeros[0] > 4 * zeros[1] ? "UTF-16BE" : NULL;
 }
 
-static int convert(const char *encoding, const char *path, char **text, size_t *length) {
-    iconv_t converter = iconv_open("UTF-8", encoding);
-    if ((intptr_t)converter == -1)
-        return CONSOLE_FAIL("%s: this system cannot convert UTF-16; save the file as UTF-8", path);
-    size_t left = *length, room = *length * 2;
-    char *converted = malloc(room + 1), *from = *text, *to = converted;
-    bool done = converted && iconv(converter, &from, &left, &to, &room) != (size_t)-1;
-    iconv_close(converter);
-    size_t offset = *length - left;
-    free(*text);
-    *text = converted;
-    if (!converted)
-        return CONSOLE_FAIL("%s: out of memory", path);
-    if (!done)
-        return CONSOLE_FAIL("%s: not valid UTF-16 at byte %zu; save the file as UTF-8", path, offset);
-    *to = '\0';
-    *length = (size_t)(to - converted);
+static void consume(TextReader *reader, size_t bytes) {
+    reader->consumed += bytes;
+    reader->held -= bytes;
+    memmove(reader->block, reader->block + bytes, reader->held);
+}
+
+static int choose_encoding(TextReader *reader) {
+    const char *encoding = utf16_encoding(reader->block, reader->held);
+    if (encoding) {
+        reader->converter = iconv_open("UTF-8", encoding);
+        if ((intptr_t)reader->converter == -1)
+            return CONSOLE_FAIL("%s: this system cannot convert UTF-16; save the file as UTF-8",
+                                reader->path);
+        reader->converts = true;
+    } else if (reader->held >= 3 && memcmp(reader->block, "\xEF\xBB\xBF", 3) == 0) {
+        consume(reader, 3);
+    }
     return EXIT_DONE;
 }
 
-int text_file_read(const char *path, char **text, size_t *length) {
+/* A character that the block cuts in two waits for the next block. */
+static int convert_block(TextReader *reader, size_t room) {
+    char *from = reader->block, *to = reader->text + reader->length;
+    size_t left = reader->held;
+    bool failed = iconv(reader->converter, &from, &left, &to, &room) == (size_t)-1 &&
+                  (errno != EINVAL || feof(reader->stream));
+    consume(reader, reader->held - left);
+    reader->length = (size_t)(to - reader->text);
+    if (failed)
+        return CONSOLE_FAIL("%s: not valid UTF-16 at byte %zu; save the file as UTF-8", reader->path,
+                            reader->consumed);
+    return EXIT_DONE;
+}
+
+static int read_block(TextReader *reader) {
+    reader->held += fread(reader->block + reader->held, 1, BLOCK_BYTES - reader->held, reader->stream);
+    if (ferror(reader->stream))
+        return CONSOLE_FAIL("%s: cannot read: %s", reader->path, strerror(errno));
+    if (reader->consumed + reader->held >= MAX_TEXT_BYTES)
+        return CONSOLE_FAIL("%s: longer than the %d MiB allowed for a text", reader->path,
+                            MAX_TEXT_BYTES >> 20);
+    if (!reader->text && choose_encoding(reader) != EXIT_DONE)
+        return EXIT_FAILED;
+    size_t room = 2 * reader->held;
+    char *larger = realloc(reader->text, reader->length + room + 1);
+    if (!larger)
+        return CONSOLE_FAIL("%s: out of memory", reader->path);
+    reader->text = larger;
+    int status = EXIT_DONE;
+    if (reader->converts) {
+        status = convert_block(reader, room);
+    } else {
+        memcpy(reader->text + reader->length, reader->block, reader->held);
+        reader->length += reader->held;
+        consume(reader, reader->held);
+    }
+    reader->text[reader->length] = '\0';
+    return status;
+}
+
+int text_file_read_checked(const char *path, TextCheck *check, void *user, char **text, size_t *length) {
     *text = NULL;
     *length = 0;
-    FILE *stream = strcmp(path, "-") == 0 ? stdin : fopen(path, "rbe");
-    if (!stream)
+    TextReader reader = {.path = path, .stream = strcmp(path, "-") == 0 ? stdin : fopen(path, "rbe")};
+    if (!reader.stream)
         return CONSOLE_FAIL("%s: cannot open: %s", path, strerror(errno));
-    int status = read_stream(stream, path, text, length);
-    if (stream != stdin)
-        fclose(stream);
-    if (status != EXIT_DONE)
-        return status;
-    const char *encoding = utf16_encoding(*text, *length);
-    if (encoding)
-        return convert(encoding, path, text, length);
-    if (*length >= 3 && memcmp(*text, "\xEF\xBB\xBF", 3) == 0)
-        memmove(*text, *text + 3, (*length -= 3) + 1);
-    return EXIT_DONE;
+    int status;
+    do {
+        size_t before = reader.length;
+        status = read_block(&reader);
+        if (status == EXIT_DONE && check && !feof(reader.stream))
+            status = check(user, reader.text + before, reader.length - before);
+    } while (status == EXIT_DONE && !feof(reader.stream));
+    if (reader.stream != stdin)
+        fclose(reader.stream);
+    if (reader.converts)
+        iconv_close(reader.converter);
+    *text = reader.text;
+    *length = reader.length;
+    return status;
+}
+
+int text_file_read(const char *path, char **text, size_t *length) {
+    return text_file_read_checked(path, NULL, NULL, text, length);
 }

@@ -8,4 +8,9 @@
  * exit status. *text is NUL-terminated, and the caller frees it, on failure too. */
 int text_file_read(const char *path, char **text, size_t *length);
 
+/* Sees each piece of a long text as it arrives, except the last. Any status but EXIT_DONE ends the reading.
+ */
+typedef int TextCheck(void *user, const char *piece, size_t length);
+int text_file_read_checked(const char *path, TextCheck *check, void *user, char **text, size_t *length);
+
 #endif

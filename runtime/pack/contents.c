@@ -9,21 +9,6 @@
 #include "kernels/quantize.h"
 #include "runtime/builder.h"
 
-/* What the runtime reads from a Hugging Face folder, and what other tools need to rebuild its tokenizer. */
-static const char *const folder_files[] = {
-    "config.json",
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "tiktoken.model",
-    "tokenizer.model",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/tool_use.jinja",
-    NULL,
-};
-
 /* A wrong route costs far more than a rounded weight does. The last routes between residual streams. */
 static const char *const router_marks[] = {"ffn_gate_inp", ".gate.",       ".gate_blocks",
                                            "router",       "expert_gate.", "_fn"};
@@ -56,7 +41,7 @@ static void add_item(Contents *contents, const char *name, const Tensor *tensor,
 static const char *attached_name(const ModelSource *source, size_t number) {
     if (pack_segments(source))
         return pack_attached_name(source, number);
-    return source->naming == NAMING_TRANSFORMERS ? folder_files[number] : NULL;
+    return source->naming == NAMING_TRANSFORMERS ? FOLDER_FILES[number] : NULL;
 }
 
 static Extent gguf_header(const ModelSource *source) {

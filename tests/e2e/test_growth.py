@@ -63,6 +63,25 @@ def test_tokenizing_up_to_a_megabyte(tmp_path, model, unit):
     assert_about_linear(tokenize(100_000), tokenize(1_000_000))
 
 
+@pytest.mark.parametrize("encoding, flags", [("utf-8", []), ("utf-16", ["-c", 4096]), ("utf-8", ["-c", 10_000_000])])
+def test_a_prompt_that_cannot_fit_is_refused_within_the_budget(tmp_path, model, encoding, flags):
+    (tmp_path / "text").write_text("Hello, world! " * (MIB * 20 // 14), encoding)
+    command = ("-m", model, "-f", tmp_path / "text", "--mem", "60M", *flags)
+    assert cost("offload-run", *command, expect=1).peak < 30 * MIB
+    cause = "a smaller -c" if 10_000_000 in flags else "the prompt does not fit in the context"
+    assert cause in execute("offload-run", *command, expect=1).stderr
+
+
+def test_a_long_text_in_utf_16_is_the_same_text(tmp_path, model):
+    """Some of these characters have their two halves in different blocks of the file."""
+
+    def tokenize(encoding):
+        (tmp_path / "text").write_text("a\U0001f600" * 70_000, encoding)
+        return execute("offload-run", "-m", model, "--tokenize", "-f", tmp_path / "text").stdout
+
+    assert tokenize("utf-16") == tokenize("utf-8") == tokenize("utf-8-sig")
+
+
 def test_a_long_conversation(model):
     def prompt(turns):
         call = {"id": "c", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
