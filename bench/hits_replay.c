@@ -179,7 +179,7 @@ Status replay_policy(const Recording *recording, PolicyKind kind, uint32_t chunk
         .missing = calloc(header->experts, sizeof(ExpertKey)),
     };
     Status status = replay.residencies && replay.routes && replay.listed && replay.used && replay.missing
-                        ? policy_create(kind, replay.shape, &replay.policy)
+                        ? policy_create(kind, replay.shape, 1, &replay.policy)
                         : FAIL_NO_MEMORY();
     for (size_t size = 0; status == STATUS_OK && size < count; size++)
         status = residency_create(replay.policy, NULL, &replay.residencies[size]);

@@ -6,7 +6,7 @@
 
 #include "io/basics.h"
 
-typedef enum { SLAB_FREE, SLAB_LENT, SLAB_HELD } SlabUse;
+typedef enum { SLAB_FREE, SLAB_LENT, SLAB_HELD, SLAB_RETIRED } SlabUse;
 
 struct Arena {
     ArenaShape shape;
@@ -14,7 +14,7 @@ struct Arena {
     ForeignMemory foreign; /* zeroed if the region is the arena's own */
     uint8_t *uses;         /* a SlabUse for each slab */
     uint32_t *older;       /* links the slabs of a page supply */
-    uint32_t free_slabs, scratch_slabs, state_slabs;
+    uint32_t free_slabs, scratch_slabs, state_slabs, retired_slabs;
     void (*reclaim)(void *borrower, uint32_t slab);
     void *borrower;
 };
@@ -101,17 +101,53 @@ bool arena_lend(Arena *arena, uint32_t *slab) {
     return true;
 }
 
+static void end_retirement(Arena *arena, uint32_t slab) {
+    region_reuse((Region){arena_slab(arena, slab), arena->shape.slab_bytes});
+    arena->retired_slabs--;
+}
+
 static void hold(Arena *arena, uint32_t slab) {
     if (arena->uses[slab] == SLAB_LENT)
         arena->reclaim(arena->borrower, slab);
     else if (arena->uses[slab] == SLAB_FREE)
         arena->free_slabs--;
+    else if (arena->uses[slab] == SLAB_RETIRED)
+        end_retirement(arena, slab);
     arena->uses[slab] = SLAB_HELD;
 }
 
 static void release(Arena *arena, uint32_t slab) {
     arena->uses[slab] = SLAB_FREE;
     arena->free_slabs++;
+}
+
+uint32_t arena_slabs_for_slots(const Arena *arena) {
+    return arena->shape.slabs - arena->scratch_slabs - arena->state_slabs;
+}
+
+uint32_t arena_retired_slabs(const Arena *arena) {
+    return arena->retired_slabs;
+}
+
+bool arena_can_retire(const Arena *arena, uint32_t slab) {
+    return arena->uses[slab] == SLAB_FREE || arena->uses[slab] == SLAB_LENT;
+}
+
+void arena_retire(Arena *arena, uint32_t slab) {
+    hold(arena, slab);
+    arena->uses[slab] = SLAB_RETIRED;
+    arena->retired_slabs++;
+    region_discard((Region){arena_slab(arena, slab), arena->shape.slab_bytes});
+}
+
+void arena_restore(Arena *arena, uint32_t count) {
+    for (uint32_t slab = 0; count > 0; slab++) {
+        if (arena->uses[slab] != SLAB_RETIRED)
+            continue;
+        end_retirement(arena, slab);
+        release(arena, slab);
+        count--;
+    }
 }
 
 uint8_t *arena_resize_scratch(Arena *arena, size_t bytes) {
@@ -134,7 +170,8 @@ void *arena_take_page(Arena *arena, PageSupply *supply, size_t bytes) {
     if (supply->slabs == 0 || supply->used + bytes > arena->shape.slab_bytes) {
         uint32_t slab;
         if (arena->state_slabs == arena->shape.state_slabs ||
-            !(find_beyond_scratch(arena, SLAB_FREE, &slab) || find_beyond_scratch(arena, SLAB_LENT, &slab)))
+            !(find_beyond_scratch(arena, SLAB_FREE, &slab) || find_beyond_scratch(arena, SLAB_LENT, &slab) ||
+              find_beyond_scratch(arena, SLAB_RETIRED, &slab)))
             return NULL;
         hold(arena, slab);
         arena->state_slabs++;
@@ -145,8 +182,39 @@ void *arena_take_page(Arena *arena, PageSupply *supply, size_t bytes) {
     return arena_slab(arena, supply->newest) + supply->used - bytes;
 }
 
+/* The slab before it was left because a page did not fit, so it counts as full. */
+static void release_newest(Arena *arena, PageSupply *supply) {
+    release(arena, supply->newest);
+    arena->state_slabs--;
+    *supply = (PageSupply){
+        .newest = arena->older[supply->newest], .slabs = supply->slabs - 1, .used = arena->shape.slab_bytes};
+}
+
 void arena_release_pages(Arena *arena, PageSupply *supply) {
-    arena->state_slabs -= supply->slabs;
-    for (; supply->slabs > 0; supply->slabs--, supply->newest = arena->older[supply->newest])
-        release(arena, supply->newest);
+    while (supply->slabs > 0)
+        release_newest(arena, supply);
+}
+
+/* Whether the page lies in a slab that the supply holds, and has not been taken back already. */
+static bool is_handed_out(const Arena *arena, const PageSupply *supply, uint32_t slab, size_t offset) {
+    if (supply->slabs > 0 && slab == supply->newest)
+        return offset < supply->used;
+    uint32_t held = supply->newest;
+    for (uint32_t i = 0; i < supply->slabs; i++, held = arena->older[held])
+        if (held == slab)
+            return true;
+    return false;
+}
+
+void arena_release_pages_from(Arena *arena, PageSupply *supply, const void *page) {
+    size_t place = (size_t)((const uint8_t *)page - arena->region.data);
+    uint32_t slab = (uint32_t)(place / arena->shape.slab_bytes);
+    size_t offset = place % arena->shape.slab_bytes;
+    if (!is_handed_out(arena, supply, slab, offset))
+        return;
+    while (supply->newest != slab)
+        release_newest(arena, supply);
+    supply->used = offset;
+    if (offset == 0)
+        release_newest(arena, supply);
 }

@@ -40,6 +40,18 @@ void arena_set_borrower(Arena *arena, void (*reclaim)(void *borrower, uint32_t s
 /* False if no slab is free. */
 bool arena_lend(Arena *arena, uint32_t *slab);
 
+/* A retired slab's memory has gone back to the system. Slots do not get it, but scratch and states still may.
+ */
+
+/* The slabs that neither scratch nor states hold, retired ones included. */
+uint32_t arena_slabs_for_slots(const Arena *arena);
+uint32_t arena_retired_slabs(const Arena *arena);
+/* Whether the slab is free or lent. Retiring a lent one reclaims it first. */
+bool arena_can_retire(const Arena *arena, uint32_t slab);
+void arena_retire(Arena *arena, uint32_t slab);
+/* Frees the first `count` retired slabs. */
+void arena_restore(Arena *arena, uint32_t count);
+
 /* Grows or shrinks the scratch run, whose start never moves. */
 uint8_t *arena_resize_scratch(Arena *arena, size_t bytes);
 
@@ -55,5 +67,7 @@ enum { PAGE_ALIGNMENT = 64 };
 /* NULL once states hold all the slabs that they may. `bytes` is at most a slab. */
 void *arena_take_page(Arena *arena, PageSupply *supply, size_t bytes);
 void arena_release_pages(Arena *arena, PageSupply *supply);
+/* Takes back this page and every one that was handed out after it, unless that has happened already. */
+void arena_release_pages_from(Arena *arena, PageSupply *supply, const void *page);
 
 #endif

@@ -81,7 +81,7 @@ static void load_ended(void *owner, const Load *load) {
 
 static void reclaim_slab(void *borrower, uint32_t slab) {
     ExpertCache *cache = borrower;
-    assert(!cache->in_pass && loader_active(cache->loader) == 0);
+    assert(!slots_has_pins(cache->slots, slab));
     slots_vacate(cache->slots, slab);
 }
 
@@ -94,7 +94,7 @@ static Status create_parts(ExpertCache *cache, Arena *arena) {
         return FAIL_NO_MEMORY();
     reset_lines(cache);
     TRY(hints_init(cache));
-    TRY(policy_create(cache->options.policy, cache->shape, &cache->policy));
+    TRY(policy_create(cache->options.policy, cache->shape, cache->options.texts, &cache->policy));
     TRY(profile_create(cache->shape, &cache->profile));
     TRY(slots_create(arena, cache->layout, cache->policy, cache->options.slots, &cache->slots));
     return loader_create(cache->layout, cache->queue, MAX_LOADS, load_ended, cache, &cache->loader);
@@ -105,7 +105,8 @@ Status expert_cache_create(const ExpertLayout *layout, Arena *arena, ReadQueue *
     ExpertCache *cache = malloc(sizeof *cache);
     if (!cache)
         return FAIL_NO_MEMORY();
-    *cache = (ExpertCache){.layout = layout, .shape = layout->shape, .options = options, .queue = queue};
+    *cache = (ExpertCache){
+        .layout = layout, .shape = layout->shape, .options = options, .arena = arena, .queue = queue};
     cache->window = max_u64(min_u64(options.slots / WINDOW_SHARE, MAX_WINDOW), layout->shape.top_k);
     Status status = create_parts(cache, arena);
     if (status != STATUS_OK) {
@@ -117,9 +118,9 @@ Status expert_cache_create(const ExpertLayout *layout, Arena *arena, ReadQueue *
     return STATUS_OK;
 }
 
-size_t expert_cache_bytes(const ExpertLayout *layout, ArenaShape arena, PolicyKind policy) {
-    return policy_bytes(policy, layout->shape) + profile_bytes(layout->shape) + slots_bytes(layout, arena) +
-           loader_bytes(layout, MAX_LOADS) +
+size_t expert_cache_bytes(const ExpertLayout *layout, ArenaShape arena, PolicyKind policy, uint32_t texts) {
+    return policy_bytes(policy, layout->shape, texts) + profile_bytes(layout->shape) +
+           slots_bytes(layout, arena) + loader_bytes(layout, MAX_LOADS) +
            layout_expert_count(layout) * (sizeof(ExpertState) + sizeof(ExpertKey));
 }
 
@@ -191,8 +192,9 @@ static void sort_need(ExpertCache *cache, uint32_t expert) {
     cache_update_pin(cache, key);
 }
 
-void expert_cache_expect_batch(ExpertCache *cache) {
-    cache->batched = true;
+void expert_cache_set_texts(ExpertCache *cache, const uint32_t *texts, uint32_t count) {
+    cache->batched = count > 1;
+    policy_set_texts(cache->policy, texts, count);
 }
 
 void expert_cache_begin_pass(ExpertCache *cache, uint32_t tokens) {

@@ -21,13 +21,14 @@ typedef struct {
     uint32_t slots;
     PolicyKind policy;
     PrefetchMode prefetch;
+    uint32_t texts; /* that the policy keeps apart; 0 counts as 1 */
 } CacheOptions;
 
 /* The layout, the arena and the queue must outlive the cache. */
 Status expert_cache_create(const ExpertLayout *layout, Arena *arena, ReadQueue *queue, CacheOptions options,
                            ExpertCache **out);
 /* Of its books; the slots are the arena's. */
-size_t expert_cache_bytes(const ExpertLayout *layout, ArenaShape arena, PolicyKind policy);
+size_t expert_cache_bytes(const ExpertLayout *layout, ArenaShape arena, PolicyKind policy, uint32_t texts);
 void expert_cache_destroy(ExpertCache *cache);
 
 typedef struct {
@@ -37,8 +38,9 @@ typedef struct {
     uint32_t near_miss_count;
 } Routing;
 
-/* Says that the next pass decodes, however many tokens it has: each is in a sequence of its own. */
-void expert_cache_expect_batch(ExpertCache *cache);
+/* Optional: the text of each sequence in the next pass. A pass of several sequences decodes a token for each.
+ */
+void expert_cache_set_texts(ExpertCache *cache, const uint32_t *texts, uint32_t count);
 /* Lets the next pass use a pack's experts before they are checked. The checks then go along with its
  * products. Nothing that it computes may be believed before expert_cache_confirm. */
 void expert_cache_trust(ExpertCache *cache);
@@ -87,6 +89,13 @@ bool expert_cache_load_profile(ExpertCache *cache, uint64_t model_id);
 void expert_cache_save_profile(ExpertCache *cache, uint64_t model_id);
 /* Fills free slots at full speed: with the profile's experts, then, if `all`, with any. */
 Status expert_cache_fill(ExpertCache *cache, bool all, const Observer *observer);
+
+/* Retires slabs or restores them until `wanted` are retired, but always leaves room for a token's experts.
+ * Slabs before `first_allowed`, and those with an expert in use, are left for a later call. Call it wherever
+ * a poll may be made, and after scratch or states have grown. */
+void expert_cache_set_retired(ExpertCache *cache, uint32_t wanted, uint32_t first_allowed);
+/* The first slab that this would retire if no expert were in use; the number of slabs if none. */
+uint32_t expert_cache_first_to_retire(const ExpertCache *cache, uint32_t wanted);
 
 /* A faster tier, whose experts count as hits and are neither read nor handed out. */
 typedef struct {

@@ -1,5 +1,6 @@
 /* The inside of the expert cache, shared by its parts: serving a layer (expert_cache.c), reading on a guess
- * (hints.c), filling free slots (warming.c) and trading with a faster tier (upper_tier.c). */
+ * (hints.c), filling free slots (warming.c), giving memory back (retiring.c) and trading with a faster tier
+ * (upper_tier.c). */
 #ifndef CACHE_EXPERT_CACHE_STATE_H
 #define CACHE_EXPERT_CACHE_STATE_H
 
@@ -53,6 +54,7 @@ struct ExpertCache {
     const ExpertLayout *layout;
     CacheShape shape;
     CacheOptions options;
+    Arena *arena;
     ReadQueue *queue;
     Policy *policy;
     Profile *profile;

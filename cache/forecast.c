@@ -63,7 +63,8 @@ struct Forecast {
     LayerWorth *worth;
     Layer *layers;
     History history;
-    Learner learner;
+    Learner own_learner;
+    Learner *learner;
     uint32_t noise;
 
     Lanes *real; /* 1 for an expert, 0 for padding */
@@ -101,7 +102,7 @@ size_t forecast_bytes(CacheShape shape) {
     return carver.used;
 }
 
-Status forecast_create(CacheShape shape, LayerWorth *worth, Forecast **forecast) {
+Status forecast_create(CacheShape shape, LayerWorth *worth, Forecast *elder, Forecast **forecast) {
     size_t bytes = forecast_bytes(shape);
     Carver carver = {aligned_alloc(CARVE_ALIGNMENT, bytes), 0};
     if (!carver.base)
@@ -110,7 +111,8 @@ Status forecast_create(CacheShape shape, LayerWorth *worth, Forecast **forecast)
     carve(&carver, 1, sizeof *self);
     lay_out(self, shape, &carver);
     self->worth = worth;
-    learner_init(&self->learner, INPUT_COUNT);
+    learner_init(&self->own_learner, INPUT_COUNT);
+    self->learner = elder ? elder->learner : &self->own_learner;
     for (uint32_t expert = 0; expert < shape.experts; expert++)
         ((float *)self->real)[expert] = 1;
     for (uint32_t index = 0; index < shape.layers; index++)
@@ -229,7 +231,7 @@ INLINED void publish(Forecast *self, uint32_t index, uint32_t block, Lanes score
 INLINED void predict(Forecast *self, uint32_t index, uint32_t block) {
     Layer *layer = &self->layers[index];
     Lanes *chances = layer->chances + block * OUTPUTS;
-    learner_predict(&self->learner, layer->inputs + block * INPUT_COUNT, chances);
+    learner_predict(self->learner, layer->inputs + block * INPUT_COUNT, chances);
     Lanes next = chances[NEXT], extra_tokens = (1 - next) * 2;
     publish(self, index, block, lanes_max(next, (next + extra_tokens * chances[LATER]) / (1 + extra_tokens)));
 }
@@ -243,12 +245,12 @@ INLINED void train(Forecast *self, const Layer *layer) {
         lessons[NEXT] = (Lesson){used, real};
         lessons[LATER] = (Lesson){chances[NEXT] * 0.35f + chances[LATER] * 0.65f, (real - used) * 4};
     }
-    learner_train(&self->learner, self->old_inputs, self->blocks, self->lessons);
+    learner_train(self->learner, self->old_inputs, self->blocks, self->lessons);
 }
 
 static bool should_train(Forecast *self) {
     self->noise = self->noise * 1664525 + 1013904223;
-    return self->learner.steps < EAGER_STEPS || (self->noise >> 16) % TRAIN_EVERY == 0;
+    return self->learner->steps < EAGER_STEPS || (self->noise >> 16) % TRAIN_EVERY == 0;
 }
 
 WIDE static void observe_token(Forecast *self, uint32_t index, const uint16_t *routes) {
@@ -303,11 +305,6 @@ void forecast_observe(Forecast *forecast, uint32_t layer, const uint16_t *routes
     }
 }
 
-/* Anything outside 0 to 1, NaN included, would poison the learner for good. */
-static float clamp_share(float share) {
-    return share > 1 ? 1 : share > 0 ? share : 0;
-}
-
 WIDE void forecast_near_misses(Forecast *forecast, uint32_t layer, const ExpertGuess *guesses,
                                uint32_t count) {
     const Layer *state = &forecast->layers[layer];
@@ -320,15 +317,6 @@ WIDE void forecast_near_misses(Forecast *forecast, uint32_t layer, const ExpertG
         *input_at(state, expert, IN_NEAR_MISS) = weight;
         predict(forecast, layer, expert / LANES);
     }
-}
-
-void forecast_look_ahead(Forecast *forecast, uint32_t layer, const ExpertGuess *guesses, uint32_t count) {
-    LayerWorth *worth = &forecast->worth[layer];
-    for (uint32_t i = 0; i < count; i++) {
-        double *score = &worth->scores[guesses[i].expert];
-        *score = fmax(*score, clamp_share(guesses[i].weight));
-    }
-    worth->revision++;
 }
 
 void forecast_seed(Forecast *forecast, const float *usage) {

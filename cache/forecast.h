@@ -7,13 +7,18 @@
 
 typedef struct Forecast Forecast;
 
-Status forecast_create(CacheShape shape, LayerWorth *worth, Forecast **forecast);
+/* Anything outside 0 to 1, NaN included, would poison the learner for good. */
+static inline float clamp_share(float share) {
+    return share > 1 ? 1 : share > 0 ? share : 0;
+}
+
+/* It follows one text. If there is an `elder`, which must outlive it, the two train and use one learner. */
+Status forecast_create(CacheShape shape, LayerWorth *worth, Forecast *elder, Forecast **forecast);
 size_t forecast_bytes(CacheShape shape);
 void forecast_destroy(Forecast *forecast);
 
 void forecast_observe(Forecast *forecast, uint32_t layer, const uint16_t *routes, uint32_t tokens);
 void forecast_near_misses(Forecast *forecast, uint32_t layer, const ExpertGuess *guesses, uint32_t count);
-void forecast_look_ahead(Forecast *forecast, uint32_t layer, const ExpertGuess *guesses, uint32_t count);
 void forecast_seed(Forecast *forecast, const float *usage);
 float forecast_chance(const Forecast *forecast, uint32_t layer, uint16_t expert);
 

@@ -15,6 +15,7 @@ sources += files(
   'loader.c',
   'precision.c',
   'prefetch.c',
+  'retiring.c',
   'slots.c',
   'upper_tier.c',
   'vram_cache.c',

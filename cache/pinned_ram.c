@@ -28,11 +28,14 @@ static void unpin_last_piece(Gpu *gpu, Region *pinned) {
     gpu->ops->unpin(gpu, end_of(*pinned));
 }
 
+void ram_unpin_to(Gpu *gpu, Region *pinned, size_t bytes) {
+    while (pinned->size > bytes)
+        unpin_last_piece(gpu, pinned);
+}
+
 static void leave_room_for_driver(Gpu *gpu, Region *pinned) {
     size_t returned = max_u64(pinned->size / 8, LEAST_RETURNED_PIECES * gpu->pin_step);
-    size_t kept = pinned->size - min_u64(returned, pinned->size / 2);
-    while (pinned->size > kept)
-        unpin_last_piece(gpu, pinned);
+    ram_unpin_to(gpu, pinned, pinned->size - min_u64(returned, pinned->size / 2));
 }
 
 Status ram_pin(Gpu *gpu, Region region, uint32_t threads, const Observer *observer, Region *pinned) {
@@ -55,7 +58,10 @@ Status ram_pin(Gpu *gpu, Region region, uint32_t threads, const Observer *observ
     return STATUS_OK;
 }
 
+bool ram_pin_more(Gpu *gpu, Region region, Region *pinned) {
+    return pin_next_piece(gpu, region, pinned) == STATUS_OK;
+}
+
 void ram_unpin(Gpu *gpu, Region *pinned) {
-    while (pinned->size > 0)
-        unpin_last_piece(gpu, pinned);
+    ram_unpin_to(gpu, pinned, 0);
 }

@@ -21,9 +21,17 @@ typedef enum { POLICY_LFU, POLICY_LRU, POLICY_LFU_PLAIN } PolicyKind;
 
 typedef struct Policy Policy;
 
-Status policy_create(PolicyKind kind, CacheShape shape, Policy **policy);
-size_t policy_bytes(PolicyKind kind, CacheShape shape);
+enum { MAX_TEXTS = 64 };
+
+/* The default policy predicts from what a text has just chosen, so it keeps the history of up to `texts`
+ * apart. */
+Status policy_create(PolicyKind kind, CacheShape shape, uint32_t texts, Policy **out);
+size_t policy_bytes(PolicyKind kind, CacheShape shape, uint32_t texts);
 void policy_destroy(Policy *policy);
+
+/* Says, before a pass, which text each of its sequences belongs to; at first there is one sequence, of text
+ * 0. The sequences share the tokens equally. If any text is beyond the policy's, all count as text 0. */
+void policy_set_texts(Policy *policy, const uint32_t *texts, uint32_t count);
 
 /* A layer has routed: routes is tokens x top_k, best first. Called before any of those experts is
  * fetched, layer after layer, with one token in decoding and a whole chunk in prefill. After an

@@ -206,6 +206,10 @@ static bool find_free_slot(Slots *slots, uint32_t size_class) {
     return slots->pools[size_class].free_slots > 0;
 }
 
+bool slots_has_pins(const Slots *slots, uint32_t index) {
+    return slots->slabs[index].pinned > 0;
+}
+
 void slots_vacate(Slots *slots, uint32_t index) {
     Slab *slab = &slots->slabs[index];
     uint32_t size_class = slab->size_class;

@@ -31,6 +31,7 @@ uint8_t *slots_admit(Slots *slots, ExpertKey key, Admission admission);
 uint8_t *slots_find(const Slots *slots, ExpertKey key);
 void slots_pin(Slots *slots, ExpertKey key, bool pinned);
 void slots_drop(Slots *slots, ExpertKey key);
+bool slots_has_pins(const Slots *slots, uint32_t index);
 /* Gives the slab with this index back to the arena. None of its experts may be pinned. */
 void slots_vacate(Slots *slots, uint32_t index);
 

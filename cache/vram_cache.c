@@ -278,6 +278,14 @@ void vram_cache_end_share(VramCache *vram, const WorkShare *share, double cpu_se
     vram->cpu_seconds_per_work = share_cpu_rate(share, cpu_seconds);
 }
 
+void vram_cache_finish_copies(VramCache *vram) {
+    finish_transfers(vram);
+}
+
+void vram_cache_set_pinned(VramCache *vram, Region pinned) {
+    vram->options.pinned = pinned;
+}
+
 Status vram_cache_fill(VramCache *vram, const bool *on_gpu, const Observer *observer) {
     for (uint32_t held = UINT32_MAX, count; held != slots_held(vram->slots);) {
         held = slots_held(vram->slots);

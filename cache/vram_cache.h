@@ -58,6 +58,10 @@ void vram_cache_promote(VramCache *vram, const Arrival *arrival, bool decoding);
 WorkShare vram_cache_start_share(VramCache *vram);
 void vram_cache_end_share(VramCache *vram, const WorkShare *share, double cpu_seconds);
 
+/* Waits for every copy, so that the pinned RAM may change; and says what it has become. */
+void vram_cache_finish_copies(VramCache *vram);
+void vram_cache_set_pinned(VramCache *vram, Region pinned);
+
 /* Fills both tiers' free slots, the most used experts in VRAM. `on_gpu` has an entry for each MoE layer. */
 Status vram_cache_fill(VramCache *vram, const bool *on_gpu, const Observer *observer);
 bool vram_cache_holds(const VramCache *vram, ExpertKey key);

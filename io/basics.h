@@ -16,6 +16,11 @@ static inline uint64_t min_u64(uint64_t a, uint64_t b) {
     return a < b ? a : b;
 }
 
+/* Stops at zero. */
+static inline uint64_t subtract(uint64_t from, uint64_t amount) {
+    return from > amount ? from - amount : 0;
+}
+
 static inline uint64_t max_u64(uint64_t a, uint64_t b) {
     return a > b ? a : b;
 }

@@ -1,5 +1,6 @@
 #include "io/machine.h"
 
+#include <fcntl.h>
 #include <limits.h>
 #include <sched.h>
 #include <stdbool.h>
@@ -12,7 +13,7 @@
 
 #define UNLIMITED UINT64_MAX
 
-enum { MAX_CPUS = 8192, LINE_BYTES = 2 * PATH_MAX };
+enum { MAX_CPUS = 8192, LINE_BYTES = 2 * PATH_MAX, SMALL_FILE_BYTES = 16 << 10 };
 
 static FILE *open_in(const char *folder, const char *name) {
     char path[PATH_MAX];
@@ -36,25 +37,35 @@ static void close_stream(FILE *stream) {
         fclose(stream);
 }
 
+/* Leaves an empty text if there is no such file. It allocates nothing, so it is safe while tokens are
+ * generated. */
+static void read_small_file(const char *folder, const char *name, char text[SMALL_FILE_BYTES]) {
+    char path[PATH_MAX];
+    bool fits = snprintf(path, sizeof path, "%s/%s", folder, name) < (int)sizeof path;
+    int descriptor = fits ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+    ssize_t length = 0;
+    if (descriptor >= 0) {
+        length = read(descriptor, text, SMALL_FILE_BYTES - 1);
+        close(descriptor);
+    }
+    text[length > 0 ? length : 0] = '\0';
+}
+
 /* Word `index` of the first line that starts with `key`, counting from there. A missing file or key,
  * "max" and "-1" all give `fallback`. */
 static uint64_t read_word(const char *folder, const char *name, const char *key, int index,
                           uint64_t fallback) {
-    FILE *stream = open_in(folder, name);
-    char line[LINE_BYTES];
-    uint64_t value = fallback;
-    while (next_line(stream, line)) {
+    char text[SMALL_FILE_BYTES];
+    read_small_file(folder, name, text);
+    for (char *lines = text, *line; (line = strsep(&lines, "\n"));) {
         if (strncmp(line, key, strlen(key)) != 0)
             continue;
         char *rest, *word = strtok_r(line + strlen(key), " \t", &rest);
         for (; word && index > 0; index--)
             word = strtok_r(NULL, " \t", &rest);
-        if (word && *word >= '0' && *word <= '9')
-            value = strtoull(word, NULL, 10);
-        break;
+        return word && *word >= '0' && *word <= '9' ? strtoull(word, NULL, 10) : fallback;
     }
-    close_stream(stream);
-    return value;
+    return fallback;
 }
 
 static uint64_t read_number(const char *folder, const char *name, const char *key, uint64_t fallback) {
@@ -110,28 +121,33 @@ static const char *path_below(const char *top, const char *group) {
     return top[strspn(top, "/.")] == '\0' ? "" : NULL;
 }
 
-typedef uint64_t (*CgroupMeasure)(const char *folder);
-
-static uint64_t least_up_to_mount(const char *root, const char *mount, const char *below,
-                                  CgroupMeasure measure) {
-    char folder[PATH_MAX];
-    if (snprintf(folder, sizeof folder, "%s%s%s", root, mount, below) >= (int)sizeof folder)
-        return UNLIMITED;
-    char *inside = folder + strlen(root) + strlen(mount);
-    uint64_t least = measure(folder);
-    for (char *slash; (slash = strrchr(inside, '/'));) {
-        *slash = '\0';
-        least = min_u64(least, measure(folder));
-    }
-    return least;
+/* Folders beyond the list's room are passed over. */
+static void add_folder(Cgroups *cgroups, const char *folder) {
+    size_t size = strlen(folder) + 1;
+    if (size > sizeof cgroups->folders - cgroups->length)
+        return;
+    memcpy(cgroups->folders + cgroups->length, folder, size);
+    cgroups->length += size;
 }
 
-/* The least that `measure` gives for the process's cgroup and every ancestor that some mount shows. */
-static uint64_t least_over_cgroups(const char *root, const char *controller, CgroupMeasure measure) {
+static void add_up_to_mount(Cgroups *cgroups, const char *root, const char *mount, const char *below) {
+    char folder[PATH_MAX];
+    if (snprintf(folder, sizeof folder, "%s%s%s", root, mount, below) >= (int)sizeof folder)
+        return;
+    char *inside = folder + strlen(root) + strlen(mount);
+    add_folder(cgroups, folder);
+    for (char *slash; (slash = strrchr(inside, '/'));) {
+        *slash = '\0';
+        add_folder(cgroups, folder);
+    }
+}
+
+/* Lists the process's cgroup and every ancestor that some mount shows. */
+static void find_cgroups(const char *root, const char *controller, Cgroups *cgroups) {
     char group[PATH_MAX], line[LINE_BYTES];
+    cgroups->length = 0;
     if (!find_own_cgroup(root, controller, group))
-        return UNLIMITED;
-    uint64_t least = UNLIMITED;
+        return;
     FILE *stream = open_in(root, "proc/self/mountinfo");
     while (next_line(stream, line)) {
         /* id parent device top mount options [tags] - type source super-options */
@@ -153,9 +169,15 @@ static uint64_t least_over_cgroups(const char *root, const char *controller, Cgr
         unescape_octal(mount);
         const char *below = path_below(top, group);
         if (below)
-            least = min_u64(least, least_up_to_mount(root, mount, below, measure));
+            add_up_to_mount(cgroups, root, mount, below);
     }
     close_stream(stream);
+}
+
+static uint64_t least_over(const Cgroups *cgroups, uint64_t (*measure)(const char *folder)) {
+    uint64_t least = UNLIMITED;
+    for (size_t at = 0; at < cgroups->length; at += strlen(cgroups->folders + at) + 1)
+        least = min_u64(least, measure(cgroups->folders + at));
     return least;
 }
 
@@ -181,12 +203,24 @@ static uint64_t memory_left_v1(const char *folder) {
                            read_number(folder, "memory.stat", "total_inactive_file ", 0));
 }
 
-uint64_t machine_available_memory_under(const char *root) {
-    uint64_t kib = read_number(root, "proc/meminfo", "MemAvailable:", UNLIMITED);
+void memory_gauge_init(MemoryGauge *gauge, const char *root) {
+    gauge->root = root;
+    find_cgroups(root, "memory", &gauge->v1);
+    find_cgroups(root, NULL, &gauge->v2);
+}
+
+uint64_t memory_gauge_read(const MemoryGauge *gauge) {
+    uint64_t kib = read_number(gauge->root, "proc/meminfo", "MemAvailable:", UNLIMITED);
     uint64_t machine =
         kib != UNLIMITED ? kib * KIB : (uint64_t)sysconf(_SC_AVPHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
-    return min_u64(machine, min_u64(least_over_cgroups(root, "memory", memory_left_v1),
-                                    least_over_cgroups(root, NULL, memory_left_v2)));
+    return min_u64(machine,
+                   min_u64(least_over(&gauge->v1, memory_left_v1), least_over(&gauge->v2, memory_left_v2)));
+}
+
+uint64_t machine_available_memory_under(const char *root) {
+    MemoryGauge gauge;
+    memory_gauge_init(&gauge, root);
+    return memory_gauge_read(&gauge);
 }
 
 uint64_t machine_available_memory(void) {
@@ -218,8 +252,10 @@ uint32_t machine_default_threads_under(const char *root, const uint16_t *cpus, s
         cores += !seen[core];
         seen[core] = true;
     }
-    uint64_t quota =
-        min_u64(least_over_cgroups(root, "cpu", cpu_quota_v1), least_over_cgroups(root, NULL, cpu_quota_v2));
+    Cgroups v1, v2;
+    find_cgroups(root, "cpu", &v1);
+    find_cgroups(root, NULL, &v2);
+    uint64_t quota = min_u64(least_over(&v1, cpu_quota_v1), least_over(&v2, cpu_quota_v2));
     return (uint32_t)max_u64(1, min_u64(cores, quota));
 }
 

@@ -8,6 +8,22 @@
 /* How much more the process can take: the least of MemAvailable and of what each cgroup limit above it
  * leaves (v1 and v2, memory.high too). Page cache that can be reclaimed counts as free. */
 uint64_t machine_available_memory(void);
+
+typedef struct {
+    char folders[16 << 10]; /* one after another, each ending with a NUL */
+    size_t length;
+} Cgroups;
+
+/* The same figure, for reading it often: a reading allocates nothing. */
+typedef struct {
+    const char *root;
+    Cgroups v1, v2;
+} MemoryGauge;
+
+/* `root` is "", or a folder with a /proc and /sys of its own. */
+void memory_gauge_init(MemoryGauge *gauge, const char *root);
+uint64_t memory_gauge_read(const MemoryGauge *gauge);
+
 /* Physical cores within the affinity mask and the cgroup CPU quota; at least 1. */
 uint32_t machine_default_threads(void);
 

@@ -68,6 +68,22 @@ Status region_populate(Region part, uint32_t threads, const Observer *observer) 
     return status;
 }
 
+static void advise_whole_pages(Region part, int advice) {
+    uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
+    size_t lead = round_up((uintptr_t)part.data, page) - (uintptr_t)part.data;
+    madvise(part.data + lead, subtract(part.size, lead) / page * page, advice);
+}
+
+void region_discard(Region part) {
+    /* Otherwise the kernel would fill the hole again, to make a huge page of what lies around it. */
+    advise_whole_pages(part, MADV_NOHUGEPAGE);
+    advise_whole_pages(part, MADV_DONTNEED);
+}
+
+void region_reuse(Region part) {
+    advise_whole_pages(part, MADV_HUGEPAGE);
+}
+
 void region_unmap(Region *region) {
     if (region->data)
         munmap(region->data, region->size);

@@ -15,6 +15,9 @@ typedef struct {
 Status region_map(size_t size, Region *region);
 /* Has the kernel back these bytes now, on several threads at once. They must hold nothing yet. */
 Status region_populate(Region part, uint32_t threads, const Observer *observer);
+/* Gives the whole pages of a part back to the system. Call region_reuse before using it again. */
+void region_discard(Region part);
+void region_reuse(Region part);
 /* Does nothing to a zeroed region. */
 void region_unmap(Region *region);
 

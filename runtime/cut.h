@@ -36,8 +36,4 @@ uint32_t cut_most_slots(Cut cut, uint64_t slabs);
 uint32_t shortest_context(const PlanFacts *facts, PlanWishes wishes);
 uint32_t longest_context(const PlanFacts *facts, PlanWishes wishes);
 
-static inline uint64_t subtract(uint64_t from, uint64_t amount) {
-    return from > amount ? from - amount : 0;
-}
-
 #endif

@@ -63,17 +63,23 @@ static void poll_during_work(void *user) {
     offload_model *model = user;
     if (model->cache)
         expert_cache_poll(model->cache);
-    if (model->running_pass)
-        pass_poll_observer(model->running_pass);
+    if (!model->running_pass)
+        return;
+    memory_watch_poll(model->memory_watch);
+    pass_poll_observer(model->running_pass);
 }
 
-static bool warming_must_stop(void *model) {
-    return atomic_load(&((offload_model *)model)->stop_warming);
+static bool warming_must_stop(void *user) {
+    offload_model *model = user;
+    memory_watch_apply(model->memory_watch);
+    return atomic_load(&model->stop_warming);
 }
 
-static void *warm(void *model) {
-    expert_cache_fill(((offload_model *)model)->cache, false,
-                      &(Observer){.cancel = warming_must_stop, .user = model});
+static void *warm(void *user) {
+    offload_model *model = user;
+    pthread_mutex_lock(&model->lock);
+    expert_cache_fill(model->cache, false, &(Observer){.cancel = warming_must_stop, .user = model});
+    pthread_mutex_unlock(&model->lock);
     return NULL;
 }
 
@@ -83,12 +89,21 @@ void model_start_warming(offload_model *model) {
     model->warming = pthread_create(&model->warmer, NULL, warm, model) == 0;
 }
 
-void model_claim(offload_model *model) {
+void model_stop_warming(offload_model *model) {
     if (!model->warming)
         return;
     atomic_store(&model->stop_warming, true);
     pthread_join(model->warmer, NULL);
     model->warming = false;
+}
+
+void model_lock(offload_model *model) {
+    model_stop_warming(model);
+    pthread_mutex_lock(&model->lock);
+}
+
+void model_unlock(offload_model *model) {
+    pthread_mutex_unlock(&model->lock);
 }
 
 /* Slots that are sure to be used get their memory now, on all cores. Otherwise the one thread that
@@ -101,16 +116,45 @@ static Status populate_slots(const offload_model *model, const Observer *observe
     return region_populate(arena_first_lent(model->arenas[ON_CPU], slabs), model->cpu.threads, observer);
 }
 
+typedef struct {
+    offload_model *model;
+    const Observer *observer;
+} Preloading;
+
+static void show_preloading(void *user, Stage stage, uint64_t done, uint64_t total) {
+    observer_progress(((const Preloading *)user)->observer, stage, done, total);
+}
+
+static bool preloading_must_stop(void *user) {
+    const Preloading *preloading = user;
+    memory_watch_apply(preloading->model->memory_watch);
+    return observer_check(preloading->observer) != STATUS_OK;
+}
+
+/* This can take minutes, so it makes way for other programs as a pass does. */
+static Status preload(offload_model *model, const Observer *observer) {
+    Preloading preloading = {.model = model, .observer = observer};
+    Observer watching = {.progress = show_preloading, .cancel = preloading_must_stop, .user = &preloading};
+    model_lock(model);
+    Status status = model->vram_cache ? model_fill_both_tiers(model, &watching)
+                                      : expert_cache_fill(model->cache, true, &watching);
+    model_unlock(model);
+    return status;
+}
+
 static Status start_cache(offload_model *model, const Observer *observer) {
-    CacheOptions options = {model->plan.slots, model_policy(model), (PrefetchMode)model->options.prefetch};
+    CacheOptions options = {.slots = model->plan.slots,
+                            .policy = model_policy(model),
+                            .prefetch = (PrefetchMode)model->options.prefetch,
+                            .texts = model->facts.sessions};
     TRY(expert_cache_create(&model->layout, model->arenas[ON_CPU], model->queue, options, &model->cache));
     TRY(model_start_vram_cache(model, observer));
-    if (!model_is_all_pinned(model))
+    if (!model->all_pinned)
         TRY(populate_slots(model, observer));
     bool profiled = !model->options.no_profile && expert_cache_load_profile(model->cache, model->fingerprint);
+    TRY(memory_watch_start(model, &model->memory_watch));
     if (model->options.preload)
-        return model->vram_cache ? model_fill_both_tiers(model, observer)
-                                 : expert_cache_fill(model->cache, true, observer);
+        return preload(model, observer);
     if (profiled)
         model_start_warming(model);
     return STATUS_OK;
@@ -139,8 +183,15 @@ Status model_fill_memory(offload_model *model, const Observer *observer) {
     return model->layout.class_count > 0 ? start_cache(model, observer) : STATUS_OK;
 }
 
+void model_stop_threads(offload_model *model) {
+    model_stop_warming(model);
+    memory_watch_stop(model->memory_watch);
+    model->memory_watch = NULL;
+}
+
 void model_empty_memory(offload_model *model) {
-    model_claim(model);
+    model_stop_threads(model);
+    model->returned_bytes = 0;
     if (model->cache && !model->options.no_profile)
         expert_cache_save_profile(model->cache, model->fingerprint);
     model_close_gpu(model);
@@ -159,9 +210,15 @@ static Status fill_memory_or_fall_back(offload_model *model, const Observer *obs
         return status;
     /* Nothing else that loading does to a GPU reports a failure that it has kept. */
     Device *gpu = &model->gpu->device;
+    bool was_warming = model->warming;
+    model_lock(model);
     Status gpu_status = gpu->ops->wait(gpu);
+    model_unlock(model);
+    if (gpu_status == STATUS_OK && was_warming)
+        model_start_warming(model);
     if (gpu_status == STATUS_OK)
         return status;
+    model_stop_threads(model);
     model->gpu_fallback = "error";
     TRY(model_reject_gpu(model, gpu_status));
     model_empty_memory(model);
@@ -205,6 +262,7 @@ void offload_model_close(offload_model *model) {
     network_destroy(model->network);
     offload_vocab_close(model->vocab);
     source_close(model->source);
+    pthread_mutex_destroy(&model->lock);
     free(model);
 }
 
@@ -251,6 +309,8 @@ offload_status offload_model_get_info(const offload_model *model, offload_model_
         .state_id = model->loaded ? session_state_id(model, STATE_VERSION) : 0,
         .version_1_state_id = model->loaded ? session_state_id(model, 1) : 0,
         .forgets = forgets(network),
+        .returned_bytes = model->returned_bytes,
+        .most_returned_bytes = model->most_returned_bytes,
     };
     model_describe_gpu(model, &ours);
     return public_status(struct_export(info, &ours, sizeof ours, "offload_model_info"));

@@ -8,6 +8,7 @@
 #include "kernels/cpu.h"
 #include "runtime/api.h"
 #include "runtime/generation.h"
+#include "runtime/memory_watch.h"
 #include "runtime/plan_gpu.h"
 #include "runtime/self_test/record.h"
 
@@ -51,7 +52,12 @@ struct offload_model {
     Status failure;
     char failure_message[1024];
 
-    /* Owns the cache, the queue and the arena from the end of loading until model_claim. */
+    /* Guards the caches, the queue, the arenas and the devices against the model's own two threads. */
+    pthread_mutex_t lock;
+    MemoryWatch *memory_watch; /* NULL for a dense model */
+    /* These are written under the lock, and read without it. */
+    _Atomic uint64_t returned_bytes, most_returned_bytes;
+    atomic_bool all_pinned;
     pthread_t warmer;
     bool warming;
     atomic_bool stop_warming;
@@ -76,10 +82,14 @@ Status model_load(offload_model *model);
 Status model_fill_memory(offload_model *model, const Observer *observer);
 /* Undoes that, having saved the usage profile, and closes the GPU. */
 void model_empty_memory(offload_model *model);
-/* Fills free slots from the usage profile in the background, until model_claim. */
+/* Fills free slots from the usage profile in the background, until the model is next locked. */
 void model_start_warming(offload_model *model);
-/* Call it before touching the cache, the queue or the arena. */
-void model_claim(offload_model *model);
+void model_stop_warming(offload_model *model);
+/* Ends the warming and the watch on memory. */
+void model_stop_threads(offload_model *model);
+/* Call these around any use of the caches, the queue, the arenas or the devices. They may be nested. */
+void model_lock(offload_model *model);
+void model_unlock(offload_model *model);
 /* Gives a pass of this many tokens its scratch. */
 void model_take_scratch(offload_model *model, uint32_t tokens, uint8_t *scratch[PLACE_COUNT]);
 /* Waits for every device. */
@@ -108,7 +118,6 @@ Status model_test_gpu(offload_model *model, const Observer *observer);
 Status model_take_vram(offload_model *model);
 /* Once the RAM cache exists. */
 Status model_start_vram_cache(offload_model *model, const Observer *observer);
-bool model_is_all_pinned(const offload_model *model);
 Status model_fill_both_tiers(offload_model *model, const Observer *observer);
 void model_note_devices(const offload_model *model);
 void model_describe_gpu(const offload_model *model, offload_model_info *info);

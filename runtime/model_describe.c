@@ -104,6 +104,8 @@ static Status describe(offload_model *model, const char *name, const offload_mod
 Status model_describe(const char *name, const offload_model_options *options, bool download,
                       offload_model **model) {
     *model = calloc(1, sizeof **model);
+    if (*model)
+        (*model)->lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
     Status status = *model ? describe(*model, name, options, download) : FAIL_NO_MEMORY();
     if (status != STATUS_OK) {
         offload_model_close(*model);

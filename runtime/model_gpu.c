@@ -36,10 +36,9 @@ void model_close_gpu(offload_model *model) {
     Gpu *gpu = model->gpu;
     if (!gpu)
         return;
-    /* The warming thread may have been started before a failure was seen. */
-    model_claim(model);
     gpu->device.poll = NULL;
     ram_unpin(gpu, &model->pinned);
+    model->all_pinned = false;
     gpu->ops->release(gpu, model->vram);
     vram_cache_destroy(model->vram_cache);
     spot_check_destroy(model->spot_check);
@@ -204,10 +203,6 @@ static Region whole_arena(const offload_model *model) {
     return (Region){arena_slab(model->arenas[ON_CPU], 0), shape.slabs * shape.slab_bytes};
 }
 
-bool model_is_all_pinned(const offload_model *model) {
-    return model->vram_cache && model->pinned.size == whole_arena(model).size;
-}
-
 Status model_start_vram_cache(offload_model *model, const Observer *observer) {
     const GpuPlan *plan = &model->gpu_plan;
     if (plan->upload_experts == 0)
@@ -215,7 +210,8 @@ Status model_start_vram_cache(offload_model *model, const Observer *observer) {
     TRY(spot_check_create(model->network, &model->layout, model->device, &model->spot_check));
     Region arena = whole_arena(model);
     TRY(ram_pin(model->gpu, arena, model->cpu.threads, observer, &model->pinned));
-    if (model->pinned.size < arena.size)
+    model->all_pinned = model->pinned.size == arena.size;
+    if (!model->all_pinned)
         report_note(
             "only %s of %s could be pinned; experts in the rest reach the GPU only during long prompts",
             size_text(model->pinned.size).text, size_text(arena.size).text);
@@ -271,7 +267,7 @@ void model_describe_gpu(const offload_model *model, offload_model_info *info) {
     info->unsupported = plan->unsupported;
     info->vram_slots = plan->slots;
     info->gpu_head = network_place(model->network, -1) == ON_GPU;
-    info->pinned_memory = model_is_all_pinned(model);
+    info->pinned_memory = model->all_pinned;
     info->vram_bytes = plan->budget;
     info->vram_dense_bytes = plan->dense_bytes;
     info->vram_kv_bytes = arena.state_slabs * arena.slab_bytes;

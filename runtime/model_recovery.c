@@ -53,8 +53,13 @@ static Status move_to_cpu(offload_model *model, GpuFault fault, Status status, s
     char cause[512];
     snprintf(cause, sizeof cause, "%s", error_message());
     uint32_t context = model->plan.context;
-    model_claim(model);
-    if (plan_within_budget(model, added_tokens) != STATUS_OK) {
+    model_lock(model);
+    Status planned = plan_within_budget(model, added_tokens);
+    /* The threads must not meet the new plan with the old memory. */
+    if (planned == STATUS_OK)
+        model_stop_threads(model);
+    model_unlock(model);
+    if (planned != STATUS_OK) {
         error_set("%s, and the CPU cannot take over: %s", cause, error_message());
         return stay_on_gpu(model, fault, status);
     }

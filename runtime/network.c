@@ -89,6 +89,7 @@ static bool is_split(const Network *network) {
 static Status run_steps(const Network *network, Pass *pass) {
     for (uint32_t i = 0; i < network->step_count; i++) {
         TRY(pass_check(pass));
+        memory_watch_apply(pass->memory_watch);
         pass_move(pass, network_place(network, network->step_layers[i]));
         TRY(layer_run(network->steps[i], pass, pass->stream, pass->stream));
         if (pass->step_done)

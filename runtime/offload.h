@@ -160,6 +160,9 @@ typedef struct {
     /* What `state_id` was for saved sessions of version 1. Those still restore, but this value is the same
      * for close relatives, such as one model with and without YaRN. */
     uint64_t version_1_state_id;
+
+    /* What the expert cache has given back to the system because memory became short: now, and at most. */
+    uint64_t returned_bytes, most_returned_bytes;
 } offload_model_info;
 
 OFFLOAD_API offload_status offload_model_get_info(const offload_model *model, offload_model_info *info);

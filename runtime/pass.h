@@ -3,6 +3,7 @@
 #define RUNTIME_PASS_H
 
 #include "cache/vram_cache.h"
+#include "runtime/memory_watch.h"
 
 typedef enum {
     WORK_ATTENTION,
@@ -55,9 +56,10 @@ typedef struct {
     bool split; /* some steps run on each device */
     const struct Network *network;
     ExpertCache *cache;
-    VramCache *vram_cache; /* NULL unless routed experts run on the GPU */
-    SpotCheck *spot_check; /* likewise */
-    GpuFault gpu_fault;    /* set with a failure that the GPU may have caused */
+    VramCache *vram_cache;     /* NULL unless routed experts run on the GPU */
+    SpotCheck *spot_check;     /* likewise */
+    GpuFault gpu_fault;        /* set with a failure that the GPU may have caused */
+    MemoryWatch *memory_watch; /* may be NULL */
     ReadQueue *queue;
     const Observer *observer;
     double next_observer_poll;

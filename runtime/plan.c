@@ -27,7 +27,7 @@ static uint64_t program_bytes(Cut cut, PlanWishes wishes, uint64_t slabs) {
         bytes += (uint64_t)cut.sessions * longest_context(facts, wishes) * sizeof(int32_t);
     if (facts->layout->class_count > 0)
         bytes += expert_cache_bytes(facts->layout, (ArenaShape){cut.slab_bytes, .slabs = (uint32_t)slabs},
-                                    facts->policy);
+                                    facts->policy, facts->sessions);
     return bytes;
 }
 
@@ -116,10 +116,14 @@ static Status choose_slots(const PlanFacts *facts, PlanWishes wishes, uint32_t m
     return STATUS_OK;
 }
 
+uint64_t plan_headroom(uint64_t available) {
+    return max_u64(LEAST_HEADROOM, available / 10);
+}
+
 uint64_t plan_budget(const PlanFacts *facts, PlanWishes wishes) {
     if (wishes.budget)
         return wishes.budget;
-    return subtract(facts->available, max_u64(LEAST_HEADROOM, facts->available / 10));
+    return subtract(facts->available, plan_headroom(facts->available));
 }
 
 Status plan_make(const PlanFacts *facts, PlanWishes wishes, Plan *plan) {

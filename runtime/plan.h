@@ -39,4 +39,7 @@ Status plan_make(const PlanFacts *facts, PlanWishes wishes, Plan *plan);
  * the plan unchanged, if that would cost too many, or any of those that were wished for. */
 bool plan_spare(const PlanFacts *facts, PlanWishes wishes, uint64_t bytes, Plan *plan);
 
+/* What the default budget leaves free of this much memory. */
+uint64_t plan_headroom(uint64_t available);
+
 #endif

@@ -6,6 +6,7 @@
 #include "runtime/layers/spot_check.h"
 
 _Static_assert((int)MAX_BATCH == (int)OFFLOAD_MAX_BATCH, "the limits have drifted apart");
+_Static_assert((int)MAX_BATCH <= (int)MAX_TEXTS, "the policy has room for a batch");
 
 /* A call's progress through its tokens. */
 typedef struct {
@@ -15,10 +16,21 @@ typedef struct {
     size_t logits_row, logits_delivered;
 } Progress;
 
+static uint32_t first_free_text(const offload_model *model) {
+    bool taken[MAX_TEXTS + 1] = {false};
+    for (const offload_session *session = model->sessions; session; session = session->next)
+        taken[session->text] = true;
+    uint32_t text = 0;
+    while (text < MAX_TEXTS && taken[text])
+        text++;
+    return text;
+}
+
 static Status create(offload_session *session, offload_model *model, const offload_session_options *options) {
     const Network *network = model->network;
     session->model = model;
     session->context = model->plan.context;
+    session->text = first_free_text(model);
     session->next = model->sessions;
     model->sessions = session;
     if (model->gpu && model->automatic &&
@@ -47,16 +59,10 @@ offload_status offload_session_create(offload_model *model, const offload_sessio
     return public_status(status);
 }
 
-static void release_pages(offload_session *session) {
-    for (StateMemory *memory = session->memory; memory < session->memory + PLACE_COUNT; memory++)
-        if (memory->pages.slabs > 0)
-            arena_release_pages(memory->arena, &memory->pages);
-}
-
 void offload_session_destroy(offload_session *session) {
     if (!session)
         return;
-    release_pages(session);
+    session_release_pages(session);
     for (uint32_t i = 0; i < session->model->network->stateful_count; i++)
         free(session->states[i]);
     offload_session **link = &session->model->sessions;
@@ -66,34 +72,6 @@ void offload_session_destroy(offload_session *session) {
     free(session->tokens);
     free(session->logits);
     free(session);
-}
-
-static Status check_length(const offload_session *session, size_t length) {
-    uint32_t context = session->model->plan.context;
-    if (length > context)
-        return FAIL(STATUS_CONTEXT_FULL,
-                    "%zu tokens do not fit in the context of %u; raise -c or shorten the prompt", length,
-                    context);
-    return STATUS_OK;
-}
-
-Status session_reserve(offload_session *session, size_t length) {
-    const Network *network = session->model->network;
-    TRY(model_check_usable(session->model));
-    TRY(check_length(session, length));
-    model_claim(session->model);
-    for (uint32_t i = 0; i < network->stateful_count; i++) {
-        const Layer *layer = network->stateful[i];
-        Place place = network_state_place(network, i);
-        StateMemory *memory = &session->memory[place];
-        /* The arenas are new if the model has moved to the CPU. */
-        memory->device = model_device(session->model, place);
-        memory->arena = session->model->arenas[place];
-        if (!layer->state->reserve(layer, session->states[i], memory, (uint32_t)length))
-            return FAIL(STATUS_CONTEXT_FULL,
-                        "other sessions hold the rest of the context; destroy one, or raise -c");
-    }
-    return STATUS_OK;
 }
 
 static void step_done(void *user, uint32_t done, uint32_t steps) {
@@ -120,9 +98,10 @@ static void report_routing(const offload_session *session, offload_phase phase, 
 }
 
 /* Returns whether damaged experts misled the pass, which makes its status meaningless. */
-static bool try_pass(const Network *network, Pass *pass, bool trusting, Status *status) {
-    if (pass->cache && pass->sequence_count > 1)
-        expert_cache_expect_batch(pass->cache);
+static bool try_pass(const Network *network, Pass *pass, const uint32_t *texts, bool trusting,
+                     Status *status) {
+    if (pass->cache)
+        expert_cache_set_texts(pass->cache, texts, pass->sequence_count);
     if (pass->cache && trusting)
         expert_cache_trust(pass->cache);
     *status = network_forward(network, pass);
@@ -134,28 +113,29 @@ static bool try_pass(const Network *network, Pass *pass, bool trusting, Status *
 }
 
 /* A GPU may keep copies of the experts, so it gets only checked ones. */
-static Status forward(const Network *network, Pass *pass) {
+static Status forward(const Network *network, Pass *pass, const uint32_t *texts) {
     const Pass start = *pass;
     Status status;
-    if (try_pass(network, pass, !pass->gpu, &status)) {
+    if (try_pass(network, pass, texts, !pass->gpu, &status)) {
         *pass = start;
-        try_pass(network, pass, false, &status);
+        try_pass(network, pass, texts, false, &status);
     }
     return status;
 }
 
-/* Gives each of the sessions an equal part of the pass's tokens. The pass comes with its callbacks. */
-static Status run_pass(offload_session *const *sessions, uint32_t count, offload_phase phase, Pass pass) {
+static Status run_locked_pass(offload_session *const *sessions, uint32_t count, offload_phase phase,
+                              Pass pass) {
     offload_model *model = sessions[0]->model;
     uint32_t rows = pass.token_count / count;
-    model_claim(model);
     Readings before = model_readings(model);
     /* Scratch first: what it gives back spares the new pages an eviction. */
     model_take_scratch(model, pass.token_count, pass.scratch);
     Sequence sequences[MAX_BATCH];
+    uint32_t texts[MAX_BATCH];
     for (uint32_t i = 0; i < count; i++) {
         TRY(session_reserve(sessions[i], sessions[i]->length + rows));
         sequences[i] = (Sequence){i * rows, rows, sessions[i]->length, sessions[i]->states};
+        texts[i] = sessions[i]->text;
     }
     /* Computing a stale session again leaves its logits as they are, and counts in no statistics. */
     bool repeating = sessions[0]->stale;
@@ -170,13 +150,14 @@ static Status run_pass(offload_session *const *sessions, uint32_t count, offload
     pass.vram_cache = model->vram_cache;
     pass.spot_check = model->spot_check;
     pass.queue = model->queue;
+    pass.memory_watch = model->memory_watch;
     pass.sequences = sequences;
     pass.sequence_count = count;
     pass.charged_until = clock_seconds();
     pass.next_observer_poll = pass.charged_until + OBSERVER_POLL_SECONDS;
     model->device->row_kind = phase == OFFLOAD_PHASE_DECODE ? ROWS_DECODED : ROWS_OF_PROMPT;
     model->running_pass = &pass;
-    Status status = forward(model->network, &pass);
+    Status status = forward(model->network, &pass, texts);
     model->running_pass = NULL;
     model->device->abandoned = false;
     model->gpu_fault = pass.gpu_fault;
@@ -198,22 +179,22 @@ static Status run_pass(offload_session *const *sessions, uint32_t count, offload
     return STATUS_OK;
 }
 
-static void clear_states(offload_session *session) {
-    const Network *network = session->model->network;
-    for (uint32_t i = 0; i < network->stateful_count; i++)
-        memset(session->states[i], 0,
-               network->stateful[i]->state->bytes(network->stateful[i], session->context));
-    release_pages(session);
+/* Gives each of the sessions an equal part of the pass's tokens. The pass comes with its callbacks. */
+static Status run_pass(offload_session *const *sessions, uint32_t count, offload_phase phase, Pass pass) {
+    model_lock(sessions[0]->model);
+    Status status = run_locked_pass(sessions, count, phase, pass);
+    model_unlock(sessions[0]->model);
+    return status;
 }
 
 void session_empty(offload_session *session) {
-    clear_states(session);
+    session_release_pages(session);
     session->length = session->unknown_tokens = 0;
     session->has_logits = session->stale = false;
 }
 
 void session_lose_state(offload_session *session) {
-    clear_states(session);
+    session_release_pages(session);
     session->stale = session->length > 0;
 }
 
@@ -239,7 +220,7 @@ Status session_refresh(offload_session *session) {
     if (status == STATUS_OK)
         session->stale = false;
     else
-        clear_states(session);
+        session_release_pages(session);
     return status;
 }
 
@@ -273,13 +254,15 @@ static Status append(offload_session *session, offload_phase phase, const int32_
     offload_model *model = session->model;
     if (count == 0)
         return FAIL(STATUS_INVALID, "the prompt has no tokens");
-    TRY(check_length(session, session->length + count));
+    TRY(session_check_length(session, session->length + count));
     TRY(check_tokens(model->network, tokens, count));
     Progress progress = {.session = session, .total = count};
     while (progress.done < count) {
         Status status = run_chunk(session, phase, tokens, &progress);
-        if (status != STATUS_OK)
-            TRY(model_recover(model, status, count - progress.done));
+        if (status == STATUS_OK)
+            continue;
+        session_release_spare_pages(session);
+        TRY(model_recover(model, status, count - progress.done));
     }
     session->has_logits = true;
     return STATUS_OK;
@@ -419,6 +402,8 @@ static Status truncate_to(offload_session *session, size_t length) {
     session->unknown_tokens = min_u64(session->unknown_tokens, length);
     if (length == 0)
         session_empty(session);
+    else
+        session_release_spare_pages(session);
     return STATUS_OK;
 }
 

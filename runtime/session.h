@@ -9,6 +9,8 @@ struct offload_session {
     offload_session_options options;
     UserObserver watcher;
     uint32_t length;
+    uint32_t reserved; /* tokens that its pages are sure to hold */
+    uint32_t text;     /* under which the cache policy follows its routing */
     void *states[MAX_LAYERS];
     StateMemory memory[PLACE_COUNT];
     float *logits;
@@ -24,6 +26,11 @@ struct offload_session {
 
 /* Takes the pages that a sequence of this length needs. */
 Status session_reserve(offload_session *session, size_t length);
+Status session_check_length(const offload_session *session, size_t length);
+/* Give pages back to the slots: all of them, which zeroes the states; or those that its length does not need.
+ */
+void session_release_pages(offload_session *session);
+void session_release_spare_pages(offload_session *session);
 
 /* Forgets every token, and gives the pages back to the slots. */
 void session_empty(offload_session *session);

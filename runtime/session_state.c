@@ -59,8 +59,10 @@ static uint8_t *take_room(offload_model *model, Scope scope, uint32_t tokens) {
     size_t bytes = 0;
     for (uint32_t i = 0; i < model->network->stateful_count; i++)
         bytes = max_u64(bytes, layer_bytes(model->network->stateful[i], scope, tokens));
-    model_claim(model);
-    return arena_resize_scratch(model->arenas[ON_CPU], bytes);
+    model_lock(model);
+    uint8_t *room = arena_resize_scratch(model->arenas[ON_CPU], bytes);
+    model_unlock(model);
+    return room;
 }
 
 static void start_checksum(XXH3_state_t *hash, const StateHeader *header) {
@@ -80,14 +82,20 @@ static Device *device_of(const offload_model *model, uint32_t index) {
 
 static Status save_layer(const offload_session *session, uint32_t index, void *to) {
     const Layer *layer = session->model->network->stateful[index];
+    model_lock(session->model);
     layer->state->save(layer, session->states[index], device_of(session->model, index), session->length, to);
-    return model_wait(session->model);
+    Status status = model_wait(session->model);
+    model_unlock(session->model);
+    return status;
 }
 
 static Status restore_layer(offload_session *session, uint32_t index, uint32_t tokens, const void *from) {
     const Layer *layer = session->model->network->stateful[index];
+    model_lock(session->model);
     layer->state->restore(layer, session->states[index], device_of(session->model, index), tokens, from);
-    return model_wait(session->model);
+    Status status = model_wait(session->model);
+    model_unlock(session->model);
+    return status;
 }
 
 static StateHeader header_of(const offload_session *session, Scope scope) {
@@ -263,6 +271,8 @@ static Status end_restoring(offload_session *session, Scope scope, uint32_t toke
     session->has_logits = session->stale = false;
     if (status != STATUS_OK || tokens == 0)
         session_empty(session);
+    else
+        session_release_spare_pages(session);
     return status;
 }
 

@@ -78,11 +78,12 @@ offload_status offload_model_get_tiers(offload_model *model, uint8_t *tiers, siz
         return public_status(model->failure);
     /* Warming goes on afterwards, so that a look at an idle model does not leave its slots empty. */
     bool was_warming = model->warming;
-    model_claim(model);
+    model_lock(model);
     for (ExpertKey key = 0; key < experts; key++)
         tiers[key] = model->vram_cache && vram_cache_holds(model->vram_cache, key) ? OFFLOAD_TIER_VRAM
                      : expert_cache_holds(model->cache, key)                       ? OFFLOAD_TIER_RAM
                                                                                    : OFFLOAD_TIER_DISK;
+    model_unlock(model);
     if (was_warming)
         model_start_warming(model);
     return OFFLOAD_OK;
@@ -107,6 +108,7 @@ static Status replay_layers(offload_model *model, const uint16_t *routes, uint32
     model_take_scratch(model, tokens, scratch);
     uint16_t *layer_routes = (uint16_t *)scratch[ON_CPU];
     for (uint32_t layer = 0; layer < shape.layers; layer++) {
+        memory_watch_apply(model->memory_watch);
         for (size_t token = 0; token < tokens; token++)
             memcpy(layer_routes + token * shape.top_k, routes + (token * shape.layers + layer) * shape.top_k,
                    shape.top_k * sizeof *routes);
@@ -131,11 +133,12 @@ static Status replay_reads(offload_model *model, offload_phase phase, const uint
     if (tokens == 0 || tokens > model->plan.chunk)
         return FAIL(STATUS_INVALID, "a chunk has from 1 to %u tokens, not %u", model->plan.chunk, tokens);
     TRY(check_routes(model->network->moe, routes, tokens));
-    model_claim(model);
+    model_lock(model);
     Readings before = model_readings(model);
     Status status = replay_layers(model, routes, tokens);
     expert_cache_settle(model->cache);
     model_record(model, phase, &before, status == STATUS_OK ? tokens : 0, NULL);
+    model_unlock(model);
     return status;
 }
 

@@ -84,6 +84,7 @@ static int write_stats(const Outputs *outputs, const offload_model *model, const
         {"disk_wait_s", json_real(decode->disk_wait_seconds)},
         {"decode_check_s", json_real(decode->check_seconds)},
         {"decode_check_in_use_s", json_real(decode->check_in_use_seconds)},
+        {"returned_bytes", count(info->most_returned_bytes)},
         {"peak_rss_bytes", count(offload_peak_memory_bytes())},
         {"mem_bytes", count(info->memory_bytes)},
         {"context", count(info->context)},

@@ -59,8 +59,24 @@ static bool can_truncate(const Layer *layer, const void *state, uint32_t tokens)
     return true;
 }
 
-static const StateKind kv_state_kind = {state_bytes, page_bytes, page_count, reserve,
-                                        saved_bytes, save,       restore,    can_truncate};
+static void shrink(const Layer *layer, void *state, StateMemory *memory, uint32_t tokens) {
+    KvState *kv = state;
+    uint32_t kept = page_count(layer, tokens);
+    if (kept >= kv->page_count)
+        return;
+    arena_release_pages_from(memory->arena, &memory->pages, kv->pages[kept]);
+    kv->page_count = kept;
+}
+
+static const StateKind kv_state_kind = {.bytes = state_bytes,
+                                        .page_bytes = page_bytes,
+                                        .page_count = page_count,
+                                        .reserve = reserve,
+                                        .saved_bytes = saved_bytes,
+                                        .save = save,
+                                        .restore = restore,
+                                        .can_truncate = can_truncate,
+                                        .shrink = shrink};
 
 static void check_type(Builder *builder, const KvCache *shape, uint32_t size) {
     const char *need = kv_unmet_need(shape->type, size);

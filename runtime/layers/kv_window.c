@@ -104,8 +104,14 @@ static bool can_truncate(const Layer *layer, const void *state, uint32_t tokens)
     return first >= window->oldest && held == tokens - first;
 }
 
-const StateKind window_state_kind = {state_bytes, page_bytes, page_count, reserve,
-                                     saved_bytes, save,       restore,    can_truncate};
+const StateKind window_state_kind = {.bytes = state_bytes,
+                                     .page_bytes = page_bytes,
+                                     .page_count = page_count,
+                                     .reserve = reserve,
+                                     .saved_bytes = saved_bytes,
+                                     .save = save,
+                                     .restore = restore,
+                                     .can_truncate = can_truncate};
 
 KvRoom window_room(const KvLayer *kv, Pass *pass) {
     size_t reach = kv->window, spare = (pass->token_count - 1) / KV_PAGE_TOKENS;

@@ -30,6 +30,8 @@ typedef struct {
     void (*restore)(const Layer *layer, void *state, Device *device, uint32_t tokens, const void *from);
     /* Whether a sequence can go on from an earlier length. */
     bool (*can_truncate)(const Layer *layer, const void *state, uint32_t tokens);
+    /* Gives back the pages beyond this many tokens. NULL for a state that may be using any of its pages. */
+    void (*shrink)(const Layer *layer, void *state, StateMemory *memory, uint32_t tokens);
 } StateKind;
 
 /* A layer's own struct starts with this. */

@@ -25,7 +25,7 @@ size_t model_check_bytes(const offload_model *model) {
 }
 
 offload_status offload_model_get_pack_stats(const offload_model *model, offload_pack_stats *stats) {
-    model_claim((offload_model *)model); /* the warming thread counts too */
+    model_stop_warming((offload_model *)model); /* the warming thread counts too */
     const SegmentMap *map = pack_segments(model->source);
     const Copies *copies = map ? &map->copies : &(Copies){0};
     CheckCounters checks = read_queue_check_counters(model->queue);

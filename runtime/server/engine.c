@@ -119,8 +119,8 @@ static size_t share_wanted(size_t tokens, const Job *job) {
 static size_t share_taken(Engine *engine) {
     size_t taken = 0;
     FOR_SEATS(seat, engine) {
-        size_t wanted = is_running(seat) ? share_wanted(seat->count, seat->job) : 0;
-        taken += is_running(seat) && seat->held > wanted ? seat->held : wanted;
+        if (is_running(seat))
+            taken += share_wanted(seat->count, seat->job);
     }
     return taken;
 }
@@ -188,13 +188,8 @@ static void settle(Engine *engine, Seat *const *seats, size_t count, offload_sta
             generate_token(seats[i]);
 }
 
-static void note_held(Seat *seat, size_t length) {
-    seat->held = length > seat->held ? length : seat->held;
-}
-
 static void prefill_chunk(Seat *seat) {
     size_t length = offload_session_length(seat->session), stop = prefix_next_stop(seat);
-    note_held(seat, stop);
     offload_status status = offload_session_prefill(seat->session, seat->tokens + length, stop - length);
     if (status != OFFLOAD_OK || stop == seat->count)
         console_end_progress();
@@ -209,7 +204,6 @@ static offload_status decode_together(Engine *engine, Seat *const *seats, size_t
     for (size_t i = 0; i < count; i++) {
         sessions[i] = seats[i]->session;
         tokens[i] = seats[i]->tokens[seats[i]->count - 1];
-        note_held(seats[i], seats[i]->count);
     }
     offload_status status = offload_session_decode_batch(sessions, tokens, count);
     engine->totals.batches += status == OFFLOAD_OK;

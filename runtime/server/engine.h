@@ -14,7 +14,6 @@ typedef struct {
     int32_t *tokens; /* [context] the session holds the first ones, and the rest are its next work */
     size_t count, prompt_count;
     size_t lasting; /* the prompt's tokens that a later turn, or the same request, can start from */
-    size_t held;    /* the session's greatest length since it was empty: its share of the context */
     double used;
     bool unsaved; /* a job has changed it since it last went to the store */
 

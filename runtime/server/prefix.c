@@ -56,7 +56,6 @@ uint64_t prefix_key(const Seat *seat, size_t length) {
 
 static void empty_seat(Seat *seat) {
     offload_session_truncate(seat->session, 0);
-    seat->held = 0;
 }
 
 void prefix_evict(Seat *seat) {
@@ -67,7 +66,7 @@ void prefix_evict(Seat *seat) {
 bool prefix_evict_idle(Engine *engine) {
     Seat *oldest = NULL;
     for (Seat *seat = engine->seats; seat < engine->seats + engine->seat_count; seat++)
-        if (!seat->job && seat->held > 0 && (!oldest || seat->used < oldest->used))
+        if (!seat->job && offload_session_length(seat->session) > 0 && (!oldest || seat->used < oldest->used))
             oldest = seat;
     if (oldest)
         prefix_evict(oldest);
@@ -148,7 +147,7 @@ static Match find_state(Search *search, const Seat *seat, size_t at_hand) {
 static size_t held_by_all(const Engine *engine) {
     size_t held = 0;
     for (size_t i = 0; i < engine->seat_count; i++)
-        held += engine->seats[i].held;
+        held += offload_session_length(engine->seats[i].session);
     return held;
 }
 
@@ -163,7 +162,6 @@ static bool restore(Seat *seat, const Match *state, FILE *file, const int32_t *t
         empty_seat(seat);
         return false;
     }
-    seat->held = state->count;
     engine->totals.states_restored++;
     return true;
 }

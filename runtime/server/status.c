@@ -126,6 +126,8 @@ static void write_figures(const Board *board, QueueCounts queue, FigureWriter *w
         {"states_restored_total", "Conversations read back", totals->states_restored},
         {"memory_budget_bytes", "The budget at the start", board->info.memory_bytes},
         {"memory_peak_bytes", "The most memory that the process has held", offload_peak_memory_bytes()},
+        {"memory_returned_bytes", "What the expert cache has given back because memory is short",
+         board->info.returned_bytes},
         {"asleep", "1 while the model is unloaded", board->asleep},
     };
     for (size_t i = 0; i < sizeof figures / sizeof *figures; i++)

@@ -37,14 +37,14 @@ def wait_until(condition, seconds=PATIENCE):
 class Server:
     """Leaving the `with` block sends SIGTERM, after which the server must exit with 0."""
 
-    def __init__(self, folder, model, *flags, program="offload-serve", variables=None):
+    def __init__(self, folder, model, *flags, program="offload-serve", variables=None, under=()):
         self.folder = Path(tempfile.mkdtemp(dir=folder))
         self.cache = Path(folder) / "cache"
         from huggingface_hub.constants import HF_HOME
 
         environment = os.environ | {"XDG_CACHE_HOME": str(self.cache), "HF_HOME": HF_HOME, "OFFLOAD_API_KEY": ""}
         environment |= {"LLAMA_API_KEY": ""} | (variables or {})
-        command = [*EMULATOR, BUILD / program, *map(str, ["-m", model, "--port", 0, "-t", 1, *flags])]
+        command = [*under, *EMULATOR, BUILD / program, *map(str, ["-m", model, "--port", 0, "-t", 1, *flags])]
         with (self.folder / "log").open("w") as log:
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=log, env=environment)
         try:

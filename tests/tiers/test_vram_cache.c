@@ -158,7 +158,7 @@ static uint32_t run_under_pressure(uint64_t seed, VramCounters *total) {
     PageSupply pages = {0};
     tiers_open(
         &tiers,
-        (CacheOptions){slots[seed % 5], seed % 3 ? POLICY_LFU : POLICY_LRU, (PrefetchMode)(seed % 7 % 3)},
+        (CacheOptions){slots[seed % 5], seed % 3 ? POLICY_LFU : POLICY_LRU, (PrefetchMode)(seed % 7 % 3), 1},
         vram_slabs[seed % 4], seed);
     for (int pass = 0; pass < 30; pass++) {
         uint32_t random = next_random(&tiers.rig.random);
@@ -215,7 +215,7 @@ static void the_capacities_of_the_tiers_add(void **state) {
     (void)state;
     enum { RAM_SLOTS = 12, SPAN = 5 }; /* 30 experts in use, which neither tier holds alone */
     Tiers tiers;
-    tiers_open(&tiers, (CacheOptions){RAM_SLOTS + 6, POLICY_LFU, PREFETCH_OFF}, 4, 4);
+    tiers_open(&tiers, (CacheOptions){RAM_SLOTS + 6, POLICY_LFU, PREFETCH_OFF, 1}, 4, 4);
     uint64_t misses = 0;
     for (int pass = 0; pass < 120; pass++) {
         misses = pass == 100 ? expert_cache_counters(tiers.rig.cache)->misses : misses;
@@ -232,7 +232,7 @@ static void the_capacities_of_the_tiers_add(void **state) {
 static void filling_leaves_out_the_layers_on_the_cpu(void **state) {
     (void)state;
     Tiers tiers;
-    tiers_open(&tiers, (CacheOptions){9, POLICY_LFU, PREFETCH_OFF}, 40, 4);
+    tiers_open(&tiers, (CacheOptions){9, POLICY_LFU, PREFETCH_OFF, 1}, 40, 4);
     assert_ok(vram_cache_fill(tiers.vram, (bool[LAYERS]){false, true, true, true, true, true}, NULL));
     uint32_t in_both;
     assert_true(experts_held(&tiers, &in_both) > 40);

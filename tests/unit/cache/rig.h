@@ -19,6 +19,7 @@ typedef struct {
     ReadQueue *queue;
     ExpertCache *cache;
     uint64_t random, uses;
+    bool memory_is_short; /* slabs are retired and restored in the middle of a layer */
     uint16_t routes[LAYERS][MAX_TOKENS * TOP_K];
 } Rig;
 

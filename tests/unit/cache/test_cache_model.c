@@ -55,7 +55,7 @@ static void it_holds_and_counts_what_the_model_does(void **state) {
     for (uint64_t seed = 0; seed < 10; seed++) {
         Rig rig;
         Model model = {0};
-        CacheOptions options = {slots[seed / 2], seed % 2 ? POLICY_LFU : POLICY_LRU, PREFETCH_OFF};
+        CacheOptions options = {slots[seed / 2], seed % 2 ? POLICY_LFU : POLICY_LRU, PREFETCH_OFF, 1};
         rig_open(&rig, options, 40, seed);
         for (int token = 0; token < 60; token++) {
             draw_routes(&rig, 1, token % 20 < 10 ? EXPERTS : TOP_K + 2);

@@ -22,6 +22,8 @@ static Status run_layer(Rig *rig, uint32_t layer, uint32_t tokens, uint32_t *pat
         if ((*patience)-- == 0)
             return STATUS_CANCELLED;
         expert_cache_poll(rig->cache);
+        if (rig->memory_is_short)
+            expert_cache_set_retired(rig->cache, next_random(&rig->random) % 45, 0);
         for (const Arrival *arrival = arrivals; arrival < arrivals + count; arrival++) {
             uint32_t bit = 1u << arrival->expert;
             assert_true((wanted & bit) && arrival->first == !(begun & bit));
@@ -53,16 +55,19 @@ static Status run_pass(Rig *rig, uint32_t tokens, uint32_t patience) {
 static void every_expert_arrives_intact_under_any_pressure(void **state) {
     (void)state;
     static const uint32_t slots[] = {TOP_K, TOP_K + 1, 9, 30, KEYS}, slabs[] = {2, 3, 7, 40};
-    for (uint64_t seed = 0; seed < 20; seed++) {
+    for (uint64_t seed = 0; seed < 40; seed++) {
         Rig rig;
         PageSupply pages = {0};
-        rig_open(
-            &rig,
-            (CacheOptions){slots[seed % 5], seed % 3 ? POLICY_LFU : POLICY_LRU, (PrefetchMode)(seed / 7)},
-            slabs[seed % 4], seed);
+        rig_open(&rig,
+                 (CacheOptions){slots[seed % 5], seed % 3 ? POLICY_LFU : POLICY_LRU,
+                                (PrefetchMode)(seed % 20 / 7), 1},
+                 slabs[seed % 4], seed);
         for (int pass = 0; pass < 40; pass++) {
             uint32_t tokens = pass % 5 == 0 ? 1 + next_random(&rig.random) % MAX_TOKENS : 1;
             press_on_arena(&rig, &pages);
+            rig.memory_is_short = seed >= 20;
+            if (rig.memory_is_short)
+                expert_cache_set_retired(rig.cache, UINT32_MAX, 0);
             draw_routes(&rig, tokens, EXPERTS);
             Status status =
                 run_pass(&rig, tokens, pass % 7 == 3 ? next_random(&rig.random) % 12 : UINT32_MAX);
@@ -83,7 +88,7 @@ static uint64_t misses_of_pass(Rig *rig, uint32_t tokens) {
 static void taking_slabs_back_evicts_only_the_coldest(void **state) {
     (void)state;
     Rig rig;
-    rig_open(&rig, (CacheOptions){KEYS, POLICY_LFU, PREFETCH_OFF}, 12, 0);
+    rig_open(&rig, (CacheOptions){KEYS, POLICY_LFU, PREFETCH_OFF, 1}, 12, 0);
     for (int pass = 0; pass < 60; pass++) {
         draw_routes(&rig, 1, pass < 30 ? EXPERTS : TOP_K);
         misses_of_pass(&rig, 1);
@@ -97,10 +102,26 @@ static void taking_slabs_back_evicts_only_the_coldest(void **state) {
     rig_close(&rig);
 }
 
+static void retiring_slabs_evicts_only_the_coldest(void **state) {
+    (void)state;
+    Rig rig;
+    rig_open(&rig, (CacheOptions){KEYS, POLICY_LFU, PREFETCH_OFF, 1}, 12, 0);
+    for (int pass = 0; pass < 60; pass++) {
+        draw_routes(&rig, 1, pass < 30 ? EXPERTS : TOP_K);
+        misses_of_pass(&rig, 1);
+    }
+    expert_cache_set_retired(rig.cache, 6, 0);
+    assert_int_equal(arena_retired_slabs(rig.arena), 6);
+    assert_int_equal(misses_of_pass(&rig, 1), 0);
+    expert_cache_set_retired(rig.cache, 0, 0);
+    assert_int_equal(arena_retired_slabs(rig.arena), 0);
+    rig_close(&rig);
+}
+
 static void a_chunk_reads_each_expert_once_with_the_fewest_slots(void **state) {
     (void)state;
     Rig rig;
-    rig_open(&rig, (CacheOptions){TOP_K, POLICY_LFU, PREFETCH_OFF}, 2, 0);
+    rig_open(&rig, (CacheOptions){TOP_K, POLICY_LFU, PREFETCH_OFF, 1}, 2, 0);
     for (uint32_t layer = 0; layer < LAYERS; layer++)
         for (uint32_t i = 0; i < MAX_TOKENS * TOP_K; i++)
             rig.routes[layer][i] = i % EXPERTS;
@@ -112,7 +133,7 @@ static void a_chunk_reads_each_expert_once_with_the_fewest_slots(void **state) {
 static void a_filled_cache_that_holds_everything_never_misses(void **state) {
     (void)state;
     Rig rig;
-    rig_open(&rig, (CacheOptions){KEYS, POLICY_LFU, PREFETCH_AUTO}, 40, 0);
+    rig_open(&rig, (CacheOptions){KEYS, POLICY_LFU, PREFETCH_AUTO, 1}, 40, 0);
     assert_ok(expert_cache_fill(rig.cache, true, NULL));
     draw_routes(&rig, MAX_TOKENS, EXPERTS);
     assert_int_equal(misses_of_pass(&rig, MAX_TOKENS), 0);
@@ -123,7 +144,7 @@ static void a_filled_cache_that_holds_everything_never_misses(void **state) {
 static void a_failed_read_leaves_no_slot_valid(void **state) {
     (void)state;
     Rig rig;
-    rig_open(&rig, (CacheOptions){KEYS, POLICY_LFU, PREFETCH_ON}, 40, 0);
+    rig_open(&rig, (CacheOptions){KEYS, POLICY_LFU, PREFETCH_ON, 1}, 40, 0);
     draw_routes(&rig, MAX_TOKENS, EXPERTS);
     struct stat before;
     assert_int_equal(stat(rig.path, &before), 0);
@@ -142,6 +163,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_expert_arrives_intact_under_any_pressure),
         cmocka_unit_test(taking_slabs_back_evicts_only_the_coldest),
+        cmocka_unit_test(retiring_slabs_evicts_only_the_coldest),
         cmocka_unit_test(a_chunk_reads_each_expert_once_with_the_fewest_slots),
         cmocka_unit_test(a_filled_cache_that_holds_everything_never_misses),
         cmocka_unit_test(a_failed_read_leaves_no_slot_valid),

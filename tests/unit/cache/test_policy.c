@@ -10,7 +10,7 @@ enum { LAYERS = 4, EXPERTS = 20, KEYS = LAYERS * EXPERTS, LAST = (LAYERS - 1) * 
 
 static Policy *create(PolicyKind kind) {
     Policy *policy;
-    assert_ok(policy_create(kind, (CacheShape){LAYERS, EXPERTS, 1}, &policy));
+    assert_ok(policy_create(kind, (CacheShape){LAYERS, EXPERTS, 1}, 1, &policy));
     return policy;
 }
 
@@ -68,6 +68,23 @@ static void learns_what_follows_what(void **state) {
         }
         policy_destroy(policy);
     }
+}
+
+/* Two texts run through cycles of different lengths, and swap their rows of the batch now and then. */
+static void follows_each_text_of_a_batch(void **state) {
+    (void)state;
+    Policy *policy;
+    assert_ok(policy_create(POLICY_LFU, (CacheShape){LAYERS, EXPERTS, 1}, 2, &policy));
+    for (uint32_t token = 0; token < 3000; token++) {
+        uint16_t chosen[2] = {token % 9, 9 + token % 11};
+        for (uint16_t expert = 0; token > 2900 && expert < EXPERTS; expert++)
+            assert_int_equal(policy_chance(policy, LAYERS - 1, expert) > 0.5,
+                             expert == chosen[0] || expert == chosen[1]);
+        uint32_t first = token / 7 % 2;
+        policy_set_texts(policy, (uint32_t[]){first, 1 - first}, 2);
+        feed_chunk(policy, (uint16_t[]){chosen[first], chosen[1 - first]}, 2);
+    }
+    policy_destroy(policy);
 }
 
 static void learns_what_a_near_miss_is_worth(void **state) {
@@ -134,13 +151,13 @@ static size_t heap_in_use(void) {
 
 static void memory_is_as_stated_and_modest(void **state) {
     (void)state;
-    assert_true(policy_bytes(POLICY_LFU, (CacheShape){48, 128, 8}) < 10 * MIB);
-    assert_true(policy_bytes(POLICY_LFU, (CacheShape){61, 384, 8}) < 40 * MIB);
+    assert_true(policy_bytes(POLICY_LFU, (CacheShape){48, 128, 8}, 1) < 10 * MIB);
+    assert_true(policy_bytes(POLICY_LFU, (CacheShape){61, 384, 8}, 1) < 40 * MIB);
     CacheShape shape = {48, 512, 10};
-    size_t stated = policy_bytes(POLICY_LFU, shape), before = heap_in_use();
+    size_t stated = policy_bytes(POLICY_LFU, shape, 1), before = heap_in_use();
     assert_true(stated < 48 * MIB);
     Policy *policy;
-    assert_ok(policy_create(POLICY_LFU, shape, &policy));
+    assert_ok(policy_create(POLICY_LFU, shape, 1, &policy));
     size_t taken = heap_in_use() - before;
     policy_destroy(policy);
     if (taken == 0) /* a sanitizer has replaced malloc */
@@ -151,14 +168,15 @@ static void memory_is_as_stated_and_modest(void **state) {
 static void impossible_shapes_are_refused(void **state) {
     (void)state;
     Policy *policy;
-    assert_fails(policy_create(POLICY_LFU, (CacheShape){2, 4, 5}, &policy), STATUS_INVALID, "5 of 4");
-    assert_fails(policy_create(POLICY_LRU, (CacheShape){0, 4, 1}, &policy), STATUS_INVALID, "0 layers");
+    assert_fails(policy_create(POLICY_LFU, (CacheShape){2, 4, 5}, 1, &policy), STATUS_INVALID, "5 of 4");
+    assert_fails(policy_create(POLICY_LRU, (CacheShape){0, 4, 1}, 1, &policy), STATUS_INVALID, "0 layers");
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_kind_has_its_own_favourite),
         cmocka_unit_test(learns_what_follows_what),
+        cmocka_unit_test(follows_each_text_of_a_batch),
         cmocka_unit_test(learns_what_a_near_miss_is_worth),
         cmocka_unit_test(look_ahead_counts_until_the_layer_runs),
         cmocka_unit_test(seed_orders_the_experts_that_have_not_been_used),

@@ -54,7 +54,7 @@ static void observe_at_random(Policy *policy, uint32_t *layer, uint64_t *seed) {
 static void run_at_random(PolicyKind kind, uint64_t seed) {
     Policy *policy;
     Residency *residency;
-    assert_ok(policy_create(kind, SHAPE, &policy));
+    assert_ok(policy_create(kind, SHAPE, 1, &policy));
     assert_ok(residency_create(policy, LAYER_GROUPS, &residency));
     Model model = {0};
     uint32_t layer = LAYERS - 1;

@@ -25,7 +25,7 @@ static void a_class_grows_even_where_the_count_and_the_memory_are_both_used_up(v
     Slots *slots;
     assert_ok(layout_init(&layout, (CacheShape){2, EXPERTS, 1}, layers));
     assert_ok(arena_create((ArenaShape){SLAB_BLOCKS * DIRECT_ALIGNMENT, .slabs = SLABS}, &arena));
-    assert_ok(policy_create(POLICY_LRU, layout.shape, &policy));
+    assert_ok(policy_create(POLICY_LRU, layout.shape, 1, &policy));
     assert_ok(slots_create(arena, &layout, policy, EXPERTS, &slots));
 
     for (uint32_t expert = 0; expert < EXPERTS; expert++)

@@ -183,6 +183,39 @@ static void a_state_of_every_version_restores(void **state) {
     assert_state_restores("tests/data/session-v2.state");
 }
 
+/* The second session fits only in the pages that the first has given back. */
+static void a_truncated_session_gives_its_pages_back(void **state) {
+    (void)state;
+    enum { LONG = 2048, SHORT = 1000 };
+    static int32_t tokens[LONG];
+    for (size_t i = 0; i < LONG; i++)
+        tokens[i] = (int32_t)(i * 7 % VOCAB);
+    offload_model_options options = model_options();
+    options.context = options.chunk = LONG;
+    options.sessions = 2;
+    options.kv_type = OFFLOAD_KV_F32;
+    offload_model *model;
+    offload_session *first, *second;
+    float expected[VOCAB];
+    assert_done(offload_model_open(model_path(), &options, &model));
+    assert_done(offload_session_create(model, NULL, &first));
+    assert_done(offload_session_create(model, NULL, &second));
+    assert_done(offload_session_prefill(first, tokens, SHORT));
+    memcpy(expected, offload_session_logits(first), sizeof expected);
+    assert_done(offload_session_prefill(first, tokens + SHORT, LONG - SHORT));
+    assert_refused(offload_session_prefill(second, tokens + 1, SHORT), OFFLOAD_CONTEXT_FULL,
+                   "other sessions");
+
+    assert_done(offload_session_truncate(first, 70));
+    assert_done(offload_session_prefill(second, tokens + 1, LONG - 70));
+    assert_done(offload_session_truncate(second, SHORT));
+    assert_done(offload_session_prefill(first, tokens + 70, SHORT - 70));
+    assert_memory_equal(offload_session_logits(first), expected, sizeof expected);
+    offload_session_destroy(first);
+    offload_session_destroy(second);
+    offload_model_close(model);
+}
+
 static void sessions_share_a_model_without_mixing(void **state) {
     (void)state;
     Rig rig;
@@ -398,6 +431,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_cancel_at_any_poll_leaves_whole_chunks),
         cmocka_unit_test(a_truncated_session_forgets_what_came_after),
+        cmocka_unit_test(a_truncated_session_gives_its_pages_back),
         cmocka_unit_test(refused_tokens_change_nothing),
         cmocka_unit_test(a_saved_state_goes_on_in_another_model_instance),
         cmocka_unit_test(quantised_sessions_go_back_and_restore_exactly),
