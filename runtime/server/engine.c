@@ -131,7 +131,11 @@ static bool has_room(Engine *engine, size_t tokens, const Job *job) {
 }
 
 static bool job_fits(void *engine, const Job *job) {
-    return has_room(engine, job->prompt_count, job);
+    if (!has_room(engine, job->prompt_count, job))
+        return false;
+    bool others_run = share_taken(engine) > 0;
+    return !others_run ||
+           !prefix_must_wait(engine, job->prompt, job->prompt_count, share_wanted(job->prompt_count, job));
 }
 
 static bool admit(Engine *engine) {

@@ -15,7 +15,8 @@ typedef struct {
     size_t count, prompt_count;
     size_t lasting; /* the prompt's tokens that a later turn, or the same request, can start from */
     double used;
-    bool unsaved; /* a job has changed it since it last went to the store */
+    bool unsaved;    /* a job has changed it since it last went to the store */
+    bool in_the_way; /* a job is waiting for it to be saved */
 
     Job *job; /* NULL while it is idle */
     offload_sampler *sampler;

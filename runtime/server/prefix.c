@@ -151,6 +151,23 @@ static size_t held_by_all(const Engine *engine) {
     return held;
 }
 
+bool prefix_must_wait(Engine *engine, const int32_t *tokens, size_t count, size_t room) {
+    Seat *chosen = prefix_choose_seat(engine, tokens, count);
+    Match own = match_seat(chosen, tokens, count);
+    bool crowded = held_by_all(engine) - own.count + room > engine->info.context;
+    bool waits = loses_conversation(&own) && saving_ask_for(chosen);
+    for (Seat *other = engine->seats; other < engine->seats + engine->seat_count; other++) {
+        if (other == chosen || other->job)
+            continue;
+        Match match = match_seat(other, tokens, count);
+        bool lends_prefix =
+            match.common > own.common && worth_moving(match.common - own.common, 2 * match.count);
+        if (crowded || lends_prefix)
+            waits |= saving_ask_for(other);
+    }
+    return waits;
+}
+
 static bool restore(Seat *seat, const Match *state, FILE *file, const int32_t *tokens) {
     Engine *engine = seat->engine;
     empty_seat(seat);

@@ -26,5 +26,8 @@ void prefix_passed(Seat *seat);
 void prefix_evict(Seat *seat);
 /* Evicts the idle seat that was used longest ago. Returns false if none holds anything. */
 bool prefix_evict_idle(Engine *engine);
+/* Whether starting this prompt, which needs `room` tokens of the context, would save an idle conversation all
+ * at once. If so, its saving in steps has been asked for. Some seat must be idle. */
+bool prefix_must_wait(Engine *engine, const int32_t *tokens, size_t count, size_t room);
 
 #endif

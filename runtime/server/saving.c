@@ -48,7 +48,7 @@ static bool advance(const Seat *seat, StateWriting *writing) {
 void saving_save_now(Seat *seat) {
     Engine *engine = seat->engine;
     StateWriting writing = engine->writing;
-    seat->unsaved = false;
+    seat->unsaved = seat->in_the_way = false;
     if (engine->being_saved == seat)
         engine->being_saved = NULL;
     else if (!begin(seat, &writing))
@@ -58,17 +58,24 @@ void saving_save_now(Seat *seat) {
 }
 
 static bool is_due(const Seat *seat) {
+    if (seat->job || !seat->unsaved)
+        return false;
     double idle = console_seconds() - seat->used;
-    return !seat->job && seat->unsaved && idle >= LEAST_IDLE_SECONDS &&
-           idle * BYTES_PER_IDLE_SECOND >= (double)offload_session_state_size(seat->session);
+    return seat->in_the_way ||
+           (seat->engine->saves_idle && idle >= LEAST_IDLE_SECONDS &&
+            idle * BYTES_PER_IDLE_SECOND >= (double)offload_session_state_size(seat->session));
+}
+
+bool saving_ask_for(Seat *seat) {
+    seat->in_the_way = seat->unsaved;
+    return seat->unsaved || seat->engine->being_saved == seat;
 }
 
 bool saving_step(Engine *engine) {
-    for (Seat *seat = engine->seats; seat < engine->seats + engine->seat_count && engine->saves_idle;
-         seat++) {
+    for (Seat *seat = engine->seats; seat < engine->seats + engine->seat_count; seat++) {
         if (engine->being_saved || !is_due(seat))
             continue;
-        seat->unsaved = false;
+        seat->unsaved = seat->in_the_way = false;
         if (begin(seat, &engine->writing))
             engine->being_saved = seat;
     }

@@ -197,6 +197,17 @@ def test_a_long_reply_with_logprobs_does_not_depend_on_the_memory_for_requests(m
     assert set(tokens) == {" and on"}
 
 
+def test_a_displaced_conversation_is_saved_between_the_tokens_of_other_replies(model, tmp_path):
+    first, second = ({"prompt": [token] * 300, "max_tokens": 1} for token in (70, 71))
+    with Server(tmp_path, model, *LONG, "--parallel", 2) as server:
+        busy = server.occupy()
+        for request in first, second:
+            server.json("/v1/completions", request)
+        assert server.json("/v1/completions", first)["usage"]["prompt_tokens_details"]["cached_tokens"] == 299
+        assert server.figure("requests_running") == 1 and server.figure("states_saved_total") == 2
+        busy.close()
+
+
 def test_one_sequence_that_is_not_finite_does_not_fail_its_batch(model, tmp_path):
     damaged = shutil.copy(model, tmp_path / "damaged.gguf")
     [embeddings] = [t.data for t in gguf.GGUFReader(damaged, "r+").tensors if t.name == "token_embd.weight"]
