@@ -29,10 +29,10 @@ struct offload_model {
     GpuPlan gpu_plan;
     uint64_t free_vram;
     bool automatic;            /* no device was named, so the CPU may stand in for the GPU */
+    bool copies_failed;        /* in the self-test, so no expert may cross the bus */
     char why_no_gpu[512];      /* empty unless "auto" fell back before the model was loaded */
     const char *gpu_fallback;  /* as offload_model_info has it */
     const char *failed_kernel; /* the first in the self-test, or NULL */
-    bool copies_failed;        /* in the self-test, so no expert may cross the bus */
 
     /* Present once it is loaded. */
     uint64_t identity;    /* for saved sessions; until then it covers only the description */
@@ -58,9 +58,9 @@ struct offload_model {
     /* These are written under the lock, and read without it. */
     _Atomic uint64_t returned_bytes, most_returned_bytes;
     atomic_bool all_pinned;
-    pthread_t warmer;
     bool warming;
     atomic_bool stop_warming;
+    pthread_t warmer;
 };
 
 static inline PolicyKind model_policy(const offload_model *model) {

@@ -24,7 +24,7 @@ struct SpotCheck {
 size_t spot_check_bytes(const Network *network, const ExpertLayout *layout, const Device *cpu);
 /* The first pass is checked, so that short replies get a check too. */
 Status spot_check_create(const Network *network, const ExpertLayout *layout, const Device *cpu,
-                         SpotCheck **check);
+                         SpotCheck **out);
 void spot_check_destroy(SpotCheck *check);
 
 void spot_check_begin_pass(SpotCheck *check, uint32_t tokens);

@@ -20,7 +20,7 @@ struct Board {
     PhaseCounts phases[2], before_waking[2];
     bool asleep;
     size_t expert_count;
-    uint8_t tiers[];
+    uint8_t tiers[]; /* followed by as many that only the engine's thread uses */
 };
 
 typedef struct {
@@ -32,7 +32,7 @@ typedef void FigureWriter(Blob *out, const Figure *figure);
 
 Board *board_create(const offload_model_info *info) {
     size_t expert_count = (size_t)info->moe_layers * info->experts;
-    Board *board = calloc(1, sizeof *board + expert_count);
+    Board *board = calloc(1, sizeof *board + 2 * expert_count);
     if (board) {
         pthread_mutex_init(&board->lock, NULL);
         board->info = *info;
@@ -63,6 +63,11 @@ void board_publish(Board *board, offload_model *model, const Totals *totals, boo
     if (!now && time - board->published < PUBLISH_SECONDS)
         return;
     board->published = time;
+    /* This takes the model's lock, which a pass holds while it publishes, so the board's must not be held
+     * yet. */
+    uint8_t *tiers = board->tiers + board->expert_count;
+    if (!model || offload_model_get_tiers(model, tiers, board->expert_count) != OFFLOAD_OK)
+        memset(tiers, OFFLOAD_TIER_DISK, board->expert_count);
     pthread_mutex_lock(&board->lock);
     board->totals = *totals;
     board->asleep = !model;
@@ -73,8 +78,7 @@ void board_publish(Board *board, offload_model *model, const Totals *totals, boo
             board->phases[phase] = count_phase(model, phase, board->before_waking[phase]);
         else
             board->before_waking[phase] = board->phases[phase];
-    if (!model || offload_model_get_tiers(model, board->tiers, board->expert_count) != OFFLOAD_OK)
-        memset(board->tiers, OFFLOAD_TIER_DISK, board->expert_count);
+    memcpy(board->tiers, tiers, board->expert_count);
     pthread_mutex_unlock(&board->lock);
 }
 

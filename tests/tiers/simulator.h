@@ -2,6 +2,7 @@
 #ifndef TESTS_TIERS_SIMULATOR_H
 #define TESTS_TIERS_SIMULATOR_H
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "kernels/gpu.h"
@@ -24,8 +25,10 @@ static inline void need_gpu(void) {
 }
 
 static inline void need_simulator(void) {
-    if (!sim_counters)
+    if (!sim_counters) {
         skip();
+        abort(); /* skip() never returns, but cmocka does not tell the linter so. */
+    }
 }
 
 #endif

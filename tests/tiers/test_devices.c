@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "io/machine.h"
 #include "runtime/model.h"
 #include "tests/tiers/fixture.h"
 
@@ -241,7 +242,8 @@ static void unified_memory_is_counted_once(void **state) {
     steer("CUDA_SIM_UNIFIED", "1");
     fixture->options.vram_bytes = fixture->vram_slots = 0;
     fixture->options.cache_slots = 0;
-    fixture->options.memory_bytes = 512 * MIB;
+    /* Under a sanitizer, the earlier tests leave much behind. */
+    uint64_t budget = fixture->options.memory_bytes = process_peak_resident_bytes() + 512 * MIB;
     for (uint64_t wish = 0; wish <= 4 * GIB; wish += 4 * GIB) {
         fixture->options.vram_bytes = wish;
         open_and_check(fixture, 2);
@@ -250,7 +252,7 @@ static void unified_memory_is_counted_once(void **state) {
             info->program_bytes + info->dense_bytes + info->kv_bytes + info->scratch_bytes + info->slot_bytes;
         assert_true(info->unified_memory && info->gpu_layers == info->layers);
         assert_in_range(info->vram_bytes, 256 * MIB, info->memory_bytes - host);
-        assert_int_equal(info->memory_bytes, 512 * MIB);
+        assert_int_equal(info->memory_bytes, budget);
     }
 }
 

@@ -57,8 +57,8 @@ static void a_failure_at_any_launch_loses_no_token(void **state) {
     uint64_t launches = sim_counters()->launches * 9 / 10;
     for (uint64_t try = 0; try < TRIES; try++) {
         char failure[32];
-        snprintf(failure, sizeof failure, "%s:%llu", try % 2 ? "fault" : "launch",
-                 (unsigned long long)(1 + launches * try / TRIES));
+        snprintf(failure, sizeof failure, "%s:%zu", try % 2 ? "fault" : "launch",
+                 (size_t)(1 + launches * try / TRIES));
         fixture_close(fixture);
         inject("", failure);
         fixture_open(fixture);
