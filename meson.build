@@ -69,7 +69,7 @@ offload_run = executable('offload-run', run_sources, thinking_sources, link_with
 offload_pack = executable('offload-pack', pack_sources, link_with: cli_library, dependencies: public,
   install: true, install_rpath: library_path)
 offload_serve = executable('offload-serve', serve_sources, thinking_sources, link_with: [api_library, cli_library],
-  dependencies: [public, dependency('jansson'), dependency('libmicrohttpd'), dependency('libxxhash'),
+  dependencies: [public, dependency('jansson'), dependency('libmicrohttpd'), dependency('libxxhash'), dependency('nettle'),
     dependency('threads'), cc.find_library('m')],
   install: true, install_rpath: library_path)
 offload_bench = executable('offload-bench', bench_sources, link_with: cli_library, dependencies: internal,

@@ -11,12 +11,15 @@ from typing import Any
 
 TOKENS = 400
 STRING = {"type": "string"}
+FORMATTED = [STRING | {"format": "date-time"}, STRING | {"format": "uuid"}]
 SCHEMAS: dict[str, Any] = {
     "no constraint": None,
     "strings": {"type": "array", "items": STRING, "minItems": 50},
     "a counted string": STRING | {"minLength": 2000, "maxLength": 3000},
     "any object": {"type": "object", "required": [f"k{i}" for i in range(50)]},
     "bounded numbers": {"type": "array", "items": {"type": "number", "minimum": -1e9, "maximum": 3e9}, "minItems": 99},
+    "dates and UUIDs": {"type": "array", "items": {"anyOf": FORMATTED}, "minItems": 60},
+    "a pattern": STRING | {"pattern": "^([A-Z][a-z]+[ ,]){200}$"},
     "an enum of 4,000": {"type": "array", "items": {"enum": [f"{i * 7919:x}" for i in range(4000)]}, "minItems": 60},
 }
 

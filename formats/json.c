@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "io/basics.h"
+#include "io/big_integer.h"
 #include "io/json_load.h"
 
 #define JSON_FILE_LIMIT (256 * MIB)
@@ -78,6 +79,18 @@ Status json_parse(const char *name, const char *text, size_t length, json_t **js
     if (status == STATUS_DAMAGED)
         error_prefix("%s", name);
     return status;
+}
+
+json_t *json_parse_exactly(const char *text, size_t length) {
+    json_t *json = NULL;
+    char *quoted = malloc(big_integers_quote(NULL, text, length) + 1);
+    if (quoted)
+        json_load_text(quoted, big_integers_quote(quoted, text, length), JSON_DECODE_ANY | JSON_ALLOW_NUL,
+                       &json);
+    else
+        (void)FAIL_NO_MEMORY();
+    free(quoted);
+    return json;
 }
 
 Status json_read_file(const File *file, json_t **json) {

@@ -1,3 +1,5 @@
+big_integer_source = files('big_integer.c') # the programs need it too
+sources += big_integer_source
 sources += files(
   'copies.c',
   'error.c',

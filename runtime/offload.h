@@ -428,10 +428,10 @@ OFFLOAD_API const char *offload_text_stream_flush(offload_text_stream *stream, s
 typedef struct {
     size_t size;
     /* A JSON object shaped like an OpenAI chat request. These members count: "messages", "tools",
-     * "tool_choice", "parallel_tool_calls", "response_format", "stop", "reasoning_effort",
-     * "enable_thinking", "thinking_budget" and "chat_template_kwargs". An assistant message may carry the
-     * "tokens" that were generated for it, which then stand in for its text. Without "messages" there is no
-     * prompt, and the reply is plain text that continues the caller's own. */
+     * "tool_choice", "parallel_tool_calls", "response_format", "grammar", "regex", "stop",
+     * "reasoning_effort", "enable_thinking", "thinking_budget" and "chat_template_kwargs". An assistant
+     * message may carry the "tokens" that were generated for it, which then stand in for its text. Without
+     * "messages" there is no prompt, and the reply is plain text that continues the caller's own. */
     const char *request;
     const char *chat_template; /* Jinja source. Default: the model's own */
     int64_t time;              /* that the template takes for the present, in Unix seconds. Default: now */
@@ -448,7 +448,8 @@ OFFLOAD_API const int32_t *offload_turn_prompt(const offload_turn *turn, size_t 
 OFFLOAD_API size_t offload_turn_lasting_tokens(const offload_turn *turn);
 /* Roughly the bytes that the turn holds, for a caller that keeps many. */
 OFFLOAD_API size_t offload_turn_memory(const offload_turn *turn);
-/* The keywords of the request's schemas that sampling does not enforce, as "pattern, format", or NULL. */
+/* The keywords of the request's schemas that sampling does not enforce, as "uniqueItems, not", or NULL. They
+ * are checked once the value is finished. */
 OFFLOAD_API const char *offload_turn_unenforced(const offload_turn *turn);
 
 typedef enum {
@@ -466,9 +467,11 @@ typedef struct {
     const char *text; /* a piece of text or reasoning, a call's arguments as a JSON object, the stop string */
     size_t length;
     const char *name; /* of the tool */
+    bool cuts_short;  /* a stop string has fallen inside a constrained answer, which is therefore not whole */
 } offload_event;
 
-/* Takes every sampled token, one that ends the turn too. */
+/* Takes every sampled token, one that ends the turn too. Call it before sampling the next. A finished answer
+ * or call that breaks its schema is OFFLOAD_INVALID, and ends the turn. */
 OFFLOAD_API offload_status offload_turn_push(offload_turn *turn, int32_t token);
 /* For a reply that is cut short: releases what was held back in case it began a marker or a stop string. */
 OFFLOAD_API offload_status offload_turn_flush(offload_turn *turn);
@@ -497,9 +500,9 @@ OFFLOAD_API offload_status offload_sampler_create(const offload_model *model,
                                                   const offload_sampling *sampling,
                                                   offload_sampler **sampler);
 OFFLOAD_API void offload_sampler_destroy(offload_sampler *sampler);
-/* Holds the tokens sampled from now on to the turn's response format, tool choice and thinking budget, if it
- * has any, and closes the value or the call within `max_tokens` (0: no limit) where that is possible. The
- * turn must outlive this use. NULL lifts the constraint. */
+/* Holds the tokens sampled from now on to the turn's response format, grammar, tools and thinking budget.
+ * Before an answer that is constrained, thinking gets at most three quarters of `max_tokens` (0: no limit).
+ * The turn must outlive this use. NULL lifts the constraint. */
 OFFLOAD_API offload_status offload_sampler_constrain(offload_sampler *sampler, const offload_turn *turn,
                                                      uint32_t max_tokens);
 /* Counts a token that was not sampled, such as one of the prompt, towards the penalties. */

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "formats/conversation/request.h"
+#include "io/big_integer.h"
 
 void draft_release(Draft *draft) {
     free(draft->text.data);
@@ -56,17 +57,30 @@ typedef struct {
 } Fields;
 
 static void add_mark(Draft *draft, const Dialect *dialect, Mark mark, Fields fields) {
-    char digits[24];
-    snprintf(digits, sizeof digits, "%zu", fields.number);
+    char number[32];
     for (Span rest = dialect_mark(dialect, mark); rest.length; rest = span_from(rest, 1)) {
-        char byte = rest.data[0];
-        add(draft,
-            byte == '$'   ? fields.name
-            : byte == '#' ? span_of(digits)
-            : byte == '?' ? span_of(fields.is_string ? "true" : "false")
-                          : span_slice(rest, 0, 1),
-            byte == '$');
+        switch (rest.data[0]) {
+        case '$': draft_add_foreign(draft, fields.name); break;
+        case '?': draft_add_own(draft, span_of(fields.is_string ? "true" : "false")); break;
+        case '#':
+        case '@':
+            snprintf(number, sizeof number, rest.data[0] == '#' ? "%zu" : CALL_ID_FORMAT, fields.number);
+            draft_add_own(draft, span_of(number));
+            break;
+        default: draft_add_own(draft, span_slice(rest, 0, 1));
+        }
     }
+}
+
+static bool is_text(const json_t *value) {
+    return json_is_string(value) && !big_integer_digits(value);
+}
+
+static void add_tagged_text(Draft *draft, const Dialect *dialect, Span text) {
+    bool wrapped = dialect->cdata && strpbrk(text.data, "<&\n");
+    draft_add_own(draft, span_of(wrapped ? "<![CDATA[" : ""));
+    draft_add_foreign(draft, text);
+    draft_add_own(draft, span_of(wrapped ? "]]>" : ""));
 }
 
 void draft_add_json(Draft *draft, const json_t *value) {
@@ -81,7 +95,7 @@ void draft_add_bare_value(Draft *draft, const Dialect *dialect, const json_t *va
     const char *key, *separator = "";
     json_t *member;
     size_t index;
-    if (json_is_string(value)) {
+    if (is_text(value)) {
         draft_add_own(draft, dialect_mark(dialect, MARK_QUOTE));
         draft_add_foreign(draft, span_of_json(value));
         draft_add_own(draft, dialect_mark(dialect, MARK_QUOTE));
@@ -113,10 +127,9 @@ static void add_tagged(Draft *draft, const Dialect *dialect, json_t *arguments) 
     const char *key;
     json_t *value;
     json_object_foreach(arguments, key, value) {
-        add_mark(draft, dialect, MARK_KEY,
-                 (Fields){.name = span_of(key), .is_string = json_is_string(value)});
-        if (json_is_string(value))
-            draft_add_foreign(draft, span_of_json(value));
+        add_mark(draft, dialect, MARK_KEY, (Fields){.name = span_of(key), .is_string = is_text(value)});
+        if (is_text(value))
+            add_tagged_text(draft, dialect, span_of_json(value));
         else if (dialect->python_scalars && (json_is_boolean(value) || json_is_null(value)))
             draft_add_own(draft, span_of(json_is_null(value)   ? "None"
                                          : json_is_true(value) ? "True"

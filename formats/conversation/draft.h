@@ -4,6 +4,9 @@
 
 #include "formats/reply/dialect.h"
 
+/* The id of a conversation's call, from its number. Mistral's templates insist on nine letters and digits. */
+#define CALL_ID_FORMAT "call%05zu"
+
 /* After a failure, additions do nothing, so `status` is checked once at the end. */
 typedef struct {
     Bytes text;

@@ -1,5 +1,6 @@
 sources += files(
   'builtin_templates.c',
+  'call_grammar.c',
   'draft.c',
   'messages.c',
   'prompt.c',

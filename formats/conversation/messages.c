@@ -2,8 +2,8 @@
 
 #include <stdlib.h>
 
+#include "formats/json.h"
 #include "io/basics.h"
-#include "io/json_load.h"
 
 /* Such messages may be merged, each by copying those before it. */
 enum { MAX_MESSAGES_IN_A_ROW = 1024 };
@@ -94,11 +94,14 @@ static Span without_billing_header(Span text) {
     return span_trim_start(span_from(text, span_find(text, span_of("\n"))));
 }
 
-static Status add_system(json_t *messages, Span text) {
+static Status add_system(json_t *messages, const json_t *message, Span text) {
     text = without_billing_header(text);
     if (member_is(list_last(messages), "role", "system"))
         return member_add_paragraph(list_last(messages), "content", text);
-    return text.length ? messages_add(messages, "system", text) : STATUS_OK;
+    if (!text.length)
+        return STATUS_OK;
+    TRY(messages_add(messages, "system", text));
+    return copy_member(list_last(messages), message, "name");
 }
 
 /* Arguments that are no JSON object are kept as the value of one member. */
@@ -108,9 +111,8 @@ static json_t *arguments_object(json_t *given) {
         return json_object();
     if (json_is_object(given))
         return json_incref(given);
-    json_t *object;
-    if (json_load_text(text.data, text.length, JSON_ALLOW_NUL, &object) == STATUS_OK &&
-        json_is_object(object))
+    json_t *object = json_parse_exactly(text.data, text.length);
+    if (json_is_object(object))
         return object;
     json_decref(object);
     return json_pack("{s:O}", "arguments", given);
@@ -201,7 +203,7 @@ static Status add_result(json_t *messages, const json_t *message, Span text) {
 
 static Status add_flat(json_t *messages, const json_t *message, Span text, Span reasoning) {
     if (member_is(message, "role", "system") || member_is(message, "role", "developer"))
-        return add_system(messages, text);
+        return add_system(messages, message, text);
     if (member_is(message, "role", "assistant"))
         return add_reply(messages, message, text, reasoning);
     if (member_is(message, "role", "tool") || member_is(message, "role", "function"))

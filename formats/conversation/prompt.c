@@ -198,7 +198,7 @@ static Status queue_result(Builder *builder, const json_t *call) {
     size_t number = builder->first_number + json_array_size(builder->calls);
     json_t *id = dialect_numbers_calls(builder->dialect)
                      ? json_sprintf("functions.%s:%zu", json_string_value(name), number)
-                     : json_sprintf("call%05zu", number);
+                     : json_sprintf(CALL_ID_FORMAT, number);
     TRY(check_added(json_array_append_new(builder->calls, json_pack("{s:O, s:o}", "name", name, "id", id))));
     if (!builder->renderer->takes_results) {
         TRY(messages_add_result_as_user(builder->waiting, text));

@@ -5,6 +5,7 @@
 
 #include "formats/conversation/messages.h"
 #include "io/basics.h"
+#include "io/big_integer.h"
 
 /* Words that no template has, and that none changes. */
 #define STAND_IN "zq7standin7qz"
@@ -22,8 +23,11 @@ static Span output_text(const JinjaOutput *output) {
 static Status render(const Renderer *renderer, json_t *messages, json_t *tools, JinjaOutput *output) {
     *output = (JinjaOutput){0};
     TRY(check_added(json_object_set(renderer->variables, "messages", messages)));
-    TRY(check_added(json_object_set(renderer->variables, "tools", tools ? tools : json_null())));
-    return chat_render(renderer->chat, renderer->tokenizer, renderer->variables, renderer->now, output);
+    TRY(check_added(json_object_set(renderer->variables, "tools", tools ? tools : renderer->no_tools)));
+    TRY(chat_render(renderer->chat, renderer->tokenizer, renderer->variables, renderer->now, output));
+    output->length = big_integers_unquote(output->text, (char *)output->foreign, output->length);
+    output->text[output->length] = '\0';
+    return STATUS_OK;
 }
 
 Status renderer_add_opening(const Renderer *renderer, json_t *messages, json_t *tools, Draft *draft) {
@@ -73,7 +77,11 @@ static bool skip_call_end(const Dialect *dialect, Span text, size_t *at) {
         if (is_blank(end.data[i]))
             continue;
         *at = text.length - span_trim_start(span_from(text, *at)).length;
-        same = *at < text.length && text.data[(*at)++] == end.data[i];
+        /* The digits of a call's id are its own. */
+        same = *at < text.length &&
+               (text.data[*at] == end.data[i] ||
+                (isdigit((unsigned char)text.data[*at]) && isdigit((unsigned char)end.data[i])));
+        ++*at;
     }
     json_decref(name);
     json_decref(calls);
@@ -279,21 +287,69 @@ static void probe_recollection(Renderer *renderer, const Request *request) {
     json_decref(tools);
 }
 
-static Status set_thinking(Renderer *renderer, const Request *request) {
-    static const char *const usual[EFFORT_COUNT] = {"low", "medium", "high", "high"};
-    json_t *variables = renderer->variables;
-    Effort effort = request->thinking == THINKING_OFF ? EFFORT_LOW : request->effort;
-    if (request->thinking != THINKING_DEFAULT) {
-        bool on = request->thinking == THINKING_ON;
-        TRY(check_added(json_object_update_new(
-            variables, json_pack("{s:b, s:b}", "enable_thinking", on, "thinking", on))));
-    }
-    if (effort == EFFORT_COUNT)
+static bool renders_question(const Renderer *renderer) {
+    return opening_shows(renderer, question(PROBE), NULL, PROBE);
+}
+
+/* A template that is made for tools may loop over them without asking whether there are any. */
+static Status probe_absent_tools(Renderer *renderer) {
+    if (renders_question(renderer))
         return STATUS_OK;
-    const char *word =
-        renderer->dialect->efforts[effort] ? renderer->dialect->efforts[effort] : usual[effort];
+    if (!(renderer->no_tools = json_array())) {
+        renderer->no_tools = json_null();
+        return FAIL_NO_MEMORY();
+    }
+    return STATUS_OK;
+}
+
+static Status set_effort_word(Renderer *renderer, const char *word) {
     return check_added(json_object_update_new(
-        variables, json_pack("{s:s, s:s}", "reasoning_effort", word, "reasoning_strength", word)));
+        renderer->variables, json_pack("{s:s, s:s}", "reasoning_effort", word, "reasoning_strength", word)));
+}
+
+/* Templates refuse the levels that they do not know, so the nearest ones are tried in turn. */
+static Status set_effort(Renderer *renderer, Effort effort, bool thinking_is_off) {
+    static const char *const nearest[EFFORT_COUNT][5] = {
+        [EFFORT_LOW] = {"low", "minimal", "medium", "high", "xhigh"},
+        [EFFORT_MEDIUM] = {"medium", "high", "low", "xhigh", "max"},
+        [EFFORT_HIGH] = {"high", "xhigh", "max", "medium", "low"},
+        [EFFORT_MAX] = {"high", "xhigh", "max", "medium", "low"}};
+    const char *own = renderer->dialect->efforts[effort];
+    if (effort == EFFORT_MAX && !own && chat_template_mentions(renderer->chat, "xhigh"))
+        own = "xhigh";
+    if (thinking_is_off && chat_template_mentions(renderer->chat, "'no_think'"))
+        own = "no_think";
+    for (size_t i = own ? 0 : 1; i <= COUNT_OF(nearest[effort]); i++) {
+        TRY(set_effort_word(renderer, i == 0 ? own : nearest[effort][i - 1]));
+        if (renders_question(renderer))
+            return STATUS_OK;
+    }
+    json_object_del(renderer->variables, "reasoning_effort");
+    json_object_del(renderer->variables, "reasoning_strength");
+    return STATUS_OK;
+}
+
+static Status set_given_variables(Renderer *renderer, const Request *request) {
+    const char *name;
+    json_t *value;
+    json_object_foreach((json_t *)request->kwargs, name, value) {
+        if (!chat_names_token(name))
+            TRY(check_added(json_object_set(renderer->variables, name, value)));
+    }
+    return check_added(json_object_set_new(renderer->variables, "add_generation_prompt", json_true()));
+}
+
+/* The request's own variables are there for the probes, and override what those choose. */
+static Status set_variables(Renderer *renderer, const Request *request) {
+    bool off = request->thinking == THINKING_OFF;
+    if (request->thinking != THINKING_DEFAULT)
+        TRY(check_added(json_object_update_new(
+            renderer->variables, json_pack("{s:b, s:b}", "enable_thinking", !off, "thinking", !off))));
+    TRY(set_given_variables(renderer, request));
+    TRY(probe_absent_tools(renderer));
+    if (off || request->effort != EFFORT_COUNT)
+        TRY(set_effort(renderer, off ? EFFORT_LOW : request->effort, off));
+    return set_given_variables(renderer, request);
 }
 
 Status renderer_start(Renderer *renderer, const ChatTemplate *chat, const Tokenizer *tokenizer,
@@ -302,20 +358,16 @@ Status renderer_start(Renderer *renderer, const ChatTemplate *chat, const Tokeni
                            .tokenizer = tokenizer,
                            .now = now,
                            .variables = json_object(),
+                           .no_tools = json_null(),
                            .dialect = dialect_detect(chat),
                            .ends = {NO_TOKEN, NO_TOKEN, NO_TOKEN}};
-    TRY(set_thinking(renderer, request));
-    const char *name;
-    json_t *value;
-    json_object_foreach((json_t *)request->kwargs, name, value) {
-        if (!chat_names_token(name))
-            TRY(check_added(json_object_set(renderer->variables, name, value)));
-    }
-    TRY(check_added(json_object_set_new(renderer->variables, "add_generation_prompt", json_true())));
+    TRY(set_variables(renderer, request));
     char tag[64];
     Span open = span_trim(dialect_mark(renderer->dialect, MARK_THINK_OPEN));
     snprintf(tag, sizeof tag, "%.*s", (int)open.length, open.data);
-    renderer->may_think = chat_template_mentions(chat, tag);
+    /* A template may put the tag together from parts, which leaves only the tokenizer to tell. */
+    renderer->may_think = chat_template_mentions(chat, tag) ||
+                          (strcmp(tag, "<think>") != 0 && tokenizer_find_added(tokenizer, tag) != NO_TOKEN);
     probe_roles(renderer);
     probe_replies(renderer);
     probe_tools(renderer);
@@ -325,6 +377,7 @@ Status renderer_start(Renderer *renderer, const ChatTemplate *chat, const Tokeni
 
 void renderer_release(Renderer *renderer) {
     json_decref(renderer->variables);
+    json_decref(renderer->no_tools);
 }
 
 bool renderer_is_end(const Renderer *renderer, int32_t token) {
@@ -332,6 +385,8 @@ bool renderer_is_end(const Renderer *renderer, int32_t token) {
     spelling.data = tokenizer_bytes(renderer->tokenizer, token, &spelling.length);
     if (spelling.length && span_equal(spelling, dialect_mark(renderer->dialect, MARK_MESSAGE_END)))
         return false;
+    if (spelling.length && span_equal(spelling, dialect_mark(renderer->dialect, MARK_TURN_END)))
+        return true;
     for (size_t i = 0; token != NO_TOKEN && i < COUNT_OF(renderer->ends); i++)
         if (token == renderer->ends[i])
             return true;

@@ -22,6 +22,7 @@ typedef struct {
     const Tokenizer *tokenizer;
     int64_t now;
     json_t *variables;
+    json_t *no_tools; /* what the template gets for "tools" when there are none */
 
     const Dialect *dialect;
     bool takes_system, takes_late_system, takes_repeated_user;

@@ -1,76 +1,103 @@
 #include "formats/conversation/reply_grammar.h"
 
-#include "formats/grammar/schema.h"
+#include "formats/conversation/call_grammar.h"
+#include "formats/grammar/automaton.h"
+#include "formats/grammar/gbnf.h"
+#include "formats/grammar/regex.h"
 
-static Rule mark(Grammar *grammar, const Dialect *dialect, Mark which, Span name) {
-    return rule_mark(grammar, dialect_mark(dialect, which), name, false);
+static bool thinks_first(const ReplyShape *shape) {
+    return shape->dialects &&
+           (shape->opening == OPENING_THINKING || (shape->opening == OPENING_FREE && shape->may_think));
 }
 
-static Rule plain_mark(Grammar *grammar, const Dialect *dialect, Mark which) {
-    return rule_text(grammar, dialect_mark(dialect, which));
-}
-
-static Rule few_blanks(Grammar *grammar) {
-    return rule_repeat(grammar, rule_any_of(grammar, " \n"), 0, 2);
+/* The parser drops these line breaks, so they are no part of the answer. */
+static Rule line_breaks(Grammar *grammar) {
+    return rule_repeat(grammar, rule_word(grammar, "\n"), 0, 2);
 }
 
 static Rule thinking(Grammar *grammar, const ReplyShape *shape) {
-    const Dialect *dialect = shape->dialect;
-    bool opened = shape->opening == OPENING_THINKING;
-    if (!dialect || (!opened && !(shape->opening == OPENING_FREE && shape->may_think)))
+    if (!thinks_first(shape))
         return RULE_EMPTY;
+    const Dialect *dialect = shape->dialects->each;
     grammar->thought_start = grammar_size(grammar);
     Rule thought = SEQUENCE(grammar, rule_until(grammar, dialect_think_end(dialect)),
                             rule_text(grammar, span_trim(dialect_mark(dialect, MARK_THINK_CLOSE))));
     grammar->thought_end = grammar_size(grammar);
+    if (request_restricts_answer(shape->request))
+        thought = SEQUENCE(grammar, thought, line_breaks(grammar));
+    if (shape->opening == OPENING_THINKING)
+        return thought;
     Rule open = rule_text(grammar, span_trim(dialect_mark(dialect, MARK_THINK_OPEN)));
-    return opened ? thought : rule_optional(grammar, SEQUENCE(grammar, few_blanks(grammar), open, thought));
+    return rule_optional(grammar, SEQUENCE(grammar, rule_blanks(grammar), open, thought));
 }
 
-static Rule calls(Grammar *grammar, const ReplyShape *shape, json_t *unenforced) {
-    const Dialect *dialect = shape->dialect;
-    const Request *request = shape->request;
-    bool shared = dialect->marks[MARK_BETWEEN];
-    Rule open = SEQUENCE(grammar, plain_mark(grammar, dialect, MARK_OPENER),
-                         plain_mark(grammar, dialect, MARK_SECTION_OPEN));
-    Rule close = plain_mark(grammar, dialect, MARK_SECTION_CLOSE), call = RULE_NEVER;
-    for (size_t i = 0; i < json_array_size(request->callable); i++) {
-        const json_t *tool = json_object_get(json_array_get(request->callable, i), "function");
-        Span name = member_text(tool, "name");
-        Rule one = SEQUENCE(grammar, mark(grammar, dialect, MARK_ADDRESS, name), shared ? RULE_EMPTY : open,
-                            mark(grammar, dialect, MARK_HEAD, name),
-                            schema_rule(grammar, json_object_get(tool, "parameters"), dialect, unenforced),
-                            plain_mark(grammar, dialect, MARK_TAIL), shared ? RULE_EMPTY : close);
-        call = rule_either(grammar, one, call);
-    }
-    Rule another = SEQUENCE(grammar, plain_mark(grammar, dialect, shared ? MARK_BETWEEN : MARK_JOIN), call);
-    Rule more =
-        rule_repeat(grammar, another, 0, request->one_call || dialect->single_call ? 0 : REPEAT_UNBOUNDED);
-    return shared ? SEQUENCE(grammar, open, call, more, close) : SEQUENCE(grammar, call, more);
+static Rule regex_rule(Grammar *grammar, Span pattern) {
+    Terms terms;
+    Term term;
+    Rule rule = RULE_NEVER;
+    terms_start(&terms);
+    if (!regex_term(&terms, pattern, true, &term))
+        grammar_fail(grammar, FAIL(STATUS_INVALID,
+                                   "the regular expression is malformed or longer than 2 KiB, or has flags, "
+                                   "back references, look-behind, word boundaries or Unicode properties"));
+    else if (!automaton_rule(grammar, &terms, term, (TextRules){.most = REPEAT_UNBOUNDED}, &rule))
+        grammar_fail(grammar,
+                     FAIL(STATUS_INVALID, "the regular expression is too large: the limit is %d states",
+                          MAX_AUTOMATON_STATES));
+    terms_release(&terms);
+    return rule;
 }
 
-static Rule answer(Grammar *grammar, const ReplyShape *shape, json_t *unenforced) {
+static Rule text(SchemaRules *rules, const ReplyShape *shape) {
+    Grammar *grammar = rules->grammar;
     const Request *request = shape->request;
-    Rule rule =
-        shape->dialect && json_array_size(request->callable) ? calls(grammar, shape, unenforced) : RULE_NEVER;
-    if (request->choice != CHOICE_REQUIRED) {
-        Rule open = shape->dialect
-                        ? rule_text(grammar, span_trim(dialect_mark(shape->dialect, MARK_TEXT_OPEN)))
-                        : RULE_EMPTY;
-        rule = rule_either(
-            grammar, SEQUENCE(grammar, open, schema_rule(grammar, request->schema, NULL, unenforced)), rule);
-    }
-    return SEQUENCE(grammar, few_blanks(grammar), rule);
+    Rule open = shape->dialects ? rule_text(grammar, dialect_mark(shape->dialects->each, MARK_TEXT_OPEN))
+                                : RULE_EMPTY;
+    if (request->gbnf)
+        return SEQUENCE(grammar, open, gbnf_rule(grammar, span_of_json(request->gbnf), shape->tokenizer));
+    if (request->regex)
+        return SEQUENCE(grammar, open, regex_rule(grammar, span_of_json(request->regex)));
+    /* Blanks before a JSON value do no harm, and some vocabularies begin every word with one. */
+    return SEQUENCE(grammar, open, rule_blanks(grammar), schema_answer_rule(rules, request->schema));
+}
+
+static Rule answer(SchemaRules *rules, const ReplyShape *shape) {
+    Grammar *grammar = rules->grammar;
+    const Request *request = shape->request;
+    Rule rule = request->choice == CHOICE_REQUIRED ? RULE_NEVER : text(rules, shape);
+    if (!shape->dialects || json_array_size(request->callable) == 0)
+        return rule;
+    const Dialect *dialect = shape->dialects->each;
+    Rule lead =
+        dialect->always_leads ? rule_text(grammar, span_trim(dialect_mark(dialect, MARK_LEAD))) : RULE_EMPTY;
+    return rule_either(
+        grammar, SEQUENCE(grammar, lead, rule_blanks(grammar), calls_rule(rules, request, shape->dialects)),
+        rule);
+}
+
+static Status fail_unsatisfiable(const Request *request) {
+    if (request->gbnf || request->regex)
+        return FAIL(STATUS_INVALID, "no text that this model can write matches the %s",
+                    request->gbnf ? "grammar" : "regular expression");
+    return FAIL(STATUS_INVALID, "no value can satisfy the schema within 1 GiB of text");
 }
 
 Status reply_grammar_build(const ReplyShape *shape, const Trie *trie, json_t *unenforced, Grammar *grammar) {
-    bool restricted = request_restricts_answer(shape->request);
+    const Request *request = shape->request;
+    bool restricted = request_restricts_answer(request);
     grammar_start(grammar);
-    if (restricted && shape->dialect && shape->opening == OPENING_MIDWAY)
+    if (restricted && shape->dialects && shape->opening == OPENING_MIDWAY)
         return FAIL(STATUS_INVALID,
-                    "a response format or a required call cannot continue an assistant's message");
+                    "a response format, a grammar or a required call cannot continue an assistant's message");
+    SchemaRules rules;
+    schema_rules_start(&rules, grammar, unenforced);
     Rule thought = thinking(grammar, shape);
-    return grammar_finish(
-        grammar, SEQUENCE(grammar, thought, restricted ? answer(grammar, shape, unenforced) : RULE_EMPTY),
-        trie);
+    grammar->root = SEQUENCE(grammar, thought, restricted ? answer(&rules, shape) : RULE_EMPTY);
+    if (!restricted && shape->dialects && json_array_size(request->callable) > 0)
+        grammar->call_root = opened_calls_rule(&rules, request, shape->dialects);
+    schema_rules_release(&rules);
+    TRY(grammar_finish(grammar, trie));
+    return !restricted || grammar_node(grammar, grammar->root)->cost < COST_INFINITE
+               ? STATUS_OK
+               : fail_unsatisfiable(request);
 }

@@ -46,21 +46,54 @@ static Status read_tools(Request *request) {
     return STATUS_OK;
 }
 
+static Span named_function(const json_t *named) {
+    const json_t *function = json_object_get(named, "function");
+    return member_text(function ? function : named, "name");
+}
+
+static bool lists_function(const json_t *list, Span name) {
+    for (size_t i = 0; i < json_array_size(list); i++)
+        if (span_equal(named_function(json_array_get(list, i)), name))
+            return true;
+    return false;
+}
+
+static Status check_allowed(const Request *request, const json_t *allowed) {
+    if (!json_is_array(allowed))
+        return FAIL(STATUS_INVALID, "\"allowed_tools\" needs a list of \"tools\"");
+    for (size_t i = 0; i < json_array_size(allowed); i++) {
+        Span name = named_function(json_array_get(allowed, i));
+        if (name.length && !lists_function(request->tools, name))
+            return FAIL(STATUS_INVALID, "\"tool_choice\" allows %.100s, but \"tools\" has no such function",
+                        name.data);
+    }
+    return STATUS_OK;
+}
+
 static Status read_tool_choice(Request *request) {
-    const json_t *whole = request->whole, *choice = stated_member(whole, "tool_choice");
-    const json_t *function = json_object_get(choice, "function");
-    Span name = member_text(function ? function : choice, "name");
+    const json_t *whole = request->whole;
+    const json_t *choice = stated_member(whole, "tool_choice");
+    const json_t *allowed = NULL;
+    if (member_is(choice, "type", "allowed_tools")) {
+        const json_t *inner = json_object_get(choice, "allowed_tools");
+        allowed = json_object_get(inner ? inner : choice, "tools");
+        choice = stated_member(inner ? inner : choice, "mode");
+        TRY(check_allowed(request, allowed));
+    }
+    Span name = named_function(choice);
+    Span mode = span_of_json(choice);
     request->one_call = name.length || json_is_false(json_object_get(whole, "parallel_tool_calls"));
-    if (name.length || member_is(whole, "tool_choice", "required"))
+    if (name.length || span_equal(mode, span_of("required")))
         request->choice = CHOICE_REQUIRED;
-    else if (member_is(whole, "tool_choice", "none"))
+    else if (span_equal(mode, span_of("none")))
         request->choice = CHOICE_NONE;
-    else if (choice && !member_is(whole, "tool_choice", "auto"))
-        return FAIL(STATUS_INVALID,
-                    "\"tool_choice\" must be \"auto\", \"none\", \"required\" or a named function");
+    else if (choice && !span_equal(mode, span_of("auto")))
+        return FAIL(STATUS_INVALID, "\"tool_choice\" must be \"auto\", \"none\", \"required\", "
+                                    "\"allowed_tools\" or a named function");
     for (size_t i = 0; request->choice != CHOICE_NONE && i < json_array_size(request->tools); i++) {
         json_t *tool = json_array_get(request->tools, i);
-        if (!name.length || member_is(json_object_get(tool, "function"), "name", name.data))
+        Span own = named_function(tool);
+        if ((!name.length || span_equal(own, name)) && (!allowed || lists_function(allowed, own)))
             TRY(check_added(json_array_append(request->callable, tool)));
     }
     if (request->choice == CHOICE_REQUIRED && !json_array_size(request->callable))
@@ -83,6 +116,22 @@ static Status read_format(Request *request) {
         return FAIL(STATUS_INVALID, "response_format.json_schema has no \"schema\"");
     request->schema = schema ? json_incref(schema) : json_pack("{s:s}", "type", "object");
     return request->schema ? STATUS_OK : FAIL_NO_MEMORY();
+}
+
+static Status read_grammar(Request *request) {
+    request->gbnf = stated_member(request->whole, "grammar");
+    request->regex = stated_member(request->whole, "regex");
+    if (!request->gbnf && !request->regex)
+        return STATUS_OK;
+    if (!json_is_string(request->gbnf ? request->gbnf : request->regex))
+        return FAIL(STATUS_INVALID, "\"grammar\" and \"regex\" must be strings");
+    if (request->schema || (request->gbnf && request->regex))
+        return FAIL(STATUS_INVALID, "give only one of a schema, a grammar and a regular expression");
+    if (json_array_size(request->callable) > 0)
+        return FAIL(STATUS_INVALID,
+                    "a grammar or a regular expression leaves no room for calls; remove \"tools\", or "
+                    "set \"tool_choice\" to \"none\"");
+    return STATUS_OK;
 }
 
 static Status read_stops(Request *request) {
@@ -142,7 +191,10 @@ Status request_parse(const char *text, Request *request) {
         .tools = json_array(), .callable = json_array(), .stops = json_array(), .effort = EFFORT_COUNT};
     if (!request->tools || !request->callable || !request->stops)
         return FAIL_NO_MEMORY();
-    Status status = json_parse("the request", text, strlen(text), &request->whole);
+    /* The second parser takes Python's NaN and Infinity, and says what is wrong. */
+    request->whole = json_parse_exactly(text, strlen(text));
+    Status status =
+        request->whole ? STATUS_OK : json_parse("the request", text, strlen(text), &request->whole);
     TRY(status == STATUS_DAMAGED ? STATUS_INVALID : status);
     if (!json_is_object(request->whole))
         return FAIL(STATUS_INVALID, "the request must be a JSON object");
@@ -157,6 +209,7 @@ Status request_parse(const char *text, Request *request) {
         request->thinking_budget = -1;
     }
     TRY(read_format(request));
+    TRY(read_grammar(request));
     return read_stops(request);
 }
 

@@ -14,7 +14,9 @@ typedef struct {
     json_t *tools;    /* [{"type": "function", "function": {"name", "description", "parameters"}}] */
     json_t *callable; /* those of them that the tool choice allows */
     json_t *stops;
-    json_t *schema; /* of the answer; NULL for free text */
+    /* What the answer must fit. At most one of these is set. */
+    json_t *schema;
+    const json_t *gbnf, *regex;
     ToolChoice choice;
     bool one_call;
     Thinking thinking;
@@ -25,6 +27,15 @@ typedef struct {
 /* Release it on failure too. */
 Status request_parse(const char *text, Request *request);
 void request_release(Request *request);
+
+static inline bool request_restricts_text(const Request *request) {
+    return request->schema || request->gbnf || request->regex;
+}
+
+/* If not, a grammar covers only the thinking, and the calls that the model opens. */
+static inline bool request_restricts_answer(const Request *request) {
+    return request_restricts_text(request) || request->choice == CHOICE_REQUIRED;
+}
 
 /* NULL if the member is absent or null. */
 static inline json_t *stated_member(const json_t *object, const char *name) {

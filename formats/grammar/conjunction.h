@@ -2,7 +2,7 @@
 #ifndef FORMATS_GRAMMAR_CONJUNCTION_H
 #define FORMATS_GRAMMAR_CONJUNCTION_H
 
-#include "formats/grammar/schema_types.h"
+#include "formats/grammar/schema_document.h"
 
 enum { MAX_CONJUNCTS = 32 };
 
@@ -13,11 +13,6 @@ typedef struct {
     unsigned types;  /* that are still possible */
 } Conjunction;
 
-typedef struct {
-    const json_t *root;
-    json_t *unenforced; /* an object, which gains a member for each keyword that is not enforced */
-} SchemaDocument;
-
 /* NULL adds nothing. */
 Status conjunction_add(Conjunction *all, const json_t *schema, const SchemaDocument *document);
 /* The branches of a choice that is still open, which then counts as made. NULL if there is none. */
@@ -25,16 +20,10 @@ const json_t *conjunction_take_choice(Conjunction *all);
 
 /* Inclusive. */
 typedef struct {
-    double low, high;
-} Bounds;
+    uint32_t least, most;
+} Counts;
 
-Bounds conjunction_number_bounds(const Conjunction *all);
-/* From a pair such as "minItems" and "maxItems". */
-Bounds conjunction_count_bounds(const Conjunction *all, const char *least, const char *most);
-/* Whether a "const", or a value `from` an "enum", meets the types, the bounds and the other lists. */
-bool conjunction_admits(const Conjunction *all, const json_t *value, const json_t *from);
-/* Counts the keywords that say what is inside such a value as not enforced. */
-Status conjunction_note_unchecked(const Conjunction *all, const json_t *value,
-                                  const SchemaDocument *document);
+/* From a pair such as "minItems" and "maxItems". No limit is REPEAT_UNBOUNDED. */
+Counts conjunction_counts(const Conjunction *all, const char *least, const char *most);
 
 #endif

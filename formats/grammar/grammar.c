@@ -1,18 +1,36 @@
 #include "formats/grammar/grammar.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 
 #include "io/basics.h"
 
-enum { MAX_RULES = 1 << 18, MAX_TEXT = 1 << 18, FEW_TEXTS = 32 };
+enum { MAX_RULES = 1 << 18, MAX_TEXT = 1 << 18, MAX_LINK_BYTES = 4 << 20, FEW_TEXTS = 32 };
+enum { MAX_COSTING_STEPS = 1 << 27 };
+
+bool grammar_fail(Grammar *grammar, Status status) {
+    if (grammar->status == STATUS_OK)
+        grammar->status = status;
+    return grammar->status == STATUS_OK;
+}
+
+static void append(Grammar *grammar, Bytes *to, const void *data, size_t size, size_t limit) {
+    if (grammar->status != STATUS_OK || size == 0)
+        return;
+    if (to->length + size > limit)
+        grammar->status =
+            FAIL(STATUS_INVALID,
+                 "the constraint is too large: the limits are %d rules, %d KiB of fixed text and %d MiB "
+                 "of automata",
+                 MAX_RULES, MAX_TEXT >> 10, MAX_LINK_BYTES >> 20);
+    else
+        grammar->status = bytes_append(to, (Span){data, size});
+}
 
 static Rule add(Grammar *grammar, GrammarNode node) {
     Rule rule = grammar_size(grammar);
     node.cost = node.kind == NODE_EMPTY ? 0 : COST_INFINITE;
-    if (grammar->status == STATUS_OK && (rule == MAX_RULES || grammar->text.length > MAX_TEXT))
-        grammar->status = FAIL(STATUS_INVALID, "the schema is too large to enforce");
-    if (grammar->status == STATUS_OK)
-        grammar->status = bytes_append(&grammar->nodes, (Span){(const char *)&node, sizeof node});
+    append(grammar, &grammar->nodes, &node, sizeof node, MAX_RULES * sizeof node);
     return grammar->status == STATUS_OK ? rule : RULE_NEVER;
 }
 
@@ -20,11 +38,20 @@ void grammar_start(Grammar *grammar) {
     *grammar = (Grammar){0};
     add(grammar, (GrammarNode){.kind = NODE_NEVER});
     add(grammar, (GrammarNode){.kind = NODE_EMPTY});
+    grammar_fail(grammar, bytes_reserve(&grammar->links, 0));
+}
+
+void grammar_go_back(Grammar *grammar, const Grammar *earlier) {
+    grammar->nodes.length = earlier->nodes.length;
+    grammar->text.length = earlier->text.length;
+    grammar->links.length = earlier->links.length;
+    grammar->status = earlier->status;
 }
 
 void grammar_release(Grammar *grammar) {
     free(grammar->nodes.data);
     free(grammar->text.data);
+    free(grammar->links.data);
     free(grammar->text_costs);
 }
 
@@ -44,8 +71,7 @@ Rule rule_text(Grammar *grammar, Span text) {
     if (!text.length)
         return RULE_EMPTY;
     uint32_t start = (uint32_t)grammar->text.length;
-    if (grammar->status == STATUS_OK)
-        grammar->status = bytes_append(&grammar->text, text);
+    append(grammar, &grammar->text, text.data, text.length, MAX_TEXT);
     return add(grammar,
                (GrammarNode){.kind = NODE_TEXT, .low = start, .high = (uint32_t)grammar->text.length});
 }
@@ -106,6 +132,27 @@ Rule rule_repeat(Grammar *grammar, Rule rule, uint32_t least, uint32_t most) {
                : add(grammar, (GrammarNode){.kind = NODE_REPEAT, .first = rule, .low = least, .high = most});
 }
 
+static GrammarNode with_links(Grammar *grammar, GrammarNode node, const Link *links, uint32_t count) {
+    node.low = (uint32_t)grammar->links.length;
+    append(grammar, &grammar->links, links, count * sizeof *links, MAX_LINK_BYTES);
+    node.high = (uint32_t)grammar->links.length;
+    return node;
+}
+
+Rule rule_members(Grammar *grammar, const Link *members, uint32_t count, Rule between, Rule other) {
+    GrammarNode node = {.kind = NODE_MEMBERS, .first = between, .second = other};
+    return add(grammar, with_links(grammar, node, members, count));
+}
+
+void rule_define_state(Grammar *grammar, Rule declared, StateLengths lengths, const Link *links,
+                       uint32_t count) {
+    append(grammar, &grammar->links, &lengths, sizeof lengths, MAX_LINK_BYTES);
+    GrammarNode node =
+        with_links(grammar, (GrammarNode){.kind = NODE_STATE, .cost = COST_INFINITE}, links, count);
+    if (grammar->status == STATUS_OK)
+        ((GrammarNode *)grammar->nodes.data)[declared] = node;
+}
+
 Rule rule_declare(Grammar *grammar) {
     return add(grammar, (GrammarNode){.kind = NODE_EITHER});
 }
@@ -142,27 +189,71 @@ Rule rule_until(Grammar *grammar, Span marker) {
     return none;
 }
 
-Rule rule_mark(Grammar *grammar, Span mark, Span name, bool is_string) {
+Rule rule_blanks(Grammar *grammar) {
+    return rule_repeat(grammar, rule_any_of(grammar, " \n"), 0, 2);
+}
+
+static Rule placeholder(Grammar *grammar, char symbol, Rule name, bool is_string) {
+    enum { MAX_ID_LENGTH = 32 };
+    switch (symbol) {
+    case '$': return name;
+    case '?': return rule_word(grammar, is_string ? "true" : "false");
+    case '#': return rule_repeat(grammar, rule_range(grammar, '0', '9'), 1, 5);
+    default: break;
+    }
+    Rule letter = rule_either(grammar, rule_range(grammar, 'a', 'z'), rule_range(grammar, 'A', 'Z'));
+    return rule_repeat(grammar, rule_either(grammar, rule_range(grammar, '0', '9'), letter), 1,
+                       MAX_ID_LENGTH);
+}
+
+/* Between two words one blank must stay. */
+static Rule layout(Grammar *grammar, Span before, Span after) {
+    enum { MAX_BLANKS = 8 };
+    bool after_word = before.length == 0 || !ispunct((unsigned char)before.data[before.length - 1]);
+    bool needed = after_word && after.length > 0 && isalpha((unsigned char)after.data[0]);
+    return rule_repeat(grammar, rule_any_of(grammar, " \n"), needed ? 1 : 0, MAX_BLANKS);
+}
+
+Rule rule_mark(Grammar *grammar, Span mark, Rule name, bool is_string) {
     size_t plain = 0;
-    while (plain < mark.length && !strchr("$#?", mark.data[plain]))
-        plain++;
+    for (bool in_token = false; plain < mark.length; plain++) {
+        char byte = mark.data[plain];
+        in_token = byte == CONTROL_OPEN || (in_token && byte != CONTROL_CLOSE);
+        if (!in_token && (is_blank(byte) || is_placeholder(byte)))
+            break;
+    }
     if (plain == mark.length)
         return rule_text(grammar, mark);
-    Rule field = mark.data[plain] == '$'   ? rule_text(grammar, name)
-                 : mark.data[plain] == '?' ? rule_word(grammar, is_string ? "true" : "false")
-                                           : rule_repeat(grammar, rule_range(grammar, '0', '9'), 1, 5);
-    Rule before = rule_text(grammar, span_slice(mark, 0, plain));
-    return SEQUENCE(grammar, before, field, rule_mark(grammar, span_from(mark, plain + 1), name, is_string));
+    Span before = span_slice(mark, 0, plain);
+    bool blank = is_blank(mark.data[plain]);
+    Span after = blank ? span_trim_start(span_from(mark, plain)) : span_from(mark, plain + 1);
+    Rule middle =
+        blank ? layout(grammar, before, after) : placeholder(grammar, mark.data[plain], name, is_string);
+    return SEQUENCE(grammar, rule_text(grammar, before), middle, rule_mark(grammar, after, name, is_string));
+}
+
+static uint32_t cost_of_members(const Grammar *grammar, const GrammarNode *node, uint32_t written) {
+    uint32_t count;
+    const Link *members = node_links(grammar, node, &count);
+    uint64_t cost = 0;
+    for (uint32_t i = 0; i < count; i++)
+        if (members[i].required && !(written >> i & 1))
+            cost += grammar_node(grammar, members[i].rule)->cost;
+    return (uint32_t)min_u64(cost, COST_INFINITE);
 }
 
 uint32_t grammar_cost(const Grammar *grammar, Rule rule, uint32_t done) {
     const GrammarNode *node = grammar_node(grammar, rule);
-    if (node->kind == NODE_TEXT)
-        return grammar->text_costs[node->low + done];
-    if (node->kind != NODE_REPEAT)
-        return node->cost;
-    uint64_t rounds = node->low > done ? node->low - done : 0;
-    return (uint32_t)min_u64(rounds * grammar_node(grammar, node->first)->cost, COST_INFINITE);
+    switch (node->kind) {
+    case NODE_TEXT: return grammar->text_costs[node->low + done];
+    case NODE_MEMBERS: return cost_of_members(grammar, node, done);
+    case NODE_STATE:
+        return max_u64(node_lengths(grammar, node)->shortest,
+                       subtract(node_lengths(grammar, node)->least, done));
+    case NODE_REPEAT:
+        return min_u64(subtract(node->low, done) * grammar_node(grammar, node->first)->cost, COST_INFINITE);
+    default: return node->cost;
+    }
 }
 
 /* The fewest tokens that spell `text`, given that for each of its shorter endings. */
@@ -195,18 +286,22 @@ static uint32_t node_cost(const Grammar *grammar, Rule rule) {
     }
 }
 
-Status grammar_finish(Grammar *grammar, Rule root, const Trie *trie) {
+Status grammar_finish(Grammar *grammar, const Trie *trie) {
     TRY(grammar->status);
     GrammarNode *nodes = (GrammarNode *)grammar->nodes.data;
     uint32_t *costs = grammar->text_costs = calloc(grammar->text.length + 1, sizeof *costs);
     if (!costs)
         return FAIL_NO_MEMORY();
-    grammar->root = root;
     for (Rule rule = 0; rule < grammar_size(grammar); rule++)
         for (size_t end = nodes[rule].high, at = end;
              nodes[rule].kind == NODE_TEXT && at-- > nodes[rule].low;)
             costs[at] = spelling_cost(trie, span_slice(bytes_span(&grammar->text), at, end), costs + at);
-    for (bool changed = true; changed;) {
+    /* A round settles at least one more level of rules that refer to later ones. */
+    size_t steps = 0;
+    for (bool changed = true; changed; steps += grammar_size(grammar)) {
+        if (steps > MAX_COSTING_STEPS)
+            return FAIL(STATUS_INVALID, "the constraint is too large: its rules times its depth exceed %d",
+                        MAX_COSTING_STEPS);
         changed = false;
         for (Rule rule = 0; rule < grammar_size(grammar); rule++) {
             uint32_t cost = node_cost(grammar, rule);
@@ -214,6 +309,5 @@ Status grammar_finish(Grammar *grammar, Rule root, const Trie *trie) {
             nodes[rule].cost = cost;
         }
     }
-    return nodes[root].cost < COST_INFINITE ? STATUS_OK
-                                            : FAIL(STATUS_INVALID, "no value can satisfy the schema");
+    return STATUS_OK;
 }

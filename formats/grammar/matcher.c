@@ -5,6 +5,8 @@
 #include "io/basics.h"
 
 enum { MAX_FRAMES = 1 << 15, MAX_STATES = 1 << 11, MAX_THREADS = 1 << 17, MAX_STATE_THREADS = 1 << 13 };
+/* Of one step. A grammar that needs more loses some continuations, as when the threads run out. */
+enum { MAX_EXPANSION_DEPTH = 2048, MAX_EXPANSIONS = 1 << 17 };
 enum { STATE_UNKNOWN, STATE_DEAD, FIRST_STATE };
 enum { FRAME_BOTTOM, FRAME_NONE = MAX_FRAMES };
 
@@ -25,6 +27,7 @@ struct Matcher {
     const Grammar *grammar;
     uint32_t frame_count, state_count, thread_count, round;
     uint32_t gathered; /* threads of the state that is being made, which follow all others */
+    uint32_t depth, expansions;
     uint16_t current;
     uint32_t costs[MAX_STATES];
     State states[MAX_STATES];
@@ -67,9 +70,44 @@ static void gather(Matcher *matcher, uint32_t id) {
     matcher->threads[matcher->thread_count + matcher->gathered++] = (uint16_t)id;
 }
 
-/* Gathers every way in which the rest of a rule, and then the stack `rest`, can take its next byte. */
-static void expand(Matcher *matcher, Rule rule, uint32_t done, uint32_t rest) {
-    while (rest != FRAME_NONE) {
+static void expand(Matcher *matcher, Rule rule, uint32_t done, uint32_t rest);
+
+/* Follows the links that leave room to end within the text's lengths. Returns whether it may end here. */
+static bool expand_state(Matcher *matcher, const GrammarNode *node, uint32_t done, uint32_t rest) {
+    const Grammar *grammar = matcher->grammar;
+    const StateLengths *own = node_lengths(grammar, node);
+    /* Counting on where no limit is left would only make more states. */
+    uint32_t next = done < own->least || own->most != REPEAT_UNBOUNDED ? done + 1 : done;
+    uint32_t count;
+    const Link *links = node_links(grammar, node, &count);
+    for (const Link *link = links; link < links + count; link++) {
+        const StateLengths *target = node_lengths(grammar, grammar_node(grammar, link->target));
+        if (next + target->shortest <= own->most && next + target->longest >= own->least)
+            expand(matcher, link->rule, 0, push(matcher, link->target, next, rest));
+    }
+    return own->shortest == 0 && done >= own->least;
+}
+
+/* Follows each member that may come next. Returns whether all the required ones are written. */
+static bool expand_members(Matcher *matcher, Rule rule, uint32_t written, uint32_t rest) {
+    const GrammarNode *node = grammar_node(matcher->grammar, rule);
+    Rule between = written ? node->first : RULE_EMPTY;
+    bool complete = true;
+    uint32_t count;
+    const Link *members = node_links(matcher->grammar, node, &count);
+    for (uint32_t i = 0; i <= count; i++) {
+        Rule member = i < count ? members[i].rule : node->second;
+        if ((i < count && (written >> i & 1)) ||
+            grammar_node(matcher->grammar, member)->cost == COST_INFINITE)
+            continue;
+        complete &= i == count || !members[i].required;
+        expand(matcher, between, 0, push(matcher, member, 0, push(matcher, rule, written | 1u << i, rest)));
+    }
+    return complete;
+}
+
+static void follow(Matcher *matcher, Rule rule, uint32_t done, uint32_t rest) {
+    while (rest != FRAME_NONE && matcher->expansions++ < MAX_EXPANSIONS) {
         const GrammarNode *node = grammar_node(matcher->grammar, rule);
         Frame *frame = &matcher->frames[rest];
         switch (node->cost == COST_INFINITE ? NODE_NEVER : node->kind) {
@@ -81,16 +119,19 @@ static void expand(Matcher *matcher, Rule rule, uint32_t done, uint32_t rest) {
             rule = node->first;
             break;
         case NODE_EITHER:
-            expand(matcher, node->first, 0, rest);
+            if (node->first != RULE_NEVER)
+                expand(matcher, node->first, 0, rest);
             rule = node->second;
             break;
         case NODE_REPEAT:
             if (done < node->high) {
                 bool counts = done < node->low || node->high != REPEAT_UNBOUNDED;
-                expand(matcher, node->first, 0, push(matcher, rule, done + counts, rest));
+                expand(matcher, node->first, 0, push(matcher, rule, counts ? done + 1 : done, rest));
             }
             rule = done < node->low ? RULE_NEVER : RULE_EMPTY;
             break;
+        case NODE_STATE: rule = expand_state(matcher, node, done, rest) ? RULE_EMPTY : RULE_NEVER; break;
+        case NODE_MEMBERS: rule = expand_members(matcher, rule, done, rest) ? RULE_EMPTY : RULE_NEVER; break;
         case NODE_EMPTY:
             if (rest == FRAME_BOTTOM)
                 gather(matcher, FRAME_BOTTOM);
@@ -100,8 +141,19 @@ static void expand(Matcher *matcher, Rule rule, uint32_t done, uint32_t rest) {
             rule = frame->rule;
             done = frame->done;
             rest = frame->parent;
+            continue;
         }
+        done = 0;
     }
+}
+
+/* Gathers every way in which the rest of a rule, and then the stack `rest`, can take its next byte. */
+static void expand(Matcher *matcher, Rule rule, uint32_t done, uint32_t rest) {
+    if (matcher->depth == MAX_EXPANSION_DEPTH)
+        return;
+    matcher->depth++;
+    follow(matcher, rule, done, rest);
+    matcher->depth--;
 }
 
 static bool holds_gathered(const Matcher *matcher, const State *state) {
@@ -113,7 +165,7 @@ static bool holds_gathered(const Matcher *matcher, const State *state) {
 
 static void start_round(Matcher *matcher) {
     matcher->round++;
-    matcher->gathered = 0;
+    matcher->gathered = matcher->expansions = 0;
 }
 
 /* The state that has the gathered threads. */
@@ -196,17 +248,21 @@ static void forget(Matcher *matcher) {
     matcher->current = end_round(matcher);
 }
 
+void matcher_restart(Matcher *matcher, Rule root) {
+    matcher->current = STATE_DEAD;
+    forget(matcher);
+    start_round(matcher);
+    expand(matcher, root, 0, FRAME_BOTTOM);
+    matcher->current = end_round(matcher);
+}
+
 Status matcher_create(const Grammar *grammar, Matcher **out) {
     Matcher *matcher = *out = calloc(1, sizeof *matcher);
     if (!matcher)
         return FAIL_NO_MEMORY();
     matcher->grammar = grammar;
-    matcher->frame_count = 1;
-    matcher->state_count = FIRST_STATE;
     matcher->costs[STATE_DEAD] = COST_INFINITE;
-    start_round(matcher);
-    expand(matcher, grammar->root, 0, FRAME_BOTTOM);
-    matcher->current = end_round(matcher);
+    matcher_restart(matcher, grammar->root);
     return STATUS_OK;
 }
 
@@ -215,11 +271,12 @@ void matcher_destroy(Matcher *matcher) {
 }
 
 bool matcher_advance(Matcher *matcher, Span text) {
-    for (size_t i = 0; i < text.length; i++)
+    for (size_t i = 0; i < text.length; i++) {
         matcher->current = step(matcher, matcher->current, (uint8_t)text.data[i]);
-    if (matcher->frame_count > MAX_FRAMES / 2 || matcher->state_count > MAX_STATES / 2 ||
-        matcher->thread_count > MAX_THREADS / 2)
-        forget(matcher);
+        if (matcher->frame_count > MAX_FRAMES / 2 || matcher->state_count > MAX_STATES / 2 ||
+            matcher->thread_count > MAX_THREADS / 2)
+            forget(matcher);
+    }
     return matcher->current != STATE_DEAD;
 }
 

@@ -13,6 +13,8 @@ typedef struct Matcher Matcher;
 /* The grammar must outlive it. */
 Status matcher_create(const Grammar *grammar, Matcher **out);
 void matcher_destroy(Matcher *matcher);
+/* Begins a new text, which is to match this rule. */
+void matcher_restart(Matcher *matcher, Rule root);
 
 /* False if the grammar does not allow the text, after which it allows nothing. */
 bool matcher_advance(Matcher *matcher, Span text);

@@ -1,64 +1,39 @@
 #include "formats/grammar/schema.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 #include "formats/conversation/draft.h"
-#include "formats/grammar/conjunction.h"
-#include "formats/grammar/scalars.h"
+#include "formats/grammar/characters.h"
+#include "formats/grammar/schema_compiler.h"
 #include "io/basics.h"
 
-enum { MAX_DEPTH = 128, MAX_VALUES = 20000, MAX_CHOICES = 4096, MAX_BARE_KEY = 64 };
+enum { MAX_DEPTH = 128, MAX_VALUES = 20000, MAX_CHOICES = 4096 };
 
-typedef enum {
-    NOTATION_JSON,
-    NOTATION_BARE_KEYS,
-    NOTATION_TAGGED, /* an object whose members are tags */
-    NOTATION_RAW,    /* a string in such a tag */
-} Notation;
-
-typedef struct {
-    Grammar *grammar;
-    const Dialect *dialect;
-    SchemaDocument document;
-    json_t *known; /* rules by what they were made from, which is how a schema can refer to itself */
-    int depth;
-    Rule space, character;
-} Compiler;
-
-static Rule compile_value(Compiler *compiler, Conjunction all, Notation notation);
-
-static bool check(const Compiler *compiler, Status status) {
+void compiler_require(const SchemaCompiler *compiler, Conjunction *all, const json_t *schema) {
     if (compiler->grammar->status == STATUS_OK)
-        compiler->grammar->status = status;
+        grammar_fail(compiler->grammar, conjunction_add(all, schema, &compiler->document));
+}
+
+void compiler_leave_to_check(const SchemaCompiler *compiler, const char *keyword) {
+    if (json_object_set_new(compiler->rules->unenforced, keyword, json_true()) != 0)
+        grammar_fail(compiler->grammar, FAIL_NO_MEMORY());
+}
+
+bool compiler_allows_choices(const SchemaCompiler *compiler, size_t count) {
+    if (count > MAX_CHOICES && compiler->grammar->status == STATUS_OK)
+        compiler->grammar->status =
+            FAIL(STATUS_INVALID, "a schema lists more than %d values, choices or properties", MAX_CHOICES);
     return compiler->grammar->status == STATUS_OK;
 }
 
-static void require(const Compiler *compiler, Conjunction *all, const json_t *schema) {
-    if (check(compiler, STATUS_OK))
-        check(compiler, conjunction_add(all, schema, &compiler->document));
-}
-
-static bool check_choices(const Compiler *compiler, size_t count) {
-    return check(
-        compiler,
-        count <= MAX_CHOICES
-            ? STATUS_OK
-            : FAIL(STATUS_INVALID, "a schema lists more than %d values, choices or properties", MAX_CHOICES));
-}
-
-static uint32_t count_of(double bound) {
-    return (uint32_t)fmin(fmax(bound, 0), REPEAT_UNBOUNDED);
-}
-
-static Rule punctuation(const Compiler *compiler, Notation notation, const char *text) {
-    Rule space = notation == NOTATION_JSON ? compiler->space : RULE_EMPTY,
-         rule = rule_word(compiler->grammar, text);
+Rule compiler_punctuation(const SchemaCompiler *compiler, const char *text) {
+    Rule space = compiler->rules->space;
+    Rule rule = rule_word(compiler->grammar, text);
     return strchr("]}", text[0]) ? SEQUENCE(compiler->grammar, space, rule)
                                  : SEQUENCE(compiler->grammar, rule, space);
 }
 
-static void spell(const Compiler *compiler, const json_t *value, Notation notation, Draft *draft) {
+static void spell(const SchemaCompiler *compiler, const json_t *value, Notation notation, Draft *draft) {
     if (notation == NOTATION_RAW)
         draft_add_foreign(draft, span_of_json(value));
     else if (notation == NOTATION_BARE_KEYS)
@@ -67,50 +42,33 @@ static void spell(const Compiler *compiler, const json_t *value, Notation notati
         draft_add_json(draft, value);
 }
 
-static Rule literal(const Compiler *compiler, const json_t *value, Notation notation) {
+Rule compiler_literal(const SchemaCompiler *compiler, const json_t *value, Notation notation) {
     Draft draft = {0};
     spell(compiler, value, notation, &draft);
-    Rule rule =
-        check(compiler, draft.status) ? rule_text(compiler->grammar, bytes_span(&draft.text)) : RULE_NEVER;
+    Rule rule = grammar_fail(compiler->grammar, draft.status)
+                    ? rule_text(compiler->grammar, bytes_span(&draft.text))
+                    : RULE_NEVER;
     draft_release(&draft);
     return rule;
 }
 
-static Rule compile_string(const Compiler *compiler, const Conjunction *all, Notation notation) {
-    Grammar *grammar = compiler->grammar;
-    Bounds length = conjunction_count_bounds(all, "minLength", "maxLength");
-    uint32_t least = count_of(length.low), most = count_of(length.high);
-    if (notation == NOTATION_JSON) {
-        Rule quote = rule_word(grammar, "\"");
-        return SEQUENCE(grammar, quote, rule_repeat(grammar, compiler->character, least, most), quote);
-    }
-    Span close =
-        span_trim(dialect_mark(compiler->dialect, notation == NOTATION_RAW ? MARK_VALUE_CLOSE : MARK_QUOTE));
-    Rule quote = notation == NOTATION_RAW ? RULE_EMPTY : rule_text(grammar, close);
-    /* Every closing mark starts with '<', so a string that is counted simply has none. */
-    Rule text = least == 0 && most == REPEAT_UNBOUNDED
-                    ? rule_until(grammar, close)
-                    : rule_repeat(grammar, rule_character(grammar, '\t', "<"), least, most);
-    return SEQUENCE(grammar, quote, text, quote);
-}
-
-static Rule compile_item(Compiler *compiler, const Conjunction *all, size_t index, Notation notation) {
+static Rule compile_item(SchemaCompiler *compiler, const Conjunction *all, size_t index, Notation notation) {
     Conjunction item = {.types = TYPE_ANY};
     for (uint32_t i = 0; i < all->count; i++)
-        require(compiler, &item, schema_item(all->schemas[i], index));
+        compiler_require(compiler, &item, schema_item(all->schemas[i], index));
     return compile_value(compiler, item, notation);
 }
 
-static Rule compile_array(Compiler *compiler, const Conjunction *all, Notation notation) {
+static Rule compile_array(SchemaCompiler *compiler, const Conjunction *all, Notation notation) {
     Grammar *grammar = compiler->grammar;
-    Bounds count = conjunction_count_bounds(all, "minItems", "maxItems");
-    uint32_t least = count_of(count.low), most = count_of(count.high), listed = 1;
+    Counts counts = conjunction_counts(all, "minItems", "maxItems");
+    uint32_t least = counts.least, most = counts.most, listed = 1;
     for (uint32_t i = 0; i < all->count; i++)
         listed = (uint32_t)max_u64(listed, json_array_size(schema_leading_items(all->schemas[i])));
     listed = (uint32_t)min_u64(listed, most);
-    if (least > most || !check_choices(compiler, listed))
+    if (least > most || !compiler_allows_choices(compiler, listed))
         return RULE_NEVER;
-    Rule comma = punctuation(compiler, notation, ",");
+    Rule comma = compiler_punctuation(compiler, ",");
     Rule further = SEQUENCE(grammar, comma, compile_item(compiler, all, listed, notation));
     Rule rest = rule_repeat(grammar, further, least > listed ? least - listed : 0,
                             most == REPEAT_UNBOUNDED ? most : most - listed);
@@ -119,131 +77,32 @@ static Rule compile_array(Compiler *compiler, const Conjunction *all, Notation n
             SEQUENCE(grammar, index ? comma : RULE_EMPTY, compile_item(compiler, all, index, notation), rest);
         rest = index >= least ? rule_optional(grammar, rest) : rest;
     }
-    return SEQUENCE(grammar, punctuation(compiler, notation, "["), rest,
-                    punctuation(compiler, notation, "]"));
+    return SEQUENCE(grammar, compiler_punctuation(compiler, "["), rest, compiler_punctuation(compiler, "]"));
 }
 
-static Rule compile_tag(Compiler *compiler, Conjunction property, const char *name, bool is_string) {
+/* Templates that print values as Python does teach the model its words. */
+static Rule scalar_word(const SchemaCompiler *compiler, const json_t *value, Notation notation) {
+    static const char *const words[][2] = {
+        [JSON_TRUE] = {"true", "True"}, [JSON_FALSE] = {"false", "False"}, [JSON_NULL] = {"null", "None"}};
     Grammar *grammar = compiler->grammar;
-    property.types &= is_string ? TYPE_STRING : TYPE_ANY - TYPE_STRING;
-    if (!property.types)
-        return RULE_NEVER;
-    return SEQUENCE(grammar,
-                    rule_mark(grammar, dialect_mark(compiler->dialect, MARK_KEY), span_of(name), is_string),
-                    compile_value(compiler, property, is_string ? NOTATION_RAW : NOTATION_JSON),
-                    rule_text(grammar, dialect_mark(compiler->dialect, MARK_VALUE_CLOSE)));
+    bool python = notation != NOTATION_JSON && compiler->dialect->python_scalars;
+    const char *const *word = words[json_typeof(value)];
+    return rule_either(grammar, rule_word(grammar, word[0]),
+                       python ? rule_word(grammar, word[1]) : RULE_NEVER);
 }
 
-static Rule compile_key(const Compiler *compiler, const char *name, Notation notation) {
+static Rule compile_types(SchemaCompiler *compiler, const Conjunction *all, Notation notation) {
     Grammar *grammar = compiler->grammar;
-    if (!name && notation == NOTATION_BARE_KEYS) {
-        Rule letter = rule_either(grammar, rule_range(grammar, 'a', 'z'), rule_range(grammar, 'A', 'Z'));
-        return rule_repeat(grammar, rule_either(grammar, letter, rule_any_of(grammar, "0123456789_-")), 1,
-                           MAX_BARE_KEY);
-    }
-    if (!name) {
-        Rule quote = rule_word(grammar, "\"");
-        return SEQUENCE(grammar, quote,
-                        rule_repeat(grammar, rule_json_character(grammar, false), 0, REPEAT_UNBOUNDED),
-                        quote);
-    }
-    json_t *key = json_string(name);
-    Rule rule =
-        key ? literal(compiler, key, notation == NOTATION_JSON ? NOTATION_JSON : NOTATION_RAW) : RULE_NEVER;
-    json_decref(key);
-    return rule;
-}
-
-/* A NULL name stands for any property that is not named. */
-static Rule compile_member(Compiler *compiler, const Conjunction *all, const char *name, Notation notation) {
-    Conjunction property = {.types = TYPE_ANY};
-    for (uint32_t i = 0; i < all->count; i++)
-        require(compiler, &property, schema_property(all->schemas[i], name));
-    if (notation == NOTATION_TAGGED)
-        return name ? rule_either(compiler->grammar, compile_tag(compiler, property, name, true),
-                                  compile_tag(compiler, property, name, false))
-                    : RULE_NEVER;
-    return SEQUENCE(compiler->grammar, compile_key(compiler, name, notation),
-                    punctuation(compiler, notation, ":"), compile_value(compiler, property, notation));
-}
-
-/* An object of the names in order, each true if it is required. */
-static json_t *property_names(const Conjunction *all) {
-    json_t *names = json_object(), *schema;
-    const char *name;
-    for (uint32_t i = 0; i < all->count; i++) {
-        json_t *properties = json_object_get(all->schemas[i], "properties");
-        json_object_foreach(properties, name, schema) {
-            json_object_set_new(names, name, json_false());
-        }
-    }
-    for (uint32_t i = 0; i < all->count; i++) {
-        const json_t *required = json_object_get(all->schemas[i], "required");
-        for (size_t j = 0; j < json_array_size(required); j++)
-            json_object_set_new(names, json_string_value(json_array_get(required, j)), json_true());
-    }
-    return names;
-}
-
-/* Two chains are built from the last property back: one for before any member has been written, and one for
- * after, when a comma is due. */
-static Rule compile_members(Compiler *compiler, const Conjunction *all, json_t *names, Rule comma,
-                            Notation notation) {
-    Grammar *grammar = compiler->grammar;
-    size_t count = 0;
-    const char *name, **ordered = malloc(json_object_size(names) * sizeof *ordered);
-    json_t *required;
-    if (!ordered) {
-        check(compiler, FAIL_NO_MEMORY());
-        return RULE_NEVER;
-    }
-    json_object_foreach(names, name, required) {
-        ordered[count++] = name;
-    }
-    Rule before = RULE_EMPTY, after = RULE_EMPTY;
-    while (count-- > 0) {
-        Rule onward = SEQUENCE(grammar, compile_member(compiler, all, ordered[count], notation), after);
-        bool optional = json_is_false(json_object_get(names, ordered[count]));
-        before = rule_either(grammar, onward, optional ? before : RULE_NEVER);
-        after = rule_either(grammar, SEQUENCE(grammar, comma, onward), optional ? after : RULE_NEVER);
-    }
-    free(ordered);
-    return before;
-}
-
-static Rule compile_object(Compiler *compiler, const Conjunction *all, Notation notation) {
-    Grammar *grammar = compiler->grammar;
-    json_t *names = property_names(all);
-    Rule comma = notation == NOTATION_TAGGED ? RULE_EMPTY : punctuation(compiler, notation, ","),
-         members = RULE_NEVER;
-    if (json_object_size(names) && check_choices(compiler, json_object_size(names))) {
-        members = compile_members(compiler, all, names, comma, notation);
-    } else if (check(compiler, names ? STATUS_OK : FAIL_NO_MEMORY())) {
-        Rule member = compile_member(compiler, all, NULL, notation);
-        members = rule_optional(
-            grammar, SEQUENCE(grammar, member,
-                              rule_repeat(grammar, SEQUENCE(grammar, comma, member), 0, REPEAT_UNBOUNDED)));
-    }
-    json_decref(names);
-    if (notation == NOTATION_TAGGED)
-        return members;
-    return SEQUENCE(grammar, punctuation(compiler, notation, "{"), members,
-                    punctuation(compiler, notation, "}"));
-}
-
-static Rule compile_types(Compiler *compiler, const Conjunction *all, Notation notation) {
-    Grammar *grammar = compiler->grammar;
-    Bounds bounds = conjunction_number_bounds(all);
     unsigned types = all->types;
+    Notation inner = notation == NOTATION_IN_TAG ? NOTATION_JSON : notation;
     Rule rules[] = {
-        types & TYPE_NULL ? rule_word(grammar, "null") : RULE_NEVER,
-        types & TYPE_BOOLEAN ? rule_either(grammar, rule_word(grammar, "true"), rule_word(grammar, "false"))
-                             : RULE_NEVER,
-        types & TYPE_INTEGER ? rule_number(grammar, bounds.low, bounds.high, types & TYPE_FRACTION)
-                             : RULE_NEVER,
+        types & TYPE_NULL ? scalar_word(compiler, json_null(), notation) : RULE_NEVER,
+        types & TYPE_BOOLEAN ? scalar_word(compiler, json_true(), notation) : RULE_NEVER,
+        types & TYPE_BOOLEAN ? scalar_word(compiler, json_false(), notation) : RULE_NEVER,
+        types & TYPE_INTEGER ? compile_number(compiler, all) : RULE_NEVER,
         types & TYPE_STRING ? compile_string(compiler, all, notation) : RULE_NEVER,
-        types & TYPE_ARRAY ? compile_array(compiler, all, notation) : RULE_NEVER,
-        types & TYPE_OBJECT ? compile_object(compiler, all, notation) : RULE_NEVER,
+        types & TYPE_ARRAY ? compile_array(compiler, all, inner) : RULE_NEVER,
+        types & TYPE_OBJECT ? compile_object(compiler, all, inner) : RULE_NEVER,
     };
     Rule rule = RULE_NEVER;
     for (size_t i = 0; i < COUNT_OF(rules); i++)
@@ -251,60 +110,100 @@ static Rule compile_types(Compiler *compiler, const Conjunction *all, Notation n
     return rule;
 }
 
-static bool admits(const Compiler *compiler, const Conjunction *all, const json_t *value,
-                   const json_t *from) {
-    return conjunction_admits(all, value, from) &&
-           check(compiler, conjunction_note_unchecked(all, value, &compiler->document));
+/* A listed value is known in full, so every keyword can be applied to it at once. */
+static bool admits(SchemaCompiler *compiler, const Conjunction *all, const json_t *value,
+                   const json_t *list) {
+    bool admitted = all->types & schema_type_of(value);
+    compiler->checker.known_enum = list;
+    for (uint32_t i = 0; admitted && i < all->count; i++)
+        admitted = schema_accepts(&compiler->checker, all->schemas[i], value);
+    /* The check of the finished value has the last word. */
+    return admitted || (compiler->checker.exhausted && (all->types & schema_type_of(value)));
 }
 
-static Rule compile_enum(const Compiler *compiler, const Conjunction *all, const json_t *values,
-                         Notation notation) {
+static Rule compile_listed(SchemaCompiler *compiler, const Conjunction *all, const json_t *values,
+                           Notation notation) {
+    Grammar *grammar = compiler->grammar;
+    if (!compiler_allows_choices(compiler, json_array_size(values)))
+        return RULE_NEVER;
+    Span *texts = calloc(json_array_size(values) + 1, sizeof *texts);
+    if (!texts) {
+        grammar_fail(grammar, FAIL_NO_MEMORY());
+        return RULE_NEVER;
+    }
     size_t count = 0;
     Draft draft = {0};
-    Span *texts = calloc(json_array_size(values) + 1, sizeof *texts);
-    bool usable = check(compiler, texts ? STATUS_OK : FAIL_NO_MEMORY()) &&
-                  check_choices(compiler, json_array_size(values));
-    for (size_t i = 0; texts && usable && i < json_array_size(values); i++) {
+    Rule words = RULE_NEVER;
+    for (size_t i = 0; i < json_array_size(values); i++) {
+        const json_t *value = json_array_get(values, i);
         size_t start = draft.text.length;
-        if (!admits(compiler, all, json_array_get(values, i), values))
+        if (!admits(compiler, all, value, values))
             continue;
-        spell(compiler, json_array_get(values, i), notation, &draft);
+        if (json_is_boolean(value) || json_is_null(value)) {
+            words = rule_either(grammar, scalar_word(compiler, value, notation), words);
+            continue;
+        }
+        spell(compiler, value, notation, &draft);
         texts[count++].length = draft.text.length - start;
     }
     for (size_t i = 0, at = 0; i < count; at += texts[i++].length)
         texts[i].data = bytes_span(&draft.text).data + at;
-    Rule rule = check(compiler, draft.status) ? rule_any_text(compiler->grammar, texts, count) : RULE_NEVER;
+    Rule rule = grammar_fail(grammar, draft.status) ? rule_any_text(grammar, texts, count) : RULE_NEVER;
     draft_release(&draft);
     free(texts);
-    return rule;
+    return rule_either(grammar, rule, words);
 }
 
-static Rule compile_new(Compiler *compiler, Conjunction *all, Notation notation) {
+/* "oneOf" is written as "anyOf" is. */
+static void note_what_is_left(const SchemaCompiler *compiler, const Conjunction *all) {
+    static const char *const keywords[] = {"uniqueItems",
+                                           "contains",
+                                           "minProperties",
+                                           "maxProperties",
+                                           "patternProperties",
+                                           "propertyNames",
+                                           "dependentRequired",
+                                           "dependentSchemas",
+                                           "dependencies",
+                                           "unevaluatedItems",
+                                           "unevaluatedProperties",
+                                           "oneOf",
+                                           "not",
+                                           "if"};
+    for (uint32_t i = 0; i < all->count; i++)
+        for (size_t k = 0; k < COUNT_OF(keywords); k++)
+            if (json_object_get(all->schemas[i], keywords[k]))
+                compiler_leave_to_check(compiler, keywords[k]);
+}
+
+static Rule compile_new(SchemaCompiler *compiler, Conjunction *all, Notation notation) {
     Rule rule = RULE_NEVER;
     const json_t *branches = conjunction_take_choice(all);
-    for (size_t i = 0; i < json_array_size(branches) && check_choices(compiler, json_array_size(branches));
-         i++) {
+    for (size_t i = 0;
+         i < json_array_size(branches) && compiler_allows_choices(compiler, json_array_size(branches)); i++) {
         Conjunction branch = *all;
-        require(compiler, &branch, json_array_get(branches, i));
+        compiler_require(compiler, &branch, json_array_get(branches, i));
         rule = rule_either(compiler->grammar, compile_value(compiler, branch, notation), rule);
     }
     if (branches)
         return rule;
     for (uint32_t i = 0; i < all->count; i++) {
-        const json_t *constant = json_object_get(all->schemas[i], "const"),
-                     *values = json_object_get(all->schemas[i], "enum");
-        if ((constant || values) && notation == NOTATION_TAGGED)
-            return RULE_NEVER;
-        if (constant)
-            return admits(compiler, all, constant, NULL) ? literal(compiler, constant, notation) : RULE_NEVER;
-        if (values)
-            return compile_enum(compiler, all, values, notation);
+        json_t *constant = json_object_get(all->schemas[i], "const");
+        json_t *values =
+            constant ? json_pack("[O]", constant) : json_incref(json_object_get(all->schemas[i], "enum"));
+        if (!values)
+            continue;
+        rule = notation == NOTATION_TAGGED ? RULE_NEVER : compile_listed(compiler, all, values, notation);
+        json_decref(values);
+        return rule;
     }
+    note_what_is_left(compiler, all);
     return compile_types(compiler, all, notation);
 }
 
-static Rule compile_value(Compiler *compiler, Conjunction all, Notation notation) {
-    if (!all.types || !check(compiler, STATUS_OK))
+Rule compile_value(SchemaCompiler *compiler, Conjunction all, Notation notation) {
+    Grammar *grammar = compiler->grammar;
+    if (!all.types || grammar->status != STATUS_OK)
         return RULE_NEVER;
     char key[(MAX_CONJUNCTS + 2) * 20];
     int length = sprintf(key, "%d %x %llx", (int)notation, all.types, (unsigned long long)all.chosen);
@@ -312,33 +211,66 @@ static Rule compile_value(Compiler *compiler, Conjunction all, Notation notation
         length += sprintf(key + length, "%p", (const void *)all.schemas[i]);
     if (json_object_get(compiler->known, key))
         return (Rule)json_integer_value(json_object_get(compiler->known, key));
-    if (compiler->depth == MAX_DEPTH || json_object_size(compiler->known) == MAX_VALUES)
-        check(compiler, FAIL(STATUS_INVALID, "the schema is too deep or too large to enforce"));
-    Rule rule = rule_declare(compiler->grammar);
-    if (!check(compiler, json_object_set_new(compiler->known, key, json_integer(rule)) == 0
-                             ? STATUS_OK
-                             : FAIL_NO_MEMORY()))
+    if (compiler->depth == MAX_DEPTH)
+        grammar_fail(grammar,
+                     FAIL(STATUS_INVALID, "the schema is too deep: the limit is %d levels", MAX_DEPTH));
+    if (json_object_size(compiler->known) == MAX_VALUES)
+        grammar_fail(grammar,
+                     FAIL(STATUS_INVALID,
+                          "the schema is too large: the limit is %d values, with each combination of choices "
+                          "counted",
+                          MAX_VALUES));
+    Rule rule = rule_declare(grammar);
+    if (json_object_set_new(compiler->known, key, json_integer(rule)) != 0)
+        grammar_fail(grammar, FAIL_NO_MEMORY());
+    if (grammar->status != STATUS_OK)
         return RULE_NEVER;
     compiler->depth++;
-    rule_define(compiler->grammar, rule, compile_new(compiler, &all, notation));
+    rule_define(grammar, rule, compile_new(compiler, &all, notation));
     compiler->depth--;
     return rule;
 }
 
-Rule schema_rule(Grammar *grammar, const json_t *schema, const Dialect *dialect, json_t *unenforced) {
-    Compiler compiler = {.grammar = grammar,
-                         .dialect = dialect,
-                         .document = {schema, unenforced},
-                         .known = json_object(),
-                         .space = rule_json_space(grammar),
-                         .character = rule_json_character(grammar, true)};
-    Conjunction all = {.types = dialect ? TYPE_OBJECT : TYPE_ANY};
-    ArgumentStyle style = dialect ? dialect->arguments : ARGUMENTS_JSON;
-    require(&compiler, &all, schema);
-    Rule rule = compile_value(&compiler, all,
-                              style == ARGUMENTS_TAGGED      ? NOTATION_TAGGED
-                              : style == ARGUMENTS_BARE_KEYS ? NOTATION_BARE_KEYS
-                                                             : NOTATION_JSON);
-    json_decref(compiler.known);
+void schema_rules_start(SchemaRules *rules, Grammar *grammar, json_t *unenforced) {
+    *rules = (SchemaRules){.grammar = grammar,
+                           .unenforced = unenforced,
+                           .shared = json_object(),
+                           .space = rule_json_space(grammar),
+                           .character = rule_json_character(grammar, true)};
+}
+
+void schema_rules_release(SchemaRules *rules) {
+    json_decref(rules->shared);
+}
+
+static Rule compile_document(SchemaCompiler *compiler, const json_t *schema, unsigned types,
+                             Notation notation) {
+    compiler->grammar = compiler->rules->grammar;
+    if (compiler->grammar->status != STATUS_OK)
+        return RULE_NEVER;
+    compiler->known = json_object();
+    compiler->checker.document = &compiler->document;
+    grammar_fail(compiler->grammar, schema_document_open(schema, &compiler->document));
+    Conjunction all = {.types = types};
+    compiler_require(compiler, &all, schema);
+    Rule rule = compile_value(compiler, all, notation);
+    schema_document_release(&compiler->document);
+    json_decref(compiler->known);
+    /* The caller may take these rules back. */
+    if (compiler->grammar->status != STATUS_OK)
+        json_object_clear(compiler->rules->shared);
     return rule;
+}
+
+Rule schema_answer_rule(SchemaRules *rules, const json_t *schema) {
+    return compile_document(&(SchemaCompiler){.rules = rules}, schema, TYPE_ANY, NOTATION_JSON);
+}
+
+Rule schema_arguments_rule(SchemaRules *rules, const json_t *schema, const Dialect *dialect, bool lenient) {
+    static const Notation notations[] = {[ARGUMENTS_JSON] = NOTATION_JSON,
+                                         [ARGUMENTS_IN_OBJECT] = NOTATION_JSON,
+                                         [ARGUMENTS_TAGGED] = NOTATION_TAGGED,
+                                         [ARGUMENTS_BARE_KEYS] = NOTATION_BARE_KEYS};
+    SchemaCompiler compiler = {.rules = rules, .dialect = dialect, .lenient = lenient};
+    return compile_document(&compiler, schema, TYPE_OBJECT, notations[dialect->arguments]);
 }

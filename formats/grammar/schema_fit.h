@@ -1,4 +1,4 @@
-/* How well a value fits a JSON Schema, by the keywords that sampling enforces. It tells which of two readings
+/* How well a value fits a JSON Schema. It tells which of two readings
  * of a text was meant. A schema that is malformed or too large is given the benefit of the doubt. */
 #ifndef FORMATS_GRAMMAR_SCHEMA_FIT_H
 #define FORMATS_GRAMMAR_SCHEMA_FIT_H

@@ -1,18 +1,17 @@
 #include "formats/grammar/schema_types.h"
 
-#include <ctype.h>
 #include <math.h>
 #include <stdlib.h>
 
+#include "formats/grammar/regex.h"
 #include "io/basics.h"
-
-enum { MAX_SEGMENT = 512 };
+#include "io/big_integer.h"
 
 unsigned schema_type_of(const json_t *value) {
     switch (json_typeof(value)) {
     case JSON_OBJECT: return TYPE_OBJECT;
     case JSON_ARRAY: return TYPE_ARRAY;
-    case JSON_STRING: return TYPE_STRING;
+    case JSON_STRING: return big_integer_digits(value) ? TYPE_INTEGER : TYPE_STRING;
     case JSON_INTEGER: return TYPE_INTEGER;
     case JSON_REAL:
         return json_real_value(value) == floor(json_real_value(value)) ? TYPE_INTEGER : TYPE_FRACTION;
@@ -46,41 +45,6 @@ unsigned schema_stated_types(const json_t *schema) {
     return types && json_is_true(json_object_get(schema, "nullable")) ? types | TYPE_NULL : types;
 }
 
-/* Undoes the escapes of a URI and of a JSON Pointer. */
-static bool decode_segment(Span segment, char *key) {
-    if (segment.length >= MAX_SEGMENT)
-        return false;
-    for (size_t at = 0; at < segment.length; at++) {
-        const char *text = segment.data + at;
-        if (text[0] == '~' && at + 1 < segment.length) {
-            *key++ = segment.data[++at] == '1' ? '/' : '~';
-        } else if (text[0] == '%' && at + 2 < segment.length && isxdigit((unsigned char)text[1])) {
-            *key++ = (char)strtol((char[]){text[1], text[2], '\0'}, NULL, 16);
-            at += 2;
-        } else {
-            *key++ = text[0];
-        }
-    }
-    *key = '\0';
-    return true;
-}
-
-const json_t *schema_resolve(const json_t *root, Span reference) {
-    Span slash = span_of("/");
-    if (!span_starts(reference, span_of("#")))
-        return NULL;
-    for (Span rest = span_from(reference, 1); root && rest.length;) {
-        char key[MAX_SEGMENT];
-        size_t end = 1 + span_find(span_from(rest, 1), slash);
-        if (!span_starts(rest, slash) || !decode_segment(span_slice(rest, 1, end), key))
-            return NULL;
-        root =
-            json_is_array(root) ? json_array_get(root, strtoul(key, NULL, 10)) : json_object_get(root, key);
-        rest = span_from(rest, end);
-    }
-    return root;
-}
-
 /* Older drafts list the first items under "items". */
 const json_t *schema_leading_items(const json_t *schema) {
     const json_t *items = json_object_get(schema, "items");
@@ -93,7 +57,35 @@ const json_t *schema_item(const json_t *schema, size_t index) {
     return own ? own : json_is_array(rest) ? json_object_get(schema, "additionalItems") : rest;
 }
 
-const json_t *schema_property(const json_t *schema, const char *name) {
-    const json_t *own = name ? json_object_get(json_object_get(schema, "properties"), name) : NULL;
-    return own ? own : json_object_get(schema, "additionalProperties");
+size_t schema_for_property(const json_t *schema, const char *name,
+                           const json_t *found[MAX_PROPERTY_SCHEMAS]) {
+    size_t count = 0;
+    const json_t *own = json_object_get(json_object_get(schema, "properties"), name);
+    if (own)
+        found[count++] = own;
+    const char *pattern;
+    json_t *member;
+    json_object_foreach(json_object_get(schema, "patternProperties"), pattern, member) {
+        if (count < MAX_PROPERTY_SCHEMAS && regex_finds(span_of(pattern), span_of(name)))
+            found[count++] = member;
+    }
+    if (count == 0 && json_object_get(schema, "additionalProperties"))
+        found[count++] = json_object_get(schema, "additionalProperties");
+    return count;
+}
+
+double schema_count(const json_t *schema, const char *keyword, double fallback) {
+    const json_t *count = json_object_get(schema, keyword);
+    if (big_integer_digits(count))
+        return strtod(big_integer_digits(count), NULL);
+    return json_is_number(count) ? json_number_value(count) : fallback;
+}
+
+const json_t *schema_bound(const json_t *schema, bool upper, bool exclusive) {
+    const json_t *closed = json_object_get(schema, upper ? "maximum" : "minimum");
+    const json_t *open = json_object_get(schema, upper ? "exclusiveMaximum" : "exclusiveMinimum");
+    /* Older drafts have a flag that makes the other bound exclusive. */
+    if (json_is_true(open))
+        return exclusive ? closed : NULL;
+    return exclusive ? open : closed;
 }

@@ -18,12 +18,18 @@ enum {
 unsigned schema_type_of(const json_t *value);
 /* From "type" and "nullable" alone. 0 if the type is not one of JSON Schema's. */
 unsigned schema_stated_types(const json_t *schema);
-/* What a "$ref" such as "#/$defs/a" points to, or NULL. */
-const json_t *schema_resolve(const json_t *root, Span reference);
 /* The list of schemas for an array's first items, or NULL. */
 const json_t *schema_leading_items(const json_t *schema);
-/* The schema for an item or a property, or NULL. A NULL name stands for any property that is not named. */
+/* The schema for an item, or NULL. */
 const json_t *schema_item(const json_t *schema, size_t index);
-const json_t *schema_property(const json_t *schema, const char *name);
+
+enum { MAX_PROPERTY_SCHEMAS = 64 };
+
+/* Lists the schemas that apply to a property, and returns how many there are. */
+size_t schema_for_property(const json_t *schema, const char *name, const json_t *found[MAX_PROPERTY_SCHEMAS]);
+/* A keyword such as "minItems". */
+double schema_count(const json_t *schema, const char *keyword, double fallback);
+/* One of a number's four bounds, or NULL. It may be something other than a number. */
+const json_t *schema_bound(const json_t *schema, bool upper, bool exclusive);
 
 #endif

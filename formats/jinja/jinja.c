@@ -1,6 +1,7 @@
 #include <stdlib.h>
 
 #include "formats/jinja/syntax.h"
+#include "io/big_integer.h"
 
 struct JinjaTemplate {
     Run run; /* owns the tree */
@@ -106,6 +107,8 @@ Status jinja_to_json(const json_t *value, char **text) {
     Status status = run_guarded(&run, print_value, &printing);
     if (status == STATUS_OK && !(*text = strndup(printing.result.data, printing.result.length)))
         status = FAIL_NO_MEMORY();
+    if (*text)
+        (*text)[big_integers_unquote(*text, NULL, strlen(*text))] = '\0';
     run_release(&run);
     return status;
 }

@@ -9,8 +9,8 @@
 /* A reply is   [THINK_OPEN reasoning THINK_CLOSE] [TEXT_OPEN text] [LEAD calls]
  * a call is    ADDRESS OPENER SECTION_OPEN HEAD arguments TAIL SECTION_CLOSE
  * and a tagged argument is   KEY value VALUE_CLOSE.
- * In a mark, $ stands for the name of the tool or the argument, # for the call's number, and ? for whether
- * the value is a string. */
+ * In a mark, $ stands for the name of the tool or the argument, # for the call's number, @ for its id, and ?
+ * for whether the value is a string. */
 typedef enum {
     MARK_THINK_OPEN,
     MARK_THINK_CLOSE,
@@ -35,6 +35,8 @@ typedef enum {
     MARK_MESSAGE_BODY,
     MARK_MESSAGE_END,
     MARK_CHANNEL,
+    MARK_CONSTRAIN,     /* before the type of a message's body */
+    MARK_TURN_END,      /* where the template never writes the token that the model ends with */
     MARK_PREAMBLE_OPEN, /* takes the place of TEXT_OPEN when calls follow */
     MARK_COUNT,
 } Mark;
@@ -48,18 +50,31 @@ typedef enum {
 
 typedef enum { EFFORT_LOW, EFFORT_MEDIUM, EFFORT_HIGH, EFFORT_MAX, EFFORT_COUNT } Effort;
 
+enum { MAX_RELATIVES = 2 };
+
 typedef struct {
+    const char *name;
     const char *clues[2];          /* that the template's source has */
     const char *marks[MARK_COUNT]; /* NULL is empty, but a BETWEEN that is NULL means unshared sections */
     ArgumentStyle arguments;
     bool always_leads;                 /* LEAD comes even after no text */
     bool single_call;                  /* a turn makes one call at most */
     bool python_scalars;               /* True, False and None */
+    bool cdata;                        /* a tagged string with markup in it goes into <![CDATA[ ]]> */
     const char *efforts[EFFORT_COUNT]; /* the template's words, where they are not the usual ones */
+    /* The names of dialects in which these models also write calls, such as their family's earlier one. */
+    const char *relatives[MAX_RELATIVES];
 } Dialect;
 
 /* JSON in <tool_call> tags, if the template has no format that we know. */
 const Dialect *dialect_detect(const ChatTemplate *chat);
+
+/* NULL if there is none. */
+const Dialect *dialect_named(const char *name);
+
+static inline bool is_placeholder(char byte) {
+    return byte == '$' || byte == '#' || byte == '@' || byte == '?';
+}
 
 static inline Span dialect_mark(const Dialect *dialect, Mark mark) {
     return span_of(dialect->marks[mark] ? dialect->marks[mark] : "");
@@ -70,7 +85,7 @@ static inline bool dialect_has(const Dialect *dialect, Mark mark) {
 }
 
 static inline bool dialect_numbers_calls(const Dialect *dialect) {
-    return strchr(dialect_mark(dialect, MARK_HEAD).data, '#');
+    return strstr(dialect_mark(dialect, MARK_HEAD).data, "$:#");
 }
 
 /* What ends thinking, without the layout around it. */
@@ -81,9 +96,10 @@ Span dialect_think_end(const Dialect *dialect);
 #define CONTROL_OPEN '\xFF'
 #define CONTROL_CLOSE '\xFE'
 
-/* A dialect whose marks are spelled so, for one vocabulary. */
+/* A dialect and then its relatives, with their marks spelled so for one vocabulary. */
 typedef struct {
-    Dialect dialect;
+    Dialect each[1 + MAX_RELATIVES];
+    size_t count;
     Bytes text;
 } SpelledDialect;
 

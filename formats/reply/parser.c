@@ -2,12 +2,14 @@
 
 #include <stdlib.h>
 
+#include "formats/grammar/schema_check.h"
+#include "formats/json.h"
+#include "formats/reply/parser_steps.h"
 #include "io/basics.h"
 
-enum { MAX_HEADER = 512 };
-
-/* Each step reads from the start of `pending`. One that must wait for more text changes neither that nor
- * the place. */
+static bool has_headers(const Parser *parser) {
+    return parser->options.dialects && parser_marker(parser, MARK_MESSAGE_BODY).length > 0;
+}
 
 Status parser_start(Parser *parser, const ParserOptions *options) {
     static const Place places[] = {[OPENING_FREE] = PLACE_START,
@@ -19,11 +21,12 @@ Status parser_start(Parser *parser, const ParserOptions *options) {
                        .fresh = options->opening != OPENING_MIDWAY,
                        .drafts = json_array(),
                        .recovered = json_array()};
-    if (options->dialect && dialect_has(options->dialect, MARK_MESSAGE_BODY) && parser->place == PLACE_START)
+    if (has_headers(parser) && parser->place == PLACE_START)
         parser->place = PLACE_HEADER;
     TRY(events_start(&parser->events, options->stops));
     TRY(bytes_reserve(&parser->pending, 8 * KIB));
     TRY(bytes_reserve(&parser->plain, 8 * KIB));
+    TRY(bytes_reserve(&parser->answer, options->schema ? 8 * KIB : 0));
     return parser->drafts && parser->recovered ? STATUS_OK : FAIL_NO_MEMORY();
 }
 
@@ -32,29 +35,22 @@ void parser_release(Parser *parser) {
     free(parser->pending.data);
     free(parser->plain.data);
     free(parser->recipient.data);
+    free(parser->answer.data);
     json_decref(parser->drafts);
     json_decref(parser->recovered);
 }
 
-static Span pending(const Parser *parser) {
-    return bytes_span(&parser->pending);
-}
-
-static Span marker(const Parser *parser, Mark mark) {
-    return span_trim(dialect_mark(parser->options.dialect, mark));
-}
-
-static void move_to(Parser *parser, Place place, size_t consumed) {
+void parser_move_to(Parser *parser, Place place, size_t consumed) {
     bytes_drop_start(&parser->pending, consumed);
     parser->place = place;
     parser->fresh = true;
     parser->thought |= place == PLACE_THINKING;
+    parser->markdown = (Markdown){0};
 }
 
-/* Passes on the first `length` bytes, as reasoning or as text. */
-static Status say(Parser *parser, size_t length, bool spell_control) {
+Status parser_say(Parser *parser, size_t length, bool spell_control) {
     parser->plain.length = 0;
-    TRY(append_plain(&parser->plain, span_slice(pending(parser), 0, length),
+    TRY(append_plain(&parser->plain, span_slice(parser_pending(parser), 0, length),
                      spell_control || parser->garbled));
     bytes_drop_start(&parser->pending, length);
     Span text = bytes_span(&parser->plain);
@@ -66,212 +62,212 @@ static Status say(Parser *parser, size_t length, bool spell_control) {
     if (!text.length)
         return STATUS_OK;
     parser->fresh = parser->after_call = false;
-    parser->answered |= !thinking && span_trim(text).length;
-    return events_add(&parser->events, thinking ? EVENT_REASONING : EVENT_TEXT, text, NULL);
+    markdown_add(&parser->markdown, text);
+    if (thinking)
+        return events_add(&parser->events, EVENT_REASONING, text, NULL);
+    parser->has_text |= span_trim(text).length > 0;
+    if (parser->options.schema)
+        TRY(bytes_append(&parser->answer, text));
+    return events_add(&parser->events, EVENT_TEXT, text, NULL);
 }
 
-static bool was_recovered(const Parser *parser, const json_t *call) {
-    for (size_t i = 0; i < json_array_size(parser->recovered); i++)
-        if (json_equal(json_array_get(parser->recovered, i), call))
-            return true;
-    return false;
-}
-
-static Status make_calls(Parser *parser, const json_t *calls) {
-    for (size_t i = 0; i < json_array_size(calls); i++) {
-        const json_t *call = json_array_get(calls, i);
-        char *arguments;
-        if (was_recovered(parser, call))
-            continue;
-        TRY(jinja_to_json(json_object_get(call, "arguments"), &arguments));
-        Status status = events_add(&parser->events, EVENT_CALL, span_of(arguments),
-                                   json_string_value(json_object_get(call, "name")));
-        free(arguments);
-        TRY(status);
-        if (parser->options.one_call)
-            TRY(events_add(&parser->events, EVENT_END, span_of(""), NULL));
-    }
-    parser->answered = parser->after_call = true;
-    return STATUS_OK;
-}
-
-typedef enum { SEEN_NOT, SEEN_START, SEEN_WHOLE } Seen;
-
-/* Whether the text, after any blanks, starts with the marker or still may. */
-static Seen look(const Parser *parser, Span text, Span wanted) {
+Seen parser_look(const Parser *parser, Span text, Span marker) {
     text = span_trim_start(text);
-    if (wanted.length && span_starts(text, wanted))
+    if (marker.length && span_starts(text, marker))
         return SEEN_WHOLE;
-    return wanted.length && parser->ending == ENDING_NONE && span_starts(wanted, text) ? SEEN_START
+    return marker.length && parser->ending == ENDING_NONE && span_starts(marker, text) ? SEEN_START
                                                                                        : SEEN_NOT;
 }
 
+size_t parser_find(const Parser *parser, Span text, Span marker) {
+    return parser->ending == ENDING_NONE ? span_find_start(text, marker) : span_find(text, marker);
+}
+
 static size_t leading_blanks(const Parser *parser) {
-    return parser->pending.length - span_trim_start(pending(parser)).length;
+    return parser->pending.length - span_trim_start(parser_pending(parser)).length;
 }
 
-/* A call after which the thinking goes on was only a draft. */
-static Status settle_calls_in_thinking(Parser *parser, json_t *calls, size_t length) {
-    Span rest = span_from(pending(parser), length);
-    Seen next = (Seen)max_u64(look(parser, rest, dialect_think_end(parser->options.dialect)),
-                              look(parser, rest, marker(parser, MARK_OPENER)));
-    if (next == SEEN_START)
-        return STATUS_OK;
-    if (next == SEEN_NOT && span_trim(rest).length)
-        return json_array_extend(parser->drafts, calls) == 0 ? say(parser, length, true) : FAIL_NO_MEMORY();
-    bytes_drop_start(&parser->pending, length);
-    TRY(make_calls(parser, calls));
-    return json_array_extend(parser->recovered, calls) == 0 ? STATUS_OK : FAIL_NO_MEMORY();
+static Seen look_at_start(const Parser *parser, Mark mark) {
+    return parser_look(parser, parser_pending(parser), parser_marker(parser, mark));
 }
 
-/* The opener ends at `start`. */
-static Status step_calls(Parser *parser, size_t start, bool *malformed) {
-    CallsContext context = {parser->options.dialect, parser->options.tools, parser->ending};
-    size_t length;
-    json_t *calls;
-    CallsState state = calls_read(&context, span_from(pending(parser), start), &length, &calls);
-    *malformed = state == CALLS_MALFORMED;
-    if (state != CALLS_WHOLE)
-        return STATUS_OK;
-    Status status;
-    if (parser->place == PLACE_THINKING) {
-        status = settle_calls_in_thinking(parser, calls, start + length);
-    } else {
-        bytes_drop_start(&parser->pending, start + length);
-        status = make_calls(parser, calls);
-    }
-    json_decref(calls);
-    return status;
+static void move_past(Parser *parser, Mark mark, Place place) {
+    parser_move_to(parser, place, leading_blanks(parser) + parser_marker(parser, mark).length);
 }
 
 static Status step_start(Parser *parser) {
-    Span open = marker(parser, MARK_THINK_OPEN);
-    Seen seen = look(parser, pending(parser), open);
+    bool may_open = parser->options.may_think || !parser->options.verbatim;
+    Seen seen = may_open ? look_at_start(parser, MARK_THINK_OPEN) : SEEN_NOT;
     if (seen == SEEN_WHOLE)
-        move_to(parser, PLACE_THINKING, leading_blanks(parser) + open.length);
+        move_past(parser, MARK_THINK_OPEN, PLACE_THINKING);
     else if (seen == SEEN_NOT)
-        move_to(parser, PLACE_ANSWER, 0);
+        parser_move_to(parser, PLACE_ANSWER, 0);
     return STATUS_OK;
 }
 
+static bool may_think_again(const Parser *parser) {
+    return parser->options.may_think && !parser->options.verbatim && !has_headers(parser);
+}
+
+/* A model whose thinking was shut off may open it all the same, or close it once more. */
+static bool step_late_thinking(Parser *parser) {
+    Seen open = look_at_start(parser, MARK_THINK_OPEN);
+    Seen close = look_at_start(parser, MARK_THINK_CLOSE);
+    if (open == SEEN_WHOLE)
+        move_past(parser, MARK_THINK_OPEN, PLACE_THINKING);
+    else if (close == SEEN_WHOLE)
+        move_past(parser, MARK_THINK_CLOSE, PLACE_ANSWER);
+    parser->thought |= close == SEEN_WHOLE;
+    return open != SEEN_NOT || close != SEEN_NOT;
+}
+
 static Status step_answer(Parser *parser) {
-    Span tag = parser->thought ? marker(parser, MARK_ANSWER_OPEN) : span_of("");
-    Seen seen = look(parser, pending(parser), tag);
-    bool is_text = true;
+    const Dialect *dialect = parser->options.dialects->each;
+    if (may_think_again(parser) && step_late_thinking(parser))
+        return STATUS_OK;
+    Span text_open = dialect_mark(dialect, MARK_TEXT_OPEN);
+    bool tagged = parser->thought && !parser->options.verbatim && dialect_has(dialect, MARK_ANSWER_OPEN);
+    Span tag = tagged ? parser_marker(parser, MARK_ANSWER_OPEN) : text_open;
+    Seen seen = span_trim(tag).length > 0 ? parser_look(parser, parser_pending(parser), tag) : SEEN_NOT;
     if (seen == SEEN_START)
         return STATUS_OK;
-    if (parser->options.tools && !marker(parser, MARK_OPENER).length)
-        TRY(step_calls(parser, 0, &is_text));
-    parser->in_answer_tags = seen == SEEN_WHOLE;
-    if (!is_text)
+    Section section = {.state = CALLS_MALFORMED};
+    if (parser->options.tools && seen == SEEN_NOT &&
+        !(parser->options.verbatim && dialect_has(dialect, MARK_OPENER)))
+        TRY(parser_step_calls(parser, 0, &section));
+    if (section.state == CALLS_UNFINISHED)
         return STATUS_OK;
-    move_to(parser, PLACE_TEXT, seen == SEEN_WHOLE ? leading_blanks(parser) + tag.length : 0);
-    parser->fresh = parser->thought || parser->options.opening != OPENING_FREE ||
-                    dialect_has(parser->options.dialect, MARK_TEXT_OPEN);
+    parser->in_answer_tags = seen == SEEN_WHOLE && tagged;
+    parser_move_to(parser, PLACE_TEXT, seen == SEEN_WHOLE ? leading_blanks(parser) + tag.length : 0);
+    parser->fresh = parser->thought || parser->options.opening != OPENING_FREE || text_open.length > 0;
     return STATUS_OK;
 }
 
 /* What ends the present place, if anything does. */
 static Span closer(const Parser *parser) {
     if (parser->place == PLACE_THINKING)
-        return dialect_think_end(parser->options.dialect);
-    return marker(parser, parser->in_answer_tags ? MARK_ANSWER_CLOSE : MARK_MESSAGE_END);
+        return dialect_think_end(parser->options.dialects->each);
+    return parser_marker(parser, parser->in_answer_tags ? MARK_ANSWER_CLOSE : MARK_MESSAGE_END);
 }
 
 static void close_place(Parser *parser, size_t consumed) {
-    bool headed = marker(parser, MARK_MESSAGE_BODY).length > 0, thinking = parser->place == PLACE_THINKING;
-    parser->in_answer_tags = parser->garbled = false;
+    bool thinking = parser->place == PLACE_THINKING;
+    parser->in_answer_tags = parser->garbled = parser->header_failed = false;
     parser->after_call &= !thinking;
-    move_to(parser, headed ? PLACE_HEADER : thinking ? PLACE_ANSWER : PLACE_TEXT, consumed);
+    if (has_headers(parser))
+        parser_move_to(parser, PLACE_HEADER, consumed);
+    else
+        parser_move_to(parser, thinking ? PLACE_ANSWER : PLACE_TEXT, consumed);
+}
+
+/* What may interrupt reasoning or text. */
+typedef enum {
+    FOUND_CLOSER,
+    FOUND_HEADER,
+    FOUND_CHANNEL,
+    FOUND_THINK_OPEN,
+    FOUND_THINK_CLOSE,
+    FOUND_CALL
+} Found;
+
+/* "<think>" is also a word that a text may mention, so it counts only at the start of a line or after a
+ * sentence. */
+static bool is_mention(const Parser *parser, Span marker, size_t at) {
+    if (memchr(marker.data, '|', marker.length) || marker.data[0] == CONTROL_OPEN)
+        return false;
+    char before = at > 0 ? parser->pending.data[at - 1] : parser->markdown.last;
+    return !strchr("\n.!?", before);
+}
+
+/* A thought in the middle of the text is one only if it is closed, so it waits until then. */
+static Status step_thought_in_text(Parser *parser, size_t start, Span open) {
+    Span rest = span_from(parser_pending(parser), start);
+    bool closed = span_find(rest, parser_marker(parser, MARK_THINK_CLOSE)) < rest.length;
+    if (closed || !span_equal(open, span_of("<think>")))
+        parser_move_to(parser, PLACE_THINKING, start + open.length);
+    else if (parser->ending != ENDING_NONE)
+        return parser_say(parser, start + open.length, true);
+    return STATUS_OK;
+}
+
+/* `start` is where the marker is, after blanks. */
+static Status step_marker(Parser *parser, Found found, Span marker, size_t start) {
+    if (found <= FOUND_CHANNEL) {
+        close_place(parser, found == FOUND_CLOSER ? start + marker.length : start);
+        return STATUS_OK;
+    }
+    bool shown = markdown_shows_code(parser->markdown, span_slice(parser_pending(parser), 0, start));
+    Section section = {.state = CALLS_MALFORMED};
+    if (found == FOUND_CALL && !shown)
+        TRY(parser_step_calls(parser, start, &section));
+    if (section.state != CALLS_MALFORMED)
+        return STATUS_OK;
+    if (found != FOUND_CALL && !shown && !is_mention(parser, marker, start)) {
+        if (found == FOUND_THINK_OPEN)
+            return step_thought_in_text(parser, start, marker);
+        bytes_drop_start(&parser->pending, start + marker.length);
+        return STATUS_OK;
+    }
+    /* It is text after all. One character or control token goes, so that the search moves on. */
+    Span rest = span_from(parser_pending(parser), start);
+    int32_t character;
+    bool is_control = rest.data[0] == CONTROL_OPEN;
+    size_t length =
+        is_control ? span_find(rest, (Span){&(char){CONTROL_CLOSE}, 1}) + 1 : utf8_first(rest, &character);
+    parser->garbled |= shown || section.certain || is_control;
+    return parser_say(parser, min_u64(start + max_u64(length, 1), parser->pending.length), true);
 }
 
 /* Reasoning or text, up to the next marker. Blanks before a marker are layout, so they wait with it. */
 static Status step_body(Parser *parser) {
-    Span text = pending(parser), none = span_of(""), found = none;
-    bool calls = parser->options.tools, more = parser->ending == ENDING_NONE;
-    Span markers[] = {closer(parser), calls ? marker(parser, MARK_OPENER) : none,
-                      calls ? marker(parser, MARK_OTHER_OPENER) : none};
-    size_t at = text.length;
-    for (size_t i = 0; i < COUNT_OF(markers); i++) {
-        size_t where = more ? span_find_start(text, markers[i]) : span_find(text, markers[i]);
-        if (where < at ||
-            (where == at && span_starts(span_from(text, at), markers[i]) && markers[i].length)) {
+    if (parser->after_call && parser_drop_stray_closer(parser))
+        return STATUS_OK;
+    Span text = parser_pending(parser);
+    Span none = span_of("");
+    bool thinking = parser->place == PLACE_THINKING;
+    bool thinks_again = !thinking && may_think_again(parser);
+    Span markers[FOUND_CALL + 1] = {
+        [FOUND_CLOSER] = closer(parser),
+        [FOUND_HEADER] = parser_marker(parser, MARK_MESSAGE_START),
+        [FOUND_CHANNEL] = parser_marker(parser, MARK_CHANNEL),
+        [FOUND_THINK_OPEN] = thinks_again ? parser_marker(parser, MARK_THINK_OPEN) : none,
+        [FOUND_THINK_CLOSE] = thinks_again ? parser_marker(parser, MARK_THINK_CLOSE) : none,
+        [FOUND_CALL] = none};
+    /* Where a header has just been given up on, the markers that begin one must be passed. */
+    if (parser->header_failed)
+        markers[FOUND_HEADER] = markers[FOUND_CHANNEL] = none;
+    bool calls = parser->options.tools && !(parser->options.verbatim && parser->has_text && !thinking);
+    size_t at = calls ? parser_find_call(parser, text) : text.length;
+    Found found = FOUND_CALL;
+    for (Found kind = 0; kind < FOUND_CALL; kind++) {
+        size_t where = parser_find(parser, text, markers[kind]);
+        bool is_whole = markers[kind].length > 0 && span_starts(span_from(text, where), markers[kind]);
+        if (where < at || (where == at && is_whole)) {
             at = where;
-            found = markers[i];
+            found = kind;
         }
     }
-    bool whole = found.length && at + found.length <= text.length;
-    bool blanks_wait = whole || parser->place == PLACE_THINKING || (more && (calls || markers[0].length));
+    bool may_follow =
+        parser->ending == ENDING_NONE && (calls || thinks_again || markers[FOUND_CLOSER].length > 0);
+    bool blanks_wait = at < text.length || thinking || may_follow;
     size_t plain = blanks_wait ? span_trim_end(span_slice(text, 0, at)).length : at;
-    if (plain || !whole)
-        return say(parser, plain, false);
-    if (span_equal(found, markers[0])) {
-        close_place(parser, at + found.length);
-        return STATUS_OK;
-    }
-    bool malformed;
-    TRY(step_calls(parser, at + found.length, &malformed));
-    parser->garbled |= malformed;
-    return malformed ? say(parser, at + found.length, true) : STATUS_OK;
-}
-
-/* The word after `label` in a header. */
-static Span header_field(Span header, Span label) {
-    Span rest = span_from(header, min_u64(span_find(header, label) + label.length, header.length));
-    size_t length = 0;
-    while (length < rest.length && !strchr(" \n<\xFF", rest.data[length]))
-        length++;
-    return span_slice(rest, 0, length);
-}
-
-static Status enter_message(Parser *parser, Span header, size_t consumed) {
-    Span to = header_field(header, span_of("to=")), functions = span_of("functions.");
-    Span channel = header_field(header, marker(parser, MARK_CHANNEL));
-    Place place = span_equal(to, span_of("self")) || span_equal(channel, span_of("analysis")) ? PLACE_THINKING
-                                                                                              : PLACE_TEXT;
-    if (to.length && parser->options.tools && !marker(parser, MARK_OPENER).length) {
-        place = PLACE_ARGUMENTS;
-        parser->recipient.length = 0;
-        TRY(bytes_append(&parser->recipient,
-                         span_from(to, span_starts(to, functions) ? functions.length : 0)));
-    }
-    move_to(parser, place, consumed);
-    return STATUS_OK;
-}
-
-static Status step_header(Parser *parser) {
-    Span text = pending(parser), body = marker(parser, MARK_MESSAGE_BODY);
-    Span beginnings[] = {marker(parser, MARK_MESSAGE_START), marker(parser, MARK_CHANNEL), span_of("to="),
-                         body};
-    Seen seen = SEEN_NOT;
-    for (size_t i = 0; i < COUNT_OF(beginnings); i++)
-        seen = (Seen)max_u64(seen, look(parser, text, beginnings[i]));
-    size_t at = span_find(text, body);
-    if (seen == SEEN_WHOLE && at < text.length && at + body.length <= MAX_HEADER)
-        return enter_message(parser, span_slice(text, 0, at), at + body.length);
-    if (seen == SEEN_NOT || text.length > MAX_HEADER || parser->ending == ENDING_TURN)
-        move_to(parser, PLACE_TEXT, 0);
-    return STATUS_OK;
-}
-
-static Status step_arguments(Parser *parser) {
-    Span text = pending(parser);
-    size_t length = span_find(text, marker(parser, MARK_MESSAGE_END));
-    if (length == text.length && parser->ending == ENDING_NONE)
-        return STATUS_OK;
-    json_t *calls = calls_from_message(bytes_span(&parser->recipient), span_slice(text, 0, length));
-    move_to(parser, PLACE_TEXT, calls ? length : 0);
-    Status status = calls ? make_calls(parser, calls) : STATUS_OK;
-    json_decref(calls);
-    return status;
+    if (plain > 0 || at == text.length)
+        return parser_say(parser, plain, false);
+    /* A call's first bytes may also be those of another marker. */
+    for (Found kind = 0; kind < FOUND_CALL; kind++)
+        if (parser_look(parser, text, markers[kind]) == SEEN_START)
+            return STATUS_OK;
+    return step_marker(parser, found, markers[found], at);
 }
 
 static Status advance(Parser *parser) {
     static Status (*const steps[])(Parser *) = {
-        [PLACE_START] = step_start, [PLACE_THINKING] = step_body, [PLACE_ANSWER] = step_answer,
-        [PLACE_TEXT] = step_body,   [PLACE_HEADER] = step_header, [PLACE_ARGUMENTS] = step_arguments};
-    if (!parser->options.dialect)
-        return say(parser, parser->pending.length, false);
+        [PLACE_START] = step_start,          [PLACE_THINKING] = step_body,
+        [PLACE_ANSWER] = step_answer,        [PLACE_TEXT] = step_body,
+        [PLACE_HEADER] = parser_step_header, [PLACE_ARGUMENTS] = parser_step_arguments};
+    if (!parser->options.dialects)
+        return parser_say(parser, parser->pending.length, false);
+    parser->open_call = (OpenCall){0};
     while (parser->pending.length && !parser->events.closed) {
         size_t length = parser->pending.length;
         Place place = parser->place;
@@ -279,22 +275,52 @@ static Status advance(Parser *parser) {
         if (parser->pending.length == length && parser->place == place)
             break;
     }
+    if (parser->place == PLACE_ARGUMENTS)
+        parser->open_call = (OpenCall){.start = parser->addressed_call, .text = span_of("")};
     return STATUS_OK;
+}
+
+/* After a failure nothing more is said. */
+static Status close_on_failure(Parser *parser, Status status) {
+    parser->events.closed |= status != STATUS_OK;
+    return status;
 }
 
 Status parser_push(Parser *parser, Span text, bool control) {
     if (parser->events.closed)
         return STATUS_OK;
+    size_t before = parser->pending.length;
     TRY(control ? append_control_token(&parser->pending, text) : bytes_append(&parser->pending, text));
-    return advance(parser);
+    parser->pushed += parser->pending.length - before;
+    return close_on_failure(parser, advance(parser));
+}
+
+static Status check_answer(const Parser *parser) {
+    if (parser->options.needs_call)
+        return FAIL(STATUS_INVALID,
+                    "the model ended its turn without the call that \"tool_choice\" requires");
+    if (!parser->options.schema)
+        return STATUS_OK;
+    json_t *value = json_parse_exactly(parser->answer.data, parser->answer.length);
+    Status status =
+        value ? schema_check(parser->options.schema, value, "the model's answer")
+              : FAIL(STATUS_INVALID, "the model's answer is not the JSON that \"response_format\" requires");
+    json_decref(value);
+    return status;
+}
+
+static Status finish(Parser *parser) {
+    TRY(advance(parser));
+    if (parser->ending != ENDING_TURN)
+        return events_flush(&parser->events);
+    if (!parser->has_text && !parser->has_called && parser_check_calls(parser, parser->drafts) == STATUS_OK)
+        TRY(parser_make_calls(parser, parser->drafts));
+    if (!parser->has_called && !parser->events.closed)
+        TRY(check_answer(parser));
+    return events_add(&parser->events, EVENT_END, span_of(""), NULL);
 }
 
 Status parser_finish(Parser *parser, Ending ending) {
     parser->ending = ending;
-    TRY(advance(parser));
-    if (ending != ENDING_TURN)
-        return events_flush(&parser->events);
-    if (!parser->answered)
-        TRY(make_calls(parser, parser->drafts));
-    return events_add(&parser->events, EVENT_END, span_of(""), NULL);
+    return close_on_failure(parser, finish(parser));
 }

@@ -1,5 +1,5 @@
 # What the programs share.
-cli_sources = files(
+cli_sources = big_integer_source + files(
   'console.c',
   'engine_flags.c',
   'flags.c',

@@ -13,7 +13,7 @@ static int tokenize_without_model(Run *run) {
 static int open_model(Run *run) {
     offload_model_options options = run->flags->engine.options;
     const json_t *request = run->prompt.request;
-    if (json_object_get(request, "response_format") || json_object_get(request, "thinking_budget"))
+    if (prompt_is_constrained(&run->prompt) || json_object_get(request, "thinking_budget"))
         options.caller_bytes += GRAMMAR_BYTES;
     if (run->prompt.interactive)
         options.caller_bytes += CONVERSATION_BYTES;
@@ -49,6 +49,8 @@ static int run_model(Run *run) {
     status = status ? status : prepare(run);
     status = status ? status : run->prompt.interactive ? run_chat(run) : answer(run);
     status = status ? status : outputs_report(&run->outputs, run->model, run->load_seconds, run->generated);
+    if (status == EXIT_DONE && run->cut_short && !run->prompt.interactive)
+        status = CONSOLE_FAIL(CUT_SHORT);
     return outputs_close(&run->outputs) == EXIT_DONE ? status : EXIT_FAILED;
 }
 

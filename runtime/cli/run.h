@@ -13,7 +13,7 @@ typedef struct {
     EngineFlags engine;
     const char *prompt, *prompt_file, *token_list;
     const char *system, *template_file;
-    const char *schema, *schema_file;
+    const char *schema, *schema_file, *grammar, *grammar_file;
     json_t *request; /* the members of a turn's request that flags set; the caller releases it */
     int64_t limit;   /* of generated tokens; negative for none */
     bool raw, tokenize, plan, self_test, json, help, version;
@@ -45,6 +45,8 @@ int prompt_read(const RunFlags *flags, Prompt *prompt);
 int prompt_open_vocab(const RunFlags *flags, Prompt *prompt);
 /* Fills the tokens and the turn, unless that is done. `vocab` may be NULL, and must outlive the prompt. */
 int prompt_tokenize(const RunFlags *flags, const offload_vocab *vocab, Prompt *prompt);
+/* Whether the answer must follow a schema or a grammar. */
+bool prompt_is_constrained(const Prompt *prompt);
 int prompt_add_message(json_t *messages, const char *role, const char *text, size_t length);
 /* `messages` is NULL for a turn that continues raw text. */
 int prompt_start_turn(const Prompt *prompt, const offload_vocab *vocab, json_t *messages,
@@ -75,7 +77,10 @@ typedef struct {
     offload_sampler *sampler;
     double load_seconds;
     uint64_t generated;
+    bool cut_short; /* the last reply had a schema or a grammar to follow, and did not reach its end */
 } Run;
+
+#define CUT_SHORT "the answer was cut short, and is not whole; raise -n or -c"
 
 offload_status run_prefill(Run *run, const int32_t *tokens, size_t count);
 /* Generates and prints a reply; as ids if there is no turn. `tokens`, unless it is NULL, gets them, and needs

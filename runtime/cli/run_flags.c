@@ -27,13 +27,14 @@ static const Flag prompt_flags[] = {
     {"-j, --json-schema", "SCHEMA", flag_text, AT(schema),
      "answer in JSON that fits it; {} allows any value"},
     {"-jf, --json-schema-file", "FILE", flag_text, AT(schema_file), "the same, from a file"},
+    {"--grammar", "GBNF", flag_text, AT(grammar), "answer in text that this grammar matches"},
+    {"--grammar-file", "FILE", flag_text, AT(grammar_file), "the same, from a file"},
     {"-n, --n-predict", "N", parse_limit, AT(limit),
      "tokens to generate (until the text or the context ends)"},
     {"-sys, --system-prompt", "TEXT", flag_text, AT(system), NULL},
     {"--predict", "N", parse_limit, AT(limit), NULL},
     {"--jinja, -st, --single-turn, --no-display-prompt, --no-warmup", NULL, flag_ignored, 0, NULL},
     {"-no-cnv, --no-conversation", NULL, flag_switch, AT(raw), NULL},
-    {"--grammar, --grammar-file", .help = "use --json-schema"},
     {"-i, --interactive, -cnv, --conversation", .help = "give no prompt, on a terminal"},
     {"--chat-template", .help = "use --chat-template-file"},
     {"-a, --alias", .help = "it names a model in a server, and offload-run needs only -m"},
@@ -88,8 +89,9 @@ static int check_combination(const RunFlags *flags) {
     if (json_object_size(flags->request) && (flags->raw || flags->token_list))
         return CONSOLE_USAGE(
             "--chat-template-kwargs and the --reasoning flags do not go with --raw or --tokens");
-    if (flags->schema && flags->schema_file)
-        return CONSOLE_USAGE("give only one of --json-schema and --json-schema-file");
+    if (!!flags->schema + !!flags->schema_file + !!flags->grammar + !!flags->grammar_file > 1)
+        return CONSOLE_USAGE(
+            "give only one of --json-schema, --json-schema-file, --grammar and --grammar-file");
     if (flags->plan && flags->tokenize)
         return CONSOLE_USAGE("give only one of --plan and --tokenize");
     return engine_flags_finish(&flags->engine);

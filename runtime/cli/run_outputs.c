@@ -5,6 +5,7 @@ static int open_output(const RunFlags *flags, const char *path, Output *output) 
     return output_open(path, output) || output_protect(output, flags->prompt_file, "the prompt's file") ||
            output_protect(output, "-", "the run's input") ||
            output_protect(output, flags->schema_file, "the schema's file") ||
+           output_protect(output, flags->grammar_file, "the grammar's file") ||
            output_protect(output, flags->template_file, "the chat template's file");
 }
 

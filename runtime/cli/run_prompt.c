@@ -4,6 +4,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "io/big_integer.h"
 #include "runtime/cli/run.h"
 #include "runtime/cli/text_file.h"
 
@@ -96,8 +97,13 @@ static int read_schema(const RunFlags *flags, json_t *request) {
         free(text);
         return EXIT_FAILED;
     }
-    json_error_t error;
-    json_t *schema = json_loads(text ? text : flags->schema, JSON_DECODE_ANY, &error);
+    const char *source = text ? text : flags->schema;
+    char *quoted = malloc(big_integers_quote(NULL, source, strlen(source)) + 1);
+    json_error_t error = {.text = "out of memory"};
+    json_t *schema = quoted ? json_loadb(quoted, big_integers_quote(quoted, source, strlen(source)),
+                                         JSON_DECODE_ANY | JSON_ALLOW_NUL, &error)
+                            : NULL;
+    free(quoted);
     free(text);
     if (!schema)
         return CONSOLE_USAGE("the schema is not JSON: line %d: %s", error.line, error.text);
@@ -106,10 +112,27 @@ static int read_schema(const RunFlags *flags, json_t *request) {
                                                                         : CONSOLE_FAIL("out of memory");
 }
 
+static int read_grammar(const RunFlags *flags, json_t *request) {
+    char *text = NULL;
+    size_t length;
+    int status = flags->grammar_file ? text_file_read(flags->grammar_file, &text, &length) : EXIT_DONE;
+    if (status == EXIT_DONE &&
+        json_object_set_new(request, "grammar", json_string(text ? text : flags->grammar)) != 0)
+        status = CONSOLE_FAIL("the grammar is not valid UTF-8");
+    free(text);
+    return status;
+}
+
+bool prompt_is_constrained(const Prompt *prompt) {
+    return json_object_get(prompt->request, "response_format") || json_object_get(prompt->request, "grammar");
+}
+
 int prompt_read(const RunFlags *flags, Prompt *prompt) {
     *prompt = (Prompt){.request = flags->request, .time = time(NULL)};
     size_t length;
     int status = flags->schema || flags->schema_file ? read_schema(flags, prompt->request) : EXIT_DONE;
+    if (status == EXIT_DONE && (flags->grammar || flags->grammar_file))
+        status = read_grammar(flags, prompt->request);
     if (status == EXIT_DONE && flags->template_file)
         status = text_file_read(flags->template_file, &prompt->chat_template, &length);
     if (status != EXIT_DONE)
@@ -136,7 +159,8 @@ int prompt_start_turn(const Prompt *prompt, const offload_vocab *vocab, json_t *
     free(text);
     /* A conversation says it for its first question only. */
     if (status == EXIT_DONE && offload_turn_unenforced(*turn) && json_array_size(messages) <= 2)
-        console_say("these keywords of the schema are not enforced: %s", offload_turn_unenforced(*turn));
+        console_say("these keywords of the schema are checked only once the answer is finished: %s",
+                    offload_turn_unenforced(*turn));
     return status;
 }
 

@@ -7,6 +7,7 @@
 typedef struct {
     FILE *stream; /* that has a line open, or NULL */
     bool dim;
+    bool ended; /* by the model */
 } Printer;
 
 static void end_line(Printer *printer) {
@@ -32,6 +33,7 @@ static void print(Printer *printer, FILE *stream, const char *text, size_t lengt
 static bool print_events(Printer *printer, offload_turn *turn) {
     offload_event event = {.size = sizeof event};
     while (offload_turn_next_event(turn, &event)) {
+        printer->ended = event.kind == OFFLOAD_EVENT_END;
         if (event.kind == OFFLOAD_EVENT_END || event.kind == OFFLOAD_EVENT_STOP)
             return true;
         print(printer, event.kind == OFFLOAD_EVENT_REASONING ? stderr : stdout, event.text, event.length);
@@ -81,11 +83,13 @@ offload_status run_reply(Run *run, offload_turn *turn, int32_t *tokens, size_t *
     *count = 0;
     offload_status status = offload_sampler_constrain(run->sampler, turn, most);
     status = status ? status : generate(run, turn, &printer, tokens, count);
-    if (turn && offload_turn_flush(turn) == OFFLOAD_OK)
+    if (turn && status != OFFLOAD_INVALID && offload_turn_flush(turn) == OFFLOAD_OK)
         print_events(&printer, turn);
     end_line(&printer);
-    if (most && *count + 1 >= most && json_object_get(run->prompt.request, "response_format"))
-        console_say("the answer was cut to fit in %u tokens; raise -n or -c for all of it", most);
+    bool out_of_tokens = status == OFFLOAD_OK || status == OFFLOAD_CONTEXT_FULL;
+    run->cut_short = prompt_is_constrained(&run->prompt) && !printer.ended && out_of_tokens;
+    if (run->cut_short && run->prompt.interactive)
+        console_say(CUT_SHORT);
     run->generated += *count;
     /* The context may have shrunk, if the GPU has failed. */
     offload_model_get_info(run->model, &run->outputs.info);

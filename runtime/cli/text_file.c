@@ -94,11 +94,12 @@ static int read_block(TextReader *reader) {
     return status;
 }
 
-int text_file_read_checked(const char *path, TextCheck *check, void *user, char **text, size_t *length) {
+static int read_stream(FILE *stream, const char *path, TextCheck *check, void *user, char **text,
+                       size_t *length) {
+    TextReader reader = {.path = path, .stream = stream};
     *text = NULL;
     *length = 0;
-    TextReader reader = {.path = path, .stream = strcmp(path, "-") == 0 ? stdin : fopen(path, "rbe")};
-    if (!reader.stream)
+    if (!stream)
         return CONSOLE_FAIL("%s: cannot open: %s", path, strerror(errno));
     int status;
     do {
@@ -114,6 +115,14 @@ int text_file_read_checked(const char *path, TextCheck *check, void *user, char 
     *text = reader.text;
     *length = reader.length;
     return status;
+}
+
+int text_file_read_checked(const char *path, TextCheck *check, void *user, char **text, size_t *length) {
+    return read_stream(strcmp(path, "-") == 0 ? stdin : fopen(path, "rbe"), path, check, user, text, length);
+}
+
+int text_decode(void *bytes, size_t size, char **text, size_t *length) {
+    return read_stream(fmemopen(bytes, size, "rb"), "an attached file", NULL, NULL, text, length);
 }
 
 int text_file_read(const char *path, char **text, size_t *length) {

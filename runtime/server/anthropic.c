@@ -1,8 +1,11 @@
 /* Anthropic's /v1/messages. */
 #include <string.h>
 
+#include "io/big_integer.h"
 #include "runtime/server/messages.h"
 #include "runtime/server/reply.h"
+#include "runtime/server/request_constraints.h"
+#include "runtime/server/request_tools.h"
 
 /* ---- Requests ---- */
 
@@ -37,6 +40,7 @@ static void read_block(Request *request, const char *role, const json_t *block) 
 static void read_message(Request *request, const json_t *message) {
     const char *role = text_field(request, message, "role");
     const json_t *content = field(request, message, "content");
+    message_check_content(request, role, content);
     if (json_array_size(content) == 0) {
         message_continue(request, role);
         message_add_content(request, content);
@@ -146,6 +150,9 @@ static void write_whole(Reply *reply) {
     json_t *whole = message(reply, content);
     json_object_update_new(whole, ending(reply));
     blob_add_json(&reply->out, whole);
+    if (!reply->out.failed)
+        reply->out.data[reply->out.length = big_integers_unquote(reply->out.data, NULL, reply->out.length)] =
+            '\0';
 }
 
 static void begin(Reply *reply) {

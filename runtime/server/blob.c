@@ -11,8 +11,15 @@ enum { LEAST_CAPACITY = 256, FREE_CAPACITY = 1024 };
 
 static atomic_size_t allowance = SIZE_MAX / 2;
 
+static size_t whole_allowance = SIZE_MAX / 2;
+
 void allowance_set(size_t bytes) {
     allowance = bytes;
+    whole_allowance = bytes;
+}
+
+size_t allowance_total(void) {
+    return whole_allowance;
 }
 
 bool allowance_take(size_t bytes) {

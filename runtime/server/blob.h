@@ -9,6 +9,7 @@
 
 /* There is no limit until this is called. */
 void allowance_set(size_t bytes);
+size_t allowance_total(void);
 bool allowance_take(size_t bytes);
 void allowance_give_back(size_t bytes);
 

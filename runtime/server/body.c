@@ -5,6 +5,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "io/big_integer.h"
+#include "runtime/server/blob.h"
+
 /* What jansson allocates for each, rounded up. */
 enum { VALUE_BYTES = 96, OBJECT_BYTES = 224, ARRAY_BYTES = 128, MEMBER_BYTES = 112 };
 enum { ESCAPE_LENGTH = 6 };
@@ -35,17 +38,6 @@ static char *skip_string(char *at, const char *end) {
     return at < end ? at + 1 : at;
 }
 
-/* An integer beyond 64 bits, such as a schema's maximum, becomes a real of the same length. */
-static char *skip_number(char *at) {
-    char *digits_end, *end = at + strspn(at, "+-.eE0123456789");
-    errno = 0;
-    if (strtoll(at, &digits_end, 10) != 0 && errno == ERANGE && digits_end == end) {
-        end[-2] = 'e';
-        end[-1] = '2';
-    }
-    return end;
-}
-
 static size_t tree_cost(char c) {
     switch (c) {
     case '{': return OBJECT_BYTES;
@@ -62,9 +54,7 @@ static bool check_and_mend(char *at, const char *end, size_t tree_bytes, Problem
     bool in_arguments = false; /* a call's, which are JSON within a string and become a tree later */
     for (long depth = 0; at < end;) {
         char c = *at;
-        char *next = c == '"'                                ? skip_string(at, end)
-                     : c == '-' || isdigit((unsigned char)c) ? skip_number(at)
-                                                             : at + 1;
+        char *next = c == '"' ? skip_string(at, end) : at + 1;
         for (const char *inner = at; inner < (in_arguments ? next : at + 1); inner++)
             bytes += tree_cost(*inner);
         if (c == '"')
@@ -80,12 +70,26 @@ static bool check_and_mend(char *at, const char *end, size_t tree_bytes, Problem
     return true;
 }
 
+json_t *body_load(const char *text, size_t length, json_error_t *error) {
+    size_t quoted_length = big_integers_quote(NULL, text, length);
+    if (quoted_length == length)
+        return json_loadb(text, length, JSON_ALLOW_NUL, error);
+    Blob quoted = {0};
+    json_t *value = NULL;
+    if (blob_reserve(&quoted, quoted_length))
+        value = json_loadb(quoted.data, big_integers_quote(quoted.data, text, length), JSON_ALLOW_NUL, error);
+    else
+        errno = ENOMEM;
+    blob_free(&quoted);
+    return value;
+}
+
 json_t *body_parse(char *text, size_t length, size_t tree_bytes, Problem *problem) {
     if (length > 0 && !check_and_mend(text, text + length, tree_bytes, problem))
         return NULL;
-    json_error_t error;
+    json_error_t error = {0};
     errno = 0; /* jansson reports a lack of memory as bad syntax */
-    json_t *body = json_loadb(length ? text : "", length, JSON_ALLOW_NUL, &error);
+    json_t *body = body_load(length ? text : "", length, &error);
     if (json_is_object(body))
         return body;
     if (body)

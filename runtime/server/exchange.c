@@ -80,6 +80,12 @@ static bool charge(Exchange *exchange) {
     size_t bytes = offload_turn_memory(job->turn) +
                    (exchange->own_prompt ? job->prompt_count * sizeof(int32_t) : 0) +
                    json_object_size(exchange->request.tool_origins) * TOOL_ORIGIN_BYTES;
+    if (bytes > allowance_total())
+        return problem_set(
+            &exchange->problem, PROBLEM_TOO_LARGE,
+            "the prompt and its schemas take %zu KiB, and the limit for all requests is %zu KiB; "
+            "raise --max-body",
+            bytes >> 10, allowance_total() >> 10);
     if (!allowance_take(bytes))
         return problem_no_memory(&exchange->problem);
     exchange->charged = bytes;
@@ -100,8 +106,6 @@ bool exchange_prepare(Exchange *exchange) {
     bool ready = request_read(request, exchange->api->read, &service->rules, &exchange->body);
     exchange->problem = request->problem;
     ready = ready && make_turn(exchange) && (!request->prompt || make_plain_prompt(exchange));
-    if (ready && offload_turn_unenforced(exchange->job.turn))
-        request_note_ignored("the schema keywords", offload_turn_unenforced(exchange->job.turn));
     bool fits = exchange->job.prompt_count < service->rules.context;
     ready = ready && (!fits || charge(exchange));
     if (!ready || !fits)

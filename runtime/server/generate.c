@@ -126,12 +126,14 @@ static bool deliver_events(Seat *seat) {
                                       [OFFLOAD_EVENT_STOP] = PIECE_STOP_STRING};
     Outcome *outcome = &seat->job->outcome;
     for (offload_event event = {.size = sizeof event}; offload_turn_next_event(seat->job->turn, &event);) {
-        if (event.kind != OFFLOAD_EVENT_END)
+        if (event.kind != OFFLOAD_EVENT_END && !event.cuts_short)
             deliver(seat, &(Piece){kinds[event.kind], event.text, event.length, event.name});
         if (event.kind == OFFLOAD_EVENT_REASONING)
             outcome->reasoning_tokens = outcome->generated_tokens;
         if (event.kind == OFFLOAD_EVENT_END || event.kind == OFFLOAD_EVENT_STOP) {
             outcome->finish = event.kind == OFFLOAD_EVENT_END ? FINISH_END : FINISH_STOP_STRING;
+            if (event.cuts_short)
+                outcome->finish = FINISH_LENGTH;
             return true;
         }
     }
@@ -156,6 +158,8 @@ void generate_token(Seat *seat) {
         deliver_events(seat);
         over = true;
     }
+    if (status == OFFLOAD_INVALID)
+        problem_set(&job->problem, PROBLEM_UNFIT, "%s", offload_last_error());
     if (status != OFFLOAD_OK)
         generate_fail(seat);
     else if (over || job->problem.kind != PROBLEM_NONE)

@@ -4,6 +4,8 @@
 #include <string.h>
 #include <xxhash.h>
 
+#include "runtime/server/body.h"
+
 #define BRINGS_REASONING "tokens_bring_reasoning"
 
 static int hash_piece(const char *text, size_t length, void *hash) {
@@ -29,10 +31,9 @@ static uint64_t hash_value(uint64_t hash, const json_t *value) {
 
 /* They also parse a call's arguments and print them again in their own way. */
 static uint64_t hash_call(uint64_t hash, const char *name, const json_t *arguments) {
-    json_t *parsed =
-        json_is_string(arguments)
-            ? json_loadb(json_string_value(arguments), json_string_length(arguments), JSON_ALLOW_NUL, NULL)
-            : NULL;
+    json_t *parsed = json_is_string(arguments)
+                         ? body_load(json_string_value(arguments), json_string_length(arguments), NULL)
+                         : NULL;
     hash = hash_value(XXH3_64bits_withSeed(name, strlen(name), hash), parsed ? parsed : arguments);
     json_decref(parsed);
     return hash;
@@ -40,6 +41,8 @@ static uint64_t hash_call(uint64_t hash, const char *name, const json_t *argumen
 
 static uint64_t hash_message(uint64_t hash, const json_t *message) {
     hash = hash_text(hash_text(hash, json_object_get(message, "role")), json_object_get(message, "content"));
+    if (json_object_get(message, "name"))
+        hash = hash_text(hash, json_object_get(message, "name"));
     const json_t *calls = json_object_get(message, "tool_calls");
     for (size_t i = 0; i < json_array_size(calls); i++) {
         const json_t *function = json_object_get(json_array_get(calls, i), "function");

@@ -1,6 +1,9 @@
 #include "runtime/server/messages.h"
 
+#include <stdlib.h>
 #include <string.h>
+
+#include "runtime/server/file_parts.h"
 
 enum { TYPICAL_TOKEN_BYTES = 4 };
 
@@ -66,6 +69,12 @@ void message_start_result(Request *request, json_t *call_id) {
         set_member(request, "tool_call_id", json_incref(call_id));
 }
 
+/* A reply is written as the model would write it, which is without a name. */
+void message_set_name(Request *request, json_t *name) {
+    if (json_string_length(name) > 0 && request->message && !has_role(request, "assistant"))
+        set_member(request, "name", json_incref(name));
+}
+
 static void add_counted(Request *request, Blob *to, const char *text, size_t length) {
     request->text_bytes += length;
     if (request->text_bytes <= request->rules->text_bytes)
@@ -103,6 +112,22 @@ static const json_t *text_of_part(const json_t *part) {
     return NULL;
 }
 
+/* Returns false if the part is no text file. */
+static bool add_file(Request *request, const json_t *part) {
+    TextPart file;
+    if (!file_part_read(request, part, &file))
+        return false;
+    if (*file.name) {
+        Blob heading = {0};
+        blob_printf(&heading, "[file: %s]", file.name);
+        add_text(request, heading.data, heading.length);
+        blob_free(&heading);
+    }
+    add_text(request, file.text, file.length);
+    free(file.text);
+    return true;
+}
+
 static void add_part(Request *request, const json_t *part) {
     const json_t *text = text_of_part(part), *inner = json_object_get(part, "content");
     const char *type = json_string_value(json_object_get(part, "type"));
@@ -112,7 +137,7 @@ static void add_part(Request *request, const json_t *part) {
         message_add_content(request, inner);
     } else if (!type || strstr(type, "text")) {
         REQUEST_REFUSE(request, "content must be a string, or parts that have a 'type' and their 'text'");
-    } else {
+    } else if (!add_file(request, part)) {
         char placeholder[96];
         const char *kind = strstr(type, "image") ? "image" : strstr(type, "audio") ? "audio" : "attachment";
         snprintf(placeholder, sizeof placeholder, "[%s omitted: this model reads only text]", kind);
@@ -126,6 +151,29 @@ void message_add_content(Request *request, const json_t *content) {
         add_part(request, content);
     for (size_t i = 0; i < json_array_size(content); i++)
         add_part(request, json_array_get(content, i));
+}
+
+/* What the model cannot read still becomes a placeholder, which tells it that something was sent. */
+static bool is_usable(const json_t *part) {
+    static const char *const kinds[] = {"image", "audio", "video", "file", "document", "result"};
+    const char *type = json_string_value(json_object_get(part, "type"));
+    bool usable = text_of_part(part) || json_object_get(part, "content");
+    for (size_t i = 0; type && i < sizeof kinds / sizeof *kinds; i++)
+        usable |= strstr(type, kinds[i]) != NULL;
+    return usable;
+}
+
+void message_check_content(Request *request, const char *role, const json_t *content) {
+    bool usable = content && !json_is_array(content) && is_usable(content);
+    for (size_t i = 0; i < json_array_size(content); i++)
+        usable |= is_usable(json_array_get(content, i));
+    /* A reply may be only calls, and a tool may have nothing to say. */
+    if (!usable &&
+        (strcmp(role, "user") == 0 || strcmp(role, "system") == 0 || strcmp(role, "developer") == 0))
+        REQUEST_REFUSE(request,
+                       "a %s message has no usable content: 'content' must be a string, or parts that have a "
+                       "'type' and their 'text'",
+                       role);
 }
 
 void message_add_reasoning(Request *request, const json_t *text) {

@@ -8,8 +8,11 @@ void message_start(Request *request, const char *role);
 /* Starts one only if the current one has another role. */
 void message_continue(Request *request, const char *role);
 void message_start_result(Request *request, json_t *call_id);
+void message_set_name(Request *request, json_t *name);
 void message_end(Request *request);
 
+/* Refuses a message of the user or the system that says nothing. */
+void message_check_content(Request *request, const char *role, const json_t *content);
 /* A string, one part, or an array of parts. What is not text becomes a placeholder. NULL adds nothing. */
 void message_add_content(Request *request, const json_t *content);
 void message_add_reasoning(Request *request, const json_t *text);

@@ -112,7 +112,11 @@ static json_t *usage(const Outcome *outcome) {
 }
 
 static const char *finish_reason(const Reply *reply) {
-    return finish_cuts_short(reply->outcome.finish) ? "length" : reply->calls > 0 ? "tool_calls" : "stop";
+    if (finish_cuts_short(reply->outcome.finish))
+        return "length";
+    if (reply->calls == 0)
+        return "stop";
+    return reply->request->legacy_functions ? "function_call" : "tool_calls";
 }
 
 /* `content` is the choice's message, delta or text. With none, there is no choice. */
@@ -141,10 +145,16 @@ static void write_choice(Reply *reply, json_t *content, const char *finish, bool
     write_object(reply, content, finish, with_usage);
 }
 
+static json_t *called(const Reply *reply, size_t index) {
+    return json_pack("{s:s,s:o}", "name", reply_block_name(reply, index),
+                     reply_block_is_custom(reply, index) ? "input" : "arguments",
+                     reply_block_input(reply, index));
+}
+
 static json_t *tool_call(const Reply *reply, size_t index) {
-    return json_pack("{s:o,s:s,s:{s:s,s:o}}", "id", reply_block_id(reply, index, "call_"), "type", "function",
-                     "function", "name", reply_block_name(reply, index), "arguments",
-                     reply_block_text(reply, index));
+    const char *type = reply_block_is_custom(reply, index) ? "custom" : "function";
+    return json_pack("{s:o,s:s,s:o}", "id", reply_block_id(reply, index, "call_"), "type", type, type,
+                     called(reply, index));
 }
 
 static void write_whole_chat(Reply *reply) {
@@ -156,7 +166,9 @@ static void write_whole_chat(Reply *reply) {
             json_array_append_new(calls, tool_call(reply, i));
     if (json_string_length(reasoning) > 0)
         json_object_set(message, "reasoning_content", reasoning);
-    if (reply->calls > 0)
+    if (reply->calls > 0 && reply->request->legacy_functions)
+        json_object_set(message, "function_call", json_object_get(json_array_get(calls, 0), "function"));
+    else if (reply->calls > 0)
         json_object_set(message, "tool_calls", calls);
     if (reply->calls > 0 && json_string_length(json_object_get(message, "content")) == 0)
         json_object_set_new(message, "content", json_null());
@@ -182,6 +194,10 @@ static void begin(Reply *reply) {
 
 static void add_to_block(Reply *reply, size_t index, const char *text, size_t length) {
     PieceKind kind = reply_block(reply, index)->kind;
+    if (kind == PIECE_CALL && reply->request->legacy_functions) {
+        write_choice(reply, json_pack("{s:o}", "function_call", called(reply, index)), NULL, false);
+        return;
+    }
     json_t *content = kind == PIECE_CALL ? tool_call(reply, index) : lossy_string(text, length);
     if (kind == PIECE_CALL) {
         json_object_set_new(content, "index", json_integer((json_int_t)reply->calls - 1));

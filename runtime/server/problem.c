@@ -41,6 +41,7 @@ const ProblemNames *problem_names(const Problem *problem) {
         [PROBLEM_NOT_FOUND] = {404, invalid, NULL, "not_found_error"},
         [PROBLEM_WRONG_METHOD] = {405, invalid, NULL, invalid},
         [PROBLEM_TOO_LARGE] = {413, invalid, "request_too_large", "request_too_large"},
+        [PROBLEM_UNFIT] = {422, invalid, "constraint_violated", invalid},
         [PROBLEM_BUSY] = {429, "rate_limit_error", "rate_limit_exceeded", "rate_limit_error"},
         [PROBLEM_FAILED] = {500, "server_error", "server_error", "api_error"},
         [PROBLEM_UNAVAILABLE] = {503, "server_error", "server_error", "api_error"},

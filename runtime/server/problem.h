@@ -14,6 +14,7 @@ typedef enum {
     PROBLEM_NOT_FOUND,
     PROBLEM_WRONG_METHOD,
     PROBLEM_TOO_LARGE,
+    PROBLEM_UNFIT, /* what the model wrote breaks the schema or the grammar */
     PROBLEM_BUSY,
     PROBLEM_FAILED,
     PROBLEM_UNAVAILABLE,

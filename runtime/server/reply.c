@@ -6,6 +6,7 @@
 #include <time.h>
 
 #include "runtime/cli/console.h"
+#include "runtime/server/body.h"
 
 void reply_begin(Reply *reply) {
     uint64_t unique;
@@ -121,11 +122,25 @@ json_t *reply_block_text(const Reply *reply, size_t index) {
 
 json_t *reply_block_arguments(const Reply *reply, size_t index) {
     const Block *block = reply_block(reply, index);
-    json_t *arguments = json_loadb(reply->text.data + block->at, block->length, JSON_ALLOW_NUL, NULL);
-    if (!arguments) /* it may have an integer beyond 64 bits */
-        arguments = json_loadb(reply->text.data + block->at, block->length,
-                               JSON_ALLOW_NUL | JSON_DECODE_INT_AS_REAL, NULL);
+    json_t *arguments = body_load(reply->text.data + block->at, block->length, NULL);
     return arguments ? arguments : json_object();
+}
+
+json_t *reply_block_origin(const Reply *reply, size_t index) {
+    return json_object_get(reply->request->tool_origins, reply_block_name(reply, index));
+}
+
+bool reply_block_is_custom(const Reply *reply, size_t index) {
+    const char *type = json_string_value(json_object_get(reply_block_origin(reply, index), "type"));
+    return type && strcmp(type, "custom_tool_call") == 0;
+}
+
+json_t *reply_block_input(const Reply *reply, size_t index) {
+    json_t *arguments = reply_block_is_custom(reply, index) ? reply_block_arguments(reply, index) : NULL;
+    json_t *input = json_object_get(arguments, "input");
+    json_t *text = json_is_string(input) ? json_incref(input) : reply_block_text(reply, index);
+    json_decref(arguments);
+    return text;
 }
 
 json_t *reply_block_id(const Reply *reply, size_t index, const char *prefix) {

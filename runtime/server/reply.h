@@ -92,6 +92,11 @@ const char *reply_block_name(const Reply *reply, size_t index);
 json_t *reply_block_text(const Reply *reply, size_t index);
 /* A call's arguments as an object. */
 json_t *reply_block_arguments(const Reply *reply, size_t index);
+/* The call's entry in the request's tool_origins, or NULL. */
+json_t *reply_block_origin(const Reply *reply, size_t index);
+bool reply_block_is_custom(const Reply *reply, size_t index);
+/* The free text of a custom tool's call; of any other block, its own text. */
+json_t *reply_block_input(const Reply *reply, size_t index);
 /* Such as "call_" and something unique. */
 json_t *reply_block_id(const Reply *reply, size_t index, const char *prefix);
 /* All blocks of one kind, as one string. */

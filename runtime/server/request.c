@@ -1,14 +1,17 @@
 #include "runtime/server/request.h"
 
 #include <float.h>
+#include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
 
+#include "io/big_integer.h"
 #include "runtime/cli/console.h"
 #include "runtime/server/body.h"
 #include "runtime/server/messages.h"
+#include "runtime/server/request_constraints.h"
+#include "runtime/server/request_sampling.h"
 
 enum { MAX_NOTES = 64, NOTE_BYTES = 96 };
 
@@ -28,6 +31,12 @@ static const char *type_name(json_type type) {
 
 json_t *typed_field(Request *request, const json_t *object, const char *name, json_type type) {
     json_t *value = field(request, object, name);
+    /* Outside schemas and arguments, an integer beyond 64 bits need not be exact. */
+    if (big_integer_digits(value)) {
+        double rounded = fmax(fmin(strtod(big_integer_digits(value), NULL), DBL_MAX), -DBL_MAX);
+        json_object_set_new((json_t *)object, name, json_real(rounded));
+        value = json_object_get(object, name);
+    }
     if (!value || json_typeof(value) == type || (type == JSON_TRUE && json_is_false(value)) ||
         (type == JSON_REAL && json_is_integer(value)))
         return value;
@@ -90,10 +99,6 @@ void request_set(Request *request, const char *name, json_t *value) {
         problem_no_memory(&request->problem);
 }
 
-static uint32_t saturate(double count) {
-    return count < INT32_MAX ? (uint32_t)count : INT32_MAX;
-}
-
 /* llama.cpp's clients send -1 for no limit. */
 void request_read_max_tokens(Request *request, const char *name) {
     double limit = number_field(request, request->body, name, -1, DBL_MAX, -1);
@@ -138,84 +143,6 @@ static void read_thinking(Request *request) {
                 json_incref(typed_field(request, request->body, "reasoning_effort", JSON_STRING)));
 }
 
-void request_read_format(Request *request, const json_t *format) {
-    if (!format)
-        return;
-    const char *type = text_field(request, format, "type");
-    json_t *schema = strcmp(type, "json_schema") == 0 ? field(request, format, "schema") : NULL;
-    request_set(request, "response_format",
-                schema ? json_pack("{s:s,s:{s:O}}", "type", type, "json_schema", "schema", schema)
-                       : json_pack("{s:s}", "type", type));
-}
-
-void request_add_tool(Request *request, const json_t *tool, const char *name, json_t *parameters) {
-    const json_t *own_name = required_field(request, tool, "name", JSON_STRING);
-    if (!own_name)
-        return;
-    if (!json_object_get(request->turn, "tools"))
-        request_set(request, "tools", json_array());
-    json_t *entry =
-        json_pack("{s:s,s:{s:s,s:O*,s:O*}}", "type", "function", "function", "name",
-                  name ? name : json_string_value(own_name), "description",
-                  typed_field(request, tool, "description", JSON_STRING), "parameters", parameters);
-    if (json_array_append_new(json_object_get(request->turn, "tools"), entry) != 0)
-        problem_no_memory(&request->problem);
-}
-
-void request_choose_tool(Request *request, const char *name) {
-    request_set(request, "tool_choice",
-                json_pack("{s:s,s:{s:s}}", "type", "function", "function", "name", name));
-}
-
-static void read_seed(Request *request) {
-    const json_t *seed = typed_field(request, request->body, "seed", JSON_REAL);
-    uint64_t *to = &request->sampling.seed;
-    if (json_is_real(seed))
-        memcpy(to, &(double){json_real_value(seed)}, sizeof *to);
-    else if (seed && json_integer_value(seed) != -1)
-        *to = (uint64_t)json_integer_value(seed);
-    else if ((seed || !request->rules->fixed_seed) && getrandom(to, sizeof *to, 0) != sizeof *to)
-        *to += (uint64_t)(console_seconds() * 1e9);
-}
-
-static void read_float(Request *request, const char *name, double least, double most, float *value) {
-    *value = (float)number_field(request, request->body, name, least, most, *value);
-}
-
-static void read_sampling(Request *request) {
-    offload_sampling *sampling = &request->sampling;
-    read_float(request, "temperature", 0, 100, &sampling->temperature);
-    read_float(request, "top_p", 0, 1, &sampling->top_p);
-    read_float(request, "min_p", 0, 1, &sampling->min_p);
-    read_float(request, "presence_penalty", -100, 100, &sampling->presence_penalty);
-    read_float(request, "frequency_penalty", -100, 100, &sampling->frequency_penalty);
-    read_float(request, "repeat_penalty", 0.01, 100, &sampling->repeat_penalty);
-    read_float(request, "repetition_penalty", 0.01, 100, &sampling->repeat_penalty);
-    double top_k = number_field(request, request->body, "top_k", -1, DBL_MAX, sampling->top_k);
-    sampling->top_k = top_k > 0 ? saturate(top_k) : 0;
-    if (field(request, request->body, "ignore_eos"))
-        sampling->ignore_end = flag_field(request, request->body, "ignore_eos");
-    read_seed(request);
-}
-
-static void read_biases(Request *request) {
-    json_t *biases = typed_field(request, request->body, "logit_bias", JSON_OBJECT), *value;
-    if (json_object_size(biases) > MAX_LOGIT_BIASES)
-        REQUEST_REFUSE(request, "'logit_bias' may have at most %d entries", MAX_LOGIT_BIASES);
-    const char *key;
-    json_object_foreach(biases, key, value) {
-        char *end;
-        long token = strtol(key, &end, 10);
-        if (end == key || *end || token < 0 || token >= (long)request->rules->vocab_size)
-            REQUEST_REFUSE(request, "the keys of 'logit_bias' must be token ids, from 0 to %u",
-                           request->rules->vocab_size - 1);
-        TokenValue bias = {(int32_t)token, (float)number_field(request, biases, key, -100, 100, 0)};
-        blob_add(&request->biases, &bias, sizeof bias);
-    }
-    if (request->biases.failed)
-        problem_no_memory(&request->problem);
-}
-
 /* Variables named "..._token" may spell control tokens, so they are not a client's to set. */
 static void read_template_variables(Request *request) {
     json_t *given = typed_field(request, request->body, "chat_template_kwargs", JSON_OBJECT), *value;
@@ -239,11 +166,16 @@ static void read_common(Request *request) {
     const json_t *body = request->body;
     field(request, body, "model");
     request->stream = flag_field(request, body, "stream");
-    read_sampling(request);
-    read_biases(request);
+    request_read_sampling(request);
+    request_read_constraints(request);
+    request_refuse_unsupported(request);
+    request_read_max_tokens(request, "n_predict");
     read_thinking(request);
     request_set(request, "parallel_tool_calls",
                 json_incref(typed_field(request, body, "parallel_tool_calls", JSON_TRUE)));
+    /* The older API has room for one call only. */
+    if (request->legacy_functions)
+        request_set(request, "parallel_tool_calls", json_false());
     read_template_variables(request);
 }
 

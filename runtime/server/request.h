@@ -19,6 +19,7 @@ typedef struct {
     size_t tree_bytes; /* see body_parse */
     size_t text_bytes; /* of messages and tools; more counts as too long for the context */
     uint32_t context, vocab_size;
+    const offload_vocab *vocab;
     offload_sampling sampling;
     bool fixed_seed;     /* otherwise a request that gives none gets a random one */
     const json_t *turn;  /* defaults for the members of Request.turn */
@@ -36,6 +37,7 @@ typedef struct {
     uint32_t max_tokens, top_logprobs;
     bool stream, stream_usage, logprobs;
     bool reasoning_as_summary;
+    bool legacy_functions; /* the client offered "functions", and expects a "function_call" */
 
     /* Only while it is being read. */
     json_t *body, *unread;
@@ -64,6 +66,10 @@ const char *text_field(Request *request, const json_t *object, const char *name)
 bool flag_field(Request *request, const json_t *object, const char *name);
 double number_field(Request *request, const json_t *object, const char *name, double least, double most,
                     double fallback);
+static inline uint32_t saturate(double count) {
+    return count < INT32_MAX ? (uint32_t)count : INT32_MAX;
+}
+
 /* Says once in the server's life that something is ignored. */
 void request_note_ignored(const char *what, const char *name);
 
@@ -71,10 +77,5 @@ void request_note_ignored(const char *what, const char *name);
 void request_set(Request *request, const char *name, json_t *value);
 void request_read_max_tokens(Request *request, const char *name);
 void request_read_stop(Request *request, const char *name);
-/* A format whose name and schema lie beside its type. */
-void request_read_format(Request *request, const json_t *format);
-/* Reads "name" and "description" from `tool`. `name` may be NULL, or replaces the tool's own. */
-void request_add_tool(Request *request, const json_t *tool, const char *name, json_t *parameters);
-void request_choose_tool(Request *request, const char *name);
 
 #endif

@@ -4,8 +4,8 @@
 
 #include "runtime/server/messages.h"
 #include "runtime/server/openai.h"
-
-enum { MAX_TOOL_ORIGINS = 1024 };
+#include "runtime/server/request_constraints.h"
+#include "runtime/server/request_tools.h"
 
 typedef struct {
     char text[256];
@@ -25,26 +25,6 @@ static FlatName called_name(Request *request, const json_t *call) {
     return flat_name(request, text_field(request, call, "namespace"), call);
 }
 
-static json_t *free_text_parameters(Request *request, const json_t *tool) {
-    const char *grammar = text_field(request, field(request, tool, "format"), "definition");
-    return json_pack("{s:s,s:{s:{s:s,s:s+}},s:[s]}", "type", "object", "properties", "input", "type",
-                     "string", "description", *grammar ? "Text that follows this grammar:\n" : "Free text.",
-                     grammar, "required", "input");
-}
-
-static void note_origin(Request *request, const char *flat, const char *space, const char *name,
-                        bool custom) {
-    if (!request->tool_origins)
-        request->tool_origins = json_object();
-    if (json_object_size(request->tool_origins) >= MAX_TOOL_ORIGINS)
-        REQUEST_REFUSE(request, "there may be at most %d namespaced or custom tools", MAX_TOOL_ORIGINS);
-    else if (json_object_set_new(request->tool_origins, flat,
-                                 json_pack("{s:s,s:s,s:s*}", "type",
-                                           custom ? "custom_tool_call" : "function_call", "name", name,
-                                           "namespace", *space ? space : NULL)) != 0)
-        problem_no_memory(&request->problem);
-}
-
 static void read_tool(Request *request, const char *space, const json_t *tool) {
     const char *type = text_field(request, tool, "type");
     bool custom = strcmp(type, "custom") == 0;
@@ -53,12 +33,12 @@ static void read_tool(Request *request, const char *space, const json_t *tool) {
         return;
     }
     FlatName flat = flat_name(request, space, tool);
-    json_t *parameters = custom ? free_text_parameters(request, tool)
-                                : json_incref(typed_field(request, tool, "parameters", JSON_OBJECT));
-    request_add_tool(request, tool, flat.text, parameters);
-    json_decref(parameters);
+    if (custom)
+        request_add_custom_tool(request, tool, flat.text, field(request, tool, "format"));
+    else
+        request_add_tool(request, tool, flat.text, typed_field(request, tool, "parameters", JSON_OBJECT));
     if (custom || *space)
-        note_origin(request, flat.text, space, text_field(request, tool, "name"), custom);
+        request_note_origin(request, flat.text, space, text_field(request, tool, "name"), custom);
 }
 
 static void read_tools(Request *request, const json_t *tools) {
@@ -74,14 +54,25 @@ static void read_tools(Request *request, const json_t *tools) {
     }
 }
 
+static void read_allowed_tools(Request *request, const json_t *choice) {
+    const json_t *tools = required_field(request, choice, "tools", JSON_ARRAY);
+    request_start_allowed_tools(request, choice);
+    for (size_t i = 0; i < json_array_size(tools); i++)
+        request_allow_tool(request, called_name(request, json_array_get(tools, i)).text);
+}
+
 static void read_tool_choice(Request *request) {
     json_t *choice = field(request, request->body, "tool_choice");
     if (!json_is_object(choice))
         request_set(request, "tool_choice", json_incref(choice));
+    else if (strcmp(text_field(request, choice, "type"), "allowed_tools") == 0)
+        read_allowed_tools(request, choice);
     else if (field(request, choice, "name"))
         request_choose_tool(request, called_name(request, choice).text);
     else
-        REQUEST_REFUSE(request, "'tool_choice' must be auto, none, required, or one function by its name");
+        REQUEST_REFUSE(
+            request,
+            "'tool_choice' must be auto, none, required, allowed_tools, or one function by its name");
 }
 
 static void read_reasoning(Request *request, const json_t *item) {
@@ -107,6 +98,7 @@ static void read_item(Request *request, const json_t *item) {
     const char *type = text_field(request, item, "type"), *role = text_field(request, item, "role");
     if (strcmp(type, "message") == 0 || (!*type && (*role || !field(request, item, "id")))) {
         (strcmp(role, "assistant") == 0 ? message_continue : message_start)(request, role);
+        message_check_content(request, role, field(request, item, "content"));
         message_add_content(request, field(request, item, "content"));
     } else if (strcmp(type, "reasoning") == 0) {
         read_reasoning(request, item);

@@ -28,28 +28,17 @@ static const ItemForm function_form = {"function_call", "fc_", .text_event = "fu
 static const ItemForm custom_form = {"custom_tool_call", "ctc_", .text_event = "custom_tool_call_input",
                                      .text_member = "input"};
 
-static json_t *origin_of(const Reply *reply, size_t index) {
-    return json_object_get(reply->request->tool_origins, reply_block_name(reply, index));
-}
-
 static const ItemForm *form_of(const Reply *reply, size_t index) {
     PieceKind kind = reply_block(reply, index)->kind;
     if (kind == PIECE_TEXT)
         return &message_form;
     if (kind == PIECE_REASONING)
         return reply->request->reasoning_as_summary ? &summary_form : &reasoning_form;
-    const char *type = json_string_value(json_object_get(origin_of(reply, index), "type"));
-    return type && strcmp(type, custom_form.type) == 0 ? &custom_form : &function_form;
+    return reply_block_is_custom(reply, index) ? &custom_form : &function_form;
 }
 
 static json_t *item_text(const Reply *reply, size_t index, bool whole) {
-    if (!whole)
-        return json_string("");
-    json_t *arguments = form_of(reply, index) == &custom_form ? reply_block_arguments(reply, index) : NULL;
-    json_t *input = json_object_get(arguments, "input");
-    json_t *text = json_is_string(input) ? json_incref(input) : reply_block_text(reply, index);
-    json_decref(arguments);
-    return text;
+    return whole ? reply_block_input(reply, index) : json_string("");
 }
 
 static json_t *part(const Reply *reply, size_t index, bool whole) {
@@ -68,7 +57,7 @@ static json_t *item(const Reply *reply, size_t index, bool whole) {
                                json_pack("{s:o,s:s,s:o}", "call_id", reply_block_id(reply, index, "call_"),
                                          "name", reply_block_name(reply, index), form->text_member,
                                          item_text(reply, index, whole)));
-        json_object_update(item, origin_of(reply, index));
+        json_object_update(item, reply_block_origin(reply, index));
         return item;
     }
     json_object_update_new(item, form == &message_form ? json_pack("{s:s}", "role", "assistant")

@@ -17,7 +17,7 @@ enum { PREPARING_BODIES = 5 };
 /* The library allocates these at the first constrained request: for a vocabulary of 262,144, and a sampler.
  */
 enum { TOKEN_INDEX_BYTES = 8 << 20, CONSTRAINT_BYTES = 2560 << 10 };
-enum { LARGEST_DEFAULT_CONTEXT = 65536, FIXED_BYTES = 3 << 20, MAPPED_FROM_BYTES = 64 << 10 };
+enum { FIXED_BYTES = 3 << 20, MAPPED_FROM_BYTES = 64 << 10 };
 
 typedef struct {
     const ServeFlags *flags;
@@ -40,7 +40,7 @@ static unsigned connection_limit(const ServeFlags *flags) {
 /* All that the server allocates once the model is open. */
 static uint64_t server_bytes(const ServeFlags *flags) {
     const offload_model_options *options = &flags->engine.options;
-    uint64_t context = options->context ? options->context : LARGEST_DEFAULT_CONTEXT;
+    uint64_t context = options->context ? options->context : OFFLOAD_MAX_DEFAULT_CONTEXT;
     return allowance_bytes(flags) + PREPARING_BODIES * flags->max_body +
            (uint64_t)connection_limit(flags) * CONNECTION_BYTES +
            options->sessions * (context * sizeof(int32_t) + CONSTRAINT_BYTES) + TOKEN_INDEX_BYTES +
@@ -116,6 +116,7 @@ static int open_service(Server *server) {
                                     .text_bytes = flags->max_body / BODY_BYTES_PER_TEXT_BYTE,
                                     .context = engine->info.context,
                                     .vocab_size = engine->info.vocab_size,
+                                    .vocab = engine->vocab,
                                     .fixed_seed = flags->sampling.seed.given,
                                     .turn = flags->turn,
                                     .max_tokens = flags->max_tokens};

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "formats/grammar/matcher.h"
+#include "io/basics.h"
 #include "io/shortage.h"
 #include "runtime/api.h"
 
@@ -12,8 +14,8 @@ bool turn_is_end(const offload_turn *turn, int32_t token) {
                                   : tokenizer_is_end(turn->tokenizer, token);
 }
 
-static const Dialect *reply_dialect(const offload_turn *turn) {
-    return turn->renderer.dialect ? &turn->spelled.dialect : NULL;
+static const SpelledDialect *reply_dialects(const offload_turn *turn) {
+    return turn->renderer.dialect ? &turn->spelled : NULL;
 }
 
 static Status build_prompt(offload_turn *turn, const offload_vocab *vocab,
@@ -31,11 +33,6 @@ static Status build_prompt(offload_turn *turn, const offload_vocab *vocab,
 }
 
 static Status list_unenforced(offload_turn *turn, json_t *keywords) {
-    for (size_t i = 0;
-         !request_restricts_answer(&turn->request) && i < json_array_size(turn->request.callable); i++)
-        if (json_is_true(json_object_get(
-                json_object_get(json_array_get(turn->request.callable, i), "function"), "strict")))
-            TRY(check_added(json_object_set_new(keywords, "strict", json_true())));
     const char *keyword;
     json_t *value;
     json_object_foreach(keywords, keyword, value) {
@@ -46,9 +43,15 @@ static Status list_unenforced(offload_turn *turn, json_t *keywords) {
 }
 
 static Status build_grammar(offload_turn *turn, const offload_vocab *vocab) {
-    ReplyShape shape = {&turn->request, reply_dialect(turn), turn->prompt.opening, turn->renderer.may_think};
+    const Request *request = &turn->request;
+    ReplyShape shape = {.request = request,
+                        .dialects = reply_dialects(turn),
+                        .tokenizer = turn->tokenizer,
+                        .opening = turn->prompt.opening,
+                        .may_think = turn->renderer.may_think};
     json_t *unenforced = json_object();
-    bool needed = request_restricts_answer(&turn->request) || turn->request.thinking_budget >= 0;
+    bool needed = request_restricts_answer(request) || request->thinking_budget >= 0 ||
+                  json_array_size(request->callable) > 0;
     Status status = needed ? vocab_trie(vocab, &turn->trie) : STATUS_OK;
     if (status == STATUS_OK && needed)
         status = reply_grammar_build(&shape, turn->trie, unenforced, &turn->grammar);
@@ -69,14 +72,21 @@ static Status start(offload_turn *turn, const offload_vocab *vocab, const offloa
     if (request->messages)
         TRY(build_prompt(turn, vocab, &options));
     TRY(build_grammar(turn, vocab));
-    detokenizer_start(&turn->detokenizer, turn->tokenizer,
-                      turn->prompt.opening == OPENING_MIDWAY ? 0 : DECODE_TEXT_START);
-    return parser_start(&turn->parser,
-                        &(ParserOptions){.dialect = reply_dialect(turn),
-                                         .tools = json_array_size(request->callable) ? request->tools : NULL,
-                                         .stops = request->stops,
-                                         .opening = turn->prompt.opening,
-                                         .one_call = request->one_call});
+    /* A space that a grammar asks for is part of the answer. */
+    bool keeps_space = turn->prompt.opening == OPENING_MIDWAY || request->gbnf || request->regex;
+    detokenizer_start(&turn->detokenizer, turn->tokenizer, keeps_space ? 0 : DECODE_TEXT_START);
+    TRY(bytes_reserve(&turn->spelled_reply, request->gbnf || request->regex ? 8 * KIB : 0));
+    return parser_start(
+        &turn->parser,
+        &(ParserOptions){.dialects = reply_dialects(turn),
+                         .tools = json_array_size(request->callable) ? request->callable : NULL,
+                         .stops = request->stops,
+                         .schema = request->schema,
+                         .opening = turn->prompt.opening,
+                         .may_think = turn->renderer.may_think,
+                         .verbatim = request_restricts_text(request),
+                         .needs_call = request->choice == CHOICE_REQUIRED,
+                         .one_call = request->one_call});
 }
 
 offload_status offload_turn_create(const offload_vocab *vocab, const offload_turn_options *options,
@@ -97,6 +107,7 @@ void offload_turn_destroy(offload_turn *turn) {
         return;
     parser_release(&turn->parser);
     free(turn->unenforced.data);
+    free(turn->spelled_reply.data);
     grammar_release(&turn->grammar);
     free(turn->prompt.tokens);
     spelled_dialect_release(&turn->spelled);
@@ -122,7 +133,7 @@ size_t offload_turn_memory(const offload_turn *turn) {
     size_t custom =
         turn->custom ? strlen(chat_template_source(turn->custom)) * TEMPLATE_BYTES_PER_CHARACTER : 0;
     return sizeof *turn + PARSER_BYTES + request + custom + turn->prompt.count * sizeof(int32_t) +
-           grammar->nodes.capacity + grammar->text.capacity +
+           grammar->nodes.capacity + grammar->links.capacity + grammar->text.capacity +
            grammar->text.length * sizeof *grammar->text_costs;
 }
 
@@ -141,9 +152,28 @@ static Status finish(offload_turn *turn, Ending ending) {
     return parser_finish(&turn->parser, ending);
 }
 
+/* Sampling lets a reply end where no token can go on, so its end is no proof that it is whole. */
+static Status check_against_grammar(const offload_turn *turn) {
+    Matcher *matcher;
+    TRY(matcher_create(&turn->grammar, &matcher));
+    bool whole = matcher_advance(matcher, bytes_span(&turn->spelled_reply)) && matcher_cost(matcher) == 0;
+    matcher_destroy(matcher);
+    return whole ? STATUS_OK
+                 : FAIL(STATUS_INVALID, "the model's answer does not match the \"%s\"",
+                        turn->request.gbnf ? "grammar" : "regex");
+}
+
 static Status push(offload_turn *turn, int32_t token) {
-    if (turn_is_end(turn, token))
+    bool checks = (turn->request.gbnf || turn->request.regex) && !turn->parser.events.closed;
+    if (turn_is_end(turn, token)) {
+        if (checks)
+            TRY(check_against_grammar(turn));
         return finish(turn, ENDING_TURN);
+    }
+    char spelling[TOKEN_MAX_BYTES + 2];
+    if (checks)
+        TRY(bytes_append(&turn->spelled_reply,
+                         (Span){spelling, trie_spell(turn->tokenizer, token, spelling)}));
     Span text;
     bool control = tokenizer_is_control(turn->tokenizer, token);
     if (control)
@@ -170,7 +200,11 @@ bool offload_turn_next_event(offload_turn *turn, offload_event *event) {
     Event next;
     if (!events_next(&turn->parser.events, &next))
         return false;
-    offload_event ours = {sizeof ours, (offload_event_kind)next.kind, next.text.data, next.text.length,
-                          next.name};
+    offload_event ours = {.size = sizeof ours,
+                          .kind = (offload_event_kind)next.kind,
+                          .text = next.text.data,
+                          .length = next.text.length,
+                          .name = next.name,
+                          .cuts_short = next.kind == EVENT_STOP && request_restricts_answer(&turn->request)};
     return struct_export(event, &ours, sizeof ours, "offload_event") == STATUS_OK;
 }

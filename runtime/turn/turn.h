@@ -18,6 +18,7 @@ struct offload_turn {
     const Trie *trie; /* NULL if there is no grammar */
     Grammar grammar;
     Bytes unenforced;
+    Bytes spelled_reply; /* kept only for a GBNF grammar or a regular expression */
 
     Detokenizer detokenizer;
     Parser parser;

@@ -97,4 +97,4 @@ def turns(tmp_path_factory):
     """A vocabulary with every family's special tokens, and the driver of turns."""
     from turn_support import Turns
 
-    return Turns(tmp_path_factory.mktemp("vocabulary"))
+    return Turns(tmp_path_factory.mktemp("vocabulary"), shared("public/templates"))

@@ -36,6 +36,8 @@ SCRIPTS = {
     "namespaced call": [CALL % "mcp__maps__locate", 'ents": {"city": "Bern"}}\n</tool_call>'],
     "custom call": [CALL % "patch", 'ents": {"input": "*** Begin"}}\n</tool_call>'],
     "malformed call": ["<tool_call>\n{not", " json}\n</tool_call>"],
+    "record": ['{"sure": true,', ' "pick": "THE', ' END"}'],
+    "twice": ["[1,", " 1]"],
     "split character": [b"caf\xc3", b"\xa9 \xf0\x9f", b"\x99\x82!"],
     "markup": ['<img src=x onerror="document.title=1">', "<b>bold</b>"],
     "endless": [" and on"],

@@ -4,9 +4,9 @@ import json
 
 import jsonschema
 import pytest
-from test_replies import ASKED, CLOCK_CALL, HARMONY, QUESTION, QWEN, QWEN_XML
+from test_replies import ASKED, CLOCK_CALL, HARMONY, QUESTION, QWEN, QWEN_XML, rendered_reply
 from text_support import public
-from turn_support import EOS, TOOLS, Reply, every_template, source
+from turn_support import CLOSERS, EOS, TOOLS, Reply, every_template, formatted, source
 
 TREE = {
     "$defs": {
@@ -64,36 +64,15 @@ SCHEMAS = [
 ]
 
 
-def formatted(schema):
-    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
-
-
-def sample(turns, template, request, limits, model=None, favour='{}[]",:'):
-    favoured = [turns.encode(letter)[0] for letter in favour]
-    jobs = [
-        {
-            "template": template,
-            "request": request,
-            "sample": {"seed": i, "max_tokens": limit, "favour": favoured * (i % 2)},
-        }
-        for i, limit in enumerate(limits)
-    ]
-    answers = turns.run(jobs, model)
-    assert [answer["error"] for answer in answers if "error" in answer] == []
-    return answers
-
-
-def follow(turns, template, request, text, limit=2000):
-    """What comes out of a model that wants to write `text`."""
-    script = turns.encode(text)
-    return turns.one(template, request, sample={"seed": 1, "max_tokens": limit, "script": script})
+def finished(answers):
+    """The replies that came to their end within the limit."""
+    return [reply for reply in map(Reply.of, answers) if reply.end == "end"]
 
 
 @pytest.mark.parametrize("schema", [schema for schema, _ in SCHEMAS])
-def test_random_logits_give_valid_json_within_the_limit(schema, turns):
-    replies = [Reply.of(answer) for answer in sample(turns, None, formatted(schema), [*range(32, 56), 300, 300])]
+def test_random_logits_give_valid_json(schema, turns):
+    replies = finished(turns.sample(None, formatted(schema), 24))
     for reply in replies:
-        assert reply.end == "end"
         jsonschema.validate(json.loads(reply.text), schema)
     assert len({reply.text for reply in replies}) > 1
 
@@ -105,51 +84,125 @@ def test_valid_values_are_not_in_the_way(schema, values, turns):
         jsonschema.validate(value, schema)
         for indent in [None] if "prefixItems" in schema else [None, 2]:
             text = json.dumps(value, indent=indent, ensure_ascii=False)
-            assert Reply.of(follow(turns, None, formatted(schema), text + EOS)) == Reply(text)
+            assert Reply.of(turns.follow(None, formatted(schema), text + EOS)) == Reply(text)
 
 
 def test_number_bounds_are_exact(turns):
     request = formatted({"type": "number", "exclusiveMinimum": -10.5, "maximum": 101.25})
     texts = [str(n) for n in range(-13, 105)] + [f"{n / 100:.2f}" for n in [*range(-1060, -1040), *range(10115, 10135)]]
-    jobs = [{"request": request, "sample": {"max_tokens": 20, "script": turns.encode(text + EOS)}} for text in texts]
-    written = [text for text, answer in zip(texts, turns.run(jobs), strict=True) if Reply.of(answer).text == text]
-    assert written == [text for text in texts if -10.5 < float(text) <= 101.25]
+    assert turns.allowed(request, texts) == [text for text in texts if -10.5 < float(text) <= 101.25]
 
 
 @pytest.mark.parametrize("vocabulary", ["ggml-vocab-llama-spm.gguf", "ggml-vocab-refact.gguf"])
 def test_real_vocabularies(vocabulary, turns):
-    request = {"messages": QUESTION} | formatted(RECORD)
-    for answer in sample(turns, source(QWEN), request, [40, 60, 100], public(f"vocab/{vocabulary}"), favour=""):
-        jsonschema.validate(json.loads(Reply.of(answer).text), RECORD)
+    schema = RECORD | {"properties": {name: RECORD["properties"][name] for name in ("name", "age", "kind")}}
+    schema["required"] = ["name", "age"]
+    answers = turns.sample(None, formatted(schema), 6, phrases=[], model=public(f"vocab/{vocabulary}"))
+    assert len(finished(answers)) >= 3
+    for reply in finished(answers):
+        jsonschema.validate(json.loads(reply.text), schema)
 
 
 def test_a_long_value_outlasts_the_matchers_memory(turns):
     schema = {"type": "array", "items": {"type": "string", "minLength": 3000, "maxLength": 5000}, "minItems": 2}
-    (answer,) = sample(turns, None, formatted(schema), [6100])
-    jsonschema.validate(json.loads(Reply.of(answer).text), schema)
+    (reply,) = finished(turns.sample(None, formatted(schema | {"maxItems": 2}), 1, limit=11000))
+    jsonschema.validate(json.loads(reply.text), schema)
 
 
 @every_template
 @pytest.mark.slow
 def test_json_follows_thinking(name, turns):
     request = {"messages": QUESTION, "enable_thinking": True, "response_format": {"type": "json_object"}}
-    for answer in sample(turns, source(name), request, [40, 60, 80, 100], favour="<{"):
-        reply = Reply.of(answer)
-        assert isinstance(json.loads(reply.text), dict) and reply.end == "end"
+    replies = finished(turns.sample(source(name), request, 8))
+    assert replies and all(isinstance(json.loads(reply.text), dict) for reply in replies)
+
+
+def closing_phrases(name):
+    """What follows each value of a call in this template, so that a random model can end its values."""
+    text, _ = rendered_reply(name, Reply(calls=[("get_weather", {"city": "VALUE", "code": "VALUE"})]))
+    return [*CLOSERS, *(after for after in text.split("VALUE")[1:] if after)]
 
 
 @every_template
-def test_a_required_call_has_valid_arguments(name, turns):
+def test_a_required_call_has_valid_arguments(name, turns, lenient):
     tools = [*TOOLS, {"name": "file", "parameters": RECORD}, {"name": "grow", "parameters": TREE}]
     schemas = {tool.get("function", tool)["name"]: tool.get("function", tool)["parameters"] for tool in tools}
     for choice in "required", {"type": "function", "function": {"name": "file"}}:
-        request = {"messages": QUESTION, "tools": tools, "tool_choice": choice}
-        for answer in sample(turns, source(name), request, range(170, 250, 20), favour='{}[]",:<'):
-            reply = Reply.of(answer)
-            assert reply.calls and not reply.text.strip() and reply.end == "end", turns.decode(answer["reply"])
+        request = {"messages": QUESTION, "tools": tools, "tool_choice": choice, "enable_thinking": False}
+        answers = turns.sample(source(name), request, 8, 600, closing_phrases(name))
+        # A closing tag inside a string inside a tagged object has two readings, and ends in an error.
+        assert all("/more" in answer["unfit"] for answer in answers if "unfit" in answer)
+        assert finished(answers)
+        for reply in finished(answers):
+            assert reply.calls and not reply.text.strip()
             assert choice == "required" or [called for called, _ in reply.calls] == ["file"]
             for called, arguments in reply.calls:
                 jsonschema.validate(arguments, schemas[called])
+
+
+@every_template
+@pytest.mark.slow
+def test_a_call_that_the_model_opens_is_held_to_the_tools(name, turns, lenient):
+    """The model begins a call of its own accord, and then babbles."""
+    text, _ = rendered_reply(name, Reply(calls=[("get_weather", {"city": "Oslo"})]))
+    if "get_weather" not in text or "Llama" in name:
+        pytest.skip("this template writes no marker that opens a call")
+    script = turns.encode(text[: text.rindex("get_weather") + len("get")])
+    phrases = [turns.encode(phrase) for phrase in closing_phrases(name)]
+    hows = [{"seed": seed, "max_tokens": 400, "script": script, "phrases": phrases} for seed in range(6)]
+    answers = turns.run([{"template": source(name), "request": ASKED, "sample": how} for how in hows])
+    assert [answer["unfit"] for answer in answers if "unfit" in answer] == []
+    calls = [reply.calls[0] for reply in map(Reply.of, answers) if reply.calls]
+    assert len(calls) >= 3
+    for called, arguments in calls:
+        assert called == "get_weather"
+        jsonschema.validate(arguments, TOOLS[0]["function"]["parameters"])
+
+
+@every_template
+@pytest.mark.slow
+def test_a_call_at_the_limit_is_whole_or_absent(name, turns, lenient):
+    call = ("get_weather", {"city": "/home/me/project/build/tmp/cache", "limit": 1250000})
+    text, _ = rendered_reply(name, Reply(calls=[call]))
+    if "get_weather" not in text:
+        pytest.skip("this template writes no calls")
+    script = turns.encode(text)
+    for choice in "auto", "required":
+        request = ASKED | {"tool_choice": choice}
+        hows = [{"max_tokens": limit, "script": script} for limit in range(len(script) // 2, len(script) + 1)]
+        answers = turns.run([{"template": source(name), "request": request, "sample": how} for how in hows])
+        replies = [Reply.of(answer) for answer in answers]
+        assert all(reply.calls in ([], [call]) for reply in replies)
+        assert replies[0].end is None and not replies[0].calls
+        assert choice == "required" or replies[-1].calls == [call]
+
+
+def test_json_is_not_hurried_to_its_end(turns):
+    text = '{"amount": 1250000}'
+    request = formatted({"properties": {"amount": {"type": "integer"}}})
+    for limit in range(1, len(turns.encode(text))):
+        reply = Reply.of(turns.follow(None, request, text + EOS, limit))
+        assert text.startswith(reply.text) and reply.end is None
+
+
+def test_a_stop_string_inside_a_value_cuts_it_short(turns):
+    request = formatted({"type": "object"}) | {"stop": "END"}
+    assert turns.follow(None, request, '{"a": "THE END"}' + EOS)["cut_short"]
+    assert "cut_short" not in turns.follow(None, {"stop": "END"}, "THE END" + EOS)
+
+
+def test_allowed_tools_narrow_the_choice(turns):
+    allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "clock"}}]}
+    request = ASKED | {"tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}, "enable_thinking": False}
+    replies = finished(turns.sample(source(QWEN), request, 8))
+    assert {called for reply in replies for called, _ in reply.calls} == {"clock"}
+    assert "get_weather" in turns.prompt(source(QWEN), request)
+
+
+def test_only_a_strict_tool_is_refused_for_its_schema(turns):
+    tool = {"name": "f", "parameters": {"properties": {"a": {"$ref": "#/absent"}}}}
+    assert "error" not in turns.one(source(QWEN), ASKED | {"tools": [tool]})
+    assert "#/absent" in turns.one(source(QWEN), ASKED | {"tools": [tool | {"strict": True}]})["error"]
 
 
 NUMBER_OR_TEXT = {"type": ["integer", "string"], "minimum": 5, "maximum": 9}
@@ -179,14 +232,14 @@ def test_text_in_a_tag_does_not_become_a_value_that_the_schema_forbids(schema, t
     for parameters in plain, {"allOf": [{"$ref": "#/$defs/plain"}], "$defs": {"plain": plain}}:
         jsonschema.validate({"a": value}, parameters)
         request = ASKED | {"tools": [{"name": "f", "parameters": parameters}], "tool_choice": "required"}
-        answer = follow(turns, source(QWEN_XML), request | {"enable_thinking": False}, call + EOS)
+        answer = turns.follow(source(QWEN_XML), request | {"enable_thinking": False}, call + EOS)
         assert Reply.of(answer) == Reply(calls=[("f", {"a": value})])
 
 
 def test_a_format_leaves_room_for_calls_and_none_forbids_them(turns):
     request = ASKED | formatted(TREE)
-    assert Reply.of(follow(turns, source(QWEN), request, CLOCK_CALL + EOS)) == Reply(calls=[("clock", {})])
-    answer = follow(turns, source(QWEN), ASKED | {"tool_choice": "none"}, CLOCK_CALL, limit=5)
+    assert Reply.of(turns.follow(source(QWEN), request, CLOCK_CALL + EOS)) == Reply(calls=[("clock", {})])
+    answer = turns.follow(source(QWEN), ASKED | {"tool_choice": "none"}, CLOCK_CALL, limit=5)
     assert turns.encode("<tool_call>")[0] not in answer["reply"]
 
 
@@ -201,19 +254,18 @@ def test_a_format_leaves_room_for_calls_and_none_forbids_them(turns):
 @pytest.mark.parametrize("budget", [0, 7])
 def test_a_thinking_budget(name, opening, closing, budget, turns):
     request = {"messages": QUESTION, "thinking_budget": budget}
-    answer = follow(turns, source(name), request, opening + "~" * 40, limit=40)
+    answer = turns.follow(source(name), request, opening + "~" * 40, limit=40)
     assert turns.decode(answer["reply"]).startswith(opening + "~" * budget + closing + "~~~")
     brief = opening + "~" * (budget // 2) + closing + "~" * 20 + EOS
-    assert turns.decode(follow(turns, source(name), request, brief)["reply"]) == brief
+    assert turns.decode(turns.follow(source(name), request, brief)["reply"]) == brief
 
 
-def test_keywords_that_are_not_enforced_are_named(turns):
-    schema = {"properties": {"a": {"pattern": "x", "title": "A"}, "format": {"items": {"multipleOf": 2}}}}
-    assert set(turns.one(None, formatted(schema))["unenforced"].split(", ")) == {"pattern", "multipleOf"}
+def test_keywords_that_wait_for_the_finished_value_are_named(turns):
+    request = formatted({"type": "object", "properties": {"a": {"type": "array", "uniqueItems": True}}})
+    assert turns.one(None, request)["unenforced"] == "uniqueItems"
     assert turns.one(None, formatted(RECORD))["unenforced"] is None
-    assert turns.one(None, formatted({"const": [1], "maxItems": 0}))["unenforced"] == "maxItems"
-    strict = {"messages": QUESTION, "tools": [{"name": "a", "strict": True}]}
-    assert turns.one(source(QWEN), strict)["unenforced"] == "strict"
+    assert "unfit" not in turns.follow(None, request, '{"a": [1, 2]}' + EOS)
+    assert '"uniqueItems" at /a' in turns.follow(None, request, '{"a": [1, 1]}' + EOS)["unfit"]
 
 
 @pytest.mark.parametrize(
@@ -226,6 +278,8 @@ def test_keywords_that_are_not_enforced_are_named(turns):
         ({"properties": {"a": 3}}, "must be an object"),
         ({"type": "integer", "minimum": 1.2, "maximum": 1.8}, "no value"),
         ({"type": "object", "properties": {"a": {"$ref": "#"}}, "required": ["a"]}, "no value"),
+        ({"pattern": "("}, "pattern"),
+        ({"$dynamicRef": "#a"}, "$dynamicRef"),
         ({"enum": list(range(5000))}, "4096"),
         (json.loads('{"items":' * 200 + "{}" + "}" * 200), "too deep"),
         ({"allOf": [{"anyOf": [{"minimum": j} for j in range(9)]} for _ in range(9)]}, "too"),

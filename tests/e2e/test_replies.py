@@ -109,8 +109,8 @@ def test_a_rendered_reply_parses_back(name, turns, lenient):
         (
             QWEN_XML,
             "</think><tool_call><function=get_weather><parameter=city>a</parameter> b</parameter>"
-            "<parameter=limit>many</parameter><parameter=extra>[1]</parameter></function></tool_call></s>",
-            Reply(calls=[("get_weather", {"city": "a</parameter> b", "limit": "many", "extra": [1]})]),
+            "<parameter=limit>3</parameter><parameter=extra>[1]</parameter></function></tool_call></s>",
+            Reply(calls=[("get_weather", {"city": "a</parameter> b", "limit": 3, "extra": [1]})]),
         ),
         # Calls while thinking: one that ends it counts, and one in the middle only if nothing else is said.
         (QWEN_XML, "Hm.\n<tool_call>\n<function=clock>\n</function>\n</tool_call></s>", Reply("", "Hm.", [CLOCK])),
@@ -127,6 +127,80 @@ def test_a_rendered_reply_parses_back(name, turns, lenient):
 )
 def test_what_models_really_write(name, text, expected, turns):
     assert turns.parse(source(name), ASKED, text) == expected
+
+
+GEMMA, GLM, DSML, MINIMAX, KIMI = (
+    "google-gemma-4-31B-it",
+    "GLM-4.7-Flash",
+    "deepseek-ai-DeepSeek-V4",
+    "MiniMax-M2",
+    "Kimi-K2-Instruct",
+)
+OSLO = ("get_weather", {"city": "Oslo", "limit": 3})
+
+
+@pytest.mark.parametrize(
+    "name, text",
+    [
+        # A parameter that is not closed.
+        (
+            QWEN_XML,
+            "<tool_call><function=get_weather><parameter=city>\nOslo\n<parameter=limit>3</parameter></function>",
+        ),
+        (QWEN_XML, "<tool_call><function=get_weather><parameter=city>Oslo</parameter><parameter=limit>3\n</function>"),
+        (
+            GLM,
+            "<tool_call>get_weather<arg_key>city</arg_key><arg_value>Oslo<arg_key>limit</arg_key><arg_value>3</arg_value></tool_call>",
+        ),
+        # A marker that is missing, or is that of the family's other version.
+        (QWEN_XML, "<function=get_weather><parameter=city>Oslo</parameter><parameter=limit>3</parameter></function>"),
+        (QWEN_XML, '<tool_call>{"name": "get_weather", "arguments": {"city": "Oslo", "limit": 3}}</tool_call>'),
+        (QWEN, '{"name": "get_weather", "arguments": {"city": "Oslo", "limit": 3}}\n</tool_call>'),
+        (
+            MINIMAX,
+            '<invoke name="get_weather"><parameter name="city">Oslo</parameter>'
+            '<parameter name="limit">3</parameter></invoke>',
+        ),
+        (
+            DSML,
+            '<｜DSML｜function_calls><｜DSML｜invoke name="get_weather">'
+            '<｜DSML｜parameter name="city" string="true">Oslo</｜DSML｜parameter>'
+            '<｜DSML｜parameter name="limit" string="false">3</｜DSML｜parameter>'
+            "</｜DSML｜invoke></｜DSML｜function_calls>",
+        ),
+        (
+            KIMI,
+            "<|tool_call_begin|>functions.get_weather:0"
+            '<|tool_call_argument_begin|>{"city": "Oslo", "limit": 3}<|tool_call_end|>',
+        ),
+        # Gemma's arguments with other quotes and signs.
+        (GEMMA, '<|tool_call>call:get_weather{<|"|>city<|"|>:<|"|>Oslo<|"|>,"limit":3}<tool_call|>'),
+        (GEMMA, "<|tool_call>call:get_weather{city='Oslo', limit=3}<tool_call|>"),
+    ],
+)
+def test_a_call_with_one_reading_is_recovered(name, text, turns):
+    request = ASKED | {"enable_thinking": False}
+    text = "</think>" + text if name == MINIMAX else text
+    assert turns.parse(source(name), request, text + EOS) == Reply(calls=[OSLO])
+
+
+@pytest.mark.parametrize("fence", ["```", "```xml", "~~~~"])
+def test_a_call_inside_a_fence_is_text(fence, turns):
+    shown = f"Like this:\n{fence}\n{CLOCK_CALL}\n{fence.removesuffix('xml')}"
+    assert turns.parse(source(QWEN), ASKED, shown + EOS) == Reply(shown)
+    assert Reply.of(turns.follow(source(QWEN), ASKED, shown.replace("clock", "other") + EOS)).calls == []
+    assert turns.parse(source(QWEN), ASKED, f"{shown}\n{CLOCK_CALL}{EOS}") == Reply(shown, calls=[CLOCK])
+
+
+@every_template
+def test_integers_beyond_64_bits_keep_their_digits(name, turns, lenient):
+    call = ("get_weather", {"city": "A", "days": [-(2**70) - 1], "limit": 2**64 + 1})
+    text, _ = rendered_reply(name, Reply(calls=[call]))
+    if "get_weather" not in text:
+        pytest.skip("this template writes no calls")
+    assert turns.parse(source(name), ASKED, text).calls == [call]
+    history = [*QUESTION, say("assistant", "", tool_calls=tool_calls([call], json.dumps)), say("user", "So?")]
+    assert str(2**64 + 1) in turns.prompt(source(name), ASKED | {"messages": history})
 
 
 @every_template
@@ -162,17 +236,14 @@ def test_an_enum_says_which_values_are_strings(turns):
     assert turns.parse(source(QWEN_XML), request, text).calls == [("f", {"a": 1, "b": "2"})]
 
 
-def test_a_value_that_breaks_its_schema_keeps_the_stated_type(turns):
-    properties = {
-        "a": {"type": "integer", "maximum": 5},
-        "b": {"type": "string", "maxLength": 1},
-        "c": {"anyOf": [{"$ref": "#/properties/c"}] * 2},
-    }
-    request = ASKED | {"tools": [{"name": "f", "parameters": {"properties": properties}}]}
-    text = "</think><tool_call><function=f>" + "".join(f"<parameter={name}>12</parameter>" for name in properties)
-    assert turns.parse(source(QWEN_XML), request, text + "</function></s>").calls == [
-        ("f", {"a": 12, "b": "12", "c": 12})
-    ]
+@pytest.mark.parametrize(
+    "schema, keyword", [({"maximum": 5, "type": "integer"}, "maximum"), ({"type": "null"}, "type")]
+)
+def test_a_call_that_breaks_its_schema_is_an_error(schema, keyword, turns):
+    request = ASKED | {"tools": [{"name": "f", "parameters": {"properties": {"a": schema}}}]}
+    text = "</think><tool_call><function=f><parameter=a>12</parameter></function></tool_call></s>"
+    answer = turns.one(source(QWEN_XML), request, reply=turns.encode(text))
+    assert f'"{keyword}" at /a' in answer["unfit"] and not Reply.of(answer).calls
 
 
 def test_calls_need_tools_and_may_be_limited_to_one(turns):
@@ -204,4 +275,4 @@ def test_stop_strings(stop, expected, turns):
 def test_text_is_not_held_back(turns):
     ids = turns.bytewise("a<b <tool_call> c")
     events = turns.one(source(QWEN), ASKED, reply=ids + turns.encode("d" + EOS))["events"]
-    assert [text for _, text, _ in events] == ["a", "<b", " <tool_call>", " c", "d", ""]
+    assert [text for _, text, _ in events] == ["a", "<b", " <", "tool_call> c", "d", ""]

@@ -3,7 +3,6 @@
 import json
 
 import anthropic
-import jsonschema
 import openai
 import pytest
 import scripted_model
@@ -19,13 +18,6 @@ TOOLS = {
     "chat": [{"type": "function", "function": WEATHER}],
     "messages": [{"name": "weather", "description": WEATHER["description"], "input_schema": WEATHER["parameters"]}],
     "responses": [{"type": "function", **WEATHER}],
-}
-SCHEMA = {
-    "type": "object",
-    "properties": {"sure": {"type": "boolean"}, "pick": {"$ref": "#/$defs/pick"}},
-    "required": ["sure", "pick"],
-    "additionalProperties": False,
-    "$defs": {"pick": {"anyOf": [{"enum": ["a", "b"]}, {"type": "null"}]}},
 }
 streaming = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
@@ -201,41 +193,6 @@ def test_models(server):
     assert server.openai.models.retrieve("any/name").id == "scripted"
 
 
-def test_formats_hold_a_model_that_wants_to_say_otherwise(server):
-    form = {"type": "json_schema", "name": "answer", "schema": SCHEMA}
-    texts = [
-        chat(server, "text", max_tokens=64, response_format={"type": "json_schema", "json_schema": form})
-        .choices[0]
-        .message.content,
-        message(server, "text", max_tokens=64, output_config={"format": form}).content[0].text,
-        response(server, "text", max_output_tokens=64, text={"format": form}).output_text,
-    ]
-    for text in texts:
-        jsonschema.validate(json.loads(text), SCHEMA)
-    loose = chat(server, "text", max_tokens=64, response_format={"type": "json_object"})
-    assert isinstance(json.loads(loose.choices[0].message.content), dict)
-    form["schema"] = {"type": "string", "pattern": "a+"}
-    response(server, "text", max_output_tokens=8, text={"format": form})
-    assert "ignoring the schema keywords 'pattern'" in server.log
-
-
-def test_tool_choice(server):
-    forced = chat(server, "text", max_tokens=128, tools=TOOLS["chat"], tool_choice="required").choices[0].message
-    jsonschema.validate(json.loads(forced.tool_calls[0].function.arguments), WEATHER["parameters"])
-    named = {"type": "tool", "name": "weather"}
-    assert (
-        "city" in message(server, "text", max_tokens=128, tools=TOOLS["messages"], tool_choice=named).content[-1].input
-    )
-    named = {"type": "function", "name": "weather"}
-    reply = response(server, "text", max_output_tokens=128, tools=TOOLS["responses"], tool_choice=named)
-    assert reply.output[-1].name == "weather"
-    assert (
-        not chat(server, "call", max_tokens=64, tools=TOOLS["chat"], tool_choice="none").choices[0].message.tool_calls
-    )
-    single = chat(server, "two calls", max_tokens=64, tools=TOOLS["chat"], parallel_tool_calls=False)
-    assert len(single.choices[0].message.tool_calls) == 1
-
-
 def test_thinking_settings(server, model, tmp_path):
     def prompt_tokens(server, **members):
         return server.json("/v1/chat/completions", {"messages": [user("Hi")], "max_tokens": 1} | members)["usage"][
@@ -253,7 +210,10 @@ def test_thinking_settings(server, model, tmp_path):
         assert chat(quiet, "endless", max_tokens=100).usage.completion_tokens == 40
         for budget, whole in [({}, False), ({"thinking_budget": 9}, True), ({"thinking_budget": -1}, True)]:
             reply = chat(quiet, "long thought", extra={"enable_thinking": True} | budget).choices[0].message
-            assert reply.reasoning_content.startswith("One") and ("five" in reply.reasoning_content) == whole
+            assert (
+                reply.reasoning_content.startswith("One")
+                and reply.reasoning_content.startswith("One two three") == whole
+            )
 
 
 def test_the_same_conversation_is_the_same_prompt_in_each_api(server):
@@ -315,8 +275,8 @@ def test_an_overlong_prompt_gets_each_apis_wording(server, length):
 
 def test_unknown_fields_are_logged_once(server):
     for _ in range(2):
-        assert chat(server, "text", extra={"mirostat": 2}).choices[0].message.content == HELLO
-    assert server.log.count("ignoring the field 'mirostat'") == 1
+        assert chat(server, "text", extra={"flavour": 2}).choices[0].message.content == HELLO
+    assert server.log.count("ignoring the field 'flavour'") == 1
 
 
 def test_what_javascript_and_rust_clients_send(server):
@@ -342,7 +302,13 @@ HI = {"messages": [user("Hi")]}
         ("chat/completions", {}, "'messages' is missing"),
         ("chat/completions", {"messages": []}, "no messages"),
         ("chat/completions", {"messages": [{"role": "wizard"}]}, "not 'wizard'"),
-        ("chat/completions", {"messages": [user(5)]}, "content must be"),
+        ("chat/completions", {"messages": [user(5)]}, "no usable content"),
+        ("chat/completions", {"messages": [{"role": "user", "text": "Hi"}]}, "no usable content"),
+        ("chat/completions", {"messages": [user([{"type": "text"}])]}, "no usable content"),
+        ("chat/completions", HI | {"mirostat": 2}, "'mirostat' is not supported"),
+        ("chat/completions", HI | {"min_tokens": 5}, "'min_tokens' is not supported"),
+        ("chat/completions", HI | {"grammar": "root ::= a"}, "does not define"),
+        ("chat/completions", HI | {"grammar": 'root ::= "a"', "guided_choice": ["a"]}, "only one"),
         ("chat/completions", HI | {"n": 2}, "'n'"),
         ("chat/completions", HI | {"temperature": -1}, "'temperature' must be from 0"),
         ("chat/completions", HI | {"max_tokens": "9"}, "'max_tokens' must be a number"),

@@ -1,7 +1,11 @@
 """A trained MoE behind the server, with a quarter of its experts in memory, through the official clients."""
 
+import datetime
 import json
+import uuid
+from typing import Annotated
 
+import pydantic
 import pytest
 from server_support import WEATHER, Server, memory, user, wait_until
 from support import offload_run
@@ -45,3 +49,32 @@ def test_a_tool_call_round_trips(server):
     second = server.openai.chat.completions.create(messages=messages, **options)
     assert "17" in second.choices[0].message.content
     assert second.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
+
+
+class Booking(pydantic.BaseModel):
+    id: uuid.UUID
+    day: datetime.date
+    flight: Annotated[str, pydantic.Field(pattern=r"^[A-Z]{2}[0-9]{3}$")]
+
+
+BOOKED = "Record this booking: id 3f2b8c1e-9d4a-4b6f-8a57-0c1d2e3f4a5b, day 2027-03-09, flight lh 123."
+
+
+def test_the_openai_client_parses_a_model(server):
+    reply = server.openai.chat.completions.parse(model="any", messages=[user(BOOKED)], response_format=Booking)
+    booking = reply.choices[0].message.parsed
+    assert str(booking.id) in BOOKED and booking.day == datetime.date(2027, 3, 9)
+
+
+@pytest.mark.parametrize("way", ["ToolOutput", "NativeOutput"])
+def test_pydantic_ai_gets_its_output_without_a_retry(server, way):
+    import openai
+    import pydantic_ai
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    connection = openai.DefaultAsyncHttpxClient(trust_env=False)
+    client = openai.AsyncOpenAI(base_url=server.url + "/v1", api_key="none", http_client=connection)
+    model = OpenAIChatModel("any", provider=OpenAIProvider(openai_client=client))
+    result = pydantic_ai.Agent(model, output_type=getattr(pydantic_ai, way)(Booking), retries=0).run_sync(BOOKED)
+    assert str(result.output.id) in BOOKED and result.output.day == datetime.date(2027, 3, 9)

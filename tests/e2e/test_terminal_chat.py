@@ -138,12 +138,13 @@ def test_a_conversation_needs_a_template(demo_model):
 
 
 def test_json_schema(demo_model, tmp_path):
-    schema = {"type": "object", "properties": {"a": {"type": "string", "format": "x"}}, "required": ["a"]}
+    schema = {"type": "object", "properties": {"a": {"type": "string", "maxLength": 8}}, "required": ["a"]}
     (tmp_path / "schema.json").write_text(json.dumps(schema))
-    for flags in ("-j", json.dumps(schema), "-n", 20), ("-jf", tmp_path / "schema.json", "-c", 30, "--ignore-eos"):
+    for flags in ("-j", json.dumps(schema)), ("-jf", tmp_path / "schema.json", "--ignore-eos"):
         result = offload_run("-m", demo_model, "--raw", "-p", "a", *flags)
         jsonschema.validate(json.loads(result.stdout), schema)
-        assert "not enforced: format" in result.stderr
+    for limit in ("-n", 6), ("-c", 7):
+        assert "cut short" in offload_run("-m", demo_model, "--raw", "-p", "a", *flags, *limit, expect=1).stderr
     assert "not JSON" in offload_run("-m", demo_model, "-p", "a", "-j", "{", expect=2).stderr
 
 
@@ -152,8 +153,10 @@ def test_constrained_sampling_allocates_nothing(demo_model):
     environment = os.environ | {"LD_PRELOAD": str(BUILD / "tests/tools/libcount-allocations.so")}
     schema = json.dumps({"type": "array", "items": {"type": "string", "minLength": 300}, "minItems": 9})
     flags = ("-m", demo_model, "--raw", "-p", "a", "-j", schema, "--no-profile")
-    short, long = (offload_run(*flags, "-n", n, env=environment).stderr.splitlines()[-1] for n in (3, 1500))
-    assert short == long and short.startswith("allocations: ")
+    results = [offload_run(*flags, "-n", n, env=environment, expect=1) for n in (3, 1500)]
+    short, long = (int(result.stderr.rpartition("allocations: ")[2]) for result in results)
+    # The answer is kept for the final check, in a buffer that doubles.
+    assert long - short <= 6
 
 
 def test_thinking_goes_to_stderr_within_its_budget(demo_model, tmp_path):

@@ -17,6 +17,7 @@ BOS, EOS = "<s>", "</s>"
 # As in the real vocabularies, some markers are control tokens, some are ordinary added tokens, and the rest are text.
 CONTROL = re.compile(r"<\|[\w\"]+\|>|<｜[\w▁]+｜>|<\|\w+>|<\w+\|>|｜DSML｜|\]~!?b[\[\]]|\[e~\[")
 ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<arg_key>", "<minimax:tool_call>"]
+CLOSERS = ['"', "}", "]", ",", EOS]
 
 PARAMETERS = {
     "type": "object",
@@ -38,6 +39,10 @@ TOOLS = [
 
 def source(name):
     return public(f"templates/{name}.jinja").read_text()
+
+
+def formatted(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}}
 
 
 def say(role, content, **more):
@@ -75,8 +80,8 @@ class Reply:
 class Turns:
     """A folder with a small vocabulary, and a driver that has it open."""
 
-    def __init__(self, folder: Path):
-        sources = [path.read_text() for path in sorted(public("templates").iterdir())]
+    def __init__(self, folder: Path, templates: Path, more_control=()):
+        sources = [path.read_text() for path in sorted(templates.glob("*.jinja"))]
         self.tokenizer = Tokenizer(models.BPE())
         self.tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         self.tokenizer.decoder = decoders.ByteLevel()
@@ -84,7 +89,8 @@ class Turns:
         self.tokenizer.train_from_iterator(
             sources, trainers.BpeTrainer(vocab_size=1500, initial_alphabet=alphabet, show_progress=False)
         )
-        self.tokenizer.add_special_tokens([BOS, EOS, *sorted(set(CONTROL.findall("".join(sources))))])
+        self.control = [BOS, EOS, *sorted({*CONTROL.findall("".join(sources)), *more_control})]
+        self.tokenizer.add_special_tokens(self.control)
         self.tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ADDED])
         self.tokenizer.save(str(folder / "tokenizer.json"))
         (folder / "tokenizer_config.json").write_text(json.dumps({"bos_token": BOS, "eos_token": EOS}))
@@ -101,8 +107,7 @@ class Turns:
         ids = []
         for token in self.encode(text):
             spelling = self.tokenizer.id_to_token(token)
-            whole = CONTROL.fullmatch(spelling) or spelling in (BOS, EOS)
-            ids += [token] if whole else map(self.tokenizer.token_to_id, spelling)
+            ids += [token] if spelling in self.control else map(self.tokenizer.token_to_id, spelling)
         return ids
 
     def run(self, jobs, model=None):
@@ -129,3 +134,22 @@ class Turns:
         whole, bytewise = map(Reply.of, self.run(jobs))
         assert whole == bytewise
         return whole
+
+    def sample(self, template, request, count, limit=400, phrases=CLOSERS, model=None):
+        """Replies from random logits. Most of them favour the phrases, and so come to an end sooner."""
+        ids = [self.encode(phrase) for phrase in phrases]
+        hows = [{"seed": seed, "max_tokens": limit, "phrases": ids if seed % 4 else []} for seed in range(count)]
+        answers = self.run([{"template": template, "request": request, "sample": how} for how in hows], model)
+        assert [answer["error"] for answer in answers if "error" in answer] == []
+        return answers
+
+    def follow(self, template, request, text, limit=2000):
+        """What comes out of a model that wants to write `text`."""
+        return self.one(template, request, sample={"seed": 1, "max_tokens": limit, "script": self.encode(text)})
+
+    def allowed(self, request, texts):
+        """Those of the texts that a model may write as its whole answer."""
+        scripts = [self.encode(text + EOS) for text in texts]
+        answers = self.run([{"request": request, "sample": {"max_tokens": len(ids), "script": ids}} for ids in scripts])
+        assert [answer["error"] for answer in answers if "error" in answer] == []
+        return [text for text, ids, answer in zip(texts, scripts, answers, strict=True) if answer["reply"] == ids]

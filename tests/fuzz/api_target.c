@@ -31,6 +31,7 @@ void fuzz_api(Span input) {
     RequestRules rules = {.tree_bytes = MIB,
                           .text_bytes = MIB,
                           .context = 256,
+                          .vocab = offload_model_vocab(standing_model()),
                           .vocab_size = 256,
                           .sampling.size = sizeof rules.sampling};
     offload_model_get_sampling(standing_model(), &rules.sampling);

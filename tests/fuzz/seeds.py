@@ -18,11 +18,13 @@ sys.path.insert(0, str(ROOT / "tests/tools"))
 from plain_model import CONTROLS, TEMPLATE, PlainModel  # noqa: E402
 
 C_STRING = re.compile(r'"((?:[^"\\\n]|\\.)*)"')
-DIALECTS = (ROOT / "formats/reply/dialect.c").read_text()
+DIALECTS = (ROOT / "formats/reply/dialect_table.c").read_text()
 # The model whose vocabulary and sessions the targets use. It has every dialect's control tokens.
 STANDING = PlainModel(controls=[*CONTROLS, *sorted(set(re.findall(r"<\|\w+\|?>|<｜[\w▁]+｜>|｜DSML｜", DIALECTS)))])
 BLOCK = 4096
 TEXT = "Hello,  wörld!\n\tabab isn't 12345 你好 e\u0301 🦙<|im_end|>"
+PATTERN = r"^(?!x)(?:[a-c\d]{1,3}|\u00e9+)[^\s\]]*?\.$"
+GRAMMAR = 'root ::= item{1,3} | . <[5]> # a comment\nitem ::= "(" (item | [^a-z\\x29]+)* "\\u0029"?\n'
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -31,6 +33,11 @@ SCHEMA = {
         "unit": {"enum": ["C", 1.5, None]},
         "at": {"type": "array", "items": {"$ref": "#/$defs/place"}, "minItems": 1, "maxItems": 2},
         "pair": {"prefixItems": [{"const": {"a": 1}}, {"type": ["number", "boolean"]}]},
+        "code": {"type": "string", "pattern": PATTERN},
+        "when": {"type": "string", "format": "date-time"},
+        "step": {"type": "integer", "multipleOf": 7, "maximum": 2**70},
+        "set": {"uniqueItems": True, "contains": {"not": {"$ref": "#inner"}}, "items": {"$anchor": "inner"}},
+        "map": {"patternProperties": {"^x": {"if": {"minimum": 0.5}, "then": False}}, "unevaluatedProperties": False},
         "more": {"allOf": [{"type": "object"}, {"additionalProperties": {"oneOf": [{"type": "null"}, True]}}]},
     },
     "required": ["city", "days"],
@@ -57,7 +64,7 @@ def parts(*values: Any) -> bytes:
 
 
 def dialect_templates() -> list[str]:
-    clues = ["".join(ast.literal_eval(f"[{found}]")) for found in re.findall(r"\.clues = \{(.*?)\}", DIALECTS)]
+    clues = ["".join(ast.literal_eval(f"[{found}]")) for found in re.findall(r'\.clues = \{(.*?")\}', DIALECTS)]
     return [f"{{# <think> {clue} #}}{TEMPLATE}" for clue in ["", *clues]]
 
 
@@ -189,12 +196,17 @@ class Seeds:
             yield parts("", QUESTION | {"response_format": wanted})
         for template in dialect_templates():
             yield parts(template, CHAT | {"tool_choice": "required", "thinking_budget": 2})
+        yield parts("", QUESTION | {"grammar": GRAMMAR})
+        yield parts("", QUESTION | {"regex": PATTERN})
 
     def api(self) -> Iterator[bytes]:
         sampling = {"temperature": 0.5, "top_p": 0.9, "seed": 1, "stream": True}
         wanted = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
         yield parts("0", CHAT | sampling | {"logit_bias": {"5": -2}, "logprobs": True, "top_logprobs": 2})
         yield parts("0", QUESTION | {"response_format": wanted, "max_tokens": 9, "reasoning_effort": "low"})
+        file = {"type": "file", "file": {"filename": "a", "file_data": "data:text/plain;base64,SGk="}}
+        yield parts("0", {"messages": [{"role": "user", "name": "A", "content": [file]}], "functions": [FUNCTION]})
+        yield parts("0", QUESTION | {"guided_choice": ["a", "b"], "logit_bias": [["a", False], [5, 1]]})
         yield from (parts("1", sampling | {"prompt": prompt, "logprobs": 1}) for prompt in ("Hi", [1, 2]))
         use = {"type": "tool_use", "id": "c", "name": "weather", "input": {"city": "Oslo"}}
         yield parts("2", sampling | {
@@ -234,7 +246,7 @@ TARGETS = {
     "jinja": ["formats/jinja/*.c"],
     "reply": ["formats/reply/*.c"],
     "schema": ["formats/grammar/*.c", "formats/conversation/*.c"],
-    "api": ["runtime/server/*_read.c", "runtime/server/anthropic.c", "runtime/server/request.c"],
+    "api": ["runtime/server/*_read.c", "runtime/server/anthropic.c", "runtime/server/request*.c"],
 }
 
 

@@ -1,13 +1,16 @@
 /* turn-driver MODEL: answers each line of JSON on stdin with one on stdout, for the Python tests. A job is
  *   {"request": REQUEST, "template": SOURCE?, "time": N?}
  * with perhaps a reply to parse, "reply": [ids], or one to sample from random logits,
- *   "sample": {"seed": N, "max_tokens": N, "favour": [ids]?, "script": [ids]?}
- * in which favoured tokens are likelier, and those of the script are taken as long as they are allowed.
+ *   "sample": {"seed": N, "max_tokens": N, "favour": [ids]?, "script": [ids]?, "phrases": [[ids]]?}
+ * in which favoured tokens are likelier, and those of the script are taken as long as they are allowed. After
+ * the script, phrases are tried at random, so that a reply comes to the marks that end its values.
  * The answer is {"prompt": [ids], "unenforced", "reply": [ids], "events": [[kind, text, name]]}, with the
- * "seconds" that sampling each token took; or {"error": ...}. */
+ * "seconds" that sampling each token took, "cut_short" if a stop string split a constraint, and "unfit" if
+ * the reply breaks its schema; or {"error": ...}. */
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "formats/json.h"
 #include "io/basics.h"
 #include "runtime/sampler.h"
 #include "runtime/vocab.h"
@@ -29,6 +32,8 @@ static bool collect_events(offload_turn *turn, json_t *answer) {
         json_array_append_new(
             json_object_get(answer, "events"),
             json_pack("[s, o, s?]", kinds[event.kind], json_stringn(event.text, event.length), event.name));
+        if (event.cuts_short)
+            json_object_set_new(answer, "cut_short", json_true());
         over |= event.kind >= OFFLOAD_EVENT_END;
     }
     return over;
@@ -36,18 +41,46 @@ static bool collect_events(offload_turn *turn, json_t *answer) {
 
 static bool push(offload_turn *turn, int32_t token, json_t *answer) {
     json_array_append_new(json_object_get(answer, "reply"), json_integer(token));
-    return offload_turn_push(turn, token) != OFFLOAD_OK || collect_events(turn, answer);
+    if (offload_turn_push(turn, token) == OFFLOAD_OK)
+        return collect_events(turn, answer);
+    json_object_set_new(answer, "unfit", json_string(offload_last_error()));
+    return true;
 }
 
-static void invent_logits(const json_t *how, size_t position, uint64_t *random, float *logits,
+/* The phrase that the model is in the middle of. */
+typedef struct {
+    const json_t *ids;
+    size_t next;
+} Phrase;
+
+static void invent_logits(const json_t *how, size_t position, Phrase phrase, uint64_t *random, float *logits,
                           uint32_t size) {
-    const json_t *favoured = json_object_get(how, "favour"), *script = json_object_get(how, "script");
+    const json_t *favoured = json_object_get(how, "favour");
+    const json_t *script = json_object_get(how, "script");
+    const json_t *phrases = json_object_get(how, "phrases");
     for (uint32_t i = 0; i < size; i++)
         logits[i] = (float)random_below(random, 1 << 16) / (1 << 14);
     for (size_t i = 0; i < json_array_size(favoured); i++)
         logits[id_at(favoured, i)] += 2;
+    for (size_t i = 0; i < json_array_size(phrases); i++)
+        logits[id_at(json_array_get(phrases, i), 0)] = 6;
+    if (phrase.next < json_array_size(phrase.ids))
+        logits[id_at(phrase.ids, phrase.next)] = 50;
     if (position < json_array_size(script))
         logits[id_at(script, position)] = 100;
+}
+
+static Phrase follow_phrase(const json_t *phrases, Phrase phrase, int32_t token, uint64_t *random) {
+    if (phrase.next < json_array_size(phrase.ids) && id_at(phrase.ids, phrase.next) == token)
+        return (Phrase){phrase.ids, phrase.next + 1};
+    size_t count = json_array_size(phrases);
+    size_t first = count > 0 ? random_below(random, (uint32_t)count) : 0;
+    for (size_t i = 0; i < count; i++) {
+        const json_t *ids = json_array_get(phrases, (first + i) % count);
+        if (id_at(ids, 0) == token)
+            return (Phrase){ids, 1};
+    }
+    return (Phrase){0};
 }
 
 static offload_status sample(const offload_vocab *vocab, offload_turn *turn, const json_t *how,
@@ -63,11 +96,13 @@ static offload_status sample(const offload_vocab *vocab, offload_turn *turn, con
     offload_status status =
         (offload_status)(logits ? sampler_create(size, &generation, &settings, &sampler) : FAIL_NO_MEMORY());
     status = status ? status : offload_sampler_constrain(sampler, turn, limit);
+    Phrase phrase = {0};
     for (uint32_t i = 0; status == OFFLOAD_OK && i < limit; i++) {
-        invent_logits(how, i, &random, logits, size);
+        invent_logits(how, i, phrase, &random, logits, size);
         double start = clock_seconds();
         int32_t token = offload_sampler_sample(sampler, logits);
         json_array_append_new(json_object_get(answer, "seconds"), json_real(clock_seconds() - start));
+        phrase = follow_phrase(json_object_get(how, "phrases"), phrase, token, &random);
         if (push(turn, token, answer))
             break;
     }
@@ -114,7 +149,7 @@ int main(int argc, char **argv) {
         return 1;
     }
     for (ssize_t length; (length = getline(&line, &capacity, stdin)) > 0;) {
-        json_t *job = json_loadb(line, (size_t)length, JSON_ALLOW_NUL, NULL), *answer = json_object();
+        json_t *job = json_parse_exactly(line, (size_t)length), *answer = json_object();
         respond(vocab, job, answer);
         json_dumpf(answer, stdout, JSON_COMPACT);
         putchar('\n');

@@ -41,7 +41,7 @@ static const struct {
      " [{'id': 'c', 'type': 'function', 'function': {'name': 'f', 'arguments': {'k': 1}}}]}, {'role': 'tool',"
      " 'tool_call_id': 'c', 'content': 'Error:\\nd'}], 'enable_thinking': true, 'thinking_budget': 9,"
      " 'tool_choice': 'required', 'parallel_tool_calls': false, 'reasoning_effort': 'low', 'response_format':"
-     " {'type': 'json_schema', 'json_schema': {'schema': {}}}}"},
+     " {'type': 'json_schema', 'schema': {}}}"},
     {&responses_api,
      "{'input': [{'type': 'reasoning', 'content': [{'text': 'r'}]}, {'type': 'custom_tool_call', 'call_id': "
      "'c',"
