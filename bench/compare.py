@@ -67,7 +67,7 @@ class Benchmark:
             figures: Figures = json.load(stats)
         figures["read_mb"] = figures["decode_bytes_read"] / self.args.n / 1e6
         figures["wasted_mb"] = figures["prefetch_wasted_bytes"] / self.args.n / 1e6
-        figures["check_share"] = (figures["decode_check_s"] + figures["decode_check_in_use_s"]) / figures["decode_s"]
+        figures["check_share"] = figures["decode_check_s"] / figures["decode_s"]
         figures["wait_share"] = figures["disk_wait_s"] / figures["decode_s"]
         return figures
 

@@ -98,7 +98,7 @@ def describe(runner: Runner, baseline: Runner, prompt: int) -> dict[str, str]:
         "Decode tok/s": f"{count / seconds:.2f}",
         "Default's ratio": f"{ratio:.3f} ± {error:.3f}",
         "Waiting": f"{stats['disk_wait_s'] / seconds:.0%}",
-        "Checking": f"{(stats['decode_check_s'] + stats['decode_check_in_use_s']) / seconds:.1%}",
+        "Checking": f"{stats['decode_check_s'] / seconds:.1%}",
         "Stolen": f"{runner.stolen / seconds:.0%}",
         "Hit rate": f"{stats['hit_rate']:.0%}",
         "Recall": f"{stats['prefetch_recall']:.0%}",

@@ -61,9 +61,6 @@ static void load_ended(void *owner, const Load *load) {
     uint32_t expert = load->key % cache->shape.experts;
     if (load->tag != LOAD_WARMING)
         cache->counters.bytes_read += load_bytes_issued(load);
-    cache->misled |= state->trusted && (load->failure || load->read_again);
-    cache->trusted -= state->trusted;
-    state->trusted = false;
     if (!load->failure && !load->cancelled) {
         if (state->needed)
             line_push(&cache->landed, expert);
@@ -250,14 +247,13 @@ static bool take_has_room(const Take *take) {
     return take->count < take->limit && take->uses < BATCH_USES;
 }
 
-static Arrival *hand_out(ExpertCache *cache, Take *take, uint32_t expert, bool whole) {
+static void hand_out(ExpertCache *cache, Take *take, uint32_t expert, bool whole) {
     ExpertKey key = cache_key(cache, cache->layer, expert);
     Arrival *arrival = &take->arrivals[take->count++];
     take->uses += cache->uses[expert];
     *arrival = (Arrival){.expert = (uint16_t)expert, .first = !cache->states[key].handed, .whole = whole};
     cache->states[key].handed = true;
     cache_find_extents(cache, key, (uint8_t **)arrival->extents);
-    return arrival;
 }
 
 static void take_line(ExpertCache *cache, Take *take, ExpertLine *line) {
@@ -265,25 +261,14 @@ static void take_line(ExpertCache *cache, Take *take, ExpertLine *line) {
         hand_out(cache, take, line->experts[line->head++], true);
 }
 
-/* Of the experts whose loads have not ended, takes those that are at least so ready. */
-static void take_unfinished(ExpertCache *cache, Take *take, Readiness least) {
+/* Takes the experts whose gate and up matrices have landed while their down matrices are still on the way. */
+static void take_partly_landed(ExpertCache *cache, Take *take) {
     for (uint32_t expert = 0; expert < cache->shape.experts && take_has_room(take); expert++) {
         ExpertKey key = cache_key(cache, cache->layer, expert);
-        ExpertState *state = &cache->states[key];
-        Load *load = state->needed ? loader_find(cache->loader, key) : NULL;
-        if (!load)
-            continue;
-        bool may_trust = cache->trusting && (state->trusted || cache->trusted < cache->window);
-        Readiness readiness = load_readiness(load, may_trust);
-        if (readiness < least || (readiness == READY_EARLY && state->handed))
-            continue;
-        if (!state->trusted && readiness != load_readiness(load, false)) {
-            state->trusted = true;
-            cache->trusted++;
-        }
-        Arrival *arrival = hand_out(cache, take, expert, readiness == READY_WHOLE);
-        if (state->trusted)
-            arrival->witness = read_queue_witness(cache->queue, load->requests, load->request_count);
+        ExpertState state = cache->states[key];
+        const Load *load = state.needed && !state.handed ? loader_find(cache->loader, key) : NULL;
+        if (load && load_has_early_extents(load))
+            hand_out(cache, take, expert, false);
     }
 }
 
@@ -293,11 +278,9 @@ static uint32_t take_ready(ExpertCache *cache, Arrival *arrivals) {
                                         ? MAX_ARRIVALS
                                         : min_u64((cache->window + 1) / 2, MAX_ARRIVALS)};
     take_line(cache, &take, &cache->landed);
-    if (cache->prefilling)
-        take_unfinished(cache, &take, READY_WHOLE);
     take_line(cache, &take, &cache->hits);
     if (take.count == 0 || !cache->prefilling)
-        take_unfinished(cache, &take, READY_EARLY);
+        take_partly_landed(cache, &take);
     return take.count;
 }
 
@@ -335,9 +318,6 @@ static void wait_for_reads(ExpertCache *cache) {
 
 Status expert_cache_take(ExpertCache *cache, Arrival arrivals[MAX_ARRIVALS], uint32_t *count) {
     *count = 0;
-    read_queue_dismiss_witnesses(cache->queue);
-    if (cache->misled)
-        return FAIL(STATUS_DAMAGED, "an expert was damaged as it was read");
     for (bool hints_dropped = false; cache->unreleased > 0;) {
         /* With work in hand, the polls during that work start the reads. */
         if (!cache->failure.error && (*count = take_ready(cache, arrivals)) > 0)
@@ -368,16 +348,6 @@ void expert_cache_release(ExpertCache *cache, uint16_t expert) {
     cache_update_pin(cache, key);
 }
 
-void expert_cache_trust(ExpertCache *cache) {
-    cache->trusting = true;
-}
-
-bool expert_cache_confirm(ExpertCache *cache) {
-    while (cache->trusted > 0)
-        wait_for_reads(cache);
-    return !cache->misled;
-}
-
 void expert_cache_settle(ExpertCache *cache) {
     if (cache->in_pass && cache->unreleased == 0 && cache->layer + 1 == cache->shape.layers)
         hints_end_token(cache);
@@ -388,7 +358,7 @@ void expert_cache_settle(ExpertCache *cache) {
     loader_abandon_all(cache->loader);
     reset_lines(cache);
     cache->failure.error = 0;
-    cache->in_pass = cache->batched = cache->trusting = cache->misled = false;
+    cache->in_pass = cache->batched = false;
 }
 
 const CacheCounters *expert_cache_counters(const ExpertCache *cache) {

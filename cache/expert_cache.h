@@ -41,11 +41,6 @@ typedef struct {
 /* Optional: the text of each sequence in the next pass. A pass of several sequences decodes a token for each.
  */
 void expert_cache_set_texts(ExpertCache *cache, const uint32_t *texts, uint32_t count);
-/* Lets the next pass use a pack's experts before they are checked. The checks then go along with its
- * products. Nothing that it computes may be believed before expert_cache_confirm. */
-void expert_cache_trust(ExpertCache *cache);
-/* Ends those checks. False if the pass has used damaged bytes: it must be settled and run again. */
-bool expert_cache_confirm(ExpertCache *cache);
 /* Optional, before the first layer: guesses may then be made about it, at distance 1. */
 void expert_cache_begin_pass(ExpertCache *cache, uint32_t tokens);
 /* Layers come in order, from 0. */
@@ -56,7 +51,6 @@ typedef struct {
     bool first; /* it has not been handed out before */
     bool whole; /* otherwise only its early extents have landed, and it will come again */
     const uint8_t *extents[MAX_EXPERT_EXTENTS];
-    const Witness *witness; /* or NULL. Telling it what is read, before the next take, spares a check. */
 } Arrival;
 
 enum { MAX_ARRIVALS = 16 };

@@ -20,7 +20,6 @@ typedef enum { LOAD_DEMAND, LOAD_HINT, LOAD_WARMING } LoadPurpose;
 typedef struct {
     bool needed : 1;   /* by the current layer, and not yet released */
     bool handed : 1;   /* its early extents have been handed out */
-    bool trusted : 1;  /* handed out before its checks, which have not ended yet */
     bool awaited : 1;  /* read on a guess about a layer that has not routed yet */
     bool hinted : 1;   /* a hint brought it, and nothing has used it since */
     bool streamed : 1; /* it counts against the window */
@@ -77,10 +76,6 @@ struct ExpertCache {
     /* Prefill holds at most `window` experts on their way through, so that it leaves the rest alone. */
     uint32_t window, streaming;
     ReadRequest failure; /* of a needed expert, if its error is set */
-
-    /* The current pass. Trusted experts stay pinned, so there are at most `window` of them too. */
-    bool trusting, misled;
-    uint32_t trusted;
 
     Governor governor;
     /* [distance][resident]. Distance 0 is for the first layer, whose guesses come from a very different

@@ -63,7 +63,6 @@ static void extent_returned(ReadRequest *request) {
         load->failure = request;
         load_cancel(load);
     }
-    load->read_again |= request->read_again;
     load->pending_early -= request < load->requests + load->early_count;
     if (--load->pending > 0)
         return;
@@ -116,16 +115,8 @@ void loader_abandon_all(Loader *loader) {
         read_queue_advance(loader->queue, true);
 }
 
-Readiness load_readiness(const Load *load, bool unchecked_too) {
-    uint32_t absent = load->pending, absent_early = load->pending_early;
-    for (uint32_t i = 0; unchecked_too && i < load->request_count; i++) {
-        bool present = read_request_awaits_check(&load->requests[i]);
-        absent -= present;
-        absent_early -= present && i < load->early_count;
-    }
-    if (load->failure || load->cancelled || absent_early > 0)
-        return READY_NOTHING;
-    return absent > 0 ? READY_EARLY : READY_WHOLE;
+bool load_has_early_extents(const Load *load) {
+    return !load->failure && !load->cancelled && load->pending_early == 0;
 }
 
 void load_promote(Load *load) {

@@ -13,7 +13,6 @@ typedef struct Load {
     uint32_t tag;                    /* the caller's */
     uint32_t pending, pending_early; /* requests yet to come back */
     bool cancelled;                  /* some part will never be read */
-    bool read_again;                 /* some part had to be */
     const ReadRequest *failure;
 
     Loader *loader;
@@ -39,9 +38,8 @@ Load *loader_find(const Loader *loader, ExpertKey key);
 /* Cancels every load and waits for it to end. */
 void loader_abandon_all(Loader *loader);
 
-/* How much of the expert can be used: counting what has yet to be checked, or not. */
-typedef enum { READY_NOTHING, READY_EARLY, READY_WHOLE } Readiness;
-Readiness load_readiness(const Load *load, bool unchecked_too);
+/* Whether the gate and up matrices can be used already, while the down matrix is still being read. */
+bool load_has_early_extents(const Load *load);
 
 void load_promote(Load *load);
 /* Stops the load short, unless all of it is already with the disk. */

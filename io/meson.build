@@ -13,7 +13,6 @@ sources += files(
   'queue_uring.c',
   'region.c',
   'report.c',
-  'running_checksum.c',
   'segments.c',
 )
 subdir('hub')

@@ -7,8 +7,6 @@
 #define IO_QUEUE_H
 
 #include "io/segments.h"
-#include "io/witness.h"
-#include "io/xxh3_blocks.h"
 
 typedef struct ReadQueue ReadQueue;
 
@@ -46,7 +44,7 @@ typedef struct ReadRequest {
     ReadUrgency urgency;
     bool waiting;   /* some pieces have yet to be issued */
     bool unchecked; /* all have landed, and some segments have yet to be checked */
-    bool cancelled, read_again;
+    bool cancelled;
 } ReadRequest;
 
 enum { READ_HIT_END = -1, READ_DAMAGED = -2, READ_CHANGED = -3 };
@@ -96,7 +94,6 @@ typedef struct {
     void (*share)(void *user, const SharedWork *work);
     void *user;
     uint32_t threads;
-    HashBlocks *hash_blocks; /* without it there are no witnesses */
 } Helpers;
 
 /* Needed before reading a segmented file. Its requests come back only once they are checked, and the queue
@@ -104,17 +101,12 @@ typedef struct {
 Status read_queue_enable_checks(ReadQueue *queue, const SegmentMap *map, Helpers helpers);
 size_t read_queue_check_bytes(const SegmentMap *map, uint32_t threads);
 
-/* For requests that are about to be used while they await their checks: whoever reads them checks them by
- * telling the witness, in a fifth of the time that a pass of its own takes. NULL if none can be taken on. */
-const Witness *read_queue_witness(ReadQueue *queue, ReadRequest *requests, size_t count);
-/* Accepts what the witnesses have found sound, and leaves the rest to the queue. A wait does this too. */
-void read_queue_dismiss_witnesses(ReadQueue *queue);
-
 typedef struct {
-    uint64_t bytes, witnessed_bytes; /* the second are among the first */
-    double seconds;                  /* of the queue's own checks */
-    double idle_disk_seconds;        /* of those, in rounds that ended with no read in flight */
-    double witness_seconds;          /* the mean over the helpers' threads */
+    uint64_t bytes;
+    double seconds;
+    uint64_t demanded_bytes;  /* of those, the bytes that the queue's user was waiting for */
+    double demanded_seconds;  /* spent on them */
+    double idle_disk_seconds; /* spent in rounds that ended with no read in flight */
 } CheckCounters;
 
 CheckCounters read_queue_check_counters(const ReadQueue *queue);
@@ -141,8 +133,6 @@ bool read_queue_advance(ReadQueue *queue, bool wait);
 void read_queue_step(ReadQueue *queue);
 /* Whether a hint submitted now would be issued at once. */
 bool read_queue_has_room_for_hint(const ReadQueue *queue);
-/* Whether it lacks only its check, and that will leave its bytes as they are unless it sets `read_again`. */
-bool read_request_awaits_check(const ReadRequest *request);
 /* Of a request that has come back. */
 Status read_request_status(const ReadRequest *request);
 

@@ -1,17 +1,16 @@
 /* Checks and decompresses what the queue has read from a segmented file, and has it read again if need be.
  *
  * This happens when the queue's user would otherwise wait for the disk, on threads that would be idle then,
- * and with later reads still going; or else through witnesses, as the user reads the bytes. */
+ * and with later reads still going. */
 #include <assert.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "io/queue_state.h"
-#include "io/running_checksum.h"
 
 /* Segments for each thread in one round. A demand that lands meanwhile waits for the round to end. */
-enum { LONG_SHARE = 4, SHORT_SHARE = 1, MAX_CHECKS = 256, MAX_WITNESSES = 16 };
+enum { LONG_SHARE = 4, SHORT_SHARE = 1, MAX_CHECKS = 256 };
 
 typedef struct {
     ReadRequest *request;
@@ -20,17 +19,9 @@ typedef struct {
     bool sound;
 } Check;
 
-typedef struct {
-    Witness witness;
-    RunningChecksum *first, *end;
-} RunWitness;
-
-/* The checks of one round are either the queue's own, or all have witnesses. */
 struct Checker {
-    RunningChecksum sums[MAX_CHECKS];
-    Check checks[MAX_CHECKS];
-    RunWitness witnesses[MAX_WITNESSES];
-    size_t count, witness_count;
+    Check checks[MAX_CHECKS]; /* of the current round */
+    size_t count;
     Helpers helpers;
     ReadQueue *queue;
     Unpacker unpackers[];
@@ -38,11 +29,9 @@ struct Checker {
 
 Status read_queue_enable_checks(ReadQueue *queue, const SegmentMap *map, Helpers helpers) {
     helpers.threads = helpers.share ? helpers.threads : 1;
-    size_t bytes = round_up(sizeof(Checker) + helpers.threads * sizeof(Unpacker), _Alignof(Checker));
-    Checker *checker = aligned_alloc(_Alignof(Checker), bytes);
+    Checker *checker = calloc(1, sizeof(Checker) + helpers.threads * sizeof(Unpacker));
     if (!checker)
         return FAIL_NO_MEMORY();
-    memset(checker, 0, bytes);
     checker->helpers = helpers;
     checker->queue = queue;
     checker_destroy(queue->checker);
@@ -111,7 +100,7 @@ static void retry_or_fail(ReadQueue *queue, ReadRequest *request) {
         return;
     }
     request->error = 0;
-    request->waiting = request->read_again = true;
+    request->waiting = true;
     checks_start_reading(request);
     list_append(&queue->waiting[request->urgency], request);
 }
@@ -135,16 +124,6 @@ static void close_gaps(const ReadRequest *request) {
             memmove(to, from, segment->length);
 }
 
-bool read_request_awaits_check(const ReadRequest *request) {
-    if (!request->unchecked)
-        return false;
-    const Segment *segment = segments_find(request->extent.file->segments, request->extent.offset);
-    for (const Segment *last = request->segments.end - 1; segment <= last; segment++)
-        if (segment->codec != CODEC_NONE || (segment < last && segment->length != segment_room(segment)))
-            return false;
-    return true;
-}
-
 static void accept_check(ReadQueue *queue, const Check *check) {
     ReadRequest *request = check->request;
     SegmentProgress *progress = &request->segments;
@@ -152,6 +131,8 @@ static void accept_check(ReadQueue *queue, const Check *check) {
         return;
     if (check->sound) {
         queue->checks.bytes += check->segment->stored_length;
+        if (request->urgency == READ_DEMAND)
+            queue->checks.demanded_bytes += check->segment->stored_length;
         progress->attempt.failures = 0;
         progress->unchecked_buffer += segment_room(progress->unchecked++);
         if (progress->unchecked < progress->end)
@@ -175,45 +156,6 @@ static void add_checks(Checker *checker, ReadRequest *request, size_t limit) {
         checker->checks[checker->count++] = (Check){request, segment, data, false};
 }
 
-static void advance_sums(const Witness *witness, const uint8_t *bytes, size_t count) {
-    const RunWitness *run = (const RunWitness *)witness;
-    for (RunningChecksum *sum = run->first; sum < run->end; sum++)
-        running_checksum_advance(sum, bytes, count);
-}
-
-const Witness *read_queue_witness(ReadQueue *queue, ReadRequest *requests, size_t count) {
-    Checker *checker = queue->checker;
-    if (!checker || !checker->helpers.hash_blocks || checker->witness_count == MAX_WITNESSES)
-        return NULL;
-    size_t first = checker->count;
-    for (ReadRequest *request = requests; request < requests + count; request++)
-        if (read_request_awaits_check(request))
-            add_checks(checker, request, MAX_CHECKS);
-    if (checker->count == first)
-        return NULL;
-    for (size_t i = first; i < checker->count; i++)
-        running_checksum_start(&checker->sums[i], checker->helpers.hash_blocks, checker->checks[i].data,
-                               checker->checks[i].segment->length);
-    RunWitness *run = &checker->witnesses[checker->witness_count++];
-    *run = (RunWitness){{advance_sums}, checker->sums + first, checker->sums + checker->count};
-    return &run->witness;
-}
-
-void read_queue_dismiss_witnesses(ReadQueue *queue) {
-    Checker *checker = queue->checker;
-    if (!checker)
-        return;
-    uint64_t bytes_before = queue->checks.bytes;
-    for (size_t i = 0; i < checker->count; i++) {
-        Check *check = &checker->checks[i];
-        queue->checks.witness_seconds += checker->sums[i].seconds / checker->helpers.threads;
-        if ((check->sound = running_checksum_matches(&checker->sums[i], check->segment->checksum)))
-            accept_check(queue, check);
-    }
-    queue->checks.witnessed_bytes += queue->checks.bytes - bytes_before;
-    checker->count = checker->witness_count = 0;
-}
-
 static void run_check(const void *context, size_t index, uint32_t thread) {
     Checker *checker = (Checker *)context;
     Check *check = &checker->checks[index];
@@ -227,10 +169,6 @@ static void keep_reading(void *checker) {
 void checks_run(ReadQueue *queue) {
     Checker *checker = queue->checker;
     assert(checker);
-    if (checker->witness_count > 0) {
-        read_queue_dismiss_witnesses(queue);
-        return;
-    }
     double start = clock_seconds();
     ReadRequest *demand = queue->unchecked[READ_DEMAND].first;
     uint64_t share = demand && queue->demand_pieces == 0 ? LONG_SHARE : SHORT_SHARE;
@@ -250,5 +188,6 @@ void checks_run(ReadQueue *queue) {
     queue_keep_reading(queue);
     double seconds = clock_seconds() - start;
     queue->checks.seconds += seconds;
+    queue->checks.demanded_seconds += demand ? seconds : 0;
     queue->checks.idle_disk_seconds += queue->bytes_in_flight == 0 ? seconds : 0;
 }

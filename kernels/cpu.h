@@ -2,7 +2,6 @@
 #ifndef KERNELS_CPU_H
 #define KERNELS_CPU_H
 
-#include "io/xxh3_blocks.h"
 #include "kernels/device.h"
 #include "kernels/pool.h"
 
@@ -26,7 +25,5 @@ size_t cpu_device_bytes(const CpuOptions *options);
 Status cpu_device_create(const CpuOptions *options, Device **device);
 /* Its threads, for other work between its operations. */
 Pool *cpu_device_pool(Device *device);
-/* NULL at the reference level. */
-HashBlocks *cpu_device_hash_blocks(Device *device);
 
 #endif

@@ -10,7 +10,6 @@
 #define KERNELS_DEVICE_H
 
 #include "io/error.h"
-#include "io/witness.h"
 #include "kernels/kv_types.h"
 #include "kernels/router.h"
 #include "kernels/types.h"
@@ -84,7 +83,6 @@ typedef struct {
     const uint32_t *input_rows; /* host memory */
     const float *factors;       /* optional, in host memory; without a gate, they multiply out's rows */
     Buffer out;
-    const Witness *witness; /* optional; a device may tell it of the weights that it reads */
 } Product;
 
 typedef enum { ROPE_HALVES, ROPE_NEIGHBOURS } RopePairing;

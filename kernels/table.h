@@ -108,7 +108,6 @@ typedef struct {
     void (*scale)(float *out, const float *in, float factor, size_t count);
     /* x += factor * addend */
     void (*add)(float *x, const float *addend, float factor, size_t count);
-    HashBlocks *hash_blocks; /* The reference level has none: libxxhash is the specification. */
     RecurrentKernels recurrent;
 } Kernels;
 

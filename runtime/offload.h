@@ -209,7 +209,8 @@ typedef struct {
     uint64_t uploaded_uses, cpu_uses;
     uint64_t promotions, demotions; /* experts that moved from RAM to VRAM, and back */
     uint64_t bytes_to_gpu, bytes_from_gpu;
-    double check_in_use_seconds; /* of expert_seconds: checking a pack's experts as they are multiplied */
+    double check_in_use_seconds; /* of disk_wait_seconds: checking a pack's experts that a layer is waiting
+                                    for */
     uint64_t spot_checks;        /* experts of the GPU's that the CPU repeated, and agreed with */
 } offload_stats;
 
@@ -287,7 +288,7 @@ typedef struct {
     uint32_t copies;        /* that could be opened */
     uint32_t failed_copies; /* that could not, or on which a read has failed since */
     uint64_t copy_bytes_read[OFFLOAD_MAX_MIRRORS + 1];
-    /* Of checked_bytes, those checked as they were multiplied. Their time is not in check_seconds. */
+    /* The parts of checked_bytes and check_seconds that were being waited for, and not read ahead. */
     uint64_t checked_in_use_bytes;
     double check_in_use_seconds;
 } offload_pack_stats;

@@ -97,29 +97,12 @@ static void report_routing(const offload_session *session, offload_phase phase, 
                                  routes + (sequence.first_row + row) * shape.layers * shape.top_k);
 }
 
-/* Returns whether damaged experts misled the pass, which makes its status meaningless. */
-static bool try_pass(const Network *network, Pass *pass, const uint32_t *texts, bool trusting,
-                     Status *status) {
+static Status forward(const Network *network, Pass *pass, const uint32_t *texts) {
     if (pass->cache)
         expert_cache_set_texts(pass->cache, texts, pass->sequence_count);
-    if (pass->cache && trusting)
-        expert_cache_trust(pass->cache);
-    *status = network_forward(network, pass);
-    if (!pass->cache)
-        return false;
-    bool misled = *status != STATUS_CANCELLED && !expert_cache_confirm(pass->cache);
-    expert_cache_settle(pass->cache);
-    return misled;
-}
-
-/* A GPU may keep copies of the experts, so it gets only checked ones. */
-static Status forward(const Network *network, Pass *pass, const uint32_t *texts) {
-    const Pass start = *pass;
-    Status status;
-    if (try_pass(network, pass, texts, !pass->gpu, &status)) {
-        *pass = start;
-        try_pass(network, pass, texts, false, &status);
-    }
+    Status status = network_forward(network, pass);
+    if (pass->cache)
+        expert_cache_settle(pass->cache);
     return status;
 }
 

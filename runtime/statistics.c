@@ -51,7 +51,7 @@ void model_record(offload_model *model, offload_phase phase, const Readings *bef
     stats->bytes_read += now->bytes_read - then->bytes_read;
     stats->disk_wait_seconds += now->waiting_seconds - then->waiting_seconds;
     stats->check_seconds += after.checks.seconds - before->checks.seconds;
-    stats->check_in_use_seconds += after.checks.witness_seconds - before->checks.witness_seconds;
+    stats->check_in_use_seconds += after.checks.demanded_seconds - before->checks.demanded_seconds;
     record_gpu(stats, before, &after);
     if (!work)
         return;

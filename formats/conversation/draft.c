@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "formats/conversation/request.h"
 #include "io/big_integer.h"
 
 void draft_release(Draft *draft) {
@@ -145,7 +144,7 @@ void draft_add_calls(Draft *draft, const Dialect *dialect, const json_t *calls, 
     for (size_t i = 0, count = json_array_size(calls); i < count; i++) {
         const json_t *call = json_array_get(calls, i);
         json_t *arguments = json_object_get(call, "arguments");
-        Fields fields = {.name = member_text(call, "name"), .number = first_number + i};
+        Fields fields = {.name = span_of_json(json_object_get(call, "name")), .number = first_number + i};
         if (i > 0)
             add_mark(draft, dialect, shared ? MARK_BETWEEN : MARK_JOIN, fields);
         if (i == 0 || !shared) {

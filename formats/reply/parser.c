@@ -1,5 +1,6 @@
 #include "formats/reply/parser.h"
 
+#include <assert.h>
 #include <stdlib.h>
 
 #include "formats/grammar/schema_check.h"
@@ -122,6 +123,7 @@ static bool step_late_thinking(Parser *parser) {
 }
 
 static Status step_answer(Parser *parser) {
+    assert(parser->options.dialects); /* Plain text never comes to this place. */
     const Dialect *dialect = parser->options.dialects->each;
     if (may_think_again(parser) && step_late_thinking(parser))
         return STATUS_OK;

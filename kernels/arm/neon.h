@@ -19,14 +19,6 @@ INLINE Words words_splat(uint32_t value) {
     return vdupq_n_u32(value);
 }
 
-INLINE Longs longs_multiply_low(Longs a, Longs b) {
-    return vmull_u32(vmovn_u64(a), vmovn_u64(b));
-}
-
-INLINE Longs longs_swap_neighbours(Longs v) {
-    return vextq_u64(v, v, 1);
-}
-
 INLINE Floats floats_fma(Floats a, Floats b, Floats c) {
     return vfmaq_f32(c, a, b);
 }

@@ -72,7 +72,3 @@ Status cpu_device_create(const CpuOptions *options, Device **device) {
 Pool *cpu_device_pool(Device *device) {
     return cpu_of(device)->pool;
 }
-
-HashBlocks *cpu_device_hash_blocks(Device *device) {
-    return cpu_of(device)->kernels.hash_blocks;
-}

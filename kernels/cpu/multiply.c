@@ -117,20 +117,6 @@ static void set_upcoming(Tile *tile, const Matrix *matrix, const Piece *piece) {
     tile->upcoming_bytes = piece->rows * type_row_bytes(matrix->type, matrix->columns);
 }
 
-static void tell_witness(const Witness *witness, const Tile *tile) {
-    const Matrix *matrix = tile->matrix;
-    size_t first = tile->first_row, last = first + tile->rows - 1;
-    for (uint32_t i = 0; i < type_traits(matrix->type)->plane_count; i++) {
-        if (i == PLANE_SCALES) {
-            first = scaling_row(matrix->scaling, first);
-            last = scaling_row(matrix->scaling, last);
-        }
-        Plane plane = matrix->planes[i];
-        witness->saw(witness, plane.data + first * plane.row_stride,
-                     (last - first) * plane.row_stride + matrix_plane_row_bytes(matrix, i));
-    }
-}
-
 static bool takes_gemm(const Cpu *cpu, const ProductKernels *kernels, uint32_t tokens) {
     if (cpu->device.row_kind == ROWS_OF_ANY_KIND)
         return tokens >= kernels->gemm_tokens;
@@ -144,8 +130,6 @@ static void run_tile(const MultiplyJob *job, const Piece *piece, ProductScratch 
             operand_row(job->input, encoding, product_input_row(piece->product, piece->first_token + t));
     const ProductKernels *kernels = &job->cpu->kernels.products[tile->matrix->type];
     (takes_gemm(job->cpu, kernels, piece->tokens) ? kernels->gemm : kernels->stream)(tile);
-    if (piece->product->witness && piece->first_token == 0)
-        tell_witness(piece->product->witness, tile);
 }
 
 static void multiply_piece(const void *context, size_t index, uint32_t thread) {

@@ -46,6 +46,5 @@ void LEVEL_NAME(kernels_fill)(Kernels *kernels) {
     LEVEL_NAME(fill_quantised_products)(kernels);
     LEVEL_NAME(fill_recurrent)(kernels);
     LEVEL_NAME(fill_rows)(kernels);
-    LEVEL_NAME(fill_xxh3)(kernels);
     kernels->ceilings = (Ceilings){float_ceiling, integer_ceiling, read_ceiling};
 }

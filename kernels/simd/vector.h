@@ -71,9 +71,6 @@ typedef uint16_t EightHalves __attribute__((vector_size(16)));
 INLINE Ints lane_numbers(void);
 INLINE Floats floats_splat(float value);
 INLINE Words words_splat(uint32_t value);
-/* The whole products of the low 32 bits. */
-INLINE Longs longs_multiply_low(Longs a, Longs b);
-INLINE Longs longs_swap_neighbours(Longs v);
 /* a * b + c, rounded once */
 INLINE Floats floats_fma(Floats a, Floats b, Floats c);
 /* A NaN in `b` comes through. */
@@ -228,6 +225,5 @@ void LEVEL_NAME(fill_planar_products)(Kernels *kernels);
 void LEVEL_NAME(fill_quantised_products)(Kernels *kernels);
 void LEVEL_NAME(fill_recurrent)(Kernels *kernels);
 void LEVEL_NAME(fill_rows)(Kernels *kernels);
-void LEVEL_NAME(fill_xxh3)(Kernels *kernels);
 
 #endif

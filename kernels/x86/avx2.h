@@ -19,14 +19,6 @@ INLINE Words words_splat(uint32_t value) {
     return (Words)_mm256_set1_epi32((int)value);
 }
 
-INLINE Longs longs_multiply_low(Longs a, Longs b) {
-    return (Longs)_mm256_mul_epu32((__m256i)a, (__m256i)b);
-}
-
-INLINE Longs longs_swap_neighbours(Longs v) {
-    return (Longs)_mm256_shuffle_epi32((__m256i)v, 0x4e);
-}
-
 INLINE Floats floats_fma(Floats a, Floats b, Floats c) {
     return _mm256_fmadd_ps(a, b, c);
 }

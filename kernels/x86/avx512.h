@@ -19,14 +19,6 @@ INLINE Words words_splat(uint32_t value) {
     return (Words)_mm512_set1_epi32((int)value);
 }
 
-INLINE Longs longs_multiply_low(Longs a, Longs b) {
-    return (Longs)_mm512_mul_epu32((__m512i)a, (__m512i)b);
-}
-
-INLINE Longs longs_swap_neighbours(Longs v) {
-    return (Longs)_mm512_permute_ps((__m512)v, 0x4e);
-}
-
 INLINE Floats floats_fma(Floats a, Floats b, Floats c) {
     return _mm512_fmadd_ps(a, b, c);
 }

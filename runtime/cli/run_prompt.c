@@ -97,7 +97,7 @@ static int read_schema(const RunFlags *flags, json_t *request) {
         free(text);
         return EXIT_FAILED;
     }
-    const char *source = text ? text : flags->schema;
+    const char *source = flags->schema_file ? text : flags->schema;
     char *quoted = malloc(big_integers_quote(NULL, source, strlen(source)) + 1);
     json_error_t error = {.text = "out of memory"};
     json_t *schema = quoted ? json_loadb(quoted, big_integers_quote(quoted, source, strlen(source)),

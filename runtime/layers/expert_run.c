@@ -111,15 +111,13 @@ static void run_arrivals(const Run *run, const Worker *worker, const Arrival *ar
                                         .gate_bias = bias_of(worker, EXPERT_GATE, expert),
                                         .activation = run->experts->activation,
                                         .input_rows = run->batch->tokens + row,
-                                        .out = rows_of(run, worker->inner->values, expert),
-                                        .witness = arrivals[i].witness};
+                                        .out = rows_of(run, worker->inner->values, expert)};
         if (arrivals[i].whole)
             downs[down_count++] = (Product){.weights = &matrices[i][EXPERT_DOWN],
                                             .bias = bias_of(worker, EXPERT_DOWN, expert),
                                             .factors = run->batch->weights + row,
                                             .first_row = row,
-                                            .out = rows_of(run, worker->outputs, expert),
-                                            .witness = arrivals[i].witness};
+                                            .out = rows_of(run, worker->outputs, expert)};
     }
     multiply(run->experts, worker->device, worker->input, ups, up_count);
     multiply(run->experts, worker->device, worker->inner, downs, down_count);

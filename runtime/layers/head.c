@@ -44,9 +44,6 @@ static Status forward(const Layer *layer, Pass *pass, Buffer stream, Buffer out)
     Buffer logits = pass_buffer(pass, group, head->weights.rows);
     if (pass_is_measuring(pass))
         return layer_run(head->from_stream, pass, buffer_rows(stream, 0, group), normed.values);
-    if (pass->cache && !expert_cache_confirm(pass->cache))
-        return FAIL(STATUS_DAMAGED, "%s: an expert was damaged as it was read", pass->model_path);
-    pass_charge(pass, WORK_WAITING);
     if (!pass->logits)
         return STATUS_OK;
 

@@ -14,8 +14,7 @@ static void share_with_pool(void *pool, const SharedWork *work) {
 
 Status model_enable_checks(offload_model *model) {
     const SegmentMap *map = pack_segments(model->source);
-    Helpers helpers = {share_with_pool, cpu_device_pool(model->device), model->cpu.threads,
-                       cpu_device_hash_blocks(model->device)};
+    Helpers helpers = {share_with_pool, cpu_device_pool(model->device), model->cpu.threads};
     return map ? read_queue_enable_checks(model->queue, map, helpers) : STATUS_OK;
 }
 
@@ -35,8 +34,8 @@ offload_status offload_model_get_pack_stats(const offload_model *model, offload_
                                .rereads = copies->rereads,
                                .copies = copies->count,
                                .failed_copies = copies->unusable,
-                               .checked_in_use_bytes = checks.witnessed_bytes,
-                               .check_in_use_seconds = checks.witness_seconds};
+                               .checked_in_use_bytes = checks.demanded_bytes,
+                               .check_in_use_seconds = checks.demanded_seconds};
     for (uint32_t i = 0; i < copies->count; i++) {
         ours.failed_copies += copies->each[i].failures > 0;
         ours.copy_bytes_read[i] = copies->each[i].bytes_read;

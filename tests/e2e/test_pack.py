@@ -77,15 +77,13 @@ def test_few_slots_give_the_same_answer(tmp_path, gguf_fixture, io, flags):
 
 @pytest.mark.threaded
 @pytest.mark.parametrize("chunk", [1, 64])
-def test_experts_are_checked_as_they_are_multiplied(tmp_path, tiny_model, chunk):
+def test_every_expert_that_is_read_is_checked(tmp_path, tiny_model, chunk):
     reference = tiny_model("qwen2_moe", **WIDE)
     path = make_pack(reference.model, tmp_path / "model.pack")
     expected = evaluate(tmp_path, reference.model, reference.tokens, "-b", chunk)
     outcome = evaluate(tmp_path, path, reference.tokens, "-b", chunk, "-t", 3, "--cache-slots", 8, "--prefetch", "off")
     assert np.array_equal(outcome.logits, expected.logits)
-    if outcome.stats["cpu_level"] == "reference":
-        pytest.skip("this processor has no vector level")
-    assert outcome.stats["pack"]["checked_in_use_bytes"] > outcome.stats["prefill_bytes_read"] / 2
+    assert outcome.stats["pack"]["checked_in_use_bytes"] >= outcome.stats["prefill_bytes_read"]
 
 
 def test_zstd_keeps_only_the_segments_that_shrink(tmp_path, gguf_fixture):

@@ -6,7 +6,6 @@
 
 #include "io/queue_backend.h"
 #include "io/report.h"
-#include "kernels/table.h"
 #include "tests/unit/support.h"
 
 enum { SEGMENTS = 8, SEGMENT_BYTES = 3 * DIRECT_ALIGNMENT, BYTES = SEGMENTS * SEGMENT_BYTES };
@@ -73,9 +72,7 @@ static void build_rig(uint32_t copies) {
     assert_ok(file_open_segmented("whole", map, &rig.file));
     assert_ok(read_queue_create_over(
         &rig.backend, (ReadQueueOptions){.depth = 4, .piece_bytes = DIRECT_ALIGNMENT}, &rig.queue));
-    Kernels kernels;
-    kernels_init(&kernels, cpu_level_best());
-    assert_ok(read_queue_enable_checks(rig.queue, map, (Helpers){.hash_blocks = kernels.hash_blocks}));
+    assert_ok(read_queue_enable_checks(rig.queue, map, (Helpers){0}));
     segments_release(map);
     report_set_handler(count_note, NULL);
 }
@@ -162,39 +159,6 @@ static void land_everything(ReadRequest *request) {
     assert_false(read_queue_advance(rig.queue, false));
 }
 
-/* Shows a witness the first `bytes`, then lets the queue do the rest. Returns how many the witness passed. */
-static uint64_t read_with_witness(size_t bytes) {
-    ReadRequest request;
-    land_everything(&request);
-    uint64_t before = read_queue_check_counters(rig.queue).witnessed_bytes;
-    const Witness *witness = read_queue_witness(rig.queue, &request, 1);
-    if (witness)
-        witness->saw(witness, rig.buffer, bytes);
-    while (!request.user)
-        read_queue_advance(rig.queue, true);
-    assert_ok(read_request_status(&request));
-    assert_memory_equal(rig.buffer, rig.content, BYTES);
-    return read_queue_check_counters(rig.queue).witnessed_bytes - before;
-}
-
-static void a_witness_passes_only_what_it_saw_whole_and_sound(void **state) {
-    (void)state;
-    build_rig(1);
-    if (cpu_level_best() == CPU_REFERENCE)
-        skip();
-    assert_int_equal(read_with_witness(BYTES), BYTES);
-    assert_true(read_queue_check_counters(rig.queue).seconds == 0);
-    assert_int_equal(read_with_witness(0), 0);
-    assert_int_equal(read_with_witness(5 * SEGMENT_BYTES / 2), 2 * SEGMENT_BYTES);
-
-    rig.garbled_offset = 4 * SEGMENT_BYTES;
-    rig.garblings = 1;
-    rig.reads_of_garbled = 0;
-    assert_int_equal(read_with_witness(BYTES), 4 * SEGMENT_BYTES);
-    assert_int_equal(rig.reads_of_garbled, 2);
-    assert_int_equal(read_queue_check_counters(rig.queue).bytes, 4 * BYTES);
-}
-
 static void a_discarded_request_comes_back_cancelled_and_unchecked(void **state) {
     (void)state;
     build_rig(1);
@@ -233,7 +197,6 @@ int main(void) {
         cmocka_unit_test_teardown(a_mismatch_is_read_again_exactly_once, release_rig),
         cmocka_unit_test_teardown(a_disk_that_dies_is_left_alone, release_rig),
         cmocka_unit_test_teardown(polling_never_checks, release_rig),
-        cmocka_unit_test_teardown(a_witness_passes_only_what_it_saw_whole_and_sound, release_rig),
         cmocka_unit_test_teardown(a_discarded_request_comes_back_cancelled_and_unchecked, release_rig),
         cmocka_unit_test(reads_are_shared_by_speed_as_it_changes),
     };

@@ -2,7 +2,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "io/running_checksum.h"
 #include "tests/unit/kernels/harness.h"
 
 static Operand operand_of(Device *device, Buffer values) {
@@ -196,44 +195,6 @@ static void damage_reaches_the_output(CpuLevel level) {
     }
 }
 
-typedef struct {
-    Witness witness;
-    RunningChecksum *first, *end;
-} PlaneWitness;
-
-static void hash_planes(const Witness *witness, const uint8_t *bytes, size_t count) {
-    const PlaneWitness *planes = (const PlaneWitness *)witness;
-    for (RunningChecksum *sum = planes->first; sum < planes->end; sum++)
-        running_checksum_advance(sum, bytes, count);
-}
-
-static void watch_planes(PlaneWitness *planes, Device *device, const Matrix *matrix) {
-    for (uint32_t i = 0; i < type_traits(matrix->type)->plane_count; i++)
-        running_checksum_start(planes->end++, cpu_device_hash_blocks(device), matrix->planes[i].data,
-                               (matrix_plane_rows(matrix, i) - 1) * matrix->planes[i].row_stride +
-                                   matrix_plane_row_bytes(matrix, i));
-}
-
-static void a_witness_sees_every_plane_to_its_end(CpuLevel level) {
-    enum { ROWS = 700, COLUMNS = 256 };
-    Device *device = open_device(level, 5);
-    if (!cpu_device_hash_blocks(device))
-        skip();
-    Operand input = operand_of(device, random_buffer(4, COLUMNS));
-    for (WeightType type = 0; type < TYPE_COUNT; type++) {
-        Matrix weights = random_matrix(type, ROWS, COLUMNS), gate = random_matrix(TYPE_Q4_K, ROWS, COLUMNS);
-        RunningChecksum sums[2 * PLANE_COUNT];
-        PlaneWitness planes = {{hash_planes}, sums, sums};
-        watch_planes(&planes, device, &weights);
-        watch_planes(&planes, device, &gate);
-        Product product = {&weights, &gate, .out = random_buffer(1 + type % 4, ROWS),
-                           .witness = &planes.witness};
-        device->ops->multiply(device, &input, &product, 1);
-        for (RunningChecksum *sum = sums; sum < planes.end; sum++)
-            assert_true(running_checksum_matches(sum, XXH3_64bits(sum->data, sum->length)));
-    }
-}
-
 int main(void) {
     static const LevelTest tests[] = {
         LEVEL_TEST(products_match_double_precision),
@@ -242,7 +203,6 @@ int main(void) {
         LEVEL_TEST(a_row_of_a_known_kind_ignores_the_other_rows),
         LEVEL_TEST(rows_are_encoded_when_first_needed),
         LEVEL_TEST(damage_reaches_the_output),
-        LEVEL_TEST(a_witness_sees_every_plane_to_its_end),
     };
     return run_at_each_level(tests, COUNT_OF(tests), CPU_REFERENCE);
 }

@@ -4,7 +4,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "io/running_checksum.h"
 #include "kernels/blocks.h"
 #include "kernels/table.h"
 #include "tests/unit/kernels/harness.h"
@@ -171,23 +170,6 @@ static void activations_match_over_the_whole_range(CpuLevel level) {
     assert_false(isfinite(actual[0]) || isfinite(actual[1]));
 }
 
-static void checksums_are_those_of_the_library(CpuLevel level) {
-    enum { LONGEST = 6 * XXH3_BLOCK_BYTES };
-    uint64_t random = 1;
-    uint8_t *end = (uint8_t *)guarded(LONGEST) + LONGEST;
-    for (uint8_t *byte = end - LONGEST; byte < end; byte++)
-        *byte = (uint8_t)next_random(&random);
-    for (uint32_t length = 1; length <= LONGEST; length++) {
-        RunningChecksum sum;
-        const uint8_t *data = end - length;
-        running_checksum_start(&sum, kernels_of(level).hash_blocks, data, length);
-        running_checksum_advance(&sum, data, random_below(&random, length));
-        running_checksum_advance(&sum, end - 1, 1);
-        running_checksum_advance(&sum, data, random_below(&random, length));
-        assert_true(running_checksum_matches(&sum, XXH3_64bits(data, length)));
-    }
-}
-
 int main(void) {
     static const LevelTest tests[] = {
         LEVEL_TEST(products_match_on_ragged_shapes),
@@ -197,7 +179,6 @@ int main(void) {
         LEVEL_TEST(encodings_are_identical),
         LEVEL_TEST(halves_are_identical),
         LEVEL_TEST(activations_match_over_the_whole_range),
-        LEVEL_TEST(checksums_are_those_of_the_library),
     };
     return run_at_each_level(tests, COUNT_OF(tests), CPU_REFERENCE + 1);
 }
