@@ -8,7 +8,7 @@ cc = meson.get_compiler('c')
 # Contraction stays off so that a kernel's rounding is what its source says, in every loop shape.
 add_project_arguments('-D_GNU_SOURCE', '-D_FILE_OFFSET_BITS=64', '-ffp-contract=off', '-fno-math-errno',
   '-Wshadow', '-Wvla', '-Wstrict-prototypes', '-Wmissing-prototypes', '-Wformat=2',
-  '-Wno-psabi', # cache/lanes.h passes wide vectors, but only to functions that are always inlined
+  '-Wno-psabi', # cache/policy/lanes.h passes wide vectors, but only to functions that are always inlined
   '-DOFFLOAD_VERSION="@0@"'.format(meson.project_version()), language: 'c')
 root = include_directories('.')
 
@@ -61,18 +61,19 @@ endforeach
 library_path = library_path / get_option('libdir')
 
 subdir('bench')
-cli_library = static_library('cli', cli_sources, include_directories: root, dependencies: libraries)
+common_library = static_library('programs-common', base_sources, common_sources,
+  include_directories: root, dependencies: libraries)
 api_library = static_library('api', api_sources, include_directories: root, dependencies: libraries)
 # Programs are declared here so that they land at the top of the build folder.
-offload_run = executable('offload-run', run_sources, thinking_sources, link_with: cli_library,
+offload_run = executable('offload-run', run_sources, link_with: common_library,
   dependencies: [public, dependency('jansson'), dependency('libedit')], install: true, install_rpath: library_path)
-offload_pack = executable('offload-pack', pack_sources, link_with: cli_library, dependencies: public,
+offload_pack = executable('offload-pack', pack_sources, link_with: common_library, dependencies: [public, dependency('jansson')],
   install: true, install_rpath: library_path)
-offload_serve = executable('offload-serve', serve_sources, thinking_sources, link_with: [api_library, cli_library],
+offload_serve = executable('offload-serve', serve_sources, link_with: [api_library, common_library],
   dependencies: [public, dependency('jansson'), dependency('libmicrohttpd'), dependency('libxxhash'), dependency('nettle'),
     dependency('threads'), cc.find_library('m')],
   install: true, install_rpath: library_path)
-offload_bench = executable('offload-bench', bench_sources, link_with: cli_library, dependencies: internal,
+offload_bench = executable('offload-bench', bench_sources, link_with: common_library, dependencies: internal,
   install: true)
 subdir('packaging')
 subdir('tests')

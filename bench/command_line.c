@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "runtime/cli/text_file.h"
+#include "runtime/programs/common/text_file.h"
 
 static int parse_tables(int argc, char **argv, Command command, const FlagTable *tables, size_t count) {
     int status = flags_parse(argc, argv, tables, count, command.operands);

@@ -5,7 +5,7 @@
 #include <jansson.h>
 
 #include "bench/commands.h"
-#include "runtime/cli/engine_flags.h"
+#include "runtime/programs/common/engine_flags.h"
 
 typedef struct {
     const char *usage;

@@ -3,7 +3,7 @@
 #ifndef BENCH_COMMANDS_H
 #define BENCH_COMMANDS_H
 
-#include "runtime/cli/console.h"
+#include "runtime/programs/common/console.h"
 
 int bench_disk(int argc, char **argv);
 int bench_gpu(int argc, char **argv);

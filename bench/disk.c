@@ -4,8 +4,8 @@
 #include "bench/command_line.h"
 #include "bench/read_replay.h"
 #include "formats/trace.h"
-#include "io/queue.h"
-#include "io/region.h"
+#include "io/base/region.h"
+#include "io/queue/queue.h"
 
 enum { MAX_DEPTH = 32 };
 

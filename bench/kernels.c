@@ -7,8 +7,8 @@
 
 #include "bench/command_line.h"
 #include "bench/kernels_timing.h"
-#include "io/basics.h"
-#include "io/machine.h"
+#include "io/base/basics.h"
+#include "io/base/machine.h"
 
 static const char usage[] =
     "Usage: offload-bench kernels [FLAG]...\n\n"

@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "io/basics.h"
-#include "kernels/pool.h"
+#include "io/base/basics.h"
+#include "kernels/cpu/pool.h"
+#include "kernels/cpu/table.h"
 #include "kernels/self_test/samples.h"
-#include "kernels/table.h"
 
 enum { QUERY_HEADS = 32, KV_HEADS = 4, HEAD_SIZE = 128, QUERY_COLUMNS = QUERY_HEADS * HEAD_SIZE };
 /* Few tokens meet several matrices in one call, as they meet several experts. */

@@ -2,7 +2,7 @@
 #ifndef BENCH_KERNELS_TIMING_H
 #define BENCH_KERNELS_TIMING_H
 
-#include "kernels/cpu.h"
+#include "kernels/cpu/cpu.h"
 #include "kernels/self_test/samples.h"
 
 typedef struct {

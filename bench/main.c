@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "bench/commands.h"
-#include "io/basics.h"
+#include "io/base/basics.h"
 
 static const struct {
     const char *name;

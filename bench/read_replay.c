@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "runtime/cli/console.h"
+#include "runtime/programs/common/console.h"
 
 static size_t token_routes(const ReadReplay *replay) {
     return (size_t)replay->info.moe_layers * replay->info.top_k;

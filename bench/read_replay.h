@@ -2,7 +2,7 @@
 #ifndef BENCH_READ_REPLAY_H
 #define BENCH_READ_REPLAY_H
 
-#include "runtime/cli/engine_flags.h"
+#include "runtime/programs/common/engine_flags.h"
 
 typedef struct {
     offload_model *model;

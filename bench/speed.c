@@ -6,7 +6,7 @@
 
 #include "bench/command_line.h"
 #include "bench/read_replay.h"
-#include "io/basics.h"
+#include "io/base/basics.h"
 
 enum { REPEATED_TOKENS = 12, MAX_REPEATS = 3 };
 #define NOTABLE_DRIFT 0.05

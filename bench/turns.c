@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "bench/command_line.h"
-#include "io/basics.h"
+#include "io/base/basics.h"
 
 typedef struct {
     const char *file;

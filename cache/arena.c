@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "io/basics.h"
+#include "io/base/basics.h"
 
 typedef enum { SLAB_FREE, SLAB_LENT, SLAB_HELD, SLAB_RETIRED } SlabUse;
 

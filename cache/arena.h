@@ -7,7 +7,7 @@
 
 #include <stdbool.h>
 
-#include "io/region.h"
+#include "io/base/region.h"
 
 typedef struct Arena Arena;
 

@@ -9,11 +9,11 @@
 
 #include "cache/arena.h"
 #include "cache/layout.h"
-#include "cache/precision.h"
-#include "cache/prefetch.h"
+#include "cache/prefetch/governor.h"
+#include "cache/prefetch/guess_confidence.h"
 #include "cache/slots.h"
-#include "io/queue.h"
-#include "io/report.h"
+#include "io/base/report.h"
+#include "io/queue/queue.h"
 
 typedef struct ExpertCache ExpertCache;
 

@@ -6,7 +6,7 @@
 
 #include "cache/expert_cache.h"
 #include "cache/loader.h"
-#include "cache/profile.h"
+#include "cache/policy/profile.h"
 #include "cache/slots.h"
 
 enum { MAX_LOADS = 96 };

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "io/queue.h"
+#include "io/queue/queue.h"
 
 /* Padding a slot by up to this part of itself costs less than another class does. */
 enum { CLASS_TOLERANCE = 64 };

@@ -2,7 +2,7 @@
 #ifndef CACHE_LAYOUT_H
 #define CACHE_LAYOUT_H
 
-#include "cache/policy.h"
+#include "cache/policy/policy.h"
 #include "io/file.h"
 
 enum { MAX_EXPERT_EXTENTS = 12 };

@@ -4,7 +4,7 @@
 #define CACHE_LOADER_H
 
 #include "cache/layout.h"
-#include "io/queue.h"
+#include "io/queue/queue.h"
 
 typedef struct Loader Loader;
 

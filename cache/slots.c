@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cache/residency.h"
-#include "io/basics.h"
+#include "cache/policy/residency.h"
+#include "io/base/basics.h"
 
 #define NONE UINT32_MAX
 

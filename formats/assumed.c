@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "formats/weight_layout.h"
-#include "io/basics.h"
-#include "io/report.h"
+#include "io/base/basics.h"
+#include "io/base/report.h"
 
 typedef struct {
     WeightType type;

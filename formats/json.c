@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "io/basics.h"
-#include "io/big_integer.h"
-#include "io/json_load.h"
+#include "formats/json_load.h"
+#include "io/base/basics.h"
+#include "io/base/big_integer.h"
 
 #define JSON_FILE_LIMIT (256 * MIB)
 

@@ -1,19 +1,28 @@
 sources += files(
   'assumed.c',
-  'chat.c',
-  'gguf.c',
-  'gguf_header.c',
+  'gguf/gguf.c',
+  'gguf/header.c',
+  'hub/digests.c',
+  'hub/download.c',
+  'hub/quant.c',
+  'hub/remote.c',
+  'hub/repository.c',
+  'hub/resolve.c',
+  'hub/settings.c',
+  'hub/sha256.c',
+  'hub/small_files.c',
+  'hub/store.c',
   'json.c',
-  'safetensors.c',
+  'json_load.c',
+  'locate.c',
+  'pack/index.c',
+  'pack/output.c',
+  'pack/read.c',
+  'pack/verify.c',
+  'safetensors/safetensors.c',
   'source.c',
   'source_files.c',
   'stored_matrix.c',
   'trace.c',
   'weight_layout.c',
 )
-subdir('pack')
-subdir('tokenizer')
-subdir('jinja')
-subdir('reply')
-subdir('grammar')
-subdir('conversation')

@@ -8,12 +8,12 @@
 #include <xxhash.h>
 
 #include "formats/assumed.h"
-#include "formats/gguf.h"
+#include "formats/gguf/gguf.h"
 #include "formats/json.h"
 #include "formats/pack/pack.h"
-#include "formats/safetensors.h"
-#include "io/basics.h"
-#include "kernels/types.h"
+#include "formats/safetensors/safetensors.h"
+#include "io/base/basics.h"
+#include "kernels/types/types.h"
 
 enum { SNIFF_BYTES = 64, SAMPLED_TENSORS = 64, SAMPLE_BYTES = 256 };
 

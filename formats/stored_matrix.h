@@ -3,7 +3,7 @@
 #define FORMATS_STORED_MATRIX_H
 
 #include "formats/source.h"
-#include "kernels/types.h"
+#include "kernels/types/types.h"
 
 typedef struct {
     WeightType type;

@@ -6,7 +6,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "io/error.h"
+#include "io/base/error.h"
 
 typedef struct {
     char model[128];

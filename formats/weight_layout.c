@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "io/basics.h"
+#include "io/base/basics.h"
 
 enum { USUAL_TILE = 128, NVFP4_GROUP = 16 };
 

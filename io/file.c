@@ -9,7 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "io/basics.h"
+#include "io/base/basics.h"
 #include "io/segments.h"
 
 static Status file_create(const char *path, File **out) {

@@ -7,7 +7,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#include "io/error.h"
+#include "io/base/error.h"
 
 /* Offsets, lengths and addresses of direct reads are multiples of this. */
 enum { DIRECT_ALIGNMENT = 4096 };

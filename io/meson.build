@@ -1,18 +1,22 @@
-big_integer_source = files('big_integer.c') # the programs need it too
-sources += big_integer_source
+# The programs use these too.
+base_sources = files(
+  'base/big_integer.c',
+  'base/bytes.c',
+  'base/error.c',
+  'base/machine.c',
+  'base/region.c',
+  'base/report.c',
+)
+sources += base_sources
 sources += files(
-  'copies.c',
-  'error.c',
   'file.c',
   'folder.c',
-  'json_load.c',
-  'machine.c',
-  'queue.c',
-  'queue_checks.c',
-  'queue_threads.c',
-  'queue_uring.c',
-  'region.c',
-  'report.c',
+  'http/connection.c',
+  'http/http.c',
+  'mirrors.c',
+  'queue/checks.c',
+  'queue/queue.c',
+  'queue/threads.c',
+  'queue/uring.c',
   'segments.c',
 )
-subdir('hub')

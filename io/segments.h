@@ -5,8 +5,8 @@
 #ifndef IO_SEGMENTS_H
 #define IO_SEGMENTS_H
 
-#include "io/basics.h"
-#include "io/copies.h"
+#include "io/base/basics.h"
+#include "io/mirrors.h"
 
 typedef enum { CODEC_NONE, CODEC_ZSTD, CODEC_COUNT } Codec;
 

@@ -9,10 +9,10 @@
 #ifndef KERNELS_DEVICE_H
 #define KERNELS_DEVICE_H
 
-#include "io/error.h"
-#include "kernels/kv_types.h"
+#include "io/base/error.h"
 #include "kernels/router.h"
-#include "kernels/types.h"
+#include "kernels/types/kv_types.h"
+#include "kernels/types/types.h"
 
 typedef struct Device Device;
 /* Bytes that only a device's operations may read or write. */

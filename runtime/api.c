@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cache/prefetch.h"
-#include "io/machine.h"
-#include "io/queue.h"
+#include "cache/prefetch/governor.h"
+#include "io/base/machine.h"
+#include "io/queue/queue.h"
 
 #define SAME_VALUE(public, internal)                                                                         \
     _Static_assert((int)(public) == (int)(internal), "enums have drifted apart")

@@ -2,7 +2,7 @@
 #ifndef RUNTIME_API_H
 #define RUNTIME_API_H
 
-#include "io/report.h"
+#include "io/base/report.h"
 #include "runtime/offload.h"
 
 /* Copies a caller's struct, which may be NULL, or older or newer than ours, into one of our size. A

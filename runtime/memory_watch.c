@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "cache/pinned_ram.h"
-#include "io/machine.h"
+#include "cache/vram/pinned_ram.h"
+#include "io/base/machine.h"
 #include "runtime/model.h"
 
 /* What is kept free when the budget itself left less, as an explicit --mem may. */

@@ -5,7 +5,7 @@
 #ifndef RUNTIME_MEMORY_WATCH_H
 #define RUNTIME_MEMORY_WATCH_H
 
-#include "io/error.h"
+#include "io/base/error.h"
 #include "runtime/offload.h"
 
 typedef struct MemoryWatch MemoryWatch;

@@ -1,37 +1,21 @@
 sources += files(
   'api.c',
-  'builder.c',
-  'builder_config.c',
-  'builder_weights.c',
-  'cut.c',
-  'forecast.c',
-  'generation.c',
-  'identity.c',
-  'locate.c',
   'memory_watch.c',
   'model.c',
-  'model_describe.c',
-  'model_gpu.c',
-  'model_recovery.c',
-  'network.c',
-  'network_load.c',
-  'pass.c',
-  'plan.c',
-  'plan_gpu.c',
-  'probe_disk.c',
-  'probe_kernels.c',
-  'sampler.c',
   'session.c',
   'session_pages.c',
   'session_state.c',
-  'sketch.c',
   'statistics.c',
-  'vocab.c',
 )
+subdir('text')
+subdir('forward')
+subdir('builder')
 subdir('layers')
+subdir('moe')
 subdir('models')
-subdir('pack')
+subdir('plan')
+subdir('load')
 subdir('self_test')
-subdir('turn')
-subdir('cli')
-subdir('server')
+subdir('sampling')
+subdir('packer')
+subdir('programs')

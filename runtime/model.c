@@ -3,10 +3,10 @@
 
 #include <stdlib.h>
 
-#include "io/machine.h"
-#include "runtime/identity.h"
-#include "runtime/pack/reading.h"
-#include "runtime/sampler.h"
+#include "io/base/machine.h"
+#include "runtime/load/identity.h"
+#include "runtime/load/pack_checks.h"
+#include "runtime/sampling/sampler.h"
 #include "runtime/session.h"
 
 enum { MAX_SESSIONS = 4096 };

@@ -5,12 +5,12 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-#include "kernels/cpu.h"
+#include "kernels/cpu/cpu.h"
 #include "runtime/api.h"
-#include "runtime/generation.h"
 #include "runtime/memory_watch.h"
-#include "runtime/plan_gpu.h"
+#include "runtime/plan/plan_gpu.h"
 #include "runtime/self_test/record.h"
+#include "runtime/text/generation_config.h"
 
 struct offload_model {
     /* Known from the headers. */

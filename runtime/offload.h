@@ -209,8 +209,7 @@ typedef struct {
     uint64_t uploaded_uses, cpu_uses;
     uint64_t promotions, demotions; /* experts that moved from RAM to VRAM, and back */
     uint64_t bytes_to_gpu, bytes_from_gpu;
-    double check_in_use_seconds; /* of disk_wait_seconds: checking a pack's experts that a layer is waiting
-                                    for */
+    double check_in_use_seconds; /* of check_seconds: for experts that a layer was waiting for */
     uint64_t spot_checks;        /* experts of the GPU's that the CPU repeated, and agreed with */
 } offload_stats;
 

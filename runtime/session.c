@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "runtime/layers/spot_check.h"
+#include "runtime/moe/spot_check.h"
 
 _Static_assert((int)MAX_BATCH == (int)OFFLOAD_MAX_BATCH, "the limits have drifted apart");
 _Static_assert((int)MAX_BATCH <= (int)MAX_TEXTS, "the policy has room for a batch");

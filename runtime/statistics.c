@@ -1,8 +1,8 @@
 /* A model's running totals for each phase, and the replay that measures the disk's part alone. */
 #include <string.h>
 
-#include "runtime/layers/spot_check.h"
 #include "runtime/model.h"
+#include "runtime/moe/spot_check.h"
 
 static Status check_phase(offload_phase phase) {
     return (unsigned)phase <= OFFLOAD_PHASE_DECODE ? STATUS_OK

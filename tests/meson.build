@@ -1,14 +1,15 @@
-subdir('tools')
+subdir('drivers')
 if not get_option('tests')
   subdir_done()
 endif
 
+add_test_setup('cmocka', exe_wrapper: find_program('run_cmocka'), is_default: true)
 cmocka = dependency('cmocka', required: false, disabler: true)
-subdir('cuda_sim')
+subdir('gpu/simulator')
 subdir('unit')
 subdir('simde')
-subdir('cuda')
-subdir('tiers')
+subdir('gpu/kernels')
+subdir('gpu/tiers')
 subdir('faults')
 subdir('fuzz')
 # All that the tests marked as threaded run.

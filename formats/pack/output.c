@@ -10,7 +10,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-#include "io/report.h"
+#include "io/base/report.h"
 
 #define PARTIAL_ENDING ".partial"
 

@@ -4,7 +4,7 @@
 #define FORMATS_PACK_PACK_H
 
 #include "formats/pack/format.h"
-#include "io/report.h"
+#include "io/base/report.h"
 
 /* Fills the source from the file `name` in its folder, which it replaces. */
 Status pack_read(ModelSource *source, const char *name, SourceScope scope);

@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "formats/gguf.h"
-#include "formats/gguf_header.h"
+#include "formats/gguf/gguf.h"
+#include "formats/gguf/header.h"
 #include "formats/json.h"
 #include "formats/pack/index.h"
 #include "formats/pack/pack.h"

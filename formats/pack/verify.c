@@ -6,8 +6,8 @@
 
 #include "formats/pack/index.h"
 #include "formats/pack/pack.h"
-#include "io/region.h"
-#include "kernels/pool.h"
+#include "io/base/region.h"
+#include "kernels/cpu/pool.h"
 
 /* Each thread waits for its own reads, so their number is also the depth of the disk's queue. */
 enum { LEAST_THREADS = 8, MOST_THREADS = 32, ROUND_SEGMENTS = 512, MOST_NOTES = 20 };

@@ -3,10 +3,10 @@
 #ifndef KERNELS_CPU_STATE_H
 #define KERNELS_CPU_STATE_H
 
-#include "io/basics.h"
-#include "kernels/pool.h"
+#include "io/base/basics.h"
+#include "kernels/cpu/pool.h"
+#include "kernels/cpu/table.h"
 #include "kernels/sparse.h"
-#include "kernels/table.h"
 
 typedef struct {
     _Alignas(64) uint8_t workspace[TILE_WORKSPACE_BYTES];

@@ -9,13 +9,13 @@
 #define _Static_assert static_assert
 
 extern "C" {
-#include "io/basics.h"
-#include "kernels/blocks.h"
-#include "kernels/codebooks.h"
+#include "io/base/basics.h"
 #include "kernels/cuda/driver.h"
 #include "kernels/gpu.h"
 #include "kernels/recurrent.h"
 #include "kernels/sparse.h"
+#include "kernels/types/blocks.h"
+#include "kernels/types/codebooks.h"
 }
 
 #endif

@@ -1,4 +1,4 @@
-/* Writes keys and values into pages. kernels/kv_types.c is the specification of the quantisers. */
+/* Writes keys and values into pages. kernels/types/kv_types.c is the specification of the quantisers. */
 #include "kernels/cuda/kv.cuh"
 
 /* Anything smaller has a scale that rounds to zero as a half, and an inverse that may overflow. */

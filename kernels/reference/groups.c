@@ -2,9 +2,9 @@
 
 #include <math.h>
 
-#include "kernels/blocks.h"
-#include "kernels/codebooks.h"
-#include "kernels/table.h"
+#include "kernels/cpu/table.h"
+#include "kernels/types/blocks.h"
+#include "kernels/types/codebooks.h"
 
 static float half_value(Half half) {
     return float_from_half(load_u16(&half));

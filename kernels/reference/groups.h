@@ -2,7 +2,7 @@
 #ifndef KERNELS_REFERENCE_GROUPS_H
 #define KERNELS_REFERENCE_GROUPS_H
 
-#include "kernels/types.h"
+#include "kernels/types/types.h"
 
 enum { GROUP = 16 };
 

@@ -1,8 +1,8 @@
 /* The plain C kernels for attention and rows, and the table of the reference level. */
 #include <math.h>
 
-#include "kernels/blocks.h"
 #include "kernels/reference/products.h"
+#include "kernels/types/blocks.h"
 
 static float page_float(int bits, const void *data, size_t index) {
     return bits == 32 ? ((const float *)data)[index] : float_from_half(((const uint16_t *)data)[index]);

@@ -3,9 +3,9 @@
 
 #include <math.h>
 
-#include "io/basics.h"
-#include "kernels/blocks.h"
+#include "io/base/basics.h"
 #include "kernels/reference/groups.h"
+#include "kernels/types/blocks.h"
 
 void matrix_decode_row(const Matrix *matrix, size_t row, float *values) {
     if (type_encoding(matrix->type) == ENCODING_NONE) {

@@ -2,7 +2,7 @@
 #ifndef KERNELS_REFERENCE_PRODUCTS_H
 #define KERNELS_REFERENCE_PRODUCTS_H
 
-#include "kernels/table.h"
+#include "kernels/cpu/table.h"
 
 void reference_encode(Strip *out, const float *in, size_t count, Encoding encoding);
 void reference_product(const Tile *tile);

@@ -1,7 +1,7 @@
 /* The plain C kernels of recurrent layers. */
 #include <math.h>
 
-#include "kernels/recurrent_table.h"
+#include "kernels/cpu/recurrent_table.h"
 
 static void convolve(float *out, const Taps *taps, size_t channels, bool silu) {
     for (size_t c = 0; c < channels; c++) {

@@ -1,7 +1,7 @@
 /* Measures what the host's calls to a GPU cost: launches, waits, copies and pinning. */
 #include <math.h>
 
-#include "io/region.h"
+#include "io/base/region.h"
 #include "kernels/self_test/timing.h"
 
 enum {

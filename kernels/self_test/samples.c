@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "kernels/blocks.h"
+#include "kernels/types/blocks.h"
 
 /* Where a block keeps its 16-bit scales. */
 static const struct {

@@ -7,7 +7,7 @@
 #ifndef KERNELS_SELF_TEST_TWINS_H
 #define KERNELS_SELF_TEST_TWINS_H
 
-#include "io/basics.h"
+#include "io/base/basics.h"
 #include "kernels/gpu.h"
 #include "kernels/self_test/samples.h"
 

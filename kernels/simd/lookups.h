@@ -4,8 +4,8 @@
 #ifndef KERNELS_SIMD_LOOKUPS_H
 #define KERNELS_SIMD_LOOKUPS_H
 
-#include "kernels/codebooks.h"
 #include "kernels/simd/unpack.h"
+#include "kernels/types/codebooks.h"
 
 enum { OCTETS = STRIP_VALUES / 8, SHORTS = VECTOR_BYTES / 2 };
 

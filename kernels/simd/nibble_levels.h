@@ -2,8 +2,8 @@
 #ifndef KERNELS_SIMD_NIBBLE_LEVELS_H
 #define KERNELS_SIMD_NIBBLE_LEVELS_H
 
-#include "kernels/codebooks.h"
 #include "kernels/simd/vector.h"
+#include "kernels/types/codebooks.h"
 
 typedef int8_t Levels __attribute__((vector_size(16)));
 

@@ -4,9 +4,9 @@
 #ifndef KERNELS_SIMD_VECTOR_H
 #define KERNELS_SIMD_VECTOR_H
 
-#include "io/basics.h"
-#include "kernels/blocks.h"
-#include "kernels/table.h"
+#include "io/base/basics.h"
+#include "kernels/cpu/table.h"
+#include "kernels/types/blocks.h"
 
 #if defined(LEVEL_AVX512)
 #define LEVEL_HEADER "kernels/x86/avx512.h"

@@ -2,7 +2,7 @@
 #ifndef RUNTIME_LAYERS_EMBEDDING_H
 #define RUNTIME_LAYERS_EMBEDDING_H
 
-#include "runtime/builder.h"
+#include "runtime/builder/builder.h"
 
 #define EMBEDDING_NAMES "token_embd|model.embed_tokens|model.embed|model.embedding"
 

@@ -2,7 +2,7 @@
 #ifndef RUNTIME_LAYERS_LINEAR_H
 #define RUNTIME_LAYERS_LINEAR_H
 
-#include "runtime/builder.h"
+#include "runtime/builder/builder.h"
 
 typedef struct {
     Matrix weights;

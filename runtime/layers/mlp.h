@@ -2,7 +2,7 @@
 #ifndef RUNTIME_LAYERS_MLP_H
 #define RUNTIME_LAYERS_MLP_H
 
-#include "runtime/builder.h"
+#include "runtime/builder/builder.h"
 
 typedef struct {
     const char *gate, *up, *down;

@@ -2,7 +2,7 @@
 #ifndef RUNTIME_LAYERS_NORM_H
 #define RUNTIME_LAYERS_NORM_H
 
-#include "runtime/builder.h"
+#include "runtime/builder/builder.h"
 
 typedef struct {
     Layer layer;

@@ -1,5 +1,5 @@
 /* DeepSeek-V2: latent attention, and many small experts behind a softmax, beside shared ones. */
-#include "runtime/models/decoder.h"
+#include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
 void build_deepseek_v2(Builder *builder) {

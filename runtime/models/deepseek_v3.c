@@ -1,5 +1,5 @@
 /* DeepSeek-V3 and Kimi K2: as DeepSeek-V2, with sigmoid scores and a bias that balances the experts. */
-#include "runtime/models/decoder.h"
+#include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
 void build_deepseek_v3(Builder *builder) {

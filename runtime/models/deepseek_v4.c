@@ -2,9 +2,9 @@
  * first few are chosen by the token's id. */
 #include <string.h>
 
-#include "runtime/layers/compressed_attention.h"
-#include "runtime/layers/hyper.h"
-#include "runtime/models/decoder.h"
+#include "runtime/layers/hyper_connections/hyper.h"
+#include "runtime/layers/sparse/compressed_attention.h"
+#include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
 typedef struct {

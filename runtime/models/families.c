@@ -1,6 +1,7 @@
 #include "runtime/models/families.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 typedef struct {
@@ -80,7 +81,7 @@ static void refuse_architecture(Builder *builder) {
                  builder->architecture, names);
 }
 
-void family_build(Builder *builder) {
+static void family_build(Builder *builder) {
     const char *key = builder_reads_gguf(builder) ? "general.architecture" : "model_type";
     builder->architecture = json_string_value(json_object_get(builder->source->config, key));
     if (!builder->architecture) {
@@ -94,4 +95,37 @@ void family_build(Builder *builder) {
     }
     builder->network->family = family->model_type;
     family->build(builder);
+}
+
+/* A tensor that nothing reads belongs to a variant that would give wrong answers here. */
+static void refuse_unused_tensors(Builder *builder) {
+    for (size_t i = 0; i < builder->source->tensor_count; i++) {
+        const char *name = builder->source->tensors[i].name;
+        if (!builder->used[i] && !strstr(name, "rotary_emb.inv_freq"))
+            builder_fail(
+                builder, STATUS_UNSUPPORTED,
+                "the tensor %s has no place in a %s model of this config; this variant is not supported",
+                name, builder->network->family);
+    }
+}
+
+Status network_build(const ModelSource *source, KvType kv_type, Network **network) {
+    Builder builder = {.source = source,
+                       .network = calloc(1, sizeof(Network)),
+                       .kv_type = kv_type,
+                       .layer = NO_LAYER,
+                       .used = calloc(source->tensor_count + 1, sizeof(bool))};
+    if (!builder.network || !builder.used) {
+        builder.status = FAIL_NO_MEMORY();
+    } else {
+        builder.network->kv_type = kv_type;
+        weights_find_language_model(&builder);
+        family_build(&builder);
+        refuse_unused_tensors(&builder);
+    }
+    free(builder.used);
+    *network = builder_ok(&builder) ? builder.network : NULL;
+    if (!*network)
+        network_destroy(builder.network);
+    return builder.status;
 }

@@ -2,10 +2,10 @@
 #ifndef RUNTIME_MODELS_FAMILIES_H
 #define RUNTIME_MODELS_FAMILIES_H
 
-#include "runtime/builder.h"
+#include "runtime/builder/builder.h"
 
-/* Builds the family that the source names. */
-void family_build(Builder *builder);
+/* Finds the source's family and builds it. Refuses a model with a tensor that its family does not use. */
+Status network_build(const ModelSource *source, KvType kv_type, Network **network);
 
 void build_deepseek_v2(Builder *builder);
 void build_deepseek_v3(Builder *builder);

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "runtime/layers/residual.h"
-#include "runtime/models/decoder.h"
+#include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
 typedef struct {

@@ -1,5 +1,5 @@
 /* GLM-4.5 to 4.7: DeepSeek-V3's experts, and plain attention that rotates half of each head. */
-#include "runtime/models/decoder.h"
+#include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
 void build_glm4_moe(Builder *builder) {

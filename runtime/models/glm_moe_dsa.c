@@ -1,8 +1,8 @@
 /* GLM-5 and DeepSeek-V3.2: as DeepSeek-V3, but a token attends only to those that an indexer chooses. */
 #include <string.h>
 
-#include "runtime/layers/token_choice.h"
-#include "runtime/models/decoder.h"
+#include "runtime/layers/sparse/token_choice.h"
+#include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
 /* Otherwise the layer shares the choice of the last one that has. */

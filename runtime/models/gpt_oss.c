@@ -1,5 +1,5 @@
 /* gpt-oss: attention with sinks, windowed in every other layer, and biased experts with a clamped gate. */
-#include "runtime/models/decoder.h"
+#include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
 static const ExpertNames expert_names = {

@@ -1,5 +1,5 @@
 /* Granite MoE: Mixtral's mathematics with four multipliers, and each layer's experts in two stacks. */
-#include "runtime/models/decoder.h"
+#include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
 void build_granitemoe(Builder *builder) {

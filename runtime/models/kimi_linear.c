@@ -1,7 +1,7 @@
 /* Kimi Linear: Kimi Delta Attention in most layers, latent attention without RoPE in the others, and
  * DeepSeek's experts. */
-#include "runtime/layers/delta_attention.h"
-#include "runtime/models/decoder.h"
+#include "runtime/layers/recurrent/delta_attention.h"
+#include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
 /* Those of later models that keep this model_type. */

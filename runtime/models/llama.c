@@ -1,5 +1,5 @@
 /* Llama and its many descendants: dense, so all of it is resident. */
-#include "runtime/models/decoder.h"
+#include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
 void build_llama(Builder *builder) {

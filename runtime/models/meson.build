@@ -1,7 +1,8 @@
 sources += files(
-  'checkpoint.c',
-  'decoder.c',
-  'decoder_config.c',
+  'common/checkpoint.c',
+  'common/decoder.c',
+  'common/decoder_config.c',
+  'common/qwen_hybrid.c',
   'deepseek_v2.c',
   'deepseek_v3.c',
   'deepseek_v4.c',
@@ -22,6 +23,5 @@ sources += files(
   'qwen3_moe.c',
   'qwen3_next.c',
   'qwen4_exp.c',
-  'qwen_hybrid.c',
   'spark2_5.c',
 )

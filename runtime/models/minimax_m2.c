@@ -1,7 +1,7 @@
 /* MiniMax-M2: sigmoid scores with a bias, and queries and keys normalised across all heads at once. */
 #include <string.h>
 
-#include "runtime/models/decoder.h"
+#include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
 static void refuse_other_attention(Builder *builder) {

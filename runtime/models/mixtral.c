@@ -1,5 +1,5 @@
 /* Mixtral: a few large experts, whose weights are renormalised. */
-#include "runtime/models/decoder.h"
+#include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
 void build_mixtral(Builder *builder) {

@@ -1,5 +1,5 @@
 /* Muse Glimmer: dense, with gated attention. Only its windowed layers have RoPE. */
-#include "runtime/models/decoder.h"
+#include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
 enum { PERIOD = 4 };

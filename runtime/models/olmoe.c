@@ -1,5 +1,5 @@
 /* OLMoE: queries and keys are normalised across all heads at once. */
-#include "runtime/models/decoder.h"
+#include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
 void build_olmoe(Builder *builder) {

@@ -1,5 +1,5 @@
 /* Qwen1.5-MoE and Qwen2-MoE: biased projections, and a shared expert behind a sigmoid gate. */
-#include "runtime/models/decoder.h"
+#include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
 void build_qwen2_moe(Builder *builder) {

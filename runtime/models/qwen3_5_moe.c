@@ -1,7 +1,7 @@
 /* Qwen3.5 and Qwen3.6. For text, the three axes of their RoPE have one position, which makes it the plain
  * kind. */
+#include "runtime/models/common/qwen_hybrid.h"
 #include "runtime/models/families.h"
-#include "runtime/models/qwen_hybrid.h"
 
 static const Layer *create_mixer(Builder *builder, const Decoder *decoder) {
     if (!qwen_hybrid_layer_is_linear(builder, NULL))

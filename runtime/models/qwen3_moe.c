@@ -1,5 +1,5 @@
 /* Qwen3-MoE: queries and keys are normalised head by head. */
-#include "runtime/models/decoder.h"
+#include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
 void build_qwen3_moe(Builder *builder) {

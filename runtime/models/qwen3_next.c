@@ -1,6 +1,6 @@
 /* Qwen3-Next, whose Gated DeltaNet has fused projections. */
+#include "runtime/models/common/qwen_hybrid.h"
 #include "runtime/models/families.h"
-#include "runtime/models/qwen_hybrid.h"
 
 static const Layer *create_mixer(Builder *builder, const Decoder *decoder) {
     if (!qwen_hybrid_layer_is_linear(builder, NULL))

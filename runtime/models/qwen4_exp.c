@@ -3,10 +3,10 @@
 #include <string.h>
 
 #include "kernels/sparse.h"
-#include "runtime/layers/block_indexer.h"
-#include "runtime/layers/ngram_memory.h"
+#include "runtime/layers/ngram/ngram_memory.h"
+#include "runtime/layers/sparse/block_indexer.h"
+#include "runtime/models/common/qwen_hybrid.h"
 #include "runtime/models/families.h"
-#include "runtime/models/qwen_hybrid.h"
 
 #define READER_NAMES(gguf, folder)                                                                           \
     .norm = gguf "_norm|" folder ".hc_norm", .down = gguf "_down|" folder ".input_mix_weight_down",          \

@@ -2,7 +2,7 @@
  */
 #include <string.h>
 
-#include "runtime/models/decoder.h"
+#include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
 static const Layer *create_attention(Builder *builder, const Decoder *decoder) {

@@ -5,7 +5,7 @@
 #include <xxhash.h>
 
 #include "cache/loader.h"
-#include "io/region.h"
+#include "io/base/region.h"
 
 #define TYPICAL_EXPERT_BYTES (3 * MIB)
 

@@ -3,7 +3,7 @@
 #define RUNTIME_SELF_TEST_EXPERT_COPY_H
 
 #include "cache/layout.h"
-#include "io/queue.h"
+#include "io/queue/queue.h"
 #include "kernels/self_test/twins.h"
 
 /* The name of this check, among those of kernels. */

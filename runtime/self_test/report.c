@@ -3,7 +3,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "io/machine.h"
+#include "io/base/machine.h"
 #include "kernels/self_test/timing.h"
 #include "runtime/model.h"
 #include "runtime/self_test/expert_copy.h"

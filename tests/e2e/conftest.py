@@ -3,7 +3,6 @@ import functools
 import gc
 import json
 import os
-import sys
 
 # Read when numpy and torch load. Their idle threads would spin on the cores that the programs need.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -11,9 +10,8 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 import pytest
 import zstandard
-from support import ROOT, Reference, execute, shared
+from support import Reference, execute, shared
 
-sys.path.insert(0, str(ROOT / "tests/tools"))
 # The references' modules hold a million objects, and the collector would walk them again and again.
 gc.set_threshold(100_000)
 
@@ -79,7 +77,7 @@ def tiny_model(tmp_path_factory):
 def demo_model(tmp_path_factory):
     """A small GGUF with a byte vocabulary, wired to continue the alphabet."""
     model = tmp_path_factory.mktemp("demo") / "demo.gguf"
-    execute("tests/tools/demo-model", model)
+    execute("tests/drivers/demo-model", model)
     return model
 
 

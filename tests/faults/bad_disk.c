@@ -17,7 +17,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "io/basics.h"
+#include "io/base/basics.h"
 
 enum { SMALLEST_SECTOR = 512, PROBE_BYTES = 4096 };
 

@@ -1,8 +1,8 @@
 /* The body of a request to the server, through its API's reader to a prompt and an empty reply. */
 #include <stdlib.h>
 
-#include "io/basics.h"
-#include "runtime/server/reply.h"
+#include "io/base/basics.h"
+#include "runtime/programs/serve/api/reply.h"
 #include "tests/fuzz/fuzz.h"
 
 static void answer(const Api *api, const Request *request) {

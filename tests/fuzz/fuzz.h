@@ -2,7 +2,7 @@
 #ifndef TESTS_FUZZ_FUZZ_H
 #define TESTS_FUZZ_FUZZ_H
 
-#include "formats/tokenizer/bytes.h"
+#include "io/base/bytes.h"
 #include "runtime/offload.h"
 
 typedef void Target(Span input);

@@ -11,7 +11,13 @@ from pathlib import Path
 
 from seeds import ROOT, STANDING, TARGETS, Seeds, dictionary
 
-PROGRAMS = ["tests/fuzz/fuzzer", "offload-run", "offload-pack", "tests/tools/state-driver", "tests/tools/turn-driver"]
+PROGRAMS = [
+    "tests/fuzz/fuzzer",
+    "offload-run",
+    "offload-pack",
+    "tests/drivers/state-driver",
+    "tests/drivers/turn-driver",
+]
 FLAGS = "-gline-tables-only -fsanitize=fuzzer-no-link -fno-sanitize-recover=all"
 # A template may take some seconds to reach its limit of steps, and many more under the sanitizers.
 LIMITS = ["-timeout=120", "-rss_limit_mb=3072", "-malloc_limit_mb=1024"]

@@ -14,11 +14,11 @@ from typing import Any
 import zstandard
 
 ROOT = Path(__file__).resolve().parents[2]
-sys.path.insert(0, str(ROOT / "tests/tools"))
+sys.path.insert(0, str(ROOT / "tests/model_writers"))
 from plain_model import CONTROLS, TEMPLATE, PlainModel  # noqa: E402
 
 C_STRING = re.compile(r'"((?:[^"\\\n]|\\.)*)"')
-DIALECTS = (ROOT / "formats/reply/dialect_table.c").read_text()
+DIALECTS = (ROOT / "runtime/text/dialect/table.c").read_text()
 # The model whose vocabulary and sessions the targets use. It has every dialect's control tokens.
 STANDING = PlainModel(controls=[*CONTROLS, *sorted(set(re.findall(r"<\|\w+\|?>|<｜[\w▁]+｜>|｜DSML｜", DIALECTS)))])
 BLOCK = 4096
@@ -125,7 +125,7 @@ class Seeds:
 
     def state(self) -> Iterator[bytes]:
         for tokens in ([5], [5, 6, 7]):
-            state = self.run("tests/tools/state-driver", self.standing, 0, *tokens)
+            state = self.run("tests/drivers/state-driver", self.standing, 0, *tokens)
             yield from (state + b"\0", state + b"\1", b"OFLCHECK" + state[8:40] + b"\2")
 
     def trace(self) -> Iterator[bytes]:
@@ -162,7 +162,7 @@ class Seeds:
 
     def jinja(self) -> Iterator[bytes]:
         """The constructs that the tests of the template language go through."""
-        tree = ast.parse((ROOT / "tests/e2e/test_template_language.py").read_text())
+        tree = ast.parse((ROOT / "tests/e2e/text/test_template_language.py").read_text())
         assignments = {ast.unparse(node.targets[0]): node.value for node in tree.body if isinstance(node, ast.Assign)}
         variables = eval(ast.unparse(assignments["VARIABLES"]))
         yield parts(TEMPLATE, CHAT)
@@ -185,7 +185,7 @@ class Seeds:
             }
             for t in dialect_templates()
         ]
-        answers = self.run("tests/tools/turn-driver", self.standing, stdin="\n".join(map(json.dumps, jobs)).encode())
+        answers = self.run("tests/drivers/turn-driver", self.standing, stdin="\n".join(map(json.dumps, jobs)).encode())
         for job, answer in zip(jobs, answers.splitlines(), strict=True):
             reply = b"".join(spellings[token] for token in json.loads(answer)["reply"])
             yield from (parts(job["template"], request, start + reply) for start in (b"", b"<think>Hm</think>So "))
@@ -237,16 +237,16 @@ class Seeds:
 
 # The sources whose short strings make up each target's dictionary.
 TARGETS = {
-    "gguf": ["runtime/models/*.c", "runtime/layers/*.c"],
-    "safetensors": ["runtime/models/*.c", "runtime/layers/*.c", "formats/*.c"],
-    "pack": ["formats/source.c", "kernels/types.c"],
+    "gguf": ["runtime/models/**/*.c", "runtime/layers/**/*.c", "runtime/moe/*.c"],
+    "safetensors": ["runtime/models/**/*.c", "runtime/layers/**/*.c", "formats/*.c", "formats/safetensors/*.c"],
+    "pack": ["formats/source.c", "kernels/types/types.c"],
     "state": ["runtime/session_state.c"],
     "trace": ["formats/trace.c"],
-    "tokenizer": ["formats/tokenizer/*.c"],
-    "jinja": ["formats/jinja/*.c"],
-    "reply": ["formats/reply/*.c"],
-    "schema": ["formats/grammar/*.c", "formats/conversation/*.c"],
-    "api": ["runtime/server/*_read.c", "runtime/server/anthropic.c", "runtime/server/request*.c"],
+    "tokenizer": ["runtime/text/tokenizer/*.c"],
+    "jinja": ["runtime/text/jinja/*.c"],
+    "reply": ["runtime/text/reply/*.c", "runtime/text/dialect/*.c"],
+    "schema": ["runtime/text/grammar/*.c", "runtime/text/schema/*.c", "runtime/text/chat/*.c"],
+    "api": ["runtime/programs/serve/api/*.c"],
 }
 
 

@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "io/basics.h"
+#include "io/base/basics.h"
 #include "tests/fuzz/fuzz.h"
 
 static char folder[PATH_MAX / 2];

@@ -8,7 +8,7 @@ elif not cc.has_header('simde/x86/avx512.h')
   subdir_done()
 endif
 
-emulated_level = static_library('kernels-simde', simd_sources, '../../kernels/table.c',
+emulated_level = static_library('kernels-simde', simd_sources, '../../kernels/cpu/table.c',
   c_args: ['-DLEVEL_AVX512', '-DKEEP_LOOPS', '-DSIMDE_NO_NATIVE', '-DEMULATED_AVX512'],
   include_directories: root, override_options: ['optimization=1', 'debug=false'])
 foreach name : ['kernel-variants', 'cpu-multiply', 'cpu-attention', 'cpu-rows', 'cpu-recurrent', 'cpu-sparse']

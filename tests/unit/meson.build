@@ -15,7 +15,7 @@ unit_programs = {}
 threaded_programs = []
 foreach unit : unit_tests
   program = executable('test-' + unit['name'], unit['sources'],
-    link_with: [unit_support, api_library, cli_library], dependencies: [internal, cmocka])
+    link_with: [unit_support, api_library, common_library], dependencies: [internal, cmocka])
   unit_programs += {unit['name']: program}
   threaded_programs += unit.get('threaded', false) ? [program] : []
   test(unit['name'], program, protocol: 'tap', timeout: 300,

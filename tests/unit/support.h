@@ -9,7 +9,7 @@
 
 #include <cmocka.h>
 
-#include "io/error.h"
+#include "io/base/error.h"
 
 #define assert_ok(call) check_status((call), STATUS_OK, "", __FILE__, __LINE__)
 /* The call fails with this status, and its message contains `words`. */

@@ -3,8 +3,8 @@
 #include <malloc.h>
 #include <math.h>
 
-#include "cache/policy.h"
-#include "io/basics.h"
+#include "cache/policy/policy.h"
+#include "io/base/basics.h"
 
 enum { LAYERS = 4, EXPERTS = 20, KEYS = LAYERS * EXPERTS, LAST = (LAYERS - 1) * EXPERTS };
 

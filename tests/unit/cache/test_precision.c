@@ -1,6 +1,6 @@
 #include <math.h>
 
-#include "cache/precision.h"
+#include "cache/prefetch/guess_confidence.h"
 #include "tests/unit/support.h"
 
 enum { TOP_K = 8, GUESSES = 20000 };

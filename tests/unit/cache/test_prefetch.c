@@ -1,4 +1,4 @@
-#include "cache/prefetch.h"
+#include "cache/prefetch/governor.h"
 #include "tests/unit/support.h"
 
 enum { TOKENS = 1000 };

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "cache/profile.h"
+#include "cache/policy/profile.h"
 #include "io/file.h"
 
 static const CacheShape SHAPE = {2, 3, 1};

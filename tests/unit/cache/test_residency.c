@@ -2,7 +2,7 @@
 
 #include <math.h>
 
-#include "cache/residency.h"
+#include "cache/policy/residency.h"
 
 enum { LAYERS = 5, EXPERTS = 13, TOP_K = 3, KEYS = LAYERS * EXPERTS, GROUPS = 3 };
 static const CacheShape SHAPE = {LAYERS, EXPERTS, TOP_K};

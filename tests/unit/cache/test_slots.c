@@ -1,6 +1,6 @@
 /* How size classes share an arena. No bytes are read. */
 #include "cache/slots.h"
-#include "io/queue.h"
+#include "io/queue/queue.h"
 #include "tests/unit/support.h"
 
 /* A slab holds seven experts of the first layer, or eight of the second. */

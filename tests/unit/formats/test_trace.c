@@ -4,7 +4,7 @@
 #include <zstd.h>
 
 #include "formats/trace.h"
-#include "io/basics.h"
+#include "io/base/basics.h"
 
 #define HEADER "# offload-trace 1 model=Two Words layers=2 experts=300 top_k=2"
 static const char CLEAN[] = HEADER "\np\t1,2\t3,299\nd\t2,1\t0,4\n\nd\t5,6\t7,8\n";

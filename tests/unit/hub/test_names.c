@@ -1,8 +1,9 @@
 #include <stdlib.h>
 
-#include "io/basics.h"
-#include "io/hub/quant.h"
-#include "io/hub/repository.h"
+#include "formats/hub/quant.h"
+#include "formats/hub/repository.h"
+#include "formats/hub/settings.h"
+#include "io/base/basics.h"
 #include "tests/unit/support.h"
 
 static const char *const crowded[] = {

@@ -3,8 +3,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "io/basics.h"
-#include "io/machine.h"
+#include "io/base/basics.h"
+#include "io/base/machine.h"
 #include "tests/unit/support.h"
 
 #define V2_MOUNT "35 24 0:30 / /sys/fs/cgroup rw,nosuid shared:9 - cgroup2 cgroup2 rw,nsdelegate\n"

@@ -3,8 +3,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "io/queue_backend.h"
-#include "io/region.h"
+#include "io/base/region.h"
+#include "io/queue/backend.h"
 #include "tests/unit/support.h"
 
 enum { FILE_BYTES = 1000003, PIECE_BYTES = 16384, DEPTH = 8, REQUESTS = 24, ROOM = 128 << 10 };

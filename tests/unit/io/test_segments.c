@@ -4,8 +4,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "io/queue_backend.h"
-#include "io/report.h"
+#include "io/base/report.h"
+#include "io/queue/backend.h"
 #include "tests/unit/support.h"
 
 enum { SEGMENTS = 8, SEGMENT_BYTES = 3 * DIRECT_ALIGNMENT, BYTES = SEGMENTS * SEGMENT_BYTES };

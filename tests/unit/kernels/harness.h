@@ -3,8 +3,8 @@
 #ifndef TESTS_UNIT_KERNELS_HARNESS_H
 #define TESTS_UNIT_KERNELS_HARNESS_H
 
-#include "io/basics.h"
-#include "kernels/cpu.h"
+#include "io/base/basics.h"
+#include "kernels/cpu/cpu.h"
 #include "kernels/self_test/samples.h"
 #include "tests/unit/support.h"
 

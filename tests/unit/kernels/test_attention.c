@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "kernels/blocks.h"
+#include "kernels/types/blocks.h"
 #include "tests/unit/kernels/harness.h"
 
 typedef struct {

@@ -2,8 +2,8 @@
 #include <stdbool.h>
 #include <unistd.h>
 
-#include "io/basics.h"
-#include "kernels/pool.h"
+#include "io/base/basics.h"
+#include "kernels/cpu/pool.h"
 #include "tests/unit/support.h"
 
 enum { MAX_PIECES = 50, THREADS = 6 };

@@ -4,8 +4,8 @@
 #include <math.h>
 #include <string.h>
 
-#include "kernels/blocks.h"
-#include "kernels/table.h"
+#include "kernels/cpu/table.h"
+#include "kernels/types/blocks.h"
 #include "tests/unit/kernels/harness.h"
 
 static Kernels kernels_of(CpuLevel level) {

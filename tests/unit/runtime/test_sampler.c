@@ -1,6 +1,6 @@
 #include <math.h>
 
-#include "runtime/sampler.h"
+#include "runtime/sampling/sampler.h"
 #include "tests/unit/support.h"
 
 enum { VOCAB = 5, DRAWS = 20000 };

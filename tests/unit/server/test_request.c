@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "runtime/server/reply.h"
+#include "runtime/programs/serve/api/reply.h"
 #include "tests/unit/support.h"
 
 enum { ALLOWANCE = 1 << 20 };

@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "formats/chat.h"
-#include "io/basics.h"
+#include "io/base/basics.h"
+#include "runtime/text/jinja/chat_template.h"
 
 enum { NORMAL = 1, CONTROL = 3, USER_DEFINED = 4, UNUSED = 5, BYTE = 6 };
 /* Ids below 256 are the bytes. */

@@ -1,0 +1,96 @@
+#include "cache/policy/learner.h"
+
+#include <math.h>
+#include <string.h>
+
+/* Log odds span ten times the range of the other inputs. */
+static const float LOG_ODDS_GAIN = 0.2f;
+
+void learner_init(Learner *learner, uint32_t inputs) {
+    *learner = (Learner){.inputs = inputs};
+    /* Hidden units must differ from the start, or they would all learn the same. */
+    uint32_t noise = 1;
+    for (uint32_t input = 0; input < inputs; input++) {
+        for (int unit = OUTPUTS; unit < UNITS; unit++) {
+            noise = noise * 1664525 + 1013904223;
+            learner->weights.from_input[input][unit] = (float)(noise >> 16) / 65536 - 0.5f;
+        }
+    }
+}
+
+INLINED Lanes scaled_input(const Lanes *inputs, uint32_t input) {
+    return input < OUTPUTS ? inputs[input] * LOG_ODDS_GAIN : inputs[input];
+}
+
+INLINED void run_units(const Learner *learner, const Lanes *inputs, Lanes units[UNITS]) {
+    UNROLLED
+    for (int unit = 0; unit < UNITS; unit++)
+        units[unit] = unit < OUTPUTS ? inputs[unit] : lanes_of(0);
+    for (uint32_t input = 0; input < learner->inputs; input++) {
+        Lanes value = scaled_input(inputs, input);
+        UNROLLED
+        for (int unit = 0; unit < UNITS; unit++)
+            units[unit] += value * learner->weights.from_input[input][unit];
+    }
+    UNROLLED
+    for (int hidden = 0; hidden < HIDDEN_UNITS; hidden++) {
+        Lanes active = lanes_gate(units[OUTPUTS + hidden], units[OUTPUTS + hidden]);
+        UNROLLED
+        for (int output = 0; output < OUTPUTS; output++)
+            units[output] += active * learner->weights.from_hidden[output][hidden];
+    }
+}
+
+WIDE void learner_predict(const Learner *learner, const Lanes *inputs, Lanes chances[OUTPUTS]) {
+    Lanes units[UNITS];
+    run_units(learner, inputs, units);
+    for (int output = 0; output < OUTPUTS; output++)
+        chances[output] = lanes_chance(units[output]);
+}
+
+INLINED void descend(float *weight, float *momentum, float *energy, Lanes slopes, float rate, float fresh) {
+    /* The addend keeps an unused input's means from decaying into slow subnormal numbers. */
+    float slope = lanes_sum(slopes) + 1e-12f;
+    *momentum += (slope - *momentum) * 0.2f;
+    *energy += (slope * slope - *energy) * fresh;
+    *weight -= rate * *momentum / (sqrtf(*energy) + 1e-4f);
+}
+
+WIDE void learner_train(Learner *learner, const Lanes *inputs, uint32_t blocks, const Lesson *lessons) {
+    Lanes from_input[MOST_INPUTS][UNITS], from_hidden[OUTPUTS][HIDDEN_UNITS] = {0};
+    memset(from_input, 0, learner->inputs * sizeof from_input[0]);
+    Weights *weights = &learner->weights, *momentum = &learner->momentum, *energy = &learner->energy;
+    for (uint32_t block = 0; block < blocks; block++, inputs += learner->inputs, lessons += OUTPUTS) {
+        Lanes units[UNITS], errors[UNITS];
+        run_units(learner, inputs, units);
+        for (int output = 0; output < OUTPUTS; output++)
+            errors[output] = (lanes_chance(units[output]) - lessons[output].chance) * lessons[output].weight;
+        for (int hidden = 0; hidden < HIDDEN_UNITS; hidden++) {
+            Lanes unit = units[OUTPUTS + hidden], error = lanes_of(0);
+            for (int output = 0; output < OUTPUTS; output++) {
+                error += errors[output] * weights->from_hidden[output][hidden];
+                from_hidden[output][hidden] += errors[output] * lanes_gate(unit, unit);
+            }
+            errors[OUTPUTS + hidden] = lanes_gate(error, unit);
+        }
+        for (uint32_t input = 0; input < learner->inputs; input++) {
+            Lanes value = scaled_input(inputs, input);
+            UNROLLED
+            for (int unit = 0; unit < UNITS; unit++)
+                from_input[input][unit] += value * errors[unit];
+        }
+    }
+
+    /* Bold at first, then steady enough to average out noise and still follow a change. */
+    learner->steps += learner->steps < UINT32_MAX;
+    float steps = (float)learner->steps;
+    float rate = 0.002f + 0.02f / (1 + steps / 500), fresh = 0.002f + 0.998f / steps;
+    for (uint32_t input = 0; input < learner->inputs; input++)
+        for (int unit = 0; unit < UNITS; unit++)
+            descend(&weights->from_input[input][unit], &momentum->from_input[input][unit],
+                    &energy->from_input[input][unit], from_input[input][unit], rate, fresh);
+    for (int output = 0; output < OUTPUTS; output++)
+        for (int hidden = 0; hidden < HIDDEN_UNITS; hidden++)
+            descend(&weights->from_hidden[output][hidden], &momentum->from_hidden[output][hidden],
+                    &energy->from_hidden[output][hidden], from_hidden[output][hidden], rate, fresh);
+}

@@ -1,0 +1,206 @@
+#include "cache/policy/policy.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "cache/policy/reuse_predictor.h"
+#include "io/base/basics.h"
+
+/* What the default policy knows of one text. */
+typedef struct {
+    Forecast *forecast;
+    LayerWorth *layers; /* the policy's own if there is only one text */
+    uint64_t last_pass; /* 0 before its first */
+} Text;
+
+struct Policy {
+    PolicyKind kind;
+    CacheShape shape;
+    LayerWorth *layers;
+    uint64_t uses;
+
+    /* Only POLICY_LFU has any texts; the other kinds keep nothing but their scores. */
+    Text texts[MAX_TEXTS];
+    uint32_t text_count;
+    uint64_t passes;
+    uint32_t pass_texts[MAX_TEXTS]; /* one for all of the pass's tokens, or one for each */
+    uint32_t pass_text_count;
+};
+
+static size_t layers_bytes(CacheShape shape) {
+    return shape.layers * (sizeof(LayerWorth) + shape.experts * sizeof(double));
+}
+
+/* The scores follow the layers in one allocation. */
+static LayerWorth *create_layers(CacheShape shape) {
+    LayerWorth *layers = calloc(1, layers_bytes(shape));
+    for (uint32_t layer = 0; layers && layer < shape.layers; layer++) {
+        double *scores = (double *)(layers + shape.layers) + (size_t)layer * shape.experts;
+        layers[layer] = (LayerWorth){.scores = scores, .scale = 1, .revision = 1};
+    }
+    return layers;
+}
+
+static uint32_t texts_followed(PolicyKind kind, uint32_t texts) {
+    return kind == POLICY_LFU ? min_u64(max_u64(texts, 1), MAX_TEXTS) : 0;
+}
+
+size_t policy_bytes(PolicyKind kind, CacheShape shape, uint32_t texts) {
+    size_t count = texts_followed(kind, texts);
+    size_t for_each = forecast_bytes(shape) + (count > 1 ? layers_bytes(shape) : 0);
+    return sizeof(Policy) + layers_bytes(shape) + count * for_each;
+}
+
+static Status create_parts(Policy *policy) {
+    if (!(policy->layers = create_layers(policy->shape)))
+        return FAIL_NO_MEMORY();
+    for (Text *text = policy->texts; text < policy->texts + policy->text_count; text++) {
+        text->layers = policy->text_count == 1 ? policy->layers : create_layers(policy->shape);
+        if (!text->layers)
+            return FAIL_NO_MEMORY();
+        TRY(forecast_create(policy->shape, text->layers, policy->texts[0].forecast, &text->forecast));
+    }
+    return STATUS_OK;
+}
+
+Status policy_create(PolicyKind kind, CacheShape shape, uint32_t texts, Policy **out) {
+    *out = NULL;
+    if (!shape.layers || !shape.top_k || shape.top_k > shape.experts || shape.experts > UINT16_MAX ||
+        (uint64_t)shape.layers * shape.experts > INT32_MAX)
+        return FAIL(STATUS_INVALID, "cannot cache %u layers that each choose %u of %u experts", shape.layers,
+                    shape.top_k, shape.experts);
+    Policy *policy = malloc(sizeof *policy);
+    if (!policy)
+        return FAIL_NO_MEMORY();
+    *policy = (Policy){.kind = kind, .shape = shape, .text_count = texts_followed(kind, texts)};
+    policy_set_texts(policy, &(uint32_t){0}, 1);
+    Status status = create_parts(policy);
+    if (status == STATUS_OK)
+        *out = policy;
+    else
+        policy_destroy(policy);
+    return status;
+}
+
+void policy_destroy(Policy *policy) {
+    if (!policy)
+        return;
+    for (Text *text = policy->texts; text < policy->texts + policy->text_count; text++) {
+        forecast_destroy(text->forecast);
+        if (text->layers != policy->layers)
+            free(text->layers);
+    }
+    free(policy->layers);
+    free(policy);
+}
+
+void policy_set_texts(Policy *policy, const uint32_t *texts, uint32_t count) {
+    bool all_followed = true;
+    for (uint32_t i = 0; i < count; i++)
+        all_followed &= texts[i] < policy->text_count;
+    policy->passes++;
+    policy->pass_text_count = all_followed ? count : 1;
+    for (uint32_t i = 0; i < policy->pass_text_count; i++) {
+        policy->pass_texts[i] = all_followed ? texts[i] : 0;
+        policy->texts[policy->pass_texts[i]].last_pass = policy->passes;
+    }
+}
+
+/* Texts that take turns all count, and one that has stopped soon counts no more. */
+static bool is_active(const Policy *policy, const Text *text) {
+    return text->last_pass > 0 && policy->passes - text->last_pass < policy->text_count;
+}
+
+/* A batch reads an expert once, so its worth is the chance that any of the texts will want it. */
+static void combine_texts(Policy *policy, uint32_t layer) {
+    if (policy->text_count == 1)
+        return;
+    double *scores = policy->layers[layer].scores;
+    for (uint32_t expert = 0; expert < policy->shape.experts; expert++)
+        scores[expert] = 0;
+    for (const Text *text = policy->texts; text < policy->texts + policy->text_count; text++) {
+        if (!is_active(policy, text))
+            continue;
+        for (uint32_t expert = 0; expert < policy->shape.experts; expert++)
+            scores[expert] += (1 - scores[expert]) * text->layers[layer].scores[expert];
+    }
+    policy->layers[layer].revision++;
+    for (uint32_t index = 0; index < policy->shape.layers; index++)
+        policy->layers[index].scale = policy->texts[policy->pass_texts[0]].layers[index].scale;
+}
+
+static Forecast *forecast_of_sequence(const Policy *policy, uint32_t sequence) {
+    return policy->texts[policy->pass_texts[sequence]].forecast;
+}
+
+void policy_observe(Policy *policy, uint32_t layer, const uint16_t *routes, uint32_t tokens) {
+    if (!tokens)
+        return;
+    if (policy->kind == POLICY_LFU) {
+        uint32_t each = tokens / policy->pass_text_count;
+        for (uint32_t i = 0; i < policy->pass_text_count; i++)
+            forecast_observe(forecast_of_sequence(policy, i), layer,
+                             routes + (size_t)i * each * policy->shape.top_k, each);
+        combine_texts(policy, layer);
+        return;
+    }
+    LayerWorth *worth = &policy->layers[layer];
+    worth->revision++;
+    for (size_t i = 0; i < (size_t)tokens * policy->shape.top_k; i++) {
+        double *score = &worth->scores[routes[i]];
+        *score = policy->kind == POLICY_LRU ? (double)++policy->uses : *score + 1;
+    }
+}
+
+void policy_near_misses(Policy *policy, uint32_t layer, const ExpertGuess *guesses, uint32_t count) {
+    if (policy->kind != POLICY_LFU)
+        return;
+    forecast_near_misses(forecast_of_sequence(policy, 0), layer, guesses, count);
+    combine_texts(policy, layer);
+}
+
+void policy_look_ahead(Policy *policy, uint32_t layer, const ExpertGuess *guesses, uint32_t count) {
+    if (policy->kind != POLICY_LFU)
+        return;
+    LayerWorth *worth = &policy->layers[layer];
+    for (uint32_t i = 0; i < count; i++) {
+        double *score = &worth->scores[guesses[i].expert];
+        *score = fmax(*score, clamp_share(guesses[i].weight));
+    }
+    worth->revision++;
+}
+
+void policy_seed(Policy *policy, const float *usage) {
+    if (policy->kind == POLICY_LFU) {
+        for (uint32_t i = 0; i < policy->text_count; i++)
+            forecast_seed(policy->texts[i].forecast, usage);
+        for (uint32_t layer = 0; layer < policy->shape.layers; layer++)
+            combine_texts(policy, layer);
+        return;
+    }
+    /* A share is at most 1, so it only orders the experts that this run has not used. */
+    for (size_t key = 0; key < (size_t)policy->shape.layers * policy->shape.experts; key++)
+        if (policy->layers[0].scores[key] < 1)
+            policy->layers[0].scores[key] = usage[key];
+    for (uint32_t layer = 0; layer < policy->shape.layers; layer++)
+        policy->layers[layer].revision++;
+}
+
+double policy_worth(const Policy *policy, ExpertKey key) {
+    return policy->layers[0].scores[key] * policy->layers[key / policy->shape.experts].scale;
+}
+
+float policy_chance(const Policy *policy, uint32_t layer, uint16_t expert) {
+    float chance = 0;
+    for (uint32_t i = 0; policy->kind == POLICY_LFU && i < policy->pass_text_count; i++)
+        chance += (1 - chance) * forecast_chance(forecast_of_sequence(policy, i), layer, expert);
+    return chance;
+}
+
+const LayerWorth *policy_layers(const Policy *policy) {
+    return policy->layers;
+}
+
+CacheShape policy_shape(const Policy *policy) {
+    return policy->shape;
+}

@@ -1,0 +1,338 @@
+/* Each time a layer has run, two chances are estimated for each of its experts: that the next token will
+ * choose it, and, failing that, that a token soon after will. They start from aged frequency, and one
+ * learner for all layers corrects them from the inputs listed below. Everything lies in one allocation. */
+#include "cache/policy/reuse_predictor.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cache/policy/history.h"
+#include "cache/policy/learner.h"
+
+/* Use is averaged with half-lives of about 3, 12, 70 and 1,000 tokens. */
+enum { RATE_COUNT = 4, AGED = 1, LONG_RUN = 3 };
+static const float RATES[RATE_COUNT] = {0.2f, 0.056f, 0.01f, 0.0007f};
+
+/* What came next after many like tokens and after the most alike, and what came a little later. */
+enum { BALLOT_COUNT = 4 };
+static const Ballot BALLOTS[BALLOT_COUNT] = {{1, 1, 2}, {1, 1, 7}, {2, 2, 3}, {3, 4, 3}};
+
+typedef enum {
+    NEXT, /* the two outputs; as inputs, the log odds by aged frequency */
+    LATER,
+    IN_ONE,
+    IN_USED, /* by this token */
+    IN_RANK,
+    IN_USAGE,
+    IN_VOTES = IN_USAGE + RATE_COUNT,
+    IN_FOLLOWS = IN_VOTES + BALLOT_COUNT,
+    IN_DEPTH, /* of the layer */
+    IN_NEAR_MISS,
+    IN_NEAR_MISSES_BEFORE,
+    INPUT_COUNT
+} Input;
+_Static_assert((int)INPUT_COUNT <= MOST_INPUTS, "the learner has room for every input");
+
+enum {
+    /* After its first steps, the learner trains on one layer in so many. */
+    EAGER_STEPS = 2000,
+    TRAIN_EVERY = 5,
+    /* How many tokens' evidence an even spread is worth, and an earlier run's usage. */
+    EVEN_TOKENS = 4,
+    SEED_TOKENS = 256,
+    /* Beyond so many, experts share the rows of `follows`, so that its size stops growing as a square. */
+    MOST_ROWS = 512,
+};
+
+typedef int16_t ShortLanes __attribute__((vector_size(2 * LANES), aligned(2 * LANES)));
+
+typedef struct {
+    Lanes *usage;        /* RATE_COUNT x blocks */
+    Lanes *inputs;       /* blocks x INPUT_COUNT */
+    Lanes *chances;      /* blocks x OUTPUTS */
+    ShortLanes *follows; /* a row for each expert: by how much use after it has beaten the estimate */
+    uint16_t *routes;    /* of the last token */
+    float tokens;        /* behind `usage` */
+    bool predicted;      /* whether inputs, chances and routes are those of the last token */
+} Layer;
+
+struct Forecast {
+    CacheShape shape;
+    uint32_t blocks; /* of LANES experts; the last may be padded */
+    LayerWorth *worth;
+    Layer *layers;
+    History history;
+    Learner own_learner;
+    Learner *learner;
+    uint32_t noise;
+
+    Lanes *real; /* 1 for an expert, 0 for padding */
+    Lanes *used, *scratch, *old_inputs;
+    Lesson *lessons;
+};
+
+static void lay_out(Forecast *self, CacheShape shape, Carver *carver) {
+    size_t blocks = self->blocks = (shape.experts + LANES - 1) / LANES;
+    self->shape = shape;
+    self->layers = carve(carver, shape.layers, sizeof(Layer));
+    for (uint32_t index = 0; index < shape.layers; index++) {
+        Layer layer = {.tokens = EVEN_TOKENS};
+        layer.usage = carve(carver, blocks * RATE_COUNT, sizeof(Lanes));
+        layer.inputs = carve(carver, blocks * INPUT_COUNT, sizeof(Lanes));
+        layer.chances = carve(carver, blocks * OUTPUTS, sizeof(Lanes));
+        layer.follows = carve(carver, blocks * min_u64(shape.experts, MOST_ROWS), sizeof(ShortLanes));
+        layer.routes = carve(carver, shape.top_k, sizeof(uint16_t));
+        if (self->layers)
+            self->layers[index] = layer;
+    }
+    history_lay_out(&self->history, shape, carver);
+    self->real = carve(carver, blocks, sizeof(Lanes));
+    self->used = carve(carver, blocks, sizeof(Lanes));
+    self->scratch = carve(carver, blocks, sizeof(Lanes));
+    self->old_inputs = carve(carver, blocks * INPUT_COUNT, sizeof(Lanes));
+    self->lessons = carve(carver, blocks * OUTPUTS, sizeof(Lesson));
+}
+
+size_t forecast_bytes(CacheShape shape) {
+    Forecast measured;
+    Carver carver = {0};
+    carve(&carver, 1, sizeof measured);
+    lay_out(&measured, shape, &carver);
+    return carver.used;
+}
+
+Status forecast_create(CacheShape shape, LayerWorth *worth, Forecast *elder, Forecast **forecast) {
+    size_t bytes = forecast_bytes(shape);
+    Carver carver = {aligned_alloc(CARVE_ALIGNMENT, bytes), 0};
+    if (!carver.base)
+        return FAIL_NO_MEMORY();
+    Forecast *self = *forecast = memset(carver.base, 0, bytes);
+    carve(&carver, 1, sizeof *self);
+    lay_out(self, shape, &carver);
+    self->worth = worth;
+    learner_init(&self->own_learner, INPUT_COUNT);
+    self->learner = elder ? elder->learner : &self->own_learner;
+    for (uint32_t expert = 0; expert < shape.experts; expert++)
+        ((float *)self->real)[expert] = 1;
+    for (uint32_t index = 0; index < shape.layers; index++)
+        for (uint32_t i = 0; i < self->blocks * RATE_COUNT; i++)
+            self->layers[index].usage[i] = lanes_of((float)shape.top_k / (float)shape.experts);
+    return STATUS_OK;
+}
+
+void forecast_destroy(Forecast *forecast) {
+    free(forecast);
+}
+
+static float *usage_at(const Forecast *self, const Layer *layer, int rate) {
+    return (float *)(layer->usage + rate * self->blocks);
+}
+
+static float *input_at(const Layer *layer, uint16_t expert, Input input) {
+    return (float *)(layer->inputs + expert / LANES * INPUT_COUNT + input) + expert % LANES;
+}
+
+static ShortLanes *follows_row(const Forecast *self, const Layer *layer, uint16_t expert) {
+    return layer->follows + (size_t)(expert % MOST_ROWS) * self->blocks;
+}
+
+INLINED void mark_used(Forecast *self, const uint16_t *routes) {
+    memset(self->used, 0, self->blocks * sizeof(Lanes));
+    for (uint32_t rank = 0; rank < self->shape.top_k; rank++)
+        ((float *)self->used)[routes[rank]] = 1;
+}
+
+/* The addend keeps an idle expert's average from decaying into slow subnormal numbers. */
+INLINED void average_in(const Forecast *self, Lanes *usage, float rate) {
+    for (uint32_t block = 0; block < self->blocks; block++)
+        usage[block] += (self->used[block] + 1e-9f - usage[block]) * rate;
+}
+
+/* Until there are enough tokens for its half-life, each average is a plain mean. */
+INLINED void count_use(Forecast *self, Layer *layer) {
+    float least = 1 / ++layer->tokens;
+    for (int rate = 0; rate < RATE_COUNT; rate++)
+        average_in(self, layer->usage + rate * self->blocks, RATES[rate] > least ? RATES[rate] : least);
+}
+
+INLINED Lanes aged_frequency(Lanes aged, Lanes long_run) {
+    return aged * 0.9f + long_run * 0.1f + 1e-4f;
+}
+
+INLINED void learn_what_follows(Forecast *self, Layer *layer) {
+    /* Entries settle within step / (1 - kept), which fits 16 bits. */
+    const float step = 160, kept = 0.995f;
+    for (uint32_t block = 0; block < self->blocks; block++)
+        self->scratch[block] = (self->used[block] - layer->chances[block * OUTPUTS + NEXT]) * step;
+    for (uint32_t rank = 0; rank < self->shape.top_k; rank++) {
+        ShortLanes *row = follows_row(self, layer, layer->routes[rank]);
+        for (uint32_t block = 0; block < self->blocks; block++) {
+            Lanes entry = __builtin_convertvector(__builtin_convertvector(row[block], LaneBits), Lanes);
+            entry = entry * kept + self->scratch[block];
+            row[block] = __builtin_convertvector(__builtin_convertvector(entry, LaneBits), ShortLanes);
+        }
+    }
+}
+
+/* Spreads small shares out over about -1 to 1. */
+INLINED Lanes stretch(Lanes share, float least) {
+    return lanes_log2(share + least) * 0.3f + 1.1f;
+}
+
+/* Fills in the layer's inputs; those of the last token are in old_inputs. */
+INLINED void describe_experts(Forecast *self, uint32_t index, const uint16_t *routes) {
+    Layer *layer = &self->layers[index];
+    uint32_t blocks = self->blocks, top_k = self->shape.top_k;
+    for (uint32_t block = 0; block < blocks; block++) {
+        Lanes *inputs = layer->inputs + block * INPUT_COUNT, used = self->used[block];
+        const Lanes *old = self->old_inputs + block * INPUT_COUNT, *usage = layer->usage + block;
+        Lanes aged = aged_frequency(usage[AGED * blocks], usage[LONG_RUN * blocks]);
+        inputs[NEXT] = lanes_log2(aged * 0.8f + used * 0.2f);
+        inputs[LATER] = lanes_log2(aged);
+        inputs[IN_ONE] = lanes_of(1);
+        inputs[IN_USED] = used;
+        inputs[IN_RANK] = inputs[IN_NEAR_MISS] = lanes_of(0);
+        for (int rate = 0; rate < RATE_COUNT; rate++)
+            inputs[IN_USAGE + rate] = rate <= AGED ? lanes_root(usage[rate * blocks]) * 2 - 0.4f
+                                                   : stretch(usage[rate * blocks], 0.002f);
+        inputs[IN_DEPTH] = lanes_of(2.0f * (float)index / (float)self->shape.layers - 1);
+        Lanes near = old[IN_NEAR_MISSES_BEFORE] * 0.85f + old[IN_NEAR_MISS] * 0.3f;
+        inputs[IN_NEAR_MISSES_BEFORE] = lanes_gate(near, near - 1e-4f);
+
+        LaneBits follows = {0};
+        for (uint32_t rank = 0; rank < top_k; rank++)
+            follows += __builtin_convertvector(follows_row(self, layer, routes[rank])[block], LaneBits);
+        inputs[IN_FOLLOWS] = __builtin_convertvector(follows, Lanes) * (1 / 2048.0f);
+    }
+    for (uint32_t rank = 0; rank < top_k; rank++)
+        *input_at(layer, routes[rank], IN_RANK) = 1 - 2.0f * (float)rank / (float)top_k;
+    for (int ballot = 0; ballot < BALLOT_COUNT; ballot++) {
+        history_vote(&self->history, BALLOTS[ballot], self->scratch);
+        for (uint32_t block = 0; block < blocks; block++)
+            layer->inputs[block * INPUT_COUNT + IN_VOTES + ballot] = stretch(self->scratch[block], 0.01f);
+    }
+}
+
+INLINED void publish(Forecast *self, uint32_t index, uint32_t block, Lanes scores) {
+    uint32_t first = block * LANES, left = self->shape.experts - first;
+    double *out = self->worth[index].scores + first;
+    if (left >= LANES) /* a fixed count becomes vector code */
+        for (int lane = 0; lane < LANES; lane++)
+            out[lane] = scores[lane];
+    else
+        for (uint32_t lane = 0; lane < left; lane++)
+            out[lane] = scores[lane];
+    self->worth[index].revision++;
+}
+
+/* The score is hits per token of holding the slot: for one token or, if that pays better, until the expert
+ * is used within the next few. */
+INLINED void predict(Forecast *self, uint32_t index, uint32_t block) {
+    Layer *layer = &self->layers[index];
+    Lanes *chances = layer->chances + block * OUTPUTS;
+    learner_predict(self->learner, layer->inputs + block * INPUT_COUNT, chances);
+    Lanes next = chances[NEXT], extra_tokens = (1 - next) * 2;
+    publish(self, index, block, lanes_max(next, (next + extra_tokens * chances[LATER]) / (1 + extra_tokens)));
+}
+
+/* NEXT is taught what happened. LATER is taught, for the experts that went unused, the new estimates. */
+INLINED void train(Forecast *self, const Layer *layer) {
+    for (uint32_t block = 0; block < self->blocks; block++) {
+        const Lanes *chances = layer->chances + block * OUTPUTS;
+        Lanes used = self->used[block], real = self->real[block];
+        Lesson *lessons = self->lessons + block * OUTPUTS;
+        lessons[NEXT] = (Lesson){used, real};
+        lessons[LATER] = (Lesson){chances[NEXT] * 0.35f + chances[LATER] * 0.65f, (real - used) * 4};
+    }
+    learner_train(self->learner, self->old_inputs, self->blocks, self->lessons);
+}
+
+static bool should_train(Forecast *self) {
+    self->noise = self->noise * 1664525 + 1013904223;
+    return self->learner->steps < EAGER_STEPS || (self->noise >> 16) % TRAIN_EVERY == 0;
+}
+
+WIDE static void observe_token(Forecast *self, uint32_t index, const uint16_t *routes) {
+    Layer *layer = &self->layers[index];
+    for (uint32_t rank = 0; rank < self->shape.top_k; rank++) {
+        prefetch_bytes(follows_row(self, layer, layer->routes[rank]), self->blocks * sizeof(ShortLanes));
+        prefetch_bytes(follows_row(self, layer, routes[rank]), self->blocks * sizeof(ShortLanes));
+    }
+    history_match(&self->history, routes, usage_at(self, layer, LONG_RUN));
+    mark_used(self, routes);
+    count_use(self, layer);
+    if (layer->predicted)
+        learn_what_follows(self, layer);
+    Lanes *spare = self->old_inputs;
+    self->old_inputs = layer->inputs;
+    layer->inputs = spare;
+    describe_experts(self, index, routes);
+    for (uint32_t block = 0; block < self->blocks; block++)
+        predict(self, index, block);
+    if (layer->predicted && should_train(self))
+        train(self, layer);
+
+    memcpy(layer->routes, routes, self->shape.top_k * sizeof *routes);
+    layer->predicted = true;
+}
+
+WIDE static void skim_token(Forecast *self, Layer *layer, const uint16_t *routes) {
+    history_skip(&self->history, routes);
+    mark_used(self, routes);
+    count_use(self, layer);
+    layer->predicted = false;
+}
+
+void forecast_observe(Forecast *forecast, uint32_t layer, const uint16_t *routes, uint32_t tokens) {
+    uint32_t layers = forecast->shape.layers;
+    history_start_layer(&forecast->history, layer);
+    /* Only the end of a long chunk is learnt from, which bounds its cost. */
+    for (uint32_t left = tokens; left > 0; left--, routes += forecast->shape.top_k) {
+        if (left > MOST_MATCHED)
+            skim_token(forecast, &forecast->layers[layer], routes);
+        else
+            observe_token(forecast, layer, routes);
+    }
+    if (layer + 1 == layers)
+        history_finish_chunk(&forecast->history);
+
+    /* The sooner a layer runs, the less it costs to hold its experts until then. The fixed part stands for
+     * the tokens after that, which every expert waits for alike. */
+    for (uint32_t index = 0; index < layers; index++) {
+        uint32_t wait = index > layer ? index - layer : index + layers - layer;
+        forecast->worth[index].scale = (float)layers / ((float)wait + 0.4f * (float)layers);
+    }
+}
+
+WIDE void forecast_near_misses(Forecast *forecast, uint32_t layer, const ExpertGuess *guesses,
+                               uint32_t count) {
+    const Layer *state = &forecast->layers[layer];
+    for (uint32_t i = 0; state->predicted && i < count; i++) {
+        uint16_t expert = guesses[i].expert;
+        float weight = clamp_share(guesses[i].weight);
+        /* It starts out as a third of a use; the learner finds out what it is really worth. */
+        float *log_odds = input_at(state, expert, NEXT);
+        *log_odds = lanes_log2(lanes_exp2(lanes_of(*log_odds)) + weight * 0.07f)[0];
+        *input_at(state, expert, IN_NEAR_MISS) = weight;
+        predict(forecast, layer, expert / LANES);
+    }
+}
+
+void forecast_seed(Forecast *forecast, const float *usage) {
+    for (uint32_t index = 0; index < forecast->shape.layers; index++) {
+        Layer *layer = &forecast->layers[index];
+        layer->tokens = SEED_TOKENS;
+        for (uint32_t expert = 0; expert < forecast->shape.experts; expert++) {
+            float share = clamp_share(*usage++);
+            forecast->worth[index].scores[expert] = share;
+            for (int rate = 0; rate < RATE_COUNT; rate++)
+                usage_at(forecast, layer, rate)[expert] = share;
+        }
+        forecast->worth[index].revision++;
+    }
+}
+
+float forecast_chance(const Forecast *forecast, uint32_t layer, uint16_t expert) {
+    return forecast->layers[layer].chances[expert / LANES * OUTPUTS + NEXT][expert % LANES];
+}

@@ -1,0 +1,309 @@
+/* A VRAM slot is pinned while it is being filled, and while the layer that chose it is the current one.
+ * When a layer ends, the copy queue is told to wait for all that was launched until then; so a slot that is
+ * not pinned can be overwritten without a further thought. */
+#include "cache/vram/vram_cache.h"
+
+#include <stdlib.h>
+
+#include "cache/vram/vram_link.h"
+#include "io/base/basics.h"
+
+/* Background copies stop at this many transfers, since an upload that a layer waits for queues behind them.
+ */
+enum { MAX_BACKGROUND = 4 };
+
+/* A swap crosses the bus twice. On recorded routing, asking for this gain rather than for any saves most of
+ * the swaps for a few points of VRAM hits. Only the default policy's worths have a scale. */
+#define SWAP_GAIN 8.0
+
+struct VramCache {
+    const ExpertLayout *layout;
+    VramOptions options;
+    Gpu *gpu;
+    ExpertCache *ram;
+    Slots *slots;
+    Link link;
+    VramCounters counters;
+    double cpu_seconds_per_work;
+
+    /* The current layer. */
+    uint32_t layer;
+    uint16_t *chosen; /* its hits first */
+    uint32_t chosen_count, hit_count, hits_taken;
+
+    bool decoding; /* an expert is being admitted between two tokens of a reply, so no copy may block */
+    uint32_t upload_half;
+    GpuMark before_last_upload;
+};
+
+static ExpertKey key_of(const VramCache *vram, uint32_t expert) {
+    return vram->layer * vram->layout->shape.experts + expert;
+}
+
+static bool is_chosen(const VramCache *vram, ExpertKey key) {
+    for (uint32_t i = 0; i < vram->chosen_count; i++)
+        if (key_of(vram, vram->chosen[i]) == key)
+            return true;
+    return false;
+}
+
+/* What is pinned is the start of the arena, so an expert's last byte decides. */
+static bool is_pinned(const VramCache *vram, ExpertKey key, const uint8_t *const *extents) {
+    uint32_t last = layout_layer(vram->layout, key)->extent_count - 1;
+    Region pinned = vram->options.pinned;
+    return pinned.size > 0 &&
+           extents[last] + layout_extents(vram->layout, key)[last].length <= pinned.data + pinned.size;
+}
+
+static void transfer_landed(void *owner, Transfer transfer) {
+    VramCache *vram = owner;
+    bool promoted = transfer.kind == TRANSFER_PROMOTION;
+    expert_cache_let_go(vram->ram, transfer.key, !promoted || !vram->options.exclusive);
+    if (promoted)
+        slots_pin(vram->slots, transfer.key, is_chosen(vram, transfer.key));
+}
+
+static void end_layer(VramCache *vram) {
+    Gpu *gpu = vram->gpu;
+    gpu->ops->hold_until(gpu, GPU_COPY, gpu->ops->mark(gpu, GPU_COMPUTE));
+    for (uint32_t i = 0; i < vram->chosen_count; i++) {
+        ExpertKey key = key_of(vram, vram->chosen[i]);
+        if (slots_find(vram->slots, key))
+            slots_pin(vram->slots, key, link_find(&vram->link, key));
+    }
+    vram->chosen_count = vram->hit_count = vram->hits_taken = 0;
+}
+
+static void choose(VramCache *vram, uint32_t expert) {
+    ExpertKey key = key_of(vram, expert);
+    const Transfer *transfer = link_find(&vram->link, key);
+    uint32_t place = vram->chosen_count++;
+    vram->chosen[place] = (uint16_t)expert;
+    if (!slots_find(vram->slots, key)) {
+        /* The CPU may be about to read what is being demoted. */
+        while (link_find(&vram->link, key))
+            link_retire(&vram->link, vram->link.count - 1);
+        return;
+    }
+    if (transfer)
+        vram->gpu->ops->hold_until(vram->gpu, GPU_COMPUTE, transfer->done);
+    slots_pin(vram->slots, key, true);
+    vram->chosen[place] = vram->chosen[vram->hit_count];
+    vram->chosen[vram->hit_count++] = (uint16_t)expert;
+}
+
+static void begin_layer(void *user, uint32_t layer, const uint32_t *uses) {
+    VramCache *vram = user;
+    end_layer(vram);
+    link_retire(&vram->link, MAX_TRANSFERS);
+    vram->layer = layer;
+    for (uint32_t expert = 0; expert < vram->layout->shape.experts; expert++)
+        if (uses[expert] > 0)
+            choose(vram, expert);
+}
+
+static void finish_transfers(void *user) {
+    link_retire(&((VramCache *)user)->link, 0);
+}
+
+/* What leaves VRAM is still among the most used experts, so RAM takes it rather than the disk. */
+static void demote(void *user, ExpertKey key) {
+    VramCache *vram = user;
+    uint8_t *extents[MAX_EXPERT_EXTENTS];
+    if (!expert_cache_adopt(vram->ram, key, extents))
+        return;
+    if (vram->decoding && !is_pinned(vram, key, (const uint8_t *const *)extents)) {
+        expert_cache_let_go(vram->ram, key, false);
+        return;
+    }
+    link_copy_out(&vram->link, key, extents, slots_find(vram->slots, key));
+    link_add(&vram->link, key, TRANSFER_DEMOTION);
+    vram->counters.demotions++;
+}
+
+static void reclaim_slab(void *user, uint32_t slab) {
+    VramCache *vram = user;
+    end_layer(vram);
+    slots_vacate(vram->slots, slab);
+    finish_transfers(vram);
+}
+
+static void move_slot(void *user, uint8_t *to, const uint8_t *from, size_t bytes) {
+    Gpu *gpu = user;
+    gpu->ops->copy_within(gpu, GPU_COPY, (DeviceMemory *)to, (const DeviceMemory *)from, bytes);
+    gpu->ops->hold_until(gpu, GPU_COMPUTE, gpu->ops->mark(gpu, GPU_COPY));
+}
+
+Status vram_arena_create(Gpu *gpu, ArenaShape shape, uint8_t *memory, Arena **arena) {
+    return arena_create_in(shape, (ForeignMemory){memory, move_slot, gpu}, arena);
+}
+
+size_t vram_cache_bytes(const ExpertLayout *layout, ArenaShape arena) {
+    return sizeof(VramCache) + layout->shape.experts * sizeof(uint16_t) + slots_bytes(layout, arena);
+}
+
+Status vram_cache_create(const ExpertLayout *layout, Arena *arena, ExpertCache *ram, VramOptions options,
+                         VramCache **out) {
+    VramCache *vram = malloc(sizeof *vram);
+    if (!vram)
+        return FAIL_NO_MEMORY();
+    *vram =
+        (VramCache){layout,
+                    options,
+                    options.gpu,
+                    ram,
+                    .link = {.gpu = options.gpu, .layout = layout, .landed = transfer_landed, .owner = vram},
+                    .chosen = calloc(layout->shape.experts, sizeof(uint16_t))};
+    Status status = vram->chosen
+                        ? slots_create(arena, layout, expert_cache_policy(ram), options.slots, &vram->slots)
+                        : FAIL_NO_MEMORY();
+    if (status != STATUS_OK) {
+        vram_cache_destroy(vram);
+        return status;
+    }
+    slots_watch(vram->slots, demote, vram);
+    arena_set_borrower(arena, reclaim_slab, vram);
+    expert_cache_set_upper_tier(ram, (UpperTier){vram->slots, begin_layer, finish_transfers, vram});
+    *out = vram;
+    return STATUS_OK;
+}
+
+void vram_cache_destroy(VramCache *vram) {
+    if (!vram)
+        return;
+    slots_destroy(vram->slots);
+    free(vram->chosen);
+    free(vram);
+}
+
+uint64_t vram_cache_expert_bytes(const VramCache *vram) {
+    return layout_expert_bytes(vram->layout, key_of(vram, 0));
+}
+
+bool vram_cache_has_all(const VramCache *vram) {
+    return vram->hit_count == vram->chosen_count;
+}
+
+static Arrival arrival_at(const VramCache *vram, uint16_t expert, uint8_t *slot) {
+    Arrival arrival = {.expert = expert, .first = true, .whole = true};
+    link_find_extents(&vram->link, key_of(vram, expert), slot, (uint8_t **)arrival.extents);
+    return arrival;
+}
+
+uint32_t vram_cache_take_hits(VramCache *vram, Arrival *arrivals, uint32_t most) {
+    uint32_t count = min_u64(most, vram->hit_count - vram->hits_taken);
+    for (uint32_t i = 0; i < count; i++) {
+        uint16_t expert = vram->chosen[vram->hits_taken++];
+        arrivals[i] = arrival_at(vram, expert, slots_find(vram->slots, key_of(vram, expert)));
+    }
+    return count;
+}
+
+/* A prompt passes through most experts, so it only fills slots that are free. */
+static uint8_t *admit(VramCache *vram, ExpertKey key, bool decoding) {
+    vram->decoding = decoding;
+    uint8_t *slot = slots_admit(vram->slots, key, ADMIT_TO_FREE);
+    const Policy *policy = expert_cache_policy(vram->ram);
+    double gain = vram->options.policy == POLICY_LFU ? SWAP_GAIN : 1;
+    ExpertKey coldest;
+    if (!slot && decoding && slots_coldest(vram->slots, &coldest) &&
+        policy_worth(policy, key) > gain * policy_worth(policy, coldest))
+        slot = slots_admit(vram->slots, key, ADMIT_DEMAND);
+    vram->decoding = false;
+    vram->counters.promotions += slot != NULL;
+    return slot;
+}
+
+static void promote(VramCache *vram, ExpertKey key, bool decoding) {
+    uint8_t *slot = admit(vram, key, decoding), *extents[MAX_EXPERT_EXTENTS];
+    if (!slot)
+        return;
+    expert_cache_hold(vram->ram, key, extents);
+    link_copy_in(&vram->link, key, slot, (const uint8_t *const *)extents);
+    link_add(&vram->link, key, TRANSFER_PROMOTION);
+}
+
+bool vram_cache_is_pinned(const VramCache *vram, const Arrival *arrival) {
+    return is_pinned(vram, key_of(vram, arrival->expert), arrival->extents);
+}
+
+void vram_cache_promote(VramCache *vram, const Arrival *arrival, bool decoding) {
+    vram->counters.cpu_uses++;
+    if (vram->link.count < MAX_BACKGROUND && vram_cache_is_pinned(vram, arrival))
+        promote(vram, key_of(vram, arrival->expert), decoding);
+}
+
+/* An uploaded expert that is worth a slot need not cross the bus again. */
+static void keep_upload(VramCache *vram, ExpertKey key, const uint8_t *uploaded, bool decoding) {
+    const ExpertLayout *layout = vram->layout;
+    uint8_t *slot = admit(vram, key, decoding);
+    if (slot)
+        vram->gpu->ops->copy_within(vram->gpu, GPU_COPY, (DeviceMemory *)slot, (const DeviceMemory *)uploaded,
+                                    layout->classes[layout->layer_classes[vram->layer]].slot_bytes);
+    link_add(&vram->link, key, slot ? TRANSFER_PROMOTION : TRANSFER_UPLOAD);
+}
+
+/* The upload memory has two halves: one is filled while kernels read the other. */
+uint32_t vram_cache_upload(VramCache *vram, Arrival *arrivals, uint32_t count, bool decoding) {
+    Gpu *gpu = vram->gpu;
+    uint32_t most = vram->options.upload_experts;
+    size_t slot_bytes = vram->layout->largest_slot;
+    uint8_t *half = vram->options.upload_memory + (size_t)(vram->upload_half ^= 1) * most * slot_bytes;
+    count = min_u64(count, most);
+    /* One upload stays queued behind the one in progress; more would only hold RAM slots. */
+    link_retire(&vram->link, most + MAX_BACKGROUND);
+    gpu->ops->hold_until(gpu, GPU_COPY, vram->before_last_upload);
+    vram->before_last_upload = gpu->ops->mark(gpu, GPU_COMPUTE);
+    for (uint32_t i = 0; i < count; i++) {
+        uint8_t *extents[MAX_EXPERT_EXTENTS];
+        expert_cache_hold(vram->ram, key_of(vram, arrivals[i].expert), extents);
+        link_copy_in(&vram->link, key_of(vram, arrivals[i].expert), half + i * slot_bytes,
+                     arrivals[i].extents);
+        arrivals[i] = arrival_at(vram, arrivals[i].expert, half + i * slot_bytes);
+    }
+    gpu->ops->hold_until(gpu, GPU_COMPUTE, gpu->ops->mark(gpu, GPU_COPY));
+    for (uint32_t i = 0; i < count; i++)
+        keep_upload(vram, key_of(vram, arrivals[i].expert), half + i * slot_bytes, decoding);
+    vram->counters.uploads += count;
+    return count;
+}
+
+WorkShare vram_cache_start_share(VramCache *vram) {
+    link_retire(&vram->link, MAX_TRANSFERS);
+    return (WorkShare){vram->cpu_seconds_per_work, vram->link.seconds_per_byte,
+                       .link_bytes = vram->link.bytes};
+}
+
+void vram_cache_end_share(VramCache *vram, const WorkShare *share, double cpu_seconds) {
+    vram->cpu_seconds_per_work = share_cpu_rate(share, cpu_seconds);
+}
+
+void vram_cache_finish_copies(VramCache *vram) {
+    finish_transfers(vram);
+}
+
+void vram_cache_set_pinned(VramCache *vram, Region pinned) {
+    vram->options.pinned = pinned;
+}
+
+Status vram_cache_fill(VramCache *vram, const bool *on_gpu, const Observer *observer) {
+    for (uint32_t held = UINT32_MAX, count; held != slots_held(vram->slots);) {
+        held = slots_held(vram->slots);
+        TRY(expert_cache_fill(vram->ram, true, observer));
+        const ExpertKey *order = expert_cache_fill_order(vram->ram, &count);
+        for (const ExpertKey *key = order; key < order + count; key++)
+            if (on_gpu[*key / vram->layout->shape.experts] && expert_cache_holds(vram->ram, *key) &&
+                !vram_cache_holds(vram, *key))
+                promote(vram, *key, false);
+        finish_transfers(vram);
+    }
+    return vram->gpu->device.ops->wait(&vram->gpu->device);
+}
+
+bool vram_cache_holds(const VramCache *vram, ExpertKey key) {
+    return slots_find(vram->slots, key);
+}
+
+const VramCounters *vram_cache_counters(const VramCache *vram) {
+    return &vram->counters;
+}

@@ -1,0 +1,70 @@
+/* The tier above the RAM slots: experts in the GPU's memory, chosen by the same policy.
+ *
+ * It follows the RAM cache from layer to layer by itself. The caller launches the layer's hits, and gives
+ * each of the RAM cache's arrivals either to `upload` or, having chosen the CPU for it, to `promote`. Copies
+ * run on a queue of their own, and wait there for the kernels that read what they overwrite. */
+#ifndef CACHE_VRAM_VRAM_CACHE_H
+#define CACHE_VRAM_VRAM_CACHE_H
+
+#include "cache/expert_cache.h"
+#include "cache/vram/vram_share.h"
+#include "kernels/gpu.h"
+
+typedef struct VramCache VramCache;
+
+typedef struct {
+    Gpu *gpu;
+    uint32_t slots;
+    PolicyKind policy;
+    bool exclusive;          /* a promoted expert gives up its RAM slot */
+    uint32_t upload_experts; /* at once, from 1 to MAX_ARRIVALS */
+    uint8_t *upload_memory;  /* vram_cache_upload_bytes of VRAM */
+    Region pinned;           /* of the RAM slots; a copy from or to the others blocks the host */
+} VramOptions;
+
+typedef struct {
+    uint64_t uploads, cpu_uses, promotions, demotions;
+} VramCounters;
+
+static inline size_t vram_cache_upload_bytes(const ExpertLayout *layout, uint32_t upload_experts) {
+    return 2 * (size_t)upload_experts * layout->largest_slot;
+}
+
+/* Of its books, in RAM. */
+size_t vram_cache_bytes(const ExpertLayout *layout, ArenaShape arena);
+/* An arena in VRAM, whose slots may be moved while kernels are queued. */
+Status vram_arena_create(Gpu *gpu, ArenaShape shape, uint8_t *memory, Arena **arena);
+/* All three must outlive it. */
+Status vram_cache_create(const ExpertLayout *layout, Arena *arena, ExpertCache *ram, VramOptions options,
+                         VramCache **out);
+void vram_cache_destroy(VramCache *vram);
+
+/* Of each expert of the current layer. */
+uint64_t vram_cache_expert_bytes(const VramCache *vram);
+/* Whether every expert of the current layer is a hit. */
+bool vram_cache_has_all(const VramCache *vram);
+/* Hands out up to `most` hits, with VRAM addresses, for kernels queued before the next layer begins. */
+uint32_t vram_cache_take_hits(VramCache *vram, Arrival *arrivals, uint32_t most);
+
+/* Whether a whole arrival can be copied without blocking the host, which has experts of its own to run. */
+bool vram_cache_is_pinned(const VramCache *vram, const Arrival *arrival);
+/* Starts copying whole arrivals over, and gives them VRAM addresses, for kernels queued before the next
+ * upload. They may be released at once. Returns how many of the first it took. */
+uint32_t vram_cache_upload(VramCache *vram, Arrival *arrivals, uint32_t count, bool decoding);
+/* Starts moving a whole arrival to VRAM, if it is pinned and worth a slot, and the bus has time. */
+void vram_cache_promote(VramCache *vram, const Arrival *arrival, bool decoding);
+
+/* A round of decisions, from the rates so far; and what the CPU's part of it took. */
+WorkShare vram_cache_start_share(VramCache *vram);
+void vram_cache_end_share(VramCache *vram, const WorkShare *share, double cpu_seconds);
+
+/* Waits for every copy, so that the pinned RAM may change; and says what it has become. */
+void vram_cache_finish_copies(VramCache *vram);
+void vram_cache_set_pinned(VramCache *vram, Region pinned);
+
+/* Fills both tiers' free slots, the most used experts in VRAM. `on_gpu` has an entry for each MoE layer. */
+Status vram_cache_fill(VramCache *vram, const bool *on_gpu, const Observer *observer);
+bool vram_cache_holds(const VramCache *vram, ExpertKey key);
+const VramCounters *vram_cache_counters(const VramCache *vram);
+
+#endif

@@ -1,0 +1,22 @@
+/* Models named hf:OWNER/NAME[:QUANT]: fetched from a Hugging Face hub into the cache that
+ * huggingface_hub uses, or read where they lie. docs/downloads.md lists the environment variables. */
+#ifndef FORMATS_HUB_HUB_H
+#define FORMATS_HUB_HUB_H
+
+#include <stdbool.h>
+
+#include "io/base/report.h"
+#include "io/folder.h"
+
+bool hub_is_spec(const char *model);
+
+/* Fetches what the cache lacks, reporting STAGE_DOWNLOAD in bytes; a complete model needs no network.
+ * *path is the snapshot folder of a safetensors model, or the (first) GGUF file. The caller frees it. */
+Status hub_download(const char *spec, const Observer *observer, char **path);
+
+/* Downloads nothing. The folder's files are the cached ones where there are any, and otherwise read by
+ * HTTP range at one revision; any thread may read them. *gguf_name is the (first) GGUF's name within the
+ * folder, which may include a subfolder, or NULL for a safetensors model. The caller frees it. */
+Status hub_open_remote(const char *spec, Folder **folder, char **gguf_name);
+
+#endif

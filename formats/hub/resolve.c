@@ -1,0 +1,256 @@
+#include "formats/hub/resolve.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "formats/hub/quant.h"
+#include "formats/hub/settings.h"
+#include "formats/hub/small_files.h"
+#include "formats/hub/store.h"
+#include "formats/json_load.h"
+#include "io/base/basics.h"
+
+#define CONFIG_NAME "config.json"
+#define WEIGHTS_NAME "model.safetensors"
+#define INDEX_NAME "model.safetensors.index.json"
+
+/* What a safetensors model is read with, where the repository has it. */
+static const char *const companions[] = {
+    CONFIG_NAME,
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "tiktoken.model",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+};
+
+static Status need_file(Repository *repository, const char *name, bool required) {
+    RepositoryFile file;
+    TRY(repository_find(repository, name, &file));
+    if (file.name)
+        return json_array_append_new(repository->needed, json_string_nocheck(name)) == 0 ? STATUS_OK
+                                                                                         : FAIL_NO_MEMORY();
+    if (!required)
+        return STATUS_OK;
+    return repository_blame(repository, name,
+                            FAIL(STATUS_NOT_FOUND, "the model needs this file, but the repository lacks it"));
+}
+
+Status repository_needed_file(Repository *repository, size_t index, RepositoryFile *file) {
+    return repository_find(repository, json_string_value(json_array_get(repository->needed, index)), file);
+}
+
+static Status load_index(Repository *repository, const RepositoryFile *file, json_t **index) {
+    char path[PATH_MAX];
+    if (file->size > MAX_JSON_BYTES)
+        return FAIL(STATUS_DAMAGED, "too large for an index");
+    if (store_locate(repository, file, path))
+        return store_read_json(path, index);
+    if (!repository->http)
+        return FAIL(STATUS_NOT_FOUND, "not in the cache");
+    char *text = calloc(file->size + 1, 1);
+    Status status = text ? small_file_fetch(repository, file, text) : FAIL_NO_MEMORY();
+    if (status == STATUS_OK)
+        status = json_load_text(text, file->size, 0, index);
+    free(text);
+    return status;
+}
+
+/* Fills the object `shards` with each file name once. */
+static Status collect_shards(json_t *index, json_t *shards) {
+    const char *tensor;
+    json_t *value;
+    json_object_foreach(json_object_get(index, "weight_map"), tensor, value) {
+        const char *name = json_string_value(value);
+        if (!name || !is_plain_path(name))
+            return FAIL(STATUS_DAMAGED, "it places %s outside the repository", tensor);
+        if (json_object_set(shards, name, json_null()) != 0)
+            return FAIL_NO_MEMORY();
+    }
+    return json_object_size(shards) ? STATUS_OK : FAIL(STATUS_DAMAGED, "it has no weight_map");
+}
+
+static Status need_shards(Repository *repository, const RepositoryFile *index_file) {
+    json_t *index = NULL, *shards = json_object();
+    Status status = shards ? load_index(repository, index_file, &index) : FAIL_NO_MEMORY();
+    if (status == STATUS_OK)
+        status = collect_shards(index, shards);
+    json_decref(index);
+    if (repository_blame(repository, INDEX_NAME, status) == STATUS_OK)
+        status = need_file(repository, INDEX_NAME, true);
+    for (void *at = json_object_iter(shards); at && status == STATUS_OK;
+         at = json_object_iter_next(shards, at))
+        status = need_file(repository, json_object_iter_key(at), true);
+    json_decref(shards);
+    return status;
+}
+
+static Status choose_gguf(Repository *repository) {
+    const char **names = calloc(json_object_size(repository->files) + 1, sizeof *names), *name;
+    if (!names)
+        return FAIL_NO_MEMORY();
+    size_t count = 0;
+    json_t *entry;
+    json_object_foreach(repository->files, name, entry) {
+        if (!json_is_null(entry))
+            names[count++] = name;
+    }
+    Status status = quant_choose(names, count, repository->settings.quant, &name);
+    if (status == STATUS_OK && !(repository->gguf = strdup(name)))
+        status = FAIL_NO_MEMORY();
+    free(names);
+    return repository_blame(repository, NULL, status);
+}
+
+static Status need_gguf(Repository *repository) {
+    TRY(choose_gguf(repository));
+    TRY(need_file(repository, repository->gguf, true));
+    GgufName first;
+    gguf_name_parse(repository->gguf, &first);
+    for (unsigned part = 2; part <= first.part_count; part++) {
+        char name[PATH_MAX];
+        gguf_part_name(&first, part, name, sizeof name);
+        TRY(need_file(repository, name, true));
+    }
+    return STATUS_OK;
+}
+
+static Status choose_files(Repository *repository) {
+    RepositoryFile config = {0}, index = {0}, weights = {0};
+    if (!*repository->settings.quant)
+        TRY(repository_find(repository, CONFIG_NAME, &config));
+    if (config.name)
+        TRY(repository_find(repository, INDEX_NAME, &index));
+    if (config.name && !index.name)
+        TRY(repository_find(repository, WEIGHTS_NAME, &weights));
+    if (!index.name && !weights.name)
+        return need_gguf(repository);
+    for (size_t i = 0; i < COUNT_OF(companions); i++)
+        TRY(need_file(repository, companions[i], false));
+    return index.name ? need_shards(repository, &index) : need_file(repository, WEIGHTS_NAME, true);
+}
+
+static bool has_all_needed(Repository *repository) {
+    if (choose_files(repository) != STATUS_OK)
+        return false;
+    for (size_t i = 0; i < json_array_size(repository->needed); i++) {
+        RepositoryFile file;
+        if (repository_needed_file(repository, i, &file) != STATUS_OK || !store_has_link(repository, &file))
+            return false;
+    }
+    return true;
+}
+
+static bool load_recorded(Repository *repository, const char *commit) {
+    return repository_reset(repository, commit) == STATUS_OK && store_load_listing(repository) == STATUS_OK;
+}
+
+static bool use_recorded(Repository *repository, const char *commit) {
+    return load_recorded(repository, commit) && has_all_needed(repository);
+}
+
+static bool use_snapshot(Repository *repository, const char *commit) {
+    return repository_reset(repository, commit) == STATUS_OK &&
+           store_list_snapshot(repository) == STATUS_OK && has_all_needed(repository);
+}
+
+static Status ask_hub(Repository *repository, const char *commit, const Observer *observer) {
+    const char *quant = repository->settings.quant;
+    GgufName parsed;
+    const char *landmark = !*quant ? CONFIG_NAME : gguf_name_parse(quant, &parsed) ? quant : NULL;
+    TRY(repository_reset(repository, commit));
+    TRY(http_open(&repository->settings, observer, &repository->http));
+    http_hurry(repository->http, *commit != '\0');
+    TRY(repository_list(repository, landmark));
+    TRY(choose_files(repository));
+    http_hurry(repository->http, false);
+    return STATUS_OK;
+}
+
+/* Another program fetched these weights. Only the hub can tell whether it left out, say, the chat template.
+ */
+static Status complete_snapshot(Repository *repository, const char *commit, const Observer *observer) {
+    char snapshot[PATH_MAX];
+    TRY(store_snapshot_path(repository, NULL, snapshot));
+    if (repository->settings.offline || access(snapshot, W_OK) != 0)
+        return STATUS_OK;
+    Status status = ask_hub(repository, commit, observer);
+    if (status == STATUS_OK || status == STATUS_CANCELLED)
+        return status;
+    report_note("using the cached files as they are: %s", error_message());
+    http_close(repository->http);
+    repository->http = NULL;
+    return use_snapshot(repository, commit) ? STATUS_OK : status;
+}
+
+/* The name of a small file that lies in the snapshot but fails its check, or NULL. */
+static const char *find_changed_file(Repository *repository) {
+    const char *name;
+    json_t *entry;
+    json_object_foreach(repository->files, name, entry) {
+        RepositoryFile file;
+        char path[PATH_MAX];
+        if (repository_find(repository, name, &file) == STATUS_OK && file.name && is_small_file(&file) &&
+            store_snapshot_path(repository, name, path) == STATUS_OK && access(path, F_OK) == 0 &&
+            !small_file_is_intact(&file, path))
+            return name;
+    }
+    return NULL;
+}
+
+static Status resolve(Repository *repository, const Observer *observer) {
+    char commit[COMMIT_DIGITS + 1];
+    if (store_read_main(repository, commit)) {
+        bool recorded = load_recorded(repository, commit);
+        if (recorded && has_all_needed(repository))
+            return STATUS_OK;
+        /* A snapshot knows no ids, so it would accept a file that has just failed its check. */
+        const char *changed = recorded ? find_changed_file(repository) : NULL;
+        if (changed && repository->settings.offline)
+            return repository_blame(repository, changed,
+                                    FAIL(STATUS_DAMAGED, "the cached file differs from the hub's; unset "
+                                                         "HF_HUB_OFFLINE to fetch it again"));
+        if (changed)
+            return ask_hub(repository, commit, observer);
+        if (!(recorded && repository->listed) && use_snapshot(repository, commit))
+            return complete_snapshot(repository, commit, observer);
+    }
+    /* The reference moves on when another file is fetched; what was downloaded before still runs. */
+    if (store_try_recorded(repository, use_recorded))
+        return STATUS_OK;
+    if (repository->settings.offline)
+        return repository_blame(repository, NULL,
+                                FAIL(STATUS_NOT_FOUND,
+                                     "the model is not all in %s; unset HF_HUB_OFFLINE to download it",
+                                     repository->settings.cache));
+    return ask_hub(repository, "", observer);
+}
+
+Status repository_resolve(const char *spec, const Observer *observer, Repository **out) {
+    *out = NULL;
+    Repository *repository = calloc(1, sizeof *repository);
+    if (!repository)
+        return FAIL_NO_MEMORY();
+    Status status = hub_settings_read(spec, &repository->settings);
+    if (status == STATUS_OK)
+        status = resolve(repository, observer);
+    if (status == STATUS_OK)
+        *out = repository;
+    else
+        repository_close(repository);
+    return status;
+}
+
+void repository_close(Repository *repository) {
+    if (!repository)
+        return;
+    http_close(repository->http);
+    json_decref(repository->files);
+    json_decref(repository->needed);
+    free(repository->gguf);
+    free(repository);
+}

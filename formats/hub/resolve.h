@@ -1,0 +1,14 @@
+/* From hf:OWNER/NAME[:QUANT] to one revision and the files of it that the model needs. */
+#ifndef FORMATS_HUB_RESOLVE_H
+#define FORMATS_HUB_RESOLVE_H
+
+#include "formats/hub/repository.h"
+
+/* Prefers a revision that the cache holds whole; then its `http` is NULL. Writes nothing. */
+Status repository_resolve(const char *spec, const Observer *observer, Repository **out);
+void repository_close(Repository *repository);
+
+/* Needed file number `index`, below json_array_size(repository->needed). */
+Status repository_needed_file(Repository *repository, size_t index, RepositoryFile *file);
+
+#endif

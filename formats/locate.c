@@ -1,0 +1,47 @@
+#include "formats/locate.h"
+
+#include <stdlib.h>
+
+#include "formats/hub/hub.h"
+
+Status locate_whole(const char *name, const Observer *observer, ModelSource **source) {
+    if (!hub_is_spec(name))
+        return source_open(name, SOURCE_WHOLE, source);
+    char *path;
+    TRY(hub_download(name, observer, &path));
+    Status status = source_open(path, SOURCE_WHOLE, source);
+    free(path);
+    return status;
+}
+
+Status locate_headers(const char *name, SourceScope scope, ModelSource **source) {
+    if (!hub_is_spec(name))
+        return source_open(name, scope, source);
+    Folder *folder;
+    char *gguf_name;
+    TRY(hub_open_remote(name, &folder, &gguf_name));
+    Status status = source_open_in(folder, gguf_name, scope, source);
+    free(gguf_name);
+    return status;
+}
+
+Status locate_copies(const char *name, const char *const *mirrors, const char *paths[MAX_COPIES],
+                     size_t *count) {
+    paths[0] = name;
+    for (*count = 1; mirrors && *mirrors; mirrors++) {
+        if (*count == MAX_COPIES)
+            return FAIL(STATUS_INVALID, "a pack can have at most %d mirrors", MAX_COPIES - 1);
+        paths[(*count)++] = *mirrors;
+    }
+    return STATUS_OK;
+}
+
+Status locate_mirrored(const char *name, const char *const *mirrors, ModelSource **source) {
+    const char *paths[MAX_COPIES];
+    size_t count;
+    if (hub_is_spec(name))
+        return FAIL(STATUS_INVALID, "%s: only packs can be mirrored; make them with offload-pack --mirror",
+                    name);
+    TRY(locate_copies(name, mirrors, paths, &count));
+    return source_open_copies(paths, count, SOURCE_WHOLE, source);
+}

@@ -1,1 +1,0 @@
-sources += files('index.c', 'output.c', 'read.c', 'verify.c')

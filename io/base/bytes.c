@@ -1,0 +1,87 @@
+#include "io/base/bytes.h"
+
+#include <stdlib.h>
+#include <utf8proc.h>
+
+#include "io/base/basics.h"
+
+size_t span_find(Span text, Span wanted) {
+    const char *found = wanted.length ? memmem(text.data, text.length, wanted.data, wanted.length) : NULL;
+    return found ? (size_t)(found - text.data) : text.length;
+}
+
+size_t span_find_start(Span text, Span wanted) {
+    size_t at = span_find(text, wanted);
+    if (at < text.length)
+        return at;
+    at -= min_u64(text.length, wanted.length);
+    while (at < text.length && !span_starts(wanted, span_from(text, at)))
+        at++;
+    return at;
+}
+
+Span span_trim_start(Span text) {
+    while (text.length && is_blank(text.data[0]))
+        text = span_from(text, 1);
+    return text;
+}
+
+Span span_trim_end(Span text) {
+    while (text.length && is_blank(text.data[text.length - 1]))
+        text.length--;
+    return text;
+}
+
+Status bytes_reserve(Bytes *bytes, size_t extra) {
+    if (bytes->data && extra <= bytes->capacity - bytes->length)
+        return STATUS_OK;
+    size_t capacity = max_u64(max_u64(bytes->length + extra, 2 * bytes->capacity), 64);
+    char *data = realloc(bytes->data, capacity);
+    if (!data)
+        return FAIL_NO_MEMORY();
+    bytes->data = data;
+    bytes->capacity = capacity;
+    return STATUS_OK;
+}
+
+Status bytes_append(Bytes *bytes, Span text) {
+    TRY(bytes_reserve(bytes, text.length));
+    memcpy(bytes->data + bytes->length, text.data, text.length);
+    bytes->length += text.length;
+    return STATUS_OK;
+}
+
+void bytes_drop_start(Bytes *bytes, size_t count) {
+    bytes->length -= count;
+    if (count)
+        memmove(bytes->data, bytes->data + count, bytes->length);
+}
+
+Status bytes_append_replacing(Bytes *bytes, Span text, Span from, Span to) {
+    const char *found;
+    while ((found = memmem(text.data, text.length, from.data, from.length))) {
+        size_t at = (size_t)(found - text.data);
+        TRY(bytes_append(bytes, span_slice(text, 0, at)));
+        TRY(bytes_append(bytes, to));
+        text = span_slice(text, at + from.length, text.length);
+    }
+    return bytes_append(bytes, text);
+}
+
+size_t utf8_first(Span text, int32_t *code) {
+    if (text.length && (uint8_t)text.data[0] < 0x80) {
+        *code = (uint8_t)text.data[0];
+        return 1;
+    }
+    utf8proc_ssize_t length =
+        utf8proc_iterate((const uint8_t *)text.data, (utf8proc_ssize_t)text.length, code);
+    return length > 0 ? (size_t)length : 0;
+}
+
+size_t utf8_valid_length(Span text) {
+    size_t at = 0, step;
+    int32_t code;
+    while ((step = utf8_first(span_slice(text, at, text.length), &code)))
+        at += step;
+    return at;
+}

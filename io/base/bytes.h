@@ -1,0 +1,79 @@
+/* Views of text, a growing byte buffer, and UTF-8. */
+#ifndef IO_BASE_BYTES_H
+#define IO_BASE_BYTES_H
+
+#include <jansson.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#include "io/base/error.h"
+
+typedef struct {
+    const char *data;
+    size_t length;
+} Span;
+
+static inline Span span_of(const char *text) {
+    return (Span){text, strlen(text)};
+}
+
+static inline Span span_of_json(const json_t *string) {
+    return json_is_string(string) ? (Span){json_string_value(string), json_string_length(string)}
+                                  : span_of("");
+}
+
+static inline Span span_slice(Span span, size_t start, size_t end) {
+    return (Span){span.data + start, end - start};
+}
+
+static inline bool span_starts(Span span, Span prefix) {
+    return span.length >= prefix.length && memcmp(span.data, prefix.data, prefix.length) == 0;
+}
+
+static inline bool span_equal(Span a, Span b) {
+    return a.length == b.length && span_starts(a, b);
+}
+
+static inline Span span_from(Span span, size_t start) {
+    return span_slice(span, start, span.length);
+}
+
+static inline bool span_ends(Span span, Span suffix) {
+    return span.length >= suffix.length && span_starts(span_from(span, span.length - suffix.length), suffix);
+}
+
+static inline bool is_blank(char byte) {
+    return byte == ' ' || byte == '\n' || byte == '\t' || byte == '\r';
+}
+
+/* These return text.length if there is nothing to find. */
+size_t span_find(Span text, Span wanted);
+/* Also finds a beginning of `wanted` with which the text ends. */
+size_t span_find_start(Span text, Span wanted);
+Span span_trim_start(Span text);
+Span span_trim_end(Span text);
+
+static inline Span span_trim(Span text) {
+    return span_trim_start(span_trim_end(text));
+}
+
+typedef struct {
+    char *data;
+    size_t length, capacity;
+} Bytes;
+
+static inline Span bytes_span(const Bytes *bytes) {
+    return (Span){bytes->data ? bytes->data : "", bytes->length};
+}
+
+Status bytes_reserve(Bytes *bytes, size_t extra);
+Status bytes_append(Bytes *bytes, Span text);
+void bytes_drop_start(Bytes *bytes, size_t count);
+Status bytes_append_replacing(Bytes *bytes, Span text, Span from, Span to);
+/* The length of the character that `text` starts with, or 0 if that is not UTF-8. */
+size_t utf8_first(Span text, int32_t *code);
+/* The length of the longest prefix that is UTF-8. */
+size_t utf8_valid_length(Span text);
+
+#endif

@@ -1,0 +1,280 @@
+#include "io/base/machine.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <sched.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "io/base/basics.h"
+
+#define UNLIMITED UINT64_MAX
+
+enum { MAX_CPUS = 8192, LINE_BYTES = 2 * PATH_MAX, SMALL_FILE_BYTES = 16 << 10 };
+
+static FILE *open_in(const char *folder, const char *name) {
+    char path[PATH_MAX];
+    return snprintf(path, sizeof path, "%s/%s", folder, name) < (int)sizeof path ? fopen(path, "re") : NULL;
+}
+
+/* Skips what does not fit: the overlay mounts of a container make very long lines. */
+static bool next_line(FILE *stream, char line[LINE_BYTES]) {
+    if (!stream || !fgets(line, LINE_BYTES, stream))
+        return false;
+    char *end = strchr(line, '\n');
+    if (end)
+        *end = '\0';
+    for (int skipped = end ? '\n' : 0; skipped != '\n' && skipped != EOF;)
+        skipped = getc(stream);
+    return true;
+}
+
+static void close_stream(FILE *stream) {
+    if (stream)
+        fclose(stream);
+}
+
+/* Leaves an empty text if there is no such file. It allocates nothing, so it is safe while tokens are
+ * generated. */
+static void read_small_file(const char *folder, const char *name, char text[SMALL_FILE_BYTES]) {
+    char path[PATH_MAX];
+    bool fits = snprintf(path, sizeof path, "%s/%s", folder, name) < (int)sizeof path;
+    int descriptor = fits ? open(path, O_RDONLY | O_CLOEXEC) : -1;
+    ssize_t length = 0;
+    if (descriptor >= 0) {
+        length = read(descriptor, text, SMALL_FILE_BYTES - 1);
+        close(descriptor);
+    }
+    text[length > 0 ? length : 0] = '\0';
+}
+
+/* Word `index` of the first line that starts with `key`, counting from there. A missing file or key,
+ * "max" and "-1" all give `fallback`. */
+static uint64_t read_word(const char *folder, const char *name, const char *key, int index,
+                          uint64_t fallback) {
+    char text[SMALL_FILE_BYTES];
+    read_small_file(folder, name, text);
+    for (char *lines = text, *line; (line = strsep(&lines, "\n"));) {
+        if (strncmp(line, key, strlen(key)) != 0)
+            continue;
+        char *rest, *word = strtok_r(line + strlen(key), " \t", &rest);
+        for (; word && index > 0; index--)
+            word = strtok_r(NULL, " \t", &rest);
+        return word && *word >= '0' && *word <= '9' ? strtoull(word, NULL, 10) : fallback;
+    }
+    return fallback;
+}
+
+static uint64_t read_number(const char *folder, const char *name, const char *key, uint64_t fallback) {
+    return read_word(folder, name, key, 0, fallback);
+}
+
+static bool list_contains(const char *list, const char *item) {
+    for (; *list; list += *list == ',') {
+        size_t length = strcspn(list, ",");
+        if (length == strlen(item) && strncmp(list, item, length) == 0)
+            return true;
+        list += length;
+    }
+    return false;
+}
+
+/* mountinfo writes a space as \040. */
+static void unescape_octal(char *text) {
+    char *out = text;
+    for (const char *in = text; *in; out++) {
+        if (in[0] == '\\' && strspn(in + 1, "01234567") >= 3) {
+            *out = (char)((in[1] - '0') * 64 + (in[2] - '0') * 8 + (in[3] - '0'));
+            in += 4;
+        } else {
+            *out = *in++;
+        }
+    }
+    *out = '\0';
+}
+
+/* The process's cgroup in the v1 hierarchy of `controller`, or in the v2 hierarchy for NULL. */
+static bool find_own_cgroup(const char *root, const char *controller, char group[PATH_MAX]) {
+    FILE *stream = open_in(root, "proc/self/cgroup");
+    char line[LINE_BYTES];
+    bool found = false;
+    while (!found && next_line(stream, line)) {
+        char *path = line;
+        strsep(&path, ":");
+        const char *controllers = strsep(&path, ":");
+        if (path && (controller ? list_contains(controllers, controller) : *controllers == '\0'))
+            found = snprintf(group, PATH_MAX, "%s", path) < PATH_MAX;
+    }
+    close_stream(stream);
+    return found;
+}
+
+/* The part of `group` below a mount whose top is the cgroup `top`; NULL if the mount does not show it. */
+static const char *path_below(const char *top, const char *group) {
+    size_t length = strcmp(top, "/") == 0 ? 0 : strlen(top);
+    if (strncmp(group, top, length) == 0 && (group[length] == '/' || group[length] == '\0'))
+        return strncmp(group + length, "/..", 3) == 0 ? NULL : group + length;
+    /* Mounted outside our cgroup namespace: the way down is hidden, but the top is an ancestor. */
+    return top[strspn(top, "/.")] == '\0' ? "" : NULL;
+}
+
+/* Folders beyond the list's room are passed over. */
+static void add_folder(Cgroups *cgroups, const char *folder) {
+    size_t size = strlen(folder) + 1;
+    if (size > sizeof cgroups->folders - cgroups->length)
+        return;
+    memcpy(cgroups->folders + cgroups->length, folder, size);
+    cgroups->length += size;
+}
+
+static void add_up_to_mount(Cgroups *cgroups, const char *root, const char *mount, const char *below) {
+    char folder[PATH_MAX];
+    if (snprintf(folder, sizeof folder, "%s%s%s", root, mount, below) >= (int)sizeof folder)
+        return;
+    char *inside = folder + strlen(root) + strlen(mount);
+    add_folder(cgroups, folder);
+    for (char *slash; (slash = strrchr(inside, '/'));) {
+        *slash = '\0';
+        add_folder(cgroups, folder);
+    }
+}
+
+/* Lists the process's cgroup and every ancestor that some mount shows. */
+static void find_cgroups(const char *root, const char *controller, Cgroups *cgroups) {
+    char group[PATH_MAX], line[LINE_BYTES];
+    cgroups->length = 0;
+    if (!find_own_cgroup(root, controller, group))
+        return;
+    FILE *stream = open_in(root, "proc/self/mountinfo");
+    while (next_line(stream, line)) {
+        /* id parent device top mount options [tags] - type source super-options */
+        char *head = line, *tail = strstr(line, " - ");
+        if (!tail)
+            continue;
+        tail += 3;
+        const char *type = strsep(&tail, " ");
+        strsep(&tail, " ");
+        if (!tail || strcmp(type, controller ? "cgroup" : "cgroup2") != 0 ||
+            (controller && !list_contains(tail, controller)))
+            continue;
+        for (int field = 0; field < 3; field++)
+            strsep(&head, " ");
+        char *top = strsep(&head, " "), *mount = strsep(&head, " ");
+        if (!top || !mount)
+            continue;
+        unescape_octal(top);
+        unescape_octal(mount);
+        const char *below = path_below(top, group);
+        if (below)
+            add_up_to_mount(cgroups, root, mount, below);
+    }
+    close_stream(stream);
+}
+
+static uint64_t least_over(const Cgroups *cgroups, uint64_t (*measure)(const char *folder)) {
+    uint64_t least = UNLIMITED;
+    for (size_t at = 0; at < cgroups->length; at += strlen(cgroups->folders + at) + 1)
+        least = min_u64(least, measure(cgroups->folders + at));
+    return least;
+}
+
+static uint64_t memory_left(uint64_t limit, uint64_t used, uint64_t reclaimable) {
+    return limit - min_u64(limit, used - min_u64(used, reclaimable));
+}
+
+/* The two file lists leave out tmpfs and locked pages, which "file" and "cache" include. */
+static uint64_t memory_left_v2(const char *folder) {
+    return memory_left(min_u64(read_number(folder, "memory.max", "", UNLIMITED),
+                               read_number(folder, "memory.high", "", UNLIMITED)),
+                       read_number(folder, "memory.current", "", 0),
+                       read_number(folder, "memory.stat", "active_file ", 0) +
+                           read_number(folder, "memory.stat", "inactive_file ", 0));
+}
+
+/* The hierarchical limit covers ancestors that a container cannot see. */
+static uint64_t memory_left_v1(const char *folder) {
+    return memory_left(min_u64(read_number(folder, "memory.limit_in_bytes", "", UNLIMITED),
+                               read_number(folder, "memory.stat", "hierarchical_memory_limit ", UNLIMITED)),
+                       read_number(folder, "memory.usage_in_bytes", "", 0),
+                       read_number(folder, "memory.stat", "total_active_file ", 0) +
+                           read_number(folder, "memory.stat", "total_inactive_file ", 0));
+}
+
+void memory_gauge_init(MemoryGauge *gauge, const char *root) {
+    gauge->root = root;
+    find_cgroups(root, "memory", &gauge->v1);
+    find_cgroups(root, NULL, &gauge->v2);
+}
+
+uint64_t memory_gauge_read(const MemoryGauge *gauge) {
+    uint64_t kib = read_number(gauge->root, "proc/meminfo", "MemAvailable:", UNLIMITED);
+    uint64_t machine =
+        kib != UNLIMITED ? kib * KIB : (uint64_t)sysconf(_SC_AVPHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
+    return min_u64(machine,
+                   min_u64(least_over(&gauge->v1, memory_left_v1), least_over(&gauge->v2, memory_left_v2)));
+}
+
+uint64_t machine_available_memory_under(const char *root) {
+    MemoryGauge gauge;
+    memory_gauge_init(&gauge, root);
+    return memory_gauge_read(&gauge);
+}
+
+uint64_t machine_available_memory(void) {
+    return machine_available_memory_under("");
+}
+
+/* Rounds down: threads that meet at barriers all stall when the quota throttles one of them. */
+static uint64_t whole_cpus(uint64_t quota, uint64_t period) {
+    return quota == UNLIMITED || period == 0 ? UNLIMITED : quota / period;
+}
+
+static uint64_t cpu_quota_v2(const char *folder) {
+    return whole_cpus(read_word(folder, "cpu.max", "", 0, UNLIMITED), read_word(folder, "cpu.max", "", 1, 0));
+}
+
+static uint64_t cpu_quota_v1(const char *folder) {
+    return whole_cpus(read_number(folder, "cpu.cfs_quota_us", "", UNLIMITED),
+                      read_number(folder, "cpu.cfs_period_us", "", 0));
+}
+
+uint32_t machine_default_threads_under(const char *root, const uint16_t *cpus, size_t cpu_count) {
+    bool seen[MAX_CPUS] = {false};
+    uint64_t cores = 0;
+    for (size_t i = 0; i < cpu_count; i++) {
+        /* A core is named by the first of its hardware threads. */
+        char name[96];
+        snprintf(name, sizeof name, "sys/devices/system/cpu/cpu%u/topology/thread_siblings_list", cpus[i]);
+        uint64_t core = read_number(root, name, "", cpus[i]) % MAX_CPUS;
+        cores += !seen[core];
+        seen[core] = true;
+    }
+    Cgroups v1, v2;
+    find_cgroups(root, "cpu", &v1);
+    find_cgroups(root, NULL, &v2);
+    uint64_t quota = min_u64(least_over(&v1, cpu_quota_v1), least_over(&v2, cpu_quota_v2));
+    return (uint32_t)max_u64(1, min_u64(cores, quota));
+}
+
+uint32_t machine_default_threads(void) {
+    cpu_set_t mask[MAX_CPUS / CPU_SETSIZE];
+    uint16_t cpus[MAX_CPUS];
+    size_t count = 0;
+    bool have_mask = sched_getaffinity(0, sizeof mask, mask) == 0;
+    long online = sysconf(_SC_NPROCESSORS_ONLN);
+    for (int cpu = 0; cpu < MAX_CPUS; cpu++)
+        if (have_mask ? CPU_ISSET_S(cpu, sizeof mask, mask) : cpu < online)
+            cpus[count++] = (uint16_t)cpu;
+    return machine_default_threads_under("", cpus, count);
+}
+
+uint64_t process_resident_bytes(void) {
+    return read_number("/proc/self", "status", "VmRSS:", 0) * KIB;
+}
+
+uint64_t process_peak_resident_bytes(void) {
+    return read_number("/proc/self", "status", "VmHWM:", 0) * KIB;
+}

@@ -1,0 +1,58 @@
+/* Requests to the hub: redirects, retries, resuming, and what a refusal means. Connections stay open
+ * between requests. One thread at a time may use an Http. */
+#ifndef IO_HTTP_HTTP_H
+#define IO_HTTP_HTTP_H
+
+#include <stddef.h>
+
+#include "io/base/report.h"
+#include "io/http/settings.h"
+
+enum { URL_BYTES = 8192, HEADER_WORD_BYTES = 132 };
+#define SIZE_UNKNOWN UINT64_MAX
+
+typedef struct Http Http;
+
+typedef enum {
+    HTTP_HEAD,   /* follows redirects only until the file's id and size are known */
+    HTTP_WHOLE,  /* a body of unknown size; a retry starts it again */
+    HTTP_RESUME, /* from `offset` to the end of the file; starts again if the server ignores Range */
+    HTTP_RANGE,  /* from `offset` to `end`; fails if the server ignores Range */
+} HttpKind;
+
+typedef struct {
+    HttpKind kind;
+    const char *url;
+    uint64_t offset, end, file_size; /* unused by HTTP_HEAD and HTTP_WHOLE */
+    /* Gets consecutive pieces, never past `end`. A piece at offset 0 means that the body starts again. */
+    Status (*write)(void *user, uint64_t offset, const void *data, size_t size);
+    void *user;
+    bool optional; /* there is another way if this fails, so retry less */
+    /* NULL, or URL_BYTES that remember where the last redirect led, to go straight there next time. */
+    char *shortcut;
+} HttpRequest;
+
+/* Filled in on failure too. What the server did not say is empty, or SIZE_UNKNOWN. */
+typedef struct {
+    long code;        /* 0 if no answer came */
+    bool unreachable; /* no connection could be made */
+    char commit[HEADER_WORD_BYTES], id[HEADER_WORD_BYTES], error_code[HEADER_WORD_BYTES];
+    uint64_t size;
+    char next_page[URL_BYTES];
+} HttpResponse;
+
+/* The settings and the observer must outlive the Http. */
+Status http_open(const HubSettings *settings, const Observer *observer, Http **out);
+void http_close(Http *http);
+/* When hurried, a request gets one attempt and a few seconds: for when the cache would do instead. */
+void http_hurry(Http *http, bool hurried);
+
+/* The error gives the cause and the remedy; the caller puts the model or file before it. */
+Status http_fetch(Http *http, const HttpRequest *request, HttpResponse *response);
+/* An optional HTTP_WHOLE request into memory. The caller frees *text, which is NUL-terminated. */
+Status http_fetch_text(Http *http, const char *url, size_t limit, char **text, HttpResponse *response);
+
+/* Sleeps, unless the observer cancels. */
+Status hub_pause(const Observer *observer, double seconds);
+
+#endif

@@ -1,0 +1,108 @@
+#include <errno.h>
+#include <liburing.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "io/queue/backend.h"
+
+typedef struct {
+    ReadBackend backend;
+    struct io_uring ring;
+    ReadPiece *unsent, **unsent_end; /* started, and not yet known to the kernel */
+    uint32_t sent;
+    bool broken; /* the kernel has refused a submission for good */
+} UringBackend;
+
+static void uring_start(ReadBackend *backend, ReadPiece *piece) {
+    UringBackend *uring = (UringBackend *)backend;
+    piece->next = NULL;
+    *uring->unsent_end = piece;
+    uring->unsent_end = &piece->next;
+    if (uring->broken)
+        return;
+    /* The ring has an entry for every piece. */
+    struct io_uring_sqe *entry = io_uring_get_sqe(&uring->ring);
+    io_uring_prep_read(entry, piece->fd, piece->buffer, piece->length, piece->offset);
+    io_uring_sqe_set_data(entry, piece);
+}
+
+static ReadPiece *take_unsent(UringBackend *uring) {
+    ReadPiece *piece = uring->unsent;
+    if (!(uring->unsent = piece->next))
+        uring->unsent_end = &uring->unsent;
+    return piece;
+}
+
+static void send_pieces(UringBackend *uring) {
+    int count = io_uring_submit(&uring->ring);
+    uring->broken = count < 0 && count != -EINTR && count != -EAGAIN && count != -EBUSY;
+    for (; count > 0 && uring->unsent; count--, uring->sent++)
+        take_unsent(uring);
+}
+
+/* So that a ring which stops working gives slow answers, not a hang. */
+static ReadPiece *read_in_place(ReadPiece *piece) {
+    ssize_t count = pread(piece->fd, piece->buffer, piece->length, (off_t)piece->offset);
+    piece->result = count < 0 ? -errno : (int)count;
+    return piece;
+}
+
+static ReadPiece *uring_reap(ReadBackend *backend, bool wait) {
+    UringBackend *uring = (UringBackend *)backend;
+    for (;; sched_yield()) {
+        if (uring->unsent && !uring->broken)
+            send_pieces(uring);
+        if (uring->unsent && uring->broken)
+            return read_in_place(take_unsent(uring));
+        struct io_uring_cqe *completion;
+        if (uring->sent > 0 && (wait ? io_uring_wait_cqe(&uring->ring, &completion)
+                                     : io_uring_peek_cqe(&uring->ring, &completion)) == 0) {
+            ReadPiece *piece = io_uring_cqe_get_data(completion);
+            piece->result = completion->res;
+            io_uring_cqe_seen(&uring->ring, completion);
+            uring->sent--;
+            return piece;
+        }
+        if (!wait)
+            return NULL;
+    }
+}
+
+static void uring_destroy(ReadBackend *backend) {
+    io_uring_queue_exit(&((UringBackend *)backend)->ring);
+    free(backend);
+}
+
+/* Also finds a sandbox that allows the set-up call and refuses the rest. */
+static bool can_read(struct io_uring *ring) {
+    struct io_uring_probe *probe = io_uring_get_probe_ring(ring);
+    bool supported = probe && io_uring_opcode_supported(probe, IORING_OP_READ);
+    io_uring_free_probe(probe);
+    struct io_uring_cqe *completion;
+    io_uring_prep_nop(io_uring_get_sqe(ring));
+    if (!supported || io_uring_submit(ring) != 1 || io_uring_wait_cqe(ring, &completion) != 0)
+        return false;
+    io_uring_cqe_seen(ring, completion);
+    return true;
+}
+
+Status uring_backend_create(uint32_t depth, ReadBackend **backend) {
+    UringBackend *uring = calloc(1, sizeof *uring);
+    if (!uring)
+        return FAIL_NO_MEMORY();
+    int result = io_uring_queue_init(depth, &uring->ring, 0);
+    if (result < 0) {
+        free(uring);
+        return FAIL_SYSTEM(-result, "io_uring is unavailable");
+    }
+    uring->backend = (ReadBackend){"uring", uring_start, uring_reap, uring_destroy};
+    uring->unsent_end = &uring->unsent;
+    if (!can_read(&uring->ring)) {
+        uring_destroy(&uring->backend);
+        return FAIL(STATUS_UNSUPPORTED,
+                    "io_uring is unavailable: this kernel or sandbox does not let it read");
+    }
+    *backend = &uring->backend;
+    return STATUS_OK;
+}

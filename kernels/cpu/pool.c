@@ -1,0 +1,228 @@
+/* Each thread starts on its own run of pieces, so that it streams through memory, and then helps with
+ * the others' runs. A job waits only for the threads that joined it: one that is asleep or has lost
+ * its core holds nobody up. */
+#include "kernels/cpu/pool.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <linux/futex.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "io/base/basics.h"
+
+#define STACK_BYTES (128 * KIB)
+#define SPIN_SECONDS 200e-6
+#define YIELD_SECONDS 25e-6
+#define POLL_SECONDS 50e-6
+
+/* The bits of Pool.gate; the rest count the workers inside. */
+enum { GATE_OPEN = 1 << 30, GATE_CALLER_ASLEEP = 1 << 29, GATE_WORKERS = GATE_CALLER_ASLEEP - 1 };
+
+typedef struct {
+    _Alignas(64) atomic_size_t next;
+    size_t end;
+    Pool *pool;
+    pthread_t thread;
+} Worker;
+
+struct Pool {
+    /* Workers read `job` and the runs only while inside the gate; the caller writes them only while
+     * it is shut and empty. */
+    _Alignas(64) atomic_uint gate;
+    atomic_uint generation; /* bumped for each job; idle workers watch it */
+    atomic_uint sleepers;
+    atomic_bool stopping;
+    Job job;
+    _Alignas(64) uint32_t threads;
+    uint32_t started;
+    _Alignas(64) double next_poll;
+    Worker workers[];
+};
+
+static void futex(atomic_uint *word, int operation, unsigned value) {
+    syscall(SYS_futex, word, operation, value, NULL, NULL, 0);
+}
+
+/* Spins for a while; returns whether the word has left `value`. */
+static bool spin_while(const atomic_uint *word, unsigned value) {
+    double start = clock_seconds(), waited;
+    do {
+        for (int i = 0; i < 128; i++) {
+            if (atomic_load_explicit(word, memory_order_relaxed) != value)
+                return true;
+#if defined(__x86_64__)
+            __builtin_ia32_pause();
+#elif defined(__aarch64__)
+            __asm__ volatile("isb");
+#endif
+        }
+        /* With more threads than cores, the thread that we wait for may need this one. Not at once,
+         * though: another program would keep the core for a whole time slice. */
+        waited = clock_seconds() - start;
+        if (waited > YIELD_SECONDS)
+            sched_yield();
+    } while (waited < SPIN_SECONDS);
+    return false;
+}
+
+static bool is_abandoned(const Job *job) {
+    return job->abandoned && *job->abandoned;
+}
+
+static void poll_if_due(Pool *pool, const Job *job) {
+    if (!job->poll)
+        return;
+    double now = clock_seconds();
+    if (now >= pool->next_poll) {
+        job->poll(job->poll_user);
+        pool->next_poll = now + POLL_SECONDS;
+    }
+    for (uint32_t i = 0; is_abandoned(job) && i < pool->threads; i++)
+        atomic_store_explicit(&pool->workers[i].next, pool->workers[i].end, memory_order_relaxed);
+}
+
+static void take_pieces(Pool *pool, uint32_t thread) {
+    const Job job = pool->job;
+    for (uint32_t i = 0; i < pool->threads; i++) {
+        Worker *owner = &pool->workers[(thread + i) % pool->threads];
+        for (size_t next; (next = atomic_load_explicit(&owner->next, memory_order_relaxed)) < owner->end;) {
+            /* Claims shrink towards the end of a run, so that the threads finish together. */
+            size_t count = max_u64(1, min_u64(job.batch, (owner->end - next) / 4));
+            size_t first = atomic_fetch_add_explicit(&owner->next, count, memory_order_relaxed);
+            for (size_t piece = first; piece < min_u64(first + count, owner->end); piece++)
+                job.run(job.context, piece, thread);
+            if (thread == 0)
+                poll_if_due(pool, &job);
+        }
+    }
+}
+
+static void join_job(Pool *pool, uint32_t thread) {
+    unsigned gate = atomic_load(&pool->gate);
+    do {
+        if (!(gate & GATE_OPEN))
+            return;
+    } while (!atomic_compare_exchange_weak(&pool->gate, &gate, gate + 1));
+    take_pieces(pool, thread);
+    if (atomic_fetch_sub(&pool->gate, 1) == GATE_CALLER_ASLEEP + 1)
+        futex(&pool->gate, FUTEX_WAKE_PRIVATE, 1);
+}
+
+static void *worker_main(void *argument) {
+    Worker *worker = argument;
+    Pool *pool = worker->pool;
+    for (;;) {
+        unsigned seen = atomic_load(&pool->generation);
+        if (atomic_load(&pool->stopping))
+            return NULL;
+        join_job(pool, (uint32_t)(worker - pool->workers));
+        if (spin_while(&pool->generation, seen))
+            continue;
+        /* Either announce() sees this count, or the futex sees the new generation. */
+        atomic_fetch_add(&pool->sleepers, 1);
+        futex(&pool->generation, FUTEX_WAIT_PRIVATE, seen);
+        atomic_fetch_sub(&pool->sleepers, 1);
+    }
+}
+
+static void announce(Pool *pool) {
+    atomic_fetch_add(&pool->generation, 1);
+    if (atomic_load(&pool->sleepers))
+        futex(&pool->generation, FUTEX_WAKE_PRIVATE, INT_MAX);
+}
+
+static void shut_gate(Pool *pool) {
+    atomic_fetch_and(&pool->gate, ~(unsigned)GATE_OPEN);
+    for (unsigned gate; (gate = atomic_load(&pool->gate)) & GATE_WORKERS;) {
+        if (!spin_while(&pool->gate, gate) &&
+            atomic_compare_exchange_strong(&pool->gate, &gate, gate | GATE_CALLER_ASLEEP))
+            futex(&pool->gate, FUTEX_WAIT_PRIVATE, gate | GATE_CALLER_ASLEEP);
+    }
+}
+
+void pool_run(Pool *pool, const Job *job) {
+    if (pool->threads == 1 || job->pieces <= 1) {
+        for (size_t piece = 0; piece < job->pieces && !is_abandoned(job); piece++) {
+            if (job->pieces > 1)
+                poll_if_due(pool, job);
+            job->run(job->context, piece, 0);
+        }
+        return;
+    }
+    pool->job = *job;
+    for (uint32_t i = 0; i < pool->threads; i++) {
+        atomic_store_explicit(&pool->workers[i].next, job->pieces * i / pool->threads, memory_order_relaxed);
+        pool->workers[i].end = job->pieces * (i + 1) / pool->threads;
+    }
+    atomic_store_explicit(&pool->gate, GATE_OPEN, memory_order_release);
+    announce(pool);
+    /* Submitting a read takes a while, which is not lost now that the workers are busy. */
+    pool->next_poll = 0;
+    poll_if_due(pool, job);
+    take_pieces(pool, 0);
+    shut_gate(pool);
+}
+
+size_t pool_bytes(uint32_t threads) {
+    return sizeof(Pool) + threads * sizeof(Worker) + (threads - 1) * STACK_BYTES;
+}
+
+static int start_worker(Worker *worker) {
+    pthread_attr_t attributes;
+    int error = pthread_attr_init(&attributes);
+    if (error)
+        return error;
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
+    error = pthread_create(&worker->thread, &attributes, worker_main, worker);
+    pthread_attr_destroy(&attributes);
+    /* Thread-local storage is carved from the stack, and a host program may have more than fits. */
+    return error == EINVAL ? pthread_create(&worker->thread, NULL, worker_main, worker) : error;
+}
+
+Status pool_create(uint32_t threads, Pool **created) {
+    size_t bytes = sizeof(Pool) + threads * sizeof(Worker);
+    Pool *pool = aligned_alloc(_Alignof(Pool), bytes);
+    if (!pool)
+        return FAIL_NO_MEMORY();
+    memset(pool, 0, bytes);
+    pool->threads = threads;
+
+    /* Workers inherit this mask, which leaves the program's signals to its own threads. */
+    sigset_t blocked, before;
+    sigfillset(&blocked);
+    sigdelset(&blocked, SIGSEGV);
+    sigdelset(&blocked, SIGBUS);
+    pthread_sigmask(SIG_BLOCK, &blocked, &before);
+    int error = 0;
+    while (!error && pool->started + 1 < threads) {
+        Worker *worker = &pool->workers[pool->started + 1];
+        worker->pool = pool;
+        error = start_worker(worker);
+        pool->started += !error;
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (error) {
+        pool_destroy(pool);
+        return FAIL_SYSTEM(error, "cannot start %u threads (ask for fewer)", threads);
+    }
+    *created = pool;
+    return STATUS_OK;
+}
+
+void pool_destroy(Pool *pool) {
+    if (!pool)
+        return;
+    atomic_store(&pool->stopping, true);
+    announce(pool);
+    for (uint32_t i = 1; i <= pool->started; i++)
+        pthread_join(pool->workers[i].thread, NULL);
+    free(pool);
+}

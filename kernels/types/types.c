@@ -1,0 +1,97 @@
+#include "kernels/types/types.h"
+
+#include "io/base/basics.h"
+#include "kernels/types/blocks.h"
+
+static const struct {
+    TypeTraits traits;
+    Encoding encoding;
+} types[TYPE_COUNT] = {
+    [TYPE_F32] = {{"F32", 1, 4, 1}, ENCODING_NONE},
+    [TYPE_F16] = {{"F16", 1, 2, 1}, ENCODING_NONE},
+    [TYPE_BF16] = {{"BF16", 1, 2, 1}, ENCODING_NONE},
+    [TYPE_Q8_0] = {{"Q8_0", 32, sizeof(BlockQ8_0), 1}, ENCODING_NARROW},
+    [TYPE_Q4_0] = {{"Q4_0", 32, sizeof(BlockQ4_0), 1}, ENCODING_NARROW},
+    [TYPE_Q5_0] = {{"Q5_0", 32, sizeof(BlockQ5_0), 1}, ENCODING_NARROW},
+    [TYPE_Q4_K] = {{"Q4_K", 256, sizeof(BlockQ4_K), 1}, ENCODING_WIDE},
+    [TYPE_Q5_K] = {{"Q5_K", 256, sizeof(BlockQ5_K), 1}, ENCODING_WIDE},
+    [TYPE_Q6_K] = {{"Q6_K", 256, sizeof(BlockQ6_K), 1}, ENCODING_WIDE},
+    [TYPE_Q4_1] = {{"Q4_1", 32, sizeof(BlockQ4_1), 1}, ENCODING_NARROW},
+    [TYPE_Q5_1] = {{"Q5_1", 32, sizeof(BlockQ5_1), 1}, ENCODING_NARROW},
+    [TYPE_Q2_K] = {{"Q2_K", 256, sizeof(BlockQ2_K), 1}, ENCODING_WIDE},
+    [TYPE_Q3_K] = {{"Q3_K", 256, sizeof(BlockQ3_K), 1}, ENCODING_WIDE},
+    [TYPE_MXFP4] = {{"MXFP4", 32, sizeof(BlockMXFP4), 1}, ENCODING_NARROW},
+    [TYPE_IQ4_NL] = {{"IQ4_NL", 32, sizeof(BlockIQ4_NL), 1}, ENCODING_NARROW},
+    [TYPE_IQ4_XS] = {{"IQ4_XS", 256, sizeof(BlockIQ4_XS), 1}, ENCODING_WIDE},
+    [TYPE_IQ3_S] = {{"IQ3_S", 256, sizeof(BlockIQ3_S), 1}, ENCODING_WIDE},
+    [TYPE_IQ3_XXS] = {{"IQ3_XXS", 256, sizeof(BlockIQ3_XXS), 1}, ENCODING_WIDE},
+    [TYPE_IQ2_S] = {{"IQ2_S", 256, sizeof(BlockIQ2_S), 1}, ENCODING_WIDE},
+    [TYPE_IQ2_XS] = {{"IQ2_XS", 256, sizeof(BlockIQ2_XS), 1}, ENCODING_WIDE},
+    [TYPE_IQ2_XXS] = {{"IQ2_XXS", 256, sizeof(BlockIQ2_XXS), 1}, ENCODING_WIDE},
+    [TYPE_IQ1_M] = {{"IQ1_M", 256, sizeof(BlockIQ1_M), 1}, ENCODING_WIDE},
+    [TYPE_IQ1_S] = {{"IQ1_S", 256, sizeof(BlockIQ1_S), 1}, ENCODING_WIDE},
+    [TYPE_AFFINE4] = {{"AFFINE4", 32, 16, 3}, ENCODING_NARROW},
+    [TYPE_AFFINE8] = {{"AFFINE8", 32, 32, 3}, ENCODING_NARROW},
+    [TYPE_INT4] = {{"INT4", 32, 16, 2}, ENCODING_NARROW},
+    [TYPE_FP4] = {{"FP4", 32, 16, 2}, ENCODING_NARROW},
+    [TYPE_FP8] = {{"FP8", 1, 1, 2}, ENCODING_NONE},
+};
+
+const TypeTraits *type_traits(WeightType type) {
+    return &types[type].traits;
+}
+
+Encoding type_encoding(WeightType type) {
+    return types[type].encoding;
+}
+
+bool type_from_name(const char *name, WeightType *type) {
+    for (WeightType candidate = 0; candidate < TYPE_COUNT; candidate++) {
+        if (strcmp(name, types[candidate].traits.name) == 0) {
+            *type = candidate;
+            return true;
+        }
+    }
+    return false;
+}
+
+size_t type_row_bytes(WeightType type, size_t columns) {
+    return columns / types[type].traits.block_values * types[type].traits.block_bytes;
+}
+
+size_t matrix_plane_rows(const Matrix *matrix, uint32_t plane) {
+    return plane == PLANE_CODES ? matrix->rows : scaling_row(matrix->scaling, matrix->rows - 1) + 1;
+}
+
+size_t matrix_plane_row_bytes(const Matrix *matrix, uint32_t plane) {
+    if (plane == PLANE_CODES)
+        return type_row_bytes(matrix->type, matrix->columns);
+    return divide_up(matrix->columns, (size_t)1 << matrix->scaling.column_shift) *
+           scale_bytes(matrix->scaling.type);
+}
+
+size_t matrix_bytes(const Matrix *matrix) {
+    size_t bytes = 0;
+    for (uint32_t plane = 0; plane < types[matrix->type].traits.plane_count; plane++)
+        bytes += matrix_plane_rows(matrix, plane) * matrix_plane_row_bytes(matrix, plane);
+    return bytes;
+}
+
+Matrix matrix_rows(const Matrix *matrix, size_t first, size_t count) {
+    Matrix part = *matrix;
+    part.rows = (uint32_t)count;
+    part.planes[PLANE_CODES].data += first * part.planes[PLANE_CODES].row_stride;
+    for (uint32_t plane = PLANE_SCALES; plane < types[matrix->type].traits.plane_count; plane++) {
+        part.planes[plane].data += scaling_row(matrix->scaling, first) * part.planes[plane].row_stride;
+        part.scaling.skipped_rows =
+            (first + matrix->scaling.skipped_rows) % ((size_t)1 << matrix->scaling.row_shift);
+    }
+    return part;
+}
+
+void matrix_place(Matrix *matrix, const uint8_t *data) {
+    for (uint32_t plane = 0; plane < types[matrix->type].traits.plane_count; plane++) {
+        matrix->planes[plane] = (Plane){data, matrix_plane_row_bytes(matrix, plane)};
+        data += matrix_plane_rows(matrix, plane) * matrix->planes[plane].row_stride;
+    }
+}

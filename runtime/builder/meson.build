@@ -1,0 +1,5 @@
+sources += files(
+  'builder.c',
+  'config.c',
+  'weights.c',
+)

@@ -1,0 +1,5 @@
+sources += files(
+  'network.c',
+  'pass.c',
+  'quantised_router.c',
+)

@@ -1,0 +1,136 @@
+/* A model as a family file has built it: the steps of a forward pass, and the weights that they need. */
+#ifndef RUNTIME_FORWARD_NETWORK_H
+#define RUNTIME_FORWARD_NETWORK_H
+
+#include "formats/stored_matrix.h"
+#include "kernels/self_test/checks.h"
+#include "runtime/forward/layer.h"
+#include "runtime/forward/quantised_router.h"
+
+enum { MAX_LAYERS = 512, MAX_STEPS = 4 * MAX_LAYERS, MAX_PREPARATIONS = 8 };
+
+/* Makes the form of some weights that stays in memory. Both are in host memory. */
+typedef void Derive(const void *context, const Matrix *stored, void *to);
+
+/* Weights that stay in memory. Unless they are derived, a matrix stays as it is stored, and the others are
+ * widened to float32. */
+typedef struct Resident {
+    struct Resident *next;
+    StoredMatrix stored;
+    /* One of these three is filled in when they are loaded. The first two come with their shapes. */
+    Matrix *matrix;
+    Buffer *vector;
+    const void **host; /* for the host to read, wherever the layer runs */
+    size_t host_bytes;
+    Derive *derive; /* or NULL */
+    const void *context;
+    int layer;     /* of the model */
+    float *values; /* a vector's, which the host keeps wherever the layer runs */
+} Resident;
+
+/* Work that several layers share. It runs before them, and its scratch lasts the whole pass. */
+typedef struct {
+    void (*run)(void *shared, Pass *pass);
+    void *shared;
+} Preparation;
+
+/* A matrix product that each token goes through `uses` times, for forecasts. */
+typedef struct Workload {
+    struct Workload *next;
+    StoredMatrix matrix;
+    uint32_t uses;
+    enum { WORKLOAD_DENSE, WORKLOAD_EXPERT, WORKLOAD_HEAD } kind;
+} Workload;
+
+/* A model's layers are placed one by one. What lies outside them (the embedding, the preparations and the
+ * head) has the layer number -1, and is placed as one. */
+typedef struct {
+    Place place;
+    uint64_t operations;       /* a bit for each entry of DeviceOps that a device may lack and this needs */
+    const char *failed_kernel; /* one that it needs, and that the GPU got wrong in its self-test; or NULL */
+} Placement;
+
+/* A kernel that a layer of the model runs, at that layer's shape. The products of resident matrices are not
+ * listed, since the residents say as much. */
+typedef struct KernelUse {
+    struct KernelUse *next;
+    int layer;
+    KernelCheck check;
+} KernelUse;
+
+enum { OPERATION_COUNT = sizeof(DeviceOps) / sizeof(void (*)(void)) };
+
+typedef struct Allocation Allocation;
+
+typedef struct Network {
+    const char *family;
+    uint32_t vocab_size, stream_width, layer_count, trained_context;
+    uint32_t max_columns; /* of any matrix */
+    KvType kv_type;
+
+    /* Each step gets the stream as both its input and its output: the first fills it from the tokens,
+     * and the last turns it into logits. */
+    const Layer *steps[MAX_STEPS];
+    const Layer *stateful[MAX_LAYERS];
+    Preparation preparations[MAX_PREPARATIONS];
+    /* For a preparation that leaves reads in flight: its ending runs after the last step, or a failed one. */
+    void (*endings[MAX_PREPARATIONS])(void *shared);
+    uint32_t step_count, stateful_count, preparation_count;
+
+    /* The layer of the model that each step, state and set of experts is in. */
+    int16_t step_layers[MAX_STEPS], state_layers[MAX_LAYERS], expert_layers[MAX_LAYERS];
+    bool experts_on_cpu; /* even those of layers on the GPU */
+    Placement placements[MAX_LAYERS + 1];
+    const char *operation_names[OPERATION_COUNT];
+
+    CacheShape moe;
+    LayerExperts experts[MAX_LAYERS];
+
+    Resident *residents;
+    Sketch *sketches;
+    bool keeps_sketches; /* the plan has found room for them */
+    Region resident_memory;
+    uint64_t resident_hash; /* of their stored bytes, wherever they are placed */
+    Workload *workloads;
+    KernelUse *kernel_uses;
+    uint64_t attention_width; /* multiply-adds for each pair of a query and a key, over all layers */
+    /* The same for attention that reaches only so many keys, and its work for a query that has them all. */
+    uint64_t bounded_width, bounded_work;
+    Allocation *allocations;
+} Network;
+
+/* Zeroed memory that lasts as long as the network. NULL on failure. */
+void *network_allocate(Network *network, size_t bytes);
+void network_destroy(Network *network);
+
+/* Notes that a layer of the model cannot run on a device whose table lacks this entry. */
+#define NETWORK_NEEDS(network, layer, operation)                                                             \
+    network_note_need((network), (layer), offsetof(DeviceOps, operation) / sizeof(void (*)(void)), #operation)
+void network_note_need(Network *network, int layer, size_t operation, const char *name);
+
+static inline Place network_place(const Network *network, int layer) {
+    return network->placements[layer + 1].place;
+}
+
+static inline Place network_state_place(const Network *network, uint32_t state_index) {
+    return network_place(network, network->state_layers[state_index]);
+}
+
+/* Of the resident weights, as they are placed: in RAM, in VRAM, and in RAM on their way to VRAM. */
+size_t network_resident_bytes(const Network *network);
+size_t network_vram_bytes(const Network *network);
+size_t network_staging_bytes(const Network *network);
+/* Reads the resident weights that RAM holds. */
+Status network_load(Network *network, ReadQueue *queue, const Observer *observer);
+/* Then those of the layers on the GPU, into network_vram_bytes of its memory. */
+Status network_load_vram(Network *network, ReadQueue *queue, Gpu *gpu, DeviceMemory *vram,
+                         const Observer *observer);
+/* A resident vector as the CPU can read it. One that has no memory stays so. */
+Buffer network_host_vector(const Network *network, const Buffer *vector);
+
+ScratchSize network_scratch_size(const Network *network, Device *cpu, Gpu *gpu, uint32_t tokens);
+/* The pass comes with its tokens, its sequences, its devices and its scratch. Its last operations may
+ * still be queued afterwards. */
+Status network_forward(const Network *network, Pass *pass);
+
+#endif

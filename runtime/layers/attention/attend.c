@@ -1,0 +1,57 @@
+#include "runtime/layers/attention/attend.h"
+
+#include "kernels/sparse.h"
+
+void kv_layer_use_attention(const KvLayer *kv, Builder *builder, uint32_t heads, bool has_sinks,
+                            const KeySelector *selector) {
+    if (!builder_ok(builder))
+        return;
+    uint32_t group = heads / kv->shape.heads;
+    if (!selector) {
+        AttentionCase attention = {
+            .shape = kv->shape, .group = group, .window = kv->window, .sinks = has_sinks};
+        builder_use_kernel(builder, (KernelCheck){CHECK_ATTENTION, .attention = attention});
+        return;
+    }
+    KeySet chosen = {
+        .ratio = 1, .chosen.columns = selector->reach / selector->block, .block = selector->block};
+    builder_use_kernel(builder,
+                       (KernelCheck){CHECK_SPARSE_ATTENTION,
+                                     .sparse = {.shape = kv->shape, .group = group, .sets = {chosen}}});
+}
+
+/* Of the work's rows, `count` from `first` on. */
+static void attend_rows(const KvLayer *kv, Device *device, const Attending *work, KvView view, uint32_t first,
+                        uint32_t count) {
+    Buffer queries = buffer_rows(work->queries, first, count), out = buffer_rows(work->out, first, count);
+    Buffer keys = buffer_rows(work->keys, first, count);
+    device->ops->kv_store(device, &view.cache, view.position, keys,
+                          kv->shape.latent ? keys : buffer_rows(work->values, first, count));
+    if (!work->selector) {
+        device->ops->attend(device, out, queries, &view.cache,
+                            (AttentionSpan){view.position, kv->window, work->scale, work->sinks});
+        return;
+    }
+    KeySet set = {&view.cache, .ratio = 1,
+                  .chosen = buffer_rows(work->chosen, work->first_row + first, count),
+                  .block = work->selector->block};
+    device->ops->sparse->attend(device, out, queries,
+                                &(SparseSpan){view.position, work->scale, work->sinks, {set}, 1});
+}
+
+void kv_layer_attend(const KvLayer *kv, Pass *pass, const Attending *work) {
+    KvRoom room = kv_layer_room(kv, pass);
+    if (pass_is_measuring(pass))
+        return;
+    for (const Sequence *sequence = pass->sequences; sequence < pass->sequences + pass->sequence_count;
+         sequence++) {
+        uint32_t first = max_u64(sequence->first_row, work->first_row);
+        uint32_t end = min_u64(sequence->first_row + sequence->rows, work->first_row + work->queries.rows);
+        if (first >= end)
+            continue;
+        KvView view = kv_layer_view(kv, room, sequence);
+        view.position += first - sequence->first_row;
+        attend_rows(kv, pass->device, work, view, first - work->first_row, end - first);
+    }
+    pass_charge(pass, WORK_ATTENTION);
+}

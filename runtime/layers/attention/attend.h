@@ -1,0 +1,35 @@
+/* The core that attention layers share: new keys join the cache, and the queries attend to it. */
+#ifndef RUNTIME_LAYERS_ATTENTION_ATTEND_H
+#define RUNTIME_LAYERS_ATTENTION_ATTEND_H
+
+#include "runtime/layers/attention/kv_state.h"
+
+/* What narrows a layer's attention to some of its keys. A layer that has one runs sequence by sequence. */
+typedef struct KeySelector KeySelector;
+struct KeySelector {
+    /* Sets `chosen`, a row for each token, as KeySet in kernels/sparse.h wants it. Also called when
+     * measuring; its scratch lasts as long as the layer's. `query_input` is what the queries are projected
+     * from. */
+    Status (*select)(const KeySelector *selector, Pass *pass, const Operand *input,
+                     const Operand *query_input, Buffer *chosen);
+    uint32_t block; /* tokens in each choice */
+    uint32_t reach; /* tokens in all of them */
+};
+
+/* For some of the pass's tokens; with a window, for all of them. */
+typedef struct {
+    uint32_t first_row; /* of the pass, which is row 0 of the buffers */
+    Buffer queries, keys, values, out;
+    float scale;
+    Buffer sinks;                /* optional */
+    const KeySelector *selector; /* or NULL */
+    Buffer chosen;               /* its choice for the whole pass */
+} Attending;
+
+/* Notes the kernel that kv_layer_attend will run with `heads` query heads. `selector` may be NULL. */
+void kv_layer_use_attention(const KvLayer *kv, Builder *builder, uint32_t heads, bool has_sinks,
+                            const KeySelector *selector);
+/* Call it when measuring too. */
+void kv_layer_attend(const KvLayer *kv, Pass *pass, const Attending *work);
+
+#endif

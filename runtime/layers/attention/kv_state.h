@@ -1,0 +1,36 @@
+/* The state of a layer that keeps keys and values, in pages from the arena: every token's, or a window's. */
+#ifndef RUNTIME_LAYERS_ATTENTION_KV_STATE_H
+#define RUNTIME_LAYERS_ATTENTION_KV_STATE_H
+
+#include "runtime/builder/builder.h"
+
+enum { MAX_HEADS = 1024 }; /* of latent and compressed attention, and of an indexer */
+
+/* Such a layer's own struct starts with this. */
+typedef struct {
+    Layer layer;
+    KvCache shape;   /* with no pages */
+    uint32_t window; /* tokens that a query sees; 0 for all */
+    uint32_t ratio;  /* tokens to an entry. It is 1, unless a layer with no window then sets another. */
+} KvLayer;
+
+/* Sets everything but layer.forward. The shape's type is usually the builder's. */
+void kv_layer_init(KvLayer *kv, Builder *builder, KvCache shape, uint32_t window);
+
+/* A sequence's cache, with room for its tokens of the pass. A window's cache does not start at token 0. */
+typedef struct {
+    KvCache cache;
+    uint32_t position; /* of the first of those tokens, within the cache */
+} KvView;
+
+/* The scratch that a view needs. One view at a time may use it. */
+typedef struct {
+    DeviceMemory **list;
+    Buffer spare_pages; /* a row each */
+} KvRoom;
+
+KvRoom kv_layer_room(const KvLayer *kv, Pass *pass);
+/* With a window, take one view of a sequence in a pass, and store all its tokens there. */
+KvView kv_layer_view(const KvLayer *kv, KvRoom room, const Sequence *sequence);
+
+#endif

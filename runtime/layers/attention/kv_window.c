@@ -1,0 +1,154 @@
+/* A windowed layer owns enough pages for two windows, and each holds some page of the sequence. A chunk never
+ * writes over the window that it starts from, so one that fails leaves the state usable as it was. Its last
+ * pages take the other frames, and those in between pass through scratch. What older pages remain lets a
+ * sequence go back a little. */
+#include "runtime/layers/attention/kv_window.h"
+
+#include <string.h>
+
+typedef struct {
+    DeviceMemory *memory;
+    uint32_t end; /* one more than the number of the page that it holds; 0 for none */
+} Frame;
+
+typedef struct {
+    uint32_t oldest; /* a restored state has no earlier token, whatever its frames say */
+    uint32_t frame_count;
+    Frame frames[];
+} WindowState;
+
+/* The first token that the one at this position sees. */
+static uint32_t first_seen(const Layer *layer, uint32_t position) {
+    return position - min_u64(position, ((const KvLayer *)layer)->window - 1);
+}
+
+/* The most pages that so many consecutive tokens touch. */
+static uint64_t pages_touched(uint64_t tokens) {
+    return divide_up(tokens, KV_PAGE_TOKENS) + 1;
+}
+
+static uint32_t page_count(const Layer *layer, uint32_t tokens) {
+    return min_u64(divide_up(tokens, KV_PAGE_TOKENS),
+                   2 * pages_touched(((const KvLayer *)layer)->window - 1));
+}
+
+static size_t state_bytes(const Layer *layer, uint32_t context) {
+    return sizeof(WindowState) + page_count(layer, context) * sizeof(Frame);
+}
+
+static size_t page_bytes(const Layer *layer, const Device *device) {
+    return device->ops->kv_page_bytes(&((const KvLayer *)layer)->shape);
+}
+
+static bool reserve(const Layer *layer, void *state, StateMemory *memory, uint32_t tokens) {
+    for (WindowState *window = state; window->frame_count < page_count(layer, tokens); window->frame_count++)
+        if (!(window->frames[window->frame_count].memory =
+                  arena_take_page(memory->arena, &memory->pages, page_bytes(layer, memory->device))))
+            return false;
+    return true;
+}
+
+static size_t saved_bytes(const Layer *layer, uint32_t tokens) {
+    return (tokens - first_seen(layer, tokens)) * kv_token_bytes(&((const KvLayer *)layer)->shape);
+}
+
+/* The part of the window before `tokens` that lies in a frame. */
+typedef struct {
+    KvCache cache;
+    uint32_t first, count; /* within the frame */
+    size_t offset;         /* in the saved bytes */
+} Stretch;
+
+static Stretch stretch_in(const Layer *layer, const Frame *frame, uint32_t tokens) {
+    Stretch stretch = {.cache = ((const KvLayer *)layer)->shape};
+    stretch.cache.pages = &frame->memory;
+    uint32_t oldest = first_seen(layer, tokens), end = min_u64(frame->end * KV_PAGE_TOKENS, tokens);
+    uint32_t first = frame->end ? max_u64((frame->end - 1) * KV_PAGE_TOKENS, oldest) : end;
+    if (first < end) {
+        stretch.first = first % KV_PAGE_TOKENS;
+        stretch.count = end - first;
+        stretch.offset = (first - oldest) * kv_token_bytes(&stretch.cache);
+    }
+    return stretch;
+}
+
+static void save(const Layer *layer, const void *state, Device *device, uint32_t tokens, void *to) {
+    const WindowState *window = state;
+    for (uint32_t i = 0; i < window->frame_count; i++) {
+        Stretch part = stretch_in(layer, &window->frames[i], tokens);
+        if (part.count > 0)
+            device->ops->kv_export(device, &part.cache, part.first, part.count, (char *)to + part.offset);
+    }
+}
+
+static void restore(const Layer *layer, void *state, Device *device, uint32_t tokens, const void *from) {
+    WindowState *window = state;
+    window->oldest = first_seen(layer, tokens);
+    for (uint32_t i = 0; i < window->frame_count; i++) {
+        Frame *frame = &window->frames[i];
+        frame->end = window->oldest / KV_PAGE_TOKENS + i + 1;
+        Stretch part = stretch_in(layer, frame, tokens);
+        if (part.count > 0)
+            device->ops->kv_import(device, &part.cache, part.first, part.count,
+                                   (const char *)from + part.offset);
+        else
+            frame->end = 0;
+    }
+}
+
+static bool can_truncate(const Layer *layer, const void *state, uint32_t tokens) {
+    const WindowState *window = state;
+    uint32_t first = first_seen(layer, tokens), held = 0;
+    for (uint32_t i = 0; i < window->frame_count; i++)
+        held += stretch_in(layer, &window->frames[i], tokens).count;
+    return first >= window->oldest && held == tokens - first;
+}
+
+const StateKind window_state_kind = {.bytes = state_bytes,
+                                     .page_bytes = page_bytes,
+                                     .page_count = page_count,
+                                     .reserve = reserve,
+                                     .saved_bytes = saved_bytes,
+                                     .save = save,
+                                     .restore = restore,
+                                     .can_truncate = can_truncate};
+
+KvRoom window_room(const KvLayer *kv, Pass *pass) {
+    size_t reach = kv->window, spare = (pass->token_count - 1) / KV_PAGE_TOKENS;
+    KvRoom room;
+    room.list = pass_host_memory(pass, pages_touched(reach + pass->token_count) * sizeof *room.list);
+    room.spare_pages =
+        pass_buffer(pass, spare, round_up(page_bytes(&kv->layer, pass->device), 64) / sizeof(float));
+    return room;
+}
+
+/* An empty frame, or else the one with the oldest page before `page`. NULL if there is neither. */
+static Frame *spare_frame(WindowState *window, uint32_t page) {
+    Frame *best = window->frames;
+    for (Frame *frame = best; frame < window->frames + window->frame_count && best->end > 0; frame++)
+        best = frame->end < best->end ? frame : best;
+    return best->end <= page ? best : NULL;
+}
+
+KvView window_view(const KvLayer *kv, KvRoom room, const Sequence *sequence) {
+    WindowState *window = sequence->states[kv->layer.state_index];
+    uint32_t first = first_seen(&kv->layer, sequence->position) / KV_PAGE_TOKENS;
+    uint32_t end = divide_up(sequence->position + sequence->rows, KV_PAGE_TOKENS);
+    memset(room.list, 0, (end - first) * sizeof *room.list);
+    for (Frame *frame = window->frames; frame < window->frames + window->frame_count; frame++) {
+        if (frame->end > divide_up(sequence->position, KV_PAGE_TOKENS))
+            frame->end = 0; /* a failed chunk or a truncation left it */
+        if (frame->end > first)
+            room.list[frame->end - 1 - first] = frame->memory;
+    }
+    for (uint32_t page = end, spared = 0; page > first && !room.list[page - 1 - first]; page--) {
+        Frame *frame = spared == 0 ? spare_frame(window, first) : NULL;
+        if (frame)
+            frame->end = page;
+        room.list[page - 1 - first] =
+            frame ? frame->memory : buffer_rows(room.spare_pages, spared++, 1).memory;
+    }
+    KvView view = {kv->shape, sequence->position - first * KV_PAGE_TOKENS};
+    view.cache.pages = room.list;
+    return view;
+}

@@ -1,0 +1,12 @@
+/* The part of kv_state.h that serves windowed layers. */
+#ifndef RUNTIME_LAYERS_ATTENTION_KV_WINDOW_H
+#define RUNTIME_LAYERS_ATTENTION_KV_WINDOW_H
+
+#include "runtime/layers/attention/kv_state.h"
+
+extern const StateKind window_state_kind;
+
+KvRoom window_room(const KvLayer *kv, Pass *pass);
+KvView window_view(const KvLayer *kv, KvRoom room, const Sequence *sequence);
+
+#endif

@@ -1,0 +1,189 @@
+#include "runtime/layers/attention/mla.h"
+
+#include <math.h>
+
+#include "runtime/layers/attention/mla_weights.h"
+#include "runtime/layers/linear.h"
+#include "runtime/layers/norm.h"
+
+enum {
+    BLOCK_TOKENS = 256, /* whose heads are in scratch together: DeepSeek-V3's take a megabyte a token */
+    HEADS_AT_ONCE = 64,
+};
+
+typedef struct {
+    KvLayer kv;
+    MlaWeights weights;
+    Linear query_down, query, kv_down, output;
+    const Norm *query_norm, *latent_norm;
+} Mla;
+
+/* For a block of tokens. The operands have a row for each head of each token, except the last. */
+typedef struct {
+    Buffer queries, absorbed, attended;
+    Operand plain_queries, latents, values;
+    uint32_t *head_rows; /* heads x tokens: the operands' rows of each head */
+} Block;
+
+static Block take_block(const MlaSpec *spec, Pass *pass, uint32_t tokens) {
+    uint32_t query_size = spec->plain_size + spec->shared_size;
+    Block block;
+    block.queries = pass_buffer(pass, tokens, spec->heads * query_size);
+    block.absorbed = pass_buffer(pass, tokens, spec->heads * (spec->latent_size + spec->shared_size));
+    block.attended = pass_buffer(pass, tokens, spec->heads * spec->latent_size);
+    block.plain_queries =
+        pass_operand(pass, buffer_columns(buffer_split(block.queries, query_size), 0, spec->plain_size));
+    block.latents = pass_operand(pass, buffer_split(block.attended, spec->latent_size));
+    block.values = pass_operand(pass, pass_buffer(pass, tokens, spec->heads * spec->value_size));
+    block.head_rows = pass_host_memory(pass, (size_t)spec->heads * tokens * sizeof *block.head_rows);
+    for (uint32_t i = 0; !pass_is_measuring(pass) && i < spec->heads * tokens; i++)
+        block.head_rows[i] = i % tokens * spec->heads + i / tokens;
+    return block;
+}
+
+/* Applies each head's matrix of the stack to that head's rows, and writes the start of its part of `out`. */
+static void multiply_heads(Device *device, uint32_t heads, const Block *block, const Matrix *stack,
+                           const Operand *input, Buffer out) {
+    size_t rows = stack->rows / heads;
+    device->ops->reset_operand(device, input);
+    for (uint32_t first = 0; first < heads; first += HEADS_AT_ONCE) {
+        Matrix matrices[HEADS_AT_ONCE];
+        Product products[HEADS_AT_ONCE];
+        size_t count = min_u64(HEADS_AT_ONCE, heads - first);
+        for (size_t i = 0, head = first; i < count; i++, head++) {
+            matrices[i] = matrix_rows(stack, head * rows, rows);
+            products[i] = (Product){.weights = &matrices[i],
+                                    .input_rows = block->head_rows + head * block->queries.rows,
+                                    .out = buffer_columns(out, head * (out.columns / heads), rows)};
+        }
+        device->ops->multiply(device, input, products, count);
+    }
+}
+
+/* Makes queries that meet the cached rows directly: in the latent's space, and then the shared part. */
+static void absorb_queries(const Mla *mla, Pass *pass, const Block *block, const Operand *input,
+                           const Attending *work) {
+    const MlaSpec *spec = &mla->weights.spec;
+    Device *device = pass->device;
+    uint32_t query_size = spec->plain_size + spec->shared_size, key_size = mla->kv.shape.key_size;
+    Buffer queries = buffer_rows(block->queries, 0, work->queries.rows);
+    Product product = linear_product(&mla->query, queries);
+    product.first_row = work->first_row;
+    device->ops->multiply(device, input, &product, 1);
+    if (spec->rope)
+        rope_apply_from(spec->rope, pass,
+                        buffer_columns(queries, spec->plain_size, queries.columns - spec->plain_size),
+                        query_size, work->first_row);
+    multiply_heads(device, spec->heads, block, &mla->weights.keys, &block->plain_queries, work->queries);
+    device->ops->copy(
+        device, buffer_columns(buffer_split(work->queries, key_size), spec->latent_size, spec->shared_size),
+        buffer_columns(buffer_split(queries, query_size), spec->plain_size, spec->shared_size));
+    pass_charge(pass, WORK_DENSE);
+}
+
+static void expand_outputs(const Mla *mla, Pass *pass, const Block *block, Buffer out) {
+    multiply_heads(pass->device, mla->weights.spec.heads, block, &mla->weights.values, &block->latents,
+                   buffer_rows(block->values.values, 0, out.rows));
+    pass->device->ops->reset_operand(pass->device, &block->values);
+    linear_apply(&mla->output, pass, &block->values, out);
+    pass_charge(pass, WORK_DENSE);
+}
+
+/* Gives the rows that the cache takes, and the queries' latents if they have any. */
+static void compress(const Mla *mla, Pass *pass, const Operand *input, Buffer keys, Buffer query_latents) {
+    const MlaSpec *spec = &mla->weights.spec;
+    Product products[] = {linear_product(&mla->kv_down, keys),
+                          linear_product(&mla->query_down, query_latents)};
+    pass->device->ops->multiply(pass->device, input, products, spec->query_rank ? 2 : 1);
+    if (spec->query_rank)
+        norm_apply(mla->query_norm, pass, query_latents, query_latents);
+    Buffer latents = buffer_columns(keys, 0, spec->latent_size);
+    norm_apply(mla->latent_norm, pass, latents, latents);
+    if (spec->rope)
+        rope_apply(spec->rope, pass, buffer_columns(keys, spec->latent_size, spec->shared_size),
+                   spec->shared_size);
+    pass_charge(pass, WORK_DENSE);
+}
+
+static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
+    const Mla *mla = (const Mla *)layer;
+    const MlaSpec *spec = &mla->weights.spec;
+    Operand input = pass_operand(pass, in);
+    Operand query_input =
+        spec->query_rank ? pass_operand(pass, pass_buffer(pass, in.rows, spec->query_rank)) : input;
+    Buffer keys = pass_buffer(pass, in.rows, mla->kv.shape.key_size);
+    Block block = take_block(spec, pass, min_u64(in.rows, BLOCK_TOKENS));
+    if (!pass_is_measuring(pass))
+        compress(mla, pass, &input, keys, query_input.values);
+    Attending work = {.scale = rope_score_factor(spec->rope) /
+                               sqrtf((float)(spec->plain_size + spec->shared_size)),
+                      .selector = spec->selector};
+    if (spec->selector)
+        TRY(spec->selector->select(spec->selector, pass, &input, &query_input, &work.chosen));
+
+    for (; !pass_is_measuring(pass) && work.first_row < in.rows; work.first_row += BLOCK_TOKENS) {
+        uint32_t count = min_u64(BLOCK_TOKENS, in.rows - work.first_row);
+        work.queries = buffer_rows(block.absorbed, 0, count);
+        work.keys = buffer_rows(keys, work.first_row, count);
+        work.out = buffer_rows(block.attended, 0, count);
+        TRY(pass_check(pass));
+        absorb_queries(mla, pass, &block, &query_input, &work);
+        kv_layer_attend(&mla->kv, pass, &work);
+        expand_outputs(mla, pass, &block, buffer_rows(out, work.first_row, count));
+    }
+    return STATUS_OK;
+}
+
+MlaSpec mla_read(Builder *builder, uint32_t width) {
+    MlaSpec spec = {.width = width, .norm_epsilon = 1e-6f};
+    spec.heads = config_count(builder, "num_attention_heads|attention.head_count");
+    spec.query_rank = config_count_or(builder, "q_lora_rank|attention.q_lora_rank", 0);
+    spec.latent_size = config_count(builder, "kv_lora_rank|attention.kv_lora_rank");
+    spec.shared_size = config_count(builder, "qk_rope_head_dim|rope.dimension_count");
+    /* GGUFs that hold kv_b whole lack the keys that end in _mla. */
+    spec.value_size = config_count(builder, "v_head_dim|attention.value_length_mla|attention.value_length");
+    spec.plain_size = config_count(builder, "qk_nope_head_dim|attention.key_length_mla|attention.key_length");
+    if (builder_reads_gguf(builder))
+        spec.plain_size -= min_u64(spec.plain_size, spec.shared_size);
+    return spec;
+}
+
+const Layer *mla_create(Builder *builder, const MlaSpec *spec) {
+    uint32_t query_size = spec->plain_size + spec->shared_size,
+             key_size = spec->latent_size + spec->shared_size;
+    if (spec->plain_size == 0 || query_size > MAX_HEAD_SIZE || spec->value_size > MAX_HEAD_SIZE ||
+        spec->heads > MAX_HEADS)
+        builder_fail(
+            builder, STATUS_UNSUPPORTED,
+            "latent attention with %u heads, keys of %u + %u values and values of %u is not supported",
+            spec->heads, spec->plain_size, spec->shared_size, spec->value_size);
+    Mla *mla = builder_allocate(builder, sizeof *mla);
+    if (!mla)
+        return NULL;
+    mla->kv.layer = (Layer){.forward = forward, .batches = !spec->selector};
+    mla->weights.spec = *spec;
+    kv_layer_init(&mla->kv, builder,
+                  (KvCache){builder->kv_type, 1, key_size, spec->latent_size, .latent = true,
+                            .scattered = spec->selector},
+                  0);
+    if (spec->query_rank) {
+        linear_init(&mla->query_down, builder, "attn_q_a|self_attn.q_a_proj", spec->query_rank, spec->width);
+        mla->query_norm = norm_create(builder, "attn_q_a_norm|self_attn.q_a_layernorm", spec->query_rank,
+                                      spec->norm_epsilon);
+        linear_init(&mla->query, builder, "attn_q_b|self_attn.q_b_proj", spec->heads * query_size,
+                    spec->query_rank);
+    } else {
+        linear_init(&mla->query, builder, "attn_q|self_attn.q_proj", spec->heads * query_size, spec->width);
+    }
+    linear_init(&mla->kv_down, builder, "attn_kv_a_mqa|self_attn.kv_a_proj_with_mqa", key_size, spec->width);
+    mla->latent_norm = norm_create(builder, "attn_kv_a_norm|self_attn.kv_a_layernorm", spec->latent_size,
+                                   spec->norm_epsilon);
+    mla_weights_init(&mla->weights, builder);
+    linear_init(&mla->output, builder, "attn_output|self_attn.o_proj", spec->width,
+                spec->heads * spec->value_size);
+    NETWORK_NEEDS(builder->network, builder->layer, copy);
+    kv_layer_use_attention(&mla->kv, builder, spec->heads, false, spec->selector);
+    builder_count_attention(builder, (uint64_t)spec->heads * (key_size + spec->latent_size),
+                            spec->selector ? spec->selector->reach : 0);
+    return &mla->kv.layer;
+}

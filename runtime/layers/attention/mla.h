@@ -1,0 +1,25 @@
+/* Multi-head latent attention. The cache holds one latent vector and one shared key part for each token. The
+ * matrices that would expand them to heads are applied to the queries and to the outputs instead. */
+#ifndef RUNTIME_LAYERS_ATTENTION_MLA_H
+#define RUNTIME_LAYERS_ATTENTION_MLA_H
+
+#include "runtime/layers/attention/attend.h"
+#include "runtime/layers/attention/rope.h"
+
+typedef struct {
+    uint32_t width, heads;
+    uint32_t query_rank; /* 0 if the queries have one projection */
+    uint32_t latent_size;
+    uint32_t plain_size;  /* the part of a head's key that comes from the latent */
+    uint32_t shared_size; /* the part that all heads share, and that RoPE turns */
+    uint32_t value_size;
+    float norm_epsilon;          /* of the two latents' norms */
+    const Rope *rope;            /* or NULL */
+    const KeySelector *selector; /* or NULL */
+} MlaSpec;
+
+/* The sizes, from the config. */
+MlaSpec mla_read(Builder *builder, uint32_t width);
+const Layer *mla_create(Builder *builder, const MlaSpec *spec);
+
+#endif

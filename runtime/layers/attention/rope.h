@@ -1,0 +1,39 @@
+/* Rotary position embedding. The angles are computed once a pass for all layers that share them. */
+#ifndef RUNTIME_LAYERS_ATTENTION_ROPE_H
+#define RUNTIME_LAYERS_ATTENTION_ROPE_H
+
+#include "runtime/builder/builder.h"
+
+typedef struct Rope Rope;
+
+typedef struct {
+    uint32_t rotated; /* values at the start of each head */
+    RopePairing pairing;
+    float default_base;
+    const char *section;   /* of rope_parameters, where each kind of layer has its own; or NULL */
+    const char *base_keys; /* in place of the usual ones; or NULL */
+    bool unscaled;         /* whatever the config says of scaling is for other layers */
+    /* These concern YaRN. */
+    bool exact_ramp;     /* its ends are not rounded, unless the config says so */
+    bool unit_magnitude; /* it leaves the vectors' lengths alone */
+    bool scales_scores;  /* the layers apply rope_score_factor */
+} RopeSpec;
+
+/* Takes the base and any linear, Llama 3 or YaRN scaling from the config. */
+const Rope *rope_create(Builder *builder, RopeSpec spec);
+/* Turns a token as `rope` does the one `lag` tokens before it; or if `inverse`, as far the other way. */
+const Rope *rope_variant(Builder *builder, const Rope *rope, uint32_t lag, bool inverse);
+/* How many of a head's values the config rotates; `share` of them if it is silent. */
+uint32_t rope_rotated_count(Builder *builder, const char *section, uint32_t head_size, float share);
+/* The values that it rotates in each head; 0 for NULL. */
+uint32_t rope_width(const Rope *rope);
+/* What DeepSeek's form of YaRN multiplies attention scores by. 1 for NULL. */
+float rope_score_factor(const Rope *rope);
+void rope_apply(const Rope *rope, Pass *pass, Buffer x, uint32_t head_size);
+/* For the pass's tokens from `first_row` on. */
+void rope_apply_from(const Rope *rope, Pass *pass, Buffer x, uint32_t head_size, uint32_t first_row);
+/* For every step-th of those. */
+void rope_apply_every(const Rope *rope, Pass *pass, Buffer x, uint32_t head_size, uint32_t first_row,
+                      uint32_t step);
+
+#endif

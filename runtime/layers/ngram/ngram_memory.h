@@ -1,0 +1,11 @@
+/* Qwen4's per-layer embedding: a step that looks up the n-grams that end at each token, and adds what it
+ * finds to each residual stream as far as it agrees with that stream. */
+#ifndef RUNTIME_LAYERS_NGRAM_NGRAM_MEMORY_H
+#define RUNTIME_LAYERS_NGRAM_NGRAM_MEMORY_H
+
+#include "runtime/layers/hyper_connections/gated_streams.h"
+
+/* `number` counts the model's layers that have one. */
+const Layer *ngram_memory_create(Builder *builder, const GatedStreamsSpec *spec, uint32_t number);
+
+#endif

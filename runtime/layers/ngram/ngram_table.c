@@ -1,0 +1,163 @@
+#include "runtime/layers/ngram/ngram_table.h"
+
+#include <stdio.h>
+
+#include "runtime/layers/embedding.h"
+
+/* Enough to keep a disk busy, and few enough that an expert's read does not wait long behind them. */
+enum { MAX_ROWS_IN_FLIGHT = 64, MAX_SHARDS = 4096 };
+
+typedef struct {
+    NgramTable *table;
+    ReadRequest requests[PLANE_COUNT];
+    uint32_t planes_left;
+    StoredMatrix row;
+    size_t place; /* among the pass's rows */
+    uint8_t *room;
+} RowRead;
+
+/* The reads of the current pass. All that it points to is the pass's scratch. */
+typedef struct {
+    ReadQueue *queue;
+    uint32_t *rows;
+    float *values;
+    size_t started, count;
+    uint32_t in_flight;
+    ReadRequest failed; /* its error is 0 until one fails */
+} Fetch;
+
+struct NgramTable {
+    const NgramHash *hash;
+    uint32_t row_size, shard_rows;
+    size_t row_room;
+    Fetch fetch;
+    StoredMatrix shards[];
+};
+
+static void plane_done(ReadRequest *request);
+
+static void start_next_row(RowRead *read) {
+    NgramTable *table = read->table;
+    Fetch *fetch = &table->fetch;
+    if (fetch->started == fetch->count || fetch->failed.error)
+        return;
+    read->place = fetch->started++;
+    uint32_t row = fetch->rows[read->place];
+    read->row = stored_matrix_rows(&table->shards[row / table->shard_rows], row % table->shard_rows, 1);
+    read->planes_left = read->row.plane_count;
+    fetch->in_flight++;
+    uint8_t *room = read->room;
+    for (uint32_t i = 0; i < read->row.plane_count; room += read_span(read->row.planes[i++])) {
+        read->requests[i] =
+            (ReadRequest){.extent = read->row.planes[i], .buffer = room, .done = plane_done, .user = read};
+        read_queue_submit(fetch->queue, &read->requests[i], READ_DEMAND);
+    }
+}
+
+static void plane_done(ReadRequest *request) {
+    RowRead *read = request->user;
+    Fetch *fetch = &read->table->fetch;
+    if (request->error && !fetch->failed.error)
+        fetch->failed = *request;
+    if (--read->planes_left > 0)
+        return;
+    fetch->in_flight--;
+    const uint8_t *planes[PLANE_COUNT];
+    for (uint32_t i = 0; i < read->row.plane_count; i++)
+        planes[i] = read->requests[i].buffer + read_skip(read->requests[i].extent);
+    Matrix row = stored_matrix_at(&read->row, planes);
+    if (!fetch->failed.error)
+        matrix_decode_row(&row, 0, fetch->values + read->place * row.columns);
+    start_next_row(read);
+}
+
+static void start_reads(void *shared, Pass *pass) {
+    NgramTable *table = shared;
+    size_t count = (size_t)pass->token_count * table->hash->heads, lanes = min_u64(count, MAX_ROWS_IN_FLIGHT);
+    uint32_t *rows = pass_host_memory(pass, count * sizeof *rows);
+    float *values = pass_host_memory(pass, count * table->row_size * sizeof *values);
+    RowRead *reads = pass_host_memory(pass, lanes * sizeof *reads);
+    uint8_t *room = pass_read_room(pass, lanes * table->row_room);
+    if (pass_is_measuring(pass) || !ngram_hash_is_sound(table->hash))
+        return;
+
+    ngram_hash_rows(table->hash, pass, rows);
+    table->fetch = (Fetch){pass->queue, rows, values, .count = count};
+    for (size_t i = 0; i < lanes; i++) {
+        reads[i] = (RowRead){.table = table, .room = room + i * table->row_room};
+        start_next_row(&reads[i]);
+    }
+    read_queue_advance(pass->queue, false);
+}
+
+/* After a failure or a cancel, reads may still be on their way into the pass's scratch. */
+static void stop_reads(void *shared) {
+    Fetch *fetch = &((NgramTable *)shared)->fetch;
+    fetch->count = fetch->started;
+    while (fetch->in_flight > 0)
+        read_queue_advance(fetch->queue, true);
+}
+
+Status ngram_table_fetch(NgramTable *table, Pass *pass, Buffer out) {
+    Fetch *fetch = &table->fetch;
+    if (!ngram_hash_is_sound(table->hash))
+        return FAIL(
+            STATUS_DAMAGED,
+            "%s: the offsets and sizes of the n-gram heads do not fit in their table of %u rows; fetch "
+            "the model again",
+            pass->model_path, table->hash->rows);
+    while (fetch->in_flight > 0) {
+        TRY(pass_check(pass));
+        read_queue_advance(fetch->queue, true);
+    }
+    pass_charge(pass, WORK_WAITING);
+    if (fetch->failed.error)
+        return read_request_status(&fetch->failed);
+    pass->device->ops->upload(pass->device, out, fetch->values);
+    return STATUS_OK;
+}
+
+#define SHARD_NAME "ple.ple_embedding.ngram_embedding.shard_%u"
+
+/* All shards but the last have this many rows. */
+static uint32_t rows_per_shard(Builder *builder, uint32_t rows) {
+    char name[64];
+    snprintf(name, sizeof name, SHARD_NAME, 0);
+    uint32_t stated = weights_row_count(builder, name);
+    return stated ? stated : divide_up(rows, config_count_or(builder, "split_ngram_parts", 512));
+}
+
+static StoredMatrix find_shard(Builder *builder, const NgramTable *table, uint32_t shard) {
+    uint32_t rows = min_u64(table->shard_rows, table->hash->rows - shard * table->shard_rows);
+    if (builder_reads_gguf(builder)) {
+        int layer = builder->layer;
+        builder->layer = NO_LAYER;
+        StoredMatrix whole = weights_stored(builder, GGUF_NGRAM_TABLE, rows, table->row_size);
+        builder->layer = layer;
+        return whole;
+    }
+    char name[64];
+    snprintf(name, sizeof name, SHARD_NAME, shard);
+    return weights_stored(builder, name, rows, table->row_size);
+}
+
+NgramTable *ngram_table_create(Builder *builder, const NgramHash *hash, uint32_t row_size) {
+    uint32_t shard_rows = builder_reads_gguf(builder) ? hash->rows : rows_per_shard(builder, hash->rows);
+    uint32_t shards = divide_up(hash->rows, shard_rows);
+    if (shards > MAX_SHARDS)
+        builder_fail(builder, STATUS_UNSUPPORTED, "an n-gram table in %u shards is beyond the limit, %d",
+                     shards, MAX_SHARDS);
+    NgramTable *table = builder_allocate(builder, sizeof *table + shards * sizeof(StoredMatrix));
+    if (!table)
+        return NULL;
+    *table = (NgramTable){.hash = hash, .row_size = row_size, .shard_rows = shard_rows};
+    for (uint32_t i = 0; i < shards && builder_ok(builder); i++) {
+        table->shards[i] = find_shard(builder, table, i);
+        if (builder_ok(builder))
+            table->row_room = max_u64(table->row_room, embedding_row_room(&table->shards[i]));
+    }
+    builder_add_preparation(builder, (Preparation){start_reads, table});
+    if (builder_ok(builder))
+        builder->network->endings[builder->network->preparation_count - 1] = stop_reads;
+    return table;
+}

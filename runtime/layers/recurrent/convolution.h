@@ -1,0 +1,19 @@
+/* A short causal convolution of each channel by itself, followed by SiLU. It carries its latest inputs. */
+#ifndef RUNTIME_LAYERS_RECURRENT_CONVOLUTION_H
+#define RUNTIME_LAYERS_RECURRENT_CONVOLUTION_H
+
+#include "runtime/layers/recurrent/recurrent_state.h"
+
+typedef struct {
+    Carried history;
+    Buffer weights;
+    uint32_t dilation;
+} ShortConvolution;
+
+/* `convolution` lies in memory from builder_allocate. */
+void convolution_init(ShortConvolution *convolution, Builder *builder, const char *names, uint32_t channels,
+                      uint32_t taps, uint32_t dilation);
+/* For all of the pass's sequences. `out` does not overlap `in`. */
+void convolution_apply(const ShortConvolution *convolution, Pass *pass, Buffer in, Buffer out);
+
+#endif

@@ -1,0 +1,42 @@
+/* The part that Gated DeltaNet and Kimi Delta Attention share: a matrix of memory for each head, kept by the
+ * gated delta rule, whose answers are normalised, gated and projected. */
+#ifndef RUNTIME_LAYERS_RECURRENT_DELTA_MEMORY_H
+#define RUNTIME_LAYERS_RECURRENT_DELTA_MEMORY_H
+
+#include "kernels/recurrent.h"
+#include "runtime/layers/linear.h"
+#include "runtime/layers/recurrent/recurrent_state.h"
+
+typedef struct {
+    uint32_t width;
+    uint32_t key_heads, value_heads, key_size, value_size;
+    uint32_t taps; /* of the convolutions */
+    bool tiled;    /* as in DeltaRule */
+    NormGate gate;
+    float norm_epsilon;
+} DeltaSpec;
+
+typedef struct {
+    const char *rates, *decay_bias, *norm, *output;
+} DeltaNames;
+
+typedef struct {
+    DeltaSpec spec;
+    Carried states;
+    Buffer rates, decay_bias, norm;
+    Linear output;
+} DeltaMemory;
+
+/* As in DeltaRule, and a gate for each value. */
+typedef struct {
+    Buffer queries, keys, values, strengths, decays, gates;
+} DeltaInputs;
+
+/* `memory` lies in memory from builder_allocate. A head has one decay, or key_size. */
+void delta_memory_init(DeltaMemory *memory, Builder *builder, const DeltaSpec *spec, const DeltaNames *names,
+                       uint32_t decays_per_head);
+/* For all of the pass's sequences. `answers` is room for as many values as the inputs have. */
+void delta_memory_apply(const DeltaMemory *memory, Pass *pass, const DeltaInputs *inputs,
+                        const Operand *answers, Buffer out);
+
+#endif

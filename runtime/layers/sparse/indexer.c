@@ -1,0 +1,77 @@
+#include "runtime/layers/sparse/indexer.h"
+
+#include "kernels/sparse.h"
+
+IndexerSpec indexer_read(Builder *builder, uint32_t width, uint32_t query_rank, const Rope *rope) {
+    IndexerSpec spec = {width, query_rank, .rope = rope};
+    spec.heads = config_count(builder, "index_n_heads|attention.indexer.head_count");
+    spec.head_size = config_count(builder, "index_head_dim|attention.indexer.key_length");
+    spec.count = config_count(builder, "index_topk|attention.indexer.top_k");
+    if (spec.count > MAX_CHOSEN || spec.heads > MAX_HEADS)
+        builder_fail(builder, STATUS_UNSUPPORTED,
+                     "an indexer with index_topk %u and %u heads is beyond the limits, %d and %d", spec.count,
+                     spec.heads, MAX_CHOSEN, MAX_HEADS);
+    if (spec.head_size < rope_width(rope))
+        builder_fail(builder, STATUS_DAMAGED, "it rotates %u values of indexer heads that have %u",
+                     rope_width(rope), spec.head_size);
+    if (query_rank == 0)
+        builder_fail(builder, STATUS_DAMAGED, "its indexer needs a q_lora_rank");
+    return spec;
+}
+
+KvCache indexer_cache_shape(const Builder *builder, uint32_t head_size) {
+    return (KvCache){builder->kv_type == KV_F32 ? KV_F32 : KV_F16, 1, head_size, head_size, .latent = true};
+}
+
+void indexer_init(Indexer *indexer, Builder *builder, const IndexerSpec *spec, uint32_t ratio) {
+    indexer->spec = *spec;
+    ChoiceCase choice = {.type = indexer_cache_shape(builder, spec->head_size).type,
+                         .heads = spec->heads,
+                         .size = spec->head_size,
+                         .ratio = ratio,
+                         .count = spec->count,
+                         .weighted = true};
+    builder_use_kernel(builder, (KernelCheck){CHECK_CHOICE, .choice = choice});
+    weights_matrix(builder, "indexer.attn_q_b|self_attn.indexer.wq_b|attn.indexer.wq_b",
+                   spec->heads * spec->head_size, spec->query_rank, &indexer->query);
+    weights_matrix(builder, "indexer.proj|self_attn.indexer.weights_proj|attn.indexer.weights_proj",
+                   spec->heads, spec->width, &indexer->head_weights);
+    NETWORK_NEEDS(builder->network, builder->layer, sparse);
+}
+
+static bool any_token_chooses(const Pass *pass, uint32_t ratio, uint32_t count) {
+    for (const Sequence *sequence = pass->sequences; sequence < pass->sequences + pass->sequence_count;
+         sequence++)
+        if (visible_entries(sequence->position + sequence->rows - 1, ratio) > count)
+            return true;
+    return false;
+}
+
+/* The reference also scales the scores by a positive constant, which changes no choice. */
+void indexer_choose(const Indexer *indexer, Pass *pass, const Operand *input, const Operand *query_input,
+                    const KvLayer *keys, Buffer chosen) {
+    const IndexerSpec *spec = &indexer->spec;
+    ScratchSize used = pass->scratch_used;
+    Buffer queries = pass_buffer(pass, chosen.rows, indexer->query.rows);
+    Buffer weights = pass_buffer(pass, chosen.rows, spec->heads);
+    pass->scratch_used = used;
+    if (pass_is_measuring(pass) || !any_token_chooses(pass, keys->ratio, spec->count))
+        return;
+
+    Device *device = pass->device;
+    device->ops->multiply(device, query_input, &(Product){.weights = &indexer->query, .out = queries}, 1);
+    device->ops->multiply(device, input, &(Product){.weights = &indexer->head_weights, .out = weights}, 1);
+    pass_charge(pass, WORK_DENSE);
+    rope_apply(spec->rope, pass,
+               buffer_columns(queries, spec->rope_start, queries.columns - spec->rope_start),
+               spec->head_size);
+    for (const Sequence *sequence = pass->sequences; sequence < pass->sequences + pass->sequence_count;
+         sequence++) {
+        uint32_t first = sequence->first_row, rows = sequence->rows;
+        KvView view = kv_layer_view(keys, (KvRoom){0}, sequence);
+        device->ops->sparse->choose(device, buffer_rows(chosen, first, rows),
+                                    buffer_rows(queries, first, rows), buffer_rows(weights, first, rows),
+                                    &view.cache, sequence->position, keys->ratio);
+    }
+    pass_charge(pass, WORK_ATTENTION);
+}

@@ -1,0 +1,32 @@
+/* DeepSeek's indexer: a few small heads score the keys of a cache of their own, and so choose what the
+ * layer's attention will see. */
+#ifndef RUNTIME_LAYERS_SPARSE_INDEXER_H
+#define RUNTIME_LAYERS_SPARSE_INDEXER_H
+
+#include "runtime/layers/attention/kv_state.h"
+#include "runtime/layers/attention/rope.h"
+
+typedef struct {
+    uint32_t width, query_rank; /* of the layer's input, and of what its queries are projected from */
+    uint32_t heads, head_size;
+    uint32_t count; /* of entries that a token chooses */
+    const Rope *rope;
+    uint32_t rope_start; /* the first value of a head that it rotates */
+} IndexerSpec;
+
+typedef struct {
+    IndexerSpec spec;
+    Matrix query, head_weights;
+} Indexer;
+
+/* From the config. The rotated values start each head. */
+IndexerSpec indexer_read(Builder *builder, uint32_t width, uint32_t query_rank, const Rope *rope);
+/* The cache for its keys. A choice turns on small differences, so they are never quantised. */
+KvCache indexer_cache_shape(const Builder *builder, uint32_t head_size);
+/* `indexer` lies in memory from builder_allocate. Each of its keys stands for `ratio` tokens. */
+void indexer_init(Indexer *indexer, Builder *builder, const IndexerSpec *spec, uint32_t ratio);
+/* Fills `chosen` for all the pass's tokens, whose keys `keys` already holds. Call it when measuring too. */
+void indexer_choose(const Indexer *indexer, Pass *pass, const Operand *input, const Operand *query_input,
+                    const KvLayer *keys, Buffer chosen);
+
+#endif

@@ -1,0 +1,34 @@
+/* A cache with one entry for each run of tokens. A run is pooled, normalised, and rotated as if it stood at
+ * its first token. Of a run that is not yet whole, only running sums are kept. */
+#ifndef RUNTIME_LAYERS_SPARSE_POOLED_KEYS_H
+#define RUNTIME_LAYERS_SPARSE_POOLED_KEYS_H
+
+#include "runtime/layers/attention/kv_state.h"
+#include "runtime/layers/attention/rope.h"
+#include "runtime/layers/norm.h"
+#include "runtime/layers/recurrent/recurrent_state.h"
+
+typedef struct {
+    KvCache shape; /* latent, with one head */
+    uint32_t ratio;
+    bool overlaps; /* tokens have twice an entry's values, as in Pooling */
+    const Norm *norm;
+    const Rope *rope;    /* a variant that lags by ratio - 1 tokens */
+    uint32_t rope_start; /* the first value that it rotates */
+    bool gated;          /* its tokens come with gates */
+} PooledKeysSpec;
+
+typedef struct {
+    PooledKeysSpec spec;
+    KvLayer entries;
+    Carried unfinished;
+    Buffer bias; /* of the gates, as in Pooling; the owner sets it if there are any */
+} PooledKeys;
+
+/* `pooled` lies in memory from builder_allocate. */
+void pooled_keys_init(PooledKeys *pooled, Builder *builder, const PooledKeysSpec *spec);
+/* Takes in all the pass's tokens. Without gates (memory NULL), an entry is its tokens' mean. Call it when
+ * measuring too. */
+void pooled_keys_add(const PooledKeys *pooled, Pass *pass, Buffer values, Buffer gates);
+
+#endif

@@ -1,0 +1,110 @@
+#include "runtime/layers/sparse/token_choice.h"
+
+#include "kernels/sparse.h"
+#include "runtime/layers/norm.h"
+
+#define KEY_NORM_EPSILON 1e-6f
+
+struct TokenChoice {
+    IndexerSpec spec;
+    bool made;     /* by some layer so far, while building */
+    Buffer chosen; /* of the current pass */
+};
+
+typedef struct {
+    KeySelector selector;
+    const TokenChoice *choice;
+    Indexer indexer;
+    Matrix key;
+    const Norm *key_norm; /* with the centring before it and the bias after, a layer norm */
+    Buffer key_bias;
+    KvLayer keys;
+} Selector;
+
+static void take_room(void *shared, Pass *pass) {
+    TokenChoice *choice = shared;
+    choice->chosen = pass_buffer(pass, pass->token_count, choice->spec.count);
+    pass_share_rows(pass, &choice->chosen);
+}
+
+TokenChoice *token_choice_create(Builder *builder, const IndexerSpec *spec) {
+    TokenChoice *choice = builder_allocate(builder, sizeof *choice);
+    if (!choice)
+        return NULL;
+    choice->spec = *spec;
+    builder_add_preparation(builder, (Preparation){take_room, choice});
+    return choice;
+}
+
+static void store_keys(const Selector *selector, Pass *pass, const Operand *input, Buffer keys) {
+    Device *device = pass->device;
+    device->ops->multiply(device, input, &(Product){.weights = &selector->key, .out = keys}, 1);
+    device->ops->sparse->centre(device, keys);
+    norm_apply(selector->key_norm, pass, keys, keys);
+    device->ops->add(device, keys, (Buffer){selector->key_bias.memory, keys.rows, keys.columns, 0}, 1);
+    rope_apply(selector->indexer.spec.rope, pass, keys, keys.columns);
+    for (const Sequence *sequence = pass->sequences; sequence < pass->sequences + pass->sequence_count;
+         sequence++) {
+        KvView view = kv_layer_view(&selector->keys, (KvRoom){0}, sequence);
+        Buffer rows = buffer_rows(keys, sequence->first_row, sequence->rows);
+        device->ops->kv_store(device, &view.cache, view.position, rows, rows);
+    }
+}
+
+static Status choose_afresh(const KeySelector *base, Pass *pass, const Operand *input,
+                            const Operand *query_input, Buffer *chosen) {
+    const Selector *selector = (const Selector *)base;
+    Buffer keys = pass_buffer(pass, input->values.rows, selector->key.rows);
+    if (!pass_is_measuring(pass))
+        store_keys(selector, pass, input, keys);
+    *chosen = selector->choice->chosen;
+    indexer_choose(&selector->indexer, pass, input, query_input, &selector->keys, *chosen);
+    return STATUS_OK;
+}
+
+static Status repeat_choice(const KeySelector *base, Pass *pass, const Operand *input,
+                            const Operand *query_input, Buffer *chosen) {
+    (void)pass, (void)input, (void)query_input;
+    *chosen = ((const Selector *)base)->choice->chosen;
+    return STATUS_OK;
+}
+
+/* Should a GGUF have an indexer's tensors in a layer that shares, they play no part. */
+static void skip_indexer(Builder *builder) {
+    static const char *const names[] = {"indexer.attn_q_b", "indexer.proj", "indexer.attn_k",
+                                        "indexer.k_norm", "indexer.k_norm.bias"};
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        weights_skip(builder, names[i]);
+}
+
+const KeySelector *token_choice_selector(Builder *builder, TokenChoice *choice, bool has_indexer) {
+    if (!has_indexer && !choice->made)
+        builder_fail(builder, STATUS_DAMAGED, "layer %d shares an indexer, but no layer before it has one",
+                     builder->layer);
+    Selector *selector = builder_allocate(builder, sizeof *selector);
+    if (!selector)
+        return NULL;
+    *selector =
+        (Selector){{has_indexer ? choose_afresh : repeat_choice, .block = 1, .reach = choice->spec.count},
+                   .choice = choice};
+    NETWORK_NEEDS(builder->network, builder->layer, sparse);
+    if (!has_indexer) {
+        skip_indexer(builder);
+        return &selector->selector;
+    }
+    const IndexerSpec *spec = &choice->spec;
+    choice->made = true;
+    kv_layer_init(&selector->keys, builder, indexer_cache_shape(builder, spec->head_size), 0);
+    indexer_init(&selector->indexer, builder, spec, 1);
+    /* That check covers the centring of the keys. */
+    builder_use_kernel(builder,
+                       (KernelCheck){CHECK_STREAMS, .streams = {.streams = 1, .width = spec->head_size}});
+    weights_matrix(builder, "indexer.attn_k|self_attn.indexer.wk", spec->head_size, spec->width,
+                   &selector->key);
+    selector->key_norm =
+        norm_create(builder, "indexer.k_norm|self_attn.indexer.k_norm", spec->head_size, KEY_NORM_EPSILON);
+    weights_vector(builder, "indexer.k_norm.bias|self_attn.indexer.k_norm.bias", spec->head_size,
+                   &selector->key_bias);
+    builder_count_attention(builder, selector->indexer.query.rows, 0);
+    return &selector->selector;
+}

@@ -1,0 +1,16 @@
+/* DeepSeek's sparse attention: an indexer with a key for every token chooses the tokens that latent attention
+ * sees. A layer without an indexer goes by the last choice that was made. */
+#ifndef RUNTIME_LAYERS_SPARSE_TOKEN_CHOICE_H
+#define RUNTIME_LAYERS_SPARSE_TOKEN_CHOICE_H
+
+#include "runtime/layers/attention/attend.h"
+#include "runtime/layers/sparse/indexer.h"
+
+/* What the layers of a model share. */
+typedef struct TokenChoice TokenChoice;
+
+TokenChoice *token_choice_create(Builder *builder, const IndexerSpec *spec);
+/* For the current layer. */
+const KeySelector *token_choice_selector(Builder *builder, TokenChoice *choice, bool has_indexer);
+
+#endif

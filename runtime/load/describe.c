@@ -1,0 +1,115 @@
+/* The first half of opening a model: from its name to its plan, with nothing large allocated. */
+#include <malloc.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "formats/assumed.h"
+#include "formats/locate.h"
+#include "io/base/machine.h"
+#include "runtime/load/identity.h"
+#include "runtime/load/pack_checks.h"
+#include "runtime/model.h"
+#include "runtime/models/families.h"
+#include "runtime/text/vocab.h"
+
+enum { MAX_THREADS = 1024, MAX_CONTEXT = 1 << 24, MAX_CHUNK = 1 << 16 };
+
+static bool is_automatic(const char *choice) {
+    return !choice || strcmp(choice, "auto") == 0;
+}
+
+static Status choose_cpu_level(const char *name, CpuLevel *level) {
+    *level = cpu_level_best();
+    if (is_automatic(name))
+        return STATUS_OK;
+    if (!cpu_level_from_name(name, level))
+        return FAIL(STATUS_INVALID, "there is no CPU level '%s'; use auto, reference, avx2, avx512 or neon",
+                    name);
+    if (!cpu_level_available(*level))
+        return FAIL(STATUS_UNSUPPORTED,
+                    "the CPU level %s is unavailable here; the best that this machine has is %s", name,
+                    cpu_level_name(cpu_level_best()));
+    return STATUS_OK;
+}
+
+static const KvType kv_types[] = {
+    [OFFLOAD_KV_F16] = KV_F16,       [OFFLOAD_KV_F32] = KV_F32,       [OFFLOAD_KV_Q8_0] = KV_Q8_0,
+    [OFFLOAD_KV_BITS_2] = KV_BITS_2, [OFFLOAD_KV_BITS_3] = KV_BITS_3, [OFFLOAD_KV_BITS_3_5] = KV_BITS_3_5,
+    [OFFLOAD_KV_BITS_4] = KV_BITS_4,
+};
+
+static Status check_options(offload_model *model) {
+    const offload_model_options *options = &model->options;
+    if ((unsigned)options->policy > OFFLOAD_POLICY_LRU ||
+        (unsigned)options->prefetch > OFFLOAD_PREFETCH_OFF || (unsigned)options->io > OFFLOAD_IO_THREADS ||
+        (unsigned)options->kv_type >= COUNT_OF(kv_types))
+        return FAIL(STATUS_INVALID, "policy, prefetch, io or kv_type has a value outside its enum");
+    if (options->threads > MAX_THREADS || options->context > MAX_CONTEXT || options->chunk > MAX_CHUNK)
+        return FAIL(STATUS_INVALID,
+                    "the limits are %d threads (-t), a context of %d (-c) and a chunk of %d (-b)",
+                    MAX_THREADS, MAX_CONTEXT, MAX_CHUNK);
+    model->cpu.threads = options->threads ? options->threads : machine_default_threads();
+    return choose_cpu_level(options->cpu_level, &model->cpu.level);
+}
+
+static Status read_description(offload_model *model) {
+    ModelSource *source = model->source;
+    TRY(network_build(source, kv_types[model->options.kv_type], &model->network));
+    if (source->config_only)
+        assumed_weights_note(source, model->network->moe.layers > 0);
+    TRY(layout_init(&model->layout, model->network->moe, model->network->experts));
+    Status status = vocab_from_source(source, &model->vocab);
+    if (status != STATUS_OK && status != STATUS_NOT_FOUND)
+        return status;
+    TRY(generation_read(source, model->vocab, model->network->vocab_size, &model->generation));
+    model->identity = identity_of_description(source);
+    /* A GGUF's metadata takes tens of MiB as JSON, all of which can hold experts instead. */
+    json_decref(source->config);
+    source->config = NULL;
+    malloc_trim(0);
+    return STATUS_OK;
+}
+
+static void enable_direct_reads(const ModelSource *source) {
+    const File *refused = NULL;
+    for (size_t i = 0; i < source->file_count; i++)
+        if (!source->files[i]->remote && !file_enable_direct(source->files[i]))
+            refused = source->files[i];
+    if (refused)
+        report_note("%s: O_DIRECT does not work on this file system; reading through the page cache",
+                    refused->path);
+}
+
+static Status describe(offload_model *model, const char *name, const offload_model_options *options,
+                       bool download) {
+    TRY(struct_import(&model->options, sizeof model->options, options, "offload_model_options"));
+    TRY(check_options(model));
+    TRY(model_open_gpu(model));
+    TRY(read_queue_create((ReadQueueOptions){.method = (ReadMethod)model->options.io}, &model->queue));
+    UserObserver watcher;
+    user_observer_init(&watcher, model->options.progress, model->options.cancel, model->options.user);
+    uint64_t earlier_peak = process_peak_resident_bytes();
+    const char *const *mirrors = model->options.mirrors;
+    TRY(mirrors && *mirrors ? locate_mirrored(name, mirrors, &model->source)
+        : download          ? locate_whole(name, &watcher.observer, &model->source)
+                            : locate_headers(name, SOURCE_PLAN, &model->source));
+    TRY(read_description(model));
+    enable_direct_reads(model->source);
+    model->cpu.max_columns = model->network->max_columns;
+    TRY(cpu_device_create(&model->cpu, &model->device));
+    TRY(model_enable_checks(model));
+    return model_make_plan(model, earlier_peak);
+}
+
+Status model_describe(const char *name, const offload_model_options *options, bool download,
+                      offload_model **model) {
+    *model = calloc(1, sizeof **model);
+    if (*model)
+        (*model)->lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+    Status status = *model ? describe(*model, name, options, download) : FAIL_NO_MEMORY();
+    if (status != STATUS_OK) {
+        offload_model_close(*model);
+        *model = NULL;
+    }
+    return status;
+}

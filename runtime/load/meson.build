@@ -1,0 +1,8 @@
+sources += files(
+  'describe.c',
+  'gpu.c',
+  'identity.c',
+  'pack_checks.c',
+  'recovery.c',
+  'residents.c',
+)

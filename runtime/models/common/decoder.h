@@ -1,0 +1,81 @@
+/* The transformer that most families share: in each layer a mixer, attention as a rule, and then a
+ * feed-forward layer, each behind an RMS norm. A family reads the common settings, changes what differs, and
+ * builds. */
+#ifndef RUNTIME_MODELS_COMMON_DECODER_H
+#define RUNTIME_MODELS_COMMON_DECODER_H
+
+#include "runtime/layers/attention/attention.h"
+#include "runtime/layers/attention/mla.h"
+#include "runtime/layers/mlp.h"
+#include "runtime/moe/moe.h"
+
+/* What transformers assumes for a family where a config is silent. */
+typedef struct {
+    float norm_epsilon, rope_base;
+    uint32_t context;
+    bool gguf_pairs_neighbours;    /* the GGUF converter permutes the rows of Q and K */
+    float rotated_share;           /* of each head; 0 if the family can only rotate all of it */
+    bool exact_ramp;               /* as in RopeSpec */
+    ActivationFunction activation; /* a config that names another is refused */
+    bool own_attention;            /* the family sets `attention` or `mla` itself */
+} DecoderDefaults;
+
+/* Of a layer's norms. Those after the mixer and the feed-forward layer may be NULL. */
+typedef struct {
+    const char *before_mixer, *after_mixer, *before_feed_forward, *after_feed_forward;
+} NormNames;
+
+extern const NormNames sandwich_norm_names;
+
+typedef struct Decoder Decoder;
+struct Decoder {
+    uint32_t width;
+    NormNames norm_names;
+    float norm_epsilon, after_norm_epsilon;
+    float norm_offset, final_norm_offset; /* added to the stored weights */
+    AttentionSpec attention;
+    MlaSpec mla; /* in place of `attention`, if it has heads */
+    MlpSpec mlp;
+    MoeSpec moe;           /* for the layers that have a router; the others are dense */
+    MlpSpec shared_expert; /* unless it has no names */
+    float embedding_scale, residual_scale, logit_scale, logit_cap;
+    bool norms_embeddings; /* with no weight */
+
+    /* Either may be set, to be called for each layer. `family` is theirs. */
+    const Layer *(*create_mixer)(Builder *builder, const Decoder *decoder);
+    void (*add_layer)(Builder *builder, const Decoder *decoder);
+    void *family;
+};
+
+Decoder decoder_read(Builder *builder, DecoderDefaults defaults);
+/* Sets the numbers of heads, their size and the scores' scale. */
+void decoder_read_heads(Builder *builder, AttentionSpec *attention);
+/* Sets `moe`, with the tensor names that most families use. */
+void decoder_read_experts(Builder *builder, Decoder *decoder, bool renormalise);
+/* The same for DeepSeek's MoE layer and its descendants: with their scoring, scale and groups where the
+ * config does not override `defaults`, a selection bias unless the scores are a softmax, and shared experts.
+ */
+void decoder_read_deepseek_experts(Builder *builder, Decoder *decoder, Router defaults);
+/* Sets `mla`, with DeepSeek's RoPE. */
+void decoder_read_mla(Builder *builder, Decoder *decoder, float rope_base);
+/* Whether an entry of layer_types is `special`. Refuses any other but "full_attention". */
+bool decoder_kind_is(Builder *builder, const char *kind, const char *special);
+/* Whether the current layer has a window. If the config does not say, all but every period-th have one. */
+bool decoder_layer_slides(Builder *builder, uint32_t period);
+/* Whether the current layer's feed-forward part has no router. */
+bool decoder_layer_is_dense(Builder *builder, const Decoder *decoder);
+
+void decoder_build(Builder *builder, const Decoder *decoder);
+/* For several residual streams, each of which starts as the embedding. `head_reader` turns them into the
+ * head's input. */
+void decoder_build_streams(Builder *builder, const Decoder *decoder, const Layer *head_reader);
+
+/* The parts of a layer, for an `add_layer`. */
+
+/* NULL for NULL names. */
+const Norm *decoder_norm(Builder *builder, const Decoder *decoder, const char *names);
+const Layer *decoder_feed_forward(Builder *builder, const Decoder *decoder, const Layer *from_stream);
+void decoder_add_mixer(Builder *builder, const Decoder *decoder);
+void decoder_add_feed_forward(Builder *builder, const Decoder *decoder);
+
+#endif

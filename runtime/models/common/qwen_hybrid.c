@@ -1,0 +1,48 @@
+#include "runtime/models/common/qwen_hybrid.h"
+
+#include <string.h>
+
+/* The converters to GGUF and to MLX, whose experts have names of their own, have added the 1 already. */
+static float norm_offset(const Builder *builder) {
+    return builder_reads_gguf(builder) || weights_exist(builder, "model.layers.0.mlp.switch_mlp.up_proj") ? 0
+                                                                                                          : 1;
+}
+
+Decoder qwen_hybrid_read(Builder *builder, float rotated_share) {
+    config_refuse(builder, "use_sliding_window");
+    if (!config_flag_or(builder, "attn_output_gate", true))
+        builder_fail(builder, STATUS_UNSUPPORTED, "attention without attn_output_gate is not supported");
+    Decoder decoder = decoder_read(builder, (DecoderDefaults){.norm_epsilon = 1e-6f,
+                                                              .rope_base = 1e4f,
+                                                              .context = 32768,
+                                                              .rotated_share = rotated_share});
+    decoder.norm_offset = decoder.final_norm_offset = decoder.attention.norm_offset = norm_offset(builder);
+    decoder.attention.qk_norm = QK_NORM_PER_HEAD;
+    decoder.attention.gate = GATE_WITH_QUERIES;
+    decoder_read_experts(builder, &decoder,
+                         config_flag_or(builder, "norm_topk_prob|expert_weights_norm", true));
+    decoder.shared_expert.names = &gated_shared_expert_names;
+    return decoder;
+}
+
+DeltaSpec qwen_hybrid_read_delta(Builder *builder, const Decoder *decoder) {
+    DeltaSpec spec = {.width = decoder->width, .gate = NORM_GATE_SILU, .norm_epsilon = decoder->norm_epsilon};
+    spec.key_heads = config_count(builder, "linear_num_key_heads|ssm.group_count");
+    spec.value_heads = config_count(builder, "linear_num_value_heads|ssm.time_step_rank");
+    spec.key_size = config_count(builder, "linear_key_head_dim|ssm.state_size");
+    spec.value_size = builder_reads_gguf(builder) ? config_count(builder, "ssm.inner_size") / spec.value_heads
+                                                  : config_count(builder, "linear_value_head_dim");
+    spec.taps = config_count_or(builder, "linear_conv_kernel_dim|ssm.conv_kernel", 4);
+    return spec;
+}
+
+bool qwen_hybrid_layer_is_linear(Builder *builder, const char *other_kind) {
+    const char *kind = config_text_or(builder, "layer_types", NULL);
+    if (!kind)
+        return config_flag_or(builder, "attention.recurrent_layers",
+                              ((uint32_t)builder->layer + 1) %
+                                  config_count_or(builder, "full_attention_interval", 4));
+    if (other_kind && strcmp(kind, other_kind) == 0)
+        return false;
+    return decoder_kind_is(builder, kind, "linear_attention");
+}

@@ -1,0 +1,26 @@
+/* A Mixture-of-Experts layer: a resident router, experts from the cache, and perhaps a shared expert. */
+#ifndef RUNTIME_MOE_MOE_H
+#define RUNTIME_MOE_MOE_H
+
+#include "kernels/router.h"
+#include "runtime/layers/norm.h"
+#include "runtime/moe/experts.h"
+
+typedef struct {
+    uint32_t width, inner_width;
+    Router router;
+    const char *router_names;
+    const char *bias_names, *scale_names, *table_names; /* for the router's arrays; each may be NULL */
+    ExpertNames expert_names;
+    Activation activation;
+    const Layer *shared; /* its output is added; or NULL */
+    /* What turns rows of the stream into the router's input, so that earlier layers can apply the router. */
+    const Layer *from_stream;
+    /* If set, the layer's input is the stream itself, of which the routed experts see this norm. */
+    const Norm *expert_norm;
+    const Norm *output_norm; /* of the routed experts' sum; or NULL */
+} MoeSpec;
+
+const Layer *moe_create(Builder *builder, const MoeSpec *spec);
+
+#endif

@@ -1,0 +1,24 @@
+/* An MoE layer's router at work: it chooses the experts, and tells the cache. */
+#ifndef RUNTIME_MOE_ROUTING_H
+#define RUNTIME_MOE_ROUTING_H
+
+#include "runtime/moe/choices.h"
+#include "runtime/moe/moe.h"
+
+typedef struct RoutingLayer {
+    Router router;
+    Linear scorer;
+    Sketch sketch; /* of its weights, for looking ahead */
+    const Layer *from_stream;
+    const Network *network;
+    uint32_t index;  /* among the MoE layers */
+    int model_layer; /* for messages */
+    const struct RoutingLayer *next;
+} RoutingLayer;
+
+/* Before the layer's experts are added to the network. `routing` lies in memory from builder_allocate. */
+void routing_init(RoutingLayer *routing, Builder *builder, const MoeSpec *spec);
+/* Has the cache begin the layer. Call it when measuring too. */
+Status routing_choose(const RoutingLayer *routing, Pass *pass, const Operand *input, Choices *choices);
+
+#endif

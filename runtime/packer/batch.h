@@ -1,0 +1,48 @@
+/* A run of consecutive tasks on its way from the source's bytes to finished segments. */
+#ifndef RUNTIME_PACKER_BATCH_H
+#define RUNTIME_PACKER_BATCH_H
+
+#include "io/base/region.h"
+#include "runtime/packer/digests.h"
+#include "runtime/packer/layout.h"
+
+typedef struct {
+    const Task *task;
+    const uint8_t *planes[PLANE_COUNT]; /* of its input */
+    uint8_t *stored;                    /* with its padding */
+    PackSegment record;
+    bool not_finite;
+} BatchEntry;
+
+typedef struct PlaneRead PlaneRead;
+
+typedef struct {
+    BatchEntry *entries;
+    size_t count;
+    PlaneRead *reads;
+    Region input, output;
+    DigestProgress digests; /* once this batch has been read */
+} Batch;
+
+/* What one thread needs to make segments. */
+typedef struct {
+    float *values;
+    uint8_t *row;
+    struct ZSTD_CCtx_s *compressor; /* NULL for none */
+    uint8_t *compressed;
+} Workbench;
+
+/* With room for about `bytes` of input and of output, and for any one task. Release it on failure too. */
+Status batch_init(Batch *batch, const PackLayout *layout, size_t bytes);
+void batch_release(Batch *batch);
+/* Takes as many of the tasks as fit. */
+void batch_take(Batch *batch, const Task *tasks, size_t count);
+/* In as few reads as possible, since each may be a request to a server. */
+Status batch_read(Batch *batch, DigestCheck *digests);
+
+Status workbench_init(Workbench *bench, uint32_t max_columns, uint32_t longest_segment, bool compress);
+void workbench_release(Workbench *bench);
+/* Copies or quantises, compresses and sums one segment. */
+void batch_entry_make(BatchEntry *entry, const Workbench *bench);
+
+#endif

@@ -1,0 +1,167 @@
+#include "runtime/plan/plan_gpu.h"
+
+#include <string.h>
+
+#include "cache/vram/vram_cache.h"
+#include "runtime/moe/spot_check.h"
+#include "runtime/plan/slab_sizing.h"
+
+enum {
+    USEFUL_CHUNK = 256, /* a layer goes to the CPU sooner than the default chunk falls below this */
+    UPLOAD_SHARE = 32,  /* each half of the upload memory takes at most this part of the budget */
+};
+
+/* Enough for one upload to keep a bus busy for a millisecond or more. */
+#define UPLOAD_BYTES (32 * MIB)
+
+static const char *missing_operation(const Network *network, const Gpu *gpu, int layer) {
+    void (*table[OPERATION_COUNT])(void);
+    memcpy(table, gpu->device.ops, sizeof table);
+    for (size_t i = 0; i < OPERATION_COUNT; i++)
+        if (network->placements[layer + 1].operations >> i & 1 && !table[i])
+            return network->operation_names[i];
+    return NULL;
+}
+
+const char *gpu_missing_kernel(const Network *network, const Gpu *gpu, int layer) {
+    for (const Resident *resident = network->residents; resident; resident = resident->next)
+        if (resident->layer == layer && resident->matrix &&
+            !gpu->ops->has_weight_type(resident->matrix->type))
+            return type_traits(resident->matrix->type)->name;
+    for (uint32_t i = 0; i < network->stateful_count; i++)
+        if (network->state_layers[i] == layer && !gpu->ops->has_kv_type(network->kv_type))
+            return kv_flag(network->kv_type);
+    return missing_operation(network, gpu, layer);
+}
+
+static const char *missing_expert_type(const Network *network, const Gpu *gpu) {
+    for (const Workload *load = network->workloads; load; load = load->next)
+        if (load->kind == WORKLOAD_EXPERT && !gpu->ops->has_weight_type(load->matrix.type))
+            return type_traits(load->matrix.type)->name;
+    return NULL;
+}
+
+static void place_all_that_can_run(Network *network, const Gpu *gpu, GpuPlan *plan) {
+    plan->layers = plan->unsupported_layers = plan->failed_layers = 0;
+    for (int layer = -1; layer < (int)network->layer_count; layer++) {
+        Placement *placement = &network->placements[layer + 1];
+        const char *missing = gpu_missing_kernel(network, gpu, layer);
+        placement->place = missing || placement->failed_kernel ? ON_CPU : ON_GPU;
+        plan->unsupported = plan->unsupported ? plan->unsupported : missing;
+        if (layer < 0)
+            continue;
+        if (missing)
+            plan->unsupported_layers++;
+        else if (placement->failed_kernel)
+            plan->failed_layers++;
+        else
+            plan->layers++;
+    }
+}
+
+static uint32_t layers_with_gpu_experts(const Network *network) {
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < network->moe.layers && !network->experts_on_cpu; i++)
+        count += network_place(network, network->expert_layers[i]) == ON_GPU;
+    return count;
+}
+
+static uint64_t arena_slabs(Cut cut, const GpuPlan *plan) {
+    return min_u64(subtract(plan->budget, plan->dense_bytes + plan->upload_bytes) / cut.slab_bytes,
+                   UINT32_MAX);
+}
+
+static uint64_t reserved_slabs(ArenaShape shape) {
+    return (uint64_t)shape.state_slabs + shape.scratch_slabs;
+}
+
+/* Sizes the layers that are placed now, and returns the least budget that they need. */
+static uint64_t size_placement(const PlanFacts *facts, PlanWishes *wishes, GpuPlan *plan) {
+    Cut cut = cut_finest(facts, ON_GPU);
+    plan->dense_bytes = network_vram_bytes(facts->network);
+    plan->upload_experts = 0;
+    if (layers_with_gpu_experts(facts->network) > 0) {
+        uint64_t fit = min_u64(UPLOAD_BYTES, plan->budget / UPLOAD_SHARE) / facts->layout->largest_slot;
+        plan->upload_experts = min_u64(max_u64(fit, 1), MAX_ARRIVALS);
+    }
+    plan->upload_bytes = vram_cache_upload_bytes(facts->layout, plan->upload_experts);
+    wishes->most_context = 0;
+    wishes->most_context = cut_most_tokens(cut, cut_state_slabs, plan->budget / 4 / cut.slab_bytes,
+                                           shortest_context(facts, *wishes), longest_context(facts, *wishes));
+    wishes->most_chunk = min_u64(wishes->chunk ? wishes->chunk : USEFUL_CHUNK, wishes->most_context);
+    return plan->dense_bytes + plan->upload_bytes +
+           reserved_slabs(cut_shape(cut, wishes->most_context, wishes->most_chunk)) * cut.slab_bytes;
+}
+
+/* The first layers go to the CPU, so that the stream crosses the bus once each way. Returns the least budget
+ * of the last placement tried. */
+static uint64_t shed_layers(Network *network, const PlanFacts *facts, PlanWishes *wishes, GpuPlan *plan) {
+    uint64_t least = size_placement(facts, wishes, plan);
+    for (int layer = 0; least > plan->budget && plan->layers > 1; layer++) {
+        if (network_place(network, layer) == ON_CPU)
+            continue;
+        network->placements[layer + 1].place = ON_CPU;
+        plan->layers--;
+        least = size_placement(facts, wishes, plan);
+    }
+    return least;
+}
+
+/* Half the arena stays with the slots, as in RAM. */
+static void raise_chunk(const PlanFacts *facts, PlanWishes *wishes, const GpuPlan *plan) {
+    Cut cut = cut_finest(facts, ON_GPU);
+    uint64_t slabs = arena_slabs(cut, plan), spare = slabs - cut_state_slabs(cut, wishes->most_context);
+    if (!wishes->chunk)
+        wishes->most_chunk =
+            cut_most_tokens(cut, cut_scratch_slabs, plan->upload_experts ? min_u64(spare, slabs / 2) : spare,
+                            wishes->most_chunk, min_u64(MAX_DEFAULT_CHUNK, wishes->most_context));
+}
+
+Status plan_gpu_layers(Network *network, const PlanFacts *facts, GpuWishes gpu_wishes, PlanWishes *wishes,
+                       GpuPlan *plan) {
+    *plan = (GpuPlan){.budget = gpu_wishes.budget,
+                      .unsupported = gpu_wishes.cpu_moe ? NULL : missing_expert_type(network, facts->gpu)};
+    network->experts_on_cpu = gpu_wishes.cpu_moe || plan->unsupported;
+    place_all_that_can_run(network, facts->gpu, plan);
+    if (plan->layers == 0 && plan->failed_layers > 0)
+        return FAIL(STATUS_IO, "every layer needs a kernel that GPU %u gets wrong", facts->gpu->card.number);
+    if (plan->layers == 0)
+        return FAIL(STATUS_UNSUPPORTED, "every layer of %s needs %s, which has no GPU kernel",
+                    facts->model_path, plan->unsupported);
+    uint64_t least = shed_layers(network, facts, wishes, plan);
+    if (least > plan->budget) {
+        place_all_that_can_run(network, facts->gpu, plan);
+        network->placements[0].place = ON_CPU;
+        least = shed_layers(network, facts, wishes, plan);
+    }
+    if (least > plan->budget)
+        return FAIL(STATUS_NO_MEMORY, "%s of VRAM holds no layer of %s, which takes at least %s",
+                    size_text(plan->budget).text, facts->model_path, size_text(least).text);
+    raise_chunk(facts, wishes, plan);
+    Cut cut = cut_finest(facts, ON_GPU);
+    ArenaShape most = {cut.slab_bytes, .slabs = (uint32_t)arena_slabs(cut, plan)};
+    plan->books_bytes = most.slabs * sizeof(uint64_t);
+    if (plan->upload_experts > 0)
+        plan->books_bytes +=
+            vram_cache_bytes(facts->layout, most) + spot_check_bytes(network, facts->layout, facts->device);
+    return STATUS_OK;
+}
+
+void plan_gpu_arena(const PlanFacts *facts, const Plan *host, GpuPlan *plan) {
+    Cut finest = cut_finest(facts, ON_GPU), best = finest, cut;
+    uint32_t experts = layers_with_gpu_experts(facts->network) * facts->layout->shape.experts;
+    plan->slots = experts ? cut_most_slots(finest, arena_slabs(finest, plan)) : 0;
+    for (uint32_t i = 0; plan->slots < experts && cut_candidate(finest, i, &cut); i++) {
+        uint64_t slabs = arena_slabs(cut, plan);
+        if (slabs < LEAST_SLABS || slabs < reserved_slabs(cut_shape(cut, host->context, host->chunk)) ||
+            cut_most_slots(cut, slabs) <= plan->slots)
+            continue;
+        best = cut;
+        plan->slots = cut_most_slots(cut, slabs);
+    }
+    plan->slots = min_u64(plan->slots, experts);
+    plan->arena = cut_shape(best, host->context, host->chunk);
+    uint64_t useful = reserved_slabs(plan->arena) +
+                      (experts ? layout_slabs_for_any_slots(facts->layout, best.slab_bytes, experts) : 0);
+    plan->arena.slabs = (uint32_t)min_u64(arena_slabs(best, plan), useful);
+}

@@ -1,0 +1,61 @@
+#include "runtime/programs/common/thinking_flags.h"
+
+#include <errno.h>
+#include <stdint.h>
+#include <string.h>
+
+static const char *set_member(json_t *request, const char *name, json_t *value) {
+    return json_object_set_new(request, name, value) == 0 ? NULL : flag_no_memory;
+}
+
+static const char *leave_to_model(json_t *request, const char *name) {
+    json_object_del(request, name);
+    return NULL;
+}
+
+static const char *parse_switch(const Flag *flag, const char *text, void *request) {
+    const char *word, *expected = flag_word(flag, text, &word);
+    if (expected)
+        return expected;
+    return strcmp(word, "auto") == 0
+               ? leave_to_model(request, "enable_thinking")
+               : set_member(request, "enable_thinking", json_boolean(strcmp(word, "on") == 0));
+}
+
+static const char *parse_effort(const Flag *flag, const char *text, void *request) {
+    const char *word, *expected = flag_word(flag, text, &word);
+    return expected ? expected : set_member(request, "reasoning_effort", json_string(word));
+}
+
+static const char *parse_budget(const Flag *flag, const char *text, void *request) {
+    uint32_t tokens;
+    if (strcmp(text, "-1") == 0)
+        return leave_to_model(request, "thinking_budget");
+    return flag_count(flag, text, &tokens) || tokens > INT32_MAX
+               ? "a whole number, or -1 for no limit"
+               : set_member(request, "thinking_budget", json_integer(tokens));
+}
+
+static const char *parse_variables(const Flag *flag, const char *text, void *request) {
+    (void)flag;
+    errno = 0; /* jansson reports a lack of memory as bad syntax */
+    json_t *variables = json_loads(text, 0, NULL);
+    if (json_is_object(variables))
+        return set_member(request, "chat_template_kwargs", variables);
+    json_decref(variables);
+    return errno == ENOMEM ? flag_no_memory : "a JSON object";
+}
+
+static const Flag flags[] = {
+    {"--reasoning", "auto|on|off", parse_switch, 0,
+     "whether the model thinks first (auto: as its template has it)"},
+    {"--reasoning-effort", "none|minimal|low|medium|high|xhigh|max", parse_effort, 0,
+     "for templates that have levels"},
+    {"--reasoning-budget", "N", parse_budget, 0, "tokens after which thinking is ended (no limit)"},
+    {"--chat-template-kwargs", "JSON", parse_variables, 0, "further variables for the template"},
+    {0},
+};
+
+FlagTable thinking_flags_table(json_t *request) {
+    return (FlagTable){"Thinking", flags, request};
+}

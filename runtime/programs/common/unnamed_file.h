@@ -1,0 +1,16 @@
+/* Files that have no name, so that nothing of them outlives the process, however it ends. */
+#ifndef RUNTIME_PROGRAMS_COMMON_UNNAMED_FILE_H
+#define RUNTIME_PROGRAMS_COMMON_UNNAMED_FILE_H
+
+#include <limits.h>
+#include <stdbool.h>
+
+/* Makes the folder and its parents, for their owner alone. Returns a descriptor of it, or -1 with errno set.
+ */
+int private_folder_open(char *path);
+/* Where they lie: under the user's cache, because /tmp is often memory. Returns a descriptor likewise. */
+int unnamed_files_folder(char path[PATH_MAX]);
+/* A descriptor for reading and writing, or -1 with errno set. */
+int unnamed_file_create(void);
+
+#endif

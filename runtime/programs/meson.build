@@ -1,0 +1,26 @@
+common_sources = files(
+  'common/console.c',
+  'common/engine_flags.c',
+  'common/flags.c',
+  'common/output_file.c',
+  'common/sampling_flags.c',
+  'common/text_file.c',
+  'common/thinking_flags.c',
+  'common/unnamed_file.c',
+)
+run_sources = files(
+  'run/chat.c',
+  'run/flags.c',
+  'run/line_editor.c',
+  'run/outputs.c',
+  'run/plan.c',
+  'run/prompt.c',
+  'run/reply.c',
+  'run/run.c',
+  'run/self_test.c',
+  'run/statistics.c',
+)
+pack_sources = files(
+  'pack/pack.c',
+)
+subdir('serve')

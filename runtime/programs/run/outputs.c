@@ -1,0 +1,68 @@
+/* The files that a run writes besides its answer. */
+#include "runtime/programs/run/run.h"
+
+static int open_output(const RunFlags *flags, const char *path, Output *output) {
+    return output_open(path, output) || output_protect(output, flags->prompt_file, "the prompt's file") ||
+           output_protect(output, "-", "the run's input") ||
+           output_protect(output, flags->schema_file, "the schema's file") ||
+           output_protect(output, flags->grammar_file, "the grammar's file") ||
+           output_protect(output, flags->template_file, "the chat template's file");
+}
+
+int outputs_open(const RunFlags *flags, Outputs *outputs) {
+    *outputs = (Outputs){.info.size = sizeof outputs->info};
+    return open_output(flags, flags->logits_path, &outputs->logits) ||
+           open_output(flags, flags->trace_path, &outputs->trace) ||
+           open_output(flags, flags->stats_path, &outputs->stats) ||
+           output_protect(&outputs->trace, flags->logits_path, "the file of --logits-out too") ||
+           output_protect(&outputs->stats, flags->logits_path, "the file of --logits-out too") ||
+           output_protect(&outputs->stats, flags->trace_path, "the file of --trace-out too");
+}
+
+static void write_logits(void *user, const float *logits) {
+    const Outputs *outputs = user;
+    fwrite(logits, sizeof *logits, outputs->info.vocab_size, outputs->logits.stream);
+}
+
+static void write_routing(void *user, offload_phase phase, const uint16_t *experts) {
+    const Outputs *outputs = user;
+    FILE *stream = outputs->trace.stream;
+    fputc(phase == OFFLOAD_PHASE_PREFILL ? 'p' : 'd', stream);
+    for (uint32_t i = 0; i < outputs->info.moe_layers * outputs->info.top_k; i++)
+        fprintf(stream, "%c%u", i % outputs->info.top_k ? ',' : '\t', experts[i]);
+    fputc('\n', stream);
+}
+
+static int protect_model(const Output *output, const offload_model *model) {
+    if (output->stream && offload_model_has_file(model, fileno(output->stream)))
+        return CONSOLE_FAIL("%s: this is a model file, and will not be overwritten", output->path);
+    return EXIT_DONE;
+}
+
+int outputs_start(Outputs *outputs, const offload_model *model, offload_session_options *session) {
+    const offload_model_info *info = &outputs->info;
+    if (protect_model(&outputs->logits, model) || protect_model(&outputs->trace, model) ||
+        protect_model(&outputs->stats, model) ||
+        console_check(offload_model_get_info(model, &outputs->info)) || output_start(&outputs->logits) ||
+        output_start(&outputs->trace) || output_start(&outputs->stats))
+        return EXIT_FAILED;
+    session->user = outputs;
+    session->logits = outputs->logits.stream ? write_logits : NULL;
+    if (!outputs->trace.stream)
+        return EXIT_DONE;
+    session->routing = write_routing;
+    fprintf(outputs->trace.stream, "# offload-trace 1 model=%s layers=%u experts=%u top_k=%u\n", info->family,
+            info->moe_layers, info->experts, info->top_k);
+    if (info->moe_layers == 0)
+        console_say("%s: a dense model has no routing to trace", outputs->trace.path);
+    return EXIT_DONE;
+}
+
+bool outputs_failed(const Outputs *outputs) {
+    return (outputs->logits.stream && ferror(outputs->logits.stream)) ||
+           (outputs->trace.stream && ferror(outputs->trace.stream));
+}
+
+int outputs_close(Outputs *outputs) {
+    return output_close(&outputs->logits) | output_close(&outputs->trace) | output_close(&outputs->stats);
+}

@@ -1,0 +1,246 @@
+/* Replies of /v1/chat/completions and /v1/completions. */
+#include <math.h>
+#include <string.h>
+
+#include "runtime/programs/serve/api/openai.h"
+
+#define LEAST_LOGPROB (-9999.0) /* JSON has no infinity */
+
+enum { MOST_COLUMN_BYTES = 32 << 10 };
+
+json_t *openai_error(const Problem *problem) {
+    const ProblemNames *names = problem_names(problem);
+    return json_pack("{s:{s:o,s:s,s:n,s:s?}}", "error", "message",
+                     lossy_string(problem->text, strlen(problem->text)), "type", names->openai_type, "param",
+                     "code", names->openai_code);
+}
+
+static bool is_chat(const Reply *reply) {
+    return reply->api == &chat_api;
+}
+
+/* ---- Log probabilities are kept as text, which is far smaller than their tree. ---- */
+
+static TokenValue logprob_at(const Piece *piece, size_t index) {
+    TokenValue entry;
+    memcpy(&entry, piece->data + index * sizeof entry, sizeof entry);
+    entry.value = fmaxf(entry.value, LEAST_LOGPROB);
+    return entry;
+}
+
+static json_t *token_text(const Reply *reply, int32_t token) {
+    size_t length;
+    const char *bytes = offload_token_bytes(reply->vocab, token, &length);
+    return lossy_string(bytes, length);
+}
+
+static void add_to_column(Reply *reply, size_t index, json_t *value) {
+    Blob *column = &reply->logprobs[index];
+    if (column->length > 0)
+        blob_add_text(column, ",");
+    if (column->length > MOST_COLUMN_BYTES && !reply->request->stream)
+        spill(column, &reply->earlier_logprobs[index]);
+    blob_add_json(column, value);
+}
+
+static json_t *chat_logprob(const Reply *reply, TokenValue entry) {
+    size_t length;
+    const char *bytes = offload_token_bytes(reply->vocab, entry.token, &length);
+    json_t *values = json_array();
+    for (size_t i = 0; i < length; i++)
+        json_array_append_new(values, json_integer((unsigned char)bytes[i]));
+    return json_pack("{s:o,s:f,s:o}", "token", lossy_string(bytes, length), "logprob", entry.value, "bytes",
+                     values);
+}
+
+static void add_chat_logprobs(Reply *reply, const Piece *piece) {
+    json_t *entry = chat_logprob(reply, logprob_at(piece, 0)), *top = json_array();
+    for (size_t i = 1; i < piece->length / sizeof(TokenValue); i++)
+        json_array_append_new(top, chat_logprob(reply, logprob_at(piece, i)));
+    json_object_set_new(entry, "top_logprobs", top);
+    add_to_column(reply, 0, entry);
+}
+
+static size_t character_count(const json_t *text) {
+    size_t count = 0;
+    for (size_t i = 0; i < json_string_length(text); i++)
+        count += (json_string_value(text)[i] & 0xc0) != 0x80;
+    return count;
+}
+
+static void add_completion_logprobs(Reply *reply, const Piece *piece) {
+    json_t *top = json_object(), *chosen = token_text(reply, logprob_at(piece, 0).token);
+    for (size_t i = 1; i < piece->length / sizeof(TokenValue); i++) {
+        json_t *text = token_text(reply, logprob_at(piece, i).token);
+        if (!json_object_get(top, json_string_value(text))) /* parts of characters all read alike */
+            json_object_set_new(top, json_string_value(text), json_real(logprob_at(piece, i).value));
+        json_decref(text);
+    }
+    add_to_column(reply, 3, json_integer((json_int_t)reply->logprob_offset));
+    reply->logprob_offset += character_count(chosen);
+    add_to_column(reply, 0, chosen);
+    add_to_column(reply, 1, json_real(logprob_at(piece, 0).value));
+    add_to_column(reply, 2, top);
+}
+
+static void write_logprobs(Reply *reply) {
+    static const char *const chat[LOGPROB_COLUMNS] = {"content"};
+    static const char *const completion[] = {"tokens", "token_logprobs", "top_logprobs", "text_offset"};
+    const char *const *names = is_chat(reply) ? chat : completion;
+    if (reply->logprobs[0].length == 0) {
+        blob_add_text(&reply->out, "null");
+        return;
+    }
+    for (size_t i = 0; i < LOGPROB_COLUMNS && names[i]; i++) {
+        blob_printf(&reply->out, "%s\"%s\":[", i ? "]," : "{", names[i]);
+        if (reply->earlier_logprobs[i])
+            spill_with(&reply->out, reply->earlier_logprobs[i], &reply->earlier_out);
+        blob_add(&reply->out, reply->logprobs[i].data, reply->logprobs[i].length);
+        reply->logprobs[i].length = 0;
+    }
+    blob_add_text(&reply->out, "]}");
+}
+
+/* ---- Whole replies and chunks ---- */
+
+static json_t *usage(const Outcome *outcome) {
+    json_int_t prompt = outcome->prompt_tokens, generated = outcome->generated_tokens;
+    return json_pack("{s:I,s:I,s:I,s:{s:I},s:{s:I}}", "prompt_tokens", prompt, "completion_tokens", generated,
+                     "total_tokens", prompt + generated, "prompt_tokens_details", "cached_tokens",
+                     (json_int_t)outcome->cached_tokens, "completion_tokens_details", "reasoning_tokens",
+                     (json_int_t)outcome->reasoning_tokens);
+}
+
+static const char *finish_reason(const Reply *reply) {
+    if (finish_cuts_short(reply->outcome.finish))
+        return "length";
+    if (reply->calls == 0)
+        return "stop";
+    return reply->request->legacy_functions ? "function_call" : "tool_calls";
+}
+
+/* `content` is the choice's message, delta or text. With none, there is no choice. */
+static void write_object(Reply *reply, json_t *content, const char *finish, bool with_usage) {
+    bool chat = is_chat(reply), stream = reply->request->stream;
+    const char *object = !chat ? "text_completion" : stream ? "chat.completion.chunk" : "chat.completion";
+    blob_add_text(&reply->out, stream ? "data: " : "");
+    blob_add_open_object(&reply->out,
+                         json_pack("{s:s+,s:s,s:I,s:s,s:o*}", "id", chat ? "chatcmpl-" : "cmpl-", reply->id,
+                                   "object", object, "created", reply->created, "model", reply->model,
+                                   "usage", with_usage ? usage(&reply->outcome) : NULL));
+    blob_add_text(&reply->out, ",\"choices\":[");
+    if (content) {
+        const char *member = !chat ? "text" : stream ? "delta" : "message";
+        blob_add_open_object(
+            &reply->out, json_pack("{s:i,s:o,s:s?}", "index", 0, member, content, "finish_reason", finish));
+        blob_add_text(&reply->out, ",\"logprobs\":");
+        write_logprobs(reply);
+        blob_add_text(&reply->out, "}");
+    }
+    blob_add_text(&reply->out, stream ? "]}\n\n" : "]}");
+}
+
+static void write_choice(Reply *reply, json_t *content, const char *finish, bool with_usage) {
+    reply->out.failed |= !content;
+    write_object(reply, content, finish, with_usage);
+}
+
+static json_t *called(const Reply *reply, size_t index) {
+    return json_pack("{s:s,s:o}", "name", reply_block_name(reply, index),
+                     reply_block_is_custom(reply, index) ? "input" : "arguments",
+                     reply_block_input(reply, index));
+}
+
+static json_t *tool_call(const Reply *reply, size_t index) {
+    const char *type = reply_block_is_custom(reply, index) ? "custom" : "function";
+    return json_pack("{s:o,s:s,s:o}", "id", reply_block_id(reply, index, "call_"), "type", type, type,
+                     called(reply, index));
+}
+
+static void write_whole_chat(Reply *reply) {
+    json_t *message =
+        json_pack("{s:s,s:o}", "role", "assistant", "content", reply_joined_text(reply, PIECE_TEXT));
+    json_t *calls = json_array(), *reasoning = reply_joined_text(reply, PIECE_REASONING);
+    for (size_t i = 0; i < reply_block_count(reply); i++)
+        if (reply_block(reply, i)->kind == PIECE_CALL)
+            json_array_append_new(calls, tool_call(reply, i));
+    if (json_string_length(reasoning) > 0)
+        json_object_set(message, "reasoning_content", reasoning);
+    if (reply->calls > 0 && reply->request->legacy_functions)
+        json_object_set(message, "function_call", json_object_get(json_array_get(calls, 0), "function"));
+    else if (reply->calls > 0)
+        json_object_set(message, "tool_calls", calls);
+    if (reply->calls > 0 && json_string_length(json_object_get(message, "content")) == 0)
+        json_object_set_new(message, "content", json_null());
+    reply->out.failed |= !reasoning;
+    json_decref(calls);
+    json_decref(reasoning);
+    write_choice(reply, message, finish_reason(reply), true);
+}
+
+static void write_whole_completion(Reply *reply) {
+    write_choice(reply, reply_joined_text(reply, PIECE_TEXT), finish_reason(reply), true);
+}
+
+static json_t *empty_content(const Reply *reply) {
+    return is_chat(reply) ? json_object() : json_string("");
+}
+
+static void begin(Reply *reply) {
+    write_choice(
+        reply, is_chat(reply) ? json_pack("{s:s,s:s}", "role", "assistant", "content", "") : json_string(""),
+        NULL, false);
+}
+
+static void add_to_block(Reply *reply, size_t index, const char *text, size_t length) {
+    PieceKind kind = reply_block(reply, index)->kind;
+    if (kind == PIECE_CALL && reply->request->legacy_functions) {
+        write_choice(reply, json_pack("{s:o}", "function_call", called(reply, index)), NULL, false);
+        return;
+    }
+    json_t *content = kind == PIECE_CALL ? tool_call(reply, index) : lossy_string(text, length);
+    if (kind == PIECE_CALL) {
+        json_object_set_new(content, "index", json_integer((json_int_t)reply->calls - 1));
+        content = json_pack("{s:[o]}", "tool_calls", content);
+    } else if (is_chat(reply)) {
+        content = json_pack("{s:o}", kind == PIECE_TEXT ? "content" : "reasoning_content", content);
+    }
+    write_choice(reply, content, NULL, false);
+}
+
+static void heartbeat(Reply *reply) {
+    write_choice(reply, empty_content(reply), NULL, false);
+}
+
+static void end(Reply *reply) {
+    write_choice(reply, empty_content(reply), finish_reason(reply), false);
+    if (reply->request->stream_usage)
+        write_object(reply, NULL, NULL, true);
+    blob_add_text(&reply->out, "data: [DONE]\n\n");
+}
+
+static void fail(Reply *reply, const Problem *problem) {
+    blob_add_text(&reply->out, "data: ");
+    blob_add_json(&reply->out, openai_error(problem));
+    blob_add_text(&reply->out, "\n\n");
+}
+
+const Api chat_api = {.read = openai_read_chat,
+                      .error = openai_error,
+                      .add_logprobs = add_chat_logprobs,
+                      .write_whole = write_whole_chat,
+                      .begin = begin,
+                      .add_to_block = add_to_block,
+                      .heartbeat = heartbeat,
+                      .end = end,
+                      .fail = fail};
+
+const Api completions_api = {.read = openai_read_completion,
+                             .error = openai_error,
+                             .add_logprobs = add_completion_logprobs,
+                             .write_whole = write_whole_completion,
+                             .begin = begin,
+                             .add_to_block = add_to_block,
+                             .heartbeat = heartbeat,
+                             .end = end,
+                             .fail = fail};

@@ -1,0 +1,166 @@
+#include "runtime/programs/serve/api/reply.h"
+
+#include <inttypes.h>
+#include <string.h>
+#include <sys/random.h>
+#include <time.h>
+
+#include "runtime/programs/common/console.h"
+#include "runtime/programs/serve/api/body.h"
+
+void reply_begin(Reply *reply) {
+    uint64_t unique;
+    if (getrandom(&unique, sizeof unique, 0) != sizeof unique)
+        unique = (uint64_t)(console_seconds() * 1e9);
+    snprintf(reply->id, sizeof reply->id, "%016" PRIx64, unique);
+    reply->created = time(NULL);
+    if (reply->request->stream && reply->api->begin)
+        reply->api->begin(reply);
+}
+
+size_t reply_block_count(const Reply *reply) {
+    return reply->blocks.length / sizeof(Block);
+}
+
+static Block *block_at(const Reply *reply, size_t index) {
+    return (Block *)(void *)reply->blocks.data + index;
+}
+
+const Block *reply_block(const Reply *reply, size_t index) {
+    return block_at(reply, index);
+}
+
+bool reply_is_sound(const Reply *reply) {
+    bool failed =
+        reply->text.failed || reply->blocks.failed || reply->stop_string.failed || reply->out.failed;
+    for (size_t i = 0; i < LOGPROB_COLUMNS; i++)
+        failed |= reply->logprobs[i].failed;
+    return !failed;
+}
+
+static void close_block(Reply *reply) {
+    if (reply->block_open && reply->request->stream && reply->api->close_block)
+        reply->api->close_block(reply, reply_block_count(reply) - 1);
+    reply->block_open = false;
+}
+
+static void open_block(Reply *reply, const Piece *piece) {
+    close_block(reply);
+    Block block = {piece->kind, .name_at = reply->text.length};
+    blob_add(&reply->text, piece->name ? piece->name : "", piece->name ? strlen(piece->name) + 1 : 1);
+    block.at = reply->text.length;
+    blob_add(&reply->blocks, &block, sizeof block);
+    if (!reply_is_sound(reply))
+        return;
+    reply->block_open = true;
+    reply->calls += piece->kind == PIECE_CALL;
+    if (reply->request->stream && reply->api->open_block)
+        reply->api->open_block(reply, reply_block_count(reply) - 1);
+}
+
+static void add_to_blocks(Reply *reply, const Piece *piece) {
+    if (!reply->block_open || reply_block(reply, reply_block_count(reply) - 1)->kind != piece->kind)
+        open_block(reply, piece);
+    blob_add(&reply->text, piece->data, piece->length);
+    if (!reply_is_sound(reply))
+        return;
+    size_t index = reply_block_count(reply) - 1;
+    block_at(reply, index)->length += piece->length;
+    if (reply->request->stream)
+        reply->api->add_to_block(reply, index, piece->data, piece->length);
+    if (piece->kind == PIECE_CALL)
+        close_block(reply);
+}
+
+void reply_add(Reply *reply, const Piece *piece) {
+    if (piece->kind == PIECE_STOP_STRING)
+        blob_add(&reply->stop_string, piece->data, piece->length);
+    else if (piece->kind == PIECE_LOGPROBS)
+        reply->api->add_logprobs(reply, piece);
+    else
+        add_to_blocks(reply, piece);
+}
+
+void reply_end(Reply *reply) {
+    close_block(reply);
+    (reply->request->stream ? reply->api->end : reply->api->write_whole)(reply);
+}
+
+void reply_fail(Reply *reply, const Problem *problem) {
+    if (!reply_is_sound(reply))
+        reply_release(reply); /* which makes room for the error */
+    reply->api->fail(reply, problem);
+}
+
+static void close_spilled(FILE **file) {
+    if (*file)
+        fclose(*file);
+    *file = NULL;
+}
+
+void reply_release(Reply *reply) {
+    blob_free(&reply->text);
+    blob_free(&reply->blocks);
+    blob_free(&reply->stop_string);
+    blob_free(&reply->out);
+    close_spilled(&reply->earlier_out);
+    for (size_t i = 0; i < LOGPROB_COLUMNS; i++) {
+        blob_free(&reply->logprobs[i]);
+        close_spilled(&reply->earlier_logprobs[i]);
+    }
+    reply->block_open = false;
+}
+
+const char *reply_block_name(const Reply *reply, size_t index) {
+    return reply->text.data + reply_block(reply, index)->name_at;
+}
+
+json_t *reply_block_text(const Reply *reply, size_t index) {
+    const Block *block = reply_block(reply, index);
+    return lossy_string(reply->text.data + block->at, block->length);
+}
+
+json_t *reply_block_arguments(const Reply *reply, size_t index) {
+    const Block *block = reply_block(reply, index);
+    json_t *arguments = body_load(reply->text.data + block->at, block->length, NULL);
+    return arguments ? arguments : json_object();
+}
+
+json_t *reply_block_origin(const Reply *reply, size_t index) {
+    return json_object_get(reply->request->tool_origins, reply_block_name(reply, index));
+}
+
+bool reply_block_is_custom(const Reply *reply, size_t index) {
+    const char *type = json_string_value(json_object_get(reply_block_origin(reply, index), "type"));
+    return type && strcmp(type, "custom_tool_call") == 0;
+}
+
+json_t *reply_block_input(const Reply *reply, size_t index) {
+    json_t *arguments = reply_block_is_custom(reply, index) ? reply_block_arguments(reply, index) : NULL;
+    json_t *input = json_object_get(arguments, "input");
+    json_t *text = json_is_string(input) ? json_incref(input) : reply_block_text(reply, index);
+    json_decref(arguments);
+    return text;
+}
+
+json_t *reply_block_id(const Reply *reply, size_t index, const char *prefix) {
+    return json_sprintf("%s%s%zu", prefix, reply->id, index);
+}
+
+json_t *reply_joined_text(const Reply *reply, PieceKind kind) {
+    Blob joined = {0};
+    for (size_t i = 0; i < reply_block_count(reply); i++)
+        if (reply_block(reply, i)->kind == kind)
+            blob_add(&joined, reply->text.data + reply_block(reply, i)->at, reply_block(reply, i)->length);
+    json_t *text = joined.failed ? NULL : lossy_string(joined.data, joined.length);
+    blob_free(&joined);
+    return text;
+}
+
+void reply_send_event(Reply *reply, json_t *event) {
+    const char *type = json_string_value(json_object_get(event, "type"));
+    blob_printf(&reply->out, "event: %s\ndata: ", type ? type : "error");
+    blob_add_json(&reply->out, event);
+    blob_add_text(&reply->out, "\n\n");
+    reply->events++;
+}

@@ -1,0 +1,107 @@
+/* A reply as it grows, and the interface through which each API words it. */
+#ifndef RUNTIME_PROGRAMS_SERVE_API_REPLY_H
+#define RUNTIME_PROGRAMS_SERVE_API_REPLY_H
+
+#include "runtime/programs/serve/api/request.h"
+#include "runtime/programs/serve/api/spill.h"
+
+enum { ID_BYTES = 32, LOGPROB_COLUMNS = 4 };
+
+typedef enum { PIECE_TEXT, PIECE_REASONING, PIECE_CALL, PIECE_STOP_STRING, PIECE_LOGPROBS } PieceKind;
+
+/* What generation hands over. */
+typedef struct {
+    PieceKind kind;
+    const char *data; /* text; a call's arguments; or the chosen token and the likeliest, as TokenValue */
+    size_t length;
+    const char *name; /* of the tool */
+} Piece;
+
+/* A run of text or of reasoning, or one call. Its strings lie in the reply's `text`. */
+typedef struct {
+    PieceKind kind;
+    size_t name_at, at, length;
+} Block;
+
+typedef enum { FINISH_END, FINISH_STOP_STRING, FINISH_LENGTH, FINISH_CONTEXT_FULL } Finish;
+
+static inline bool finish_cuts_short(Finish finish) {
+    return finish == FINISH_LENGTH || finish == FINISH_CONTEXT_FULL;
+}
+
+typedef struct {
+    Finish finish;
+    size_t prompt_tokens, cached_tokens, generated_tokens, reasoning_tokens;
+} Outcome;
+
+typedef struct Api Api;
+
+typedef struct {
+    const Api *api;
+    const Request *request;
+    const offload_vocab *vocab;
+    const char *model;
+    char id[ID_BYTES];
+    json_int_t created;
+    Outcome outcome; /* until the end, only its prompt_tokens */
+
+    Blob text, blocks, stop_string;
+    bool block_open; /* the last one */
+    size_t calls;
+    Blob logprobs[LOGPROB_COLUMNS];          /* JSON values and commas, not yet sent */
+    FILE *earlier_logprobs[LOGPROB_COLUMNS]; /* what precedes those in a long reply that is not streamed */
+    size_t logprob_offset;
+    json_int_t events; /* sent so far */
+    Blob out;          /* for the client */
+    FILE *earlier_out; /* likewise */
+} Reply;
+
+/* The writers add to reply->out. Those from `begin` to `fail` are for streams. */
+struct Api {
+    RequestReader *read;
+    json_t *(*error)(const Problem *problem);
+    bool streams_overflow; /* a stream reports an overlong prompt as an event, not by its status */
+    void (*add_logprobs)(Reply *reply, const Piece *piece);
+    void (*write_whole)(Reply *reply);
+
+    void (*begin)(Reply *reply);
+    void (*open_block)(Reply *reply, size_t index);
+    void (*add_to_block)(Reply *reply, size_t index, const char *text, size_t length);
+    void (*close_block)(Reply *reply, size_t index);
+    void (*heartbeat)(Reply *reply);
+    void (*end)(Reply *reply);
+    void (*fail)(Reply *reply, const Problem *problem);
+};
+
+extern const Api chat_api, completions_api, messages_api, responses_api;
+
+/* Fill in the members up to `model`, and the prompt's length, first. */
+void reply_begin(Reply *reply);
+void reply_add(Reply *reply, const Piece *piece);
+/* Returns false if memory ran out at any point. */
+bool reply_is_sound(const Reply *reply);
+/* Set the outcome first. */
+void reply_end(Reply *reply);
+/* Ends a stream with an error. */
+void reply_fail(Reply *reply, const Problem *problem);
+void reply_release(Reply *reply);
+
+size_t reply_block_count(const Reply *reply);
+const Block *reply_block(const Reply *reply, size_t index);
+const char *reply_block_name(const Reply *reply, size_t index);
+json_t *reply_block_text(const Reply *reply, size_t index);
+/* A call's arguments as an object. */
+json_t *reply_block_arguments(const Reply *reply, size_t index);
+/* The call's entry in the request's tool_origins, or NULL. */
+json_t *reply_block_origin(const Reply *reply, size_t index);
+bool reply_block_is_custom(const Reply *reply, size_t index);
+/* The free text of a custom tool's call; of any other block, its own text. */
+json_t *reply_block_input(const Reply *reply, size_t index);
+/* Such as "call_" and something unique. */
+json_t *reply_block_id(const Reply *reply, size_t index, const char *prefix);
+/* All blocks of one kind, as one string. */
+json_t *reply_joined_text(const Reply *reply, PieceKind kind);
+/* Sends an event that is named after its "type", and takes over the reference. */
+void reply_send_event(Reply *reply, json_t *event);
+
+#endif

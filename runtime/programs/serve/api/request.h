@@ -1,0 +1,81 @@
+/* What a client asks for, in one form for every API, and the helpers with which an API's reader fills it in.
+ * Nothing here needs a socket or a model. */
+#ifndef RUNTIME_PROGRAMS_SERVE_API_REQUEST_H
+#define RUNTIME_PROGRAMS_SERVE_API_REQUEST_H
+
+#include "runtime/offload.h"
+#include "runtime/programs/serve/api/blob.h"
+#include "runtime/programs/serve/api/problem.h"
+
+enum { MAX_TOP_LOGPROBS = 20, MAX_LOGIT_BIASES = 1024 };
+
+typedef struct {
+    int32_t token;
+    float value;
+} TokenValue;
+
+/* The same for every request. */
+typedef struct {
+    size_t tree_bytes; /* see body_parse */
+    size_t text_bytes; /* of messages and tools; more counts as too long for the context */
+    uint32_t context, vocab_size;
+    const offload_vocab *vocab;
+    offload_sampling sampling;
+    bool fixed_seed;     /* otherwise a request that gives none gets a random one */
+    const json_t *turn;  /* defaults for the members of Request.turn */
+    uint32_t max_tokens; /* 0: no limit */
+} RequestRules;
+
+typedef struct {
+    const RequestRules *rules;
+    Problem problem;
+    json_t *turn;         /* as offload_turn_create takes it; every message's content is a string */
+    json_t *prompt;       /* in place of messages: a string, or an array of ids */
+    json_t *tool_origins; /* by the name that the model sees, of the tools that the API knows otherwise */
+    offload_sampling sampling;
+    Blob biases; /* of TokenValue */
+    uint32_t max_tokens, top_logprobs;
+    bool stream, stream_usage, logprobs;
+    bool reasoning_as_summary;
+    bool legacy_functions; /* the client offered "functions", and expects a "function_call" */
+
+    /* Only while it is being read. */
+    json_t *body, *unread;
+    json_t *message; /* the one being added to */
+    Blob content, reasoning;
+    size_t text_bytes;
+} Request;
+
+typedef void RequestReader(Request *request);
+
+/* Frees `text` as soon as it can. On failure, see request->problem. Clear the request either way. */
+bool request_read(Request *request, RequestReader *read, const RequestRules *rules, Blob *text);
+void request_clear(Request *request);
+
+/* ---- For readers. After a problem these do nothing harmful, so a reader need not check each. ---- */
+
+#define REQUEST_REFUSE(request, ...) problem_set(&(request)->problem, PROBLEM_INVALID, __VA_ARGS__)
+
+/* A member, or NULL if it is absent or null. The body's members that no reader asks for are logged. */
+json_t *field(Request *request, const json_t *object, const char *name);
+/* Likewise, and another type is a problem. JSON_TRUE stands for booleans and JSON_REAL for numbers. */
+json_t *typed_field(Request *request, const json_t *object, const char *name, json_type type);
+json_t *required_field(Request *request, const json_t *object, const char *name, json_type type);
+/* "" if it is absent. */
+const char *text_field(Request *request, const json_t *object, const char *name);
+bool flag_field(Request *request, const json_t *object, const char *name);
+double number_field(Request *request, const json_t *object, const char *name, double least, double most,
+                    double fallback);
+static inline uint32_t saturate(double count) {
+    return count < INT32_MAX ? (uint32_t)count : INT32_MAX;
+}
+
+/* Says once in the server's life that something is ignored. */
+void request_note_ignored(const char *what, const char *name);
+
+/* Sets a member of the turn and takes over the reference. NULL is skipped. */
+void request_set(Request *request, const char *name, json_t *value);
+void request_read_max_tokens(Request *request, const char *name);
+void request_read_stop(Request *request, const char *name);
+
+#endif

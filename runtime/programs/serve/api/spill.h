@@ -1,0 +1,14 @@
+/* Text that is too long for the memory of requests goes to a file with no name. */
+#ifndef RUNTIME_PROGRAMS_SERVE_API_SPILL_H
+#define RUNTIME_PROGRAMS_SERVE_API_SPILL_H
+
+#include <stdio.h>
+
+#include "runtime/programs/serve/api/blob.h"
+
+/* Moves the buffer's bytes to the end of *file, which is created if it is NULL. They stay if it cannot be. */
+void spill(Blob *blob, FILE **file);
+/* The same, and then appends all of `more`. */
+void spill_with(Blob *blob, FILE *more, FILE **file);
+
+#endif

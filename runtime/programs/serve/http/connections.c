@@ -1,0 +1,61 @@
+#include "runtime/programs/serve/http/connections.h"
+
+#include <stdlib.h>
+#include <sys/socket.h>
+
+#include "runtime/programs/common/console.h"
+
+struct Connection {
+    Connection *next;
+    int socket;
+    bool busy, closing;
+    double idle_since;
+};
+
+/* If all the others are busy, this is the newest one. Its thread sees the end of its input, and leaves. */
+static void close_one_too_many(const Connections *connections) {
+    Connection *longest_idle = NULL;
+    unsigned count = 0;
+    for (Connection *each = connections->first; each; each = each->next) {
+        count += !each->closing;
+        if (!each->closing && !each->busy && (!longest_idle || each->idle_since < longest_idle->idle_since))
+            longest_idle = each;
+    }
+    if (count <= connections->most || !longest_idle)
+        return;
+    longest_idle->closing = true;
+    shutdown(longest_idle->socket, SHUT_RDWR);
+}
+
+Connection *connections_add(Connections *connections, int socket) {
+    Connection *connection = malloc(sizeof *connection);
+    if (!connection)
+        return NULL;
+    pthread_mutex_lock(&connections->lock);
+    *connection = (Connection){connections->first, socket, .idle_since = console_seconds()};
+    connections->first = connection;
+    close_one_too_many(connections);
+    pthread_mutex_unlock(&connections->lock);
+    return connection;
+}
+
+void connections_remove(Connections *connections, Connection *connection) {
+    if (!connection)
+        return;
+    pthread_mutex_lock(&connections->lock);
+    Connection **link = &connections->first;
+    while (*link != connection)
+        link = &(*link)->next;
+    *link = connection->next;
+    pthread_mutex_unlock(&connections->lock);
+    free(connection);
+}
+
+void connections_set_busy(Connections *connections, Connection *connection, bool busy) {
+    if (!connection)
+        return;
+    pthread_mutex_lock(&connections->lock);
+    connection->busy = busy;
+    connection->idle_since = console_seconds();
+    pthread_mutex_unlock(&connections->lock);
+}

@@ -1,0 +1,30 @@
+/* The HTTP side: a thread for each connection, which waits on its job and watches its socket. */
+#ifndef RUNTIME_PROGRAMS_SERVE_HTTP_HTTP_H
+#define RUNTIME_PROGRAMS_SERVE_HTTP_HTTP_H
+
+#include "runtime/programs/serve/http/access.h"
+#include "runtime/programs/serve/http/connections.h"
+#include "runtime/programs/serve/http/exchange.h"
+
+/* A thread's stack as far as it is used, and libmicrohttpd's buffer. */
+enum { CONNECTION_BYTES = 96 << 10 };
+
+typedef struct {
+    Access access;
+    size_t max_body;
+    Connections connections;
+    Service *service;
+
+    int listener; /* -1 until http_listen */
+    char url[128];
+    struct MHD_Daemon *daemon;
+    atomic_int calls; /* in flight */
+} Http;
+
+/* These return an exit status. Connections wait from the first until the second. */
+int http_listen(Http *http, const char *host, unsigned port);
+int http_start(Http *http);
+/* Once no job can be running. Gives the last responses a moment to leave. */
+void http_stop(Http *http);
+
+#endif

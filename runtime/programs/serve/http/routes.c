@@ -1,0 +1,74 @@
+#include "runtime/programs/serve/http/routes.h"
+
+#include <string.h>
+
+extern const unsigned char server_page[]; /* page.html */
+
+static void answer_page(Exchange *exchange, Blob *out) {
+    (void)exchange;
+    blob_add_text(out, (const char *)server_page);
+}
+
+static void answer_health(Exchange *exchange, Blob *out) {
+    blob_add_json(
+        out, json_pack("{s:s,s:b}", "status", "ok", "asleep", board_is_asleep(exchange->service->board)));
+}
+
+static void answer_metrics(Exchange *exchange, Blob *out) {
+    board_write_metrics(exchange->service->board, &exchange->service->queue, out);
+}
+
+static void answer_status(Exchange *exchange, Blob *out) {
+    Service *service = exchange->service;
+    board_write_status(service->board, &service->queue, service->model, out);
+}
+
+/* In OpenAI's form and Anthropic's at once, with the context under the names that clients look for. */
+static json_t *model_entry(const Service *service) {
+    json_int_t context = service->rules.context;
+    return json_pack("{s:s,s:s,s:i,s:s,s:s,s:s,s:s,s:I,s:I,s:I}", "id", service->model, "object", "model",
+                     "created", 0, "owned_by", "offload", "type", "model", "display_name", service->model,
+                     "created_at", "1970-01-01T00:00:00Z", "context_length", context, "max_model_len",
+                     context, "max_input_tokens", context);
+}
+
+static void answer_model(Exchange *exchange, Blob *out) {
+    blob_add_json(out, model_entry(exchange->service));
+}
+
+static void answer_models(Exchange *exchange, Blob *out) {
+    const Service *service = exchange->service;
+    blob_add_json(out, json_pack("{s:s,s:[o],s:b,s:s,s:s}", "object", "list", "data", model_entry(service),
+                                 "has_more", false, "first_id", service->model, "last_id", service->model));
+}
+
+static void answer_count(Exchange *exchange, Blob *out) {
+    if (exchange_prepare(exchange))
+        blob_add_json(out, json_pack("{s:I}", "input_tokens", (json_int_t)exchange->job.prompt_count));
+}
+
+static const Route routes[] = {
+    {"/chat/completions", .api = &chat_api},
+    {"/completions", .api = &completions_api},
+    {"/responses", .api = &responses_api},
+    {"/messages", .api = &messages_api},
+    {"/messages/count_tokens", .api = &messages_api, .answer = answer_count},
+    {"/models", .answer = answer_models},
+    {"/models/*", .answer = answer_model},
+    {"/health", .answer = answer_health, .keyless = true},
+    {"/metrics", .answer = answer_metrics, .content_type = "text/plain; version=0.0.4; charset=utf-8"},
+    {"/status", .answer = answer_status},
+    {"/", .answer = answer_page, .content_type = "text/html; charset=utf-8", .keyless = true},
+};
+
+/* Clients differ on whether "/v1" belongs in the base URL, so it may come any number of times. */
+const Route *route_find(const char *path) {
+    while (strncmp(path, "/v1/", strlen("/v1/")) == 0)
+        path += strlen("/v1");
+    for (const Route *route = routes; route < routes + sizeof routes / sizeof *routes; route++) {
+        size_t fixed = strcspn(route->path, "*");
+        if (strncmp(path, route->path, fixed) == 0 && (route->path[fixed] || !path[fixed]))
+            return route;
+    }
+    return NULL;
+}

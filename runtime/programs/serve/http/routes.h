@@ -1,0 +1,18 @@
+/* The server's paths, and the answers that need no job. */
+#ifndef RUNTIME_PROGRAMS_SERVE_HTTP_ROUTES_H
+#define RUNTIME_PROGRAMS_SERVE_HTTP_ROUTES_H
+
+#include "runtime/programs/serve/http/exchange.h"
+
+typedef struct {
+    const char *path; /* without "/v1". A final '*' stands for anything */
+    const Api *api;   /* set if the route takes a body by POST; otherwise it takes GET */
+    /* Writes the whole response, or sets the exchange's problem. NULL if the model writes it. */
+    void (*answer)(Exchange *exchange, Blob *out);
+    const char *content_type; /* NULL for JSON */
+    bool keyless;
+} Route;
+
+const Route *route_find(const char *path);
+
+#endif

@@ -1,0 +1,73 @@
+/* Keeps the store within its limits. */
+#include <stdlib.h>
+#include <sys/statvfs.h>
+#include <time.h>
+
+#include "runtime/programs/common/console.h"
+#include "runtime/programs/serve/prefix_cache/store_files.h"
+
+#define DISK_RESERVE (UINT64_C(256) << 20)
+
+enum { MAX_LISTED = 2 * MAX_NOTES, ABANDONED_SECONDS = 3600 };
+
+/* Notes come last: each is tiny, and the states are of little use without them. */
+static int compare_worth(const void *left, const void *right) {
+    const Listed *a = left, *b = right;
+    int notes = (a->id.kind == STORED_NOTE) - (b->id.kind == STORED_NOTE);
+    return notes ? notes : (a->used > b->used) - (a->used < b->used);
+}
+
+static uint64_t usable_bytes(const StoreFiles *files, uint64_t limit, uint64_t held) {
+    struct statvfs disk;
+    if (fstatvfs(files->folder, &disk) != 0)
+        return limit;
+    uint64_t reachable = held + (uint64_t)disk.f_bavail * disk.f_frsize;
+    reachable = reachable > DISK_RESERVE ? reachable - DISK_RESERVE : 0;
+    return reachable < limit ? reachable : limit;
+}
+
+/* A server that was killed may have left a file half written. */
+static void remove_abandoned(StoreFiles *files, Listed *listed) {
+    size_t count = files->ops->list(files, STORED_PARTIAL, listed, MAX_LISTED);
+    for (size_t i = 0; i < count; i++)
+        if (listed[i].used + ABANDONED_SECONDS < (double)time(NULL))
+            files->ops->remove(files, listed[i].id);
+}
+
+static bool remove_least_used(StoreFiles *files, Listed *listed, uint64_t limit, StoredKind kind,
+                              uint64_t bytes) {
+    const size_t most[] = {STORE_MAX_STATES, STORE_MAX_STATES, files->most_notes, MAX_LISTED};
+    size_t count = 0, counts[STORED_KINDS];
+    for (StoredKind each = 0; each < STORED_KINDS; each++) {
+        counts[each] = files->ops->list(files, each, listed + count, MAX_LISTED - count);
+        count += counts[each];
+    }
+    uint64_t held = 0;
+    for (size_t i = 0; i < count; i++)
+        held += listed[i].bytes;
+    uint64_t usable = usable_bytes(files, limit, held);
+    if (bytes > usable) {
+        console_say("%s: not saving %s where %s may be used; raise --state-size or free some disk space",
+                    files->path, console_size(bytes).text, console_size(usable).text);
+        return false;
+    }
+    counts[kind]++;
+    qsort(listed, count, sizeof *listed, compare_worth);
+    for (const Listed *file = listed; file < listed + count; file++)
+        if ((held + bytes > usable || counts[file->id.kind] > most[file->id.kind]) &&
+            files->ops->remove(files, file->id)) {
+            held -= file->bytes;
+            counts[file->id.kind]--;
+        }
+    return true;
+}
+
+bool store_files_make_room(StoreFiles *files, uint64_t limit, StoredKind kind, uint64_t bytes) {
+    Listed *listed = malloc(MAX_LISTED * sizeof *listed);
+    if (!listed)
+        return false;
+    remove_abandoned(files, listed);
+    bool room = remove_least_used(files, listed, limit, kind, bytes);
+    free(listed);
+    return room;
+}

@@ -1,0 +1,282 @@
+#include "runtime/programs/serve/scheduler/engine.h"
+
+#include <malloc.h>
+#include <stdlib.h>
+
+#include "runtime/programs/common/console.h"
+#include "runtime/programs/serve/scheduler/generate.h"
+#include "runtime/programs/serve/scheduler/prefix.h"
+#include "runtime/programs/serve/scheduler/saving.h"
+
+#define SIGNAL_POLL_SECONDS 0.2
+
+/* A job starts beside others only if the context leaves its reply this much. */
+enum { REPLY_ROOM = 256 };
+
+#define FOR_SEATS(seat, engine)                                                                              \
+    for (Seat * (seat) = (engine)->seats; (seat) < (engine)->seats + (engine)->seat_count; (seat)++)
+
+static bool is_cancelled(void *user) {
+    const Seat *seat = user;
+    return (seat->job && seat->job->cancelled) || console_interrupted(NULL);
+}
+
+static void show_progress(void *user, offload_stage stage, uint64_t done, uint64_t total) {
+    (void)stage;
+    const Seat *seat = user;
+    Engine *engine = seat->engine;
+    size_t cached = seat->job->outcome.cached_tokens, length = offload_session_length(seat->session);
+    size_t reached = done < total ? length + done : length;
+    if (reached > cached && seat->count > cached)
+        console_progress(NULL, OFFLOAD_STAGE_PREFILL, reached - cached, seat->count - cached);
+    board_publish(engine->board, engine->model, &engine->totals, false);
+}
+
+static int open_seat(Engine *engine, Seat *seat) {
+    *seat = (Seat){engine, .tokens = malloc(engine->info.context * sizeof *seat->tokens)};
+    offload_session_options options = {
+        .size = sizeof options, .progress = show_progress, .cancel = is_cancelled, .user = seat};
+    return seat->tokens ? console_check(offload_session_create(engine->model, &options, &seat->session))
+                        : CONSOLE_FAIL("out of memory");
+}
+
+int engine_open(Engine *engine) {
+    engine->info = (offload_model_info){.size = sizeof engine->info};
+    int status = console_check(offload_model_open(engine->model_name, &engine->options, &engine->model)) ||
+                 console_check(offload_model_get_info(engine->model, &engine->info));
+    while (status == EXIT_DONE && engine->seat_count < engine->options.sessions)
+        status = open_seat(engine, &engine->seats[engine->seat_count++]);
+    if (status == EXIT_DONE && !(engine->spare_logits = malloc(engine->info.vocab_size * sizeof(float))))
+        status = CONSOLE_FAIL("out of memory");
+    if (status != EXIT_DONE) {
+        engine_close(engine, false);
+        return status;
+    }
+    /* Clients have been told the context, so it must be the same after a sleep. */
+    engine->options.context = engine->info.context;
+    engine->idle_since = console_seconds();
+    return EXIT_DONE;
+}
+
+void engine_close(Engine *engine, bool save) {
+    FOR_SEATS(seat, engine) {
+        if (save)
+            saving_save_now(seat);
+        saving_stop(seat);
+        offload_session_destroy(seat->session);
+        free(seat->tokens);
+    }
+    engine->seat_count = 0;
+    free(engine->spare_logits);
+    engine->spare_logits = NULL;
+    offload_model_close(engine->model);
+    engine->model = NULL;
+}
+
+static void fall_asleep(Engine *engine) {
+    board_publish(engine->board, engine->model, &engine->totals, true);
+    engine_close(engine, true);
+    malloc_trim(0);
+    board_publish(engine->board, NULL, &engine->totals, true);
+    console_say("asleep until the next request");
+}
+
+static void wake(Engine *engine) {
+    console_say("waking");
+    uint64_t state_id = engine->info.state_id;
+    Problem problem = {0};
+    if (engine_open(engine) != EXIT_DONE)
+        problem_set(&problem, PROBLEM_UNAVAILABLE, "the model cannot be loaded again: %s",
+                    offload_last_error());
+    else if (engine->info.state_id != state_id)
+        problem_set(&problem, PROBLEM_UNAVAILABLE, "the model's files have changed; restart the server");
+    if (problem.kind != PROBLEM_NONE) {
+        engine_close(engine, false);
+        engine->info.state_id = state_id;
+        queue_fail_waiting(engine->queue, &problem, false);
+    }
+    board_publish(engine->board, engine->model, &engine->totals, true);
+}
+
+static bool is_running(const Seat *seat) {
+    return seat->job && !seat->parked;
+}
+
+static size_t work_left(const Seat *seat) {
+    return seat->count - offload_session_length(seat->session);
+}
+
+static bool is_decoding(const Seat *seat) {
+    return is_running(seat) && seat->count > seat->prompt_count && work_left(seat) == 1;
+}
+
+static size_t share_wanted(size_t tokens, const Job *job) {
+    size_t left = job->request->max_tokens - job->outcome.generated_tokens;
+    return tokens + (left < REPLY_ROOM ? left : REPLY_ROOM);
+}
+
+/* The seats share one context. Idle ones do not count, since they can be evicted. */
+static size_t share_taken(Engine *engine) {
+    size_t taken = 0;
+    FOR_SEATS(seat, engine) {
+        if (is_running(seat))
+            taken += share_wanted(seat->count, seat->job);
+    }
+    return taken;
+}
+
+static bool has_room(Engine *engine, size_t tokens, const Job *job) {
+    size_t taken = share_taken(engine);
+    return taken == 0 || taken + share_wanted(tokens, job) <= engine->info.context;
+}
+
+static bool job_fits(void *engine, const Job *job) {
+    if (!has_room(engine, job->prompt_count, job))
+        return false;
+    bool others_run = share_taken(engine) > 0;
+    return !others_run ||
+           !prefix_must_wait(engine, job->prompt, job->prompt_count, share_wanted(job->prompt_count, job));
+}
+
+static bool admit(Engine *engine) {
+    size_t idle = 0;
+    bool parked = false;
+    FOR_SEATS(seat, engine) {
+        if (seat->job && seat->job->cancelled)
+            generate_end(seat);
+    }
+    FOR_SEATS(seat, engine) {
+        if (seat->job && seat->parked &&
+            (seat->parked_at < engine->totals.finished || share_taken(engine) == 0) &&
+            has_room(engine, seat->count, seat->job)) {
+            seat->parked = false;
+            prefix_attach(seat, seat->tokens, seat->count);
+        }
+        parked |= seat->parked;
+        idle += !seat->job;
+    }
+    for (Job *job; !parked && idle > 0 && (job = queue_take(engine->queue, job_fits, engine)); idle--)
+        generate_start(prefix_choose_seat(engine, job->prompt, job->prompt_count), job);
+    return share_taken(engine) > 0;
+}
+
+/* When the context is full: an idle conversation goes to the store, or else the youngest job waits there. */
+static bool free_some_context(Engine *engine) {
+    if (prefix_evict_idle(engine))
+        return true;
+    Seat *youngest = NULL;
+    size_t running = 0;
+    FOR_SEATS(seat, engine) {
+        running += is_running(seat);
+        if (is_running(seat) && (!youngest || seat->job->number > youngest->job->number))
+            youngest = seat;
+    }
+    if (!youngest || running < 2)
+        return false;
+    console_say("request %lu: waiting, because the others fill the context; a larger -c avoids this",
+                youngest->job->number);
+    prefix_evict(youngest);
+    youngest->parked = true;
+    youngest->parked_at = engine->totals.finished;
+    return true;
+}
+
+/* After a cancel or a full context the sessions stand where they stood, and the next step tries again. */
+static void settle(Engine *engine, Seat *const *seats, size_t count, offload_status status) {
+    if (status == OFFLOAD_CANCELLED || (status == OFFLOAD_CONTEXT_FULL && free_some_context(engine)))
+        return;
+    for (size_t i = 0; i < count; i++)
+        if (status != OFFLOAD_OK)
+            generate_fail(seats[i]);
+        else if (work_left(seats[i]) == 0)
+            generate_token(seats[i]);
+}
+
+static void prefill_chunk(Seat *seat) {
+    size_t length = offload_session_length(seat->session), stop = prefix_next_stop(seat);
+    offload_status status = offload_session_prefill(seat->session, seat->tokens + length, stop - length);
+    if (status != OFFLOAD_OK || stop == seat->count)
+        console_end_progress();
+    if (status == OFFLOAD_OK)
+        prefix_passed(seat);
+    settle(seat->engine, &seat, 1, status);
+}
+
+static offload_status decode_together(Engine *engine, Seat *const *seats, size_t count) {
+    offload_session *sessions[OFFLOAD_MAX_BATCH];
+    int32_t tokens[OFFLOAD_MAX_BATCH];
+    for (size_t i = 0; i < count; i++) {
+        sessions[i] = seats[i]->session;
+        tokens[i] = seats[i]->tokens[seats[i]->count - 1];
+    }
+    offload_status status = offload_session_decode_batch(sessions, tokens, count);
+    engine->totals.batches += status == OFFLOAD_OK;
+    return status;
+}
+
+static void decode_batch(Engine *engine, Seat *const *seats, size_t count) {
+    offload_status status = decode_together(engine, seats, count);
+    if (count == 1 || status == OFFLOAD_OK || status == OFFLOAD_CANCELLED || status == OFFLOAD_CONTEXT_FULL) {
+        settle(engine, seats, count, status);
+        return;
+    }
+    /* The fault may be one sequence's alone, such as a logit that is not finite. */
+    for (size_t i = 0; i < count; i++)
+        if (is_decoding(seats[i]))
+            settle(engine, &seats[i], 1, decode_together(engine, &seats[i], 1));
+}
+
+/* Prompts and replies get equal time, and of the prompts the shortest goes first. */
+static void step(Engine *engine) {
+    Seat *decoding[OFFLOAD_MAX_BATCH], *prefilling = NULL;
+    size_t count = 0;
+    FOR_SEATS(seat, engine) {
+        if (is_decoding(seat))
+            decoding[count++] = seat;
+        else if (is_running(seat) && (!prefilling || work_left(seat) < work_left(prefilling)))
+            prefilling = seat;
+    }
+    double start = console_seconds();
+    if (prefilling && (count == 0 || engine->decode_credit <= 0)) {
+        prefill_chunk(prefilling);
+        engine->decode_credit = count > 0 ? console_seconds() - start : 0;
+    } else {
+        decode_batch(engine, decoding, count);
+        engine->decode_credit -= console_seconds() - start;
+    }
+    /* A GPU that fails leaves the model on the CPU, perhaps with a smaller chunk and context. */
+    if (engine->info.gpu_layers > 0)
+        offload_model_get_info(engine->model, &engine->info);
+    board_publish(engine->board, engine->model, &engine->totals, false);
+}
+
+static void wait_idle(Engine *engine) {
+    if (queue_await(engine->queue, SIGNAL_POLL_SECONDS)) {
+        if (!engine->model)
+            wake(engine);
+    } else if (engine->model && engine->sleep_seconds > 0 &&
+               console_seconds() - engine->idle_since >= engine->sleep_seconds) {
+        fall_asleep(engine);
+    } else if (engine->model) {
+        board_publish(engine->board, engine->model, &engine->totals, false); /* the profile fills the cache */
+    }
+}
+
+void engine_run(Engine *engine) {
+    while (!console_interrupted(NULL)) {
+        bool working = engine->model && admit(engine);
+        if (working)
+            step(engine);
+        if (!saving_step(engine) && !working)
+            wait_idle(engine);
+    }
+    Problem problem = {0};
+    problem_set(&problem, PROBLEM_UNAVAILABLE, "the server is shutting down");
+    queue_fail_waiting(engine->queue, &problem, true);
+    FOR_SEATS(seat, engine) {
+        if (seat->job) {
+            seat->job->problem = problem;
+            generate_end(seat);
+        }
+    }
+}

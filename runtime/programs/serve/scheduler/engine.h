@@ -1,0 +1,60 @@
+/* The one thread that uses the model. Each of its seats holds a conversation, during a job and after it. */
+#ifndef RUNTIME_PROGRAMS_SERVE_SCHEDULER_ENGINE_H
+#define RUNTIME_PROGRAMS_SERVE_SCHEDULER_ENGINE_H
+
+#include "runtime/programs/serve/prefix_cache/store.h"
+#include "runtime/programs/serve/scheduler/queue.h"
+#include "runtime/programs/serve/scheduler/status.h"
+
+typedef struct Engine Engine;
+
+typedef struct {
+    Engine *engine;
+    offload_session *session;
+    int32_t *tokens; /* [context] the session holds the first ones, and the rest are its next work */
+    size_t count, prompt_count;
+    size_t lasting; /* the prompt's tokens that a later turn, or the same request, can start from */
+    double used;
+    bool unsaved;    /* a job has changed it since it last went to the store */
+    bool in_the_way; /* a job is waiting for it to be saved */
+
+    Job *job; /* NULL while it is idle */
+    offload_sampler *sampler;
+    size_t limit;            /* of the job's reply */
+    size_t fork;             /* where the prompt left another, if that deserves a checkpoint; or 0 */
+    size_t checkpointed;     /* the length at the last one */
+    bool parked;             /* its state is in the store, because the context ran out */
+    unsigned long parked_at; /* the engine's count of finished jobs then */
+    double started, prefilled;
+} Seat;
+
+struct Engine {
+    const char *model_name;
+    offload_model_options options;
+    double sleep_seconds; /* 0: never */
+    Queue *queue;
+    Store *store;
+    Board *board;
+    const offload_vocab *vocab;
+    bool saves_idle; /* the store outlives the process */
+
+    offload_model *model; /* NULL while it sleeps */
+    offload_model_info info;
+    Seat seats[OFFLOAD_MAX_BATCH];
+    size_t seat_count;
+    float *spare_logits;
+    Totals totals;
+    double decode_credit; /* seconds that decoding may take before the next chunk of a prompt */
+    double idle_since;
+    const Seat *being_saved; /* or NULL */
+    StateWriting writing;
+};
+
+/* Fill in the members up to `store` first. These return an exit status. */
+int engine_open(Engine *engine);
+/* Until a signal comes. */
+void engine_run(Engine *engine);
+/* With `save`, the conversations go to the store first. */
+void engine_close(Engine *engine, bool save);
+
+#endif

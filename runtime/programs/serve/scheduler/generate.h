@@ -1,0 +1,15 @@
+/* A job's life in its seat: from a prompt, a token at a time, to the end of the reply. */
+#ifndef RUNTIME_PROGRAMS_SERVE_SCHEDULER_GENERATE_H
+#define RUNTIME_PROGRAMS_SERVE_SCHEDULER_GENERATE_H
+
+#include "runtime/programs/serve/scheduler/engine.h"
+
+void generate_start(Seat *seat, Job *job);
+/* Once the session has all the seat's tokens: adds one, or ends the job. */
+void generate_token(Seat *seat);
+/* Gives the job back, as failed if its problem is set. */
+void generate_end(Seat *seat);
+/* With the library's last error. */
+void generate_fail(Seat *seat);
+
+#endif

@@ -1,0 +1,170 @@
+#include "runtime/programs/serve/scheduler/queue.h"
+
+#include <string.h>
+#include <time.h>
+
+enum { MAX_OVERTAKEN = 8 };
+
+/* Followed by the name with its NUL, and the data. */
+typedef struct {
+    PieceKind kind;
+    size_t name_bytes, length;
+} PieceHeader;
+
+static void init_condition(pthread_cond_t *condition) {
+    pthread_condattr_t attributes;
+    pthread_condattr_init(&attributes);
+    pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+    pthread_cond_init(condition, &attributes);
+    pthread_condattr_destroy(&attributes);
+}
+
+static void wait_for(Queue *queue, pthread_cond_t *condition, double seconds) {
+    struct timespec until;
+    clock_gettime(CLOCK_MONOTONIC, &until);
+    int64_t nanoseconds = until.tv_nsec + (int64_t)(seconds * 1e9);
+    until.tv_sec += nanoseconds / 1000000000;
+    until.tv_nsec = nanoseconds % 1000000000;
+    pthread_cond_timedwait(condition, &queue->lock, &until);
+}
+
+void queue_init(Queue *queue, size_t capacity) {
+    *queue = (Queue){.lock = PTHREAD_MUTEX_INITIALIZER, .capacity = capacity};
+    init_condition(&queue->changed);
+}
+
+QueueCounts queue_counts(Queue *queue) {
+    pthread_mutex_lock(&queue->lock);
+    QueueCounts counts = {queue->waiting, queue->running, queue->submitted, queue->refused};
+    pthread_mutex_unlock(&queue->lock);
+    return counts;
+}
+
+/* The link that points to the job, or else the last. */
+static Job **find_link(Queue *queue, const Job *job) {
+    Job **link = &queue->first;
+    while (*link && *link != job)
+        link = &(*link)->next;
+    return link;
+}
+
+static Job *unlink_job(Queue *queue, Job **link) {
+    Job *job = *link;
+    *link = job->next;
+    queue->waiting--;
+    return job;
+}
+
+bool queue_submit(Queue *queue, Job *job, Problem *problem) {
+    pthread_mutex_lock(&queue->lock);
+    bool accepted = !queue->closed && queue->waiting + queue->running < queue->capacity;
+    if (accepted) {
+        init_condition(&job->changed);
+        job->number = ++queue->submitted;
+        *find_link(queue, NULL) = job;
+        queue->waiting++;
+        pthread_cond_signal(&queue->changed);
+    } else if (queue->closed) {
+        problem_set(problem, PROBLEM_UNAVAILABLE, "the server is shutting down");
+    } else {
+        queue->refused++;
+        problem_set(problem, PROBLEM_BUSY, "the queue is full, with %zu requests under way; try again later",
+                    queue->capacity);
+    }
+    pthread_mutex_unlock(&queue->lock);
+    return accepted;
+}
+
+bool queue_receive(Queue *queue, Job *job, double seconds, Reply *reply) {
+    pthread_mutex_lock(&queue->lock);
+    if (!job->done && job->pieces.length == 0)
+        wait_for(queue, &job->changed, seconds);
+    Blob pieces = job->pieces;
+    job->pieces = (Blob){0};
+    bool done = job->done;
+    pthread_mutex_unlock(&queue->lock);
+    for (size_t at = 0; at < pieces.length;) {
+        PieceHeader header;
+        memcpy(&header, pieces.data + at, sizeof header);
+        const char *name = pieces.data + at + sizeof header;
+        reply_add(reply, &(Piece){header.kind, name + header.name_bytes, header.length, name});
+        at += sizeof header + header.name_bytes + header.length;
+    }
+    blob_free(&pieces);
+    return done;
+}
+
+void queue_withdraw(Queue *queue, Job *job) {
+    job->cancelled = true;
+    pthread_mutex_lock(&queue->lock);
+    Job **link = find_link(queue, job);
+    if (*link)
+        unlink_job(queue, link)->done = true;
+    while (!job->done)
+        pthread_cond_wait(&job->changed, &queue->lock);
+    pthread_mutex_unlock(&queue->lock);
+    pthread_cond_destroy(&job->changed);
+    blob_free(&job->pieces);
+    blob_free(&job->generated);
+}
+
+Job *queue_take(Queue *queue, JobFits *fits, void *user) {
+    pthread_mutex_lock(&queue->lock);
+    Job *job = queue->first;
+    while (job && !fits(user, job))
+        job = job->overtaken < MAX_OVERTAKEN ? job->next : NULL;
+    if (job) {
+        for (Job *earlier = queue->first; earlier != job; earlier = earlier->next)
+            earlier->overtaken++;
+        unlink_job(queue, find_link(queue, job));
+        queue->running++;
+    }
+    pthread_mutex_unlock(&queue->lock);
+    return job;
+}
+
+bool queue_await(Queue *queue, double seconds) {
+    pthread_mutex_lock(&queue->lock);
+    if (!queue->first)
+        wait_for(queue, &queue->changed, seconds);
+    bool any = queue->first;
+    pthread_mutex_unlock(&queue->lock);
+    return any;
+}
+
+bool queue_deliver(Queue *queue, Job *job, const Piece *piece) {
+    const char *name = piece->name ? piece->name : "";
+    PieceHeader header = {piece->kind, strlen(name) + 1, piece->length};
+    pthread_mutex_lock(&queue->lock);
+    bool room =
+        blob_reserve(&job->pieces, job->pieces.length + sizeof header + header.name_bytes + header.length);
+    blob_add(&job->pieces, &header, sizeof header);
+    blob_add(&job->pieces, name, header.name_bytes);
+    blob_add(&job->pieces, piece->data, piece->length);
+    pthread_cond_signal(&job->changed);
+    pthread_mutex_unlock(&queue->lock);
+    return room;
+}
+
+static void mark_done(Job *job) {
+    job->done = true;
+    pthread_cond_signal(&job->changed);
+}
+
+void queue_finish(Queue *queue, Job *job) {
+    pthread_mutex_lock(&queue->lock);
+    queue->running--;
+    mark_done(job);
+    pthread_mutex_unlock(&queue->lock);
+}
+
+void queue_fail_waiting(Queue *queue, const Problem *problem, bool closing) {
+    pthread_mutex_lock(&queue->lock);
+    queue->closed |= closing;
+    while (queue->first) {
+        Job *job = unlink_job(queue, &queue->first);
+        job->problem = *problem;
+        mark_done(job);
+    }
+    pthread_mutex_unlock(&queue->lock);
+}

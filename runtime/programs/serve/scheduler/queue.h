@@ -1,0 +1,73 @@
+/* Where connections hand jobs to the engine and get their replies back. A job belongs to its connection;
+ * the engine borrows it from queue_take until queue_finish. */
+#ifndef RUNTIME_PROGRAMS_SERVE_SCHEDULER_QUEUE_H
+#define RUNTIME_PROGRAMS_SERVE_SCHEDULER_QUEUE_H
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "runtime/programs/serve/api/reply.h"
+
+typedef struct Job Job;
+
+struct Job {
+    const Request *request;
+    offload_turn *turn;
+    const int32_t *prompt;
+    size_t prompt_count;
+    unsigned long number;
+    atomic_bool cancelled;
+
+    /* The engine's to write, and the connection's to read once the job is done. */
+    Outcome outcome;
+    Problem problem;
+    Blob generated; /* of int32_t */
+
+    /* Under the queue's lock. */
+    Blob pieces;
+    bool done;
+    unsigned overtaken;
+    pthread_cond_t changed;
+    Job *next;
+};
+
+typedef struct {
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    Job *first;
+    size_t waiting, running, capacity; /* `capacity` is for both together */
+    unsigned long submitted, refused;
+    bool closed;
+} Queue;
+
+typedef struct {
+    size_t waiting, running;
+    unsigned long submitted, refused;
+} QueueCounts;
+
+void queue_init(Queue *queue, size_t capacity);
+QueueCounts queue_counts(Queue *queue);
+
+/* ---- For connections ---- */
+
+bool queue_submit(Queue *queue, Job *job, Problem *problem);
+/* Waits a while for pieces and adds them to the reply. Returns true once the job is done. */
+bool queue_receive(Queue *queue, Job *job, double seconds, Reply *reply);
+/* For every job that was submitted: cancels it, and waits until the engine has let go. */
+void queue_withdraw(Queue *queue, Job *job);
+
+/* ---- For the engine ---- */
+
+typedef bool JobFits(void *user, const Job *job);
+
+/* The first waiting job that fits, or NULL. One that does not is overtaken only a few times. */
+Job *queue_take(Queue *queue, JobFits *fits, void *user);
+/* Returns whether a job is waiting. */
+bool queue_await(Queue *queue, double seconds);
+/* Returns false if there is no memory for it. */
+bool queue_deliver(Queue *queue, Job *job, const Piece *piece);
+void queue_finish(Queue *queue, Job *job);
+/* Fails the waiting jobs, and with `closing` refuses later ones. */
+void queue_fail_waiting(Queue *queue, const Problem *problem, bool closing);
+
+#endif

@@ -1,0 +1,50 @@
+/* The last token's logits are computed twice: from the stored keys and values, and after the tokens before it
+ * have been computed again. The results agree if the model that stored them is this one. */
+#include "runtime/programs/serve/scheduler/state_check.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "runtime/programs/common/console.h"
+
+enum { RECOMPUTED_TOKENS = 32 };
+/* Of the logits' spread. Rounding may exceed it in a quantised model, which then only costs time. */
+#define TOLERANCE 0.02
+
+static const float *compute_again(const Seat *seat, const int32_t *tokens, size_t count, size_t last) {
+    size_t from = count > last ? count - last : 0;
+    if (offload_session_truncate(seat->session, from) != OFFLOAD_OK ||
+        offload_session_prefill(seat->session, tokens + from, count - from) != OFFLOAD_OK)
+        return NULL;
+    return offload_session_logits(seat->session);
+}
+
+static double relative_distance(const float *stored, const float *fresh, size_t count) {
+    double mean = 0;
+    for (size_t i = 0; i < count; i++)
+        mean += fresh[i] / (double)count;
+    double error = 0;
+    double spread = 0;
+    for (size_t i = 0; i < count; i++) {
+        error += pow(stored[i] - fresh[i], 2);
+        spread += pow(fresh[i] - mean, 2);
+    }
+    return sqrt(error / spread);
+}
+
+bool state_is_this_models(const Seat *seat, const int32_t *tokens, size_t count) {
+    Engine *engine = seat->engine;
+    const float *logits = compute_again(seat, tokens, count, 1);
+    if (!logits)
+        return false;
+    const float *stored = memcpy(engine->spare_logits, logits, engine->info.vocab_size * sizeof *logits);
+    if (!(logits = compute_again(seat, tokens, count, RECOMPUTED_TOKENS)))
+        return false;
+    double distance = relative_distance(stored, logits, engine->info.vocab_size);
+    if (distance <= TOLERANCE)
+        return true;
+    console_say("request %lu: a saved state of version 1 is %.1f%% off, and may be another model's; "
+                "computing it again",
+                seat->job->number, 100 * distance);
+    return false;
+}

@@ -1,0 +1,172 @@
+#include "runtime/programs/serve/scheduler/status.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "runtime/programs/common/console.h"
+
+#define PUBLISH_SECONDS 0.25
+
+/* The model's own counts, which start again whenever it wakes. */
+typedef struct {
+    double tokens, seconds, hits, prefetched, misses, bytes_read, disk_wait_seconds;
+} PhaseCounts;
+
+struct Board {
+    pthread_mutex_t lock;
+    offload_model_info info;
+    double published; /* only the engine's thread uses it */
+    Totals totals;
+    PhaseCounts phases[2], before_waking[2];
+    bool asleep;
+    size_t expert_count;
+    uint8_t tiers[]; /* followed by as many that only the engine's thread uses */
+};
+
+typedef struct {
+    const char *name, *help; /* counters' names end in _total */
+    double value;
+} Figure;
+
+typedef void FigureWriter(Blob *out, const Figure *figure);
+
+Board *board_create(const offload_model_info *info) {
+    size_t expert_count = (size_t)info->moe_layers * info->experts;
+    Board *board = calloc(1, sizeof *board + 2 * expert_count);
+    if (board) {
+        pthread_mutex_init(&board->lock, NULL);
+        board->info = *info;
+        board->expert_count = expert_count;
+    }
+    return board;
+}
+
+void board_destroy(Board *board) {
+    free(board);
+}
+
+static PhaseCounts count_phase(const offload_model *model, offload_phase phase, PhaseCounts counts) {
+    offload_stats stats = {.size = sizeof stats};
+    offload_model_get_stats(model, phase, &stats);
+    counts.tokens += (double)stats.tokens;
+    counts.seconds += stats.seconds;
+    counts.hits += (double)stats.hits;
+    counts.prefetched += (double)stats.prefetched;
+    counts.misses += (double)stats.misses;
+    counts.bytes_read += (double)stats.bytes_read;
+    counts.disk_wait_seconds += stats.disk_wait_seconds;
+    return counts;
+}
+
+void board_publish(Board *board, offload_model *model, const Totals *totals, bool now) {
+    double time = console_seconds();
+    if (!now && time - board->published < PUBLISH_SECONDS)
+        return;
+    board->published = time;
+    /* This takes the model's lock, which a pass holds while it publishes, so the board's must not be held
+     * yet. */
+    uint8_t *tiers = board->tiers + board->expert_count;
+    if (!model || offload_model_get_tiers(model, tiers, board->expert_count) != OFFLOAD_OK)
+        memset(tiers, OFFLOAD_TIER_DISK, board->expert_count);
+    pthread_mutex_lock(&board->lock);
+    board->totals = *totals;
+    board->asleep = !model;
+    if (model)
+        offload_model_get_info(model, &board->info);
+    for (offload_phase phase = OFFLOAD_PHASE_PREFILL; phase <= OFFLOAD_PHASE_DECODE; phase++)
+        if (model)
+            board->phases[phase] = count_phase(model, phase, board->before_waking[phase]);
+        else
+            board->before_waking[phase] = board->phases[phase];
+    memcpy(board->tiers, tiers, board->expert_count);
+    pthread_mutex_unlock(&board->lock);
+}
+
+bool board_is_asleep(Board *board) {
+    pthread_mutex_lock(&board->lock);
+    bool asleep = board->asleep;
+    pthread_mutex_unlock(&board->lock);
+    return asleep;
+}
+
+static double count_tier(const Board *board, offload_tier tier) {
+    size_t count = 0;
+    for (size_t i = 0; i < board->expert_count; i++)
+        count += board->tiers[i] == tier;
+    return (double)count;
+}
+
+/* Under the lock. */
+static void write_figures(const Board *board, QueueCounts queue, FigureWriter *write, Blob *out) {
+    const Totals *totals = &board->totals;
+    const PhaseCounts *prefill = &board->phases[OFFLOAD_PHASE_PREFILL],
+                      *decode = &board->phases[OFFLOAD_PHASE_DECODE];
+    const Figure figures[] = {
+        {"requests_total", "Requests that entered the queue", queue.submitted},
+        {"requests_refused_total", "Requests that found the queue full", queue.refused},
+        {"requests_cancelled_total", "Requests whose client left while they ran", totals->cancelled},
+        {"requests_failed_total", "Requests that failed while they ran", totals->failed},
+        {"requests_waiting", "Requests in the queue", queue.waiting},
+        {"requests_running", "Requests being answered", queue.running},
+        {"prompt_tokens_total", "Tokens of all prompts", totals->prompt_tokens},
+        {"cached_tokens_total", "Prompt tokens that were reused", totals->cached_tokens},
+        {"generated_tokens_total", "Tokens of all replies", totals->generated_tokens},
+        {"prefill_tokens_total", "Prompt tokens that were computed", prefill->tokens},
+        {"prefill_seconds_total", "Time spent on prompts", prefill->seconds},
+        {"prefill_read_bytes_total", "Experts read for prompts", prefill->bytes_read},
+        {"decode_tokens_total", "Reply tokens that were fed back", decode->tokens},
+        {"decode_batches_total", "Passes that did so", totals->batches},
+        {"decode_seconds_total", "Time spent on replies", decode->seconds},
+        {"decode_read_bytes_total", "Experts read for replies", decode->bytes_read},
+        {"decode_disk_wait_seconds_total", "Time that replies waited for the disk",
+         decode->disk_wait_seconds},
+        {"expert_hits_total", "Uses in decoding of an expert that was in memory", decode->hits},
+        {"expert_prefetched_total", "Uses in decoding of an expert that a hint brought", decode->prefetched},
+        {"expert_misses_total", "Uses in decoding of an expert that had to be read", decode->misses},
+        {"experts_in_vram", "Experts in the GPU's memory", count_tier(board, OFFLOAD_TIER_VRAM)},
+        {"experts_in_ram", "Experts in RAM and not in VRAM", count_tier(board, OFFLOAD_TIER_RAM)},
+        {"experts_on_disk", "Experts only on disk", count_tier(board, OFFLOAD_TIER_DISK)},
+        {"states_saved_total", "Conversations written to disk", totals->states_saved},
+        {"states_restored_total", "Conversations read back", totals->states_restored},
+        {"memory_budget_bytes", "The budget at the start", board->info.memory_bytes},
+        {"memory_peak_bytes", "The most memory that the process has held", offload_peak_memory_bytes()},
+        {"memory_returned_bytes", "What the expert cache has given back because memory is short",
+         board->info.returned_bytes},
+        {"asleep", "1 while the model is unloaded", board->asleep},
+    };
+    for (size_t i = 0; i < sizeof figures / sizeof *figures; i++)
+        write(out, &figures[i]);
+}
+
+static void write_metric(Blob *out, const Figure *figure) {
+    blob_printf(out, "# HELP offload_%s %s.\n# TYPE offload_%s %s\noffload_%s %.15g\n", figure->name,
+                figure->help, figure->name, strstr(figure->name, "_total") ? "counter" : "gauge",
+                figure->name, figure->value);
+}
+
+void board_write_metrics(Board *board, Queue *queue, Blob *out) {
+    QueueCounts counts = queue_counts(queue);
+    pthread_mutex_lock(&board->lock);
+    write_figures(board, counts, write_metric, out);
+    pthread_mutex_unlock(&board->lock);
+}
+
+static void write_member(Blob *out, const Figure *figure) {
+    blob_printf(out, ",\"%s\":%.15g", figure->name, figure->value);
+}
+
+void board_write_status(Board *board, Queue *queue, const char *model, Blob *out) {
+    QueueCounts counts = queue_counts(queue);
+    const offload_model_info *info = &board->info;
+    pthread_mutex_lock(&board->lock);
+    blob_add_open_object(
+        out, json_pack("{s:s,s:s,s:s,s:s?,s:I,s:I,s:I}", "model", model, "family", info->family, "device",
+                       info->device, "gpu_fallback", info->gpu_fallback, "context", (json_int_t)info->context,
+                       "moe_layers", (json_int_t)info->moe_layers, "experts", (json_int_t)info->experts));
+    write_figures(board, counts, write_member, out);
+    blob_add_text(out, ",\"tiers\":\"");
+    for (size_t i = 0; i < board->expert_count; i++)
+        blob_add(out, &(char){(char)('0' + board->tiers[i])}, 1);
+    pthread_mutex_unlock(&board->lock);
+    blob_add_text(out, "\"}");
+}

@@ -1,0 +1,28 @@
+/* The figures that the engine posts, so that any connection can report them while the model is busy. */
+#ifndef RUNTIME_PROGRAMS_SERVE_SCHEDULER_STATUS_H
+#define RUNTIME_PROGRAMS_SERVE_SCHEDULER_STATUS_H
+
+#include "runtime/programs/serve/scheduler/queue.h"
+
+/* Since the server started. */
+typedef struct {
+    uint64_t finished, failed, cancelled; /* jobs; the first counts all */
+    uint64_t prompt_tokens, cached_tokens, generated_tokens, batches;
+    uint64_t states_saved, states_restored;
+} Totals;
+
+typedef struct Board Board;
+
+Board *board_create(const offload_model_info *info);
+void board_destroy(Board *board);
+/* From the engine's thread; `model` is NULL once it is closed. Unless `now`, it does so a few times a second.
+ */
+void board_publish(Board *board, offload_model *model, const Totals *totals, bool now);
+
+bool board_is_asleep(Board *board);
+/* In Prometheus's text format. */
+void board_write_metrics(Board *board, Queue *queue, Blob *out);
+/* The same figures as JSON, with where each expert is. */
+void board_write_status(Board *board, Queue *queue, const char *model, Blob *out);
+
+#endif

@@ -1,0 +1,25 @@
+/* The command line of offload-serve. */
+#ifndef RUNTIME_PROGRAMS_SERVE_SERVE_FLAGS_H
+#define RUNTIME_PROGRAMS_SERVE_SERVE_FLAGS_H
+
+#include "runtime/programs/common/engine_flags.h"
+#include "runtime/programs/common/sampling_flags.h"
+#include "runtime/programs/common/thinking_flags.h"
+#include "runtime/programs/serve/http/access.h"
+
+typedef struct {
+    EngineFlags engine;
+    SamplingFlags sampling;
+    json_t *turn; /* the thinking flags; the caller releases it */
+    Access access;
+    const char *host, *alias, *state_folder, *template_file;
+    uint32_t port, queue, max_tokens;
+    uint64_t max_body, state_bytes;
+    FlagNumber sleep_seconds;
+    bool help, version;
+} ServeFlags;
+
+/* Returns an exit status, having printed the help or the version if they were asked for. */
+int serve_parse_flags(int argc, char **argv, ServeFlags *flags);
+
+#endif

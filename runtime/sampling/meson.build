@@ -1,0 +1,4 @@
+sources += files(
+  'constraint.c',
+  'sampler.c',
+)

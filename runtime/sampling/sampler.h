@@ -1,0 +1,12 @@
+/* Chooses the next token from its logits. It allocates only when it is created. */
+#ifndef RUNTIME_SAMPLING_SAMPLER_H
+#define RUNTIME_SAMPLING_SAMPLER_H
+
+#include "runtime/text/generation_config.h"
+
+/* `generation` must outlive the sampler. */
+Status sampler_create(uint32_t vocab_size, const Generation *generation, const offload_sampling *settings,
+                      offload_sampler **out);
+size_t sampler_bytes(uint32_t vocab_size);
+
+#endif

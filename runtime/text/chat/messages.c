@@ -1,0 +1,257 @@
+#include "runtime/text/chat/messages.h"
+
+#include <stdlib.h>
+
+#include "formats/json.h"
+#include "io/base/basics.h"
+
+/* Such messages may be merged, each by copying those before it. */
+enum { MAX_MESSAGES_IN_A_ROW = 1024 };
+
+Status member_set_joined(json_t *object, const char *name, const Span *parts, size_t count) {
+    Bytes all = {0};
+    Status status = STATUS_OK;
+    for (size_t i = 0; status == STATUS_OK && i < count; i++)
+        status = bytes_append(&all, parts[i]);
+    if (status == STATUS_OK)
+        status = check_added(json_object_set_new(object, name, json_stringn_nocheck(all.data, all.length)));
+    free(all.data);
+    return status;
+}
+
+Status member_add_paragraph(json_t *object, const char *name, Span text) {
+    Span before = member_text(object, name);
+    if (before.length && !text.length)
+        return STATUS_OK;
+    Span parts[] = {before, span_of(before.length ? "\n\n" : ""), text};
+    return member_set_joined(object, name, parts, COUNT_OF(parts));
+}
+
+Status messages_add(json_t *messages, const char *role, Span content) {
+    return check_added(json_array_append_new(
+        messages, json_pack("{s:s, s:s%}", "role", role, "content", content.data, content.length)));
+}
+
+Status messages_add_result_as_user(json_t *messages, Span result) {
+    Span parts[] = {span_of("<tool_result>\n"), result, span_of("\n</tool_result>")};
+    TRY(messages_add(messages, "user", span_of("")));
+    return member_set_joined(list_last(messages), "content", parts, COUNT_OF(parts));
+}
+
+static Status append_json(Bytes *out, const json_t *value) {
+    char *text;
+    TRY(jinja_to_json(value, &text));
+    Status status = bytes_append(out, span_of(text));
+    free(text);
+    return status;
+}
+
+/* The model cannot see media, but should know that some was there. */
+static Span part_text(const json_t *part) {
+    static const char *const media[][2] = {{"image", "[image]"}, {"audio", "[audio]"}, {"video", "[video]"}};
+    const json_t *text = json_is_string(part) ? part : stated_member(part, "text");
+    text = text ? text : stated_member(part, "refusal");
+    if (json_is_string(text))
+        return span_of_json(text);
+    for (size_t i = 0; i < COUNT_OF(media); i++)
+        if (strstr(member_text(part, "type").data, media[i][0]))
+            return span_of(media[i][1]);
+    return span_of("[attachment]");
+}
+
+static bool is_parts(const json_t *content) {
+    const json_t *first = json_array_get(content, 0);
+    return json_is_array(content) &&
+           (!first || json_is_string(first) || json_is_string(json_object_get(first, "type")));
+}
+
+/* A tool's result may also be any JSON value. */
+static Status flatten(const json_t *content, Bytes *text, Bytes *reasoning) {
+    if (!content || json_is_string(content))
+        return bytes_append(text, span_of_json(content));
+    if (!is_parts(content))
+        return append_json(text, content);
+    for (size_t i = 0; i < json_array_size(content); i++) {
+        const json_t *part = json_array_get(content, i);
+        bool thought = member_is(part, "type", "thinking");
+        Bytes *out = thought ? reasoning : text;
+        if (out->length && out->data[out->length - 1] != '\n')
+            TRY(bytes_append(out, span_of("\n")));
+        TRY(bytes_append(out, thought ? member_text(part, "thinking") : part_text(part)));
+    }
+    return STATUS_OK;
+}
+
+static Status copy_member(json_t *to, const json_t *from, const char *name) {
+    json_t *member = json_object_get(from, name);
+    return json_string_length(member) ? check_added(json_object_set(to, name, member)) : STATUS_OK;
+}
+
+/* Some clients open their system prompt with a line that differs in every request. */
+static Span without_billing_header(Span text) {
+    if (!span_starts(text, span_of("x-anthropic-billing-header:")))
+        return text;
+    return span_trim_start(span_from(text, span_find(text, span_of("\n"))));
+}
+
+static Status add_system(json_t *messages, const json_t *message, Span text) {
+    text = without_billing_header(text);
+    if (member_is(list_last(messages), "role", "system"))
+        return member_add_paragraph(list_last(messages), "content", text);
+    if (!text.length)
+        return STATUS_OK;
+    TRY(messages_add(messages, "system", text));
+    return copy_member(list_last(messages), message, "name");
+}
+
+/* Arguments that are no JSON object are kept as the value of one member. */
+static json_t *arguments_object(json_t *given) {
+    Span text = span_of_json(given);
+    if (!given || (json_is_string(given) && !span_trim(text).length))
+        return json_object();
+    if (json_is_object(given))
+        return json_incref(given);
+    json_t *object = json_parse_exactly(text.data, text.length);
+    if (json_is_object(object))
+        return object;
+    json_decref(object);
+    return json_pack("{s:O}", "arguments", given);
+}
+
+static Status add_calls(json_t *calls, const json_t *given) {
+    if (given && !json_is_array(given))
+        return FAIL(STATUS_INVALID, "\"tool_calls\" must be a list");
+    for (size_t i = 0; i < json_array_size(given); i++) {
+        const json_t *call = json_array_get(given, i), *function = stated_member(call, "function");
+        function = function ? function : call;
+        if (!member_text(function, "name").length)
+            return FAIL(STATUS_INVALID, "a tool call has no \"name\"");
+        TRY(check_added(json_array_append_new(
+            calls, json_pack("{s:O, s:o}", "name", json_object_get(function, "name"), "arguments",
+                             arguments_object(stated_member(function, "arguments"))))));
+        TRY(copy_member(list_last(calls), call, "id"));
+    }
+    return STATUS_OK;
+}
+
+static bool has_results(const json_t *reply) {
+    const json_t *calls = json_object_get(reply, "calls");
+    for (size_t i = 0; i < json_array_size(calls); i++)
+        if (json_object_get(json_array_get(calls, i), "result"))
+            return true;
+    return false;
+}
+
+/* Some clients send a reply's reasoning, text and calls as separate messages. */
+static Status open_reply(json_t *messages, const json_t *message) {
+    json_t *last = list_last(messages), *tokens = stated_member(message, "tokens");
+    if (member_is(last, "role", "assistant") && !has_results(last)) {
+        json_object_del(last, "tokens");
+        return STATUS_OK;
+    }
+    if (tokens && !json_is_array(tokens))
+        return FAIL(STATUS_INVALID, "\"tokens\" must be a list of ids");
+    return check_added(json_array_append_new(
+        messages, json_pack("{s:s, s:[], s:O*}", "role", "assistant", "calls", "tokens", tokens)));
+}
+
+static Status add_reply(json_t *messages, const json_t *message, Span text, Span reasoning) {
+    static const char *const names[] = {"reasoning_content", "reasoning", "thinking"};
+    for (size_t i = 0; !reasoning.length && i < COUNT_OF(names); i++)
+        reasoning = member_text(message, names[i]);
+    Span open = span_of("<think>"), close = span_of("</think>");
+    size_t end = span_find(text, close);
+    bool thinks_in_text = !reasoning.length && span_starts(text, open) && end < text.length;
+    if (thinks_in_text) {
+        reasoning = span_slice(text, open.length, end);
+        text = span_trim_start(span_from(text, end + close.length));
+    }
+    TRY(open_reply(messages, message));
+    json_t *reply = list_last(messages);
+    if (thinks_in_text)
+        TRY(check_added(json_object_set_new(reply, "thinks_in_text", json_true())));
+    TRY(member_add_paragraph(reply, "content", text));
+    TRY(member_add_paragraph(reply, "reasoning", span_trim(reasoning)));
+    return add_calls(json_object_get(reply, "calls"), stated_member(message, "tool_calls"));
+}
+
+/* Of the latest reply's calls that have no result yet: the one with this id, or else the first. */
+static json_t *call_awaiting(const json_t *messages, Span id) {
+    const json_t *calls = NULL;
+    json_t *first = NULL;
+    for (size_t i = json_array_size(messages); !calls && i-- > 0;)
+        calls = json_object_get(json_array_get(messages, i), "calls");
+    for (size_t i = 0; i < json_array_size(calls); i++) {
+        json_t *call = json_array_get(calls, i);
+        if (json_object_get(call, "result"))
+            continue;
+        if (span_equal(member_text(call, "id"), id))
+            return call;
+        first = first ? first : call;
+    }
+    return first;
+}
+
+static Status add_result(json_t *messages, const json_t *message, Span text) {
+    json_t *call = call_awaiting(messages, member_text(message, "tool_call_id"));
+    if (!call)
+        return messages_add_result_as_user(messages, text);
+    TRY(check_added(
+        json_object_set_new(call, "result", json_pack("{s:s%}", "content", text.data, text.length))));
+    return copy_member(json_object_get(call, "result"), message, "name");
+}
+
+static Status add_flat(json_t *messages, const json_t *message, Span text, Span reasoning) {
+    if (member_is(message, "role", "system") || member_is(message, "role", "developer"))
+        return add_system(messages, message, text);
+    if (member_is(message, "role", "assistant"))
+        return add_reply(messages, message, text, reasoning);
+    if (member_is(message, "role", "tool") || member_is(message, "role", "function"))
+        return add_result(messages, message, text);
+    if (!member_is(message, "role", "user"))
+        return FAIL(STATUS_INVALID,
+                    "the role must be system, developer, user, assistant or tool, not \"%.40s\"",
+                    member_text(message, "role").data);
+    TRY(messages_add(messages, "user", text));
+    return copy_member(list_last(messages), message, "name");
+}
+
+static Status check_rows(const json_t *given) {
+    bool replying = false;
+    for (size_t i = 0, row = 0; i < json_array_size(given); i++) {
+        bool reply = member_is(json_array_get(given, i), "role", "assistant");
+        row = reply == replying ? row + 1 : 1;
+        replying = reply;
+        if (row > MAX_MESSAGES_IN_A_ROW)
+            return FAIL(STATUS_INVALID,
+                        "more than %d messages in a row come from one side of the conversation",
+                        MAX_MESSAGES_IN_A_ROW);
+    }
+    return STATUS_OK;
+}
+
+static Status add_all(json_t *messages, const json_t *given) {
+    TRY(check_rows(given));
+    for (size_t i = 0; i < json_array_size(given); i++) {
+        const json_t *message = json_array_get(given, i);
+        Bytes text = {0}, reasoning = {0};
+        Status status = flatten(stated_member(message, "content"), &text, &reasoning);
+        if (status == STATUS_OK)
+            status = add_flat(messages, message, bytes_span(&text), bytes_span(&reasoning));
+        free(text.data);
+        free(reasoning.data);
+        if (status != STATUS_OK) {
+            error_prefix("messages[%zu]", i);
+            return status;
+        }
+    }
+    size_t first = member_is(json_array_get(messages, 0), "role", "system");
+    if (member_is(json_array_get(messages, first), "role", "user"))
+        return STATUS_OK;
+    return check_added(
+        json_array_insert_new(messages, first, json_pack("{s:s, s:s}", "role", "user", "content", "")));
+}
+
+Status messages_normalise(const json_t *given, json_t **messages) {
+    return (*messages = json_array()) ? add_all(*messages, given) : FAIL_NO_MEMORY();
+}

@@ -1,0 +1,387 @@
+#include "runtime/text/chat/prompt.h"
+
+#include <stdlib.h>
+
+#include "io/base/basics.h"
+#include "runtime/text/chat/messages.h"
+
+typedef struct {
+    const Renderer *renderer;
+    const Request *request;
+    const Dialect *dialect;
+    Bytes tokens; /* int32_t: what comes before the draft */
+    Draft draft;
+    Opening opening;
+    json_t *waiting;     /* messages for the template that have come since the last reply */
+    json_t *calls;       /* of that reply, for its stand-in */
+    size_t first_number; /* of those calls */
+    bool started;
+    bool answered;        /* a user's message follows the reply that is being added */
+    size_t passing_bytes; /* at the prompt's end, which will change once its reply is answered */
+} Builder;
+
+static void add_mark(Builder *builder, Mark mark) {
+    draft_add_own(&builder->draft, dialect_mark(builder->dialect, mark));
+}
+
+static Span think_start(const Builder *builder) {
+    return span_trim(dialect_mark(builder->dialect, MARK_THINK_OPEN));
+}
+
+static Status tokenize_draft(Builder *builder) {
+    Draft *draft = &builder->draft;
+    int32_t *ids;
+    size_t count;
+    TRY(draft->status);
+    TRY(tokenizer_encode_marked(builder->renderer->tokenizer, draft->text.data,
+                                (const uint8_t *)draft->foreign.data, draft->text.length,
+                                ENCODE_PARSE_CONTROL, &ids, &count));
+    Status status = bytes_append(&builder->tokens, (Span){(const char *)ids, count * sizeof *ids});
+    free(ids);
+    draft_truncate(draft, 0);
+    return status;
+}
+
+static json_t *example_calls(void) {
+    return json_pack("[{s:s, s:{s:s}}]", "name", "tool_name", "arguments", "argument_name", "value");
+}
+
+/* For a template that does not list tools. The example is in the model's own format. */
+static Status describe_tools(const Builder *builder, json_t *system) {
+    Draft text = {0};
+    json_t *example = example_calls();
+    draft_add_own(&text, span_of("You can call these tools, each described in JSON:\n"));
+    for (size_t i = 0; i < json_array_size(builder->request->tools); i++) {
+        draft_add_json(&text, json_object_get(json_array_get(builder->request->tools, i), "function"));
+        draft_add_own(&text, span_of("\n"));
+    }
+    draft_add_own(
+        &text, span_of("\nTo call one, write its name and arguments like this, and wait for the result:\n"));
+    draft_add_calls(&text, builder->dialect, example, 0);
+    Status status =
+        text.status ? text.status : member_add_paragraph(system, "content", bytes_span(&text.text));
+    json_decref(example);
+    draft_release(&text);
+    return status;
+}
+
+/* The example had to pass through the template as part of a message, but its control tokens are ours. */
+static void trust_example(Builder *builder) {
+    Draft ours = {0}, *draft = &builder->draft;
+    json_t *example = example_calls();
+    draft_add_calls(&ours, builder->dialect, example, 0);
+    size_t at = span_find(bytes_span(&draft->text), bytes_span(&ours.text));
+    if (at < draft->text.length)
+        memset(draft->foreign.data + at, 0, ours.text.length);
+    json_decref(example);
+    draft_release(&ours);
+}
+
+static Status fold_system_into_user(json_t *messages) {
+    json_t *system = json_array_get(messages, 0);
+    TRY(member_add_paragraph(system, "content", member_text(json_array_get(messages, 1), "content")));
+    TRY(check_added(json_object_set_new(system, "role", json_string("user"))));
+    return check_added(json_array_remove(messages, 1));
+}
+
+static Status add_opening(Builder *builder) {
+    const Renderer *renderer = builder->renderer;
+    json_t *messages = builder->waiting, *tools = builder->request->tools;
+    bool has_system = member_is(json_array_get(messages, 0), "role", "system");
+    bool described = json_array_size(tools) > 0;
+    if (described && renderer->lists_tools && (renderer->takes_system || !has_system)) {
+        /* Templates that spell a schema in a notation of their own fail on some schemas. */
+        Status status = renderer_add_opening(renderer, messages, tools, &builder->draft);
+        if (status != STATUS_INVALID)
+            return status;
+    }
+    if (described && !has_system)
+        TRY(check_added(json_array_insert_new(messages, 0, json_pack("{s:s}", "role", "system"))));
+    if (described)
+        TRY(describe_tools(builder, json_array_get(messages, 0)));
+    if ((described || has_system) && !renderer->takes_system)
+        TRY(fold_system_into_user(messages));
+    TRY(renderer_add_opening(renderer, messages, NULL, &builder->draft));
+    if (described)
+        trust_example(builder);
+    return STATUS_OK;
+}
+
+/* Sees where the generation prompt has left the model, and shuts off thinking if the template has no switch.
+ */
+static void settle_opening(Builder *builder) {
+    builder->opening = OPENING_FREE;
+    if (dialect_has(builder->dialect, MARK_MESSAGE_BODY))
+        return;
+    if (draft_find_ending(&builder->draft, think_start(builder)) != SIZE_MAX)
+        builder->opening = OPENING_THINKING;
+    else if (draft_find_ending(&builder->draft, dialect_think_end(builder->dialect)) != SIZE_MAX)
+        builder->opening = OPENING_ANSWER;
+    bool will_think = builder->opening == OPENING_THINKING ||
+                      (builder->opening == OPENING_FREE && builder->renderer->always_thinks);
+    if (builder->request->thinking == THINKING_OFF && will_think) {
+        if (builder->opening == OPENING_FREE)
+            add_mark(builder, MARK_THINK_OPEN);
+        add_mark(builder, MARK_THINK_CLOSE);
+        builder->opening = OPENING_ANSWER;
+    }
+}
+
+static bool keeps_reasoning(const Builder *builder) {
+    const Recollection *recollection = &builder->renderer->recollection;
+    return builder->answered ? recollection->keeps_answered_reasoning
+                             : recollection->keeps_reasoning_of_calls;
+}
+
+/* Where the part of the generation prompt starts that an answered reply lacks, or SIZE_MAX. */
+static size_t find_fresh_ending(const Builder *builder) {
+    const Recollection *recollection = &builder->renderer->recollection;
+    Span ending = span_of(recollection->fresh_ending);
+    bool changes = ending.length > 0 || *recollection->answered_ending;
+    return changes && span_ends(bytes_span(&builder->draft.text), ending)
+               ? builder->draft.text.length - ending.length
+               : SIZE_MAX;
+}
+
+static void start_reply(Builder *builder) {
+    const Recollection *recollection = &builder->renderer->recollection;
+    size_t ending = find_fresh_ending(builder);
+    if (builder->answered && ending != SIZE_MAX) {
+        draft_truncate(&builder->draft, ending);
+        draft_add_own(&builder->draft, span_of(recollection->answered_ending));
+        builder->opening = OPENING_ANSWER;
+        return;
+    }
+    settle_opening(builder);
+    builder->passing_bytes = ending == SIZE_MAX ? 0 : builder->draft.text.length - ending;
+}
+
+/* Renders the waiting messages, up to where a reply starts. */
+static Status add_waiting(Builder *builder) {
+    size_t calls = json_array_size(builder->calls);
+    TRY(builder->started ? renderer_add_seam(builder->renderer, calls ? builder->calls : NULL,
+                                             builder->first_number, builder->waiting, &builder->draft)
+                         : add_opening(builder));
+    builder->started = true;
+    builder->first_number += calls;
+    json_array_clear(builder->calls);
+    json_array_clear(builder->waiting);
+    start_reply(builder);
+    return builder->draft.status;
+}
+
+/* Merges the last two waiting messages if both are the user's and the template wants them to alternate. */
+static Status keep_alternating(Builder *builder, bool always) {
+    json_t *waiting = builder->waiting;
+    size_t count = json_array_size(waiting);
+    json_t *earlier = json_array_get(waiting, count - 2);
+    if ((builder->renderer->takes_repeated_user && !always) || !member_is(earlier, "role", "user"))
+        return STATUS_OK;
+    TRY(member_add_paragraph(earlier, "content", member_text(list_last(waiting), "content")));
+    return check_added(json_array_remove(waiting, count - 1));
+}
+
+static Status queue_message(Builder *builder, json_t *message, bool first) {
+    if (member_is(message, "role", "system") && !first && !builder->renderer->takes_late_system) {
+        Span parts[] = {span_of("<system>\n"), member_text(message, "content"), span_of("\n</system>")};
+        TRY(member_set_joined(message, "content", parts, COUNT_OF(parts)));
+        TRY(check_added(json_object_set_new(message, "role", json_string("user"))));
+    }
+    TRY(check_added(json_array_append(builder->waiting, message)));
+    return member_is(message, "role", "user") ? keep_alternating(builder, false) : STATUS_OK;
+}
+
+static Status queue_result(Builder *builder, const json_t *call) {
+    const json_t *result = json_object_get(call, "result");
+    json_t *name = json_object_get(call, "name");
+    Span text = result ? member_text(result, "content") : span_of("[no result]");
+    size_t number = builder->first_number + json_array_size(builder->calls);
+    json_t *id = dialect_numbers_calls(builder->dialect)
+                     ? json_sprintf("functions.%s:%zu", json_string_value(name), number)
+                     : json_sprintf(CALL_ID_FORMAT, number);
+    TRY(check_added(json_array_append_new(builder->calls, json_pack("{s:O, s:o}", "name", name, "id", id))));
+    if (!builder->renderer->takes_results) {
+        TRY(messages_add_result_as_user(builder->waiting, text));
+        return keep_alternating(builder, true);
+    }
+    return check_added(
+        json_array_append_new(builder->waiting, json_pack("{s:s, s:s%, s:O, s:O*}", "role", "tool", "content",
+                                                          text.data, text.length, "tool_call_id", id, "name",
+                                                          json_object_get(result, "name"))));
+}
+
+/* For a reply that was made while thinking was on, and now follows a prompt that shuts it off. */
+static void reopen_thinking(Builder *builder) {
+    Draft *draft = &builder->draft;
+    draft_truncate(draft, draft_find_ending(draft, dialect_think_end(builder->dialect)));
+    size_t open = draft_find_ending(draft, think_start(builder));
+    if (open != SIZE_MAX)
+        draft_truncate(draft, open);
+    builder->opening = OPENING_FREE;
+}
+
+static void write_reasoning(Builder *builder, Span reasoning) {
+    if (reasoning.length && builder->opening == OPENING_ANSWER)
+        reopen_thinking(builder);
+    if (builder->opening == OPENING_FREE && (reasoning.length || builder->renderer->always_thinks))
+        add_mark(builder, MARK_THINK_OPEN);
+    else if (builder->opening != OPENING_THINKING)
+        return;
+    draft_add_foreign(&builder->draft, reasoning);
+    add_mark(builder, MARK_THINK_CLOSE);
+}
+
+/* An `unfinished` reply is one that the model is to continue. */
+static void write_reply(Builder *builder, Span reasoning, Span text, const json_t *calls, bool unfinished) {
+    const Dialect *dialect = builder->dialect;
+    bool calling = json_array_size(calls) > 0;
+    text = calling ? span_trim_end(text) : text;
+    if (builder->renderer->pads_text && !span_starts(text, span_of(" ")))
+        draft_add_own(&builder->draft, span_of(" "));
+    write_reasoning(builder, reasoning);
+    if (text.length || (!calling && dialect_has(dialect, MARK_MESSAGE_BODY))) {
+        add_mark(builder,
+                 calling && dialect_has(dialect, MARK_PREAMBLE_OPEN) ? MARK_PREAMBLE_OPEN : MARK_TEXT_OPEN);
+        bool tagged = reasoning.length && !unfinished;
+        if (tagged)
+            add_mark(builder, MARK_ANSWER_OPEN);
+        draft_add_foreign(&builder->draft, text);
+        if (tagged)
+            add_mark(builder, MARK_ANSWER_CLOSE);
+    }
+    if (calling && (text.length || dialect->always_leads))
+        add_mark(builder, MARK_LEAD);
+    draft_add_calls(&builder->draft, dialect, calls, builder->first_number);
+}
+
+static Status read_ids(const Builder *builder, const json_t *given, Bytes *ids, Bytes *text) {
+    const Tokenizer *tokenizer = builder->renderer->tokenizer;
+    for (size_t i = 0, count = json_array_size(given); i < count; i++) {
+        const json_t *id = json_array_get(given, i);
+        if (!json_is_integer(id) || json_integer_value(id) < 0 || json_integer_value(id) > INT32_MAX)
+            return FAIL(STATUS_INVALID, "\"tokens\" must be a list of ids");
+        int32_t token = (int32_t)json_integer_value(id);
+        Span spelling;
+        spelling.data = tokenizer_bytes(tokenizer, token, &spelling.length);
+        if (i + 1 == count && renderer_is_end(builder->renderer, token))
+            break;
+        TRY(bytes_append(ids, (Span){(const char *)&token, sizeof token}));
+        TRY(bytes_append(text, spelling));
+    }
+    return STATUS_OK;
+}
+
+/* Whether a reply that the model made holds reasoning. It may have been made after an ending that is gone
+ * now. */
+static bool has_reasoning(const Builder *builder, Span said) {
+    Span ending = span_trim(span_of(builder->renderer->recollection.fresh_ending));
+    return builder->opening == OPENING_THINKING || span_starts(said, think_start(builder)) ||
+           (builder->answered && builder->request->thinking != THINKING_OFF && ending.length > 0 &&
+            !span_ends(ending, dialect_think_end(builder->dialect)) &&
+            span_ends(think_start(builder), ending));
+}
+
+/* Adds the tokens that the model made, with its thinking closed if it was cut short there. With
+ * `only_if_kept`, it declines tokens that hold reasoning for which the template has no place here. */
+static Status splice_reply(Builder *builder, const json_t *tokens, bool only_if_kept, bool *spliced) {
+    Bytes ids = {0}, text = {0};
+    Status status = read_ids(builder, tokens, &ids, &text);
+    Span said = span_trim_start(bytes_span(&text));
+    bool thinks = has_reasoning(builder, said);
+    *spliced = !(only_if_kept && thinks && !keeps_reasoning(builder));
+    if (status == STATUS_OK && *spliced && (status = tokenize_draft(builder)) == STATUS_OK)
+        status = bytes_append(&builder->tokens, bytes_span(&ids));
+    if (*spliced && thinks && !dialect_has(builder->dialect, MARK_MESSAGE_BODY) &&
+        span_find(said, dialect_think_end(builder->dialect)) == said.length)
+        add_mark(builder, MARK_THINK_CLOSE);
+    free(ids.data);
+    free(text.data);
+    return status;
+}
+
+/* To a template that knows nothing of reasoning, a <think> block in a message is text like any other. */
+static Span kept_reasoning(const Builder *builder, const json_t *reply) {
+    bool is_text = json_object_get(reply, "thinks_in_text") && !builder->renderer->may_think;
+    return keeps_reasoning(builder) || is_text ? member_text(reply, "reasoning") : span_of("");
+}
+
+/* Where a turn makes one call at most, each further call becomes a turn of its own. */
+static Status add_calls_singly(Builder *builder, const json_t *reply) {
+    const json_t *calls = json_object_get(reply, "calls");
+    for (size_t i = 0; i < json_array_size(calls); i++) {
+        TRY(add_waiting(builder));
+        json_t *one = json_pack("[O]", json_array_get(calls, i));
+        const json_t *words = i == 0 ? reply : NULL;
+        write_reply(builder, kept_reasoning(builder, words), member_text(words, "content"), one, false);
+        json_decref(one);
+        TRY(queue_result(builder, json_array_get(calls, i)));
+    }
+    return STATUS_OK;
+}
+
+static Status add_reply(Builder *builder, const json_t *reply) {
+    const json_t *calls = json_object_get(reply, "calls"), *tokens = json_object_get(reply, "tokens");
+    if (builder->dialect->single_call && json_array_size(calls) > 1)
+        return add_calls_singly(builder, reply);
+    /* A message that is only tokens cannot be written in any other way. */
+    bool has_words = member_text(reply, "content").length > 0 || json_array_size(calls) > 0;
+    builder->answered &= has_words || !tokens;
+    TRY(add_waiting(builder));
+    bool spliced = false;
+    if (tokens)
+        TRY(splice_reply(builder, tokens, has_words, &spliced));
+    if (!spliced)
+        write_reply(builder, kept_reasoning(builder, reply), member_text(reply, "content"), calls, false);
+    for (size_t i = 0; i < json_array_size(calls); i++)
+        TRY(queue_result(builder, json_array_get(calls, i)));
+    return STATUS_OK;
+}
+
+static Status add_messages(Builder *builder, const json_t *messages) {
+    const json_t *last = list_last(messages);
+    bool continued = member_is(last, "role", "assistant") && !json_array_size(json_object_get(last, "calls"));
+    size_t last_question = 0;
+    for (size_t i = 0; i < json_array_size(messages); i++)
+        if (member_is(json_array_get(messages, i), "role", "user"))
+            last_question = i;
+    for (size_t i = 0; i < json_array_size(messages) - continued; i++) {
+        json_t *message = json_array_get(messages, i);
+        builder->answered = i < last_question;
+        TRY(member_is(message, "role", "assistant") ? add_reply(builder, message)
+                                                    : queue_message(builder, message, i == 0));
+    }
+    builder->answered = false;
+    TRY(add_waiting(builder));
+    if (continued && member_text(last, "content").length) {
+        write_reply(builder, member_text(last, "reasoning"), member_text(last, "content"), NULL, true);
+        builder->opening = OPENING_MIDWAY;
+    }
+    return tokenize_draft(builder);
+}
+
+static size_t count_lasting(const Builder *builder, const TurnPrompt *prompt) {
+    size_t count = prompt->count;
+    for (size_t passed = 0, length; count > 0 && passed < builder->passing_bytes; passed += length)
+        tokenizer_bytes(builder->renderer->tokenizer, prompt->tokens[--count], &length);
+    return count;
+}
+
+Status prompt_build(const Renderer *renderer, const Request *request, TurnPrompt *prompt) {
+    Builder builder = {.renderer = renderer,
+                       .request = request,
+                       .dialect = renderer->dialect,
+                       .waiting = json_array(),
+                       .calls = json_array()};
+    json_t *messages;
+    Status status = messages_normalise(request->messages, &messages);
+    if (status == STATUS_OK)
+        status = add_messages(&builder, messages);
+    *prompt = (TurnPrompt){(int32_t *)builder.tokens.data, builder.tokens.length / sizeof(int32_t),
+                           .opening = builder.opening};
+    prompt->lasting = count_lasting(&builder, prompt);
+    json_decref(messages);
+    json_decref(builder.waiting);
+    json_decref(builder.calls);
+    draft_release(&builder.draft);
+    return status;
+}

@@ -1,0 +1,313 @@
+#include "runtime/text/grammar/matcher.h"
+
+#include <stdlib.h>
+
+#include "io/base/basics.h"
+
+enum { MAX_FRAMES = 1 << 15, MAX_STATES = 1 << 11, MAX_THREADS = 1 << 17, MAX_STATE_THREADS = 1 << 13 };
+/* Of one step. A grammar that needs more loses some continuations, as when the threads run out. */
+enum { MAX_EXPANSION_DEPTH = 2048, MAX_EXPANSIONS = 1 << 17 };
+enum { STATE_UNKNOWN, STATE_DEAD, FIRST_STATE };
+enum { FRAME_BOTTOM, FRAME_NONE = MAX_FRAMES };
+
+/* The top of a stack. Equal stacks are one frame, and a frame comes after its parent. */
+typedef struct {
+    Rule rule;
+    uint32_t done, parent;
+    uint32_t cost;            /* of the whole stack */
+    uint32_t listed, resumed; /* the last round in which it became a thread, and was gone on from */
+} Frame;
+
+/* Its threads are stacks whose top takes a byte, and FRAME_BOTTOM if the text may end. */
+typedef struct {
+    uint32_t first, count;
+} State;
+
+struct Matcher {
+    const Grammar *grammar;
+    uint32_t frame_count, state_count, thread_count, round;
+    uint32_t gathered; /* threads of the state that is being made, which follow all others */
+    uint32_t depth, expansions;
+    uint16_t current;
+    uint32_t costs[MAX_STATES];
+    State states[MAX_STATES];
+    uint16_t state_index[2 * MAX_STATES], frame_index[2 * MAX_FRAMES]; /* hash tables; 0 is free */
+    Frame frames[MAX_FRAMES];
+    uint16_t threads[MAX_THREADS];
+    uint16_t next[MAX_STATES][256];
+};
+
+static uint32_t mix(uint64_t value) {
+    value *= 0x9E3779B97F4A7C15u;
+    return (uint32_t)((value ^ value >> 29) * 0xBF58476D1CE4E5B9u >> 32);
+}
+
+static uint32_t push(Matcher *matcher, Rule rule, uint32_t done, uint32_t parent) {
+    if (parent == FRAME_NONE)
+        return FRAME_NONE;
+    uint32_t slot = mix((uint64_t)rule << 40 ^ (uint64_t)done << 16 ^ parent), id;
+    for (; (id = matcher->frame_index[slot % (2 * MAX_FRAMES)]); slot++) {
+        const Frame *frame = &matcher->frames[id];
+        if (frame->rule == rule && frame->done == done && frame->parent == parent)
+            return id;
+    }
+    /* Inside a control token the cost is infinite, as no token starts there, but the way on is open. */
+    uint64_t cost = min_u64(
+        (uint64_t)grammar_cost(matcher->grammar, rule, done) + matcher->frames[parent].cost, COST_INFINITE);
+    if (matcher->frame_count == MAX_FRAMES)
+        return FRAME_NONE;
+    id = matcher->frame_index[slot % (2 * MAX_FRAMES)] = (uint16_t)matcher->frame_count++;
+    matcher->frames[id] = (Frame){.rule = rule, .done = done, .parent = parent, .cost = (uint32_t)cost};
+    return id;
+}
+
+/* Dropping a thread for want of room loses some continuations, but admits no wrong one. */
+static void gather(Matcher *matcher, uint32_t id) {
+    if (id == FRAME_NONE || matcher->frames[id].listed == matcher->round ||
+        matcher->gathered == MAX_STATE_THREADS || matcher->thread_count + matcher->gathered == MAX_THREADS)
+        return;
+    matcher->frames[id].listed = matcher->round;
+    matcher->threads[matcher->thread_count + matcher->gathered++] = (uint16_t)id;
+}
+
+static void expand(Matcher *matcher, Rule rule, uint32_t done, uint32_t rest);
+
+/* Follows the links that leave room to end within the text's lengths. Returns whether it may end here. */
+static bool expand_state(Matcher *matcher, const GrammarNode *node, uint32_t done, uint32_t rest) {
+    const Grammar *grammar = matcher->grammar;
+    const StateLengths *own = node_lengths(grammar, node);
+    /* Counting on where no limit is left would only make more states. */
+    uint32_t next = done < own->least || own->most != REPEAT_UNBOUNDED ? done + 1 : done;
+    uint32_t count;
+    const Link *links = node_links(grammar, node, &count);
+    for (const Link *link = links; link < links + count; link++) {
+        const StateLengths *target = node_lengths(grammar, grammar_node(grammar, link->target));
+        if (next + target->shortest <= own->most && next + target->longest >= own->least)
+            expand(matcher, link->rule, 0, push(matcher, link->target, next, rest));
+    }
+    return own->shortest == 0 && done >= own->least;
+}
+
+/* Follows each member that may come next. Returns whether all the required ones are written. */
+static bool expand_members(Matcher *matcher, Rule rule, uint32_t written, uint32_t rest) {
+    const GrammarNode *node = grammar_node(matcher->grammar, rule);
+    Rule between = written ? node->first : RULE_EMPTY;
+    bool complete = true;
+    uint32_t count;
+    const Link *members = node_links(matcher->grammar, node, &count);
+    for (uint32_t i = 0; i <= count; i++) {
+        Rule member = i < count ? members[i].rule : node->second;
+        if ((i < count && (written >> i & 1)) ||
+            grammar_node(matcher->grammar, member)->cost == COST_INFINITE)
+            continue;
+        complete &= i == count || !members[i].required;
+        expand(matcher, between, 0, push(matcher, member, 0, push(matcher, rule, written | 1u << i, rest)));
+    }
+    return complete;
+}
+
+static void follow(Matcher *matcher, Rule rule, uint32_t done, uint32_t rest) {
+    while (rest != FRAME_NONE && matcher->expansions++ < MAX_EXPANSIONS) {
+        const GrammarNode *node = grammar_node(matcher->grammar, rule);
+        Frame *frame = &matcher->frames[rest];
+        switch (node->cost == COST_INFINITE ? NODE_NEVER : node->kind) {
+        case NODE_NEVER: return;
+        case NODE_RANGE:
+        case NODE_TEXT: gather(matcher, push(matcher, rule, done, rest)); return;
+        case NODE_BOTH:
+            rest = push(matcher, node->second, 0, rest);
+            rule = node->first;
+            break;
+        case NODE_EITHER:
+            if (node->first != RULE_NEVER)
+                expand(matcher, node->first, 0, rest);
+            rule = node->second;
+            break;
+        case NODE_REPEAT:
+            if (done < node->high) {
+                bool counts = done < node->low || node->high != REPEAT_UNBOUNDED;
+                expand(matcher, node->first, 0, push(matcher, rule, counts ? done + 1 : done, rest));
+            }
+            rule = done < node->low ? RULE_NEVER : RULE_EMPTY;
+            break;
+        case NODE_STATE: rule = expand_state(matcher, node, done, rest) ? RULE_EMPTY : RULE_NEVER; break;
+        case NODE_MEMBERS: rule = expand_members(matcher, rule, done, rest) ? RULE_EMPTY : RULE_NEVER; break;
+        case NODE_EMPTY:
+            if (rest == FRAME_BOTTOM)
+                gather(matcher, FRAME_BOTTOM);
+            if (rest == FRAME_BOTTOM || frame->resumed == matcher->round)
+                return;
+            frame->resumed = matcher->round;
+            rule = frame->rule;
+            done = frame->done;
+            rest = frame->parent;
+            continue;
+        }
+        done = 0;
+    }
+}
+
+/* Gathers every way in which the rest of a rule, and then the stack `rest`, can take its next byte. */
+static void expand(Matcher *matcher, Rule rule, uint32_t done, uint32_t rest) {
+    if (matcher->depth == MAX_EXPANSION_DEPTH)
+        return;
+    matcher->depth++;
+    follow(matcher, rule, done, rest);
+    matcher->depth--;
+}
+
+static bool holds_gathered(const Matcher *matcher, const State *state) {
+    bool same = state->count == matcher->gathered;
+    for (uint32_t i = 0; same && i < state->count; i++)
+        same = matcher->frames[matcher->threads[state->first + i]].listed == matcher->round;
+    return same;
+}
+
+static void start_round(Matcher *matcher) {
+    matcher->round++;
+    matcher->gathered = matcher->expansions = 0;
+}
+
+/* The state that has the gathered threads. */
+static uint16_t end_round(Matcher *matcher) {
+    uint32_t slot = 0, cost = COST_INFINITE;
+    uint16_t id;
+    for (uint32_t i = 0; i < matcher->gathered; i++) {
+        uint16_t thread = matcher->threads[matcher->thread_count + i];
+        slot += mix(thread);
+        cost = (uint32_t)min_u64(cost, matcher->frames[thread].cost);
+    }
+    for (; (id = matcher->state_index[slot % (2 * MAX_STATES)]); slot++)
+        if (holds_gathered(matcher, &matcher->states[id]))
+            return id;
+    if (matcher->gathered == 0 || matcher->state_count == MAX_STATES)
+        return STATE_DEAD;
+    id = matcher->state_index[slot % (2 * MAX_STATES)] = (uint16_t)matcher->state_count++;
+    matcher->states[id] = (State){matcher->thread_count, matcher->gathered};
+    matcher->costs[id] = cost;
+    matcher->thread_count += matcher->gathered;
+    memset(matcher->next[id], 0, sizeof matcher->next[id]);
+    return id;
+}
+
+/* Also fills in the neighbouring bytes that every thread treats as it does this one. */
+static uint16_t learn_step(Matcher *matcher, uint16_t from, uint32_t byte) {
+    State state = matcher->states[from];
+    uint32_t alike_from = 0, alike_to = UINT8_MAX;
+    start_round(matcher);
+    for (uint32_t i = 0; i < state.count; i++) {
+        const Frame *frame = &matcher->frames[matcher->threads[state.first + i]];
+        const GrammarNode *node = grammar_node(matcher->grammar, frame->rule);
+        if (frame == &matcher->frames[FRAME_BOTTOM])
+            continue;
+        bool text = node->kind == NODE_TEXT;
+        uint32_t low = text ? (uint8_t)matcher->grammar->text.data[node->low + frame->done] : node->low;
+        uint32_t high = text ? low : node->high;
+        alike_from = (uint32_t)max_u64(alike_from, byte > high ? high + 1 : byte >= low ? low : 0);
+        alike_to = (uint32_t)min_u64(alike_to, byte < low ? low - 1 : byte <= high ? high : UINT8_MAX);
+        if (byte >= low && byte <= high) {
+            bool finished = !text || node->low + frame->done + 1 == node->high;
+            expand(matcher, finished ? RULE_EMPTY : frame->rule, frame->done + 1, frame->parent);
+        }
+    }
+    uint16_t to = end_round(matcher);
+    for (uint32_t alike = alike_from; alike <= alike_to; alike++)
+        matcher->next[from][alike] = to;
+    return to;
+}
+
+static inline uint16_t step(Matcher *matcher, uint16_t from, uint8_t byte) {
+    uint16_t to = matcher->next[from][byte];
+    return to != STATE_UNKNOWN ? to : learn_step(matcher, from, byte);
+}
+
+/* Keeps only the present state. Its frames are pushed anew in their order, so none is overwritten early. */
+static void forget(Matcher *matcher) {
+    State kept = matcher->states[matcher->current];
+    Frame *frames = matcher->frames;
+    uint32_t count = matcher->frame_count;
+    start_round(matcher);
+    for (uint32_t i = 0; i < kept.count; i++)
+        for (uint32_t id = matcher->threads[kept.first + i]; id && frames[id].listed != matcher->round;
+             id = frames[id].parent)
+            frames[id].listed = matcher->round;
+    memset(matcher->frame_index, 0, sizeof matcher->frame_index);
+    memset(matcher->state_index, 0, sizeof matcher->state_index);
+    matcher->frame_count = 1;
+    matcher->state_count = FIRST_STATE;
+    matcher->thread_count = 0;
+    /* The table of steps is forgotten too, so it has room for the frames' new numbers. */
+    uint16_t *renamed = (uint16_t *)matcher->next + FIRST_STATE * 256;
+    renamed[FRAME_BOTTOM] = FRAME_BOTTOM;
+    for (uint32_t id = 1; id < count; id++)
+        if (frames[id].listed == matcher->round)
+            renamed[id] =
+                (uint16_t)push(matcher, frames[id].rule, frames[id].done, renamed[frames[id].parent]);
+    for (uint32_t i = 0; i < kept.count; i++)
+        gather(matcher, renamed[matcher->threads[kept.first + i]]);
+    matcher->current = end_round(matcher);
+}
+
+void matcher_restart(Matcher *matcher, Rule root) {
+    matcher->current = STATE_DEAD;
+    forget(matcher);
+    start_round(matcher);
+    expand(matcher, root, 0, FRAME_BOTTOM);
+    matcher->current = end_round(matcher);
+}
+
+Status matcher_create(const Grammar *grammar, Matcher **out) {
+    Matcher *matcher = *out = calloc(1, sizeof *matcher);
+    if (!matcher)
+        return FAIL_NO_MEMORY();
+    matcher->grammar = grammar;
+    matcher->costs[STATE_DEAD] = COST_INFINITE;
+    matcher_restart(matcher, grammar->root);
+    return STATUS_OK;
+}
+
+void matcher_destroy(Matcher *matcher) {
+    free(matcher);
+}
+
+bool matcher_advance(Matcher *matcher, Span text) {
+    for (size_t i = 0; i < text.length; i++) {
+        matcher->current = step(matcher, matcher->current, (uint8_t)text.data[i]);
+        if (matcher->frame_count > MAX_FRAMES / 2 || matcher->state_count > MAX_STATES / 2 ||
+            matcher->thread_count > MAX_THREADS / 2)
+            forget(matcher);
+    }
+    return matcher->current != STATE_DEAD;
+}
+
+uint32_t matcher_cost(const Matcher *matcher) {
+    return matcher->costs[matcher->current];
+}
+
+bool matcher_in_thought(const Matcher *matcher) {
+    State state = matcher->states[matcher->current];
+    for (uint32_t i = 0; i < state.count; i++) {
+        Rule rule = matcher->frames[matcher->threads[state.first + i]].rule;
+        if (rule >= matcher->grammar->thought_start && rule < matcher->grammar->thought_end)
+            return true;
+    }
+    return false;
+}
+
+void matcher_mask(Matcher *matcher, const Trie *trie, uint32_t limit, bool *allowed) {
+    uint16_t path[TRIE_MAX_DEPTH + 1] = {matcher->current};
+    const TrieNode *nodes = trie->nodes;
+    limit = (uint32_t)min_u64(limit, COST_INFINITE - 1);
+    memset(allowed, 0, trie->vocab_size + 1);
+    for (uint32_t at = 0, count = trie->count; at < count;) {
+        TrieNode node = nodes[at];
+        uint16_t state = step(matcher, path[node.depth], node.byte);
+        if (state == STATE_DEAD) {
+            at = node.skip;
+            continue;
+        }
+        path[node.depth + 1] = state;
+        allowed[node.token] = matcher->costs[state] <= limit;
+        at++;
+    }
+}

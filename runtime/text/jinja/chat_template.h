@@ -1,0 +1,37 @@
+/* A model's chat template: a conversation in, the prompt that the model was trained on out. A loaded
+ * template never changes, so any number of threads may render with one at once. */
+#ifndef RUNTIME_TEXT_JINJA_CHAT_TEMPLATE_H
+#define RUNTIME_TEXT_JINJA_CHAT_TEMPLATE_H
+
+#include "runtime/text/jinja/jinja.h"
+#include "runtime/text/tokenizer/tokenizer.h"
+
+typedef struct ChatTemplate ChatTemplate;
+
+/* STATUS_NOT_FOUND if the model has no template. One that does not parse still loads, and fails when it
+ * is rendered. No reference to `metadata` is kept. */
+Status chat_template_from_gguf(const json_t *metadata, ChatTemplate **chat);
+Status chat_template_from_folder(Folder *folder, ChatTemplate **chat);
+/* A template that the user supplies, so a syntax error is reported at once. `name` is for messages. */
+Status chat_template_from_text(const char *text, const char *name, ChatTemplate **chat);
+void chat_template_destroy(ChatTemplate *chat);
+
+/* The Jinja source of the default template. */
+const char *chat_template_source(const ChatTemplate *chat);
+/* Whether the source of any of its templates has the text. */
+bool chat_template_mentions(const ChatTemplate *chat, const char *text);
+/* Whether a variable of this name holds a special token, and so may spell control tokens. */
+bool chat_names_token(const char *name);
+
+/* `request` holds the template's variables: "messages", and any of "tools", "documents",
+ * "add_generation_prompt", "enable_thinking" and so on. The tokenizer, which may be NULL here, supplies
+ * bos_token and eos_token. A conversation that the template refuses is STATUS_INVALID. The output says
+ * which bytes came from the request. `now` is as for jinja_render. */
+Status chat_render(const ChatTemplate *chat, const Tokenizer *tokenizer, const json_t *request, int64_t now,
+                   JinjaOutput *output);
+/* The ids of the rendered text, in which only the template itself can spell a control token. The
+ * template decides about BOS; none is added. The caller frees *ids. */
+Status chat_encode(const ChatTemplate *chat, const Tokenizer *tokenizer, const json_t *request, int32_t **ids,
+                   size_t *count);
+
+#endif

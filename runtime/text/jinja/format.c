@@ -1,0 +1,162 @@
+/* Python's two ways to fill in a string: "%s" % x and "{}".format(x). */
+#include <ctype.h>
+#include <math.h>
+#include <stdio.h>
+
+#include "runtime/text/jinja/value.h"
+
+enum { MAX_PRECISION = 100 };
+
+typedef struct {
+    bool left, zeros;
+    int64_t width, precision; /* -1 if there is none */
+    char type;
+} Field;
+
+static char peek(Text text, size_t at) {
+    return at < text.length ? text.data[at] : '\0';
+}
+
+static int64_t read_count(Text text, size_t *at) {
+    int64_t count = 0;
+    for (; isdigit((uint8_t)peek(text, *at)) && count <= JINJA_MAX_TEXT; ++*at)
+        count = count * 10 + (text.data[*at] - '0');
+    return count;
+}
+
+/* [0][width][.precision][type] */
+static void read_field(Text format, size_t *at, Field *field) {
+    field->zeros = peek(format, *at) == '0';
+    field->width = read_count(format, at);
+    field->precision = -1;
+    if (peek(format, *at) == '.') {
+        ++*at;
+        field->precision = read_count(format, at);
+    }
+    if (isalpha((uint8_t)peek(format, *at)))
+        field->type = format.data[(*at)++];
+}
+
+static Text convert(Run *run, Field field, Value value) {
+    char digits[320 + MAX_PRECISION];
+    int precision = field.precision < 0 ? 6 : (int)min_u64((uint64_t)field.precision, MAX_PRECISION);
+    Builder out = {.run = run};
+    switch (field.type) {
+    case 's': builder_add(&out, value_text(run, value)); break;
+    case 'r': print_repr(&out, value); break;
+    case 'd':
+    case 'i':
+        if (is_integral(value))
+            return value_text(run, integer_value(value.integer));
+        snprintf(digits, sizeof digits, "%.0f", trunc(expect_number(run, value)) + 0.0);
+        return text_copy(run, text_of(digits));
+    case 'f':
+    case 'g':
+        snprintf(digits, sizeof digits, field.type == 'f' ? "%.*f" : "%.*g", precision,
+                 expect_number(run, value));
+        return text_copy(run, text_of(digits));
+    default: run_fail(run, STATUS_UNSUPPORTED, "only the formats s, r, d, f and g are supported");
+    }
+    Text text = builder_text(&out);
+    return field.precision < 0 ? text : text_slice(text, 0, text_offset(run, text, (size_t)field.precision));
+}
+
+static void print_field(Builder *out, Field field, Value value) {
+    Text text = convert(out->run, field, value);
+    int64_t padding = field.width - (int64_t)text_characters(out->run, text);
+    bool zeros = field.zeros && is_number(value) && !field.left;
+    size_t sign = zeros && peek(text, 0) == '-';
+    builder_add(out, text_slice(text, 0, sign));
+    builder_repeat(out, text_of(zeros ? "0" : " "), field.left ? 0 : padding);
+    builder_add(out, text_slice(text, sign, text.length));
+    builder_repeat(out, text_of(" "), field.left ? padding : 0);
+}
+
+static Value pick(Run *run, const List *values, size_t index) {
+    if (index >= values->count)
+        run_fail(run, STATUS_INVALID, "a format string has more fields than arguments");
+    return values->items[index];
+}
+
+static Value pick_named(Run *run, const List *values, Text name) {
+    const Value *found = dict_find(run, values, text_value(name));
+    if (!found)
+        fail_type(run, "", undefined_value(name));
+    return *found;
+}
+
+Text format_percent(Run *run, Text format, Value arguments) {
+    const List *values =
+        arguments.kind == VALUE_TUPLE ? arguments.list : &(List){.items = &arguments, .count = 1};
+    Builder out = {.run = run};
+    size_t at = 0, used = 0;
+    for (int64_t found, close; (found = text_find(run, format, text_of("%"), at)) >= 0;) {
+        builder_add(&out, text_slice(format, at, (size_t)found));
+        at = (size_t)found + 1;
+        if (peek(format, at) == '%') {
+            builder_add(&out, text_slice(format, (size_t)found, at++));
+            continue;
+        }
+        Value value;
+        if (peek(format, at) == '(' && arguments.kind == VALUE_DICT &&
+            (close = text_find(run, format, text_of(")"), at)) >= 0) {
+            value = pick_named(run, arguments.list, text_slice(format, at + 1, (size_t)close));
+            at = (size_t)close + 1;
+        } else {
+            value = pick(run, values, used++);
+        }
+        Field field = {.left = peek(format, at) == '-'};
+        at += field.left;
+        read_field(format, &at, &field);
+        print_field(&out, field, value);
+    }
+    builder_add(&out, text_slice(format, at, format.length));
+    return builder_text(&out);
+}
+
+/* Fills in the field that starts after the "{" at `at`, and gives the offset after its "}". */
+static size_t fill_braces(Builder *out, const Call *call, size_t at, size_t *used) {
+    Text format = call->self.text;
+    size_t start = ++at;
+    Value value;
+    if (isdigit((uint8_t)peek(format, at))) {
+        value = pick(out->run, &call->positional, (size_t)read_count(format, &at));
+    } else {
+        while (isalnum((uint8_t)peek(format, at)) || peek(format, at) == '_')
+            at++;
+        value = at > start ? pick_named(out->run, &call->named, text_slice(format, start, at))
+                           : pick(out->run, &call->positional, (*used)++);
+    }
+    Field field = {.type = 's', .precision = -1, .left = !is_number(value)};
+    if (text_has_at(format, at, text_of("!r"))) {
+        field.type = 'r';
+        at += 2;
+    }
+    if (peek(format, at) == ':') {
+        char align = peek(format, ++at);
+        if (align == '<' || align == '>')
+            field.left = format.data[at++] == '<';
+        read_field(format, &at, &field);
+    }
+    if (peek(format, at) != '}')
+        run_fail(out->run, STATUS_UNSUPPORTED, "a field of the format \"%.*s\" is not supported",
+                 TEXT_ARGS(format));
+    print_field(out, field, value);
+    return at + 1;
+}
+
+Value format_braces(Run *run, const Call *call) {
+    Text format = call->self.text;
+    Builder out = {.run = run};
+    for (size_t at = 0, used = 0; at < format.length;) {
+        char byte = format.data[at];
+        bool doubled = (byte == '{' || byte == '}') && peek(format, at + 1) == byte;
+        if (byte == '{' && !doubled) {
+            at = fill_braces(&out, call, at, &used);
+        } else {
+            builder_add(&out, text_slice(format, at, at + 1));
+            at += 1 + doubled;
+        }
+    }
+    return text_value(builder_text(&out));
+}

@@ -1,0 +1,112 @@
+/* A template on its way from text to tokens to a tree, and the evaluation of that tree. */
+#ifndef RUNTIME_TEXT_JINJA_SYNTAX_H
+#define RUNTIME_TEXT_JINJA_SYNTAX_H
+
+#include "runtime/text/jinja/value.h"
+
+/* lexer.c */
+
+typedef enum {
+    LEX_END,
+    LEX_DATA,
+    LEX_OPEN_PRINT,
+    LEX_OPEN_TAG,
+    LEX_CLOSE,
+    LEX_NAME,
+    LEX_SYMBOL,
+    LEX_LITERAL,
+} LexemeKind;
+
+typedef struct Lexeme {
+    LexemeKind kind;
+    int line;
+    Text text;   /* as written */
+    Value value; /* of a literal */
+    struct Lexeme *next;
+} Lexeme;
+
+/* The last one is LEX_END, and is its own successor. */
+const Lexeme *lex(Run *run, Text source);
+
+/* The tree. A list is a chain through `next`. */
+
+typedef enum {
+    NODE_LITERAL,   /* value */
+    NODE_NAME,      /* name */
+    NODE_CONTAINER, /* items, of the ValueKind `variant`; a dict's are keys and values in turn */
+    NODE_ATTRIBUTE, /* first.name */
+    NODE_SUBSCRIPT, /* first[second] */
+    NODE_SLICE,     /* first[three items] */
+    NODE_CALL,      /* first(items) */
+    NODE_FILTER,    /* first | name(items) */
+    NODE_TEST,      /* first is name(items) */
+    NODE_ARGUMENT,  /* name=first, or *first or **first with `variant` stars */
+    NODE_NOT,       /* not first */
+    NODE_AND,       /* first and second */
+    NODE_OR,        /* first or second */
+    NODE_BINARY,    /* first <the Operator `variant`> second */
+    NODE_COMPARE,   /* first, then items: each an Operator and its right side in `first` */
+    NODE_CHOICE,    /* second if first else third */
+    NODE_CAPTURE,   /* the output of the statements in body */
+
+    NODE_PRINT, /* {{ first }}, and plain text */
+    NODE_IF,    /* if first: body, else: third */
+    NODE_FOR,   /* for items in first if second: body, else: third */
+    NODE_SET,   /* set items = first */
+    NODE_MACRO, /* macro name(items, each with its default in `first`): body; as an argument, a caller */
+    NODE_SCOPE, /* body, with variables of its own */
+    NODE_BREAK,
+    NODE_CONTINUE,
+} NodeKind;
+
+typedef struct Node Node;
+struct Node {
+    NodeKind kind;
+    int line, variant;
+    Text name;
+    Value value;
+    Node *first, *second, *third, *items, *body, *next;
+};
+
+/* parse_expression.c */
+
+typedef struct {
+    Run *run;
+    const Lexeme *at;
+    int loops; /* how many enclose this point within the macro */
+} Parser;
+
+Node *parser_node(Parser *parser, NodeKind kind, Node *first);
+void parser_advance(Parser *parser);
+/* Whether the next lexeme is this name or symbol. */
+bool parser_sees(const Parser *parser, const char *word);
+bool parser_accept(Parser *parser, const char *word);
+void parser_expect(Parser *parser, const char *word);
+Text parser_name(Parser *parser);
+_Noreturn void parser_fail(Parser *parser, const char *expected);
+
+Node *parse_expression(Parser *parser);
+/* An expression with no "if" at its top. */
+Node *parse_disjunction(Parser *parser);
+/* One member, or several with commas between them as a tuple. */
+Node *parse_tuple(Parser *parser, Node *(*member)(Parser *));
+/* After the "|". */
+Node *parse_filter(Parser *parser, Node *subject);
+
+/* parse_statement.c */
+
+const Node *parse_template(Run *run, const Lexeme *lexemes);
+
+/* evaluate.c and execute.c */
+
+typedef struct Scope {
+    struct Scope *parent;
+    List variables;
+} Scope;
+
+Scope *scope_create(Run *run, Scope *parent);
+Value evaluate(Run *run, Scope *scope, const Node *node);
+/* Runs statements and gives their output. */
+Text execute(Run *run, Scope *scope, const Node *statements);
+
+#endif

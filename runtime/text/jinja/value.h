@@ -1,0 +1,322 @@
+/* Python's values, as far as templates see them, and the run that owns them.
+ *
+ * Everything that compiling or rendering allocates lies in the run's arena. So an error has nothing to
+ * clean up on its way out, and run_fail jumps straight back to run_guarded. */
+#ifndef RUNTIME_TEXT_JINJA_VALUE_H
+#define RUNTIME_TEXT_JINJA_VALUE_H
+
+#include <setjmp.h>
+#include <string.h>
+
+#include "io/base/basics.h"
+#include "runtime/text/jinja/jinja.h"
+
+/* run.c */
+
+typedef struct ArenaBlock ArenaBlock;
+
+typedef struct {
+    ArenaBlock *blocks;
+    char *spare;
+    size_t spare_size, memory;
+    uint64_t steps;
+    int depth, line;
+    json_t *parsed; /* held while it is being converted */
+    Status status;
+    jmp_buf exit;
+    int64_t now; /* for strftime_now; 0 asks the clock */
+} Run;
+
+Status run_guarded(Run *run, void (*work)(Run *run, void *job), void *job);
+void run_release(Run *run);
+_Noreturn void run_fail(Run *run, Status status, const char *format, ...) PRINTF_LIKE(3);
+/* Zeroed. */
+void *run_allocate(Run *run, size_t size);
+/* Counts work against the limit. A step is about one node, or STEP_BYTES bytes of text. */
+enum { STEP_BYTES = 4 };
+void run_charge(Run *run, uint64_t steps);
+/* Every recursive function calls these. */
+void run_enter(Run *run);
+void run_leave(Run *run);
+
+/* text.c */
+
+typedef struct {
+    const char *data;
+    const uint8_t *foreign; /* for each byte; if NULL, all_foreign holds for all */
+    uint32_t length;
+    bool all_foreign;
+    bool markup; /* |safe: adding a plain string to it escapes that */
+} Text;
+
+/* For "%.*s". */
+#define TEXT_ARGS(text) (int)min_u64((text).length, 600), (text).data
+
+typedef struct {
+    Run *run;
+    char *data;
+    uint8_t *foreign;
+    size_t length, capacity;
+} Builder;
+
+static inline Text text_of(const char *string) {
+    return (Text){.data = string, .length = (uint32_t)strlen(string)};
+}
+
+static inline bool text_equal(Text a, Text b) {
+    return a.length == b.length && memcmp(a.data, b.data, a.length) == 0;
+}
+
+static inline bool text_is(Text text, const char *string) {
+    return text_equal(text, text_of(string));
+}
+
+static inline bool text_is_foreign(Text text, size_t at) {
+    return text.foreign ? text.foreign[at] : text.all_foreign;
+}
+
+static inline bool text_any_foreign(Text text) {
+    return text.foreign ? memchr(text.foreign, 1, text.length) != NULL : text.all_foreign;
+}
+
+enum { STRIP_LEFT = 1, STRIP_RIGHT = 2, STRIP_BOTH = 3 };
+typedef enum { CASE_LOWER, CASE_UPPER, CASE_CAPITAL, CASE_TITLE, CASE_TITLE_WORDS } LetterCase;
+
+Text text_slice(Text text, size_t start, size_t end);
+/* The copy is NUL-terminated. */
+Text text_copy(Run *run, Text text);
+bool text_has_at(Text text, size_t at, Text part);
+/* -1 if it is not there. */
+int64_t text_find(Run *run, Text text, Text part, size_t from);
+/* Decodes the character at `at` and gives the offset of the next. A stray byte counts as U+FFFD. */
+size_t text_next(Text text, size_t at, int32_t *code);
+size_t text_characters(Run *run, Text text);
+/* The offset of the character with this index, or the length. */
+size_t text_offset(Run *run, Text text, size_t index);
+bool is_python_space(int32_t code);
+/* Strips white space if `set` is NULL. */
+Text text_strip(Run *run, Text text, const Text *set, int sides);
+Text text_recase(Run *run, Text text, LetterCase style);
+/* A negative count replaces all. */
+Text text_replace(Run *run, Text text, Text old, Text replacement, int64_t count);
+Text text_escape_html(Run *run, Text text);
+
+void builder_reserve(Builder *builder, size_t extra);
+void builder_add(Builder *builder, Text text);
+void builder_add_string(Builder *builder, const char *string, bool foreign);
+void builder_add_code(Builder *builder, int32_t code, bool foreign);
+void builder_repeat(Builder *builder, Text text, int64_t count);
+Text builder_text(const Builder *builder);
+
+/* value.c */
+
+typedef enum {
+    VALUE_UNDEFINED, /* text is the name that was not found */
+    VALUE_NONE,
+    VALUE_BOOLEAN,
+    VALUE_INTEGER,
+    VALUE_FLOAT,
+    VALUE_STRING,
+    VALUE_LIST,
+    VALUE_TUPLE,
+    VALUE_GENERATOR, /* a list that, as in Python, is true even when empty */
+    VALUE_DICT,
+    VALUE_NAMESPACE,
+    VALUE_LOOP,
+    VALUE_MACRO,
+    VALUE_FUNCTION,
+} ValueKind;
+
+typedef struct Value Value;
+typedef struct Call Call;
+typedef Value Function(Run *run, const Call *call);
+
+typedef struct {
+    const char *name;
+    Function *function;
+    int variant; /* tells apart the names that share a function */
+} Builtin;
+
+/* A dict or namespace is a list of keys and values in turn. */
+typedef struct {
+    Value *items;
+    size_t count, capacity;
+} List;
+
+typedef struct {
+    const List *items;
+    size_t index;
+} Loop;
+
+struct Value {
+    ValueKind kind;
+    union {
+        Text text;
+        int64_t integer; /* a boolean too */
+        double real;
+        List *list;
+        const Loop *loop;
+        struct {
+            const struct Node *node;
+            struct Scope *scope;
+        } macro;
+        struct {
+            const Builtin *builtin;
+            const Value *self; /* NULL unless it is a method */
+        } function;
+    };
+};
+
+#define NONE ((Value){.kind = VALUE_NONE})
+#define UNDEFINED undefined_value(text_of("the value"))
+
+static inline Value undefined_value(Text name) {
+    return (Value){.kind = VALUE_UNDEFINED, .text = name};
+}
+
+static inline Value boolean_value(bool truth) {
+    return (Value){.kind = VALUE_BOOLEAN, .integer = truth};
+}
+
+static inline Value integer_value(int64_t integer) {
+    return (Value){.kind = VALUE_INTEGER, .integer = integer};
+}
+
+static inline Value float_value(double real) {
+    return (Value){.kind = VALUE_FLOAT, .real = real};
+}
+
+static inline Value text_value(Text text) {
+    return (Value){.kind = VALUE_STRING, .text = text};
+}
+
+static inline Value string_value(const char *string) {
+    return text_value(text_of(string));
+}
+
+static inline bool is_integral(Value value) {
+    return value.kind == VALUE_BOOLEAN || value.kind == VALUE_INTEGER;
+}
+
+static inline bool is_number(Value value) {
+    return is_integral(value) || value.kind == VALUE_FLOAT;
+}
+
+static inline bool is_list(Value value) {
+    return value.kind >= VALUE_LIST && value.kind <= VALUE_GENERATOR;
+}
+
+static inline bool is_nothing(Value value) {
+    return value.kind <= VALUE_NONE;
+}
+
+/* An empty list, tuple, generator, dict or namespace. */
+Value container_value(Run *run, ValueKind kind);
+Value pair_value(Run *run, Value first, Value second);
+Value list_copy(Run *run, const List *list, ValueKind kind);
+void list_add(Run *run, List *list, Value item);
+void list_extend(Run *run, List *list, const List *more);
+/* A stable sort of pairs by their first halves, which leaves only the second halves. */
+void list_sort_keyed(Run *run, List *pairs, bool reverse);
+/* NULL if there is no such key. */
+Value *dict_find(Run *run, const List *dict, Value key);
+void dict_set(Run *run, List *dict, Value key, Value value);
+enum { DICT_KEYS, DICT_VALUES, DICT_ITEMS };
+Value dict_list(Run *run, const List *dict, int part);
+
+/* "expected <needed>, not <kind>", or "<name> is undefined". */
+_Noreturn void fail_type(Run *run, const char *needed, Value value);
+Text expect_text(Run *run, Value value);
+int64_t expect_integer(Run *run, Value value);
+double expect_number(Run *run, Value value);
+
+bool value_truth(Value value);
+bool value_equal(Run *run, Value a, Value b);
+int value_compare(Run *run, Value a, Value b);
+size_t value_length(Run *run, Value value);
+/* What a for loop would see. It may be the value's own list. */
+const List *value_items(Run *run, Value value);
+
+/* access.c */
+
+Value value_attribute(Run *run, Value object, Text name);
+Value value_subscript(Run *run, Value object, Value key);
+Value value_slice(Run *run, Value object, Value start, Value stop, Value step);
+bool value_contains(Run *run, Value container, Value item);
+
+/* operators.c */
+
+typedef enum {
+    OP_ADD,
+    OP_SUBTRACT,
+    OP_MULTIPLY,
+    OP_DIVIDE,
+    OP_FLOOR_DIVIDE,
+    OP_MODULO,
+    OP_POWER,
+    OP_CONCAT,
+    OP_EQUAL,
+    OP_NOT_EQUAL,
+    OP_LESS,
+    OP_LESS_EQUAL,
+    OP_GREATER,
+    OP_GREATER_EQUAL,
+    OP_IN,
+    OP_NOT_IN,
+} Operator;
+
+Value value_operate(Run *run, Operator op, Value a, Value b);
+
+/* print.c */
+
+/* Python's str() and repr(). */
+Text value_text(Run *run, Value value);
+void print_repr(Builder *out, Value value);
+
+/* The arguments of Python's json.dumps. */
+typedef struct {
+    bool ascii, sort_keys, multiline;
+    Text indent, item_separator, key_separator;
+} JsonStyle;
+void print_json(Builder *out, Value value, const JsonStyle *style, int level);
+
+/* convert.c */
+
+/* Where a JSON value lies among the variables. With no `trust`, every string is foreign. */
+typedef struct {
+    JinjaTrust *trust;
+    const char *variable, *key;
+    int depth;
+    bool copy; /* the JSON will not outlive the run */
+} JsonPlace;
+Value value_from_json(Run *run, const json_t *json, JsonPlace place);
+Value value_parse_json(Run *run, Text text);
+
+/* Built-in functions, methods, filters and tests */
+
+struct Call {
+    Value self; /* what a method, filter or test is applied to */
+    int variant;
+    List positional, named;
+};
+
+/* The argument at this position or with this name (which may be NULL), or else `fallback`. */
+Value call_argument(Run *run, const Call *call, size_t index, const char *name, Value fallback);
+Value builtin_call(Run *run, const Builtin *builtin, Call call);
+/* A table ends in an entry with no name. NULL if the name is not there. */
+const Builtin *builtin_find(const Builtin *table, Text name);
+const Builtin *method_find(ValueKind kind, Text name);
+const Builtin *filter_find(Text name);
+/* These fail if there is no such filter or test. */
+Value filter_apply(Run *run, Text name, Call call);
+bool test_apply(Run *run, Text name, Call call);
+
+extern const Builtin GLOBALS[], STRING_METHODS[], SEQUENCE_FILTERS[];
+
+/* format.c */
+
+/* Python's % operator and str.format. */
+Text format_percent(Run *run, Text format, Value arguments);
+Value format_braces(Run *run, const Call *call);
+
+#endif

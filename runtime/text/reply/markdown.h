@@ -1,0 +1,24 @@
+/* Follows a text as it is said, to know whether what comes next is being shown as code. */
+#ifndef RUNTIME_TEXT_REPLY_MARKDOWN_H
+#define RUNTIME_TEXT_REPLY_MARKDOWN_H
+
+#include "io/base/bytes.h"
+
+/* Starts zeroed. */
+typedef struct {
+    /* The fence that earlier lines have left open, with a length of 0 for none. */
+    char fence;
+    size_t fence_length;
+    /* The current line: the run of backticks or tildes that it starts with, and what follows that. */
+    char run;
+    size_t run_length;
+    bool run_ended, has_words, has_backtick;
+    char last;       /* byte said */
+    bool opens_span; /* the last backtick does */
+} Markdown;
+
+void markdown_add(Markdown *markdown, Span text);
+/* Whether text that came after these blanks would be inside a fence, or would begin a code span. */
+bool markdown_shows_code(Markdown markdown, Span blanks);
+
+#endif

@@ -1,0 +1,76 @@
+#include "runtime/text/schema/fit.h"
+
+#include "io/base/basics.h"
+#include "runtime/text/schema/check.h"
+
+/* These bound the walk of a schema that refers to itself. */
+enum { MAX_DEPTH = 128, MAX_STEPS = 1 << 14 };
+
+typedef struct {
+    Checker checker;
+    size_t depth, steps;
+} Walk;
+
+/* A value; or with a `name`, an object of which only this property is known. */
+typedef struct {
+    const char *name;
+    const json_t *value;
+} Subject;
+
+static Fit judge(Walk *walk, const json_t *schema, Subject subject);
+
+static Fit worse(Fit a, Fit b) {
+    return a < b ? a : b;
+}
+
+static unsigned allowed_types(const json_t *schema) {
+    const json_t *values = json_object_get(schema, "enum"), *constant = json_object_get(schema, "const");
+    unsigned stated = schema_stated_types(schema), listed = constant ? schema_type_of(constant) : 0;
+    for (size_t i = 0; i < json_array_size(values); i++)
+        listed |= schema_type_of(json_array_get(values, i));
+    return (stated ? stated : TYPE_ANY) & (listed ? listed : TYPE_ANY);
+}
+
+static Fit judge_value(Walk *walk, const json_t *schema, const json_t *value) {
+    if (!(allowed_types(schema) & schema_type_of(value)))
+        return FIT_NONE;
+    return schema_accepts(&walk->checker, schema, value) || walk->checker.exhausted ? FIT_WHOLE : FIT_TYPE;
+}
+
+static Fit judge_property(Walk *walk, const json_t *schema, Subject subject) {
+    const json_t *schemas[MAX_PROPERTY_SCHEMAS];
+    Fit fit = FIT_WHOLE;
+    for (size_t i = schema_for_property(schema, subject.name, schemas); i-- > 0;)
+        fit = worse(fit, judge(walk, schemas[i], (Subject){.value = subject.value}));
+    return fit;
+}
+
+static Fit judge_choice(Walk *walk, const json_t *branches, Subject subject) {
+    Fit best = json_array_size(branches) ? FIT_NONE : FIT_WHOLE;
+    for (size_t i = 0; best != FIT_WHOLE && i < json_array_size(branches); i++)
+        best = (Fit)max_u64(best, judge(walk, json_array_get(branches, i), subject));
+    return best;
+}
+
+static Fit judge(Walk *walk, const json_t *schema, Subject subject) {
+    if (++walk->steps > MAX_STEPS || walk->depth == MAX_DEPTH || !json_is_object(schema))
+        return json_is_false(schema) ? FIT_NONE : FIT_WHOLE;
+    walk->depth++;
+    Fit fit = subject.name ? judge_property(walk, schema, subject) : judge_value(walk, schema, subject.value);
+    const json_t *parts = json_object_get(schema, "allOf");
+    fit = worse(fit, judge(walk, schema_target(walk->checker.document, schema), subject));
+    for (size_t i = 0; i < json_array_size(parts); i++)
+        fit = worse(fit, judge(walk, json_array_get(parts, i), subject));
+    fit = worse(fit, judge_choice(walk, json_object_get(schema, "anyOf"), subject));
+    fit = worse(fit, judge_choice(walk, json_object_get(schema, "oneOf"), subject));
+    walk->depth--;
+    return fit;
+}
+
+Fit schema_property_fit(const json_t *root, const char *name, const json_t *value) {
+    SchemaDocument document;
+    (void)schema_document_open(root, &document);
+    Fit fit = judge(&(Walk){.checker.document = &document}, root, (Subject){name, value});
+    schema_document_release(&document);
+    return fit;
+}

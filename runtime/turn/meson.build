@@ -1,4 +1,0 @@
-sources += files(
-  'constraint.c',
-  'turn.c',
-)

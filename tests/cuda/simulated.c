@@ -1,5 +1,0 @@
-#include "tests/cuda/suites.h"
-
-int main(int argc, char **argv) {
-    return run_suites(fault_suite, argc, argv);
-}

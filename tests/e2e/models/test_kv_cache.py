@@ -1,0 +1,156 @@
+"""The quantised KV cache, against a numpy model of docs/kv-cache.md."""
+
+import functools
+import hashlib
+import re
+import subprocess
+
+import numpy as np
+import pytest
+from support import BUILD, ROOT, evaluate, offload_run, row_errors
+
+# The flag, its offload_kv_type, and the bits of keys and of values.
+SETTINGS = [
+    (("--kv-type", "q8_0"), 2, 8, 8),
+    (("--kv-bits", "2"), 3, 2, 2),
+    (("--kv-bits", "3"), 4, 3, 3),
+    (("--kv-bits", "3.5"), 5, 3, 4),
+    (("--kv-bits", "4"), 6, 4, 4),
+]
+each_setting = pytest.mark.parametrize("flag, number, key_bits, value_bits", SETTINGS)
+KV_F32, HEADER_BYTES, LAYERS, KV_HEADS, HEAD_SIZE = 1, 40, 3, 2, 64
+
+
+@pytest.fixture
+def reference(tiny_model):
+    heads = dict(num_attention_heads=4, num_key_value_heads=KV_HEADS, head_dim=HEAD_SIZE)
+    return tiny_model("qwen3_moe", num_hidden_layers=LAYERS, **heads)
+
+
+@functools.cache
+def lloyd_max(bits):
+    """Lloyd's iteration over a finely sampled normal density."""
+    edges = np.linspace(-9, 9, 360_001)
+    x = (edges[1:] + edges[:-1]) / 2
+    mass, moment = (np.append(0, np.cumsum(x**power * np.exp(-x * x / 2))) for power in (0, 1))
+    levels = np.linspace(-2, 2, 2**bits)
+    for _ in range(1500):
+        bounds = np.concatenate([[-9], (levels[1:] + levels[:-1]) / 2, [9]])
+        levels = np.diff(np.interp(bounds, edges, moment)) / np.diff(np.interp(bounds, edges, mass))
+    return levels
+
+
+def rotation(side, size):
+    digest = np.frombuffer(hashlib.sha512(f"offload {side}".encode()).digest(), np.uint8)
+    signs = 1 - 2.0 * np.unpackbits(digest, bitorder="little")[:size]
+    return functools.reduce(np.kron, [[[1, 1], [1, -1]]] * (size.bit_length() - 1)) * signs / np.sqrt(size)
+
+
+def quantise(rows, side, bits):
+    """Gives each row's stored bytes, and the values that they stand for."""
+    if bits == 8:
+        runs = rows.reshape(len(rows), -1, 32)
+        scales = np.abs(runs).max(axis=2) / np.float32(127)
+        codes = np.rint(runs / scales[..., None]).astype(np.int8)
+        packed = codes.reshape(rows.shape).view(np.uint8)
+        values = codes * scales.astype("<f2")[..., None].astype(float)
+    else:
+        matrix, levels = rotation(side, rows.shape[1]), lloyd_max(bits)
+        rotated = rows @ matrix.T
+        power = np.mean(rotated**2, axis=1, keepdims=True)
+        widths = np.arange(12, 28)[:, None, None] / 20 * np.sqrt(power)
+        trials = np.searchsorted((levels[1:] + levels[:-1]) / 2, rotated / widths)
+        cosines = (rotated * levels[trials]).sum(axis=2) / np.linalg.norm(levels[trials], axis=2)
+        codes = trials[cosines.argmax(axis=0), np.arange(len(rows))]
+        scales = power / np.mean(rotated * levels[codes], axis=1, keepdims=True)
+        packed = np.packbits((codes[..., None] >> np.arange(bits) & 1).reshape(len(rows), -1), 1, bitorder="little")
+        values = scales.astype("<f2") * levels[codes] @ matrix
+    return np.hstack([scales.astype("<f2").view(np.uint8), packed]), values.reshape(rows.shape)
+
+
+@pytest.mark.parametrize("path", ["kernels/types/kv_types.c", "docs/kv-cache.md"])
+def test_codebooks_are_lloyd_max(path):
+    stated = [float(number) for number in re.findall(r"(?<![-\d])\d\.\d{6}", (ROOT / path).read_text())]
+    computed = np.concatenate([lloyd_max(bits)[2 ** (bits - 1) :] for bits in (2, 3, 4)])
+    np.testing.assert_allclose(stated, computed, atol=1e-6)
+
+
+def first_layer_saved(reference, number):
+    """A row for each token. No later layer would do: their inputs depend on the cache."""
+    command = [BUILD / "tests/drivers/state-driver", reference.model, *map(str, [number, *reference.tokens])]
+    state = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=600).stdout
+    return np.frombuffer(state, np.uint8, offset=HEADER_BYTES).reshape(LAYERS, len(reference.tokens), -1)[0]
+
+
+@each_setting
+def test_saved_bytes_are_as_specified(reference, flag, number, key_bits, value_bits):
+    exact = first_layer_saved(reference, KV_F32).view("<f4").reshape(-1, 2, KV_HEADS, HEAD_SIZE)
+    keys, _ = quantise(exact[:, 0].reshape(-1, HEAD_SIZE), "keys", key_bits)
+    values, _ = quantise(exact[:, 1].reshape(-1, HEAD_SIZE), "values", value_bits)
+    expected = np.hstack([keys.reshape(len(exact), -1), values.reshape(len(exact), -1)])
+    # Rounding may put a rare value on the other side of a boundary.
+    assert np.mean(first_layer_saved(reference, number) != expected) < 1e-3
+
+
+@each_setting
+def test_logits_match_transformers_over_the_numpy_cache(reference, tmp_path, flag, number, key_bits, value_bits):
+    import torch
+    import transformers
+
+    def stored(rows, side, bits):
+        _, values = quantise(rows.reshape(-1, HEAD_SIZE).numpy(), side, bits)
+        return torch.from_numpy(values).float().reshape(rows.shape)
+
+    class QuantisedCache(transformers.DynamicCache):
+        def update(self, keys, values, *rest, **named):
+            return super().update(stored(keys, "keys", key_bits), stored(values, "values", value_bits), *rest, **named)
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(reference.model, dtype=torch.float32)
+    with torch.no_grad():
+        expected = model(torch.tensor([reference.tokens]), past_key_values=QuantisedCache()).logits[0].numpy()
+    errors = row_errors(evaluate(tmp_path, reference.model, reference.tokens, *flag).logits, expected)
+    # One code that rounds the other way disturbs all later tokens, though less than quantising does.
+    loss = np.median(row_errors(reference.logits, expected))
+    assert errors.min() < loss / 100
+    assert np.median(errors) < loss / 3
+
+
+@pytest.mark.parametrize("flag", [setting[0] for setting in SETTINGS])
+def test_threads_and_slots_change_no_bit(reference, tmp_path, flag):
+    first, second = (
+        evaluate(tmp_path, reference.model, reference.tokens * 6, "-n", 4, "--ignore-eos", *flag, *others).logits
+        for others in [("-t", 1), ("-t", 3, "--cache-slots", 5)]
+    )
+    assert first.tobytes() == second.tobytes()
+
+
+def planned_cache(model, *flags):
+    plan = offload_run("-m", model, "--plan", "-c", 1 << 18, "--mem", "1G", *flags).stdout
+    return float(re.search(r"KV cache +([\d.]+) MiB", plan)[1])
+
+
+@each_setting
+def test_the_plan_counts_small_pages(reference, flag, number, key_bits, value_bits):
+    row_bytes = [HEAD_SIZE * bits // 8 + (4 if bits == 8 else 2) for bits in (key_bits, value_bits)]
+    least = LAYERS * KV_HEADS * sum(row_bytes) / 4
+    # The slabs of a model this small hold only a few pages, and leave a remainder.
+    assert least <= planned_cache(reference.model, *flag) < 1.3 * least
+
+
+def test_the_last_flag_wins(reference, tmp_path):
+    def logits(*flags):
+        return evaluate(tmp_path, reference.model, reference.tokens[:8], *flags).logits.tobytes()
+
+    q8_0, four = ("--kv-type", "q8_0"), ("--kv-bits", 4)
+    assert logits(*q8_0, *four) == logits(*four) != logits(*q8_0) == logits(*four, *q8_0)
+    assert "2|3|3.5|4" in offload_run("-m", reference.model, "--kv-bits", 5, expect=2).stderr
+
+
+@pytest.mark.parametrize(
+    "size, flag, remedy", [(96, "--kv-bits 3.5", "q8_0"), (16, "--kv-bits 2", "f16"), (16, "--kv-type q8_0", "f16")]
+)
+def test_unfit_head_sizes_are_refused(tiny_model, size, flag, remedy):
+    model = tiny_model("qwen3_moe", head_dim=size).model
+    message = offload_run("-m", model, "--tokens", 1, *flag.split(), expect=1).stderr
+    assert f"{flag} needs a head size" in message
+    assert f"is {size}; use --kv-type {remedy}" in message

@@ -1,0 +1,168 @@
+"""offload-run on a terminal, and its flags for JSON and thinking."""
+
+import fcntl
+import json
+import os
+import select
+import shutil
+import signal
+import string
+import subprocess
+import termios
+
+import jsonschema
+import pytest
+from support import BUILD, EMULATOR, offload_run, unsanitized
+
+# The demo model goes on from the prompt's last byte, which here is the last of the user's message.
+TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
+UP, LEFT, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\x03", "\x04"
+
+
+class Terminal:
+    """offload-run with stdin and stderr on a pseudo-terminal, and stdout on a pipe."""
+
+    def __init__(self, folder, model, *flags, template=TEMPLATE):
+        (folder / "chat.jinja").write_text(template)
+        self.stats = folder / "stats.json"
+        self.keyboard, other = os.openpty()
+        flags = ["-m", model, "--chat-template-file", folder / "chat.jinja", "--stats-json", self.stats, *flags]
+        self.process = subprocess.Popen(
+            [*EMULATOR, BUILD / "offload-run", "--temp", "0", *map(str, flags)],
+            stdin=other,
+            stdout=subprocess.PIPE,
+            stderr=other,
+            bufsize=0,
+            start_new_session=True,
+            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),
+            env=os.environ | {"TERM": "xterm", "LC_ALL": "C"},
+        )
+        self.other, self.screen, self.said = other, b"", b""
+        self.wait_for_prompt()
+
+    def wait_until(self, condition):
+        for _ in range(6000):
+            ready = select.select([self.keyboard, self.process.stdout], [], [], 0.01)[0]
+            self.screen += os.read(self.keyboard, 4096) if self.keyboard in ready else b""
+            self.said += self.process.stdout.read(4096) if self.process.stdout in ready else b""
+            if condition(ready):
+                return
+        self.process.kill()
+        pytest.fail(f"stuck at {self.screen[-300:]}")
+
+    def wait_for_prompt(self):
+        def editing():
+            return not termios.tcgetattr(self.other)[3] & termios.ICANON
+
+        self.wait_until(lambda ready: not ready and self.screen.endswith((b"> ", b"\n. ")) and editing())
+
+    def press(self, keys):
+        self.screen = self.said = b""
+        os.write(self.keyboard, keys.encode())
+
+    def type(self, keys):
+        self.press(keys)
+        self.wait_for_prompt()
+        return self.said.decode()
+
+    def leave(self, keys=CTRL_D, expect=0):
+        self.press(keys)
+        self.wait_until(lambda _: self.process.poll() is not None)
+        assert self.process.returncode == expect, self.screen
+        assert termios.tcgetattr(self.other)[3] & termios.ECHO
+        self.process.stdout.close()
+        os.close(self.keyboard)
+        os.close(self.other)
+        return json.loads(self.stats.read_text())
+
+
+def test_a_conversation_reads_each_token_once(demo_model, tmp_path):
+    terminal = Terminal(tmp_path, demo_model, "-n", 3, "--system", "be")
+    assert terminal.type("é a\n") == "bcd\n"
+    assert terminal.type("two\\\n") == "" and terminal.type("k\n") == "lmn\n"
+    stats = terminal.leave()
+    # The last token of a reply is read with the next question.
+    assert stats["prompt_tokens"] == len("[system]be[user]é ad[user]two\nk".encode())
+    assert stats["generated_tokens"] == 6
+
+
+def test_editing_history_and_clear(demo_model, tmp_path):
+    terminal = Terminal(tmp_path, demo_model, "-n", 2, "-c", 24)
+    assert terminal.type(f"p{LEFT}a\n") == "qr\n"
+    assert terminal.type("\n") == "" and terminal.type(f"{UP}\n") == "qr\n"
+    assert terminal.type("too much\n") == "" and b"/clear" in terminal.screen
+    assert terminal.type("/clear\n") == "" and terminal.type("too much\n") == "ij\n"
+    terminal.leave("/exit\n")
+
+
+def test_ctrl_c_stops_the_reply_and_keeps_the_conversation(demo_model, tmp_path):
+    terminal = Terminal(tmp_path, demo_model, "--ignore-eos", "-c", 60000)
+    terminal.press("half a li")
+    terminal.wait_until(lambda _: terminal.screen.endswith(b"li"))
+    terminal.type(CTRL_C)
+    for question, start in ("a\n", b"bc"), ("k\n", b"lm"):
+        terminal.press(question)
+        terminal.wait_until(lambda _: len(terminal.said) > 2)
+        assert terminal.said.startswith(start)
+        os.write(terminal.keyboard, CTRL_C.encode())
+        terminal.wait_for_prompt()
+    assert terminal.leave()["prompt_tokens"] == len("[user]a[user]k") + 1
+
+
+@pytest.mark.slow
+def test_a_model_that_cannot_go_back_reads_each_token_once(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model("qwen3_next").model, tmp_path / "model")
+    vocabulary = {letter: i for i, letter in enumerate(string.ascii_letters + "[]")}
+    (model / "tokenizer.json").write_text(json.dumps({"model": {"type": "BPE", "vocab": vocabulary, "merges": []}}))
+    flags = ("-n", 8, "--ignore-eos")
+    terminal = Terminal(tmp_path, model, *flags)
+    first = terminal.type("one\n")
+    terminal.type("two\n")
+    terminal.type("/clear\n")
+    assert terminal.type("one\n") == first
+    assert terminal.leave()["prompt_tokens"] == 3 * len("[user]one") + 1
+
+
+def test_sigterm_ends_a_conversation(demo_model, tmp_path):
+    terminal = Terminal(tmp_path, demo_model)
+    terminal.process.terminate()
+    terminal.leave("", expect=-signal.SIGTERM)
+
+
+def test_a_conversation_needs_a_template(demo_model):
+    keyboard, other = os.openpty()
+    assert "no chat template" in offload_run("-m", demo_model, stdin=other, expect=1).stderr
+    assert "give a prompt" in offload_run("-m", demo_model, "--raw", stdin=other, expect=2).stderr
+    os.close(keyboard)
+    os.close(other)
+
+
+def test_json_schema(demo_model, tmp_path):
+    schema = {"type": "object", "properties": {"a": {"type": "string", "maxLength": 8}}, "required": ["a"]}
+    (tmp_path / "schema.json").write_text(json.dumps(schema))
+    for flags in ("-j", json.dumps(schema)), ("-jf", tmp_path / "schema.json", "--ignore-eos"):
+        result = offload_run("-m", demo_model, "--raw", "-p", "a", *flags)
+        jsonschema.validate(json.loads(result.stdout), schema)
+    for limit in ("-n", 6), ("-c", 7):
+        assert "cut short" in offload_run("-m", demo_model, "--raw", "-p", "a", *flags, *limit, expect=1).stderr
+    assert "not JSON" in offload_run("-m", demo_model, "-p", "a", "-j", "{", expect=2).stderr
+
+
+@unsanitized
+def test_constrained_sampling_allocates_nothing(demo_model):
+    environment = os.environ | {"LD_PRELOAD": str(BUILD / "tests/drivers/libcount-allocations.so")}
+    schema = json.dumps({"type": "array", "items": {"type": "string", "minLength": 300}, "minItems": 9})
+    flags = ("-m", demo_model, "--raw", "-p", "a", "-j", schema, "--no-profile")
+    results = [offload_run(*flags, "-n", n, env=environment, expect=1) for n in (3, 1500)]
+    short, long = (int(result.stderr.rpartition("allocations: ")[2]) for result in results)
+    # The answer is kept for the final check, in a buffer that doubles.
+    assert long - short <= 6
+
+
+def test_thinking_goes_to_stderr_within_its_budget(demo_model, tmp_path):
+    (tmp_path / "chat.jinja").write_text(TEMPLATE + "{{ word }}<think>")
+    chat = ("-m", demo_model, "-p", "a", "--temp", 0, "--chat-template-file", tmp_path / "chat.jinja")
+    result = offload_run(*chat, "--reasoning-budget", 4, "-n", 4 + len("</think>") + 2)
+    assert result.stdout == "?@\n" and "?@AB\n" in result.stderr
+    ids = offload_run(*chat, "--reasoning", "off", "--chat-template-kwargs", '{"word": "W"}', "--tokenize").stdout
+    assert bytes(map(int, ids.split())) == b"[user]aW<think>\n</think>\n\n"

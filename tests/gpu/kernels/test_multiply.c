@@ -1,0 +1,218 @@
+/* Matrix products. */
+#include <math.h>
+
+#include "tests/gpu/kernels/twins.h"
+
+typedef struct {
+    Matrix shape;
+    uint32_t tokens;
+} Case;
+
+/* Values that no encoding of either device rounds, so that a wrong weight cannot hide in that rounding. */
+static Operand exact_input(Twin *twin, size_t rows, size_t columns) {
+    float *values = twin_host_memory(twin, rows * columns * sizeof *values);
+    for (size_t row = 0; row < rows; row++)
+        for (size_t i = 0; i < columns; i++)
+            values[row * columns + i] = ldexpf(i % 32 == row % 32 ? 127 : (float)twin_random(twin, 255) - 127,
+                                               -5 - (int)((row + i / 256) % 3));
+    return twin_operand(twin, twin_buffer_of(twin, values, rows, columns));
+}
+
+static void multiply(Twin *twin, Operand input, const Matrix *weights) {
+    Device *device = twin_device(twin);
+    Product product = {.weights = weights,
+                       .out = twin_buffer_of(twin, NULL, input.values.rows, weights->rows)};
+    device->ops->multiply(device, &input, &product, 1);
+}
+
+static void exact_scene(Twin *twin, const void *setting) {
+    const Case *test = setting;
+    Operand input = exact_input(twin, test->tokens, test->shape.columns);
+    multiply(twin, input, twin_matrix(twin, test->shape));
+}
+
+/* With many tokens the weights are rounded to halves, unless the tiles can hold them as they are. */
+static void check_exact(Matrix shape, uint32_t tokens) {
+    bool rounds = tokens > GPU_MOST_GEMV_TOKENS && shape.type != TYPE_F32 && shape.type != TYPE_F16;
+    assert_twins(exact_scene, (&(Case){shape, tokens}), rounds ? HALF_TOLERANCE : ROUNDING_TOLERANCE);
+}
+
+static void check_every_type(uint32_t rows, uint32_t least_columns, uint32_t tokens) {
+    for (WeightType type = 0; type < TYPE_COUNT; type++) {
+        assert_true(test_gpu()->ops->has_weight_type(type));
+        check_exact(sample_shape(type, rows, round_up(least_columns, type_traits(type)->block_values)),
+                    tokens);
+    }
+}
+
+static void every_type_with_one_token(void **state) {
+    (void)state;
+    check_every_type(1, 1, 1);
+    check_every_type(37, 1112, 1);
+}
+
+static void every_type_with_a_few_tokens(void **state) {
+    (void)state;
+    check_every_type(11, 1112, 3);
+    check_every_type(9, 77, 7);
+}
+
+static void every_type_with_many_tokens(void **state) {
+    (void)state;
+    check_every_type(19, 280, 9);
+    check_every_type(131, 77, 17);
+    static const WeightType types[] = {TYPE_F32, TYPE_F16, TYPE_BF16, TYPE_Q8_0};
+    for (size_t i = 0; i < COUNT_OF(types); i++)
+        check_exact(sample_shape(types[i], 140, 96), 115);
+}
+
+static void every_scaling(void **state) {
+    (void)state;
+    for (WeightType type = TYPE_AFFINE4; type <= TYPE_FP8; type++) {
+        for (ScaleType scale = SCALE_F32; scale <= SCALE_E8M0; scale++) {
+            Matrix shape = sample_shape(type, 13, 160);
+            shape.scaling =
+                scale == SCALE_F16 ? (Scaling){scale, 0, WHOLE_SHIFT, 0} : (Scaling){scale, 2, 6, 3};
+            check_exact(shape, 1);
+            check_exact(shape, 9);
+        }
+    }
+}
+
+/* Magnitudes vary from one run of 32 to the next. The whole is far outside a half's range, above or below. */
+static void rounding_scene(Twin *twin, const void *setting) {
+    const Case *test = setting;
+    size_t columns = test->shape.columns;
+    for (int exponent = -40; exponent <= 40; exponent += 80) {
+        float *values = twin_floats(twin, test->tokens * columns);
+        for (size_t i = 0; i < test->tokens * columns; i++)
+            values[i] = i / 32 == 1 ? 0 : ldexpf(values[i], exponent + (int)(i / 32 % 3));
+        Operand input = twin_operand(twin, twin_buffer_of(twin, values, test->tokens, columns));
+        multiply(twin, input, twin_matrix(twin, test->shape));
+    }
+}
+
+static void inputs_of_any_magnitude(void **state) {
+    (void)state;
+    /* For this type both devices round to the same codes. */
+    assert_twins(rounding_scene, (&(Case){sample_shape(TYPE_Q4_1, 20, 1056), 3}), ROUNDING_TOLERANCE);
+    assert_twins(rounding_scene, (&(Case){sample_shape(TYPE_F32, 20, 1056), 12}), ROUNDING_TOLERANCE);
+    assert_twins(rounding_scene, (&(Case){sample_shape(TYPE_F16, 20, 1056), 12}), HALF_TOLERANCE);
+    assert_twins(rounding_scene, (&(Case){sample_shape(TYPE_BF16, 20, 1056), 12}), BYTE_TOLERANCE);
+    assert_twins(rounding_scene, (&(Case){sample_shape(TYPE_Q2_K, 20, 512), 2}), BYTE_TOLERANCE);
+}
+
+static void damage_scene(Twin *twin, const void *setting) {
+    const Case *test = setting;
+    Operand input = exact_input(twin, test->tokens, test->shape.columns);
+    twin_poke(twin, input.values, 0, 40, NAN);
+    twin_poke(twin, input.values, 2, 255, -INFINITY);
+    Matrix weights = *twin_matrix(twin, test->shape);
+    if (weights.type == TYPE_FP8) {
+        uint8_t *codes = twin_host_memory(twin, (size_t)weights.rows * weights.columns);
+        for (size_t i = 0; i < (size_t)weights.rows * weights.columns; i++)
+            codes[i] = i == 3 || i == 518 ? 0xff : i % 127;
+        weights.planes[PLANE_CODES].data =
+            (uint8_t *)twin_memory(twin, codes, (size_t)weights.rows * weights.columns);
+    }
+    multiply(twin, input, &weights);
+}
+
+static void damage_is_never_a_number(void **state) {
+    (void)state;
+    static const WeightType types[] = {TYPE_F32, TYPE_BF16, TYPE_FP8, TYPE_Q8_0, TYPE_Q4_K};
+    for (size_t i = 0; i < COUNT_OF(types); i++)
+        for (uint32_t tokens = 4; tokens <= 12; tokens += 8)
+            assert_twins(damage_scene, (&(Case){sample_shape(types[i], 5, 256), tokens}), HALF_TOLERANCE);
+}
+
+/* The gate and the weights are the even and odd rows of one matrix, and the input starts at an odd value. */
+static void activation_scene(Twin *twin, const void *setting) {
+    Device *device = twin_device(twin);
+    const Case *test = setting;
+    Buffer wide = twin_buffer(twin, test->tokens, test->shape.columns + 4);
+    device->ops->scale(device, wide, 16);
+    Operand input = twin_operand(twin, buffer_columns(wide, 1, test->shape.columns));
+    Matrix gate = *twin_matrix(twin, test->shape);
+    gate.rows /= 2;
+    gate.planes[PLANE_CODES].row_stride *= 2;
+    Matrix weights = gate;
+    weights.planes[PLANE_CODES].data += gate.planes[PLANE_CODES].row_stride / 2;
+    for (ActivationFunction function = ACTIVATION_SILU; function <= ACTIVATION_SIGMOID; function++) {
+        Product product = {
+            .weights = &weights, .gate = &gate, .activation = {function, function % 2 ? 1.5f : 0, 1}};
+        product.bias = twin_buffer(twin, 1, gate.rows);
+        product.gate_bias = twin_buffer(twin, 1, gate.rows);
+        product.out = twin_buffer_of(twin, NULL, test->tokens, gate.rows);
+        device->ops->multiply(device, &input, &product, 1);
+    }
+}
+
+static void gates_biases_and_activations(void **state) {
+    (void)state;
+    assert_twins(activation_scene, (&(Case){sample_shape(TYPE_F32, 14, 40), 2}), ROUNDING_TOLERANCE);
+    assert_twins(activation_scene, (&(Case){sample_shape(TYPE_F32, 134, 40), 10}), ROUNDING_TOLERANCE);
+    assert_twins(activation_scene, (&(Case){sample_shape(TYPE_MXFP4, 14, 96), 1}), ROUNDING_TOLERANCE);
+    assert_twins(activation_scene, (&(Case){sample_shape(TYPE_F16, 134, 40), 10}), 2 * HALF_TOLERANCE);
+}
+
+typedef struct {
+    uint32_t products, most_tokens, most_rows;
+} Experts;
+
+/* Each has its own types, height and tokens. */
+static void experts_scene(Twin *twin, const void *setting) {
+    Device *device = twin_device(twin);
+    enum { INPUT_ROWS = 90, COLUMNS = 256 };
+    const Experts *experts = setting;
+    Operand input = exact_input(twin, INPUT_ROWS, COLUMNS);
+    Product *products = twin_host_memory(twin, experts->products * sizeof *products);
+    for (uint32_t i = 0; i < experts->products; i++) {
+        uint32_t rows = 4 + twin_random(twin, experts->most_rows),
+                 tokens = twin_random(twin, experts->most_tokens + 1);
+        uint32_t *listed = twin_host_memory(twin, tokens * sizeof *listed);
+        for (uint32_t token = 0; token < tokens; token++)
+            listed[token] = 3 + twin_random(twin, INPUT_ROWS - 3);
+        products[i] = (Product){.input_rows = i % 4 ? listed : NULL, .first_row = 5};
+        products[i].weights = twin_matrix(twin, sample_shape(i % TYPE_COUNT, rows, COLUMNS));
+        products[i].gate =
+            i % 3 ? twin_matrix(twin, sample_shape(twin_random(twin, TYPE_COUNT), rows, COLUMNS)) : NULL;
+        products[i].factors = i % 6 == 0 ? twin_floats(twin, tokens) : NULL;
+        products[i].out = twin_buffer_of(twin, NULL, tokens, rows);
+    }
+    device->ops->multiply(device, &input, products, experts->products);
+}
+
+static void many_products_in_one_call(void **state) {
+    (void)state;
+    assert_twins(experts_scene, (&(Experts){8, 1, 30}), 5 * ROUNDING_TOLERANCE);
+    assert_twins(experts_scene, (&(Experts){300, GPU_MOST_GEMV_TOKENS, 4}), 50 * ROUNDING_TOLERANCE);
+    assert_twins(experts_scene, (&(Experts){24, 80, 70}), 2 * HALF_TOLERANCE);
+}
+
+static void long_list_scene(Twin *twin, const void *setting) {
+    Device *device = twin_device(twin);
+    const Case *test = setting;
+    Operand input = exact_input(twin, 7, test->shape.columns);
+    uint32_t *listed = twin_host_memory(twin, test->tokens * sizeof *listed);
+    for (uint32_t token = 0; token < test->tokens; token++)
+        listed[token] = twin_random(twin, 7);
+    Product product = {.weights = twin_matrix(twin, test->shape), .input_rows = listed};
+    product.factors = twin_floats(twin, test->tokens);
+    product.out = twin_buffer_of(twin, NULL, test->tokens, test->shape.rows);
+    device->ops->multiply(device, &input, &product, 1);
+}
+
+static void more_tokens_than_one_launch_takes(void **state) {
+    (void)state;
+    assert_twins(long_list_scene, (&(Case){sample_shape(TYPE_F16, 2, 8), 17000}), ROUNDING_TOLERANCE);
+}
+
+static const struct CMUnitTest TESTS[] = {
+    cmocka_unit_test(every_type_with_one_token),         cmocka_unit_test(every_type_with_a_few_tokens),
+    cmocka_unit_test(every_type_with_many_tokens),       cmocka_unit_test(every_scaling),
+    cmocka_unit_test(inputs_of_any_magnitude),           cmocka_unit_test(damage_is_never_a_number),
+    cmocka_unit_test(gates_biases_and_activations),      cmocka_unit_test(many_products_in_one_call),
+    cmocka_unit_test(more_tokens_than_one_launch_takes),
+};
+const Suite multiply_suite = {TESTS, COUNT_OF(TESTS)};

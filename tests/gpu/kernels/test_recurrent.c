@@ -1,0 +1,45 @@
+/* The operations of recurrent layers. */
+#include "tests/gpu/kernels/twins.h"
+
+static void convolutions(void **state) {
+    (void)state;
+    static const ConvolutionCase cases[] = {{1, 300, 4, 1, true},
+                                            {2, 7, 4, 3, false},
+                                            {5, 7, 4, 3, true},
+                                            {20, 33, MAX_TAPS, 1, true},
+                                            {3, 5, 1, 1, false}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        assert_twins(convolution_scene, &cases[i], ROUNDING_TOLERANCE);
+}
+
+static void delta_rules(void **state) {
+    (void)state;
+    static const DeltaCase cases[] = {
+        {{.key_heads = 2, .value_heads = 4, .key_size = 32, .value_size = 32}, 1, true, false},
+        {{.key_heads = 2, .value_heads = 6, .key_size = 19, .value_size = 45, .tiled = true},
+         19,
+         false,
+         true},
+        {{.key_heads = 1, .value_heads = 1, .key_size = 128, .value_size = 128}, 9, true, true},
+        {{.key_heads = 1, .value_heads = 2, .key_size = MAX_DELTA_HEAD_SIZE, .value_size = 5},
+         3,
+         true,
+         false},
+        {{.key_heads = 4, .value_heads = MAX_DELTA_HEADS, .key_size = 2, .value_size = 3}, 2, true, false},
+    };
+    for (size_t i = 0; i < COUNT_OF(cases); i++)
+        assert_twins(delta_scene, &cases[i], ROUNDING_TOLERANCE);
+}
+
+static void gated_norms_and_agreements(void **state) {
+    (void)state;
+    assert_twins(gated_norm_scene, (&(RowsCase){.tokens = 2, .runs = 3, .size = 5}), ROUNDING_TOLERANCE);
+    assert_twins(gated_norm_scene, (&(RowsCase){.tokens = 2, .runs = 3, .size = 333}), ROUNDING_TOLERANCE);
+}
+
+static const struct CMUnitTest TESTS[] = {
+    cmocka_unit_test(convolutions),
+    cmocka_unit_test(delta_rules),
+    cmocka_unit_test(gated_norms_and_agreements),
+};
+const Suite recurrent_suite = {TESTS, COUNT_OF(TESTS)};

@@ -1,0 +1,35 @@
+# These run in the simulator, and on a GPU if there is one.
+environment = {'CMOCKA_MESSAGE_OUTPUT': 'TAP', 'OFFLOAD_SOURCE': meson.project_source_root()}
+simulated_programs = {}
+foreach name, files : {
+  'families': ['test_families.c', 'fixture.c'],
+  'devices': ['test_devices.c', 'fixture.c'],
+  'self-test': ['test_self_test.c', 'fixture.c'],
+  'recovery': ['test_recovery.c', 'fixture.c'],
+  'vram-cache': ['test_vram_cache.c', '../../unit/cache/rig.c'],
+}
+  objects = static_library(name + '-tests', files, include_directories: root, dependencies: [libraries, cmocka])
+  simulated_programs += {name: executable('test-' + name + '-sim', link_whole: objects, link_with: unit_support,
+    dependencies: [simulated, cmocka])}
+  program = executable('test-' + name, link_whole: objects, link_with: unit_support, dependencies: [internal, cmocka])
+  test(name, program, suite: 'cuda', protocol: 'tap', timeout: 600, env: environment)
+endforeach
+
+# A program, the simulator's order, and a pattern for the tests. Families differ in their kernels but not in
+# their streams, so a few stand for all in the second order; a sanitizer, being slow, gets only that order.
+runs = [
+  ['vram-cache', 'forwards', []],
+  ['vram-cache', 'reversed', []],
+  ['devices', 'reversed', []],
+  ['self-test', 'reversed', []],
+  ['recovery', 'forwards', []],
+  ['families', 'reversed', ['split *']],
+  ['families', 'reversed', ['whole qwen3_moe*']],
+]
+if get_option('b_sanitize') == 'none'
+  runs += [['devices', 'forwards', []], ['families', 'forwards', ['whole *']]]
+endif
+foreach run : runs
+  test(' '.join([run[0] + '-' + run[1]] + run[2]), simulated_programs[run[0]], args: run[2], suite: 'cuda-sim',
+    protocol: 'tap', timeout: 600, env: environment + {'CUDA_SIM_ORDER': run[1] == 'reversed' ? '1' : '0'})
+endforeach
