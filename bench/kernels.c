@@ -23,34 +23,34 @@ typedef struct {
     uint32_t rows, columns, threads, milliseconds;
     uint32_t tokens, context; /* 0 for several */
     bool json, help;
-} Options;
+} KernelOptions;
 
 static const char *flag_level(const Flag *flag, const char *name, void *to) {
     return cpu_level_from_name(name, to) ? NULL : flag->value;
 }
 
 static const Flag flags[] = {
-    {"--cpu-level", "reference|avx2|avx512|neon", flag_level, offsetof(Options, level),
+    {"--cpu-level", "reference|avx2|avx512|neon", flag_level, offsetof(KernelOptions, level),
      "(each vector level that runs here)"},
-    {"--kernel", "NAME", flag_text, offsetof(Options, kernel),
+    {"--kernel", "NAME", flag_text, offsetof(KernelOptions, kernel),
      "a weight type such as Q4_K, or attention (all)"},
-    {"--rows", "N", flag_positive, offsetof(Options, rows), "of the weights (2048)"},
-    {"--columns", "N", flag_positive, offsetof(Options, columns), "of the weights (2048)"},
-    {"--tokens", "N", flag_positive, offsetof(Options, tokens), "(1, 32 and 512)"},
-    {"-c, --context", "N", flag_positive, offsetof(Options, context), "for attention (512 and 8192)"},
-    {"-t, --threads", "N", flag_positive, offsetof(Options, threads), "(the physical cores)"},
-    {"--milliseconds", "N", flag_positive, offsetof(Options, milliseconds),
+    {"--rows", "N", flag_positive, offsetof(KernelOptions, rows), "of the weights (2048)"},
+    {"--columns", "N", flag_positive, offsetof(KernelOptions, columns), "of the weights (2048)"},
+    {"--tokens", "N", flag_positive, offsetof(KernelOptions, tokens), "(1, 32 and 512)"},
+    {"-c, --context", "N", flag_positive, offsetof(KernelOptions, context), "for attention (512 and 8192)"},
+    {"-t, --threads", "N", flag_positive, offsetof(KernelOptions, threads), "(the physical cores)"},
+    {"--milliseconds", "N", flag_positive, offsetof(KernelOptions, milliseconds),
      "to spend on each figure; the fastest call counts (100)"},
-    {"--json", NULL, flag_switch, offsetof(Options, json), "print JSON"},
-    {"-h, --help", NULL, flag_switch, offsetof(Options, help), "this text"},
+    {"--json", NULL, flag_switch, offsetof(KernelOptions, json), "print JSON"},
+    {"-h, --help", NULL, flag_switch, offsetof(KernelOptions, help), "this text"},
     {0},
 };
 
-static bool is_wanted(const Options *options, const char *kernel) {
+static bool is_wanted(const KernelOptions *options, const char *kernel) {
     return !options->kernel || strcmp(options->kernel, kernel) == 0;
 }
 
-static int check_options(const Options *options) {
+static int check_options(const KernelOptions *options) {
     const struct {
         const char *flag;
         uint32_t value, most;
@@ -74,13 +74,13 @@ static int check_options(const Options *options) {
 
 /* One level's figures. They are printed as they come, or gathered for JSON. */
 typedef struct {
-    const Options *options;
+    const KernelOptions *options;
     const TimingSetup *setup;
     MachineLimits limits;
     json_t *results;
-} Report;
+} KernelReport;
 
-static Status report_rates(const Report *report, const char *kernel, const char *shape, uint32_t tokens,
+static Status report_rates(const KernelReport *report, const char *kernel, const char *shape, uint32_t tokens,
                            Rates rates, double operations_limit) {
     if (report->options->json) {
         json_t *result =
@@ -100,8 +100,8 @@ static Status report_rates(const Report *report, const char *kernel, const char 
     return STATUS_OK;
 }
 
-static Status report_products(const Report *report, uint32_t tokens) {
-    const Options *options = report->options;
+static Status report_products(const KernelReport *report, uint32_t tokens) {
+    const KernelOptions *options = report->options;
     char shape[32];
     snprintf(shape, sizeof shape, "%ux%u", options->rows, options->columns);
     for (WeightType type = 0; type < TYPE_COUNT; type++) {
@@ -117,7 +117,7 @@ static Status report_products(const Report *report, uint32_t tokens) {
     return STATUS_OK;
 }
 
-static Status report_attention(const Report *report, uint32_t context, uint32_t tokens) {
+static Status report_attention(const KernelReport *report, uint32_t context, uint32_t tokens) {
     if (!is_wanted(report->options, "attention"))
         return STATUS_OK;
     char shape[32];
@@ -129,9 +129,9 @@ static Status report_attention(const Report *report, uint32_t context, uint32_t 
                         report->limits.float_operations_per_second);
 }
 
-static Status report_level(const Options *options, const TimingSetup *setup, json_t *results) {
+static Status report_level(const KernelOptions *options, const TimingSetup *setup, json_t *results) {
     static const uint32_t TOKENS[] = {1, 32, 512}, CONTEXTS[] = {512, 8192};
-    Report report = {options, setup, .results = results};
+    KernelReport report = {options, setup, .results = results};
     TRY(time_limits(setup, &report.limits));
     if (!options->json) {
         printf("%s, -t %u", cpu_level_name(setup->level), setup->threads);
@@ -151,13 +151,13 @@ static Status report_level(const Options *options, const TimingSetup *setup, jso
     return STATUS_OK;
 }
 
-static bool is_timed(const Options *options, CpuLevel level) {
+static bool is_timed(const KernelOptions *options, CpuLevel level) {
     if (options->level != CPU_LEVEL_COUNT)
         return level == options->level;
     return cpu_level_available(level) && (level != CPU_REFERENCE || cpu_level_best() == CPU_REFERENCE);
 }
 
-static Status run(const Options *options) {
+static Status run(const KernelOptions *options) {
     if (options->level != CPU_LEVEL_COUNT && !cpu_level_available(options->level))
         return FAIL(STATUS_UNSUPPORTED, "this processor cannot run the CPU level %s: its best is %s",
                     cpu_level_name(options->level), cpu_level_name(cpu_level_best()));
@@ -182,8 +182,8 @@ static Status run(const Options *options) {
 }
 
 int bench_kernels(int argc, char **argv) {
-    Options options = {CPU_LEVEL_COUNT, .rows = 2048, .columns = 2048, .threads = machine_default_threads(),
-                       .milliseconds = 100};
+    KernelOptions options = {CPU_LEVEL_COUNT, .rows = 2048, .columns = 2048,
+                             .threads = machine_default_threads(), .milliseconds = 100};
     int status = parse_command(argc, argv, (Command){usage, flags, &options, &options.help, NO_OPERANDS});
     if (status != EXIT_DONE || options.help || (status = check_options(&options)) != EXIT_DONE)
         return status;

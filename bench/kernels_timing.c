@@ -28,7 +28,7 @@ typedef struct {
     const TimingSetup *setup;
     Ceilings ceilings;
     Pool *pool;
-    Job job;
+    ParallelJob job;
     size_t offset;
 } LimitRun;
 
@@ -58,7 +58,7 @@ static void call_limit(void *context) {
 }
 
 static double pieces_per_second(LimitRun *run, void (*piece)(const void *, size_t, uint32_t)) {
-    run->job = (Job){piece, run, .pieces = LIMIT_PIECES};
+    run->job = (ParallelJob){piece, run, .pieces = LIMIT_PIECES};
     return LIMIT_PIECES / fastest_call(run->setup, call_limit, run);
 }
 

@@ -30,9 +30,9 @@ typedef struct {
     int32_t *tokens;
     size_t position;
     json_t *results; /* NULL to print them as they come */
-} Conversation;
+} BenchConversation;
 
-static int take_turn(Conversation *talk, uint32_t prompt) {
+static int take_turn(BenchConversation *talk, uint32_t prompt) {
     size_t context = talk->position;
     double start = clock_seconds();
     if (console_check(offload_session_prefill(talk->session, talk->tokens + talk->position, prompt)))
@@ -54,7 +54,7 @@ static int take_turn(Conversation *talk, uint32_t prompt) {
     return json_array_append_new(talk->results, result) == 0 ? EXIT_DONE : CONSOLE_FAIL("out of memory");
 }
 
-static int repeat_text(Conversation *talk, size_t count, size_t wanted) {
+static int repeat_text(BenchConversation *talk, size_t count, size_t wanted) {
     if (count == 0)
         return CONSOLE_FAIL("%s holds no text", talk->flags->file);
     int32_t *tokens = realloc(talk->tokens, wanted * sizeof *tokens);
@@ -80,7 +80,7 @@ int bench_turns(int argc, char **argv) {
         return CONSOLE_USAGE("the %.0f tokens of these turns do not fit in the context", total);
     engine.options.context = engine.options.context ? engine.options.context : (uint32_t)total;
 
-    Conversation talk = {&own, .results = own.json ? json_array() : NULL};
+    BenchConversation talk = {&own, .results = own.json ? json_array() : NULL};
     offload_session_options options = {.size = sizeof options};
     offload_model *model;
     size_t count = 0;

@@ -299,7 +299,7 @@ static Status report_failure(const ExpertCache *cache) {
 }
 
 /* Only guesses and the upper tier can be holding the slots that the layer is not using. */
-static void free_slots(ExpertCache *cache) {
+static void unpin_speculative_slots(ExpertCache *cache) {
     hints_drop_all(cache);
     if (cache->upper.slots) {
         cache->calling_upper = true;
@@ -330,7 +330,7 @@ Status expert_cache_take(ExpertCache *cache, Arrival arrivals[MAX_ARRIVALS], uin
         if (loader_active(cache->loader) > 0) {
             wait_for_reads(cache);
         } else if (!hints_dropped) {
-            free_slots(cache);
+            unpin_speculative_slots(cache);
             hints_dropped = true;
         } else if (!start_line(cache, &cache->retry) || !start_line(cache, &cache->missing)) {
             if (loader_active(cache->loader) == 0)
@@ -354,7 +354,7 @@ void expert_cache_settle(ExpertCache *cache) {
     for (uint32_t expert = 0; cache->unreleased > 0; expert++)
         if (cache->states[cache_key(cache, cache->layer, expert)].needed)
             expert_cache_release(cache, (uint16_t)expert);
-    free_slots(cache);
+    unpin_speculative_slots(cache);
     loader_abandon_all(cache->loader);
     reset_lines(cache);
     cache->failure.error = 0;

@@ -38,7 +38,7 @@ typedef struct {
     bool resident; /* when the guess was made */
     bool started;
     GuessClues clues; /* these two only in decoding */
-    float precision;
+    float confidence;
 } Guess;
 
 /* The guesses about one layer that were made from one distance. */
@@ -80,7 +80,7 @@ struct ExpertCache {
     Governor governor;
     /* [distance][resident]. Distance 0 is for the first layer, whose guesses come from a very different
      * stream. */
-    Precision precisions[MAX_LOOK_AHEAD + 1][2];
+    GuessConfidence confidences[MAX_LOOK_AHEAD + 1][2];
     GuessList lists[MAX_LOOK_AHEAD][MAX_LOOK_AHEAD]; /* [layer % MAX_LOOK_AHEAD][distance - 1] */
     TokenCost token;                                 /* its sums hold the readings at the token's start */
 

@@ -24,7 +24,7 @@ Status hints_init(ExpertCache *cache) {
     governor_init(&cache->governor, cache->options.prefetch);
     for (uint32_t distance = 0; distance <= MAX_LOOK_AHEAD; distance++)
         for (int resident = 0; resident < 2; resident++)
-            precision_init(&cache->precisions[distance][resident], cache->shape.top_k);
+            confidence_init(&cache->confidences[distance][resident], cache->shape.top_k);
     for (uint32_t i = 0; i < LISTS; i++)
         if (!(list_at(cache, i)->guesses = calloc(cache->shape.experts, sizeof(Guess))))
             return FAIL_NO_MEMORY();
@@ -76,18 +76,19 @@ bool expert_cache_will_want_guesses(const ExpertCache *cache, uint32_t layer, ui
     return wants_guesses(cache, layer + distance, tokens > 1 && !cache->batched, distance);
 }
 
-static Precision *precision_for(ExpertCache *cache, const GuessList *list, const Guess *guess) {
-    return &cache->precisions[list->layer == 0 ? 0 : list->distance][guess->resident];
+static GuessConfidence *confidence_for(ExpertCache *cache, const GuessList *list, const Guess *guess) {
+    return &cache->confidences[list->layer == 0 ? 0 : list->distance][guess->resident];
 }
 
-static void sort_by_precision(ExpertCache *cache, GuessList *list, const float *margins) {
+static void sort_by_confidence(ExpertCache *cache, GuessList *list, const float *margins) {
     for (uint32_t rank = 0; rank < list->count; rank++) {
         Guess guess = list->guesses[rank];
         guess.clues = (GuessClues){rank, margins ? margins[rank] : 0,
                                    policy_chance(cache->policy, list->layer, guess.expert)};
-        guess.precision = list->certain ? 1 : precision_of(precision_for(cache, list, &guess), guess.clues);
+        guess.confidence =
+            list->certain ? 1 : confidence_of(confidence_for(cache, list, &guess), guess.clues);
         uint32_t place = rank;
-        for (; place > 0 && list->guesses[place - 1].precision < guess.precision; place--)
+        for (; place > 0 && list->guesses[place - 1].confidence < guess.confidence; place--)
             list->guesses[place] = list->guesses[place - 1];
         list->guesses[place] = guess;
     }
@@ -97,7 +98,7 @@ static void sort_by_precision(ExpertCache *cache, GuessList *list, const float *
 static void tell_policy(ExpertCache *cache, const GuessList *list) {
     ExpertGuess weighted[MAX_GUESSES];
     for (uint32_t i = 0; i < list->count; i++)
-        weighted[i] = (ExpertGuess){list->guesses[i].expert, list->guesses[i].precision};
+        weighted[i] = (ExpertGuess){list->guesses[i].expert, list->guesses[i].confidence};
     policy_look_ahead(cache->policy, list->layer, weighted, list->count);
 }
 
@@ -115,7 +116,7 @@ static void make_list(ExpertCache *cache, uint32_t distance, const uint16_t *exp
     }
     if (cache->prefilling)
         return;
-    sort_by_precision(cache, list, margins);
+    sort_by_confidence(cache, list, margins);
     tell_policy(cache, list);
 }
 
@@ -150,7 +151,7 @@ static bool is_worth_reading(const ExpertCache *cache, const GuessList *list, co
         return true;
     if (cache->options.prefetch == PREFETCH_ON)
         return guess->clues.rank < cache->shape.top_k;
-    return governor_reads_guess(&cache->governor, guess->precision);
+    return governor_reads_guess(&cache->governor, guess->confidence);
 }
 
 static bool start_from(ExpertCache *cache, GuessList *list) {
@@ -208,7 +209,7 @@ static void judge(ExpertCache *cache, const GuessList *list, Guess guess) {
     bool right = cache->states[key].needed;
     cache->states[key].guessed &= right;
     if (!cache->prefilling && !list->certain)
-        precision_record(precision_for(cache, list, &guess), guess.clues, right);
+        confidence_record(confidence_for(cache, list, &guess), guess.clues, right);
     if (right && !list->certain && list->distance == 1 && guess.clues.rank < cache->shape.top_k)
         cache->token.late_bytes += bytes_not_landed(cache, key);
     if (!guess.started)

@@ -17,9 +17,9 @@ typedef struct {
     size_t length;
     void *spare; /* NULL once jansson has it */
     size_t spare_bytes;
-} Input;
+} JsonInput;
 
-static _Thread_local Input *parsing;
+static _Thread_local JsonInput *parsing;
 
 static void *counting_malloc(size_t size) {
     void *block = malloc(size);
@@ -61,7 +61,7 @@ static size_t longest_between_quotes(const char *text, size_t length) {
 }
 
 static size_t read_piece(void *buffer, size_t capacity, void *user) {
-    Input *input = user;
+    JsonInput *input = user;
     size_t size = input->spare ? min_u64(min_u64(capacity, PIECE_BYTES), input->length) : 0;
     memcpy(buffer, input->text, size);
     input->text += size;
@@ -72,7 +72,7 @@ static size_t read_piece(void *buffer, size_t capacity, void *user) {
 Status json_load_text(const char *text, size_t length, size_t flags, json_t **json) {
     uint64_t shortages = shortage_count();
     size_t spare_bytes = 2 * (longest_between_quotes(text, length) + LEXER_START_BYTES);
-    Input input = {text, length, malloc(spare_bytes), spare_bytes};
+    JsonInput input = {text, length, malloc(spare_bytes), spare_bytes};
     json_error_t error;
     *json = NULL;
     if (!input.spare)

@@ -5,10 +5,10 @@
 
 typedef struct {
     char text[MAX_TENSOR_RANK * 24];
-} ShapeText;
+} DimensionsText;
 
-static ShapeText shape_text(const uint64_t *shape, uint32_t rank) {
-    ShapeText out = {"1"};
+static DimensionsText shape_text(const uint64_t *shape, uint32_t rank) {
+    DimensionsText out = {"1"};
     size_t length = 0;
     for (uint32_t i = 0; i < rank; i++)
         length += (size_t)snprintf(out.text + length, sizeof out.text - length, "%s%" PRIu64, i ? " x " : "",

@@ -140,11 +140,11 @@ typedef struct {
     uint64_t bytes_to_gpu, bytes_from_gpu, spot_checks;
     CheckCounters checks;
     double seconds;
-} Readings;
+} CounterSnapshot;
 
-Readings model_readings(const offload_model *model);
+CounterSnapshot model_snapshot_counters(const offload_model *model);
 /* Adds what has happened since `before`. `work` has a pass's seconds, or is NULL. */
-void model_record(offload_model *model, offload_phase phase, const Readings *before, uint32_t tokens,
+void model_record(offload_model *model, offload_phase phase, const CounterSnapshot *before, uint32_t tokens,
                   const double *work);
 
 #endif

@@ -110,7 +110,7 @@ static Status run_locked_pass(offload_session *const *sessions, uint32_t count, 
                               Pass pass) {
     offload_model *model = sessions[0]->model;
     uint32_t rows = pass.token_count / count;
-    Readings before = model_readings(model);
+    CounterSnapshot before = model_snapshot_counters(model);
     /* Scratch first: what it gives back spares the new pages an eviction. */
     model_take_scratch(model, pass.token_count, pass.scratch);
     Sequence sequences[MAX_BATCH];

@@ -7,7 +7,7 @@
 
 #include "runtime/session.h"
 
-typedef enum { WHOLE_STATE, CHECKPOINT } Scope;
+typedef enum { WHOLE_STATE, CHECKPOINT } StateScope;
 
 static const char *const magics[] = {[WHOLE_STATE] = "OFLSTATE", [CHECKPOINT] = "OFLCHECK"};
 static const char *const nouns[] = {[WHOLE_STATE] = "saved session", [CHECKPOINT] = "checkpoint"};
@@ -31,15 +31,15 @@ uint64_t session_state_id(const offload_model *model, uint32_t version) {
     return XXH3_64bits(parts, sizeof parts);
 }
 
-static bool is_saved(const Layer *layer, Scope scope) {
+static bool is_saved(const Layer *layer, StateScope scope) {
     return scope == WHOLE_STATE || layer->forgets;
 }
 
-static size_t layer_bytes(const Layer *layer, Scope scope, uint32_t tokens) {
+static size_t layer_bytes(const Layer *layer, StateScope scope, uint32_t tokens) {
     return tokens > 0 && is_saved(layer, scope) ? layer->state->saved_bytes(layer, tokens) : 0;
 }
 
-static size_t state_size(const Network *network, Scope scope, uint32_t tokens) {
+static size_t state_size(const Network *network, StateScope scope, uint32_t tokens) {
     size_t size = sizeof(StateHeader);
     for (uint32_t i = 0; i < network->stateful_count; i++)
         size += layer_bytes(network->stateful[i], scope, tokens);
@@ -55,7 +55,7 @@ size_t offload_session_checkpoint_size(const offload_session *session) {
 }
 
 /* Room for any one layer, which the plan has allowed for. */
-static uint8_t *take_room(offload_model *model, Scope scope, uint32_t tokens) {
+static uint8_t *take_room(offload_model *model, StateScope scope, uint32_t tokens) {
     size_t bytes = 0;
     for (uint32_t i = 0; i < model->network->stateful_count; i++)
         bytes = max_u64(bytes, layer_bytes(model->network->stateful[i], scope, tokens));
@@ -98,7 +98,7 @@ static Status restore_layer(offload_session *session, uint32_t index, uint32_t t
     return status;
 }
 
-static StateHeader header_of(const offload_session *session, Scope scope) {
+static StateHeader header_of(const offload_session *session, StateScope scope) {
     StateHeader header = {.version = STATE_VERSION,
                           .kv_type = session->model->options.kv_type,
                           .model = model_hash(session->model, STATE_VERSION),
@@ -137,7 +137,7 @@ offload_status offload_session_save(const offload_session *session, void *state,
     return public_status(status);
 }
 
-static Status fail_transfer(const char *verb, Scope scope) {
+static Status fail_transfer(const char *verb, StateScope scope) {
     return FAIL(STATUS_IO, "the %s could not be %s", nouns[scope], verb);
 }
 
@@ -145,13 +145,13 @@ static bool add_to_checksum(void *hash, const void *bytes, size_t size) {
     return XXH3_64bits_update(hash, bytes, size) == XXH_OK;
 }
 
-static Status fail_lost_with_gpu(Scope scope) {
+static Status fail_lost_with_gpu(StateScope scope) {
     return FAIL(STATUS_IO, "the GPU failed in the middle of the %s; the CPU has taken over, so try again",
                 nouns[scope]);
 }
 
 /* For a stream that the GPU's failure broke off half way. The model carries on, but the call cannot. */
-static Status fail_broken_off(offload_model *model, Scope scope, Status status) {
+static Status fail_broken_off(offload_model *model, StateScope scope, Status status) {
     TRY(model_recover(model, status, 0));
     return fail_lost_with_gpu(scope);
 }
@@ -160,13 +160,13 @@ static Status fail_broken_off(offload_model *model, Scope scope, Status status) 
 struct offload_state_writer {
     XXH3_state_t hash;
     offload_session *session;
-    Scope scope;
+    StateScope scope;
     StateHeader header;
     bool header_written;
     uint32_t next_layer;
 };
 
-static void start_writer(offload_state_writer *writer, const offload_session *session, Scope scope) {
+static void start_writer(offload_state_writer *writer, const offload_session *session, StateScope scope) {
     *writer = (offload_state_writer){
         .session = refreshable(session), .scope = scope, .header = header_of(session, scope)};
     start_checksum(&writer->hash, &writer->header);
@@ -215,7 +215,8 @@ static Status writer_step(offload_state_writer *writer, offload_write_fn *write,
     return status == STATUS_OK ? STATUS_OK : fail_broken_off(session->model, writer->scope, status);
 }
 
-static Status write_state(const offload_session *session, Scope scope, offload_write_fn *write, void *user) {
+static Status write_state(const offload_session *session, StateScope scope, offload_write_fn *write,
+                          void *user) {
     offload_state_writer writer;
     start_writer(&writer, session, scope);
     for (bool done = false; !done;)
@@ -249,11 +250,11 @@ offload_status offload_session_write_checkpoint(const offload_session *session, 
     return public_status(write_state(session, CHECKPOINT, write, user));
 }
 
-static Status fail_damaged(Scope scope) {
+static Status fail_damaged(StateScope scope) {
     return FAIL(STATUS_DAMAGED, "the %s is truncated or damaged", nouns[scope]);
 }
 
-static Status check_header(const offload_model *model, Scope scope, const StateHeader *header) {
+static Status check_header(const offload_model *model, StateScope scope, const StateHeader *header) {
     if (memcmp(header->magic, magics[scope], sizeof header->magic) != 0)
         return FAIL(STATUS_DAMAGED, "this is not a %s", nouns[scope]);
     if (header->version < 1 || header->version > STATE_VERSION)
@@ -265,7 +266,7 @@ static Status check_header(const offload_model *model, Scope scope, const StateH
 }
 
 /* A session that is half restored holds no sequence at all. */
-static Status end_restoring(offload_session *session, Scope scope, uint32_t tokens, Status status) {
+static Status end_restoring(offload_session *session, StateScope scope, uint32_t tokens, Status status) {
     session->length = tokens;
     session->unknown_tokens = scope == WHOLE_STATE ? tokens : min_u64(session->unknown_tokens, tokens);
     session->has_logits = session->stale = false;
@@ -310,7 +311,7 @@ offload_status offload_session_restore(offload_session *session, const void *sta
     return public_status(status);
 }
 
-static Status read_layers(offload_session *session, Scope scope, const StateHeader *header,
+static Status read_layers(offload_session *session, StateScope scope, const StateHeader *header,
                           offload_read_fn *read, void *user) {
     const Network *network = session->model->network;
     uint32_t tokens = (uint32_t)header->tokens;
@@ -328,7 +329,7 @@ static Status read_layers(offload_session *session, Scope scope, const StateHead
     return XXH3_64bits_digest(&hash) == header->checksum ? STATUS_OK : fail_damaged(scope);
 }
 
-static Status read_state(offload_session *session, Scope scope, offload_read_fn *read, void *user) {
+static Status read_state(offload_session *session, StateScope scope, offload_read_fn *read, void *user) {
     StateHeader header;
     if (!read(user, &header, sizeof header))
         return fail_transfer("read", scope);

@@ -9,8 +9,9 @@ static Status check_phase(offload_phase phase) {
                                                    : FAIL(STATUS_INVALID, "there is no phase %d", (int)phase);
 }
 
-Readings model_readings(const offload_model *model) {
-    Readings readings = {.seconds = clock_seconds(), .checks = read_queue_check_counters(model->queue)};
+CounterSnapshot model_snapshot_counters(const offload_model *model) {
+    CounterSnapshot readings = {.seconds = clock_seconds(),
+                                .checks = read_queue_check_counters(model->queue)};
     if (model->cache)
         readings.cache = *expert_cache_counters(model->cache);
     if (model->vram_cache)
@@ -24,7 +25,7 @@ Readings model_readings(const offload_model *model) {
     return readings;
 }
 
-static void record_gpu(offload_stats *stats, const Readings *before, const Readings *after) {
+static void record_gpu(offload_stats *stats, const CounterSnapshot *before, const CounterSnapshot *after) {
     stats->vram_hits += after->cache.upper_hits - before->cache.upper_hits;
     stats->uploaded_uses += after->vram.uploads - before->vram.uploads;
     stats->cpu_uses += after->vram.cpu_uses - before->vram.cpu_uses;
@@ -35,9 +36,9 @@ static void record_gpu(offload_stats *stats, const Readings *before, const Readi
     stats->bytes_from_gpu += after->bytes_from_gpu - before->bytes_from_gpu;
 }
 
-void model_record(offload_model *model, offload_phase phase, const Readings *before, uint32_t tokens,
+void model_record(offload_model *model, offload_phase phase, const CounterSnapshot *before, uint32_t tokens,
                   const double *work) {
-    Readings after = model_readings(model);
+    CounterSnapshot after = model_snapshot_counters(model);
     const CacheCounters *now = &after.cache, *then = &before->cache;
     offload_stats *stats = &model->stats[phase];
     stats->tokens += tokens;
@@ -134,7 +135,7 @@ static Status replay_reads(offload_model *model, offload_phase phase, const uint
         return FAIL(STATUS_INVALID, "a chunk has from 1 to %u tokens, not %u", model->plan.chunk, tokens);
     TRY(check_routes(model->network->moe, routes, tokens));
     model_lock(model);
-    Readings before = model_readings(model);
+    CounterSnapshot before = model_snapshot_counters(model);
     Status status = replay_layers(model, routes, tokens);
     expert_cache_settle(model->cache);
     model_record(model, phase, &before, status == STATUS_OK ? tokens : 0, NULL);

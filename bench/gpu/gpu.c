@@ -43,13 +43,13 @@ typedef struct {
     Device *cpu;
     double limit;    /* bytes a second */
     json_t *results; /* NULL to print them as they come */
-} Report;
+} GpuReport;
 
 static bool is_wanted(const GpuFlags *own, const char *kernel) {
     return !own->kernel || strcmp(own->kernel, kernel) == 0;
 }
 
-static Status report_rates(const Report *report, const char *kernel, uint32_t tokens, Rates rates) {
+static Status report_rates(const GpuReport *report, const char *kernel, uint32_t tokens, Rates rates) {
     if (!report->results) {
         printf("  %-10s %6u %8.1f %8.2f %11.0f%%\n", kernel, tokens, rates.bytes_per_second / 1e9,
                rates.operations_per_second / 1e12, 100 * rates.bytes_per_second / report->limit);
@@ -61,7 +61,7 @@ static Status report_rates(const Report *report, const char *kernel, uint32_t to
     return json_array_append_new(report->results, result) == 0 ? STATUS_OK : FAIL_NO_MEMORY();
 }
 
-static Status check_kernel(const Report *report, const KernelCheck *check) {
+static Status check_kernel(const GpuReport *report, const KernelCheck *check) {
     Difference difference;
     TRY(check_run((TwinDevices){report->cpu, report->timer.gpu}, check, &difference));
     if (difference.text[0] != '\0')
@@ -70,7 +70,7 @@ static Status check_kernel(const Report *report, const KernelCheck *check) {
     return STATUS_OK;
 }
 
-static Status report_kernels(Report *report, uint32_t tokens) {
+static Status report_kernels(GpuReport *report, uint32_t tokens) {
     const GpuFlags *own = report->flags;
     Rates rates;
     for (WeightType type = 0; type < TYPE_COUNT; type++) {
@@ -90,7 +90,7 @@ static Status report_kernels(Report *report, uint32_t tokens) {
     return report_rates(report, "attention", attention.tokens, rates);
 }
 
-static Status report_all(Report *report) {
+static Status report_all(GpuReport *report) {
     static const uint32_t TOKENS[] = {1, 4, 512};
     const GpuFlags *own = report->flags;
     report->timer = (GpuTimer){.ring_bytes = own->ring_bytes, .seconds = SECONDS_FOR_EACH_KERNEL};
@@ -125,7 +125,7 @@ int bench_gpu(int argc, char **argv) {
     int status = parse_command(argc, argv, (Command){usage, flags, &own, &own.help, NO_OPERANDS});
     if (status != EXIT_DONE || own.help || (status = check_flags(&own)) != EXIT_DONE)
         return status;
-    Report report = {&own, .results = own.json ? json_array() : NULL};
+    GpuReport report = {&own, .results = own.json ? json_array() : NULL};
     if (report_all(&report) != STATUS_OK)
         status = CONSOLE_FAIL("%s", error_message());
     else if (own.json)

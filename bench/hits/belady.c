@@ -62,7 +62,8 @@ static void find_next_uses(const Recording *recording, size_t uses, uint32_t *ne
     }
 }
 
-static void replay_size(const Recording *recording, const uint32_t *next, PositionSet *set, Tally *tally) {
+static void replay_size(const Recording *recording, const uint32_t *next, PositionSet *set,
+                        HitCounts *tally) {
     uint32_t top_k = recording->header.top_k, resident = 0, first = 0;
     for (size_t token = 0; token < recording->tokens; token++) {
         uint64_t *misses = recording->roles[token] == TOKEN_DECODED ? &tally->misses : &tally->prompt_misses;
@@ -81,7 +82,7 @@ static void replay_size(const Recording *recording, const uint32_t *next, Positi
     }
 }
 
-Status replay_belady(const Recording *recording, Tally *tallies, size_t count) {
+Status replay_belady(const Recording *recording, HitCounts *tallies, size_t count) {
     const TraceHeader *header = &recording->header;
     size_t keys = (size_t)header->layers * header->experts;
     uint64_t uses = (uint64_t)recording->tokens * header->layers * header->top_k;

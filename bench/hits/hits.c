@@ -25,21 +25,23 @@ typedef struct {
     const char *slots, *policies, *svg, *caption;
     uint32_t chunk;
     bool json, help;
-} Options;
+} HitsOptions;
 
 #define DEFAULT_SLOTS "5%,10%,25%,50%"
 
 static const Flag flags[] = {
-    {"--slots", "N|P%[,...]", flag_text, offsetof(Options, slots),
+    {"--slots", "N|P%[,...]", flag_text, offsetof(HitsOptions, slots),
      "cache sizes, in experts or as a share of all (" DEFAULT_SLOTS ")"},
-    {"--policy", "NAME[,...]", flag_text, offsetof(Options, policies),
+    {"--policy", "NAME[,...]", flag_text, offsetof(HitsOptions, policies),
      "any of lfu, lru, lfu-plain and belady (all)"},
-    {"-b, --chunk", "N", flag_positive, offsetof(Options, chunk),
+    {"-b, --chunk", "N", flag_positive, offsetof(HitsOptions, chunk),
      "replay prompts N tokens at a time, as prefill does (1)"},
-    {"--json", NULL, flag_switch, offsetof(Options, json), "print a list of objects instead of the table"},
-    {"--svg", "FILE", flag_text, offsetof(Options, svg), "also draw hit rate against cache size"},
-    {"--caption", "TEXT", flag_text, offsetof(Options, caption), "a line of small print under the drawing"},
-    {"-h, --help", NULL, flag_switch, offsetof(Options, help), "this text"},
+    {"--json", NULL, flag_switch, offsetof(HitsOptions, json),
+     "print a list of objects instead of the table"},
+    {"--svg", "FILE", flag_text, offsetof(HitsOptions, svg), "also draw hit rate against cache size"},
+    {"--caption", "TEXT", flag_text, offsetof(HitsOptions, caption),
+     "a line of small print under the drawing"},
+    {"-h, --help", NULL, flag_switch, offsetof(HitsOptions, help), "this text"},
     {0},
 };
 
@@ -50,7 +52,7 @@ static const char *take_amount(const char *text, double *amount) {
     return *amount > 0 && end == text + strspn(text, "0123456789.") ? end : NULL;
 }
 
-static Status parse_sizes(const char *list, Options *options) {
+static Status parse_sizes(const char *list, HitsOptions *options) {
     for (const char *item = list;; item++) {
         item += strspn(item, " ");
         size_t length = strcspn(item, ",");
@@ -70,7 +72,7 @@ static Status parse_sizes(const char *list, Options *options) {
     }
 }
 
-static bool shows_rule(const HitReport *report, Rule rule) {
+static bool shows_rule(const HitReport *report, ReplayPolicy rule) {
     for (size_t i = 0; i < report->rule_count; i++)
         if (report->rules[i] == rule)
             return true;
@@ -81,7 +83,7 @@ static Status parse_rules(const char *list, HitReport *report) {
     for (const char *item = list;; item++) {
         item += strspn(item, " ");
         size_t length = strcspn(item, ",");
-        Rule rule = 0;
+        ReplayPolicy rule = 0;
         while (rule < RULE_COUNT &&
                (strncmp(RULE_NAMES[rule], item, length) != 0 || RULE_NAMES[rule][length]))
             rule++;
@@ -101,7 +103,7 @@ static int compare_slots(const void *first, const void *second) {
     return (a > b) - (a < b);
 }
 
-static Status choose_slots(const Options *options, Sweep *sweep) {
+static Status choose_slots(const HitsOptions *options, Sweep *sweep) {
     const TraceHeader *header = &sweep->header;
     uint32_t all = header->layers * header->experts, slots[MOST_SIZES];
     for (size_t i = 0; i < options->size_count; i++) {
@@ -119,7 +121,7 @@ static Status choose_slots(const Options *options, Sweep *sweep) {
     for (size_t i = 0; i < options->size_count; i++) {
         if (i > 0 && slots[i] == slots[i - 1])
             continue;
-        for (Rule rule = 0; rule < RULE_COUNT; rule++)
+        for (ReplayPolicy rule = 0; rule < RULE_COUNT; rule++)
             sweep->tallies[rule][sweep->size_count].slots = slots[i];
         sweep->size_count++;
     }
@@ -137,18 +139,18 @@ static void name_sweep(Sweep *sweep) {
     }
 }
 
-static Status replay_rules(const Options *options, const HitReport *report, const Recording *recording,
+static Status replay_rules(const HitsOptions *options, const HitReport *report, const Recording *recording,
                            Sweep *sweep) {
     static const PolicyKind KINDS[] = {
         [RULE_LFU] = POLICY_LFU, [RULE_LRU] = POLICY_LRU, [RULE_LFU_PLAIN] = POLICY_LFU_PLAIN};
-    for (Rule rule = 0; rule < COUNT_OF(KINDS); rule++)
+    for (ReplayPolicy rule = 0; rule < COUNT_OF(KINDS); rule++)
         if (rule == RULE_LRU || shows_rule(report, rule))
             TRY(replay_policy(recording, KINDS[rule], options->chunk, sweep->tallies[rule],
                               sweep->size_count));
     return replay_belady(recording, sweep->tallies[RULE_BELADY], sweep->size_count);
 }
 
-static int run_sweep(const Options *options, const HitReport *report, Sweep *sweep) {
+static int run_sweep(const HitsOptions *options, const HitReport *report, Sweep *sweep) {
     Recording recording;
     int result = recording_load(sweep->path, &recording) == STATUS_OK ? EXIT_DONE : EXIT_FAILED;
     sweep->header = recording.header;
@@ -163,7 +165,7 @@ static int run_sweep(const Options *options, const HitReport *report, Sweep *swe
     return result;
 }
 
-static int write_svg(const Options *options, const HitReport *report) {
+static int write_svg(const HitsOptions *options, const HitReport *report) {
     Output output;
     fflush(stdout);
     int status = output_open(options->svg, &output);
@@ -174,7 +176,7 @@ static int write_svg(const Options *options, const HitReport *report) {
     return output_close(&output) == EXIT_DONE ? status : EXIT_FAILED;
 }
 
-static int run_sweeps(const Options *options, HitReport *report, const char **paths) {
+static int run_sweeps(const HitsOptions *options, HitReport *report, const char **paths) {
     for (size_t i = 0; i < report->sweep_count; i++) {
         report->sweeps[i].path = paths[i];
         int result = run_sweep(options, report, &report->sweeps[i]);
@@ -190,7 +192,7 @@ static int run_sweeps(const Options *options, HitReport *report, const char **pa
     return options->svg ? write_svg(options, report) : EXIT_DONE;
 }
 
-static int run(Options *options, const char **paths) {
+static int run(HitsOptions *options, const char **paths) {
     HitReport report = {0};
     if (parse_sizes(options->slots ? options->slots : DEFAULT_SLOTS, options) != STATUS_OK ||
         parse_rules(options->policies, &report) != STATUS_OK)
@@ -206,7 +208,7 @@ static int run(Options *options, const char **paths) {
 }
 
 int bench_hits(int argc, char **argv) {
-    Options options = {.policies = "lfu,lru,lfu-plain,belady", .chunk = 1};
+    HitsOptions options = {.policies = "lfu,lru,lfu-plain,belady", .chunk = 1};
     /* The command's own name leaves room for the NULL that ends them. */
     Operands paths = {calloc((size_t)argc, sizeof *paths.list), (size_t)argc - 1};
     int status = paths.list

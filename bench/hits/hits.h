@@ -6,7 +6,7 @@
 
 #include "bench/hits/replay.h"
 
-typedef enum { RULE_LFU, RULE_LRU, RULE_LFU_PLAIN, RULE_BELADY, RULE_COUNT } Rule;
+typedef enum { RULE_LFU, RULE_LRU, RULE_LFU_PLAIN, RULE_BELADY, RULE_COUNT } ReplayPolicy;
 extern const char *const RULE_NAMES[RULE_COUNT];
 
 enum { MOST_SIZES = 64 };
@@ -18,18 +18,18 @@ typedef struct {
     TraceHeader header;
     size_t tokens, decoded;
     size_t size_count;
-    Tally tallies[RULE_COUNT][MOST_SIZES];
+    HitCounts tallies[RULE_COUNT][MOST_SIZES];
 } Sweep;
 
 typedef struct {
     Sweep *sweeps;
     size_t sweep_count;
-    Rule rules[RULE_COUNT]; /* those to show, in order */
+    ReplayPolicy rules[RULE_COUNT]; /* those to show, in order */
     size_t rule_count;
 } HitReport;
 
 /* Both from 0 to 1. */
-double sweep_hit_rate(const Sweep *sweep, Rule rule, size_t size);
+double sweep_hit_rate(const Sweep *sweep, ReplayPolicy rule, size_t size);
 double sweep_share(const Sweep *sweep, size_t size);
 
 void hits_print_table(const HitReport *report, const Sweep *sweep);

@@ -59,7 +59,7 @@ typedef struct {
     CacheShape shape;
     Policy *policy;
     Residency **residencies;
-    Tally *tallies;
+    HitCounts *tallies;
     size_t count;
     double policy_seconds;
 
@@ -130,7 +130,7 @@ static void replay_chunk(Replay *replay, const uint16_t *routes, uint32_t tokens
         double now = clock_seconds();
         replay->policy_seconds += now - start;
         for (size_t size = 0; size < replay->count; size++) {
-            Tally *tally = &replay->tallies[size];
+            HitCounts *tally = &replay->tallies[size];
             uint32_t misses = serve_layer(replay, size, used, tokens > 1 ? PREFILL_DEPTH : shape.top_k);
             *(prompt ? &tally->prompt_misses : &tally->misses) += misses;
             start = now;
@@ -160,12 +160,12 @@ static void replay_tokens(Replay *replay, const Recording *recording, uint32_t c
     /* The CPU clock is too slow to read at every layer, so wall time is scaled by the share that ran. */
     double running = (thread_seconds() - cpu_start) / (clock_seconds() - wall_start + 1e-9);
     for (size_t size = 0; size < replay->count; size++) {
-        Tally *tally = &replay->tallies[size];
+        HitCounts *tally = &replay->tallies[size];
         tally->cpu_seconds = (tally->cpu_seconds + replay->policy_seconds) * running;
     }
 }
 
-Status replay_policy(const Recording *recording, PolicyKind kind, uint32_t chunk, Tally *tallies,
+Status replay_policy(const Recording *recording, PolicyKind kind, uint32_t chunk, HitCounts *tallies,
                      size_t count) {
     const TraceHeader *header = &recording->header;
     Replay replay = {

@@ -24,12 +24,12 @@ typedef struct {
     uint32_t slots;
     uint64_t misses, prompt_misses;
     double cpu_seconds; /* in the policy and the victim search */
-} Tally;
+} HitCounts;
 
 /* Prompts go through in chunks of up to `chunk` tokens. */
-Status replay_policy(const Recording *recording, PolicyKind kind, uint32_t chunk, Tally *tallies,
+Status replay_policy(const Recording *recording, PolicyKind kind, uint32_t chunk, HitCounts *tallies,
                      size_t count);
 /* Evicts the expert whose next use is farthest off, which no policy can beat. */
-Status replay_belady(const Recording *recording, Tally *tallies, size_t count);
+Status replay_belady(const Recording *recording, HitCounts *tallies, size_t count);
 
 #endif

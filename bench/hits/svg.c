@@ -89,7 +89,7 @@ static void draw_axes(FILE *out, const Sweep *sweep) {
     }
 }
 
-static void draw_curve(FILE *out, const Sweep *sweep, Rule rule) {
+static void draw_curve(FILE *out, const Sweep *sweep, ReplayPolicy rule) {
     fprintf(out, "<polyline fill='none' stroke='%s' stroke-width='%g' stroke-dasharray='%s' points='",
             STYLES[rule].colour, STYLES[rule].width, STYLES[rule].dashes);
     for (size_t size = 0; size < sweep->size_count; size++)
@@ -106,10 +106,10 @@ static void draw_names(FILE *out, const HitReport *report, const Sweep *sweep) {
     bool named[RULE_COUNT] = {false};
     double lowest_free = BOTTOM - 4;
     for (size_t left = report->rule_count; left-- > 0;) {
-        Rule lowest = RULE_LFU;
+        ReplayPolicy lowest = RULE_LFU;
         double y = -INFINITY;
         for (size_t i = 0; i < report->rule_count; i++) {
-            Rule rule = report->rules[i];
+            ReplayPolicy rule = report->rules[i];
             double start = y_of(sweep_hit_rate(sweep, rule, 0)) + 4;
             if (!named[rule] && start > y) {
                 lowest = rule;

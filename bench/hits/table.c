@@ -6,11 +6,11 @@
 
 const char *const RULE_NAMES[RULE_COUNT] = {"lfu", "lru", "lfu-plain", "belady"};
 
-static double misses_per_token(const Sweep *sweep, Rule rule, size_t size) {
+static double misses_per_token(const Sweep *sweep, ReplayPolicy rule, size_t size) {
     return (double)sweep->tallies[rule][size].misses / (double)sweep->decoded;
 }
 
-double sweep_hit_rate(const Sweep *sweep, Rule rule, size_t size) {
+double sweep_hit_rate(const Sweep *sweep, ReplayPolicy rule, size_t size) {
     return 1 - misses_per_token(sweep, rule, size) / (sweep->header.layers * sweep->header.top_k);
 }
 
@@ -19,13 +19,13 @@ double sweep_share(const Sweep *sweep, size_t size) {
 }
 
 /* NAN where LRU is as good as Belady. */
-static double gap_closed(const Sweep *sweep, Rule rule, size_t size) {
+static double gap_closed(const Sweep *sweep, ReplayPolicy rule, size_t size) {
     double lru = misses_per_token(sweep, RULE_LRU, size), best = misses_per_token(sweep, RULE_BELADY, size);
     return lru > best ? (lru - misses_per_token(sweep, rule, size)) / (lru - best) : NAN;
 }
 
 /* NAN for Belady, which no runtime can run. */
-static double microseconds_per_token(const Sweep *sweep, Rule rule, size_t size) {
+static double microseconds_per_token(const Sweep *sweep, ReplayPolicy rule, size_t size) {
     return rule == RULE_BELADY ? NAN : sweep->tallies[rule][size].cpu_seconds * 1e6 / (double)sweep->tokens;
 }
 
@@ -44,7 +44,7 @@ void hits_print_table(const HitReport *report, const Sweep *sweep) {
     puts("  slots   share  policy     hit rate  misses/token  gap closed  CPU/token");
     for (size_t size = 0; size < sweep->size_count; size++) {
         for (size_t i = 0; i < report->rule_count; i++) {
-            Rule rule = report->rules[i];
+            ReplayPolicy rule = report->rules[i];
             if (i == 0)
                 printf("%7u %6.1f%%", sweep->tallies[rule][size].slots, 100 * sweep_share(sweep, size));
             printf("%*s%-9s", i == 0 ? 2 : 17, "", RULE_NAMES[rule]);
@@ -74,8 +74,8 @@ static json_t *lenient_string(const char *text) {
     return json_stringn(ascii, length);
 }
 
-static json_t *describe(const Sweep *sweep, Rule rule, size_t size) {
-    const Tally *tally = &sweep->tallies[rule][size];
+static json_t *describe(const Sweep *sweep, ReplayPolicy rule, size_t size) {
+    const HitCounts *tally = &sweep->tallies[rule][size];
     // clang-format off
     return json_pack("{so so ss sI sf sf sf so sI sI sI so}",
                      "trace", lenient_string(sweep->path),

@@ -166,12 +166,12 @@ void history_finish_chunk(History *history) {
 }
 
 /* Votes are counted in integers, which add up in memory much faster than floats do. */
-WIDE void history_vote(const History *history, Ballot ballot, Lanes *votes) {
+WIDE void history_vote(const History *history, VoteQuery query, Lanes *votes) {
     enum { FULL_WEIGHT = 1 << 16, NEGLIGIBLE = FULL_WEIGHT / 50 };
     uint32_t top_k = history->shape.top_k, blocks = (uint32_t)divide_up(history->shape.experts, LANES);
     LaneBits weights[NEIGHBOURS / LANES];
     for (int block = 0; block < NEIGHBOURS / LANES; block++) {
-        Lanes weight = lanes_exp2(history->octaves[block] * ballot.power) * (float)FULL_WEIGHT;
+        Lanes weight = lanes_exp2(history->octaves[block] * query.power) * (float)FULL_WEIGHT;
         weights[block] = __builtin_convertvector(weight, LaneBits);
     }
     LaneBits *counts = history->counts;
@@ -179,7 +179,7 @@ WIDE void history_vote(const History *history, Ballot ballot, Lanes *votes) {
     const uint16_t *ring = routes_of(history, 0);
     uint32_t current = (history->added - 1) % HISTORY_TOKENS;
     int32_t total = NEGLIGIBLE;
-    for (uint32_t after = ballot.first; after <= ballot.last; after++) {
+    for (uint32_t after = query.first; after <= query.last; after++) {
         for (uint32_t i = 0; i < NEIGHBOURS; i++) {
             int32_t weight = ((const int32_t *)weights)[i];
             if (weight < NEGLIGIBLE || after > history->ages[i])

@@ -47,9 +47,9 @@ void history_finish_chunk(History *history);
 typedef struct {
     uint32_t first, last;
     float power;
-} Ballot;
+} VoteQuery;
 
 /* For each expert of the layer, the share of those tokens that chose it. */
-void history_vote(const History *history, Ballot ballot, Lanes *votes);
+void history_vote(const History *history, VoteQuery query, Lanes *votes);
 
 #endif

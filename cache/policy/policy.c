@@ -8,10 +8,10 @@
 
 /* What the default policy knows of one text. */
 typedef struct {
-    Forecast *forecast;
+    ReusePredictor *predictor;
     LayerWorth *layers; /* the policy's own if there is only one text */
     uint64_t last_pass; /* 0 before its first */
-} Text;
+} FollowedText;
 
 struct Policy {
     PolicyKind kind;
@@ -20,7 +20,7 @@ struct Policy {
     uint64_t uses;
 
     /* Only POLICY_LFU has any texts; the other kinds keep nothing but their scores. */
-    Text texts[MAX_TEXTS];
+    FollowedText texts[MAX_TEXTS];
     uint32_t text_count;
     uint64_t passes;
     uint32_t pass_texts[MAX_TEXTS]; /* one for all of the pass's tokens, or one for each */
@@ -47,18 +47,18 @@ static uint32_t texts_followed(PolicyKind kind, uint32_t texts) {
 
 size_t policy_bytes(PolicyKind kind, CacheShape shape, uint32_t texts) {
     size_t count = texts_followed(kind, texts);
-    size_t for_each = forecast_bytes(shape) + (count > 1 ? layers_bytes(shape) : 0);
+    size_t for_each = predictor_bytes(shape) + (count > 1 ? layers_bytes(shape) : 0);
     return sizeof(Policy) + layers_bytes(shape) + count * for_each;
 }
 
 static Status create_parts(Policy *policy) {
     if (!(policy->layers = create_layers(policy->shape)))
         return FAIL_NO_MEMORY();
-    for (Text *text = policy->texts; text < policy->texts + policy->text_count; text++) {
+    for (FollowedText *text = policy->texts; text < policy->texts + policy->text_count; text++) {
         text->layers = policy->text_count == 1 ? policy->layers : create_layers(policy->shape);
         if (!text->layers)
             return FAIL_NO_MEMORY();
-        TRY(forecast_create(policy->shape, text->layers, policy->texts[0].forecast, &text->forecast));
+        TRY(predictor_create(policy->shape, text->layers, policy->texts[0].predictor, &text->predictor));
     }
     return STATUS_OK;
 }
@@ -85,8 +85,8 @@ Status policy_create(PolicyKind kind, CacheShape shape, uint32_t texts, Policy *
 void policy_destroy(Policy *policy) {
     if (!policy)
         return;
-    for (Text *text = policy->texts; text < policy->texts + policy->text_count; text++) {
-        forecast_destroy(text->forecast);
+    for (FollowedText *text = policy->texts; text < policy->texts + policy->text_count; text++) {
+        predictor_destroy(text->predictor);
         if (text->layers != policy->layers)
             free(text->layers);
     }
@@ -107,7 +107,7 @@ void policy_set_texts(Policy *policy, const uint32_t *texts, uint32_t count) {
 }
 
 /* Texts that take turns all count, and one that has stopped soon counts no more. */
-static bool is_active(const Policy *policy, const Text *text) {
+static bool is_active(const Policy *policy, const FollowedText *text) {
     return text->last_pass > 0 && policy->passes - text->last_pass < policy->text_count;
 }
 
@@ -118,7 +118,7 @@ static void combine_texts(Policy *policy, uint32_t layer) {
     double *scores = policy->layers[layer].scores;
     for (uint32_t expert = 0; expert < policy->shape.experts; expert++)
         scores[expert] = 0;
-    for (const Text *text = policy->texts; text < policy->texts + policy->text_count; text++) {
+    for (const FollowedText *text = policy->texts; text < policy->texts + policy->text_count; text++) {
         if (!is_active(policy, text))
             continue;
         for (uint32_t expert = 0; expert < policy->shape.experts; expert++)
@@ -129,8 +129,8 @@ static void combine_texts(Policy *policy, uint32_t layer) {
         policy->layers[index].scale = policy->texts[policy->pass_texts[0]].layers[index].scale;
 }
 
-static Forecast *forecast_of_sequence(const Policy *policy, uint32_t sequence) {
-    return policy->texts[policy->pass_texts[sequence]].forecast;
+static ReusePredictor *predictor_of_sequence(const Policy *policy, uint32_t sequence) {
+    return policy->texts[policy->pass_texts[sequence]].predictor;
 }
 
 void policy_observe(Policy *policy, uint32_t layer, const uint16_t *routes, uint32_t tokens) {
@@ -139,8 +139,8 @@ void policy_observe(Policy *policy, uint32_t layer, const uint16_t *routes, uint
     if (policy->kind == POLICY_LFU) {
         uint32_t each = tokens / policy->pass_text_count;
         for (uint32_t i = 0; i < policy->pass_text_count; i++)
-            forecast_observe(forecast_of_sequence(policy, i), layer,
-                             routes + (size_t)i * each * policy->shape.top_k, each);
+            predictor_observe(predictor_of_sequence(policy, i), layer,
+                              routes + (size_t)i * each * policy->shape.top_k, each);
         combine_texts(policy, layer);
         return;
     }
@@ -155,7 +155,7 @@ void policy_observe(Policy *policy, uint32_t layer, const uint16_t *routes, uint
 void policy_near_misses(Policy *policy, uint32_t layer, const ExpertGuess *guesses, uint32_t count) {
     if (policy->kind != POLICY_LFU)
         return;
-    forecast_near_misses(forecast_of_sequence(policy, 0), layer, guesses, count);
+    predictor_near_misses(predictor_of_sequence(policy, 0), layer, guesses, count);
     combine_texts(policy, layer);
 }
 
@@ -173,7 +173,7 @@ void policy_look_ahead(Policy *policy, uint32_t layer, const ExpertGuess *guesse
 void policy_seed(Policy *policy, const float *usage) {
     if (policy->kind == POLICY_LFU) {
         for (uint32_t i = 0; i < policy->text_count; i++)
-            forecast_seed(policy->texts[i].forecast, usage);
+            predictor_seed(policy->texts[i].predictor, usage);
         for (uint32_t layer = 0; layer < policy->shape.layers; layer++)
             combine_texts(policy, layer);
         return;
@@ -193,7 +193,7 @@ double policy_worth(const Policy *policy, ExpertKey key) {
 float policy_chance(const Policy *policy, uint32_t layer, uint16_t expert) {
     float chance = 0;
     for (uint32_t i = 0; policy->kind == POLICY_LFU && i < policy->pass_text_count; i++)
-        chance += (1 - chance) * forecast_chance(forecast_of_sequence(policy, i), layer, expert);
+        chance += (1 - chance) * predictor_chance(predictor_of_sequence(policy, i), layer, expert);
     return chance;
 }
 

@@ -10,7 +10,7 @@ typedef enum { ABSENT, PINNED, EVICTABLE } Standing;
 typedef struct {
     uint16_t standing;
     uint16_t place; /* in its layer's list, while EVICTABLE */
-} Entry;
+} HeapEntry;
 
 typedef struct {
     uint16_t *evictable;
@@ -18,19 +18,19 @@ typedef struct {
     uint64_t revision; /* of the scores that `cheapest` was chosen by; 0 if it must be chosen again */
     double least_score;
     uint16_t cheapest;
-} Layer;
+} ResidentLayer;
 
 struct Residency {
     CacheShape shape;
     const LayerWorth *worth;
     uint32_t count;
-    Entry *entries;
-    Layer layers[]; /* followed by the entries and the lists */
+    HeapEntry *entries;
+    ResidentLayer layers[]; /* followed by the entries and the lists */
 };
 
 size_t residency_bytes(CacheShape shape) {
     return sizeof(Residency) +
-           shape.layers * (sizeof(Layer) + shape.experts * (sizeof(Entry) + sizeof(uint16_t)));
+           shape.layers * (sizeof(ResidentLayer) + shape.experts * (sizeof(HeapEntry) + sizeof(uint16_t)));
 }
 
 Status residency_create(const Policy *policy, const uint32_t *layer_groups, Residency **residency) {
@@ -40,7 +40,7 @@ Status residency_create(const Policy *policy, const uint32_t *layer_groups, Resi
         return FAIL_NO_MEMORY();
     self->shape = shape;
     self->worth = policy_layers(policy);
-    self->entries = (Entry *)(self->layers + shape.layers);
+    self->entries = (HeapEntry *)(self->layers + shape.layers);
     uint16_t *lists = (uint16_t *)(self->entries + (size_t)shape.layers * shape.experts);
     for (uint32_t layer = 0; layer < shape.layers; layer++) {
         self->layers[layer].evictable = lists + (size_t)layer * shape.experts;
@@ -62,11 +62,11 @@ uint32_t residency_count(const Residency *residency) {
 }
 
 static void set_standing(Residency *residency, ExpertKey key, Standing standing) {
-    Entry *entry = &residency->entries[key];
+    HeapEntry *entry = &residency->entries[key];
     if (entry->standing == standing)
         return;
     uint16_t expert = key % residency->shape.experts;
-    Layer *layer = &residency->layers[key / residency->shape.experts];
+    ResidentLayer *layer = &residency->layers[key / residency->shape.experts];
     if (standing == EVICTABLE) {
         entry->place = layer->count;
         layer->evictable[layer->count++] = expert;
@@ -95,7 +95,7 @@ void residency_pin(Residency *residency, ExpertKey key, bool pinned) {
         set_standing(residency, key, pinned ? PINNED : EVICTABLE);
 }
 
-static void choose_cheapest(Layer *layer, const LayerWorth *worth) {
+static void choose_cheapest(ResidentLayer *layer, const LayerWorth *worth) {
     uint16_t cheapest = layer->evictable[0];
     double least = worth->scores[cheapest];
     for (uint32_t i = 1; i < layer->count; i++) {
@@ -113,7 +113,7 @@ bool residency_victim(Residency *residency, int group, ExpertKey *key) {
     uint32_t chosen = UINT32_MAX;
     double least = INFINITY;
     for (uint32_t index = 0; index < residency->shape.layers; index++) {
-        Layer *layer = &residency->layers[index];
+        ResidentLayer *layer = &residency->layers[index];
         const LayerWorth *worth = &residency->worth[index];
         if (!layer->count || (group != ANY_GROUP && layer->group != (uint32_t)group))
             continue;

@@ -16,7 +16,7 @@ static const float RATES[RATE_COUNT] = {0.2f, 0.056f, 0.01f, 0.0007f};
 
 /* What came next after many like tokens and after the most alike, and what came a little later. */
 enum { BALLOT_COUNT = 4 };
-static const Ballot BALLOTS[BALLOT_COUNT] = {{1, 1, 2}, {1, 1, 7}, {2, 2, 3}, {3, 4, 3}};
+static const VoteQuery BALLOTS[BALLOT_COUNT] = {{1, 1, 2}, {1, 1, 7}, {2, 2, 3}, {3, 4, 3}};
 
 typedef enum {
     NEXT, /* the two outputs; as inputs, the log odds by aged frequency */
@@ -31,7 +31,7 @@ typedef enum {
     IN_NEAR_MISS,
     IN_NEAR_MISSES_BEFORE,
     INPUT_COUNT
-} Input;
+} PredictorInput;
 _Static_assert((int)INPUT_COUNT <= MOST_INPUTS, "the learner has room for every input");
 
 enum {
@@ -55,13 +55,13 @@ typedef struct {
     uint16_t *routes;    /* of the last token */
     float tokens;        /* behind `usage` */
     bool predicted;      /* whether inputs, chances and routes are those of the last token */
-} Layer;
+} PredictorLayer;
 
-struct Forecast {
+struct ReusePredictor {
     CacheShape shape;
     uint32_t blocks; /* of LANES experts; the last may be padded */
     LayerWorth *worth;
-    Layer *layers;
+    PredictorLayer *layers;
     History history;
     Learner own_learner;
     Learner *learner;
@@ -72,12 +72,12 @@ struct Forecast {
     Lesson *lessons;
 };
 
-static void lay_out(Forecast *self, CacheShape shape, Carver *carver) {
+static void lay_out(ReusePredictor *self, CacheShape shape, Carver *carver) {
     size_t blocks = self->blocks = (shape.experts + LANES - 1) / LANES;
     self->shape = shape;
-    self->layers = carve(carver, shape.layers, sizeof(Layer));
+    self->layers = carve(carver, shape.layers, sizeof(PredictorLayer));
     for (uint32_t index = 0; index < shape.layers; index++) {
-        Layer layer = {.tokens = EVEN_TOKENS};
+        PredictorLayer layer = {.tokens = EVEN_TOKENS};
         layer.usage = carve(carver, blocks * RATE_COUNT, sizeof(Lanes));
         layer.inputs = carve(carver, blocks * INPUT_COUNT, sizeof(Lanes));
         layer.chances = carve(carver, blocks * OUTPUTS, sizeof(Lanes));
@@ -94,20 +94,21 @@ static void lay_out(Forecast *self, CacheShape shape, Carver *carver) {
     self->lessons = carve(carver, blocks * OUTPUTS, sizeof(Lesson));
 }
 
-size_t forecast_bytes(CacheShape shape) {
-    Forecast measured;
+size_t predictor_bytes(CacheShape shape) {
+    ReusePredictor measured;
     Carver carver = {0};
     carve(&carver, 1, sizeof measured);
     lay_out(&measured, shape, &carver);
     return carver.used;
 }
 
-Status forecast_create(CacheShape shape, LayerWorth *worth, Forecast *elder, Forecast **forecast) {
-    size_t bytes = forecast_bytes(shape);
+Status predictor_create(CacheShape shape, LayerWorth *worth, ReusePredictor *elder,
+                        ReusePredictor **predictor) {
+    size_t bytes = predictor_bytes(shape);
     Carver carver = {aligned_alloc(CARVE_ALIGNMENT, bytes), 0};
     if (!carver.base)
         return FAIL_NO_MEMORY();
-    Forecast *self = *forecast = memset(carver.base, 0, bytes);
+    ReusePredictor *self = *predictor = memset(carver.base, 0, bytes);
     carve(&carver, 1, sizeof *self);
     lay_out(self, shape, &carver);
     self->worth = worth;
@@ -121,36 +122,36 @@ Status forecast_create(CacheShape shape, LayerWorth *worth, Forecast *elder, For
     return STATUS_OK;
 }
 
-void forecast_destroy(Forecast *forecast) {
-    free(forecast);
+void predictor_destroy(ReusePredictor *predictor) {
+    free(predictor);
 }
 
-static float *usage_at(const Forecast *self, const Layer *layer, int rate) {
+static float *usage_at(const ReusePredictor *self, const PredictorLayer *layer, int rate) {
     return (float *)(layer->usage + rate * self->blocks);
 }
 
-static float *input_at(const Layer *layer, uint16_t expert, Input input) {
+static float *input_at(const PredictorLayer *layer, uint16_t expert, PredictorInput input) {
     return (float *)(layer->inputs + expert / LANES * INPUT_COUNT + input) + expert % LANES;
 }
 
-static ShortLanes *follows_row(const Forecast *self, const Layer *layer, uint16_t expert) {
+static ShortLanes *follows_row(const ReusePredictor *self, const PredictorLayer *layer, uint16_t expert) {
     return layer->follows + (size_t)(expert % MOST_ROWS) * self->blocks;
 }
 
-INLINED void mark_used(Forecast *self, const uint16_t *routes) {
+INLINED void mark_used(ReusePredictor *self, const uint16_t *routes) {
     memset(self->used, 0, self->blocks * sizeof(Lanes));
     for (uint32_t rank = 0; rank < self->shape.top_k; rank++)
         ((float *)self->used)[routes[rank]] = 1;
 }
 
 /* The addend keeps an idle expert's average from decaying into slow subnormal numbers. */
-INLINED void average_in(const Forecast *self, Lanes *usage, float rate) {
+INLINED void average_in(const ReusePredictor *self, Lanes *usage, float rate) {
     for (uint32_t block = 0; block < self->blocks; block++)
         usage[block] += (self->used[block] + 1e-9f - usage[block]) * rate;
 }
 
 /* Until there are enough tokens for its half-life, each average is a plain mean. */
-INLINED void count_use(Forecast *self, Layer *layer) {
+INLINED void count_use(ReusePredictor *self, PredictorLayer *layer) {
     float least = 1 / ++layer->tokens;
     for (int rate = 0; rate < RATE_COUNT; rate++)
         average_in(self, layer->usage + rate * self->blocks, RATES[rate] > least ? RATES[rate] : least);
@@ -160,7 +161,7 @@ INLINED Lanes aged_frequency(Lanes aged, Lanes long_run) {
     return aged * 0.9f + long_run * 0.1f + 1e-4f;
 }
 
-INLINED void learn_what_follows(Forecast *self, Layer *layer) {
+INLINED void learn_what_follows(ReusePredictor *self, PredictorLayer *layer) {
     /* Entries settle within step / (1 - kept), which fits 16 bits. */
     const float step = 160, kept = 0.995f;
     for (uint32_t block = 0; block < self->blocks; block++)
@@ -181,8 +182,8 @@ INLINED Lanes stretch(Lanes share, float least) {
 }
 
 /* Fills in the layer's inputs; those of the last token are in old_inputs. */
-INLINED void describe_experts(Forecast *self, uint32_t index, const uint16_t *routes) {
-    Layer *layer = &self->layers[index];
+INLINED void describe_experts(ReusePredictor *self, uint32_t index, const uint16_t *routes) {
+    PredictorLayer *layer = &self->layers[index];
     uint32_t blocks = self->blocks, top_k = self->shape.top_k;
     for (uint32_t block = 0; block < blocks; block++) {
         Lanes *inputs = layer->inputs + block * INPUT_COUNT, used = self->used[block];
@@ -207,14 +208,14 @@ INLINED void describe_experts(Forecast *self, uint32_t index, const uint16_t *ro
     }
     for (uint32_t rank = 0; rank < top_k; rank++)
         *input_at(layer, routes[rank], IN_RANK) = 1 - 2.0f * (float)rank / (float)top_k;
-    for (int ballot = 0; ballot < BALLOT_COUNT; ballot++) {
-        history_vote(&self->history, BALLOTS[ballot], self->scratch);
+    for (int query = 0; query < BALLOT_COUNT; query++) {
+        history_vote(&self->history, BALLOTS[query], self->scratch);
         for (uint32_t block = 0; block < blocks; block++)
-            layer->inputs[block * INPUT_COUNT + IN_VOTES + ballot] = stretch(self->scratch[block], 0.01f);
+            layer->inputs[block * INPUT_COUNT + IN_VOTES + query] = stretch(self->scratch[block], 0.01f);
     }
 }
 
-INLINED void publish(Forecast *self, uint32_t index, uint32_t block, Lanes scores) {
+INLINED void publish(ReusePredictor *self, uint32_t index, uint32_t block, Lanes scores) {
     uint32_t first = block * LANES, left = self->shape.experts - first;
     double *out = self->worth[index].scores + first;
     if (left >= LANES) /* a fixed count becomes vector code */
@@ -228,8 +229,8 @@ INLINED void publish(Forecast *self, uint32_t index, uint32_t block, Lanes score
 
 /* The score is hits per token of holding the slot: for one token or, if that pays better, until the expert
  * is used within the next few. */
-INLINED void predict(Forecast *self, uint32_t index, uint32_t block) {
-    Layer *layer = &self->layers[index];
+INLINED void predict(ReusePredictor *self, uint32_t index, uint32_t block) {
+    PredictorLayer *layer = &self->layers[index];
     Lanes *chances = layer->chances + block * OUTPUTS;
     learner_predict(self->learner, layer->inputs + block * INPUT_COUNT, chances);
     Lanes next = chances[NEXT], extra_tokens = (1 - next) * 2;
@@ -237,7 +238,7 @@ INLINED void predict(Forecast *self, uint32_t index, uint32_t block) {
 }
 
 /* NEXT is taught what happened. LATER is taught, for the experts that went unused, the new estimates. */
-INLINED void train(Forecast *self, const Layer *layer) {
+INLINED void train(ReusePredictor *self, const PredictorLayer *layer) {
     for (uint32_t block = 0; block < self->blocks; block++) {
         const Lanes *chances = layer->chances + block * OUTPUTS;
         Lanes used = self->used[block], real = self->real[block];
@@ -248,13 +249,13 @@ INLINED void train(Forecast *self, const Layer *layer) {
     learner_train(self->learner, self->old_inputs, self->blocks, self->lessons);
 }
 
-static bool should_train(Forecast *self) {
+static bool should_train(ReusePredictor *self) {
     self->noise = self->noise * 1664525 + 1013904223;
     return self->learner->steps < EAGER_STEPS || (self->noise >> 16) % TRAIN_EVERY == 0;
 }
 
-WIDE static void observe_token(Forecast *self, uint32_t index, const uint16_t *routes) {
-    Layer *layer = &self->layers[index];
+WIDE static void observe_token(ReusePredictor *self, uint32_t index, const uint16_t *routes) {
+    PredictorLayer *layer = &self->layers[index];
     for (uint32_t rank = 0; rank < self->shape.top_k; rank++) {
         prefetch_bytes(follows_row(self, layer, layer->routes[rank]), self->blocks * sizeof(ShortLanes));
         prefetch_bytes(follows_row(self, layer, routes[rank]), self->blocks * sizeof(ShortLanes));
@@ -277,37 +278,37 @@ WIDE static void observe_token(Forecast *self, uint32_t index, const uint16_t *r
     layer->predicted = true;
 }
 
-WIDE static void skim_token(Forecast *self, Layer *layer, const uint16_t *routes) {
+WIDE static void skim_token(ReusePredictor *self, PredictorLayer *layer, const uint16_t *routes) {
     history_skip(&self->history, routes);
     mark_used(self, routes);
     count_use(self, layer);
     layer->predicted = false;
 }
 
-void forecast_observe(Forecast *forecast, uint32_t layer, const uint16_t *routes, uint32_t tokens) {
-    uint32_t layers = forecast->shape.layers;
-    history_start_layer(&forecast->history, layer);
+void predictor_observe(ReusePredictor *predictor, uint32_t layer, const uint16_t *routes, uint32_t tokens) {
+    uint32_t layers = predictor->shape.layers;
+    history_start_layer(&predictor->history, layer);
     /* Only the end of a long chunk is learnt from, which bounds its cost. */
-    for (uint32_t left = tokens; left > 0; left--, routes += forecast->shape.top_k) {
+    for (uint32_t left = tokens; left > 0; left--, routes += predictor->shape.top_k) {
         if (left > MOST_MATCHED)
-            skim_token(forecast, &forecast->layers[layer], routes);
+            skim_token(predictor, &predictor->layers[layer], routes);
         else
-            observe_token(forecast, layer, routes);
+            observe_token(predictor, layer, routes);
     }
     if (layer + 1 == layers)
-        history_finish_chunk(&forecast->history);
+        history_finish_chunk(&predictor->history);
 
     /* The sooner a layer runs, the less it costs to hold its experts until then. The fixed part stands for
      * the tokens after that, which every expert waits for alike. */
     for (uint32_t index = 0; index < layers; index++) {
         uint32_t wait = index > layer ? index - layer : index + layers - layer;
-        forecast->worth[index].scale = (float)layers / ((float)wait + 0.4f * (float)layers);
+        predictor->worth[index].scale = (float)layers / ((float)wait + 0.4f * (float)layers);
     }
 }
 
-WIDE void forecast_near_misses(Forecast *forecast, uint32_t layer, const ExpertGuess *guesses,
-                               uint32_t count) {
-    const Layer *state = &forecast->layers[layer];
+WIDE void predictor_near_misses(ReusePredictor *predictor, uint32_t layer, const ExpertGuess *guesses,
+                                uint32_t count) {
+    const PredictorLayer *state = &predictor->layers[layer];
     for (uint32_t i = 0; state->predicted && i < count; i++) {
         uint16_t expert = guesses[i].expert;
         float weight = clamp_share(guesses[i].weight);
@@ -315,24 +316,24 @@ WIDE void forecast_near_misses(Forecast *forecast, uint32_t layer, const ExpertG
         float *log_odds = input_at(state, expert, NEXT);
         *log_odds = lanes_log2(lanes_exp2(lanes_of(*log_odds)) + weight * 0.07f)[0];
         *input_at(state, expert, IN_NEAR_MISS) = weight;
-        predict(forecast, layer, expert / LANES);
+        predict(predictor, layer, expert / LANES);
     }
 }
 
-void forecast_seed(Forecast *forecast, const float *usage) {
-    for (uint32_t index = 0; index < forecast->shape.layers; index++) {
-        Layer *layer = &forecast->layers[index];
+void predictor_seed(ReusePredictor *predictor, const float *usage) {
+    for (uint32_t index = 0; index < predictor->shape.layers; index++) {
+        PredictorLayer *layer = &predictor->layers[index];
         layer->tokens = SEED_TOKENS;
-        for (uint32_t expert = 0; expert < forecast->shape.experts; expert++) {
+        for (uint32_t expert = 0; expert < predictor->shape.experts; expert++) {
             float share = clamp_share(*usage++);
-            forecast->worth[index].scores[expert] = share;
+            predictor->worth[index].scores[expert] = share;
             for (int rate = 0; rate < RATE_COUNT; rate++)
-                usage_at(forecast, layer, rate)[expert] = share;
+                usage_at(predictor, layer, rate)[expert] = share;
         }
-        forecast->worth[index].revision++;
+        predictor->worth[index].revision++;
     }
 }
 
-float forecast_chance(const Forecast *forecast, uint32_t layer, uint16_t expert) {
-    return forecast->layers[layer].chances[expert / LANES * OUTPUTS + NEXT][expert % LANES];
+float predictor_chance(const ReusePredictor *predictor, uint32_t layer, uint16_t expert) {
+    return predictor->layers[layer].chances[expert / LANES * OUTPUTS + NEXT][expert % LANES];
 }

@@ -5,7 +5,7 @@
 
 #include "cache/policy/policy.h"
 
-typedef struct Forecast Forecast;
+typedef struct ReusePredictor ReusePredictor;
 
 /* Anything outside 0 to 1, NaN included, would poison the learner for good. */
 static inline float clamp_share(float share) {
@@ -13,13 +13,15 @@ static inline float clamp_share(float share) {
 }
 
 /* It follows one text. If there is an `elder`, which must outlive it, the two train and use one learner. */
-Status forecast_create(CacheShape shape, LayerWorth *worth, Forecast *elder, Forecast **forecast);
-size_t forecast_bytes(CacheShape shape);
-void forecast_destroy(Forecast *forecast);
+Status predictor_create(CacheShape shape, LayerWorth *worth, ReusePredictor *elder,
+                        ReusePredictor **predictor);
+size_t predictor_bytes(CacheShape shape);
+void predictor_destroy(ReusePredictor *predictor);
 
-void forecast_observe(Forecast *forecast, uint32_t layer, const uint16_t *routes, uint32_t tokens);
-void forecast_near_misses(Forecast *forecast, uint32_t layer, const ExpertGuess *guesses, uint32_t count);
-void forecast_seed(Forecast *forecast, const float *usage);
-float forecast_chance(const Forecast *forecast, uint32_t layer, uint16_t expert);
+void predictor_observe(ReusePredictor *predictor, uint32_t layer, const uint16_t *routes, uint32_t tokens);
+void predictor_near_misses(ReusePredictor *predictor, uint32_t layer, const ExpertGuess *guesses,
+                           uint32_t count);
+void predictor_seed(ReusePredictor *predictor, const float *usage);
+float predictor_chance(const ReusePredictor *predictor, uint32_t layer, uint16_t expert);
 
 #endif

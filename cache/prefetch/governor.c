@@ -47,8 +47,8 @@ bool governor_looks_ahead(const Governor *governor, uint32_t distance) {
             late_seconds > FURTHER_LATE_SHARE * governor->seconds);
 }
 
-bool governor_reads_guess(const Governor *governor, float precision) {
-    return precision * USEFUL_GAIN >= (1 - precision) * waste_cost(governor);
+bool governor_reads_guess(const Governor *governor, float confidence) {
+    return confidence * USEFUL_GAIN >= (1 - confidence) * waste_cost(governor);
 }
 
 double governor_bytes_in_time(const Governor *governor, double worked_seconds) {

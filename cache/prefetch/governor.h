@@ -44,7 +44,7 @@ void governor_init(Governor *governor, PrefetchMode mode);
 /* Whether to apply the router that is `distance` layers ahead. */
 bool governor_looks_ahead(const Governor *governor, uint32_t distance);
 /* Whether to read a guess that has this chance of coming true. */
-bool governor_reads_guess(const Governor *governor, float precision);
+bool governor_reads_guess(const Governor *governor, float confidence);
 /* What the disk can deliver before the next layer routes, this far into a layer's arithmetic. */
 double governor_bytes_in_time(const Governor *governor, double worked_seconds);
 

@@ -12,14 +12,14 @@
 enum { CLUE_ONE, CLUE_RANK, CLUE_MARGIN, CLUE_CHANCE };
 static const double FIRST_VARIANCES[CLUES] = {0.5, 0.1, 16, 0.1};
 
-void precision_init(Precision *precision, uint32_t top_k) {
-    *precision = (Precision){.weights[CLUE_RANK] = 1};
+void confidence_init(GuessConfidence *confidence, uint32_t top_k) {
+    *confidence = (GuessConfidence){.weights[CLUE_RANK] = 1};
     for (uint32_t rank = 0; rank < MAX_GUESSES; rank++) {
-        precision->right[rank] = PRIOR_GUESSES * (rank < top_k ? 0.6f : 0.1f);
-        precision->made[rank] = PRIOR_GUESSES;
+        confidence->right[rank] = PRIOR_GUESSES * (rank < top_k ? 0.6f : 0.1f);
+        confidence->made[rank] = PRIOR_GUESSES;
     }
     for (int i = 0; i < CLUES; i++)
-        precision->covariance[i][i] = FIRST_VARIANCES[i];
+        confidence->covariance[i][i] = FIRST_VARIANCES[i];
 }
 
 /* fmaxf turns NaN, which would poison the weights for good, into the lower bound. */
@@ -27,40 +27,40 @@ static float bounded(float value, float least, float most) {
     return fminf(fmaxf(value, least), most);
 }
 
-static float estimate(const Precision *precision, GuessClues clues, double inputs[CLUES]) {
-    float record = bounded(precision->right[clues.rank] / precision->made[clues.rank], 0.01f, 0.99f);
+static float estimate(const GuessConfidence *confidence, GuessClues clues, double inputs[CLUES]) {
+    float record = bounded(confidence->right[clues.rank] / confidence->made[clues.rank], 0.01f, 0.99f);
     inputs[CLUE_ONE] = 1;
     inputs[CLUE_RANK] = logf(record / (1 - record));
     inputs[CLUE_MARGIN] = bounded(clues.margin, -4, 4);
     inputs[CLUE_CHANCE] = logf(bounded(clues.chance, 1e-3f, 1) * 20); /* about 0 for a usual expert */
     double log_odds = 0;
     for (int i = 0; i < CLUES; i++)
-        log_odds += precision->weights[i] * inputs[i];
+        log_odds += confidence->weights[i] * inputs[i];
     return 1 / (1 + expf((float)-log_odds));
 }
 
-float precision_of(const Precision *precision, GuessClues clues) {
+float confidence_of(const GuessConfidence *confidence, GuessClues clues) {
     double inputs[CLUES];
-    return estimate(precision, clues, inputs);
+    return estimate(confidence, clues, inputs);
 }
 
-void precision_record(Precision *precision, GuessClues clues, bool right) {
+void confidence_record(GuessConfidence *confidence, GuessClues clues, bool right) {
     double inputs[CLUES], direction[CLUES] = {0}, doubt = 0;
-    double expected = estimate(precision, clues, inputs);
+    double expected = estimate(confidence, clues, inputs);
     for (int i = 0; i < CLUES; i++) {
         for (int j = 0; j < CLUES; j++)
-            direction[i] += precision->covariance[i][j] * inputs[j];
+            direction[i] += confidence->covariance[i][j] * inputs[j];
         doubt += direction[i] * inputs[i];
     }
     /* The floor bounds the step after a sure estimate that was wrong. */
     double slope = fmax(expected * (1 - expected), 0.02), gain = 1 / (1 + slope * doubt);
     for (int i = 0; i < CLUES; i++) {
-        precision->weights[i] += gain * direction[i] * (right - expected);
+        confidence->weights[i] += gain * direction[i] * (right - expected);
         for (int j = 0; j < CLUES; j++)
-            precision->covariance[i][j] -= gain * slope * (direction[i] * direction[j]);
-        if (precision->covariance[i][i] < FIRST_VARIANCES[i])
-            precision->covariance[i][i] += DRIFT * FIRST_VARIANCES[i];
+            confidence->covariance[i][j] -= gain * slope * (direction[i] * direction[j]);
+        if (confidence->covariance[i][i] < FIRST_VARIANCES[i])
+            confidence->covariance[i][i] += DRIFT * FIRST_VARIANCES[i];
     }
-    precision->right[clues.rank] = precision->right[clues.rank] * RECORD_FADE + (float)right;
-    precision->made[clues.rank] = precision->made[clues.rank] * RECORD_FADE + 1;
+    confidence->right[clues.rank] = confidence->right[clues.rank] * RECORD_FADE + (float)right;
+    confidence->made[clues.rank] = confidence->made[clues.rank] * RECORD_FADE + 1;
 }

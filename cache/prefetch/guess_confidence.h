@@ -19,10 +19,10 @@ typedef struct {
 typedef struct {
     float right[MAX_GUESSES], made[MAX_GUESSES]; /* fading counts, by rank */
     double weights[CLUES], covariance[CLUES][CLUES];
-} Precision;
+} GuessConfidence;
 
-void precision_init(Precision *precision, uint32_t top_k);
-float precision_of(const Precision *precision, GuessClues clues);
-void precision_record(Precision *precision, GuessClues clues, bool right);
+void confidence_init(GuessConfidence *confidence, uint32_t top_k);
+float confidence_of(const GuessConfidence *confidence, GuessClues clues);
+void confidence_record(GuessConfidence *confidence, GuessClues clues, bool right);
 
 #endif

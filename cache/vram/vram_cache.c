@@ -22,7 +22,7 @@ struct VramCache {
     Gpu *gpu;
     ExpertCache *ram;
     Slots *slots;
-    Link link;
+    VramLink link;
     VramCounters counters;
     double cpu_seconds_per_work;
 
@@ -55,7 +55,7 @@ static bool is_pinned(const VramCache *vram, ExpertKey key, const uint8_t *const
            extents[last] + layout_extents(vram->layout, key)[last].length <= pinned.data + pinned.size;
 }
 
-static void transfer_landed(void *owner, Transfer transfer) {
+static void transfer_landed(void *owner, VramTransfer transfer) {
     VramCache *vram = owner;
     bool promoted = transfer.kind == TRANSFER_PROMOTION;
     expert_cache_let_go(vram->ram, transfer.key, !promoted || !vram->options.exclusive);
@@ -76,7 +76,7 @@ static void end_layer(VramCache *vram) {
 
 static void choose(VramCache *vram, uint32_t expert) {
     ExpertKey key = key_of(vram, expert);
-    const Transfer *transfer = link_find(&vram->link, key);
+    const VramTransfer *transfer = link_find(&vram->link, key);
     uint32_t place = vram->chosen_count++;
     vram->chosen[place] = (uint16_t)expert;
     if (!slots_find(vram->slots, key)) {

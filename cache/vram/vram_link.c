@@ -7,18 +7,19 @@ enum { EXTENT_ALIGNMENT = 256 };
 /* A bus that idles slows down, so its rate is followed rather than measured once. */
 #define NEW_RATE_WEIGHT 0.1
 
-static uint32_t extent_count(const Link *link, ExpertKey key) {
+static uint32_t extent_count(const VramLink *link, ExpertKey key) {
     return layout_layer(link->layout, key)->extent_count;
 }
 
-void link_find_extents(const Link *link, ExpertKey key, uint8_t *slot, uint8_t *extents[MAX_EXPERT_EXTENTS]) {
+void link_find_extents(const VramLink *link, ExpertKey key, uint8_t *slot,
+                       uint8_t *extents[MAX_EXPERT_EXTENTS]) {
     for (uint32_t i = 0; i < extent_count(link, key); i++) {
         extents[i] = slot;
         slot += round_up(layout_extents(link->layout, key)[i].length, EXTENT_ALIGNMENT);
     }
 }
 
-void link_copy_in(Link *link, ExpertKey key, uint8_t *slot, const uint8_t *const *extents) {
+void link_copy_in(VramLink *link, ExpertKey key, uint8_t *slot, const uint8_t *const *extents) {
     Gpu *gpu = link->gpu;
     uint8_t *to[MAX_EXPERT_EXTENTS];
     link_find_extents(link, key, slot, to);
@@ -34,7 +35,7 @@ void link_copy_in(Link *link, ExpertKey key, uint8_t *slot, const uint8_t *const
     }
 }
 
-void link_copy_out(Link *link, ExpertKey key, uint8_t *const *extents, uint8_t *slot) {
+void link_copy_out(VramLink *link, ExpertKey key, uint8_t *const *extents, uint8_t *slot) {
     uint8_t *from[MAX_EXPERT_EXTENTS];
     link_find_extents(link, key, slot, from);
     for (uint32_t i = 0; i < extent_count(link, key); i++)
@@ -42,22 +43,22 @@ void link_copy_out(Link *link, ExpertKey key, uint8_t *const *extents, uint8_t *
                                  layout_extents(link->layout, key)[i].length);
 }
 
-void link_add(Link *link, ExpertKey key, TransferKind kind) {
+void link_add(VramLink *link, ExpertKey key, TransferKind kind) {
     if (link->count == MAX_TRANSFERS)
         link_retire(link, MAX_TRANSFERS - 1);
     link->transfers[(link->first + link->count++) % MAX_TRANSFERS] =
-        (Transfer){key, kind, link->gpu->ops->mark(link->gpu, GPU_COPY)};
+        (VramTransfer){key, kind, link->gpu->ops->mark(link->gpu, GPU_COPY)};
     link->bytes += layout_expert_bytes(link->layout, key);
 }
 
-const Transfer *link_find(const Link *link, ExpertKey key) {
+const VramTransfer *link_find(const VramLink *link, ExpertKey key) {
     for (uint32_t i = 0; i < link->count; i++)
         if (link->transfers[(link->first + i) % MAX_TRANSFERS].key == key)
             return &link->transfers[(link->first + i) % MAX_TRANSFERS];
     return NULL;
 }
 
-static void finish_timing(Link *link) {
+static void finish_timing(VramLink *link) {
     Gpu *gpu = link->gpu;
     if (link->timed_bytes == 0 || !gpu->ops->reached(gpu, link->timed_to))
         return;
@@ -69,10 +70,10 @@ static void finish_timing(Link *link) {
     link->timed_bytes = 0;
 }
 
-void link_retire(Link *link, uint32_t most_left) {
+void link_retire(VramLink *link, uint32_t most_left) {
     Gpu *gpu = link->gpu;
     while (link->count > 0) {
-        Transfer oldest = link->transfers[link->first];
+        VramTransfer oldest = link->transfers[link->first];
         /* The GPU keeps a failure, and the pass reports it when it ends. */
         if (link->count > most_left)
             (void)gpu->ops->wait_for(gpu, oldest.done);

@@ -15,7 +15,7 @@ typedef struct {
     ExpertKey key;
     TransferKind kind;
     GpuMark done;
-} Transfer;
+} VramTransfer;
 
 enum { MAX_TRANSFERS = 64 };
 
@@ -23,30 +23,31 @@ enum { MAX_TRANSFERS = 64 };
 typedef struct {
     Gpu *gpu;
     const ExpertLayout *layout;
-    void (*landed)(void *owner, Transfer transfer);
+    void (*landed)(void *owner, VramTransfer transfer);
     void *owner;
 
-    Transfer transfers[MAX_TRANSFERS];
+    VramTransfer transfers[MAX_TRANSFERS];
     uint32_t first, count;
     uint64_t bytes; /* of those */
 
     double seconds_per_byte; /* 0 until it has been measured */
     GpuMark timed_from, timed_to;
     uint64_t timed_bytes; /* between those marks; 0 if nothing is being timed */
-} Link;
+} VramLink;
 
 /* In VRAM an expert's extents follow each other from the start of its slot, each aligned. */
-void link_find_extents(const Link *link, ExpertKey key, uint8_t *slot, uint8_t *extents[MAX_EXPERT_EXTENTS]);
+void link_find_extents(const VramLink *link, ExpertKey key, uint8_t *slot,
+                       uint8_t *extents[MAX_EXPERT_EXTENTS]);
 
 /* These queue copies, whose memory is in use until a later link_add of the expert has landed. */
-void link_copy_in(Link *link, ExpertKey key, uint8_t *slot, const uint8_t *const *extents);
-void link_copy_out(Link *link, ExpertKey key, uint8_t *const *extents, uint8_t *slot);
+void link_copy_in(VramLink *link, ExpertKey key, uint8_t *slot, const uint8_t *const *extents);
+void link_copy_out(VramLink *link, ExpertKey key, uint8_t *const *extents, uint8_t *slot);
 /* Waits for the oldest transfer if there is no room for another. */
-void link_add(Link *link, ExpertKey key, TransferKind kind);
+void link_add(VramLink *link, ExpertKey key, TransferKind kind);
 
 /* NULL unless the expert is on its way. */
-const Transfer *link_find(const Link *link, ExpertKey key);
+const VramTransfer *link_find(const VramLink *link, ExpertKey key);
 /* Reports every transfer that has landed, waiting until at most `most_left` have not. */
-void link_retire(Link *link, uint32_t most_left);
+void link_retire(VramLink *link, uint32_t most_left);
 
 #endif

@@ -20,7 +20,22 @@ enum {
     DEFAULT_ALIGNMENT = 32,
 };
 
-typedef enum { U8, I8, U16, I16, U32, I32, F32, BOOL, STRING, ARRAY, U64, I64, F64, VALUE_KINDS } ValueKind;
+typedef enum {
+    U8,
+    I8,
+    U16,
+    I16,
+    U32,
+    I32,
+    F32,
+    BOOL,
+    STRING,
+    ARRAY,
+    U64,
+    I64,
+    F64,
+    VALUE_KINDS
+} GgufValueKind;
 
 /* For strings and arrays, the bytes of an empty one. */
 static const uint8_t value_bytes[VALUE_KINDS] = {1, 1, 2, 2, 4, 4, 4, 1, 8, 12, 8, 8, 8};
@@ -42,16 +57,16 @@ typedef struct {
     char *text; /* the last string read */
     size_t text_capacity;
     uint64_t values_left;
-} Reader;
+} HeaderReader;
 
-static Status fail_damaged(const Reader *reader, const char *what) {
+static Status fail_damaged(const HeaderReader *reader, const char *what) {
     return FAIL(STATUS_DAMAGED,
                 "%s: the GGUF header is damaged near byte %" PRIu64 ": %s; fetch the file again",
                 reader->file->path, reader->at, what);
 }
 
 /* Refuses a count before anything is allocated for it. */
-static Status check_count(const Reader *reader, uint64_t count, uint64_t bytes_each, uint64_t limit) {
+static Status check_count(const HeaderReader *reader, uint64_t count, uint64_t bytes_each, uint64_t limit) {
     if (count > limit)
         return fail_damaged(reader, "a count or length is impossibly large");
     if (count * bytes_each > reader->file->size - reader->at)
@@ -59,7 +74,7 @@ static Status check_count(const Reader *reader, uint64_t count, uint64_t bytes_e
     return STATUS_OK;
 }
 
-static Status read_bytes(Reader *reader, void *data, size_t size) {
+static Status read_bytes(HeaderReader *reader, void *data, size_t size) {
     TRY(check_count(reader, size, 1, MAX_STRING_BYTES));
     for (size_t done = 0; done < size;) {
         if (reader->at == reader->window_end) {
@@ -76,12 +91,12 @@ static Status read_bytes(Reader *reader, void *data, size_t size) {
     return STATUS_OK;
 }
 
-static Status read_unsigned(Reader *reader, size_t bytes, uint64_t *value) {
+static Status read_unsigned(HeaderReader *reader, size_t bytes, uint64_t *value) {
     *value = 0;
     return read_bytes(reader, value, bytes);
 }
 
-static Status read_string(Reader *reader, uint64_t limit, uint64_t *length) {
+static Status read_string(HeaderReader *reader, uint64_t limit, uint64_t *length) {
     TRY(read_unsigned(reader, 8, length));
     TRY(check_count(reader, *length, 1, limit));
     if (*length >= reader->text_capacity) {
@@ -95,16 +110,16 @@ static Status read_string(Reader *reader, uint64_t limit, uint64_t *length) {
     return read_bytes(reader, reader->text, *length);
 }
 
-static Status read_kind(Reader *reader, ValueKind *kind) {
+static Status read_kind(HeaderReader *reader, GgufValueKind *kind) {
     uint64_t number;
     TRY(read_unsigned(reader, 4, &number));
     if (number >= VALUE_KINDS)
         return fail_damaged(reader, "a value has an unknown type");
-    *kind = (ValueKind)number;
+    *kind = (GgufValueKind)number;
     return STATUS_OK;
 }
 
-static json_t *number_value(ValueKind kind, uint64_t bits) {
+static json_t *number_value(GgufValueKind kind, uint64_t bits) {
     float single;
     double real;
     switch (kind) {
@@ -120,7 +135,7 @@ static json_t *number_value(ValueKind kind, uint64_t bits) {
 }
 
 /* On failure *value may hold part of an array, which the caller releases. */
-static Status read_value(Reader *reader, ValueKind kind, unsigned depth, json_t **value) {
+static Status read_value(HeaderReader *reader, GgufValueKind kind, unsigned depth, json_t **value) {
     uint64_t number;
     *value = NULL;
     if (reader->values_left-- == 0 || depth > MAX_NESTING)
@@ -146,10 +161,10 @@ static Status read_value(Reader *reader, ValueKind kind, unsigned depth, json_t 
     return *value ? STATUS_OK : FAIL_NO_MEMORY();
 }
 
-static Status read_entry(Reader *reader, json_t *metadata) {
+static Status read_entry(HeaderReader *reader, json_t *metadata) {
     char key[MAX_NAME_BYTES + 1];
     uint64_t length;
-    ValueKind kind;
+    GgufValueKind kind;
     json_t *value;
     TRY(read_string(reader, MAX_NAME_BYTES, &length));
     memcpy(key, reader->text, length + 1);
@@ -163,7 +178,7 @@ static Status read_entry(Reader *reader, json_t *metadata) {
 }
 
 /* The tensor's name is borrowed from the reader, and its offset counts from the start of the data. */
-static Status read_tensor(Reader *reader, Tensor *tensor) {
+static Status read_tensor(HeaderReader *reader, Tensor *tensor) {
     uint64_t number;
     TRY(read_string(reader, MAX_NAME_BYTES, &number));
     TRY(read_unsigned(reader, 4, &number));
@@ -183,7 +198,8 @@ static Status read_tensor(Reader *reader, Tensor *tensor) {
     return read_unsigned(reader, 8, &tensor->data.offset);
 }
 
-static Status read_tensors(Reader *reader, uint64_t count, const json_t *metadata, ModelSource *source) {
+static Status read_tensors(HeaderReader *reader, uint64_t count, const json_t *metadata,
+                           ModelSource *source) {
     const json_t *stated = json_object_get(metadata, "general.alignment");
     json_int_t alignment = stated ? json_integer_value(stated) : DEFAULT_ALIGNMENT;
     if (alignment < 1 || alignment > (json_int_t)GIB)
@@ -209,7 +225,7 @@ static Status read_tensors(Reader *reader, uint64_t count, const json_t *metadat
     return STATUS_OK;
 }
 
-static Status read_version(Reader *reader) {
+static Status read_version(HeaderReader *reader) {
     char magic[4] = "";
     uint64_t version;
     if (reader->file->size >= sizeof magic)
@@ -227,7 +243,7 @@ static Status read_version(Reader *reader) {
     return STATUS_OK;
 }
 
-static Status read_header(Reader *reader, ModelSource *source, json_t *metadata) {
+static Status read_header(HeaderReader *reader, ModelSource *source, json_t *metadata) {
     uint64_t tensors, entries;
     TRY(read_version(reader));
     TRY(read_unsigned(reader, 8, &tensors));
@@ -239,7 +255,7 @@ static Status read_header(Reader *reader, ModelSource *source, json_t *metadata)
 }
 
 Status gguf_read_header(File *file, ModelSource *source, json_t **metadata) {
-    Reader reader = {.file = file, .window = malloc(WINDOW_BYTES), .values_left = MAX_VALUES};
+    HeaderReader reader = {.file = file, .window = malloc(WINDOW_BYTES), .values_left = MAX_VALUES};
     *metadata = json_object();
     Status status = reader.window && *metadata ? read_header(&reader, source, *metadata) : FAIL_NO_MEMORY();
     free(reader.window);

@@ -15,9 +15,9 @@ enum { CHOICES_BYTES = 1000 };
 typedef struct {
     const char *text;
     size_t length;
-} Span;
+} NamePart;
 
-typedef enum { MATCH_NONE, MATCH_ENDING, MATCH_TYPE, MATCH_FILE_NAME, MATCH_PATH } Match;
+typedef enum { MATCH_NONE, MATCH_ENDING, MATCH_TYPE, MATCH_FILE_NAME, MATCH_PATH } QuantMatch;
 
 /* In a pattern, # is a digit, and case is ignored. */
 static bool starts_like(const char *text, const char *pattern) {
@@ -61,8 +61,8 @@ static bool starts_like_type(const char *text) {
 }
 
 /* The last word of the path that looks like a type, with the "UD-" that marks a different recipe. */
-static Span find_type(Span stem) {
-    Span type = {"", 0};
+static NamePart find_type(NamePart stem) {
+    NamePart type = {"", 0};
     for (size_t at = 0; at < stem.length; at++) {
         if (at > 0 && isalnum((uint8_t)stem.text[at - 1]))
             continue;
@@ -71,31 +71,31 @@ static Span find_type(Span stem) {
             continue;
         while (end < stem.length && (isalnum((uint8_t)stem.text[end]) || stem.text[end] == '_'))
             end++;
-        type = (Span){stem.text + at, end - at};
+        type = (NamePart){stem.text + at, end - at};
         at = end;
     }
     return type;
 }
 
 /* Later parts, vision projectors and importance matrices are GGUF files too, but not models to choose. */
-static bool find_model_stem(const char *name, Span *stem) {
+static bool find_model_stem(const char *name, NamePart *stem) {
     GgufName parsed;
     if (!gguf_name_parse(name, &parsed) || parsed.part != 1 || parsed.part_count == 0)
         return false;
-    *stem = (Span){name, parsed.stem_length};
+    *stem = (NamePart){name, parsed.stem_length};
     return !strcasestr(base_name(name), "mmproj") &&
            !(strcasestr(base_name(name), "imatrix") && find_type(*stem).length == 0);
 }
 
-static Match match_quant(const char *name, const char *quant) {
-    Span stem;
+static QuantMatch match_quant(const char *name, const char *quant) {
+    NamePart stem;
     if (!find_model_stem(name, &stem))
         return MATCH_NONE;
     if (strcmp(name, quant) == 0)
         return MATCH_PATH;
     if (strcasecmp(name, quant) == 0 || strcasecmp(base_name(name), quant) == 0)
         return MATCH_FILE_NAME;
-    Span type = find_type(stem);
+    NamePart type = find_type(stem);
     size_t length = strlen(quant);
     if (type.length == length && strncasecmp(type.text, quant, length) == 0)
         return MATCH_TYPE;
@@ -106,7 +106,7 @@ static Match match_quant(const char *name, const char *quant) {
     return whole_word && strncasecmp(ending, quant, length) == 0 ? MATCH_ENDING : MATCH_NONE;
 }
 
-static void add_choice(char choices[CHOICES_BYTES], Span choice) {
+static void add_choice(char choices[CHOICES_BYTES], NamePart choice) {
     size_t used = strlen(choices);
     if (used + choice.length + 8 < CHOICES_BYTES)
         sprintf(choices + used, "%s%.*s", used ? ", " : "", (int)choice.length, choice.text);
@@ -118,15 +118,15 @@ Status quant_choose(const char *const *names, size_t count, const char *quant, c
     const char *wanted = *quant ? quant : DEFAULT_QUANT;
     char types[CHOICES_BYTES] = "", matches[CHOICES_BYTES] = "";
     size_t model_count = 0, match_count = 0;
-    Match best = MATCH_NONE;
+    QuantMatch best = MATCH_NONE;
     for (size_t i = 0; i < count; i++) {
-        Span stem, whole = {names[i], strlen(names[i])};
+        NamePart stem, whole = {names[i], strlen(names[i])};
         if (!find_model_stem(names[i], &stem))
             continue;
         model_count++;
-        Span type = find_type(stem);
+        NamePart type = find_type(stem);
         add_choice(types, type.length ? type : whole);
-        Match match = match_quant(names[i], wanted);
+        QuantMatch match = match_quant(names[i], wanted);
         if (match < best)
             continue;
         if (match > best)

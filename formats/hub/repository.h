@@ -10,7 +10,7 @@ enum { COMMIT_DIGITS = 40 };
 
 typedef struct {
     HubSettings settings;
-    Http *http; /* NULL when the revision is taken from the cache alone */
+    HttpClient *http; /* NULL when the revision is taken from the cache alone */
     char commit[COMMIT_DIGITS + 1];
     bool is_main;   /* the hub has just said that this is the main branch */
     json_t *files;  /* name -> {"size", "id"}, or null for a name that is known to be absent */

@@ -12,7 +12,7 @@ typedef struct {
     char *next_name;
     size_t segments_read;
     uint64_t content_bytes;
-} Parser;
+} IndexParser;
 
 static Status fail_damaged(const File *file, const char *what) {
     return FAIL(STATUS_DAMAGED, "%s: damaged: %s; copy or make the pack again", file->path, what);
@@ -48,7 +48,7 @@ Status pack_read_header(const File *file, PackHeader *header) {
     return STATUS_OK;
 }
 
-static Status take(Parser *parser, void *data, size_t size) {
+static Status take(IndexParser *parser, void *data, size_t size) {
     if (size > (size_t)(parser->end - parser->at))
         return fail_damaged(parser->file, "its index ends within an entry");
     memcpy(data, parser->at, size);
@@ -56,7 +56,7 @@ static Status take(Parser *parser, void *data, size_t size) {
     return STATUS_OK;
 }
 
-static Status parse_segment(Parser *parser) {
+static Status parse_segment(IndexParser *parser) {
     const PackHeader *header = parser->header;
     PackSegment stored;
     if (parser->segments_read == header->segment_count)
@@ -84,7 +84,7 @@ static Status parse_segment(Parser *parser) {
     return STATUS_OK;
 }
 
-static Status parse_entry(Parser *parser, IndexEntry *entry) {
+static Status parse_entry(IndexParser *parser, IndexEntry *entry) {
     PackEntry stored;
     Tensor *tensor = &entry->tensor;
     TRY(take(parser, &stored, sizeof stored));
@@ -121,7 +121,7 @@ static Status parse_index(const File *file, const PackHeader *header, uint8_t *b
     if (!index->names || !index->entries)
         return FAIL_NO_MEMORY();
     TRY(segments_create(header->segment_count, &index->map));
-    Parser parser = {file, header, bytes, bytes + header->index_bytes, index, .next_name = index->names};
+    IndexParser parser = {file, header, bytes, bytes + header->index_bytes, index, .next_name = index->names};
     for (; index->entry_count < header->entry_count; index->entry_count++)
         TRY(parse_entry(&parser, &index->entries[index->entry_count]));
     if (parser.at != parser.end || parser.segments_read != header->segment_count)

@@ -131,7 +131,7 @@ typedef struct {
     PackHeader header;
     const char *header_path; /* of the first copy with a sound header, usable or not */
     PackIndex index;         /* its map is NULL until there is a first */
-} Opening;
+} PackOpening;
 
 static bool is_gguf(const File *file) {
     char magic[sizeof GGUF_MAGIC] = "";
@@ -139,7 +139,7 @@ static bool is_gguf(const File *file) {
 }
 
 /* STATUS_INVALID if the file is no copy at all, rather than a broken one. */
-static Status check_copy(Opening *opening, const File *file, const char *path) {
+static Status check_copy(PackOpening *opening, const File *file, const char *path) {
     PackHeader header;
     if (is_gguf(file))
         return FAIL(STATUS_INVALID, "%s: only packs can be mirrored; make them with offload-pack --mirror",
@@ -158,7 +158,7 @@ static Status check_copy(Opening *opening, const File *file, const char *path) {
 }
 
 /* Takes over the file, on failure too. */
-static Status add_copy(Opening *opening, File *file, const char *path) {
+static Status add_copy(PackOpening *opening, File *file, const char *path) {
     Status status = check_copy(opening, file, path);
     if (status != STATUS_OK) {
         file_close(file);
@@ -170,7 +170,7 @@ static Status add_copy(Opening *opening, File *file, const char *path) {
 }
 
 Status pack_read(ModelSource *source, const char *name, SourceScope scope) {
-    Opening opening = {0};
+    PackOpening opening = {0};
     File *file;
     TRY(folder_open_file(source->folder, name, &file));
     TRY(add_copy(&opening, file, source->path));
@@ -179,7 +179,7 @@ Status pack_read(ModelSource *source, const char *name, SourceScope scope) {
     return status;
 }
 
-static Status open_copies(Opening *opening, const char *const *paths, size_t count) {
+static Status open_copies(PackOpening *opening, const char *const *paths, size_t count) {
     uint32_t unusable = 0;
     for (size_t i = 0; i < count; i++) {
         File *file;
@@ -203,7 +203,7 @@ static Status open_copies(Opening *opening, const char *const *paths, size_t cou
 }
 
 Status pack_read_copies(ModelSource *source, const char *const *paths, size_t count, SourceScope scope) {
-    Opening opening = {0};
+    PackOpening opening = {0};
     Status status = open_copies(&opening, paths, count);
     if (status == STATUS_OK && !(source->path = strdup(opening.index.map->copies.each[0].file->path)))
         status = FAIL_NO_MEMORY();

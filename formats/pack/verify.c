@@ -85,7 +85,7 @@ static Status check_segments(Verifier *verifier, const Observer *observer) {
     for (size_t start = 0; start < count; start += ROUND_SEGMENTS) {
         observer_progress(observer, STAGE_LOAD, verifier->order[start]->offset, verifier->file->size);
         TRY(observer_check(observer));
-        Job job = {check_in_round, verifier, .pieces = min_u64(ROUND_SEGMENTS, count - start)};
+        ParallelJob job = {check_in_round, verifier, .pieces = min_u64(ROUND_SEGMENTS, count - start)};
         verifier->round_start = start;
         pool_run(verifier->pool, &job);
         for (size_t i = 0; i < job.pieces; i++)

@@ -33,7 +33,7 @@ typedef struct {
     Status status; /* why a callback stopped it */
     double last_activity;
     uint64_t range_start, range_total;
-} Exchange;
+} CurlExchange;
 
 /* The value of the header `line`, if it has this name. */
 static const char *header_value(const char *line, const char *name) {
@@ -67,7 +67,7 @@ static void keep_next_page(char next_page[URL_BYTES], const char *links) {
 }
 
 static size_t on_header(char *data, size_t one, size_t size, void *user) {
-    Exchange *exchange = user;
+    CurlExchange *exchange = user;
     struct Answer *answer = &exchange->transfer->answer;
     HttpResponse *response = exchange->transfer->response;
     char line[URL_BYTES] = "";
@@ -99,7 +99,7 @@ static Status fail_wrong_size(uint64_t sent, uint64_t promised) {
                 sent, promised);
 }
 
-static Status start_body(const Exchange *exchange, long code) {
+static Status start_body(const CurlExchange *exchange, long code) {
     Transfer *transfer = exchange->transfer;
     const HttpRequest *request = transfer->request;
     if (code == 206 && (!exchange->ranged || exchange->range_start != transfer->position))
@@ -115,7 +115,7 @@ static Status start_body(const Exchange *exchange, long code) {
     return STATUS_OK;
 }
 
-static Status take_body(Exchange *exchange, const char *data, size_t size) {
+static Status take_body(CurlExchange *exchange, const char *data, size_t size) {
     Transfer *transfer = exchange->transfer;
     const HttpRequest *request = transfer->request;
     long code = 0;
@@ -135,12 +135,12 @@ static Status take_body(Exchange *exchange, const char *data, size_t size) {
 }
 
 static size_t on_body(char *data, size_t one, size_t size, void *user) {
-    Exchange *exchange = user;
+    CurlExchange *exchange = user;
     exchange->status = take_body(exchange, data, size);
     return exchange->status == STATUS_OK ? one * size : 0;
 }
 
-static Status check_waiting(const Exchange *exchange) {
+static Status check_waiting(const CurlExchange *exchange) {
     const Connection *connection = exchange->connection;
     Transfer *transfer = exchange->transfer;
     bool started = exchange->body_started;
@@ -163,7 +163,7 @@ static Status check_waiting(const Exchange *exchange) {
 
 static int on_tick(void *user, curl_off_t to_get, curl_off_t got, curl_off_t to_send, curl_off_t sent) {
     (void)to_get, (void)got, (void)to_send, (void)sent;
-    Exchange *exchange = user;
+    CurlExchange *exchange = user;
     if (exchange->status == STATUS_OK)
         exchange->status = check_waiting(exchange);
     return exchange->status != STATUS_OK;
@@ -202,7 +202,7 @@ Status connection_exchange(Connection *connection, Transfer *transfer, const cha
     const HttpRequest *request = transfer->request;
     struct Answer *answer = &transfer->answer;
     *answer = (struct Answer){.at_hub = is_at_hub(connection->settings, url), .content_length = SIZE_UNKNOWN};
-    Exchange exchange = {
+    CurlExchange exchange = {
         .connection = connection,
         .transfer = transfer,
         .ranged = (request->kind == HTTP_RESUME || request->kind == HTTP_RANGE) &&

@@ -18,7 +18,7 @@ enum {
     CANCEL_POLL_MICROSECONDS = 50000,
 };
 
-struct Http {
+struct HttpClient {
     const HubSettings *settings;
     const Observer *observer;
     Connection *connection;
@@ -56,7 +56,7 @@ static Status fail_refusal(const HubSettings *settings, Transfer *transfer) {
                 transfer->retry ? "; try again later" : "");
 }
 
-static Status finish_answer(const Http *http, Transfer *transfer) {
+static Status finish_answer(const HttpClient *http, Transfer *transfer) {
     HttpResponse *response = transfer->response;
     const HttpRequest *request = transfer->request;
     if (response->code != 200 && response->code != 206)
@@ -76,7 +76,7 @@ static Status finish_answer(const Http *http, Transfer *transfer) {
 }
 
 /* Redirects are followed here, not by libcurl, to decide who sees the token and to read their headers. */
-static Status follow_redirects(Http *http, Transfer *transfer, const char *start) {
+static Status follow_redirects(HttpClient *http, Transfer *transfer, const char *start) {
     const HttpRequest *request = transfer->request;
     HttpResponse *response = transfer->response;
     char url[URL_BYTES];
@@ -103,7 +103,7 @@ static Status follow_redirects(Http *http, Transfer *transfer, const char *start
     return FAIL(STATUS_IO, "the server redirects in a circle");
 }
 
-static Status attempt(Http *http, Transfer *transfer) {
+static Status attempt(HttpClient *http, Transfer *transfer) {
     char *shortcut = transfer->request->shortcut;
     if (shortcut && *shortcut) {
         if (follow_redirects(http, transfer, shortcut) == STATUS_OK)
@@ -117,7 +117,7 @@ static double pause_before_retry(double asked, int failures) {
     return fmin(MAX_PAUSE_SECONDS, asked > 0 ? asked : ldexp(0.25, failures - 1));
 }
 
-Status http_fetch(Http *http, const HttpRequest *request, HttpResponse *response) {
+Status http_fetch(HttpClient *http, const HttpRequest *request, HttpResponse *response) {
     Transfer transfer = {
         .request = request, .response = response, .position = request->offset, .hurried = http->hurried};
     uint64_t furthest = request->offset;
@@ -162,7 +162,7 @@ static Status append_text(void *user, uint64_t offset, const void *data, size_t 
     return STATUS_OK;
 }
 
-Status http_fetch_text(Http *http, const char *url, size_t limit, char **text, HttpResponse *response) {
+Status http_fetch_text(HttpClient *http, const char *url, size_t limit, char **text, HttpResponse *response) {
     TextBuffer buffer = {.limit = limit};
     HttpRequest request = {
         .kind = HTTP_WHOLE, .url = url, .write = append_text, .user = &buffer, .optional = true};
@@ -175,16 +175,16 @@ Status http_fetch_text(Http *http, const char *url, size_t limit, char **text, H
     return status;
 }
 
-void http_hurry(Http *http, bool hurried) {
+void http_hurry(HttpClient *http, bool hurried) {
     http->hurried = hurried;
 }
 
-Status http_open(const HubSettings *settings, const Observer *observer, Http **out) {
+Status http_open(const HubSettings *settings, const Observer *observer, HttpClient **out) {
     *out = NULL;
-    Http *http = malloc(sizeof *http);
+    HttpClient *http = malloc(sizeof *http);
     if (!http)
         return FAIL_NO_MEMORY();
-    *http = (Http){.settings = settings, .observer = observer};
+    *http = (HttpClient){.settings = settings, .observer = observer};
     Status status = connection_open(settings, observer, &http->connection);
     if (status == STATUS_OK)
         *out = http;
@@ -193,7 +193,7 @@ Status http_open(const HubSettings *settings, const Observer *observer, Http **o
     return status;
 }
 
-void http_close(Http *http) {
+void http_close(HttpClient *http) {
     if (http)
         connection_close(http->connection);
     free(http);

@@ -11,7 +11,7 @@
 enum { URL_BYTES = 8192, HEADER_WORD_BYTES = 132 };
 #define SIZE_UNKNOWN UINT64_MAX
 
-typedef struct Http Http;
+typedef struct HttpClient HttpClient;
 
 typedef enum {
     HTTP_HEAD,   /* follows redirects only until the file's id and size are known */
@@ -42,15 +42,15 @@ typedef struct {
 } HttpResponse;
 
 /* The settings and the observer must outlive the Http. */
-Status http_open(const HubSettings *settings, const Observer *observer, Http **out);
-void http_close(Http *http);
+Status http_open(const HubSettings *settings, const Observer *observer, HttpClient **out);
+void http_close(HttpClient *http);
 /* When hurried, a request gets one attempt and a few seconds: for when the cache would do instead. */
-void http_hurry(Http *http, bool hurried);
+void http_hurry(HttpClient *http, bool hurried);
 
 /* The error gives the cause and the remedy; the caller puts the model or file before it. */
-Status http_fetch(Http *http, const HttpRequest *request, HttpResponse *response);
+Status http_fetch(HttpClient *http, const HttpRequest *request, HttpResponse *response);
 /* An optional HTTP_WHOLE request into memory. The caller frees *text, which is NUL-terminated. */
-Status http_fetch_text(Http *http, const char *url, size_t limit, char **text, HttpResponse *response);
+Status http_fetch_text(HttpClient *http, const char *url, size_t limit, char **text, HttpResponse *response);
 
 /* Sleeps, unless the observer cancels. */
 Status hub_pause(const Observer *observer, double seconds);

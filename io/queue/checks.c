@@ -17,10 +17,10 @@ typedef struct {
     const Segment *segment;
     uint8_t *data;
     bool sound;
-} Check;
+} SegmentCheck;
 
-struct Checker {
-    Check checks[MAX_CHECKS]; /* of the current round */
+struct SegmentChecker {
+    SegmentCheck checks[MAX_CHECKS]; /* of the current round */
     size_t count;
     Helpers helpers;
     ReadQueue *queue;
@@ -29,7 +29,7 @@ struct Checker {
 
 Status read_queue_enable_checks(ReadQueue *queue, const SegmentMap *map, Helpers helpers) {
     helpers.threads = helpers.share ? helpers.threads : 1;
-    Checker *checker = calloc(1, sizeof(Checker) + helpers.threads * sizeof(Unpacker));
+    SegmentChecker *checker = calloc(1, sizeof(SegmentChecker) + helpers.threads * sizeof(Unpacker));
     if (!checker)
         return FAIL_NO_MEMORY();
     checker->helpers = helpers;
@@ -42,14 +42,14 @@ Status read_queue_enable_checks(ReadQueue *queue, const SegmentMap *map, Helpers
 }
 
 size_t read_queue_check_bytes(const SegmentMap *map, uint32_t threads) {
-    return sizeof(Checker) + threads * (sizeof(Unpacker) + unpacker_bytes(map));
+    return sizeof(SegmentChecker) + threads * (sizeof(Unpacker) + unpacker_bytes(map));
 }
 
 CheckCounters read_queue_check_counters(const ReadQueue *queue) {
     return queue->checks;
 }
 
-void checker_destroy(Checker *checker) {
+void checker_destroy(SegmentChecker *checker) {
     for (uint32_t i = 0; checker && i < checker->helpers.threads; i++)
         unpacker_release(&checker->unpackers[i]);
     free(checker);
@@ -124,7 +124,7 @@ static void close_gaps(const ReadRequest *request) {
             memmove(to, from, segment->length);
 }
 
-static void accept_check(ReadQueue *queue, const Check *check) {
+static void accept_check(ReadQueue *queue, const SegmentCheck *check) {
     ReadRequest *request = check->request;
     SegmentProgress *progress = &request->segments;
     if (!request->unchecked || check->segment != progress->unchecked) /* an earlier segment did not pass */
@@ -149,25 +149,25 @@ static void accept_check(ReadQueue *queue, const Check *check) {
     }
 }
 
-static void add_checks(Checker *checker, ReadRequest *request, size_t limit) {
+static void add_checks(SegmentChecker *checker, ReadRequest *request, size_t limit) {
     uint8_t *data = request->segments.unchecked_buffer;
     for (const Segment *segment = request->segments.unchecked;
          segment < request->segments.end && checker->count < limit; data += segment_room(segment++))
-        checker->checks[checker->count++] = (Check){request, segment, data, false};
+        checker->checks[checker->count++] = (SegmentCheck){request, segment, data, false};
 }
 
 static void run_check(const void *context, size_t index, uint32_t thread) {
-    Checker *checker = (Checker *)context;
-    Check *check = &checker->checks[index];
+    SegmentChecker *checker = (SegmentChecker *)context;
+    SegmentCheck *check = &checker->checks[index];
     check->sound = segment_unpack(check->segment, check->data, &checker->unpackers[thread]);
 }
 
 static void keep_reading(void *checker) {
-    queue_keep_reading(((Checker *)checker)->queue);
+    queue_keep_reading(((SegmentChecker *)checker)->queue);
 }
 
 void checks_run(ReadQueue *queue) {
-    Checker *checker = queue->checker;
+    SegmentChecker *checker = queue->checker;
     assert(checker);
     double start = clock_seconds();
     ReadRequest *demand = queue->unchecked[READ_DEMAND].first;

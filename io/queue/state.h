@@ -9,7 +9,7 @@ typedef struct {
     ReadRequest *first, *last;
 } RequestList;
 
-typedef struct Checker Checker;
+typedef struct SegmentChecker SegmentChecker;
 
 struct ReadQueue {
     ReadBackend *backend;
@@ -19,7 +19,7 @@ struct ReadQueue {
     uint32_t demand_pieces; /* in flight */
     HintWindow hint_window;
     double busy_since, busy_seconds;
-    Checker *checker;
+    SegmentChecker *checker;
     CheckCounters checks;
     ReadPiece *spare;
     ReadPiece pieces[];
@@ -50,6 +50,6 @@ void checks_receive(ReadQueue *queue, ReadRequest *request);
 void checks_run(ReadQueue *queue);
 /* The failure of a segmented request's latest attempt. */
 Status checks_describe_failure(const ReadRequest *request);
-void checker_destroy(Checker *checker);
+void checker_destroy(SegmentChecker *checker);
 
 #endif

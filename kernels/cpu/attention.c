@@ -44,7 +44,7 @@ static uint8_t within_page(size_t token, size_t page) {
 }
 
 static void visit_pages(const AttentionJob *job, AttentionStep step, size_t head, size_t first_row,
-                        size_t part, Scratch *scratch) {
+                        size_t part, ThreadScratch *scratch) {
     (void)scratch;
     size_t ends[ATTENTION_ROWS] = {0};
     for (size_t r = 0; r < step.rows; r++)

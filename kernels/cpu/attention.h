@@ -12,7 +12,7 @@ struct AttentionJob {
     AttentionSpan span;
     /* Takes a tile's step through the pages of one part. */
     void (*visit)(const AttentionJob *job, AttentionStep step, size_t head, size_t first_row, size_t part,
-                  Scratch *scratch);
+                  ThreadScratch *scratch);
     size_t group;    /* query heads for each KV head */
     size_t rows;     /* for each KV head */
     size_t run_rows; /* divides `rows`; no tile crosses from one such run into the next */

@@ -30,7 +30,7 @@ static void destroy(Device *device) {
 }
 
 static size_t state_bytes(uint32_t threads) {
-    return sizeof(Cpu) + threads * sizeof(Scratch);
+    return sizeof(Cpu) + threads * sizeof(ThreadScratch);
 }
 
 size_t cpu_device_bytes(const CpuOptions *options) {

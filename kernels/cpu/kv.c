@@ -12,30 +12,30 @@ typedef struct {
     uint8_t *scales, *units;
     size_t scale_count, count, unit_bytes;
     size_t step; /* from one scale or unit to the next, counted in them */
-} Place;
+} KvPlace;
 
-static Place find_row(uint8_t *rows, int bits, size_t size, size_t token, bool transposed) {
+static KvPlace find_row(uint8_t *rows, int bits, size_t size, size_t token, bool transposed) {
     size_t unit_bytes = bits == 16 ? 2 : 4, count = kv_code_bytes(bits, size) / unit_bytes;
     size_t scale_count = kv_scale_count(bits, size), slot = token % KV_PAGE_TOKENS;
     size_t scales_before = transposed && scale_count > 0 ? slot : slot * scale_count;
-    return (Place){rows + kv_scales_offset(bits, size) + scales_before * sizeof(uint16_t),
-                   rows + (transposed ? slot : slot * count) * unit_bytes,
-                   scale_count,
-                   count,
-                   unit_bytes,
-                   transposed ? KV_PAGE_TOKENS : 1};
+    return (KvPlace){rows + kv_scales_offset(bits, size) + scales_before * sizeof(uint16_t),
+                     rows + (transposed ? slot : slot * count) * unit_bytes,
+                     scale_count,
+                     count,
+                     unit_bytes,
+                     transposed ? KV_PAGE_TOKENS : 1};
 }
 
-static Place find_key(const KvCache *cache, size_t token, size_t head) {
+static KvPlace find_key(const KvCache *cache, size_t token, size_t head) {
     return find_row(kv_keys(cache, token / KV_PAGE_TOKENS, head), kv_key_bits(cache->type), cache->key_size,
                     token, !cache->scattered);
 }
 
 /* The count leaves out the padding. */
-static Place find_value(const KvCache *cache, size_t token, size_t head) {
+static KvPlace find_value(const KvCache *cache, size_t token, size_t head) {
     int bits = kv_value_bits(cache->type);
-    Place place = find_row(kv_values(cache, token / KV_PAGE_TOKENS, head), bits, kv_padded_value_size(cache),
-                           token, false);
+    KvPlace place = find_row(kv_values(cache, token / KV_PAGE_TOKENS, head), bits,
+                             kv_padded_value_size(cache), token, false);
     if (!kv_is_quantised(cache->type))
         place.count = cache->value_size;
     return place;
@@ -55,27 +55,27 @@ static inline void copy_units(uint8_t *to, size_t to_step, const uint8_t *from, 
     }
 }
 
-static inline void put_row(Place place, const uint8_t *row) {
+static inline void put_row(KvPlace place, const uint8_t *row) {
     if (place.scale_count > 0)
         copy_units(place.scales, place.step, row, 1, place.scale_count, sizeof(uint16_t));
     copy_units(place.units, place.step, row + place.scale_count * sizeof(uint16_t), 1, place.count,
                place.unit_bytes);
 }
 
-static void get_row(uint8_t *row, Place place) {
+static void get_row(uint8_t *row, KvPlace place) {
     copy_units(row, 1, place.scales, place.step, place.scale_count, sizeof(uint16_t));
     copy_units(row + place.scale_count * sizeof(uint16_t), 1, place.units, place.step, place.count,
                place.unit_bytes);
 }
 
-static void pad_value(const KvCache *cache, Place place) {
+static void pad_value(const KvCache *cache, KvPlace place) {
     memset(place.units + place.count * place.unit_bytes, 0,
            (kv_padded_value_size(cache) - cache->value_size) * place.unit_bytes);
 }
 
 /* The value is in the cache's type. */
 static void put_value(const KvCache *cache, size_t token, size_t head, const void *value) {
-    Place place = find_value(cache, token, head);
+    KvPlace place = find_value(cache, token, head);
     put_row(place, value);
     pad_value(cache, place);
 }
@@ -169,7 +169,7 @@ static void kv_import(Device *device, const KvCache *cache, uint32_t first, uint
     }
 }
 
-static void copy_row(Place to, Place from) {
+static void copy_row(KvPlace to, KvPlace from) {
     copy_units(to.scales, to.step, from.scales, from.step, to.scale_count, sizeof(uint16_t));
     copy_units(to.units, to.step, from.units, from.step, to.count, to.unit_bytes);
 }
@@ -179,13 +179,13 @@ void kv_gather(const Kernels *kernels, const KvCache *to, const KvCache *from, s
     const void *keys[KV_PAGE_TOKENS];
     bool plain_rows = from->scattered && !kv_is_quantised(from->type);
     for (size_t i = 0; i < count; i++) {
-        Place key = find_key(from, tokens[i], head);
+        KvPlace key = find_key(from, tokens[i], head);
         keys[i] = key.units;
         if (!plain_rows)
             copy_row(find_key(to, i, 0), key);
         if (from->latent)
             continue;
-        Place value = find_value(to, i, 0);
+        KvPlace value = find_value(to, i, 0);
         copy_row(value, find_value(from, tokens[i], head));
         pad_value(to, value);
     }

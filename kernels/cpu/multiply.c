@@ -91,14 +91,14 @@ typedef struct {
 typedef struct {
     const Product *product;
     uint32_t first_row, rows, first_token, tokens;
-} Piece;
+} ProductPiece;
 
 static size_t product_pieces(const Product *product) {
     return divide_up(product->weights->rows, TILE_ROWS) * divide_up(product->out.rows, TILE_TOKENS);
 }
 
 /* Rows vary fastest, so that a run of tokens stays in cache while the weights stream past. */
-static Piece find_piece(const MultiplyJob *job, size_t index) {
+static ProductPiece find_piece(const MultiplyJob *job, size_t index) {
     size_t p = 0;
     while (index >= job->first_piece[p + 1])
         p++;
@@ -106,13 +106,14 @@ static Piece find_piece(const MultiplyJob *job, size_t index) {
     index -= job->first_piece[p];
     uint32_t rows = product->weights->rows, tokens = product->out.rows;
     size_t tiles = divide_up(rows, TILE_ROWS), run = divide_up(tokens, divide_up(tokens, TILE_TOKENS));
-    Piece piece = {product, .first_row = index % tiles * TILE_ROWS, .first_token = index / tiles * run};
+    ProductPiece piece = {product, .first_row = index % tiles * TILE_ROWS,
+                          .first_token = index / tiles * run};
     piece.rows = min_u64(TILE_ROWS, rows - piece.first_row);
     piece.tokens = min_u64(run, tokens - piece.first_token);
     return piece;
 }
 
-static void set_upcoming(Tile *tile, const Matrix *matrix, const Piece *piece) {
+static void set_upcoming(Tile *tile, const Matrix *matrix, const ProductPiece *piece) {
     tile->upcoming = matrix_row(matrix, piece->first_row);
     tile->upcoming_bytes = piece->rows * type_row_bytes(matrix->type, matrix->columns);
 }
@@ -123,7 +124,7 @@ static bool takes_gemm(const Cpu *cpu, const ProductKernels *kernels, uint32_t t
     return cpu->device.row_kind == ROWS_OF_PROMPT;
 }
 
-static void run_tile(const MultiplyJob *job, const Piece *piece, ProductScratch *scratch, Tile *tile) {
+static void run_tile(const MultiplyJob *job, const ProductPiece *piece, ProductScratch *scratch, Tile *tile) {
     Encoding encoding = type_encoding(tile->matrix->type);
     for (uint32_t t = 0; t < piece->tokens; t++)
         scratch->inputs[t] =
@@ -136,7 +137,7 @@ static void multiply_piece(const void *context, size_t index, uint32_t thread) {
     const MultiplyJob *job = context;
     const Kernels *kernels = &job->cpu->kernels;
     ProductScratch *scratch = &job->cpu->scratch[thread].product;
-    Piece piece = find_piece(job, index);
+    ProductPiece piece = find_piece(job, index);
     const Product *product = piece.product;
     Tile tile = {.first_row = piece.first_row,
                  .rows = piece.rows,
@@ -153,7 +154,7 @@ static void multiply_piece(const void *context, size_t index, uint32_t thread) {
     tile.out = scratch->out;
     tile.upcoming_bytes = 0;
     if (index + 1 < job->first_piece[job->count]) {
-        Piece next = find_piece(job, index + 1);
+        ProductPiece next = find_piece(job, index + 1);
         set_upcoming(&tile, next.product->gate ? next.product->gate : next.product->weights, &next);
     }
     run_tile(job, &piece, scratch, &tile);
@@ -179,8 +180,8 @@ static void multiply(Device *device, const Operand *input, const Product *produc
             job.first_piece[p + 1] = job.first_piece[p] + product_pieces(&job.products[p]);
             most_tokens = max_u64(most_tokens, job.products[p].out.rows);
         }
-        cpu_run_job(cpu, (Job){multiply_piece, &job, job.first_piece[job.count],
-                               .batch = TOKEN_TILES_PER_CLAIM / most_tokens});
+        cpu_run_job(cpu, (ParallelJob){multiply_piece, &job, job.first_piece[job.count],
+                                       .batch = TOKEN_TILES_PER_CLAIM / most_tokens});
     }
 }
 

@@ -31,7 +31,7 @@ typedef struct {
     size_t end;
     Pool *pool;
     pthread_t thread;
-} Worker;
+} PoolWorker;
 
 struct Pool {
     /* Workers read `job` and the runs only while inside the gate; the caller writes them only while
@@ -40,11 +40,11 @@ struct Pool {
     atomic_uint generation; /* bumped for each job; idle workers watch it */
     atomic_uint sleepers;
     atomic_bool stopping;
-    Job job;
+    ParallelJob job;
     _Alignas(64) uint32_t threads;
     uint32_t started;
     _Alignas(64) double next_poll;
-    Worker workers[];
+    PoolWorker workers[];
 };
 
 static void futex(atomic_uint *word, int operation, unsigned value) {
@@ -73,11 +73,11 @@ static bool spin_while(const atomic_uint *word, unsigned value) {
     return false;
 }
 
-static bool is_abandoned(const Job *job) {
+static bool is_abandoned(const ParallelJob *job) {
     return job->abandoned && *job->abandoned;
 }
 
-static void poll_if_due(Pool *pool, const Job *job) {
+static void poll_if_due(Pool *pool, const ParallelJob *job) {
     if (!job->poll)
         return;
     double now = clock_seconds();
@@ -90,9 +90,9 @@ static void poll_if_due(Pool *pool, const Job *job) {
 }
 
 static void take_pieces(Pool *pool, uint32_t thread) {
-    const Job job = pool->job;
+    const ParallelJob job = pool->job;
     for (uint32_t i = 0; i < pool->threads; i++) {
-        Worker *owner = &pool->workers[(thread + i) % pool->threads];
+        PoolWorker *owner = &pool->workers[(thread + i) % pool->threads];
         for (size_t next; (next = atomic_load_explicit(&owner->next, memory_order_relaxed)) < owner->end;) {
             /* Claims shrink towards the end of a run, so that the threads finish together. */
             size_t count = max_u64(1, min_u64(job.batch, (owner->end - next) / 4));
@@ -117,7 +117,7 @@ static void join_job(Pool *pool, uint32_t thread) {
 }
 
 static void *worker_main(void *argument) {
-    Worker *worker = argument;
+    PoolWorker *worker = argument;
     Pool *pool = worker->pool;
     for (;;) {
         unsigned seen = atomic_load(&pool->generation);
@@ -148,7 +148,7 @@ static void shut_gate(Pool *pool) {
     }
 }
 
-void pool_run(Pool *pool, const Job *job) {
+void pool_run(Pool *pool, const ParallelJob *job) {
     if (pool->threads == 1 || job->pieces <= 1) {
         for (size_t piece = 0; piece < job->pieces && !is_abandoned(job); piece++) {
             if (job->pieces > 1)
@@ -172,10 +172,10 @@ void pool_run(Pool *pool, const Job *job) {
 }
 
 size_t pool_bytes(uint32_t threads) {
-    return sizeof(Pool) + threads * sizeof(Worker) + (threads - 1) * STACK_BYTES;
+    return sizeof(Pool) + threads * sizeof(PoolWorker) + (threads - 1) * STACK_BYTES;
 }
 
-static int start_worker(Worker *worker) {
+static int start_worker(PoolWorker *worker) {
     pthread_attr_t attributes;
     int error = pthread_attr_init(&attributes);
     if (error)
@@ -188,7 +188,7 @@ static int start_worker(Worker *worker) {
 }
 
 Status pool_create(uint32_t threads, Pool **created) {
-    size_t bytes = sizeof(Pool) + threads * sizeof(Worker);
+    size_t bytes = sizeof(Pool) + threads * sizeof(PoolWorker);
     Pool *pool = aligned_alloc(_Alignof(Pool), bytes);
     if (!pool)
         return FAIL_NO_MEMORY();
@@ -203,7 +203,7 @@ Status pool_create(uint32_t threads, Pool **created) {
     pthread_sigmask(SIG_BLOCK, &blocked, &before);
     int error = 0;
     while (!error && pool->started + 1 < threads) {
-        Worker *worker = &pool->workers[pool->started + 1];
+        PoolWorker *worker = &pool->workers[pool->started + 1];
         worker->pool = pool;
         error = start_worker(worker);
         pool->started += !error;

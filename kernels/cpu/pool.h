@@ -23,14 +23,14 @@ typedef struct {
     size_t batch;
     /* Optional. Once a poll has set this, the pieces that no thread has claimed are left undone. */
     const bool *abandoned;
-} Job;
+} ParallelJob;
 
 /* The most memory that a pool touches, stacks included. */
 size_t pool_bytes(uint32_t threads);
 /* `threads` includes the caller's. */
 Status pool_create(uint32_t threads, Pool **created);
 /* Returns once every piece is done. A thread tends to get consecutive pieces. */
-void pool_run(Pool *pool, const Job *job);
+void pool_run(Pool *pool, const ParallelJob *job);
 /* Accepts NULL. */
 void pool_destroy(Pool *pool);
 

@@ -8,7 +8,7 @@ enum {
     TOKENS_PER_JOB = 32, /* of the delta rule; a head takes about as long for these as a poll may wait */
 };
 
-_Static_assert(DELTA_WORKSPACE_BYTES <= sizeof(Scratch), "a thread's scratch holds the workspace");
+_Static_assert(DELTA_WORKSPACE_BYTES <= sizeof(ThreadScratch), "a thread's scratch holds the workspace");
 
 typedef struct {
     void (*run)(const void *job, size_t row);
@@ -17,9 +17,9 @@ typedef struct {
     float epsilon;
     NormGate gate;
     const Kernels *kernels;
-} RowJob;
+} RecurrentJob;
 
-static void run_rows(Device *device, RowJob job) {
+static void run_rows(Device *device, RecurrentJob job) {
     job.kernels = &cpu_of(device)->kernels;
     cpu_run_rows(cpu_of(device), job.run, &job, job.out.rows, job.in.columns);
 }
@@ -36,7 +36,7 @@ static const float *extended_row(const Convolution *convolution, Buffer in, size
 }
 
 static void convolve_row(const void *context, size_t row) {
-    const RowJob *job = context;
+    const RecurrentJob *job = context;
     const Convolution *convolution = job->convolution;
     Taps taps = {0};
     for (size_t j = 0; j < convolution->weights.rows; j++) {
@@ -48,7 +48,7 @@ static void convolve_row(const void *context, size_t row) {
 }
 
 static void convolve(Device *device, Buffer out, Buffer in, const Convolution *convolution) {
-    run_rows(device, (RowJob){convolve_row, out, in, .convolution = convolution});
+    run_rows(device, (RecurrentJob){convolve_row, out, in, .convolution = convolution});
     for (size_t row = 0; row < history_rows(convolution); row++) {
         const float *kept = extended_row(convolution, in, in.rows + row);
         if (kept)
@@ -93,7 +93,7 @@ static void delta_rule(Device *device, Buffer out, const DeltaRule *rule) {
 }
 
 static void gated_norm_row(const void *context, size_t row) {
-    const RowJob *job = context;
+    const RecurrentJob *job = context;
     float *x = buffer_row(job->out, row);
     size_t size = job->other.columns;
     for (size_t at = 0; at < job->out.columns; at += size)
@@ -103,11 +103,11 @@ static void gated_norm_row(const void *context, size_t row) {
 }
 
 static void gated_norm(Device *device, Buffer x, Buffer weight, float epsilon, Buffer gates, NormGate gate) {
-    run_rows(device, (RowJob){gated_norm_row, x, gates, weight, .epsilon = epsilon, .gate = gate});
+    run_rows(device, (RecurrentJob){gated_norm_row, x, gates, weight, .epsilon = epsilon, .gate = gate});
 }
 
 static void agreement_row(const void *context, size_t row) {
-    const RowJob *job = context;
+    const RecurrentJob *job = context;
     size_t size = job->in.columns / job->out.columns;
     for (size_t run = 0; run < job->out.columns; run++) {
         float d = job->kernels->recurrent.dot(buffer_row(job->in, row) + run * size,
@@ -119,7 +119,7 @@ static void agreement_row(const void *context, size_t row) {
 }
 
 static void agreement(Device *device, Buffer out, Buffer a, Buffer b) {
-    run_rows(device, (RowJob){agreement_row, out, a, .other = b});
+    run_rows(device, (RecurrentJob){agreement_row, out, a, .other = b});
 }
 
 void cpu_fill_recurrent(DeviceOps *ops) {

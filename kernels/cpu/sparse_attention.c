@@ -64,7 +64,7 @@ static void attend_to_entries(const AttentionJob *job, AttentionStep step, const
 }
 
 static void visit_entries(const AttentionJob *job, AttentionStep step, size_t head, size_t first_row,
-                          size_t part, Scratch *scratch) {
+                          size_t part, ThreadScratch *scratch) {
     const SparseSpan *span = ((const SparseJob *)job)->span;
     size_t page = 0;
     for (const KeySet *set = span->sets; set < span->sets + span->set_count; set++) {

@@ -10,37 +10,37 @@ enum { POOLED_COLUMNS = 64, MIXED_COLUMNS = 512, ROWS_PER_PIECE = 16 };
 /* One column of an unfinished entry. */
 typedef struct {
     float highest, sum, value;
-} Tally;
+} PoolSums;
 
 typedef struct {
     Buffer entries;
     const Pooling *pooling;
 } PoolJob;
 
-static Tally load_tally(const Pooling *pooling, size_t column) {
+static PoolSums load_tally(const Pooling *pooling, size_t column) {
     if (pooling->position == 0)
-        return (Tally){0};
+        return (PoolSums){0};
     Buffer from = pooling->before;
-    return (Tally){buffer_row(from, 0)[column], buffer_row(from, 1)[column], buffer_row(from, 2)[column]};
+    return (PoolSums){buffer_row(from, 0)[column], buffer_row(from, 1)[column], buffer_row(from, 2)[column]};
 }
 
-static void store_tally(Buffer to, size_t column, Tally tally) {
+static void store_tally(Buffer to, size_t column, PoolSums tally) {
     buffer_row(to, 0)[column] = tally.highest;
     buffer_row(to, 1)[column] = tally.sum;
     buffer_row(to, 2)[column] = tally.value;
 }
 
-static Tally count_token(Tally tally, const Pooling *pooling, size_t token, size_t column) {
+static PoolSums count_token(PoolSums tally, const Pooling *pooling, size_t token, size_t column) {
     float value = buffer_row(pooling->values, token)[column], gate = 0;
     if (pooling->gates.memory)
         gate = buffer_row(pooling->gates, token)[column] +
                buffer_row(pooling->bias, (pooling->position + token) % pooling->ratio)[column];
     if (tally.sum == 0)
-        return (Tally){gate, 1, value};
+        return (PoolSums){gate, 1, value};
     float share = expf(-fabsf(gate - tally.highest));
     if (gate > tally.highest)
-        return (Tally){gate, tally.sum * share + 1, tally.value * share + value};
-    return (Tally){tally.highest, tally.sum + share, tally.value + share * value};
+        return (PoolSums){gate, tally.sum * share + 1, tally.value * share + value};
+    return (PoolSums){tally.highest, tally.sum + share, tally.value + share * value};
 }
 
 static void pool_columns(const void *context, size_t piece, uint32_t thread) {
@@ -50,10 +50,10 @@ static void pool_columns(const void *context, size_t piece, uint32_t thread) {
     size_t first = piece * POOLED_COLUMNS, count = min_u64(POOLED_COLUMNS, job->entries.columns - first);
     size_t own_first = first + pooling->values.columns - job->entries.columns, finished = 0;
     bool overlaps = own_first > first;
-    Tally own[POOLED_COLUMNS], next[POOLED_COLUMNS];
+    PoolSums own[POOLED_COLUMNS], next[POOLED_COLUMNS];
     for (size_t i = 0; i < count; i++) {
         own[i] = load_tally(pooling, own_first + i);
-        next[i] = overlaps ? load_tally(pooling, first + i) : (Tally){0};
+        next[i] = overlaps ? load_tally(pooling, first + i) : (PoolSums){0};
     }
     for (size_t token = 0; token < pooling->values.rows; token++) {
         for (size_t i = 0; i < count; i++) {
@@ -67,7 +67,7 @@ static void pool_columns(const void *context, size_t piece, uint32_t thread) {
         for (size_t i = 0; i < count; i++) {
             entry[i] = own[i].value / own[i].sum;
             own[i] = next[i];
-            next[i] = (Tally){0};
+            next[i] = (PoolSums){0};
         }
     }
     for (size_t i = 0; i < count; i++) {
@@ -93,7 +93,7 @@ static void centre_row(const void *context, size_t row, uint32_t thread) {
 }
 
 static void centre(Device *device, Buffer x) {
-    cpu_run_job(cpu_of(device), (Job){centre_row, &x, x.rows, .batch = ROWS_PER_PIECE});
+    cpu_run_job(cpu_of(device), (ParallelJob){centre_row, &x, x.rows, .batch = ROWS_PER_PIECE});
 }
 
 typedef struct {
@@ -150,8 +150,8 @@ static void weigh_row(const void *context, size_t row, uint32_t thread) {
 }
 
 static void weigh_streams(Device *device, Buffer logits, const StreamWeighing *weighing) {
-    cpu_run_job(cpu_of(device),
-                (Job){weigh_row, &(WeighJob){logits, weighing}, logits.rows, .batch = ROWS_PER_PIECE});
+    cpu_run_job(cpu_of(device), (ParallelJob){weigh_row, &(WeighJob){logits, weighing}, logits.rows,
+                                              .batch = ROWS_PER_PIECE});
 }
 
 typedef struct {

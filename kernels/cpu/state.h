@@ -35,7 +35,7 @@ typedef union {
     ProductScratch product;
     AttentionScratch attention;
     SparseScratch sparse;
-} Scratch;
+} ThreadScratch;
 
 typedef struct {
     Device device;
@@ -43,7 +43,7 @@ typedef struct {
     Kernels kernels;
     Pool *pool;
     float partials[ATTENTION_PARTIAL_VALUES]; /* of attention that is split along the context */
-    Scratch scratch[];                        /* one for each thread */
+    ThreadScratch scratch[];                  /* one for each thread */
 } Cpu;
 
 static inline Cpu *cpu_of(Device *device) {
@@ -54,7 +54,7 @@ static inline float *buffer_row(Buffer buffer, size_t row) {
     return (float *)buffer.memory + row * buffer.stride;
 }
 
-static inline void cpu_run_job(Cpu *cpu, Job job) {
+static inline void cpu_run_job(Cpu *cpu, ParallelJob job) {
     job.poll = cpu->device.poll;
     job.poll_user = cpu->device.poll_user;
     job.abandoned = &cpu->device.abandoned;
@@ -64,7 +64,7 @@ static inline void cpu_run_job(Cpu *cpu, Job job) {
 
 static inline void cpu_run(Cpu *cpu, void (*run)(const void *context, size_t piece, uint32_t thread),
                            const void *context, size_t pieces) {
-    cpu_run_job(cpu, (Job){run, context, .pieces = pieces});
+    cpu_run_job(cpu, (ParallelJob){run, context, .pieces = pieces});
 }
 
 /* Shares out rows of about `columns` values each, in pieces that are worth telling another thread about. */

@@ -154,7 +154,7 @@ template <class Element> struct WarpSums {
 };
 
 template <class Element>
-INLINE void write_block(const Input &input, const Job &job, uint32_t first, uint32_t span) {
+INLINE void write_block(const Input &input, const ParallelJob &job, uint32_t first, uint32_t span) {
     const Shared<Element> &shared = shared_memory<Shared<Element>>();
     uint32_t row = threadIdx.x % span;
     if (first + row >= job.rows)
@@ -171,7 +171,7 @@ INLINE void write_block(const Input &input, const Job &job, uint32_t first, uint
 template <class Element> INLINE void multiply_block(const Products &products) {
     constexpr uint32_t DEPTH = Shared<Element>::DEPTH;
     Shared<Element> &shared = shared_memory<Shared<Element>>();
-    const Job &job = products.jobs[blockIdx.y];
+    const ParallelJob &job = products.jobs[blockIdx.y];
     uint32_t span = BLOCK_ROWS / job.matrix_count, first = blockIdx.x * span;
     if (first >= job.rows)
         return;

@@ -120,7 +120,8 @@ template <int TOKENS> struct Dots {
 /* Returns the sum for row `lane / TOKENS` and token `lane % TOKENS`. Rows and tokens beyond the job's repeat
  * its last. */
 template <int TOKENS>
-INLINE float warp_products(const Products &products, const Job &job, const Weights &weights, uint32_t first) {
+INLINE float warp_products(const Products &products, const ParallelJob &job, const Weights &weights,
+                           uint32_t first) {
     Dots<TOKENS> dots = {products.input, {}, {}, job.tokens, {}};
     UNROLL
     for (uint32_t row = 0; row < WARP_ROWS; row++)
@@ -142,7 +143,7 @@ INLINE float warp_products(const Products &products, const Job &job, const Weigh
 template <int TOKENS>
 static __global__ void __launch_bounds__(THREADS, TOKENS == 1 ? 6 : 4)
     gemv(const __grid_constant__ Products products) {
-    const Job &job = products.jobs[blockIdx.y];
+    const ParallelJob &job = products.jobs[blockIdx.y];
     uint32_t first = (blockIdx.x * WARPS + warp_index()) * WARP_ROWS;
     if (first >= job.rows)
         return;

@@ -10,7 +10,7 @@ struct Batch {
     Kernel kernel;
     Input input;
     JobExtent extent;
-    Job jobs[MAX_JOBS];
+    ParallelJob jobs[MAX_JOBS];
     uint32_t listed[MAX_LISTED_ROWS];
     float factors[MAX_LISTED_ROWS];
     size_t listed_count, factor_count;
@@ -75,14 +75,14 @@ static void run(Batch *batch) {
     if (batch->listed_count > 0) {
         const uint32_t *listed =
             (const uint32_t *)cuda_stage(cuda, batch->listed, batch->listed_count * sizeof *listed);
-        for (Job *job = batch->jobs; job < batch->jobs + batch->extent.jobs; job++)
+        for (ParallelJob *job = batch->jobs; job < batch->jobs + batch->extent.jobs; job++)
             if (job->input_rows)
                 job->input_rows = listed + (job->input_rows - batch->listed);
     }
     if (batch->factor_count > 0) {
         const float *factors =
             (const float *)cuda_stage(cuda, batch->factors, batch->factor_count * sizeof *factors);
-        for (Job *job = batch->jobs; job < batch->jobs + batch->extent.jobs; job++)
+        for (ParallelJob *job = batch->jobs; job < batch->jobs + batch->extent.jobs; job++)
             if (job->far_factors)
                 job->far_factors = factors + (job->far_factors - batch->factors);
     }
@@ -96,7 +96,7 @@ static void run(Batch *batch) {
 }
 
 /* A few travel in the job itself, which saves decoding a launch. */
-static void attach_factors(Batch *batch, Job *job, const float *factors) {
+static void attach_factors(Batch *batch, ParallelJob *job, const float *factors) {
     float *place = job->near_factors;
     if (job->tokens > GEMV_TOKENS) {
         job->far_factors = place = batch->factors + batch->factor_count;
@@ -107,7 +107,7 @@ static void attach_factors(Batch *batch, Job *job, const float *factors) {
 }
 
 /* `rows` is NULL if they follow job.first_row. */
-static void add_job(Batch *batch, Job job, const uint32_t *rows, const float *factors) {
+static void add_job(Batch *batch, ParallelJob job, const uint32_t *rows, const float *factors) {
     JobExtent *extent = &batch->extent;
     if (extent->jobs == MAX_JOBS ||
         max_u64(batch->listed_count, batch->factor_count) + job.tokens > MAX_LISTED_ROWS)
@@ -134,7 +134,7 @@ static void add_job(Batch *batch, Job job, const uint32_t *rows, const float *fa
 
 static void add_product(Batch *batch, const Product *product) {
     Cuda *cuda = batch->cuda;
-    Job job = {};
+    ParallelJob job = {};
     job.matrices[job.matrix_count++] = describe(cuda, product->weights);
     if (product->gate)
         job.matrices[job.matrix_count++] = describe(cuda, product->gate);

@@ -9,7 +9,7 @@ enum : uint32_t { GEMV_TOKENS = 4, GEMM_TOKENS = 64, NEAR_JOBS = 16, ENCODED_STE
 
 enum Kernel { GEMV, GEMM_HALF, GEMM_BFLOAT, GEMM_FLOAT, KERNEL_COUNT };
 
-struct Job {
+struct ParallelJob {
     Weights matrices[2]; /* the second is the gate */
     const float *biases[2];
     float *out;
@@ -45,7 +45,7 @@ static inline uint32_t encoded_row_bytes(size_t columns) {
 struct Products {
     Input input;
     const Codebooks *books;
-    Table<Job, NEAR_JOBS> jobs;
+    Table<ParallelJob, NEAR_JOBS> jobs;
 };
 
 /* What a launch must cover. */
@@ -69,7 +69,7 @@ INLINE float activate(ActivationFunction function, float gate) {
 }
 
 /* Takes the sums of the weights and of the gate, if there is one, to a value of the output. */
-INLINE void write_result(const Job &job, uint32_t token, uint32_t row, float value, float gate) {
+INLINE void write_result(const ParallelJob &job, uint32_t token, uint32_t row, float value, float gate) {
     value += job.biases[0] ? job.biases[0][row] : 0;
     if (job.matrix_count == 2) {
         Activation activation = job.activation;

@@ -16,18 +16,18 @@ enum {
 /* A NaN, so that reading one shows too. No arithmetic gives these bits. */
 static const uint32_t SENTINEL = 0xffc0ffee;
 
-typedef struct Allocation {
-    struct Allocation *next;
+typedef struct TwinAllocation {
+    struct TwinAllocation *next;
     void *host;
     DeviceMemory *vram;
     Buffer buffer; /* has memory if this allocation is compared */
-} Allocation;
+} TwinAllocation;
 
 struct Twin {
     Device *device;
     Gpu *gpu;
     uint64_t seed;
-    Allocation *first, *last;
+    TwinAllocation *first, *last;
     GpuMark clock_start;
     Status failure;
     jmp_buf on_failure;
@@ -38,8 +38,8 @@ static _Noreturn void end_scene(Twin *twin, Status status) {
     longjmp(twin->on_failure, 1);
 }
 
-static Allocation *add_allocation(Twin *twin) {
-    Allocation *allocation = calloc(1, sizeof *allocation);
+static TwinAllocation *add_allocation(Twin *twin) {
+    TwinAllocation *allocation = calloc(1, sizeof *allocation);
     if (!allocation)
         end_scene(twin, FAIL_NO_MEMORY());
     if (twin->last)
@@ -51,7 +51,7 @@ static Allocation *add_allocation(Twin *twin) {
 }
 
 static void free_allocations(Twin *twin) {
-    for (Allocation *allocation = twin->first, *next; allocation; allocation = next) {
+    for (TwinAllocation *allocation = twin->first, *next; allocation; allocation = next) {
         next = allocation->next;
         if (allocation->vram)
             twin->gpu->ops->release(twin->gpu, allocation->vram);
@@ -78,7 +78,7 @@ uint32_t twin_random(Twin *twin, uint32_t bound) {
 }
 
 void *twin_host_memory(Twin *twin, size_t bytes) {
-    Allocation *allocation = add_allocation(twin);
+    TwinAllocation *allocation = add_allocation(twin);
     allocation->host = aligned_alloc(HOST_ALIGNMENT, round_up(bytes + 1, HOST_ALIGNMENT));
     if (!allocation->host)
         end_scene(twin, FAIL_NO_MEMORY());
@@ -91,7 +91,7 @@ float *twin_floats(Twin *twin, size_t count) {
     return values;
 }
 
-static void allocate_vram(Twin *twin, Allocation *allocation, size_t bytes) {
+static void allocate_vram(Twin *twin, TwinAllocation *allocation, size_t bytes) {
     Status status = twin->gpu->ops->allocate(twin->gpu, bytes, &allocation->vram);
     if (status != STATUS_OK)
         end_scene(twin, status);
@@ -100,14 +100,14 @@ static void allocate_vram(Twin *twin, Allocation *allocation, size_t bytes) {
 DeviceMemory *twin_unset_memory(Twin *twin, size_t bytes) {
     if (!twin->gpu)
         return twin_host_memory(twin, bytes);
-    Allocation *allocation = add_allocation(twin);
+    TwinAllocation *allocation = add_allocation(twin);
     allocate_vram(twin, allocation, bytes);
     return allocation->vram;
 }
 
 /* Hands the newest host memory to the scene's device. A GPU gets a copy, and the host's is freed. */
 static DeviceMemory *move_to_device(Twin *twin, size_t bytes) {
-    Allocation *allocation = twin->last;
+    TwinAllocation *allocation = twin->last;
     if (!twin->gpu)
         return allocation->host;
     allocate_vram(twin, allocation, bytes);
@@ -216,7 +216,7 @@ const Matrix *twin_matrix(Twin *twin, Matrix shape) {
     if (!twin->gpu)
         return matrix;
 
-    Allocation *sample = twin->last;
+    TwinAllocation *sample = twin->last;
     for (uint32_t i = 0; i < type_traits(shape.type)->plane_count; i++) {
         Plane *plane = &matrix->planes[i];
         plane->data = repeat_in_vram(twin, plane->data, matrix_plane_rows(matrix, i) * plane->row_stride,
@@ -301,15 +301,15 @@ static Status compare_buffer(Gpu *gpu, Buffer expected, Buffer on_gpu, double to
     return status;
 }
 
-static const Allocation *next_buffer(const Allocation *allocation) {
+static const TwinAllocation *next_buffer(const TwinAllocation *allocation) {
     while (allocation && !allocation->buffer.memory)
         allocation = allocation->next;
     return allocation;
 }
 
 static Status compare_buffers(const Twin *cpu, const Twin *gpu, double tolerance, Difference *difference) {
-    const Allocation *expected = next_buffer(cpu->first);
-    const Allocation *actual = next_buffer(gpu->first);
+    const TwinAllocation *expected = next_buffer(cpu->first);
+    const TwinAllocation *actual = next_buffer(gpu->first);
     if (!expected)
         return FAIL(STATUS_INVALID, "the scene made no buffer to compare");
     while (expected && actual && difference->text[0] == '\0') {

@@ -167,9 +167,9 @@ typedef struct {
     const Tile *tile;
     size_t row, first_column, columns;
     Prefetcher ahead;
-} Panel;
+} FloatPanel;
 
-INLINE void pack(WeightType type, Panel *panel) {
+INLINE void pack(WeightType type, FloatPanel *panel) {
     const Tile *tile = panel->tile;
     PanelColumn *packed = tile->workspace;
     for (int v = 0; v < PANEL_VECTORS; v++) {
@@ -198,7 +198,7 @@ INLINE void pack(WeightType type, Panel *panel) {
     }
 }
 
-static void scale_fp8_panel(const Panel *panel) {
+static void scale_fp8_panel(const FloatPanel *panel) {
     const Tile *tile = panel->tile;
     PanelColumn *packed = tile->workspace;
     size_t span = (size_t)1 << tile->matrix->scaling.column_shift;
@@ -215,7 +215,7 @@ static void scale_fp8_panel(const Panel *panel) {
     }
 }
 
-INLINE void multiply_tokens(int tokens, Panel *panel, size_t first) {
+INLINE void multiply_tokens(int tokens, FloatPanel *panel, size_t first) {
     const Tile *tile = panel->tile;
     PanelColumn *packed = tile->workspace;
     const float *inputs[FLOAT_TOKENS];
@@ -236,7 +236,7 @@ INLINE void multiply_tokens(int tokens, Panel *panel, size_t first) {
     }
 }
 
-static void multiply_panel(Panel *panel) {
+static void multiply_panel(FloatPanel *panel) {
     size_t first = 0, tokens = panel->tile->tokens;
     for (; first + FLOAT_TOKENS <= tokens; first += FLOAT_TOKENS)
         multiply_tokens(FLOAT_TOKENS, panel, first);
@@ -253,7 +253,7 @@ INLINE void gemm(WeightType type, const Tile *tile) {
     size_t columns = tile->matrix->columns;
     size_t ticks = divide_up(tile->rows, PANEL_ROWS) * (columns / LANES / 2) *
                    (2 * PANEL_VECTORS + tile->tokens / FLOAT_TOKENS);
-    Panel panel = {tile, .ahead = prefetcher_start(tile->upcoming, tile->upcoming_bytes, ticks)};
+    FloatPanel panel = {tile, .ahead = prefetcher_start(tile->upcoming, tile->upcoming_bytes, ticks)};
     memset(tile->out, 0, tile->tokens * sizeof *tile->out);
     for (panel.row = 0; panel.row < tile->rows; panel.row += PANEL_ROWS) {
         for (panel.first_column = 0; panel.first_column < columns; panel.first_column += PANEL_COLUMNS) {

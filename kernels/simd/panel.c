@@ -18,13 +18,13 @@ void LEVEL_NAME(transpose_into_panel)(PanelStrip *panel, int v, Words (*blocks)[
     }
 }
 
-INLINE bool has_paired_mins(int bits, Shape shape) {
+INLINE bool has_paired_mins(int bits, BlockShape shape) {
     return !has_sixteens(shape) && (bits < 8 || BYTE_CODE_OFFSET != 0 || shape == SHAPE_BIASED);
 }
 
 /* The integer dot products of group `g`. */
-INLINE void dot_group(int bits, Shape shape, int tokens, Ints dots[][PANEL_VECTORS], const PanelStrip *panel,
-                      const Strip *const *inputs, size_t g) {
+INLINE void dot_group(int bits, BlockShape shape, int tokens, Ints dots[][PANEL_VECTORS],
+                      const PanelStrip *panel, const Strip *const *inputs, size_t g) {
     int quads = has_sixteens(shape) ? 4 : 8, run = dot_run(bits) < quads ? dot_run(bits) : quads;
     FOR_BLOCK (t, tokens, v, PANEL_VECTORS)
         dots[t][v] =
@@ -49,7 +49,7 @@ INLINE void dot_group(int bits, Shape shape, int tokens, Ints dots[][PANEL_VECTO
 }
 
 /* Adds one strip's products to out[t][0 to PANEL_ROWS]. */
-INLINE void multiply_strip(int bits, Shape shape, int tokens, float *out, const PanelStrip *panel,
+INLINE void multiply_strip(int bits, BlockShape shape, int tokens, float *out, const PanelStrip *panel,
                            const Strip *const *inputs, Prefetcher *ahead) {
     Floats sums[CODE_TOKENS][PANEL_VECTORS];
     FOR_BLOCK (t, tokens, v, PANEL_VECTORS)
@@ -94,7 +94,7 @@ typedef struct {
     Prefetcher ahead;
 } Panel;
 
-INLINE void multiply_tokens(int bits, Shape shape, int tokens, Panel *panel, size_t first) {
+INLINE void multiply_tokens(int bits, BlockShape shape, int tokens, Panel *panel, size_t first) {
     const Tile *tile = panel->tile;
     Prefetcher ahead = panel->ahead;
     for (size_t s = 0; s < panel->strips; s++) {
@@ -108,7 +108,7 @@ INLINE void multiply_tokens(int bits, Shape shape, int tokens, Panel *panel, siz
     panel->ahead = ahead;
 }
 
-INLINE void multiply_panel(int bits, Shape shape, Panel *panel) {
+INLINE void multiply_panel(int bits, BlockShape shape, Panel *panel) {
     for (size_t first = 0, left = panel->tile->tokens; left;) {
         size_t tokens = block_size(left, CODE_TOKENS);
         if (tokens == CODE_TOKENS)
@@ -142,7 +142,7 @@ CODINGS(DEFINE_MULTIPLY)
 
 typedef void Multiply(Panel *panel);
 
-static Multiply *multiply_for(int bits, Shape shape) {
+static Multiply *multiply_for(int bits, BlockShape shape) {
     /* Where partials cannot overflow the bits hardly matter, and the variants that this leaves unreachable
      * are never compiled. */
     if (PARTIALS_ARE_SUMS && has_paired_mins(bits, shape))
@@ -155,7 +155,7 @@ static Multiply *multiply_for(int bits, Shape shape) {
     __builtin_trap(); /* a type's coding is missing from the list */
 }
 
-static void pack_panel(Panel *panel, const Packer *packer) {
+static void pack_panel(Panel *panel, const PanelPacker *packer) {
     const Tile *tile = panel->tile;
     size_t strip_bytes = packer->strip_bytes;
     size_t row_bytes = tile->matrix->columns * strip_bytes / STRIP_VALUES;
@@ -182,7 +182,7 @@ static void pack_panel(Panel *panel, const Packer *packer) {
     }
 }
 
-void LEVEL_NAME(multiply_in_panels)(const Tile *tile, const Packer *packer) {
+void LEVEL_NAME(multiply_in_panels)(const Tile *tile, const PanelPacker *packer) {
     Multiply *multiply = multiply_for(packer->bits, packer->shape);
     size_t strips = divide_up(tile->matrix->columns, STRIP_VALUES);
     size_t ticks = divide_up(tile->rows, PANEL_ROWS) * strips *

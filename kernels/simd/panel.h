@@ -9,15 +9,15 @@
 typedef struct {
     size_t strip_bytes;
     int bits;
-    Shape shape;
+    BlockShape shape;
     /* Fills vector `v` of a panel's strip from one strip of each of LANES rows. */
     void (*pack)(PanelStrip *panel, int v, const uint8_t *const rows[LANES]);
     /* Adds the factors, where they lie in other planes; else NULL. */
     void (*pack_planes)(PanelStrip *panel, int v, const Matrix *matrix, const size_t rows[LANES],
                         size_t strip);
-} Packer;
+} PanelPacker;
 
-void LEVEL_NAME(multiply_in_panels)(const Tile *tile, const Packer *packer);
+void LEVEL_NAME(multiply_in_panels)(const Tile *tile, const PanelPacker *packer);
 
 /* An unpacked strip is these vectors of codes, then its factors. */
 enum { CODE_VECTORS = STRIP_VALUES / VECTOR_BYTES, STRIP_VECTORS = CODE_VECTORS + 2 * FACTORS / LANES };
@@ -57,7 +57,7 @@ INLINE void pack_by_rows(Format format, PanelStrip *panel, int v, const uint8_t 
         pack((Format){type, bytes, bits, shape, codes_##name, factors_##name}, panel, v, rows);              \
     }                                                                                                        \
     static void gemm_##name(const Tile *tile) {                                                              \
-        LEVEL_NAME(multiply_in_panels)(tile, &(Packer){bytes, bits, shape, pack_##name, NULL});              \
+        LEVEL_NAME(multiply_in_panels)(tile, &(PanelPacker){bytes, bits, shape, pack_##name, NULL});         \
     }
 
 #define SET_PRODUCTS(type, name, ...)                                                                        \

@@ -48,12 +48,12 @@ typedef struct {
     uint32_t shift; /* from a group of 32 to its scale */
     size_t scale_bytes, groups;
     const uint8_t *ends[PLANE_COUNT];
-} Reader;
+} PlaneReader;
 
-INLINE Reader reader_of(WeightType type, const Matrix *matrix) {
+INLINE PlaneReader reader_of(WeightType type, const Matrix *matrix) {
     Scaling scaling = matrix->scaling;
-    Reader reader = {scaling.type, scaling.column_shift - LEAST_COLUMN_SHIFT, scale_bytes(scaling.type),
-                     .groups = matrix->columns / 32};
+    PlaneReader reader = {scaling.type, scaling.column_shift - LEAST_COLUMN_SHIFT, scale_bytes(scaling.type),
+                          .groups = matrix->columns / 32};
     size_t row_bytes = (((reader.groups - 1) >> reader.shift) + 1) * reader.scale_bytes;
     reader.ends[PLANE_CODES] =
         matrix_row(matrix, matrix->rows - 1) + matrix->columns / (type == TYPE_AFFINE8 ? 1 : 2);
@@ -84,7 +84,7 @@ INLINE const uint8_t *within(uint8_t padded[MAX_STRIP_BYTES], const uint8_t *fro
 }
 
 /* Factors past the row's end are zero. */
-INLINE void load_factors(WeightType type, const Reader *reader, ScaleRow row, size_t strip, bool careful,
+INLINE void load_factors(WeightType type, const PlaneReader *reader, ScaleRow row, size_t strip, bool careful,
                          Floats factors[FACTORS / LANES]) {
     Ints odd = -(lane_numbers() & 1);
     UNROLL
@@ -120,7 +120,7 @@ INLINE void load_factors(WeightType type, const Reader *reader, ScaleRow row, si
     }
 }
 
-INLINE float stream_row(Format format, const Reader *reader, const uint8_t *codes, ScaleRow row,
+INLINE float stream_row(Format format, const PlaneReader *reader, const uint8_t *codes, ScaleRow row,
                         const Strip *input, bool careful) {
     RowSums sums = {0};
     for (size_t s = 0; s * GROUPS < reader->groups; s++) {
@@ -144,7 +144,7 @@ INLINE float stream_row(Format format, const Reader *reader, const uint8_t *code
 
 INLINE void stream_planes(Format format, const Tile *tile) {
     const Matrix *matrix = tile->matrix;
-    Reader reader = reader_of(format.type, matrix);
+    PlaneReader reader = reader_of(format.type, matrix);
     ptrdiff_t code_reach = (ptrdiff_t)(divide_up(reader.groups, GROUPS) * format.strip_bytes);
     ptrdiff_t scale_reach = (ptrdiff_t)((reader.groups >> reader.shift) * reader.scale_bytes + SCALES_REACH);
     for (uint32_t r = 0; r < tile->rows; r++) {
@@ -161,7 +161,7 @@ INLINE void stream_planes(Format format, const Tile *tile) {
 
 INLINE void pack_planes(WeightType type, PanelStrip *panel, int v, const Matrix *matrix,
                         const size_t rows[LANES], size_t strip) {
-    Reader reader = reader_of(type, matrix);
+    PlaneReader reader = reader_of(type, matrix);
     Words blocks[STRIP_VECTORS][LANES];
     for (int r = 0; r < LANES; r++) {
         Floats factors[FACTORS / LANES];
@@ -186,7 +186,7 @@ INLINE void pack_planes(WeightType type, PanelStrip *panel, int v, const Matrix 
     }                                                                                                        \
     static void gemm_##name(const Tile *tile) {                                                              \
         LEVEL_NAME(multiply_in_panels)                                                                       \
-        (tile, &(Packer){bytes, bits, shape, pack_##name, pack_planes_##name});                              \
+        (tile, &(PanelPacker){bytes, bits, shape, pack_##name, pack_planes_##name});                         \
     }
 PLANAR_TYPES(DEFINE_KERNELS)
 

@@ -11,7 +11,7 @@ typedef struct {
     WeightType type;
     size_t strip_bytes;
     int bits;
-    Shape shape;
+    BlockShape shape;
     Words (*codes)(const uint8_t *strip, int at);
     Floats (*factors)(const uint8_t *strip, int part);
 } Format;

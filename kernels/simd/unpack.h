@@ -12,13 +12,13 @@ typedef enum {
     SHAPE_SIXTEENS, /* a scale for each 16: value = scale * (code - 2^(bits - 1)), 6 or 7 bits; wide inputs */
     SHAPE_BIASED,   /* as SHAPE_NARROW, for 8-bit codes that have mins whatever BYTE_CODE_OFFSET is */
     SHAPE_SIXTEENS_WITH_MINS, /* sixteen scales, then sixteen mins; wide inputs */
-} Shape;
+} BlockShape;
 
-INLINE bool is_narrow(Shape shape) {
+INLINE bool is_narrow(BlockShape shape) {
     return shape == SHAPE_NARROW || shape == SHAPE_BIASED;
 }
 
-INLINE bool has_sixteens(Shape shape) {
+INLINE bool has_sixteens(BlockShape shape) {
     return shape == SHAPE_SIXTEENS || shape == SHAPE_SIXTEENS_WITH_MINS;
 }
 
@@ -32,7 +32,7 @@ typedef struct {
     Floats factors[2 * FACTORS][PANEL_VECTORS];
 } PanelStrip;
 
-INLINE int factor_vectors(Shape shape) {
+INLINE int factor_vectors(BlockShape shape) {
     return (shape == SHAPE_SIXTEENS_WITH_MINS ? 2 : 1) * FACTORS / LANES;
 }
 

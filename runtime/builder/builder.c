@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-void builder_fail(Builder *builder, Status status, const char *format, ...) {
+void builder_fail(NetworkBuilder *builder, Status status, const char *format, ...) {
     if (!builder_ok(builder))
         return;
     char text[768];
@@ -16,21 +16,21 @@ void builder_fail(Builder *builder, Status status, const char *format, ...) {
     builder->status = FAIL(status, "%s: %s", builder->source->path, text);
 }
 
-void *builder_allocate(Builder *builder, size_t bytes) {
+void *builder_allocate(NetworkBuilder *builder, size_t bytes) {
     void *memory = builder_ok(builder) ? network_allocate(builder->network, bytes) : NULL;
     if (!memory)
         builder_fail(builder, STATUS_NO_MEMORY, "out of memory while describing the model");
     return memory;
 }
 
-static bool has_room(Builder *builder, uint32_t count, uint32_t limit, const char *things) {
+static bool has_room(NetworkBuilder *builder, uint32_t count, uint32_t limit, const char *things) {
     if (count == limit)
         builder_fail(builder, STATUS_UNSUPPORTED, "the model needs more than the limit of %u %s", limit,
                      things);
     return builder_ok(builder);
 }
 
-void builder_add_step(Builder *builder, const Layer *step) {
+void builder_add_step(NetworkBuilder *builder, const Layer *step) {
     Network *network = builder->network;
     if (!has_room(builder, network->step_count, MAX_STEPS, "steps in a pass"))
         return;
@@ -38,7 +38,7 @@ void builder_add_step(Builder *builder, const Layer *step) {
     network->steps[network->step_count++] = step;
 }
 
-void builder_add_step_before_last(Builder *builder, const Layer *step) {
+void builder_add_step_before_last(NetworkBuilder *builder, const Layer *step) {
     Network *network = builder->network;
     uint32_t count = network->step_count;
     builder_add_step(builder, step);
@@ -48,7 +48,7 @@ void builder_add_step_before_last(Builder *builder, const Layer *step) {
     network->steps[count - 1] = step;
 }
 
-void builder_add_state(Builder *builder, Layer *layer) {
+void builder_add_state(NetworkBuilder *builder, Layer *layer) {
     Network *network = builder->network;
     if (!has_room(builder, network->stateful_count, MAX_LAYERS, "caches and recurrent states"))
         return;
@@ -56,13 +56,13 @@ void builder_add_state(Builder *builder, Layer *layer) {
     network->stateful[layer->state_index = network->stateful_count++] = layer;
 }
 
-void builder_count_attention(Builder *builder, uint64_t width, uint64_t reach) {
+void builder_count_attention(NetworkBuilder *builder, uint64_t width, uint64_t reach) {
     Network *network = builder->network;
     *(reach ? &network->bounded_width : &network->attention_width) += width;
     network->bounded_work += width * reach;
 }
 
-void builder_use_kernel(Builder *builder, KernelCheck check) {
+void builder_use_kernel(NetworkBuilder *builder, KernelCheck check) {
     KernelUse *use = builder_allocate(builder, sizeof *use);
     if (!use)
         return;
@@ -70,7 +70,7 @@ void builder_use_kernel(Builder *builder, KernelCheck check) {
     builder->network->kernel_uses = use;
 }
 
-void builder_add_preparation(Builder *builder, Preparation preparation) {
+void builder_add_preparation(NetworkBuilder *builder, Preparation preparation) {
     Network *network = builder->network;
     if (has_room(builder, network->preparation_count, MAX_PREPARATIONS, "kinds of RoPE and shared tables"))
         network->preparations[network->preparation_count++] = preparation;

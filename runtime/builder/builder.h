@@ -20,46 +20,46 @@ typedef struct {
     const char *prefix;       /* what the source has in place of "model." */
     bool *used;               /* by tensor */
     void *last_moe;           /* so that each MoE layer can look ahead to the next */
-} Builder;
+} NetworkBuilder;
 
-static inline bool builder_ok(const Builder *builder) {
+static inline bool builder_ok(const NetworkBuilder *builder) {
     return builder->status == STATUS_OK;
 }
 
-static inline bool builder_reads_gguf(const Builder *builder) {
+static inline bool builder_reads_gguf(const NetworkBuilder *builder) {
     return builder->source->naming == NAMING_GGUF;
 }
 
 /* The message gets the model's path in front. */
-void builder_fail(Builder *builder, Status status, const char *format, ...) PRINTF_LIKE(3);
+void builder_fail(NetworkBuilder *builder, Status status, const char *format, ...) PRINTF_LIKE(3);
 /* Zeroed, and owned by the network. NULL after any failure. */
-void *builder_allocate(Builder *builder, size_t bytes);
-void builder_add_step(Builder *builder, const Layer *step);
+void *builder_allocate(NetworkBuilder *builder, size_t bytes);
+void builder_add_step(NetworkBuilder *builder, const Layer *step);
 /* For a step that only reads the stream. It goes before the last one so far, if that is in the same layer. */
-void builder_add_step_before_last(Builder *builder, const Layer *step);
+void builder_add_step_before_last(NetworkBuilder *builder, const Layer *step);
 /* Notes, for forecasts, `width` multiply-adds for each key that a query sees: at most `reach`, unless 0. */
-void builder_count_attention(Builder *builder, uint64_t width, uint64_t reach);
+void builder_count_attention(NetworkBuilder *builder, uint64_t width, uint64_t reach);
 /* Notes a kernel that the current layer runs, for the self-test of a GPU. */
-void builder_use_kernel(Builder *builder, KernelCheck check);
+void builder_use_kernel(NetworkBuilder *builder, KernelCheck check);
 /* Gives a layer that has a state its state_index. */
-void builder_add_state(Builder *builder, Layer *layer);
-void builder_add_preparation(Builder *builder, Preparation preparation);
+void builder_add_state(NetworkBuilder *builder, Layer *layer);
+void builder_add_preparation(NetworkBuilder *builder, Preparation preparation);
 
 /* ---- The config. A GGUF key is spelled without its architecture; a dot leads into a JSON object. A
  * null counts as absent, and a wrapper's text_config comes before its own keys. Within a layer, a list stands
  * for that layer's entry. ---- */
 
 /* NULL if it is absent. A list stays one. */
-const json_t *config_value(const Builder *builder, const char *keys);
+const json_t *config_value(const NetworkBuilder *builder, const char *keys);
 /* From 1 to MAX_DIMENSION, and required. */
-uint32_t config_count(Builder *builder, const char *keys);
+uint32_t config_count(NetworkBuilder *builder, const char *keys);
 /* The fallback also stands in for 0. */
-uint32_t config_count_or(Builder *builder, const char *keys, uint32_t fallback);
-float config_real_or(Builder *builder, const char *keys, float fallback);
-bool config_flag_or(Builder *builder, const char *keys, bool fallback);
-const char *config_text_or(Builder *builder, const char *keys, const char *fallback);
+uint32_t config_count_or(NetworkBuilder *builder, const char *keys, uint32_t fallback);
+float config_real_or(NetworkBuilder *builder, const char *keys, float fallback);
+bool config_flag_or(NetworkBuilder *builder, const char *keys, bool fallback);
+const char *config_text_or(NetworkBuilder *builder, const char *keys, const char *fallback);
 /* Refuses a model that sets an option which would change its output: to anything but false or 0. */
-void config_refuse(Builder *builder, const char *keys);
+void config_refuse(NetworkBuilder *builder, const char *keys);
 
 /* ---- Tensors, named without their layer's prefix and without ".weight". '#' stands for an expert, and
  * "model." for the prefix that the source has. ---- */
@@ -67,37 +67,38 @@ void config_refuse(Builder *builder, const char *keys);
 #define PREDICTION_LAYER_KEYS "num_nextn_predict_layers|nextn_predict_layers|num_mtp_layers|num_mtp_modules"
 
 /* Finds the prefix. Passes over the towers of a multimodal model, and a module for multi-token prediction. */
-void weights_find_language_model(Builder *builder);
+void weights_find_language_model(NetworkBuilder *builder);
 /* Passes over a layer if its own tensors show that it is for multi-token prediction. False if it is an
  * ordinary layer; one that has no tensors is not. */
-bool weights_skip_prediction_layer(Builder *builder, uint32_t layer);
+bool weights_skip_prediction_layer(NetworkBuilder *builder, uint32_t layer);
 /* Passes over a tensor, if there is one. */
-void weights_skip(Builder *builder, const char *names);
+void weights_skip(NetworkBuilder *builder, const char *names);
 /* Refuses a method that is not supported, and passes over the scales of activations. */
-void weights_check_quantisation(Builder *builder);
-bool weights_exist(const Builder *builder, const char *names);
+void weights_check_quantisation(NetworkBuilder *builder);
+bool weights_exist(const NetworkBuilder *builder, const char *names);
 /* The first dimension; 0 if there is no such tensor. */
-uint32_t weights_row_count(const Builder *builder, const char *names);
+uint32_t weights_row_count(const NetworkBuilder *builder, const char *names);
 /* These stay on disk. */
-StoredMatrix weights_stored(Builder *builder, const char *names, uint32_t rows, uint32_t columns);
+StoredMatrix weights_stored(NetworkBuilder *builder, const char *names, uint32_t rows, uint32_t columns);
 /* All but the last dimension count as rows. */
-StoredMatrix weights_shaped(Builder *builder, const char *names, const uint64_t *shape, uint32_t rank);
+StoredMatrix weights_shaped(NetworkBuilder *builder, const char *names, const uint64_t *shape, uint32_t rank);
 /* I32 or I64, described as float32 with a column for each 32 bits. Only a derivation can read it. */
-StoredMatrix weights_integers(Builder *builder, const char *names, uint32_t rows, uint32_t columns);
+StoredMatrix weights_integers(NetworkBuilder *builder, const char *names, uint32_t rows, uint32_t columns);
 /* From a stack of `experts` matrices, or from a tensor for each. */
-StoredMatrix weights_of_expert(Builder *builder, const char *names, uint32_t expert, uint32_t experts,
+StoredMatrix weights_of_expert(NetworkBuilder *builder, const char *names, uint32_t expert, uint32_t experts,
                                uint32_t rows, uint32_t columns);
 /* These become resident: the pointers are filled when the network is loaded, so they must lead into
  * memory from builder_allocate. */
-void weights_matrix(Builder *builder, const char *names, uint32_t rows, uint32_t columns, Matrix *matrix);
-void weights_vector(Builder *builder, const char *names, uint32_t length, Buffer *vector);
+void weights_matrix(NetworkBuilder *builder, const char *names, uint32_t rows, uint32_t columns,
+                    Matrix *matrix);
+void weights_vector(NetworkBuilder *builder, const char *names, uint32_t length, Buffer *vector);
 /* The ".bias" beside a matrix. The vector keeps no columns if there is none. */
-void weights_bias(Builder *builder, const char *names, uint32_t length, Buffer *vector);
+void weights_bias(NetworkBuilder *builder, const char *names, uint32_t length, Buffer *vector);
 /* As floats that the host reads. */
-void weights_host_vector(Builder *builder, const char *names, uint32_t length, const float **values);
+void weights_host_vector(NetworkBuilder *builder, const char *names, uint32_t length, const float **values);
 /* The general form, which can derive what stays resident from what is stored. */
-void weights_keep(Builder *builder, Resident wanted);
+void weights_keep(NetworkBuilder *builder, Resident wanted);
 /* Notes a product for forecasts; weights_matrix does so itself. */
-void weights_count_work(Builder *builder, Workload work);
+void weights_count_work(NetworkBuilder *builder, Workload work);
 
 #endif

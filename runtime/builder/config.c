@@ -16,7 +16,7 @@ static const json_t *follow_path(const json_t *object, const char *path) {
     return json_object_get(object, path);
 }
 
-static Setting find_whole(const Builder *builder, const char *keys) {
+static Setting find_whole(const NetworkBuilder *builder, const char *keys) {
     Setting setting = {0};
     for (size_t length; !setting.value && *keys; keys += length + (keys[length] == '|')) {
         length = strcspn(keys, "|");
@@ -36,12 +36,12 @@ static Setting find_whole(const Builder *builder, const char *keys) {
     return setting;
 }
 
-static void fail_setting(Builder *builder, const Setting *setting, const char *rule) {
+static void fail_setting(NetworkBuilder *builder, const Setting *setting, const char *rule) {
     builder_fail(builder, STATUS_DAMAGED, "%s in %s must be %s", setting->name,
                  builder_reads_gguf(builder) ? "its metadata" : "config.json", rule);
 }
 
-static Setting find_setting(Builder *builder, const char *keys) {
+static Setting find_setting(NetworkBuilder *builder, const char *keys) {
     Setting setting = find_whole(builder, keys);
     if (builder->layer != NO_LAYER && json_is_array(setting.value) &&
         !(setting.value = json_array_get(setting.value, (size_t)builder->layer)))
@@ -49,11 +49,11 @@ static Setting find_setting(Builder *builder, const char *keys) {
     return setting;
 }
 
-const json_t *config_value(const Builder *builder, const char *keys) {
+const json_t *config_value(const NetworkBuilder *builder, const char *keys) {
     return find_whole(builder, keys).value;
 }
 
-uint32_t config_count_or(Builder *builder, const char *keys, uint32_t fallback) {
+uint32_t config_count_or(NetworkBuilder *builder, const char *keys, uint32_t fallback) {
     Setting setting = find_setting(builder, keys);
     double number = json_number_value(setting.value);
     if (setting.value &&
@@ -64,7 +64,7 @@ uint32_t config_count_or(Builder *builder, const char *keys, uint32_t fallback) 
     return number > 0 ? (uint32_t)number : fallback;
 }
 
-uint32_t config_count(Builder *builder, const char *keys) {
+uint32_t config_count(NetworkBuilder *builder, const char *keys) {
     uint32_t count = config_count_or(builder, keys, 0);
     Setting setting = find_setting(builder, keys);
     if (!setting.value)
@@ -75,7 +75,7 @@ uint32_t config_count(Builder *builder, const char *keys) {
     return builder_ok(builder) ? count : 1;
 }
 
-float config_real_or(Builder *builder, const char *keys, float fallback) {
+float config_real_or(NetworkBuilder *builder, const char *keys, float fallback) {
     Setting setting = find_setting(builder, keys);
     if (json_is_number(setting.value) && fabs(json_number_value(setting.value)) <= FLT_MAX)
         return (float)json_number_value(setting.value);
@@ -84,21 +84,21 @@ float config_real_or(Builder *builder, const char *keys, float fallback) {
     return fallback;
 }
 
-bool config_flag_or(Builder *builder, const char *keys, bool fallback) {
+bool config_flag_or(NetworkBuilder *builder, const char *keys, bool fallback) {
     Setting setting = find_setting(builder, keys);
     if (setting.value && !json_is_boolean(setting.value))
         fail_setting(builder, &setting, "true or false");
     return setting.value ? json_is_true(setting.value) : fallback;
 }
 
-const char *config_text_or(Builder *builder, const char *keys, const char *fallback) {
+const char *config_text_or(NetworkBuilder *builder, const char *keys, const char *fallback) {
     Setting setting = find_setting(builder, keys);
     if (setting.value && !json_is_string(setting.value))
         fail_setting(builder, &setting, "a string");
     return json_is_string(setting.value) ? json_string_value(setting.value) : fallback;
 }
 
-void config_refuse(Builder *builder, const char *keys) {
+void config_refuse(NetworkBuilder *builder, const char *keys) {
     Setting setting = find_setting(builder, keys);
     bool zero = json_is_number(setting.value) && json_number_value(setting.value) == 0;
     if (setting.value && !json_is_false(setting.value) && !zero)

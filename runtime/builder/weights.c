@@ -10,13 +10,13 @@ typedef struct {
     WeightTensors parts;
     bool per_expert;
     bool assumed; /* there is only a config, so whatever is required is taken to exist */
-} Match;
+} TensorMatch;
 
 typedef struct {
     char text[256];
 } FullName;
 
-static FullName full_name(const Builder *builder, const char *name, size_t length, uint32_t expert,
+static FullName full_name(const NetworkBuilder *builder, const char *name, size_t length, uint32_t expert,
                           const char *suffix) {
     char prefix[64] = "", number[16] = "";
     if (builder->layer != NO_LAYER) {
@@ -38,22 +38,23 @@ static FullName full_name(const Builder *builder, const char *name, size_t lengt
 }
 
 /* The suffix is "" for weights, whose layout decides how their names end. */
-static Match find(const Builder *builder, const char *names, uint32_t expert, const char *suffix) {
+static TensorMatch find(const NetworkBuilder *builder, const char *names, uint32_t expert,
+                        const char *suffix) {
     for (size_t length; *names; names += length + (names[length] == '|')) {
         length = strcspn(names, "|");
         WeightTensors parts =
             weight_tensors_find(builder->source, full_name(builder, names, length, expert, suffix).text);
         if (parts.planes[PLANE_CODES])
-            return (Match){parts.planes[PLANE_CODES], parts, .per_expert = memchr(names, '#', length)};
+            return (TensorMatch){parts.planes[PLANE_CODES], parts, .per_expert = memchr(names, '#', length)};
     }
-    return (Match){0};
+    return (TensorMatch){0};
 }
 
 /* The GGUF spelling comes first in a list of names, and the usual one of transformers second. */
-static Match require(Builder *builder, const char *names, uint32_t expert) {
+static TensorMatch require(NetworkBuilder *builder, const char *names, uint32_t expert) {
     if (builder->source->config_only)
-        return (Match){.assumed = true};
-    Match match = builder_ok(builder) ? find(builder, names, expert, "") : (Match){0};
+        return (TensorMatch){.assumed = true};
+    TensorMatch match = builder_ok(builder) ? find(builder, names, expert, "") : (TensorMatch){0};
     if (match.tensor)
         return match;
     const char *name = builder_reads_gguf(builder) || !strchr(names, '|') ? names : strchr(names, '|') + 1;
@@ -62,7 +63,7 @@ static Match require(Builder *builder, const char *names, uint32_t expert) {
     return match;
 }
 
-static StoredMatrix use(Builder *builder, Match match, const uint64_t *shape, uint32_t rank) {
+static StoredMatrix use(NetworkBuilder *builder, TensorMatch match, const uint64_t *shape, uint32_t rank) {
     StoredMatrix matrix = {0};
     if (!builder_ok(builder))
         return matrix;
@@ -82,7 +83,7 @@ static bool is_plain_float(const char *type) {
     return strcmp(type, "F32") == 0 || strcmp(type, "F16") == 0 || strcmp(type, "BF16") == 0;
 }
 
-void weights_check_quantisation(Builder *builder) {
+void weights_check_quantisation(NetworkBuilder *builder) {
     if (builder_ok(builder))
         builder->status = weight_layout_check_config(builder->source);
     /* In a model that is not quantised, a tensor with such a name must be something else. */
@@ -93,24 +94,25 @@ void weights_check_quantisation(Builder *builder) {
         builder->used[i] |= weight_layout_ignores(&builder->source->tensors[i]);
 }
 
-bool weights_exist(const Builder *builder, const char *names) {
+bool weights_exist(const NetworkBuilder *builder, const char *names) {
     return find(builder, names, 0, "").tensor;
 }
 
-uint32_t weights_row_count(const Builder *builder, const char *names) {
+uint32_t weights_row_count(const NetworkBuilder *builder, const char *names) {
     const Tensor *tensor = find(builder, names, 0, "").tensor;
     return tensor && tensor->rank > 0 && tensor->shape[0] <= MAX_DIMENSION ? (uint32_t)tensor->shape[0] : 0;
 }
 
-StoredMatrix weights_stored(Builder *builder, const char *names, uint32_t rows, uint32_t columns) {
+StoredMatrix weights_stored(NetworkBuilder *builder, const char *names, uint32_t rows, uint32_t columns) {
     return use(builder, require(builder, names, 0), (uint64_t[]){rows, columns}, 2);
 }
 
-StoredMatrix weights_shaped(Builder *builder, const char *names, const uint64_t *shape, uint32_t rank) {
+StoredMatrix weights_shaped(NetworkBuilder *builder, const char *names, const uint64_t *shape,
+                            uint32_t rank) {
     return use(builder, require(builder, names, 0), shape, rank);
 }
 
-StoredMatrix weights_integers(Builder *builder, const char *names, uint32_t rows, uint32_t columns) {
+StoredMatrix weights_integers(NetworkBuilder *builder, const char *names, uint32_t rows, uint32_t columns) {
     StoredMatrix assumed = {0};
     if (builder->source->config_only && builder_ok(builder))
         builder->status =
@@ -128,16 +130,16 @@ StoredMatrix weights_integers(Builder *builder, const char *names, uint32_t rows
     return (StoredMatrix){TYPE_F32, columns * words, rows, 1, {tensor->data}, .height = rows};
 }
 
-void weights_skip(Builder *builder, const char *names) {
-    Match match = find(builder, names, 0, "");
+void weights_skip(NetworkBuilder *builder, const char *names) {
+    TensorMatch match = find(builder, names, 0, "");
     for (uint32_t i = 0; i < PLANE_COUNT; i++)
         if (match.parts.planes[i])
             builder->used[match.parts.planes[i] - builder->source->tensors] = true;
 }
 
-StoredMatrix weights_of_expert(Builder *builder, const char *names, uint32_t expert, uint32_t experts,
+StoredMatrix weights_of_expert(NetworkBuilder *builder, const char *names, uint32_t expert, uint32_t experts,
                                uint32_t rows, uint32_t columns) {
-    Match match = require(builder, names, expert);
+    TensorMatch match = require(builder, names, expert);
     match.per_expert |= match.assumed;
     if (match.per_expert)
         return use(builder, match, (uint64_t[]){rows, columns}, 2);
@@ -145,7 +147,7 @@ StoredMatrix weights_of_expert(Builder *builder, const char *names, uint32_t exp
     return builder_ok(builder) ? stored_matrix_rows(&stack, (uint64_t)expert * rows, rows) : stack;
 }
 
-void weights_keep(Builder *builder, Resident wanted) {
+void weights_keep(NetworkBuilder *builder, Resident wanted) {
     Resident *resident = builder_allocate(builder, sizeof *resident);
     if (!resident)
         return;
@@ -155,7 +157,7 @@ void weights_keep(Builder *builder, Resident wanted) {
     builder->network->residents = resident;
 }
 
-void weights_count_work(Builder *builder, Workload work) {
+void weights_count_work(NetworkBuilder *builder, Workload work) {
     Workload *workload = builder_allocate(builder, sizeof *workload);
     if (!workload)
         return;
@@ -164,7 +166,8 @@ void weights_count_work(Builder *builder, Workload work) {
     builder->network->workloads = workload;
 }
 
-void weights_matrix(Builder *builder, const char *names, uint32_t rows, uint32_t columns, Matrix *matrix) {
+void weights_matrix(NetworkBuilder *builder, const char *names, uint32_t rows, uint32_t columns,
+                    Matrix *matrix) {
     StoredMatrix stored = weights_stored(builder, names, rows, columns);
     *matrix = (Matrix){.type = stored.type, .rows = rows, .columns = columns};
     weights_keep(builder, (Resident){.stored = stored, .matrix = matrix});
@@ -174,24 +177,24 @@ void weights_matrix(Builder *builder, const char *names, uint32_t rows, uint32_t
                                   .kind = builder->layer == NO_LAYER ? WORKLOAD_HEAD : WORKLOAD_DENSE});
 }
 
-static void keep_vector(Builder *builder, Match match, uint32_t length, Buffer *vector) {
+static void keep_vector(NetworkBuilder *builder, TensorMatch match, uint32_t length, Buffer *vector) {
     *vector = (Buffer){.rows = 1, .columns = length, .stride = length};
     weights_keep(builder,
                  (Resident){.stored = use(builder, match, (uint64_t[]){length}, 1), .vector = vector});
 }
 
-void weights_vector(Builder *builder, const char *names, uint32_t length, Buffer *vector) {
+void weights_vector(NetworkBuilder *builder, const char *names, uint32_t length, Buffer *vector) {
     keep_vector(builder, require(builder, names, 0), length, vector);
 }
 
-void weights_host_vector(Builder *builder, const char *names, uint32_t length, const float **values) {
+void weights_host_vector(NetworkBuilder *builder, const char *names, uint32_t length, const float **values) {
     weights_keep(builder, (Resident){.stored = weights_shaped(builder, names, (uint64_t[]){length}, 1),
                                      .host = (const void **)values,
                                      .host_bytes = length * sizeof(float)});
 }
 
-void weights_bias(Builder *builder, const char *names, uint32_t length, Buffer *vector) {
-    Match match = find(builder, names, 0, ".bias");
+void weights_bias(NetworkBuilder *builder, const char *names, uint32_t length, Buffer *vector) {
+    TensorMatch match = find(builder, names, 0, ".bias");
     if (match.tensor)
         keep_vector(builder, match, length, vector);
 }

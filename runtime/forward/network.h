@@ -87,8 +87,8 @@ typedef struct Network {
     LayerExperts experts[MAX_LAYERS];
 
     Resident *residents;
-    Sketch *sketches;
-    bool keeps_sketches; /* the plan has found room for them */
+    QuantisedRouter *quantised_routers;
+    bool keeps_quantised_routers; /* the plan has found room for them */
     Region resident_memory;
     uint64_t resident_hash; /* of their stored bytes, wherever they are placed */
     Workload *workloads;

@@ -96,7 +96,7 @@ Status pass_fail_not_finite(Pass *pass, const char *what) {
                 pass->model_path, what);
 }
 
-void pass_charge(Pass *pass, Work work) {
+void pass_add_time(Pass *pass, Work work) {
     double now = clock_seconds();
     pass->seconds[work] += now - pass->charged_until;
     pass->charged_until = now;

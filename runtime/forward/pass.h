@@ -129,6 +129,6 @@ void pass_poll_observer(Pass *pass);
 Status pass_fail_not_finite(Pass *pass, const char *what);
 
 /* Books the time since the last charge. */
-void pass_charge(Pass *pass, Work work);
+void pass_add_time(Pass *pass, Work work);
 
 #endif

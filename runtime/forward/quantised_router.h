@@ -5,20 +5,20 @@
 
 #include "kernels/types/types.h"
 
-typedef struct Sketch {
+typedef struct QuantisedRouter {
     const Matrix *original;
     Matrix copy; /* has no data unless it was made */
-    struct Sketch *next;
-} Sketch;
+    struct QuantisedRouter *next;
+} QuantisedRouter;
 
 /* Leaves out an original that is quantised already, or whose rows cannot be. */
-void sketches_add(Sketch **list, Sketch *sketch);
-size_t sketches_bytes(const Sketch *list);
-/* Into sketches_bytes of memory, once the originals are in RAM. */
-void sketches_make(Sketch *list, uint8_t *memory);
+void quantised_routers_add(QuantisedRouter **list, QuantisedRouter *quantised);
+size_t quantised_routers_bytes(const QuantisedRouter *list);
+/* Into quantised_routers_bytes of memory, once the originals are in RAM. */
+void quantised_routers_make(QuantisedRouter *list, uint8_t *memory);
 
-static inline Matrix sketch_or_original(const Sketch *sketch) {
-    return sketch->copy.planes[PLANE_CODES].data ? sketch->copy : *sketch->original;
+static inline Matrix quantised_router_or_original(const QuantisedRouter *quantised) {
+    return quantised->copy.planes[PLANE_CODES].data ? quantised->copy : *quantised->original;
 }
 
 #endif

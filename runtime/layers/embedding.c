@@ -59,11 +59,11 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer stream) 
     }
     if (embedding->scale != 1)
         device->ops->scale(device, stream, embedding->scale);
-    pass_charge(pass, WORK_DENSE);
+    pass_add_time(pass, WORK_DENSE);
     return STATUS_OK;
 }
 
-const Layer *embedding_create(Builder *builder, uint32_t width, float scale, const Matrix *tied) {
+const Layer *embedding_create(NetworkBuilder *builder, uint32_t width, float scale, const Matrix *tied) {
     Embedding *embedding = builder_allocate(builder, sizeof *embedding);
     if (!embedding)
         return NULL;

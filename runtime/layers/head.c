@@ -53,11 +53,12 @@ static Status forward(const Layer *layer, Pass *pass, Buffer stream, Buffer out)
         TRY(emit_logits(head, pass, buffer_rows(stream, first, min_u64(group, stream.rows - first)), normed,
                         logits));
     }
-    pass_charge(pass, WORK_HEAD);
+    pass_add_time(pass, WORK_HEAD);
     return STATUS_OK;
 }
 
-const Head *head_create(Builder *builder, const Layer *from_stream, uint32_t width, float scale, float cap) {
+const Head *head_create(NetworkBuilder *builder, const Layer *from_stream, uint32_t width, float scale,
+                        float cap) {
     Head *head = builder_allocate(builder, sizeof *head);
     if (!head)
         return NULL;

@@ -14,6 +14,7 @@ typedef struct {
 } Head;
 
 /* `from_stream` turns rows of the stream into rows of `width` values: a norm, usually. */
-const Head *head_create(Builder *builder, const Layer *from_stream, uint32_t width, float scale, float cap);
+const Head *head_create(NetworkBuilder *builder, const Layer *from_stream, uint32_t width, float scale,
+                        float cap);
 
 #endif

@@ -9,7 +9,7 @@ typedef struct {
     Buffer bias;
 } Linear;
 
-static inline void linear_init(Linear *linear, Builder *builder, const char *names, uint32_t rows,
+static inline void linear_init(Linear *linear, NetworkBuilder *builder, const char *names, uint32_t rows,
                                uint32_t columns) {
     weights_matrix(builder, names, rows, columns, &linear->weights);
     weights_bias(builder, names, rows, &linear->bias);

@@ -31,11 +31,11 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     device->ops->multiply(device, &inner, &(Product){.weights = &mlp->down, .out = out}, 1);
     if (gated)
         device->ops->sigmoid_gate(device, out, gates);
-    pass_charge(pass, WORK_DENSE);
+    pass_add_time(pass, WORK_DENSE);
     return STATUS_OK;
 }
 
-const Layer *mlp_create(Builder *builder, const MlpSpec *spec) {
+const Layer *mlp_create(NetworkBuilder *builder, const MlpSpec *spec) {
     Mlp *mlp = builder_allocate(builder, sizeof *mlp);
     if (!mlp)
         return NULL;

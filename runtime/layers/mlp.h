@@ -18,6 +18,6 @@ typedef struct {
     Activation activation;
 } MlpSpec;
 
-const Layer *mlp_create(Builder *builder, const MlpSpec *spec);
+const Layer *mlp_create(NetworkBuilder *builder, const MlpSpec *spec);
 
 #endif

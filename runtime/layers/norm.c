@@ -13,7 +13,7 @@ static void map_weight(const void *context, const Matrix *stored, void *to) {
         weight[i] = norm->factor * weight[i] + norm->offset;
 }
 
-const Norm *norm_create_mapped(Builder *builder, const char *names, uint32_t width, float epsilon,
+const Norm *norm_create_mapped(NetworkBuilder *builder, const char *names, uint32_t width, float epsilon,
                                float factor, float offset) {
     Norm *norm = builder_allocate(builder, sizeof *norm);
     if (!norm)
@@ -27,7 +27,7 @@ const Norm *norm_create_mapped(Builder *builder, const char *names, uint32_t wid
     return norm;
 }
 
-const Norm *norm_create(Builder *builder, const char *names, uint32_t width, float epsilon) {
+const Norm *norm_create(NetworkBuilder *builder, const char *names, uint32_t width, float epsilon) {
     return norm_create_mapped(builder, names, width, epsilon, 1, 0);
 }
 

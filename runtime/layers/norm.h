@@ -12,9 +12,9 @@ typedef struct {
 } Norm;
 
 /* It normalises each run of `width` values: a whole row, or one head. With NULL names it has no weight. */
-const Norm *norm_create(Builder *builder, const char *names, uint32_t width, float epsilon);
+const Norm *norm_create(NetworkBuilder *builder, const char *names, uint32_t width, float epsilon);
 /* The same, with the weight factor * w + offset for a stored w. */
-const Norm *norm_create_mapped(Builder *builder, const char *names, uint32_t width, float epsilon,
+const Norm *norm_create_mapped(NetworkBuilder *builder, const char *names, uint32_t width, float epsilon,
                                float factor, float offset);
 void norm_apply(const Norm *norm, Pass *pass, Buffer in, Buffer out);
 

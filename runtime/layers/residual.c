@@ -17,7 +17,8 @@ static Status run_sandwich(const Layer *layer, Pass *pass, Buffer in, Buffer out
     return STATUS_OK;
 }
 
-const Layer *sandwich_create(Builder *builder, const Norm *before, const Layer *inner, const Norm *after) {
+const Layer *sandwich_create(NetworkBuilder *builder, const Norm *before, const Layer *inner,
+                             const Norm *after) {
     if (!before && !after)
         return inner;
     Sandwich *sandwich = builder_allocate(builder, sizeof *sandwich);
@@ -42,7 +43,7 @@ static Status run_residual(const Layer *layer, Pass *pass, Buffer in, Buffer str
     return STATUS_OK;
 }
 
-const Layer *residual_create(Builder *builder, const Norm *norm, const Layer *inner, float scale) {
+const Layer *residual_create(NetworkBuilder *builder, const Norm *norm, const Layer *inner, float scale) {
     Residual *residual = builder_allocate(builder, sizeof *residual);
     if (!residual)
         return NULL;
@@ -62,7 +63,7 @@ static Status run_rescale(const Layer *layer, Pass *pass, Buffer in, Buffer stre
     return STATUS_OK;
 }
 
-const Layer *rescale_create(Builder *builder, const char *names) {
+const Layer *rescale_create(NetworkBuilder *builder, const char *names) {
     Rescale *rescale = builder_allocate(builder, sizeof *rescale);
     if (!rescale)
         return NULL;

@@ -129,7 +129,7 @@ Status model_plan_for_cpu(offload_model *model, PlanWishes wishes) {
     }
     PlanFacts facts = model->facts;
     facts.gpu = NULL;
-    network->keeps_sketches = false;
+    network->keeps_quantised_routers = false;
     Plan plan;
     Status status = plan_make(&facts, wishes, &plan);
     if (status != STATUS_OK) {
@@ -138,7 +138,8 @@ Status model_plan_for_cpu(offload_model *model, PlanWishes wishes) {
         return status;
     }
     if (model->options.prefetch != OFFLOAD_PREFETCH_OFF && plan.slots < layout_expert_count(&model->layout))
-        network->keeps_sketches = plan_spare(&facts, wishes, sketches_bytes(network->sketches), &plan);
+        network->keeps_quantised_routers =
+            plan_spare(&facts, wishes, quantised_routers_bytes(network->quantised_routers), &plan);
     model->plan = plan;
     return STATUS_OK;
 }

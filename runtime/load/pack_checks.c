@@ -5,11 +5,11 @@
 _Static_assert(OFFLOAD_MAX_MIRRORS + 1 == MAX_COPIES, "the public limit is the real one");
 
 static void share_with_pool(void *pool, const SharedWork *work) {
-    pool_run(pool, &(Job){.run = work->run,
-                          .context = work->context,
-                          .pieces = work->pieces,
-                          .poll = work->poll,
-                          .poll_user = work->context});
+    pool_run(pool, &(ParallelJob){.run = work->run,
+                                  .context = work->context,
+                                  .pieces = work->pieces,
+                                  .poll = work->poll,
+                                  .poll_user = work->context});
 }
 
 Status model_enable_checks(offload_model *model) {

@@ -11,12 +11,12 @@ typedef struct Loading Loading;
 typedef struct {
     ReadRequest request;
     Loading *loading; /* NULL while it is spare */
-} PlaneRead;
+} ResidentRead;
 
 struct Loading {
     ReadQueue *queue;
     const Observer *observer;
-    PlaneRead reads[MAX_READS];
+    ResidentRead reads[MAX_READS];
     uint32_t active;
     uint64_t done, total;
     uint64_t *hash; /* a sum, since planes come in any order */
@@ -75,7 +75,7 @@ static Parts measure_parts(const Network *network) {
 size_t network_resident_bytes(const Network *network) {
     Parts parts = measure_parts(network);
     return parts.kept + parts.staging + parts.made +
-           (network->keeps_sketches ? sketches_bytes(network->sketches) : 0);
+           (network->keeps_quantised_routers ? quantised_routers_bytes(network->quantised_routers) : 0);
 }
 
 /* Of a matrix or a vector in its final form; 0 for a plane that it lacks. */
@@ -112,7 +112,7 @@ static uint8_t *plane_home(uint8_t *buffer, Extent extent) {
 }
 
 static void plane_read(ReadRequest *request) {
-    PlaneRead *read = request->user;
+    ResidentRead *read = request->user;
     Loading *loading = read->loading;
     read->loading = NULL;
     loading->active--;
@@ -132,10 +132,10 @@ static void plane_read(ReadRequest *request) {
 static void start_plane(Loading *loading, Extent extent, uint8_t *buffer) {
     while (loading->active == MAX_READS)
         read_queue_advance(loading->queue, true);
-    PlaneRead *read = loading->reads;
+    ResidentRead *read = loading->reads;
     while (read->loading)
         read++;
-    *read = (PlaneRead){{.extent = extent, .buffer = buffer, .done = plane_read, .user = read}, loading};
+    *read = (ResidentRead){{.extent = extent, .buffer = buffer, .done = plane_read, .user = read}, loading};
     loading->active++;
     read_queue_submit(loading->queue, &read->request, READ_DEMAND);
 }
@@ -201,8 +201,8 @@ Status network_load(Network *network, ReadQueue *queue, const Observer *observer
         at += is_staged(resident) ? 0 : read_bytes(resident);
         made += made_bytes(resident);
     }
-    if (network->keeps_sketches)
-        sketches_make(network->sketches, made);
+    if (network->keeps_quantised_routers)
+        quantised_routers_make(network->quantised_routers, made);
     return STATUS_OK;
 }
 

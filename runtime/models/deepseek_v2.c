@@ -2,7 +2,7 @@
 #include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
-void build_deepseek_v2(Builder *builder) {
+void build_deepseek_v2(NetworkBuilder *builder) {
     /* transformers ignores the first, and DeepSeek's own code drops the scaling factor for it. */
     config_refuse(builder, "norm_topk_prob");
     config_refuse(builder, "attention.temperature_scale");

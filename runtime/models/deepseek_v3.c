@@ -2,7 +2,7 @@
 #include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
-void build_deepseek_v3(Builder *builder) {
+void build_deepseek_v3(NetworkBuilder *builder) {
     config_refuse(builder, "attention.temperature_scale");
     Decoder decoder = decoder_read(
         builder, (DecoderDefaults){.norm_epsilon = 1e-6f, .context = 4096, .own_attention = true});

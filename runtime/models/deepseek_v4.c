@@ -10,9 +10,9 @@
 typedef struct {
     HyperSpec hyper;
     CompressedSpec windowed, indexed, heavy; /* the attention of each kind of layer */
-} Family;
+} DeepSeekV4;
 
-static uint32_t layer_ratio(Builder *builder) {
+static uint32_t layer_ratio(NetworkBuilder *builder) {
     const char *ratios = "compress_ratios|attention.compress_ratios";
     if (!config_value(builder, "layer_types") && config_value(builder, ratios))
         return config_count_or(builder, ratios, 0);
@@ -27,7 +27,7 @@ static uint32_t layer_ratio(Builder *builder) {
     return 0;
 }
 
-static const Layer *create_attention(Builder *builder, Family *family) {
+static const Layer *create_attention(NetworkBuilder *builder, DeepSeekV4 *family) {
     uint32_t ratio = layer_ratio(builder);
     CompressedSpec *spec = ratio == 0               ? &family->windowed
                            : ratio == INDEXED_RATIO ? &family->indexed
@@ -43,7 +43,7 @@ static const Layer *create_attention(Builder *builder, Family *family) {
     return compressed_attention_create(builder, spec);
 }
 
-static const Layer *create_experts(Builder *builder, const Decoder *shared, const Layer *reader) {
+static const Layer *create_experts(NetworkBuilder *builder, const Decoder *shared, const Layer *reader) {
     Decoder decoder = *shared;
     const char *hashed_layers = "num_hash_layers|hash_layer_count",
                *kind = config_text_or(builder, "mlp_layer_types", NULL);
@@ -59,10 +59,10 @@ static const Layer *create_experts(Builder *builder, const Decoder *shared, cons
     return decoder_feed_forward(builder, &decoder, reader);
 }
 
-static void add_layer(Builder *builder, const Decoder *decoder) {
+static void add_layer(NetworkBuilder *builder, const Decoder *decoder) {
     static const HyperNames attention = {"hc_attn_fn", "hc_attn_base", "hc_attn_scale"};
     static const HyperNames experts = {"hc_ffn_fn", "hc_ffn_base", "hc_ffn_scale"};
-    Family *family = decoder->family;
+    DeepSeekV4 *family = decoder->family;
     const Layer *reader = hyper_reader_create(builder, &family->hyper, &attention,
                                               decoder_norm(builder, decoder, "attn_norm"), true);
     builder_add_step(builder, hyper_step_create(builder, reader, create_attention(builder, family)));
@@ -71,7 +71,7 @@ static void add_layer(Builder *builder, const Decoder *decoder) {
     builder_add_step(builder, hyper_step_create(builder, reader, create_experts(builder, decoder, reader)));
 }
 
-static void read_attention(Builder *builder, const Decoder *decoder, Family *family) {
+static void read_attention(NetworkBuilder *builder, const Decoder *decoder, DeepSeekV4 *family) {
     CompressedSpec spec = {.width = decoder->width, .norm_epsilon = decoder->norm_epsilon};
     spec.heads = config_count(builder, "num_attention_heads|attention.head_count");
     spec.head_size = config_count(builder, "head_dim|attention.key_length");
@@ -101,7 +101,7 @@ static void read_attention(Builder *builder, const Decoder *decoder, Family *fam
     family->indexed = family->heavy = spec;
 }
 
-static void read_experts(Builder *builder, Decoder *decoder) {
+static void read_experts(NetworkBuilder *builder, Decoder *decoder) {
     static const MlpNames shared = {.gate = "ffn_gate_shexp|ffn.shared_experts.w1",
                                     .up = "ffn_up_shexp|ffn.shared_experts.w3",
                                     .down = "ffn_down_shexp|ffn.shared_experts.w2"};
@@ -117,13 +117,13 @@ static void read_experts(Builder *builder, Decoder *decoder) {
     decoder->shared_expert.names = &shared;
 }
 
-void build_deepseek_v4(Builder *builder) {
+void build_deepseek_v4(NetworkBuilder *builder) {
     static const HyperNames last = {"output_hc_fn|model.hc_head_fn|model.hc_head.hc_fn",
                                     "output_hc_base|model.hc_head_base|model.hc_head.hc_base",
                                     "output_hc_scale|model.hc_head_scale|model.hc_head.hc_scale"};
     Decoder decoder = decoder_read(
         builder, (DecoderDefaults){.norm_epsilon = 1e-6f, .context = 1 << 20, .own_attention = true});
-    Family family = {
+    DeepSeekV4 family = {
         .hyper = {decoder.width, config_count(builder, "hc_mult|hyper_connection.count"),
                   config_count(builder, "hc_sinkhorn_iters|hyper_connection.sinkhorn_iterations"),
                   config_real_or(builder, "hc_eps|hyper_connection.epsilon", 1e-6f), decoder.norm_epsilon}};

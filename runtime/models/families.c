@@ -7,16 +7,16 @@
 typedef struct {
     const char *model_type;        /* in config.json, and the family's name */
     const char *gguf_architecture; /* several families may share one */
-    void (*build)(Builder *builder);
+    void (*build)(NetworkBuilder *builder);
     const char *other_types; /* of wrappers and of their text models, each followed by a space */
-    bool (*claims_gguf)(Builder *builder); /* from another family that shares the architecture */
+    bool (*claims_gguf)(NetworkBuilder *builder); /* from another family that shares the architecture */
 } Family;
 
-static bool has_experts(Builder *builder) {
+static bool has_experts(NetworkBuilder *builder) {
     return config_count_or(builder, "expert_count", 0) > 0;
 }
 
-static bool has_routing_bias(Builder *builder) {
+static bool has_routing_bias(NetworkBuilder *builder) {
     char name[48];
     snprintf(name, sizeof name, "blk.%u.exp_probs_b.bias",
              config_count_or(builder, "leading_dense_block_count", 0));
@@ -54,7 +54,7 @@ static bool has_type(const Family *family, const char *type) {
     return strcmp(type, family->model_type) == 0;
 }
 
-static const Family *find_family(Builder *builder) {
+static const Family *find_family(NetworkBuilder *builder) {
     const Family *found = NULL;
     for (const Family *family = families; family < families + COUNT_OF(families); family++) {
         if (!builder_reads_gguf(builder) && has_type(family, builder->architecture))
@@ -66,7 +66,7 @@ static const Family *find_family(Builder *builder) {
     return found;
 }
 
-static void refuse_architecture(Builder *builder) {
+static void refuse_architecture(NetworkBuilder *builder) {
     if (strcmp(builder->architecture, "clip") == 0) {
         builder_fail(builder, STATUS_UNSUPPORTED,
                      "this is a vision projector; name the language model's file instead");
@@ -81,7 +81,7 @@ static void refuse_architecture(Builder *builder) {
                  builder->architecture, names);
 }
 
-static void family_build(Builder *builder) {
+static void family_build(NetworkBuilder *builder) {
     const char *key = builder_reads_gguf(builder) ? "general.architecture" : "model_type";
     builder->architecture = json_string_value(json_object_get(builder->source->config, key));
     if (!builder->architecture) {
@@ -98,7 +98,7 @@ static void family_build(Builder *builder) {
 }
 
 /* A tensor that nothing reads belongs to a variant that would give wrong answers here. */
-static void refuse_unused_tensors(Builder *builder) {
+static void refuse_unused_tensors(NetworkBuilder *builder) {
     for (size_t i = 0; i < builder->source->tensor_count; i++) {
         const char *name = builder->source->tensors[i].name;
         if (!builder->used[i] && !strstr(name, "rotary_emb.inv_freq"))
@@ -110,11 +110,11 @@ static void refuse_unused_tensors(Builder *builder) {
 }
 
 Status network_build(const ModelSource *source, KvType kv_type, Network **network) {
-    Builder builder = {.source = source,
-                       .network = calloc(1, sizeof(Network)),
-                       .kv_type = kv_type,
-                       .layer = NO_LAYER,
-                       .used = calloc(source->tensor_count + 1, sizeof(bool))};
+    NetworkBuilder builder = {.source = source,
+                              .network = calloc(1, sizeof(Network)),
+                              .kv_type = kv_type,
+                              .layer = NO_LAYER,
+                              .used = calloc(source->tensor_count + 1, sizeof(bool))};
     if (!builder.network || !builder.used) {
         builder.status = FAIL_NO_MEMORY();
     } else {

@@ -7,26 +7,26 @@
 /* Finds the source's family and builds it. Refuses a model with a tensor that its family does not use. */
 Status network_build(const ModelSource *source, KvType kv_type, Network **network);
 
-void build_deepseek_v2(Builder *builder);
-void build_deepseek_v3(Builder *builder);
-void build_deepseek_v32(Builder *builder);
-void build_deepseek_v4(Builder *builder);
-void build_gemma4(Builder *builder);
-void build_glm4_moe(Builder *builder);
-void build_glm_moe_dsa(Builder *builder);
-void build_gpt_oss(Builder *builder);
-void build_granitemoe(Builder *builder);
-void build_kimi_linear(Builder *builder);
-void build_llama(Builder *builder);
-void build_minimax_m2(Builder *builder);
-void build_mixtral(Builder *builder);
-void build_muse_glimmer(Builder *builder);
-void build_olmoe(Builder *builder);
-void build_qwen2_moe(Builder *builder);
-void build_qwen3_5_moe(Builder *builder);
-void build_qwen3_moe(Builder *builder);
-void build_qwen3_next(Builder *builder);
-void build_qwen4_exp(Builder *builder);
-void build_spark2_5(Builder *builder);
+void build_deepseek_v2(NetworkBuilder *builder);
+void build_deepseek_v3(NetworkBuilder *builder);
+void build_deepseek_v32(NetworkBuilder *builder);
+void build_deepseek_v4(NetworkBuilder *builder);
+void build_gemma4(NetworkBuilder *builder);
+void build_glm4_moe(NetworkBuilder *builder);
+void build_glm_moe_dsa(NetworkBuilder *builder);
+void build_gpt_oss(NetworkBuilder *builder);
+void build_granitemoe(NetworkBuilder *builder);
+void build_kimi_linear(NetworkBuilder *builder);
+void build_llama(NetworkBuilder *builder);
+void build_minimax_m2(NetworkBuilder *builder);
+void build_mixtral(NetworkBuilder *builder);
+void build_muse_glimmer(NetworkBuilder *builder);
+void build_olmoe(NetworkBuilder *builder);
+void build_qwen2_moe(NetworkBuilder *builder);
+void build_qwen3_5_moe(NetworkBuilder *builder);
+void build_qwen3_moe(NetworkBuilder *builder);
+void build_qwen3_next(NetworkBuilder *builder);
+void build_qwen4_exp(NetworkBuilder *builder);
+void build_spark2_5(NetworkBuilder *builder);
 
 #endif

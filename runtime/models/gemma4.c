@@ -13,7 +13,7 @@ typedef struct {
 } Attentions;
 
 /* transformers 5 saves the full layers' sizes layer by layer. Their tensors show if they differ. */
-static uint32_t full_layer_count(Builder *builder, const char *key, const char *published_keys,
+static uint32_t full_layer_count(NetworkBuilder *builder, const char *key, const char *published_keys,
                                  uint32_t fallback) {
     json_t *layers = (json_t *)config_value(builder, "per_layer_config");
     if (!layers)
@@ -24,7 +24,7 @@ static uint32_t full_layer_count(Builder *builder, const char *key, const char *
     return config_count_or(builder, keys, fallback);
 }
 
-static Attentions read_attentions(Builder *builder, AttentionSpec common) {
+static Attentions read_attentions(NetworkBuilder *builder, AttentionSpec common) {
     bool gguf = builder_reads_gguf(builder);
     common.heads = config_count(builder, "num_attention_heads|attention.head_count");
     common.qk_norm = QK_NORM_PER_HEAD;
@@ -46,7 +46,7 @@ static Attentions read_attentions(Builder *builder, AttentionSpec common) {
     return both;
 }
 
-static const Layer *create_attention(Builder *builder, const Decoder *decoder) {
+static const Layer *create_attention(NetworkBuilder *builder, const Decoder *decoder) {
     const Attentions *both = decoder->family;
     bool last = (uint32_t)builder->layer + 1 == builder->network->layer_count;
     AttentionSpec spec = decoder_layer_slides(builder, 6) && !last ? both->windowed : both->full;
@@ -58,7 +58,7 @@ static const Layer *create_attention(Builder *builder, const Decoder *decoder) {
 }
 
 /* The router, the experts and the MLP each have their own norm of the stream. */
-static void add_experts(Builder *builder, const Decoder *decoder) {
+static void add_experts(NetworkBuilder *builder, const Decoder *decoder) {
     MoeSpec moe = decoder->moe;
     moe.from_stream =
         norm_layer(norm_create_mapped(builder, "ffn_gate_inp.scale|router.scale", decoder->width,
@@ -75,7 +75,7 @@ static void add_experts(Builder *builder, const Decoder *decoder) {
         residual_create(builder, NULL, sandwich_create(builder, NULL, moe_create(builder, &moe), norm), 1));
 }
 
-static void add_layer(Builder *builder, const Decoder *decoder) {
+static void add_layer(NetworkBuilder *builder, const Decoder *decoder) {
     decoder_add_mixer(builder, decoder);
     if (decoder->moe.router_names)
         add_experts(builder, decoder);
@@ -84,7 +84,7 @@ static void add_layer(Builder *builder, const Decoder *decoder) {
     builder_add_step(builder, rescale_create(builder, "layer_output_scale|layer_scalar"));
 }
 
-static void read_experts(Builder *builder, Decoder *decoder) {
+static void read_experts(NetworkBuilder *builder, Decoder *decoder) {
     decoder_read_experts(builder, decoder, true);
     decoder->moe.router_names = "ffn_gate_inp|router.proj";
     decoder->moe.scale_names = "ffn_down_exps.scale|router.per_expert_scale";
@@ -95,7 +95,7 @@ static void read_experts(Builder *builder, Decoder *decoder) {
         .gate_up = "ffn_gate_up_exps|experts.gate_up_proj"};
 }
 
-void build_gemma4(Builder *builder) {
+void build_gemma4(NetworkBuilder *builder) {
     config_refuse(builder, "hidden_size_per_layer_input|embedding_length_per_layer_input");
     config_refuse(builder, "num_kv_shared_layers|attention.shared_kv_layers");
     if (strcmp(config_text_or(builder, "use_bidirectional_attention", "vision"), "vision") != 0)

@@ -2,7 +2,7 @@
 #include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
-void build_glm4_moe(Builder *builder) {
+void build_glm4_moe(NetworkBuilder *builder) {
     Decoder decoder = decoder_read(
         builder, (DecoderDefaults){
                      .norm_epsilon = 1e-5f, .rope_base = 1e4f, .context = 131072, .rotated_share = 0.5f});

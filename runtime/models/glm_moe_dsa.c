@@ -6,7 +6,7 @@
 #include "runtime/models/families.h"
 
 /* Otherwise the layer shares the choice of the last one that has. */
-static bool has_indexer(Builder *builder) {
+static bool has_indexer(NetworkBuilder *builder) {
     uint32_t layer = (uint32_t)builder->layer;
     if (builder_reads_gguf(builder))
         return config_flag_or(builder, "attention.indexer.types",
@@ -26,13 +26,14 @@ static bool has_indexer(Builder *builder) {
     return builder_ok(builder) && kind[layer] == 'F';
 }
 
-static const Layer *create_attention(Builder *builder, const Decoder *decoder) {
+static const Layer *create_attention(NetworkBuilder *builder, const Decoder *decoder) {
     MlaSpec spec = decoder->mla;
     spec.selector = token_choice_selector(builder, decoder->family, has_indexer(builder));
     return mla_create(builder, &spec);
 }
 
-static void build(Builder *builder, DecoderDefaults defaults, Router router, bool indexer_pairs_neighbours) {
+static void build(NetworkBuilder *builder, DecoderDefaults defaults, Router router,
+                  bool indexer_pairs_neighbours) {
     Decoder decoder = decoder_read(builder, defaults);
     decoder_read_mla(builder, &decoder, defaults.rope_base);
     decoder_read_deepseek_experts(builder, &decoder, router);
@@ -46,14 +47,14 @@ static void build(Builder *builder, DecoderDefaults defaults, Router router, boo
     decoder_build(builder, &decoder);
 }
 
-void build_glm_moe_dsa(Builder *builder) {
+void build_glm_moe_dsa(NetworkBuilder *builder) {
     build(
         builder, (DecoderDefaults){1e-5f, 1e4f, 202752, .own_attention = true},
         (Router){.renormalise = true, .scale = 2.5f, .scoring = SCORE_SIGMOID, .groups = 1, .top_groups = 1},
         true);
 }
 
-void build_deepseek_v32(Builder *builder) {
+void build_deepseek_v32(NetworkBuilder *builder) {
     build(
         builder, (DecoderDefaults){1e-6f, 1e4f, 163840, .own_attention = true},
         (Router){.renormalise = true, .scale = 2.5f, .scoring = SCORE_SIGMOID, .groups = 8, .top_groups = 4},

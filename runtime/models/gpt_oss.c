@@ -13,14 +13,14 @@ static const ExpertNames expert_names = {
     .alternating_bias = "mlp.experts.gate_up_proj_bias",
 };
 
-static const Layer *create_attention(Builder *builder, const Decoder *decoder) {
+static const Layer *create_attention(NetworkBuilder *builder, const Decoder *decoder) {
     AttentionSpec spec = decoder->attention;
     if (decoder_layer_slides(builder, 2))
         spec.window = config_count_or(builder, "sliding_window|attention.sliding_window", 128);
     return attention_create(builder, &spec);
 }
 
-void build_gpt_oss(Builder *builder) {
+void build_gpt_oss(NetworkBuilder *builder) {
     /* No GGUF key says that YaRN's ramp is exact. */
     Decoder decoder = decoder_read(builder, (DecoderDefaults){.norm_epsilon = 1e-5f,
                                                               .rope_base = 1.5e5f,

@@ -9,7 +9,7 @@ static const char *const unsupported_options[] = {
     "attn_res_block_size", "routed_expert_hidden_size", "mla_use_output_gate",
     "linear_attn_config.use_full_rank_gate", "linear_attn_config.gate_lower_bound"};
 
-static bool layer_is_linear(Builder *builder) {
+static bool layer_is_linear(NetworkBuilder *builder) {
     if (builder_reads_gguf(builder))
         return config_count_or(builder, "attention.head_count_kv", 0) == 0;
     const char *kind = config_text_or(builder, "layer_types", NULL);
@@ -24,7 +24,7 @@ static bool layer_is_linear(Builder *builder) {
     return false;
 }
 
-static const Layer *create_mixer(Builder *builder, const Decoder *decoder) {
+static const Layer *create_mixer(NetworkBuilder *builder, const Decoder *decoder) {
     if (!layer_is_linear(builder))
         return mla_create(builder, &decoder->mla);
     DeltaSpec spec = {
@@ -38,7 +38,7 @@ static const Layer *create_mixer(Builder *builder, const Decoder *decoder) {
     return delta_attention_create(builder, &spec);
 }
 
-void build_kimi_linear(Builder *builder) {
+void build_kimi_linear(NetworkBuilder *builder) {
     static const MlpNames dense_names = {.gate = "ffn_gate|mlp.gate_proj|block_sparse_moe.gate_proj",
                                          .up = "ffn_up|mlp.up_proj|block_sparse_moe.up_proj",
                                          .down = "ffn_down|mlp.down_proj|block_sparse_moe.down_proj"};

@@ -4,7 +4,7 @@
 #include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
-static void refuse_other_attention(Builder *builder) {
+static void refuse_other_attention(NetworkBuilder *builder) {
     const json_t *kinds = config_value(builder, "attn_type_list");
     for (size_t i = 0; i < json_array_size(kinds); i++)
         if (json_integer_value(json_array_get(kinds, i)) != 1)
@@ -14,7 +14,7 @@ static void refuse_other_attention(Builder *builder) {
     config_refuse(builder, "sliding_window");
 }
 
-void build_minimax_m2(Builder *builder) {
+void build_minimax_m2(NetworkBuilder *builder) {
     refuse_other_attention(builder);
     config_refuse(builder, "shared_intermediate_size");
     Decoder decoder = decoder_read(

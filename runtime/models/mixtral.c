@@ -2,7 +2,7 @@
 #include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
-void build_mixtral(Builder *builder) {
+void build_mixtral(NetworkBuilder *builder) {
     Decoder decoder = decoder_read(builder, (DecoderDefaults){.norm_epsilon = 1e-5f,
                                                               .rope_base = 1e6f,
                                                               .context = 131072,

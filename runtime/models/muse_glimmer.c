@@ -4,7 +4,7 @@
 
 enum { PERIOD = 4 };
 
-static const Layer *create_attention(Builder *builder, const Decoder *decoder) {
+static const Layer *create_attention(NetworkBuilder *builder, const Decoder *decoder) {
     AttentionSpec spec = decoder->attention;
     /* Where config.json is silent, the period is counted from the last layer. */
     bool gguf = builder_reads_gguf(builder),
@@ -18,7 +18,7 @@ static const Layer *create_attention(Builder *builder, const Decoder *decoder) {
     return attention_create(builder, &spec);
 }
 
-void build_muse_glimmer(Builder *builder) {
+void build_muse_glimmer(NetworkBuilder *builder) {
     Decoder decoder = decoder_read(builder, (DecoderDefaults){.norm_epsilon = 1e-5f,
                                                               .rope_base = 1e4f,
                                                               .context = 131072,

@@ -2,7 +2,7 @@
 #include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
-void build_olmoe(Builder *builder) {
+void build_olmoe(NetworkBuilder *builder) {
     Decoder decoder =
         decoder_read(builder, (DecoderDefaults){.norm_epsilon = 1e-5f, .rope_base = 1e4f, .context = 4096});
     decoder.attention.qk_norm = QK_NORM_WHOLE;

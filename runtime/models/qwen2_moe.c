@@ -2,7 +2,7 @@
 #include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
-void build_qwen2_moe(Builder *builder) {
+void build_qwen2_moe(NetworkBuilder *builder) {
     config_refuse(builder, "use_sliding_window");
     Decoder decoder =
         decoder_read(builder, (DecoderDefaults){.norm_epsilon = 1e-6f, .rope_base = 1e4f, .context = 32768});

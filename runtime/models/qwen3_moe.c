@@ -2,7 +2,7 @@
 #include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
-void build_qwen3_moe(Builder *builder) {
+void build_qwen3_moe(NetworkBuilder *builder) {
     Decoder decoder =
         decoder_read(builder, (DecoderDefaults){.norm_epsilon = 1e-6f, .rope_base = 1e4f, .context = 32768});
     decoder.attention.qk_norm = QK_NORM_PER_HEAD;

@@ -2,7 +2,7 @@
 #include "runtime/models/common/qwen_hybrid.h"
 #include "runtime/models/families.h"
 
-static const Layer *create_mixer(Builder *builder, const Decoder *decoder) {
+static const Layer *create_mixer(NetworkBuilder *builder, const Decoder *decoder) {
     if (!qwen_hybrid_layer_is_linear(builder, NULL))
         return attention_create(builder, &decoder->attention);
     DeltaSpec spec = qwen_hybrid_read_delta(builder, decoder);
@@ -12,7 +12,7 @@ static const Layer *create_mixer(Builder *builder, const Decoder *decoder) {
     return delta_net_create(builder, &spec, fusion);
 }
 
-void build_qwen3_next(Builder *builder) {
+void build_qwen3_next(NetworkBuilder *builder) {
     Decoder decoder = qwen_hybrid_read(builder, 0.25f);
     decoder.create_mixer = create_mixer;
     decoder_build(builder, &decoder);

@@ -29,7 +29,7 @@ typedef struct {
 } Qwen4;
 
 /* A GGUF does not say, and the published model has the sigmoid. */
-static NormGate read_output_gate(Builder *builder) {
+static NormGate read_output_gate(NetworkBuilder *builder) {
     const char *name =
         config_text_or(builder, "output_gate_type", builder_reads_gguf(builder) ? "sigmoid" : "silu");
     if (strcmp(name, "sigmoid") != 0 && strcmp(name, "silu") != 0)
@@ -37,7 +37,7 @@ static NormGate read_output_gate(Builder *builder) {
     return strcmp(name, "silu") == 0 ? NORM_GATE_SILU : NORM_GATE_SIGMOID;
 }
 
-static bool layer_has_ngrams(const Builder *builder) {
+static bool layer_has_ngrams(const NetworkBuilder *builder) {
     const json_t *numbers = config_value(builder, "ple_layer_ids|ple.layers");
     int first = builder_reads_gguf(builder) ? 0 : 1;
     for (size_t i = 0; i < json_array_size(numbers); i++)
@@ -46,7 +46,7 @@ static bool layer_has_ngrams(const Builder *builder) {
     return false;
 }
 
-static const Layer *create_mixer(Builder *builder, const Decoder *decoder) {
+static const Layer *create_mixer(NetworkBuilder *builder, const Decoder *decoder) {
     Qwen4 *model = decoder->family;
     if (qwen_hybrid_layer_is_linear(builder, "qwen_sparse_attention"))
         return delta_net_create(builder, &model->delta, (DeltaNetFusion){0});
@@ -58,7 +58,7 @@ static const Layer *create_mixer(Builder *builder, const Decoder *decoder) {
     return attention_create(builder, &attention);
 }
 
-static void add_layer(Builder *builder, const Decoder *decoder) {
+static void add_layer(NetworkBuilder *builder, const Decoder *decoder) {
     Qwen4 *model = decoder->family;
     if (layer_has_ngrams(builder)) {
         if (builder_reads_gguf(builder) && model->ngram_tables > 0)
@@ -72,7 +72,7 @@ static void add_layer(Builder *builder, const Decoder *decoder) {
                      gated_residual_create(builder, reader, decoder_feed_forward(builder, decoder, reader)));
 }
 
-void build_qwen4_exp(Builder *builder) {
+void build_qwen4_exp(NetworkBuilder *builder) {
     Decoder decoder = qwen_hybrid_read(builder, 1);
     Qwen4 model = {.streams = {config_count_or(builder, "hc_count|hyper_connection.count", 4), decoder.width,
                                config_count_or(builder, "hc_lowrank|hyper_connection.low_rank", 320),

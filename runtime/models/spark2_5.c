@@ -5,12 +5,12 @@
 #include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
-static const Layer *create_attention(Builder *builder, const Decoder *decoder) {
+static const Layer *create_attention(NetworkBuilder *builder, const Decoder *decoder) {
     const AttentionSpec *windowed = decoder->family;
     return attention_create(builder, decoder_layer_slides(builder, 4) ? windowed : &decoder->attention);
 }
 
-static const Rope *create_rope(Builder *builder, uint32_t head_size, bool windowed) {
+static const Rope *create_rope(NetworkBuilder *builder, uint32_t head_size, bool windowed) {
     const char *section = windowed ? "sliding_attention" : "full_attention";
     bool own_keys = windowed && builder_reads_gguf(builder);
     uint32_t rotated =
@@ -21,7 +21,7 @@ static const Rope *create_rope(Builder *builder, uint32_t head_size, bool window
                                   .base_keys = own_keys ? "rope.freq_base_swa" : NULL, .unscaled = own_keys});
 }
 
-void build_spark2_5(Builder *builder) {
+void build_spark2_5(NetworkBuilder *builder) {
     if (strcmp(config_text_or(builder, "gate_attn_act_mode", "sigmoid"), "sigmoid") != 0)
         config_refuse(builder, "gate_attn_act_mode");
     Decoder decoder = decoder_read(builder, (DecoderDefaults){.norm_epsilon = 1e-6f,

@@ -24,7 +24,7 @@ typedef struct {
     Pass *pass;
     const ExpertBatch *batch;
     Worker own, cpu; /* the layer's device; and the CPU, if that is the GPU */
-} Run;
+} ExpertRun;
 
 static bool is_decoding(const Pass *pass) {
     return pass->token_count == 1 || pass_is_batch(pass);
@@ -87,15 +87,16 @@ static void multiply(const Experts *experts, Device *device, const Operand *inpu
         device->ops->multiply(device, input, products, count);
 }
 
-static uint32_t tokens_of(const Run *run, uint32_t expert) {
+static uint32_t tokens_of(const ExpertRun *run, uint32_t expert) {
     return run->batch->starts[expert + 1] - run->batch->starts[expert];
 }
 
-static Buffer rows_of(const Run *run, Buffer pairs, uint32_t expert) {
+static Buffer rows_of(const ExpertRun *run, Buffer pairs, uint32_t expert) {
     return buffer_rows(pairs, run->batch->starts[expert], tokens_of(run, expert));
 }
 
-static void run_arrivals(const Run *run, const Worker *worker, const Arrival *arrivals, uint32_t count) {
+static void run_arrivals(const ExpertRun *run, const Worker *worker, const Arrival *arrivals,
+                         uint32_t count) {
     Matrix matrices[MOST_LAUNCHED][EXPERT_MATRICES];
     Product ups[MOST_LAUNCHED], downs[MOST_LAUNCHED];
     size_t up_count = 0, down_count = 0;
@@ -125,7 +126,7 @@ static void run_arrivals(const Run *run, const Worker *worker, const Arrival *ar
 
 /* The CPU needs the input only if some expert is not in VRAM. It is fetched before the hits are launched, so
  * that the two devices then work side by side. */
-static void start_on_gpu(Run *run) {
+static void start_on_gpu(ExpertRun *run) {
     Pass *pass = run->pass;
     const ExpertBatch *batch = run->batch;
     expert_cache_poll(pass->cache);
@@ -141,7 +142,7 @@ static void start_on_gpu(Run *run) {
         run_arrivals(run, &run->own, hits, count);
 }
 
-static void run_on_cpu(const Run *run, const Arrival *arrivals, uint32_t count) {
+static void run_on_cpu(const ExpertRun *run, const Arrival *arrivals, uint32_t count) {
     Device *gpu = run->own.device;
     run_arrivals(run, &run->cpu, arrivals, count);
     for (const Arrival *arrival = arrivals; arrival < arrivals + count; arrival++)
@@ -150,7 +151,7 @@ static void run_on_cpu(const Run *run, const Arrival *arrivals, uint32_t count) 
                              (const float *)rows_of(run, run->cpu.outputs, arrival->expert).memory);
 }
 
-static void run_uploaded(const Run *run, Arrival *arrivals, uint32_t count) {
+static void run_uploaded(const ExpertRun *run, Arrival *arrivals, uint32_t count) {
     for (uint32_t done = 0, taken; done < count; done += taken) {
         taken =
             vram_cache_upload(run->pass->vram_cache, arrivals + done, count - done, is_decoding(run->pass));
@@ -160,7 +161,7 @@ static void run_uploaded(const Run *run, Arrival *arrivals, uint32_t count) {
 }
 
 /* An expert that has only partly landed comes again. */
-static void upload_whole(const Run *run, const Arrival *arrivals, uint32_t count) {
+static void upload_whole(const ExpertRun *run, const Arrival *arrivals, uint32_t count) {
     Arrival whole[MAX_ARRIVALS];
     uint32_t whole_count = 0;
     for (uint32_t i = 0; i < count; i++)
@@ -177,7 +178,7 @@ static uint32_t matrices_ready(const Arrival *arrival) {
 }
 
 /* The CPU starts on an expert that has only partly landed, and then finishes it. */
-static void share_out(const Run *run, const Arrival *arrivals, uint32_t count) {
+static void share_out(const ExpertRun *run, const Arrival *arrivals, uint32_t count) {
     VramCache *vram = run->pass->vram_cache;
     WorkShare share = vram_cache_start_share(vram);
     Arrival uploaded[MAX_ARRIVALS], kept[MAX_ARRIVALS];
@@ -204,7 +205,7 @@ static void share_out(const Run *run, const Arrival *arrivals, uint32_t count) {
 }
 
 /* Afterwards only the VRAM tier, which holds what it copies, may still be reading their slots. */
-static void run_taken(const Run *run, const Arrival *arrivals, uint32_t count) {
+static void run_taken(const ExpertRun *run, const Arrival *arrivals, uint32_t count) {
     if (run->pass->place == ON_CPU)
         run_arrivals(run, &run->own, arrivals, count);
     else if (!run->pass->vram_cache)
@@ -216,26 +217,27 @@ static void run_taken(const Run *run, const Arrival *arrivals, uint32_t count) {
 }
 
 Status experts_run(const Experts *experts, Pass *pass, const Operand *input, const ExpertBatch *batch) {
-    Run run = {experts, pass, batch, .own = {pass->device, input, &batch->inner, .outputs = batch->outputs},
-               .cpu = {pass->cpu, &batch->host_input, &batch->host_inner, .outputs = batch->host_outputs}};
+    ExpertRun run = {
+        experts, pass, batch, .own = {pass->device, input, &batch->inner, .outputs = batch->outputs},
+        .cpu = {pass->cpu, &batch->host_input, &batch->host_inner, .outputs = batch->host_outputs}};
     memcpy(run.own.biases, experts->biases, sizeof run.own.biases);
     if (pass->place == ON_GPU) {
         start_on_gpu(&run);
-        pass_charge(pass, WORK_EXPERTS);
+        pass_add_time(pass, WORK_EXPERTS);
     }
     for (;;) {
         Arrival arrivals[MAX_ARRIVALS];
         uint32_t count;
         TRY(pass_check(pass));
         TRY(expert_cache_take(pass->cache, arrivals, &count));
-        pass_charge(pass, WORK_WAITING);
+        pass_add_time(pass, WORK_WAITING);
         if (count == 0)
             break;
         run_taken(&run, arrivals, count);
         for (uint32_t i = 0; i < count; i++)
             if (arrivals[i].whole)
                 expert_cache_release(pass->cache, arrivals[i].expert);
-        pass_charge(pass, WORK_EXPERTS);
+        pass_add_time(pass, WORK_EXPERTS);
     }
     return run.own.spot_check ? spot_check_run(run.own.spot_check, experts, pass, input->values, batch)
                               : STATUS_OK;

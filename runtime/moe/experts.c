@@ -3,8 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
-static void find_expert(const Experts *experts, Builder *builder, const ExpertNames *names, uint32_t expert,
-                        StoredMatrix matrices[EXPERT_MATRICES]) {
+static void find_expert(const Experts *experts, NetworkBuilder *builder, const ExpertNames *names,
+                        uint32_t expert, StoredMatrix matrices[EXPERT_MATRICES]) {
     uint32_t count = builder->network->moe.experts, width = experts->width,
              inner_width = experts->inner_width;
     if (experts->storage == EXPERTS_TRANSPOSED) {
@@ -29,7 +29,7 @@ static void find_expert(const Experts *experts, Builder *builder, const ExpertNa
     matrices[EXPERT_DOWN] = weights_of_expert(builder, names->down, expert, count, width, inner_width);
 }
 
-static void choose_storage(Experts *experts, Builder *builder, const ExpertNames *names) {
+static void choose_storage(Experts *experts, NetworkBuilder *builder, const ExpertNames *names) {
     if (!names->alternating || builder_reads_gguf(builder) || weights_exist(builder, names->up))
         return;
     char blocks[96];
@@ -39,7 +39,7 @@ static void choose_storage(Experts *experts, Builder *builder, const ExpertNames
     experts->storage = transposed ? EXPERTS_TRANSPOSED : EXPERTS_ALTERNATING;
 }
 
-static void check_storage(const Experts *experts, Builder *builder) {
+static void check_storage(const Experts *experts, NetworkBuilder *builder) {
     const StoredMatrix *gate = &experts->matrices[EXPERT_GATE], *down = &experts->matrices[EXPERT_DOWN];
     if (experts->storage == EXPERTS_TRANSPOSED && gate->plane_count + down->plane_count > 2)
         builder_fail(builder, STATUS_UNSUPPORTED,
@@ -59,7 +59,7 @@ static void take_alternate(const void *context, const Matrix *stored, void *to) 
         matrix_decode_row(&values, 2 * i + first, (float *)to + i);
 }
 
-static void keep_biases(Experts *experts, Builder *builder, const ExpertNames *names) {
+static void keep_biases(Experts *experts, NetworkBuilder *builder, const ExpertNames *names) {
     static const size_t first_columns[] = {[EXPERT_GATE] = 0, [EXPERT_UP] = 1};
     const char *plain_names[] = {names->gate_bias, names->up_bias, names->down_bias};
     uint32_t count = builder->network->moe.experts;
@@ -85,7 +85,7 @@ static Matrix shape_of(const StoredMatrix *stored, uint32_t rows) {
         .type = stored->type, .rows = rows, .columns = stored->columns, .scaling = stored->scaling};
 }
 
-static void use_products(const Experts *experts, Builder *builder, bool biased) {
+static void use_products(const Experts *experts, NetworkBuilder *builder, bool biased) {
     const StoredMatrix *gate = &experts->matrices[EXPERT_GATE];
     const StoredMatrix *up = experts->storage == EXPERTS_PLAIN ? &experts->matrices[EXPERT_UP] : gate;
     ProductCase first = {.weights = shape_of(up, experts->inner_width),
@@ -102,7 +102,7 @@ static void use_products(const Experts *experts, Builder *builder, bool biased) 
     }
 }
 
-void experts_init(Experts *experts, Builder *builder, const ExpertNames *names, uint32_t width,
+void experts_init(Experts *experts, NetworkBuilder *builder, const ExpertNames *names, uint32_t width,
                   uint32_t inner_width, Activation activation) {
     CacheShape *shape = &builder->network->moe;
     experts->activation = activation;

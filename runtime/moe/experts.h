@@ -31,7 +31,7 @@ typedef struct {
 } Experts;
 
 /* Adds the layer to the network's MoE layers. */
-void experts_init(Experts *experts, Builder *builder, const ExpertNames *names, uint32_t width,
+void experts_init(Experts *experts, NetworkBuilder *builder, const ExpertNames *names, uint32_t width,
                   uint32_t inner_width, Activation activation);
 /* An expert's matrices, once its extents lie at these addresses. */
 void experts_matrices_at(const Experts *experts, const uint8_t *const *extents,

@@ -6,7 +6,7 @@
 #include "runtime/moe/routing.h"
 
 /* The last part of routing_init. */
-void look_ahead_init(RoutingLayer *routing, Builder *builder, bool has_table);
+void look_ahead_init(RoutingLayer *routing, NetworkBuilder *builder, bool has_table);
 /* Whether the cache has been made to begin this layer already, at the start of the pass. */
 bool look_ahead_begins(const RoutingLayer *routing);
 /* A GPU scores for the later layers at once, so that all its rankings reach the host in one transfer. The CPU

@@ -51,7 +51,7 @@ static Status moe_finish(const Moe *moe, Pass *pass, const MoeWork *work, Buffer
         norm_apply(moe->spec.output_norm, pass, out, out);
     if (moe->spec.shared)
         device->ops->add(device, out, work->shared_output, 1);
-    pass_charge(pass, WORK_EXPERTS);
+    pass_add_time(pass, WORK_EXPERTS);
     return STATUS_OK;
 }
 
@@ -64,7 +64,7 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     return pass_is_measuring(pass) ? STATUS_OK : moe_finish(moe, pass, &work, out);
 }
 
-const Layer *moe_create(Builder *builder, const MoeSpec *spec) {
+const Layer *moe_create(NetworkBuilder *builder, const MoeSpec *spec) {
     Moe *moe = builder_allocate(builder, sizeof *moe);
     if (!moe)
         return NULL;

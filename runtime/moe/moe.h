@@ -21,6 +21,6 @@ typedef struct {
     const Norm *output_norm; /* of the routed experts' sum; or NULL */
 } MoeSpec;
 
-const Layer *moe_create(Builder *builder, const MoeSpec *spec);
+const Layer *moe_create(NetworkBuilder *builder, const MoeSpec *spec);
 
 #endif

@@ -79,7 +79,7 @@ static void narrow_table(const void *context, const Matrix *stored, void *to) {
     }
 }
 
-static void check_router(Builder *builder, const Router *router) {
+static void check_router(NetworkBuilder *builder, const Router *router) {
     if (router->top_k > router->experts)
         builder_fail(builder, STATUS_DAMAGED, "it chooses %u experts out of %u", router->top_k,
                      router->experts);
@@ -95,7 +95,7 @@ static void check_router(Builder *builder, const Router *router) {
                      router->top_k, router->experts, router->top_groups, router->groups);
 }
 
-void routing_init(RoutingLayer *routing, Builder *builder, const MoeSpec *spec) {
+void routing_init(RoutingLayer *routing, NetworkBuilder *builder, const MoeSpec *spec) {
     Network *network = builder->network;
     *routing = (RoutingLayer){spec->router, .from_stream = spec->from_stream, .network = network,
                               .index = network->moe.layers, .model_layer = builder->layer};

@@ -8,7 +8,7 @@
 typedef struct RoutingLayer {
     Router router;
     Linear scorer;
-    Sketch sketch; /* of its weights, for looking ahead */
+    QuantisedRouter quantised; /* of its weights, for looking ahead */
     const Layer *from_stream;
     const Network *network;
     uint32_t index;  /* among the MoE layers */
@@ -17,7 +17,7 @@ typedef struct RoutingLayer {
 } RoutingLayer;
 
 /* Before the layer's experts are added to the network. `routing` lies in memory from builder_allocate. */
-void routing_init(RoutingLayer *routing, Builder *builder, const MoeSpec *spec);
+void routing_init(RoutingLayer *routing, NetworkBuilder *builder, const MoeSpec *spec);
 /* Has the cache begin the layer. Call it when measuring too. */
 Status routing_choose(const RoutingLayer *routing, Pass *pass, const Operand *input, Choices *choices);
 

@@ -15,22 +15,22 @@ typedef struct {
     offload_pack_options options;
     offload_stage stage;
     Observer observer;
-} Call;
+} PackCall;
 
 static void forward_progress(void *user, Stage stage, uint64_t done, uint64_t total) {
-    const Call *call = user;
+    const PackCall *call = user;
     (void)stage;
     if (call->options.progress)
         call->options.progress(call->options.user, call->stage, done, total);
 }
 
 static bool forward_cancel(void *user) {
-    const Call *call = user;
+    const PackCall *call = user;
     return call->options.cancel && call->options.cancel(call->options.user);
 }
 
-static Status begin_call(Call *call, const offload_pack_options *options, offload_stage stage) {
-    *call = (Call){.stage = stage, .observer = {forward_progress, forward_cancel, call}};
+static Status begin_call(PackCall *call, const offload_pack_options *options, offload_stage stage) {
+    *call = (PackCall){.stage = stage, .observer = {forward_progress, forward_cancel, call}};
     TRY(struct_import(&call->options, sizeof call->options, options, "offload_pack_options"));
     if (call->options.threads == 0)
         call->options.threads = machine_default_threads();
@@ -57,7 +57,7 @@ static Status choose_type(const char *name, WeightType *type) {
 
 static Status create(const char *source, const char *path, const offload_pack_options *given,
                      offload_pack_info *info) {
-    Call call;
+    PackCall call;
     TRY(begin_call(&call, given, OFFLOAD_STAGE_PACK));
     const offload_pack_options *options = &call.options;
     const char *paths[MAX_COPIES];
@@ -81,7 +81,7 @@ offload_status offload_pack_create(const char *source, const char *path, const o
 
 offload_status offload_pack_verify(const char *path, const offload_pack_options *options,
                                    offload_pack_info *info) {
-    Call call;
+    PackCall call;
     PackSummary summary;
     Status status = begin_call(&call, options, OFFLOAD_STAGE_VERIFY);
     status = status ? status : pack_verify(path, call.options.threads, &call.observer, &summary);

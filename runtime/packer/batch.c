@@ -24,9 +24,9 @@ static size_t input_room(const Task *task) {
     return stored_matrix_bytes(&input) + input.plane_count * BRIDGED_GAP;
 }
 
-Status batch_init(Batch *batch, const PackLayout *layout, size_t bytes) {
-    *batch = (Batch){.entries = calloc(MAX_ENTRIES, sizeof(BatchEntry)),
-                     .reads = calloc(MAX_ENTRIES, PLANE_COUNT * sizeof(PlaneRead))};
+Status batch_init(WriteBatch *batch, const PackLayout *layout, size_t bytes) {
+    *batch = (WriteBatch){.entries = calloc(MAX_ENTRIES, sizeof(BatchEntry)),
+                          .reads = calloc(MAX_ENTRIES, PLANE_COUNT * sizeof(PlaneRead))};
     if (!batch->entries || !batch->reads)
         return FAIL_NO_MEMORY();
     size_t input_bytes = bytes;
@@ -36,15 +36,15 @@ Status batch_init(Batch *batch, const PackLayout *layout, size_t bytes) {
     return region_map(max_u64(bytes, round_up(layout->longest_segment, PACK_BLOCK)), &batch->output);
 }
 
-void batch_release(Batch *batch) {
+void batch_release(WriteBatch *batch) {
     region_unmap(&batch->input);
     region_unmap(&batch->output);
     free(batch->entries);
     free(batch->reads);
-    *batch = (Batch){0};
+    *batch = (WriteBatch){0};
 }
 
-void batch_take(Batch *batch, const Task *tasks, size_t count) {
+void batch_take(WriteBatch *batch, const Task *tasks, size_t count) {
     size_t input = 0, output = 0;
     for (batch->count = 0; batch->count < min_u64(count, MAX_ENTRIES); batch->count++) {
         const Task *task = &tasks[batch->count];
@@ -81,7 +81,7 @@ static Status read_planes(const PlaneRead *read, const PlaneRead *end, uint8_t *
     return STATUS_OK;
 }
 
-Status batch_read(Batch *batch, DigestCheck *digests) {
+Status batch_read(WriteBatch *batch, DigestCheck *digests) {
     size_t count = 0;
     for (BatchEntry *entry = batch->entries; entry < batch->entries + batch->count; entry++) {
         StoredMatrix input = task_input(entry->task);

@@ -22,7 +22,7 @@ typedef struct {
     PlaneRead *reads;
     Region input, output;
     DigestProgress digests; /* once this batch has been read */
-} Batch;
+} WriteBatch;
 
 /* What one thread needs to make segments. */
 typedef struct {
@@ -33,12 +33,12 @@ typedef struct {
 } Workbench;
 
 /* With room for about `bytes` of input and of output, and for any one task. Release it on failure too. */
-Status batch_init(Batch *batch, const PackLayout *layout, size_t bytes);
-void batch_release(Batch *batch);
+Status batch_init(WriteBatch *batch, const PackLayout *layout, size_t bytes);
+void batch_release(WriteBatch *batch);
 /* Takes as many of the tasks as fit. */
-void batch_take(Batch *batch, const Task *tasks, size_t count);
+void batch_take(WriteBatch *batch, const Task *tasks, size_t count);
 /* In as few reads as possible, since each may be a request to a server. */
-Status batch_read(Batch *batch, DigestCheck *digests);
+Status batch_read(WriteBatch *batch, DigestCheck *digests);
 
 Status workbench_init(Workbench *bench, uint32_t max_columns, uint32_t longest_segment, bool compress);
 void workbench_release(Workbench *bench);

@@ -120,7 +120,7 @@ Status journal_start(Journal *journal, uint64_t job, const Observer *observer) {
 }
 
 /* Writes the entries from *next on that follow each other in memory as in the file. */
-static Status write_run(Journal *journal, const Batch *batch, size_t *next) {
+static Status write_run(Journal *journal, const WriteBatch *batch, size_t *next) {
     const BatchEntry *first = &batch->entries[*next], *entry = first;
     size_t size = 0;
     do
@@ -131,7 +131,7 @@ static Status write_run(Journal *journal, const Batch *batch, size_t *next) {
     return pack_output_write(&journal->output, first->record.offset, first->stored, size);
 }
 
-Status journal_write(Journal *journal, Batch *batch) {
+Status journal_write(Journal *journal, WriteBatch *batch) {
     uint64_t offset = next_offset(journal, batch->entries[0].task);
     for (size_t i = 0; journal->placing == PLACING_APPENDED && i < batch->count; i++) {
         batch->entries[i].record.offset = offset;

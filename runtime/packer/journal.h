@@ -35,7 +35,7 @@ typedef struct {
 /* Takes over an earlier run's work if it was the same job and its bytes are still right; else starts anew. */
 Status journal_start(Journal *journal, uint64_t job, const Observer *observer);
 /* Writes the next batch, and now and then a checkpoint. */
-Status journal_write(Journal *journal, Batch *batch);
+Status journal_write(Journal *journal, WriteBatch *batch);
 Status journal_checkpoint(Journal *journal);
 /* Completes the header, writes it, and gives the copies their names. */
 Status journal_finish(Journal *journal, PackHeader *header);

@@ -15,7 +15,7 @@ typedef struct {
     PackLayout *layout;
     uint64_t segment_bytes;
     const Share *share, *shares_end;
-} Cutter;
+} SegmentCutter;
 
 static uint64_t segment_bytes_for(uint64_t total, uint64_t least, uint64_t wanted_segments) {
     uint64_t bytes = least;
@@ -35,7 +35,7 @@ static uint64_t task_rank(const Task *task) {
 }
 
 /* Only the last segment ends within a block, so a read of the whole range needs no copying. */
-static Status cut_range(Cutter *cutter, Task task, uint64_t end) {
+static Status cut_range(SegmentCutter *cutter, Task task, uint64_t end) {
     PackLayout *layout = cutter->layout;
     const Item *item = task.item;
     if (item->converted && !task.share && task.begin < end)
@@ -61,7 +61,7 @@ static Status cut_range(Cutter *cutter, Task task, uint64_t end) {
     return STATUS_OK;
 }
 
-static Status cut_item(Cutter *cutter, const Item *item) {
+static Status cut_item(SegmentCutter *cutter, const Item *item) {
     uint64_t at = 0;
     for (; cutter->share < cutter->shares_end && cutter->share->item <= item; cutter->share++) {
         const Share *share = cutter->share;
@@ -92,7 +92,7 @@ static size_t describe_converted(const Item *item, Tensor *tensor) {
     return strlen(item->name);
 }
 
-static Status add_entry(Cutter *cutter, const Item *item) {
+static Status add_entry(SegmentCutter *cutter, const Item *item) {
     PackLayout *layout = cutter->layout;
     Tensor tensor = item->tensor ? *item->tensor : (Tensor){0};
     size_t name_bytes = item->converted ? describe_converted(item, &tensor) : strlen(item->name);
@@ -119,8 +119,8 @@ static Status add_entries(const Contents *contents, PackLayout *layout) {
     uint64_t total = 0;
     for (size_t i = 0; i < contents->item_count; i++)
         total += contents->items[i].length;
-    Cutter cutter = {layout, segment_bytes_for(total, LEAST_SEGMENT_BYTES, WANTED_SEGMENTS), contents->shares,
-                     contents->shares + contents->share_count};
+    SegmentCutter cutter = {layout, segment_bytes_for(total, LEAST_SEGMENT_BYTES, WANTED_SEGMENTS),
+                            contents->shares, contents->shares + contents->share_count};
     for (size_t i = 0; i < contents->item_count; i++)
         if (!contents->items[i].dropped)
             TRY(add_entry(&cutter, &contents->items[i]));

@@ -37,15 +37,15 @@ typedef struct {
 
     Pool *pool;
     Workbench benches[MAX_PACK_THREADS];
-    Batch batches[STAGES];
-    Batch *making;
+    WriteBatch batches[STAGES];
+    WriteBatch *making;
 } Packer;
 
 /* The reading or the writing of one batch. */
 typedef struct {
-    Status (*run)(Packer *packer, Batch *batch);
+    Status (*run)(Packer *packer, WriteBatch *batch);
     Packer *packer;
-    Batch *batch;
+    WriteBatch *batch;
     pthread_t thread;
     bool threaded;
     Status status;
@@ -72,11 +72,11 @@ static Status errand_finish(Errand *errand) {
     return errand->status == STATUS_OK ? STATUS_OK : FAIL(errand->status, "%s", errand->message);
 }
 
-static Status read_batch(Packer *packer, Batch *batch) {
+static Status read_batch(Packer *packer, WriteBatch *batch) {
     return batch_read(batch, &packer->digests);
 }
 
-static Status write_batch(Packer *packer, Batch *batch) {
+static Status write_batch(Packer *packer, WriteBatch *batch) {
     return journal_write(&packer->journal, batch);
 }
 
@@ -85,7 +85,7 @@ static void make_segment(const void *context, size_t piece, uint32_t thread) {
     batch_entry_make(&packer->making->entries[piece], &packer->benches[thread]);
 }
 
-static Status check_finite(Packer *packer, const Batch *batch) {
+static Status check_finite(Packer *packer, const WriteBatch *batch) {
     for (const BatchEntry *entry = batch->entries; entry < batch->entries + batch->count; entry++)
         if ((packer->hopeless = entry->not_finite))
             return FAIL(
@@ -96,13 +96,13 @@ static Status check_finite(Packer *packer, const Batch *batch) {
     return STATUS_OK;
 }
 
-static Status run_stages(Packer *packer, Batch *to_read, Batch *to_make, Batch *to_write) {
+static Status run_stages(Packer *packer, WriteBatch *to_read, WriteBatch *to_make, WriteBatch *to_write) {
     Errand reading = {read_batch, packer, .batch = to_read},
            writing = {write_batch, packer, .batch = to_write};
     errand_start(&reading);
     errand_start(&writing);
     packer->making = to_make;
-    pool_run(packer->pool, &(Job){make_segment, packer, .pieces = to_make->count});
+    pool_run(packer->pool, &(ParallelJob){make_segment, packer, .pieces = to_make->count});
     Status written = errand_finish(&writing), read = errand_finish(&reading);
     return read ? read : written ? written : check_finite(packer, to_make);
 }
@@ -116,7 +116,7 @@ static Status run_batches(Packer *packer) {
         if (journal->state.tasks_done == layout->task_count)
             return digests_finish(&packer->digests);
         TRY(observer_check(packer->request->observer));
-        Batch *to_read = &packer->batches[step % STAGES];
+        WriteBatch *to_read = &packer->batches[step % STAGES];
         batch_take(to_read, layout->tasks + next, layout->task_count - next);
         next += to_read->count;
         TRY(run_stages(packer, to_read, &packer->batches[(step + 2) % STAGES],

@@ -16,53 +16,53 @@ enum {
 #define RUN_TO_RUN_MARGIN MIB
 
 /* What lies outside the arena, apart from the weights: the program, the cache's books and the sessions'. */
-static uint64_t program_bytes(Cut cut, PlanWishes wishes, uint64_t slabs) {
-    const PlanFacts *facts = cut.facts;
+static uint64_t program_bytes(SlabSizing sizing, PlanWishes wishes, uint64_t slabs) {
+    const PlanFacts *facts = sizing.facts;
     uint64_t bytes = facts->program_bytes + slabs * sizeof(uint64_t);
     for (uint32_t i = 0; i < facts->network->stateful_count; i++) {
         const Layer *layer = facts->network->stateful[i];
-        bytes += cut.sessions * layer->state->bytes(layer, longest_context(facts, wishes));
+        bytes += sizing.sessions * layer->state->bytes(layer, longest_context(facts, wishes));
     }
     if (facts->keeps_tokens)
-        bytes += (uint64_t)cut.sessions * longest_context(facts, wishes) * sizeof(int32_t);
+        bytes += (uint64_t)sizing.sessions * longest_context(facts, wishes) * sizeof(int32_t);
     if (facts->layout->class_count > 0)
-        bytes += expert_cache_bytes(facts->layout, (ArenaShape){cut.slab_bytes, .slabs = (uint32_t)slabs},
+        bytes += expert_cache_bytes(facts->layout, (ArenaShape){sizing.slab_bytes, .slabs = (uint32_t)slabs},
                                     facts->policy, facts->sessions);
     return bytes;
 }
 
-static uint64_t budget_for_slabs(Cut cut, PlanWishes wishes, uint64_t slabs) {
-    return program_bytes(cut, wishes, slabs) + network_resident_bytes(cut.facts->network) +
-           slabs * cut.slab_bytes;
+static uint64_t budget_for_slabs(SlabSizing sizing, PlanWishes wishes, uint64_t slabs) {
+    return program_bytes(sizing, wishes, slabs) + network_resident_bytes(sizing.facts->network) +
+           slabs * sizing.slab_bytes;
 }
 
-static uint64_t slabs_in_budget(Cut cut, PlanWishes wishes, uint64_t budget) {
-    uint64_t base = budget_for_slabs(cut, wishes, 0);
-    return min_u64(subtract(budget, base) / (budget_for_slabs(cut, wishes, 1) - base), UINT32_MAX);
+static uint64_t slabs_in_budget(SlabSizing sizing, PlanWishes wishes, uint64_t budget) {
+    uint64_t base = budget_for_slabs(sizing, wishes, 0);
+    return min_u64(subtract(budget, base) / (budget_for_slabs(sizing, wishes, 1) - base), UINT32_MAX);
 }
 
-static uint64_t least_slabs(Cut cut, PlanWishes wishes) {
-    ArenaShape shape = cut_shape(cut, shortest_context(cut.facts, wishes),
-                                 min_u64(max_u64(wishes.chunk, 1), longest_context(cut.facts, wishes)));
+static uint64_t least_slabs(SlabSizing sizing, PlanWishes wishes) {
+    ArenaShape shape = sizing_shape(sizing, shortest_context(sizing.facts, wishes),
+                                    min_u64(max_u64(wishes.chunk, 1), longest_context(sizing.facts, wishes)));
     return (uint64_t)shape.state_slabs + shape.scratch_slabs +
-           cut_slot_slabs(cut, cut.facts->layout->shape.top_k);
+           sizing_slot_slabs(sizing, sizing.facts->layout->shape.top_k);
 }
 
 /* The slab size that the size classes fill with the least waste. */
-static Cut best_cut(const PlanFacts *facts, PlanWishes wishes, uint64_t budget) {
+static SlabSizing best_sizing(const PlanFacts *facts, PlanWishes wishes, uint64_t budget) {
     const ExpertLayout *layout = facts->layout;
-    Cut finest = cut_finest(facts, ON_CPU), best = finest, cut;
+    SlabSizing finest = sizing_finest(facts, ON_CPU), best = finest, sizing;
     double best_share = 0;
-    for (uint32_t i = 0; cut_candidate(finest, i, &cut); i++) {
-        uint64_t slabs = slabs_in_budget(cut, wishes, budget),
-                 all = cut_slot_slabs(cut, layout_expert_count(layout));
-        if (cut.slab_bytes > finest.slab_bytes &&
-            (min_u64(slabs, all) < LEAST_SLABS || slabs < 2 * least_slabs(cut, wishes)))
+    for (uint32_t i = 0; sizing_candidate(finest, i, &sizing); i++) {
+        uint64_t slabs = slabs_in_budget(sizing, wishes, budget),
+                 all = sizing_slot_slabs(sizing, layout_expert_count(layout));
+        if (sizing.slab_bytes > finest.slab_bytes &&
+            (min_u64(slabs, all) < LEAST_SLABS || slabs < 2 * least_slabs(sizing, wishes)))
             continue;
         /* Scratch and states each leave one slab partly empty. */
         double share = (double)subtract(slabs, 2) / (double)all;
         if (share > best_share * 1.002) {
-            best = cut;
+            best = sizing;
             best_share = share;
         }
     }
@@ -79,24 +79,24 @@ static Status refuse_budget(const PlanFacts *facts, PlanWishes wishes, uint64_t 
                 wishes.context || wishes.chunk ? "; a smaller -c or -b may need less" : "");
 }
 
-static void choose_lengths(Cut cut, PlanWishes wishes, uint64_t slabs, Plan *plan) {
-    uint64_t spare = slabs - cut_slot_slabs(cut, cut.facts->layout->shape.top_k);
-    uint32_t longest = longest_context(cut.facts, wishes);
-    uint64_t for_states =
-        subtract(spare, cut_scratch_slabs(cut, min_u64(wishes.chunk ? wishes.chunk : USEFUL_CHUNK, longest)));
-    for_states = min_u64(for_states, plan->budget / 4 / cut.slab_bytes);
-    plan->context =
-        cut_most_tokens(cut, cut_state_slabs, for_states, shortest_context(cut.facts, wishes), longest);
-    plan->context = cut_most_tokens(cut, cut_state_and_saving_slabs, spare,
-                                    shortest_context(cut.facts, wishes), plan->context);
+static void choose_lengths(SlabSizing sizing, PlanWishes wishes, uint64_t slabs, Plan *plan) {
+    uint64_t spare = slabs - sizing_slot_slabs(sizing, sizing.facts->layout->shape.top_k);
+    uint32_t longest = longest_context(sizing.facts, wishes);
+    uint64_t for_states = subtract(
+        spare, sizing_scratch_slabs(sizing, min_u64(wishes.chunk ? wishes.chunk : USEFUL_CHUNK, longest)));
+    for_states = min_u64(for_states, plan->budget / 4 / sizing.slab_bytes);
+    plan->context = sizing_most_tokens(sizing, sizing_state_slabs, for_states,
+                                       shortest_context(sizing.facts, wishes), longest);
+    plan->context = sizing_most_tokens(sizing, sizing_state_and_saving_slabs, spare,
+                                       shortest_context(sizing.facts, wishes), plan->context);
     /* Half the arena stays with the slots, so that a long prompt does not empty the cache. */
-    uint64_t for_scratch = spare - cut_state_slabs(cut, plan->context);
-    if (cut.facts->layout->class_count > 0)
+    uint64_t for_scratch = spare - sizing_state_slabs(sizing, plan->context);
+    if (sizing.facts->layout->class_count > 0)
         for_scratch = min_u64(for_scratch, slabs / 2);
     uint32_t largest = wishes.most_chunk ? wishes.most_chunk : MAX_DEFAULT_CHUNK;
     plan->chunk = wishes.chunk ? min_u64(wishes.chunk, plan->context)
-                               : cut_most_tokens(cut, cut_scratch_slabs, for_scratch, 1,
-                                                 min_u64(largest, plan->context));
+                               : sizing_most_tokens(sizing, sizing_scratch_slabs, for_scratch, 1,
+                                                    min_u64(largest, plan->context));
 }
 
 static Status choose_slots(const PlanFacts *facts, PlanWishes wishes, uint32_t most, Plan *plan) {
@@ -129,7 +129,7 @@ uint64_t plan_budget(const PlanFacts *facts, PlanWishes wishes) {
 Status plan_make(const PlanFacts *facts, PlanWishes wishes, Plan *plan) {
     wishes.slots = min_u64(wishes.slots, layout_expert_count(facts->layout));
     *plan = (Plan){.budget = plan_budget(facts, wishes)};
-    Cut finest = cut_finest(facts, ON_CPU);
+    SlabSizing finest = sizing_finest(facts, ON_CPU);
     uint64_t least =
         max_u64(budget_for_slabs(finest, wishes, least_slabs(finest, wishes)), facts->peak_bytes);
     /* The GPU's weights pass through before the arena is touched. */
@@ -137,32 +137,33 @@ Status plan_make(const PlanFacts *facts, PlanWishes wishes, Plan *plan) {
     if (plan->budget < least)
         return refuse_budget(facts, wishes, plan->budget, least);
 
-    Cut cut = best_cut(facts, wishes, plan->budget);
-    uint64_t slabs = slabs_in_budget(cut, wishes, plan->budget);
-    choose_lengths(cut, wishes, slabs, plan);
-    plan->arena = cut_shape(cut, plan->context, plan->chunk);
+    SlabSizing sizing = best_sizing(facts, wishes, plan->budget);
+    uint64_t slabs = slabs_in_budget(sizing, wishes, plan->budget);
+    choose_lengths(sizing, wishes, slabs, plan);
+    plan->arena = sizing_shape(sizing, plan->context, plan->chunk);
     uint32_t wanted_slots = wishes.slots ? wishes.slots : layout_expert_count(facts->layout);
     uint64_t useful_slabs = (uint64_t)plan->arena.scratch_slabs + plan->arena.state_slabs +
-                            layout_slabs_for_any_slots(facts->layout, cut.slab_bytes, wanted_slots);
+                            layout_slabs_for_any_slots(facts->layout, sizing.slab_bytes, wanted_slots);
     if (wishes.slots && !wishes.budget && useful_slabs > slabs) {
         uint64_t most = subtract(facts->available, SLOTS_HEADROOM);
-        plan->budget = min_u64(budget_for_slabs(cut, wishes, useful_slabs), most);
-        slabs = slabs_in_budget(cut, wishes, plan->budget);
+        plan->budget = min_u64(budget_for_slabs(sizing, wishes, useful_slabs), most);
+        slabs = slabs_in_budget(sizing, wishes, plan->budget);
     }
     plan->arena.slabs = (uint32_t)min_u64(slabs, useful_slabs);
-    plan->program_bytes = program_bytes(cut, wishes, plan->arena.slabs);
-    return choose_slots(facts, wishes, max_u64(cut_most_slots(cut, slabs), facts->layout->shape.top_k), plan);
+    plan->program_bytes = program_bytes(sizing, wishes, plan->arena.slabs);
+    return choose_slots(facts, wishes, max_u64(sizing_most_slots(sizing, slabs), facts->layout->shape.top_k),
+                        plan);
 }
 
 bool plan_spare(const PlanFacts *facts, PlanWishes wishes, uint64_t bytes, Plan *plan) {
-    Cut cut = cut_finest(facts, ON_CPU);
-    cut.slab_bytes = plan->arena.slab_bytes;
-    uint64_t slabs = plan->arena.slabs, needed = budget_for_slabs(cut, wishes, slabs) + bytes;
-    uint64_t given_up = divide_up(subtract(needed, plan->budget), cut.slab_bytes);
+    SlabSizing sizing = sizing_finest(facts, ON_CPU);
+    sizing.slab_bytes = plan->arena.slab_bytes;
+    uint64_t slabs = plan->arena.slabs, needed = budget_for_slabs(sizing, wishes, slabs) + bytes;
+    uint64_t given_up = divide_up(subtract(needed, plan->budget), sizing.slab_bytes);
     if (given_up == 0)
         return true;
     uint64_t slot_slabs = slabs - plan->arena.scratch_slabs - plan->arena.state_slabs;
-    uint32_t most = cut_most_slots(cut, subtract(slabs, given_up));
+    uint32_t most = sizing_most_slots(sizing, subtract(slabs, given_up));
     if (given_up * SLABS_FOR_EACH_SPARED > slot_slabs ||
         most < max_u64(wishes.slots, facts->layout->shape.top_k))
         return false;

@@ -66,8 +66,8 @@ static uint32_t layers_with_gpu_experts(const Network *network) {
     return count;
 }
 
-static uint64_t arena_slabs(Cut cut, const GpuPlan *plan) {
-    return min_u64(subtract(plan->budget, plan->dense_bytes + plan->upload_bytes) / cut.slab_bytes,
+static uint64_t arena_slabs(SlabSizing sizing, const GpuPlan *plan) {
+    return min_u64(subtract(plan->budget, plan->dense_bytes + plan->upload_bytes) / sizing.slab_bytes,
                    UINT32_MAX);
 }
 
@@ -77,7 +77,7 @@ static uint64_t reserved_slabs(ArenaShape shape) {
 
 /* Sizes the layers that are placed now, and returns the least budget that they need. */
 static uint64_t size_placement(const PlanFacts *facts, PlanWishes *wishes, GpuPlan *plan) {
-    Cut cut = cut_finest(facts, ON_GPU);
+    SlabSizing sizing = sizing_finest(facts, ON_GPU);
     plan->dense_bytes = network_vram_bytes(facts->network);
     plan->upload_experts = 0;
     if (layers_with_gpu_experts(facts->network) > 0) {
@@ -86,11 +86,12 @@ static uint64_t size_placement(const PlanFacts *facts, PlanWishes *wishes, GpuPl
     }
     plan->upload_bytes = vram_cache_upload_bytes(facts->layout, plan->upload_experts);
     wishes->most_context = 0;
-    wishes->most_context = cut_most_tokens(cut, cut_state_slabs, plan->budget / 4 / cut.slab_bytes,
-                                           shortest_context(facts, *wishes), longest_context(facts, *wishes));
+    wishes->most_context =
+        sizing_most_tokens(sizing, sizing_state_slabs, plan->budget / 4 / sizing.slab_bytes,
+                           shortest_context(facts, *wishes), longest_context(facts, *wishes));
     wishes->most_chunk = min_u64(wishes->chunk ? wishes->chunk : USEFUL_CHUNK, wishes->most_context);
     return plan->dense_bytes + plan->upload_bytes +
-           reserved_slabs(cut_shape(cut, wishes->most_context, wishes->most_chunk)) * cut.slab_bytes;
+           reserved_slabs(sizing_shape(sizing, wishes->most_context, wishes->most_chunk)) * sizing.slab_bytes;
 }
 
 /* The first layers go to the CPU, so that the stream crosses the bus once each way. Returns the least budget
@@ -109,12 +110,13 @@ static uint64_t shed_layers(Network *network, const PlanFacts *facts, PlanWishes
 
 /* Half the arena stays with the slots, as in RAM. */
 static void raise_chunk(const PlanFacts *facts, PlanWishes *wishes, const GpuPlan *plan) {
-    Cut cut = cut_finest(facts, ON_GPU);
-    uint64_t slabs = arena_slabs(cut, plan), spare = slabs - cut_state_slabs(cut, wishes->most_context);
+    SlabSizing sizing = sizing_finest(facts, ON_GPU);
+    uint64_t slabs = arena_slabs(sizing, plan),
+             spare = slabs - sizing_state_slabs(sizing, wishes->most_context);
     if (!wishes->chunk)
-        wishes->most_chunk =
-            cut_most_tokens(cut, cut_scratch_slabs, plan->upload_experts ? min_u64(spare, slabs / 2) : spare,
-                            wishes->most_chunk, min_u64(MAX_DEFAULT_CHUNK, wishes->most_context));
+        wishes->most_chunk = sizing_most_tokens(
+            sizing, sizing_scratch_slabs, plan->upload_experts ? min_u64(spare, slabs / 2) : spare,
+            wishes->most_chunk, min_u64(MAX_DEFAULT_CHUNK, wishes->most_context));
 }
 
 Status plan_gpu_layers(Network *network, const PlanFacts *facts, GpuWishes gpu_wishes, PlanWishes *wishes,
@@ -138,8 +140,8 @@ Status plan_gpu_layers(Network *network, const PlanFacts *facts, GpuWishes gpu_w
         return FAIL(STATUS_NO_MEMORY, "%s of VRAM holds no layer of %s, which takes at least %s",
                     size_text(plan->budget).text, facts->model_path, size_text(least).text);
     raise_chunk(facts, wishes, plan);
-    Cut cut = cut_finest(facts, ON_GPU);
-    ArenaShape most = {cut.slab_bytes, .slabs = (uint32_t)arena_slabs(cut, plan)};
+    SlabSizing sizing = sizing_finest(facts, ON_GPU);
+    ArenaShape most = {sizing.slab_bytes, .slabs = (uint32_t)arena_slabs(sizing, plan)};
     plan->books_bytes = most.slabs * sizeof(uint64_t);
     if (plan->upload_experts > 0)
         plan->books_bytes +=
@@ -148,19 +150,19 @@ Status plan_gpu_layers(Network *network, const PlanFacts *facts, GpuWishes gpu_w
 }
 
 void plan_gpu_arena(const PlanFacts *facts, const Plan *host, GpuPlan *plan) {
-    Cut finest = cut_finest(facts, ON_GPU), best = finest, cut;
+    SlabSizing finest = sizing_finest(facts, ON_GPU), best = finest, sizing;
     uint32_t experts = layers_with_gpu_experts(facts->network) * facts->layout->shape.experts;
-    plan->slots = experts ? cut_most_slots(finest, arena_slabs(finest, plan)) : 0;
-    for (uint32_t i = 0; plan->slots < experts && cut_candidate(finest, i, &cut); i++) {
-        uint64_t slabs = arena_slabs(cut, plan);
-        if (slabs < LEAST_SLABS || slabs < reserved_slabs(cut_shape(cut, host->context, host->chunk)) ||
-            cut_most_slots(cut, slabs) <= plan->slots)
+    plan->slots = experts ? sizing_most_slots(finest, arena_slabs(finest, plan)) : 0;
+    for (uint32_t i = 0; plan->slots < experts && sizing_candidate(finest, i, &sizing); i++) {
+        uint64_t slabs = arena_slabs(sizing, plan);
+        if (slabs < LEAST_SLABS || slabs < reserved_slabs(sizing_shape(sizing, host->context, host->chunk)) ||
+            sizing_most_slots(sizing, slabs) <= plan->slots)
             continue;
-        best = cut;
-        plan->slots = cut_most_slots(cut, slabs);
+        best = sizing;
+        plan->slots = sizing_most_slots(sizing, slabs);
     }
     plan->slots = min_u64(plan->slots, experts);
-    plan->arena = cut_shape(best, host->context, host->chunk);
+    plan->arena = sizing_shape(best, host->context, host->chunk);
     uint64_t useful = reserved_slabs(plan->arena) +
                       (experts ? layout_slabs_for_any_slots(facts->layout, best.slab_bytes, experts) : 0);
     plan->arena.slabs = (uint32_t)min_u64(arena_slabs(best, plan), useful);

@@ -26,9 +26,9 @@ typedef struct {
     Region weights;
     Operand input;
     Buffer out;
-} Bench;
+} KernelProbe;
 
-static Matrix filler_matrix(const Bench *bench, const StoredMatrix *like, uint64_t most_rows) {
+static Matrix filler_matrix(const KernelProbe *bench, const StoredMatrix *like, uint64_t most_rows) {
     Matrix matrix = {
         .type = like->type, .rows = 1, .columns = min_u64(like->columns, COLUMNS), .scaling = like->scaling};
     matrix.scaling.skipped_rows = 0;
@@ -38,7 +38,7 @@ static Matrix filler_matrix(const Bench *bench, const StoredMatrix *like, uint64
 }
 
 /* Returns its multiply-adds. */
-static double run_product(const Bench *bench, const Matrix *matrix, uint32_t tokens) {
+static double run_product(const KernelProbe *bench, const Matrix *matrix, uint32_t tokens) {
     Device *device = bench->device;
     Operand input = {{bench->input.values.memory, tokens, matrix->columns, COLUMNS}, bench->input.workspace};
     Product product = {.weights = matrix, .out = {bench->out.memory, tokens, matrix->rows, matrix->rows}};
@@ -48,7 +48,7 @@ static double run_product(const Bench *bench, const Matrix *matrix, uint32_t tok
     return (double)matrix->rows * matrix->columns * tokens;
 }
 
-static double product_rate(const Bench *bench, const Matrix *matrix, uint32_t tokens) {
+static double product_rate(const KernelProbe *bench, const Matrix *matrix, uint32_t tokens) {
     double start = clock_seconds(), products = 0;
     do
         products += run_product(bench, matrix, tokens);
@@ -56,14 +56,14 @@ static double product_rate(const Bench *bench, const Matrix *matrix, uint32_t to
     return products / (clock_seconds() - start);
 }
 
-static TypeRates type_rates(const Bench *bench, const StoredMatrix *like) {
+static TypeRates type_rates(const KernelProbe *bench, const StoredMatrix *like) {
     Matrix cached = filler_matrix(bench, like, ROWS);
     return (TypeRates){product_rate(bench, &cached, GROUPED_TOKENS),
                        product_rate(bench, &cached, PREFILL_TOKENS)};
 }
 
 /* Rehearses tokens, since hundreds of short jobs stream more slowly than one long one. */
-static double decode_rate(const Bench *bench, const Workload *workloads) {
+static double decode_rate(const KernelProbe *bench, const Workload *workloads) {
     double start = clock_seconds(), products = 0;
     size_t offset = 0;
     for (const Workload *load = workloads; clock_seconds() - start < REHEARSAL_SECONDS;
@@ -79,7 +79,7 @@ static double decode_rate(const Bench *bench, const Workload *workloads) {
     return products / (clock_seconds() - start);
 }
 
-static double attention_rate(const Bench *bench, uint32_t tokens) {
+static double attention_rate(const KernelProbe *bench, uint32_t tokens) {
     Device *device = bench->device;
     DeviceMemory *pages[KV_PAGES];
     KvCache cache = {KV_F16, KV_HEADS, HEAD_SIZE, HEAD_SIZE, .pages = pages};
@@ -102,7 +102,7 @@ Status probe_kernels(const Network *network, Device *device, uint64_t room, Kern
     _Static_assert(QUERY_HEADS * HEAD_SIZE == COLUMNS && ROWS == COLUMNS,
                    "attention borrows the products' buffers");
     size_t buffer_bytes = (size_t)PREFILL_TOKENS * COLUMNS * sizeof(float);
-    Bench bench = {.device = device};
+    KernelProbe bench = {.device = device};
     Region buffers = {0};
     Status status =
         region_map(2 * buffer_bytes + device->ops->operand_bytes(PREFILL_TOKENS, COLUMNS), &buffers);

@@ -14,23 +14,23 @@ typedef struct {
     Place place;
     uint32_t sessions;
     size_t slab_bytes;
-} Cut;
+} SlabSizing;
 
 /* The smallest slabs that hold any slot and any page. */
-Cut cut_finest(const PlanFacts *facts, Place place);
+SlabSizing sizing_finest(const PlanFacts *facts, Place place);
 /* The coarser ones worth trying, from index 0: whole numbers of some class's slots. False after the last. */
-bool cut_candidate(Cut finest, uint32_t index, Cut *cut);
+bool sizing_candidate(SlabSizing finest, uint32_t index, SlabSizing *sizing);
 
-typedef uint64_t SlabsFor(Cut cut, uint32_t tokens);
+typedef uint64_t SlabsFor(SlabSizing sizing, uint32_t tokens);
 
-SlabsFor cut_state_slabs, cut_scratch_slabs, cut_state_and_saving_slabs;
-uint64_t cut_slot_slabs(Cut cut, uint32_t slots);
+SlabsFor sizing_state_slabs, sizing_scratch_slabs, sizing_state_and_saving_slabs;
+uint64_t sizing_slot_slabs(SlabSizing sizing, uint32_t slots);
 /* All but the number of slabs. */
-ArenaShape cut_shape(Cut cut, uint32_t context, uint32_t chunk);
+ArenaShape sizing_shape(SlabSizing sizing, uint32_t context, uint32_t chunk);
 /* The most tokens, from `least` to `most`, that need at most `slabs`; `least` if none does. */
-uint32_t cut_most_tokens(Cut cut, SlabsFor *need, uint64_t slabs, uint32_t least, uint32_t most);
+uint32_t sizing_most_tokens(SlabSizing sizing, SlabsFor *need, uint64_t slabs, uint32_t least, uint32_t most);
 /* While one session decodes at the start of a context. */
-uint32_t cut_most_slots(Cut cut, uint64_t slabs);
+uint32_t sizing_most_slots(SlabSizing sizing, uint64_t slabs);
 
 /* The range that a context is chosen from. */
 uint32_t shortest_context(const PlanFacts *facts, PlanWishes wishes);

@@ -23,7 +23,7 @@ struct Constraint {
 };
 
 static int32_t banned_token(const offload_turn *turn) {
-    const Request *request = &turn->request;
+    const ChatRequest *request = &turn->request;
     if (request->choice != CHOICE_NONE || !json_array_size(request->tools))
         return NO_TOKEN;
     return tokenizer_find_added(turn->tokenizer, dialect_mark(turn->renderer.dialect, MARK_OPENER).data);

@@ -33,12 +33,12 @@ static const int steps[LAYERS] = {5, -7, 3};
 
 typedef struct {
     int layer, expert, row, column;
-} Place;
+} DemoPlace;
 
 typedef struct {
     const char *name;
     int rank, shape[3]; /* columns, rows, experts */
-    float (*value)(Place at);
+    float (*value)(DemoPlace at);
 } TensorPlan;
 
 /* Expert e serves the bytes that are e or e + 1 modulo EXPERTS, with one neuron for each. */
@@ -46,34 +46,34 @@ static int neuron_byte(int expert, int neuron) {
     return (neuron / TOP_K * EXPERTS + expert + neuron % TOP_K) % HIDDEN;
 }
 
-static float zero(Place at) {
+static float zero(DemoPlace at) {
     (void)at;
     return 0;
 }
 
-static float one(Place at) {
+static float one(DemoPlace at) {
     (void)at;
     return 1;
 }
 
-static float identity(Place at) {
+static float identity(DemoPlace at) {
     return at.row == at.column;
 }
 
-static float router(Place at) {
+static float router(DemoPlace at) {
     return (at.column - at.row + EXPERTS) % EXPERTS < TOP_K;
 }
 
-static float gate(Place at) {
+static float gate(DemoPlace at) {
     return at.column == neuron_byte(at.expert, at.row);
 }
 
 /* The norm scales a one-hot vector by 16, and SiLU leaves 16 almost as it is, so a neuron gives 1. */
-static float up(Place at) {
+static float up(DemoPlace at) {
     return gate(at) / HIDDEN;
 }
 
-static float down(Place at) {
+static float down(DemoPlace at) {
     int byte = neuron_byte(at.expert, at.column);
     return (float)((at.row == (byte + steps[at.layer] + HIDDEN) % HIDDEN) - (at.row == byte));
 }
@@ -219,7 +219,7 @@ static void put_tensor_table(FILE *out) {
 
 static void put_tensor_data(FILE *out) {
     for (size_t i = 0; i < TENSOR_COUNT; i++) {
-        Place at;
+        DemoPlace at;
         const TensorPlan *plan = tensor_at(i, &at.layer);
         for (at.expert = 0; at.expert < plan->shape[2]; at.expert++)
             for (at.row = 0; at.row < plan->shape[1]; at.row++)

@@ -26,7 +26,7 @@ typedef struct {
     char *data;
     uint64_t offset, size, step, first, stride;
     Status status;
-} Reader;
+} RangeReader;
 
 static uint64_t number(const char *text) {
     return strtoull(text, NULL, 10);
@@ -63,7 +63,7 @@ static Status choose(const char *spec) {
 }
 
 static void *read_steps(void *user) {
-    Reader *reader = user;
+    RangeReader *reader = user;
     for (uint64_t at = reader->first; at < reader->size && reader->status == STATUS_OK; at += reader->stride)
         reader->status = file_read(reader->file, reader->offset + at, reader->data + at,
                                    min_u64(reader->step, reader->size - at));
@@ -71,8 +71,8 @@ static void *read_steps(void *user) {
 }
 
 /* This thread is the first reader, so that its failure keeps its message. */
-static Status read_together(Reader plan, uint64_t thread_count) {
-    Reader readers[MAX_THREADS];
+static Status read_together(RangeReader plan, uint64_t thread_count) {
+    RangeReader readers[MAX_THREADS];
     pthread_t threads[MAX_THREADS];
     plan.stride = plan.step * thread_count;
     for (uint64_t i = 1; i < thread_count; i++) {
@@ -90,7 +90,7 @@ static Status read_together(Reader plan, uint64_t thread_count) {
     return plan.status;
 }
 
-static Status read_range(const char *spec, const char *name, Reader plan, uint64_t thread_count) {
+static Status read_range(const char *spec, const char *name, RangeReader plan, uint64_t thread_count) {
     Folder *folder;
     File *file;
     char *gguf_name;
@@ -135,7 +135,7 @@ static Status run(int count, char **words) {
     if (count >= 6 && strcmp(words[0], "read") == 0)
         return read_range(
             words[1], words[2],
-            (Reader){.offset = number(words[3]), .size = number(words[4]), .step = number(words[5])},
+            (RangeReader){.offset = number(words[3]), .size = number(words[4]), .step = number(words[5])},
             count > 6 ? min_u64(number(words[6]), MAX_THREADS) : 1);
     if (count == 3 && strcmp(words[0], "sha256") == 0)
         return print_digests(words[1], number(words[2]));

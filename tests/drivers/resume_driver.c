@@ -27,10 +27,10 @@ typedef struct {
     size_t vocab_size;
     bool forgets;
     int polls_left; /* until a cancel; negative for never */
-} Rig;
+} ResumeRig;
 
 static bool count_down(void *user) {
-    return ((Rig *)user)->polls_left-- == 0;
+    return ((ResumeRig *)user)->polls_left-- == 0;
 }
 
 static void start_over(offload_session *session, const int32_t *tokens, size_t count) {
@@ -38,14 +38,14 @@ static void start_over(offload_session *session, const int32_t *tokens, size_t c
     CHECK(offload_session_prefill(session, tokens, count) == OFFLOAD_OK);
 }
 
-static bool finishes_as_expected(const Rig *rig, offload_session *session) {
+static bool finishes_as_expected(const ResumeRig *rig, offload_session *session) {
     size_t length = offload_session_length(session);
     CHECK(offload_session_prefill(session, rig->tokens + length, TOKENS - length) == OFFLOAD_OK);
     return memcmp(offload_session_logits(session), rig->expected, rig->vocab_size * sizeof(float)) == 0;
 }
 
 /* The cancelled chunk has other tokens than the one that takes its place. */
-static void cancel_at_every_stage(Rig *rig, size_t length) {
+static void cancel_at_every_stage(ResumeRig *rig, size_t length) {
     offload_status status = OFFLOAD_CANCELLED;
     int polls = 0;
     for (; status == OFFLOAD_CANCELLED; polls += 1 + polls / 4) {
@@ -60,7 +60,7 @@ static void cancel_at_every_stage(Rig *rig, size_t length) {
     CHECK(status == OFFLOAD_OK && polls > 8);
 }
 
-static void fail_half_way(const Rig *rig, int32_t bad_token) {
+static void fail_half_way(const ResumeRig *rig, int32_t bad_token) {
     int32_t tokens[TOKENS];
     memcpy(tokens, rig->tokens, sizeof tokens);
     tokens[MIDDLE + 5] = bad_token;
@@ -73,7 +73,7 @@ static void fail_half_way(const Rig *rig, int32_t bad_token) {
 }
 
 /* The session stands at MIDDLE. */
-static void save_and_restore(const Rig *rig) {
+static void save_and_restore(const ResumeRig *rig) {
     size_t size = offload_session_state_size(rig->session);
     void *state = malloc(size);
     CHECK(state && offload_session_save(rig->session, state, size) == OFFLOAD_OK);
@@ -95,7 +95,7 @@ static bool read_file(void *file, void *bytes, size_t size) {
     return fread(bytes, 1, size, file) == size;
 }
 
-static void return_to_a_checkpoint(const Rig *rig) {
+static void return_to_a_checkpoint(const ResumeRig *rig) {
     FILE *file = tmpfile();
     start_over(rig->session, rig->tokens, CHUNK);
     CHECK(file && offload_session_write_checkpoint(rig->session, write_file, file) == OFFLOAD_OK);
@@ -106,7 +106,7 @@ static void return_to_a_checkpoint(const Rig *rig) {
     fclose(file);
 }
 
-static void decode_in_a_batch(const Rig *rig) {
+static void decode_in_a_batch(const ResumeRig *rig) {
     offload_session *sessions[] = {rig->other, rig->session};
     start_over(rig->other, rig->tokens + 4, 1);
     start_over(rig->session, rig->tokens, MIDDLE);
@@ -120,7 +120,7 @@ static void decode_in_a_batch(const Rig *rig) {
 int main(int argc, char **argv) {
     if (argc != 3)
         return 2;
-    static Rig rig = {.polls_left = -1};
+    static ResumeRig rig = {.polls_left = -1};
     for (int32_t i = 0; i <= TOKENS; i++)
         rig.tokens[i] = FIRST_TOKEN + i * i * 7 % 251;
     offload_model_options options = {.size = sizeof options,

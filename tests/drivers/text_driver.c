@@ -13,9 +13,9 @@
 typedef struct {
     Tokenizer *tokenizer;
     ChatTemplate *chat;
-} Model;
+} TextModel;
 
-static Status load(const char *path, Model *model) {
+static Status load(const char *path, TextModel *model) {
     ModelSource *source;
     TRY(source_open(path, SOURCE_VOCABULARY, &source));
     bool gguf = source->naming == NAMING_GGUF;
@@ -83,7 +83,7 @@ static void describe(const Tokenizer *tokenizer, json_t *answer) {
                                              tokenizer_bos(tokenizer), "ends", ends));
 }
 
-static Status respond(const Model *model, const json_t *job, json_t *answer) {
+static Status respond(const TextModel *model, const json_t *job, json_t *answer) {
     const json_t *text = json_object_get(job, "encode"), *request = json_object_get(job, "chat");
     const char *source = json_string_value(json_object_get(job, "template"));
     unsigned flags = (unsigned)json_integer_value(json_object_get(job, "flags"));
@@ -112,7 +112,7 @@ static Status respond(const Model *model, const json_t *job, json_t *answer) {
 }
 
 int main(int argc, char **argv) {
-    Model model = {0};
+    TextModel model = {0};
     char *line = NULL;
     size_t capacity = 0;
     Status status = argc > 1 ? load(argv[1], &model) : STATUS_OK;

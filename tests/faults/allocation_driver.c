@@ -27,9 +27,9 @@ typedef struct {
     offload_turn *turn;
     int32_t *tokens;
     uint64_t digest;
-} Job;
+} DriverJob;
 
-typedef offload_status Work(Job *job);
+typedef offload_status Work(DriverJob *job);
 
 #define CHECK(call)                                                                                          \
     do {                                                                                                     \
@@ -39,13 +39,13 @@ typedef offload_status Work(Job *job);
     } while (0)
 
 static bool add_to_digest(void *user, const void *bytes, size_t size) {
-    Job *job = user;
+    DriverJob *job = user;
     for (size_t i = 0; i < size; i++)
         job->digest = (job->digest ^ ((const uint8_t *)bytes)[i]) * 1099511628211u;
     return true;
 }
 
-static offload_status open_model(Job *job) {
+static offload_status open_model(DriverJob *job) {
     offload_model_options options = {.size = sizeof options,
                                      .context = 128,
                                      .chunk = 8,
@@ -55,14 +55,14 @@ static offload_status open_model(Job *job) {
     return offload_model_open(job->path, &options, &job->model);
 }
 
-static offload_status create_sampler(Job *job) {
+static offload_status create_sampler(DriverJob *job) {
     offload_sampling sampling = {.size = sizeof sampling};
     CHECK(offload_model_get_sampling(job->model, &sampling));
     sampling.seed = 1;
     return offload_sampler_create(job->model, &sampling, &job->sampler);
 }
 
-static offload_status open_and_generate(Job *job) {
+static offload_status open_and_generate(DriverJob *job) {
     size_t count = 3;
     CHECK(open_model(job));
     CHECK(offload_session_create(job->model, NULL, &job->session));
@@ -79,7 +79,7 @@ static offload_status open_and_generate(Job *job) {
     return offload_session_write(job->session, add_to_digest, job);
 }
 
-static offload_status take_turn(Job *job) {
+static offload_status take_turn(DriverJob *job) {
     static const float logits[1024];
     offload_turn_options options = {.size = sizeof options, .request = job->argument, .time = 1};
     offload_event event = {.size = sizeof event};
@@ -97,7 +97,7 @@ static offload_status take_turn(Job *job) {
     return OFFLOAD_OK;
 }
 
-static offload_status pack(Job *job) {
+static offload_status pack(DriverJob *job) {
     offload_pack_options options = {.size = sizeof options, .type = "Q8_0", .threads = 2, .zstd = true};
     offload_pack_info info = {.size = sizeof info};
     CHECK(offload_pack_create(job->path, job->argument, &options, &info));
@@ -105,7 +105,7 @@ static offload_status pack(Job *job) {
     return offload_pack_verify(job->argument, &options, NULL);
 }
 
-static offload_status run(Work *work, Job job, uint64_t *digest) {
+static offload_status run(Work *work, DriverJob job, uint64_t *digest) {
     bool own_model = !job.model;
     offload_status status = work(&job);
     *digest = job.digest;
@@ -118,7 +118,7 @@ static offload_status run(Work *work, Job job, uint64_t *digest) {
     return status;
 }
 
-static void try_refusing(Work *work, Job job, long request, uint64_t expected) {
+static void try_refusing(Work *work, DriverJob job, long request, uint64_t expected) {
     uint64_t digest;
     alarm(PATIENCE_SECONDS);
     long held = allocator_held();
@@ -138,7 +138,7 @@ typedef struct {
 } Range;
 
 /* In a child, so that a crash is one more line and the next child goes on after it. */
-static bool try_each(Work *work, Job job, Range range, uint64_t expected) {
+static bool try_each(Work *work, DriverJob job, Range range, uint64_t expected) {
     long *request = mmap(NULL, sizeof *request, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (request == MAP_FAILED)
         return false;
@@ -164,7 +164,7 @@ static void drop_note(void *user, const char *line) {
 int main(int argc, char **argv) {
     if (argc < 4)
         return 2;
-    Job job = {.path = argv[1], .argument = argv[3]};
+    DriverJob job = {.path = argv[1], .argument = argv[3]};
     Work *work = strcmp(argv[2], "open") == 0   ? open_and_generate
                  : strcmp(argv[2], "turn") == 0 ? take_turn
                                                 : pack;

@@ -17,7 +17,7 @@ static void answer(const Api *api, const Request *request) {
 
     Reply reply = {.api = api, .request = request, .vocab = vocab, .model = "model"};
     reply_begin(&reply);
-    reply_add(&reply, &(Piece){PIECE_CALL, "{}", 2, "weather"});
+    reply_add(&reply, &(ReplyPiece){PIECE_CALL, "{}", 2, "weather"});
     reply_end(&reply);
     REQUIRE(reply_is_sound(&reply));
     reply_release(&reply);

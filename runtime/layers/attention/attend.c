@@ -2,7 +2,7 @@
 
 #include "kernels/sparse.h"
 
-void kv_layer_use_attention(const KvLayer *kv, Builder *builder, uint32_t heads, bool has_sinks,
+void kv_layer_use_attention(const KvLayer *kv, NetworkBuilder *builder, uint32_t heads, bool has_sinks,
                             const KeySelector *selector) {
     if (!builder_ok(builder))
         return;
@@ -21,8 +21,8 @@ void kv_layer_use_attention(const KvLayer *kv, Builder *builder, uint32_t heads,
 }
 
 /* Of the work's rows, `count` from `first` on. */
-static void attend_rows(const KvLayer *kv, Device *device, const Attending *work, KvView view, uint32_t first,
-                        uint32_t count) {
+static void attend_rows(const KvLayer *kv, Device *device, const AttentionArgs *work, KvView view,
+                        uint32_t first, uint32_t count) {
     Buffer queries = buffer_rows(work->queries, first, count), out = buffer_rows(work->out, first, count);
     Buffer keys = buffer_rows(work->keys, first, count);
     device->ops->kv_store(device, &view.cache, view.position, keys,
@@ -39,7 +39,7 @@ static void attend_rows(const KvLayer *kv, Device *device, const Attending *work
                                 &(SparseSpan){view.position, work->scale, work->sinks, {set}, 1});
 }
 
-void kv_layer_attend(const KvLayer *kv, Pass *pass, const Attending *work) {
+void kv_layer_attend(const KvLayer *kv, Pass *pass, const AttentionArgs *work) {
     KvRoom room = kv_layer_room(kv, pass);
     if (pass_is_measuring(pass))
         return;
@@ -53,5 +53,5 @@ void kv_layer_attend(const KvLayer *kv, Pass *pass, const Attending *work) {
         view.position += first - sequence->first_row;
         attend_rows(kv, pass->device, work, view, first - work->first_row, end - first);
     }
-    pass_charge(pass, WORK_ATTENTION);
+    pass_add_time(pass, WORK_ATTENTION);
 }

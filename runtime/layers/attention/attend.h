@@ -24,12 +24,12 @@ typedef struct {
     Buffer sinks;                /* optional */
     const KeySelector *selector; /* or NULL */
     Buffer chosen;               /* its choice for the whole pass */
-} Attending;
+} AttentionArgs;
 
 /* Notes the kernel that kv_layer_attend will run with `heads` query heads. `selector` may be NULL. */
-void kv_layer_use_attention(const KvLayer *kv, Builder *builder, uint32_t heads, bool has_sinks,
+void kv_layer_use_attention(const KvLayer *kv, NetworkBuilder *builder, uint32_t heads, bool has_sinks,
                             const KeySelector *selector);
 /* Call it when measuring too. */
-void kv_layer_attend(const KvLayer *kv, Pass *pass, const Attending *work);
+void kv_layer_attend(const KvLayer *kv, Pass *pass, const AttentionArgs *work);
 
 #endif

@@ -54,7 +54,7 @@ static void project(const Attention *attention, Pass *pass, const Operand *input
     if (spec->gate == GATE_WITH_QUERIES)
         device->ops->copy(device, buffer_split(heads->queries, spec->head_size),
                           part_of_heads(spec, heads, 0));
-    pass_charge(pass, WORK_DENSE);
+    pass_add_time(pass, WORK_DENSE);
 }
 
 static void norm_and_rotate(const Attention *attention, Pass *pass, const Heads *heads) {
@@ -86,14 +86,14 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
         project(attention, pass, &input, &heads);
         norm_and_rotate(attention, pass, &heads);
     }
-    Attending work = {0,
-                      heads.queries,
-                      heads.keys,
-                      heads.values,
-                      attended.values,
-                      spec->scale,
-                      attention->sinks,
-                      .selector = spec->selector};
+    AttentionArgs work = {0,
+                          heads.queries,
+                          heads.keys,
+                          heads.values,
+                          attended.values,
+                          spec->scale,
+                          attention->sinks,
+                          .selector = spec->selector};
     if (spec->selector)
         TRY(spec->selector->select(spec->selector, pass, &input, &input, &work.chosen));
     kv_layer_attend(&attention->kv, pass, &work);
@@ -107,11 +107,11 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     else if (spec->gate != GATE_NONE)
         device->ops->sigmoid_gate(device, attended.values, heads.gates);
     linear_apply(&attention->output, pass, &attended, out);
-    pass_charge(pass, WORK_DENSE);
+    pass_add_time(pass, WORK_DENSE);
     return STATUS_OK;
 }
 
-static void create_projections(Attention *attention, Builder *builder, uint32_t query_width,
+static void create_projections(Attention *attention, NetworkBuilder *builder, uint32_t query_width,
                                uint32_t kv_width) {
     const AttentionSpec *spec = &attention->spec;
     if (spec->fused) {
@@ -131,7 +131,7 @@ static void create_projections(Attention *attention, Builder *builder, uint32_t 
                 query_width);
 }
 
-static const Norm *create_qk_norm(Builder *builder, const AttentionSpec *spec, const char *names,
+static const Norm *create_qk_norm(NetworkBuilder *builder, const AttentionSpec *spec, const char *names,
                                   uint32_t whole_width) {
     if (spec->qk_norm == QK_NORM_NONE)
         return NULL;
@@ -140,7 +140,7 @@ static const Norm *create_qk_norm(Builder *builder, const AttentionSpec *spec, c
                               spec->norm_epsilon, 1, spec->norm_offset);
 }
 
-const Layer *attention_create(Builder *builder, const AttentionSpec *spec) {
+const Layer *attention_create(NetworkBuilder *builder, const AttentionSpec *spec) {
     if (spec->kv_heads == 0 || spec->heads % spec->kv_heads != 0)
         builder_fail(builder, STATUS_DAMAGED, "its %u attention heads cannot share %u KV heads", spec->heads,
                      spec->kv_heads);

@@ -37,6 +37,6 @@ typedef struct {
     const KeySelector *selector; /* or NULL */
 } AttentionSpec;
 
-const Layer *attention_create(Builder *builder, const AttentionSpec *spec);
+const Layer *attention_create(NetworkBuilder *builder, const AttentionSpec *spec);
 
 #endif

@@ -78,7 +78,7 @@ static const StateKind kv_state_kind = {.bytes = state_bytes,
                                         .can_truncate = can_truncate,
                                         .shrink = shrink};
 
-static void check_type(Builder *builder, const KvCache *shape, uint32_t size) {
+static void check_type(NetworkBuilder *builder, const KvCache *shape, uint32_t size) {
     const char *need = kv_unmet_need(shape->type, size);
     const char *remedy = kv_flag(kv_unmet_need(KV_Q8_0, size) ? KV_F16 : KV_Q8_0);
     if (shape->latent && kv_is_rotated(shape->type))
@@ -91,7 +91,7 @@ static void check_type(Builder *builder, const KvCache *shape, uint32_t size) {
                      need, size, remedy);
 }
 
-void kv_layer_init(KvLayer *kv, Builder *builder, KvCache shape, uint32_t window) {
+void kv_layer_init(KvLayer *kv, NetworkBuilder *builder, KvCache shape, uint32_t window) {
     if (shape.key_size == 0 || shape.key_size > MAX_HEAD_SIZE)
         builder_fail(builder, STATUS_UNSUPPORTED,
                      "attention heads of %u values are not supported, only 1 to %d", shape.key_size,

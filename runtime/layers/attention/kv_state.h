@@ -15,7 +15,7 @@ typedef struct {
 } KvLayer;
 
 /* Sets everything but layer.forward. The shape's type is usually the builder's. */
-void kv_layer_init(KvLayer *kv, Builder *builder, KvCache shape, uint32_t window);
+void kv_layer_init(KvLayer *kv, NetworkBuilder *builder, KvCache shape, uint32_t window);
 
 /* A sequence's cache, with room for its tokens of the pass. A window's cache does not start at token 0. */
 typedef struct {

@@ -9,12 +9,12 @@
 typedef struct {
     DeviceMemory *memory;
     uint32_t end; /* one more than the number of the page that it holds; 0 for none */
-} Frame;
+} WindowFrame;
 
 typedef struct {
     uint32_t oldest; /* a restored state has no earlier token, whatever its frames say */
     uint32_t frame_count;
-    Frame frames[];
+    WindowFrame frames[];
 } WindowState;
 
 /* The first token that the one at this position sees. */
@@ -33,7 +33,7 @@ static uint32_t page_count(const Layer *layer, uint32_t tokens) {
 }
 
 static size_t state_bytes(const Layer *layer, uint32_t context) {
-    return sizeof(WindowState) + page_count(layer, context) * sizeof(Frame);
+    return sizeof(WindowState) + page_count(layer, context) * sizeof(WindowFrame);
 }
 
 static size_t page_bytes(const Layer *layer, const Device *device) {
@@ -59,7 +59,7 @@ typedef struct {
     size_t offset;         /* in the saved bytes */
 } Stretch;
 
-static Stretch stretch_in(const Layer *layer, const Frame *frame, uint32_t tokens) {
+static Stretch stretch_in(const Layer *layer, const WindowFrame *frame, uint32_t tokens) {
     Stretch stretch = {.cache = ((const KvLayer *)layer)->shape};
     stretch.cache.pages = &frame->memory;
     uint32_t oldest = first_seen(layer, tokens), end = min_u64(frame->end * KV_PAGE_TOKENS, tokens);
@@ -85,7 +85,7 @@ static void restore(const Layer *layer, void *state, Device *device, uint32_t to
     WindowState *window = state;
     window->oldest = first_seen(layer, tokens);
     for (uint32_t i = 0; i < window->frame_count; i++) {
-        Frame *frame = &window->frames[i];
+        WindowFrame *frame = &window->frames[i];
         frame->end = window->oldest / KV_PAGE_TOKENS + i + 1;
         Stretch part = stretch_in(layer, frame, tokens);
         if (part.count > 0)
@@ -123,9 +123,9 @@ KvRoom window_room(const KvLayer *kv, Pass *pass) {
 }
 
 /* An empty frame, or else the one with the oldest page before `page`. NULL if there is neither. */
-static Frame *spare_frame(WindowState *window, uint32_t page) {
-    Frame *best = window->frames;
-    for (Frame *frame = best; frame < window->frames + window->frame_count && best->end > 0; frame++)
+static WindowFrame *spare_frame(WindowState *window, uint32_t page) {
+    WindowFrame *best = window->frames;
+    for (WindowFrame *frame = best; frame < window->frames + window->frame_count && best->end > 0; frame++)
         best = frame->end < best->end ? frame : best;
     return best->end <= page ? best : NULL;
 }
@@ -135,14 +135,14 @@ KvView window_view(const KvLayer *kv, KvRoom room, const Sequence *sequence) {
     uint32_t first = first_seen(&kv->layer, sequence->position) / KV_PAGE_TOKENS;
     uint32_t end = divide_up(sequence->position + sequence->rows, KV_PAGE_TOKENS);
     memset(room.list, 0, (end - first) * sizeof *room.list);
-    for (Frame *frame = window->frames; frame < window->frames + window->frame_count; frame++) {
+    for (WindowFrame *frame = window->frames; frame < window->frames + window->frame_count; frame++) {
         if (frame->end > divide_up(sequence->position, KV_PAGE_TOKENS))
             frame->end = 0; /* a failed chunk or a truncation left it */
         if (frame->end > first)
             room.list[frame->end - 1 - first] = frame->memory;
     }
     for (uint32_t page = end, spared = 0; page > first && !room.list[page - 1 - first]; page--) {
-        Frame *frame = spared == 0 ? spare_frame(window, first) : NULL;
+        WindowFrame *frame = spared == 0 ? spare_frame(window, first) : NULL;
         if (frame)
             frame->end = page;
         room.list[page - 1 - first] =

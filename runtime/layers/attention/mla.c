@@ -23,11 +23,11 @@ typedef struct {
     Buffer queries, absorbed, attended;
     Operand plain_queries, latents, values;
     uint32_t *head_rows; /* heads x tokens: the operands' rows of each head */
-} Block;
+} HeadBlock;
 
-static Block take_block(const MlaSpec *spec, Pass *pass, uint32_t tokens) {
+static HeadBlock take_block(const MlaSpec *spec, Pass *pass, uint32_t tokens) {
     uint32_t query_size = spec->plain_size + spec->shared_size;
-    Block block;
+    HeadBlock block;
     block.queries = pass_buffer(pass, tokens, spec->heads * query_size);
     block.absorbed = pass_buffer(pass, tokens, spec->heads * (spec->latent_size + spec->shared_size));
     block.attended = pass_buffer(pass, tokens, spec->heads * spec->latent_size);
@@ -42,7 +42,7 @@ static Block take_block(const MlaSpec *spec, Pass *pass, uint32_t tokens) {
 }
 
 /* Applies each head's matrix of the stack to that head's rows, and writes the start of its part of `out`. */
-static void multiply_heads(Device *device, uint32_t heads, const Block *block, const Matrix *stack,
+static void multiply_heads(Device *device, uint32_t heads, const HeadBlock *block, const Matrix *stack,
                            const Operand *input, Buffer out) {
     size_t rows = stack->rows / heads;
     device->ops->reset_operand(device, input);
@@ -61,8 +61,8 @@ static void multiply_heads(Device *device, uint32_t heads, const Block *block, c
 }
 
 /* Makes queries that meet the cached rows directly: in the latent's space, and then the shared part. */
-static void absorb_queries(const Mla *mla, Pass *pass, const Block *block, const Operand *input,
-                           const Attending *work) {
+static void absorb_queries(const Mla *mla, Pass *pass, const HeadBlock *block, const Operand *input,
+                           const AttentionArgs *work) {
     const MlaSpec *spec = &mla->weights.spec;
     Device *device = pass->device;
     uint32_t query_size = spec->plain_size + spec->shared_size, key_size = mla->kv.shape.key_size;
@@ -78,15 +78,15 @@ static void absorb_queries(const Mla *mla, Pass *pass, const Block *block, const
     device->ops->copy(
         device, buffer_columns(buffer_split(work->queries, key_size), spec->latent_size, spec->shared_size),
         buffer_columns(buffer_split(queries, query_size), spec->plain_size, spec->shared_size));
-    pass_charge(pass, WORK_DENSE);
+    pass_add_time(pass, WORK_DENSE);
 }
 
-static void expand_outputs(const Mla *mla, Pass *pass, const Block *block, Buffer out) {
+static void expand_outputs(const Mla *mla, Pass *pass, const HeadBlock *block, Buffer out) {
     multiply_heads(pass->device, mla->weights.spec.heads, block, &mla->weights.values, &block->latents,
                    buffer_rows(block->values.values, 0, out.rows));
     pass->device->ops->reset_operand(pass->device, &block->values);
     linear_apply(&mla->output, pass, &block->values, out);
-    pass_charge(pass, WORK_DENSE);
+    pass_add_time(pass, WORK_DENSE);
 }
 
 /* Gives the rows that the cache takes, and the queries' latents if they have any. */
@@ -102,7 +102,7 @@ static void compress(const Mla *mla, Pass *pass, const Operand *input, Buffer ke
     if (spec->rope)
         rope_apply(spec->rope, pass, buffer_columns(keys, spec->latent_size, spec->shared_size),
                    spec->shared_size);
-    pass_charge(pass, WORK_DENSE);
+    pass_add_time(pass, WORK_DENSE);
 }
 
 static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
@@ -112,12 +112,12 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     Operand query_input =
         spec->query_rank ? pass_operand(pass, pass_buffer(pass, in.rows, spec->query_rank)) : input;
     Buffer keys = pass_buffer(pass, in.rows, mla->kv.shape.key_size);
-    Block block = take_block(spec, pass, min_u64(in.rows, BLOCK_TOKENS));
+    HeadBlock block = take_block(spec, pass, min_u64(in.rows, BLOCK_TOKENS));
     if (!pass_is_measuring(pass))
         compress(mla, pass, &input, keys, query_input.values);
-    Attending work = {.scale = rope_score_factor(spec->rope) /
-                               sqrtf((float)(spec->plain_size + spec->shared_size)),
-                      .selector = spec->selector};
+    AttentionArgs work = {.scale = rope_score_factor(spec->rope) /
+                                   sqrtf((float)(spec->plain_size + spec->shared_size)),
+                          .selector = spec->selector};
     if (spec->selector)
         TRY(spec->selector->select(spec->selector, pass, &input, &query_input, &work.chosen));
 
@@ -134,7 +134,7 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     return STATUS_OK;
 }
 
-MlaSpec mla_read(Builder *builder, uint32_t width) {
+MlaSpec mla_read(NetworkBuilder *builder, uint32_t width) {
     MlaSpec spec = {.width = width, .norm_epsilon = 1e-6f};
     spec.heads = config_count(builder, "num_attention_heads|attention.head_count");
     spec.query_rank = config_count_or(builder, "q_lora_rank|attention.q_lora_rank", 0);
@@ -148,7 +148,7 @@ MlaSpec mla_read(Builder *builder, uint32_t width) {
     return spec;
 }
 
-const Layer *mla_create(Builder *builder, const MlaSpec *spec) {
+const Layer *mla_create(NetworkBuilder *builder, const MlaSpec *spec) {
     uint32_t query_size = spec->plain_size + spec->shared_size,
              key_size = spec->latent_size + spec->shared_size;
     if (spec->plain_size == 0 || query_size > MAX_HEAD_SIZE || spec->value_size > MAX_HEAD_SIZE ||

@@ -19,7 +19,7 @@ typedef struct {
 } MlaSpec;
 
 /* The sizes, from the config. */
-MlaSpec mla_read(Builder *builder, uint32_t width);
-const Layer *mla_create(Builder *builder, const MlaSpec *spec);
+MlaSpec mla_read(NetworkBuilder *builder, uint32_t width);
+const Layer *mla_create(NetworkBuilder *builder, const MlaSpec *spec);
 
 #endif

@@ -13,7 +13,7 @@
 /* Keys are transposed in bands of this many stored rows: one block of Q8_0. */
 enum { BAND = 32 };
 
-static WeightType derived_type(const Builder *builder, WeightType stored, uint32_t columns) {
+static WeightType derived_type(const NetworkBuilder *builder, WeightType stored, uint32_t columns) {
     if (stored == TYPE_BF16 || stored == TYPE_F16)
         return stored;
     if (stored == TYPE_F32 || builder->kv_type == KV_F32)
@@ -74,7 +74,7 @@ static void derive_values(const void *context, const Matrix *joined, void *to) {
     }
 }
 
-static void keep_stack(Builder *builder, Resident resident) {
+static void keep_stack(NetworkBuilder *builder, Resident resident) {
     Matrix *stack = resident.matrix;
     stack->type =
         resident.derive ? derived_type(builder, resident.stored.type, stack->columns) : resident.stored.type;
@@ -85,13 +85,13 @@ static void keep_stack(Builder *builder, Resident resident) {
     weights_count_work(builder, (Workload){.matrix = used, .uses = 1, .kind = WORKLOAD_DENSE});
 }
 
-static void keep_stored_stack(Builder *builder, const char *name, uint32_t heads, Matrix *stack) {
+static void keep_stored_stack(NetworkBuilder *builder, const char *name, uint32_t heads, Matrix *stack) {
     StoredMatrix stored =
         weights_shaped(builder, name, (uint64_t[]){heads, stack->rows / heads, stack->columns}, 3);
     keep_stack(builder, (Resident){.stored = stored, .matrix = stack});
 }
 
-void mla_weights_init(MlaWeights *weights, Builder *builder) {
+void mla_weights_init(MlaWeights *weights, NetworkBuilder *builder) {
     const MlaSpec *spec = &weights->spec;
     weights->keys = (Matrix){.rows = spec->heads * spec->latent_size, .columns = spec->plain_size};
     weights->values = (Matrix){.rows = spec->heads * spec->value_size, .columns = spec->latent_size};

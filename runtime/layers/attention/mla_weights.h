@@ -12,6 +12,6 @@ typedef struct {
 } MlaWeights;
 
 /* `weights` comes with its spec, and lies in memory from builder_allocate. */
-void mla_weights_init(MlaWeights *weights, Builder *builder);
+void mla_weights_init(MlaWeights *weights, NetworkBuilder *builder);
 
 #endif

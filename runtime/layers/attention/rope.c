@@ -27,7 +27,7 @@ static Keys rope_keys(const char *section, const char *name, const char *others)
     return keys;
 }
 
-static float rope_real(const Rope *rope, Builder *builder, const char *name, const char *others,
+static float rope_real(const Rope *rope, NetworkBuilder *builder, const char *name, const char *others,
                        float fallback) {
     return config_real_or(builder, rope_keys(rope->spec.section, name, others).text, fallback);
 }
@@ -47,7 +47,7 @@ static void stretch(Rope *rope, uint32_t pair, float factor, float share) {
     rope->frequencies[pair] = frequency / factor * share + frequency * (1 - share);
 }
 
-static void scale_as_llama3(Rope *rope, Builder *builder, float factor) {
+static void scale_as_llama3(Rope *rope, NetworkBuilder *builder, float factor) {
     float context = (float)config_count(builder, original_context_keys(rope).text);
     float low = rope_real(rope, builder, "low_freq_factor", "", 1);
     float high = rope_real(rope, builder, "high_freq_factor", "", 4);
@@ -60,7 +60,7 @@ static float yarn_magnitude(float factor, float strength) {
     return factor > 1 ? 0.1f * strength * logf(factor) + 1 : 1;
 }
 
-static void scale_as_yarn(Rope *rope, Builder *builder, float factor) {
+static void scale_as_yarn(Rope *rope, NetworkBuilder *builder, float factor) {
     double context =
         config_count_or(builder, original_context_keys(rope).text, builder->network->trained_context);
     double fast = rope_real(rope, builder, "beta_fast", "rope.scaling.yarn_beta_fast", 32);
@@ -78,7 +78,7 @@ static void scale_as_yarn(Rope *rope, Builder *builder, float factor) {
         stretch(rope, pair, factor, ramp((float)pair, (float)low, (float)high));
 }
 
-static void read_yarn_magnitudes(Rope *rope, Builder *builder, float factor) {
+static void read_yarn_magnitudes(Rope *rope, NetworkBuilder *builder, float factor) {
     float strength = rope_real(rope, builder, "mscale", "", 0);
     float common = rope_real(rope, builder, "mscale_all_dim", "", 0);
     float magnitude = strength != 0 && common != 0
@@ -102,7 +102,7 @@ static void scale_linearly(Rope *rope, float factor, float share) {
             (float)(pair + 1) <= share * (float)rope->pairs ? rope->frequencies[pair] / factor : 0;
 }
 
-static void apply_scaling(Rope *rope, Builder *builder) {
+static void apply_scaling(Rope *rope, NetworkBuilder *builder) {
     const char *section = rope->spec.section;
     float factor = rope_real(rope, builder, "factor", "rope.scaling.factor|rope.scale_linear", 1);
     const char *kind =
@@ -149,7 +149,7 @@ static void compute_angles(void *shared, Pass *pass) {
     pass->device->ops->upload(pass->device, variant->angles, table);
 }
 
-const Rope *rope_create(Builder *builder, RopeSpec spec) {
+const Rope *rope_create(NetworkBuilder *builder, RopeSpec spec) {
     if (spec.rotated == 0 || spec.rotated % 2 != 0 || spec.rotated > MAX_HEAD_SIZE)
         builder_fail(builder, STATUS_UNSUPPORTED,
                      "RoPE over %u values is not supported: it needs an even number up to %d", spec.rotated,
@@ -173,7 +173,7 @@ const Rope *rope_create(Builder *builder, RopeSpec spec) {
     return rope;
 }
 
-const Rope *rope_variant(Builder *builder, const Rope *rope, uint32_t lag, bool inverse) {
+const Rope *rope_variant(NetworkBuilder *builder, const Rope *rope, uint32_t lag, bool inverse) {
     Rope *variant = builder_allocate(builder, sizeof *variant);
     if (!variant)
         return NULL;
@@ -182,7 +182,7 @@ const Rope *rope_variant(Builder *builder, const Rope *rope, uint32_t lag, bool 
     return variant;
 }
 
-uint32_t rope_rotated_count(Builder *builder, const char *section, uint32_t head_size, float share) {
+uint32_t rope_rotated_count(NetworkBuilder *builder, const char *section, uint32_t head_size, float share) {
     share = config_real_or(builder, rope_keys(section, "partial_rotary_factor", "partial_rotary_factor").text,
                            share);
     if (!(share > 0 && share <= 1))

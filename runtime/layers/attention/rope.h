@@ -20,11 +20,11 @@ typedef struct {
 } RopeSpec;
 
 /* Takes the base and any linear, Llama 3 or YaRN scaling from the config. */
-const Rope *rope_create(Builder *builder, RopeSpec spec);
+const Rope *rope_create(NetworkBuilder *builder, RopeSpec spec);
 /* Turns a token as `rope` does the one `lag` tokens before it; or if `inverse`, as far the other way. */
-const Rope *rope_variant(Builder *builder, const Rope *rope, uint32_t lag, bool inverse);
+const Rope *rope_variant(NetworkBuilder *builder, const Rope *rope, uint32_t lag, bool inverse);
 /* How many of a head's values the config rotates; `share` of them if it is silent. */
-uint32_t rope_rotated_count(Builder *builder, const char *section, uint32_t head_size, float share);
+uint32_t rope_rotated_count(NetworkBuilder *builder, const char *section, uint32_t head_size, float share);
 /* The values that it rotates in each head; 0 for NULL. */
 uint32_t rope_width(const Rope *rope);
 /* What DeepSeek's form of YaRN multiplies attention scores by. 1 for NULL. */

@@ -8,15 +8,15 @@ typedef struct {
     GatedStreamsSpec spec;
     const Norm *norm;
     Linear down, up, write_gates;
-} Reader;
+} GatedReader;
 
 typedef struct {
     Layer layer;
-    const Reader *reader;
+    const GatedReader *reader;
     const Layer *inner;
 } GatedResidual;
 
-const Norm *stream_norm_create(Builder *builder, const GatedStreamsSpec *spec, const char *names) {
+const Norm *stream_norm_create(NetworkBuilder *builder, const GatedStreamsSpec *spec, const char *names) {
     return norm_create_mapped(builder, names, spec->streams * spec->width, spec->norm_epsilon, 1,
                               spec->norm_offset);
 }
@@ -29,7 +29,8 @@ void stream_norm_apply(const Norm *norm, const GatedStreamsSpec *spec, Pass *pas
 }
 
 /* Also makes the logits of the writing gates, unless they have no rows. */
-static void read_streams(const Reader *reader, Pass *pass, Buffer stream, Buffer out, Buffer write_gates) {
+static void read_streams(const GatedReader *reader, Pass *pass, Buffer stream, Buffer out,
+                         Buffer write_gates) {
     const GatedStreamsSpec *spec = &reader->spec;
     Operand normed = pass_operand(pass, pass_buffer(pass, stream.rows, stream.columns));
     Operand narrow = pass_operand(pass, pass_buffer(pass, stream.rows, spec->rank));
@@ -54,18 +55,18 @@ static void read_streams(const Reader *reader, Pass *pass, Buffer stream, Buffer
 }
 
 static Status reader_forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
-    read_streams((const Reader *)layer, pass, in, out, (Buffer){0});
+    read_streams((const GatedReader *)layer, pass, in, out, (Buffer){0});
     return STATUS_OK;
 }
 
-const Layer *gated_reader_create(Builder *builder, const GatedStreamsSpec *spec,
+const Layer *gated_reader_create(NetworkBuilder *builder, const GatedStreamsSpec *spec,
                                  const GatedStreamsNames *names) {
-    Reader *reader = builder_allocate(builder, sizeof *reader);
+    GatedReader *reader = builder_allocate(builder, sizeof *reader);
     if (!reader)
         return NULL;
     NETWORK_NEEDS(builder->network, builder->layer, sparse);
-    *reader =
-        (Reader){{.forward = reader_forward}, *spec, .norm = stream_norm_create(builder, spec, names->norm)};
+    *reader = (GatedReader){
+        {.forward = reader_forward}, *spec, .norm = stream_norm_create(builder, spec, names->norm)};
     builder_use_kernel(
         builder, (KernelCheck){CHECK_STREAMS, .streams = {.streams = spec->streams, .width = spec->width}});
     uint32_t all = spec->streams * spec->width;
@@ -85,7 +86,7 @@ static Status residual_forward(const Layer *layer, Pass *pass, Buffer in, Buffer
     read_streams(residual->reader, pass, in, input, gates);
     pass->scratch_used = used;
     if (!pass_is_measuring(pass))
-        pass_charge(pass, WORK_DENSE);
+        pass_add_time(pass, WORK_DENSE);
     TRY(layer_run(residual->inner, pass, input, output));
     Buffer change = pass_buffer(pass, in.rows, in.columns);
     if (pass_is_measuring(pass))
@@ -98,10 +99,10 @@ static Status residual_forward(const Layer *layer, Pass *pass, Buffer in, Buffer
     return STATUS_OK;
 }
 
-const Layer *gated_residual_create(Builder *builder, const Layer *reader, const Layer *inner) {
+const Layer *gated_residual_create(NetworkBuilder *builder, const Layer *reader, const Layer *inner) {
     GatedResidual *residual = builder_allocate(builder, sizeof *residual);
     if (!residual)
         return NULL;
-    *residual = (GatedResidual){{.forward = residual_forward}, (const Reader *)reader, inner};
+    *residual = (GatedResidual){{.forward = residual_forward}, (const GatedReader *)reader, inner};
     return &residual->layer;
 }

@@ -13,7 +13,7 @@ typedef struct {
 } GatedStreamsSpec;
 
 /* A norm with weights for every stream, which normalises each stream by itself. */
-const Norm *stream_norm_create(Builder *builder, const GatedStreamsSpec *spec, const char *names);
+const Norm *stream_norm_create(NetworkBuilder *builder, const GatedStreamsSpec *spec, const char *names);
 void stream_norm_apply(const Norm *norm, const GatedStreamsSpec *spec, Pass *pass, Buffer in, Buffer out);
 
 typedef struct {
@@ -22,9 +22,9 @@ typedef struct {
 } GatedStreamsNames;
 
 /* Turns rows of the stream into rows of `width` values. */
-const Layer *gated_reader_create(Builder *builder, const GatedStreamsSpec *spec,
+const Layer *gated_reader_create(NetworkBuilder *builder, const GatedStreamsSpec *spec,
                                  const GatedStreamsNames *names);
 /* A step that runs `inner` on what the reader gives, and adds its output to the streams. */
-const Layer *gated_residual_create(Builder *builder, const Layer *reader, const Layer *inner);
+const Layer *gated_residual_create(NetworkBuilder *builder, const Layer *reader, const Layer *inner);
 
 #endif

@@ -11,17 +11,17 @@ typedef struct {
     Matrix projection;
     StreamWeighing weighing;
     const Norm *norm;
-} Reader;
+} HyperReader;
 
 typedef struct {
     Layer layer;
-    const Reader *reader; /* NULL in the first step */
+    const HyperReader *reader; /* NULL in the first step */
     const Layer *inner;
     uint32_t width;
 } Step;
 
 /* Also fills `weights`, as StreamWeighing lays them out. */
-static void read_streams(const Reader *reader, Pass *pass, Buffer streams, Buffer weights, Buffer out) {
+static void read_streams(const HyperReader *reader, Pass *pass, Buffer streams, Buffer weights, Buffer out) {
     ScratchSize used = pass->scratch_used;
     Operand normed = pass_operand(pass, pass_buffer(pass, streams.rows, streams.columns));
     pass->scratch_used = used;
@@ -39,25 +39,25 @@ static void read_streams(const Reader *reader, Pass *pass, Buffer streams, Buffe
 }
 
 static Status read_only(const Layer *layer, Pass *pass, Buffer streams, Buffer out) {
-    const Reader *reader = (const Reader *)layer;
+    const HyperReader *reader = (const HyperReader *)layer;
     read_streams(reader, pass, streams, pass_buffer(pass, streams.rows, reader->projection.rows), out);
     return STATUS_OK;
 }
 
-const Layer *hyper_reader_create(Builder *builder, const HyperSpec *spec, const HyperNames *names,
+const Layer *hyper_reader_create(NetworkBuilder *builder, const HyperSpec *spec, const HyperNames *names,
                                  const Norm *norm, bool writes) {
     if (spec->streams > MAX_STREAMS || spec->rounds > MAX_ROUNDS)
         builder_fail(builder, STATUS_UNSUPPORTED,
                      "%u residual streams and %u Sinkhorn iterations are beyond the limits, %d and %d",
                      spec->streams, spec->rounds, MAX_STREAMS, MAX_ROUNDS);
-    Reader *reader = builder_allocate(builder, sizeof *reader);
+    HyperReader *reader = builder_allocate(builder, sizeof *reader);
     if (!reader)
         return NULL;
-    *reader = (Reader){{.forward = read_only},
-                       spec->width,
-                       spec->norm_epsilon,
-                       .weighing = {spec->streams, spec->rounds, .epsilon = spec->epsilon},
-                       .norm = norm};
+    *reader = (HyperReader){{.forward = read_only},
+                            spec->width,
+                            spec->norm_epsilon,
+                            .weighing = {spec->streams, spec->rounds, .epsilon = spec->epsilon},
+                            .norm = norm};
     uint32_t weights = writes ? (2 + spec->streams) * spec->streams : spec->streams;
     weights_matrix(builder, names->projection, weights, spec->streams * spec->width, &reader->projection);
     weights_vector(builder, names->bases, weights, &reader->weighing.bases);
@@ -88,11 +88,12 @@ static Status run_step(const Layer *layer, Pass *pass, Buffer in, Buffer streams
     return STATUS_OK;
 }
 
-const Layer *hyper_step_create(Builder *builder, const Layer *reader, const Layer *inner) {
+const Layer *hyper_step_create(NetworkBuilder *builder, const Layer *reader, const Layer *inner) {
     Step *step = builder_allocate(builder, sizeof *step);
     if (!step)
         return NULL;
-    *step = (Step){{.forward = run_step}, (const Reader *)reader, inner, ((const Reader *)reader)->width};
+    *step = (Step){
+        {.forward = run_step}, (const HyperReader *)reader, inner, ((const HyperReader *)reader)->width};
     return &step->layer;
 }
 
@@ -106,7 +107,7 @@ static Status run_first_step(const Layer *layer, Pass *pass, Buffer in, Buffer s
     return STATUS_OK;
 }
 
-const Layer *hyper_start_create(Builder *builder, uint32_t width, const Layer *embedding) {
+const Layer *hyper_start_create(NetworkBuilder *builder, uint32_t width, const Layer *embedding) {
     Step *step = builder_allocate(builder, sizeof *step);
     if (!step)
         return NULL;

@@ -18,11 +18,11 @@ typedef struct {
 
 /* Turns the streams into a layer's input, through `norm`. One that `writes` can also
  * take the layer's output back. */
-const Layer *hyper_reader_create(Builder *builder, const HyperSpec *spec, const HyperNames *names,
+const Layer *hyper_reader_create(NetworkBuilder *builder, const HyperSpec *spec, const HyperNames *names,
                                  const Norm *norm, bool writes);
 /* A step that runs `inner` on what the reader reads. It must be one that writes. */
-const Layer *hyper_step_create(Builder *builder, const Layer *reader, const Layer *inner);
+const Layer *hyper_step_create(NetworkBuilder *builder, const Layer *reader, const Layer *inner);
 /* The first step: copies the embedding into every stream. */
-const Layer *hyper_start_create(Builder *builder, uint32_t width, const Layer *embedding);
+const Layer *hyper_start_create(NetworkBuilder *builder, uint32_t width, const Layer *embedding);
 
 #endif

@@ -49,7 +49,7 @@ static bool is_prime(uint64_t number) {
 }
 
 /* The sizes of all tables' heads are consecutive primes. */
-static uint64_t rows_from_config(Builder *builder, uint32_t heads, uint32_t number) {
+static uint64_t rows_from_config(NetworkBuilder *builder, uint32_t heads, uint32_t number) {
     uint64_t rows = 0, size = config_count_or(builder, "ngram_vocab_size_base", 20000000);
     for (uint32_t head = 0; builder_ok(builder) && head < (number + 1) * heads; head++, size++) {
         while (!is_prime(size))
@@ -59,7 +59,7 @@ static uint64_t rows_from_config(Builder *builder, uint32_t heads, uint32_t numb
     return round_up(rows, config_count_or(builder, "make_ngram_vocab_size_divisible_by", 128));
 }
 
-static uint64_t rows_in_gguf(Builder *builder) {
+static uint64_t rows_in_gguf(NetworkBuilder *builder) {
     const Tensor *table = source_tensor(builder->source, GGUF_NGRAM_TABLE ".weight");
     return table && table->rank > 0 ? table->shape[0] : 1;
 }
@@ -78,7 +78,8 @@ static void widen_integers(const void *context, const Matrix *stored, void *to) 
     }
 }
 
-static void read_stored_constants(Builder *builder, const char *name, uint32_t count, const void **values) {
+static void read_stored_constants(NetworkBuilder *builder, const char *name, uint32_t count,
+                                  const void **values) {
     StoredMatrix stored = weights_integers(builder, name, 1, count);
     weights_keep(builder, (Resident){.stored = stored,
                                      .host = values,
@@ -86,7 +87,8 @@ static void read_stored_constants(Builder *builder, const char *name, uint32_t c
                                      .derive = stored.columns == count ? widen_integers : copy_integers});
 }
 
-static void read_listed_constants(Builder *builder, const char *key, uint32_t count, const void **values) {
+static void read_listed_constants(NetworkBuilder *builder, const char *key, uint32_t count,
+                                  const void **values) {
     const json_t *list = config_value(builder, key);
     int64_t *numbers = builder_allocate(builder, count * sizeof *numbers);
     for (size_t i = 0; numbers && i < count; i++) {
@@ -98,7 +100,7 @@ static void read_listed_constants(Builder *builder, const char *key, uint32_t co
     *values = numbers;
 }
 
-static void read_constants(Builder *builder, NgramHash *hash) {
+static void read_constants(NetworkBuilder *builder, NgramHash *hash) {
     if (builder_reads_gguf(builder)) {
         read_listed_constants(builder, "ple.layer_multipliers", hash->longest, &hash->multipliers);
         read_listed_constants(builder, "ple.head_offsets", hash->heads, &hash->offsets);
@@ -113,7 +115,7 @@ static void read_constants(Builder *builder, NgramHash *hash) {
 }
 
 /* Of a list, the first. */
-static int32_t read_end_token(Builder *builder) {
+static int32_t read_end_token(NetworkBuilder *builder) {
     const json_t *value = config_value(builder, "eos_token_id|ple.eos_token_id");
     value = json_is_array(value) ? json_array_get(value, 0) : value;
     json_int_t token = json_is_integer(value) ? json_integer_value(value) : -1;
@@ -122,7 +124,7 @@ static int32_t read_end_token(Builder *builder) {
     return (int32_t)token;
 }
 
-const NgramHash *ngram_hash_create(Builder *builder, uint32_t number) {
+const NgramHash *ngram_hash_create(NetworkBuilder *builder, uint32_t number) {
     static const StateKind kind = {.bytes = token_bytes,
                                    .page_bytes = no_page_bytes,
                                    .page_count = no_pages,

@@ -19,7 +19,7 @@ typedef struct {
 } NgramHash;
 
 /* `number` counts the model's tables. */
-const NgramHash *ngram_hash_create(Builder *builder, uint32_t number);
+const NgramHash *ngram_hash_create(NetworkBuilder *builder, uint32_t number);
 /* Whether every head's range lies within the table. */
 bool ngram_hash_is_sound(const NgramHash *hash);
 /* Remembers the pass's tokens, and writes tokens x heads rows. The hash must be sound. */

@@ -39,11 +39,11 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer stream) 
     stream_norm_apply(memory->convolution_norm, spec, pass, gated, gated);
     convolution_apply(&memory->convolution, pass, gated, convolved);
     device->ops->add(device, stream, convolved, 1);
-    pass_charge(pass, WORK_DENSE);
+    pass_add_time(pass, WORK_DENSE);
     return STATUS_OK;
 }
 
-static uint32_t read_row_size(Builder *builder, const GatedStreamsSpec *spec, uint32_t heads) {
+static uint32_t read_row_size(NetworkBuilder *builder, const GatedStreamsSpec *spec, uint32_t heads) {
     if (builder_reads_gguf(builder))
         return config_count(builder, "embedding_length_per_layer_input");
     uint32_t width = config_count_or(builder, "ple_embed_dim", spec->width);
@@ -53,7 +53,7 @@ static uint32_t read_row_size(Builder *builder, const GatedStreamsSpec *spec, ui
     return width / heads;
 }
 
-const Layer *ngram_memory_create(Builder *builder, const GatedStreamsSpec *spec, uint32_t number) {
+const Layer *ngram_memory_create(NetworkBuilder *builder, const GatedStreamsSpec *spec, uint32_t number) {
     const NgramHash *hash = ngram_hash_create(builder, number);
     NgramMemory *memory = builder_allocate(builder, sizeof *memory);
     if (!memory)

@@ -6,6 +6,6 @@
 #include "runtime/layers/hyper_connections/gated_streams.h"
 
 /* `number` counts the model's layers that have one. */
-const Layer *ngram_memory_create(Builder *builder, const GatedStreamsSpec *spec, uint32_t number);
+const Layer *ngram_memory_create(NetworkBuilder *builder, const GatedStreamsSpec *spec, uint32_t number);
 
 #endif

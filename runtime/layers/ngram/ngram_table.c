@@ -110,7 +110,7 @@ Status ngram_table_fetch(NgramTable *table, Pass *pass, Buffer out) {
         TRY(pass_check(pass));
         read_queue_advance(fetch->queue, true);
     }
-    pass_charge(pass, WORK_WAITING);
+    pass_add_time(pass, WORK_WAITING);
     if (fetch->failed.error)
         return read_request_status(&fetch->failed);
     pass->device->ops->upload(pass->device, out, fetch->values);
@@ -120,14 +120,14 @@ Status ngram_table_fetch(NgramTable *table, Pass *pass, Buffer out) {
 #define SHARD_NAME "ple.ple_embedding.ngram_embedding.shard_%u"
 
 /* All shards but the last have this many rows. */
-static uint32_t rows_per_shard(Builder *builder, uint32_t rows) {
+static uint32_t rows_per_shard(NetworkBuilder *builder, uint32_t rows) {
     char name[64];
     snprintf(name, sizeof name, SHARD_NAME, 0);
     uint32_t stated = weights_row_count(builder, name);
     return stated ? stated : divide_up(rows, config_count_or(builder, "split_ngram_parts", 512));
 }
 
-static StoredMatrix find_shard(Builder *builder, const NgramTable *table, uint32_t shard) {
+static StoredMatrix find_shard(NetworkBuilder *builder, const NgramTable *table, uint32_t shard) {
     uint32_t rows = min_u64(table->shard_rows, table->hash->rows - shard * table->shard_rows);
     if (builder_reads_gguf(builder)) {
         int layer = builder->layer;
@@ -141,7 +141,7 @@ static StoredMatrix find_shard(Builder *builder, const NgramTable *table, uint32
     return weights_stored(builder, name, rows, table->row_size);
 }
 
-NgramTable *ngram_table_create(Builder *builder, const NgramHash *hash, uint32_t row_size) {
+NgramTable *ngram_table_create(NetworkBuilder *builder, const NgramHash *hash, uint32_t row_size) {
     uint32_t shard_rows = builder_reads_gguf(builder) ? hash->rows : rows_per_shard(builder, hash->rows);
     uint32_t shards = divide_up(hash->rows, shard_rows);
     if (shards > MAX_SHARDS)

@@ -13,8 +13,8 @@ static void transpose_taps(const void *context, const Matrix *stored, void *to) 
     }
 }
 
-void convolution_init(ShortConvolution *convolution, Builder *builder, const char *names, uint32_t channels,
-                      uint32_t taps, uint32_t dilation) {
+void convolution_init(ShortConvolution *convolution, NetworkBuilder *builder, const char *names,
+                      uint32_t channels, uint32_t taps, uint32_t dilation) {
     if (taps < 2 || taps > MAX_TAPS)
         builder_fail(builder, STATUS_UNSUPPORTED,
                      "a convolution over %u tokens is not supported, only 2 to %d", taps, MAX_TAPS);
@@ -27,18 +27,18 @@ void convolution_init(ShortConvolution *convolution, Builder *builder, const cha
     weights_keep(builder, (Resident){.stored = weights_stored(builder, names, channels, taps),
                                      .vector = &convolution->weights,
                                      .derive = transpose_taps});
-    carried_init(&convolution->history, builder, 1, (taps - 1) * dilation, channels);
+    recurrent_state_init(&convolution->history, builder, 1, (taps - 1) * dilation, channels);
 }
 
 void convolution_apply(const ShortConvolution *convolution, Pass *pass, Buffer in, Buffer out) {
     for (const Sequence *sequence = pass->sequences; sequence < pass->sequences + pass->sequence_count;
          sequence++) {
-        CarriedPages history = carried_advance(&convolution->history, sequence);
+        RecurrentPages history = recurrent_state_advance(&convolution->history, sequence);
         pass->device->ops->recurrent->convolve(
             pass->device, buffer_rows(out, sequence->first_row, sequence->rows),
             buffer_rows(in, sequence->first_row, sequence->rows),
             &(Convolution){convolution->weights, convolution->dilation, .silu = true,
-                           .before = carried_buffer(&convolution->history, history.before),
-                           .after = carried_buffer(&convolution->history, history.after)});
+                           .before = recurrent_state_buffer(&convolution->history, history.before),
+                           .after = recurrent_state_buffer(&convolution->history, history.after)});
     }
 }

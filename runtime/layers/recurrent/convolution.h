@@ -5,14 +5,14 @@
 #include "runtime/layers/recurrent/recurrent_state.h"
 
 typedef struct {
-    Carried history;
+    RecurrentState history;
     Buffer weights;
     uint32_t dilation;
 } ShortConvolution;
 
 /* `convolution` lies in memory from builder_allocate. */
-void convolution_init(ShortConvolution *convolution, Builder *builder, const char *names, uint32_t channels,
-                      uint32_t taps, uint32_t dilation);
+void convolution_init(ShortConvolution *convolution, NetworkBuilder *builder, const char *names,
+                      uint32_t channels, uint32_t taps, uint32_t dilation);
 /* For all of the pass's sequences. `out` does not overlap `in`. */
 void convolution_apply(const ShortConvolution *convolution, Pass *pass, Buffer in, Buffer out);
 

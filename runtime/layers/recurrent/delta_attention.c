@@ -37,18 +37,18 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
         return STATUS_OK;
 
     pass->device->ops->multiply(pass->device, &input, products, COUNT_OF(products));
-    pass_charge(pass, WORK_DENSE);
+    pass_add_time(pass, WORK_DENSE);
     for (size_t i = 0; i < PARTS; i++)
         convolution_apply(&attention->convolutions[i], pass, projected[i], convolved[i]);
-    pass_charge(pass, WORK_ATTENTION);
+    pass_add_time(pass, WORK_ATTENTION);
     linear_apply(&attention->up[DECAY], pass, &narrow[DECAY], inputs.decays);
     linear_apply(&attention->up[GATE], pass, &narrow[GATE], inputs.gates);
-    pass_charge(pass, WORK_DENSE);
+    pass_add_time(pass, WORK_DENSE);
     delta_memory_apply(&attention->memory, pass, &inputs, &answers, out);
     return STATUS_OK;
 }
 
-const Layer *delta_attention_create(Builder *builder, const DeltaSpec *spec) {
+const Layer *delta_attention_create(NetworkBuilder *builder, const DeltaSpec *spec) {
     static const DeltaNames names = {.rates = "ssm_a|self_attn.A_log",
                                      .decay_bias = "ssm_dt.bias|self_attn.dt_bias",
                                      .norm = "ssm_norm|self_attn.o_norm",

@@ -5,6 +5,6 @@
 #include "runtime/layers/recurrent/delta_memory.h"
 
 /* Keys and values have the same heads and size. */
-const Layer *delta_attention_create(Builder *builder, const DeltaSpec *spec);
+const Layer *delta_attention_create(NetworkBuilder *builder, const DeltaSpec *spec);
 
 #endif

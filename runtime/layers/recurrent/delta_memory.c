@@ -10,7 +10,7 @@ static void rates_from_logarithms(const void *context, const Matrix *stored, voi
         rates[head] = -expf(rates[head]);
 }
 
-static void check_spec(Builder *builder, const DeltaSpec *spec) {
+static void check_spec(NetworkBuilder *builder, const DeltaSpec *spec) {
     if (spec->value_heads % spec->key_heads != 0)
         builder_fail(builder, STATUS_DAMAGED, "its %u linear-attention heads cannot share %u key heads",
                      spec->value_heads, spec->key_heads);
@@ -32,8 +32,8 @@ static DeltaRule rule_shape(const DeltaSpec *spec) {
                        .tiled = spec->tiled};
 }
 
-void delta_memory_init(DeltaMemory *memory, Builder *builder, const DeltaSpec *spec, const DeltaNames *names,
-                       uint32_t decays_per_head) {
+void delta_memory_init(DeltaMemory *memory, NetworkBuilder *builder, const DeltaSpec *spec,
+                       const DeltaNames *names, uint32_t decays_per_head) {
     check_spec(builder, spec);
     NETWORK_NEEDS(builder->network, builder->layer, recurrent);
     uint32_t heads = spec->value_heads;
@@ -49,13 +49,13 @@ void delta_memory_init(DeltaMemory *memory, Builder *builder, const DeltaSpec *s
     weights_vector(builder, names->decay_bias, heads * decays_per_head, &memory->decay_bias);
     weights_vector(builder, names->norm, spec->value_size, &memory->norm);
     linear_init(&memory->output, builder, names->output, spec->width, heads * spec->value_size);
-    carried_init(&memory->states, builder, heads, spec->key_size, spec->value_size);
+    recurrent_state_init(&memory->states, builder, heads, spec->key_size, spec->value_size);
 }
 
 static void run_sequence(const DeltaMemory *memory, Device *device, const Sequence *sequence,
                          const DeltaInputs *inputs, Buffer answers) {
     uint32_t first = sequence->first_row, rows = sequence->rows;
-    CarriedPages states = carried_advance(&memory->states, sequence);
+    RecurrentPages states = recurrent_state_advance(&memory->states, sequence);
     DeltaRule rule = rule_shape(&memory->spec);
     rule.queries = buffer_rows(inputs->queries, first, rows);
     rule.keys = buffer_rows(inputs->keys, first, rows);
@@ -76,7 +76,7 @@ void delta_memory_apply(const DeltaMemory *memory, Pass *pass, const DeltaInputs
         run_sequence(memory, device, &pass->sequences[i], inputs, answers->values);
     device->ops->recurrent->gated_norm(device, answers->values, memory->norm, memory->spec.norm_epsilon,
                                        inputs->gates, memory->spec.gate);
-    pass_charge(pass, WORK_ATTENTION);
+    pass_add_time(pass, WORK_ATTENTION);
     linear_apply(&memory->output, pass, answers, out);
-    pass_charge(pass, WORK_DENSE);
+    pass_add_time(pass, WORK_DENSE);
 }

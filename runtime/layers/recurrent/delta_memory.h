@@ -22,7 +22,7 @@ typedef struct {
 
 typedef struct {
     DeltaSpec spec;
-    Carried states;
+    RecurrentState states;
     Buffer rates, decay_bias, norm;
     Linear output;
 } DeltaMemory;
@@ -33,8 +33,8 @@ typedef struct {
 } DeltaInputs;
 
 /* `memory` lies in memory from builder_allocate. A head has one decay, or key_size. */
-void delta_memory_init(DeltaMemory *memory, Builder *builder, const DeltaSpec *spec, const DeltaNames *names,
-                       uint32_t decays_per_head);
+void delta_memory_init(DeltaMemory *memory, NetworkBuilder *builder, const DeltaSpec *spec,
+                       const DeltaNames *names, uint32_t decays_per_head);
 /* For all of the pass's sequences. `answers` is room for as many values as the inputs have. */
 void delta_memory_apply(const DeltaMemory *memory, Pass *pass, const DeltaInputs *inputs,
                         const Operand *answers, Buffer out);

@@ -69,7 +69,7 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     count +=
         pair_products(&net->strengths_and_decays, narrow, inputs.strengths, inputs.decays, products + count);
     device->ops->multiply(device, &input, products, count);
-    pass_charge(pass, WORK_DENSE);
+    pass_add_time(pass, WORK_DENSE);
     split_qkv(spec, qkv, &inputs);
     if (net->qkv_and_gates.fused)
         separate(device, wide, spec->key_heads,
@@ -83,7 +83,7 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     return STATUS_OK;
 }
 
-const Layer *delta_net_create(Builder *builder, const DeltaSpec *spec, DeltaNetFusion fusion) {
+const Layer *delta_net_create(NetworkBuilder *builder, const DeltaSpec *spec, DeltaNetFusion fusion) {
     static const DeltaNames names = {.rates = "ssm_a|linear_attn.A_log",
                                      .decay_bias = "ssm_dt.bias|linear_attn.dt_bias",
                                      .norm = "ssm_norm|linear_attn.norm",

@@ -9,6 +9,6 @@ typedef struct {
     bool qkv_and_gates, strengths_and_decays;
 } DeltaNetFusion;
 
-const Layer *delta_net_create(Builder *builder, const DeltaSpec *spec, DeltaNetFusion fusion);
+const Layer *delta_net_create(NetworkBuilder *builder, const DeltaSpec *spec, DeltaNetFusion fusion);
 
 #endif

@@ -11,21 +11,22 @@
 typedef struct {
     Layer layer;
     uint32_t pages, rows, columns;
-} Carried;
+} RecurrentState;
 
 typedef struct {
     DeviceMemory *const *before; /* NULL at the start of a sequence */
     DeviceMemory *const *after;
-} CarriedPages;
+} RecurrentPages;
 
 /* `carried` lies in memory from builder_allocate. No size is 0. */
-void carried_init(Carried *carried, Builder *builder, uint32_t pages, uint32_t rows, uint32_t columns);
+void recurrent_state_init(RecurrentState *recurrent, NetworkBuilder *builder, uint32_t pages, uint32_t rows,
+                          uint32_t columns);
 /* The caller must fill all of `after`. */
-CarriedPages carried_advance(const Carried *carried, const Sequence *sequence);
+RecurrentPages recurrent_state_advance(const RecurrentState *recurrent, const Sequence *sequence);
 
 /* The first of the pages; with none, it has no memory. */
-static inline Buffer carried_buffer(const Carried *carried, DeviceMemory *const *pages) {
-    return (Buffer){pages ? pages[0] : NULL, carried->rows, carried->columns, carried->columns};
+static inline Buffer recurrent_state_buffer(const RecurrentState *recurrent, DeviceMemory *const *pages) {
+    return (Buffer){pages ? pages[0] : NULL, recurrent->rows, recurrent->columns, recurrent->columns};
 }
 
 #endif

@@ -24,7 +24,7 @@ static void project(const BlockIndexer *indexer, Pass *pass, const Operand *inpu
     pass->device->ops->multiply(pass->device, input, products, COUNT_OF(products));
     norm_apply(indexer->query_norm, pass, queries, queries);
     rope_apply(indexer->rope, pass, queries, indexer->head_size);
-    pass_charge(pass, WORK_DENSE);
+    pass_add_time(pass, WORK_DENSE);
 }
 
 static Status select_blocks(const KeySelector *selector, Pass *pass, const Operand *input,
@@ -49,7 +49,7 @@ static Status select_blocks(const KeySelector *selector, Pass *pass, const Opera
     return STATUS_OK;
 }
 
-static void read_sizes(Builder *builder, BlockIndexer *indexer) {
+static void read_sizes(NetworkBuilder *builder, BlockIndexer *indexer) {
     indexer->heads = config_count(builder, "indexer_n_heads|attention.indexer.head_count");
     indexer->head_size = config_count(builder, "indexer_head_dim|attention.indexer.key_length");
     uint32_t budget = config_count(builder, "indexer_budget|attention.indexer.top_k");
@@ -68,8 +68,8 @@ static void read_sizes(Builder *builder, BlockIndexer *indexer) {
                      rope_width(indexer->rope), indexer->head_size);
 }
 
-const KeySelector *block_indexer_create(Builder *builder, const AttentionSpec *attention, uint32_t block,
-                                        const Rope *block_rope) {
+const KeySelector *block_indexer_create(NetworkBuilder *builder, const AttentionSpec *attention,
+                                        uint32_t block, const Rope *block_rope) {
     BlockIndexer *indexer = builder_allocate(builder, sizeof *indexer);
     if (!indexer)
         return NULL;

@@ -6,7 +6,7 @@
 #include "runtime/layers/attention/attention.h"
 
 /* `block_rope` is the attention's RoPE, lagging by block - 1 tokens. */
-const KeySelector *block_indexer_create(Builder *builder, const AttentionSpec *attention, uint32_t block,
-                                        const Rope *block_rope);
+const KeySelector *block_indexer_create(NetworkBuilder *builder, const AttentionSpec *attention,
+                                        uint32_t block, const Rope *block_rope);
 
 #endif

@@ -26,7 +26,7 @@ typedef struct {
     Buffer sinks;
     Compressor compressor, index_compressor;
     Indexer indexer;
-} Attention;
+} CompressedAttention;
 
 /* For the whole pass, but `heads` and the two operands after it, which hold a block. */
 typedef struct {
@@ -36,7 +36,7 @@ typedef struct {
     KvView view; /* of the window of the sequence in hand */
     Buffer heads;
     Operand group, grouped;
-} Scratch;
+} CompressedScratch;
 
 static Buffer rotated_part(const CompressedSpec *spec, Buffer heads) {
     uint32_t start = spec->head_size - rope_width(spec->rope);
@@ -55,7 +55,7 @@ static void compress(const Compressor *compressor, Pass *pass, const Operand *in
     pass->scratch_used = used;
 }
 
-static void project(const Attention *attention, Pass *pass, const Scratch *scratch) {
+static void project(const CompressedAttention *attention, Pass *pass, const CompressedScratch *scratch) {
     Buffer latents = scratch->query_latents.values, keys = scratch->keys;
     Product products[] = {{.weights = &attention->query_down, .out = latents},
                           {.weights = &attention->key, .out = keys}};
@@ -66,8 +66,8 @@ static void project(const Attention *attention, Pass *pass, const Scratch *scrat
 }
 
 /* Turns the queries in `heads` into outputs. They are the sequence's, from the pass's row `first` on. */
-static void attend(const Attention *attention, Pass *pass, Scratch *scratch, const Sequence *sequence,
-                   uint32_t first, Buffer heads) {
+static void attend(const CompressedAttention *attention, Pass *pass, CompressedScratch *scratch,
+                   const Sequence *sequence, uint32_t first, Buffer heads) {
     const CompressedSpec *spec = &attention->spec;
     Device *device = pass->device;
     KvView *view = &scratch->view;
@@ -91,8 +91,8 @@ static void attend(const Attention *attention, Pass *pass, Scratch *scratch, con
     device->ops->sparse->attend(device, heads, heads, &span);
 }
 
-static void project_output(const Attention *attention, Pass *pass, const Scratch *scratch, Buffer heads,
-                           Buffer out) {
+static void project_output(const CompressedAttention *attention, Pass *pass, const CompressedScratch *scratch,
+                           Buffer heads, Buffer out) {
     Device *device = pass->device;
     uint32_t rank = attention->spec.group_rank, columns = attention->groups.columns;
     Buffer grouped = buffer_rows(scratch->grouped.values, 0, heads.rows);
@@ -110,13 +110,14 @@ static void project_output(const Attention *attention, Pass *pass, const Scratch
 }
 
 /* `out` holds the block's rows, which start at the pass's row `first`. */
-static void run_block(const Attention *attention, Pass *pass, Scratch *scratch, uint32_t first, Buffer out) {
+static void run_block(const CompressedAttention *attention, Pass *pass, CompressedScratch *scratch,
+                      uint32_t first, Buffer out) {
     const CompressedSpec *spec = &attention->spec;
     Buffer heads = buffer_rows(scratch->heads, 0, out.rows);
     pass->device->ops->multiply(pass->device, &scratch->query_latents,
                                 &(Product){.weights = &attention->query, .first_row = first, .out = heads},
                                 1);
-    pass_charge(pass, WORK_DENSE);
+    pass_add_time(pass, WORK_DENSE);
     norm_apply(attention->head_norm, pass, heads, heads);
     rope_apply_from(spec->rope, pass, rotated_part(spec, heads), spec->head_size, first);
     for (uint32_t i = 0; i < pass->sequence_count; i++)
@@ -124,15 +125,15 @@ static void run_block(const Attention *attention, Pass *pass, Scratch *scratch, 
                pass_is_batch(pass) ? buffer_rows(heads, i, 1) : heads);
     /* Values were rotated with their keys. This leaves each turned by its distance from the query. */
     rope_apply_from(spec->inverse_rope, pass, rotated_part(spec, heads), spec->head_size, first);
-    pass_charge(pass, WORK_ATTENTION);
+    pass_add_time(pass, WORK_ATTENTION);
     project_output(attention, pass, scratch, heads, out);
-    pass_charge(pass, WORK_DENSE);
+    pass_add_time(pass, WORK_DENSE);
 }
 
 static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
-    const Attention *attention = (const Attention *)layer;
+    const CompressedAttention *attention = (const CompressedAttention *)layer;
     const CompressedSpec *spec = &attention->spec;
-    Scratch scratch = {.input = pass_operand(pass, in)};
+    CompressedScratch scratch = {.input = pass_operand(pass, in)};
     scratch.query_latents = pass_operand(pass, pass_buffer(pass, in.rows, spec->query_rank));
     scratch.keys = pass_buffer(pass, in.rows, spec->head_size);
     if (!pass_is_measuring(pass))
@@ -158,7 +159,7 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     return STATUS_OK;
 }
 
-static void init_compressor(Compressor *compressor, Builder *builder, const CompressedSpec *spec,
+static void init_compressor(Compressor *compressor, NetworkBuilder *builder, const CompressedSpec *spec,
                             const CompressorNames *names, KvCache shape) {
     bool overlaps = spec->ratio == INDEXED_RATIO;
     uint32_t size = shape.key_size, width = (1 + overlaps) * size;
@@ -173,7 +174,7 @@ static void init_compressor(Compressor *compressor, Builder *builder, const Comp
                                      .vector = &compressor->pooled.bias});
 }
 
-static void init_entries(Attention *attention, Builder *builder) {
+static void init_entries(CompressedAttention *attention, NetworkBuilder *builder) {
     static const CompressorNames names = {
         "attn_compressor_kv|attn.compressor.wkv", "attn_compressor_gate|attn.compressor.wgate",
         "attn_compressor_ape|attn.compressor.ape", "attn_compressor_norm|attn.compressor.norm"};
@@ -194,7 +195,7 @@ static void init_entries(Attention *attention, Builder *builder) {
     builder_count_attention(builder, attention->indexer.query.rows / spec->ratio, 0);
 }
 
-static void use_sparse_attention(const Attention *attention, Builder *builder) {
+static void use_sparse_attention(const CompressedAttention *attention, NetworkBuilder *builder) {
     const CompressedSpec *spec = &attention->spec;
     SparseCase sparse = {.shape = attention->recent.shape,
                          .group = spec->heads,
@@ -205,14 +206,14 @@ static void use_sparse_attention(const Attention *attention, Builder *builder) {
     builder_use_kernel(builder, (KernelCheck){CHECK_SPARSE_ATTENTION, .sparse = sparse});
 }
 
-const Layer *compressed_attention_create(Builder *builder, const CompressedSpec *spec) {
+const Layer *compressed_attention_create(NetworkBuilder *builder, const CompressedSpec *spec) {
     uint64_t all_heads = (uint64_t)spec->heads * spec->head_size,
              grouped = (uint64_t)spec->groups * spec->group_rank;
     if (spec->heads > MAX_HEADS || all_heads % spec->groups != 0 || grouped > MAX_DIMENSION)
         builder_fail(builder, STATUS_UNSUPPORTED,
                      "%u attention heads in %u groups of rank %u are not supported", spec->heads,
                      spec->groups, spec->group_rank);
-    Attention *attention = builder_allocate(builder, sizeof *attention);
+    CompressedAttention *attention = builder_allocate(builder, sizeof *attention);
     if (!attention)
         return NULL;
     attention->recent.layer = (Layer){.forward = forward, .batches = true};

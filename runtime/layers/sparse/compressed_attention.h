@@ -19,6 +19,6 @@ typedef struct {
     IndexerSpec indexer;
 } CompressedSpec;
 
-const Layer *compressed_attention_create(Builder *builder, const CompressedSpec *spec);
+const Layer *compressed_attention_create(NetworkBuilder *builder, const CompressedSpec *spec);
 
 #endif

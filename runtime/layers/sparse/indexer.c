@@ -2,7 +2,7 @@
 
 #include "kernels/sparse.h"
 
-IndexerSpec indexer_read(Builder *builder, uint32_t width, uint32_t query_rank, const Rope *rope) {
+IndexerSpec indexer_read(NetworkBuilder *builder, uint32_t width, uint32_t query_rank, const Rope *rope) {
     IndexerSpec spec = {width, query_rank, .rope = rope};
     spec.heads = config_count(builder, "index_n_heads|attention.indexer.head_count");
     spec.head_size = config_count(builder, "index_head_dim|attention.indexer.key_length");
@@ -19,11 +19,11 @@ IndexerSpec indexer_read(Builder *builder, uint32_t width, uint32_t query_rank, 
     return spec;
 }
 
-KvCache indexer_cache_shape(const Builder *builder, uint32_t head_size) {
+KvCache indexer_cache_shape(const NetworkBuilder *builder, uint32_t head_size) {
     return (KvCache){builder->kv_type == KV_F32 ? KV_F32 : KV_F16, 1, head_size, head_size, .latent = true};
 }
 
-void indexer_init(Indexer *indexer, Builder *builder, const IndexerSpec *spec, uint32_t ratio) {
+void indexer_init(Indexer *indexer, NetworkBuilder *builder, const IndexerSpec *spec, uint32_t ratio) {
     indexer->spec = *spec;
     ChoiceCase choice = {.type = indexer_cache_shape(builder, spec->head_size).type,
                          .heads = spec->heads,
@@ -61,7 +61,7 @@ void indexer_choose(const Indexer *indexer, Pass *pass, const Operand *input, co
     Device *device = pass->device;
     device->ops->multiply(device, query_input, &(Product){.weights = &indexer->query, .out = queries}, 1);
     device->ops->multiply(device, input, &(Product){.weights = &indexer->head_weights, .out = weights}, 1);
-    pass_charge(pass, WORK_DENSE);
+    pass_add_time(pass, WORK_DENSE);
     rope_apply(spec->rope, pass,
                buffer_columns(queries, spec->rope_start, queries.columns - spec->rope_start),
                spec->head_size);
@@ -73,5 +73,5 @@ void indexer_choose(const Indexer *indexer, Pass *pass, const Operand *input, co
                                     buffer_rows(queries, first, rows), buffer_rows(weights, first, rows),
                                     &view.cache, sequence->position, keys->ratio);
     }
-    pass_charge(pass, WORK_ATTENTION);
+    pass_add_time(pass, WORK_ATTENTION);
 }

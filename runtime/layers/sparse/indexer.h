@@ -20,11 +20,11 @@ typedef struct {
 } Indexer;
 
 /* From the config. The rotated values start each head. */
-IndexerSpec indexer_read(Builder *builder, uint32_t width, uint32_t query_rank, const Rope *rope);
+IndexerSpec indexer_read(NetworkBuilder *builder, uint32_t width, uint32_t query_rank, const Rope *rope);
 /* The cache for its keys. A choice turns on small differences, so they are never quantised. */
-KvCache indexer_cache_shape(const Builder *builder, uint32_t head_size);
+KvCache indexer_cache_shape(const NetworkBuilder *builder, uint32_t head_size);
 /* `indexer` lies in memory from builder_allocate. Each of its keys stands for `ratio` tokens. */
-void indexer_init(Indexer *indexer, Builder *builder, const IndexerSpec *spec, uint32_t ratio);
+void indexer_init(Indexer *indexer, NetworkBuilder *builder, const IndexerSpec *spec, uint32_t ratio);
 /* Fills `chosen` for all the pass's tokens, whose keys `keys` already holds. Call it when measuring too. */
 void indexer_choose(const Indexer *indexer, Pass *pass, const Operand *input, const Operand *query_input,
                     const KvLayer *keys, Buffer chosen);

@@ -2,11 +2,12 @@
 
 #include "kernels/sparse.h"
 
-void pooled_keys_init(PooledKeys *pooled, Builder *builder, const PooledKeysSpec *spec) {
+void pooled_keys_init(PooledKeys *pooled, NetworkBuilder *builder, const PooledKeysSpec *spec) {
     pooled->spec = *spec;
     kv_layer_init(&pooled->entries, builder, spec->shape, 0);
     pooled->entries.ratio = spec->ratio;
-    carried_init(&pooled->unfinished, builder, 1, POOLING_ROWS, (1 + spec->overlaps) * spec->shape.key_size);
+    recurrent_state_init(&pooled->unfinished, builder, 1, POOLING_ROWS,
+                         (1 + spec->overlaps) * spec->shape.key_size);
     PoolCase pool = {
         .size = spec->shape.key_size, .ratio = spec->ratio, .overlaps = spec->overlaps, .gated = spec->gated};
     builder_use_kernel(builder, (KernelCheck){CHECK_POOLING, .pool = pool});
@@ -19,14 +20,14 @@ static void add_sequence(const PooledKeys *pooled, Pass *pass, const Sequence *s
     Device *device = pass->device;
     uint32_t first = sequence->position / spec->ratio;
     Buffer entries = buffer_rows(room, 0, (sequence->position + sequence->rows) / spec->ratio - first);
-    CarriedPages sums = carried_advance(&pooled->unfinished, sequence);
+    RecurrentPages sums = recurrent_state_advance(&pooled->unfinished, sequence);
     Pooling pooling = {sequence->position,
                        spec->ratio,
                        buffer_rows(values, sequence->first_row, sequence->rows),
                        buffer_rows(gates, sequence->first_row, sequence->rows),
                        pooled->bias,
-                       carried_buffer(&pooled->unfinished, sums.before),
-                       carried_buffer(&pooled->unfinished, sums.after)};
+                       recurrent_state_buffer(&pooled->unfinished, sums.before),
+                       recurrent_state_buffer(&pooled->unfinished, sums.after)};
     device->ops->sparse->pool(device, entries, &pooling);
     if (entries.rows == 0)
         return;

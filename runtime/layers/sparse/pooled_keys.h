@@ -21,12 +21,12 @@ typedef struct {
 typedef struct {
     PooledKeysSpec spec;
     KvLayer entries;
-    Carried unfinished;
+    RecurrentState unfinished;
     Buffer bias; /* of the gates, as in Pooling; the owner sets it if there are any */
 } PooledKeys;
 
 /* `pooled` lies in memory from builder_allocate. */
-void pooled_keys_init(PooledKeys *pooled, Builder *builder, const PooledKeysSpec *spec);
+void pooled_keys_init(PooledKeys *pooled, NetworkBuilder *builder, const PooledKeysSpec *spec);
 /* Takes in all the pass's tokens. Without gates (memory NULL), an entry is its tokens' mean. Call it when
  * measuring too. */
 void pooled_keys_add(const PooledKeys *pooled, Pass *pass, Buffer values, Buffer gates);

@@ -27,7 +27,7 @@ static void take_room(void *shared, Pass *pass) {
     pass_share_rows(pass, &choice->chosen);
 }
 
-TokenChoice *token_choice_create(Builder *builder, const IndexerSpec *spec) {
+TokenChoice *token_choice_create(NetworkBuilder *builder, const IndexerSpec *spec) {
     TokenChoice *choice = builder_allocate(builder, sizeof *choice);
     if (!choice)
         return NULL;
@@ -70,14 +70,14 @@ static Status repeat_choice(const KeySelector *base, Pass *pass, const Operand *
 }
 
 /* Should a GGUF have an indexer's tensors in a layer that shares, they play no part. */
-static void skip_indexer(Builder *builder) {
+static void skip_indexer(NetworkBuilder *builder) {
     static const char *const names[] = {"indexer.attn_q_b", "indexer.proj", "indexer.attn_k",
                                         "indexer.k_norm", "indexer.k_norm.bias"};
     for (size_t i = 0; i < COUNT_OF(names); i++)
         weights_skip(builder, names[i]);
 }
 
-const KeySelector *token_choice_selector(Builder *builder, TokenChoice *choice, bool has_indexer) {
+const KeySelector *token_choice_selector(NetworkBuilder *builder, TokenChoice *choice, bool has_indexer) {
     if (!has_indexer && !choice->made)
         builder_fail(builder, STATUS_DAMAGED, "layer %d shares an indexer, but no layer before it has one",
                      builder->layer);

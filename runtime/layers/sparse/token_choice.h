@@ -9,8 +9,8 @@
 /* What the layers of a model share. */
 typedef struct TokenChoice TokenChoice;
 
-TokenChoice *token_choice_create(Builder *builder, const IndexerSpec *spec);
+TokenChoice *token_choice_create(NetworkBuilder *builder, const IndexerSpec *spec);
 /* For the current layer. */
-const KeySelector *token_choice_selector(Builder *builder, TokenChoice *choice, bool has_indexer);
+const KeySelector *token_choice_selector(NetworkBuilder *builder, TokenChoice *choice, bool has_indexer);
 
 #endif

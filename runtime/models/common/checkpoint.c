@@ -32,17 +32,17 @@ static bool marks_prediction(const char *name) {
     return false;
 }
 
-static void skip_part(Builder *builder, const char *part) {
+static void skip_part(NetworkBuilder *builder, const char *part) {
     for (size_t i = 0; i < builder->source->tensor_count; i++)
         builder->used[i] |= is_in_part(builder->source->tensors[i].name, part);
 }
 
-static bool is_multimodal(const Builder *builder) {
+static bool is_multimodal(const NetworkBuilder *builder) {
     return strstr(builder->prefix, "language_model.") ||
            config_value(builder, "text_config|vision_config|audio_config");
 }
 
-void weights_find_language_model(Builder *builder) {
+void weights_find_language_model(NetworkBuilder *builder) {
     builder->prefix = prefixes[0];
     if (builder_reads_gguf(builder))
         return;
@@ -60,13 +60,13 @@ void weights_find_language_model(Builder *builder) {
         skip_part(builder, towers[i]);
 }
 
-static bool is_in_layer(const Builder *builder, const char *name, uint32_t layer) {
+static bool is_in_layer(const NetworkBuilder *builder, const char *name, uint32_t layer) {
     const char *number =
         builder_reads_gguf(builder) ? after(name, "blk.") : after(after(name, builder->prefix), "layers.");
     return number && strtoul(number, NULL, 10) == layer;
 }
 
-bool weights_skip_prediction_layer(Builder *builder, uint32_t layer) {
+bool weights_skip_prediction_layer(NetworkBuilder *builder, uint32_t layer) {
     const ModelSource *source = builder->source;
     bool present = false;
     bool marked = false;

@@ -9,23 +9,24 @@ const NormNames sandwich_norm_names = {
     "attn_norm|input_layernorm", "post_attention_norm|post_attention_layernorm",
     "ffn_norm|pre_feedforward_layernorm", "post_ffw_norm|post_feedforward_layernorm"};
 
-static const Norm *create_norm(Builder *builder, const Decoder *decoder, const char *names, float epsilon) {
+static const Norm *create_norm(NetworkBuilder *builder, const Decoder *decoder, const char *names,
+                               float epsilon) {
     return names ? norm_create_mapped(builder, names, decoder->width, epsilon, 1, decoder->norm_offset)
                  : NULL;
 }
 
-const Norm *decoder_norm(Builder *builder, const Decoder *decoder, const char *names) {
+const Norm *decoder_norm(NetworkBuilder *builder, const Decoder *decoder, const char *names) {
     return create_norm(builder, decoder, names, decoder->norm_epsilon);
 }
 
-static void add_residual(Builder *builder, const Decoder *decoder, const Norm *before, const Layer *inner,
-                         const char *after_names) {
+static void add_residual(NetworkBuilder *builder, const Decoder *decoder, const Norm *before,
+                         const Layer *inner, const char *after_names) {
     const Norm *after = create_norm(builder, decoder, after_names, decoder->after_norm_epsilon);
     inner = sandwich_create(builder, before, inner, after);
     builder_add_step(builder, residual_create(builder, NULL, inner, decoder->residual_scale));
 }
 
-void decoder_add_mixer(Builder *builder, const Decoder *decoder) {
+void decoder_add_mixer(NetworkBuilder *builder, const Decoder *decoder) {
     const Norm *norm = decoder_norm(builder, decoder, decoder->norm_names.before_mixer);
     const Layer *mixer = decoder->create_mixer ? decoder->create_mixer(builder, decoder)
                          : decoder->mla.heads  ? mla_create(builder, &decoder->mla)
@@ -33,7 +34,7 @@ void decoder_add_mixer(Builder *builder, const Decoder *decoder) {
     add_residual(builder, decoder, norm, mixer, decoder->norm_names.after_mixer);
 }
 
-const Layer *decoder_feed_forward(Builder *builder, const Decoder *decoder, const Layer *from_stream) {
+const Layer *decoder_feed_forward(NetworkBuilder *builder, const Decoder *decoder, const Layer *from_stream) {
     if (decoder_layer_is_dense(builder, decoder))
         return mlp_create(builder, &decoder->mlp);
     MoeSpec moe = decoder->moe;
@@ -43,13 +44,13 @@ const Layer *decoder_feed_forward(Builder *builder, const Decoder *decoder, cons
     return moe_create(builder, &moe);
 }
 
-void decoder_add_feed_forward(Builder *builder, const Decoder *decoder) {
+void decoder_add_feed_forward(NetworkBuilder *builder, const Decoder *decoder) {
     const Norm *norm = decoder_norm(builder, decoder, decoder->norm_names.before_feed_forward);
     add_residual(builder, decoder, norm, decoder_feed_forward(builder, decoder, norm_layer(norm)),
                  decoder->norm_names.after_feed_forward);
 }
 
-static void add_layers(Builder *builder, const Decoder *decoder) {
+static void add_layers(NetworkBuilder *builder, const Decoder *decoder) {
     for (builder->layer = 0; builder->layer < (int)builder->network->layer_count && builder_ok(builder);
          builder->layer++) {
         if (decoder->add_layer) {
@@ -62,7 +63,8 @@ static void add_layers(Builder *builder, const Decoder *decoder) {
     builder->layer = NO_LAYER;
 }
 
-static void build(Builder *builder, const Decoder *decoder, const Layer *from_stream, bool has_streams) {
+static void build(NetworkBuilder *builder, const Decoder *decoder, const Layer *from_stream,
+                  bool has_streams) {
     const Head *head =
         head_create(builder, from_stream, decoder->width, decoder->logit_scale, decoder->logit_cap);
     if (!head)
@@ -78,12 +80,12 @@ static void build(Builder *builder, const Decoder *decoder, const Layer *from_st
     builder_add_step(builder, &head->layer);
 }
 
-void decoder_build(Builder *builder, const Decoder *decoder) {
+void decoder_build(NetworkBuilder *builder, const Decoder *decoder) {
     const Norm *norm = norm_create_mapped(builder, "output_norm|model.norm", decoder->width,
                                           decoder->norm_epsilon, 1, decoder->final_norm_offset);
     build(builder, decoder, norm_layer(norm), false);
 }
 
-void decoder_build_streams(Builder *builder, const Decoder *decoder, const Layer *head_reader) {
+void decoder_build_streams(NetworkBuilder *builder, const Decoder *decoder, const Layer *head_reader) {
     build(builder, decoder, head_reader, true);
 }

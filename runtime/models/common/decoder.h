@@ -42,40 +42,40 @@ struct Decoder {
     bool norms_embeddings; /* with no weight */
 
     /* Either may be set, to be called for each layer. `family` is theirs. */
-    const Layer *(*create_mixer)(Builder *builder, const Decoder *decoder);
-    void (*add_layer)(Builder *builder, const Decoder *decoder);
+    const Layer *(*create_mixer)(NetworkBuilder *builder, const Decoder *decoder);
+    void (*add_layer)(NetworkBuilder *builder, const Decoder *decoder);
     void *family;
 };
 
-Decoder decoder_read(Builder *builder, DecoderDefaults defaults);
+Decoder decoder_read(NetworkBuilder *builder, DecoderDefaults defaults);
 /* Sets the numbers of heads, their size and the scores' scale. */
-void decoder_read_heads(Builder *builder, AttentionSpec *attention);
+void decoder_read_heads(NetworkBuilder *builder, AttentionSpec *attention);
 /* Sets `moe`, with the tensor names that most families use. */
-void decoder_read_experts(Builder *builder, Decoder *decoder, bool renormalise);
+void decoder_read_experts(NetworkBuilder *builder, Decoder *decoder, bool renormalise);
 /* The same for DeepSeek's MoE layer and its descendants: with their scoring, scale and groups where the
  * config does not override `defaults`, a selection bias unless the scores are a softmax, and shared experts.
  */
-void decoder_read_deepseek_experts(Builder *builder, Decoder *decoder, Router defaults);
+void decoder_read_deepseek_experts(NetworkBuilder *builder, Decoder *decoder, Router defaults);
 /* Sets `mla`, with DeepSeek's RoPE. */
-void decoder_read_mla(Builder *builder, Decoder *decoder, float rope_base);
+void decoder_read_mla(NetworkBuilder *builder, Decoder *decoder, float rope_base);
 /* Whether an entry of layer_types is `special`. Refuses any other but "full_attention". */
-bool decoder_kind_is(Builder *builder, const char *kind, const char *special);
+bool decoder_kind_is(NetworkBuilder *builder, const char *kind, const char *special);
 /* Whether the current layer has a window. If the config does not say, all but every period-th have one. */
-bool decoder_layer_slides(Builder *builder, uint32_t period);
+bool decoder_layer_slides(NetworkBuilder *builder, uint32_t period);
 /* Whether the current layer's feed-forward part has no router. */
-bool decoder_layer_is_dense(Builder *builder, const Decoder *decoder);
+bool decoder_layer_is_dense(NetworkBuilder *builder, const Decoder *decoder);
 
-void decoder_build(Builder *builder, const Decoder *decoder);
+void decoder_build(NetworkBuilder *builder, const Decoder *decoder);
 /* For several residual streams, each of which starts as the embedding. `head_reader` turns them into the
  * head's input. */
-void decoder_build_streams(Builder *builder, const Decoder *decoder, const Layer *head_reader);
+void decoder_build_streams(NetworkBuilder *builder, const Decoder *decoder, const Layer *head_reader);
 
 /* The parts of a layer, for an `add_layer`. */
 
 /* NULL for NULL names. */
-const Norm *decoder_norm(Builder *builder, const Decoder *decoder, const char *names);
-const Layer *decoder_feed_forward(Builder *builder, const Decoder *decoder, const Layer *from_stream);
-void decoder_add_mixer(Builder *builder, const Decoder *decoder);
-void decoder_add_feed_forward(Builder *builder, const Decoder *decoder);
+const Norm *decoder_norm(NetworkBuilder *builder, const Decoder *decoder, const char *names);
+const Layer *decoder_feed_forward(NetworkBuilder *builder, const Decoder *decoder, const Layer *from_stream);
+void decoder_add_mixer(NetworkBuilder *builder, const Decoder *decoder);
+void decoder_add_feed_forward(NetworkBuilder *builder, const Decoder *decoder);
 
 #endif

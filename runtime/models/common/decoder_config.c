@@ -5,7 +5,7 @@
 #include "runtime/layers/embedding.h"
 #include "runtime/models/common/decoder.h"
 
-static void check_activation(Builder *builder, ActivationFunction expected) {
+static void check_activation(NetworkBuilder *builder, ActivationFunction expected) {
     static const struct {
         const char *name;
         ActivationFunction function;
@@ -26,7 +26,7 @@ static void check_activation(Builder *builder, ActivationFunction expected) {
 
 /* Layers for multi-token prediction follow the others. Most GGUFs count them, but some state their number and
  * neither hold nor count them, so the tensors decide. */
-static void read_layer_count(Builder *builder) {
+static void read_layer_count(NetworkBuilder *builder) {
     Network *network = builder->network;
     uint32_t stated = config_count(builder, "num_hidden_layers|block_count");
     uint32_t extra = config_count_or(builder, PREDICTION_LAYER_KEYS, 0);
@@ -44,7 +44,7 @@ static void read_layer_count(Builder *builder) {
                      network->layer_count, MAX_LAYERS);
 }
 
-void decoder_read_heads(Builder *builder, AttentionSpec *attention) {
+void decoder_read_heads(NetworkBuilder *builder, AttentionSpec *attention) {
     attention->heads = config_count(builder, "num_attention_heads|attention.head_count");
     attention->kv_heads =
         config_count_or(builder, "num_key_value_heads|attention.head_count_kv", attention->heads);
@@ -53,7 +53,7 @@ void decoder_read_heads(Builder *builder, AttentionSpec *attention) {
     attention->scale = 1 / sqrtf((float)attention->head_size);
 }
 
-static void read_attention(Builder *builder, AttentionSpec *attention, DecoderDefaults defaults) {
+static void read_attention(NetworkBuilder *builder, AttentionSpec *attention, DecoderDefaults defaults) {
     decoder_read_heads(builder, attention);
     bool partial = defaults.rotated_share > 0, gguf = builder_reads_gguf(builder);
     uint32_t rotated =
@@ -70,11 +70,11 @@ static void read_attention(Builder *builder, AttentionSpec *attention, DecoderDe
 }
 
 /* 0 where it differs from layer to layer. */
-static uint32_t stated_width(Builder *builder, const char *keys) {
+static uint32_t stated_width(NetworkBuilder *builder, const char *keys) {
     return json_is_array(config_value(builder, keys)) ? 0 : config_count_or(builder, keys, 0);
 }
 
-Decoder decoder_read(Builder *builder, DecoderDefaults defaults) {
+Decoder decoder_read(NetworkBuilder *builder, DecoderDefaults defaults) {
     check_activation(builder, defaults.activation);
     weights_check_quantisation(builder);
     Network *network = builder->network;
@@ -110,14 +110,14 @@ Decoder decoder_read(Builder *builder, DecoderDefaults defaults) {
     return decoder;
 }
 
-void decoder_read_mla(Builder *builder, Decoder *decoder, float rope_base) {
+void decoder_read_mla(NetworkBuilder *builder, Decoder *decoder, float rope_base) {
     decoder->mla = mla_read(builder, decoder->width);
     RopePairing pairing = config_flag_or(builder, "rope_interleave", true) ? ROPE_NEIGHBOURS : ROPE_HALVES;
     decoder->mla.rope =
         rope_create(builder, (RopeSpec){decoder->mla.shared_size, pairing, rope_base, .scales_scores = true});
 }
 
-void decoder_read_experts(Builder *builder, Decoder *decoder, bool renormalise) {
+void decoder_read_experts(NetworkBuilder *builder, Decoder *decoder, bool renormalise) {
     MoeSpec *moe = &decoder->moe;
     moe->width = decoder->width;
     moe->inner_width = config_count(
@@ -143,7 +143,7 @@ void decoder_read_experts(Builder *builder, Decoder *decoder, bool renormalise) 
         .gate_up = "ffn_gate_up_exps|mlp.experts.gate_up_proj"};
 }
 
-static Scoring read_scoring(Builder *builder, Scoring fallback) {
+static Scoring read_scoring(NetworkBuilder *builder, Scoring fallback) {
     static const struct {
         const char *name;
         uint32_t gguf_number;
@@ -162,7 +162,7 @@ static Scoring read_scoring(Builder *builder, Scoring fallback) {
 }
 
 /* topk_method only restates the scoring and the groups, but for "greedy", which switches the groups off. */
-static void read_groups(Builder *builder, Router *router, Router defaults) {
+static void read_groups(NetworkBuilder *builder, Router *router, Router defaults) {
     router->groups = config_count_or(builder, "n_group|num_expert_group|expert_group_count", defaults.groups);
     router->top_groups = config_count_or(builder, "topk_group|expert_group_used_count", defaults.top_groups);
     bool softmax = router->scoring == SCORE_SOFTMAX;
@@ -174,7 +174,7 @@ static void read_groups(Builder *builder, Router *router, Router defaults) {
                      "the topk_method '%s' is not supported with this scoring_func", method);
 }
 
-void decoder_read_deepseek_experts(Builder *builder, Decoder *decoder, Router defaults) {
+void decoder_read_deepseek_experts(NetworkBuilder *builder, Decoder *decoder, Router defaults) {
     static const MlpNames shared_names = {
         .gate = "ffn_gate_shexp|mlp.shared_experts.gate_proj|block_sparse_moe.shared_experts.gate_proj",
         .up = "ffn_up_shexp|mlp.shared_experts.up_proj|block_sparse_moe.shared_experts.up_proj",
@@ -197,14 +197,14 @@ void decoder_read_deepseek_experts(Builder *builder, Decoder *decoder, Router de
     decoder->shared_expert.inner_width = min_u64((uint64_t)shared * moe->inner_width, MAX_DIMENSION);
 }
 
-bool decoder_kind_is(Builder *builder, const char *kind, const char *special) {
+bool decoder_kind_is(NetworkBuilder *builder, const char *kind, const char *special) {
     if (strcmp(kind, special) != 0 && strcmp(kind, "full_attention") != 0)
         builder_fail(builder, STATUS_UNSUPPORTED, "layers of the kind '%s' (layer_types) are not supported",
                      kind);
     return strcmp(kind, special) == 0;
 }
 
-bool decoder_layer_slides(Builder *builder, uint32_t period) {
+bool decoder_layer_slides(NetworkBuilder *builder, uint32_t period) {
     const char *pattern = "attention.sliding_window_pattern";
     if (json_is_array(config_value(builder, pattern)))
         return config_flag_or(builder, pattern, false);
@@ -214,7 +214,7 @@ bool decoder_layer_slides(Builder *builder, uint32_t period) {
     return decoder_kind_is(builder, kind, "sliding_attention");
 }
 
-bool decoder_layer_is_dense(Builder *builder, const Decoder *decoder) {
+bool decoder_layer_is_dense(NetworkBuilder *builder, const Decoder *decoder) {
     if (!decoder->moe.router_names || weights_exist(builder, decoder->mlp.names->up))
         return true;
     if (weights_exist(builder, decoder->moe.router_names))

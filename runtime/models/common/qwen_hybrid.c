@@ -3,12 +3,12 @@
 #include <string.h>
 
 /* The converters to GGUF and to MLX, whose experts have names of their own, have added the 1 already. */
-static float norm_offset(const Builder *builder) {
+static float norm_offset(const NetworkBuilder *builder) {
     return builder_reads_gguf(builder) || weights_exist(builder, "model.layers.0.mlp.switch_mlp.up_proj") ? 0
                                                                                                           : 1;
 }
 
-Decoder qwen_hybrid_read(Builder *builder, float rotated_share) {
+Decoder qwen_hybrid_read(NetworkBuilder *builder, float rotated_share) {
     config_refuse(builder, "use_sliding_window");
     if (!config_flag_or(builder, "attn_output_gate", true))
         builder_fail(builder, STATUS_UNSUPPORTED, "attention without attn_output_gate is not supported");
@@ -25,7 +25,7 @@ Decoder qwen_hybrid_read(Builder *builder, float rotated_share) {
     return decoder;
 }
 
-DeltaSpec qwen_hybrid_read_delta(Builder *builder, const Decoder *decoder) {
+DeltaSpec qwen_hybrid_read_delta(NetworkBuilder *builder, const Decoder *decoder) {
     DeltaSpec spec = {.width = decoder->width, .gate = NORM_GATE_SILU, .norm_epsilon = decoder->norm_epsilon};
     spec.key_heads = config_count(builder, "linear_num_key_heads|ssm.group_count");
     spec.value_heads = config_count(builder, "linear_num_value_heads|ssm.time_step_rank");
@@ -36,7 +36,7 @@ DeltaSpec qwen_hybrid_read_delta(Builder *builder, const Decoder *decoder) {
     return spec;
 }
 
-bool qwen_hybrid_layer_is_linear(Builder *builder, const char *other_kind) {
+bool qwen_hybrid_layer_is_linear(NetworkBuilder *builder, const char *other_kind) {
     const char *kind = config_text_or(builder, "layer_types", NULL);
     if (!kind)
         return config_flag_or(builder, "attention.recurrent_layers",

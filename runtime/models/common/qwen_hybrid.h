@@ -6,10 +6,10 @@
 #include "runtime/layers/recurrent/delta_net.h"
 #include "runtime/models/common/decoder.h"
 
-Decoder qwen_hybrid_read(Builder *builder, float rotated_share);
-DeltaSpec qwen_hybrid_read_delta(Builder *builder, const Decoder *decoder);
+Decoder qwen_hybrid_read(NetworkBuilder *builder, float rotated_share);
+DeltaSpec qwen_hybrid_read_delta(NetworkBuilder *builder, const Decoder *decoder);
 /* Whether the current layer has Gated DeltaNet. `other_kind` is what layer_types may call the rest, besides
  * "full_attention". */
-bool qwen_hybrid_layer_is_linear(Builder *builder, const char *other_kind);
+bool qwen_hybrid_layer_is_linear(NetworkBuilder *builder, const char *other_kind);
 
 #endif

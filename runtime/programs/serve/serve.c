@@ -21,7 +21,7 @@ enum { FIXED_BYTES = 3 << 20, MAPPED_FROM_BYTES = 64 << 10 };
 
 typedef struct {
     const ServeFlags *flags;
-    Http http;
+    HttpServer http;
     Service service;
     Engine engine;
     offload_vocab *own_vocab; /* one that outlasts the model's sleep */
@@ -84,10 +84,10 @@ static int open_model(Server *server) {
         return EXIT_FAILED;
     if (!(engine->vocab = server->own_vocab ? server->own_vocab : offload_model_vocab(engine->model)))
         return CONSOLE_FAIL("%s: the model has no vocabulary, which a server needs", engine->model_name);
-    if (!(engine->board = board_create(&engine->info)))
+    if (!(engine->metrics = metrics_create(&engine->info)))
         return CONSOLE_FAIL("out of memory");
     store_set_model(engine->store, &engine->info);
-    board_publish(engine->board, engine->model, &engine->totals, true);
+    metrics_publish(engine->metrics, engine->model, &engine->totals, true);
     return EXIT_DONE;
 }
 
@@ -123,7 +123,7 @@ static int open_service(Server *server) {
     service->vocab = engine->vocab;
     service->chat_template = server->chat_template;
     service->model = json_string_value(server->name);
-    service->board = engine->board;
+    service->metrics = engine->metrics;
     queue_init(&service->queue, flags->engine.options.sessions + flags->queue);
     allowance_set(allowance_bytes(flags));
     return sampling_flags_apply(&flags->sampling, engine->model, &service->rules.sampling) ||
@@ -132,11 +132,11 @@ static int open_service(Server *server) {
 
 static int serve(const ServeFlags *flags) {
     Server server = {flags, .service.preparing = PTHREAD_MUTEX_INITIALIZER};
-    server.http = (Http){flags->access,
-                         flags->max_body,
-                         {PTHREAD_MUTEX_INITIALIZER, .most = connection_limit(flags)},
-                         &server.service,
-                         .listener = -1};
+    server.http = (HttpServer){flags->access,
+                               flags->max_body,
+                               {PTHREAD_MUTEX_INITIALIZER, .most = connection_limit(flags)},
+                               &server.service,
+                               .listener = -1};
     const offload_model_info *info = &server.engine.info;
     console_catch_interrupts();
     int status = http_listen(&server.http, flags->host, flags->port) || open_files(&server) ||
@@ -150,7 +150,7 @@ static int serve(const ServeFlags *flags) {
     }
     http_stop(&server.http);
     engine_close(&server.engine, flags->state_folder);
-    board_destroy(server.engine.board);
+    metrics_destroy(server.engine.metrics);
     store_close(server.service.store);
     offload_vocab_close(server.own_vocab);
     free(server.chat_template);

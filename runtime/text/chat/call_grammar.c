@@ -8,7 +8,7 @@
 typedef struct {
     SchemaRules *rules;
     Grammar *grammar;
-    const Request *request;
+    const ChatRequest *request;
     const Dialect *dialect;
     bool lenient;
     Rule *arguments; /* for each callable tool */
@@ -160,7 +160,7 @@ static bool writes_arguments_alike(const Dialect *a, const Dialect *b) {
            span_equal(dialect_mark(a, MARK_QUOTE), dialect_mark(b, MARK_QUOTE));
 }
 
-static Rule in_dialects(SchemaRules *rules, const Request *request, const Dialect *dialects, size_t count,
+static Rule in_dialects(SchemaRules *rules, const ChatRequest *request, const Dialect *dialects, size_t count,
                         bool lenient) {
     CallRules calls = {.rules = rules,
                        .grammar = rules->grammar,
@@ -182,10 +182,10 @@ static Rule in_dialects(SchemaRules *rules, const Request *request, const Dialec
     return rule;
 }
 
-Rule calls_rule(SchemaRules *rules, const Request *request, const SpelledDialect *dialects) {
+Rule calls_rule(SchemaRules *rules, const ChatRequest *request, const SpelledDialect *dialects) {
     return in_dialects(rules, request, dialects->each, 1, false);
 }
 
-Rule opened_calls_rule(SchemaRules *rules, const Request *request, const SpelledDialect *dialects) {
+Rule opened_calls_rule(SchemaRules *rules, const ChatRequest *request, const SpelledDialect *dialects) {
     return in_dialects(rules, request, dialects->each, dialects->count, true);
 }

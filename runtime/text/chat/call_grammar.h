@@ -6,9 +6,9 @@
 #include "runtime/text/schema/schema.h"
 
 /* All the calls of a reply, in the model's own dialect. */
-Rule calls_rule(SchemaRules *rules, const Request *request, const SpelledDialect *dialects);
+Rule calls_rule(SchemaRules *rules, const ChatRequest *request, const SpelledDialect *dialects);
 /* For a section that the model has opened by itself, from its first marker on. This holds the model to names
  * and arguments, and otherwise takes what the parser does. Any text may follow the section. */
-Rule opened_calls_rule(SchemaRules *rules, const Request *request, const SpelledDialect *dialects);
+Rule opened_calls_rule(SchemaRules *rules, const ChatRequest *request, const SpelledDialect *dialects);
 
 #endif

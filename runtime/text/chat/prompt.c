@@ -7,7 +7,7 @@
 
 typedef struct {
     const Renderer *renderer;
-    const Request *request;
+    const ChatRequest *request;
     const Dialect *dialect;
     Bytes tokens; /* int32_t: what comes before the draft */
     Draft draft;
@@ -18,17 +18,17 @@ typedef struct {
     bool started;
     bool answered;        /* a user's message follows the reply that is being added */
     size_t passing_bytes; /* at the prompt's end, which will change once its reply is answered */
-} Builder;
+} PromptBuilder;
 
-static void add_mark(Builder *builder, Mark mark) {
+static void add_mark(PromptBuilder *builder, Mark mark) {
     draft_add_own(&builder->draft, dialect_mark(builder->dialect, mark));
 }
 
-static Span think_start(const Builder *builder) {
+static Span think_start(const PromptBuilder *builder) {
     return span_trim(dialect_mark(builder->dialect, MARK_THINK_OPEN));
 }
 
-static Status tokenize_draft(Builder *builder) {
+static Status tokenize_draft(PromptBuilder *builder) {
     Draft *draft = &builder->draft;
     int32_t *ids;
     size_t count;
@@ -47,7 +47,7 @@ static json_t *example_calls(void) {
 }
 
 /* For a template that does not list tools. The example is in the model's own format. */
-static Status describe_tools(const Builder *builder, json_t *system) {
+static Status describe_tools(const PromptBuilder *builder, json_t *system) {
     Draft text = {0};
     json_t *example = example_calls();
     draft_add_own(&text, span_of("You can call these tools, each described in JSON:\n"));
@@ -66,7 +66,7 @@ static Status describe_tools(const Builder *builder, json_t *system) {
 }
 
 /* The example had to pass through the template as part of a message, but its control tokens are ours. */
-static void trust_example(Builder *builder) {
+static void trust_example(PromptBuilder *builder) {
     Draft ours = {0}, *draft = &builder->draft;
     json_t *example = example_calls();
     draft_add_calls(&ours, builder->dialect, example, 0);
@@ -84,7 +84,7 @@ static Status fold_system_into_user(json_t *messages) {
     return check_added(json_array_remove(messages, 1));
 }
 
-static Status add_opening(Builder *builder) {
+static Status add_opening(PromptBuilder *builder) {
     const Renderer *renderer = builder->renderer;
     json_t *messages = builder->waiting, *tools = builder->request->tools;
     bool has_system = member_is(json_array_get(messages, 0), "role", "system");
@@ -109,7 +109,7 @@ static Status add_opening(Builder *builder) {
 
 /* Sees where the generation prompt has left the model, and shuts off thinking if the template has no switch.
  */
-static void settle_opening(Builder *builder) {
+static void settle_opening(PromptBuilder *builder) {
     builder->opening = OPENING_FREE;
     if (dialect_has(builder->dialect, MARK_MESSAGE_BODY))
         return;
@@ -127,14 +127,14 @@ static void settle_opening(Builder *builder) {
     }
 }
 
-static bool keeps_reasoning(const Builder *builder) {
+static bool keeps_reasoning(const PromptBuilder *builder) {
     const Recollection *recollection = &builder->renderer->recollection;
     return builder->answered ? recollection->keeps_answered_reasoning
                              : recollection->keeps_reasoning_of_calls;
 }
 
 /* Where the part of the generation prompt starts that an answered reply lacks, or SIZE_MAX. */
-static size_t find_fresh_ending(const Builder *builder) {
+static size_t find_fresh_ending(const PromptBuilder *builder) {
     const Recollection *recollection = &builder->renderer->recollection;
     Span ending = span_of(recollection->fresh_ending);
     bool changes = ending.length > 0 || *recollection->answered_ending;
@@ -143,7 +143,7 @@ static size_t find_fresh_ending(const Builder *builder) {
                : SIZE_MAX;
 }
 
-static void start_reply(Builder *builder) {
+static void start_reply(PromptBuilder *builder) {
     const Recollection *recollection = &builder->renderer->recollection;
     size_t ending = find_fresh_ending(builder);
     if (builder->answered && ending != SIZE_MAX) {
@@ -157,7 +157,7 @@ static void start_reply(Builder *builder) {
 }
 
 /* Renders the waiting messages, up to where a reply starts. */
-static Status add_waiting(Builder *builder) {
+static Status add_waiting(PromptBuilder *builder) {
     size_t calls = json_array_size(builder->calls);
     TRY(builder->started ? renderer_add_seam(builder->renderer, calls ? builder->calls : NULL,
                                              builder->first_number, builder->waiting, &builder->draft)
@@ -171,7 +171,7 @@ static Status add_waiting(Builder *builder) {
 }
 
 /* Merges the last two waiting messages if both are the user's and the template wants them to alternate. */
-static Status keep_alternating(Builder *builder, bool always) {
+static Status keep_alternating(PromptBuilder *builder, bool always) {
     json_t *waiting = builder->waiting;
     size_t count = json_array_size(waiting);
     json_t *earlier = json_array_get(waiting, count - 2);
@@ -181,7 +181,7 @@ static Status keep_alternating(Builder *builder, bool always) {
     return check_added(json_array_remove(waiting, count - 1));
 }
 
-static Status queue_message(Builder *builder, json_t *message, bool first) {
+static Status queue_message(PromptBuilder *builder, json_t *message, bool first) {
     if (member_is(message, "role", "system") && !first && !builder->renderer->takes_late_system) {
         Span parts[] = {span_of("<system>\n"), member_text(message, "content"), span_of("\n</system>")};
         TRY(member_set_joined(message, "content", parts, COUNT_OF(parts)));
@@ -191,7 +191,7 @@ static Status queue_message(Builder *builder, json_t *message, bool first) {
     return member_is(message, "role", "user") ? keep_alternating(builder, false) : STATUS_OK;
 }
 
-static Status queue_result(Builder *builder, const json_t *call) {
+static Status queue_result(PromptBuilder *builder, const json_t *call) {
     const json_t *result = json_object_get(call, "result");
     json_t *name = json_object_get(call, "name");
     Span text = result ? member_text(result, "content") : span_of("[no result]");
@@ -211,7 +211,7 @@ static Status queue_result(Builder *builder, const json_t *call) {
 }
 
 /* For a reply that was made while thinking was on, and now follows a prompt that shuts it off. */
-static void reopen_thinking(Builder *builder) {
+static void reopen_thinking(PromptBuilder *builder) {
     Draft *draft = &builder->draft;
     draft_truncate(draft, draft_find_ending(draft, dialect_think_end(builder->dialect)));
     size_t open = draft_find_ending(draft, think_start(builder));
@@ -220,7 +220,7 @@ static void reopen_thinking(Builder *builder) {
     builder->opening = OPENING_FREE;
 }
 
-static void write_reasoning(Builder *builder, Span reasoning) {
+static void write_reasoning(PromptBuilder *builder, Span reasoning) {
     if (reasoning.length && builder->opening == OPENING_ANSWER)
         reopen_thinking(builder);
     if (builder->opening == OPENING_FREE && (reasoning.length || builder->renderer->always_thinks))
@@ -232,7 +232,8 @@ static void write_reasoning(Builder *builder, Span reasoning) {
 }
 
 /* An `unfinished` reply is one that the model is to continue. */
-static void write_reply(Builder *builder, Span reasoning, Span text, const json_t *calls, bool unfinished) {
+static void write_reply(PromptBuilder *builder, Span reasoning, Span text, const json_t *calls,
+                        bool unfinished) {
     const Dialect *dialect = builder->dialect;
     bool calling = json_array_size(calls) > 0;
     text = calling ? span_trim_end(text) : text;
@@ -254,7 +255,7 @@ static void write_reply(Builder *builder, Span reasoning, Span text, const json_
     draft_add_calls(&builder->draft, dialect, calls, builder->first_number);
 }
 
-static Status read_ids(const Builder *builder, const json_t *given, Bytes *ids, Bytes *text) {
+static Status read_ids(const PromptBuilder *builder, const json_t *given, Bytes *ids, Bytes *text) {
     const Tokenizer *tokenizer = builder->renderer->tokenizer;
     for (size_t i = 0, count = json_array_size(given); i < count; i++) {
         const json_t *id = json_array_get(given, i);
@@ -273,7 +274,7 @@ static Status read_ids(const Builder *builder, const json_t *given, Bytes *ids, 
 
 /* Whether a reply that the model made holds reasoning. It may have been made after an ending that is gone
  * now. */
-static bool has_reasoning(const Builder *builder, Span said) {
+static bool has_reasoning(const PromptBuilder *builder, Span said) {
     Span ending = span_trim(span_of(builder->renderer->recollection.fresh_ending));
     return builder->opening == OPENING_THINKING || span_starts(said, think_start(builder)) ||
            (builder->answered && builder->request->thinking != THINKING_OFF && ending.length > 0 &&
@@ -283,7 +284,7 @@ static bool has_reasoning(const Builder *builder, Span said) {
 
 /* Adds the tokens that the model made, with its thinking closed if it was cut short there. With
  * `only_if_kept`, it declines tokens that hold reasoning for which the template has no place here. */
-static Status splice_reply(Builder *builder, const json_t *tokens, bool only_if_kept, bool *spliced) {
+static Status splice_reply(PromptBuilder *builder, const json_t *tokens, bool only_if_kept, bool *spliced) {
     Bytes ids = {0}, text = {0};
     Status status = read_ids(builder, tokens, &ids, &text);
     Span said = span_trim_start(bytes_span(&text));
@@ -300,13 +301,13 @@ static Status splice_reply(Builder *builder, const json_t *tokens, bool only_if_
 }
 
 /* To a template that knows nothing of reasoning, a <think> block in a message is text like any other. */
-static Span kept_reasoning(const Builder *builder, const json_t *reply) {
+static Span kept_reasoning(const PromptBuilder *builder, const json_t *reply) {
     bool is_text = json_object_get(reply, "thinks_in_text") && !builder->renderer->may_think;
     return keeps_reasoning(builder) || is_text ? member_text(reply, "reasoning") : span_of("");
 }
 
 /* Where a turn makes one call at most, each further call becomes a turn of its own. */
-static Status add_calls_singly(Builder *builder, const json_t *reply) {
+static Status add_calls_singly(PromptBuilder *builder, const json_t *reply) {
     const json_t *calls = json_object_get(reply, "calls");
     for (size_t i = 0; i < json_array_size(calls); i++) {
         TRY(add_waiting(builder));
@@ -319,7 +320,7 @@ static Status add_calls_singly(Builder *builder, const json_t *reply) {
     return STATUS_OK;
 }
 
-static Status add_reply(Builder *builder, const json_t *reply) {
+static Status add_reply(PromptBuilder *builder, const json_t *reply) {
     const json_t *calls = json_object_get(reply, "calls"), *tokens = json_object_get(reply, "tokens");
     if (builder->dialect->single_call && json_array_size(calls) > 1)
         return add_calls_singly(builder, reply);
@@ -337,7 +338,7 @@ static Status add_reply(Builder *builder, const json_t *reply) {
     return STATUS_OK;
 }
 
-static Status add_messages(Builder *builder, const json_t *messages) {
+static Status add_messages(PromptBuilder *builder, const json_t *messages) {
     const json_t *last = list_last(messages);
     bool continued = member_is(last, "role", "assistant") && !json_array_size(json_object_get(last, "calls"));
     size_t last_question = 0;
@@ -359,19 +360,19 @@ static Status add_messages(Builder *builder, const json_t *messages) {
     return tokenize_draft(builder);
 }
 
-static size_t count_lasting(const Builder *builder, const TurnPrompt *prompt) {
+static size_t count_lasting(const PromptBuilder *builder, const TurnPrompt *prompt) {
     size_t count = prompt->count;
     for (size_t passed = 0, length; count > 0 && passed < builder->passing_bytes; passed += length)
         tokenizer_bytes(builder->renderer->tokenizer, prompt->tokens[--count], &length);
     return count;
 }
 
-Status prompt_build(const Renderer *renderer, const Request *request, TurnPrompt *prompt) {
-    Builder builder = {.renderer = renderer,
-                       .request = request,
-                       .dialect = renderer->dialect,
-                       .waiting = json_array(),
-                       .calls = json_array()};
+Status prompt_build(const Renderer *renderer, const ChatRequest *request, TurnPrompt *prompt) {
+    PromptBuilder builder = {.renderer = renderer,
+                             .request = request,
+                             .dialect = renderer->dialect,
+                             .waiting = json_array(),
+                             .calls = json_array()};
     json_t *messages;
     Status status = messages_normalise(request->messages, &messages);
     if (status == STATUS_OK)

@@ -13,6 +13,6 @@ typedef struct {
     size_t lasting; /* the first tokens, with which the conversation's later prompts begin too */
 } TurnPrompt;
 
-Status prompt_build(const Renderer *renderer, const Request *request, TurnPrompt *prompt);
+Status prompt_build(const Renderer *renderer, const ChatRequest *request, TurnPrompt *prompt);
 
 #endif

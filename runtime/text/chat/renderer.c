@@ -270,7 +270,7 @@ static void probe_endings(Renderer *renderer, json_t *tools) {
 }
 
 /* Some templates keep all reasoning when there are tools. */
-static void probe_recollection(Renderer *renderer, const Request *request) {
+static void probe_recollection(Renderer *renderer, const ChatRequest *request) {
     Recollection *recollection = &renderer->recollection;
     json_t *tools = json_array_size(request->tools) > 0 ? probe_tool_list("f") : NULL;
     json_t *calls = json_pack("[{s:s, s:s}]", "name", "f", "id", "call00000");
@@ -329,7 +329,7 @@ static Status set_effort(Renderer *renderer, Effort effort, bool thinking_is_off
     return STATUS_OK;
 }
 
-static Status set_given_variables(Renderer *renderer, const Request *request) {
+static Status set_given_variables(Renderer *renderer, const ChatRequest *request) {
     const char *name;
     json_t *value;
     json_object_foreach((json_t *)request->kwargs, name, value) {
@@ -340,7 +340,7 @@ static Status set_given_variables(Renderer *renderer, const Request *request) {
 }
 
 /* The request's own variables are there for the probes, and override what those choose. */
-static Status set_variables(Renderer *renderer, const Request *request) {
+static Status set_variables(Renderer *renderer, const ChatRequest *request) {
     bool off = request->thinking == THINKING_OFF;
     if (request->thinking != THINKING_DEFAULT)
         TRY(check_added(json_object_update_new(
@@ -353,7 +353,7 @@ static Status set_variables(Renderer *renderer, const Request *request) {
 }
 
 Status renderer_start(Renderer *renderer, const ChatTemplate *chat, const Tokenizer *tokenizer,
-                      const Request *request, int64_t now) {
+                      const ChatRequest *request, int64_t now) {
     *renderer = (Renderer){.chat = chat,
                            .tokenizer = tokenizer,
                            .now = now,

@@ -36,7 +36,7 @@ typedef struct {
 
 /* Release it on failure too. */
 Status renderer_start(Renderer *renderer, const ChatTemplate *chat, const Tokenizer *tokenizer,
-                      const Request *request, int64_t now);
+                      const ChatRequest *request, int64_t now);
 void renderer_release(Renderer *renderer);
 /* Whether the token ends a reply. */
 bool renderer_is_end(const Renderer *renderer, int32_t token);

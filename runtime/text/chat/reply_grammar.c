@@ -50,7 +50,7 @@ static Rule regex_rule(Grammar *grammar, Span pattern) {
 
 static Rule text(SchemaRules *rules, const ReplyShape *shape) {
     Grammar *grammar = rules->grammar;
-    const Request *request = shape->request;
+    const ChatRequest *request = shape->request;
     Rule open = shape->dialects ? rule_text(grammar, dialect_mark(shape->dialects->each, MARK_TEXT_OPEN))
                                 : RULE_EMPTY;
     if (request->gbnf)
@@ -63,7 +63,7 @@ static Rule text(SchemaRules *rules, const ReplyShape *shape) {
 
 static Rule answer(SchemaRules *rules, const ReplyShape *shape) {
     Grammar *grammar = rules->grammar;
-    const Request *request = shape->request;
+    const ChatRequest *request = shape->request;
     Rule rule = request->choice == CHOICE_REQUIRED ? RULE_NEVER : text(rules, shape);
     if (!shape->dialects || json_array_size(request->callable) == 0)
         return rule;
@@ -75,7 +75,7 @@ static Rule answer(SchemaRules *rules, const ReplyShape *shape) {
         rule);
 }
 
-static Status fail_unsatisfiable(const Request *request) {
+static Status fail_unsatisfiable(const ChatRequest *request) {
     if (request->gbnf || request->regex)
         return FAIL(STATUS_INVALID, "no text that this model can write matches the %s",
                     request->gbnf ? "grammar" : "regular expression");
@@ -83,7 +83,7 @@ static Status fail_unsatisfiable(const Request *request) {
 }
 
 Status reply_grammar_build(const ReplyShape *shape, const Trie *trie, json_t *unenforced, Grammar *grammar) {
-    const Request *request = shape->request;
+    const ChatRequest *request = shape->request;
     bool restricted = request_restricts_answer(request);
     grammar_start(grammar);
     if (restricted && shape->dialects && shape->opening == OPENING_MIDWAY)

@@ -6,7 +6,7 @@
 #include "runtime/text/grammar/grammar.h"
 
 typedef struct {
-    const Request *request;
+    const ChatRequest *request;
     const SpelledDialect *dialects; /* NULL for plain text */
     const Tokenizer *tokenizer;
     Opening opening;

@@ -30,7 +30,7 @@ static Status add_tool(json_t *tools, json_t *tool) {
                                                  json_pack("{s:s, s:{}}", "type", "object", "properties")));
 }
 
-static Status read_tools(Request *request) {
+static Status read_tools(ChatRequest *request) {
     const json_t *tools = stated_member(request->whole, "tools");
     if (tools && !json_is_array(tools))
         return FAIL(STATUS_INVALID, "\"tools\" must be a list");
@@ -58,7 +58,7 @@ static bool lists_function(const json_t *list, Span name) {
     return false;
 }
 
-static Status check_allowed(const Request *request, const json_t *allowed) {
+static Status check_allowed(const ChatRequest *request, const json_t *allowed) {
     if (!json_is_array(allowed))
         return FAIL(STATUS_INVALID, "\"allowed_tools\" needs a list of \"tools\"");
     for (size_t i = 0; i < json_array_size(allowed); i++) {
@@ -70,7 +70,7 @@ static Status check_allowed(const Request *request, const json_t *allowed) {
     return STATUS_OK;
 }
 
-static Status read_tool_choice(Request *request) {
+static Status read_tool_choice(ChatRequest *request) {
     const json_t *whole = request->whole;
     const json_t *choice = stated_member(whole, "tool_choice");
     const json_t *allowed = NULL;
@@ -102,7 +102,7 @@ static Status read_tool_choice(Request *request) {
     return STATUS_OK;
 }
 
-static Status read_format(Request *request) {
+static Status read_format(ChatRequest *request) {
     const json_t *format = stated_member(request->whole, "response_format");
     const json_t *holder = stated_member(format, "json_schema");
     json_t *schema = stated_member(holder ? holder : format, "schema");
@@ -118,7 +118,7 @@ static Status read_format(Request *request) {
     return request->schema ? STATUS_OK : FAIL_NO_MEMORY();
 }
 
-static Status read_grammar(Request *request) {
+static Status read_grammar(ChatRequest *request) {
     request->gbnf = stated_member(request->whole, "grammar");
     request->regex = stated_member(request->whole, "regex");
     if (!request->gbnf && !request->regex)
@@ -134,7 +134,7 @@ static Status read_grammar(Request *request) {
     return STATUS_OK;
 }
 
-static Status read_stops(Request *request) {
+static Status read_stops(ChatRequest *request) {
     json_t *stops = stated_member(request->whole, "stop");
     if (stops)
         TRY(check_added(
@@ -149,7 +149,7 @@ static Status read_stops(Request *request) {
                         MAX_STOP_BYTES);
 }
 
-static Status read_effort(Request *request) {
+static Status read_effort(ChatRequest *request) {
     static const struct {
         const char *word;
         Effort effort;
@@ -168,7 +168,7 @@ static Status read_effort(Request *request) {
                 "\"reasoning_effort\" must be none, minimal, low, medium, high, xhigh or max");
 }
 
-static Status read_thinking(Request *request) {
+static Status read_thinking(ChatRequest *request) {
     const json_t *budget = stated_member(request->whole, "thinking_budget");
     if (budget && !json_is_integer(budget))
         return FAIL(STATUS_INVALID, "\"thinking_budget\" must be a whole number of tokens");
@@ -186,8 +186,8 @@ static Status read_thinking(Request *request) {
     return STATUS_OK;
 }
 
-Status request_parse(const char *text, Request *request) {
-    *request = (Request){
+Status request_parse(const char *text, ChatRequest *request) {
+    *request = (ChatRequest){
         .tools = json_array(), .callable = json_array(), .stops = json_array(), .effort = EFFORT_COUNT};
     if (!request->tools || !request->callable || !request->stops)
         return FAIL_NO_MEMORY();
@@ -213,7 +213,7 @@ Status request_parse(const char *text, Request *request) {
     return read_stops(request);
 }
 
-void request_release(Request *request) {
+void request_release(ChatRequest *request) {
     json_decref(request->whole);
     json_decref(request->tools);
     json_decref(request->callable);

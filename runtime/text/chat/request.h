@@ -22,18 +22,18 @@ typedef struct {
     Thinking thinking;
     Effort effort;           /* EFFORT_COUNT if none is named */
     int64_t thinking_budget; /* negative for none */
-} Request;
+} ChatRequest;
 
 /* Release it on failure too. */
-Status request_parse(const char *text, Request *request);
-void request_release(Request *request);
+Status request_parse(const char *text, ChatRequest *request);
+void request_release(ChatRequest *request);
 
-static inline bool request_restricts_text(const Request *request) {
+static inline bool request_restricts_text(const ChatRequest *request) {
     return request->schema || request->gbnf || request->regex;
 }
 
 /* If not, a grammar covers only the thinking, and the calls that the model opens. */
-static inline bool request_restricts_answer(const Request *request) {
+static inline bool request_restricts_answer(const ChatRequest *request) {
     return request_restricts_text(request) || request->choice == CHOICE_REQUIRED;
 }
 

@@ -43,7 +43,7 @@ static Status list_unenforced(offload_turn *turn, json_t *keywords) {
 }
 
 static Status build_grammar(offload_turn *turn, const offload_vocab *vocab) {
-    const Request *request = &turn->request;
+    const ChatRequest *request = &turn->request;
     ReplyShape shape = {.request = request,
                         .dialects = reply_dialects(turn),
                         .tokenizer = turn->tokenizer,
@@ -63,7 +63,7 @@ static Status build_grammar(offload_turn *turn, const offload_vocab *vocab) {
 
 static Status start(offload_turn *turn, const offload_vocab *vocab, const offload_turn_options *given) {
     offload_turn_options options;
-    const Request *request = &turn->request;
+    const ChatRequest *request = &turn->request;
     TRY(vocab_check(vocab));
     TRY(struct_import(&options, sizeof options, given, "offload_turn_options"));
     TRY(request_parse(options.request ? options.request : "{}", &turn->request));

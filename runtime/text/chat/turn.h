@@ -9,7 +9,7 @@
 
 struct offload_turn {
     const Tokenizer *tokenizer;
-    Request request;
+    ChatRequest request;
     ChatTemplate *custom;
     Renderer renderer; /* zero if the request has no messages */
     SpelledDialect spelled;
@@ -21,7 +21,7 @@ struct offload_turn {
     Bytes spelled_reply; /* kept only for a GBNF grammar or a regular expression */
 
     Detokenizer detokenizer;
-    Parser parser;
+    ReplyParser parser;
 };
 
 bool turn_is_end(const offload_turn *turn, int32_t token);

@@ -15,7 +15,7 @@ typedef struct {
     Term term;
     uint32_t shortest, longest; /* of the ways from here to an end, in characters */
     uint32_t listed_by;         /* the last state that made a link to this one */
-} State;
+} AutomatonState;
 
 typedef struct {
     Grammar *grammar;
@@ -24,7 +24,7 @@ typedef struct {
     /* A class is a run of characters that no term tells apart. */
     uint32_t class_starts[MAX_CLASSES + 1];
     uint32_t class_count;
-    State states[MAX_AUTOMATON_STATES];
+    AutomatonState states[MAX_AUTOMATON_STATES];
     uint32_t state_count;
     uint16_t state_index[2 * MAX_AUTOMATON_STATES]; /* a hash table by term; 0 is free */
     Bytes next;                                     /* uint16_t: states x classes */
@@ -113,7 +113,7 @@ static uint32_t shortest_way(const Automaton *automaton, uint32_t state) {
 static uint32_t longest_way(const Automaton *automaton, uint32_t state) {
     uint32_t longest = 0;
     for (uint32_t i = 0; i < automaton->class_count; i++) {
-        const State *target = &automaton->states[targets_of(automaton, state)[i]];
+        const AutomatonState *target = &automaton->states[targets_of(automaton, state)[i]];
         if (target->shortest < COST_INFINITE)
             longest = max_u64(longest, target->longest + 1);
     }
@@ -168,7 +168,7 @@ static Rule characters_to(Automaton *automaton, uint32_t state, uint16_t target)
 
 static Rule add_states(Automaton *automaton) {
     Grammar *grammar = automaton->grammar;
-    const State *start = &automaton->states[START_STATE];
+    const AutomatonState *start = &automaton->states[START_STATE];
     TextRules text = automaton->text;
     if (automaton->state_count == START_STATE || start->shortest == COST_INFINITE ||
         start->shortest > text.most || start->longest < text.least || text.least > text.most)
@@ -177,7 +177,7 @@ static Rule add_states(Automaton *automaton) {
     for (uint32_t i = START_STATE; i < automaton->state_count; i++)
         rule_declare(grammar);
     for (uint32_t i = START_STATE; i < automaton->state_count; i++) {
-        Link links[MAX_CLASSES];
+        Transition links[MAX_CLASSES];
         uint32_t count = 0;
         for (uint32_t k = 0; k < automaton->class_count; k++) {
             uint16_t target = targets_of(automaton, i)[k];
@@ -185,8 +185,8 @@ static Rule add_states(Automaton *automaton) {
                 automaton->states[target].listed_by == i)
                 continue;
             automaton->states[target].listed_by = i;
-            links[count++] =
-                (Link){.rule = characters_to(automaton, i, target), .target = first + target - START_STATE};
+            links[count++] = (Transition){.rule = characters_to(automaton, i, target),
+                                          .target = first + target - START_STATE};
         }
         StateLengths lengths = {.least = text.least,
                                 .most = text.most,

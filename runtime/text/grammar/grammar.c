@@ -132,19 +132,19 @@ Rule rule_repeat(Grammar *grammar, Rule rule, uint32_t least, uint32_t most) {
                : add(grammar, (GrammarNode){.kind = NODE_REPEAT, .first = rule, .low = least, .high = most});
 }
 
-static GrammarNode with_links(Grammar *grammar, GrammarNode node, const Link *links, uint32_t count) {
+static GrammarNode with_links(Grammar *grammar, GrammarNode node, const Transition *links, uint32_t count) {
     node.low = (uint32_t)grammar->links.length;
     append(grammar, &grammar->links, links, count * sizeof *links, MAX_LINK_BYTES);
     node.high = (uint32_t)grammar->links.length;
     return node;
 }
 
-Rule rule_members(Grammar *grammar, const Link *members, uint32_t count, Rule between, Rule other) {
+Rule rule_members(Grammar *grammar, const Transition *members, uint32_t count, Rule between, Rule other) {
     GrammarNode node = {.kind = NODE_MEMBERS, .first = between, .second = other};
     return add(grammar, with_links(grammar, node, members, count));
 }
 
-void rule_define_state(Grammar *grammar, Rule declared, StateLengths lengths, const Link *links,
+void rule_define_state(Grammar *grammar, Rule declared, StateLengths lengths, const Transition *links,
                        uint32_t count) {
     append(grammar, &grammar->links, &lengths, sizeof lengths, MAX_LINK_BYTES);
     GrammarNode node =
@@ -234,7 +234,7 @@ Rule rule_mark(Grammar *grammar, Span mark, Rule name, bool is_string) {
 
 static uint32_t cost_of_members(const Grammar *grammar, const GrammarNode *node, uint32_t written) {
     uint32_t count;
-    const Link *members = node_links(grammar, node, &count);
+    const Transition *members = node_links(grammar, node, &count);
     uint64_t cost = 0;
     for (uint32_t i = 0; i < count; i++)
         if (members[i].required && !(written >> i & 1))

@@ -40,7 +40,7 @@ typedef struct {
         Rule target;       /* from a state */
         uint32_t required; /* of a member */
     };
-} Link;
+} Transition;
 
 /* All in characters. */
 typedef struct {
@@ -76,9 +76,9 @@ static inline Rule grammar_size(const Grammar *grammar) {
     return (Rule)(grammar->nodes.length / sizeof(GrammarNode));
 }
 
-static inline const Link *node_links(const Grammar *grammar, const GrammarNode *node, uint32_t *count) {
-    *count = (uint32_t)((node->high - node->low) / sizeof(Link));
-    return (const Link *)(grammar->links.data + node->low);
+static inline const Transition *node_links(const Grammar *grammar, const GrammarNode *node, uint32_t *count) {
+    *count = (uint32_t)((node->high - node->low) / sizeof(Transition));
+    return (const Transition *)(grammar->links.data + node->low);
 }
 
 static inline const StateLengths *node_lengths(const Grammar *grammar, const GrammarNode *node) {
@@ -98,11 +98,11 @@ Rule rule_sequence(Grammar *grammar, const Rule *rules, size_t count);
 /* In a long list of choices, pass those gathered so far as `second`. */
 Rule rule_either(Grammar *grammar, Rule first, Rule second);
 Rule rule_repeat(Grammar *grammar, Rule rule, uint32_t least, uint32_t most);
-Rule rule_members(Grammar *grammar, const Link *members, uint32_t count, Rule between, Rule other);
+Rule rule_members(Grammar *grammar, const Transition *members, uint32_t count, Rule between, Rule other);
 /* A rule to be defined later, so that it can refer to itself. */
 Rule rule_declare(Grammar *grammar);
 void rule_define(Grammar *grammar, Rule declared, Rule body);
-void rule_define_state(Grammar *grammar, Rule declared, StateLengths lengths, const Link *links,
+void rule_define_state(Grammar *grammar, Rule declared, StateLengths lengths, const Transition *links,
                        uint32_t count);
 /* Any text that has no control token and does not contain `marker`, whose first byte must not recur in it. */
 Rule rule_until(Grammar *grammar, Span marker);

@@ -10,11 +10,11 @@ typedef struct {
     uint8_t *visits; /* a Visit for each rule */
     Rule *path;
     size_t depth;
-} Search;
+} RecursionSearch;
 
 /* Returns a rule that may come first in this one and is not settled yet. If there is none, it settles this
  * one and returns RULE_NEVER. */
-static Rule visit(Search *search, Rule rule) {
+static Rule visit(RecursionSearch *search, Rule rule) {
     const GrammarNode *node = grammar_node(search->grammar, rule);
     Visit first = search->visits[node->first];
     Visit second = search->visits[node->second];
@@ -32,7 +32,7 @@ static Rule visit(Search *search, Rule rule) {
 }
 
 /* Only a declared rule refers to a later one, so every loop has one. */
-static Rule declared_in_loop(const Search *search) {
+static Rule declared_in_loop(const RecursionSearch *search) {
     const Rule *rule = search->path + search->depth - 1;
     while (grammar_node(search->grammar, *rule)->kind != NODE_EITHER ||
            grammar_node(search->grammar, *rule)->first != RULE_NEVER)
@@ -40,7 +40,7 @@ static Rule declared_in_loop(const Search *search) {
     return *rule;
 }
 
-static Rule search_from(Search *search, Rule next) {
+static Rule search_from(RecursionSearch *search, Rule next) {
     do {
         if (next == RULE_NEVER) {
             search->depth--;
@@ -57,7 +57,8 @@ static Rule search_from(Search *search, Rule next) {
 
 Status find_left_recursion(const Grammar *grammar, Rule first, Rule *looping) {
     Rule size = grammar_size(grammar);
-    Search search = {.grammar = grammar, .visits = calloc(size, 1), .path = calloc(size, sizeof(Rule))};
+    RecursionSearch search = {
+        .grammar = grammar, .visits = calloc(size, 1), .path = calloc(size, sizeof(Rule))};
     Status status = search.visits && search.path ? STATUS_OK : FAIL_NO_MEMORY();
     *looping = RULE_NEVER;
     if (search.visits && search.path) {

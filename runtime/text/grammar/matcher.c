@@ -16,12 +16,12 @@ typedef struct {
     uint32_t done, parent;
     uint32_t cost;            /* of the whole stack */
     uint32_t listed, resumed; /* the last round in which it became a thread, and was gone on from */
-} Frame;
+} StackFrame;
 
 /* Its threads are stacks whose top takes a byte, and FRAME_BOTTOM if the text may end. */
 typedef struct {
     uint32_t first, count;
-} State;
+} MatcherState;
 
 struct Matcher {
     const Grammar *grammar;
@@ -30,9 +30,9 @@ struct Matcher {
     uint32_t depth, expansions;
     uint16_t current;
     uint32_t costs[MAX_STATES];
-    State states[MAX_STATES];
+    MatcherState states[MAX_STATES];
     uint16_t state_index[2 * MAX_STATES], frame_index[2 * MAX_FRAMES]; /* hash tables; 0 is free */
-    Frame frames[MAX_FRAMES];
+    StackFrame frames[MAX_FRAMES];
     uint16_t threads[MAX_THREADS];
     uint16_t next[MAX_STATES][256];
 };
@@ -47,7 +47,7 @@ static uint32_t push(Matcher *matcher, Rule rule, uint32_t done, uint32_t parent
         return FRAME_NONE;
     uint32_t slot = mix((uint64_t)rule << 40 ^ (uint64_t)done << 16 ^ parent), id;
     for (; (id = matcher->frame_index[slot % (2 * MAX_FRAMES)]); slot++) {
-        const Frame *frame = &matcher->frames[id];
+        const StackFrame *frame = &matcher->frames[id];
         if (frame->rule == rule && frame->done == done && frame->parent == parent)
             return id;
     }
@@ -57,7 +57,7 @@ static uint32_t push(Matcher *matcher, Rule rule, uint32_t done, uint32_t parent
     if (matcher->frame_count == MAX_FRAMES)
         return FRAME_NONE;
     id = matcher->frame_index[slot % (2 * MAX_FRAMES)] = (uint16_t)matcher->frame_count++;
-    matcher->frames[id] = (Frame){.rule = rule, .done = done, .parent = parent, .cost = (uint32_t)cost};
+    matcher->frames[id] = (StackFrame){.rule = rule, .done = done, .parent = parent, .cost = (uint32_t)cost};
     return id;
 }
 
@@ -79,8 +79,8 @@ static bool expand_state(Matcher *matcher, const GrammarNode *node, uint32_t don
     /* Counting on where no limit is left would only make more states. */
     uint32_t next = done < own->least || own->most != REPEAT_UNBOUNDED ? done + 1 : done;
     uint32_t count;
-    const Link *links = node_links(grammar, node, &count);
-    for (const Link *link = links; link < links + count; link++) {
+    const Transition *links = node_links(grammar, node, &count);
+    for (const Transition *link = links; link < links + count; link++) {
         const StateLengths *target = node_lengths(grammar, grammar_node(grammar, link->target));
         if (next + target->shortest <= own->most && next + target->longest >= own->least)
             expand(matcher, link->rule, 0, push(matcher, link->target, next, rest));
@@ -94,7 +94,7 @@ static bool expand_members(Matcher *matcher, Rule rule, uint32_t written, uint32
     Rule between = written ? node->first : RULE_EMPTY;
     bool complete = true;
     uint32_t count;
-    const Link *members = node_links(matcher->grammar, node, &count);
+    const Transition *members = node_links(matcher->grammar, node, &count);
     for (uint32_t i = 0; i <= count; i++) {
         Rule member = i < count ? members[i].rule : node->second;
         if ((i < count && (written >> i & 1)) ||
@@ -109,7 +109,7 @@ static bool expand_members(Matcher *matcher, Rule rule, uint32_t written, uint32
 static void follow(Matcher *matcher, Rule rule, uint32_t done, uint32_t rest) {
     while (rest != FRAME_NONE && matcher->expansions++ < MAX_EXPANSIONS) {
         const GrammarNode *node = grammar_node(matcher->grammar, rule);
-        Frame *frame = &matcher->frames[rest];
+        StackFrame *frame = &matcher->frames[rest];
         switch (node->cost == COST_INFINITE ? NODE_NEVER : node->kind) {
         case NODE_NEVER: return;
         case NODE_RANGE:
@@ -156,7 +156,7 @@ static void expand(Matcher *matcher, Rule rule, uint32_t done, uint32_t rest) {
     matcher->depth--;
 }
 
-static bool holds_gathered(const Matcher *matcher, const State *state) {
+static bool holds_gathered(const Matcher *matcher, const MatcherState *state) {
     bool same = state->count == matcher->gathered;
     for (uint32_t i = 0; same && i < state->count; i++)
         same = matcher->frames[matcher->threads[state->first + i]].listed == matcher->round;
@@ -183,7 +183,7 @@ static uint16_t end_round(Matcher *matcher) {
     if (matcher->gathered == 0 || matcher->state_count == MAX_STATES)
         return STATE_DEAD;
     id = matcher->state_index[slot % (2 * MAX_STATES)] = (uint16_t)matcher->state_count++;
-    matcher->states[id] = (State){matcher->thread_count, matcher->gathered};
+    matcher->states[id] = (MatcherState){matcher->thread_count, matcher->gathered};
     matcher->costs[id] = cost;
     matcher->thread_count += matcher->gathered;
     memset(matcher->next[id], 0, sizeof matcher->next[id]);
@@ -192,11 +192,11 @@ static uint16_t end_round(Matcher *matcher) {
 
 /* Also fills in the neighbouring bytes that every thread treats as it does this one. */
 static uint16_t learn_step(Matcher *matcher, uint16_t from, uint32_t byte) {
-    State state = matcher->states[from];
+    MatcherState state = matcher->states[from];
     uint32_t alike_from = 0, alike_to = UINT8_MAX;
     start_round(matcher);
     for (uint32_t i = 0; i < state.count; i++) {
-        const Frame *frame = &matcher->frames[matcher->threads[state.first + i]];
+        const StackFrame *frame = &matcher->frames[matcher->threads[state.first + i]];
         const GrammarNode *node = grammar_node(matcher->grammar, frame->rule);
         if (frame == &matcher->frames[FRAME_BOTTOM])
             continue;
@@ -223,8 +223,8 @@ static inline uint16_t step(Matcher *matcher, uint16_t from, uint8_t byte) {
 
 /* Keeps only the present state. Its frames are pushed anew in their order, so none is overwritten early. */
 static void forget(Matcher *matcher) {
-    State kept = matcher->states[matcher->current];
-    Frame *frames = matcher->frames;
+    MatcherState kept = matcher->states[matcher->current];
+    StackFrame *frames = matcher->frames;
     uint32_t count = matcher->frame_count;
     start_round(matcher);
     for (uint32_t i = 0; i < kept.count; i++)
@@ -285,7 +285,7 @@ uint32_t matcher_cost(const Matcher *matcher) {
 }
 
 bool matcher_in_thought(const Matcher *matcher) {
-    State state = matcher->states[matcher->current];
+    MatcherState state = matcher->states[matcher->current];
     for (uint32_t i = 0; i < state.count; i++) {
         Rule rule = matcher->frames[matcher->threads[state.first + i]].rule;
         if (rule >= matcher->grammar->thought_start && rule < matcher->grammar->thought_end)

@@ -27,7 +27,7 @@ static Value loop_attribute(const Loop *loop, Text name) {
     return undefined_value(name);
 }
 
-static Value find_member(Run *run, Value object, Value key) {
+static Value find_member(JinjaRun *run, Value object, Value key) {
     if (object.kind == VALUE_UNDEFINED)
         fail_type(run, "", object);
     if (object.kind == VALUE_DICT || object.kind == VALUE_NAMESPACE) {
@@ -40,19 +40,19 @@ static Value find_member(Run *run, Value object, Value key) {
     return object.kind == VALUE_LOOP ? loop_attribute(object.loop, key.text) : undefined_value(key.text);
 }
 
-static Value bind_method(Run *run, Value object, const Builtin *method) {
+static Value bind_method(JinjaRun *run, Value object, const Builtin *method) {
     Value *self = run_allocate(run, sizeof *self);
     *self = object;
     return (Value){.kind = VALUE_FUNCTION, .function = {method, self}};
 }
 
 /* As in Jinja, a.b prefers a method to a key, and a['b'] a key to a method. */
-Value value_attribute(Run *run, Value object, Text name) {
+Value value_attribute(JinjaRun *run, Value object, Text name) {
     const Builtin *method = method_find(object.kind, name);
     return method ? bind_method(run, object, method) : find_member(run, object, text_value(name));
 }
 
-Value value_subscript(Run *run, Value object, Value key) {
+Value value_subscript(JinjaRun *run, Value object, Value key) {
     if (is_integral(key) && (is_list(object) || object.kind == VALUE_STRING)) {
         int64_t index = key.integer < 0 ? key.integer + (int64_t)value_length(run, object) : key.integer;
         if (index >= 0 && is_list(object) && (size_t)index < object.list->count)
@@ -71,7 +71,7 @@ Value value_subscript(Run *run, Value object, Value key) {
     return found;
 }
 
-static int64_t slice_bound(Run *run, Value bound, int64_t length, int64_t stride, bool is_start) {
+static int64_t slice_bound(JinjaRun *run, Value bound, int64_t length, int64_t stride, bool is_start) {
     int64_t low = stride > 0 ? 0 : -1, high = length + low;
     if (bound.kind == VALUE_NONE)
         return (stride > 0) == is_start ? low : high;
@@ -80,7 +80,7 @@ static int64_t slice_bound(Run *run, Value bound, int64_t length, int64_t stride
     return index < low ? low : index > high ? high : index;
 }
 
-Value value_slice(Run *run, Value object, Value start, Value stop, Value step) {
+Value value_slice(JinjaRun *run, Value object, Value start, Value stop, Value step) {
     if (!is_list(object) && object.kind != VALUE_STRING)
         fail_type(run, "a list or string to slice", object);
     int64_t length = (int64_t)value_length(run, object);
@@ -95,7 +95,7 @@ Value value_slice(Run *run, Value object, Value start, Value stop, Value step) {
 
     const List *items = value_items(run, object);
     Value picked = container_value(run, object.kind == VALUE_TUPLE ? VALUE_TUPLE : VALUE_LIST);
-    Builder characters = {.run = run};
+    StringBuilder characters = {.run = run};
     for (int64_t i = from; stride > 0 ? i < to : i > to; i += stride) {
         if (object.kind == VALUE_STRING)
             builder_add(&characters, items->items[i].text);
@@ -105,7 +105,7 @@ Value value_slice(Run *run, Value object, Value start, Value stop, Value step) {
     return object.kind == VALUE_STRING ? text_value(builder_text(&characters)) : picked;
 }
 
-bool value_contains(Run *run, Value container, Value item) {
+bool value_contains(JinjaRun *run, Value container, Value item) {
     if (container.kind == VALUE_STRING)
         return text_find(run, container.text, expect_text(run, item), 0) >= 0;
     if (container.kind == VALUE_DICT)

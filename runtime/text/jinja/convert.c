@@ -2,7 +2,7 @@
 #include "formats/json_load.h"
 #include "runtime/text/jinja/value.h"
 
-static Value convert_string(Run *run, const char *data, size_t length, JsonPlace place) {
+static Value convert_string(JinjaRun *run, const char *data, size_t length, JsonPlace place) {
     if (length > JINJA_MAX_TEXT)
         run_fail(run, STATUS_INVALID, "a string is longer than %d MiB", JINJA_MAX_TEXT >> 20);
     bool trusted = place.trust && place.trust(place.variable, place.key, place.depth, data, length);
@@ -10,7 +10,7 @@ static Value convert_string(Run *run, const char *data, size_t length, JsonPlace
     return text_value(place.copy ? text_copy(run, text) : text);
 }
 
-static Value convert_container(Run *run, const json_t *json, JsonPlace place) {
+static Value convert_container(JinjaRun *run, const json_t *json, JsonPlace place) {
     Value result = container_value(run, json_is_array(json) ? VALUE_LIST : VALUE_DICT);
     run_enter(run);
     place.depth++;
@@ -27,7 +27,7 @@ static Value convert_container(Run *run, const json_t *json, JsonPlace place) {
     return result;
 }
 
-Value value_from_json(Run *run, const json_t *json, JsonPlace place) {
+Value value_from_json(JinjaRun *run, const json_t *json, JsonPlace place) {
     switch (json_typeof(json)) {
     case JSON_OBJECT:
     case JSON_ARRAY: return convert_container(run, json, place);
@@ -44,7 +44,7 @@ static bool trust_all(const char *variable, const char *key, int depth, const ch
     return true;
 }
 
-Value value_parse_json(Run *run, Text text) {
+Value value_parse_json(JinjaRun *run, Text text) {
     run_charge(run, text.length);
     Status status = json_load_text(text.data, text.length, JSON_DECODE_ANY | JSON_ALLOW_NUL, &run->parsed);
     if (status != STATUS_OK)

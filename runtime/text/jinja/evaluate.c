@@ -1,13 +1,13 @@
 /* The value of an expression. */
 #include "runtime/text/jinja/syntax.h"
 
-Scope *scope_create(Run *run, Scope *parent) {
+Scope *scope_create(JinjaRun *run, Scope *parent) {
     Scope *scope = run_allocate(run, sizeof *scope);
     scope->parent = parent;
     return scope;
 }
 
-static Value look_up(Run *run, const Scope *scope, Text name) {
+static Value look_up(JinjaRun *run, const Scope *scope, Text name) {
     for (; scope; scope = scope->parent) {
         const Value *found = dict_find(run, &scope->variables, text_value(name));
         if (found)
@@ -17,7 +17,7 @@ static Value look_up(Run *run, const Scope *scope, Text name) {
     return global ? (Value){.kind = VALUE_FUNCTION, .function = {global, NULL}} : undefined_value(name);
 }
 
-static void add_arguments(Run *run, Scope *scope, const Node *arguments, Call *call) {
+static void add_arguments(JinjaRun *run, Scope *scope, const Node *arguments, JinjaCall *call) {
     for (const Node *argument = arguments; argument; argument = argument->next) {
         Value value = evaluate(run, scope, argument->first);
         if (argument->name.length) {
@@ -34,7 +34,7 @@ static void add_arguments(Run *run, Scope *scope, const Node *arguments, Call *c
     }
 }
 
-static Value call_macro(Run *run, Value macro, const Call *call) {
+static Value call_macro(JinjaRun *run, Value macro, const JinjaCall *call) {
     Scope *scope = scope_create(run, macro.macro.scope);
     size_t index = 0;
     for (const Node *parameter = macro.macro.node->items; parameter; parameter = parameter->next, index++) {
@@ -64,10 +64,10 @@ static Value call_macro(Run *run, Value macro, const Call *call) {
 }
 
 /* A call, a filter or a test. It is kept out of line so that only calls pay for its stack frame. */
-__attribute__((noinline)) static Value evaluate_call(Run *run, Scope *scope, const Node *node) {
+__attribute__((noinline)) static Value evaluate_call(JinjaRun *run, Scope *scope, const Node *node) {
     /* Most argument lists fit here, so that a loop full of calls leaves no garbage. */
     Value positional[3];
-    Call call = {.positional = {.items = positional, .capacity = COUNT_OF(positional)}};
+    JinjaCall call = {.positional = {.items = positional, .capacity = COUNT_OF(positional)}};
     bool dotted = node->kind == NODE_CALL && node->first->kind == NODE_ATTRIBUTE;
     call.self = evaluate(run, scope, dotted ? node->first->first : node->first);
     add_arguments(run, scope, node->items, &call);
@@ -89,7 +89,7 @@ __attribute__((noinline)) static Value evaluate_call(Run *run, Scope *scope, con
     return builtin_call(run, callee.function.builtin, call);
 }
 
-static Value evaluate_container(Run *run, Scope *scope, const Node *node) {
+static Value evaluate_container(JinjaRun *run, Scope *scope, const Node *node) {
     Value result = container_value(run, (ValueKind)node->variant);
     for (const Node *item = node->items; item; item = item->next) {
         Value value = evaluate(run, scope, item);
@@ -103,7 +103,7 @@ static Value evaluate_container(Run *run, Scope *scope, const Node *node) {
     return result;
 }
 
-static Value evaluate_comparison(Run *run, Scope *scope, const Node *links, Value left) {
+static Value evaluate_comparison(JinjaRun *run, Scope *scope, const Node *links, Value left) {
     for (const Node *link = links; link; link = link->next) {
         Value right = evaluate(run, scope, link->first);
         if (!value_truth(value_operate(run, (Operator)link->variant, left, right)))
@@ -113,13 +113,13 @@ static Value evaluate_comparison(Run *run, Scope *scope, const Node *links, Valu
     return boolean_value(true);
 }
 
-static Value evaluate_slice(Run *run, Scope *scope, const Node *bounds, Value object) {
+static Value evaluate_slice(JinjaRun *run, Scope *scope, const Node *bounds, Value object) {
     Value start = evaluate(run, scope, bounds), stop = evaluate(run, scope, bounds->next);
     return value_slice(run, object, start, stop, evaluate(run, scope, bounds->next->next));
 }
 
 /* The nodes that begin by evaluating their first operand. */
-static Value evaluate_operation(Run *run, Scope *scope, const Node *node) {
+static Value evaluate_operation(JinjaRun *run, Scope *scope, const Node *node) {
     Value first = evaluate(run, scope, node->first);
     switch (node->kind) {
     case NODE_ATTRIBUTE: return value_attribute(run, first, node->name);
@@ -134,7 +134,7 @@ static Value evaluate_operation(Run *run, Scope *scope, const Node *node) {
     }
 }
 
-Value evaluate(Run *run, Scope *scope, const Node *node) {
+Value evaluate(JinjaRun *run, Scope *scope, const Node *node) {
     Value value;
     run->line = node->line;
     run_enter(run);

@@ -3,9 +3,9 @@
 
 typedef enum { FLOW_ON, FLOW_BREAK, FLOW_CONTINUE } Flow;
 
-static Flow execute_all(Builder *out, Scope *scope, const Node *statements);
+static Flow execute_all(StringBuilder *out, Scope *scope, const Node *statements);
 
-static void assign(Run *run, Scope *scope, const Node *target, Value value) {
+static void assign(JinjaRun *run, Scope *scope, const Node *target, Value value) {
     if (target->kind == NODE_NAME) {
         dict_set(run, &scope->variables, text_value(target->name), value);
     } else if (target->kind == NODE_ATTRIBUTE) {
@@ -25,7 +25,7 @@ static void assign(Run *run, Scope *scope, const Node *target, Value value) {
     }
 }
 
-static const List *loop_items(Run *run, Scope *inner, const Node *node) {
+static const List *loop_items(JinjaRun *run, Scope *inner, const Node *node) {
     const List *all = value_items(run, evaluate(run, inner->parent, node->first));
     if (!node->second)
         return all;
@@ -39,8 +39,8 @@ static const List *loop_items(Run *run, Scope *inner, const Node *node) {
     return kept;
 }
 
-static Flow execute_loop(Builder *out, Scope *scope, const Node *node) {
-    Run *run = out->run;
+static Flow execute_loop(StringBuilder *out, Scope *scope, const Node *node) {
+    JinjaRun *run = out->run;
     Scope *inner = scope_create(run, scope);
     Loop *loop = run_allocate(run, sizeof *loop);
     loop->items = loop_items(run, inner, node);
@@ -56,8 +56,8 @@ static Flow execute_loop(Builder *out, Scope *scope, const Node *node) {
     return FLOW_ON;
 }
 
-static Flow execute_one(Builder *out, Scope *scope, const Node *node) {
-    Run *run = out->run;
+static Flow execute_one(StringBuilder *out, Scope *scope, const Node *node) {
+    JinjaRun *run = out->run;
     switch (node->kind) {
     case NODE_IF:
         return execute_all(out, scope,
@@ -75,7 +75,7 @@ static Flow execute_one(Builder *out, Scope *scope, const Node *node) {
     return FLOW_ON;
 }
 
-static Flow execute_all(Builder *out, Scope *scope, const Node *statements) {
+static Flow execute_all(StringBuilder *out, Scope *scope, const Node *statements) {
     Flow flow = FLOW_ON;
     run_enter(out->run);
     for (const Node *node = statements; node && flow == FLOW_ON; node = node->next)
@@ -84,8 +84,8 @@ static Flow execute_all(Builder *out, Scope *scope, const Node *statements) {
     return flow;
 }
 
-Text execute(Run *run, Scope *scope, const Node *statements) {
-    Builder out = {.run = run};
+Text execute(JinjaRun *run, Scope *scope, const Node *statements) {
+    StringBuilder out = {.run = run};
     execute_all(&out, scope, statements);
     return builder_text(&out);
 }

@@ -5,52 +5,53 @@
 
 #include "runtime/text/jinja/value.h"
 
-static Value call_string_method(Run *run, const char *name, Call call) {
+static Value call_string_method(JinjaRun *run, const char *name, JinjaCall call) {
     call.self = text_value(value_text(run, call.self));
     return builtin_call(run, method_find(VALUE_STRING, text_of(name)), call);
 }
 
-static Value trim(Run *run, const Call *call) {
+static Value trim(JinjaRun *run, const JinjaCall *call) {
     return call_string_method(run, "strip", *call);
 }
 
-static Value replace(Run *run, const Call *call) {
+static Value replace(JinjaRun *run, const JinjaCall *call) {
     Value arguments[] = {text_value(value_text(run, call_argument(run, call, 0, "old", UNDEFINED))),
                          text_value(value_text(run, call_argument(run, call, 1, "new", UNDEFINED))),
                          call_argument(run, call, 2, "count", NONE)};
-    return call_string_method(run, "replace", (Call){.self = call->self, .positional = {arguments, 3, 3}});
+    return call_string_method(run, "replace",
+                              (JinjaCall){.self = call->self, .positional = {arguments, 3, 3}});
 }
 
-static Value recase(Run *run, const Call *call) {
+static Value recase(JinjaRun *run, const JinjaCall *call) {
     return text_value(text_recase(run, value_text(run, call->self), (LetterCase)call->variant));
 }
 
 enum { AS_IS, MARK_SAFE, ESCAPE };
 
-static Value to_string(Run *run, const Call *call) {
+static Value to_string(JinjaRun *run, const JinjaCall *call) {
     Text text = value_text(run, call->self);
     text.markup |= call->variant == MARK_SAFE;
     return text_value(call->variant == ESCAPE ? text_escape_html(run, text) : text);
 }
 
-static Value or_default(Run *run, const Call *call) {
+static Value or_default(JinjaRun *run, const JinjaCall *call) {
     bool if_false = value_truth(call_argument(run, call, 1, "boolean", NONE));
     bool missing = call->self.kind == VALUE_UNDEFINED || (if_false && !value_truth(call->self));
     return missing ? call_argument(run, call, 0, "default_value", string_value("")) : call->self;
 }
 
-static Text indentation(Run *run, Value width) {
+static Text indentation(JinjaRun *run, Value width) {
     return width.kind == VALUE_STRING ? width.text
                                       : value_operate(run, OP_MULTIPLY, string_value(" "), width).text;
 }
 
-static Value indent(Run *run, const Call *call) {
+static Value indent(JinjaRun *run, const JinjaCall *call) {
     Text margin = indentation(run, call_argument(run, call, 0, "width", integer_value(4)));
     bool first = value_truth(call_argument(run, call, 1, "first", NONE));
     bool blank = value_truth(call_argument(run, call, 2, "blank", NONE));
     Value ended = value_operate(run, OP_CONCAT, text_value(expect_text(run, call->self)), string_value("\n"));
-    const List *lines = call_string_method(run, "splitlines", (Call){.self = ended}).list;
-    Builder out = {.run = run};
+    const List *lines = call_string_method(run, "splitlines", (JinjaCall){.self = ended}).list;
+    StringBuilder out = {.run = run};
     for (size_t i = 0; i < lines->count; i++) {
         builder_add_string(&out, i ? "\n" : "", false);
         if (i ? blank || lines->items[i].text.length : first)
@@ -60,7 +61,7 @@ static Value indent(Run *run, const Call *call) {
     return text_value(builder_text(&out));
 }
 
-static Value truncate_text(Run *run, const Call *call) {
+static Value truncate_text(JinjaRun *run, const JinjaCall *call) {
     Text text = expect_text(run, call->self),
          end = expect_text(run, call_argument(run, call, 2, "end", string_value("...")));
     double limit = expect_number(run, call_argument(run, call, 0, "length", integer_value(255)));
@@ -75,14 +76,14 @@ static Value truncate_text(Run *run, const Call *call) {
     return value_operate(run, OP_CONCAT, text_value(text), text_value(end));
 }
 
-static Value format(Run *run, const Call *call) {
+static Value format(JinjaRun *run, const JinjaCall *call) {
     Value arguments = call->named.count ? list_copy(run, &call->named, VALUE_DICT)
                                         : list_copy(run, &call->positional, VALUE_TUPLE);
     return text_value(format_percent(run, value_text(run, call->self), arguments));
 }
 
 /* transformers' own filter, which unlike Jinja's keeps the order of keys and escapes no HTML. */
-static Value to_json(Run *run, const Call *call) {
+static Value to_json(JinjaRun *run, const JinjaCall *call) {
     Value width = call_argument(run, call, 1, "indent", NONE),
           separators = call_argument(run, call, 2, "separators", NONE);
     JsonStyle style = {.ascii = value_truth(call_argument(run, call, 0, "ensure_ascii", NONE)),
@@ -96,17 +97,17 @@ static Value to_json(Run *run, const Call *call) {
         style.item_separator = expect_text(run, value_subscript(run, separators, integer_value(0)));
         style.key_separator = expect_text(run, value_subscript(run, separators, integer_value(1)));
     }
-    Builder out = {.run = run};
+    StringBuilder out = {.run = run};
     print_json(&out, call->self, &style, 0);
     return text_value(builder_text(&out));
 }
 
-static Value from_json(Run *run, const Call *call) {
+static Value from_json(JinjaRun *run, const JinjaCall *call) {
     return value_parse_json(run, expect_text(run, call->self));
 }
 
 /* NAN if the value is neither a number nor the text of one. */
-static double read_number(Run *run, Value value) {
+static double read_number(JinjaRun *run, Value value) {
     if (is_number(value) || value.kind == VALUE_UNDEFINED)
         return expect_number(run, value);
     if (value.kind != VALUE_STRING)
@@ -117,12 +118,12 @@ static double read_number(Run *run, Value value) {
     return text.length && end == text.data + text.length && !strpbrk(text.data, "xX") ? number : NAN;
 }
 
-static Value to_float(Run *run, const Call *call) {
+static Value to_float(JinjaRun *run, const JinjaCall *call) {
     double number = read_number(run, call->self);
     return isnan(number) ? call_argument(run, call, 0, "default", float_value(0)) : float_value(number);
 }
 
-static Value to_integer(Run *run, const Call *call) {
+static Value to_integer(JinjaRun *run, const JinjaCall *call) {
     if (is_integral(call->self))
         return integer_value(call->self.integer);
     double number = read_number(run, call->self);
@@ -133,12 +134,12 @@ static Value to_integer(Run *run, const Call *call) {
     return integer_value((int64_t)number);
 }
 
-static Value absolute(Run *run, const Call *call) {
+static Value absolute(JinjaRun *run, const JinjaCall *call) {
     return value_operate(run, OP_MULTIPLY, call->self,
                          integer_value(expect_number(run, call->self) < 0 ? -1 : 1));
 }
 
-static Value round_number(Run *run, const Call *call) {
+static Value round_number(JinjaRun *run, const JinjaCall *call) {
     double number = expect_number(run, call->self);
     int64_t digits = expect_integer(run, call_argument(run, call, 0, "precision", integer_value(0)));
     Text method = expect_text(run, call_argument(run, call, 1, "method", string_value("common")));
@@ -152,7 +153,7 @@ static Value round_number(Run *run, const Call *call) {
     return is_integral(call->self) ? call->self : float_value(strtod(text, NULL));
 }
 
-static Value attribute(Run *run, const Call *call) {
+static Value attribute(JinjaRun *run, const JinjaCall *call) {
     Text name = expect_text(run, call_argument(run, call, 0, "name", NONE));
     bool is_key = call->self.kind == VALUE_DICT && !method_find(VALUE_DICT, name);
     return is_key ? undefined_value(name) : value_attribute(run, call->self, name);
@@ -189,7 +190,7 @@ const Builtin *filter_find(Text name) {
     return filter ? filter : builtin_find(SEQUENCE_FILTERS, name);
 }
 
-Value filter_apply(Run *run, Text name, Call call) {
+Value filter_apply(JinjaRun *run, Text name, JinjaCall call) {
     const Builtin *filter = filter_find(name);
     if (!filter)
         run_fail(run, STATUS_UNSUPPORTED, "the filter '%.*s' is not supported", TEXT_ARGS(name));

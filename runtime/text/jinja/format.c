@@ -37,10 +37,10 @@ static void read_field(Text format, size_t *at, Field *field) {
         field->type = format.data[(*at)++];
 }
 
-static Text convert(Run *run, Field field, Value value) {
+static Text convert(JinjaRun *run, Field field, Value value) {
     char digits[320 + MAX_PRECISION];
     int precision = field.precision < 0 ? 6 : (int)min_u64((uint64_t)field.precision, MAX_PRECISION);
-    Builder out = {.run = run};
+    StringBuilder out = {.run = run};
     switch (field.type) {
     case 's': builder_add(&out, value_text(run, value)); break;
     case 'r': print_repr(&out, value); break;
@@ -61,7 +61,7 @@ static Text convert(Run *run, Field field, Value value) {
     return field.precision < 0 ? text : text_slice(text, 0, text_offset(run, text, (size_t)field.precision));
 }
 
-static void print_field(Builder *out, Field field, Value value) {
+static void print_field(StringBuilder *out, Field field, Value value) {
     Text text = convert(out->run, field, value);
     int64_t padding = field.width - (int64_t)text_characters(out->run, text);
     bool zeros = field.zeros && is_number(value) && !field.left;
@@ -72,23 +72,23 @@ static void print_field(Builder *out, Field field, Value value) {
     builder_repeat(out, text_of(" "), field.left ? padding : 0);
 }
 
-static Value pick(Run *run, const List *values, size_t index) {
+static Value pick(JinjaRun *run, const List *values, size_t index) {
     if (index >= values->count)
         run_fail(run, STATUS_INVALID, "a format string has more fields than arguments");
     return values->items[index];
 }
 
-static Value pick_named(Run *run, const List *values, Text name) {
+static Value pick_named(JinjaRun *run, const List *values, Text name) {
     const Value *found = dict_find(run, values, text_value(name));
     if (!found)
         fail_type(run, "", undefined_value(name));
     return *found;
 }
 
-Text format_percent(Run *run, Text format, Value arguments) {
+Text format_percent(JinjaRun *run, Text format, Value arguments) {
     const List *values =
         arguments.kind == VALUE_TUPLE ? arguments.list : &(List){.items = &arguments, .count = 1};
-    Builder out = {.run = run};
+    StringBuilder out = {.run = run};
     size_t at = 0, used = 0;
     for (int64_t found, close; (found = text_find(run, format, text_of("%"), at)) >= 0;) {
         builder_add(&out, text_slice(format, at, (size_t)found));
@@ -115,7 +115,7 @@ Text format_percent(Run *run, Text format, Value arguments) {
 }
 
 /* Fills in the field that starts after the "{" at `at`, and gives the offset after its "}". */
-static size_t fill_braces(Builder *out, const Call *call, size_t at, size_t *used) {
+static size_t fill_braces(StringBuilder *out, const JinjaCall *call, size_t at, size_t *used) {
     Text format = call->self.text;
     size_t start = ++at;
     Value value;
@@ -145,9 +145,9 @@ static size_t fill_braces(Builder *out, const Call *call, size_t at, size_t *use
     return at + 1;
 }
 
-Value format_braces(Run *run, const Call *call) {
+Value format_braces(JinjaRun *run, const JinjaCall *call) {
     Text format = call->self.text;
-    Builder out = {.run = run};
+    StringBuilder out = {.run = run};
     for (size_t at = 0, used = 0; at < format.length;) {
         char byte = format.data[at];
         bool doubled = (byte == '{' || byte == '}') && peek(format, at + 1) == byte;

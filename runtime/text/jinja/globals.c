@@ -5,14 +5,14 @@
 
 enum { MAX_RANGE = 100000 }; /* as in Jinja's sandbox */
 
-Value call_argument(Run *run, const Call *call, size_t index, const char *name, Value fallback) {
+Value call_argument(JinjaRun *run, const JinjaCall *call, size_t index, const char *name, Value fallback) {
     if (index < call->positional.count)
         return call->positional.items[index];
     const Value *found = name ? dict_find(run, &call->named, string_value(name)) : NULL;
     return found ? *found : fallback;
 }
 
-Value builtin_call(Run *run, const Builtin *builtin, Call call) {
+Value builtin_call(JinjaRun *run, const Builtin *builtin, JinjaCall call) {
     call.variant = builtin->variant;
     run_enter(run);
     Value result = builtin->function(run, &call);
@@ -27,7 +27,7 @@ const Builtin *builtin_find(const Builtin *table, Text name) {
     return NULL;
 }
 
-static Value make_range(Run *run, const Call *call) {
+static Value make_range(JinjaRun *run, const JinjaCall *call) {
     bool has_start = call->positional.count > 1;
     int64_t at = has_start ? expect_integer(run, call->positional.items[0]) : 0;
     int64_t stop = expect_integer(run, call_argument(run, call, has_start, NULL, NONE));
@@ -45,21 +45,21 @@ static Value make_range(Run *run, const Call *call) {
 }
 
 /* dict() and namespace() */
-static Value make_dict(Run *run, const Call *call) {
+static Value make_dict(JinjaRun *run, const JinjaCall *call) {
     Value dict = container_value(run, VALUE_DICT);
-    Call update = *call;
+    JinjaCall update = *call;
     update.self = dict;
     builtin_call(run, method_find(VALUE_DICT, text_of("update")), update);
     dict.kind = (ValueKind)call->variant;
     return dict;
 }
 
-static Value raise_exception(Run *run, const Call *call) {
+static Value raise_exception(JinjaRun *run, const JinjaCall *call) {
     Text message = value_text(run, call_argument(run, call, 0, "message", UNDEFINED));
     run_fail(run, STATUS_INVALID, "%.*s", TEXT_ARGS(message));
 }
 
-static Value strftime_now(Run *run, const Call *call) {
+static Value strftime_now(JinjaRun *run, const JinjaCall *call) {
     Text format = expect_text(run, call_argument(run, call, 0, "format", NONE));
     time_t now = run->now ? (time_t)run->now : time(NULL);
     struct tm local;

@@ -4,7 +4,7 @@
 #include "runtime/text/jinja/syntax.h"
 
 struct JinjaTemplate {
-    Run run; /* owns the tree */
+    JinjaRun run; /* owns the tree */
     Text source;
     const Node *body;
 };
@@ -17,7 +17,7 @@ typedef struct {
     Text result;
 } Rendering;
 
-static void compile(Run *run, void *job) {
+static void compile(JinjaRun *run, void *job) {
     JinjaTemplate *compiled = job;
     compiled->body = parse_template(run, lex(run, compiled->source));
 }
@@ -45,7 +45,7 @@ void jinja_destroy(JinjaTemplate *compiled) {
     free(compiled);
 }
 
-static void render(Run *run, void *job) {
+static void render(JinjaRun *run, void *job) {
     Rendering *rendering = job;
     Scope *scope = scope_create(run, NULL);
     for (size_t i = 0; i < rendering->count; i++) {
@@ -77,7 +77,7 @@ static Status copy_out(Text result, JinjaOutput *output) {
 
 Status jinja_render(const JinjaTemplate *compiled, const json_t *const *variables, size_t count,
                     JinjaTrust *trust, int64_t now, JinjaOutput *output) {
-    Run run = {.now = now};
+    JinjaRun run = {.now = now};
     Rendering rendering = {.body = compiled->body, .variables = variables, .count = count, .trust = trust};
     *output = (JinjaOutput){0};
     Status status = run_guarded(&run, render, &rendering);
@@ -92,16 +92,16 @@ typedef struct {
     Text result;
 } Printing;
 
-static void print_value(Run *run, void *job) {
+static void print_value(JinjaRun *run, void *job) {
     Printing *printing = job;
     JsonStyle style = {.item_separator = text_of(", "), .key_separator = text_of(": ")};
-    Builder out = {.run = run};
+    StringBuilder out = {.run = run};
     print_json(&out, value_from_json(run, printing->value, (JsonPlace){0}), &style, 0);
     printing->result = builder_text(&out);
 }
 
 Status jinja_to_json(const json_t *value, char **text) {
-    Run run = {0};
+    JinjaRun run = {0};
     Printing printing = {.value = value};
     *text = NULL;
     Status status = run_guarded(&run, print_value, &printing);

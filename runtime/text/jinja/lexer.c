@@ -6,7 +6,7 @@
 #include "runtime/text/jinja/syntax.h"
 
 typedef struct {
-    Run *run;
+    JinjaRun *run;
     Text source; /* followed by a NUL, so looking one byte ahead is safe */
     size_t at;
     Lexeme **tail;
@@ -90,7 +90,7 @@ static size_t read_code(const char *digits, size_t most, int base, int32_t *code
 }
 
 /* `escape` follows a backslash. Gives the number of bytes used. */
-static size_t lex_escape(Builder *out, const char *escape) {
+static size_t lex_escape(StringBuilder *out, const char *escape) {
     static const char names[] = "ntrabfv\\'\"", meanings[] = "\n\t\r\a\b\f\v\\'\"";
     const char *name = *escape ? strchr(names, *escape) : NULL;
     size_t digits = *escape == 'x' ? 2 : *escape == 'u' ? 4 : *escape == 'U' ? 8 : 0, used = 1;
@@ -112,7 +112,7 @@ static size_t lex_escape(Builder *out, const char *escape) {
 
 static void lex_string(Lexer *lexer) {
     Text text = rest(lexer);
-    Builder out = {.run = lexer->run};
+    StringBuilder out = {.run = lexer->run};
     size_t at = 1;
     for (; at < text.length && text.data[at] != text.data[0]; at++) {
         if (text.data[at] == '\\')
@@ -248,14 +248,14 @@ static size_t find_opener(const Lexer *lexer) {
 }
 
 /* Jinja reads every kind of line end as "\n", and drops the last. */
-static Text prepare_source(Run *run, Text source) {
+static Text prepare_source(JinjaRun *run, Text source) {
     source = text_replace(run, source, text_of("\r\n"), text_of("\n"), -1);
     source = text_replace(run, source, text_of("\r"), text_of("\n"), -1);
     source.length -= source.length && source.data[source.length - 1] == '\n';
     return text_copy(run, source);
 }
 
-const Lexeme *lex(Run *run, Text source) {
+const Lexeme *lex(JinjaRun *run, Text source) {
     Lexeme *first = NULL;
     Lexer lexer = {.run = run, .source = prepare_source(run, source), .tail = &first};
     run->line = 1;

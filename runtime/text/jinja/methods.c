@@ -9,21 +9,21 @@ static Value remove_items(List *list, size_t index, size_t count) {
     return last;
 }
 
-static Value copy(Run *run, const Call *call) {
+static Value copy(JinjaRun *run, const JinjaCall *call) {
     return list_copy(run, call->self.list, call->self.kind);
 }
 
-static Value append(Run *run, const Call *call) {
+static Value append(JinjaRun *run, const JinjaCall *call) {
     list_add(run, call->self.list, call_argument(run, call, 0, NULL, NONE));
     return NONE;
 }
 
-static Value extend(Run *run, const Call *call) {
+static Value extend(JinjaRun *run, const JinjaCall *call) {
     list_extend(run, call->self.list, value_items(run, call_argument(run, call, 0, NULL, NONE)));
     return NONE;
 }
 
-static Value pop_item(Run *run, const Call *call) {
+static Value pop_item(JinjaRun *run, const JinjaCall *call) {
     int64_t count = (int64_t)call->self.list->count;
     int64_t index = expect_integer(run, call_argument(run, call, 0, NULL, integer_value(-1)));
     if (index < -count || index >= count)
@@ -34,7 +34,7 @@ static Value pop_item(Run *run, const Call *call) {
 
 enum { SEARCH_INDEX, SEARCH_COUNT };
 
-static Value search(Run *run, const Call *call) {
+static Value search(JinjaRun *run, const JinjaCall *call) {
     Value wanted = call_argument(run, call, 0, NULL, NONE);
     int64_t count = 0;
     for (size_t i = 0; i < call->self.list->count; i++) {
@@ -49,7 +49,7 @@ static Value search(Run *run, const Call *call) {
 
 enum { KEY_GET, KEY_POP };
 
-static Value get(Run *run, const Call *call) {
+static Value get(JinjaRun *run, const JinjaCall *call) {
     List *dict = call->self.list;
     const Value *found = dict_find(run, dict, call_argument(run, call, 0, NULL, NONE));
     if (!found)
@@ -57,11 +57,11 @@ static Value get(Run *run, const Call *call) {
     return call->variant == KEY_POP ? remove_items(dict, (size_t)(found - dict->items) - 1, 2) : *found;
 }
 
-static Value view(Run *run, const Call *call) {
+static Value view(JinjaRun *run, const JinjaCall *call) {
     return dict_list(run, call->self.list, call->variant);
 }
 
-static Value update(Run *run, const Call *call) {
+static Value update(JinjaRun *run, const JinjaCall *call) {
     Value source = call_argument(run, call, 0, NULL, UNDEFINED);
     const List *pairs =
         source.kind == VALUE_DICT ? dict_list(run, source.list, DICT_ITEMS).list : value_items(run, source);
@@ -76,7 +76,7 @@ static Value update(Run *run, const Call *call) {
     return NONE;
 }
 
-static Value cycle(Run *run, const Call *call) {
+static Value cycle(JinjaRun *run, const JinjaCall *call) {
     if (!call->positional.count)
         run_fail(run, STATUS_INVALID, "loop.cycle has nothing to cycle through");
     return call->positional.items[call->self.loop->index % call->positional.count];

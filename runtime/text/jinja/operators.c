@@ -3,8 +3,8 @@
 
 #include "runtime/text/jinja/value.h"
 
-static Value join_texts(Run *run, Text a, Text b, bool markup) {
-    Builder out = {.run = run};
+static Value join_texts(JinjaRun *run, Text a, Text b, bool markup) {
+    StringBuilder out = {.run = run};
     builder_reserve(&out, (size_t)a.length + b.length);
     builder_add(&out, markup ? text_escape_html(run, a) : a);
     builder_add(&out, markup ? text_escape_html(run, b) : b);
@@ -13,9 +13,9 @@ static Value join_texts(Run *run, Text a, Text b, bool markup) {
     return joined;
 }
 
-static Value repeat(Run *run, Value sequence, int64_t count) {
+static Value repeat(JinjaRun *run, Value sequence, int64_t count) {
     if (sequence.kind == VALUE_STRING) {
-        Builder out = {.run = run};
+        StringBuilder out = {.run = run};
         builder_repeat(&out, sequence.text, count);
         return text_value(builder_text(&out));
     }
@@ -33,7 +33,7 @@ static bool power_overflows(int64_t base, int64_t exponent, int64_t *result) {
     return false;
 }
 
-static int64_t operate_on_integers(Run *run, Operator op, int64_t a, int64_t b) {
+static int64_t operate_on_integers(JinjaRun *run, Operator op, int64_t a, int64_t b) {
     int64_t result = 0;
     bool overflow;
     switch (op) {
@@ -67,7 +67,7 @@ static double operate_on_floats(Operator op, double a, double b) {
     return op == OP_MODULO ? rest : round((a - rest) / b);
 }
 
-static Value calculate(Run *run, Operator op, Value a, Value b) {
+static Value calculate(JinjaRun *run, Operator op, Value a, Value b) {
     if (op == OP_ADD && a.kind == VALUE_STRING) {
         Text right = expect_text(run, b);
         return join_texts(run, a.text, right, a.text.markup || right.markup);
@@ -94,7 +94,7 @@ static Value calculate(Run *run, Operator op, Value a, Value b) {
     return float_value(operate_on_floats(op, x, y));
 }
 
-Value value_operate(Run *run, Operator op, Value a, Value b) {
+Value value_operate(JinjaRun *run, Operator op, Value a, Value b) {
     switch (op) {
     case OP_CONCAT: return join_texts(run, value_text(run, a), value_text(run, b), false);
     case OP_EQUAL: return boolean_value(value_equal(run, a, b));

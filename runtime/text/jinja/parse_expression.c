@@ -1,13 +1,13 @@
 /* Expressions, by recursive descent from the loosest binding to the tightest. */
 #include "runtime/text/jinja/syntax.h"
 
-Node *parser_node(Parser *parser, NodeKind kind, Node *first) {
+Node *parser_node(TemplateParser *parser, SyntaxKind kind, Node *first) {
     Node *node = run_allocate(parser->run, sizeof *node);
     *node = (Node){.kind = kind, .line = parser->at->line, .first = first};
     return node;
 }
 
-void parser_advance(Parser *parser) {
+void parser_advance(TemplateParser *parser) {
     parser->at = parser->at->next;
     parser->run->line = parser->at->line;
 }
@@ -16,27 +16,27 @@ static bool is_word(const Lexeme *lexeme, const char *word) {
     return (lexeme->kind == LEX_NAME || lexeme->kind == LEX_SYMBOL) && text_is(lexeme->text, word);
 }
 
-bool parser_sees(const Parser *parser, const char *word) {
+bool parser_sees(const TemplateParser *parser, const char *word) {
     return is_word(parser->at, word);
 }
 
-bool parser_accept(Parser *parser, const char *word) {
+bool parser_accept(TemplateParser *parser, const char *word) {
     bool found = parser_sees(parser, word);
     if (found)
         parser_advance(parser);
     return found;
 }
 
-void parser_fail(Parser *parser, const char *expected) {
+void parser_fail(TemplateParser *parser, const char *expected) {
     run_fail(parser->run, STATUS_DAMAGED, "expected %s, found %.*s", expected, TEXT_ARGS(parser->at->text));
 }
 
-void parser_expect(Parser *parser, const char *word) {
+void parser_expect(TemplateParser *parser, const char *word) {
     if (!parser_accept(parser, word))
         parser_fail(parser, word);
 }
 
-Text parser_name(Parser *parser) {
+Text parser_name(TemplateParser *parser) {
     Text name = parser->at->text;
     if (parser->at->kind != LEX_NAME)
         parser_fail(parser, "a name");
@@ -44,13 +44,13 @@ Text parser_name(Parser *parser) {
     return name;
 }
 
-static Node *literal_node(Parser *parser, Value value) {
+static Node *literal_node(TemplateParser *parser, Value value) {
     Node *node = parser_node(parser, NODE_LITERAL, NULL);
     node->value = value;
     return node;
 }
 
-static Node *container_node(Parser *parser, ValueKind kind, Node *items) {
+static Node *container_node(TemplateParser *parser, ValueKind kind, Node *items) {
     Node *node = parser_node(parser, NODE_CONTAINER, NULL);
     node->variant = kind;
     node->items = items;
@@ -58,7 +58,7 @@ static Node *container_node(Parser *parser, ValueKind kind, Node *items) {
 }
 
 /* Members with commas between them, up to `close`. A member may be a chain of nodes. */
-static Node *parse_members(Parser *parser, Node *(*member)(Parser *), const char *close) {
+static Node *parse_members(TemplateParser *parser, Node *(*member)(TemplateParser *), const char *close) {
     Node *first = NULL, **tail = &first;
     while (!parser_sees(parser, close)) {
         for (*tail = member(parser); *tail;)
@@ -70,7 +70,7 @@ static Node *parse_members(Parser *parser, Node *(*member)(Parser *), const char
     return first;
 }
 
-Node *parse_tuple(Parser *parser, Node *(*member)(Parser *)) {
+Node *parse_tuple(TemplateParser *parser, Node *(*member)(TemplateParser *)) {
     Node *first = member(parser);
     if (!parser_sees(parser, ","))
         return first;
@@ -80,14 +80,14 @@ Node *parse_tuple(Parser *parser, Node *(*member)(Parser *)) {
     return container_node(parser, VALUE_TUPLE, first);
 }
 
-static Node *parse_entry(Parser *parser) {
+static Node *parse_entry(TemplateParser *parser) {
     Node *key = parse_expression(parser);
     parser_expect(parser, ":");
     key->next = parse_expression(parser);
     return key;
 }
 
-static Node *parse_argument(Parser *parser) {
+static Node *parse_argument(TemplateParser *parser) {
     Node *node = parser_node(parser, NODE_ARGUMENT, NULL);
     if (parser->at->kind == LEX_NAME && is_word(parser->at->next, "=")) {
         node->name = parser_name(parser);
@@ -99,7 +99,7 @@ static Node *parse_argument(Parser *parser) {
     return node;
 }
 
-static Node *parse_literal(Parser *parser) {
+static Node *parse_literal(TemplateParser *parser) {
     Node *node = literal_node(parser, parser->at->value);
     for (parser_advance(parser); node->value.kind == VALUE_STRING && parser->at->value.kind == VALUE_STRING;
          parser_advance(parser))
@@ -107,7 +107,7 @@ static Node *parse_literal(Parser *parser) {
     return node;
 }
 
-static Node *parse_primary(Parser *parser) {
+static Node *parse_primary(TemplateParser *parser) {
     if (parser->at->kind == LEX_LITERAL)
         return parse_literal(parser);
     if (parser_accept(parser, "true") || parser_accept(parser, "True"))
@@ -133,12 +133,12 @@ static Node *parse_primary(Parser *parser) {
     return node;
 }
 
-static Node *parse_slice_bound(Parser *parser) {
+static Node *parse_slice_bound(TemplateParser *parser) {
     return parser_sees(parser, ":") || parser_sees(parser, "]") ? literal_node(parser, NONE)
                                                                 : parse_expression(parser);
 }
 
-static Node *parse_subscript(Parser *parser, Node *subject) {
+static Node *parse_subscript(TemplateParser *parser, Node *subject) {
     Node *node = parser_node(parser, NODE_SUBSCRIPT, subject), *start = parse_slice_bound(parser);
     if (parser_accept(parser, ":")) {
         node->kind = NODE_SLICE;
@@ -153,7 +153,7 @@ static Node *parse_subscript(Parser *parser, Node *subject) {
     return node;
 }
 
-static Node *parse_postfix(Parser *parser, Node *node) {
+static Node *parse_postfix(TemplateParser *parser, Node *node) {
     for (;;) {
         if (parser_accept(parser, "[")) {
             node = parse_subscript(parser, node);
@@ -172,7 +172,7 @@ static Node *parse_postfix(Parser *parser, Node *node) {
     }
 }
 
-Node *parse_filter(Parser *parser, Node *subject) {
+Node *parse_filter(TemplateParser *parser, Node *subject) {
     Node *node = parser_node(parser, NODE_FILTER, subject);
     node->name = parser_name(parser);
     if (parser_accept(parser, "("))
@@ -181,7 +181,7 @@ Node *parse_filter(Parser *parser, Node *subject) {
 }
 
 /* A test takes one argument without brackets: x is divisibleby 3. */
-static Node *parse_test(Parser *parser, Node *subject) {
+static Node *parse_test(TemplateParser *parser, Node *subject) {
     bool negated = parser_accept(parser, "not"), bracketed = is_word(parser->at->next, "(");
     Node *node = parse_filter(parser, subject);
     node->kind = NODE_TEST;
@@ -193,7 +193,7 @@ static Node *parse_test(Parser *parser, Node *subject) {
     return negated ? parser_node(parser, NODE_NOT, node) : node;
 }
 
-static Node *parse_signed(Parser *parser) {
+static Node *parse_signed(TemplateParser *parser) {
     int sign = parser_accept(parser, "-") ? -1 : parser_accept(parser, "+") ? 1 : 0;
     if (!sign)
         return parse_postfix(parser, parse_primary(parser));
@@ -205,7 +205,7 @@ static Node *parse_signed(Parser *parser) {
     return node;
 }
 
-static Node *parse_filtered(Parser *parser) {
+static Node *parse_filtered(TemplateParser *parser) {
     for (Node *node = parse_signed(parser);;) {
         if (parser_accept(parser, "|"))
             node = parse_filter(parser, node);
@@ -218,7 +218,7 @@ static Node *parse_filtered(Parser *parser) {
 
 enum { LEVEL_COMPARE, LEVEL_SUM, LEVEL_CONCAT, LEVEL_PRODUCT, LEVEL_POWER, LEVEL_COUNT };
 
-static bool accept_operator(Parser *parser, int level, Operator *op) {
+static bool accept_operator(TemplateParser *parser, int level, Operator *op) {
     static const struct {
         const char *word;
         int level;
@@ -251,7 +251,7 @@ static bool accept_operator(Parser *parser, int level, Operator *op) {
     return false;
 }
 
-static Node *parse_arithmetic(Parser *parser, int level) {
+static Node *parse_arithmetic(TemplateParser *parser, int level) {
     if (level == LEVEL_COUNT)
         return parse_filtered(parser);
     Node *node = parse_arithmetic(parser, level + 1);
@@ -263,7 +263,7 @@ static Node *parse_arithmetic(Parser *parser, int level) {
     return node;
 }
 
-static Node *parse_comparison(Parser *parser) {
+static Node *parse_comparison(TemplateParser *parser) {
     Node *left = parse_arithmetic(parser, LEVEL_SUM), *links = NULL, **tail = &links;
     for (Operator op; accept_operator(parser, LEVEL_COMPARE, &op); tail = &(*tail)->next) {
         *tail = parser_node(parser, NODE_ARGUMENT, parse_arithmetic(parser, LEVEL_SUM));
@@ -276,7 +276,7 @@ static Node *parse_comparison(Parser *parser) {
     return node;
 }
 
-static Node *parse_negation(Parser *parser) {
+static Node *parse_negation(TemplateParser *parser) {
     run_enter(parser->run);
     Node *node = parser_accept(parser, "not") ? parser_node(parser, NODE_NOT, parse_negation(parser))
                                               : parse_comparison(parser);
@@ -284,7 +284,8 @@ static Node *parse_negation(Parser *parser) {
     return node;
 }
 
-static Node *parse_logic(Parser *parser, const char *word, NodeKind kind, Node *(*operand)(Parser *)) {
+static Node *parse_logic(TemplateParser *parser, const char *word, SyntaxKind kind,
+                         Node *(*operand)(TemplateParser *)) {
     Node *node = operand(parser);
     while (parser_accept(parser, word)) {
         node = parser_node(parser, kind, node);
@@ -293,15 +294,15 @@ static Node *parse_logic(Parser *parser, const char *word, NodeKind kind, Node *
     return node;
 }
 
-static Node *parse_conjunction(Parser *parser) {
+static Node *parse_conjunction(TemplateParser *parser) {
     return parse_logic(parser, "and", NODE_AND, parse_negation);
 }
 
-Node *parse_disjunction(Parser *parser) {
+Node *parse_disjunction(TemplateParser *parser) {
     return parse_logic(parser, "or", NODE_OR, parse_conjunction);
 }
 
-Node *parse_expression(Parser *parser) {
+Node *parse_expression(TemplateParser *parser) {
     run_enter(parser->run);
     Node *node = parse_disjunction(parser);
     while (parser_accept(parser, "if")) {

@@ -1,16 +1,16 @@
 /* Tags. Block assignments, filter blocks and call blocks become expressions around a captured body. */
 #include "runtime/text/jinja/syntax.h"
 
-static Node *parse_body(Parser *parser);
+static Node *parse_body(TemplateParser *parser);
 
-static void expect_close(Parser *parser) {
+static void expect_close(TemplateParser *parser) {
     if (parser->at->kind != LEX_CLOSE)
         parser_fail(parser, "the end of the tag");
     parser_advance(parser);
 }
 
 /* The end of the opening tag, the body, and the closing tag up to its name. */
-static Node *parse_block(Parser *parser, const char *closer) {
+static Node *parse_block(TemplateParser *parser, const char *closer) {
     expect_close(parser);
     Node *body = parse_body(parser);
     parser_expect(parser, closer);
@@ -18,7 +18,7 @@ static Node *parse_block(Parser *parser, const char *closer) {
 }
 
 /* The same for a body whose output is a value, and which "break" therefore cannot leave. */
-static Node *parse_closed_block(Parser *parser, const char *closer) {
+static Node *parse_closed_block(TemplateParser *parser, const char *closer) {
     int loops = parser->loops;
     parser->loops = 0;
     Node *body = parse_block(parser, closer);
@@ -26,7 +26,7 @@ static Node *parse_closed_block(Parser *parser, const char *closer) {
     return body;
 }
 
-static Node *parse_target(Parser *parser) {
+static Node *parse_target(TemplateParser *parser) {
     Node *node;
     if (parser_accept(parser, "(")) {
         run_enter(parser->run);
@@ -44,7 +44,7 @@ static Node *parse_target(Parser *parser) {
     return node;
 }
 
-static void parse_if(Parser *parser, Node *node) {
+static void parse_if(TemplateParser *parser, Node *node) {
     for (;; node = node->third = parser_node(parser, NODE_IF, NULL)) {
         node->first = parse_tuple(parser, parse_expression);
         expect_close(parser);
@@ -58,7 +58,7 @@ static void parse_if(Parser *parser, Node *node) {
         parser_expect(parser, "endif");
 }
 
-static void parse_for(Parser *parser, Node *node) {
+static void parse_for(TemplateParser *parser, Node *node) {
     node->items = parse_tuple(parser, parse_target);
     parser_expect(parser, "in");
     node->first = parse_tuple(parser, parse_disjunction);
@@ -77,7 +77,7 @@ static void parse_for(Parser *parser, Node *node) {
 }
 
 /* A body that goes through any filters named in its opening tag. */
-static Node *parse_capture(Parser *parser, bool starts_with_filter, const char *closer) {
+static Node *parse_capture(TemplateParser *parser, bool starts_with_filter, const char *closer) {
     Node *capture = parser_node(parser, NODE_CAPTURE, NULL);
     Node *node = starts_with_filter ? parse_filter(parser, capture) : capture;
     while (parser_accept(parser, "|"))
@@ -86,18 +86,18 @@ static Node *parse_capture(Parser *parser, bool starts_with_filter, const char *
     return node;
 }
 
-static void parse_set(Parser *parser, Node *node) {
+static void parse_set(TemplateParser *parser, Node *node) {
     node->items = parse_tuple(parser, parse_target);
     node->first = parser_accept(parser, "=") ? parse_tuple(parser, parse_expression)
                                              : parse_capture(parser, false, "endset");
 }
 
-static void parse_filter_block(Parser *parser, Node *node) {
+static void parse_filter_block(TemplateParser *parser, Node *node) {
     node->first = parse_capture(parser, true, "endfilter");
 }
 
 /* After the "(". */
-static Node *parse_parameters(Parser *parser) {
+static Node *parse_parameters(TemplateParser *parser) {
     Node *first = NULL;
     for (Node **tail = &first; !parser_sees(parser, ")"); tail = &(*tail)->next) {
         *tail = parser_node(parser, NODE_NAME, NULL);
@@ -111,14 +111,14 @@ static Node *parse_parameters(Parser *parser) {
     return first;
 }
 
-static void parse_macro(Parser *parser, Node *node) {
+static void parse_macro(TemplateParser *parser, Node *node) {
     node->name = parser_name(parser);
     parser_expect(parser, "(");
     node->items = parse_parameters(parser);
     node->body = parse_closed_block(parser, "endmacro");
 }
 
-static void parse_call_block(Parser *parser, Node *node) {
+static void parse_call_block(TemplateParser *parser, Node *node) {
     Node *caller = parser_node(parser, NODE_MACRO, NULL),
          *argument = parser_node(parser, NODE_ARGUMENT, caller);
     if (parser_accept(parser, "("))
@@ -132,7 +132,7 @@ static void parse_call_block(Parser *parser, Node *node) {
     node->first->items = argument;
 }
 
-static void parse_with(Parser *parser, Node *node) {
+static void parse_with(TemplateParser *parser, Node *node) {
     Node **tail = &node->body;
     for (; parser->at->kind != LEX_CLOSE; tail = &(*tail)->next) {
         *tail = parser_node(parser, NODE_SET, NULL);
@@ -145,21 +145,21 @@ static void parse_with(Parser *parser, Node *node) {
 }
 
 /* transformers' marker for the assistant's text, which matters only in training. */
-static void parse_generation(Parser *parser, Node *node) {
+static void parse_generation(TemplateParser *parser, Node *node) {
     node->body = parse_block(parser, "endgeneration");
 }
 
-static void parse_jump(Parser *parser, Node *node) {
+static void parse_jump(TemplateParser *parser, Node *node) {
     if (!parser->loops)
         run_fail(parser->run, STATUS_DAMAGED, "%s outside a loop",
                  node->kind == NODE_BREAK ? "break" : "continue");
 }
 
-static Node *parse_tag(Parser *parser) {
+static Node *parse_tag(TemplateParser *parser) {
     static const struct {
         const char *name;
-        NodeKind kind;
-        void (*parse)(Parser *, Node *);
+        SyntaxKind kind;
+        void (*parse)(TemplateParser *, Node *);
     } tags[] = {
         {"if", NODE_IF, parse_if},
         {"for", NODE_FOR, parse_for},
@@ -182,13 +182,13 @@ static Node *parse_tag(Parser *parser) {
     run_fail(parser->run, STATUS_UNSUPPORTED, "the tag '%.*s' is not supported", TEXT_ARGS(parser->at->text));
 }
 
-static bool closes_body(const Parser *parser) {
+static bool closes_body(const TemplateParser *parser) {
     return parser_sees(parser, "else") || parser_sees(parser, "elif") ||
            text_has_at(parser->at->text, 0, text_of("end"));
 }
 
 /* Stops at the end, or at the name of a tag that belongs to the enclosing one. */
-static Node *parse_body(Parser *parser) {
+static Node *parse_body(TemplateParser *parser) {
     Node *first = NULL;
     run_enter(parser->run);
     for (Node **tail = &first; parser->at->kind != LEX_END; tail = &(*tail)->next) {
@@ -211,8 +211,8 @@ static Node *parse_body(Parser *parser) {
     return first;
 }
 
-const Node *parse_template(Run *run, const Lexeme *lexemes) {
-    Parser parser = {.run = run, .at = lexemes};
+const Node *parse_template(JinjaRun *run, const Lexeme *lexemes) {
+    TemplateParser parser = {.run = run, .at = lexemes};
     const Node *body = parse_body(&parser);
     if (parser.at->kind != LEX_END)
         run_fail(run, STATUS_DAMAGED, "'%.*s' has no opening tag", TEXT_ARGS(parser.at->text));

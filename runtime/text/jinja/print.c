@@ -6,12 +6,12 @@
 
 #include "runtime/text/jinja/value.h"
 
-static void print(Builder *out, const char *string) {
+static void print(StringBuilder *out, const char *string) {
     builder_add_string(out, string, false);
 }
 
 /* The fewest digits that read back as the same number. */
-static void print_float(Builder *out, double real, bool json) {
+static void print_float(StringBuilder *out, double real, bool json) {
     if (!isfinite(real)) {
         print(out, real < 0 ? "-" : "");
         print(out, isnan(real) ? (json ? "NaN" : "nan") : (json ? "Infinity" : "inf"));
@@ -28,7 +28,7 @@ static void print_float(Builder *out, double real, bool json) {
     print(out, text);
 }
 
-static void print_escape(Builder *out, char letter, int digits, int32_t code, bool foreign) {
+static void print_escape(StringBuilder *out, char letter, int digits, int32_t code, bool foreign) {
     char text[16];
     snprintf(text, sizeof text, "\\%c%0*x", letter, digits, (unsigned)code);
     builder_add_string(out, text, foreign);
@@ -40,7 +40,7 @@ static bool is_printable(int32_t code) {
 }
 
 /* `json` is NULL for repr. */
-static void print_quoted(Builder *out, Text text, const JsonStyle *json) {
+static void print_quoted(StringBuilder *out, Text text, const JsonStyle *json) {
     bool doubled = json || (memchr(text.data, '\'', text.length) && !memchr(text.data, '"', text.length));
     const char *quote = doubled ? "\"" : "'", *named = json ? "\n\r\t\b\f" : "\n\r\t";
     print(out, quote);
@@ -67,7 +67,7 @@ static void print_quoted(Builder *out, Text text, const JsonStyle *json) {
     print(out, quote);
 }
 
-static void print_members(Builder *out, Value value, const char *open, const char *close) {
+static void print_members(StringBuilder *out, Value value, const char *open, const char *close) {
     bool keyed = !is_list(value);
     run_enter(out->run);
     print(out, open);
@@ -79,7 +79,7 @@ static void print_members(Builder *out, Value value, const char *open, const cha
     run_leave(out->run);
 }
 
-void print_repr(Builder *out, Value value) {
+void print_repr(StringBuilder *out, Value value) {
     char digits[24];
     switch (value.kind) {
     case VALUE_UNDEFINED: print(out, "Undefined"); break;
@@ -100,23 +100,23 @@ void print_repr(Builder *out, Value value) {
     }
 }
 
-Text value_text(Run *run, Value value) {
+Text value_text(JinjaRun *run, Value value) {
     if (value.kind == VALUE_STRING)
         return value.text;
-    Builder out = {.run = run};
+    StringBuilder out = {.run = run};
     if (value.kind != VALUE_UNDEFINED)
         print_repr(&out, value);
     return builder_text(&out);
 }
 
-static void print_line_break(Builder *out, const JsonStyle *style, int level) {
+static void print_line_break(StringBuilder *out, const JsonStyle *style, int level) {
     if (style->multiline) {
         print(out, "\n");
         builder_repeat(out, style->indent, level);
     }
 }
 
-static void print_json_key(Builder *out, Value key, const JsonStyle *style) {
+static void print_json_key(StringBuilder *out, Value key, const JsonStyle *style) {
     if (key.kind > VALUE_STRING)
         fail_type(out->run, "a string or number as a JSON key", key);
     const char *quote = key.kind == VALUE_STRING ? "" : "\"";
@@ -126,8 +126,8 @@ static void print_json_key(Builder *out, Value key, const JsonStyle *style) {
     builder_add(out, style->key_separator);
 }
 
-static void print_json_members(Builder *out, Value value, const JsonStyle *style, int level) {
-    Run *run = out->run;
+static void print_json_members(StringBuilder *out, Value value, const JsonStyle *style, int level) {
+    JinjaRun *run = out->run;
     bool keyed = value.kind == VALUE_DICT;
     const List *members = value.list;
     if (keyed) {
@@ -155,7 +155,7 @@ static void print_json_members(Builder *out, Value value, const JsonStyle *style
     run_leave(run);
 }
 
-void print_json(Builder *out, Value value, const JsonStyle *style, int level) {
+void print_json(StringBuilder *out, Value value, const JsonStyle *style, int level) {
     switch (value.kind) {
     case VALUE_NONE: print(out, "null"); break;
     case VALUE_BOOLEAN: print(out, value.integer ? "true" : "false"); break;

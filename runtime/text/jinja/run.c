@@ -13,13 +13,13 @@ struct ArenaBlock {
     max_align_t data[];
 };
 
-static Status run_work(Run *run, void (*work)(Run *run, void *job), void *job) {
+static Status run_work(JinjaRun *run, void (*work)(JinjaRun *run, void *job), void *job) {
     if (setjmp(run->exit) == 0)
         work(run, job);
     return run->status;
 }
 
-Status run_guarded(Run *run, void (*work)(Run *run, void *job), void *job) {
+Status run_guarded(JinjaRun *run, void (*work)(JinjaRun *run, void *job), void *job) {
     /* Numbers and dates must not follow the program's locale. */
     locale_t plain = newlocale(LC_ALL_MASK, "C", (locale_t)0);
     if (!plain)
@@ -31,7 +31,7 @@ Status run_guarded(Run *run, void (*work)(Run *run, void *job), void *job) {
     return status;
 }
 
-void run_release(Run *run) {
+void run_release(JinjaRun *run) {
     for (ArenaBlock *block = run->blocks, *next; block; block = next) {
         next = block->next;
         free(block);
@@ -39,7 +39,7 @@ void run_release(Run *run) {
     json_decref(run->parsed);
 }
 
-void run_fail(Run *run, Status status, const char *format, ...) {
+void run_fail(JinjaRun *run, Status status, const char *format, ...) {
     char text[1024];
     va_list args;
     va_start(args, format);
@@ -53,7 +53,7 @@ void run_fail(Run *run, Status status, const char *format, ...) {
     longjmp(run->exit, 1);
 }
 
-static char *add_block(Run *run, size_t size) {
+static char *add_block(JinjaRun *run, size_t size) {
     if (size > JINJA_MAX_MEMORY - run->memory)
         run_fail(run, STATUS_INVALID, "the template needs more than %d MiB of memory",
                  JINJA_MAX_MEMORY >> 20);
@@ -66,7 +66,7 @@ static char *add_block(Run *run, size_t size) {
     return (char *)block->data;
 }
 
-void *run_allocate(Run *run, size_t size) {
+void *run_allocate(JinjaRun *run, size_t size) {
     if (size > BLOCK_BYTES / 4)
         return add_block(run, size);
     size = round_up(size, sizeof(void *));
@@ -78,19 +78,19 @@ void *run_allocate(Run *run, size_t size) {
     return run->spare + run->spare_size;
 }
 
-void run_charge(Run *run, uint64_t steps) {
+void run_charge(JinjaRun *run, uint64_t steps) {
     run->steps += steps;
     if (run->steps > JINJA_MAX_STEPS)
         run_fail(run, STATUS_INVALID, "the template takes more than %d steps", JINJA_MAX_STEPS);
 }
 
-void run_enter(Run *run) {
+void run_enter(JinjaRun *run) {
     run_charge(run, 1);
     if (++run->depth > JINJA_MAX_DEPTH)
         run_fail(run, STATUS_INVALID, "the template or its data is nested more than %d deep",
                  JINJA_MAX_DEPTH);
 }
 
-void run_leave(Run *run) {
+void run_leave(JinjaRun *run) {
     run->depth--;
 }

@@ -4,7 +4,7 @@
 #include "runtime/text/jinja/value.h"
 
 /* Follows a path such as "function.name" or "0". None leaves the item as it is. */
-static Value follow(Run *run, Value item, Value path) {
+static Value follow(JinjaRun *run, Value item, Value path) {
     run_charge(run, 1);
     if (path.kind != VALUE_STRING)
         return path.kind == VALUE_NONE ? item : value_subscript(run, item, path);
@@ -21,42 +21,42 @@ static Value follow(Run *run, Value item, Value path) {
 }
 
 /* What an item is ordered by. The call has case_sensitive and attribute from `index` on. */
-static Value key_of(Run *run, const Call *call, size_t index, Value item) {
+static Value key_of(JinjaRun *run, const JinjaCall *call, size_t index, Value item) {
     Value key = follow(run, item, call_argument(run, call, index + 1, "attribute", NONE));
     bool exact = value_truth(call_argument(run, call, index, "case_sensitive", NONE));
     return key.kind == VALUE_STRING && !exact ? text_value(text_recase(run, key.text, CASE_LOWER)) : key;
 }
 
 /* The same call without its first `count` arguments, for another subject. */
-static Call pass_on(const Call *call, size_t count, Value subject) {
+static JinjaCall pass_on(const JinjaCall *call, size_t count, Value subject) {
     size_t left = call->positional.count - count;
-    return (Call){
+    return (JinjaCall){
         .self = subject, .positional = {call->positional.items + count, left, left}, .named = call->named};
 }
 
-static Value length(Run *run, const Call *call) {
+static Value length(JinjaRun *run, const JinjaCall *call) {
     return integer_value((int64_t)value_length(run, call->self));
 }
 
-static Value to_list(Run *run, const Call *call) {
+static Value to_list(JinjaRun *run, const JinjaCall *call) {
     return list_copy(run, value_items(run, call->self), VALUE_LIST);
 }
 
-static Value end_item(Run *run, const Call *call) {
+static Value end_item(JinjaRun *run, const JinjaCall *call) {
     Value items = call->self.kind == VALUE_STRING || is_list(call->self) ? call->self : to_list(run, call);
     return value_subscript(run, items, integer_value(call->variant));
 }
 
-static Value reverse(Run *run, const Call *call) {
+static Value reverse(JinjaRun *run, const JinjaCall *call) {
     Value items = call->self.kind == VALUE_STRING ? call->self : to_list(run, call);
     return value_slice(run, items, NONE, NONE, integer_value(-1));
 }
 
-static Value join(Run *run, const Call *call) {
+static Value join(JinjaRun *run, const JinjaCall *call) {
     Text separator = value_text(run, call_argument(run, call, 0, "d", UNDEFINED));
     Value path = call_argument(run, call, 1, "attribute", NONE);
     const List *items = value_items(run, call->self);
-    Builder out = {.run = run};
+    StringBuilder out = {.run = run};
     for (size_t i = 0; i < items->count; i++) {
         builder_repeat(&out, separator, i > 0);
         builder_add(&out, value_text(run, follow(run, items->items[i], path)));
@@ -64,7 +64,7 @@ static Value join(Run *run, const Call *call) {
     return text_value(builder_text(&out));
 }
 
-static Value dict_items(Run *run, const Call *call) {
+static Value dict_items(JinjaRun *run, const JinjaCall *call) {
     if (call->self.kind == VALUE_UNDEFINED)
         return container_value(run, VALUE_GENERATOR);
     if (call->self.kind != VALUE_DICT)
@@ -73,11 +73,11 @@ static Value dict_items(Run *run, const Call *call) {
 }
 
 /* Unlike a loop, map and select take none for an empty list. */
-static const List *items_if_any(Run *run, Value value) {
+static const List *items_if_any(JinjaRun *run, Value value) {
     return value_items(run, value_truth(value) ? value : UNDEFINED);
 }
 
-static Value map(Run *run, const Call *call) {
+static Value map(JinjaRun *run, const JinjaCall *call) {
     const List *items = items_if_any(run, call->self);
     Value result = container_value(run, VALUE_GENERATOR);
     for (size_t i = 0; i < items->count; i++) {
@@ -97,7 +97,7 @@ static Value map(Run *run, const Call *call) {
 
 enum { BY_ATTRIBUTE = 1, REJECT = 2 };
 
-static Value select_items(Run *run, const Call *call) {
+static Value select_items(JinjaRun *run, const JinjaCall *call) {
     const List *items = items_if_any(run, call->self);
     size_t test_index = call->variant & BY_ATTRIBUTE;
     Value path = test_index ? call_argument(run, call, 0, NULL, NONE) : NONE;
@@ -114,7 +114,7 @@ static Value select_items(Run *run, const Call *call) {
     return result;
 }
 
-static Value unique(Run *run, const Call *call) {
+static Value unique(JinjaRun *run, const JinjaCall *call) {
     const List *items = value_items(run, call->self);
     Value seen = container_value(run, VALUE_LIST), result = container_value(run, VALUE_GENERATOR);
     for (size_t i = 0; i < items->count; i++) {
@@ -127,7 +127,7 @@ static Value unique(Run *run, const Call *call) {
     return result;
 }
 
-static Value sort(Run *run, const Call *call) {
+static Value sort(JinjaRun *run, const JinjaCall *call) {
     Value sorted = to_list(run, call);
     for (size_t i = 0; i < sorted.list->count; i++)
         sorted.list->items[i] =
@@ -136,17 +136,17 @@ static Value sort(Run *run, const Call *call) {
     return sorted;
 }
 
-static Value sort_dict(Run *run, const Call *call) {
+static Value sort_dict(JinjaRun *run, const JinjaCall *call) {
     bool by_value =
         text_is(expect_text(run, call_argument(run, call, 1, "by", string_value("key"))), "value");
     Value arguments[] = {call_argument(run, call, 2, "reverse", NONE),
                          call_argument(run, call, 0, "case_sensitive", NONE), integer_value(by_value)};
     if (call->self.kind != VALUE_DICT)
         fail_type(run, "a dict", call->self);
-    return sort(run, &(Call){.self = dict_items(run, call), .positional = {arguments, 3, 3}});
+    return sort(run, &(JinjaCall){.self = dict_items(run, call), .positional = {arguments, 3, 3}});
 }
 
-static Value extreme(Run *run, const Call *call) {
+static Value extreme(JinjaRun *run, const JinjaCall *call) {
     const List *items = value_items(run, call->self);
     Value best = UNDEFINED, best_key = NONE;
     for (size_t i = 0; i < items->count; i++) {
@@ -159,7 +159,7 @@ static Value extreme(Run *run, const Call *call) {
     return best;
 }
 
-static Value sum(Run *run, const Call *call) {
+static Value sum(JinjaRun *run, const JinjaCall *call) {
     const List *items = value_items(run, call->self);
     Value path = call_argument(run, call, 0, "attribute", NONE),
           total = call_argument(run, call, 1, "start", integer_value(0));
@@ -168,7 +168,7 @@ static Value sum(Run *run, const Call *call) {
     return total;
 }
 
-static Value batch(Run *run, const Call *call) {
+static Value batch(JinjaRun *run, const JinjaCall *call) {
     const List *items = value_items(run, call->self);
     size_t size = (size_t)expect_integer(run, call_argument(run, call, 0, "linecount", NONE));
     Value filler = call_argument(run, call, 1, "fill_with", NONE),

@@ -5,22 +5,22 @@
 
 enum { AT_START, AT_END };
 
-static Text text_argument(Run *run, const Call *call, size_t index, const char *name) {
+static Text text_argument(JinjaRun *run, const JinjaCall *call, size_t index, const char *name) {
     return expect_text(run, call_argument(run, call, index, name, NONE));
 }
 
-static Value strip(Run *run, const Call *call) {
+static Value strip(JinjaRun *run, const JinjaCall *call) {
     Value set = call_argument(run, call, 0, "chars", NONE);
     Text characters = set.kind == VALUE_NONE ? text_of("") : expect_text(run, set);
     return text_value(
         text_strip(run, call->self.text, set.kind == VALUE_NONE ? NULL : &characters, call->variant));
 }
 
-static Value recase(Run *run, const Call *call) {
+static Value recase(JinjaRun *run, const JinjaCall *call) {
     return text_value(text_recase(run, call->self.text, (LetterCase)call->variant));
 }
 
-static Value replace(Run *run, const Call *call) {
+static Value replace(JinjaRun *run, const JinjaCall *call) {
     Value count = call_argument(run, call, 2, "count", NONE);
     return text_value(text_replace(run, call->self.text, text_argument(run, call, 0, "old"),
                                    text_argument(run, call, 1, "new"),
@@ -28,7 +28,7 @@ static Value replace(Run *run, const Call *call) {
 }
 
 /* The part that the optional second and third arguments select. */
-static Text window(Run *run, const Call *call) {
+static Text window(JinjaRun *run, const JinjaCall *call) {
     if (call->positional.count < 2)
         return call->self.text;
     return value_slice(run, call->self, call->positional.items[1], call_argument(run, call, 2, NULL, NONE),
@@ -36,13 +36,13 @@ static Text window(Run *run, const Call *call) {
         .text;
 }
 
-static bool has_affix(Run *run, Text text, Text affix, int side) {
+static bool has_affix(JinjaRun *run, Text text, Text affix, int side) {
     run_charge(run, 1 + affix.length / 64);
     return affix.length <= text.length &&
            text_has_at(text, side == AT_END ? text.length - affix.length : 0, affix);
 }
 
-static Value test_affix(Run *run, const Call *call) {
+static Value test_affix(JinjaRun *run, const JinjaCall *call) {
     Value affixes = call_argument(run, call, 0, NULL, NONE);
     const List *choices = is_list(affixes) ? affixes.list : &(List){.items = &affixes, .count = 1};
     Text text = window(run, call);
@@ -52,7 +52,7 @@ static Value test_affix(Run *run, const Call *call) {
     return boolean_value(false);
 }
 
-static Value remove_affix(Run *run, const Call *call) {
+static Value remove_affix(JinjaRun *run, const JinjaCall *call) {
     Text text = call->self.text, affix = text_argument(run, call, 0, NULL);
     if (!has_affix(run, text, affix, call->variant))
         return call->self;
@@ -60,7 +60,7 @@ static Value remove_affix(Run *run, const Call *call) {
                                               : text_slice(text, affix.length, text.length));
 }
 
-static int64_t find_from(Run *run, Text text, Text part, int side) {
+static int64_t find_from(JinjaRun *run, Text text, Text part, int side) {
     if (side == AT_START)
         return text_find(run, text, part, 0);
     for (int64_t at = (int64_t)text.length - part.length; at >= 0; at--)
@@ -69,7 +69,7 @@ static int64_t find_from(Run *run, Text text, Text part, int side) {
     return -1;
 }
 
-static Value find(Run *run, const Call *call) {
+static Value find(JinjaRun *run, const JinjaCall *call) {
     Text whole = call->self.text, text = window(run, call);
     int64_t found = find_from(run, text, text_argument(run, call, 0, NULL), call->variant);
     if (found < 0)
@@ -78,14 +78,14 @@ static Value find(Run *run, const Call *call) {
         (int64_t)text_characters(run, text_slice(whole, 0, (size_t)(text.data - whole.data + found))));
 }
 
-static Value find_or_fail(Run *run, const Call *call) {
+static Value find_or_fail(JinjaRun *run, const JinjaCall *call) {
     Value found = find(run, call);
     if (found.integer < 0)
         run_fail(run, STATUS_INVALID, "the substring is not there");
     return found;
 }
 
-static Value count(Run *run, const Call *call) {
+static Value count(JinjaRun *run, const JinjaCall *call) {
     Text text = window(run, call), part = text_argument(run, call, 0, NULL);
     if (!part.length)
         return integer_value((int64_t)text_characters(run, text) + 1);
@@ -96,7 +96,7 @@ static Value count(Run *run, const Call *call) {
 }
 
 /* Takes the piece on one side of the first separator from that side out of `text`. */
-static bool cut_at(Run *run, Text *text, Text separator, int side, Text *piece) {
+static bool cut_at(JinjaRun *run, Text *text, Text separator, int side, Text *piece) {
     if (!separator.length)
         run_fail(run, STATUS_INVALID, "the separator is empty");
     int64_t at = find_from(run, *text, separator, side);
@@ -109,7 +109,7 @@ static bool cut_at(Run *run, Text *text, Text separator, int side, Text *piece) 
     return true;
 }
 
-static List find_words(Run *run, Text text) {
+static List find_words(JinjaRun *run, Text text) {
     List words = {0};
     size_t start = 0;
     run_charge(run, text.length / STEP_BYTES);
@@ -125,7 +125,7 @@ static List find_words(Run *run, Text text) {
     return words;
 }
 
-static Value split_at_spaces(Run *run, Text text, int64_t limit, int side) {
+static Value split_at_spaces(JinjaRun *run, Text text, int64_t limit, int side) {
     List words = find_words(run, text);
     if (limit >= 0 && (size_t)limit < words.count) { /* the words beyond the limit stay in one piece */
         size_t index = side == AT_START ? (size_t)limit : words.count - 1 - (size_t)limit;
@@ -138,7 +138,7 @@ static Value split_at_spaces(Run *run, Text text, int64_t limit, int side) {
     return list_copy(run, &words, VALUE_LIST);
 }
 
-static Value split(Run *run, const Call *call) {
+static Value split(JinjaRun *run, const JinjaCall *call) {
     Value separator = call_argument(run, call, 0, "sep", NONE);
     int64_t limit = expect_integer(run, call_argument(run, call, 1, "maxsplit", integer_value(-1)));
     Text text = call->self.text, piece;
@@ -152,7 +152,7 @@ static Value split(Run *run, const Call *call) {
     return call->variant == AT_START ? pieces : value_slice(run, pieces, NONE, NONE, integer_value(-1));
 }
 
-static Value partition(Run *run, const Call *call) {
+static Value partition(JinjaRun *run, const JinjaCall *call) {
     Text rest = call->self.text, separator = text_argument(run, call, 0, NULL), piece = rest;
     if (cut_at(run, &rest, separator, call->variant, &piece)) {
         size_t at = call->variant == AT_START ? piece.length : rest.length;
@@ -171,7 +171,7 @@ static bool ends_line(int32_t code) {
            code == 0x2028 || code == 0x2029;
 }
 
-static Value split_lines(Run *run, const Call *call) {
+static Value split_lines(JinjaRun *run, const JinjaCall *call) {
     bool keep_ends = value_truth(call_argument(run, call, 0, "keepends", NONE));
     Text text = call->self.text;
     Value lines = container_value(run, VALUE_LIST);
@@ -189,9 +189,9 @@ static Value split_lines(Run *run, const Call *call) {
     return lines;
 }
 
-static Value join(Run *run, const Call *call) {
+static Value join(JinjaRun *run, const JinjaCall *call) {
     const List *items = value_items(run, call_argument(run, call, 0, NULL, NONE));
-    Builder out = {.run = run};
+    StringBuilder out = {.run = run};
     run_charge(run, items->count);
     for (size_t i = 0; i < items->count; i++) {
         if (i)
@@ -203,14 +203,14 @@ static Value join(Run *run, const Call *call) {
 
 enum { PAD_RIGHT, PAD_LEFT, PAD_ZEROS };
 
-static Value pad(Run *run, const Call *call) {
+static Value pad(JinjaRun *run, const JinjaCall *call) {
     Text text = call->self.text;
     Text fill = expect_text(
         run, call_argument(run, call, 1, NULL, string_value(call->variant == PAD_ZEROS ? "0" : " ")));
     int64_t width = expect_integer(run, call_argument(run, call, 0, NULL, NONE));
     size_t sign = call->variant == PAD_ZEROS && text.length && (text.data[0] == '-' || text.data[0] == '+');
     size_t at = call->variant == PAD_RIGHT ? text.length : sign;
-    Builder out = {.run = run};
+    StringBuilder out = {.run = run};
     builder_add(&out, text_slice(text, 0, at));
     builder_repeat(&out, fill, width < 0 ? 0 : width - (int64_t)text_characters(run, text));
     builder_add(&out, text_slice(text, at, text.length));
@@ -238,7 +238,7 @@ static int classify(int32_t code) {
     }
 }
 
-static Value test_class(Run *run, const Call *call) {
+static Value test_class(JinjaRun *run, const JinjaCall *call) {
     Text text = call->self.text;
     bool all = text.length > 0;
     int seen = 0;

@@ -26,7 +26,7 @@ typedef struct Lexeme {
 } Lexeme;
 
 /* The last one is LEX_END, and is its own successor. */
-const Lexeme *lex(Run *run, Text source);
+const Lexeme *lex(JinjaRun *run, Text source);
 
 /* The tree. A list is a chain through `next`. */
 
@@ -57,11 +57,11 @@ typedef enum {
     NODE_SCOPE, /* body, with variables of its own */
     NODE_BREAK,
     NODE_CONTINUE,
-} NodeKind;
+} SyntaxKind;
 
 typedef struct Node Node;
 struct Node {
-    NodeKind kind;
+    SyntaxKind kind;
     int line, variant;
     Text name;
     Value value;
@@ -71,31 +71,31 @@ struct Node {
 /* parse_expression.c */
 
 typedef struct {
-    Run *run;
+    JinjaRun *run;
     const Lexeme *at;
     int loops; /* how many enclose this point within the macro */
-} Parser;
+} TemplateParser;
 
-Node *parser_node(Parser *parser, NodeKind kind, Node *first);
-void parser_advance(Parser *parser);
+Node *parser_node(TemplateParser *parser, SyntaxKind kind, Node *first);
+void parser_advance(TemplateParser *parser);
 /* Whether the next lexeme is this name or symbol. */
-bool parser_sees(const Parser *parser, const char *word);
-bool parser_accept(Parser *parser, const char *word);
-void parser_expect(Parser *parser, const char *word);
-Text parser_name(Parser *parser);
-_Noreturn void parser_fail(Parser *parser, const char *expected);
+bool parser_sees(const TemplateParser *parser, const char *word);
+bool parser_accept(TemplateParser *parser, const char *word);
+void parser_expect(TemplateParser *parser, const char *word);
+Text parser_name(TemplateParser *parser);
+_Noreturn void parser_fail(TemplateParser *parser, const char *expected);
 
-Node *parse_expression(Parser *parser);
+Node *parse_expression(TemplateParser *parser);
 /* An expression with no "if" at its top. */
-Node *parse_disjunction(Parser *parser);
+Node *parse_disjunction(TemplateParser *parser);
 /* One member, or several with commas between them as a tuple. */
-Node *parse_tuple(Parser *parser, Node *(*member)(Parser *));
+Node *parse_tuple(TemplateParser *parser, Node *(*member)(TemplateParser *));
 /* After the "|". */
-Node *parse_filter(Parser *parser, Node *subject);
+Node *parse_filter(TemplateParser *parser, Node *subject);
 
 /* parse_statement.c */
 
-const Node *parse_template(Run *run, const Lexeme *lexemes);
+const Node *parse_template(JinjaRun *run, const Lexeme *lexemes);
 
 /* evaluate.c and execute.c */
 
@@ -104,9 +104,9 @@ typedef struct Scope {
     List variables;
 } Scope;
 
-Scope *scope_create(Run *run, Scope *parent);
-Value evaluate(Run *run, Scope *scope, const Node *node);
+Scope *scope_create(JinjaRun *run, Scope *parent);
+Value evaluate(JinjaRun *run, Scope *scope, const Node *node);
 /* Runs statements and gives their output. */
-Text execute(Run *run, Scope *scope, const Node *statements);
+Text execute(JinjaRun *run, Scope *scope, const Node *statements);
 
 #endif

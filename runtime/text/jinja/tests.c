@@ -6,40 +6,40 @@
 /* Jinja's undefined value has a length and can be iterated. */
 enum { SEQUENCES = KIND(UNDEFINED) | KIND(STRING) | KIND(LIST) | KIND(TUPLE) | KIND(DICT) };
 
-static Value has_kind(Run *run, const Call *call) {
+static Value has_kind(JinjaRun *run, const JinjaCall *call) {
     (void)run;
     return boolean_value(call->variant & (1 << call->self.kind));
 }
 
-static Value is_boolean(Run *run, const Call *call) {
+static Value is_boolean(JinjaRun *run, const JinjaCall *call) {
     (void)run;
     return boolean_value(call->self.kind == VALUE_BOOLEAN && call->self.integer == call->variant);
 }
 
-static Value compares(Run *run, const Call *call) {
+static Value compares(JinjaRun *run, const JinjaCall *call) {
     return value_operate(run, (Operator)call->variant, call->self,
                          call_argument(run, call, 0, NULL, UNDEFINED));
 }
 
-static Value is_same(Run *run, const Call *call) {
+static Value is_same(JinjaRun *run, const JinjaCall *call) {
     Value a = call->self, b = call_argument(run, call, 0, NULL, UNDEFINED);
     bool has_identity = is_list(a) || a.kind == VALUE_DICT;
     return boolean_value(a.kind == b.kind && (has_identity ? a.list == b.list : value_equal(run, a, b)));
 }
 
-static Value has_remainder(Run *run, const Call *call) {
+static Value has_remainder(JinjaRun *run, const JinjaCall *call) {
     Value divisor = call_argument(run, call, 0, "num", integer_value(2));
     return boolean_value(
         value_equal(run, value_operate(run, OP_MODULO, call->self, divisor), integer_value(call->variant)));
 }
 
-static Value has_case(Run *run, const Call *call) {
+static Value has_case(JinjaRun *run, const JinjaCall *call) {
     const Builtin *method =
         method_find(VALUE_STRING, text_of(call->variant == CASE_LOWER ? "islower" : "isupper"));
-    return builtin_call(run, method, (Call){.self = text_value(value_text(run, call->self))});
+    return builtin_call(run, method, (JinjaCall){.self = text_value(value_text(run, call->self))});
 }
 
-static Value is_filter(Run *run, const Call *call) {
+static Value is_filter(JinjaRun *run, const JinjaCall *call) {
     return boolean_value(filter_find(expect_text(run, call->self)) != NULL);
 }
 
@@ -84,7 +84,7 @@ static const Builtin TESTS[] = {
     {0},
 };
 
-bool test_apply(Run *run, Text name, Call call) {
+bool test_apply(JinjaRun *run, Text name, JinjaCall call) {
     const Builtin *test = builtin_find(TESTS, name);
     if (!test)
         run_fail(run, STATUS_UNSUPPORTED, "the test '%.*s' is not supported", TEXT_ARGS(name));

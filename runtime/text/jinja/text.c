@@ -11,7 +11,7 @@ Text text_slice(Text text, size_t start, size_t end) {
     return text;
 }
 
-Text text_copy(Run *run, Text text) {
+Text text_copy(JinjaRun *run, Text text) {
     text.data = memcpy(run_allocate(run, (size_t)text.length + 1), text.data, text.length);
     return text;
 }
@@ -21,7 +21,7 @@ bool text_has_at(Text text, size_t at, Text part) {
            memcmp(text.data + at, part.data, part.length) == 0;
 }
 
-int64_t text_find(Run *run, Text text, Text part, size_t from) {
+int64_t text_find(JinjaRun *run, Text text, Text part, size_t from) {
     const char *found = memmem(text.data + from, text.length - from, part.data, part.length);
     size_t end = found ? (size_t)(found - text.data) : text.length;
     run_charge(run, 1 + (end - from) / STEP_BYTES / 4);
@@ -46,7 +46,7 @@ static size_t text_previous(Text text, size_t end, int32_t *code) {
     return end - 1;
 }
 
-size_t text_characters(Run *run, Text text) {
+size_t text_characters(JinjaRun *run, Text text) {
     size_t count = 0;
     int32_t code;
     run_charge(run, text.length / STEP_BYTES);
@@ -55,7 +55,7 @@ size_t text_characters(Run *run, Text text) {
     return count;
 }
 
-size_t text_offset(Run *run, Text text, size_t index) {
+size_t text_offset(JinjaRun *run, Text text, size_t index) {
     size_t at = 0;
     for (int32_t code; index && at < text.length; index--)
         at = text_next(text, at, &code);
@@ -69,12 +69,12 @@ bool is_python_space(int32_t code) {
            (category >= UTF8PROC_CATEGORY_ZS && category <= UTF8PROC_CATEGORY_ZP);
 }
 
-static bool is_stripped(Run *run, Text character, int32_t code, const Text *set) {
+static bool is_stripped(JinjaRun *run, Text character, int32_t code, const Text *set) {
     run_charge(run, 1);
     return set ? text_find(run, *set, character, 0) >= 0 : is_python_space(code);
 }
 
-Text text_strip(Run *run, Text text, const Text *set, int sides) {
+Text text_strip(JinjaRun *run, Text text, const Text *set, int sides) {
     int32_t code;
     while ((sides & STRIP_LEFT) && text.length) {
         size_t next = text_next(text, 0, &code);
@@ -99,9 +99,9 @@ static bool starts_word(LetterCase style, int32_t previous) {
     return style == CASE_TITLE && (category < UTF8PROC_CATEGORY_LU || category > UTF8PROC_CATEGORY_LT);
 }
 
-Text text_recase(Run *run, Text text, LetterCase style) {
+Text text_recase(JinjaRun *run, Text text, LetterCase style) {
     enum { SHARP_S = 0xDF };
-    Builder out = {.run = run};
+    StringBuilder out = {.run = run};
     int32_t previous = 0, code;
     for (size_t at = 0, next; at < text.length; at = next, previous = code) {
         next = text_next(text, at, &code);
@@ -115,8 +115,8 @@ Text text_recase(Run *run, Text text, LetterCase style) {
     return builder_text(&out);
 }
 
-Text text_replace(Run *run, Text text, Text old, Text replacement, int64_t count) {
-    Builder out = {.run = run};
+Text text_replace(JinjaRun *run, Text text, Text old, Text replacement, int64_t count) {
+    StringBuilder out = {.run = run};
     size_t done = 0;
     int64_t found;
     for (size_t from = 0; count && from <= text.length && (found = text_find(run, text, old, from)) >= 0;
@@ -133,12 +133,12 @@ Text text_replace(Run *run, Text text, Text old, Text replacement, int64_t count
     return builder_text(&out);
 }
 
-Text text_escape_html(Run *run, Text text) {
+Text text_escape_html(JinjaRun *run, Text text) {
     static const char *const entities[128] = {
         ['&'] = "&amp;", ['<'] = "&lt;", ['>'] = "&gt;", ['"'] = "&#34;", ['\''] = "&#39;"};
     if (text.markup)
         return text;
-    Builder out = {.run = run};
+    StringBuilder out = {.run = run};
     for (size_t at = 0; at < text.length; at++) {
         uint8_t byte = (uint8_t)text.data[at];
         if (byte < COUNT_OF(entities) && entities[byte])
@@ -151,7 +151,7 @@ Text text_escape_html(Run *run, Text text) {
     return escaped;
 }
 
-void builder_reserve(Builder *builder, size_t extra) {
+void builder_reserve(StringBuilder *builder, size_t extra) {
     if (builder->data && extra <= builder->capacity - builder->length)
         return;
     if (extra > JINJA_MAX_TEXT - builder->length)
@@ -167,7 +167,7 @@ void builder_reserve(Builder *builder, size_t extra) {
     builder->capacity = capacity;
 }
 
-void builder_add(Builder *builder, Text text) {
+void builder_add(StringBuilder *builder, Text text) {
     builder_reserve(builder, text.length);
     memcpy(builder->data + builder->length, text.data, text.length);
     if (text.foreign)
@@ -177,19 +177,19 @@ void builder_add(Builder *builder, Text text) {
     builder->length += text.length;
 }
 
-void builder_add_string(Builder *builder, const char *string, bool foreign) {
+void builder_add_string(StringBuilder *builder, const char *string, bool foreign) {
     Text text = text_of(string);
     text.all_foreign = foreign;
     builder_add(builder, text);
 }
 
-void builder_add_code(Builder *builder, int32_t code, bool foreign) {
+void builder_add_code(StringBuilder *builder, int32_t code, bool foreign) {
     uint8_t bytes[4];
     uint32_t length = (uint32_t)utf8proc_encode_char(code, bytes);
     builder_add(builder, (Text){.data = (const char *)bytes, .length = length, .all_foreign = foreign});
 }
 
-void builder_repeat(Builder *builder, Text text, int64_t count) {
+void builder_repeat(StringBuilder *builder, Text text, int64_t count) {
     if (count <= 0 || !text.length)
         return;
     builder_reserve(builder, min_u64((uint64_t)count, UINT32_MAX) * text.length);
@@ -197,7 +197,7 @@ void builder_repeat(Builder *builder, Text text, int64_t count) {
         builder_add(builder, text);
 }
 
-Text builder_text(const Builder *builder) {
+Text builder_text(const StringBuilder *builder) {
     return (Text){.data = builder->data ? builder->data : "",
                   .foreign = builder->foreign,
                   .length = (uint32_t)builder->length};

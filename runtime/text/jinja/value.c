@@ -1,11 +1,11 @@
 /* Lists and dicts, and what Python does with any value: truth, equality, order and iteration. */
 #include "runtime/text/jinja/value.h"
 
-Value container_value(Run *run, ValueKind kind) {
+Value container_value(JinjaRun *run, ValueKind kind) {
     return (Value){.kind = kind, .list = run_allocate(run, sizeof(List))};
 }
 
-static void list_reserve(Run *run, List *list, size_t extra) {
+static void list_reserve(JinjaRun *run, List *list, size_t extra) {
     if (list->items && extra <= list->capacity - list->count)
         return;
     list->capacity = max_u64(list->count + extra, max_u64(2 * list->capacity, 2));
@@ -15,29 +15,29 @@ static void list_reserve(Run *run, List *list, size_t extra) {
     list->items = items;
 }
 
-void list_add(Run *run, List *list, Value item) {
+void list_add(JinjaRun *run, List *list, Value item) {
     list_reserve(run, list, 1);
     list->items[list->count++] = item;
 }
 
-void list_extend(Run *run, List *list, const List *more) {
+void list_extend(JinjaRun *run, List *list, const List *more) {
     size_t count = more->count;
     list_reserve(run, list, count);
     for (size_t i = 0; i < count; i++)
         list->items[list->count++] = more->items[i];
 }
 
-Value list_copy(Run *run, const List *list, ValueKind kind) {
+Value list_copy(JinjaRun *run, const List *list, ValueKind kind) {
     Value copy = container_value(run, kind);
     list_extend(run, copy.list, list);
     return copy;
 }
 
-Value pair_value(Run *run, Value first, Value second) {
+Value pair_value(JinjaRun *run, Value first, Value second) {
     return list_copy(run, &(List){.items = (Value[]){first, second}, .count = 2}, VALUE_TUPLE);
 }
 
-void list_sort_keyed(Run *run, List *pairs, bool reverse) {
+void list_sort_keyed(JinjaRun *run, List *pairs, bool reverse) {
     size_t count = pairs->count;
     Value *from = pairs->items, *to = run_allocate(run, count * sizeof *to);
     for (size_t width = 1; width < count; width *= 2) {
@@ -60,7 +60,7 @@ void list_sort_keyed(Run *run, List *pairs, bool reverse) {
         pairs->items[i] = from[i].list->items[1];
 }
 
-Value *dict_find(Run *run, const List *dict, Value key) {
+Value *dict_find(JinjaRun *run, const List *dict, Value key) {
     run_charge(run, dict->count / 8);
     for (size_t i = 0; i < dict->count; i += 2) {
         const Value *candidate = &dict->items[i];
@@ -72,7 +72,7 @@ Value *dict_find(Run *run, const List *dict, Value key) {
     return NULL;
 }
 
-void dict_set(Run *run, List *dict, Value key, Value value) {
+void dict_set(JinjaRun *run, List *dict, Value key, Value value) {
     Value *slot = dict_find(run, dict, key);
     if (slot) {
         *slot = value;
@@ -82,7 +82,7 @@ void dict_set(Run *run, List *dict, Value key, Value value) {
     list_add(run, dict, value);
 }
 
-Value dict_list(Run *run, const List *dict, int part) {
+Value dict_list(JinjaRun *run, const List *dict, int part) {
     Value result = container_value(run, VALUE_LIST);
     for (size_t i = 0; i < dict->count; i += 2)
         list_add(run, result.list,
@@ -91,7 +91,7 @@ Value dict_list(Run *run, const List *dict, int part) {
     return result;
 }
 
-void fail_type(Run *run, const char *needed, Value value) {
+void fail_type(JinjaRun *run, const char *needed, Value value) {
     static const char *const kinds[] = {"undefined",   "none",   "a boolean", "an integer",  "a float",
                                         "a string",    "a list", "a tuple",   "a generator", "a dict",
                                         "a namespace", "a loop", "a macro",   "a function"};
@@ -100,19 +100,19 @@ void fail_type(Run *run, const char *needed, Value value) {
     run_fail(run, STATUS_INVALID, "expected %s, not %s", needed, kinds[value.kind]);
 }
 
-Text expect_text(Run *run, Value value) {
+Text expect_text(JinjaRun *run, Value value) {
     if (value.kind != VALUE_STRING)
         fail_type(run, "a string", value);
     return value.text;
 }
 
-int64_t expect_integer(Run *run, Value value) {
+int64_t expect_integer(JinjaRun *run, Value value) {
     if (!is_integral(value))
         fail_type(run, "an integer", value);
     return value.integer;
 }
 
-double expect_number(Run *run, Value value) {
+double expect_number(JinjaRun *run, Value value) {
     if (!is_number(value))
         fail_type(run, "a number", value);
     return value.kind == VALUE_FLOAT ? value.real : (double)value.integer;
@@ -133,7 +133,7 @@ bool value_truth(Value value) {
     }
 }
 
-static bool containers_equal(Run *run, const List *a, const List *b, bool keyed) {
+static bool containers_equal(JinjaRun *run, const List *a, const List *b, bool keyed) {
     bool equal = a->count == b->count;
     run_enter(run);
     for (size_t i = 0; equal && a != b && i < a->count; i++) {
@@ -144,7 +144,7 @@ static bool containers_equal(Run *run, const List *a, const List *b, bool keyed)
     return equal;
 }
 
-bool value_equal(Run *run, Value a, Value b) {
+bool value_equal(JinjaRun *run, Value a, Value b) {
     run_charge(run, 1);
     if (is_number(a) && is_number(b))
         return is_integral(a) && is_integral(b) ? a.integer == b.integer
@@ -166,7 +166,7 @@ bool value_equal(Run *run, Value a, Value b) {
 
 #define ORDER(a, b) (((a) > (b)) - ((a) < (b)))
 
-int value_compare(Run *run, Value a, Value b) {
+int value_compare(JinjaRun *run, Value a, Value b) {
     int order = 0;
     run_enter(run);
     if (is_integral(a) && is_integral(b)) {
@@ -190,7 +190,7 @@ int value_compare(Run *run, Value a, Value b) {
     return order;
 }
 
-size_t value_length(Run *run, Value value) {
+size_t value_length(JinjaRun *run, Value value) {
     switch (value.kind) {
     case VALUE_STRING: return text_characters(run, value.text);
     case VALUE_DICT: return value.list->count / 2;
@@ -199,7 +199,7 @@ size_t value_length(Run *run, Value value) {
     }
 }
 
-const List *value_items(Run *run, Value value) {
+const List *value_items(JinjaRun *run, Value value) {
     if (is_list(value))
         return value.list;
     if (value.kind == VALUE_DICT)

@@ -25,19 +25,19 @@ typedef struct {
     Status status;
     jmp_buf exit;
     int64_t now; /* for strftime_now; 0 asks the clock */
-} Run;
+} JinjaRun;
 
-Status run_guarded(Run *run, void (*work)(Run *run, void *job), void *job);
-void run_release(Run *run);
-_Noreturn void run_fail(Run *run, Status status, const char *format, ...) PRINTF_LIKE(3);
+Status run_guarded(JinjaRun *run, void (*work)(JinjaRun *run, void *job), void *job);
+void run_release(JinjaRun *run);
+_Noreturn void run_fail(JinjaRun *run, Status status, const char *format, ...) PRINTF_LIKE(3);
 /* Zeroed. */
-void *run_allocate(Run *run, size_t size);
+void *run_allocate(JinjaRun *run, size_t size);
 /* Counts work against the limit. A step is about one node, or STEP_BYTES bytes of text. */
 enum { STEP_BYTES = 4 };
-void run_charge(Run *run, uint64_t steps);
+void run_charge(JinjaRun *run, uint64_t steps);
 /* Every recursive function calls these. */
-void run_enter(Run *run);
-void run_leave(Run *run);
+void run_enter(JinjaRun *run);
+void run_leave(JinjaRun *run);
 
 /* text.c */
 
@@ -53,11 +53,11 @@ typedef struct {
 #define TEXT_ARGS(text) (int)min_u64((text).length, 600), (text).data
 
 typedef struct {
-    Run *run;
+    JinjaRun *run;
     char *data;
     uint8_t *foreign;
     size_t length, capacity;
-} Builder;
+} StringBuilder;
 
 static inline Text text_of(const char *string) {
     return (Text){.data = string, .length = (uint32_t)strlen(string)};
@@ -84,29 +84,29 @@ typedef enum { CASE_LOWER, CASE_UPPER, CASE_CAPITAL, CASE_TITLE, CASE_TITLE_WORD
 
 Text text_slice(Text text, size_t start, size_t end);
 /* The copy is NUL-terminated. */
-Text text_copy(Run *run, Text text);
+Text text_copy(JinjaRun *run, Text text);
 bool text_has_at(Text text, size_t at, Text part);
 /* -1 if it is not there. */
-int64_t text_find(Run *run, Text text, Text part, size_t from);
+int64_t text_find(JinjaRun *run, Text text, Text part, size_t from);
 /* Decodes the character at `at` and gives the offset of the next. A stray byte counts as U+FFFD. */
 size_t text_next(Text text, size_t at, int32_t *code);
-size_t text_characters(Run *run, Text text);
+size_t text_characters(JinjaRun *run, Text text);
 /* The offset of the character with this index, or the length. */
-size_t text_offset(Run *run, Text text, size_t index);
+size_t text_offset(JinjaRun *run, Text text, size_t index);
 bool is_python_space(int32_t code);
 /* Strips white space if `set` is NULL. */
-Text text_strip(Run *run, Text text, const Text *set, int sides);
-Text text_recase(Run *run, Text text, LetterCase style);
+Text text_strip(JinjaRun *run, Text text, const Text *set, int sides);
+Text text_recase(JinjaRun *run, Text text, LetterCase style);
 /* A negative count replaces all. */
-Text text_replace(Run *run, Text text, Text old, Text replacement, int64_t count);
-Text text_escape_html(Run *run, Text text);
+Text text_replace(JinjaRun *run, Text text, Text old, Text replacement, int64_t count);
+Text text_escape_html(JinjaRun *run, Text text);
 
-void builder_reserve(Builder *builder, size_t extra);
-void builder_add(Builder *builder, Text text);
-void builder_add_string(Builder *builder, const char *string, bool foreign);
-void builder_add_code(Builder *builder, int32_t code, bool foreign);
-void builder_repeat(Builder *builder, Text text, int64_t count);
-Text builder_text(const Builder *builder);
+void builder_reserve(StringBuilder *builder, size_t extra);
+void builder_add(StringBuilder *builder, Text text);
+void builder_add_string(StringBuilder *builder, const char *string, bool foreign);
+void builder_add_code(StringBuilder *builder, int32_t code, bool foreign);
+void builder_repeat(StringBuilder *builder, Text text, int64_t count);
+Text builder_text(const StringBuilder *builder);
 
 /* value.c */
 
@@ -128,8 +128,8 @@ typedef enum {
 } ValueKind;
 
 typedef struct Value Value;
-typedef struct Call Call;
-typedef Value Function(Run *run, const Call *call);
+typedef struct JinjaCall JinjaCall;
+typedef Value Function(JinjaRun *run, const JinjaCall *call);
 
 typedef struct {
     const char *name;
@@ -211,38 +211,38 @@ static inline bool is_nothing(Value value) {
 }
 
 /* An empty list, tuple, generator, dict or namespace. */
-Value container_value(Run *run, ValueKind kind);
-Value pair_value(Run *run, Value first, Value second);
-Value list_copy(Run *run, const List *list, ValueKind kind);
-void list_add(Run *run, List *list, Value item);
-void list_extend(Run *run, List *list, const List *more);
+Value container_value(JinjaRun *run, ValueKind kind);
+Value pair_value(JinjaRun *run, Value first, Value second);
+Value list_copy(JinjaRun *run, const List *list, ValueKind kind);
+void list_add(JinjaRun *run, List *list, Value item);
+void list_extend(JinjaRun *run, List *list, const List *more);
 /* A stable sort of pairs by their first halves, which leaves only the second halves. */
-void list_sort_keyed(Run *run, List *pairs, bool reverse);
+void list_sort_keyed(JinjaRun *run, List *pairs, bool reverse);
 /* NULL if there is no such key. */
-Value *dict_find(Run *run, const List *dict, Value key);
-void dict_set(Run *run, List *dict, Value key, Value value);
+Value *dict_find(JinjaRun *run, const List *dict, Value key);
+void dict_set(JinjaRun *run, List *dict, Value key, Value value);
 enum { DICT_KEYS, DICT_VALUES, DICT_ITEMS };
-Value dict_list(Run *run, const List *dict, int part);
+Value dict_list(JinjaRun *run, const List *dict, int part);
 
 /* "expected <needed>, not <kind>", or "<name> is undefined". */
-_Noreturn void fail_type(Run *run, const char *needed, Value value);
-Text expect_text(Run *run, Value value);
-int64_t expect_integer(Run *run, Value value);
-double expect_number(Run *run, Value value);
+_Noreturn void fail_type(JinjaRun *run, const char *needed, Value value);
+Text expect_text(JinjaRun *run, Value value);
+int64_t expect_integer(JinjaRun *run, Value value);
+double expect_number(JinjaRun *run, Value value);
 
 bool value_truth(Value value);
-bool value_equal(Run *run, Value a, Value b);
-int value_compare(Run *run, Value a, Value b);
-size_t value_length(Run *run, Value value);
+bool value_equal(JinjaRun *run, Value a, Value b);
+int value_compare(JinjaRun *run, Value a, Value b);
+size_t value_length(JinjaRun *run, Value value);
 /* What a for loop would see. It may be the value's own list. */
-const List *value_items(Run *run, Value value);
+const List *value_items(JinjaRun *run, Value value);
 
 /* access.c */
 
-Value value_attribute(Run *run, Value object, Text name);
-Value value_subscript(Run *run, Value object, Value key);
-Value value_slice(Run *run, Value object, Value start, Value stop, Value step);
-bool value_contains(Run *run, Value container, Value item);
+Value value_attribute(JinjaRun *run, Value object, Text name);
+Value value_subscript(JinjaRun *run, Value object, Value key);
+Value value_slice(JinjaRun *run, Value object, Value start, Value stop, Value step);
+bool value_contains(JinjaRun *run, Value container, Value item);
 
 /* operators.c */
 
@@ -265,20 +265,20 @@ typedef enum {
     OP_NOT_IN,
 } Operator;
 
-Value value_operate(Run *run, Operator op, Value a, Value b);
+Value value_operate(JinjaRun *run, Operator op, Value a, Value b);
 
 /* print.c */
 
 /* Python's str() and repr(). */
-Text value_text(Run *run, Value value);
-void print_repr(Builder *out, Value value);
+Text value_text(JinjaRun *run, Value value);
+void print_repr(StringBuilder *out, Value value);
 
 /* The arguments of Python's json.dumps. */
 typedef struct {
     bool ascii, sort_keys, multiline;
     Text indent, item_separator, key_separator;
 } JsonStyle;
-void print_json(Builder *out, Value value, const JsonStyle *style, int level);
+void print_json(StringBuilder *out, Value value, const JsonStyle *style, int level);
 
 /* convert.c */
 
@@ -289,34 +289,34 @@ typedef struct {
     int depth;
     bool copy; /* the JSON will not outlive the run */
 } JsonPlace;
-Value value_from_json(Run *run, const json_t *json, JsonPlace place);
-Value value_parse_json(Run *run, Text text);
+Value value_from_json(JinjaRun *run, const json_t *json, JsonPlace place);
+Value value_parse_json(JinjaRun *run, Text text);
 
 /* Built-in functions, methods, filters and tests */
 
-struct Call {
+struct JinjaCall {
     Value self; /* what a method, filter or test is applied to */
     int variant;
     List positional, named;
 };
 
 /* The argument at this position or with this name (which may be NULL), or else `fallback`. */
-Value call_argument(Run *run, const Call *call, size_t index, const char *name, Value fallback);
-Value builtin_call(Run *run, const Builtin *builtin, Call call);
+Value call_argument(JinjaRun *run, const JinjaCall *call, size_t index, const char *name, Value fallback);
+Value builtin_call(JinjaRun *run, const Builtin *builtin, JinjaCall call);
 /* A table ends in an entry with no name. NULL if the name is not there. */
 const Builtin *builtin_find(const Builtin *table, Text name);
 const Builtin *method_find(ValueKind kind, Text name);
 const Builtin *filter_find(Text name);
 /* These fail if there is no such filter or test. */
-Value filter_apply(Run *run, Text name, Call call);
-bool test_apply(Run *run, Text name, Call call);
+Value filter_apply(JinjaRun *run, Text name, JinjaCall call);
+bool test_apply(JinjaRun *run, Text name, JinjaCall call);
 
 extern const Builtin GLOBALS[], STRING_METHODS[], SEQUENCE_FILTERS[];
 
 /* format.c */
 
 /* Python's % operator and str.format. */
-Text format_percent(Run *run, Text format, Value arguments);
-Value format_braces(Run *run, const Call *call);
+Text format_percent(JinjaRun *run, Text format, Value arguments);
+Value format_braces(JinjaRun *run, const JinjaCall *call);
 
 #endif

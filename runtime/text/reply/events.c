@@ -8,7 +8,7 @@
 typedef struct {
     EventKind kind;
     size_t length;
-} Record;
+} EventRecord;
 
 Status events_start(Events *events, const json_t *stops) {
     *events = (Events){.stops = stops};
@@ -26,7 +26,7 @@ static Status enqueue(Events *events, EventKind kind, Span text, const char *nam
         return STATUS_OK;
     if (events->taken == events->queue.length)
         events->taken = events->queue.length = 0;
-    Record record = {kind, text.length};
+    EventRecord record = {kind, text.length};
     Span parts[] = {{(const char *)&record, sizeof record}, text, {"", 1}, {name, strlen(name) + 1}};
     TRY(bytes_reserve(&events->queue, sizeof record + text.length + strlen(name) + 2));
     for (size_t i = 0; i < COUNT_OF(parts); i++)
@@ -73,7 +73,7 @@ Status events_add(Events *events, EventKind kind, Span text, const char *name) {
 bool events_next(Events *events, Event *event) {
     if (events->taken == events->queue.length)
         return false;
-    Record record;
+    EventRecord record;
     const char *start = events->queue.data + events->taken;
     memcpy(&record, start, sizeof record);
     const char *text = start + sizeof record, *name = text + record.length + 1;

@@ -8,20 +8,20 @@
 #include "runtime/text/reply/parser_steps.h"
 #include "runtime/text/schema/check.h"
 
-static bool has_headers(const Parser *parser) {
+static bool has_headers(const ReplyParser *parser) {
     return parser->options.dialects && parser_marker(parser, MARK_MESSAGE_BODY).length > 0;
 }
 
-Status parser_start(Parser *parser, const ParserOptions *options) {
-    static const Place places[] = {[OPENING_FREE] = PLACE_START,
-                                   [OPENING_THINKING] = PLACE_THINKING,
-                                   [OPENING_ANSWER] = PLACE_ANSWER,
-                                   [OPENING_MIDWAY] = PLACE_TEXT};
-    *parser = (Parser){.options = *options,
-                       .place = places[options->opening],
-                       .fresh = options->opening != OPENING_MIDWAY,
-                       .drafts = json_array(),
-                       .recovered = json_array()};
+Status parser_start(ReplyParser *parser, const ParserOptions *options) {
+    static const ReplyPlace places[] = {[OPENING_FREE] = PLACE_START,
+                                        [OPENING_THINKING] = PLACE_THINKING,
+                                        [OPENING_ANSWER] = PLACE_ANSWER,
+                                        [OPENING_MIDWAY] = PLACE_TEXT};
+    *parser = (ReplyParser){.options = *options,
+                            .place = places[options->opening],
+                            .fresh = options->opening != OPENING_MIDWAY,
+                            .drafts = json_array(),
+                            .recovered = json_array()};
     if (has_headers(parser) && parser->place == PLACE_START)
         parser->place = PLACE_HEADER;
     TRY(events_start(&parser->events, options->stops));
@@ -31,7 +31,7 @@ Status parser_start(Parser *parser, const ParserOptions *options) {
     return parser->drafts && parser->recovered ? STATUS_OK : FAIL_NO_MEMORY();
 }
 
-void parser_release(Parser *parser) {
+void parser_release(ReplyParser *parser) {
     events_release(&parser->events);
     free(parser->pending.data);
     free(parser->plain.data);
@@ -41,7 +41,7 @@ void parser_release(Parser *parser) {
     json_decref(parser->recovered);
 }
 
-void parser_move_to(Parser *parser, Place place, size_t consumed) {
+void parser_move_to(ReplyParser *parser, ReplyPlace place, size_t consumed) {
     bytes_drop_start(&parser->pending, consumed);
     parser->place = place;
     parser->fresh = true;
@@ -49,7 +49,7 @@ void parser_move_to(Parser *parser, Place place, size_t consumed) {
     parser->markdown = (Markdown){0};
 }
 
-Status parser_say(Parser *parser, size_t length, bool spell_control) {
+Status parser_say(ReplyParser *parser, size_t length, bool spell_control) {
     parser->plain.length = 0;
     TRY(append_plain(&parser->plain, span_slice(parser_pending(parser), 0, length),
                      spell_control || parser->garbled));
@@ -72,7 +72,7 @@ Status parser_say(Parser *parser, size_t length, bool spell_control) {
     return events_add(&parser->events, EVENT_TEXT, text, NULL);
 }
 
-Seen parser_look(const Parser *parser, Span text, Span marker) {
+Seen parser_look(const ReplyParser *parser, Span text, Span marker) {
     text = span_trim_start(text);
     if (marker.length && span_starts(text, marker))
         return SEEN_WHOLE;
@@ -80,23 +80,23 @@ Seen parser_look(const Parser *parser, Span text, Span marker) {
                                                                                        : SEEN_NOT;
 }
 
-size_t parser_find(const Parser *parser, Span text, Span marker) {
+size_t parser_find(const ReplyParser *parser, Span text, Span marker) {
     return parser->ending == ENDING_NONE ? span_find_start(text, marker) : span_find(text, marker);
 }
 
-static size_t leading_blanks(const Parser *parser) {
+static size_t leading_blanks(const ReplyParser *parser) {
     return parser->pending.length - span_trim_start(parser_pending(parser)).length;
 }
 
-static Seen look_at_start(const Parser *parser, Mark mark) {
+static Seen look_at_start(const ReplyParser *parser, Mark mark) {
     return parser_look(parser, parser_pending(parser), parser_marker(parser, mark));
 }
 
-static void move_past(Parser *parser, Mark mark, Place place) {
+static void move_past(ReplyParser *parser, Mark mark, ReplyPlace place) {
     parser_move_to(parser, place, leading_blanks(parser) + parser_marker(parser, mark).length);
 }
 
-static Status step_start(Parser *parser) {
+static Status step_start(ReplyParser *parser) {
     bool may_open = parser->options.may_think || !parser->options.verbatim;
     Seen seen = may_open ? look_at_start(parser, MARK_THINK_OPEN) : SEEN_NOT;
     if (seen == SEEN_WHOLE)
@@ -106,12 +106,12 @@ static Status step_start(Parser *parser) {
     return STATUS_OK;
 }
 
-static bool may_think_again(const Parser *parser) {
+static bool may_think_again(const ReplyParser *parser) {
     return parser->options.may_think && !parser->options.verbatim && !has_headers(parser);
 }
 
 /* A model whose thinking was shut off may open it all the same, or close it once more. */
-static bool step_late_thinking(Parser *parser) {
+static bool step_late_thinking(ReplyParser *parser) {
     Seen open = look_at_start(parser, MARK_THINK_OPEN);
     Seen close = look_at_start(parser, MARK_THINK_CLOSE);
     if (open == SEEN_WHOLE)
@@ -122,7 +122,7 @@ static bool step_late_thinking(Parser *parser) {
     return open != SEEN_NOT || close != SEEN_NOT;
 }
 
-static Status step_answer(Parser *parser) {
+static Status step_answer(ReplyParser *parser) {
     assert(parser->options.dialects); /* Plain text never comes to this place. */
     const Dialect *dialect = parser->options.dialects->each;
     if (may_think_again(parser) && step_late_thinking(parser))
@@ -146,13 +146,13 @@ static Status step_answer(Parser *parser) {
 }
 
 /* What ends the present place, if anything does. */
-static Span closer(const Parser *parser) {
+static Span closer(const ReplyParser *parser) {
     if (parser->place == PLACE_THINKING)
         return dialect_think_end(parser->options.dialects->each);
     return parser_marker(parser, parser->in_answer_tags ? MARK_ANSWER_CLOSE : MARK_MESSAGE_END);
 }
 
-static void close_place(Parser *parser, size_t consumed) {
+static void close_place(ReplyParser *parser, size_t consumed) {
     bool thinking = parser->place == PLACE_THINKING;
     parser->in_answer_tags = parser->garbled = parser->header_failed = false;
     parser->after_call &= !thinking;
@@ -174,7 +174,7 @@ typedef enum {
 
 /* "<think>" is also a word that a text may mention, so it counts only at the start of a line or after a
  * sentence. */
-static bool is_mention(const Parser *parser, Span marker, size_t at) {
+static bool is_mention(const ReplyParser *parser, Span marker, size_t at) {
     if (memchr(marker.data, '|', marker.length) || marker.data[0] == CONTROL_OPEN)
         return false;
     char before = at > 0 ? parser->pending.data[at - 1] : parser->markdown.last;
@@ -182,7 +182,7 @@ static bool is_mention(const Parser *parser, Span marker, size_t at) {
 }
 
 /* A thought in the middle of the text is one only if it is closed, so it waits until then. */
-static Status step_thought_in_text(Parser *parser, size_t start, Span open) {
+static Status step_thought_in_text(ReplyParser *parser, size_t start, Span open) {
     Span rest = span_from(parser_pending(parser), start);
     bool closed = span_find(rest, parser_marker(parser, MARK_THINK_CLOSE)) < rest.length;
     if (closed || !span_equal(open, span_of("<think>")))
@@ -193,7 +193,7 @@ static Status step_thought_in_text(Parser *parser, size_t start, Span open) {
 }
 
 /* `start` is where the marker is, after blanks. */
-static Status step_marker(Parser *parser, Found found, Span marker, size_t start) {
+static Status step_marker(ReplyParser *parser, Found found, Span marker, size_t start) {
     if (found <= FOUND_CHANNEL) {
         close_place(parser, found == FOUND_CLOSER ? start + marker.length : start);
         return STATUS_OK;
@@ -221,7 +221,7 @@ static Status step_marker(Parser *parser, Found found, Span marker, size_t start
 }
 
 /* Reasoning or text, up to the next marker. Blanks before a marker are layout, so they wait with it. */
-static Status step_body(Parser *parser) {
+static Status step_body(ReplyParser *parser) {
     if (parser->after_call && parser_drop_stray_closer(parser))
         return STATUS_OK;
     Span text = parser_pending(parser);
@@ -262,8 +262,8 @@ static Status step_body(Parser *parser) {
     return step_marker(parser, found, markers[found], at);
 }
 
-static Status advance(Parser *parser) {
-    static Status (*const steps[])(Parser *) = {
+static Status advance(ReplyParser *parser) {
+    static Status (*const steps[])(ReplyParser *) = {
         [PLACE_START] = step_start,          [PLACE_THINKING] = step_body,
         [PLACE_ANSWER] = step_answer,        [PLACE_TEXT] = step_body,
         [PLACE_HEADER] = parser_step_header, [PLACE_ARGUMENTS] = parser_step_arguments};
@@ -272,7 +272,7 @@ static Status advance(Parser *parser) {
     parser->open_call = (OpenCall){0};
     while (parser->pending.length && !parser->events.closed) {
         size_t length = parser->pending.length;
-        Place place = parser->place;
+        ReplyPlace place = parser->place;
         TRY(steps[place](parser));
         if (parser->pending.length == length && parser->place == place)
             break;
@@ -283,12 +283,12 @@ static Status advance(Parser *parser) {
 }
 
 /* After a failure nothing more is said. */
-static Status close_on_failure(Parser *parser, Status status) {
+static Status close_on_failure(ReplyParser *parser, Status status) {
     parser->events.closed |= status != STATUS_OK;
     return status;
 }
 
-Status parser_push(Parser *parser, Span text, bool control) {
+Status parser_push(ReplyParser *parser, Span text, bool control) {
     if (parser->events.closed)
         return STATUS_OK;
     size_t before = parser->pending.length;
@@ -297,7 +297,7 @@ Status parser_push(Parser *parser, Span text, bool control) {
     return close_on_failure(parser, advance(parser));
 }
 
-static Status check_answer(const Parser *parser) {
+static Status check_answer(const ReplyParser *parser) {
     if (parser->options.needs_call)
         return FAIL(STATUS_INVALID,
                     "the model ended its turn without the call that \"tool_choice\" requires");
@@ -311,7 +311,7 @@ static Status check_answer(const Parser *parser) {
     return status;
 }
 
-static Status finish(Parser *parser) {
+static Status finish(ReplyParser *parser) {
     TRY(advance(parser));
     if (parser->ending != ENDING_TURN)
         return events_flush(&parser->events);
@@ -322,7 +322,7 @@ static Status finish(Parser *parser) {
     return events_add(&parser->events, EVENT_END, span_of(""), NULL);
 }
 
-Status parser_finish(Parser *parser, Ending ending) {
+Status parser_finish(ReplyParser *parser, Ending ending) {
     parser->ending = ending;
     return close_on_failure(parser, finish(parser));
 }

@@ -27,7 +27,7 @@ typedef enum {
     PLACE_TEXT,
     PLACE_HEADER,   /* of a message */
     PLACE_ARGUMENTS /* the body of a message to a tool */
-} Place;
+} ReplyPlace;
 
 /* A call that the model has certainly begun, outside its thinking, and has not finished. */
 typedef struct {
@@ -44,7 +44,7 @@ typedef struct {
     size_t addressed_call; /* the `start` of the one whose header was read last */
     Markdown markdown;
     Bytes answer; /* the text, if a schema is to judge it */
-    Place place;
+    ReplyPlace place;
     Ending ending;
     Bytes pending, plain, recipient;
     bool fresh;         /* nothing has been said in this place, so line breaks are layout */
@@ -54,14 +54,14 @@ typedef struct {
     bool thought, in_answer_tags, has_text, has_called;
     json_t *drafts;    /* calls in the middle of thinking, which count only if nothing else is said */
     json_t *recovered; /* calls that ended the thinking, which are not made twice */
-} Parser;
+} ReplyParser;
 
 /* Release it on failure too. */
-Status parser_start(Parser *parser, const ParserOptions *options);
-void parser_release(Parser *parser);
+Status parser_start(ReplyParser *parser, const ParserOptions *options);
+void parser_release(ReplyParser *parser);
 /* `text` is whole characters, or with `control`, the spelling of a control token. Both of these fail with
  * STATUS_INVALID for a finished call or answer that breaks its schema. */
-Status parser_push(Parser *parser, Span text, bool control);
-Status parser_finish(Parser *parser, Ending ending);
+Status parser_push(ReplyParser *parser, Span text, bool control);
+Status parser_finish(ReplyParser *parser, Ending ending);
 
 #endif

@@ -6,7 +6,7 @@
 #include "runtime/text/reply/parser_steps.h"
 #include "runtime/text/schema/check.h"
 
-static size_t find_tool_name(const Parser *parser, Span text) {
+static size_t find_tool_name(const ReplyParser *parser, Span text) {
     size_t earliest = text.length;
     for (size_t i = 0; i < json_array_size(parser->options.tools); i++) {
         const json_t *function = json_object_get(json_array_get(parser->options.tools, i), "function");
@@ -17,7 +17,7 @@ static size_t find_tool_name(const Parser *parser, Span text) {
 }
 
 /* A call whose opener is missing is looked for only if its head or its closer would give it away. */
-static size_t find_head(const Parser *parser, const Dialect *dialect, Span text) {
+static size_t find_head(const ReplyParser *parser, const Dialect *dialect, Span text) {
     bool marked = mark_is_markup(dialect_mark(dialect, MARK_HEAD));
     if (!marked && (parser->options.verbatim || !mark_is_markup(dialect_mark(dialect, MARK_SECTION_CLOSE))))
         return text.length;
@@ -25,7 +25,7 @@ static size_t find_head(const Parser *parser, const Dialect *dialect, Span text)
     return start.length > 0 ? parser_find(parser, text, start) : find_tool_name(parser, text);
 }
 
-size_t parser_find_call(const Parser *parser, Span text) {
+size_t parser_find_call(const ReplyParser *parser, Span text) {
     const SpelledDialect *dialects = parser->options.dialects;
     size_t earliest = text.length;
     for (const Dialect *dialect = dialects->each; dialect < dialects->each + dialects->count; dialect++) {
@@ -38,7 +38,7 @@ size_t parser_find_call(const Parser *parser, Span text) {
     return earliest;
 }
 
-Status parser_check_calls(const Parser *parser, const json_t *calls) {
+Status parser_check_calls(const ReplyParser *parser, const json_t *calls) {
     for (size_t i = 0; i < json_array_size(calls); i++) {
         const json_t *call = json_array_get(calls, i);
         Span name = span_of_json(json_object_get(call, "name"));
@@ -50,14 +50,14 @@ Status parser_check_calls(const Parser *parser, const json_t *calls) {
     return STATUS_OK;
 }
 
-static bool was_recovered(const Parser *parser, const json_t *call) {
+static bool was_recovered(const ReplyParser *parser, const json_t *call) {
     for (size_t i = 0; i < json_array_size(parser->recovered); i++)
         if (json_equal(json_array_get(parser->recovered, i), call))
             return true;
     return false;
 }
 
-Status parser_make_calls(Parser *parser, const json_t *calls) {
+Status parser_make_calls(ReplyParser *parser, const json_t *calls) {
     TRY(parser_check_calls(parser, calls));
     for (size_t i = 0; i < json_array_size(calls); i++) {
         const json_t *call = json_array_get(calls, i);
@@ -77,7 +77,7 @@ Status parser_make_calls(Parser *parser, const json_t *calls) {
 }
 
 /* A call after which the thinking goes on was only a draft. */
-static Status settle_calls_in_thinking(Parser *parser, json_t *calls, size_t length) {
+static Status settle_calls_in_thinking(ReplyParser *parser, json_t *calls, size_t length) {
     Span rest = span_from(parser_pending(parser), length);
     Seen next = (Seen)max_u64(parser_look(parser, rest, dialect_think_end(parser->options.dialects->each)),
                               parser_look(parser, rest, parser_marker(parser, MARK_OPENER)));
@@ -98,7 +98,7 @@ static bool is_word_byte(char byte) {
     return isalnum((unsigned char)byte) || byte == '_';
 }
 
-static Section read_in_any_dialect(const Parser *parser, size_t start) {
+static Section read_in_any_dialect(const ReplyParser *parser, size_t start) {
     const SpelledDialect *dialects = parser->options.dialects;
     Span text = span_from(parser_pending(parser), start);
     CallsContext context = {.tools = parser->options.tools,
@@ -124,12 +124,12 @@ static Section read_in_any_dialect(const Parser *parser, size_t start) {
     return best;
 }
 
-void parser_set_open_call(Parser *parser, size_t start) {
+void parser_set_open_call(ReplyParser *parser, size_t start) {
     Span text = span_trim_start(span_from(parser_pending(parser), start));
     parser->open_call = (OpenCall){.start = parser->pushed - text.length + 1, .text = text};
 }
 
-Status parser_step_calls(Parser *parser, size_t start, Section *section) {
+Status parser_step_calls(ReplyParser *parser, size_t start, Section *section) {
     *section = read_in_any_dialect(parser, start);
     if (section->state == CALLS_UNFINISHED && section->certain && parser->place != PLACE_THINKING)
         parser_set_open_call(parser, start);
@@ -148,7 +148,7 @@ Status parser_step_calls(Parser *parser, size_t start, Section *section) {
     return status;
 }
 
-bool parser_drop_stray_closer(Parser *parser) {
+bool parser_drop_stray_closer(ReplyParser *parser) {
     static const Mark closers[] = {MARK_TAIL, MARK_SECTION_CLOSE};
     const SpelledDialect *dialects = parser->options.dialects;
     Span text = span_trim_start(parser_pending(parser));

@@ -17,18 +17,18 @@ static Span header_field(Span header, Span label) {
     return span_slice(rest, 0, length);
 }
 
-static bool addresses_tools(const Parser *parser) {
+static bool addresses_tools(const ReplyParser *parser) {
     return parser->options.tools && !parser_marker(parser, MARK_OPENER).length;
 }
 
-static Span tool_addressed(const Parser *parser, Span header) {
+static Span tool_addressed(const ReplyParser *parser, Span header) {
     Span to = header_field(header, span_of("to="));
     Span prefix = span_of("functions.");
     Span name = span_from(to, span_starts(to, prefix) ? prefix.length : 0);
     return addresses_tools(parser) && tools_find(parser->options.tools, name) ? name : span_of("");
 }
 
-static Status enter_message(Parser *parser, Span header, size_t consumed) {
+static Status enter_message(ReplyParser *parser, Span header, size_t consumed) {
     Span tool = tool_addressed(parser, header);
     bool thinks = span_equal(header_field(header, span_of("to=")), span_of("self")) ||
                   span_equal(header_field(header, parser_marker(parser, MARK_CHANNEL)), span_of("analysis"));
@@ -41,7 +41,7 @@ static Status enter_message(Parser *parser, Span header, size_t consumed) {
     return STATUS_OK;
 }
 
-static Seen look_for_header(const Parser *parser) {
+static Seen look_for_header(const ReplyParser *parser) {
     static const Mark beginnings[] = {MARK_MESSAGE_START, MARK_CHANNEL, MARK_MESSAGE_BODY, MARK_THINK_OPEN};
     Seen seen = parser_look(parser, parser_pending(parser), span_of("to="));
     for (size_t i = 0; i < COUNT_OF(beginnings); i++)
@@ -51,7 +51,7 @@ static Seen look_for_header(const Parser *parser) {
 }
 
 /* Solar Open has a marker for each kind of message, where the others have one for the body of any. */
-static bool enter_by_own_marker(Parser *parser, Span header) {
+static bool enter_by_own_marker(ReplyParser *parser, Span header) {
     Span think = parser_marker(parser, MARK_THINK_OPEN);
     if (span_ends(think, parser_marker(parser, MARK_MESSAGE_BODY)))
         return false;
@@ -64,7 +64,7 @@ static bool enter_by_own_marker(Parser *parser, Span header) {
     return min_u64(thinking, calling) < header.length;
 }
 
-Status parser_step_header(Parser *parser) {
+Status parser_step_header(ReplyParser *parser) {
     Span text = parser_pending(parser);
     Span body = parser_marker(parser, MARK_MESSAGE_BODY);
     Span limited = span_slice(text, 0, min_u64(text.length, MAX_HEADER));
@@ -91,7 +91,7 @@ Status parser_step_header(Parser *parser) {
     return STATUS_OK;
 }
 
-Status parser_step_arguments(Parser *parser) {
+Status parser_step_arguments(ReplyParser *parser) {
     Span text = parser_pending(parser);
     size_t length = min_u64(span_find(text, parser_marker(parser, MARK_MESSAGE_END)),
                             span_find(text, parser_marker(parser, MARK_MESSAGE_START)));

@@ -13,20 +13,20 @@ enum { MAX_DEPTH = 1024, MAX_STEPS = 1 << 24, STEPS_OF_A_PATTERN = 200 };
 
 /* One schema applied to one value. */
 typedef struct {
-    Checker *checker;
+    SchemaChecker *checker;
     const json_t *schema, *value;
     /* The names or indices that some keyword has dealt with, as an object's keys. NULL unless an
      * "unevaluated" keyword will ask. */
     json_t *evaluated;
-} Check;
+} SchemaCheck;
 
-static bool apply(Checker *checker, const json_t *schema, const json_t *value, json_t *evaluated);
+static bool apply(SchemaChecker *checker, const json_t *schema, const json_t *value, json_t *evaluated);
 
-static const json_t *keyword(const Check *check, const char *name) {
+static const json_t *keyword(const SchemaCheck *check, const char *name) {
     return json_object_get(check->schema, name);
 }
 
-static bool expect(const Check *check, bool holds, const char *name) {
+static bool expect(const SchemaCheck *check, bool holds, const char *name) {
     if (!holds) {
         check->checker->keyword = name;
         check->checker->place[0] = '\0';
@@ -34,7 +34,7 @@ static bool expect(const Check *check, bool holds, const char *name) {
     return holds;
 }
 
-static bool spend(Checker *checker, size_t steps) {
+static bool spend(SchemaChecker *checker, size_t steps) {
     checker->steps += steps;
     checker->exhausted |= checker->steps > MAX_STEPS || checker->depth >= MAX_DEPTH;
     return !checker->exhausted;
@@ -50,7 +50,7 @@ static bool are_equal_numbers(const json_t *a, const json_t *b) {
 }
 
 /* Unlike to jansson, 1 and 1.0 are equal here. */
-static bool are_equal(Checker *checker, const json_t *a, const json_t *b) {
+static bool are_equal(SchemaChecker *checker, const json_t *a, const json_t *b) {
     if (!b || !spend(checker, 1))
         return false;
     if (json_typeof(a) != json_typeof(b))
@@ -68,7 +68,7 @@ static bool are_equal(Checker *checker, const json_t *a, const json_t *b) {
     return equal;
 }
 
-static bool check_listed_values(const Check *check) {
+static bool check_listed_values(const SchemaCheck *check) {
     const json_t *values = keyword(check, "enum");
     bool listed = !json_is_array(values) || values == check->checker->known_enum;
     for (size_t i = 0; !listed && i < json_array_size(values); i++)
@@ -78,12 +78,12 @@ static bool check_listed_values(const Check *check) {
            expect(check, !constant || are_equal(check->checker, check->value, constant), "const");
 }
 
-static bool check_count(const Check *check, size_t count, const char *least, const char *most) {
+static bool check_count(const SchemaCheck *check, size_t count, const char *least, const char *most) {
     return expect(check, (double)count >= schema_count(check->schema, least, 0), least) &&
            expect(check, (double)count <= schema_count(check->schema, most, INFINITY), most);
 }
 
-static bool check_number(const Check *check) {
+static bool check_number(const SchemaCheck *check) {
     static const char *const names[2][2] = {{"minimum", "exclusiveMinimum"}, {"maximum", "exclusiveMaximum"}};
     Decimal value, other;
     bool readable = decimal_of_json(check->value, &value);
@@ -105,13 +105,13 @@ static bool check_number(const Check *check) {
     return expect(check, readable && decimal_is_multiple(&value, &other), "multipleOf");
 }
 
-static bool has_pattern(const Check *check, Span pattern) {
+static bool has_pattern(const SchemaCheck *check, Span pattern) {
     Span text = span_of_json(check->value);
     return pattern.length == 0 ||
            (spend(check->checker, STEPS_OF_A_PATTERN + text.length) && regex_finds(pattern, text));
 }
 
-static bool check_string(const Check *check) {
+static bool check_string(const SchemaCheck *check) {
     size_t characters = 0;
     for (Span text = span_of_json(check->value); text.length; text = span_from(text, 1))
         if ((text.data[0] & 0xC0) != 0x80)
@@ -123,9 +123,9 @@ static bool check_string(const Check *check) {
 }
 
 /* Applies a schema to an item or a member. `by` is the keyword to blame if that schema is `false`. */
-static bool check_part(const Check *check, const char *by, const json_t *schema, const char *name,
+static bool check_part(const SchemaCheck *check, const char *by, const json_t *schema, const char *name,
                        const json_t *part) {
-    Checker *checker = check->checker;
+    SchemaChecker *checker = check->checker;
     if (expect(check, !json_is_false(schema), by) && apply(checker, schema, part, NULL)) {
         if (schema && check->evaluated)
             json_object_set_new_nocheck(check->evaluated, name, json_null());
@@ -148,7 +148,7 @@ static IndexName name_of_index(size_t index) {
     return name;
 }
 
-static bool has_unique_items(const Check *check) {
+static bool has_unique_items(const SchemaCheck *check) {
     for (size_t i = 0; i < json_array_size(check->value) && !check->checker->exhausted; i++)
         for (size_t earlier = 0; earlier < i; earlier++)
             if (are_equal(check->checker, json_array_get(check->value, earlier),
@@ -157,7 +157,7 @@ static bool has_unique_items(const Check *check) {
     return true;
 }
 
-static bool check_contains(const Check *check) {
+static bool check_contains(const SchemaCheck *check) {
     const json_t *wanted = keyword(check, "contains");
     size_t found = 0;
     for (size_t i = 0; i < json_array_size(check->value); i++)
@@ -167,7 +167,7 @@ static bool check_contains(const Check *check) {
            check_count(check, found, "minContains", "maxContains");
 }
 
-static bool check_array(const Check *check) {
+static bool check_array(const SchemaCheck *check) {
     size_t count = json_array_size(check->value);
     for (size_t i = 0; i < count; i++)
         if (!check_part(check, "items", schema_item(check->schema, i), name_of_index(i).text,
@@ -179,7 +179,7 @@ static bool check_array(const Check *check) {
            (!keyword(check, "contains") || check_contains(check));
 }
 
-static bool has_all(const Check *check, const json_t *names) {
+static bool has_all(const SchemaCheck *check, const json_t *names) {
     spend(check->checker, json_array_size(names));
     for (size_t i = 0; i < json_array_size(names); i++)
         if (!json_object_get(check->value, span_of_json(json_array_get(names, i)).data))
@@ -187,7 +187,7 @@ static bool has_all(const Check *check, const json_t *names) {
     return true;
 }
 
-static bool check_member(const Check *check, const char *name, const json_t *member) {
+static bool check_member(const SchemaCheck *check, const char *name, const json_t *member) {
     static const char *const dependents[] = {"dependentRequired", "dependentSchemas", "dependencies"};
     const json_t *schemas[MAX_PROPERTY_SCHEMAS];
     if (!spend(check->checker,
@@ -214,7 +214,7 @@ static bool check_member(const Check *check, const char *name, const json_t *mem
     return expect(check, allowed, "propertyNames");
 }
 
-static bool check_object(const Check *check) {
+static bool check_object(const SchemaCheck *check) {
     const char *name;
     json_t *member;
     json_object_foreach((json_t *)check->value, name, member) {
@@ -225,11 +225,11 @@ static bool check_object(const Check *check) {
            check_count(check, json_object_size(check->value), "minProperties", "maxProperties");
 }
 
-static bool also_fits(const Check *check, const json_t *schema) {
+static bool also_fits(const SchemaCheck *check, const json_t *schema) {
     return apply(check->checker, schema, check->value, check->evaluated);
 }
 
-static size_t count_fitting(const Check *check, const json_t *branches, size_t enough) {
+static size_t count_fitting(const SchemaCheck *check, const json_t *branches, size_t enough) {
     size_t count = 0;
     for (size_t i = 0; i < json_array_size(branches) && count < enough; i++)
         if (also_fits(check, json_array_get(branches, i)))
@@ -238,7 +238,7 @@ static size_t count_fitting(const Check *check, const json_t *branches, size_t e
 }
 
 /* The keywords that bring in other schemas for the same value. */
-static bool check_combinations(const Check *check) {
+static bool check_combinations(const SchemaCheck *check) {
     const json_t *all = keyword(check, "allOf");
     for (size_t i = 0; i < json_array_size(all); i++)
         if (!also_fits(check, json_array_get(all, i)))
@@ -257,11 +257,12 @@ static bool check_combinations(const Check *check) {
            expect(check, !condition || also_fits(check, keyword(check, branch)), branch);
 }
 
-static bool check_unless_evaluated(const Check *check, const char *by, const char *name, const json_t *part) {
+static bool check_unless_evaluated(const SchemaCheck *check, const char *by, const char *name,
+                                   const json_t *part) {
     return json_object_get(check->evaluated, name) || check_part(check, by, keyword(check, by), name, part);
 }
 
-static bool check_unevaluated(const Check *check) {
+static bool check_unevaluated(const SchemaCheck *check) {
     for (size_t i = 0; i < json_array_size(check->value); i++)
         if (!check_unless_evaluated(check, "unevaluatedItems", name_of_index(i).text,
                                     json_array_get(check->value, i)))
@@ -275,7 +276,7 @@ static bool check_unevaluated(const Check *check) {
     return true;
 }
 
-static bool check_all(const Check *check) {
+static bool check_all(const SchemaCheck *check) {
     unsigned type = schema_type_of(check->value);
     unsigned stated = schema_stated_types(check->schema);
     return expect(check, stated == 0 || (stated & type), "type") && check_listed_values(check) &&
@@ -286,8 +287,8 @@ static bool check_all(const Check *check) {
 }
 
 /* Only a schema that fits adds to `evaluated`. */
-static bool apply(Checker *checker, const json_t *schema, const json_t *value, json_t *evaluated) {
-    Check check = {.checker = checker, .schema = schema, .value = value};
+static bool apply(SchemaChecker *checker, const json_t *schema, const json_t *value, json_t *evaluated) {
+    SchemaCheck check = {.checker = checker, .schema = schema, .value = value};
     if (!json_is_object(schema))
         return expect(&check, !json_is_false(schema), "false");
     if (!spend(checker, 8))
@@ -303,14 +304,14 @@ static bool apply(Checker *checker, const json_t *schema, const json_t *value, j
     return fits;
 }
 
-bool schema_accepts(Checker *checker, const json_t *schema, const json_t *value) {
+bool schema_accepts(SchemaChecker *checker, const json_t *schema, const json_t *value) {
     return apply(checker, schema, value, NULL) && !checker->exhausted;
 }
 
 Status schema_check(const json_t *schema, const json_t *value, const char *what) {
     SchemaDocument document;
     (void)schema_document_open(schema, &document);
-    Checker checker = {.document = &document};
+    SchemaChecker checker = {.document = &document};
     bool fits = schema_accepts(&checker, schema, value);
     schema_document_release(&document);
     if (checker.exhausted)

@@ -15,9 +15,9 @@ typedef struct {
     /* Of the last check that failed. */
     const char *keyword;
     char place[128]; /* as a JSON Pointer */
-} Checker;
+} SchemaChecker;
 
-bool schema_accepts(Checker *checker, const json_t *schema, const json_t *value);
+bool schema_accepts(SchemaChecker *checker, const json_t *schema, const json_t *value);
 /* The error names the keyword and the place. `what` says what the value is. */
 Status schema_check(const json_t *schema, const json_t *value, const char *what);
 

@@ -22,7 +22,7 @@ typedef struct {
     const Dialect *dialect; /* NULL for an answer */
     bool lenient;
     SchemaDocument document;
-    Checker checker;
+    SchemaChecker checker;
     json_t *known; /* rules by what they were made from, which is how a schema can refer to itself */
     int depth;
 } SchemaCompiler;

@@ -21,7 +21,7 @@ typedef struct {
     bool resolving;
     int depth;
     Status status; /* the first failure; the walk goes on */
-} Walk;
+} DocumentWalk;
 
 typedef enum { HOLDS_DATA, HOLDS_SCHEMAS, HOLDS_NAMED_SCHEMAS, HOLDS_UNKNOWN } Holding;
 
@@ -124,7 +124,7 @@ static json_t *follow_pointer(json_t *schema, Span pointer) {
     return schema;
 }
 
-static json_t *find_target(const Walk *walk, const char *base, const char *reference) {
+static json_t *find_target(const DocumentWalk *walk, const char *base, const char *reference) {
     Uri uri = resolve_uri(base, reference);
     char *mark = strchr(uri.text, '#');
     if (mark && mark[1] != '/' && mark[1] != '\0')
@@ -139,10 +139,10 @@ static json_t *find_target(const Walk *walk, const char *base, const char *refer
 
 typedef struct {
     char text[24];
-} Address;
+} SchemaAddress;
 
-static Address address_of(const json_t *schema) {
-    Address address;
+static SchemaAddress address_of(const json_t *schema) {
+    SchemaAddress address;
     snprintf(address.text, sizeof address.text, "%p", (const void *)schema);
     return address;
 }
@@ -170,7 +170,7 @@ static Status check_types_of_keywords(const json_t *schema) {
     return STATUS_OK;
 }
 
-static Status check_keywords(const Walk *walk, const json_t *schema) {
+static Status check_keywords(const DocumentWalk *walk, const json_t *schema) {
     if (!json_is_object(schema))
         return json_is_boolean(schema) ? STATUS_OK
                                        : FAIL(STATUS_INVALID, "a schema must be an object, true or false");
@@ -196,13 +196,13 @@ static Status check_keywords(const Walk *walk, const json_t *schema) {
     return STATUS_OK;
 }
 
-static void set_entry(Walk *walk, json_t *table, const char *key, json_t *schema) {
+static void set_entry(DocumentWalk *walk, json_t *table, const char *key, json_t *schema) {
     if (schema && !json_object_get(table, key) && json_object_set_nocheck(table, key, schema) != 0)
         walk->status = FAIL_NO_MEMORY();
 }
 
 /* Returns the base of the URIs inside the schema. Older drafts write an anchor as an "$id" of "#name". */
-static Uri note_names(Walk *walk, json_t *schema, const char *outer_base) {
+static Uri note_names(DocumentWalk *walk, json_t *schema, const char *outer_base) {
     Span id = span_of_json(json_object_get(schema, "$id"));
     Uri base = resolve_uri(outer_base, id.data);
     if (id.length > 0 && id.data[0] == '#')
@@ -222,9 +222,10 @@ static Uri note_names(Walk *walk, json_t *schema, const char *outer_base) {
 
 /* Under a keyword that we do not know, an object may or may not be a schema, so it is indexed but not
  * checked. */
-static void visit(Walk *walk, json_t *schema, const char *outer_base, bool certain);
+static void visit(DocumentWalk *walk, json_t *schema, const char *outer_base, bool certain);
 
-static void visit_keyword(Walk *walk, const char *keyword, json_t *value, const char *base, bool certain) {
+static void visit_keyword(DocumentWalk *walk, const char *keyword, json_t *value, const char *base,
+                          bool certain) {
     Holding holding = holding_of(keyword);
     const char *name;
     json_t *inner;
@@ -242,7 +243,7 @@ static void visit_keyword(Walk *walk, const char *keyword, json_t *value, const 
     }
 }
 
-static void visit(Walk *walk, json_t *schema, const char *outer_base, bool certain) {
+static void visit(DocumentWalk *walk, json_t *schema, const char *outer_base, bool certain) {
     if (walk->depth == MAX_DEPTH) {
         walk->status = FAIL(STATUS_INVALID, "the schema is too deep: the limit is %d levels", MAX_DEPTH);
         return;
@@ -267,7 +268,7 @@ Status schema_document_open(const json_t *root, SchemaDocument *document) {
     *document = (SchemaDocument){.root = root, .targets = json_object()};
     if (!root)
         return STATUS_OK;
-    Walk walk = {.document = document, .named = json_object()};
+    DocumentWalk walk = {.document = document, .named = json_object()};
     visit(&walk, (json_t *)root, "", true);
     walk.resolving = true;
     visit(&walk, (json_t *)root, "", true);

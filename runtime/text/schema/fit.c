@@ -7,9 +7,9 @@
 enum { MAX_DEPTH = 128, MAX_STEPS = 1 << 14 };
 
 typedef struct {
-    Checker checker;
+    SchemaChecker checker;
     size_t depth, steps;
-} Walk;
+} FitWalk;
 
 /* A value; or with a `name`, an object of which only this property is known. */
 typedef struct {
@@ -17,7 +17,7 @@ typedef struct {
     const json_t *value;
 } Subject;
 
-static Fit judge(Walk *walk, const json_t *schema, Subject subject);
+static Fit judge(FitWalk *walk, const json_t *schema, Subject subject);
 
 static Fit worse(Fit a, Fit b) {
     return a < b ? a : b;
@@ -31,13 +31,13 @@ static unsigned allowed_types(const json_t *schema) {
     return (stated ? stated : TYPE_ANY) & (listed ? listed : TYPE_ANY);
 }
 
-static Fit judge_value(Walk *walk, const json_t *schema, const json_t *value) {
+static Fit judge_value(FitWalk *walk, const json_t *schema, const json_t *value) {
     if (!(allowed_types(schema) & schema_type_of(value)))
         return FIT_NONE;
     return schema_accepts(&walk->checker, schema, value) || walk->checker.exhausted ? FIT_WHOLE : FIT_TYPE;
 }
 
-static Fit judge_property(Walk *walk, const json_t *schema, Subject subject) {
+static Fit judge_property(FitWalk *walk, const json_t *schema, Subject subject) {
     const json_t *schemas[MAX_PROPERTY_SCHEMAS];
     Fit fit = FIT_WHOLE;
     for (size_t i = schema_for_property(schema, subject.name, schemas); i-- > 0;)
@@ -45,14 +45,14 @@ static Fit judge_property(Walk *walk, const json_t *schema, Subject subject) {
     return fit;
 }
 
-static Fit judge_choice(Walk *walk, const json_t *branches, Subject subject) {
+static Fit judge_choice(FitWalk *walk, const json_t *branches, Subject subject) {
     Fit best = json_array_size(branches) ? FIT_NONE : FIT_WHOLE;
     for (size_t i = 0; best != FIT_WHOLE && i < json_array_size(branches); i++)
         best = (Fit)max_u64(best, judge(walk, json_array_get(branches, i), subject));
     return best;
 }
 
-static Fit judge(Walk *walk, const json_t *schema, Subject subject) {
+static Fit judge(FitWalk *walk, const json_t *schema, Subject subject) {
     if (++walk->steps > MAX_STEPS || walk->depth == MAX_DEPTH || !json_is_object(schema))
         return json_is_false(schema) ? FIT_NONE : FIT_WHOLE;
     walk->depth++;
@@ -70,7 +70,7 @@ static Fit judge(Walk *walk, const json_t *schema, Subject subject) {
 Fit schema_property_fit(const json_t *root, const char *name, const json_t *value) {
     SchemaDocument document;
     (void)schema_document_open(root, &document);
-    Fit fit = judge(&(Walk){.checker.document = &document}, root, (Subject){name, value});
+    Fit fit = judge(&(FitWalk){.checker.document = &document}, root, (Subject){name, value});
     schema_document_release(&document);
     return fit;
 }

@@ -168,7 +168,7 @@ static json_t *property_names(const Conjunction *all) {
 
 /* Two chains are built from the last property back: one for before any member has been written, and one for
  * after, when a comma is due. Other members come last. */
-static Rule in_order(const ObjectRules *object, const Link *members, size_t count, Rule other) {
+static Rule in_order(const ObjectRules *object, const Transition *members, size_t count, Rule other) {
     Grammar *grammar = object->compiler->grammar;
     Counts others = {.least = 0, .most = REPEAT_UNBOUNDED};
     if (count == 0)
@@ -189,9 +189,9 @@ static Rule in_order(const ObjectRules *object, const Link *members, size_t coun
 
 /* The matcher has a bit for so many members. Of more, the required ones get a bit first, and the rest may
  * repeat. */
-static Rule in_any_order(const ObjectRules *object, const Link *members, size_t count, Rule other) {
+static Rule in_any_order(const ObjectRules *object, const Transition *members, size_t count, Rule other) {
     Grammar *grammar = object->compiler->grammar;
-    Link tracked[MAX_UNORDERED_MEMBERS];
+    Transition tracked[MAX_UNORDERED_MEMBERS];
     uint32_t tracked_count = 0;
     for (uint32_t required = 2; required-- > 0;) {
         for (size_t i = 0; i < count; i++) {
@@ -209,7 +209,7 @@ static Rule in_any_order(const ObjectRules *object, const Link *members, size_t 
 }
 
 static Rule all_members(const ObjectRules *object) {
-    Link *members = calloc(json_object_size(object->names) + 1, sizeof *members);
+    Transition *members = calloc(json_object_size(object->names) + 1, sizeof *members);
     if (!members || !object->names) {
         free(members);
         grammar_fail(object->compiler->grammar, FAIL_NO_MEMORY());
@@ -219,7 +219,8 @@ static Rule all_members(const ObjectRules *object) {
     const char *name;
     json_t *required;
     json_object_foreach(object->names, name, required) {
-        members[count++] = (Link){.rule = named_member(object, name), .required = json_is_true(required)};
+        members[count++] =
+            (Transition){.rule = named_member(object, name), .required = json_is_true(required)};
     }
     /* A model that had to keep the schema's order would lose the arguments that it meant to write later. */
     bool any_order = object->compiler->dialect && count > 0;

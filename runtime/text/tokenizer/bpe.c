@@ -16,13 +16,13 @@ typedef struct {
     uint64_t order; /* the rank, then the left symbol */
     uint32_t end;   /* of the right symbol: if either has grown since, this no longer fits */
     int32_t merged;
-} Candidate;
+} MergeCandidate;
 
 typedef struct {
     const Tokenizer *tokenizer;
     Span text;
     Symbol *symbols;
-    Candidate *heap;
+    MergeCandidate *heap;
     size_t symbol_count, heap_count;
 } Word;
 
@@ -85,15 +85,15 @@ Status merges_build(Tokenizer *tokenizer, const json_t *list) {
     return STATUS_OK;
 }
 
-static void heap_push(Word *word, Candidate candidate) {
+static void heap_push(Word *word, MergeCandidate candidate) {
     size_t at = word->heap_count++;
     for (; at && word->heap[(at - 1) / 2].order > candidate.order; at = (at - 1) / 2)
         word->heap[at] = word->heap[(at - 1) / 2];
     word->heap[at] = candidate;
 }
 
-static Candidate heap_pop(Word *word) {
-    Candidate *heap = word->heap, best = heap[0], last = heap[--word->heap_count];
+static MergeCandidate heap_pop(Word *word) {
+    MergeCandidate *heap = word->heap, best = heap[0], last = heap[--word->heap_count];
     size_t at = 0;
     for (size_t child = 1; child < word->heap_count; at = child, child = 2 * at + 1) {
         child += child + 1 < word->heap_count && heap[child + 1].order < heap[child].order;
@@ -125,7 +125,7 @@ static void propose(Word *word, int32_t at) {
         merged = tokenizer->merges[found].merged;
         rank = (uint64_t)found;
     }
-    heap_push(word, (Candidate){rank << 32 | (uint32_t)at, right->end, merged});
+    heap_push(word, (MergeCandidate){rank << 32 | (uint32_t)at, right->end, merged});
 }
 
 static void make_symbols(Word *word) {
@@ -152,7 +152,7 @@ static void merge_symbols(Word *word) {
     for (size_t at = 0; at < word->symbol_count; at++)
         propose(word, (int32_t)at);
     while (word->heap_count) {
-        Candidate best = heap_pop(word);
+        MergeCandidate best = heap_pop(word);
         int32_t at = (int32_t)(uint32_t)best.order;
         Symbol *left = &word->symbols[at];
         if (left->start == left->end || left->next == NO_SYMBOL || word->symbols[left->next].end != best.end)
@@ -208,11 +208,11 @@ Status bpe_encode(Encoder *encoder, Span text) {
 
     /* The heap starts with fewer entries than there are symbols, and each merge adds at most one. */
     TRY(bytes_reserve(&encoder->symbols, text.length * sizeof(Symbol)));
-    TRY(bytes_reserve(&encoder->queue, 2 * text.length * sizeof(Candidate)));
+    TRY(bytes_reserve(&encoder->queue, 2 * text.length * sizeof(MergeCandidate)));
     Word word = {.tokenizer = tokenizer,
                  .text = text,
                  .symbols = (Symbol *)encoder->symbols.data,
-                 .heap = (Candidate *)encoder->queue.data};
+                 .heap = (MergeCandidate *)encoder->queue.data};
     make_symbols(&word);
     merge_symbols(&word);
     return emit_symbols(encoder, &word);

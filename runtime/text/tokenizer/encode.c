@@ -10,9 +10,9 @@ typedef struct {
     Span text;
     const uint8_t *literal;
     bool parse_control, first, normalised;
-} Segment;
+} TextSegment;
 
-static Status encode_segment(Encoder *encoder, Segment segment);
+static Status encode_segment(Encoder *encoder, TextSegment segment);
 
 static bool is_space(int32_t code) {
     utf8proc_category_t category = utf8proc_category(code);
@@ -49,22 +49,22 @@ static Status encode_raw(Encoder *encoder, Span text, bool first) {
             TRY(bpe_encode(encoder, span_slice(text, at, ++end)));
         } else {
             TRY(normalise(encoder->tokenizer, span_slice(text, at, end), at == 0, &encoder->normalised));
-            TRY(encode_segment(encoder, (Segment){.text = bytes_span(&encoder->normalised),
-                                                  .first = first && at == 0,
-                                                  .normalised = true}));
+            TRY(encode_segment(encoder, (TextSegment){.text = bytes_span(&encoder->normalised),
+                                                      .first = first && at == 0,
+                                                      .normalised = true}));
         }
         at = end;
     }
     return STATUS_OK;
 }
 
-static Status encode_between(Encoder *encoder, const Segment *segment, size_t start, size_t end) {
+static Status encode_between(Encoder *encoder, const TextSegment *segment, size_t start, size_t end) {
     Span text = span_slice(segment->text, start, end);
     bool first = segment->first && start == 0;
     return segment->normalised ? split_and_encode(encoder, 0, text, first) : encode_raw(encoder, text, first);
 }
 
-static Status encode_segment(Encoder *encoder, Segment segment) {
+static Status encode_segment(Encoder *encoder, TextSegment segment) {
     const Tokenizer *tokenizer = encoder->tokenizer;
     const AddedSet *set = segment.normalised ? &tokenizer->added_normalised : &tokenizer->added;
     Span text = segment.text;
@@ -102,7 +102,7 @@ static Status emit_affix(Encoder *encoder, const Affix *affix, unsigned flags) {
     return bytes_append(&encoder->ids, (Span){(const char *)affix->ids, count * sizeof *affix->ids});
 }
 
-static Status encode_all(Encoder *encoder, Segment whole, unsigned flags) {
+static Status encode_all(Encoder *encoder, TextSegment whole, unsigned flags) {
     encoder->match = pcre2_match_data_create(1, NULL);
     encoder->match_context = pcre2_match_context_create(NULL);
     if (!encoder->match || !encoder->match_context)
@@ -115,10 +115,10 @@ static Status encode_all(Encoder *encoder, Segment whole, unsigned flags) {
 Status tokenizer_encode_marked(const Tokenizer *tokenizer, const char *text, const uint8_t *literal,
                                size_t length, unsigned flags, int32_t **ids, size_t *count) {
     Encoder encoder = {.tokenizer = tokenizer};
-    Segment whole = {.text = {length ? text : "", length},
-                     .literal = literal,
-                     .parse_control = flags & ENCODE_PARSE_CONTROL,
-                     .first = true};
+    TextSegment whole = {.text = {length ? text : "", length},
+                         .literal = literal,
+                         .parse_control = flags & ENCODE_PARSE_CONTROL,
+                         .first = true};
     Status status = encode_all(&encoder, whole, flags);
     if (status != STATUS_OK) {
         free(encoder.ids.data);

@@ -24,9 +24,9 @@ typedef struct {
     bool first;
     size_t start, end; /* the piece so far */
     bool ends_in_match;
-} Cutter;
+} TextCutter;
 
-static Status flush_piece(Cutter *cutter) {
+static Status flush_piece(TextCutter *cutter) {
     size_t start = cutter->start;
     cutter->start = cutter->end;
     return split_and_encode(cutter->encoder, cutter->step + 1, span_slice(cutter->text, start, cutter->end),
@@ -42,7 +42,7 @@ static bool joins(SplitRule rule, bool previous_matched, bool matched) {
     }
 }
 
-static Status add_stretch(Cutter *cutter, size_t end, bool matched) {
+static Status add_stretch(TextCutter *cutter, size_t end, bool matched) {
     const Splitter *splitter = &cutter->encoder->tokenizer->splitters[cutter->step];
     matched ^= splitter->invert;
     if (!joins(splitter->rule, cutter->ends_in_match, matched))
@@ -54,7 +54,7 @@ static Status add_stretch(Cutter *cutter, size_t end, bool matched) {
     return STATUS_OK;
 }
 
-static Status cut(Cutter *cutter, const pcre2_code *pattern) {
+static Status cut(TextCutter *cutter, const pcre2_code *pattern) {
     Span text = cutter->text;
     for (size_t from = 0; from < text.length;) {
         size_t start, end;
@@ -79,7 +79,7 @@ Status split_and_encode(Encoder *encoder, size_t step, Span text, bool first) {
         return bpe_encode(encoder, text);
     const Splitter *splitter = &encoder->tokenizer->splitters[step];
     if (splitter->pattern)
-        return cut(&(Cutter){.encoder = encoder, .step = step, .text = text, .first = first},
+        return cut(&(TextCutter){.encoder = encoder, .step = step, .text = text, .first = first},
                    splitter->pattern);
 
     Bytes *respelled = &encoder->respelled[step];

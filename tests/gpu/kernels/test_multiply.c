@@ -6,7 +6,7 @@
 typedef struct {
     Matrix shape;
     uint32_t tokens;
-} Case;
+} ProductTest;
 
 /* Values that no encoding of either device rounds, so that a wrong weight cannot hide in that rounding. */
 static Operand exact_input(Twin *twin, size_t rows, size_t columns) {
@@ -26,7 +26,7 @@ static void multiply(Twin *twin, Operand input, const Matrix *weights) {
 }
 
 static void exact_scene(Twin *twin, const void *setting) {
-    const Case *test = setting;
+    const ProductTest *test = setting;
     Operand input = exact_input(twin, test->tokens, test->shape.columns);
     multiply(twin, input, twin_matrix(twin, test->shape));
 }
@@ -34,7 +34,7 @@ static void exact_scene(Twin *twin, const void *setting) {
 /* With many tokens the weights are rounded to halves, unless the tiles can hold them as they are. */
 static void check_exact(Matrix shape, uint32_t tokens) {
     bool rounds = tokens > GPU_MOST_GEMV_TOKENS && shape.type != TYPE_F32 && shape.type != TYPE_F16;
-    assert_twins(exact_scene, (&(Case){shape, tokens}), rounds ? HALF_TOLERANCE : ROUNDING_TOLERANCE);
+    assert_twins(exact_scene, (&(ProductTest){shape, tokens}), rounds ? HALF_TOLERANCE : ROUNDING_TOLERANCE);
 }
 
 static void check_every_type(uint32_t rows, uint32_t least_columns, uint32_t tokens) {
@@ -81,7 +81,7 @@ static void every_scaling(void **state) {
 
 /* Magnitudes vary from one run of 32 to the next. The whole is far outside a half's range, above or below. */
 static void rounding_scene(Twin *twin, const void *setting) {
-    const Case *test = setting;
+    const ProductTest *test = setting;
     size_t columns = test->shape.columns;
     for (int exponent = -40; exponent <= 40; exponent += 80) {
         float *values = twin_floats(twin, test->tokens * columns);
@@ -95,15 +95,15 @@ static void rounding_scene(Twin *twin, const void *setting) {
 static void inputs_of_any_magnitude(void **state) {
     (void)state;
     /* For this type both devices round to the same codes. */
-    assert_twins(rounding_scene, (&(Case){sample_shape(TYPE_Q4_1, 20, 1056), 3}), ROUNDING_TOLERANCE);
-    assert_twins(rounding_scene, (&(Case){sample_shape(TYPE_F32, 20, 1056), 12}), ROUNDING_TOLERANCE);
-    assert_twins(rounding_scene, (&(Case){sample_shape(TYPE_F16, 20, 1056), 12}), HALF_TOLERANCE);
-    assert_twins(rounding_scene, (&(Case){sample_shape(TYPE_BF16, 20, 1056), 12}), BYTE_TOLERANCE);
-    assert_twins(rounding_scene, (&(Case){sample_shape(TYPE_Q2_K, 20, 512), 2}), BYTE_TOLERANCE);
+    assert_twins(rounding_scene, (&(ProductTest){sample_shape(TYPE_Q4_1, 20, 1056), 3}), ROUNDING_TOLERANCE);
+    assert_twins(rounding_scene, (&(ProductTest){sample_shape(TYPE_F32, 20, 1056), 12}), ROUNDING_TOLERANCE);
+    assert_twins(rounding_scene, (&(ProductTest){sample_shape(TYPE_F16, 20, 1056), 12}), HALF_TOLERANCE);
+    assert_twins(rounding_scene, (&(ProductTest){sample_shape(TYPE_BF16, 20, 1056), 12}), BYTE_TOLERANCE);
+    assert_twins(rounding_scene, (&(ProductTest){sample_shape(TYPE_Q2_K, 20, 512), 2}), BYTE_TOLERANCE);
 }
 
 static void damage_scene(Twin *twin, const void *setting) {
-    const Case *test = setting;
+    const ProductTest *test = setting;
     Operand input = exact_input(twin, test->tokens, test->shape.columns);
     twin_poke(twin, input.values, 0, 40, NAN);
     twin_poke(twin, input.values, 2, 255, -INFINITY);
@@ -123,13 +123,14 @@ static void damage_is_never_a_number(void **state) {
     static const WeightType types[] = {TYPE_F32, TYPE_BF16, TYPE_FP8, TYPE_Q8_0, TYPE_Q4_K};
     for (size_t i = 0; i < COUNT_OF(types); i++)
         for (uint32_t tokens = 4; tokens <= 12; tokens += 8)
-            assert_twins(damage_scene, (&(Case){sample_shape(types[i], 5, 256), tokens}), HALF_TOLERANCE);
+            assert_twins(damage_scene, (&(ProductTest){sample_shape(types[i], 5, 256), tokens}),
+                         HALF_TOLERANCE);
 }
 
 /* The gate and the weights are the even and odd rows of one matrix, and the input starts at an odd value. */
 static void activation_scene(Twin *twin, const void *setting) {
     Device *device = twin_device(twin);
-    const Case *test = setting;
+    const ProductTest *test = setting;
     Buffer wide = twin_buffer(twin, test->tokens, test->shape.columns + 4);
     device->ops->scale(device, wide, 16);
     Operand input = twin_operand(twin, buffer_columns(wide, 1, test->shape.columns));
@@ -150,21 +151,21 @@ static void activation_scene(Twin *twin, const void *setting) {
 
 static void gates_biases_and_activations(void **state) {
     (void)state;
-    assert_twins(activation_scene, (&(Case){sample_shape(TYPE_F32, 14, 40), 2}), ROUNDING_TOLERANCE);
-    assert_twins(activation_scene, (&(Case){sample_shape(TYPE_F32, 134, 40), 10}), ROUNDING_TOLERANCE);
-    assert_twins(activation_scene, (&(Case){sample_shape(TYPE_MXFP4, 14, 96), 1}), ROUNDING_TOLERANCE);
-    assert_twins(activation_scene, (&(Case){sample_shape(TYPE_F16, 134, 40), 10}), 2 * HALF_TOLERANCE);
+    assert_twins(activation_scene, (&(ProductTest){sample_shape(TYPE_F32, 14, 40), 2}), ROUNDING_TOLERANCE);
+    assert_twins(activation_scene, (&(ProductTest){sample_shape(TYPE_F32, 134, 40), 10}), ROUNDING_TOLERANCE);
+    assert_twins(activation_scene, (&(ProductTest){sample_shape(TYPE_MXFP4, 14, 96), 1}), ROUNDING_TOLERANCE);
+    assert_twins(activation_scene, (&(ProductTest){sample_shape(TYPE_F16, 134, 40), 10}), 2 * HALF_TOLERANCE);
 }
 
 typedef struct {
     uint32_t products, most_tokens, most_rows;
-} Experts;
+} TestExperts;
 
 /* Each has its own types, height and tokens. */
 static void experts_scene(Twin *twin, const void *setting) {
     Device *device = twin_device(twin);
     enum { INPUT_ROWS = 90, COLUMNS = 256 };
-    const Experts *experts = setting;
+    const TestExperts *experts = setting;
     Operand input = exact_input(twin, INPUT_ROWS, COLUMNS);
     Product *products = twin_host_memory(twin, experts->products * sizeof *products);
     for (uint32_t i = 0; i < experts->products; i++) {
@@ -185,14 +186,14 @@ static void experts_scene(Twin *twin, const void *setting) {
 
 static void many_products_in_one_call(void **state) {
     (void)state;
-    assert_twins(experts_scene, (&(Experts){8, 1, 30}), 5 * ROUNDING_TOLERANCE);
-    assert_twins(experts_scene, (&(Experts){300, GPU_MOST_GEMV_TOKENS, 4}), 50 * ROUNDING_TOLERANCE);
-    assert_twins(experts_scene, (&(Experts){24, 80, 70}), 2 * HALF_TOLERANCE);
+    assert_twins(experts_scene, (&(TestExperts){8, 1, 30}), 5 * ROUNDING_TOLERANCE);
+    assert_twins(experts_scene, (&(TestExperts){300, GPU_MOST_GEMV_TOKENS, 4}), 50 * ROUNDING_TOLERANCE);
+    assert_twins(experts_scene, (&(TestExperts){24, 80, 70}), 2 * HALF_TOLERANCE);
 }
 
 static void long_list_scene(Twin *twin, const void *setting) {
     Device *device = twin_device(twin);
-    const Case *test = setting;
+    const ProductTest *test = setting;
     Operand input = exact_input(twin, 7, test->shape.columns);
     uint32_t *listed = twin_host_memory(twin, test->tokens * sizeof *listed);
     for (uint32_t token = 0; token < test->tokens; token++)
@@ -205,7 +206,7 @@ static void long_list_scene(Twin *twin, const void *setting) {
 
 static void more_tokens_than_one_launch_takes(void **state) {
     (void)state;
-    assert_twins(long_list_scene, (&(Case){sample_shape(TYPE_F16, 2, 8), 17000}), ROUNDING_TOLERANCE);
+    assert_twins(long_list_scene, (&(ProductTest){sample_shape(TYPE_F16, 2, 8), 17000}), ROUNDING_TOLERANCE);
 }
 
 static const struct CMUnitTest TESTS[] = {

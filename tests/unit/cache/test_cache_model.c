@@ -4,7 +4,7 @@
 typedef struct {
     bool held[KEYS];
     uint64_t used[KEYS], now, hits, misses;
-} Model;
+} CacheOracle;
 
 static void serve_layer(Rig *rig, uint32_t layer) {
     expert_cache_begin(rig->cache, layer, (Routing){.routes = rig->routes[layer], .tokens = 1});
@@ -20,7 +20,7 @@ static void serve_layer(Rig *rig, uint32_t layer) {
     }
 }
 
-static void use_experts(Model *model, const uint16_t *routes, uint32_t layer) {
+static void use_experts(CacheOracle *model, const uint16_t *routes, uint32_t layer) {
     model->now++;
     for (uint32_t rank = 0; rank < TOP_K; rank++) {
         ExpertKey key = layer * EXPERTS + routes[rank];
@@ -31,7 +31,7 @@ static void use_experts(Model *model, const uint16_t *routes, uint32_t layer) {
 }
 
 /* The cache may break ties as it likes, so the model checks its evictions and then follows them. */
-static void follow_evictions(Model *model, const Rig *rig, CacheOptions options) {
+static void follow_evictions(CacheOracle *model, const Rig *rig, CacheOptions options) {
     uint64_t newest_evicted = 0, oldest_kept = UINT64_MAX, wanted = 0, kept = 0;
     for (ExpertKey key = 0; key < KEYS; key++) {
         bool holds = expert_cache_holds(rig->cache, key);
@@ -54,7 +54,7 @@ static void it_holds_and_counts_what_the_model_does(void **state) {
     static const uint32_t slots[] = {TOP_K, 7, 19, 40, KEYS};
     for (uint64_t seed = 0; seed < 10; seed++) {
         Rig rig;
-        Model model = {0};
+        CacheOracle model = {0};
         CacheOptions options = {slots[seed / 2], seed % 2 ? POLICY_LFU : POLICY_LRU, PREFETCH_OFF, 1};
         rig_open(&rig, options, 40, seed);
         for (int token = 0; token < 60; token++) {

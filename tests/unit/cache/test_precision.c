@@ -19,14 +19,14 @@ static GuessClues draw_clues(uint64_t *random, float margin_scale) {
 }
 
 /* Teaches it guesses that come true as `truth` says, and returns its mean error on the last tenth. */
-static float error_after_learning(Precision *precision, Truth *truth, float margin_scale) {
+static float error_after_learning(GuessConfidence *confidence, Truth *truth, float margin_scale) {
     uint64_t random = 7;
     float error = 0;
     for (int i = 0; i < GUESSES; i++) {
         GuessClues clues = draw_clues(&random, margin_scale);
         if (i >= GUESSES * 9 / 10)
-            error += fabsf(precision_of(precision, clues) - truth(clues));
-        precision_record(precision, clues, uniform(&random) < truth(clues));
+            error += fabsf(confidence_of(confidence, clues) - truth(clues));
+        confidence_record(confidence, clues, uniform(&random) < truth(clues));
     }
     return error / (GUESSES / 10.f);
 }
@@ -45,21 +45,21 @@ static float by_small_margin(GuessClues clues) {
 
 static void it_learns_whichever_clues_matter_and_follows_a_change(void **state) {
     (void)state;
-    Precision precision;
-    precision_init(&precision, TOP_K);
-    assert_true(error_after_learning(&precision, by_rank, 1) < 0.04f);
-    assert_true(error_after_learning(&precision, by_margin_and_chance, 1) < 0.04f);
-    assert_true(error_after_learning(&precision, by_small_margin, 0.1f) < 0.04f);
+    GuessConfidence confidence;
+    confidence_init(&confidence, TOP_K);
+    assert_true(error_after_learning(&confidence, by_rank, 1) < 0.04f);
+    assert_true(error_after_learning(&confidence, by_margin_and_chance, 1) < 0.04f);
+    assert_true(error_after_learning(&confidence, by_small_margin, 0.1f) < 0.04f);
 }
 
 static void clues_that_are_not_finite_do_no_harm(void **state) {
     (void)state;
-    Precision precision;
-    precision_init(&precision, TOP_K);
+    GuessConfidence confidence;
+    confidence_init(&confidence, TOP_K);
     const float odd[] = {NAN, INFINITY, -INFINITY};
     for (int i = 0; i < 300; i++)
-        precision_record(&precision, (GuessClues){0, odd[i % 3], odd[i / 3 % 3]}, i % 2);
-    assert_true(error_after_learning(&precision, by_rank, 1) < 0.04f);
+        confidence_record(&confidence, (GuessClues){0, odd[i % 3], odd[i / 3 % 3]}, i % 2);
+    assert_true(error_after_learning(&confidence, by_rank, 1) < 0.04f);
 }
 
 int main(void) {

@@ -11,14 +11,15 @@ static const uint32_t LAYER_GROUPS[LAYERS] = {0, 1, 0, 2, 1};
 /* The plainest thing that could stand for a Residency. */
 typedef struct {
     bool held[KEYS], pinned[KEYS];
-} Model;
+} ResidencyOracle;
 
-static bool may_evict(const Model *model, int group, ExpertKey key) {
+static bool may_evict(const ResidencyOracle *model, int group, ExpertKey key) {
     return model->held[key] && !model->pinned[key] &&
            (group == ANY_GROUP || LAYER_GROUPS[key / EXPERTS] == (uint32_t)group);
 }
 
-static void check_against(const Model *model, Residency *residency, const Policy *policy, int group) {
+static void check_against(const ResidencyOracle *model, Residency *residency, const Policy *policy,
+                          int group) {
     double least = INFINITY;
     uint32_t count = 0;
     for (ExpertKey key = 0; key < KEYS; key++) {
@@ -56,7 +57,7 @@ static void run_at_random(PolicyKind kind, uint64_t seed) {
     Residency *residency;
     assert_ok(policy_create(kind, SHAPE, 1, &policy));
     assert_ok(residency_create(policy, LAYER_GROUPS, &residency));
-    Model model = {0};
+    ResidencyOracle model = {0};
     uint32_t layer = LAYERS - 1;
     for (int step = 0; step < 20000; step++) {
         ExpertKey key = next_random(&seed) % KEYS;

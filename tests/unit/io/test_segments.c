@@ -20,9 +20,9 @@ typedef struct {
     ReadQueue *queue;
     uint8_t content[BYTES];
     _Alignas(DIRECT_ALIGNMENT) uint8_t buffer[BYTES];
-} Rig;
+} SegmentRig;
 
-static Rig rig;
+static SegmentRig rig;
 
 static void disk_start(ReadBackend *backend, ReadPiece *piece) {
     (void)backend;
@@ -53,7 +53,7 @@ static void count_note(void *user, const char *line) {
 }
 
 static void build_rig(uint32_t copies) {
-    rig = (Rig){{"simulated", disk_start, disk_reap, disk_destroy}, .dead_fd = -1};
+    rig = (SegmentRig){{"simulated", disk_start, disk_reap, disk_destroy}, .dead_fd = -1};
     uint64_t random = 1;
     for (size_t i = 0; i < BYTES; i++)
         rig.content[i] = (uint8_t)next_random(&random);

@@ -7,15 +7,15 @@
 
 typedef struct {
     uint32_t heads, group, key_size, value_size, position, tokens, window;
-} Shape;
+} AttentionShape;
 
 typedef struct {
-    Shape shape;
+    AttentionShape shape;
     KvCache cache;
     Buffer keys, values, queries, sinks;
-} Scene;
+} AttentionTest;
 
-static KvCache empty_cache(Device *device, KvType type, Shape shape) {
+static KvCache empty_cache(Device *device, KvType type, AttentionShape shape) {
     size_t count = divide_up(shape.position + shape.tokens, KV_PAGE_TOKENS);
     DeviceMemory **pages = guarded(count * sizeof *pages);
     KvCache cache = {type, shape.heads, shape.key_size, shape.value_size, .pages = pages};
@@ -24,28 +24,28 @@ static KvCache empty_cache(Device *device, KvType type, Shape shape) {
     return cache;
 }
 
-static void store(Device *device, const Scene *scene, uint32_t first, uint32_t count) {
+static void store(Device *device, const AttentionTest *scene, uint32_t first, uint32_t count) {
     device->ops->kv_store(device, &scene->cache, first, buffer_rows(scene->keys, first, count),
                           buffer_rows(scene->values, first, count));
 }
 
-static Scene random_scene(Device *device, KvType type, Shape shape) {
+static AttentionTest random_scene(Device *device, KvType type, AttentionShape shape) {
     size_t context = shape.position + shape.tokens;
-    Scene scene = {shape, empty_cache(device, type, shape),
-                   random_buffer(context, shape.heads * shape.key_size),
-                   random_buffer(context, shape.heads * shape.value_size),
-                   .queries = random_buffer(shape.tokens, shape.heads * shape.group * shape.key_size)};
+    AttentionTest scene = {
+        shape, empty_cache(device, type, shape), random_buffer(context, shape.heads * shape.key_size),
+        random_buffer(context, shape.heads * shape.value_size),
+        .queries = random_buffer(shape.tokens, shape.heads * shape.group * shape.key_size)};
     store(device, &scene, 0, shape.position);
     store(device, &scene, shape.position, shape.tokens);
     return scene;
 }
 
-static float score_scale(Shape shape) {
+static float score_scale(AttentionShape shape) {
     return 8 / sqrtf((float)shape.key_size);
 }
 
-static Buffer attend(Device *device, const Scene *scene) {
-    Shape shape = scene->shape;
+static Buffer attend(Device *device, const AttentionTest *scene) {
+    AttentionShape shape = scene->shape;
     Buffer out = random_buffer(shape.tokens, shape.heads * shape.group * shape.value_size);
     device->ops->attend(device, out, scene->queries, &scene->cache,
                         (AttentionSpan){shape.position, shape.window, score_scale(shape), scene->sinks});
@@ -78,14 +78,14 @@ static const uint8_t *decode_row(float *out, const uint8_t *row, int bits, size_
     return codes + size * bits / 8;
 }
 
-static uint8_t *export_all(Device *device, const Scene *scene) {
+static uint8_t *export_all(Device *device, const AttentionTest *scene) {
     uint8_t *exported = guarded(scene->keys.rows * kv_token_bytes(&scene->cache));
     device->ops->kv_export(device, &scene->cache, 0, scene->keys.rows, exported);
     return exported;
 }
 
 /* Replaces the originals by what the cache holds, which must be about as near to them as its bits allow. */
-static void adopt_stored(Device *device, const Scene *scene) {
+static void adopt_stored(Device *device, const AttentionTest *scene) {
     static const double most_error[] = {[2] = 0.16, [3] = 0.045, [4] = 0.013, [8] = 4e-5};
     const uint8_t *row = export_all(device, scene);
     double errors[2] = {0}, squares[2] = {0};
@@ -106,12 +106,12 @@ static void adopt_stored(Device *device, const Scene *scene) {
         assert_true(errors[side] < most_error[bits[side]] * squares[side]);
 }
 
-static double as_stored(const Scene *scene, float value) {
+static double as_stored(const AttentionTest *scene, float value) {
     return scene->cache.type == KV_F16 ? float_from_half(half_from_float(value)) : value;
 }
 
-static void expected_head(const Scene *scene, size_t token, size_t head, float *out) {
-    Shape shape = scene->shape;
+static void expected_head(const AttentionTest *scene, size_t token, size_t head, float *out) {
+    AttentionShape shape = scene->shape;
     const float *query = row_of(scene->queries, token) + head * shape.key_size;
     size_t end = shape.position + token + 1, kv_head = head / shape.group;
     double total = scene->sinks.memory ? exp((double)row_of(scene->sinks, 0)[head]) : 0,
@@ -129,7 +129,7 @@ static void expected_head(const Scene *scene, size_t token, size_t head, float *
         out[i] = (float)(sums[i] / total);
 }
 
-static const Shape SHAPES[] = {
+static const AttentionShape SHAPES[] = {
     {1, 1, 1, 1, 0, 1, 0},      /* the least */
     {2, 3, 24, 17, 0, 70, 0},   /* a prompt that crosses a page; tiles split a token's heads */
     {2, 8, 128, 128, 63, 2, 0}, /* whole register blocks */
@@ -141,7 +141,7 @@ static const Shape SHAPES[] = {
     {1, 19, MAX_HEAD_SIZE, MAX_HEAD_SIZE, 5, 1, 0},
 };
 
-static const Shape QUANTISED_SHAPES[] = {
+static const AttentionShape QUANTISED_SHAPES[] = {
     {2, 3, 32, 64, 0, 70, 0},                               /* a prompt that crosses a page */
     {1, 8, 128, 128, 63, 2, 0},                             /* keys and values both take several slices */
     {2, 2, 64, 32, 600, 1, 0},                              /* decoding, split along the context */
@@ -149,8 +149,8 @@ static const Shape QUANTISED_SHAPES[] = {
     {1, 2, 512, 256, 9, 9, 0},   {1, 2, 96, 608, 60, 9, 0}, /* for q8_0 alone */
 };
 
-static void check_scene(Device *device, Device *crowded, const Scene *scene) {
-    Shape shape = scene->shape;
+static void check_scene(Device *device, Device *crowded, const AttentionTest *scene) {
+    AttentionShape shape = scene->shape;
     Buffer out = attend(device, scene), again = attend(crowded, scene);
     float *expected = random_floats(out.columns);
     for (size_t token = 0; token < shape.tokens; token++) {
@@ -161,8 +161,8 @@ static void check_scene(Device *device, Device *crowded, const Scene *scene) {
     }
 }
 
-static void check_attention(Device *device, Device *crowded, KvType type, Shape shape) {
-    Scene scene = random_scene(crowded, type, shape);
+static void check_attention(Device *device, Device *crowded, KvType type, AttentionShape shape) {
+    AttentionTest scene = random_scene(crowded, type, shape);
     if (kv_is_quantised(type))
         adopt_stored(device, &scene);
     /* Pages before the window may have been given back. */
@@ -190,7 +190,7 @@ static void quantised_attention_matches_its_exported_rows(CpuLevel level) {
 static void sinks_take_a_share_of_the_softmax(CpuLevel level) {
     Device *device = open_device(level, 2);
     for (size_t i = 0; i < 4; i++) {
-        Scene scene = random_scene(device, KV_F32, SHAPES[i]);
+        AttentionTest scene = random_scene(device, KV_F32, SHAPES[i]);
         scene.sinks = random_buffer(1, SHAPES[i].heads * SHAPES[i].group);
         device->ops->scale(device, scene.sinks, 9);
         check_scene(device, device, &scene);
@@ -199,18 +199,18 @@ static void sinks_take_a_share_of_the_softmax(CpuLevel level) {
 
 /* Against a plain cache whose values are copies, and after an export in two parts. */
 static void latent_values_are_the_start_of_the_keys(CpuLevel level) {
-    static const Shape shapes[] = {{1, 20, 576, 512, 60, 9, 0},
-                                   {1, 3, 96, 64, 700, 1, 0},
-                                   {1, 2, 64, 64, 70, 9, 5},
-                                   {1, 2, 27, 21, 0, 70, 0}};
+    static const AttentionShape shapes[] = {{1, 20, 576, 512, 60, 9, 0},
+                                            {1, 3, 96, 64, 700, 1, 0},
+                                            {1, 2, 64, 64, 70, 9, 5},
+                                            {1, 2, 27, 21, 0, 70, 0}};
     Device *device = open_device(level, 2);
     for (size_t i = 0; i < 3 * COUNT_OF(shapes); i++) {
-        Shape shape = shapes[i / 3];
+        AttentionShape shape = shapes[i / 3];
         KvType type = (KvType)(i % 3);
         uint32_t tokens = shape.position + shape.tokens;
         if (kv_unmet_need(type, shape.key_size))
             continue;
-        Scene scene = random_scene(device, type, shape);
+        AttentionTest scene = random_scene(device, type, shape);
         scene.values = buffer_columns(scene.keys, 0, shape.value_size);
         store(device, &scene, 0, tokens);
         Buffer expected = attend(device, &scene);
@@ -235,10 +235,10 @@ static void latent_values_are_the_start_of_the_keys(CpuLevel level) {
 
 static void quantised_rows_are_the_references_and_import(CpuLevel level) {
     Device *device = open_device(level, 2), *reference = open_device(CPU_REFERENCE, 1);
-    Shape shape = {2, 2, 128, 64, 66, 3, 0};
+    AttentionShape shape = {2, 2, 128, 64, 66, 3, 0};
     uint32_t tokens = shape.position + shape.tokens;
     for (KvType type = KV_Q8_0; type < KV_TYPE_COUNT; type++) {
-        Scene scene = random_scene(device, type, shape);
+        AttentionTest scene = random_scene(device, type, shape);
         assert_int_equal(device->ops->kv_page_bytes(&scene.cache),
                          KV_PAGE_TOKENS * kv_token_bytes(&scene.cache));
         memset(row_of(scene.keys, 1), 0, scene.keys.columns * sizeof(float));
@@ -258,10 +258,10 @@ static void quantised_rows_are_the_references_and_import(CpuLevel level) {
 
 static void export_has_the_stated_layout_and_imports(CpuLevel level) {
     Device *device = open_device(level, 2);
-    Shape shape = {2, 2, 6, 5, 66, 3, 0};
+    AttentionShape shape = {2, 2, 6, 5, 66, 3, 0};
     size_t tokens = shape.position + shape.tokens;
     for (KvType type = KV_F32; type <= KV_F16; type++) {
-        Scene scene = random_scene(device, type, shape);
+        AttentionTest scene = random_scene(device, type, shape);
         void *exported = guarded(tokens * kv_token_bytes(&scene.cache));
         device->ops->kv_export(device, &scene.cache, 0, tokens, exported);
         size_t keys = scene.keys.columns, width = keys + scene.values.columns;
@@ -287,7 +287,7 @@ static void damage_reaches_the_output(CpuLevel level) {
     for (KvType type = KV_F16; type < KV_TYPE_COUNT; type++) {
         uint32_t size = kv_is_quantised(type) ? KV_RUN : 4;
         for (size_t i = 0; i < 3 * COUNT_OF(damages); i++) {
-            Scene scene = random_scene(device, type, (Shape){1, 1, size, size, 600, 1, 0});
+            AttentionTest scene = random_scene(device, type, (AttentionShape){1, 1, size, size, 600, 1, 0});
             float *places[] = {row_of(scene.queries, 0), row_of(scene.keys, 70), row_of(scene.values, 70)};
             *places[i % 3] = damages[i / 3];
             store(device, &scene, 70, 1);

@@ -22,7 +22,7 @@ static void runs_each_piece_once(void **state) {
         assert_ok(pool_create(threads, &pool));
         for (size_t round = 0; round < 2000; round++) {
             size_t pieces = round % MAX_PIECES;
-            pool_run(pool, &(Job){visit, &threads, .pieces = pieces, .batch = round % 7});
+            pool_run(pool, &(ParallelJob){visit, &threads, .pieces = pieces, .batch = round % 7});
             for (size_t i = 0; i < MAX_PIECES; i++) {
                 assert_int_equal(visits[i], i < pieces);
                 visits[i] = 0;
@@ -55,7 +55,7 @@ static void sleeps_when_idle_and_wakes(void **state) {
     assert_ok(pool_create(THREADS, &pool));
     for (int round = 0; round < 2; round++) {
         atomic_store(&arrivals, 0);
-        pool_run(pool, &(Job){meet, .pieces = THREADS});
+        pool_run(pool, &(ParallelJob){meet, .pieces = THREADS});
         unsigned seen = 0;
         for (size_t i = 0; i < THREADS; i++) {
             seen |= 1u << visits[i];
@@ -84,7 +84,7 @@ static void polls_between_long_pieces(void **state) {
     Pool *pool;
     unsigned polls = 0;
     assert_ok(pool_create(1, &pool));
-    pool_run(pool, &(Job){linger, NULL, 10, count_poll, .poll_user = &polls});
+    pool_run(pool, &(ParallelJob){linger, NULL, 10, count_poll, .poll_user = &polls});
     assert_int_equal(polls, 10);
     pool_destroy(pool);
 }
@@ -106,7 +106,8 @@ static void a_poll_can_abandon_the_rest_of_a_job(void **state) {
         atomic_uint done = 0;
         bool abandoned = false;
         assert_ok(pool_create(threads, &pool));
-        pool_run(pool, &(Job){count_piece, &done, PIECES, abandon, &abandoned, .abandoned = &abandoned});
+        pool_run(pool,
+                 &(ParallelJob){count_piece, &done, PIECES, abandon, &abandoned, .abandoned = &abandoned});
         assert_true(done < PIECES / 2);
         pool_destroy(pool);
     }

@@ -11,16 +11,17 @@ typedef struct {
     const DeviceOps *ops;
     Buffer x;
     float (*expected)[COLUMNS]; /* starts as a copy of x */
-} Scene;
+} RowTest;
 
-static Scene random_scene(CpuLevel level) {
+static RowTest random_scene(CpuLevel level) {
     Device *device = open_device(level, 3);
-    Scene scene = {device, device->ops, random_buffer(ROWS, COLUMNS), guarded(sizeof(float[ROWS][COLUMNS]))};
+    RowTest scene = {device, device->ops, random_buffer(ROWS, COLUMNS),
+                     guarded(sizeof(float[ROWS][COLUMNS]))};
     device->ops->download(device, (float *)scene.expected, scene.x);
     return scene;
 }
 
-static void check_scene(const Scene *scene) {
+static void check_scene(const RowTest *scene) {
     assert_ok(scene->ops->wait(scene->device));
     for (size_t row = 0; row < ROWS; row++)
         assert_close(row_of(scene->x, row), scene->expected[row], COLUMNS, 1e-6);
@@ -29,7 +30,7 @@ static void check_scene(const Scene *scene) {
 
 static void norms_rows_and_heads(CpuLevel level) {
     for (size_t size = HEAD_SIZE; size <= COLUMNS; size += COLUMNS - HEAD_SIZE) {
-        Scene scene = random_scene(level);
+        RowTest scene = random_scene(level);
         Buffer weight = random_buffer(1, size), in = size == COLUMNS ? random_buffer(ROWS, COLUMNS) : scene.x;
         for (size_t row = 0; row < ROWS; row++) {
             for (size_t start = 0; start < COLUMNS; start += size) {
@@ -50,7 +51,7 @@ static void norms_rows_and_heads(CpuLevel level) {
 static void rotates_part_of_each_head(CpuLevel level) {
     enum { PAIRS = 21 };
     for (RopePairing pairing = ROPE_HALVES; pairing <= ROPE_NEIGHBOURS; pairing++) {
-        Scene scene = random_scene(level);
+        RowTest scene = random_scene(level);
         Buffer angles = random_buffer(ROWS, 2 * PAIRS);
         for (size_t row = 0; row < ROWS; row++) {
             for (size_t i = 0; i < HEADS * PAIRS; i++) {
@@ -70,7 +71,7 @@ static void rotates_part_of_each_head(CpuLevel level) {
 }
 
 static void scales_adds_clamps_and_gates(CpuLevel level) {
-    Scene scene = random_scene(level);
+    RowTest scene = random_scene(level);
     Buffer addend = random_buffer(ROWS, COLUMNS), gates = random_buffer(ROWS, 1);
     for (size_t row = 0; row < ROWS; row++) {
         for (size_t i = 0; i < COLUMNS; i++) {
@@ -92,7 +93,7 @@ static void scales_adds_clamps_and_gates(CpuLevel level) {
 
 static void gates_heads_and_single_values(CpuLevel level) {
     for (size_t run = 1; run <= HEAD_SIZE; run += HEAD_SIZE - 1) {
-        Scene scene = random_scene(level);
+        RowTest scene = random_scene(level);
         Buffer gates = random_buffer(ROWS, COLUMNS / run);
         for (size_t row = 0; row < ROWS; row++)
             for (size_t i = 0; i < COLUMNS; i++)
@@ -103,7 +104,7 @@ static void gates_heads_and_single_values(CpuLevel level) {
 }
 
 static void copies_and_caps_some_columns(CpuLevel level) {
-    Scene scene = random_scene(level);
+    RowTest scene = random_scene(level);
     Buffer from = random_buffer(ROWS, HEAD_SIZE), part = buffer_columns(scene.x, 5, HEAD_SIZE);
     for (size_t row = 0; row < ROWS; row++)
         for (size_t i = 0; i < HEAD_SIZE; i++)
@@ -119,7 +120,7 @@ static void copies_and_caps_some_columns(CpuLevel level) {
 
 static void sums_listed_rows(CpuLevel level) {
     enum { PER_ROW = 3, PARTS = 41 };
-    Scene scene = random_scene(level);
+    RowTest scene = random_scene(level);
     Buffer parts = random_buffer(PARTS, COLUMNS);
     uint32_t part_rows[ROWS * PER_ROW];
     for (size_t i = 0; i < COUNT_OF(part_rows); i++)

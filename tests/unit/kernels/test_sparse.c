@@ -9,15 +9,15 @@
 typedef struct {
     KvCache cache;
     Buffer keys, values;
-} Store;
+} KeyStore;
 
-static Store random_store(Device *device, KvCache cache, size_t entries) {
+static KeyStore random_store(Device *device, KvCache cache, size_t entries) {
     size_t count = divide_up(entries, KV_PAGE_TOKENS);
     DeviceMemory **pages = guarded(count * sizeof *pages);
     for (size_t i = 0; i < count; i++)
         pages[i] = guarded(device->ops->kv_page_bytes(&cache));
     cache.pages = pages;
-    Store store = {cache, random_buffer(entries, cache.heads * cache.key_size), {0}};
+    KeyStore store = {cache, random_buffer(entries, cache.heads * cache.key_size), {0}};
     store.values = cache.latent ? store.keys : random_buffer(entries, cache.heads * cache.value_size);
     device->ops->kv_store(device, &cache, 0, store.keys, store.values);
     return store;
@@ -51,7 +51,7 @@ static void check_choice(const float *chosen, const double *scores, size_t visib
 
 static void check_choosing(Device *device, KvType type, ChoiceShape shape) {
     size_t entries = (shape.position + shape.tokens) / shape.ratio;
-    Store store = random_store(device, (KvCache){type, 1, shape.size, .latent = true}, entries);
+    KeyStore store = random_store(device, (KvCache){type, 1, shape.size, .latent = true}, entries);
     Buffer queries = random_buffer(shape.tokens, shape.heads * shape.size);
     Buffer weights = shape.weighted ? random_buffer(shape.tokens, shape.heads) : (Buffer){0};
     Buffer chosen = random_buffer(shape.tokens, shape.count);
@@ -89,7 +89,7 @@ static void chooses_the_best_entries_with_ties_to_the_lower(CpuLevel level) {
 
 static void a_damaged_score_spoils_the_attention(CpuLevel level) {
     Device *device = open_device(level, 2);
-    Store store = random_store(device, (KvCache){KV_F32, 1, 16, 16, .latent = true}, 100);
+    KeyStore store = random_store(device, (KvCache){KV_F32, 1, 16, 16, .latent = true}, 100);
     Buffer queries = random_buffer(2, 32), weights = random_buffer(2, 2), chosen = random_buffer(2, 8);
     row_of(weights, 0)[1] = NAN;
     device->ops->sparse->choose(device, chosen, queries, weights, &store.cache, 98, 1);
@@ -130,7 +130,7 @@ static bool sees(const KeySet *set, size_t token, size_t visible, size_t entry) 
     return seen;
 }
 
-static void expect_head(float *out, const float *query, const SparseSpan *span, const Store *stores,
+static void expect_head(float *out, const float *query, const SparseSpan *span, const KeyStore *stores,
                         size_t token, size_t head, double sum) {
     const KvCache *cache = &stores->cache;
     double sums[MAX_HEAD_SIZE] = {0};
@@ -155,7 +155,7 @@ static void expect_head(float *out, const float *query, const SparseSpan *span, 
 static void check_attention(Device *device, Device *other, SparseShape shape, double tolerance) {
     const KvCache *cache = &shape.cache;
     size_t heads = cache->heads * shape.group, context = shape.position + shape.tokens;
-    Store stores[] = {random_store(device, *cache, context), random_store(device, *cache, context)};
+    KeyStore stores[] = {random_store(device, *cache, context), random_store(device, *cache, context)};
     SparseSpan span = {shape.position, 8 / sqrtf((float)cache->key_size), .set_count = 0};
     if (shape.window) {
         span.sinks = random_buffer(1, heads);
@@ -208,7 +208,7 @@ static void attends_to_windows_prefixes_and_choices(CpuLevel level) {
 static void with_every_entry_it_is_ordinary_attention_in_every_type(CpuLevel level) {
     Device *device = open_device(level, 2);
     for (KvType type = 0; type < KV_TYPE_COUNT; type++) {
-        Store store = random_store(device, (KvCache){type, 2, 64, 32, .latent = false}, 150);
+        KeyStore store = random_store(device, (KvCache){type, 2, 64, 32, .latent = false}, 150);
         Buffer queries = random_buffer(3, 4 * 64), out = random_buffer(3, 4 * 32),
                dense = random_buffer(3, 4 * 32);
         device->ops->attend(device, dense, queries, &store.cache, (AttentionSpan){147, .scale = 1});

@@ -14,7 +14,7 @@ typedef struct {
     int32_t tokens[CONTEXT + 1];
     float expected[VOCAB]; /* after TOKENS */
     int polls_left;        /* until a cancel; negative for never */
-} Rig;
+} SessionRig;
 
 static const char *model_path(void) {
     return shared_path("fixtures/qwen3_moe_q4_k_m/model-00001-of-00003.gguf");
@@ -31,11 +31,11 @@ static offload_model_options model_options(void) {
 }
 
 static bool count_down(void *user) {
-    return ((Rig *)user)->polls_left-- == 0;
+    return ((SessionRig *)user)->polls_left-- == 0;
 }
 
-static void rig_open_with(Rig *rig, offload_kv_type kv_type) {
-    *rig = (Rig){.polls_left = -1};
+static void rig_open_with(SessionRig *rig, offload_kv_type kv_type) {
+    *rig = (SessionRig){.polls_left = -1};
     uint64_t random = 1;
     for (size_t i = 0; i <= CONTEXT; i++)
         rig->tokens[i] = (int32_t)(next_random(&random) % VOCAB);
@@ -48,16 +48,16 @@ static void rig_open_with(Rig *rig, offload_kv_type kv_type) {
     memcpy(rig->expected, offload_session_logits(rig->session), sizeof rig->expected);
 }
 
-static void rig_open(Rig *rig) {
+static void rig_open(SessionRig *rig) {
     rig_open_with(rig, OFFLOAD_KV_F16);
 }
 
-static void rig_close(Rig *rig) {
+static void rig_close(SessionRig *rig) {
     offload_session_destroy(rig->session);
     offload_model_close(rig->model);
 }
 
-static void finish_and_compare(const Rig *rig, offload_session *session) {
+static void finish_and_compare(const SessionRig *rig, offload_session *session) {
     size_t length = offload_session_length(session);
     assert_done(offload_session_prefill(session, rig->tokens + length, TOKENS - length));
     assert_memory_equal(offload_session_logits(session), rig->expected, sizeof rig->expected);
@@ -65,7 +65,7 @@ static void finish_and_compare(const Rig *rig, offload_session *session) {
 
 static void a_cancel_at_any_poll_leaves_whole_chunks(void **state) {
     (void)state;
-    Rig rig;
+    SessionRig rig;
     rig_open(&rig);
     size_t furthest = 0;
     for (int polls = 0; polls < 50; polls++) {
@@ -83,7 +83,7 @@ static void a_cancel_at_any_poll_leaves_whole_chunks(void **state) {
 
 static void a_truncated_session_forgets_what_came_after(void **state) {
     (void)state;
-    Rig rig;
+    SessionRig rig;
     rig_open(&rig);
     assert_done(offload_session_truncate(rig.session, 2 * (size_t)CHUNK));
     assert_done(offload_session_prefill(rig.session, rig.tokens + 5, 90));
@@ -95,7 +95,7 @@ static void a_truncated_session_forgets_what_came_after(void **state) {
 
 static void refused_tokens_change_nothing(void **state) {
     (void)state;
-    Rig rig;
+    SessionRig rig;
     rig_open(&rig);
     assert_refused(offload_session_prefill(rig.session, rig.tokens, CONTEXT - TOKENS + 1),
                    OFFLOAD_CONTEXT_FULL, "129");
@@ -108,7 +108,7 @@ static void refused_tokens_change_nothing(void **state) {
 
 static void a_saved_state_goes_on_in_another_model_instance(void **state) {
     (void)state;
-    Rig rig, other;
+    SessionRig rig, other;
     rig_open(&rig);
     rig_open(&other);
     assert_done(offload_session_truncate(rig.session, 3 * (size_t)CHUNK));
@@ -133,10 +133,10 @@ static void a_saved_state_goes_on_in_another_model_instance(void **state) {
 
 static void quantised_sessions_go_back_and_restore_exactly(void **state) {
     (void)state;
-    Rig plain;
+    SessionRig plain;
     rig_open(&plain);
     for (offload_kv_type type = OFFLOAD_KV_Q8_0; type <= OFFLOAD_KV_BITS_4; type++) {
-        Rig rig;
+        SessionRig rig;
         rig_open_with(&rig, type);
         assert_done(offload_session_truncate(rig.session, 3 * (size_t)CHUNK));
         size_t size = offload_session_state_size(rig.session);
@@ -159,7 +159,7 @@ static void quantised_sessions_go_back_and_restore_exactly(void **state) {
 
 /* Every release must restore these files, which hold the rig's first chunk. */
 static void assert_state_restores(const char *path) {
-    Rig rig;
+    SessionRig rig;
     File *file;
     char *saved;
     rig_open(&rig);
@@ -218,7 +218,7 @@ static void a_truncated_session_gives_its_pages_back(void **state) {
 
 static void sessions_share_a_model_without_mixing(void **state) {
     (void)state;
-    Rig rig;
+    SessionRig rig;
     offload_model_options options = model_options();
     offload_model *model;
     offload_session *first, *second;
@@ -239,7 +239,7 @@ static void sessions_share_a_model_without_mixing(void **state) {
 enum { STREAMS = 3, STEPS = 6 };
 
 /* Each stream has another length, and one crosses a page while it decodes. */
-static void start_streams(offload_model *model, const Rig *rig, offload_session **sessions) {
+static void start_streams(offload_model *model, const SessionRig *rig, offload_session **sessions) {
     static const size_t lengths[STREAMS] = {61, 5, 20};
     offload_session_options watch = {.size = sizeof watch, .cancel = count_down, .user = (void *)rig};
     for (size_t i = 0; i < STREAMS; i++) {
@@ -256,7 +256,7 @@ static uint64_t decode_uses(const offload_model *model) {
 
 static void a_batch_decodes_as_its_sessions_would_alone(void **state) {
     (void)state;
-    Rig rig;
+    SessionRig rig;
     rig_open(&rig);
     offload_model_options options = model_options();
     options.sessions = STREAMS;
@@ -342,7 +342,7 @@ static Tape *rewound(Tape *tape, size_t end) {
 static void a_streamed_state_has_the_same_bytes(void **state) {
     (void)state;
     static Tape tape;
-    Rig rig;
+    SessionRig rig;
     rig_open(&rig);
     assert_done(offload_session_truncate(rig.session, 3 * (size_t)CHUNK));
     size_t size = offload_session_state_size(rig.session);
@@ -373,7 +373,7 @@ static void a_streamed_state_has_the_same_bytes(void **state) {
 static void a_checkpoint_takes_a_session_back(void **state) {
     (void)state;
     static Tape tape;
-    Rig rig;
+    SessionRig rig;
     rig_open(&rig);
     assert_int_equal(offload_session_can_keep(rig.session, 500), TOKENS);
     assert_int_equal(offload_session_can_keep(rig.session, 7), 7);
@@ -392,7 +392,7 @@ static void a_checkpoint_takes_a_session_back(void **state) {
 
 static void the_tiers_show_the_experts_in_the_slots(void **state) {
     (void)state;
-    Rig rig;
+    SessionRig rig;
     rig_open(&rig);
     offload_model_info info = {.size = sizeof info};
     assert_done(offload_model_get_info(rig.model, &info));

@@ -189,7 +189,7 @@ static void close_block(Reply *reply, size_t index) {
 static void heartbeat(Reply *reply) {
     reply_send_event(reply, json_pack("{s:s}", "type", "ping"));
     PieceKind kind = reply->block_open ? reply_block(reply, reply_block_count(reply) - 1)->kind : PIECE_TEXT;
-    reply_add(reply, &(Piece){kind, .data = ""});
+    reply_add(reply, &(ReplyPiece){kind, .data = ""});
 }
 
 static void end(Reply *reply) {

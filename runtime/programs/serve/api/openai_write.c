@@ -21,7 +21,7 @@ static bool is_chat(const Reply *reply) {
 
 /* ---- Log probabilities are kept as text, which is far smaller than their tree. ---- */
 
-static TokenValue logprob_at(const Piece *piece, size_t index) {
+static TokenValue logprob_at(const ReplyPiece *piece, size_t index) {
     TokenValue entry;
     memcpy(&entry, piece->data + index * sizeof entry, sizeof entry);
     entry.value = fmaxf(entry.value, LEAST_LOGPROB);
@@ -53,7 +53,7 @@ static json_t *chat_logprob(const Reply *reply, TokenValue entry) {
                      values);
 }
 
-static void add_chat_logprobs(Reply *reply, const Piece *piece) {
+static void add_chat_logprobs(Reply *reply, const ReplyPiece *piece) {
     json_t *entry = chat_logprob(reply, logprob_at(piece, 0)), *top = json_array();
     for (size_t i = 1; i < piece->length / sizeof(TokenValue); i++)
         json_array_append_new(top, chat_logprob(reply, logprob_at(piece, i)));
@@ -68,7 +68,7 @@ static size_t character_count(const json_t *text) {
     return count;
 }
 
-static void add_completion_logprobs(Reply *reply, const Piece *piece) {
+static void add_completion_logprobs(Reply *reply, const ReplyPiece *piece) {
     json_t *top = json_object(), *chosen = token_text(reply, logprob_at(piece, 0).token);
     for (size_t i = 1; i < piece->length / sizeof(TokenValue); i++) {
         json_t *text = token_text(reply, logprob_at(piece, i).token);

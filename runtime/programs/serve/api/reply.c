@@ -19,14 +19,14 @@ void reply_begin(Reply *reply) {
 }
 
 size_t reply_block_count(const Reply *reply) {
-    return reply->blocks.length / sizeof(Block);
+    return reply->blocks.length / sizeof(ReplyBlock);
 }
 
-static Block *block_at(const Reply *reply, size_t index) {
-    return (Block *)(void *)reply->blocks.data + index;
+static ReplyBlock *block_at(const Reply *reply, size_t index) {
+    return (ReplyBlock *)(void *)reply->blocks.data + index;
 }
 
-const Block *reply_block(const Reply *reply, size_t index) {
+const ReplyBlock *reply_block(const Reply *reply, size_t index) {
     return block_at(reply, index);
 }
 
@@ -44,9 +44,9 @@ static void close_block(Reply *reply) {
     reply->block_open = false;
 }
 
-static void open_block(Reply *reply, const Piece *piece) {
+static void open_block(Reply *reply, const ReplyPiece *piece) {
     close_block(reply);
-    Block block = {piece->kind, .name_at = reply->text.length};
+    ReplyBlock block = {piece->kind, .name_at = reply->text.length};
     blob_add(&reply->text, piece->name ? piece->name : "", piece->name ? strlen(piece->name) + 1 : 1);
     block.at = reply->text.length;
     blob_add(&reply->blocks, &block, sizeof block);
@@ -58,7 +58,7 @@ static void open_block(Reply *reply, const Piece *piece) {
         reply->api->open_block(reply, reply_block_count(reply) - 1);
 }
 
-static void add_to_blocks(Reply *reply, const Piece *piece) {
+static void add_to_blocks(Reply *reply, const ReplyPiece *piece) {
     if (!reply->block_open || reply_block(reply, reply_block_count(reply) - 1)->kind != piece->kind)
         open_block(reply, piece);
     blob_add(&reply->text, piece->data, piece->length);
@@ -72,7 +72,7 @@ static void add_to_blocks(Reply *reply, const Piece *piece) {
         close_block(reply);
 }
 
-void reply_add(Reply *reply, const Piece *piece) {
+void reply_add(Reply *reply, const ReplyPiece *piece) {
     if (piece->kind == PIECE_STOP_STRING)
         blob_add(&reply->stop_string, piece->data, piece->length);
     else if (piece->kind == PIECE_LOGPROBS)
@@ -116,12 +116,12 @@ const char *reply_block_name(const Reply *reply, size_t index) {
 }
 
 json_t *reply_block_text(const Reply *reply, size_t index) {
-    const Block *block = reply_block(reply, index);
+    const ReplyBlock *block = reply_block(reply, index);
     return lossy_string(reply->text.data + block->at, block->length);
 }
 
 json_t *reply_block_arguments(const Reply *reply, size_t index) {
-    const Block *block = reply_block(reply, index);
+    const ReplyBlock *block = reply_block(reply, index);
     json_t *arguments = body_load(reply->text.data + block->at, block->length, NULL);
     return arguments ? arguments : json_object();
 }

@@ -15,13 +15,13 @@ typedef struct {
     const char *data; /* text; a call's arguments; or the chosen token and the likeliest, as TokenValue */
     size_t length;
     const char *name; /* of the tool */
-} Piece;
+} ReplyPiece;
 
 /* A run of text or of reasoning, or one call. Its strings lie in the reply's `text`. */
 typedef struct {
     PieceKind kind;
     size_t name_at, at, length;
-} Block;
+} ReplyBlock;
 
 typedef enum { FINISH_END, FINISH_STOP_STRING, FINISH_LENGTH, FINISH_CONTEXT_FULL } Finish;
 
@@ -61,7 +61,7 @@ struct Api {
     RequestReader *read;
     json_t *(*error)(const Problem *problem);
     bool streams_overflow; /* a stream reports an overlong prompt as an event, not by its status */
-    void (*add_logprobs)(Reply *reply, const Piece *piece);
+    void (*add_logprobs)(Reply *reply, const ReplyPiece *piece);
     void (*write_whole)(Reply *reply);
 
     void (*begin)(Reply *reply);
@@ -77,7 +77,7 @@ extern const Api chat_api, completions_api, messages_api, responses_api;
 
 /* Fill in the members up to `model`, and the prompt's length, first. */
 void reply_begin(Reply *reply);
-void reply_add(Reply *reply, const Piece *piece);
+void reply_add(Reply *reply, const ReplyPiece *piece);
 /* Returns false if memory ran out at any point. */
 bool reply_is_sound(const Reply *reply);
 /* Set the outcome first. */
@@ -87,7 +87,7 @@ void reply_fail(Reply *reply, const Problem *problem);
 void reply_release(Reply *reply);
 
 size_t reply_block_count(const Reply *reply);
-const Block *reply_block(const Reply *reply, size_t index);
+const ReplyBlock *reply_block(const Reply *reply, size_t index);
 const char *reply_block_name(const Reply *reply, size_t index);
 json_t *reply_block_text(const Reply *reply, size_t index);
 /* A call's arguments as an object. */

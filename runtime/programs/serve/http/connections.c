@@ -5,8 +5,8 @@
 
 #include "runtime/programs/common/console.h"
 
-struct Connection {
-    Connection *next;
+struct ClientConnection {
+    ClientConnection *next;
     int socket;
     bool busy, closing;
     double idle_since;
@@ -14,9 +14,9 @@ struct Connection {
 
 /* If all the others are busy, this is the newest one. Its thread sees the end of its input, and leaves. */
 static void close_one_too_many(const Connections *connections) {
-    Connection *longest_idle = NULL;
+    ClientConnection *longest_idle = NULL;
     unsigned count = 0;
-    for (Connection *each = connections->first; each; each = each->next) {
+    for (ClientConnection *each = connections->first; each; each = each->next) {
         count += !each->closing;
         if (!each->closing && !each->busy && (!longest_idle || each->idle_since < longest_idle->idle_since))
             longest_idle = each;
@@ -27,23 +27,23 @@ static void close_one_too_many(const Connections *connections) {
     shutdown(longest_idle->socket, SHUT_RDWR);
 }
 
-Connection *connections_add(Connections *connections, int socket) {
-    Connection *connection = malloc(sizeof *connection);
+ClientConnection *connections_add(Connections *connections, int socket) {
+    ClientConnection *connection = malloc(sizeof *connection);
     if (!connection)
         return NULL;
     pthread_mutex_lock(&connections->lock);
-    *connection = (Connection){connections->first, socket, .idle_since = console_seconds()};
+    *connection = (ClientConnection){connections->first, socket, .idle_since = console_seconds()};
     connections->first = connection;
     close_one_too_many(connections);
     pthread_mutex_unlock(&connections->lock);
     return connection;
 }
 
-void connections_remove(Connections *connections, Connection *connection) {
+void connections_remove(Connections *connections, ClientConnection *connection) {
     if (!connection)
         return;
     pthread_mutex_lock(&connections->lock);
-    Connection **link = &connections->first;
+    ClientConnection **link = &connections->first;
     while (*link != connection)
         link = &(*link)->next;
     *link = connection->next;
@@ -51,7 +51,7 @@ void connections_remove(Connections *connections, Connection *connection) {
     free(connection);
 }
 
-void connections_set_busy(Connections *connections, Connection *connection, bool busy) {
+void connections_set_busy(Connections *connections, ClientConnection *connection, bool busy) {
     if (!connection)
         return;
     pthread_mutex_lock(&connections->lock);

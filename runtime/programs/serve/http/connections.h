@@ -6,17 +6,17 @@
 #include <pthread.h>
 #include <stdbool.h>
 
-typedef struct Connection Connection;
+typedef struct ClientConnection ClientConnection;
 
 typedef struct {
     pthread_mutex_t lock;
     unsigned most;
-    Connection *first;
+    ClientConnection *first;
 } Connections;
 
 /* NULL if memory ran out, which the other calls accept. Remove a connection before closing its socket. */
-Connection *connections_add(Connections *connections, int socket);
-void connections_remove(Connections *connections, Connection *connection);
-void connections_set_busy(Connections *connections, Connection *connection, bool busy);
+ClientConnection *connections_add(Connections *connections, int socket);
+void connections_remove(Connections *connections, ClientConnection *connection);
+void connections_set_busy(Connections *connections, ClientConnection *connection, bool busy);
 
 #endif

@@ -13,7 +13,7 @@ typedef struct {
     const char *chat_template; /* NULL for the model's own */
     const char *model;         /* its name for clients */
     Store *store;
-    Board *board;
+    MetricsSnapshot *metrics;
     Queue queue;
     pthread_mutex_t preparing; /* one request at a time, since the budget has room for one's trees */
 } Service;

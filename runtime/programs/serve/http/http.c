@@ -22,19 +22,19 @@ enum { STACK_BYTES = 1920 << 10 };
 enum { MAX_DROPPED_BYTES = 64 << 20 };
 
 typedef struct {
-    Http *http;
+    HttpServer *http;
     struct MHD_Connection *connection;
     const Route *route;
     Exchange exchange;
     size_t dropped, sent;
     bool preflight;
-} Call;
+} HttpCall;
 
-static const char *header(const Call *call, const char *name) {
+static const char *header(const HttpCall *call, const char *name) {
     return MHD_lookup_connection_value(call->connection, MHD_HEADER_KIND, name);
 }
 
-static void add_sharing_headers(const Call *call, struct MHD_Response *response) {
+static void add_sharing_headers(const HttpCall *call, struct MHD_Response *response) {
     const char *origin = header(call, "Origin"), *wanted = header(call, "Access-Control-Request-Headers");
     if (!access_shares_with(&call->http->access, origin))
         return;
@@ -46,7 +46,7 @@ static void add_sharing_headers(const Call *call, struct MHD_Response *response)
         MHD_add_response_header(response, "Access-Control-Allow-Headers", wanted);
 }
 
-static enum MHD_Result respond(const Call *call, unsigned status, const char *type,
+static enum MHD_Result respond(const HttpCall *call, unsigned status, const char *type,
                                struct MHD_Response *response) {
     if (!response)
         return MHD_NO;
@@ -69,7 +69,7 @@ static enum MHD_Result respond(const Call *call, unsigned status, const char *ty
 }
 
 /* Outside the allowance, which may be the very problem. */
-static enum MHD_Result respond_with_problem(const Call *call) {
+static enum MHD_Result respond_with_problem(const HttpCall *call) {
     const Problem *problem = &call->exchange.problem;
     json_t *error = call->exchange.api->error(problem);
     char *text = json_dumps(error, JSON_COMPACT);
@@ -80,7 +80,7 @@ static enum MHD_Result respond_with_problem(const Call *call) {
     return respond(call, problem_names(problem)->status, NULL, response);
 }
 
-static enum MHD_Result respond_with_output(Call *call) {
+static enum MHD_Result respond_with_output(HttpCall *call) {
     Exchange *exchange = &call->exchange;
     Blob *out = &exchange->reply.out;
     FILE *file = exchange->reply.earlier_out;
@@ -100,13 +100,13 @@ static int socket_of(struct MHD_Connection *connection) {
 }
 
 /* libmicrohttpd notices a closed socket only when it next reads or writes. */
-static bool has_hung_up(const Call *call) {
+static bool has_hung_up(const HttpCall *call) {
     return poll(&(struct pollfd){.fd = socket_of(call->connection), .events = POLLRDHUP}, 1, 0) > 0;
 }
 
 static ssize_t read_stream(void *user, uint64_t position, char *to, size_t room) {
     (void)position;
-    Call *call = user;
+    HttpCall *call = user;
     Exchange *exchange = &call->exchange;
     Blob *out = &exchange->reply.out;
     if (call->sent == out->length)
@@ -126,7 +126,7 @@ static ssize_t read_stream(void *user, uint64_t position, char *to, size_t room)
     return (ssize_t)length;
 }
 
-static enum MHD_Result respond_with_reply(Call *call) {
+static enum MHD_Result respond_with_reply(HttpCall *call) {
     Exchange *exchange = &call->exchange;
     exchange_prepare(exchange);
     if (!exchange_start(exchange))
@@ -143,7 +143,7 @@ static enum MHD_Result respond_with_reply(Call *call) {
     return exchange->over ? respond_with_output(call) : MHD_NO;
 }
 
-static enum MHD_Result answer(Call *call) {
+static enum MHD_Result answer(HttpCall *call) {
     if (call->exchange.problem.kind != PROBLEM_NONE)
         return respond_with_problem(call);
     if (call->preflight)
@@ -155,7 +155,7 @@ static enum MHD_Result answer(Call *call) {
     return respond_with_output(call);
 }
 
-static bool admit(Call *call, const char *path, const char *method) {
+static bool admit(HttpCall *call, const char *path, const char *method) {
     const Access *access = &call->http->access;
     const Route *route = call->route = route_find(path);
     Problem *problem = &call->exchange.problem;
@@ -176,13 +176,13 @@ static bool admit(Call *call, const char *path, const char *method) {
            access_check_key(access, header(call, "Authorization"), header(call, "x-api-key"), problem);
 }
 
-static bool check_size(Call *call, uint64_t size) {
+static bool check_size(HttpCall *call, uint64_t size) {
     return size <= call->http->max_body ||
            problem_set(&call->exchange.problem, PROBLEM_TOO_LARGE,
                        "the body is larger than %zu bytes; raise --max-body", call->http->max_body);
 }
 
-static enum MHD_Result begin_call(Call *call, const char *path, const char *method) {
+static enum MHD_Result begin_call(HttpCall *call, const char *path, const char *method) {
     const char *declared = header(call, "Content-Length");
     uint64_t size = declared ? strtoull(declared, NULL, 10) : 0;
     if (admit(call, path, method) && check_size(call, size))
@@ -190,7 +190,7 @@ static enum MHD_Result begin_call(Call *call, const char *path, const char *meth
     return size > MAX_DROPPED_BYTES || header(call, "Expect") ? respond_with_problem(call) : MHD_YES;
 }
 
-static enum MHD_Result take_upload(Call *call, const char *data, size_t size) {
+static enum MHD_Result take_upload(HttpCall *call, const char *data, size_t size) {
     Exchange *exchange = &call->exchange;
     if (exchange->problem.kind == PROBLEM_NONE && call->route->api &&
         check_size(call, exchange->body.length + size)) {
@@ -204,7 +204,7 @@ static enum MHD_Result take_upload(Call *call, const char *data, size_t size) {
     return call->dropped <= MAX_DROPPED_BYTES ? MHD_YES : MHD_NO;
 }
 
-static void set_busy(Http *http, struct MHD_Connection *connection, bool busy) {
+static void set_busy(HttpServer *http, struct MHD_Connection *connection, bool busy) {
     connections_set_busy(
         &http->connections,
         MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context, busy);
@@ -212,7 +212,7 @@ static void set_busy(Http *http, struct MHD_Connection *connection, bool busy) {
 
 static void note_connection(void *user, struct MHD_Connection *connection, void **context,
                             enum MHD_ConnectionNotificationCode event) {
-    Http *http = user;
+    HttpServer *http = user;
     if (event == MHD_CONNECTION_NOTIFY_STARTED)
         *context = connections_add(&http->connections, socket_of(connection));
     else
@@ -224,12 +224,12 @@ static enum MHD_Result handle(void *user, struct MHD_Connection *connection, con
                               const char *method, const char *version, const char *upload,
                               size_t *upload_size, void **state) {
     (void)version;
-    Http *http = user;
-    Call *call = *state;
+    HttpServer *http = user;
+    HttpCall *call = *state;
     if (!call) {
         if (!(*state = call = malloc(sizeof *call)))
             return MHD_NO;
-        *call = (Call){http, connection, .exchange.service = http->service};
+        *call = (HttpCall){http, connection, .exchange.service = http->service};
         http->calls++;
         set_busy(http, connection, true);
         return begin_call(call, path, method);
@@ -242,17 +242,17 @@ static enum MHD_Result handle(void *user, struct MHD_Connection *connection, con
 static void end_call(void *user, struct MHD_Connection *connection, void **state,
                      enum MHD_RequestTerminationCode reason) {
     (void)reason;
-    Call *call = *state;
+    HttpCall *call = *state;
     if (!call)
         return;
     exchange_release(&call->exchange);
     free(call);
     *state = NULL;
     set_busy(user, connection, false);
-    ((Http *)user)->calls--;
+    ((HttpServer *)user)->calls--;
 }
 
-int http_start(Http *http) {
+int http_start(HttpServer *http) {
     http->daemon = MHD_start_daemon(
         MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL, handle,
         http, MHD_OPTION_LISTEN_SOCKET, http->listener, MHD_OPTION_NOTIFY_COMPLETED, end_call, http,
@@ -264,7 +264,7 @@ int http_start(Http *http) {
     return http->daemon ? EXIT_DONE : CONSOLE_FAIL("libmicrohttpd cannot start at %s", http->url);
 }
 
-void http_stop(Http *http) {
+void http_stop(HttpServer *http) {
     for (double start = console_seconds(); http->calls > 0 && console_seconds() - start < FAREWELL_SECONDS;)
         usleep(10000);
     if (http->daemon)

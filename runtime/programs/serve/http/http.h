@@ -19,12 +19,12 @@ typedef struct {
     char url[128];
     struct MHD_Daemon *daemon;
     atomic_int calls; /* in flight */
-} Http;
+} HttpServer;
 
 /* These return an exit status. Connections wait from the first until the second. */
-int http_listen(Http *http, const char *host, unsigned port);
-int http_start(Http *http);
+int http_listen(HttpServer *http, const char *host, unsigned port);
+int http_start(HttpServer *http);
 /* Once no job can be running. Gives the last responses a moment to leave. */
-void http_stop(Http *http);
+void http_stop(HttpServer *http);
 
 #endif

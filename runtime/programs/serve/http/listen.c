@@ -11,7 +11,7 @@ typedef union {
     struct sockaddr any;
     struct sockaddr_in v4;
     struct sockaddr_in6 v6;
-} Address;
+} ListenAddress;
 
 static int listen_at(const struct addrinfo *place) {
     int listener = socket(place->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
@@ -26,8 +26,8 @@ static int listen_at(const struct addrinfo *place) {
     return -1;
 }
 
-static int describe_listener(Http *http) {
-    Address address = {0};
+static int describe_listener(HttpServer *http) {
+    ListenAddress address = {0};
     socklen_t length = sizeof address;
     char host[INET6_ADDRSTRLEN + 32], port[8];
     if (getsockname(http->listener, &address.any, &length) != 0 ||
@@ -43,7 +43,7 @@ static int describe_listener(Http *http) {
     return EXIT_DONE;
 }
 
-int http_listen(Http *http, const char *host, unsigned port) {
+int http_listen(HttpServer *http, const char *host, unsigned port) {
     char service[16];
     snprintf(service, sizeof service, "%u", port);
     struct addrinfo *places, hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};

@@ -11,16 +11,16 @@ static void answer_page(Exchange *exchange, Blob *out) {
 
 static void answer_health(Exchange *exchange, Blob *out) {
     blob_add_json(
-        out, json_pack("{s:s,s:b}", "status", "ok", "asleep", board_is_asleep(exchange->service->board)));
+        out, json_pack("{s:s,s:b}", "status", "ok", "asleep", metrics_is_asleep(exchange->service->metrics)));
 }
 
 static void answer_metrics(Exchange *exchange, Blob *out) {
-    board_write_metrics(exchange->service->board, &exchange->service->queue, out);
+    metrics_write_metrics(exchange->service->metrics, &exchange->service->queue, out);
 }
 
 static void answer_status(Exchange *exchange, Blob *out) {
     Service *service = exchange->service;
-    board_write_status(service->board, &service->queue, service->model, out);
+    metrics_write_status(service->metrics, &service->queue, service->model, out);
 }
 
 /* In OpenAI's form and Anthropic's at once, with the context under the names that clients look for. */

@@ -93,7 +93,7 @@ static bool read_bytes(void *file, void *bytes, size_t size) {
     return size == 0 || fread(bytes, size, 1, file) == 1;
 }
 
-static bool write_tokens(const Store *store, const Record *record, FILE *file) {
+static bool write_tokens(const Store *store, const StateRecord *record, FILE *file) {
     Header header = {MAGIC, VERSION, (uint32_t)record->count, store->model, record->key, record->detail, 0};
     header.checksum = header_checksum(&header);
     for (size_t done = 0; done < record->count; done += BLOCK_TOKENS)
@@ -124,7 +124,7 @@ static bool end_file(StateWriting *writing, bool whole) {
 }
 
 /* Writes all but the session's bytes. */
-static bool begin_file(Store *store, const Record *record, size_t session_bytes, StateWriting *writing) {
+static bool begin_file(Store *store, const StateRecord *record, size_t session_bytes, StateWriting *writing) {
     if (!store || !make_room(store, record->kind,
                              sizeof(Header) + record->count * sizeof *record->tokens + session_bytes))
         return false;
@@ -135,7 +135,7 @@ static bool begin_file(Store *store, const Record *record, size_t session_bytes,
     return (writing->file && write_tokens(store, record, writing->file)) || end_file(writing, false);
 }
 
-bool store_write(Store *store, const Record *record, const offload_session *checkpointed) {
+bool store_write(Store *store, const StateRecord *record, const offload_session *checkpointed) {
     StateWriting writing;
     if (!begin_file(store, record, checkpointed ? offload_session_checkpoint_size(checkpointed) : 0,
                     &writing))
@@ -144,7 +144,7 @@ bool store_write(Store *store, const Record *record, const offload_session *chec
                                                                                 writing.file) == OFFLOAD_OK);
 }
 
-bool store_begin_state(Store *store, const Record *record, const offload_session *session,
+bool store_begin_state(Store *store, const StateRecord *record, const offload_session *session,
                        StateWriting *writing) {
     return begin_file(store, record, offload_session_state_size(session), writing) &&
            (offload_state_writer_create(session, &writing->writer) == OFFLOAD_OK || end_file(writing, false));
@@ -188,7 +188,7 @@ static FILE *open_record(Store *store, StoredId id, Header *header) {
     return NULL;
 }
 
-static void compare(FILE *file, const int32_t *tokens, size_t count, Match *match) {
+static void compare(FILE *file, const int32_t *tokens, size_t count, PrefixMatch *match) {
     size_t most = count < match->count ? count : match->count;
     for (bool same = true; same && match->common < most;) {
         int32_t block[BLOCK_TOKENS];
@@ -204,7 +204,7 @@ static void compare(FILE *file, const int32_t *tokens, size_t count, Match *matc
 }
 
 size_t store_match(Store *store, StoredKind kind, const int32_t *tokens, size_t count,
-                   Match matches[STORE_MAX_STATES]) {
+                   PrefixMatch matches[STORE_MAX_STATES]) {
     Listed listed[2 * STORE_MAX_STATES];
     size_t files =
         store ? store->files->ops->list(store->files, kind, listed, sizeof listed / sizeof *listed) : 0;
@@ -217,7 +217,7 @@ size_t store_match(Store *store, StoredKind kind, const int32_t *tokens, size_t 
         FILE *file = id.model == store->model || doubtful ? open_record(store, id, &header) : NULL;
         if (!file)
             continue;
-        matches[found] = (Match){id, doubtful, header.detail, .count = header.count};
+        matches[found] = (PrefixMatch){id, doubtful, header.detail, .count = header.count};
         compare(file, tokens, count, &matches[found++]);
         fclose(file);
     }

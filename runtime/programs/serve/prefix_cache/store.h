@@ -26,7 +26,7 @@ typedef struct {
     const int32_t *tokens;
     size_t count;
     uint64_t detail;
-} Record;
+} StateRecord;
 
 /* How a stored list of tokens compares with another. */
 typedef struct {
@@ -35,7 +35,7 @@ typedef struct {
     uint64_t detail;
     size_t count, common;
     int32_t after[EXCERPT_TOKENS]; /* its own tokens from `common` on, as far as it has any */
-} Match;
+} PrefixMatch;
 
 /* With no `path`, the files have no names. NULL, having said why, if it cannot be used; the other calls then
  * do nothing. */
@@ -45,7 +45,7 @@ void store_set_model(Store *store, const offload_model_info *model);
 void store_close(Store *store);
 
 /* A checkpoint of the session, or with NULL a note. Makes room by removing what was used longest ago. */
-bool store_write(Store *store, const Record *record, const offload_session *checkpointed);
+bool store_write(Store *store, const StateRecord *record, const offload_session *checkpointed);
 
 /* The same for a state, in steps between which the model may do other work. */
 typedef struct {
@@ -57,7 +57,7 @@ typedef struct {
 
 typedef enum { WRITING_GOES_ON, WRITING_DONE, WRITING_FAILED } WritingProgress;
 
-bool store_begin_state(Store *store, const Record *record, const offload_session *session,
+bool store_begin_state(Store *store, const StateRecord *record, const offload_session *session,
                        StateWriting *writing);
 /* Unless it goes on, the writing is over. */
 WritingProgress store_continue_state(StateWriting *writing);
@@ -66,7 +66,7 @@ void store_abandon_state(StateWriting *writing);
 void store_remove(Store *store, StoredId id);
 /* Compares every state or checkpoint with the tokens. Returns how many matches it wrote. */
 size_t store_match(Store *store, StoredKind kind, const int32_t *tokens, size_t count,
-                   Match matches[STORE_MAX_STATES]);
+                   PrefixMatch matches[STORE_MAX_STATES]);
 /* Checks the file, and counts as a use. It is left at the session's bytes, for store_load or fclose. */
 FILE *store_read(Store *store, StoredId id);
 /* Closes the file, and removes it if it is damaged. */

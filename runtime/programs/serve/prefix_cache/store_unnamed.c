@@ -15,13 +15,13 @@ enum { MAX_FILES = MAX_NOTES + 2 * STORE_MAX_STATES + 4 * NOTES_BETWEEN_COUNTS }
 typedef struct {
     StoredId id;
     int descriptor;
-} Entry;
+} UnnamedEntry;
 
 typedef struct {
     StoreFiles files;
     pthread_mutex_t lock;
     size_t count;
-    Entry entries[MAX_FILES];
+    UnnamedEntry entries[MAX_FILES];
 } Table;
 
 static Table *lock_table(StoreFiles *files) {
@@ -30,8 +30,8 @@ static Table *lock_table(StoreFiles *files) {
     return table;
 }
 
-static Entry *find_entry(Table *table, StoredId id) {
-    for (Entry *entry = table->entries; entry < table->entries + table->count; entry++)
+static UnnamedEntry *find_entry(Table *table, StoredId id) {
+    for (UnnamedEntry *entry = table->entries; entry < table->entries + table->count; entry++)
         if (entry->id.key == id.key && entry->id.kind == id.kind && entry->id.model == id.model)
             return entry;
     errno = ENOENT;
@@ -39,7 +39,7 @@ static Entry *find_entry(Table *table, StoredId id) {
 }
 
 static bool remove_entry(Table *table, StoredId id) {
-    Entry *entry = find_entry(table, id);
+    UnnamedEntry *entry = find_entry(table, id);
     if (!entry)
         return false;
     close(entry->descriptor);
@@ -59,7 +59,7 @@ static int create_file(StoreFiles *files, StoredId id) {
     errno = EMFILE;
     int descriptor = table->count < MAX_FILES ? unnamed_file_create() : -1;
     if (descriptor >= 0) {
-        table->entries[table->count++] = (Entry){id, descriptor};
+        table->entries[table->count++] = (UnnamedEntry){id, descriptor};
         descriptor = open_again(descriptor, O_WRONLY);
     }
     pthread_mutex_unlock(&table->lock);
@@ -68,7 +68,7 @@ static int create_file(StoreFiles *files, StoredId id) {
 
 static int open_file(StoreFiles *files, StoredId id) {
     Table *table = lock_table(files);
-    const Entry *entry = find_entry(table, id);
+    const UnnamedEntry *entry = find_entry(table, id);
     int descriptor = entry ? open_again(entry->descriptor, O_RDONLY) : -1;
     pthread_mutex_unlock(&table->lock);
     return descriptor;
@@ -77,7 +77,7 @@ static int open_file(StoreFiles *files, StoredId id) {
 static bool rename_file(StoreFiles *files, StoredId from, StoredId to) {
     Table *table = lock_table(files);
     remove_entry(table, to);
-    Entry *entry = find_entry(table, from);
+    UnnamedEntry *entry = find_entry(table, from);
     if (entry)
         entry->id = to;
     pthread_mutex_unlock(&table->lock);
@@ -94,7 +94,7 @@ static bool remove_file(StoreFiles *files, StoredId id) {
 static size_t list_files(StoreFiles *files, StoredKind kind, Listed *listed, size_t most) {
     Table *table = lock_table(files);
     size_t count = 0;
-    for (const Entry *entry = table->entries; entry < table->entries + table->count && count < most;
+    for (const UnnamedEntry *entry = table->entries; entry < table->entries + table->count && count < most;
          entry++) {
         struct stat facts;
         if (entry->id.kind == kind && fstat(entry->descriptor, &facts) == 0)

@@ -13,39 +13,43 @@
 /* A job starts beside others only if the context leaves its reply this much. */
 enum { REPLY_ROOM = 256 };
 
-#define FOR_SEATS(seat, engine)                                                                              \
-    for (Seat * (seat) = (engine)->seats; (seat) < (engine)->seats + (engine)->seat_count; (seat)++)
+#define FOR_EACH_CONVERSATION(conversation, engine)                                                          \
+    for (Conversation * (conversation) = (engine)->conversations;                                            \
+         (conversation) < (engine)->conversations + (engine)->conversation_count; (conversation)++)
 
 static bool is_cancelled(void *user) {
-    const Seat *seat = user;
-    return (seat->job && seat->job->cancelled) || console_interrupted(NULL);
+    const Conversation *conversation = user;
+    return (conversation->job && conversation->job->cancelled) || console_interrupted(NULL);
 }
 
 static void show_progress(void *user, offload_stage stage, uint64_t done, uint64_t total) {
     (void)stage;
-    const Seat *seat = user;
-    Engine *engine = seat->engine;
-    size_t cached = seat->job->outcome.cached_tokens, length = offload_session_length(seat->session);
+    const Conversation *conversation = user;
+    Engine *engine = conversation->engine;
+    size_t cached = conversation->job->outcome.cached_tokens,
+           length = offload_session_length(conversation->session);
     size_t reached = done < total ? length + done : length;
-    if (reached > cached && seat->count > cached)
-        console_progress(NULL, OFFLOAD_STAGE_PREFILL, reached - cached, seat->count - cached);
-    board_publish(engine->board, engine->model, &engine->totals, false);
+    if (reached > cached && conversation->count > cached)
+        console_progress(NULL, OFFLOAD_STAGE_PREFILL, reached - cached, conversation->count - cached);
+    metrics_publish(engine->metrics, engine->model, &engine->totals, false);
 }
 
-static int open_seat(Engine *engine, Seat *seat) {
-    *seat = (Seat){engine, .tokens = malloc(engine->info.context * sizeof *seat->tokens)};
+static int open_conversation(Engine *engine, Conversation *conversation) {
+    *conversation =
+        (Conversation){engine, .tokens = malloc(engine->info.context * sizeof *conversation->tokens)};
     offload_session_options options = {
-        .size = sizeof options, .progress = show_progress, .cancel = is_cancelled, .user = seat};
-    return seat->tokens ? console_check(offload_session_create(engine->model, &options, &seat->session))
-                        : CONSOLE_FAIL("out of memory");
+        .size = sizeof options, .progress = show_progress, .cancel = is_cancelled, .user = conversation};
+    return conversation->tokens
+               ? console_check(offload_session_create(engine->model, &options, &conversation->session))
+               : CONSOLE_FAIL("out of memory");
 }
 
 int engine_open(Engine *engine) {
     engine->info = (offload_model_info){.size = sizeof engine->info};
     int status = console_check(offload_model_open(engine->model_name, &engine->options, &engine->model)) ||
                  console_check(offload_model_get_info(engine->model, &engine->info));
-    while (status == EXIT_DONE && engine->seat_count < engine->options.sessions)
-        status = open_seat(engine, &engine->seats[engine->seat_count++]);
+    while (status == EXIT_DONE && engine->conversation_count < engine->options.sessions)
+        status = open_conversation(engine, &engine->conversations[engine->conversation_count++]);
     if (status == EXIT_DONE && !(engine->spare_logits = malloc(engine->info.vocab_size * sizeof(float))))
         status = CONSOLE_FAIL("out of memory");
     if (status != EXIT_DONE) {
@@ -59,14 +63,14 @@ int engine_open(Engine *engine) {
 }
 
 void engine_close(Engine *engine, bool save) {
-    FOR_SEATS(seat, engine) {
+    FOR_EACH_CONVERSATION(conversation, engine) {
         if (save)
-            saving_save_now(seat);
-        saving_stop(seat);
-        offload_session_destroy(seat->session);
-        free(seat->tokens);
+            saving_save_now(conversation);
+        saving_stop(conversation);
+        offload_session_destroy(conversation->session);
+        free(conversation->tokens);
     }
-    engine->seat_count = 0;
+    engine->conversation_count = 0;
     free(engine->spare_logits);
     engine->spare_logits = NULL;
     offload_model_close(engine->model);
@@ -74,10 +78,10 @@ void engine_close(Engine *engine, bool save) {
 }
 
 static void fall_asleep(Engine *engine) {
-    board_publish(engine->board, engine->model, &engine->totals, true);
+    metrics_publish(engine->metrics, engine->model, &engine->totals, true);
     engine_close(engine, true);
     malloc_trim(0);
-    board_publish(engine->board, NULL, &engine->totals, true);
+    metrics_publish(engine->metrics, NULL, &engine->totals, true);
     console_say("asleep until the next request");
 }
 
@@ -95,19 +99,20 @@ static void wake(Engine *engine) {
         engine->info.state_id = state_id;
         queue_fail_waiting(engine->queue, &problem, false);
     }
-    board_publish(engine->board, engine->model, &engine->totals, true);
+    metrics_publish(engine->metrics, engine->model, &engine->totals, true);
 }
 
-static bool is_running(const Seat *seat) {
-    return seat->job && !seat->parked;
+static bool is_running(const Conversation *conversation) {
+    return conversation->job && !conversation->parked;
 }
 
-static size_t work_left(const Seat *seat) {
-    return seat->count - offload_session_length(seat->session);
+static size_t work_left(const Conversation *conversation) {
+    return conversation->count - offload_session_length(conversation->session);
 }
 
-static bool is_decoding(const Seat *seat) {
-    return is_running(seat) && seat->count > seat->prompt_count && work_left(seat) == 1;
+static bool is_decoding(const Conversation *conversation) {
+    return is_running(conversation) && conversation->count > conversation->prompt_count &&
+           work_left(conversation) == 1;
 }
 
 static size_t share_wanted(size_t tokens, const Job *job) {
@@ -118,9 +123,9 @@ static size_t share_wanted(size_t tokens, const Job *job) {
 /* The seats share one context. Idle ones do not count, since they can be evicted. */
 static size_t share_taken(Engine *engine) {
     size_t taken = 0;
-    FOR_SEATS(seat, engine) {
-        if (is_running(seat))
-            taken += share_wanted(seat->count, seat->job);
+    FOR_EACH_CONVERSATION(conversation, engine) {
+        if (is_running(conversation))
+            taken += share_wanted(conversation->count, conversation->job);
     }
     return taken;
 }
@@ -141,22 +146,22 @@ static bool job_fits(void *engine, const Job *job) {
 static bool admit(Engine *engine) {
     size_t idle = 0;
     bool parked = false;
-    FOR_SEATS(seat, engine) {
-        if (seat->job && seat->job->cancelled)
-            generate_end(seat);
+    FOR_EACH_CONVERSATION(conversation, engine) {
+        if (conversation->job && conversation->job->cancelled)
+            generate_end(conversation);
     }
-    FOR_SEATS(seat, engine) {
-        if (seat->job && seat->parked &&
-            (seat->parked_at < engine->totals.finished || share_taken(engine) == 0) &&
-            has_room(engine, seat->count, seat->job)) {
-            seat->parked = false;
-            prefix_attach(seat, seat->tokens, seat->count);
+    FOR_EACH_CONVERSATION(conversation, engine) {
+        if (conversation->job && conversation->parked &&
+            (conversation->parked_at < engine->totals.finished || share_taken(engine) == 0) &&
+            has_room(engine, conversation->count, conversation->job)) {
+            conversation->parked = false;
+            prefix_attach(conversation, conversation->tokens, conversation->count);
         }
-        parked |= seat->parked;
-        idle += !seat->job;
+        parked |= conversation->parked;
+        idle += !conversation->job;
     }
     for (Job *job; !parked && idle > 0 && (job = queue_take(engine->queue, job_fits, engine)); idle--)
-        generate_start(prefix_choose_seat(engine, job->prompt, job->prompt_count), job);
+        generate_start(prefix_choose_conversation(engine, job->prompt, job->prompt_count), job);
     return share_taken(engine) > 0;
 }
 
@@ -164,12 +169,12 @@ static bool admit(Engine *engine) {
 static bool free_some_context(Engine *engine) {
     if (prefix_evict_idle(engine))
         return true;
-    Seat *youngest = NULL;
+    Conversation *youngest = NULL;
     size_t running = 0;
-    FOR_SEATS(seat, engine) {
-        running += is_running(seat);
-        if (is_running(seat) && (!youngest || seat->job->number > youngest->job->number))
-            youngest = seat;
+    FOR_EACH_CONVERSATION(conversation, engine) {
+        running += is_running(conversation);
+        if (is_running(conversation) && (!youngest || conversation->job->number > youngest->job->number))
+            youngest = conversation;
     }
     if (!youngest || running < 2)
         return false;
@@ -182,59 +187,60 @@ static bool free_some_context(Engine *engine) {
 }
 
 /* After a cancel or a full context the sessions stand where they stood, and the next step tries again. */
-static void settle(Engine *engine, Seat *const *seats, size_t count, offload_status status) {
+static void settle(Engine *engine, Conversation *const *conversations, size_t count, offload_status status) {
     if (status == OFFLOAD_CANCELLED || (status == OFFLOAD_CONTEXT_FULL && free_some_context(engine)))
         return;
     for (size_t i = 0; i < count; i++)
         if (status != OFFLOAD_OK)
-            generate_fail(seats[i]);
-        else if (work_left(seats[i]) == 0)
-            generate_token(seats[i]);
+            generate_fail(conversations[i]);
+        else if (work_left(conversations[i]) == 0)
+            generate_token(conversations[i]);
 }
 
-static void prefill_chunk(Seat *seat) {
-    size_t length = offload_session_length(seat->session), stop = prefix_next_stop(seat);
-    offload_status status = offload_session_prefill(seat->session, seat->tokens + length, stop - length);
-    if (status != OFFLOAD_OK || stop == seat->count)
+static void prefill_chunk(Conversation *conversation) {
+    size_t length = offload_session_length(conversation->session), stop = prefix_next_stop(conversation);
+    offload_status status =
+        offload_session_prefill(conversation->session, conversation->tokens + length, stop - length);
+    if (status != OFFLOAD_OK || stop == conversation->count)
         console_end_progress();
     if (status == OFFLOAD_OK)
-        prefix_passed(seat);
-    settle(seat->engine, &seat, 1, status);
+        prefix_passed(conversation);
+    settle(conversation->engine, &conversation, 1, status);
 }
 
-static offload_status decode_together(Engine *engine, Seat *const *seats, size_t count) {
+static offload_status decode_together(Engine *engine, Conversation *const *conversations, size_t count) {
     offload_session *sessions[OFFLOAD_MAX_BATCH];
     int32_t tokens[OFFLOAD_MAX_BATCH];
     for (size_t i = 0; i < count; i++) {
-        sessions[i] = seats[i]->session;
-        tokens[i] = seats[i]->tokens[seats[i]->count - 1];
+        sessions[i] = conversations[i]->session;
+        tokens[i] = conversations[i]->tokens[conversations[i]->count - 1];
     }
     offload_status status = offload_session_decode_batch(sessions, tokens, count);
     engine->totals.batches += status == OFFLOAD_OK;
     return status;
 }
 
-static void decode_batch(Engine *engine, Seat *const *seats, size_t count) {
-    offload_status status = decode_together(engine, seats, count);
+static void decode_batch(Engine *engine, Conversation *const *conversations, size_t count) {
+    offload_status status = decode_together(engine, conversations, count);
     if (count == 1 || status == OFFLOAD_OK || status == OFFLOAD_CANCELLED || status == OFFLOAD_CONTEXT_FULL) {
-        settle(engine, seats, count, status);
+        settle(engine, conversations, count, status);
         return;
     }
     /* The fault may be one sequence's alone, such as a logit that is not finite. */
     for (size_t i = 0; i < count; i++)
-        if (is_decoding(seats[i]))
-            settle(engine, &seats[i], 1, decode_together(engine, &seats[i], 1));
+        if (is_decoding(conversations[i]))
+            settle(engine, &conversations[i], 1, decode_together(engine, &conversations[i], 1));
 }
 
 /* Prompts and replies get equal time, and of the prompts the shortest goes first. */
 static void step(Engine *engine) {
-    Seat *decoding[OFFLOAD_MAX_BATCH], *prefilling = NULL;
+    Conversation *decoding[OFFLOAD_MAX_BATCH], *prefilling = NULL;
     size_t count = 0;
-    FOR_SEATS(seat, engine) {
-        if (is_decoding(seat))
-            decoding[count++] = seat;
-        else if (is_running(seat) && (!prefilling || work_left(seat) < work_left(prefilling)))
-            prefilling = seat;
+    FOR_EACH_CONVERSATION(conversation, engine) {
+        if (is_decoding(conversation))
+            decoding[count++] = conversation;
+        else if (is_running(conversation) && (!prefilling || work_left(conversation) < work_left(prefilling)))
+            prefilling = conversation;
     }
     double start = console_seconds();
     if (prefilling && (count == 0 || engine->decode_credit <= 0)) {
@@ -247,7 +253,7 @@ static void step(Engine *engine) {
     /* A GPU that fails leaves the model on the CPU, perhaps with a smaller chunk and context. */
     if (engine->info.gpu_layers > 0)
         offload_model_get_info(engine->model, &engine->info);
-    board_publish(engine->board, engine->model, &engine->totals, false);
+    metrics_publish(engine->metrics, engine->model, &engine->totals, false);
 }
 
 static void wait_idle(Engine *engine) {
@@ -258,7 +264,8 @@ static void wait_idle(Engine *engine) {
                console_seconds() - engine->idle_since >= engine->sleep_seconds) {
         fall_asleep(engine);
     } else if (engine->model) {
-        board_publish(engine->board, engine->model, &engine->totals, false); /* the profile fills the cache */
+        metrics_publish(engine->metrics, engine->model, &engine->totals,
+                        false); /* the profile fills the cache */
     }
 }
 
@@ -273,10 +280,10 @@ void engine_run(Engine *engine) {
     Problem problem = {0};
     problem_set(&problem, PROBLEM_UNAVAILABLE, "the server is shutting down");
     queue_fail_waiting(engine->queue, &problem, true);
-    FOR_SEATS(seat, engine) {
-        if (seat->job) {
-            seat->job->problem = problem;
-            generate_end(seat);
+    FOR_EACH_CONVERSATION(conversation, engine) {
+        if (conversation->job) {
+            conversation->job->problem = problem;
+            generate_end(conversation);
         }
     }
 }

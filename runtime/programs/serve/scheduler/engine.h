@@ -26,7 +26,7 @@ typedef struct {
     bool parked;             /* its state is in the store, because the context ran out */
     unsigned long parked_at; /* the engine's count of finished jobs then */
     double started, prefilled;
-} Seat;
+} Conversation;
 
 struct Engine {
     const char *model_name;
@@ -34,19 +34,19 @@ struct Engine {
     double sleep_seconds; /* 0: never */
     Queue *queue;
     Store *store;
-    Board *board;
+    MetricsSnapshot *metrics;
     const offload_vocab *vocab;
     bool saves_idle; /* the store outlives the process */
 
     offload_model *model; /* NULL while it sleeps */
     offload_model_info info;
-    Seat seats[OFFLOAD_MAX_BATCH];
-    size_t seat_count;
+    Conversation conversations[OFFLOAD_MAX_BATCH];
+    size_t conversation_count;
     float *spare_logits;
     Totals totals;
     double decode_credit; /* seconds that decoding may take before the next chunk of a prompt */
     double idle_since;
-    const Seat *being_saved; /* or NULL */
+    const Conversation *being_saved; /* or NULL */
     StateWriting writing;
 };
 

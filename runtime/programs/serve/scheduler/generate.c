@@ -6,86 +6,89 @@
 #include "runtime/programs/common/console.h"
 #include "runtime/programs/serve/scheduler/prefix.h"
 
-static void log_end(const Seat *seat) {
+static void log_end(const Conversation *conversation) {
     static const char *const finishes[] = {"finished", "stopped by a stop string", "stopped at its limit",
                                            "stopped by the end of the context"};
-    const Job *job = seat->job;
+    const Job *job = conversation->job;
     const Outcome *outcome = &job->outcome;
     if (job->problem.kind != PROBLEM_NONE)
         console_say("request %lu: %s", job->number, job->problem.text);
     else if (outcome->generated_tokens == 0)
         console_say("request %lu: cancelled after %zu of %zu prompt tokens", job->number,
-                    offload_session_length(seat->session), job->prompt_count);
+                    offload_session_length(conversation->session), job->prompt_count);
     else
         console_say("request %lu: %s; %zu prompt tokens in %s, then %zu tokens in %s", job->number,
                     job->cancelled ? "cancelled" : finishes[outcome->finish],
                     outcome->prompt_tokens - outcome->cached_tokens,
-                    console_duration(seat->prefilled - seat->started).text, outcome->generated_tokens,
-                    console_duration(seat->used - seat->prefilled).text);
+                    console_duration(conversation->prefilled - conversation->started).text,
+                    outcome->generated_tokens,
+                    console_duration(conversation->used - conversation->prefilled).text);
 }
 
-void generate_end(Seat *seat) {
-    Engine *engine = seat->engine;
-    Job *job = seat->job;
-    seat->used = engine->idle_since = console_seconds();
-    log_end(seat);
+void generate_end(Conversation *conversation) {
+    Engine *engine = conversation->engine;
+    Job *job = conversation->job;
+    conversation->used = engine->idle_since = console_seconds();
+    log_end(conversation);
     engine->totals.finished++;
     engine->totals.failed += job->problem.kind != PROBLEM_NONE;
     engine->totals.cancelled += job->cancelled;
-    offload_sampler_destroy(seat->sampler);
-    seat->sampler = NULL;
-    seat->job = NULL;
-    seat->parked = false;
-    seat->unsaved = true;
-    board_publish(engine->board, engine->model, &engine->totals, true);
+    offload_sampler_destroy(conversation->sampler);
+    conversation->sampler = NULL;
+    conversation->job = NULL;
+    conversation->parked = false;
+    conversation->unsaved = true;
+    metrics_publish(engine->metrics, engine->model, &engine->totals, true);
     queue_finish(engine->queue, job);
 }
 
-void generate_fail(Seat *seat) {
-    problem_set(&seat->job->problem, PROBLEM_FAILED, "%s", offload_last_error());
-    generate_end(seat);
+void generate_fail(Conversation *conversation) {
+    problem_set(&conversation->job->problem, PROBLEM_FAILED, "%s", offload_last_error());
+    generate_end(conversation);
 }
 
-void generate_start(Seat *seat, Job *job) {
-    Engine *engine = seat->engine;
+void generate_start(Conversation *conversation, Job *job) {
+    Engine *engine = conversation->engine;
     /* The context may have shrunk since the prompt was accepted. Its prefill then says so. */
     size_t room = engine->info.context > job->prompt_count ? engine->info.context - job->prompt_count : 1;
-    seat->job = job;
-    seat->started = console_seconds();
-    seat->limit = job->request->max_tokens < room ? job->request->max_tokens : room;
-    if (offload_sampler_create(engine->model, &job->request->sampling, &seat->sampler) != OFFLOAD_OK ||
-        offload_sampler_constrain(seat->sampler, job->turn, (uint32_t)seat->limit) != OFFLOAD_OK) {
-        generate_fail(seat);
+    conversation->job = job;
+    conversation->started = console_seconds();
+    conversation->limit = job->request->max_tokens < room ? job->request->max_tokens : room;
+    if (offload_sampler_create(engine->model, &job->request->sampling, &conversation->sampler) !=
+            OFFLOAD_OK ||
+        offload_sampler_constrain(conversation->sampler, job->turn, (uint32_t)conversation->limit) !=
+            OFFLOAD_OK) {
+        generate_fail(conversation);
         return;
     }
     for (size_t i = 0; i < job->prompt_count; i++)
-        offload_sampler_accept(seat->sampler, job->prompt[i]);
-    prefix_attach(seat, job->prompt, job->prompt_count);
-    seat->prompt_count = job->prompt_count;
+        offload_sampler_accept(conversation->sampler, job->prompt[i]);
+    prefix_attach(conversation, job->prompt, job->prompt_count);
+    conversation->prompt_count = job->prompt_count;
     size_t lasting = offload_turn_lasting_tokens(job->turn);
-    seat->lasting = lasting > 0 && lasting < job->prompt_count ? lasting : job->prompt_count - 1;
-    job->outcome =
-        (Outcome){.prompt_tokens = job->prompt_count, .cached_tokens = offload_session_length(seat->session)};
+    conversation->lasting = lasting > 0 && lasting < job->prompt_count ? lasting : job->prompt_count - 1;
+    job->outcome = (Outcome){.prompt_tokens = job->prompt_count,
+                             .cached_tokens = offload_session_length(conversation->session)};
     engine->totals.prompt_tokens += job->outcome.prompt_tokens;
     engine->totals.cached_tokens += job->outcome.cached_tokens;
 }
 
-static const float *biased_logits(const Seat *seat) {
-    const Blob *list = &seat->job->request->biases;
-    const float *logits = offload_session_logits(seat->session);
+static const float *biased_logits(const Conversation *conversation) {
+    const Blob *list = &conversation->job->request->biases;
+    const float *logits = offload_session_logits(conversation->session);
     if (list->length == 0)
         return logits;
-    float *biased =
-        memcpy(seat->engine->spare_logits, logits, seat->engine->info.vocab_size * sizeof *logits);
+    float *biased = memcpy(conversation->engine->spare_logits, logits,
+                           conversation->engine->info.vocab_size * sizeof *logits);
     const TokenValue *biases = (const TokenValue *)(void *)list->data;
     for (size_t i = 0; i < list->length / sizeof *biases; i++)
         biased[biases[i].token] += biases[i].value;
     return biased;
 }
 
-static void deliver(Seat *seat, const Piece *piece) {
-    if (!queue_deliver(seat->engine->queue, seat->job, piece))
-        problem_no_memory(&seat->job->problem);
+static void deliver(Conversation *conversation, const ReplyPiece *piece) {
+    if (!queue_deliver(conversation->engine->queue, conversation->job, piece))
+        problem_no_memory(&conversation->job->problem);
 }
 
 /* Keeps `top` sorted, likeliest first. */
@@ -103,10 +106,10 @@ static size_t find_likeliest(const float *logits, uint32_t count, TokenValue *to
 }
 
 /* Of the model's own distribution, before biases, penalties and temperature. */
-static void deliver_logprobs(Seat *seat, int32_t token) {
-    const float *logits = offload_session_logits(seat->session);
-    uint32_t vocab_size = seat->engine->info.vocab_size;
-    size_t wanted = seat->job->request->top_logprobs;
+static void deliver_logprobs(Conversation *conversation, int32_t token) {
+    const float *logits = offload_session_logits(conversation->session);
+    uint32_t vocab_size = conversation->engine->info.vocab_size;
+    size_t wanted = conversation->job->request->top_logprobs;
     TokenValue entries[1 + MAX_TOP_LOGPROBS] = {{token, logits[token]}};
     size_t found = find_likeliest(logits, vocab_size, entries + 1, wanted ? wanted : 1);
     size_t count = 1 + (wanted ? found : 0);
@@ -115,19 +118,21 @@ static void deliver_logprobs(Seat *seat, int32_t token) {
         sum += expf(logits[i] - (float)largest);
     for (size_t i = 0; i < count; i++)
         entries[i].value = (float)(entries[i].value - largest - log(sum));
-    deliver(seat, &(Piece){PIECE_LOGPROBS, (const char *)entries, .length = count * sizeof *entries});
+    deliver(conversation,
+            &(ReplyPiece){PIECE_LOGPROBS, (const char *)entries, .length = count * sizeof *entries});
 }
 
 /* Returns whether the reply is over. */
-static bool deliver_events(Seat *seat) {
+static bool deliver_events(Conversation *conversation) {
     static const PieceKind kinds[] = {[OFFLOAD_EVENT_TEXT] = PIECE_TEXT,
                                       [OFFLOAD_EVENT_REASONING] = PIECE_REASONING,
                                       [OFFLOAD_EVENT_TOOL_CALL] = PIECE_CALL,
                                       [OFFLOAD_EVENT_STOP] = PIECE_STOP_STRING};
-    Outcome *outcome = &seat->job->outcome;
-    for (offload_event event = {.size = sizeof event}; offload_turn_next_event(seat->job->turn, &event);) {
+    Outcome *outcome = &conversation->job->outcome;
+    for (offload_event event = {.size = sizeof event};
+         offload_turn_next_event(conversation->job->turn, &event);) {
         if (event.kind != OFFLOAD_EVENT_END && !event.cuts_short)
-            deliver(seat, &(Piece){kinds[event.kind], event.text, event.length, event.name});
+            deliver(conversation, &(ReplyPiece){kinds[event.kind], event.text, event.length, event.name});
         if (event.kind == OFFLOAD_EVENT_REASONING)
             outcome->reasoning_tokens = outcome->generated_tokens;
         if (event.kind == OFFLOAD_EVENT_END || event.kind == OFFLOAD_EVENT_STOP) {
@@ -140,28 +145,29 @@ static bool deliver_events(Seat *seat) {
     return false;
 }
 
-void generate_token(Seat *seat) {
-    Job *job = seat->job;
+void generate_token(Conversation *conversation) {
+    Job *job = conversation->job;
     if (job->outcome.generated_tokens++ == 0)
-        seat->prefilled = console_seconds();
-    seat->engine->totals.generated_tokens++;
-    int32_t token = offload_sampler_sample(seat->sampler, biased_logits(seat));
-    seat->tokens[seat->count++] = token;
+        conversation->prefilled = console_seconds();
+    conversation->engine->totals.generated_tokens++;
+    int32_t token = offload_sampler_sample(conversation->sampler, biased_logits(conversation));
+    conversation->tokens[conversation->count++] = token;
     blob_add(&job->generated, &token, sizeof token);
-    if (job->request->logprobs && !offload_model_is_end(seat->engine->model, token))
-        deliver_logprobs(seat, token);
+    if (job->request->logprobs && !offload_model_is_end(conversation->engine->model, token))
+        deliver_logprobs(conversation, token);
     offload_status status = offload_turn_push(job->turn, token);
-    bool over = status == OFFLOAD_OK && deliver_events(seat);
-    if (status == OFFLOAD_OK && !over && job->outcome.generated_tokens == seat->limit) {
-        job->outcome.finish = seat->limit < job->request->max_tokens ? FINISH_CONTEXT_FULL : FINISH_LENGTH;
+    bool over = status == OFFLOAD_OK && deliver_events(conversation);
+    if (status == OFFLOAD_OK && !over && job->outcome.generated_tokens == conversation->limit) {
+        job->outcome.finish =
+            conversation->limit < job->request->max_tokens ? FINISH_CONTEXT_FULL : FINISH_LENGTH;
         status = offload_turn_flush(job->turn);
-        deliver_events(seat);
+        deliver_events(conversation);
         over = true;
     }
     if (status == OFFLOAD_INVALID)
         problem_set(&job->problem, PROBLEM_UNFIT, "%s", offload_last_error());
     if (status != OFFLOAD_OK)
-        generate_fail(seat);
+        generate_fail(conversation);
     else if (over || job->problem.kind != PROBLEM_NONE)
-        generate_end(seat);
+        generate_end(conversation);
 }

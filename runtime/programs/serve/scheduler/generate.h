@@ -4,12 +4,12 @@
 
 #include "runtime/programs/serve/scheduler/engine.h"
 
-void generate_start(Seat *seat, Job *job);
+void generate_start(Conversation *conversation, Job *job);
 /* Once the session has all the seat's tokens: adds one, or ends the job. */
-void generate_token(Seat *seat);
+void generate_token(Conversation *conversation);
 /* Gives the job back, as failed if its problem is set. */
-void generate_end(Seat *seat);
+void generate_end(Conversation *conversation);
 /* With the library's last error. */
-void generate_fail(Seat *seat);
+void generate_fail(Conversation *conversation);
 
 #endif

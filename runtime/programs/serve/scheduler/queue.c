@@ -87,7 +87,7 @@ bool queue_receive(Queue *queue, Job *job, double seconds, Reply *reply) {
         PieceHeader header;
         memcpy(&header, pieces.data + at, sizeof header);
         const char *name = pieces.data + at + sizeof header;
-        reply_add(reply, &(Piece){header.kind, name + header.name_bytes, header.length, name});
+        reply_add(reply, &(ReplyPiece){header.kind, name + header.name_bytes, header.length, name});
         at += sizeof header + header.name_bytes + header.length;
     }
     blob_free(&pieces);
@@ -132,7 +132,7 @@ bool queue_await(Queue *queue, double seconds) {
     return any;
 }
 
-bool queue_deliver(Queue *queue, Job *job, const Piece *piece) {
+bool queue_deliver(Queue *queue, Job *job, const ReplyPiece *piece) {
     const char *name = piece->name ? piece->name : "";
     PieceHeader header = {piece->kind, strlen(name) + 1, piece->length};
     pthread_mutex_lock(&queue->lock);

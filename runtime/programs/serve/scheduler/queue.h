@@ -65,7 +65,7 @@ Job *queue_take(Queue *queue, JobFits *fits, void *user);
 /* Returns whether a job is waiting. */
 bool queue_await(Queue *queue, double seconds);
 /* Returns false if there is no memory for it. */
-bool queue_deliver(Queue *queue, Job *job, const Piece *piece);
+bool queue_deliver(Queue *queue, Job *job, const ReplyPiece *piece);
 void queue_finish(Queue *queue, Job *job);
 /* Fails the waiting jobs, and with `closing` refuses later ones. */
 void queue_fail_waiting(Queue *queue, const Problem *problem, bool closing);

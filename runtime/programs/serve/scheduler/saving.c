@@ -7,77 +7,79 @@
 #define LEAST_IDLE_SECONDS 1.0
 #define BYTES_PER_IDLE_SECOND 200e6
 
-static size_t match_saved(const Seat *seat, Match saved[STORE_MAX_STATES]) {
-    return store_match(seat->engine->store, STORED_STATE, seat->tokens, offload_session_length(seat->session),
-                       saved);
+static size_t match_saved(const Conversation *conversation, PrefixMatch saved[STORE_MAX_STATES]) {
+    return store_match(conversation->engine->store, STORED_STATE, conversation->tokens,
+                       offload_session_length(conversation->session), saved);
 }
 
 /* False if there is no need, or no way. */
-static bool begin(const Seat *seat, StateWriting *writing) {
-    size_t length = offload_session_length(seat->session);
+static bool begin(const Conversation *conversation, StateWriting *writing) {
+    size_t length = offload_session_length(conversation->session);
     if (length < LEAST_GAIN)
         return false;
-    Match saved[STORE_MAX_STATES];
-    size_t count = match_saved(seat, saved);
+    PrefixMatch saved[STORE_MAX_STATES];
+    size_t count = match_saved(conversation, saved);
     for (size_t i = 0; i < count; i++)
         if (!saved[i].doubtful && saved[i].common == length && saved[i].count == length)
             return false;
-    Record record = {STORED_STATE, prefix_key(seat, length), seat->tokens, length, seat->lasting + 1};
-    return store_begin_state(seat->engine->store, &record, seat->session, writing);
+    StateRecord record = {STORED_STATE, prefix_key(conversation, length), conversation->tokens, length,
+                          conversation->lasting + 1};
+    return store_begin_state(conversation->engine->store, &record, conversation->session, writing);
 }
 
-static void remove_earlier_turns(const Seat *seat) {
-    Match saved[STORE_MAX_STATES];
-    size_t count = match_saved(seat, saved);
+static void remove_earlier_turns(const Conversation *conversation) {
+    PrefixMatch saved[STORE_MAX_STATES];
+    size_t count = match_saved(conversation, saved);
     for (size_t i = 0; i < count; i++)
         if (!saved[i].doubtful && prefix_continues(&saved[i]) &&
-            saved[i].count < offload_session_length(seat->session))
-            store_remove(seat->engine->store, saved[i].id);
+            saved[i].count < offload_session_length(conversation->session))
+            store_remove(conversation->engine->store, saved[i].id);
 }
 
 /* Returns whether more steps are needed. */
-static bool advance(const Seat *seat, StateWriting *writing) {
+static bool advance(const Conversation *conversation, StateWriting *writing) {
     WritingProgress progress = store_continue_state(writing);
     if (progress == WRITING_DONE) {
-        seat->engine->totals.states_saved++;
-        remove_earlier_turns(seat);
+        conversation->engine->totals.states_saved++;
+        remove_earlier_turns(conversation);
     }
     return progress == WRITING_GOES_ON;
 }
 
-void saving_save_now(Seat *seat) {
-    Engine *engine = seat->engine;
+void saving_save_now(Conversation *conversation) {
+    Engine *engine = conversation->engine;
     StateWriting writing = engine->writing;
-    seat->unsaved = seat->in_the_way = false;
-    if (engine->being_saved == seat)
+    conversation->unsaved = conversation->in_the_way = false;
+    if (engine->being_saved == conversation)
         engine->being_saved = NULL;
-    else if (!begin(seat, &writing))
+    else if (!begin(conversation, &writing))
         return;
-    while (advance(seat, &writing))
+    while (advance(conversation, &writing))
         continue;
 }
 
-static bool is_due(const Seat *seat) {
-    if (seat->job || !seat->unsaved)
+static bool is_due(const Conversation *conversation) {
+    if (conversation->job || !conversation->unsaved)
         return false;
-    double idle = console_seconds() - seat->used;
-    return seat->in_the_way ||
-           (seat->engine->saves_idle && idle >= LEAST_IDLE_SECONDS &&
-            idle * BYTES_PER_IDLE_SECOND >= (double)offload_session_state_size(seat->session));
+    double idle = console_seconds() - conversation->used;
+    return conversation->in_the_way ||
+           (conversation->engine->saves_idle && idle >= LEAST_IDLE_SECONDS &&
+            idle * BYTES_PER_IDLE_SECOND >= (double)offload_session_state_size(conversation->session));
 }
 
-bool saving_ask_for(Seat *seat) {
-    seat->in_the_way = seat->unsaved;
-    return seat->unsaved || seat->engine->being_saved == seat;
+bool saving_ask_for(Conversation *conversation) {
+    conversation->in_the_way = conversation->unsaved;
+    return conversation->unsaved || conversation->engine->being_saved == conversation;
 }
 
 bool saving_step(Engine *engine) {
-    for (Seat *seat = engine->seats; seat < engine->seats + engine->seat_count; seat++) {
-        if (engine->being_saved || !is_due(seat))
+    for (Conversation *conversation = engine->conversations;
+         conversation < engine->conversations + engine->conversation_count; conversation++) {
+        if (engine->being_saved || !is_due(conversation))
             continue;
-        seat->unsaved = seat->in_the_way = false;
-        if (begin(seat, &engine->writing))
-            engine->being_saved = seat;
+        conversation->unsaved = conversation->in_the_way = false;
+        if (begin(conversation, &engine->writing))
+            engine->being_saved = conversation;
     }
     if (!engine->being_saved)
         return false;
@@ -86,9 +88,9 @@ bool saving_step(Engine *engine) {
     return true;
 }
 
-void saving_stop(const Seat *seat) {
-    Engine *engine = seat->engine;
-    if (engine->being_saved != seat)
+void saving_stop(const Conversation *conversation) {
+    Engine *engine = conversation->engine;
+    if (engine->being_saved != conversation)
         return;
     store_abandon_state(&engine->writing);
     engine->being_saved = NULL;

@@ -5,12 +5,12 @@
 
 #include "runtime/programs/serve/scheduler/engine.h"
 
-void saving_save_now(Seat *seat);
+void saving_save_now(Conversation *conversation);
 /* Has an idle seat saved in the coming steps. Returns false once it has been. */
-bool saving_ask_for(Seat *seat);
+bool saving_ask_for(Conversation *conversation);
 /* One short step towards saving the idle seats. Returns false if there is nothing to do yet. */
 bool saving_step(Engine *engine);
 /* Before the seat's session or tokens change. */
-void saving_stop(const Seat *seat);
+void saving_stop(const Conversation *conversation);
 
 #endif

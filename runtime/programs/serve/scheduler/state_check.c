@@ -11,12 +11,13 @@ enum { RECOMPUTED_TOKENS = 32 };
 /* Of the logits' spread. Rounding may exceed it in a quantised model, which then only costs time. */
 #define TOLERANCE 0.02
 
-static const float *compute_again(const Seat *seat, const int32_t *tokens, size_t count, size_t last) {
+static const float *compute_again(const Conversation *conversation, const int32_t *tokens, size_t count,
+                                  size_t last) {
     size_t from = count > last ? count - last : 0;
-    if (offload_session_truncate(seat->session, from) != OFFLOAD_OK ||
-        offload_session_prefill(seat->session, tokens + from, count - from) != OFFLOAD_OK)
+    if (offload_session_truncate(conversation->session, from) != OFFLOAD_OK ||
+        offload_session_prefill(conversation->session, tokens + from, count - from) != OFFLOAD_OK)
         return NULL;
-    return offload_session_logits(seat->session);
+    return offload_session_logits(conversation->session);
 }
 
 static double relative_distance(const float *stored, const float *fresh, size_t count) {
@@ -32,19 +33,19 @@ static double relative_distance(const float *stored, const float *fresh, size_t 
     return sqrt(error / spread);
 }
 
-bool state_is_this_models(const Seat *seat, const int32_t *tokens, size_t count) {
-    Engine *engine = seat->engine;
-    const float *logits = compute_again(seat, tokens, count, 1);
+bool state_is_this_models(const Conversation *conversation, const int32_t *tokens, size_t count) {
+    Engine *engine = conversation->engine;
+    const float *logits = compute_again(conversation, tokens, count, 1);
     if (!logits)
         return false;
     const float *stored = memcpy(engine->spare_logits, logits, engine->info.vocab_size * sizeof *logits);
-    if (!(logits = compute_again(seat, tokens, count, RECOMPUTED_TOKENS)))
+    if (!(logits = compute_again(conversation, tokens, count, RECOMPUTED_TOKENS)))
         return false;
     double distance = relative_distance(stored, logits, engine->info.vocab_size);
     if (distance <= TOLERANCE)
         return true;
     console_say("request %lu: a saved state of version 1 is %.1f%% off, and may be another model's; "
                 "computing it again",
-                seat->job->number, 100 * distance);
+                conversation->job->number, 100 * distance);
     return false;
 }

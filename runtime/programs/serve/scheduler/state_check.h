@@ -5,6 +5,6 @@
 #include "runtime/programs/serve/scheduler/engine.h"
 
 /* The seat's session begins with these tokens. If the answer is yes, it is left with exactly those. */
-bool state_is_this_models(const Seat *seat, const int32_t *tokens, size_t count);
+bool state_is_this_models(const Conversation *conversation, const int32_t *tokens, size_t count);
 
 #endif

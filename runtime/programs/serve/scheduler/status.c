@@ -12,7 +12,7 @@ typedef struct {
     double tokens, seconds, hits, prefetched, misses, bytes_read, disk_wait_seconds;
 } PhaseCounts;
 
-struct Board {
+struct MetricsSnapshot {
     pthread_mutex_t lock;
     offload_model_info info;
     double published; /* only the engine's thread uses it */
@@ -30,19 +30,19 @@ typedef struct {
 
 typedef void FigureWriter(Blob *out, const Figure *figure);
 
-Board *board_create(const offload_model_info *info) {
+MetricsSnapshot *metrics_create(const offload_model_info *info) {
     size_t expert_count = (size_t)info->moe_layers * info->experts;
-    Board *board = calloc(1, sizeof *board + 2 * expert_count);
-    if (board) {
-        pthread_mutex_init(&board->lock, NULL);
-        board->info = *info;
-        board->expert_count = expert_count;
+    MetricsSnapshot *metrics = calloc(1, sizeof *metrics + 2 * expert_count);
+    if (metrics) {
+        pthread_mutex_init(&metrics->lock, NULL);
+        metrics->info = *info;
+        metrics->expert_count = expert_count;
     }
-    return board;
+    return metrics;
 }
 
-void board_destroy(Board *board) {
-    free(board);
+void metrics_destroy(MetricsSnapshot *metrics) {
+    free(metrics);
 }
 
 static PhaseCounts count_phase(const offload_model *model, offload_phase phase, PhaseCounts counts) {
@@ -58,49 +58,49 @@ static PhaseCounts count_phase(const offload_model *model, offload_phase phase, 
     return counts;
 }
 
-void board_publish(Board *board, offload_model *model, const Totals *totals, bool now) {
+void metrics_publish(MetricsSnapshot *metrics, offload_model *model, const Totals *totals, bool now) {
     double time = console_seconds();
-    if (!now && time - board->published < PUBLISH_SECONDS)
+    if (!now && time - metrics->published < PUBLISH_SECONDS)
         return;
-    board->published = time;
+    metrics->published = time;
     /* This takes the model's lock, which a pass holds while it publishes, so the board's must not be held
      * yet. */
-    uint8_t *tiers = board->tiers + board->expert_count;
-    if (!model || offload_model_get_tiers(model, tiers, board->expert_count) != OFFLOAD_OK)
-        memset(tiers, OFFLOAD_TIER_DISK, board->expert_count);
-    pthread_mutex_lock(&board->lock);
-    board->totals = *totals;
-    board->asleep = !model;
+    uint8_t *tiers = metrics->tiers + metrics->expert_count;
+    if (!model || offload_model_get_tiers(model, tiers, metrics->expert_count) != OFFLOAD_OK)
+        memset(tiers, OFFLOAD_TIER_DISK, metrics->expert_count);
+    pthread_mutex_lock(&metrics->lock);
+    metrics->totals = *totals;
+    metrics->asleep = !model;
     if (model)
-        offload_model_get_info(model, &board->info);
+        offload_model_get_info(model, &metrics->info);
     for (offload_phase phase = OFFLOAD_PHASE_PREFILL; phase <= OFFLOAD_PHASE_DECODE; phase++)
         if (model)
-            board->phases[phase] = count_phase(model, phase, board->before_waking[phase]);
+            metrics->phases[phase] = count_phase(model, phase, metrics->before_waking[phase]);
         else
-            board->before_waking[phase] = board->phases[phase];
-    memcpy(board->tiers, tiers, board->expert_count);
-    pthread_mutex_unlock(&board->lock);
+            metrics->before_waking[phase] = metrics->phases[phase];
+    memcpy(metrics->tiers, tiers, metrics->expert_count);
+    pthread_mutex_unlock(&metrics->lock);
 }
 
-bool board_is_asleep(Board *board) {
-    pthread_mutex_lock(&board->lock);
-    bool asleep = board->asleep;
-    pthread_mutex_unlock(&board->lock);
+bool metrics_is_asleep(MetricsSnapshot *metrics) {
+    pthread_mutex_lock(&metrics->lock);
+    bool asleep = metrics->asleep;
+    pthread_mutex_unlock(&metrics->lock);
     return asleep;
 }
 
-static double count_tier(const Board *board, offload_tier tier) {
+static double count_tier(const MetricsSnapshot *metrics, offload_tier tier) {
     size_t count = 0;
-    for (size_t i = 0; i < board->expert_count; i++)
-        count += board->tiers[i] == tier;
+    for (size_t i = 0; i < metrics->expert_count; i++)
+        count += metrics->tiers[i] == tier;
     return (double)count;
 }
 
 /* Under the lock. */
-static void write_figures(const Board *board, QueueCounts queue, FigureWriter *write, Blob *out) {
-    const Totals *totals = &board->totals;
-    const PhaseCounts *prefill = &board->phases[OFFLOAD_PHASE_PREFILL],
-                      *decode = &board->phases[OFFLOAD_PHASE_DECODE];
+static void write_figures(const MetricsSnapshot *metrics, QueueCounts queue, FigureWriter *write, Blob *out) {
+    const Totals *totals = &metrics->totals;
+    const PhaseCounts *prefill = &metrics->phases[OFFLOAD_PHASE_PREFILL],
+                      *decode = &metrics->phases[OFFLOAD_PHASE_DECODE];
     const Figure figures[] = {
         {"requests_total", "Requests that entered the queue", queue.submitted},
         {"requests_refused_total", "Requests that found the queue full", queue.refused},
@@ -123,16 +123,16 @@ static void write_figures(const Board *board, QueueCounts queue, FigureWriter *w
         {"expert_hits_total", "Uses in decoding of an expert that was in memory", decode->hits},
         {"expert_prefetched_total", "Uses in decoding of an expert that a hint brought", decode->prefetched},
         {"expert_misses_total", "Uses in decoding of an expert that had to be read", decode->misses},
-        {"experts_in_vram", "Experts in the GPU's memory", count_tier(board, OFFLOAD_TIER_VRAM)},
-        {"experts_in_ram", "Experts in RAM and not in VRAM", count_tier(board, OFFLOAD_TIER_RAM)},
-        {"experts_on_disk", "Experts only on disk", count_tier(board, OFFLOAD_TIER_DISK)},
+        {"experts_in_vram", "Experts in the GPU's memory", count_tier(metrics, OFFLOAD_TIER_VRAM)},
+        {"experts_in_ram", "Experts in RAM and not in VRAM", count_tier(metrics, OFFLOAD_TIER_RAM)},
+        {"experts_on_disk", "Experts only on disk", count_tier(metrics, OFFLOAD_TIER_DISK)},
         {"states_saved_total", "Conversations written to disk", totals->states_saved},
         {"states_restored_total", "Conversations read back", totals->states_restored},
-        {"memory_budget_bytes", "The budget at the start", board->info.memory_bytes},
+        {"memory_budget_bytes", "The budget at the start", metrics->info.memory_bytes},
         {"memory_peak_bytes", "The most memory that the process has held", offload_peak_memory_bytes()},
         {"memory_returned_bytes", "What the expert cache has given back because memory is short",
-         board->info.returned_bytes},
-        {"asleep", "1 while the model is unloaded", board->asleep},
+         metrics->info.returned_bytes},
+        {"asleep", "1 while the model is unloaded", metrics->asleep},
     };
     for (size_t i = 0; i < sizeof figures / sizeof *figures; i++)
         write(out, &figures[i]);
@@ -144,29 +144,29 @@ static void write_metric(Blob *out, const Figure *figure) {
                 figure->name, figure->value);
 }
 
-void board_write_metrics(Board *board, Queue *queue, Blob *out) {
+void metrics_write_metrics(MetricsSnapshot *metrics, Queue *queue, Blob *out) {
     QueueCounts counts = queue_counts(queue);
-    pthread_mutex_lock(&board->lock);
-    write_figures(board, counts, write_metric, out);
-    pthread_mutex_unlock(&board->lock);
+    pthread_mutex_lock(&metrics->lock);
+    write_figures(metrics, counts, write_metric, out);
+    pthread_mutex_unlock(&metrics->lock);
 }
 
 static void write_member(Blob *out, const Figure *figure) {
     blob_printf(out, ",\"%s\":%.15g", figure->name, figure->value);
 }
 
-void board_write_status(Board *board, Queue *queue, const char *model, Blob *out) {
+void metrics_write_status(MetricsSnapshot *metrics, Queue *queue, const char *model, Blob *out) {
     QueueCounts counts = queue_counts(queue);
-    const offload_model_info *info = &board->info;
-    pthread_mutex_lock(&board->lock);
+    const offload_model_info *info = &metrics->info;
+    pthread_mutex_lock(&metrics->lock);
     blob_add_open_object(
         out, json_pack("{s:s,s:s,s:s,s:s?,s:I,s:I,s:I}", "model", model, "family", info->family, "device",
                        info->device, "gpu_fallback", info->gpu_fallback, "context", (json_int_t)info->context,
                        "moe_layers", (json_int_t)info->moe_layers, "experts", (json_int_t)info->experts));
-    write_figures(board, counts, write_member, out);
+    write_figures(metrics, counts, write_member, out);
     blob_add_text(out, ",\"tiers\":\"");
-    for (size_t i = 0; i < board->expert_count; i++)
-        blob_add(out, &(char){(char)('0' + board->tiers[i])}, 1);
-    pthread_mutex_unlock(&board->lock);
+    for (size_t i = 0; i < metrics->expert_count; i++)
+        blob_add(out, &(char){(char)('0' + metrics->tiers[i])}, 1);
+    pthread_mutex_unlock(&metrics->lock);
     blob_add_text(out, "\"}");
 }

@@ -11,18 +11,18 @@ typedef struct {
     uint64_t states_saved, states_restored;
 } Totals;
 
-typedef struct Board Board;
+typedef struct MetricsSnapshot MetricsSnapshot;
 
-Board *board_create(const offload_model_info *info);
-void board_destroy(Board *board);
+MetricsSnapshot *metrics_create(const offload_model_info *info);
+void metrics_destroy(MetricsSnapshot *metrics);
 /* From the engine's thread; `model` is NULL once it is closed. Unless `now`, it does so a few times a second.
  */
-void board_publish(Board *board, offload_model *model, const Totals *totals, bool now);
+void metrics_publish(MetricsSnapshot *metrics, offload_model *model, const Totals *totals, bool now);
 
-bool board_is_asleep(Board *board);
+bool metrics_is_asleep(MetricsSnapshot *metrics);
 /* In Prometheus's text format. */
-void board_write_metrics(Board *board, Queue *queue, Blob *out);
+void metrics_write_metrics(MetricsSnapshot *metrics, Queue *queue, Blob *out);
 /* The same figures as JSON, with where each expert is. */
-void board_write_status(Board *board, Queue *queue, const char *model, Blob *out);
+void metrics_write_status(MetricsSnapshot *metrics, Queue *queue, const char *model, Blob *out);
 
 #endif
