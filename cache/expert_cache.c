@@ -144,7 +144,7 @@ static bool start_line(ExpertCache *cache, ExpertLine *line) {
 }
 
 /* Misses first; guesses and warming only into a disk that would otherwise idle. */
-static void start_reads(ExpertCache *cache) {
+void expert_cache_start_reads(ExpertCache *cache) {
     bool all_started = start_line(cache, &cache->retry) && start_line(cache, &cache->missing);
     hints_set_window(cache);
     do
@@ -157,10 +157,30 @@ void expert_cache_poll(ExpertCache *cache) {
     if (cache->calling_upper)
         read_queue_advance(cache->queue, false);
     else if (cache->in_pass)
-        start_reads(cache);
+        expert_cache_start_reads(cache);
 }
 
-static void sort_need(ExpertCache *cache, uint32_t expert) {
+typedef enum { USE_HIT, USE_PREFETCHED, USE_MISS } UseKind;
+
+/* Puts a needed expert in the line that it will be handed out or read from, and returns how it counts. */
+static UseKind enqueue_needed(ExpertCache *cache, uint32_t expert) {
+    ExpertKey key = cache_key(cache, cache->layer, expert);
+    ExpertState state = cache->states[key];
+    Load *load = loader_find(cache->loader, key);
+    if (load) {
+        load_promote(load);
+        return !load->cancelled && load_bytes_issued(load) > 0 ? USE_PREFETCHED : USE_MISS;
+    }
+    if (!slots_find(cache->slots, key)) {
+        line_push(&cache->missing, expert);
+        return USE_MISS;
+    }
+    /* What came through the window goes first, to make way for the next read. */
+    line_push(state.streamed ? &cache->landed : &cache->hits, expert);
+    return state.hinted ? USE_PREFETCHED : USE_HIT;
+}
+
+static void need_expert(ExpertCache *cache, uint32_t expert) {
     ExpertKey key = cache_key(cache, cache->layer, expert);
     ExpertState *state = &cache->states[key];
     if (cache_is_above(cache, key)) {
@@ -169,45 +189,34 @@ static void sort_need(ExpertCache *cache, uint32_t expert) {
         state->needed = state->hinted = state->guessed = false;
         return;
     }
-    Load *load = loader_find(cache->loader, key);
-    uint64_t *counter = &cache->counters.misses;
-    if (load) {
-        load_promote(load);
-        if (!load->cancelled && load_bytes_issued(load) > 0)
-            counter = &cache->counters.prefetched;
-    } else if (slots_find(cache->slots, key)) {
-        /* What came through the window goes first, to make way for the next read. */
-        line_push(state->streamed ? &cache->landed : &cache->hits, expert);
-        counter = state->hinted ? &cache->counters.prefetched : &cache->counters.hits;
-    } else {
-        line_push(&cache->missing, expert);
-    }
-    ++*counter;
-    cache->counters.guessed_misses += state->guessed && counter != &cache->counters.hits;
+    UseKind kind = enqueue_needed(cache, expert);
+    if (kind == USE_HIT)
+        cache->counters.hits++;
+    else if (kind == USE_PREFETCHED)
+        cache->counters.prefetched++;
+    else
+        cache->counters.misses++;
+    if (state->guessed && kind != USE_HIT)
+        cache->counters.guessed_misses++;
     state->hinted = state->guessed = false;
     cache->unreleased++;
     cache_update_pin(cache, key);
 }
 
-void expert_cache_set_texts(ExpertCache *cache, const uint32_t *texts, uint32_t count) {
-    cache->batched = count > 1;
-    policy_set_texts(cache->policy, texts, count);
-}
-
-void expert_cache_begin_pass(ExpertCache *cache, uint32_t tokens) {
+void expert_cache_begin_pass(ExpertCache *cache, bool prefill, const TextRows *sequences, uint32_t count) {
+    assert(!cache->in_pass);
     cache->in_pass = true;
-    cache->prefilling = tokens > 1 && !cache->batched;
+    cache->prefilling = prefill;
     cache->layer = BEFORE_FIRST_LAYER;
+    policy_set_texts(cache->policy, sequences, count);
     hints_begin_token(cache);
 }
 
-void expert_cache_begin(ExpertCache *cache, uint32_t layer, Routing routing) {
+void expert_cache_begin_layer(ExpertCache *cache, uint32_t layer, Routing routing) {
     const uint16_t *routes = routing.routes;
     uint32_t tokens = routing.tokens;
-    assert(cache->unreleased == 0);
+    assert(cache->in_pass && cache->unreleased == 0);
     read_queue_advance(cache->queue, false);
-    if (!cache->in_pass)
-        expert_cache_begin_pass(cache, tokens);
     cache->layer = layer;
     cache->work_began = clock_seconds();
     reset_lines(cache);
@@ -224,7 +233,7 @@ void expert_cache_begin(ExpertCache *cache, uint32_t layer, Routing routing) {
     hints_resolve(cache);
     for (uint32_t expert = 0; expert < cache->shape.experts; expert++)
         if (cache->uses[expert] > 0)
-            sort_need(cache, expert);
+            need_expert(cache, expert);
     policy_observe(cache->policy, layer, routes, tokens);
     if (routing.near_miss_count > 0)
         policy_near_misses(cache->policy, layer, routing.near_misses, routing.near_miss_count);
@@ -322,7 +331,7 @@ Status expert_cache_take(ExpertCache *cache, Arrival arrivals[MAX_ARRIVALS], uin
         /* With work in hand, the polls during that work start the reads. */
         if (!cache->failure.error && (*count = take_ready(cache, arrivals)) > 0)
             break;
-        start_reads(cache);
+        expert_cache_start_reads(cache);
         if (cache->failure.error)
             return report_failure(cache);
         if ((*count = take_ready(cache, arrivals)) > 0)
@@ -348,8 +357,8 @@ void expert_cache_release(ExpertCache *cache, uint16_t expert) {
     cache_update_pin(cache, key);
 }
 
-void expert_cache_settle(ExpertCache *cache) {
-    if (cache->in_pass && cache->unreleased == 0 && cache->layer + 1 == cache->shape.layers)
+void expert_cache_end_pass(ExpertCache *cache) {
+    if (cache->unreleased == 0 && cache->layer + 1 == cache->shape.layers)
         hints_end_token(cache);
     for (uint32_t expert = 0; cache->unreleased > 0; expert++)
         if (cache->states[cache_key(cache, cache->layer, expert)].needed)
@@ -358,7 +367,7 @@ void expert_cache_settle(ExpertCache *cache) {
     loader_abandon_all(cache->loader);
     reset_lines(cache);
     cache->failure.error = 0;
-    cache->in_pass = cache->batched = false;
+    cache->in_pass = false;
 }
 
 const CacheCounters *expert_cache_counters(const ExpertCache *cache) {

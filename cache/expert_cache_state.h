@@ -1,13 +1,17 @@
 /* The inside of the expert cache, shared by its parts: serving a layer (expert_cache.c), reading on a guess
- * (hints.c), filling free slots (warming.c), giving memory back (retiring.c) and trading with a faster tier
+ * (guesses.c), filling free slots (warming.c), giving memory back (retiring.c) and trading with a faster tier
  * (upper_tier.c). */
 #ifndef CACHE_EXPERT_CACHE_STATE_H
 #define CACHE_EXPERT_CACHE_STATE_H
 
-#include "cache/expert_cache.h"
+#include "cache/guesses.h"
 #include "cache/loader.h"
 #include "cache/policy/profile.h"
+#include "cache/retiring.h"
+#include "cache/serving.h"
 #include "cache/slots.h"
+#include "cache/upper_tier.h"
+#include "cache/warming.h"
 
 enum { MAX_LOADS = 96 };
 
@@ -67,7 +71,7 @@ struct ExpertCache {
     CacheCounters counters;
 
     /* The current layer. */
-    bool in_pass, batched, prefilling;
+    bool in_pass, prefilling;
     uint32_t layer, unreleased;
     double work_began; /* when the layer did, plus all its waiting */
     uint32_t *uses;    /* by expert */

@@ -1,7 +1,7 @@
 sources += files(
   'arena.c',
   'expert_cache.c',
-  'hints.c',
+  'guesses.c',
   'layout.c',
   'loader.c',
   'policy/history.c',

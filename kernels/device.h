@@ -183,6 +183,7 @@ typedef enum {
 struct Device {
     const DeviceOps *ops;
     const char *name;
+    bool is_host; /* its memory is the host's, so the host can read its weights */
     /* If set, the calling thread runs this between pieces of a long operation, about every 50 us of
      * work or every piece, so that reads keep flowing without a thread of their own. */
     void (*poll)(void *user);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "cache/retiring.h"
 #include "cache/vram/pinned_ram.h"
 #include "io/base/machine.h"
 #include "runtime/model.h"

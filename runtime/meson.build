@@ -4,6 +4,7 @@ sources += files(
   'model.c',
   'session.c',
   'session_pages.c',
+  'session_passes.c',
   'session_state.c',
   'statistics.c',
 )

@@ -43,11 +43,28 @@ Status model_make_plan(offload_model *model, uint64_t earlier_peak) {
     return model_plan_memories(model, model_vram_budget(model));
 }
 
-void model_take_scratch(offload_model *model, uint32_t tokens, uint8_t *scratch[PLACE_COUNT]) {
-    ScratchSize size = network_scratch_size(model->network, model->device, model->gpu, tokens);
-    for (Place place = 0; place < PLACE_COUNT; place++)
-        scratch[place] =
-            model->arenas[place] ? arena_resize_scratch(model->arenas[place], size.bytes[place]) : NULL;
+PassResources model_pass_resources(const offload_model *model) {
+    return (PassResources){.model_path = model->source->path,
+                           .network = model->network,
+                           .scratch_plan = &model->scratch_plan,
+                           .cpu = model->device,
+                           .gpu = model->gpu,
+                           .arenas = {model->arenas[ON_CPU], model->arenas[ON_GPU]},
+                           .queue = model->queue,
+                           .cache = model->cache,
+                           .vram_cache = model->vram_cache,
+                           .spot_check = model->spot_check,
+                           .memory_watch = model->memory_watch};
+}
+
+static void plan_scratch(offload_model *model) {
+    ScratchSize room = {0};
+    for (Place place = 0; place < PLACE_COUNT && model->arenas[place]; place++) {
+        ArenaShape shape = arena_shape(model->arenas[place]);
+        room.bytes[place] = shape.scratch_slabs * shape.slab_bytes;
+    }
+    uint32_t most_rows = max_u64(model->plan.chunk, min_u64(model->facts.sessions, MAX_BATCH));
+    scratch_plan_make(&model->scratch_plan, model->network, model->device, model->gpu, most_rows, room);
 }
 
 Status model_wait(offload_model *model) {
@@ -56,17 +73,6 @@ Status model_wait(offload_model *model) {
     if (status != STATUS_OK && model->gpu)
         model->gpu_fault = GPU_FAULT_ERROR;
     return status;
-}
-
-/* Runs in the gaps of a long operation on the CPU, and while the host waits for the GPU. */
-static void poll_during_work(void *user) {
-    offload_model *model = user;
-    if (model->cache)
-        expert_cache_poll(model->cache);
-    if (!model->running_pass)
-        return;
-    memory_watch_poll(model->memory_watch);
-    pass_poll_observer(model->running_pass);
 }
 
 static bool warming_must_stop(void *user) {
@@ -176,10 +182,7 @@ Status model_fill_memory(offload_model *model, const Observer *observer) {
     TRY(network_load(model->network, model->queue, observer));
     if (model->gpu)
         TRY(network_load_vram(model->network, model->queue, model->gpu, model->vram, observer));
-    for (Place place = 0; place < PLACE_COUNT && model->arenas[place]; place++) {
-        model_device(model, place)->poll = poll_during_work;
-        model_device(model, place)->poll_user = model;
-    }
+    plan_scratch(model);
     return model->layout.class_count > 0 ? start_cache(model, observer) : STATUS_OK;
 }
 

@@ -7,6 +7,7 @@
 
 #include "kernels/cpu/cpu.h"
 #include "runtime/api.h"
+#include "runtime/forward/scratch_plan.h"
 #include "runtime/memory_watch.h"
 #include "runtime/plan/plan_gpu.h"
 #include "runtime/self_test/record.h"
@@ -42,7 +43,7 @@ struct offload_model {
     Arena *arenas[PLACE_COUNT];
     ExpertCache *cache; /* NULL for a dense model */
     offload_stats stats[2];
-    Pass *running_pass; /* for the devices' polls; NULL between passes */
+    ScratchPlan scratch_plan;
     DeviceMemory *vram; /* all that the GPU's plan has */
     VramCache *vram_cache;
     Region pinned; /* the start of the RAM arena */
@@ -90,8 +91,7 @@ void model_stop_threads(offload_model *model);
 /* Call these around any use of the caches, the queue, the arenas or the devices. They may be nested. */
 void model_lock(offload_model *model);
 void model_unlock(offload_model *model);
-/* Gives a pass of this many tokens its scratch. */
-void model_take_scratch(offload_model *model, uint32_t tokens, uint8_t *scratch[PLACE_COUNT]);
+PassResources model_pass_resources(const offload_model *model);
 /* Waits for every device. */
 Status model_wait(offload_model *model);
 

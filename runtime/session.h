@@ -39,6 +39,25 @@ void session_lose_state(offload_session *session);
 /* Computes a stale session's states again. Call it before they are used. */
 Status session_refresh(offload_session *session);
 
+/* Fails unless every token is in the vocabulary. */
+Status session_check_tokens(const offload_session *session, const int32_t *tokens, size_t count);
+
+/* The tokens that one pass adds to a session. */
+typedef struct {
+    offload_session *session;
+    const int32_t *tokens;
+    uint32_t count;
+} SessionTokens;
+
+/* Hears that a session's logits are those that follow its token number `row` of this call. In a verify pass,
+ * it returns whether the token after that one is to be kept. It hears of each row once. */
+typedef bool RowJudge(void *user, uint32_t session, uint32_t row);
+
+/* Decodes or verifies the tokens of several sessions in one pass. `judge` may be NULL. The sessions keep only
+ * the tokens that it accepts, and have the logits that follow those. */
+Status sessions_advance(PassKind kind, const SessionTokens *parts, uint32_t count, RowJudge *judge,
+                        void *user);
+
 enum { STATE_VERSION = 2 };
 
 uint64_t session_state_id(const offload_model *model, uint32_t version);

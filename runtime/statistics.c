@@ -1,6 +1,5 @@
 /* A model's running totals for each phase, and the replay that measures the disk's part alone. */
-#include <string.h>
-
+#include "runtime/forward/executor.h"
 #include "runtime/model.h"
 #include "runtime/moe/spot_check.h"
 
@@ -102,29 +101,6 @@ static Status check_routes(CacheShape shape, const uint16_t *routes, uint32_t to
     return STATUS_OK;
 }
 
-static Status replay_layers(offload_model *model, const uint16_t *routes, uint32_t tokens) {
-    CacheShape shape = model->network->moe;
-    /* As much scratch as the real chunk would take from the slots. */
-    uint8_t *scratch[PLACE_COUNT];
-    model_take_scratch(model, tokens, scratch);
-    uint16_t *layer_routes = (uint16_t *)scratch[ON_CPU];
-    for (uint32_t layer = 0; layer < shape.layers; layer++) {
-        memory_watch_apply(model->memory_watch);
-        for (size_t token = 0; token < tokens; token++)
-            memcpy(layer_routes + token * shape.top_k, routes + (token * shape.layers + layer) * shape.top_k,
-                   shape.top_k * sizeof *routes);
-        expert_cache_begin(model->cache, layer, (Routing){.routes = layer_routes, .tokens = tokens});
-        for (uint32_t count = 1; count > 0;) {
-            Arrival arrivals[MAX_ARRIVALS];
-            TRY(expert_cache_take(model->cache, arrivals, &count));
-            for (uint32_t i = 0; i < count; i++)
-                if (arrivals[i].whole)
-                    expert_cache_release(model->cache, arrivals[i].expert);
-        }
-    }
-    return STATUS_OK;
-}
-
 static Status replay_reads(offload_model *model, offload_phase phase, const uint16_t *routes,
                            uint32_t tokens) {
     TRY(check_phase(phase));
@@ -136,8 +112,14 @@ static Status replay_reads(offload_model *model, offload_phase phase, const uint
     TRY(check_routes(model->network->moe, routes, tokens));
     model_lock(model);
     CounterSnapshot before = model_snapshot_counters(model);
-    Status status = replay_layers(model, routes, tokens);
-    expert_cache_settle(model->cache);
+    PassResources resources = model_pass_resources(model);
+    PassRequest request = {.kind = phase == OFFLOAD_PHASE_PREFILL ? PASS_PREFILL : PASS_DECODE,
+                           .sequences = &(Sequence){.rows = tokens},
+                           .sequence_count = 1,
+                           .rows = tokens};
+    Pass pass;
+    executor_prepare(&pass, &resources, &request);
+    Status status = executor_replay_reads(&pass, routes);
     model_record(model, phase, &before, status == STATUS_OK ? tokens : 0, NULL);
     model_unlock(model);
     return status;

@@ -66,9 +66,9 @@ typedef struct {
     uint16_t *routes; /* of one layer, for a chunk */
     bool *listed;     /* for each expert; all false between layers */
     ExpertKey *used, *missing;
-} Replay;
+} TraceReplay;
 
-static uint32_t list_used(Replay *replay, uint32_t layer, uint32_t tokens) {
+static uint32_t list_used(TraceReplay *replay, uint32_t layer, uint32_t tokens) {
     ExpertKey first = layer * replay->shape.experts;
     uint32_t count = 0;
     for (size_t i = 0; i < (size_t)tokens * replay->shape.top_k; i++) {
@@ -94,7 +94,7 @@ static bool admit(Residency *residency, uint32_t slots, ExpertKey key) {
 
 /* Pins the hits, starts as many reads as may be in flight, uses the hits, and then starts another read
  * as each one is used. Returns the number of misses. */
-static uint32_t serve_layer(Replay *replay, size_t size, uint32_t used, uint32_t depth) {
+static uint32_t serve_layer(TraceReplay *replay, size_t size, uint32_t used, uint32_t depth) {
     Residency *residency = replay->residencies[size];
     uint32_t slots = replay->tallies[size].slots;
     ExpertKey *missing = replay->missing, *hits = missing + used;
@@ -118,7 +118,7 @@ static uint32_t serve_layer(Replay *replay, size_t size, uint32_t used, uint32_t
     return misses;
 }
 
-static void replay_chunk(Replay *replay, const uint16_t *routes, uint32_t tokens, bool prompt) {
+static void replay_chunk(TraceReplay *replay, const uint16_t *routes, uint32_t tokens, bool prompt) {
     CacheShape shape = replay->shape;
     for (uint32_t layer = 0; layer < shape.layers; layer++) {
         for (size_t token = 0; token < tokens; token++)
@@ -146,7 +146,7 @@ static double thread_seconds(void) {
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
-static void replay_tokens(Replay *replay, const Recording *recording, uint32_t chunk) {
+static void replay_tokens(TraceReplay *replay, const Recording *recording, uint32_t chunk) {
     double wall_start = clock_seconds(), cpu_start = thread_seconds();
     size_t ids = (size_t)replay->shape.layers * replay->shape.top_k;
     for (size_t first = 0, end; first < recording->tokens; first = end) {
@@ -168,7 +168,7 @@ static void replay_tokens(Replay *replay, const Recording *recording, uint32_t c
 Status replay_policy(const Recording *recording, PolicyKind kind, uint32_t chunk, HitCounts *tallies,
                      size_t count) {
     const TraceHeader *header = &recording->header;
-    Replay replay = {
+    TraceReplay replay = {
         .shape = {header->layers, header->experts, header->top_k},
         .residencies = calloc(count, sizeof(Residency *)),
         .tallies = tallies,

@@ -23,7 +23,7 @@ struct Policy {
     FollowedText texts[MAX_TEXTS];
     uint32_t text_count;
     uint64_t passes;
-    uint32_t pass_texts[MAX_TEXTS]; /* one for all of the pass's tokens, or one for each */
+    TextRows pass_texts[MAX_TEXTS]; /* if there is only one, all the pass's rows are its own */
     uint32_t pass_text_count;
 };
 
@@ -73,7 +73,7 @@ Status policy_create(PolicyKind kind, CacheShape shape, uint32_t texts, Policy *
     if (!policy)
         return FAIL_NO_MEMORY();
     *policy = (Policy){.kind = kind, .shape = shape, .text_count = texts_followed(kind, texts)};
-    policy_set_texts(policy, &(uint32_t){0}, 1);
+    policy_set_texts(policy, &(TextRows){0}, 1);
     Status status = create_parts(policy);
     if (status == STATUS_OK)
         *out = policy;
@@ -94,15 +94,15 @@ void policy_destroy(Policy *policy) {
     free(policy);
 }
 
-void policy_set_texts(Policy *policy, const uint32_t *texts, uint32_t count) {
+void policy_set_texts(Policy *policy, const TextRows *sequences, uint32_t count) {
     bool all_followed = true;
     for (uint32_t i = 0; i < count; i++)
-        all_followed &= texts[i] < policy->text_count;
+        all_followed &= sequences[i].text < policy->text_count;
     policy->passes++;
     policy->pass_text_count = all_followed ? count : 1;
     for (uint32_t i = 0; i < policy->pass_text_count; i++) {
-        policy->pass_texts[i] = all_followed ? texts[i] : 0;
-        policy->texts[policy->pass_texts[i]].last_pass = policy->passes;
+        policy->pass_texts[i] = all_followed ? sequences[i] : (TextRows){0};
+        policy->texts[policy->pass_texts[i].text].last_pass = policy->passes;
     }
 }
 
@@ -126,21 +126,22 @@ static void combine_texts(Policy *policy, uint32_t layer) {
     }
     policy->layers[layer].revision++;
     for (uint32_t index = 0; index < policy->shape.layers; index++)
-        policy->layers[index].scale = policy->texts[policy->pass_texts[0]].layers[index].scale;
+        policy->layers[index].scale = policy->texts[policy->pass_texts[0].text].layers[index].scale;
 }
 
 static ReusePredictor *predictor_of_sequence(const Policy *policy, uint32_t sequence) {
-    return policy->texts[policy->pass_texts[sequence]].predictor;
+    return policy->texts[policy->pass_texts[sequence].text].predictor;
 }
 
 void policy_observe(Policy *policy, uint32_t layer, const uint16_t *routes, uint32_t tokens) {
     if (!tokens)
         return;
     if (policy->kind == POLICY_LFU) {
-        uint32_t each = tokens / policy->pass_text_count;
-        for (uint32_t i = 0; i < policy->pass_text_count; i++)
-            predictor_observe(predictor_of_sequence(policy, i), layer,
-                              routes + (size_t)i * each * policy->shape.top_k, each);
+        for (uint32_t i = 0; i < policy->pass_text_count; i++) {
+            uint32_t rows = policy->pass_text_count == 1 ? tokens : policy->pass_texts[i].rows;
+            predictor_observe(predictor_of_sequence(policy, i), layer, routes, rows);
+            routes += (size_t)rows * policy->shape.top_k;
+        }
         combine_texts(policy, layer);
         return;
     }

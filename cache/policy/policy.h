@@ -29,9 +29,15 @@ Status policy_create(PolicyKind kind, CacheShape shape, uint32_t texts, Policy *
 size_t policy_bytes(PolicyKind kind, CacheShape shape, uint32_t texts);
 void policy_destroy(Policy *policy);
 
-/* Says, before a pass, which text each of its sequences belongs to; at first there is one sequence, of text
- * 0. The sequences share the tokens equally. If any text is beyond the policy's, all count as text 0. */
-void policy_set_texts(Policy *policy, const uint32_t *texts, uint32_t count);
+/* One sequence's part of a pass. */
+typedef struct {
+    uint32_t text;
+    uint32_t rows;
+} TextRows;
+
+/* Says, before a pass, which text each of its sequences belongs to. At first all rows are text 0's, and so
+ * they are if any text is beyond those that the policy follows. */
+void policy_set_texts(Policy *policy, const TextRows *sequences, uint32_t count);
 
 /* A layer has routed: routes is tokens x top_k, best first. Called before any of those experts is
  * fetched, layer after layer, with one token in decoding and a whole chunk in prefill. After an

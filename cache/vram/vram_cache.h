@@ -6,8 +6,10 @@
 #ifndef CACHE_VRAM_VRAM_CACHE_H
 #define CACHE_VRAM_VRAM_CACHE_H
 
-#include "cache/expert_cache.h"
+#include "cache/serving.h"
+#include "cache/upper_tier.h"
 #include "cache/vram/vram_share.h"
+#include "cache/warming.h"
 #include "kernels/gpu.h"
 
 typedef struct VramCache VramCache;

@@ -182,10 +182,21 @@ void attention_run(AttentionJob *job, size_t pages) {
         cpu_run(job->cpu, merge_head, job, cache->heads);
 }
 
-static void attend(Device *device, Buffer out, Buffer queries, const KvCache *cache, AttentionSpan span) {
+static void attend_together(Device *device, Buffer out, Buffer queries, const KvCache *cache,
+                            AttentionSpan span) {
     AttentionJob job = attention_job(device, out, queries, cache, span);
     job.first_page = visible_first(&job, span.position + 1) / KV_PAGE_TOKENS;
     attention_run(&job, divide_up(span.position + queries.rows, KV_PAGE_TOKENS) - job.first_page);
+}
+
+/* A decoded row splits its context among the threads, so it must be alone to get the same bits every time. */
+static void attend(Device *device, Buffer out, Buffer queries, const KvCache *cache, AttentionSpan span) {
+    if (device->row_kind != ROWS_DECODED) {
+        attend_together(device, out, queries, cache, span);
+        return;
+    }
+    for (uint32_t row = 0; row < queries.rows; row++, span.position++)
+        attend_together(device, buffer_rows(out, row, 1), buffer_rows(queries, row, 1), cache, span);
 }
 
 void cpu_fill_attention(DeviceOps *ops) {

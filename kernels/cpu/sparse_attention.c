@@ -95,11 +95,26 @@ static size_t gathered_pages(const SparseSpan *span, size_t tokens) {
     return most;
 }
 
-void cpu_attend_sparsely(Device *device, Buffer out, Buffer queries, const SparseSpan *span) {
+static void attend_together(Device *device, Buffer out, Buffer queries, const SparseSpan *span) {
     SparseJob sparse = {attention_job(device, out, queries, span->sets[0].cache,
                                       (AttentionSpan){.scale = span->scale, .sinks = span->sinks}),
                         span};
     sparse.job.visit = visit_entries;
     sparse.job.run_rows = sparse.job.group;
     attention_run(&sparse.job, gathered_pages(span, queries.rows));
+}
+
+/* Decoded rows go one at a time, for the reason that attention.c gives. */
+void cpu_attend_sparsely(Device *device, Buffer out, Buffer queries, const SparseSpan *span) {
+    if (device->row_kind != ROWS_DECODED) {
+        attend_together(device, out, queries, span);
+        return;
+    }
+    for (uint32_t row = 0; row < queries.rows; row++) {
+        SparseSpan alone = *span;
+        alone.position += row;
+        for (uint32_t i = 0; i < alone.set_count; i++)
+            alone.sets[i].chosen = buffer_rows(span->sets[i].chosen, row, 1);
+        attend_together(device, buffer_rows(out, row, 1), buffer_rows(queries, row, 1), &alone);
+    }
 }

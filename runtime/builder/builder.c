@@ -70,8 +70,10 @@ void builder_use_kernel(NetworkBuilder *builder, KernelCheck check) {
     builder->network->kernel_uses = use;
 }
 
-void builder_add_preparation(NetworkBuilder *builder, Preparation preparation) {
+void builder_add_preparation(NetworkBuilder *builder, Preparation *preparation) {
     Network *network = builder->network;
-    if (has_room(builder, network->preparation_count, MAX_PREPARATIONS, "kinds of RoPE and shared tables"))
-        network->preparations[network->preparation_count++] = preparation;
+    if (!has_room(builder, network->preparation_count, MAX_PREPARATIONS, "kinds of RoPE and shared tables"))
+        return;
+    preparation->index = network->preparation_count++;
+    network->preparations[preparation->index] = preparation;
 }

@@ -8,7 +8,7 @@
 
 #include "runtime/forward/network.h"
 
-enum { NO_LAYER = -1, MAX_DIMENSION = 1 << 22 };
+enum { MAX_DIMENSION = 1 << 22 };
 
 typedef struct {
     const ModelSource *source;
@@ -43,7 +43,8 @@ void builder_count_attention(NetworkBuilder *builder, uint64_t width, uint64_t r
 void builder_use_kernel(NetworkBuilder *builder, KernelCheck check);
 /* Gives a layer that has a state its state_index. */
 void builder_add_state(NetworkBuilder *builder, Layer *layer);
-void builder_add_preparation(NetworkBuilder *builder, Preparation preparation);
+/* Gives the preparation its index. It lies in memory from builder_allocate. */
+void builder_add_preparation(NetworkBuilder *builder, Preparation *preparation);
 
 /* ---- The config. A GGUF key is spelled without its architecture; a dot leads into a JSON object. A
  * null counts as absent, and a wrapper's text_config comes before its own keys. Within a layer, a list stands

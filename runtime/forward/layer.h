@@ -36,17 +36,41 @@ typedef struct {
 
 /* A layer's own struct starts with this. */
 struct Layer {
-    /* Reads `in` and writes `out`, each with a row for every token. */
+    /* Reads `in` and writes `out`. Each has a row for every token of the pass, unless the layer has no state
+     * and is given only some. */
     Status (*forward)(const Layer *layer, Pass *pass, Buffer in, Buffer out);
+    /* Takes the scratch that `forward` will for an input of this shape, and computes nothing. More rows must
+     * never take less. NULL for a layer that takes none. */
+    void (*measure)(const Layer *layer, Scratch *scratch, Buffer in);
     const StateKind *state; /* NULL if it has none */
     uint32_t state_index;
-    /* In a batch, a layer with a state runs once for each sequence and sees only that one, unless it batches:
-     * then it takes all of pass->sequences at once. */
-    bool batches;
     bool forgets; /* its state cannot always be truncated, so checkpoints hold it */
 };
 
 /* Runs a layer, and takes back the scratch that it used. */
-Status layer_run(const Layer *layer, Pass *pass, Buffer in, Buffer out);
+static inline Status layer_run(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
+    ScratchSize mark = scratch_mark(&pass->scratch);
+    Status status = layer->forward(layer, pass, in, out);
+    scratch_release(&pass->scratch, mark);
+    return status;
+}
+
+static inline void layer_measure(const Layer *layer, Scratch *scratch, Buffer in) {
+    ScratchSize mark = scratch_mark(scratch);
+    if (layer->measure)
+        layer->measure(layer, scratch, in);
+    scratch_release(scratch, mark);
+}
+
+/* Work that several layers share, such as computing RoPE's angles. It runs before them, and leaves its
+ * results in pass->prepared[index]. Its scratch lasts the whole pass. Its owner's struct starts with this. */
+typedef struct Preparation Preparation;
+struct Preparation {
+    void (*begin)(const Preparation *preparation, Pass *pass);
+    void (*measure)(const Preparation *preparation, Scratch *scratch, uint32_t rows);
+    /* Optional, for one that leaves reads in flight. It runs after the last step, or a failed one. */
+    void (*end)(const Preparation *preparation, Pass *pass);
+    uint32_t index;
+};
 
 #endif

@@ -7,7 +7,8 @@
 #include "runtime/forward/layer.h"
 #include "runtime/forward/quantised_router.h"
 
-enum { MAX_LAYERS = 512, MAX_STEPS = 4 * MAX_LAYERS, MAX_PREPARATIONS = 8 };
+enum { MAX_LAYERS = 512, MAX_STEPS = 4 * MAX_LAYERS };
+enum { NO_LAYER = -1 };
 
 /* Makes the form of some weights that stays in memory. Both are in host memory. */
 typedef void Derive(const void *context, const Matrix *stored, void *to);
@@ -28,12 +29,6 @@ typedef struct Resident {
     float *values; /* a vector's, which the host keeps wherever the layer runs */
 } Resident;
 
-/* Work that several layers share. It runs before them, and its scratch lasts the whole pass. */
-typedef struct {
-    void (*run)(void *shared, Pass *pass);
-    void *shared;
-} Preparation;
-
 /* A matrix product that each token goes through `uses` times, for forecasts. */
 typedef struct Workload {
     struct Workload *next;
@@ -43,7 +38,7 @@ typedef struct Workload {
 } Workload;
 
 /* A model's layers are placed one by one. What lies outside them (the embedding, the preparations and the
- * head) has the layer number -1, and is placed as one. */
+ * head) has the layer number NO_LAYER, and is placed as one. */
 typedef struct {
     Place place;
     uint64_t operations;       /* a bit for each entry of DeviceOps that a device may lack and this needs */
@@ -62,7 +57,7 @@ enum { OPERATION_COUNT = sizeof(DeviceOps) / sizeof(void (*)(void)) };
 
 typedef struct Allocation Allocation;
 
-typedef struct Network {
+struct Network {
     const char *family;
     uint32_t vocab_size, stream_width, layer_count, trained_context;
     uint32_t max_columns; /* of any matrix */
@@ -72,9 +67,7 @@ typedef struct Network {
      * and the last turns it into logits. */
     const Layer *steps[MAX_STEPS];
     const Layer *stateful[MAX_LAYERS];
-    Preparation preparations[MAX_PREPARATIONS];
-    /* For a preparation that leaves reads in flight: its ending runs after the last step, or a failed one. */
-    void (*endings[MAX_PREPARATIONS])(void *shared);
+    const Preparation *preparations[MAX_PREPARATIONS];
     uint32_t step_count, stateful_count, preparation_count;
 
     /* The layer of the model that each step, state and set of experts is in. */
@@ -97,7 +90,7 @@ typedef struct Network {
     /* The same for attention that reaches only so many keys, and its work for a query that has them all. */
     uint64_t bounded_width, bounded_work;
     Allocation *allocations;
-} Network;
+};
 
 /* Zeroed memory that lasts as long as the network. NULL on failure. */
 void *network_allocate(Network *network, size_t bytes);
@@ -127,10 +120,5 @@ Status network_load_vram(Network *network, ReadQueue *queue, Gpu *gpu, DeviceMem
                          const Observer *observer);
 /* A resident vector as the CPU can read it. One that has no memory stays so. */
 Buffer network_host_vector(const Network *network, const Buffer *vector);
-
-ScratchSize network_scratch_size(const Network *network, Device *cpu, Gpu *gpu, uint32_t tokens);
-/* The pass comes with its tokens, its sequences, its devices and its scratch. Its last operations may
- * still be queued afterwards. */
-Status network_forward(const Network *network, Pass *pass);
 
 #endif

@@ -1,9 +1,74 @@
-/* One chunk of tokens on its way through the layers, and the scratch memory that it uses. */
+/* A forward pass: some tokens on their way through the layers. The caller says what it is in a PassRequest,
+ * and the executor runs it. Everything that lasts only as long as the pass lives in the Pass, so the network
+ * itself is constant. */
 #ifndef RUNTIME_FORWARD_PASS_H
 #define RUNTIME_FORWARD_PASS_H
 
 #include "cache/vram/vram_cache.h"
+#include "runtime/forward/scratch.h"
 #include "runtime/memory_watch.h"
+
+enum {
+    MAX_BATCH = 64,       /* sequences in a pass */
+    MAX_VERIFY_ROWS = 64, /* in all; no more than a KV page, so that a window keeps every one of them */
+    MAX_PREPARATIONS = 8,
+};
+
+typedef enum {
+    PASS_PREFILL, /* reads prompts */
+    PASS_DECODE,  /* reads the newest token of each reply */
+    PASS_VERIFY,  /* reads drafted tokens exactly as decoding would, and can take the last ones back */
+} PassKind;
+
+/* A session's part of a pass. The sequences' rows follow each other. */
+typedef struct {
+    uint32_t first_row, rows;
+    uint32_t position;   /* of its first row, within the session */
+    uint32_t text;       /* under which the cache policy follows its routing */
+    void *const *states; /* by each layer's state_index */
+    float *logits;       /* receives each wanted row's in turn */
+} Sequence;
+
+typedef enum { LOGITS_NONE, LOGITS_OF_LAST_ROWS, LOGITS_OF_ALL_ROWS } LogitsWanted;
+
+typedef struct {
+    LogitsWanted logits;
+    /* Optional. It is called when a sequence's `logits` hold those of one of its rows. In a verify pass,
+     * false means that this row is the last to be kept: the sequence's later rows are rolled back. */
+    bool (*logits_ready)(void *user, uint32_t sequence, uint32_t row);
+    /* Optional. It is called after each step of the network. */
+    void (*step_done)(void *user, uint32_t done, uint32_t steps);
+    void *user;
+} PassOutputs;
+
+typedef struct {
+    PassKind kind;
+    const Sequence *sequences;
+    uint32_t sequence_count;
+    const int32_t *tokens; /* one for each row */
+    uint32_t rows;
+    PassOutputs outputs;
+    const Observer *observer; /* may cancel the pass */
+} PassRequest;
+
+typedef struct Network Network;
+typedef struct ScratchPlan ScratchPlan;
+typedef struct SpotCheck SpotCheck;
+
+/* The parts of an open model that a pass works with. */
+typedef struct {
+    const char *model_path; /* for messages */
+    const Network *network;
+    const ScratchPlan *scratch_plan;
+    Device *cpu;
+    Gpu *gpu; /* or NULL */
+    Arena *arenas[PLACE_COUNT];
+    ReadQueue *queue;
+    ExpertCache *cache;        /* NULL for a dense model */
+    VramCache *vram_cache;     /* NULL unless routed experts run on the GPU */
+    SpotCheck *spot_check;     /* likewise */
+    MemoryWatch *memory_watch; /* may be NULL */
+} PassResources;
 
 typedef enum {
     WORK_ATTENTION,
@@ -15,8 +80,6 @@ typedef enum {
     WORK_KINDS
 } Work;
 
-typedef enum { ON_CPU, ON_GPU, PLACE_COUNT } Place;
-
 /* What a GPU has done that the CPU might not. */
 typedef enum {
     GPU_FAULT_NONE,
@@ -25,110 +88,58 @@ typedef enum {
     GPU_FAULT_NOT_FINITE, /* which may yet be the model's own doing */
 } GpuFault;
 
-typedef struct SpotCheck SpotCheck;
-
-/* A session's part of a pass. */
+/* What one of the network's preparations has made for this pass. */
 typedef struct {
-    uint32_t first_row, rows;
-    uint32_t position;   /* of its first row */
-    void *const *states; /* by each layer's state_index */
-} Sequence;
+    SharedRows rows; /* none unless the preparation takes them */
+    void *data;
+} Prepared;
 
-typedef struct {
-    size_t bytes[PLACE_COUNT];
-} ScratchSize;
-
-#define OBSERVER_POLL_SECONDS 0.02
-
-enum { MAX_BATCH = 64, MAX_SHARED_ROWS = 16 };
+typedef struct Replay Replay;
 
 typedef struct {
-    Buffer *rows;
-    Buffer elsewhere; /* where they go when the pass changes device */
-} SharedRows;
+    PassRequest request;
+    PassResources resources;
 
-typedef struct {
-    const char *model_path; /* for messages */
-    Device *device;         /* of the running layer */
-    Place place;            /* likewise */
-    Device *cpu;
-    Gpu *gpu;   /* or NULL */
-    bool split; /* some steps run on each device */
-    const struct Network *network;
-    ExpertCache *cache;
-    VramCache *vram_cache;     /* NULL unless routed experts run on the GPU */
-    SpotCheck *spot_check;     /* likewise */
-    GpuFault gpu_fault;        /* set with a failure that the GPU may have caused */
-    MemoryWatch *memory_watch; /* may be NULL */
-    ReadQueue *queue;
-    const Observer *observer;
-    double next_observer_poll;
+    Device *device; /* of the running layer */
+    Scratch scratch;
+    SharedRows stream; /* the residual stream */
+    Prepared prepared[MAX_PREPARATIONS];
+    Replay *replays; /* see rollback.h */
+    double timed_until, next_observer_poll;
 
-    /* One sequence with any number of tokens, or several that decode one each. None while measuring. */
-    const Sequence *sequences;
-    uint32_t sequence_count;
-    const int32_t *tokens;
-    uint32_t token_count;
-    Buffer stream;    /* the residual stream, a row for each token */
-    uint16_t *routes; /* filled as the layers route: tokens x MoE layers x top-k */
-    SharedRows shared[MAX_SHARED_ROWS];
-    uint32_t shared_count;
-
-    float *logits; /* receives the last token's, unless NULL */
-    /* If set, every token's logits pass through `logits` to this. */
-    void (*logits_ready)(void *user, const float *logits);
-    /* Told after each step, unless NULL. */
-    void (*step_done)(void *user, uint32_t done, uint32_t steps);
-    void *user;
-
-    /* With no memory the pass only measures: each layer takes its buffers and returns. */
-    uint8_t *scratch[PLACE_COUNT];
-    ScratchSize scratch_used, scratch_peak;
-
-    double seconds[WORK_KINDS], charged_until;
+    /* The results, which the caller reads afterwards. */
+    uint16_t *routes;              /* rows x MoE layers x top-k, in the scratch */
+    uint32_t kept_rows[MAX_BATCH]; /* by sequence: all its rows, unless some were rolled back */
+    double seconds[WORK_KINDS];
+    GpuFault gpu_fault; /* set with a failure that the GPU may have caused */
 } Pass;
 
-static inline bool pass_is_measuring(const Pass *pass) {
-    return !pass->scratch[ON_CPU];
-}
-
-static inline bool pass_is_batch(const Pass *pass) {
-    return pass->sequence_count > 1;
-}
-
-/* Of the token in this row, within its own sequence. */
-static inline uint32_t pass_position(const Pass *pass, uint32_t row) {
-    return pass_is_batch(pass) ? pass->sequences[row].position : pass->sequences[0].position + row;
-}
-
-/* What these return lasts until the calling layer does. The first two give host memory. */
-void *pass_host_memory(Pass *pass, size_t bytes);
-/* Aligned for direct reads. */
-uint8_t *pass_read_room(Pass *pass, size_t bytes);
-Buffer pass_buffer(Pass *pass, size_t rows, size_t columns);
-/* Makes `values`, as they will be at its first product, the input of matrix products. */
-Operand pass_operand(Pass *pass, Buffer values);
-
-/* For a preparation's buffer with a row for each token. The pass keeps *rows pointing at the running
- * layer's tokens, on that layer's device. */
-void pass_share_rows(Pass *pass, Buffer *rows);
-/* Takes later scratch and operations from this device, and moves nothing. */
+/* Takes later scratch and operations from this device. It moves no data. */
 void pass_use(Pass *pass, Place place);
-/* Likewise, and brings the shared rows along. */
-void pass_move(Pass *pass, Place place);
 
-/* STATUS_CANCELLED if a cancel has made the CPU drop some of its work. Call it before believing a result. */
+/* Returns STATUS_CANCELLED if a cancel has made the CPU drop some of its work. Call it before believing a
+ * result. */
 Status pass_check_abandoned(const Pass *pass);
-/* The same, and asks the observer too. */
+/* Does the same, and asks the observer too. */
 Status pass_check(const Pass *pass);
-/* For the CPU's poll. It asks the observer now and then, so that a cancel need not wait for a long operation.
- */
-void pass_poll_observer(Pass *pass);
 
-/* The error for a result, such as "a logit", that is infinite or not a number. */
+/* Returns the error for a result, such as "a logit", that is infinite or not a number. */
 Status pass_fail_not_finite(Pass *pass, const char *what);
 
-/* Books the time since the last charge. */
+/* Counts the time since the last call as this kind of work. */
 void pass_add_time(Pass *pass, Work work);
+
+/* Some consecutive rows of a pass. */
+typedef struct {
+    uint32_t first, count;
+} RowRange;
+
+/* Returns the rows of a range that belong to the sequence, of which there may be none. */
+RowRange sequence_rows_within(const Sequence *sequence, RowRange range);
+
+/* Returns the sequence's part of a buffer that has a row for each token of the pass. */
+static inline Buffer sequence_rows(const Sequence *sequence, Buffer buffer) {
+    return buffer_rows(buffer, sequence->first_row, sequence->rows);
+}
 
 #endif

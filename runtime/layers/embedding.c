@@ -31,30 +31,43 @@ static Status read_rows(const Embedding *embedding, Pass *pass, const int32_t *t
         }
         rows[i] = stored_matrix_at(&row, planes);
     }
-    return read_queue_read_all(pass->queue, requests, request_count);
+    return read_queue_read_all(pass->resources.queue, requests, request_count);
+}
+
+/* Room for one group of tokens. */
+typedef struct {
+    float *values;
+    uint8_t *stored_rows;
+} EmbeddingScratch;
+
+static EmbeddingScratch take_scratch(const Embedding *embedding, Scratch *scratch, Buffer in) {
+    size_t group = min_u64(in.rows, GROUP_TOKENS);
+    EmbeddingScratch taken;
+    taken.values = scratch_host_memory(scratch, group * in.columns * sizeof(float));
+    taken.stored_rows = scratch_read_room(scratch, group * embedding->row_room);
+    return taken;
+}
+
+static void measure(const Layer *layer, Scratch *scratch, Buffer in) {
+    take_scratch((const Embedding *)layer, scratch, in);
 }
 
 static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer stream) {
     const Embedding *embedding = (const Embedding *)layer;
-    /* The host cannot read a head that is on the GPU. */
-    const Matrix *tied = pass->place == ON_CPU ? embedding->tied : NULL;
-    uint32_t group = min_u64(in.rows, GROUP_TOKENS);
-    float *values = pass_host_memory(pass, (size_t)group * stream.columns * sizeof *values);
-    uint8_t *room = tied ? NULL : pass_read_room(pass, group * embedding->row_room);
-    if (pass_is_measuring(pass))
-        return STATUS_OK;
-
+    EmbeddingScratch work = take_scratch(embedding, &pass->scratch, in);
+    /* A head that is tied to the table spares the reads, if it lies where the host can read it. */
+    const Matrix *tied = pass->device->is_host ? embedding->tied : NULL;
     Device *device = pass->device;
-    for (uint32_t first = 0; first < stream.rows; first += group) {
-        uint32_t count = min_u64(group, stream.rows - first);
-        const int32_t *tokens = pass->tokens + first;
+    for (uint32_t first = 0; first < stream.rows; first += GROUP_TOKENS) {
+        uint32_t count = min_u64(GROUP_TOKENS, stream.rows - first);
+        const int32_t *tokens = pass->request.tokens + first;
         Matrix rows[GROUP_TOKENS];
         if (!tied)
-            TRY(read_rows(embedding, pass, tokens, count, room, rows));
+            TRY(read_rows(embedding, pass, tokens, count, work.stored_rows, rows));
         for (size_t i = 0; i < count; i++)
             matrix_decode_row(tied ? tied : &rows[i], tied ? (size_t)tokens[i] : 0,
-                              values + i * stream.columns);
-        device->ops->upload(device, buffer_rows(stream, first, count), values);
+                              work.values + i * stream.columns);
+        device->ops->upload(device, buffer_rows(stream, first, count), work.values);
         TRY(device->ops->wait(device));
     }
     if (embedding->scale != 1)
@@ -68,7 +81,10 @@ const Layer *embedding_create(NetworkBuilder *builder, uint32_t width, float sca
     if (!embedding)
         return NULL;
     StoredMatrix table = weights_stored(builder, EMBEDDING_NAMES, builder->network->vocab_size, width);
-    *embedding = (Embedding){
-        {.forward = forward}, table, tied, scale, builder_ok(builder) ? embedding_row_room(&table) : 0};
+    *embedding = (Embedding){{.forward = forward, .measure = measure},
+                             table,
+                             tied,
+                             scale,
+                             builder_ok(builder) ? embedding_row_room(&table) : 0};
     return &embedding->layer;
 }

@@ -15,43 +15,68 @@ static bool all_finite(const float *values, size_t count) {
     return finite;
 }
 
-static Status emit_logits(const Head *head, Pass *pass, Buffer stream, Operand normed, Buffer logits) {
+/* Room for one group of rows. */
+typedef struct {
+    Operand normed;
+    Buffer logits;
+} HeadScratch;
+
+static HeadScratch take_scratch(const Head *head, Scratch *scratch, Buffer stream) {
+    uint32_t rows = min_u64(stream.rows, GROUP_TOKENS);
+    HeadScratch taken;
+    taken.normed = scratch_new_operand(scratch, rows, head->weights.columns);
+    taken.logits = scratch_buffer(scratch, rows, head->weights.rows);
+    return taken;
+}
+
+static void measure(const Layer *layer, Scratch *scratch, Buffer stream) {
+    const Head *head = (const Head *)layer;
+    HeadScratch work = take_scratch(head, scratch, stream);
+    layer_measure(head->from_stream, scratch, buffer_rows(stream, 0, work.logits.rows));
+}
+
+static Status compute_logits(const Head *head, Pass *pass, Buffer stream, HeadScratch work) {
     Device *device = pass->device;
-    normed.values.rows = logits.rows = stream.rows;
-    TRY(layer_run(head->from_stream, pass, stream, normed.values));
-    device->ops->reset_operand(device, &normed);
-    device->ops->multiply(device, &normed, &(Product){.weights = &head->weights, .out = logits}, 1);
+    work.normed.values.rows = work.logits.rows = stream.rows;
+    TRY(layer_run(head->from_stream, pass, stream, work.normed.values));
+    device->ops->reset_operand(device, &work.normed);
+    device->ops->multiply(device, &work.normed, &(Product){.weights = &head->weights, .out = work.logits}, 1);
     if (head->scale != 1)
-        device->ops->scale(device, logits, head->scale);
+        device->ops->scale(device, work.logits, head->scale);
     if (head->cap > 0)
-        device->ops->soft_cap(device, logits, head->cap);
-    TRY(pass_check_abandoned(pass));
-    for (uint32_t row = 0; row < logits.rows; row++) {
-        device->ops->download(device, pass->logits, buffer_rows(logits, row, 1));
-        if (!all_finite(pass->logits, logits.columns))
-            return pass_fail_not_finite(pass, "a logit");
-        if (pass->logits_ready)
-            pass->logits_ready(pass->user, pass->logits);
-    }
+        device->ops->soft_cap(device, work.logits, head->cap);
+    return pass_check_abandoned(pass);
+}
+
+static Status deliver_row(Pass *pass, uint32_t index, uint32_t row, Buffer logits) {
+    const Sequence *sequence = &pass->request.sequences[index];
+    const PassOutputs *outputs = &pass->request.outputs;
+    pass->device->ops->download(pass->device, sequence->logits, logits);
+    if (!all_finite(sequence->logits, logits.columns))
+        return pass_fail_not_finite(pass, "a logit");
+    if (outputs->logits_ready && !outputs->logits_ready(outputs->user, index, row))
+        pass->kept_rows[index] = row + 1;
     return STATUS_OK;
 }
 
 static Status forward(const Layer *layer, Pass *pass, Buffer stream, Buffer out) {
     (void)out;
     const Head *head = (const Head *)layer;
-    uint32_t group = min_u64(stream.rows, GROUP_TOKENS);
-    Operand normed = pass_operand(pass, pass_buffer(pass, group, head->weights.columns));
-    Buffer logits = pass_buffer(pass, group, head->weights.rows);
-    if (pass_is_measuring(pass))
-        return layer_run(head->from_stream, pass, buffer_rows(stream, 0, group), normed.values);
-    if (!pass->logits)
-        return STATUS_OK;
-
-    /* Unless every token's logits are wanted, only the last token's are computed. */
-    for (uint32_t first = pass->logits_ready ? 0 : stream.rows - 1; first < stream.rows; first += group) {
-        TRY(pass_check(pass));
-        TRY(emit_logits(head, pass, buffer_rows(stream, first, min_u64(group, stream.rows - first)), normed,
-                        logits));
+    LogitsWanted wanted = pass->request.outputs.logits;
+    HeadScratch work = take_scratch(head, &pass->scratch, stream);
+    RowRange computed = {0}; /* the rows of the pass whose logits are in the scratch */
+    for (uint32_t index = 0; wanted != LOGITS_NONE && index < pass->request.sequence_count; index++) {
+        const Sequence *sequence = &pass->request.sequences[index];
+        uint32_t row = wanted == LOGITS_OF_ALL_ROWS ? 0 : sequence->rows - 1;
+        for (; row < pass->kept_rows[index]; row++) {
+            uint32_t pass_row = sequence->first_row + row;
+            if (pass_row >= computed.first + computed.count) {
+                computed = (RowRange){pass_row, min_u64(work.logits.rows, stream.rows - pass_row)};
+                TRY(pass_check(pass));
+                TRY(compute_logits(head, pass, buffer_rows(stream, computed.first, computed.count), work));
+            }
+            TRY(deliver_row(pass, index, row, buffer_rows(work.logits, pass_row - computed.first, 1)));
+        }
     }
     pass_add_time(pass, WORK_HEAD);
     return STATUS_OK;
@@ -64,7 +89,8 @@ const Head *head_create(NetworkBuilder *builder, const Layer *from_stream, uint3
         return NULL;
     /* A GGUF shows a tie only by leaving the head out. */
     bool tied = !weights_exist(builder, HEAD_NAMES) && config_flag_or(builder, "tie_word_embeddings", true);
-    *head = (Head){{.forward = forward}, from_stream, .tied = tied, .scale = scale, .cap = cap};
+    *head = (Head){
+        {.forward = forward, .measure = measure}, from_stream, .tied = tied, .scale = scale, .cap = cap};
     if (cap > 0)
         NETWORK_NEEDS(builder->network, builder->layer, soft_cap);
     weights_matrix(builder, tied ? EMBEDDING_NAMES : HEAD_NAMES, builder->network->vocab_size, width,

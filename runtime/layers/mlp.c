@@ -14,23 +14,35 @@ typedef struct {
     Matrix output_gate; /* has no rows if there is none */
 } Mlp;
 
+typedef struct {
+    Operand input, inner;
+    Buffer gates;
+} MlpScratch;
+
+static MlpScratch take_scratch(const Mlp *mlp, Scratch *scratch, Buffer in) {
+    MlpScratch taken;
+    taken.input = scratch_operand(scratch, in);
+    taken.inner = scratch_new_operand(scratch, in.rows, mlp->up.rows);
+    taken.gates = scratch_buffer(scratch, in.rows, mlp->output_gate.rows);
+    return taken;
+}
+
+static void measure(const Layer *layer, Scratch *scratch, Buffer in) {
+    take_scratch((const Mlp *)layer, scratch, in);
+}
+
 static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     const Mlp *mlp = (const Mlp *)layer;
-    Operand input = pass_operand(pass, in);
-    Operand inner = pass_operand(pass, pass_buffer(pass, in.rows, mlp->up.rows));
-    Buffer gates = pass_buffer(pass, in.rows, mlp->output_gate.rows);
-    if (pass_is_measuring(pass))
-        return STATUS_OK;
-
+    MlpScratch work = take_scratch(mlp, &pass->scratch, in);
     Device *device = pass->device;
     bool gated = mlp->output_gate.rows > 0;
     Product first[] = {
-        {.weights = &mlp->up, .gate = &mlp->gate, .activation = mlp->activation, .out = inner.values},
-        {.weights = &mlp->output_gate, .out = gates}};
-    device->ops->multiply(device, &input, first, gated ? 2 : 1);
-    device->ops->multiply(device, &inner, &(Product){.weights = &mlp->down, .out = out}, 1);
+        {.weights = &mlp->up, .gate = &mlp->gate, .activation = mlp->activation, .out = work.inner.values},
+        {.weights = &mlp->output_gate, .out = work.gates}};
+    device->ops->multiply(device, &work.input, first, gated ? 2 : 1);
+    device->ops->multiply(device, &work.inner, &(Product){.weights = &mlp->down, .out = out}, 1);
     if (gated)
-        device->ops->sigmoid_gate(device, out, gates);
+        device->ops->sigmoid_gate(device, out, work.gates);
     pass_add_time(pass, WORK_DENSE);
     return STATUS_OK;
 }
@@ -39,7 +51,7 @@ const Layer *mlp_create(NetworkBuilder *builder, const MlpSpec *spec) {
     Mlp *mlp = builder_allocate(builder, sizeof *mlp);
     if (!mlp)
         return NULL;
-    mlp->layer.forward = forward;
+    mlp->layer = (Layer){.forward = forward, .measure = measure};
     mlp->activation = spec->activation;
     const MlpNames *names = spec->names;
     uint32_t width = spec->width, stored_width = weights_row_count(builder, names->up);

@@ -32,6 +32,5 @@ const Norm *norm_create(NetworkBuilder *builder, const char *names, uint32_t wid
 }
 
 void norm_apply(const Norm *norm, Pass *pass, Buffer in, Buffer out) {
-    if (!pass_is_measuring(pass))
-        pass->device->ops->rms_norm(pass->device, out, in, norm->weight, norm->epsilon);
+    pass->device->ops->rms_norm(pass->device, out, in, norm->weight, norm->epsilon);
 }

@@ -6,9 +6,18 @@ typedef struct {
     const Layer *inner;
 } Sandwich;
 
+static Buffer take_normed(const Sandwich *sandwich, Scratch *scratch, Buffer in) {
+    return sandwich->before ? scratch_buffer(scratch, in.rows, in.columns) : in;
+}
+
+static void measure_sandwich(const Layer *layer, Scratch *scratch, Buffer in) {
+    const Sandwich *sandwich = (const Sandwich *)layer;
+    layer_measure(sandwich->inner, scratch, take_normed(sandwich, scratch, in));
+}
+
 static Status run_sandwich(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     const Sandwich *sandwich = (const Sandwich *)layer;
-    Buffer normed = sandwich->before ? pass_buffer(pass, in.rows, in.columns) : in;
+    Buffer normed = take_normed(sandwich, &pass->scratch, in);
     if (sandwich->before)
         norm_apply(sandwich->before, pass, in, normed);
     TRY(layer_run(sandwich->inner, pass, normed, out));
@@ -24,7 +33,7 @@ const Layer *sandwich_create(NetworkBuilder *builder, const Norm *before, const 
     Sandwich *sandwich = builder_allocate(builder, sizeof *sandwich);
     if (!sandwich)
         return NULL;
-    *sandwich = (Sandwich){{.forward = run_sandwich}, before, after, inner};
+    *sandwich = (Sandwich){{.forward = run_sandwich, .measure = measure_sandwich}, before, after, inner};
     return &sandwich->layer;
 }
 
@@ -34,12 +43,16 @@ typedef struct {
     float scale;
 } Residual;
 
+static void measure_residual(const Layer *layer, Scratch *scratch, Buffer in) {
+    scratch_buffer(scratch, in.rows, in.columns);
+    layer_measure(((const Residual *)layer)->inner, scratch, in);
+}
+
 static Status run_residual(const Layer *layer, Pass *pass, Buffer in, Buffer stream) {
     const Residual *residual = (const Residual *)layer;
-    Buffer change = pass_buffer(pass, in.rows, in.columns);
+    Buffer change = scratch_buffer(&pass->scratch, in.rows, in.columns);
     TRY(layer_run(residual->inner, pass, in, change));
-    if (!pass_is_measuring(pass))
-        pass->device->ops->add(pass->device, stream, change, residual->scale);
+    pass->device->ops->add(pass->device, stream, change, residual->scale);
     return STATUS_OK;
 }
 
@@ -47,7 +60,9 @@ const Layer *residual_create(NetworkBuilder *builder, const Norm *norm, const La
     Residual *residual = builder_allocate(builder, sizeof *residual);
     if (!residual)
         return NULL;
-    *residual = (Residual){{.forward = run_residual}, sandwich_create(builder, norm, inner, NULL), scale};
+    *residual = (Residual){{.forward = run_residual, .measure = measure_residual},
+                           sandwich_create(builder, norm, inner, NULL),
+                           scale};
     return &residual->layer;
 }
 
@@ -58,8 +73,7 @@ typedef struct {
 
 static Status run_rescale(const Layer *layer, Pass *pass, Buffer in, Buffer stream) {
     (void)in;
-    if (!pass_is_measuring(pass))
-        pass->device->ops->scale(pass->device, stream, *((const Rescale *)layer)->factor);
+    pass->device->ops->scale(pass->device, stream, *((const Rescale *)layer)->factor);
     return STATUS_OK;
 }
 

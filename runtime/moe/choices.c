@@ -10,20 +10,24 @@ uint32_t choices_most_ranked(const Router *router) {
     return min_u64(router->top_k + RUNNERS_UP, eligible);
 }
 
-Choices choices_take(const Router *router, uint32_t width, Pass *pass) {
-    size_t tokens = pass->token_count, early = min_u64(tokens, GUESSING_TOKENS);
-    size_t rows = tokens + (pass->place == ON_GPU ? MAX_LOOK_AHEAD * early : 0);
-    Choices choices = {.early = pass_operand(pass, pass_buffer(pass, early, width))};
-    choices.routes = pass_host_memory(pass, tokens * router->top_k * sizeof *choices.routes);
-    choices.weights = pass_host_memory(pass, tokens * router->top_k * sizeof *choices.weights);
-    choices.logits = pass_buffer(pass, tokens, router->experts);
-    choices.merits = pass_buffer(pass, tokens, router->experts);
-    /* A chunk ranks no runners-up, but must not measure smaller than one token. */
-    choices.ranking = pass_buffer(pass, rows, 2 * choices_most_ranked(router));
-    choices.host_ranking = pass_host_memory(pass, rows * choices.ranking.columns * sizeof(float));
-    if (tokens > 1 || router->table)
-        choices.ranking.columns = choices.ranking.stride = 2 * router->top_k;
+Choices choices_take(const Router *router, Scratch *scratch, uint32_t tokens, uint32_t width,
+                     bool ranks_later_layers) {
+    size_t early = min_u64(tokens, GUESSING_TOKENS);
+    size_t rows = tokens + (ranks_later_layers ? MAX_LOOK_AHEAD * early : 0);
+    size_t pairs = (size_t)tokens * router->top_k;
+    Choices choices = {.early = scratch_new_operand(scratch, early, width)};
+    choices.routes = scratch_host_memory(scratch, pairs * sizeof *choices.routes);
+    choices.weights = scratch_host_memory(scratch, pairs * sizeof *choices.weights);
+    choices.logits = scratch_buffer(scratch, tokens, router->experts);
+    choices.merits = scratch_buffer(scratch, tokens, router->experts);
+    choices.ranking = scratch_buffer(scratch, rows, 2 * choices_most_ranked(router));
+    choices.host_ranking = scratch_host_memory(scratch, rows * choices.ranking.columns * sizeof(float));
     return choices;
+}
+
+void choices_fit_to_pass(Choices *choices, const Router *router, const Pass *pass) {
+    if (!pass_decodes_one_token(pass) || router->table)
+        choices->ranking.columns = choices->ranking.stride = 2 * router->top_k;
 }
 
 void choices_rank(const Choices *choices, Pass *pass, const Linear *scorer, const Router *router,

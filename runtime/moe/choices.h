@@ -10,6 +10,8 @@ enum { RUNNERS_UP = MAX_GUESSES - MAX_TOP_K };
 typedef struct {
     uint16_t *routes; /* tokens x top_k */
     float *weights;   /* likewise */
+    ExpertGuess near_misses[RUNNERS_UP];
+    uint32_t near_miss_count;
     Buffer logits, merits;
     /* What the device's `route` gives: the tokens' own rows, then those of later layers' routers. */
     Buffer ranking;
@@ -18,10 +20,18 @@ typedef struct {
     uint32_t early_rows[MAX_LOOK_AHEAD]; /* by distance, where its ranking starts; 0 if it has none yet */
 } Choices;
 
+static inline bool pass_decodes_one_token(const Pass *pass) {
+    return pass->request.kind != PASS_PREFILL && pass->request.rows == 1;
+}
+
 /* The experts that a ranking of one token has. */
 uint32_t choices_most_ranked(const Router *router);
-/* Takes the scratch, when measuring too. `width` is that of the router's input. */
-Choices choices_take(const Router *router, uint32_t width, Pass *pass);
+/* `width` is that of the router's input. With `ranks_later_layers`, the ranking has rows for those too. */
+Choices choices_take(const Router *router, Scratch *scratch, uint32_t tokens, uint32_t width,
+                     bool ranks_later_layers);
+/* The runners-up of a single decoded token tell the cache what the next may choose. Any other pass ranks only
+ * the chosen experts, and this narrows the ranking to them. */
+void choices_fit_to_pass(Choices *choices, const Router *router, const Pass *pass);
 /* Ranks each row of the input into the ranking, from `first_row` on. */
 void choices_rank(const Choices *choices, Pass *pass, const Linear *scorer, const Router *router,
                   const Operand *input, uint32_t first_row);

@@ -7,12 +7,14 @@
 
 /* The last part of routing_init. */
 void look_ahead_init(RoutingLayer *routing, NetworkBuilder *builder, bool has_table);
-/* Whether the cache has been made to begin this layer already, at the start of the pass. */
-bool look_ahead_begins(const RoutingLayer *routing);
-/* A GPU scores for the later layers at once, so that all its rankings reach the host in one transfer. The CPU
- * does so later, while the disk works. Adds to the ranking's `rows`. */
-Status look_ahead_score_now(const RoutingLayer *routing, Pass *pass, Choices *choices, uint32_t *rows);
-/* After routing_choose, when measuring too. */
-Status look_ahead_run(const RoutingLayer *routing, Pass *pass, const Choices *choices);
+/* Returns whether this layer's reads were started when the pass began. The first MoE layer's are, if it has a
+ * table: it then needs no scores to know its experts. */
+bool look_ahead_fetched_early(const RoutingLayer *routing);
+/* For an executor that fetches once: ranks later layers' experts now, and adds to the ranking's `rows`. */
+Status look_ahead_rank_now(const RoutingLayer *routing, Pass *pass, Choices *choices, uint32_t *rows);
+/* Tells the cache its guesses, once this layer's own reads have been started. */
+Status look_ahead_predict(const RoutingLayer *routing, Pass *pass, const Choices *choices);
+/* Takes the scratch of both. */
+void look_ahead_measure(const RoutingLayer *routing, Scratch *scratch, const Choices *choices);
 
 #endif

@@ -1,7 +1,9 @@
 sources += files(
   'choices.c',
-  'expert_run.c',
+  'cpu_executor.c',
+  'expert_batch.c',
   'experts.c',
+  'gpu_executor.c',
   'look_ahead.c',
   'moe.c',
   'routing.c',

@@ -1,6 +1,6 @@
 #include "runtime/moe/moe.h"
 
-#include "runtime/moe/expert_run.h"
+#include "runtime/moe/executors.h"
 #include "runtime/moe/look_ahead.h"
 
 typedef struct {
@@ -10,65 +10,104 @@ typedef struct {
     Experts experts;
 } Moe;
 
-/* What lives from a layer's begin to its finish. */
 typedef struct {
-    Operand router_input, input;
+    Operand router_input, input; /* the same, unless the experts have a norm of their own */
     Choices choices;
     ExpertBatch batch;
     Buffer shared_output;
-} MoeWork;
+} MoeScratch;
 
-static Status take_inputs(const MoeSpec *spec, Pass *pass, Buffer in, MoeWork *work) {
-    if (!spec->expert_norm) {
-        work->router_input = work->input = pass_operand(pass, in);
-        return STATUS_OK;
+static MoeScratch take_scratch(const Moe *moe, Scratch *scratch, Buffer in) {
+    const MoeSpec *spec = &moe->spec;
+    MoeScratch taken;
+    if (spec->expert_norm) {
+        taken.router_input = scratch_new_operand(scratch, in.rows, spec->width);
+        taken.input = scratch_new_operand(scratch, in.rows, spec->width);
+    } else {
+        taken.router_input = taken.input = scratch_operand(scratch, in);
     }
-    work->router_input = pass_operand(pass, pass_buffer(pass, in.rows, spec->width));
-    work->input = pass_operand(pass, pass_buffer(pass, in.rows, spec->width));
-    norm_apply(spec->expert_norm, pass, in, work->input.values);
-    return layer_run(spec->from_stream, pass, in, work->router_input.values);
+    taken.batch = expert_batch_take(&moe->experts, scratch, moe->routing.network->moe, in.rows);
+    taken.shared_output = scratch_buffer(scratch, spec->shared ? in.rows : 0, in.columns);
+    taken.choices = choices_take(&moe->routing.router, scratch, in.rows, spec->width,
+                                 expert_executor(scratch->place)->fetches_once);
+    return taken;
 }
 
-/* Routes the tokens and starts reading the experts that are missing. */
-static Status moe_begin(const Moe *moe, Pass *pass, Buffer in, MoeWork *work) {
-    CacheShape shape = moe->routing.network->moe;
-    TRY(take_inputs(&moe->spec, pass, in, work));
-    work->batch = expert_batch_take(&moe->experts, pass, shape);
-    work->shared_output = pass_buffer(pass, moe->spec.shared ? in.rows : 0, in.columns);
-    TRY(routing_choose(&moe->routing, pass, &work->router_input, &work->choices));
-    if (!pass_is_measuring(pass))
-        expert_batch_sort(&work->batch, work->choices.routes, work->choices.weights, pass->token_count,
-                          shape);
-    return look_ahead_run(&moe->routing, pass, &work->choices);
+static void measure(const Layer *layer, Scratch *scratch, Buffer in) {
+    const Moe *moe = (const Moe *)layer;
+    const ExpertExecutor *executor = expert_executor(scratch->place);
+    MoeScratch work = take_scratch(moe, scratch, in);
+    if (moe->spec.expert_norm)
+        layer_measure(moe->spec.from_stream, scratch, in);
+    look_ahead_measure(&moe->routing, scratch, &work.choices);
+    if (moe->spec.shared)
+        layer_measure(moe->spec.shared, scratch, in);
+    if (executor->measure)
+        executor->measure(&moe->experts, scratch, moe->routing.network, in.rows);
 }
 
-/* Runs the experts as they arrive, and sums them in the order of their ranks. */
-static Status moe_finish(const Moe *moe, Pass *pass, const MoeWork *work, Buffer out) {
+/* Chooses each token's top-k experts, and sorts the pairs by expert. */
+static Status route(const Moe *moe, Pass *pass, Buffer in, MoeScratch *work) {
+    const RoutingLayer *routing = &moe->routing;
+    if (moe->spec.expert_norm) {
+        norm_apply(moe->spec.expert_norm, pass, in, work->input.values);
+        TRY(layer_run(moe->spec.from_stream, pass, in, work->router_input.values));
+    }
+    choices_fit_to_pass(&work->choices, &routing->router, pass);
+    TRY(routing_rank(routing, pass, &work->router_input, &work->choices));
+    uint32_t ranked_rows = in.rows;
+    if (expert_executor(pass->scratch.place)->fetches_once)
+        TRY(look_ahead_rank_now(routing, pass, &work->choices, &ranked_rows));
+    TRY(routing_read(routing, pass, &work->choices, ranked_rows));
+    expert_batch_sort(&work->batch, work->choices.routes, work->choices.weights, in.rows,
+                      routing->network->moe);
+    return STATUS_OK;
+}
+
+/* Tells the cache which experts the layer needs, and starts reading those that are missing. */
+static void fetch(const Moe *moe, Pass *pass, const Choices *choices) {
+    if (look_ahead_fetched_early(&moe->routing))
+        return;
+    Routing routing = {.routes = choices->routes,
+                       .tokens = pass->request.rows,
+                       .near_misses = choices->near_misses,
+                       .near_miss_count = choices->near_miss_count};
+    expert_cache_begin_layer(pass->resources.cache, moe->routing.index, routing);
+    expert_cache_start_reads(pass->resources.cache);
+}
+
+/* Adds each token's experts in the order of their ranks, so that the order in which they arrived changes no
+ * bit. */
+static void sum(const Moe *moe, Pass *pass, const MoeScratch *work, Buffer out) {
     Device *device = pass->device;
-    TRY(experts_run(&moe->experts, pass, &work->input, &work->batch));
     device->ops->sum_rows(device, out, work->batch.outputs, work->batch.pair_rows, moe->spec.router.top_k);
     if (moe->spec.output_norm)
         norm_apply(moe->spec.output_norm, pass, out, out);
     if (moe->spec.shared)
         device->ops->add(device, out, work->shared_output, 1);
-    pass_add_time(pass, WORK_EXPERTS);
-    return STATUS_OK;
 }
 
 static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     const Moe *moe = (const Moe *)layer;
-    MoeWork work;
-    TRY(moe_begin(moe, pass, in, &work));
+    MoeScratch work = take_scratch(moe, &pass->scratch, in);
+    TRY(route(moe, pass, in, &work));
+    fetch(moe, pass, &work.choices);
+    /* The prediction and the shared expert give the disk some time. */
+    TRY(look_ahead_predict(&moe->routing, pass, &work.choices));
+    pass_add_time(pass, WORK_ROUTING);
     if (moe->spec.shared)
         TRY(layer_run(moe->spec.shared, pass, in, work.shared_output));
-    return pass_is_measuring(pass) ? STATUS_OK : moe_finish(moe, pass, &work, out);
+    TRY(expert_executor(pass->scratch.place)->run(&moe->experts, pass, &work.input, &work.batch));
+    sum(moe, pass, &work, out);
+    pass_add_time(pass, WORK_EXPERTS);
+    return STATUS_OK;
 }
 
 const Layer *moe_create(NetworkBuilder *builder, const MoeSpec *spec) {
     Moe *moe = builder_allocate(builder, sizeof *moe);
     if (!moe)
         return NULL;
-    *moe = (Moe){{.forward = forward}, .spec = *spec};
+    *moe = (Moe){{.forward = forward, .measure = measure}, .spec = *spec};
     routing_init(&moe->routing, builder, spec);
     experts_init(&moe->experts, builder, &spec->expert_names, spec->width, spec->inner_width,
                  spec->activation);

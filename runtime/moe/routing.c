@@ -14,18 +14,19 @@ static Status fail_not_finite(const RoutingLayer *routing, Pass *pass) {
 /* Gives the device the ids that it is to weigh. */
 static Status look_up_experts(const RoutingLayer *routing, Pass *pass, const Choices *choices) {
     const Router *router = &routing->router;
-    for (size_t row = 0; row < pass->token_count; row++) {
+    for (size_t row = 0; row < pass->request.rows; row++) {
         uint16_t chosen[MAX_TOP_K];
-        if (!router_look_up(router, pass->tokens[row], chosen))
+        if (!router_look_up(router, pass->request.tokens[row], chosen))
             return FAIL(
                 STATUS_DAMAGED,
                 "%s: the routing table of layer %d gives the token %d an expert outside 0 to %u; fetch "
                 "the model again",
-                pass->model_path, routing->model_layer, pass->tokens[row], router->experts - 1);
+                pass->resources.model_path, routing->model_layer, pass->request.tokens[row],
+                router->experts - 1);
         for (uint32_t i = 0; i < choices->ranking.columns; i++)
             choices_row(choices, row)[i] = i < router->top_k ? (float)chosen[i] : 0;
     }
-    pass->device->ops->upload(pass->device, buffer_rows(choices->ranking, 0, pass->token_count),
+    pass->device->ops->upload(pass->device, buffer_rows(choices->ranking, 0, pass->request.rows),
                               choices->host_ranking);
     return STATUS_OK;
 }
@@ -42,29 +43,24 @@ static Status take_choice(const RoutingLayer *routing, Pass *pass, const Choices
     return STATUS_OK;
 }
 
-Status routing_choose(const RoutingLayer *routing, Pass *pass, const Operand *input, Choices *choices) {
-    const Router *router = &routing->router;
-    *choices = choices_take(router, routing->scorer.weights.columns, pass);
-    if (pass_is_measuring(pass))
-        return STATUS_OK;
-
-    uint32_t tokens = pass->token_count, count = choices->ranking.columns / 2, rows = tokens;
-    if (router->table)
+Status routing_rank(const RoutingLayer *routing, Pass *pass, const Operand *input, const Choices *choices) {
+    if (routing->router.table)
         TRY(look_up_experts(routing, pass, choices));
-    choices_rank(choices, pass, &routing->scorer, router, input, 0);
-    if (pass->place == ON_GPU)
-        TRY(look_ahead_score_now(routing, pass, choices, &rows));
-    choices_fetch(choices, pass, rows);
+    choices_rank(choices, pass, &routing->scorer, &routing->router, input, 0);
+    return STATUS_OK;
+}
+
+Status routing_read(const RoutingLayer *routing, Pass *pass, Choices *choices, uint32_t ranked_rows) {
+    choices_fetch(choices, pass, ranked_rows);
     TRY(pass_check_abandoned(pass));
     uint16_t ranked[MAX_RANKED] = {0};
-    for (size_t row = 0; row < tokens; row++)
+    for (size_t row = 0; row < pass->request.rows; row++)
         TRY(take_choice(routing, pass, choices, row, ranked));
-    ExpertGuess near_misses[RUNNERS_UP];
-    for (uint32_t i = router->top_k; i < count; i++)
-        near_misses[i - router->top_k] = (ExpertGuess){ranked[i], choices->host_ranking[count + i]};
-    if (!look_ahead_begins(routing))
-        expert_cache_begin(pass->cache, routing->index,
-                           (Routing){choices->routes, tokens, near_misses, count - router->top_k});
+    /* Only a pass of one token ranks any runners-up. */
+    uint32_t count = choices->ranking.columns / 2;
+    for (uint32_t i = routing->router.top_k; i < count; i++)
+        choices->near_misses[choices->near_miss_count++] =
+            (ExpertGuess){ranked[i], choices->host_ranking[count + i]};
     return STATUS_OK;
 }
 

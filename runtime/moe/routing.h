@@ -1,4 +1,4 @@
-/* An MoE layer's router at work: it chooses the experts, and tells the cache. */
+/* An MoE layer's router at work: it chooses the experts. */
 #ifndef RUNTIME_MOE_ROUTING_H
 #define RUNTIME_MOE_ROUTING_H
 
@@ -18,7 +18,9 @@ typedef struct RoutingLayer {
 
 /* Before the layer's experts are added to the network. `routing` lies in memory from builder_allocate. */
 void routing_init(RoutingLayer *routing, NetworkBuilder *builder, const MoeSpec *spec);
-/* Has the cache begin the layer. Call it when measuring too. */
-Status routing_choose(const RoutingLayer *routing, Pass *pass, const Operand *input, Choices *choices);
+/* Has the device score every expert for each token and rank the best, into the first rows of the ranking. */
+Status routing_rank(const RoutingLayer *routing, Pass *pass, const Operand *input, const Choices *choices);
+/* Brings so many rows of the ranking to the host, and fills in each token's routes and weights. */
+Status routing_read(const RoutingLayer *routing, Pass *pass, Choices *choices, uint32_t ranked_rows);
 
 #endif

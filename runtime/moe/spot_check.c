@@ -47,20 +47,17 @@ void spot_check_destroy(SpotCheck *check) {
     free(check);
 }
 
-void spot_check_begin_pass(SpotCheck *check, uint32_t tokens) {
+void spot_check_count_tokens(SpotCheck *check, uint32_t tokens) {
     check->tokens_to_wait -= min_u64(check->tokens_to_wait, tokens);
-    check->chosen = false;
 }
 
-void spot_check_offer(SpotCheck *check, uint16_t expert) {
-    if (check->tokens_to_wait > 0 || check->chosen)
-        return;
-    if (check->experts_to_skip > 0) {
-        check->experts_to_skip--;
-        return;
-    }
-    check->chosen = true;
-    check->expert = expert;
+bool spot_check_wants_next(SpotCheck *check) {
+    if (check->tokens_to_wait > 0)
+        return false;
+    if (check->experts_to_skip == 0)
+        return true;
+    check->experts_to_skip--;
+    return false;
 }
 
 static float *row_of(const SpotCheck *check, Row row) {
@@ -113,58 +110,59 @@ static double relative_distance(const float *actual, const float *expected, size
 }
 
 static Buffer host_bias(const Experts *experts, const Pass *pass, ExpertMatrix matrix, uint32_t expert) {
-    return buffer_rows(network_host_vector(pass->network, &experts->biases[matrix]), expert, 1);
+    return buffer_rows(network_host_vector(pass->resources.network, &experts->biases[matrix]), expert, 1);
 }
 
 /* Returns how far the GPU's output is from the CPU's. */
-static double repeat_on_cpu(const SpotCheck *check, const Experts *experts, const Pass *pass,
+static double repeat_on_cpu(const SpotCheck *check, const Experts *experts, uint16_t expert, const Pass *pass,
                             const Matrix matrices[EXPERT_MATRICES], float weight, bool exact) {
     Buffer inner = host_buffer(row_of(check, ROW_INNER), 1, experts->inner_width);
     Product up = {.weights = &matrices[EXPERT_UP],
                   .gate = &matrices[EXPERT_GATE],
-                  .bias = host_bias(experts, pass, EXPERT_UP, check->expert),
-                  .gate_bias = host_bias(experts, pass, EXPERT_GATE, check->expert),
+                  .bias = host_bias(experts, pass, EXPERT_UP, expert),
+                  .gate_bias = host_bias(experts, pass, EXPERT_GATE, expert),
                   .activation = experts->activation,
                   .out = inner};
     Product down = {.weights = &matrices[EXPERT_DOWN],
-                    .bias = host_bias(experts, pass, EXPERT_DOWN, check->expert),
+                    .bias = host_bias(experts, pass, EXPERT_DOWN, expert),
                     .factors = &weight,
                     .out = host_buffer(row_of(check, ROW_CPU_OUTPUT), 1, experts->width)};
-    multiply(check, pass->cpu, host_buffer(row_of(check, ROW_INPUT), 1, experts->width), &up, exact);
-    multiply(check, pass->cpu, inner, &down, exact);
+    multiply(check, pass->resources.cpu, host_buffer(row_of(check, ROW_INPUT), 1, experts->width), &up,
+             exact);
+    multiply(check, pass->resources.cpu, inner, &down, exact);
     return relative_distance(row_of(check, ROW_GPU_OUTPUT), row_of(check, ROW_CPU_OUTPUT), experts->width);
 }
 
-Status spot_check_run(SpotCheck *check, const Experts *experts, Pass *pass, Buffer input,
-                      const ExpertBatch *batch) {
-    if (!check->chosen)
-        return STATUS_OK;
-    check->chosen = false;
+Status spot_check_run(SpotCheck *check, Pass *pass, const ExpertWorker *worker, uint16_t expert) {
+    const Experts *experts = worker->experts;
+    const ExpertBatch *batch = worker->batch;
     check->tokens_to_wait = SPOT_CHECK_TOKENS;
-    choose_next(check, pass->network->moe);
+    choose_next(check, pass->resources.network->moe);
 
     Device *gpu = pass->device;
-    uint32_t first = batch->starts[check->expert];
-    uint32_t row = first + random_below(&check->random_state, batch->starts[check->expert + 1] - first);
-    gpu->ops->download(gpu, row_of(check, ROW_INPUT), buffer_rows(input, batch->tokens[row], 1));
+    uint32_t first = batch->starts[expert];
+    uint32_t row = first + random_below(&check->random_state, batch->starts[expert + 1] - first);
+    gpu->ops->download(gpu, row_of(check, ROW_INPUT),
+                       buffer_rows(worker->input.values, batch->tokens[row], 1));
     gpu->ops->download(gpu, row_of(check, ROW_GPU_OUTPUT), buffer_rows(batch->outputs, row, 1));
     const uint8_t *extents[MAX_EXPERT_EXTENTS];
     /* The pass has no need of this read, so a disk that fails it is left for the next miss to report. */
-    if (expert_read(pass->queue, &experts->on_disk, check->expert, check->memory.data, extents) != STATUS_OK)
+    if (expert_read(pass->resources.queue, &experts->on_disk, expert, check->memory.data, extents) !=
+        STATUS_OK)
         return STATUS_OK;
     Matrix matrices[EXPERT_MATRICES];
     experts_matrices_at(experts, extents, matrices);
 
-    double distance = repeat_on_cpu(check, experts, pass, matrices, batch->weights[row], false);
+    double distance = repeat_on_cpu(check, experts, expert, pass, matrices, batch->weights[row], false);
     if (distance > TOLERANCE)
-        distance = repeat_on_cpu(check, experts, pass, matrices, batch->weights[row], true);
+        distance = repeat_on_cpu(check, experts, expert, pass, matrices, batch->weights[row], true);
     TRY(pass_check_abandoned(pass));
     if (isnan(distance))
         return pass_fail_not_finite(pass, "an expert's output");
     if (distance > TOLERANCE) {
         pass->gpu_fault = GPU_FAULT_MISMATCH;
         return FAIL(STATUS_IO, "GPU %u gave a wrong result: an expert's output is %.0f%% away from the CPU's",
-                    pass->gpu->card.number, 100 * distance);
+                    pass->resources.gpu->card.number, 100 * distance);
     }
     check->passed++;
     return STATUS_OK;

@@ -5,7 +5,7 @@
 #ifndef RUNTIME_MOE_SPOT_CHECK_H
 #define RUNTIME_MOE_SPOT_CHECK_H
 
-#include "runtime/moe/expert_run.h"
+#include "runtime/moe/expert_batch.h"
 
 enum { SPOT_CHECK_TOKENS = 256 }; /* between two checks */
 
@@ -15,8 +15,6 @@ struct SpotCheck {
     uint32_t max_columns;
     uint32_t tokens_to_wait;
     uint32_t experts_to_skip; /* once no tokens are left, so that every layer gets its turn */
-    bool chosen;              /* in the running layer */
-    uint16_t expert;
     uint64_t random_state;
     uint64_t passed;
 };
@@ -27,11 +25,11 @@ Status spot_check_create(const Network *network, const ExpertLayout *layout, con
                          SpotCheck **out);
 void spot_check_destroy(SpotCheck *check);
 
-void spot_check_begin_pass(SpotCheck *check, uint32_t tokens);
-/* Tells it of an expert that the GPU has been given. */
-void spot_check_offer(SpotCheck *check, uint16_t expert);
-/* Makes the check, if an expert of this layer was chosen. Call it once all of them have been run. */
-Status spot_check_run(SpotCheck *check, const Experts *experts, Pass *pass, Buffer input,
-                      const ExpertBatch *batch);
+/* Call it before each pass. */
+void spot_check_count_tokens(SpotCheck *check, uint32_t tokens);
+/* Returns whether the next expert that the GPU is given should be checked. */
+bool spot_check_wants_next(SpotCheck *check);
+/* Makes the check, once the GPU's worker has run all the layer's experts. */
+Status spot_check_run(SpotCheck *check, Pass *pass, const ExpertWorker *worker, uint16_t expert);
 
 #endif

@@ -1,5 +1,6 @@
 #include "runtime/plan/slab_sizing.h"
 
+#include "runtime/forward/scratch_plan.h"
 #include "runtime/offload.h"
 
 enum { MIN_DEFAULT_CONTEXT = 256, MAX_SLOTS_PER_SLAB = 32 };
@@ -46,9 +47,8 @@ uint64_t sizing_state_slabs(SlabSizing sizing, uint32_t context) {
 uint64_t sizing_scratch_slabs(SlabSizing sizing, uint32_t chunk) {
     const PlanFacts *facts = sizing.facts;
     uint32_t tokens = max_u64(chunk, min_u64(sizing.sessions, MAX_BATCH));
-    return divide_up(
-        network_scratch_size(facts->network, facts->device, facts->gpu, tokens).bytes[sizing.place],
-        sizing.slab_bytes);
+    ScratchSize size = scratch_measure_pass(facts->network, facts->device, facts->gpu, PASS_PREFILL, tokens);
+    return divide_up(size.bytes[sizing.place], sizing.slab_bytes);
 }
 
 /* A saved state passes through the host's scratch, a layer at a time. */

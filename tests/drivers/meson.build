@@ -16,3 +16,4 @@ shared_module('count-allocations', 'count_allocations.c', override_options: ['b_
 executable('layout-driver', 'layout_driver.c', dependencies: internal)
 executable('turn-driver', 'turn_driver.c', dependencies: internal)
 executable('walk-driver', 'walk_driver.c', dependencies: public)
+verify_driver = executable('verify-driver', 'verify_driver.c', dependencies: internal)

@@ -40,18 +40,14 @@ static void attend_rows(const KvLayer *kv, Device *device, const AttentionArgs *
 }
 
 void kv_layer_attend(const KvLayer *kv, Pass *pass, const AttentionArgs *work) {
-    KvRoom room = kv_layer_room(kv, pass);
-    if (pass_is_measuring(pass))
-        return;
-    for (const Sequence *sequence = pass->sequences; sequence < pass->sequences + pass->sequence_count;
-         sequence++) {
-        uint32_t first = max_u64(sequence->first_row, work->first_row);
-        uint32_t end = min_u64(sequence->first_row + sequence->rows, work->first_row + work->queries.rows);
-        if (first >= end)
+    for (uint32_t s = 0; s < pass->request.sequence_count; s++) {
+        const Sequence *sequence = &pass->request.sequences[s];
+        RowRange rows = sequence_rows_within(sequence, (RowRange){work->first_row, work->queries.rows});
+        if (rows.count == 0)
             continue;
-        KvView view = kv_layer_view(kv, room, sequence);
-        view.position += first - sequence->first_row;
-        attend_rows(kv, pass->device, work, view, first - work->first_row, end - first);
+        KvView view = kv_layer_view(kv, work->room, sequence);
+        view.position += rows.first - sequence->first_row;
+        attend_rows(kv, pass->device, work, view, rows.first - work->first_row, rows.count);
     }
     pass_add_time(pass, WORK_ATTENTION);
 }

@@ -4,14 +4,14 @@
 
 #include "runtime/layers/attention/kv_state.h"
 
-/* What narrows a layer's attention to some of its keys. A layer that has one runs sequence by sequence. */
+/* What narrows a layer's attention to some of its keys. */
 typedef struct KeySelector KeySelector;
 struct KeySelector {
-    /* Sets `chosen`, a row for each token, as KeySet in kernels/sparse.h wants it. Also called when
-     * measuring; its scratch lasts as long as the layer's. `query_input` is what the queries are projected
-     * from. */
-    Status (*select)(const KeySelector *selector, Pass *pass, const Operand *input,
-                     const Operand *query_input, Buffer *chosen);
+    /* Returns the choice, a row for each token, as KeySet in kernels/sparse.h wants it. Its scratch lasts as
+     * long as the layer's. `query_input` is what the queries are projected from. */
+    Buffer (*select)(const KeySelector *selector, Pass *pass, const Operand *input,
+                     const Operand *query_input);
+    void (*measure)(const KeySelector *selector, Scratch *scratch, uint32_t rows);
     uint32_t block; /* tokens in each choice */
     uint32_t reach; /* tokens in all of them */
 };
@@ -20,6 +20,7 @@ struct KeySelector {
 typedef struct {
     uint32_t first_row; /* of the pass, which is row 0 of the buffers */
     Buffer queries, keys, values, out;
+    KvRoom room; /* from kv_layer_room */
     float scale;
     Buffer sinks;                /* optional */
     const KeySelector *selector; /* or NULL */
@@ -29,7 +30,6 @@ typedef struct {
 /* Notes the kernel that kv_layer_attend will run with `heads` query heads. `selector` may be NULL. */
 void kv_layer_use_attention(const KvLayer *kv, NetworkBuilder *builder, uint32_t heads, bool has_sinks,
                             const KeySelector *selector);
-/* Call it when measuring too. */
 void kv_layer_attend(const KvLayer *kv, Pass *pass, const AttentionArgs *work);
 
 #endif

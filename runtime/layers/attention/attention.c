@@ -18,18 +18,18 @@ typedef struct {
     Buffer queries, keys, values, gates;
 } Heads;
 
-static Heads take_heads(const Attention *attention, Pass *pass, uint32_t tokens) {
+static Heads take_heads(const Attention *attention, Scratch *scratch, uint32_t tokens) {
     const AttentionSpec *spec = &attention->spec;
     size_t query_width = spec->heads * spec->head_size, kv_width = spec->kv_heads * spec->head_size;
     bool with_gates = spec->gate == GATE_WITH_QUERIES;
-    Heads heads = {.first = pass_buffer(pass, tokens, attention->query.weights.rows)};
-    heads.queries =
-        with_gates ? pass_buffer(pass, tokens, query_width) : buffer_columns(heads.first, 0, query_width);
+    Heads heads = {.first = scratch_buffer(scratch, tokens, attention->query.weights.rows)};
+    heads.queries = with_gates ? scratch_buffer(scratch, tokens, query_width)
+                               : buffer_columns(heads.first, 0, query_width);
     heads.keys = spec->fused ? buffer_columns(heads.first, query_width, kv_width)
-                             : pass_buffer(pass, tokens, kv_width);
+                             : scratch_buffer(scratch, tokens, kv_width);
     heads.values = spec->fused ? buffer_columns(heads.first, query_width + kv_width, kv_width)
-                               : pass_buffer(pass, tokens, kv_width);
-    heads.gates = pass_buffer(pass, tokens, attention->gate.weights.rows);
+                               : scratch_buffer(scratch, tokens, kv_width);
+    heads.gates = scratch_buffer(scratch, tokens, attention->gate.weights.rows);
     return heads;
 }
 
@@ -76,37 +76,54 @@ static void norm_and_rotate(const Attention *attention, Pass *pass, const Heads 
     }
 }
 
+typedef struct {
+    Heads heads;
+    Operand input, attended;
+    KvRoom room;
+} AttentionBuffers;
+
+static AttentionBuffers take_scratch(const Attention *attention, Scratch *scratch, Buffer in) {
+    AttentionBuffers taken;
+    taken.heads = take_heads(attention, scratch, in.rows);
+    taken.input = scratch_operand(scratch, in);
+    taken.attended = scratch_new_operand(scratch, in.rows, taken.heads.queries.columns);
+    taken.room = kv_layer_room(&attention->kv, scratch, in.rows);
+    return taken;
+}
+
+static void measure(const Layer *layer, Scratch *scratch, Buffer in) {
+    const Attention *attention = (const Attention *)layer;
+    const KeySelector *selector = attention->spec.selector;
+    take_scratch(attention, scratch, in);
+    if (selector)
+        selector->measure(selector, scratch, in.rows);
+}
+
 static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     const Attention *attention = (const Attention *)layer;
     const AttentionSpec *spec = &attention->spec;
-    Heads heads = take_heads(attention, pass, in.rows);
-    Operand input = pass_operand(pass, in);
-    Operand attended = pass_operand(pass, pass_buffer(pass, in.rows, heads.queries.columns));
-    if (!pass_is_measuring(pass)) {
-        project(attention, pass, &input, &heads);
-        norm_and_rotate(attention, pass, &heads);
-    }
-    AttentionArgs work = {0,
-                          heads.queries,
-                          heads.keys,
-                          heads.values,
-                          attended.values,
-                          spec->scale,
-                          attention->sinks,
+    AttentionBuffers work = take_scratch(attention, &pass->scratch, in);
+    project(attention, pass, &work.input, &work.heads);
+    norm_and_rotate(attention, pass, &work.heads);
+    AttentionArgs args = {.queries = work.heads.queries,
+                          .keys = work.heads.keys,
+                          .values = work.heads.values,
+                          .out = work.attended.values,
+                          .room = work.room,
+                          .scale = spec->scale,
+                          .sinks = attention->sinks,
                           .selector = spec->selector};
     if (spec->selector)
-        TRY(spec->selector->select(spec->selector, pass, &input, &input, &work.chosen));
-    kv_layer_attend(&attention->kv, pass, &work);
-    if (pass_is_measuring(pass))
-        return STATUS_OK;
+        args.chosen = spec->selector->select(spec->selector, pass, &work.input, &work.input);
+    kv_layer_attend(&attention->kv, pass, &args);
 
     Device *device = pass->device;
     if (spec->gate == GATE_WITH_QUERIES)
-        device->ops->sigmoid_gate(device, buffer_split(attended.values, spec->head_size),
-                                  part_of_heads(spec, &heads, 1));
+        device->ops->sigmoid_gate(device, buffer_split(work.attended.values, spec->head_size),
+                                  part_of_heads(spec, &work.heads, 1));
     else if (spec->gate != GATE_NONE)
-        device->ops->sigmoid_gate(device, attended.values, heads.gates);
-    linear_apply(&attention->output, pass, &attended, out);
+        device->ops->sigmoid_gate(device, work.attended.values, work.heads.gates);
+    linear_apply(&attention->output, pass, &work.attended, out);
     pass_add_time(pass, WORK_DENSE);
     return STATUS_OK;
 }
@@ -150,7 +167,7 @@ const Layer *attention_create(NetworkBuilder *builder, const AttentionSpec *spec
     Attention *attention = builder_allocate(builder, sizeof *attention);
     if (!attention)
         return NULL;
-    attention->kv.layer = (Layer){.forward = forward, .batches = !spec->selector};
+    attention->kv.layer = (Layer){.forward = forward, .measure = measure};
     attention->spec = *spec;
     KvCache shape = {builder->kv_type, spec->kv_heads, spec->head_size, .value_size = spec->head_size,
                      .scattered = spec->selector};

@@ -107,8 +107,8 @@ void kv_layer_init(KvLayer *kv, NetworkBuilder *builder, KvCache shape, uint32_t
     builder_add_state(builder, &kv->layer);
 }
 
-KvRoom kv_layer_room(const KvLayer *kv, Pass *pass) {
-    return kv->window ? window_room(kv, pass) : (KvRoom){0};
+KvRoom kv_layer_room(const KvLayer *kv, Scratch *scratch, uint32_t rows) {
+    return kv->window ? window_room(kv, scratch, rows) : (KvRoom){0};
 }
 
 KvView kv_layer_view(const KvLayer *kv, KvRoom room, const Sequence *sequence) {

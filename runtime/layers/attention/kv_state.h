@@ -29,7 +29,7 @@ typedef struct {
     Buffer spare_pages; /* a row each */
 } KvRoom;
 
-KvRoom kv_layer_room(const KvLayer *kv, Pass *pass);
+KvRoom kv_layer_room(const KvLayer *kv, Scratch *scratch, uint32_t rows);
 /* With a window, take one view of a sequence in a pass, and store all its tokens there. */
 KvView kv_layer_view(const KvLayer *kv, KvRoom room, const Sequence *sequence);
 

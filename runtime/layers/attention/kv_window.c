@@ -113,12 +113,12 @@ const StateKind window_state_kind = {.bytes = state_bytes,
                                      .restore = restore,
                                      .can_truncate = can_truncate};
 
-KvRoom window_room(const KvLayer *kv, Pass *pass) {
-    size_t reach = kv->window, spare = (pass->token_count - 1) / KV_PAGE_TOKENS;
+KvRoom window_room(const KvLayer *kv, Scratch *scratch, uint32_t rows) {
+    size_t spare_pages = (rows - 1) / KV_PAGE_TOKENS;
+    size_t bytes = round_up(page_bytes(&kv->layer, scratch->devices[scratch->place]), PAGE_ALIGNMENT);
     KvRoom room;
-    room.list = pass_host_memory(pass, pages_touched(reach + pass->token_count) * sizeof *room.list);
-    room.spare_pages =
-        pass_buffer(pass, spare, round_up(page_bytes(&kv->layer, pass->device), 64) / sizeof(float));
+    room.list = scratch_host_memory(scratch, pages_touched((size_t)kv->window + rows) * sizeof *room.list);
+    room.spare_pages = scratch_buffer(scratch, spare_pages, bytes / sizeof(float));
     return room;
 }
 

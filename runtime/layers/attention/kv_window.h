@@ -6,7 +6,7 @@
 
 extern const StateKind window_state_kind;
 
-KvRoom window_room(const KvLayer *kv, Pass *pass);
+KvRoom window_room(const KvLayer *kv, Scratch *scratch, uint32_t rows);
 KvView window_view(const KvLayer *kv, KvRoom room, const Sequence *sequence);
 
 #endif

@@ -25,20 +25,51 @@ typedef struct {
     uint32_t *head_rows; /* heads x tokens: the operands' rows of each head */
 } HeadBlock;
 
-static HeadBlock take_block(const MlaSpec *spec, Pass *pass, uint32_t tokens) {
+static HeadBlock take_block(const MlaSpec *spec, Scratch *scratch, uint32_t tokens) {
     uint32_t query_size = spec->plain_size + spec->shared_size;
     HeadBlock block;
-    block.queries = pass_buffer(pass, tokens, spec->heads * query_size);
-    block.absorbed = pass_buffer(pass, tokens, spec->heads * (spec->latent_size + spec->shared_size));
-    block.attended = pass_buffer(pass, tokens, spec->heads * spec->latent_size);
-    block.plain_queries =
-        pass_operand(pass, buffer_columns(buffer_split(block.queries, query_size), 0, spec->plain_size));
-    block.latents = pass_operand(pass, buffer_split(block.attended, spec->latent_size));
-    block.values = pass_operand(pass, pass_buffer(pass, tokens, spec->heads * spec->value_size));
-    block.head_rows = pass_host_memory(pass, (size_t)spec->heads * tokens * sizeof *block.head_rows);
-    for (uint32_t i = 0; !pass_is_measuring(pass) && i < spec->heads * tokens; i++)
-        block.head_rows[i] = i % tokens * spec->heads + i / tokens;
+    block.queries = scratch_buffer(scratch, tokens, spec->heads * query_size);
+    block.absorbed = scratch_buffer(scratch, tokens, spec->heads * (spec->latent_size + spec->shared_size));
+    block.attended = scratch_buffer(scratch, tokens, spec->heads * spec->latent_size);
+    block.plain_queries = scratch_operand(
+        scratch, buffer_columns(buffer_split(block.queries, query_size), 0, spec->plain_size));
+    block.latents = scratch_operand(scratch, buffer_split(block.attended, spec->latent_size));
+    block.values = scratch_operand(scratch, scratch_buffer(scratch, tokens, spec->heads * spec->value_size));
+    block.head_rows = scratch_host_memory(scratch, (size_t)spec->heads * tokens * sizeof *block.head_rows);
     return block;
+}
+
+typedef struct {
+    Operand input;
+    Operand query_input; /* the queries' latents, or the input itself if they have none */
+    Buffer keys;
+    HeadBlock block;
+} MlaScratch;
+
+static MlaScratch take_scratch(const Mla *mla, Scratch *scratch, Buffer in) {
+    const MlaSpec *spec = &mla->weights.spec;
+    MlaScratch taken;
+    taken.input = scratch_operand(scratch, in);
+    taken.query_input =
+        spec->query_rank ? scratch_new_operand(scratch, in.rows, spec->query_rank) : taken.input;
+    taken.keys = scratch_buffer(scratch, in.rows, mla->kv.shape.key_size);
+    taken.block = take_block(spec, scratch, min_u64(in.rows, BLOCK_TOKENS));
+    return taken;
+}
+
+static void measure(const Layer *layer, Scratch *scratch, Buffer in) {
+    const Mla *mla = (const Mla *)layer;
+    const KeySelector *selector = mla->weights.spec.selector;
+    take_scratch(mla, scratch, in);
+    if (selector)
+        selector->measure(selector, scratch, in.rows);
+}
+
+static void list_head_rows(const MlaSpec *spec, const HeadBlock *block) {
+    uint32_t tokens = block->queries.rows;
+    for (uint32_t head = 0; head < spec->heads; head++)
+        for (uint32_t token = 0; token < tokens; token++)
+            block->head_rows[head * tokens + token] = token * spec->heads + head;
 }
 
 /* Applies each head's matrix of the stack to that head's rows, and writes the start of its part of `out`. */
@@ -108,28 +139,23 @@ static void compress(const Mla *mla, Pass *pass, const Operand *input, Buffer ke
 static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     const Mla *mla = (const Mla *)layer;
     const MlaSpec *spec = &mla->weights.spec;
-    Operand input = pass_operand(pass, in);
-    Operand query_input =
-        spec->query_rank ? pass_operand(pass, pass_buffer(pass, in.rows, spec->query_rank)) : input;
-    Buffer keys = pass_buffer(pass, in.rows, mla->kv.shape.key_size);
-    HeadBlock block = take_block(spec, pass, min_u64(in.rows, BLOCK_TOKENS));
-    if (!pass_is_measuring(pass))
-        compress(mla, pass, &input, keys, query_input.values);
-    AttentionArgs work = {.scale = rope_score_factor(spec->rope) /
-                                   sqrtf((float)(spec->plain_size + spec->shared_size)),
-                          .selector = spec->selector};
+    MlaScratch work = take_scratch(mla, &pass->scratch, in);
+    list_head_rows(spec, &work.block);
+    compress(mla, pass, &work.input, work.keys, work.query_input.values);
+    float scale = rope_score_factor(spec->rope) / sqrtf((float)(spec->plain_size + spec->shared_size));
+    AttentionArgs args = {.scale = scale, .selector = spec->selector};
     if (spec->selector)
-        TRY(spec->selector->select(spec->selector, pass, &input, &query_input, &work.chosen));
+        args.chosen = spec->selector->select(spec->selector, pass, &work.input, &work.query_input);
 
-    for (; !pass_is_measuring(pass) && work.first_row < in.rows; work.first_row += BLOCK_TOKENS) {
-        uint32_t count = min_u64(BLOCK_TOKENS, in.rows - work.first_row);
-        work.queries = buffer_rows(block.absorbed, 0, count);
-        work.keys = buffer_rows(keys, work.first_row, count);
-        work.out = buffer_rows(block.attended, 0, count);
+    for (; args.first_row < in.rows; args.first_row += BLOCK_TOKENS) {
+        uint32_t count = min_u64(BLOCK_TOKENS, in.rows - args.first_row);
+        args.queries = buffer_rows(work.block.absorbed, 0, count);
+        args.keys = buffer_rows(work.keys, args.first_row, count);
+        args.out = buffer_rows(work.block.attended, 0, count);
         TRY(pass_check(pass));
-        absorb_queries(mla, pass, &block, &query_input, &work);
-        kv_layer_attend(&mla->kv, pass, &work);
-        expand_outputs(mla, pass, &block, buffer_rows(out, work.first_row, count));
+        absorb_queries(mla, pass, &work.block, &work.query_input, &args);
+        kv_layer_attend(&mla->kv, pass, &args);
+        expand_outputs(mla, pass, &work.block, buffer_rows(out, args.first_row, count));
     }
     return STATUS_OK;
 }
@@ -160,7 +186,7 @@ const Layer *mla_create(NetworkBuilder *builder, const MlaSpec *spec) {
     Mla *mla = builder_allocate(builder, sizeof *mla);
     if (!mla)
         return NULL;
-    mla->kv.layer = (Layer){.forward = forward, .batches = !spec->selector};
+    mla->kv.layer = (Layer){.forward = forward, .measure = measure};
     mla->weights.spec = *spec;
     kv_layer_init(&mla->kv, builder,
                   (KvCache){builder->kv_type, 1, key_size, spec->latent_size, .latent = true,

@@ -5,12 +5,12 @@
 #include <string.h>
 
 struct Rope {
+    Preparation preparation; /* computes the angles of each pass */
     RopeSpec spec;
     uint32_t pairs, lag;
     bool inverse;
     const Rope *original; /* whose frequencies it has: itself, unless it is a variant */
     float base, magnitude, score_factor;
-    Buffer angles;                        /* of the current pass */
     const float *divisors;                /* a GGUF's form of Llama 3 and proportional scaling; may be NULL */
     float frequencies[MAX_HEAD_SIZE / 2]; /* radians a token */
 };
@@ -125,28 +125,49 @@ static void apply_scaling(Rope *rope, NetworkBuilder *builder) {
     }
 }
 
-static void compute_angles(void *shared, Pass *pass) {
-    Rope *variant = shared;
+static float *take_angles(const Rope *variant, Scratch *scratch, uint32_t rows, SharedRows *angles) {
+    size_t columns = 2 * (size_t)variant->original->pairs;
+    float *table = scratch_host_memory(scratch, rows * columns * sizeof *table);
+    *angles = scratch_shared_rows(scratch, rows, columns);
+    return table;
+}
+
+static void measure_angles(const Preparation *preparation, Scratch *scratch, uint32_t rows) {
+    SharedRows angles;
+    take_angles((const Rope *)preparation, scratch, rows, &angles);
+}
+
+/* Writes the cosines of one position's angles, and then their sines. */
+static void fill_row(const Rope *variant, const float *frequencies, uint32_t position, float *row) {
     const Rope *rope = variant->original;
-    float *table = pass_host_memory(pass, (size_t)pass->token_count * 2 * rope->pairs * sizeof *table);
-    variant->angles = pass_buffer(pass, pass->token_count, 2 * rope->pairs);
-    pass_share_rows(pass, &variant->angles);
-    if (pass_is_measuring(pass))
-        return;
+    float turns = ((float)position - (float)variant->lag) * (variant->inverse ? -1.0f : 1.0f);
+    for (uint32_t pair = 0; pair < rope->pairs; pair++) {
+        float angle = turns * frequencies[pair];
+        row[pair] = cosf(angle) * rope->magnitude;
+        row[rope->pairs + pair] = sinf(angle) * rope->magnitude;
+    }
+}
+
+static void compute_angles(const Preparation *preparation, Pass *pass) {
+    const Rope *variant = (const Rope *)preparation;
+    const Rope *rope = variant->original;
+    SharedRows *angles = &pass->prepared[preparation->index].rows;
+    float *table = take_angles(variant, &pass->scratch, pass->request.rows, angles);
     float frequencies[MAX_HEAD_SIZE / 2];
     for (uint32_t pair = 0; pair < rope->pairs; pair++)
         frequencies[pair] = rope->frequencies[pair] / (rope->divisors ? rope->divisors[pair] : 1);
-    for (uint32_t token = 0; token < pass->token_count; token++) {
-        float *row = table + (size_t)token * 2 * rope->pairs;
-        float position =
-            ((float)pass_position(pass, token) - (float)variant->lag) * (variant->inverse ? -1.0f : 1.0f);
-        for (uint32_t pair = 0; pair < rope->pairs; pair++) {
-            float angle = position * frequencies[pair];
-            row[pair] = cosf(angle) * rope->magnitude;
-            row[rope->pairs + pair] = sinf(angle) * rope->magnitude;
-        }
+    for (uint32_t s = 0; s < pass->request.sequence_count; s++) {
+        const Sequence *sequence = &pass->request.sequences[s];
+        for (uint32_t row = 0; row < sequence->rows; row++)
+            fill_row(variant, frequencies, sequence->position + row,
+                     table + (size_t)(sequence->first_row + row) * angles->here.columns);
     }
-    pass->device->ops->upload(pass->device, variant->angles, table);
+    pass->device->ops->upload(pass->device, angles->here, table);
+}
+
+static void add_preparation(Rope *rope, NetworkBuilder *builder) {
+    rope->preparation = (Preparation){.begin = compute_angles, .measure = measure_angles};
+    builder_add_preparation(builder, &rope->preparation);
 }
 
 const Rope *rope_create(NetworkBuilder *builder, RopeSpec spec) {
@@ -157,7 +178,8 @@ const Rope *rope_create(NetworkBuilder *builder, RopeSpec spec) {
     Rope *rope = builder_allocate(builder, sizeof *rope);
     if (!rope)
         return NULL;
-    *rope = (Rope){spec, spec.rotated / 2, .original = rope, .magnitude = 1, .score_factor = 1};
+    *rope =
+        (Rope){.spec = spec, .pairs = spec.rotated / 2, .original = rope, .magnitude = 1, .score_factor = 1};
     rope->base = spec.base_keys
                      ? config_real_or(builder, spec.base_keys, spec.default_base)
                      : rope_real(rope, builder, "rope_theta", "rope_theta|rope.freq_base", spec.default_base);
@@ -169,7 +191,7 @@ const Rope *rope_create(NetworkBuilder *builder, RopeSpec spec) {
         if (weights_exist(builder, "rope_freqs"))
             weights_host_vector(builder, "rope_freqs", rope->pairs, &rope->divisors);
     }
-    builder_add_preparation(builder, (Preparation){compute_angles, rope});
+    add_preparation(rope, builder);
     return rope;
 }
 
@@ -177,8 +199,8 @@ const Rope *rope_variant(NetworkBuilder *builder, const Rope *rope, uint32_t lag
     Rope *variant = builder_allocate(builder, sizeof *variant);
     if (!variant)
         return NULL;
-    *variant = (Rope){rope->spec, .lag = lag, .inverse = inverse, .original = rope->original};
-    builder_add_preparation(builder, (Preparation){compute_angles, variant});
+    *variant = (Rope){.spec = rope->spec, .lag = lag, .inverse = inverse, .original = rope->original};
+    add_preparation(variant, builder);
     return variant;
 }
 
@@ -201,7 +223,7 @@ float rope_score_factor(const Rope *rope) {
 
 void rope_apply_every(const Rope *rope, Pass *pass, Buffer x, uint32_t head_size, uint32_t first_row,
                       uint32_t step) {
-    Buffer angles = buffer_rows(rope->angles, first_row, x.rows);
+    Buffer angles = buffer_rows(pass->prepared[rope->preparation.index].rows.here, first_row, x.rows);
     angles.stride *= step;
     pass->device->ops->rope(pass->device, x, head_size, angles, rope->spec.pairing);
 }

@@ -28,29 +28,44 @@ void stream_norm_apply(const Norm *norm, const GatedStreamsSpec *spec, Pass *pas
                                     buffer_columns(norm->weight, at, spec->width), norm->epsilon);
 }
 
+typedef struct {
+    Operand normed, narrow;
+    Buffer gates;
+} ReaderScratch;
+
+/* Nothing else takes scratch while these are in use, so they are given back at once. */
+static ReaderScratch borrow_scratch(const GatedReader *reader, Scratch *scratch, Buffer stream) {
+    ScratchSize mark = scratch_mark(scratch);
+    ReaderScratch taken;
+    taken.normed = scratch_new_operand(scratch, stream.rows, stream.columns);
+    taken.narrow = scratch_new_operand(scratch, stream.rows, reader->spec.rank);
+    taken.gates = scratch_buffer(scratch, stream.rows, stream.columns);
+    scratch_release(scratch, mark);
+    return taken;
+}
+
+static void measure_reader(const Layer *layer, Scratch *scratch, Buffer in) {
+    borrow_scratch((const GatedReader *)layer, scratch, in);
+}
+
 /* Also makes the logits of the writing gates, unless they have no rows. */
 static void read_streams(const GatedReader *reader, Pass *pass, Buffer stream, Buffer out,
                          Buffer write_gates) {
     const GatedStreamsSpec *spec = &reader->spec;
-    Operand normed = pass_operand(pass, pass_buffer(pass, stream.rows, stream.columns));
-    Operand narrow = pass_operand(pass, pass_buffer(pass, stream.rows, spec->rank));
-    Buffer gates = pass_buffer(pass, stream.rows, stream.columns);
-    if (pass_is_measuring(pass))
-        return;
-
+    ReaderScratch work = borrow_scratch(reader, &pass->scratch, stream);
     Device *device = pass->device;
     float share = 1 / (float)spec->streams;
-    stream_norm_apply(reader->norm, spec, pass, stream, normed.values);
-    Product products[] = {linear_product(&reader->down, narrow.values),
+    stream_norm_apply(reader->norm, spec, pass, stream, work.normed.values);
+    Product products[] = {linear_product(&reader->down, work.narrow.values),
                           linear_product(&reader->write_gates, write_gates)};
     size_t count = write_gates.rows > 0 ? 2 : 1;
-    device->ops->multiply(device, &normed, products, count);
+    device->ops->multiply(device, &work.normed, products, count);
     for (size_t i = 0; i < count; i++)
         device->ops->scale(device, products[i].out, share);
-    device->ops->sigmoid_gate(device, narrow.values, narrow.values); /* SiLU */
-    linear_apply(&reader->up, pass, &narrow, gates);
-    device->ops->sigmoid_gate(device, normed.values, gates);
-    device->ops->sparse->mix_streams(device, out, normed.values, (Buffer){0}, spec->width, false);
+    device->ops->sigmoid_gate(device, work.narrow.values, work.narrow.values); /* SiLU */
+    linear_apply(&reader->up, pass, &work.narrow, work.gates);
+    device->ops->sigmoid_gate(device, work.normed.values, work.gates);
+    device->ops->sparse->mix_streams(device, out, work.normed.values, (Buffer){0}, spec->width, false);
     device->ops->scale(device, out, share);
 }
 
@@ -65,8 +80,9 @@ const Layer *gated_reader_create(NetworkBuilder *builder, const GatedStreamsSpec
     if (!reader)
         return NULL;
     NETWORK_NEEDS(builder->network, builder->layer, sparse);
-    *reader = (GatedReader){
-        {.forward = reader_forward}, *spec, .norm = stream_norm_create(builder, spec, names->norm)};
+    *reader = (GatedReader){{.forward = reader_forward, .measure = measure_reader},
+                            *spec,
+                            .norm = stream_norm_create(builder, spec, names->norm)};
     builder_use_kernel(
         builder, (KernelCheck){CHECK_STREAMS, .streams = {.streams = spec->streams, .width = spec->width}});
     uint32_t all = spec->streams * spec->width;
@@ -77,24 +93,39 @@ const Layer *gated_reader_create(NetworkBuilder *builder, const GatedStreamsSpec
     return &reader->layer;
 }
 
+typedef struct {
+    Buffer input, output; /* of the inner layer */
+    Buffer write_gates;
+} ResidualScratch;
+
+static ResidualScratch take_residual_scratch(const GatedStreamsSpec *spec, Scratch *scratch, Buffer in) {
+    ResidualScratch taken;
+    taken.input = scratch_buffer(scratch, in.rows, spec->width);
+    taken.output = scratch_buffer(scratch, in.rows, spec->width);
+    taken.write_gates = scratch_buffer(scratch, in.rows, spec->streams);
+    return taken;
+}
+
+static void measure_residual(const Layer *layer, Scratch *scratch, Buffer in) {
+    const GatedResidual *residual = (const GatedResidual *)layer;
+    ResidualScratch work = take_residual_scratch(&residual->reader->spec, scratch, in);
+    borrow_scratch(residual->reader, scratch, in);
+    layer_measure(residual->inner, scratch, work.input);
+    scratch_buffer(scratch, in.rows, in.columns);
+}
+
 static Status residual_forward(const Layer *layer, Pass *pass, Buffer in, Buffer stream) {
     const GatedResidual *residual = (const GatedResidual *)layer;
     const GatedStreamsSpec *spec = &residual->reader->spec;
-    Buffer input = pass_buffer(pass, in.rows, spec->width), output = pass_buffer(pass, in.rows, spec->width);
-    Buffer gates = pass_buffer(pass, in.rows, spec->streams);
-    ScratchSize used = pass->scratch_used;
-    read_streams(residual->reader, pass, in, input, gates);
-    pass->scratch_used = used;
-    if (!pass_is_measuring(pass))
-        pass_add_time(pass, WORK_DENSE);
-    TRY(layer_run(residual->inner, pass, input, output));
-    Buffer change = pass_buffer(pass, in.rows, in.columns);
-    if (pass_is_measuring(pass))
-        return STATUS_OK;
+    ResidualScratch work = take_residual_scratch(spec, &pass->scratch, in);
+    read_streams(residual->reader, pass, in, work.input, work.write_gates);
+    pass_add_time(pass, WORK_DENSE);
+    TRY(layer_run(residual->inner, pass, work.input, work.output));
 
     Device *device = pass->device;
-    device->ops->sparse->mix_streams(device, change, output, (Buffer){0}, spec->width, false);
-    device->ops->sigmoid_gate(device, change, gates);
+    Buffer change = scratch_buffer(&pass->scratch, in.rows, in.columns);
+    device->ops->sparse->mix_streams(device, change, work.output, (Buffer){0}, spec->width, false);
+    device->ops->sigmoid_gate(device, change, work.write_gates);
     device->ops->add(device, stream, change, 2);
     return STATUS_OK;
 }
@@ -103,6 +134,7 @@ const Layer *gated_residual_create(NetworkBuilder *builder, const Layer *reader,
     GatedResidual *residual = builder_allocate(builder, sizeof *residual);
     if (!residual)
         return NULL;
-    *residual = (GatedResidual){{.forward = residual_forward}, (const GatedReader *)reader, inner};
+    *residual = (GatedResidual){
+        {.forward = residual_forward, .measure = measure_residual}, (const GatedReader *)reader, inner};
     return &residual->layer;
 }

@@ -20,14 +20,21 @@ typedef struct {
     uint32_t width;
 } Step;
 
+/* Nothing else takes scratch while this is in use, so it is given back at once. */
+static Operand borrow_normed(Scratch *scratch, Buffer streams) {
+    ScratchSize mark = scratch_mark(scratch);
+    Operand normed = scratch_new_operand(scratch, streams.rows, streams.columns);
+    scratch_release(scratch, mark);
+    return normed;
+}
+
+static Buffer take_weights(const HyperReader *reader, Scratch *scratch, Buffer streams) {
+    return scratch_buffer(scratch, streams.rows, reader->projection.rows);
+}
+
 /* Also fills `weights`, as StreamWeighing lays them out. */
 static void read_streams(const HyperReader *reader, Pass *pass, Buffer streams, Buffer weights, Buffer out) {
-    ScratchSize used = pass->scratch_used;
-    Operand normed = pass_operand(pass, pass_buffer(pass, streams.rows, streams.columns));
-    pass->scratch_used = used;
-    if (pass_is_measuring(pass))
-        return;
-
+    Operand normed = borrow_normed(&pass->scratch, streams);
     Device *device = pass->device;
     device->ops->rms_norm(device, normed.values, streams, (Buffer){.columns = streams.columns},
                           reader->norm_epsilon);
@@ -38,9 +45,14 @@ static void read_streams(const HyperReader *reader, Pass *pass, Buffer streams, 
     norm_apply(reader->norm, pass, out, out);
 }
 
+static void measure_reader(const Layer *layer, Scratch *scratch, Buffer streams) {
+    take_weights((const HyperReader *)layer, scratch, streams);
+    borrow_normed(scratch, streams);
+}
+
 static Status read_only(const Layer *layer, Pass *pass, Buffer streams, Buffer out) {
     const HyperReader *reader = (const HyperReader *)layer;
-    read_streams(reader, pass, streams, pass_buffer(pass, streams.rows, reader->projection.rows), out);
+    read_streams(reader, pass, streams, take_weights(reader, &pass->scratch, streams), out);
     return STATUS_OK;
 }
 
@@ -53,7 +65,7 @@ const Layer *hyper_reader_create(NetworkBuilder *builder, const HyperSpec *spec,
     HyperReader *reader = builder_allocate(builder, sizeof *reader);
     if (!reader)
         return NULL;
-    *reader = (HyperReader){{.forward = read_only},
+    *reader = (HyperReader){{.forward = read_only, .measure = measure_reader},
                             spec->width,
                             spec->norm_epsilon,
                             .weighing = {spec->streams, spec->rounds, .epsilon = spec->epsilon},
@@ -69,21 +81,37 @@ const Layer *hyper_reader_create(NetworkBuilder *builder, const HyperSpec *spec,
     return &reader->layer;
 }
 
+typedef struct {
+    Buffer weights;
+    Buffer input, change; /* of the inner layer */
+} StepScratch;
+
+static StepScratch take_step_scratch(const Step *step, Scratch *scratch, Buffer in) {
+    StepScratch taken;
+    taken.weights = take_weights(step->reader, scratch, in);
+    taken.input = scratch_buffer(scratch, in.rows, step->width);
+    taken.change = scratch_buffer(scratch, in.rows, step->width);
+    return taken;
+}
+
+static void measure_step(const Layer *layer, Scratch *scratch, Buffer in) {
+    const Step *step = (const Step *)layer;
+    StepScratch work = take_step_scratch(step, scratch, in);
+    borrow_normed(scratch, in);
+    layer_measure(step->inner, scratch, work.input);
+}
+
 static Status run_step(const Layer *layer, Pass *pass, Buffer in, Buffer streams) {
     const Step *step = (const Step *)layer;
     uint32_t count = step->reader->weighing.streams;
-    Buffer weights = pass_buffer(pass, in.rows, step->reader->projection.rows);
-    Buffer input = pass_buffer(pass, in.rows, step->width);
-    Buffer change = pass_buffer(pass, in.rows, step->width);
-    read_streams(step->reader, pass, in, weights, input);
-    TRY(layer_run(step->inner, pass, input, change));
-    if (pass_is_measuring(pass))
-        return STATUS_OK;
+    StepScratch work = take_step_scratch(step, &pass->scratch, in);
+    read_streams(step->reader, pass, in, work.weights, work.input);
+    TRY(layer_run(step->inner, pass, work.input, work.change));
 
     Device *device = pass->device;
-    device->ops->sparse->mix_streams(device, streams, in, buffer_columns(weights, 2 * count, count * count),
-                                     step->width, false);
-    device->ops->sparse->mix_streams(device, streams, change, buffer_columns(weights, count, count),
+    device->ops->sparse->mix_streams(
+        device, streams, in, buffer_columns(work.weights, 2 * count, count * count), step->width, false);
+    device->ops->sparse->mix_streams(device, streams, work.change, buffer_columns(work.weights, count, count),
                                      step->width, true);
     return STATUS_OK;
 }
@@ -92,18 +120,23 @@ const Layer *hyper_step_create(NetworkBuilder *builder, const Layer *reader, con
     Step *step = builder_allocate(builder, sizeof *step);
     if (!step)
         return NULL;
-    *step = (Step){
-        {.forward = run_step}, (const HyperReader *)reader, inner, ((const HyperReader *)reader)->width};
+    *step = (Step){{.forward = run_step, .measure = measure_step},
+                   (const HyperReader *)reader,
+                   inner,
+                   ((const HyperReader *)reader)->width};
     return &step->layer;
+}
+
+static void measure_first_step(const Layer *layer, Scratch *scratch, Buffer in) {
+    const Step *step = (const Step *)layer;
+    layer_measure(step->inner, scratch, scratch_buffer(scratch, in.rows, step->width));
 }
 
 static Status run_first_step(const Layer *layer, Pass *pass, Buffer in, Buffer streams) {
     const Step *step = (const Step *)layer;
-    Buffer embedded = pass_buffer(pass, in.rows, step->width);
+    Buffer embedded = scratch_buffer(&pass->scratch, in.rows, step->width);
     TRY(layer_run(step->inner, pass, embedded, embedded));
-    if (!pass_is_measuring(pass))
-        pass->device->ops->sparse->mix_streams(pass->device, streams, embedded, (Buffer){0}, step->width,
-                                               false);
+    pass->device->ops->sparse->mix_streams(pass->device, streams, embedded, (Buffer){0}, step->width, false);
     return STATUS_OK;
 }
 
@@ -111,7 +144,7 @@ const Layer *hyper_start_create(NetworkBuilder *builder, uint32_t width, const L
     Step *step = builder_allocate(builder, sizeof *step);
     if (!step)
         return NULL;
-    *step = (Step){{.forward = run_first_step}, NULL, embedding, width};
+    *step = (Step){{.forward = run_first_step, .measure = measure_first_step}, NULL, embedding, width};
     NETWORK_NEEDS(builder->network, builder->layer, sparse);
     return &step->layer;
 }

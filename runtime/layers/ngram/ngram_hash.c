@@ -180,10 +180,10 @@ static void hash_token(const NgramHash *hash, const int32_t *tokens, uint32_t po
 }
 
 void ngram_hash_rows(const NgramHash *hash, const Pass *pass, uint32_t *rows) {
-    for (const Sequence *sequence = pass->sequences; sequence < pass->sequences + pass->sequence_count;
-         sequence++) {
+    for (uint32_t s = 0; s < pass->request.sequence_count; s++) {
+        const Sequence *sequence = &pass->request.sequences[s];
         int32_t *tokens = sequence->states[hash->layer.state_index];
-        memcpy(tokens + sequence->position, pass->tokens + sequence->first_row,
+        memcpy(tokens + sequence->position, pass->request.tokens + sequence->first_row,
                sequence->rows * sizeof *tokens);
         for (uint32_t i = 0; i < sequence->rows; i++)
             hash_token(hash, tokens, sequence->position + i,

@@ -9,32 +9,49 @@
 typedef struct {
     Layer layer;
     GatedStreamsSpec spec;
-    NgramTable *table;
+    const NgramTable *table;
     Linear key, value;
     const Norm *key_norm, *query_norm, *convolution_norm;
     ShortConvolution convolution;
 } NgramMemory;
 
+typedef struct {
+    Operand found;
+    Buffer keys, queries, value, gates;
+} NgramScratch;
+
+static NgramScratch take_scratch(const NgramMemory *memory, Scratch *scratch, Buffer in) {
+    NgramScratch taken;
+    taken.found = scratch_new_operand(scratch, in.rows, memory->key.weights.columns);
+    taken.keys = scratch_buffer(scratch, in.rows, in.columns);
+    taken.queries = scratch_buffer(scratch, in.rows, in.columns);
+    taken.value = scratch_buffer(scratch, in.rows, memory->spec.width);
+    taken.gates = scratch_buffer(scratch, in.rows, memory->spec.streams);
+    return taken;
+}
+
+static void measure(const Layer *layer, Scratch *scratch, Buffer in) {
+    convolution_measure(scratch, take_scratch((const NgramMemory *)layer, scratch, in).keys);
+}
+
 static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer stream) {
     const NgramMemory *memory = (const NgramMemory *)layer;
     const GatedStreamsSpec *spec = &memory->spec;
-    Operand found = pass_operand(pass, pass_buffer(pass, in.rows, memory->key.weights.columns));
-    Buffer keys = pass_buffer(pass, in.rows, in.columns), queries = pass_buffer(pass, in.rows, in.columns);
-    Buffer value = pass_buffer(pass, in.rows, spec->width), gates = pass_buffer(pass, in.rows, spec->streams);
-    if (pass_is_measuring(pass))
-        return STATUS_OK;
-
+    NgramScratch work = take_scratch(memory, &pass->scratch, in);
     Device *device = pass->device;
-    TRY(ngram_table_fetch(memory->table, pass, found.values));
-    Product products[] = {linear_product(&memory->key, keys), linear_product(&memory->value, value)};
-    device->ops->multiply(device, &found, products, COUNT_OF(products));
-    stream_norm_apply(memory->key_norm, spec, pass, keys, keys);
-    stream_norm_apply(memory->query_norm, spec, pass, in, queries);
-    device->ops->recurrent->agreement(device, gates, keys, queries);
+    TRY(ngram_table_fetch(memory->table, pass, work.found.values));
+    Product products[] = {linear_product(&memory->key, work.keys),
+                          linear_product(&memory->value, work.value)};
+    device->ops->multiply(device, &work.found, products, COUNT_OF(products));
+    stream_norm_apply(memory->key_norm, spec, pass, work.keys, work.keys);
+    stream_norm_apply(memory->query_norm, spec, pass, in, work.queries);
+    device->ops->recurrent->agreement(device, work.gates, work.keys, work.queries);
 
-    Buffer gated = keys, convolved = queries; /* whose memory is free now */
-    device->ops->sparse->mix_streams(device, gated, value, (Buffer){0}, spec->width, false);
-    device->ops->sigmoid_gate(device, gated, gates);
+    /* The memory of the keys and the queries is free now. */
+    Buffer gated = work.keys;
+    Buffer convolved = work.queries;
+    device->ops->sparse->mix_streams(device, gated, work.value, (Buffer){0}, spec->width, false);
+    device->ops->sigmoid_gate(device, gated, work.gates);
     device->ops->add(device, stream, gated, 1);
     stream_norm_apply(memory->convolution_norm, spec, pass, gated, gated);
     convolution_apply(&memory->convolution, pass, gated, convolved);
@@ -59,8 +76,9 @@ const Layer *ngram_memory_create(NetworkBuilder *builder, const GatedStreamsSpec
     if (!memory)
         return NULL;
     uint32_t row_size = read_row_size(builder, spec, hash->heads), all = spec->streams * spec->width;
-    *memory =
-        (NgramMemory){{.forward = forward}, *spec, .table = ngram_table_create(builder, hash, row_size)};
+    *memory = (NgramMemory){{.forward = forward, .measure = measure},
+                            *spec,
+                            .table = ngram_table_create(builder, hash, row_size)};
     linear_init(&memory->key, builder, "ple_key|ple.key_proj", all, hash->heads * row_size);
     linear_init(&memory->value, builder, "ple_value|ple.value_proj", spec->width, hash->heads * row_size);
     memory->key_norm = stream_norm_create(builder, spec, "ple_norm_key|ple.norm_key");

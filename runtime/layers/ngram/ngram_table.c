@@ -7,8 +7,10 @@
 /* Enough to keep a disk busy, and few enough that an expert's read does not wait long behind them. */
 enum { MAX_ROWS_IN_FLIGHT = 64, MAX_SHARDS = 4096 };
 
+typedef struct Fetch Fetch;
+
 typedef struct {
-    NgramTable *table;
+    Fetch *fetch;
     ReadRequest requests[PLANE_COUNT];
     uint32_t planes_left;
     StoredMatrix row;
@@ -16,29 +18,33 @@ typedef struct {
     uint8_t *room;
 } RowRead;
 
-/* The reads of the current pass. All that it points to is the pass's scratch. */
-typedef struct {
+/* The reads of one pass, in its scratch. */
+struct Fetch {
+    const NgramTable *table;
+    RowRead *reads; /* each goes on to another row when its own has landed */
+    size_t read_count;
+    uint8_t *room;
     ReadQueue *queue;
     uint32_t *rows;
     float *values;
     size_t started, count;
     uint32_t in_flight;
     ReadRequest failed; /* its error is 0 until one fails */
-} Fetch;
+};
 
 struct NgramTable {
+    Preparation preparation; /* starts the reads */
     const NgramHash *hash;
     uint32_t row_size, shard_rows;
     size_t row_room;
-    Fetch fetch;
     StoredMatrix shards[];
 };
 
 static void plane_done(ReadRequest *request);
 
 static void start_next_row(RowRead *read) {
-    NgramTable *table = read->table;
-    Fetch *fetch = &table->fetch;
+    Fetch *fetch = read->fetch;
+    const NgramTable *table = fetch->table;
     if (fetch->started == fetch->count || fetch->failed.error)
         return;
     read->place = fetch->started++;
@@ -56,7 +62,7 @@ static void start_next_row(RowRead *read) {
 
 static void plane_done(ReadRequest *request) {
     RowRead *read = request->user;
-    Fetch *fetch = &read->table->fetch;
+    Fetch *fetch = read->fetch;
     if (request->error && !fetch->failed.error)
         fetch->failed = *request;
     if (--read->planes_left > 0)
@@ -71,41 +77,55 @@ static void plane_done(ReadRequest *request) {
     start_next_row(read);
 }
 
-static void start_reads(void *shared, Pass *pass) {
-    NgramTable *table = shared;
-    size_t count = (size_t)pass->token_count * table->hash->heads, lanes = min_u64(count, MAX_ROWS_IN_FLIGHT);
-    uint32_t *rows = pass_host_memory(pass, count * sizeof *rows);
-    float *values = pass_host_memory(pass, count * table->row_size * sizeof *values);
-    RowRead *reads = pass_host_memory(pass, lanes * sizeof *reads);
-    uint8_t *room = pass_read_room(pass, lanes * table->row_room);
-    if (pass_is_measuring(pass) || !ngram_hash_is_sound(table->hash))
+static Fetch *take_scratch(const NgramTable *table, Scratch *scratch, uint32_t tokens, Fetch *fetch) {
+    size_t count = (size_t)tokens * table->hash->heads;
+    *fetch = (Fetch){.table = table, .count = count, .read_count = min_u64(count, MAX_ROWS_IN_FLIGHT)};
+    fetch->rows = scratch_host_memory(scratch, count * sizeof *fetch->rows);
+    fetch->values = scratch_host_memory(scratch, count * table->row_size * sizeof *fetch->values);
+    fetch->reads = scratch_host_memory(scratch, fetch->read_count * sizeof *fetch->reads);
+    fetch->room = scratch_read_room(scratch, fetch->read_count * table->row_room);
+    return scratch_host_memory(scratch, sizeof *fetch);
+}
+
+static void measure(const Preparation *preparation, Scratch *scratch, uint32_t rows) {
+    Fetch taken;
+    take_scratch((const NgramTable *)preparation, scratch, rows, &taken);
+}
+
+static void start_reads(const Preparation *preparation, Pass *pass) {
+    const NgramTable *table = (const NgramTable *)preparation;
+    Fetch taken;
+    Fetch *fetch = take_scratch(table, &pass->scratch, pass->request.rows, &taken);
+    *fetch = taken;
+    fetch->queue = pass->resources.queue;
+    pass->prepared[preparation->index].data = fetch;
+    if (!ngram_hash_is_sound(table->hash))
         return;
 
-    ngram_hash_rows(table->hash, pass, rows);
-    table->fetch = (Fetch){pass->queue, rows, values, .count = count};
-    for (size_t i = 0; i < lanes; i++) {
-        reads[i] = (RowRead){.table = table, .room = room + i * table->row_room};
-        start_next_row(&reads[i]);
+    ngram_hash_rows(table->hash, pass, fetch->rows);
+    for (size_t i = 0; i < fetch->read_count; i++) {
+        fetch->reads[i] = (RowRead){.fetch = fetch, .room = fetch->room + i * table->row_room};
+        start_next_row(&fetch->reads[i]);
     }
-    read_queue_advance(pass->queue, false);
+    read_queue_advance(fetch->queue, false);
 }
 
 /* After a failure or a cancel, reads may still be on their way into the pass's scratch. */
-static void stop_reads(void *shared) {
-    Fetch *fetch = &((NgramTable *)shared)->fetch;
+static void stop_reads(const Preparation *preparation, Pass *pass) {
+    Fetch *fetch = pass->prepared[preparation->index].data;
     fetch->count = fetch->started;
     while (fetch->in_flight > 0)
         read_queue_advance(fetch->queue, true);
 }
 
-Status ngram_table_fetch(NgramTable *table, Pass *pass, Buffer out) {
-    Fetch *fetch = &table->fetch;
+Status ngram_table_fetch(const NgramTable *table, Pass *pass, Buffer out) {
+    Fetch *fetch = pass->prepared[table->preparation.index].data;
     if (!ngram_hash_is_sound(table->hash))
         return FAIL(
             STATUS_DAMAGED,
             "%s: the offsets and sizes of the n-gram heads do not fit in their table of %u rows; fetch "
             "the model again",
-            pass->model_path, table->hash->rows);
+            pass->resources.model_path, table->hash->rows);
     while (fetch->in_flight > 0) {
         TRY(pass_check(pass));
         read_queue_advance(fetch->queue, true);
@@ -141,7 +161,7 @@ static StoredMatrix find_shard(NetworkBuilder *builder, const NgramTable *table,
     return weights_stored(builder, name, rows, table->row_size);
 }
 
-NgramTable *ngram_table_create(NetworkBuilder *builder, const NgramHash *hash, uint32_t row_size) {
+const NgramTable *ngram_table_create(NetworkBuilder *builder, const NgramHash *hash, uint32_t row_size) {
     uint32_t shard_rows = builder_reads_gguf(builder) ? hash->rows : rows_per_shard(builder, hash->rows);
     uint32_t shards = divide_up(hash->rows, shard_rows);
     if (shards > MAX_SHARDS)
@@ -156,8 +176,7 @@ NgramTable *ngram_table_create(NetworkBuilder *builder, const NgramHash *hash, u
         if (builder_ok(builder))
             table->row_room = max_u64(table->row_room, embedding_row_room(&table->shards[i]));
     }
-    builder_add_preparation(builder, (Preparation){start_reads, table});
-    if (builder_ok(builder))
-        builder->network->endings[builder->network->preparation_count - 1] = stop_reads;
+    table->preparation = (Preparation){.begin = start_reads, .measure = measure, .end = stop_reads};
+    builder_add_preparation(builder, &table->preparation);
     return table;
 }

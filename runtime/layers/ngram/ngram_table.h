@@ -9,8 +9,8 @@
 typedef struct NgramTable NgramTable;
 
 /* A token has a row of `row_size` values for each head. */
-NgramTable *ngram_table_create(NetworkBuilder *builder, const NgramHash *hash, uint32_t row_size);
+const NgramTable *ngram_table_create(NetworkBuilder *builder, const NgramHash *hash, uint32_t row_size);
 /* Waits for the rows of the pass's tokens, and copies them to `out`. */
-Status ngram_table_fetch(NgramTable *table, Pass *pass, Buffer out);
+Status ngram_table_fetch(const NgramTable *table, Pass *pass, Buffer out);
 
 #endif

@@ -1,6 +1,7 @@
 #include "runtime/layers/recurrent/convolution.h"
 
 #include "kernels/recurrent.h"
+#include "runtime/forward/rollback.h"
 
 /* Files have a row for each channel; kernels want one for each tap. */
 static void transpose_taps(const void *context, const Matrix *stored, void *to) {
@@ -30,15 +31,29 @@ void convolution_init(ShortConvolution *convolution, NetworkBuilder *builder, co
     recurrent_state_init(&convolution->history, builder, 1, (taps - 1) * dilation, channels);
 }
 
+static void convolve_sequence(const ShortConvolution *convolution, Pass *pass, const Sequence *sequence,
+                              Buffer in, Buffer out) {
+    RecurrentPages history = recurrent_state_advance(&convolution->history, sequence);
+    Convolution args = {.weights = convolution->weights,
+                        .dilation = convolution->dilation,
+                        .silu = true,
+                        .before = recurrent_state_buffer(&convolution->history, history.before),
+                        .after = recurrent_state_buffer(&convolution->history, history.after)};
+    pass->device->ops->recurrent->convolve(pass->device, sequence_rows(sequence, out),
+                                           sequence_rows(sequence, in), &args);
+}
+
+static void replay(const void *owner, Pass *pass, const Sequence *sequence, const Buffer *inputs) {
+    Buffer unused_out = scratch_buffer(&pass->scratch, inputs[0].rows, inputs[0].columns);
+    convolve_sequence(owner, pass, sequence, inputs[0], unused_out);
+}
+
+void convolution_measure(Scratch *scratch, Buffer in) {
+    rollback_measure(scratch, &in, 1);
+}
+
 void convolution_apply(const ShortConvolution *convolution, Pass *pass, Buffer in, Buffer out) {
-    for (const Sequence *sequence = pass->sequences; sequence < pass->sequences + pass->sequence_count;
-         sequence++) {
-        RecurrentPages history = recurrent_state_advance(&convolution->history, sequence);
-        pass->device->ops->recurrent->convolve(
-            pass->device, buffer_rows(out, sequence->first_row, sequence->rows),
-            buffer_rows(in, sequence->first_row, sequence->rows),
-            &(Convolution){convolution->weights, convolution->dilation, .silu = true,
-                           .before = recurrent_state_buffer(&convolution->history, history.before),
-                           .after = recurrent_state_buffer(&convolution->history, history.after)});
-    }
+    rollback_record(pass, replay, convolution, &in, 1);
+    for (uint32_t s = 0; s < pass->request.sequence_count; s++)
+        convolve_sequence(convolution, pass, &pass->request.sequences[s], in, out);
 }

@@ -15,5 +15,6 @@ void convolution_init(ShortConvolution *convolution, NetworkBuilder *builder, co
                       uint32_t channels, uint32_t taps, uint32_t dilation);
 /* For all of the pass's sequences. `out` does not overlap `in`. */
 void convolution_apply(const ShortConvolution *convolution, Pass *pass, Buffer in, Buffer out);
+void convolution_measure(Scratch *scratch, Buffer in);
 
 #endif

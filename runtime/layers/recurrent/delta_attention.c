@@ -13,38 +13,60 @@ typedef struct {
     DeltaMemory memory;
 } DeltaAttention;
 
+typedef struct {
+    Operand input, narrow[LOW_RANKS], answers;
+    Buffer projected[PARTS], convolved[PARTS];
+    DeltaInputs inputs;
+} DeltaAttentionScratch;
+
+static DeltaAttentionScratch take_scratch(const DeltaAttention *attention, Scratch *scratch, Buffer in) {
+    const DeltaSpec *spec = &attention->memory.spec;
+    DeltaAttentionScratch taken;
+    taken.input = scratch_operand(scratch, in);
+    for (size_t i = 0; i < PARTS; i++) {
+        taken.projected[i] = scratch_buffer(scratch, in.rows, attention->projections[i].weights.rows);
+        taken.convolved[i] = scratch_buffer(scratch, in.rows, taken.projected[i].columns);
+    }
+    for (size_t i = 0; i < LOW_RANKS; i++)
+        taken.narrow[i] = scratch_new_operand(scratch, in.rows, spec->key_size);
+    /* Once they are convolved, the projections' memory is free for the decays, the gates and the answers. */
+    taken.inputs = (DeltaInputs){.queries = taken.convolved[QUERY],
+                                 .keys = taken.convolved[KEY],
+                                 .values = taken.convolved[VALUE],
+                                 .strengths = scratch_buffer(scratch, in.rows, spec->value_heads),
+                                 .decays = taken.projected[QUERY],
+                                 .gates = taken.projected[KEY]};
+    taken.answers = scratch_operand(scratch, taken.projected[VALUE]);
+    return taken;
+}
+
+static void measure(const Layer *layer, Scratch *scratch, Buffer in) {
+    DeltaAttentionScratch work = take_scratch((const DeltaAttention *)layer, scratch, in);
+    for (size_t i = 0; i < PARTS; i++)
+        convolution_measure(scratch, work.projected[i]);
+    delta_memory_measure(scratch, &work.inputs);
+}
+
 static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     const DeltaAttention *attention = (const DeltaAttention *)layer;
-    const DeltaSpec *spec = &attention->memory.spec;
-    Operand input = pass_operand(pass, in), narrow[LOW_RANKS];
-    Buffer projected[PARTS], convolved[PARTS], strengths = pass_buffer(pass, in.rows, spec->value_heads);
-    Product products[PARTS + LOW_RANKS + 1] = {[PARTS + LOW_RANKS] =
-                                                   linear_product(&attention->strengths, strengths)};
-    for (size_t i = 0; i < PARTS; i++) {
-        projected[i] = pass_buffer(pass, in.rows, attention->projections[i].weights.rows);
-        convolved[i] = pass_buffer(pass, in.rows, projected[i].columns);
-        products[i] = linear_product(&attention->projections[i], projected[i]);
-    }
-    for (size_t i = 0; i < LOW_RANKS; i++) {
-        narrow[i] = pass_operand(pass, pass_buffer(pass, in.rows, spec->key_size));
-        products[PARTS + i] = linear_product(&attention->down[i], narrow[i].values);
-    }
-    /* Once they are convolved, the projections' memory is free. */
-    DeltaInputs inputs = {convolved[QUERY],           convolved[KEY],         convolved[VALUE], strengths,
-                          .decays = projected[QUERY], .gates = projected[KEY]};
-    Operand answers = pass_operand(pass, projected[VALUE]);
-    if (pass_is_measuring(pass))
-        return STATUS_OK;
-
-    pass->device->ops->multiply(pass->device, &input, products, COUNT_OF(products));
-    pass_add_time(pass, WORK_DENSE);
+    DeltaAttentionScratch work = take_scratch(attention, &pass->scratch, in);
+    Product products[PARTS + LOW_RANKS + 1];
+    size_t count = 0;
     for (size_t i = 0; i < PARTS; i++)
-        convolution_apply(&attention->convolutions[i], pass, projected[i], convolved[i]);
-    pass_add_time(pass, WORK_ATTENTION);
-    linear_apply(&attention->up[DECAY], pass, &narrow[DECAY], inputs.decays);
-    linear_apply(&attention->up[GATE], pass, &narrow[GATE], inputs.gates);
+        products[count++] = linear_product(&attention->projections[i], work.projected[i]);
+    for (size_t i = 0; i < LOW_RANKS; i++)
+        products[count++] = linear_product(&attention->down[i], work.narrow[i].values);
+    products[count++] = linear_product(&attention->strengths, work.inputs.strengths);
+    pass->device->ops->multiply(pass->device, &work.input, products, count);
     pass_add_time(pass, WORK_DENSE);
-    delta_memory_apply(&attention->memory, pass, &inputs, &answers, out);
+
+    for (size_t i = 0; i < PARTS; i++)
+        convolution_apply(&attention->convolutions[i], pass, work.projected[i], work.convolved[i]);
+    pass_add_time(pass, WORK_ATTENTION);
+    linear_apply(&attention->up[DECAY], pass, &work.narrow[DECAY], work.inputs.decays);
+    linear_apply(&attention->up[GATE], pass, &work.narrow[GATE], work.inputs.gates);
+    pass_add_time(pass, WORK_DENSE);
+    delta_memory_apply(&attention->memory, pass, &work.inputs, &work.answers, out);
     return STATUS_OK;
 }
 
@@ -63,7 +85,7 @@ const Layer *delta_attention_create(NetworkBuilder *builder, const DeltaSpec *sp
     DeltaAttention *attention = builder_allocate(builder, sizeof *attention);
     if (!attention)
         return NULL;
-    attention->layer.forward = forward;
+    attention->layer = (Layer){.forward = forward, .measure = measure};
     delta_memory_init(&attention->memory, builder, spec, &names, spec->key_size);
     uint32_t inner = spec->key_heads * spec->key_size;
     for (size_t i = 0; i < PARTS; i++) {

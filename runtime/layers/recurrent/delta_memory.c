@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "runtime/forward/rollback.h"
+
 static void rates_from_logarithms(const void *context, const Matrix *stored, void *to) {
     (void)context;
     float *rates = to;
@@ -52,28 +54,52 @@ void delta_memory_init(DeltaMemory *memory, NetworkBuilder *builder, const Delta
     recurrent_state_init(&memory->states, builder, heads, spec->key_size, spec->value_size);
 }
 
+/* The inputs that the states depend on, in the order that they are recorded for a rollback. */
+enum { QUERIES, KEYS, VALUES, STRENGTHS, DECAYS, RULE_INPUTS };
+
+static void list_rule_inputs(const DeltaInputs *inputs, Buffer list[RULE_INPUTS]) {
+    list[QUERIES] = inputs->queries;
+    list[KEYS] = inputs->keys;
+    list[VALUES] = inputs->values;
+    list[STRENGTHS] = inputs->strengths;
+    list[DECAYS] = inputs->decays;
+}
+
 static void run_sequence(const DeltaMemory *memory, Device *device, const Sequence *sequence,
-                         const DeltaInputs *inputs, Buffer answers) {
-    uint32_t first = sequence->first_row, rows = sequence->rows;
+                         const Buffer *inputs, Buffer answers) {
     RecurrentPages states = recurrent_state_advance(&memory->states, sequence);
     DeltaRule rule = rule_shape(&memory->spec);
-    rule.queries = buffer_rows(inputs->queries, first, rows);
-    rule.keys = buffer_rows(inputs->keys, first, rows);
-    rule.values = buffer_rows(inputs->values, first, rows);
-    rule.strengths = buffer_rows(inputs->strengths, first, rows);
-    rule.decays = buffer_rows(inputs->decays, first, rows);
+    rule.queries = sequence_rows(sequence, inputs[QUERIES]);
+    rule.keys = sequence_rows(sequence, inputs[KEYS]);
+    rule.values = sequence_rows(sequence, inputs[VALUES]);
+    rule.strengths = sequence_rows(sequence, inputs[STRENGTHS]);
+    rule.decays = sequence_rows(sequence, inputs[DECAYS]);
     rule.decay_bias = memory->decay_bias;
     rule.rates = memory->rates;
     rule.before = states.before;
     rule.after = states.after;
-    device->ops->recurrent->delta_rule(device, buffer_rows(answers, first, rows), &rule);
+    device->ops->recurrent->delta_rule(device, sequence_rows(sequence, answers), &rule);
+}
+
+static void replay(const void *owner, Pass *pass, const Sequence *sequence, const Buffer *inputs) {
+    Buffer unused_answers = scratch_buffer(&pass->scratch, inputs[VALUES].rows, inputs[VALUES].columns);
+    run_sequence(owner, pass->device, sequence, inputs, unused_answers);
+}
+
+void delta_memory_measure(Scratch *scratch, const DeltaInputs *inputs) {
+    Buffer list[RULE_INPUTS];
+    list_rule_inputs(inputs, list);
+    rollback_measure(scratch, list, RULE_INPUTS);
 }
 
 void delta_memory_apply(const DeltaMemory *memory, Pass *pass, const DeltaInputs *inputs,
                         const Operand *answers, Buffer out) {
     Device *device = pass->device;
-    for (uint32_t i = 0; i < pass->sequence_count; i++)
-        run_sequence(memory, device, &pass->sequences[i], inputs, answers->values);
+    Buffer list[RULE_INPUTS];
+    list_rule_inputs(inputs, list);
+    rollback_record(pass, replay, memory, list, RULE_INPUTS);
+    for (uint32_t s = 0; s < pass->request.sequence_count; s++)
+        run_sequence(memory, device, &pass->request.sequences[s], list, answers->values);
     device->ops->recurrent->gated_norm(device, answers->values, memory->norm, memory->spec.norm_epsilon,
                                        inputs->gates, memory->spec.gate);
     pass_add_time(pass, WORK_ATTENTION);

@@ -38,5 +38,6 @@ void delta_memory_init(DeltaMemory *memory, NetworkBuilder *builder, const Delta
 /* For all of the pass's sequences. `answers` is room for as many values as the inputs have. */
 void delta_memory_apply(const DeltaMemory *memory, Pass *pass, const DeltaInputs *inputs,
                         const Operand *answers, Buffer out);
+void delta_memory_measure(Scratch *scratch, const DeltaInputs *inputs);
 
 #endif

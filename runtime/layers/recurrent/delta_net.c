@@ -45,41 +45,67 @@ static void split_qkv(const DeltaSpec *spec, Buffer qkv, DeltaInputs *inputs) {
     inputs->values = buffer_columns(qkv, 2 * key_width, qkv.columns - 2 * key_width);
 }
 
+typedef struct {
+    Operand input, answers;
+    Buffer qkv, convolved;
+    DeltaInputs inputs;  /* whose queries, keys and values are the parts of `convolved` */
+    Buffer wide, narrow; /* what the two fused projections give; without rows where they are not fused */
+} DeltaNetScratch;
+
+static DeltaNetScratch take_scratch(const DeltaNet *net, Scratch *scratch, Buffer in) {
+    const DeltaSpec *spec = &net->memory.spec;
+    uint32_t channels = net->convolution.weights.columns;
+    uint32_t value_width = spec->value_heads * spec->value_size;
+    DeltaNetScratch taken;
+    taken.input = scratch_operand(scratch, in);
+    taken.qkv = scratch_buffer(scratch, in.rows, channels);
+    taken.convolved = scratch_buffer(scratch, in.rows, channels);
+    split_qkv(spec, taken.convolved, &taken.inputs);
+    taken.inputs.gates = scratch_buffer(scratch, in.rows, value_width);
+    taken.inputs.strengths = scratch_buffer(scratch, in.rows, spec->value_heads);
+    taken.inputs.decays = scratch_buffer(scratch, in.rows, spec->value_heads);
+    taken.wide = scratch_buffer(scratch, net->qkv_and_gates.fused ? in.rows : 0, channels + value_width);
+    taken.narrow =
+        scratch_buffer(scratch, net->strengths_and_decays.fused ? in.rows : 0, 2 * (size_t)spec->value_heads);
+    /* Once `qkv` is convolved, its memory is free. */
+    Buffer answers = {
+        .memory = taken.qkv.memory, .rows = in.rows, .columns = value_width, .stride = value_width};
+    taken.answers = scratch_operand(scratch, answers);
+    return taken;
+}
+
+static void measure(const Layer *layer, Scratch *scratch, Buffer in) {
+    DeltaNetScratch work = take_scratch((const DeltaNet *)layer, scratch, in);
+    convolution_measure(scratch, work.qkv);
+    delta_memory_measure(scratch, &work.inputs);
+}
+
+/* Fills `qkv`, and the gates, strengths and decays of the inputs. */
+static void project(const DeltaNet *net, Pass *pass, const DeltaNetScratch *work) {
+    const DeltaSpec *spec = &net->memory.spec;
+    Device *device = pass->device;
+    DeltaInputs parts = work->inputs;
+    split_qkv(spec, work->qkv, &parts);
+    Product products[4];
+    size_t count = pair_products(&net->qkv_and_gates, work->wide, work->qkv, parts.gates, products);
+    count += pair_products(&net->strengths_and_decays, work->narrow, parts.strengths, parts.decays,
+                           products + count);
+    device->ops->multiply(device, &work->input, products, count);
+    pass_add_time(pass, WORK_DENSE);
+    if (net->qkv_and_gates.fused)
+        separate(device, work->wide, spec->key_heads,
+                 (Buffer[]){parts.queries, parts.keys, parts.values, parts.gates}, 4, work->convolved);
+    if (net->strengths_and_decays.fused)
+        separate(device, work->narrow, spec->key_heads, (Buffer[]){parts.strengths, parts.decays}, 2,
+                 work->convolved);
+}
+
 static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     const DeltaNet *net = (const DeltaNet *)layer;
-    const DeltaSpec *spec = &net->memory.spec;
-    uint32_t channels = net->convolution.weights.columns, value_width = spec->value_heads * spec->value_size;
-    Operand input = pass_operand(pass, in);
-    Buffer qkv = pass_buffer(pass, in.rows, channels), convolved = pass_buffer(pass, in.rows, channels);
-    DeltaInputs inputs;
-    inputs.gates = pass_buffer(pass, in.rows, value_width);
-    inputs.strengths = pass_buffer(pass, in.rows, spec->value_heads);
-    inputs.decays = pass_buffer(pass, in.rows, spec->value_heads);
-    Buffer wide = pass_buffer(pass, net->qkv_and_gates.fused ? in.rows : 0, channels + value_width);
-    Buffer narrow =
-        pass_buffer(pass, net->strengths_and_decays.fused ? in.rows : 0, 2 * (size_t)spec->value_heads);
-    /* Once `qkv` is convolved, its memory is free. */
-    Operand answers = pass_operand(pass, (Buffer){qkv.memory, in.rows, value_width, value_width});
-    if (pass_is_measuring(pass))
-        return STATUS_OK;
-
-    Device *device = pass->device;
-    Product products[4];
-    size_t count = pair_products(&net->qkv_and_gates, wide, qkv, inputs.gates, products);
-    count +=
-        pair_products(&net->strengths_and_decays, narrow, inputs.strengths, inputs.decays, products + count);
-    device->ops->multiply(device, &input, products, count);
-    pass_add_time(pass, WORK_DENSE);
-    split_qkv(spec, qkv, &inputs);
-    if (net->qkv_and_gates.fused)
-        separate(device, wide, spec->key_heads,
-                 (Buffer[]){inputs.queries, inputs.keys, inputs.values, inputs.gates}, 4, convolved);
-    if (net->strengths_and_decays.fused)
-        separate(device, narrow, spec->key_heads, (Buffer[]){inputs.strengths, inputs.decays}, 2, convolved);
-
-    convolution_apply(&net->convolution, pass, qkv, convolved);
-    split_qkv(spec, convolved, &inputs);
-    delta_memory_apply(&net->memory, pass, &inputs, &answers, out);
+    DeltaNetScratch work = take_scratch(net, &pass->scratch, in);
+    project(net, pass, &work);
+    convolution_apply(&net->convolution, pass, work.qkv, work.convolved);
+    delta_memory_apply(&net->memory, pass, &work.inputs, &work.answers, out);
     return STATUS_OK;
 }
 
@@ -91,7 +117,7 @@ const Layer *delta_net_create(NetworkBuilder *builder, const DeltaSpec *spec, De
     DeltaNet *net = builder_allocate(builder, sizeof *net);
     if (!net)
         return NULL;
-    net->layer.forward = forward;
+    net->layer = (Layer){.forward = forward, .measure = measure};
     delta_memory_init(&net->memory, builder, spec, &names, 1);
     uint32_t heads = spec->value_heads, value_width = heads * spec->value_size;
     uint32_t channels = 2 * spec->key_heads * spec->key_size + value_width;

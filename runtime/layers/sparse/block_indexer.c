@@ -27,26 +27,38 @@ static void project(const BlockIndexer *indexer, Pass *pass, const Operand *inpu
     pass_add_time(pass, WORK_DENSE);
 }
 
-static Status select_blocks(const KeySelector *selector, Pass *pass, const Operand *input,
-                            const Operand *query_input, Buffer *chosen) {
+typedef struct {
+    Buffer chosen, queries, keys;
+} BlockIndexerScratch;
+
+static BlockIndexerScratch take_scratch(const BlockIndexer *indexer, Scratch *scratch, uint32_t rows) {
+    BlockIndexerScratch taken;
+    taken.chosen = scratch_buffer(scratch, rows, indexer->count);
+    taken.queries = scratch_buffer(scratch, rows, (size_t)indexer->heads * indexer->head_size);
+    taken.keys = scratch_buffer(scratch, rows, indexer->head_size);
+    return taken;
+}
+
+static void measure(const KeySelector *selector, Scratch *scratch, uint32_t rows) {
+    const BlockIndexer *indexer = (const BlockIndexer *)selector;
+    pooled_keys_measure(&indexer->keys, scratch, take_scratch(indexer, scratch, rows).keys, (Buffer){0});
+}
+
+static Buffer select_blocks(const KeySelector *selector, Pass *pass, const Operand *input,
+                            const Operand *query_input) {
     (void)query_input;
     const BlockIndexer *indexer = (const BlockIndexer *)selector;
-    uint32_t tokens = input->values.rows;
-    *chosen = pass_buffer(pass, tokens, indexer->count);
-    Buffer queries = pass_buffer(pass, tokens, (size_t)indexer->heads * indexer->head_size);
-    Buffer keys = pass_buffer(pass, tokens, indexer->head_size);
-    if (!pass_is_measuring(pass))
-        project(indexer, pass, input, queries, keys);
-    pooled_keys_add(&indexer->keys, pass, keys, (Buffer){0});
-    for (uint32_t i = 0; !pass_is_measuring(pass) && i < pass->sequence_count; i++) {
-        const Sequence *sequence = &pass->sequences[i];
+    BlockIndexerScratch work = take_scratch(indexer, &pass->scratch, input->values.rows);
+    project(indexer, pass, input, work.queries, work.keys);
+    pooled_keys_add(&indexer->keys, pass, work.keys, (Buffer){0});
+    for (uint32_t s = 0; s < pass->request.sequence_count; s++) {
+        const Sequence *sequence = &pass->request.sequences[s];
         KvView view = kv_layer_view(&indexer->keys.entries, (KvRoom){0}, sequence);
-        pass->device->ops->sparse->choose(pass->device,
-                                          buffer_rows(*chosen, sequence->first_row, sequence->rows),
-                                          buffer_rows(queries, sequence->first_row, sequence->rows),
-                                          (Buffer){0}, &view.cache, sequence->position, selector->block);
+        pass->device->ops->sparse->choose(pass->device, sequence_rows(sequence, work.chosen),
+                                          sequence_rows(sequence, work.queries), (Buffer){0}, &view.cache,
+                                          sequence->position, selector->block);
     }
-    return STATUS_OK;
+    return work.chosen;
 }
 
 static void read_sizes(NetworkBuilder *builder, BlockIndexer *indexer) {
@@ -73,7 +85,8 @@ const KeySelector *block_indexer_create(NetworkBuilder *builder, const Attention
     BlockIndexer *indexer = builder_allocate(builder, sizeof *indexer);
     if (!indexer)
         return NULL;
-    *indexer = (BlockIndexer){{select_blocks, .block = block}, .rope = attention->rope};
+    *indexer = (BlockIndexer){{.select = select_blocks, .measure = measure, .block = block},
+                              .rope = attention->rope};
     read_sizes(builder, indexer);
     uint32_t size = indexer->head_size, key_rows = builder_reads_gguf(builder) ? 0 : size;
     weights_matrix(builder, "indexer.q_proj|self_attn.indexer.index_qk_proj",

@@ -7,8 +7,6 @@
 
 enum { BLOCK_TOKENS = 256 }; /* whose heads are in scratch together: they take 128 KiB a token or more */
 
-_Static_assert((int)BLOCK_TOKENS >= (int)MAX_BATCH, "only a pass with one sequence has several blocks");
-
 typedef struct {
     const char *values, *gates, *bias, *norm;
 } CompressorNames;
@@ -43,37 +41,50 @@ static Buffer rotated_part(const CompressedSpec *spec, Buffer heads) {
     return buffer_columns(heads, start, heads.columns - start);
 }
 
-static void compress(const Compressor *compressor, Pass *pass, const Operand *input) {
-    ScratchSize used = pass->scratch_used;
-    Product products[] = {{.weights = &compressor->values,
-                           .out = pass_buffer(pass, input->values.rows, compressor->values.rows)},
-                          {.weights = &compressor->gates,
-                           .out = pass_buffer(pass, input->values.rows, compressor->gates.rows)}};
-    if (!pass_is_measuring(pass))
-        pass->device->ops->multiply(pass->device, input, products, COUNT_OF(products));
-    pooled_keys_add(&compressor->pooled, pass, products[0].out, products[1].out);
-    pass->scratch_used = used;
+static void take_projections(const Compressor *compressor, Scratch *scratch, uint32_t rows,
+                             Product products[2]) {
+    products[0] = (Product){.weights = &compressor->values,
+                            .out = scratch_buffer(scratch, rows, compressor->values.rows)};
+    products[1] = (Product){.weights = &compressor->gates,
+                            .out = scratch_buffer(scratch, rows, compressor->gates.rows)};
 }
 
-static void project(const CompressedAttention *attention, Pass *pass, const CompressedScratch *scratch) {
-    Buffer latents = scratch->query_latents.values, keys = scratch->keys;
+static void measure_compressor(const Compressor *compressor, Scratch *scratch, uint32_t rows) {
+    ScratchSize mark = scratch_mark(scratch);
+    Product products[2];
+    take_projections(compressor, scratch, rows, products);
+    pooled_keys_measure(&compressor->pooled, scratch, products[0].out, products[1].out);
+    scratch_release(scratch, mark);
+}
+
+static void compress(const Compressor *compressor, Pass *pass, const Operand *input) {
+    ScratchSize mark = scratch_mark(&pass->scratch);
+    Product products[2];
+    take_projections(compressor, &pass->scratch, input->values.rows, products);
+    pass->device->ops->multiply(pass->device, input, products, COUNT_OF(products));
+    pooled_keys_add(&compressor->pooled, pass, products[0].out, products[1].out);
+    scratch_release(&pass->scratch, mark);
+}
+
+static void project(const CompressedAttention *attention, Pass *pass, const CompressedScratch *work) {
+    Buffer latents = work->query_latents.values, keys = work->keys;
     Product products[] = {{.weights = &attention->query_down, .out = latents},
                           {.weights = &attention->key, .out = keys}};
-    pass->device->ops->multiply(pass->device, &scratch->input, products, COUNT_OF(products));
+    pass->device->ops->multiply(pass->device, &work->input, products, COUNT_OF(products));
     norm_apply(attention->query_norm, pass, latents, latents);
     norm_apply(attention->key_norm, pass, keys, keys);
     rope_apply(attention->spec.rope, pass, rotated_part(&attention->spec, keys), keys.columns);
 }
 
 /* Turns the queries in `heads` into outputs. They are the sequence's, from the pass's row `first` on. */
-static void attend(const CompressedAttention *attention, Pass *pass, CompressedScratch *scratch,
+static void attend(const CompressedAttention *attention, Pass *pass, CompressedScratch *work,
                    const Sequence *sequence, uint32_t first, Buffer heads) {
     const CompressedSpec *spec = &attention->spec;
     Device *device = pass->device;
-    KvView *view = &scratch->view;
+    KvView *view = &work->view;
     if (first == sequence->first_row) {
-        Buffer keys = buffer_rows(scratch->keys, first, sequence->rows);
-        *view = kv_layer_view(&attention->recent, scratch->room, sequence);
+        Buffer keys = buffer_rows(work->keys, first, sequence->rows);
+        *view = kv_layer_view(&attention->recent, work->room, sequence);
         device->ops->kv_store(device, &view->cache, view->position, keys, keys);
     }
     SparseSpan span = {sequence->position + first - sequence->first_row,
@@ -85,76 +96,103 @@ static void attend(const CompressedAttention *attention, Pass *pass, CompressedS
     if (spec->ratio) {
         entries = kv_layer_view(&attention->compressor.pooled.entries, (KvRoom){0}, sequence);
         Buffer chosen =
-            spec->ratio == INDEXED_RATIO ? buffer_rows(scratch->chosen, first, heads.rows) : (Buffer){0};
+            spec->ratio == INDEXED_RATIO ? buffer_rows(work->chosen, first, heads.rows) : (Buffer){0};
         span.sets[span.set_count++] = (KeySet){&entries.cache, spec->ratio, .chosen = chosen, .block = 1};
     }
     device->ops->sparse->attend(device, heads, heads, &span);
 }
 
-static void project_output(const CompressedAttention *attention, Pass *pass, const CompressedScratch *scratch,
+static void project_output(const CompressedAttention *attention, Pass *pass, const CompressedScratch *work,
                            Buffer heads, Buffer out) {
     Device *device = pass->device;
     uint32_t rank = attention->spec.group_rank, columns = attention->groups.columns;
-    Buffer grouped = buffer_rows(scratch->grouped.values, 0, heads.rows);
+    Buffer grouped = buffer_rows(work->grouped.values, 0, heads.rows);
     for (size_t group = 0; group < attention->spec.groups; group++) {
-        Operand input = {buffer_columns(heads, group * columns, columns), scratch->group.workspace};
+        Operand input = {buffer_columns(heads, group * columns, columns), work->group.workspace};
         Matrix weights = matrix_rows(&attention->groups, group * rank, rank);
         device->ops->reset_operand(device, &input);
         device->ops->multiply(
             device, &input,
             &(Product){.weights = &weights, .out = buffer_columns(grouped, group * rank, rank)}, 1);
     }
-    device->ops->reset_operand(device, &scratch->grouped);
-    device->ops->multiply(device, &scratch->grouped, &(Product){.weights = &attention->output, .out = out},
-                          1);
+    device->ops->reset_operand(device, &work->grouped);
+    device->ops->multiply(device, &work->grouped, &(Product){.weights = &attention->output, .out = out}, 1);
 }
 
 /* `out` holds the block's rows, which start at the pass's row `first`. */
-static void run_block(const CompressedAttention *attention, Pass *pass, CompressedScratch *scratch,
+static void run_block(const CompressedAttention *attention, Pass *pass, CompressedScratch *work,
                       uint32_t first, Buffer out) {
     const CompressedSpec *spec = &attention->spec;
-    Buffer heads = buffer_rows(scratch->heads, 0, out.rows);
-    pass->device->ops->multiply(pass->device, &scratch->query_latents,
+    Buffer heads = buffer_rows(work->heads, 0, out.rows);
+    pass->device->ops->multiply(pass->device, &work->query_latents,
                                 &(Product){.weights = &attention->query, .first_row = first, .out = heads},
                                 1);
     pass_add_time(pass, WORK_DENSE);
     norm_apply(attention->head_norm, pass, heads, heads);
     rope_apply_from(spec->rope, pass, rotated_part(spec, heads), spec->head_size, first);
-    for (uint32_t i = 0; i < pass->sequence_count; i++)
-        attend(attention, pass, scratch, &pass->sequences[i], first + i,
-               pass_is_batch(pass) ? buffer_rows(heads, i, 1) : heads);
+    for (uint32_t s = 0; s < pass->request.sequence_count; s++) {
+        const Sequence *sequence = &pass->request.sequences[s];
+        RowRange rows = sequence_rows_within(sequence, (RowRange){first, heads.rows});
+        if (rows.count > 0)
+            attend(attention, pass, work, sequence, rows.first,
+                   buffer_rows(heads, rows.first - first, rows.count));
+    }
     /* Values were rotated with their keys. This leaves each turned by its distance from the query. */
     rope_apply_from(spec->inverse_rope, pass, rotated_part(spec, heads), spec->head_size, first);
     pass_add_time(pass, WORK_ATTENTION);
-    project_output(attention, pass, scratch, heads, out);
+    project_output(attention, pass, work, heads, out);
     pass_add_time(pass, WORK_DENSE);
+}
+
+static CompressedScratch take_pass_scratch(const CompressedSpec *spec, Scratch *scratch, Buffer in) {
+    CompressedScratch taken = {.input = scratch_operand(scratch, in)};
+    taken.query_latents = scratch_new_operand(scratch, in.rows, spec->query_rank);
+    taken.keys = scratch_buffer(scratch, in.rows, spec->head_size);
+    if (spec->ratio == INDEXED_RATIO)
+        taken.chosen = scratch_buffer(scratch, in.rows, spec->indexer.count);
+    return taken;
+}
+
+/* This comes after the compressors and the indexer, and reuses their scratch. */
+static void take_block_scratch(const CompressedAttention *attention, Scratch *scratch,
+                               CompressedScratch *work) {
+    uint32_t block = min_u64(work->keys.rows, BLOCK_TOKENS);
+    work->room = kv_layer_room(&attention->recent, scratch, work->keys.rows);
+    work->heads = scratch_buffer(scratch, block, attention->query.rows);
+    work->group = scratch_operand(scratch, buffer_columns(work->heads, 0, attention->groups.columns));
+    work->grouped = scratch_new_operand(scratch, block, attention->groups.rows);
+}
+
+static void measure(const Layer *layer, Scratch *scratch, Buffer in) {
+    const CompressedAttention *attention = (const CompressedAttention *)layer;
+    CompressedScratch work = take_pass_scratch(&attention->spec, scratch, in);
+    if (attention->spec.ratio)
+        measure_compressor(&attention->compressor, scratch, in.rows);
+    if (attention->spec.ratio == INDEXED_RATIO) {
+        measure_compressor(&attention->index_compressor, scratch, in.rows);
+        indexer_measure(&attention->indexer, scratch, in.rows);
+    }
+    take_block_scratch(attention, scratch, &work);
 }
 
 static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     const CompressedAttention *attention = (const CompressedAttention *)layer;
     const CompressedSpec *spec = &attention->spec;
-    CompressedScratch scratch = {.input = pass_operand(pass, in)};
-    scratch.query_latents = pass_operand(pass, pass_buffer(pass, in.rows, spec->query_rank));
-    scratch.keys = pass_buffer(pass, in.rows, spec->head_size);
-    if (!pass_is_measuring(pass))
-        project(attention, pass, &scratch);
+    CompressedScratch work = take_pass_scratch(spec, &pass->scratch, in);
+    project(attention, pass, &work);
     if (spec->ratio)
-        compress(&attention->compressor, pass, &scratch.input);
+        compress(&attention->compressor, pass, &work.input);
     if (spec->ratio == INDEXED_RATIO) {
-        scratch.chosen = pass_buffer(pass, in.rows, spec->indexer.count);
-        compress(&attention->index_compressor, pass, &scratch.input);
-        indexer_choose(&attention->indexer, pass, &scratch.input, &scratch.query_latents,
-                       &attention->index_compressor.pooled.entries, scratch.chosen);
+        compress(&attention->index_compressor, pass, &work.input);
+        indexer_choose(&attention->indexer, pass, &work.input, &work.query_latents,
+                       &attention->index_compressor.pooled.entries, work.chosen);
     }
 
-    uint32_t block = min_u64(in.rows, BLOCK_TOKENS);
-    scratch.room = kv_layer_room(&attention->recent, pass);
-    scratch.heads = pass_buffer(pass, block, attention->query.rows);
-    scratch.group = pass_operand(pass, buffer_columns(scratch.heads, 0, attention->groups.columns));
-    scratch.grouped = pass_operand(pass, pass_buffer(pass, block, attention->groups.rows));
-    for (uint32_t first = 0; !pass_is_measuring(pass) && first < in.rows; first += block) {
+    take_block_scratch(attention, &pass->scratch, &work);
+    for (uint32_t first = 0; first < in.rows; first += BLOCK_TOKENS) {
         TRY(pass_check(pass));
-        run_block(attention, pass, &scratch, first, buffer_rows(out, first, min_u64(block, in.rows - first)));
+        run_block(attention, pass, &work, first,
+                  buffer_rows(out, first, min_u64(BLOCK_TOKENS, in.rows - first)));
     }
     return STATUS_OK;
 }
@@ -216,7 +254,7 @@ const Layer *compressed_attention_create(NetworkBuilder *builder, const Compress
     CompressedAttention *attention = builder_allocate(builder, sizeof *attention);
     if (!attention)
         return NULL;
-    attention->recent.layer = (Layer){.forward = forward, .batches = true};
+    attention->recent.layer = (Layer){.forward = forward, .measure = measure};
     attention->spec = *spec;
     uint32_t size = spec->head_size;
     kv_layer_init(&attention->recent, builder,

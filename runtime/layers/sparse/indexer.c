@@ -40,23 +40,38 @@ void indexer_init(Indexer *indexer, NetworkBuilder *builder, const IndexerSpec *
 }
 
 static bool any_token_chooses(const Pass *pass, uint32_t ratio, uint32_t count) {
-    for (const Sequence *sequence = pass->sequences; sequence < pass->sequences + pass->sequence_count;
-         sequence++)
+    for (uint32_t s = 0; s < pass->request.sequence_count; s++) {
+        const Sequence *sequence = &pass->request.sequences[s];
         if (visible_entries(sequence->position + sequence->rows - 1, ratio) > count)
             return true;
+    }
     return false;
+}
+
+/* Nothing else takes scratch while these are in use, so they are given back at once. */
+static void borrow_scratch(const Indexer *indexer, Scratch *scratch, uint32_t rows, Buffer *queries,
+                           Buffer *weights) {
+    ScratchSize mark = scratch_mark(scratch);
+    *queries = scratch_buffer(scratch, rows, indexer->query.rows);
+    *weights = scratch_buffer(scratch, rows, indexer->spec.heads);
+    scratch_release(scratch, mark);
+}
+
+void indexer_measure(const Indexer *indexer, Scratch *scratch, uint32_t rows) {
+    Buffer queries;
+    Buffer weights;
+    borrow_scratch(indexer, scratch, rows, &queries, &weights);
 }
 
 /* The reference also scales the scores by a positive constant, which changes no choice. */
 void indexer_choose(const Indexer *indexer, Pass *pass, const Operand *input, const Operand *query_input,
                     const KvLayer *keys, Buffer chosen) {
     const IndexerSpec *spec = &indexer->spec;
-    ScratchSize used = pass->scratch_used;
-    Buffer queries = pass_buffer(pass, chosen.rows, indexer->query.rows);
-    Buffer weights = pass_buffer(pass, chosen.rows, spec->heads);
-    pass->scratch_used = used;
-    if (pass_is_measuring(pass) || !any_token_chooses(pass, keys->ratio, spec->count))
+    if (!any_token_chooses(pass, keys->ratio, spec->count))
         return;
+    Buffer queries;
+    Buffer weights;
+    borrow_scratch(indexer, &pass->scratch, chosen.rows, &queries, &weights);
 
     Device *device = pass->device;
     device->ops->multiply(device, query_input, &(Product){.weights = &indexer->query, .out = queries}, 1);
@@ -65,8 +80,8 @@ void indexer_choose(const Indexer *indexer, Pass *pass, const Operand *input, co
     rope_apply(spec->rope, pass,
                buffer_columns(queries, spec->rope_start, queries.columns - spec->rope_start),
                spec->head_size);
-    for (const Sequence *sequence = pass->sequences; sequence < pass->sequences + pass->sequence_count;
-         sequence++) {
+    for (uint32_t s = 0; s < pass->request.sequence_count; s++) {
+        const Sequence *sequence = &pass->request.sequences[s];
         uint32_t first = sequence->first_row, rows = sequence->rows;
         KvView view = kv_layer_view(keys, (KvRoom){0}, sequence);
         device->ops->sparse->choose(device, buffer_rows(chosen, first, rows),

@@ -25,8 +25,9 @@ IndexerSpec indexer_read(NetworkBuilder *builder, uint32_t width, uint32_t query
 KvCache indexer_cache_shape(const NetworkBuilder *builder, uint32_t head_size);
 /* `indexer` lies in memory from builder_allocate. Each of its keys stands for `ratio` tokens. */
 void indexer_init(Indexer *indexer, NetworkBuilder *builder, const IndexerSpec *spec, uint32_t ratio);
-/* Fills `chosen` for all the pass's tokens, whose keys `keys` already holds. Call it when measuring too. */
+/* Fills `chosen` for all the pass's tokens, whose keys `keys` already holds. */
 void indexer_choose(const Indexer *indexer, Pass *pass, const Operand *input, const Operand *query_input,
                     const KvLayer *keys, Buffer chosen);
+void indexer_measure(const Indexer *indexer, Scratch *scratch, uint32_t rows);
 
 #endif

@@ -1,6 +1,7 @@
 #include "runtime/layers/sparse/pooled_keys.h"
 
 #include "kernels/sparse.h"
+#include "runtime/forward/rollback.h"
 
 void pooled_keys_init(PooledKeys *pooled, NetworkBuilder *builder, const PooledKeysSpec *spec) {
     pooled->spec = *spec;
@@ -14,21 +15,41 @@ void pooled_keys_init(PooledKeys *pooled, NetworkBuilder *builder, const PooledK
     NETWORK_NEEDS(builder->network, builder->layer, sparse);
 }
 
-static void add_sequence(const PooledKeys *pooled, Pass *pass, const Sequence *sequence, Buffer values,
-                         Buffer gates, Buffer room) {
+enum { VALUES, GATES, POOLING_INPUTS };
+
+static Buffer take_entries(const PooledKeys *pooled, Scratch *scratch, uint32_t rows) {
+    return scratch_buffer(scratch, divide_up(rows, pooled->spec.ratio), pooled->spec.shape.key_size);
+}
+
+/* Returns the entries that the sequence's rows complete, which lie at the start of `room`. */
+static Buffer pool_sequence(const PooledKeys *pooled, Pass *pass, const Sequence *sequence,
+                            const Buffer *inputs, Buffer room) {
+    uint32_t ratio = pooled->spec.ratio;
+    Buffer entries =
+        buffer_rows(room, 0, (sequence->position + sequence->rows) / ratio - sequence->position / ratio);
+    RecurrentPages sums = recurrent_state_advance(&pooled->unfinished, sequence);
+    Pooling pooling = {.position = sequence->position,
+                       .ratio = ratio,
+                       .values = sequence_rows(sequence, inputs[VALUES]),
+                       .gates = sequence_rows(sequence, inputs[GATES]),
+                       .bias = pooled->bias,
+                       .before = recurrent_state_buffer(&pooled->unfinished, sums.before),
+                       .after = recurrent_state_buffer(&pooled->unfinished, sums.after)};
+    pass->device->ops->sparse->pool(pass->device, entries, &pooling);
+    return entries;
+}
+
+/* The entries that the kept rows complete are in the cache already. Only the running sums need mending. */
+static void replay(const void *owner, Pass *pass, const Sequence *sequence, const Buffer *inputs) {
+    pool_sequence(owner, pass, sequence, inputs, take_entries(owner, &pass->scratch, sequence->rows));
+}
+
+static void add_sequence(const PooledKeys *pooled, Pass *pass, const Sequence *sequence, const Buffer *inputs,
+                         Buffer room) {
     const PooledKeysSpec *spec = &pooled->spec;
     Device *device = pass->device;
     uint32_t first = sequence->position / spec->ratio;
-    Buffer entries = buffer_rows(room, 0, (sequence->position + sequence->rows) / spec->ratio - first);
-    RecurrentPages sums = recurrent_state_advance(&pooled->unfinished, sequence);
-    Pooling pooling = {sequence->position,
-                       spec->ratio,
-                       buffer_rows(values, sequence->first_row, sequence->rows),
-                       buffer_rows(gates, sequence->first_row, sequence->rows),
-                       pooled->bias,
-                       recurrent_state_buffer(&pooled->unfinished, sums.before),
-                       recurrent_state_buffer(&pooled->unfinished, sums.after)};
-    device->ops->sparse->pool(device, entries, &pooling);
+    Buffer entries = pool_sequence(pooled, pass, sequence, inputs, room);
     if (entries.rows == 0)
         return;
 
@@ -40,8 +61,15 @@ static void add_sequence(const PooledKeys *pooled, Pass *pass, const Sequence *s
     device->ops->kv_store(device, &view.cache, first, entries, entries);
 }
 
+void pooled_keys_measure(const PooledKeys *pooled, Scratch *scratch, Buffer values, Buffer gates) {
+    take_entries(pooled, scratch, values.rows);
+    rollback_measure(scratch, (Buffer[]){values, gates}, POOLING_INPUTS);
+}
+
 void pooled_keys_add(const PooledKeys *pooled, Pass *pass, Buffer values, Buffer gates) {
-    Buffer room = pass_buffer(pass, divide_up(values.rows, pooled->spec.ratio), pooled->spec.shape.key_size);
-    for (uint32_t i = 0; !pass_is_measuring(pass) && i < pass->sequence_count; i++)
-        add_sequence(pooled, pass, &pass->sequences[i], values, gates, room);
+    Buffer inputs[] = {[VALUES] = values, [GATES] = gates};
+    Buffer room = take_entries(pooled, &pass->scratch, values.rows);
+    rollback_record(pass, replay, pooled, inputs, POOLING_INPUTS);
+    for (uint32_t s = 0; s < pass->request.sequence_count; s++)
+        add_sequence(pooled, pass, &pass->request.sequences[s], inputs, room);
 }

@@ -27,8 +27,8 @@ typedef struct {
 
 /* `pooled` lies in memory from builder_allocate. */
 void pooled_keys_init(PooledKeys *pooled, NetworkBuilder *builder, const PooledKeysSpec *spec);
-/* Takes in all the pass's tokens. Without gates (memory NULL), an entry is its tokens' mean. Call it when
- * measuring too. */
+/* Takes in all the pass's tokens. Without gates (memory NULL), an entry is its tokens' mean. */
 void pooled_keys_add(const PooledKeys *pooled, Pass *pass, Buffer values, Buffer gates);
+void pooled_keys_measure(const PooledKeys *pooled, Scratch *scratch, Buffer values, Buffer gates);
 
 #endif

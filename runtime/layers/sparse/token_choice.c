@@ -6,9 +6,9 @@
 #define KEY_NORM_EPSILON 1e-6f
 
 struct TokenChoice {
+    Preparation preparation; /* takes the rows that each layer's choice goes into */
     IndexerSpec spec;
-    bool made;     /* by some layer so far, while building */
-    Buffer chosen; /* of the current pass */
+    bool made; /* by some layer so far, while building */
 };
 
 typedef struct {
@@ -21,10 +21,13 @@ typedef struct {
     KvLayer keys;
 } Selector;
 
-static void take_room(void *shared, Pass *pass) {
-    TokenChoice *choice = shared;
-    choice->chosen = pass_buffer(pass, pass->token_count, choice->spec.count);
-    pass_share_rows(pass, &choice->chosen);
+static void measure_room(const Preparation *preparation, Scratch *scratch, uint32_t rows) {
+    scratch_shared_rows(scratch, rows, ((const TokenChoice *)preparation)->spec.count);
+}
+
+static void take_room(const Preparation *preparation, Pass *pass) {
+    pass->prepared[preparation->index].rows = scratch_shared_rows(
+        &pass->scratch, pass->request.rows, ((const TokenChoice *)preparation)->spec.count);
 }
 
 TokenChoice *token_choice_create(NetworkBuilder *builder, const IndexerSpec *spec) {
@@ -32,7 +35,8 @@ TokenChoice *token_choice_create(NetworkBuilder *builder, const IndexerSpec *spe
     if (!choice)
         return NULL;
     choice->spec = *spec;
-    builder_add_preparation(builder, (Preparation){take_room, choice});
+    choice->preparation = (Preparation){.begin = take_room, .measure = measure_room};
+    builder_add_preparation(builder, &choice->preparation);
     return choice;
 }
 
@@ -43,30 +47,35 @@ static void store_keys(const Selector *selector, Pass *pass, const Operand *inpu
     norm_apply(selector->key_norm, pass, keys, keys);
     device->ops->add(device, keys, (Buffer){selector->key_bias.memory, keys.rows, keys.columns, 0}, 1);
     rope_apply(selector->indexer.spec.rope, pass, keys, keys.columns);
-    for (const Sequence *sequence = pass->sequences; sequence < pass->sequences + pass->sequence_count;
-         sequence++) {
+    for (uint32_t s = 0; s < pass->request.sequence_count; s++) {
+        const Sequence *sequence = &pass->request.sequences[s];
         KvView view = kv_layer_view(&selector->keys, (KvRoom){0}, sequence);
-        Buffer rows = buffer_rows(keys, sequence->first_row, sequence->rows);
+        Buffer rows = sequence_rows(sequence, keys);
         device->ops->kv_store(device, &view.cache, view.position, rows, rows);
     }
 }
 
-static Status choose_afresh(const KeySelector *base, Pass *pass, const Operand *input,
-                            const Operand *query_input, Buffer *chosen) {
-    const Selector *selector = (const Selector *)base;
-    Buffer keys = pass_buffer(pass, input->values.rows, selector->key.rows);
-    if (!pass_is_measuring(pass))
-        store_keys(selector, pass, input, keys);
-    *chosen = selector->choice->chosen;
-    indexer_choose(&selector->indexer, pass, input, query_input, &selector->keys, *chosen);
-    return STATUS_OK;
+static Buffer repeat_choice(const KeySelector *base, Pass *pass, const Operand *input,
+                            const Operand *query_input) {
+    (void)input, (void)query_input;
+    return pass->prepared[((const Selector *)base)->choice->preparation.index].rows.here;
 }
 
-static Status repeat_choice(const KeySelector *base, Pass *pass, const Operand *input,
-                            const Operand *query_input, Buffer *chosen) {
-    (void)pass, (void)input, (void)query_input;
-    *chosen = ((const Selector *)base)->choice->chosen;
-    return STATUS_OK;
+static Buffer choose_afresh(const KeySelector *base, Pass *pass, const Operand *input,
+                            const Operand *query_input) {
+    const Selector *selector = (const Selector *)base;
+    store_keys(selector, pass, input, scratch_buffer(&pass->scratch, input->values.rows, selector->key.rows));
+    Buffer chosen = repeat_choice(base, pass, input, query_input);
+    indexer_choose(&selector->indexer, pass, input, query_input, &selector->keys, chosen);
+    return chosen;
+}
+
+static void measure(const KeySelector *base, Scratch *scratch, uint32_t rows) {
+    const Selector *selector = (const Selector *)base;
+    if (base->select != choose_afresh)
+        return;
+    scratch_buffer(scratch, rows, selector->key.rows);
+    indexer_measure(&selector->indexer, scratch, rows);
 }
 
 /* Should a GGUF have an indexer's tensors in a layer that shares, they play no part. */
@@ -84,9 +93,11 @@ const KeySelector *token_choice_selector(NetworkBuilder *builder, TokenChoice *c
     Selector *selector = builder_allocate(builder, sizeof *selector);
     if (!selector)
         return NULL;
-    *selector =
-        (Selector){{has_indexer ? choose_afresh : repeat_choice, .block = 1, .reach = choice->spec.count},
-                   .choice = choice};
+    *selector = (Selector){{.select = has_indexer ? choose_afresh : repeat_choice,
+                            .measure = measure,
+                            .block = 1,
+                            .reach = choice->spec.count},
+                           .choice = choice};
     NETWORK_NEEDS(builder->network, builder->layer, sparse);
     if (!has_indexer) {
         skip_indexer(builder);

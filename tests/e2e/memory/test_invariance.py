@@ -41,3 +41,30 @@ def test_a_decoded_row_is_the_same_alone_and_among_others(gguf_fixture, name):
     reference = gguf_fixture(name)
     report = json.loads(execute("tests/drivers/batch-driver", reference.model, id_list(long_prompt(reference))).stdout)
     assert report == {"compared": 11 * 3, "different": 0}
+
+
+def verify(reference, tokens, program="tests/drivers/verify-driver", device="cpu"):
+    report = json.loads(execute(program, reference.model, device, id_list(tokens)).stdout)
+    assert report["compared"] > len(tokens) / 2 and report["rolled_back"] > 10
+    return report
+
+
+@pytest.mark.parametrize("name", CONVERTED)
+def test_a_verify_pass_that_is_rolled_back_equals_plain_decoding(gguf_fixture, name):
+    reference = gguf_fixture(name)
+    assert verify(reference, long_prompt(reference))["different"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family, seed", [("qwen4_exp", 103), ("deepseek_v32", 0), ("gpt_oss", 102)])
+def test_rolling_back_in_families_without_a_converted_fixture(tiny_model, family, seed):
+    reference = tiny_model(family, seed)
+    assert verify(reference, long_prompt(reference))["different"] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3_next", "deepseek_v4", "gemma4"])
+def test_rolling_back_on_the_simulated_gpu(gguf_fixture, name):
+    reference = gguf_fixture(name)
+    report = verify(reference, long_prompt(reference)[:40], "tests/gpu/simulator/verify-driver-sim", "cuda")
+    assert report["distance"] < 0.05

@@ -265,7 +265,7 @@ def test_32_clients_half_of_them_hanging_up(models, tmp_path):
 
 def test_sleep_frees_the_model_and_keeps_conversations(models, tmp_path):
     model = models()
-    schema = {"type": "array", "items": {"type": "integer"}}
+    schema = {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}
     with Server(tmp_path, model.path, *EXACT, "--sleep-idle-seconds", 0.3) as server:
         conversation = model.complete(server, text(0, 100), cached=0)
         for turn in range(2):
@@ -277,7 +277,7 @@ def test_sleep_frees_the_model_and_keeps_conversations(models, tmp_path):
         assert server.figure("prefill_tokens_total") == 100 + 2 * 11
         form = {"type": "json_schema", "json_schema": {"schema": schema}}
         reply = server.json(
-            "/v1/chat/completions", {"messages": [user("Hi")], "response_format": form, "max_tokens": 32}
+            "/v1/chat/completions", {"messages": [user("Hi")], "response_format": form, "max_tokens": 200}
         )
         jsonschema.validate(json.loads(reply["choices"][0]["message"]["content"]), schema)
 

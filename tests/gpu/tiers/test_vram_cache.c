@@ -120,7 +120,7 @@ static void run_layer(Tiers *tiers, uint32_t layer, uint32_t tokens) {
     for (uint32_t i = 0; i < tokens * TOP_K; i++)
         wanted |= 1u << rig->routes[layer][i];
     rig->uses += (uint64_t)__builtin_popcount(wanted);
-    expert_cache_begin(rig->cache, layer, (Routing){.routes = rig->routes[layer], .tokens = tokens});
+    expert_cache_begin_layer(rig->cache, layer, (Routing){.routes = rig->routes[layer], .tokens = tokens});
     guess(rig, layer);
     Arrival arrivals[MAX_ARRIVALS];
     uint32_t count = vram_cache_take_hits(tiers->vram, arrivals, MAX_ARRIVALS);
@@ -138,9 +138,10 @@ static void run_layer(Tiers *tiers, uint32_t layer, uint32_t tokens) {
 
 static void run_pass(Tiers *tiers, uint32_t tokens, uint32_t span, uint32_t layers) {
     draw_routes(&tiers->rig, tokens, span);
+    expert_cache_begin_pass(tiers->rig.cache, tokens > 1, &(TextRows){.rows = tokens}, 1);
     for (uint32_t layer = 0; layer < layers; layer++)
         run_layer(tiers, layer, tokens);
-    expert_cache_settle(tiers->rig.cache);
+    expert_cache_end_pass(tiers->rig.cache);
     check_launched(tiers);
 }
 

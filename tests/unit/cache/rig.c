@@ -47,7 +47,7 @@ void draw_routes(Rig *rig, uint32_t tokens, uint32_t span) {
 
 void guess(Rig *rig, uint32_t layer) {
     for (uint32_t distance = 1; distance <= MAX_LOOK_AHEAD; distance++) {
-        if (!expert_cache_wants_guesses(rig->cache, distance))
+        if (!expert_cache_wants_guesses(rig->cache, layer + distance, distance))
             continue;
         uint16_t guesses[TOP_K];
         uint32_t shift = next_random(&rig->random) % TOP_K;

@@ -2,7 +2,10 @@
 #ifndef TESTS_UNIT_CACHE_RIG_H
 #define TESTS_UNIT_CACHE_RIG_H
 
-#include "cache/expert_cache.h"
+#include "cache/guesses.h"
+#include "cache/retiring.h"
+#include "cache/serving.h"
+#include "cache/warming.h"
 #include "tests/unit/support.h"
 
 enum { LAYERS = 6, EXPERTS = 12, TOP_K = 3, EXTENTS = 3, KEYS = LAYERS * EXPERTS, MAX_TOKENS = 16 };

@@ -7,7 +7,7 @@ typedef struct {
 } CacheOracle;
 
 static void serve_layer(Rig *rig, uint32_t layer) {
-    expert_cache_begin(rig->cache, layer, (Routing){.routes = rig->routes[layer], .tokens = 1});
+    expert_cache_begin_layer(rig->cache, layer, (Routing){.routes = rig->routes[layer], .tokens = 1});
     expert_cache_poll(rig->cache);
     for (uint32_t count = 1; count > 0;) {
         Arrival arrivals[MAX_ARRIVALS];
@@ -59,12 +59,13 @@ static void it_holds_and_counts_what_the_model_does(void **state) {
         rig_open(&rig, options, 40, seed);
         for (int token = 0; token < 60; token++) {
             draw_routes(&rig, 1, token % 20 < 10 ? EXPERTS : TOP_K + 2);
+            expert_cache_begin_pass(rig.cache, false, &(TextRows){.rows = 1}, 1);
             for (uint32_t layer = 0; layer < LAYERS; layer++) {
                 serve_layer(&rig, layer);
                 use_experts(&model, rig.routes[layer], layer);
                 follow_evictions(&model, &rig, options);
             }
-            expert_cache_settle(rig.cache);
+            expert_cache_end_pass(rig.cache);
         }
         assert_int_equal(expert_cache_counters(rig.cache)->hits, model.hits);
         assert_int_equal(expert_cache_counters(rig.cache)->misses, model.misses);

@@ -14,7 +14,7 @@ static Status run_layer(Rig *rig, uint32_t layer, uint32_t tokens, uint32_t *pat
     for (uint32_t i = 0; i < tokens * TOP_K; i++)
         wanted |= 1u << rig->routes[layer][i];
     rig->uses += (uint64_t)__builtin_popcount(wanted);
-    expert_cache_begin(rig->cache, layer, (Routing){.routes = rig->routes[layer], .tokens = tokens});
+    expert_cache_begin_layer(rig->cache, layer, (Routing){.routes = rig->routes[layer], .tokens = tokens});
     guess(rig, layer);
     for (uint32_t count = 1; count > 0;) {
         Arrival arrivals[MAX_ARRIVALS];
@@ -41,14 +41,14 @@ static Status run_layer(Rig *rig, uint32_t layer, uint32_t tokens, uint32_t *pat
 
 static Status run_pass(Rig *rig, uint32_t tokens, uint32_t patience) {
     Status status = STATUS_OK;
+    expert_cache_begin_pass(rig->cache, tokens > 1, &(TextRows){.rows = tokens}, 1);
     if (next_random(&rig->random) % 2) {
-        expert_cache_begin_pass(rig->cache, tokens);
         guess(rig, UINT32_MAX);
         expert_cache_poll(rig->cache);
     }
     for (uint32_t layer = 0; layer < LAYERS && status == STATUS_OK; layer++)
         status = run_layer(rig, layer, tokens, &patience);
-    expert_cache_settle(rig->cache);
+    expert_cache_end_pass(rig->cache);
     return status;
 }
 

@@ -81,7 +81,7 @@ static void follows_each_text_of_a_batch(void **state) {
             assert_int_equal(policy_chance(policy, LAYERS - 1, expert) > 0.5,
                              expert == chosen[0] || expert == chosen[1]);
         uint32_t first = token / 7 % 2;
-        policy_set_texts(policy, (uint32_t[]){first, 1 - first}, 2);
+        policy_set_texts(policy, (TextRows[]){{first, 1}, {1 - first, 1}}, 2);
         feed_chunk(policy, (uint16_t[]){chosen[first], chosen[1 - first]}, 2);
     }
     policy_destroy(policy);

@@ -59,21 +59,12 @@ void hints_end_token(ExpertCache *cache) {
     governor_record_token(&cache->governor, cost);
 }
 
-static bool wants_guesses(const ExpertCache *cache, uint32_t layer, bool prefilling, uint32_t distance) {
+bool expert_cache_wants_guesses(const ExpertCache *cache, uint32_t layer, uint32_t distance) {
     if (layer >= cache->shape.layers || cache_has_layer(cache, layer))
         return false;
-    if (prefilling)
+    if (cache->prefilling)
         return distance == 1 && cache->options.prefetch != PREFETCH_OFF;
     return governor_looks_ahead(&cache->governor, distance);
-}
-
-bool expert_cache_wants_guesses(const ExpertCache *cache, uint32_t distance) {
-    return wants_guesses(cache, cache->layer + distance, cache->prefilling, distance);
-}
-
-bool expert_cache_will_want_guesses(const ExpertCache *cache, uint32_t layer, uint32_t tokens,
-                                    uint32_t distance) {
-    return wants_guesses(cache, layer + distance, tokens > 1 && !cache->batched, distance);
 }
 
 static GuessConfidence *confidence_for(ExpertCache *cache, const GuessList *list, const Guess *guess) {

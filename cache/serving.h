@@ -1,0 +1,50 @@
+/* How a forward pass gets its experts from the cache:
+ *
+ *     begin_pass
+ *         begin_layer -> start_reads -> (take -> compute -> release)*     for each MoE layer, in order
+ *     end_pass
+ *
+ * `take` hands out experts in whatever order they are ready, so a layer may need more experts than there are
+ * slots. */
+#ifndef CACHE_SERVING_H
+#define CACHE_SERVING_H
+
+#include "cache/expert_cache.h"
+
+/* A prompt uses nearly every expert once, so with `prefill` the misses pass through a few slots and leave the
+ * rest of the cache alone. `sequences` says whose routing the pass's rows are. */
+void expert_cache_begin_pass(ExpertCache *cache, bool prefill, const TextRows *sequences, uint32_t count);
+/* Ends the pass, finished or not. Afterwards nothing is pinned or being read. */
+void expert_cache_end_pass(ExpertCache *cache);
+
+typedef struct {
+    const uint16_t *routes; /* tokens x top_k, best first */
+    uint32_t tokens;
+    const ExpertGuess *near_misses; /* optional, for one token: the best experts that were passed over */
+    uint32_t near_miss_count;
+} Routing;
+
+/* Tells the cache which experts the layer has chosen. It pins those that it has. */
+void expert_cache_begin_layer(ExpertCache *cache, uint32_t layer, Routing routing);
+/* Gives the layer's missing experts slots, and starts reading them. What cannot start yet follows at later
+ * polls. */
+void expert_cache_start_reads(ExpertCache *cache);
+/* Keeps reads flowing during long arithmetic, and while the host waits for a GPU. It is cheap when there is
+ * nothing to do, and may be called outside a pass. */
+void expert_cache_poll(ExpertCache *cache);
+
+typedef struct {
+    uint16_t expert;
+    bool first; /* it has not been handed out before */
+    bool whole; /* otherwise only its early extents have landed, and it will come again */
+    const uint8_t *extents[MAX_EXPERT_EXTENTS];
+} Arrival;
+
+enum { MAX_ARRIVALS = 16 };
+
+/* Waits for at least one of the layer's experts. *count is 0 once all are released. */
+Status expert_cache_take(ExpertCache *cache, Arrival arrivals[MAX_ARRIVALS], uint32_t *count);
+/* For each whole arrival, before the next take, once nothing reads its memory any more. */
+void expert_cache_release(ExpertCache *cache, uint16_t expert);
+
+#endif
