@@ -203,12 +203,15 @@ static void need_expert(ExpertCache *cache, uint32_t expert) {
     cache_update_pin(cache, key);
 }
 
-void expert_cache_begin_pass(ExpertCache *cache, bool prefill, const TextRows *sequences, uint32_t count) {
+void expert_cache_begin_pass(ExpertCache *cache, PassKind kind, const TextRows *sequences, uint32_t count) {
     assert(!cache->in_pass);
     cache->in_pass = true;
-    cache->prefilling = prefill;
+    cache->prefilling = kind == PASS_PREFILL;
+    cache->verifying = kind == PASS_VERIFY;
+    memcpy(cache->sequences, sequences, count * sizeof *sequences);
+    cache->sequence_count = count;
     cache->layer = BEFORE_FIRST_LAYER;
-    policy_set_texts(cache->policy, sequences, count);
+    learning_begin_pass(cache);
     hints_begin_token(cache);
 }
 
@@ -234,10 +237,7 @@ void expert_cache_begin_layer(ExpertCache *cache, uint32_t layer, Routing routin
     for (uint32_t expert = 0; expert < cache->shape.experts; expert++)
         if (cache->uses[expert] > 0)
             need_expert(cache, expert);
-    policy_observe(cache->policy, layer, routes, tokens);
-    if (routing.near_miss_count > 0)
-        policy_near_misses(cache->policy, layer, routing.near_misses, routing.near_miss_count);
-    profile_record(cache->profile, layer, routes, tokens);
+    learning_observe_layer(cache, routing);
 }
 
 void cache_find_extents(const ExpertCache *cache, ExpertKey key, uint8_t **places) {

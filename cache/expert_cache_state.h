@@ -1,6 +1,6 @@
 /* The inside of the expert cache, shared by its parts: serving a layer (expert_cache.c), reading on a guess
- * (guesses.c), filling free slots (warming.c), giving memory back (retiring.c) and trading with a faster tier
- * (upper_tier.c). */
+ * (guesses.c), teaching the policy (learning.c), filling free slots (warming.c), giving memory back
+ * (retiring.c) and trading with a faster tier (upper_tier.c). */
 #ifndef CACHE_EXPERT_CACHE_STATE_H
 #define CACHE_EXPERT_CACHE_STATE_H
 
@@ -70,8 +70,12 @@ struct ExpertCache {
     ExpertState *states; /* by key */
     CacheCounters counters;
 
+    /* The current pass. */
+    bool in_pass, prefilling, verifying;
+    TextRows sequences[MAX_TEXTS];
+    uint32_t sequence_count;
+
     /* The current layer. */
-    bool in_pass, prefilling;
     uint32_t layer, unreleased;
     double work_began; /* when the layer did, plus all its waiting */
     uint32_t *uses;    /* by expert */
@@ -112,6 +116,11 @@ bool cache_start_load(ExpertCache *cache, ExpertKey key, LoadPurpose purpose);
 void cache_find_extents(const ExpertCache *cache, ExpertKey key, uint8_t **places);
 void cache_update_pin(ExpertCache *cache, ExpertKey key);
 void cache_end_streaming(ExpertCache *cache, ExpertKey key);
+
+void learning_begin_pass(ExpertCache *cache);
+/* Teaches the policy and the profile the current layer's routing, as far as its tokens are sure to be kept.
+ */
+void learning_observe_layer(ExpertCache *cache, Routing routing);
 
 Status hints_init(ExpertCache *cache);
 void hints_release(ExpertCache *cache);

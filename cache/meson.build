@@ -3,6 +3,7 @@ sources += files(
   'expert_cache.c',
   'guesses.c',
   'layout.c',
+  'learning.c',
   'loader.c',
   'policy/history.c',
   'policy/learner.c',

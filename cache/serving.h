@@ -11,9 +11,19 @@
 
 #include "cache/expert_cache.h"
 
-/* A prompt uses nearly every expert once, so with `prefill` the misses pass through a few slots and leave the
+typedef enum {
+    PASS_PREFILL, /* reads prompts */
+    PASS_DECODE,  /* reads the newest token of each reply */
+    PASS_VERIFY,  /* reads drafted tokens exactly as decoding would, and can take the last ones back */
+} PassKind;
+
+/* A prompt uses nearly every expert once, so in prefill the misses pass through a few slots and leave the
  * rest of the cache alone. `sequences` says whose routing the pass's rows are. */
-void expert_cache_begin_pass(ExpertCache *cache, bool prefill, const TextRows *sequences, uint32_t count);
+void expert_cache_begin_pass(ExpertCache *cache, PassKind kind, const TextRows *sequences, uint32_t count);
+/* Rejected tokens must teach the policy and the profile nothing, so a verify pass teaches only each
+ * sequence's first row as it goes. This teaches them the others that were kept. `routes` is all the pass's
+ * rows x MoE layers x top-k. */
+void expert_cache_learn_kept_rows(ExpertCache *cache, const uint16_t *routes, const uint32_t *kept_rows);
 /* Ends the pass, finished or not. Afterwards nothing is pinned or being read. */
 void expert_cache_end_pass(ExpertCache *cache);
 

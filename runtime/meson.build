@@ -1,5 +1,6 @@
 sources += files(
   'api.c',
+  'draft_governor.c',
   'memory_watch.c',
   'model.c',
   'session.c',

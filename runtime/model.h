@@ -7,6 +7,7 @@
 
 #include "kernels/cpu/cpu.h"
 #include "runtime/api.h"
+#include "runtime/draft_governor.h"
 #include "runtime/forward/scratch_plan.h"
 #include "runtime/memory_watch.h"
 #include "runtime/plan/plan_gpu.h"
@@ -44,6 +45,7 @@ struct offload_model {
     ExpertCache *cache; /* NULL for a dense model */
     offload_stats stats[2];
     ScratchPlan scratch_plan;
+    DraftGovernor draft_governor;
     DeviceMemory *vram; /* all that the GPU's plan has */
     VramCache *vram_cache;
     Region pinned; /* the start of the RAM arena */

@@ -108,6 +108,7 @@ typedef struct {
     bool cpu_moe;          /* with a GPU, keep every routed expert on the CPU */
     uint64_t caller_bytes; /* of the budget, left for what the caller will allocate later */
     uint64_t vram_bytes;   /* the most to take of the GPU's memory. Default: what is free, less 512 MiB */
+    bool no_draft;         /* an offload_reply takes one pass for each token, and drafts nothing */
 } offload_model_options;
 
 /* `name` is a GGUF (any part of a split one), a pack, a Hugging Face folder, or hf:OWNER/NAME[:QUANT], which
@@ -211,6 +212,8 @@ typedef struct {
     uint64_t bytes_to_gpu, bytes_from_gpu;
     double check_in_use_seconds; /* of check_seconds: for experts that a layer was waiting for */
     uint64_t spot_checks;        /* experts of the GPU's that the CPU repeated, and agreed with */
+    /* The tokens that replies drafted, and those of them that the model then chose. */
+    uint64_t drafted_tokens, accepted_tokens;
 } offload_stats;
 
 OFFLOAD_API offload_status offload_model_get_stats(const offload_model *model, offload_phase phase,
@@ -509,6 +512,59 @@ OFFLOAD_API offload_status offload_sampler_constrain(offload_sampler *sampler, c
 OFFLOAD_API void offload_sampler_accept(offload_sampler *sampler, int32_t token);
 /* Chooses a token and counts it. */
 OFFLOAD_API int32_t offload_sampler_sample(offload_sampler *sampler, const float *logits);
+
+/* ---- Replies ---- */
+
+/* The generation loop: it samples, parses the tokens with a turn, and feeds them back to a session. Where the
+ * text seems to repeat something earlier, it drafts the next tokens and checks them all in one pass. On the
+ * CPU that changes no token and no logit. */
+typedef struct offload_reply offload_reply;
+
+typedef struct {
+    int32_t token;
+    float value;
+} offload_logit_bias;
+
+/* All that these point to must outlive the reply. */
+typedef struct {
+    size_t size;
+    offload_session *session;
+    offload_sampler *sampler; /* is constrained by the turn */
+    offload_turn *turn;       /* may be NULL; the reply then ends only at the model's end tokens */
+    /* The prompt, which the session must hold before the first advance. The reply's tokens are added to it,
+     * so it needs room for max_tokens more, or for one more than the context in all. */
+    int32_t *tokens;
+    size_t prompt_count;
+    size_t max_tokens;                /* Default: as many as the context holds */
+    const offload_logit_bias *biases; /* are added to the logits before anything else */
+    size_t bias_count;
+    /* Both are optional, and must not use the model. The first gets each token with the logits that it was
+     * chosen from, and the second then gets the turn's events. */
+    void (*on_token)(void *user, int32_t token, const float *logits);
+    void (*on_event)(void *user, const offload_event *event);
+    void *user;
+} offload_reply_options;
+
+typedef enum {
+    OFFLOAD_REPLY_RUNNING,
+    OFFLOAD_REPLY_ENDED,       /* by the model */
+    OFFLOAD_REPLY_STOP_STRING, /* one of the turn's has appeared */
+    OFFLOAD_REPLY_CUT,         /* by max_tokens or offload_reply_cut */
+    OFFLOAD_REPLY_FAILED,      /* offload_reply_status says why */
+} offload_reply_state;
+
+OFFLOAD_API offload_status offload_reply_create(const offload_reply_options *options, offload_reply **reply);
+OFFLOAD_API void offload_reply_destroy(offload_reply *reply);
+/* Takes each reply that is running further, by at most one pass for all of them. They belong to different
+ * sessions of one model, as in offload_session_decode_batch. A failure is that of the pass, and the replies
+ * can go on after it; some may have gained tokens, or ended. A reply's last token is not fed to its session.
+ */
+OFFLOAD_API offload_status offload_reply_advance(offload_reply *const *replies, size_t count);
+OFFLOAD_API offload_reply_state offload_reply_get_state(const offload_reply *reply);
+/* Ends a reply that is running, and delivers the text that its turn was holding back. */
+OFFLOAD_API void offload_reply_cut(offload_reply *reply);
+/* OFFLOAD_OK, or what the turn made of a reply that has failed, with offload_last_error set again. */
+OFFLOAD_API offload_status offload_reply_status(const offload_reply *reply);
 
 #ifdef __cplusplus
 }

@@ -47,8 +47,7 @@ static void begin_in_cache(const Pass *pass) {
     TextRows texts[MAX_BATCH];
     for (uint32_t i = 0; i < request->sequence_count; i++)
         texts[i] = (TextRows){request->sequences[i].text, request->sequences[i].rows};
-    expert_cache_begin_pass(pass->resources.cache, request->kind == PASS_PREFILL, texts,
-                            request->sequence_count);
+    expert_cache_begin_pass(pass->resources.cache, request->kind, texts, request->sequence_count);
 }
 
 static void begin(Pass *pass) {
@@ -97,7 +96,11 @@ static Status run_steps(Pass *pass) {
         if (outputs->step_done)
             outputs->step_done(outputs->user, i + 1, network->step_count);
     }
+    if (pass->request.kind != PASS_VERIFY)
+        return STATUS_OK;
     rollback_run(pass);
+    if (pass->resources.cache)
+        expert_cache_learn_kept_rows(pass->resources.cache, pass->routes, pass->kept_rows);
     return STATUS_OK;
 }
 

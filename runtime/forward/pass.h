@@ -14,12 +14,6 @@ enum {
     MAX_PREPARATIONS = 8,
 };
 
-typedef enum {
-    PASS_PREFILL, /* reads prompts */
-    PASS_DECODE,  /* reads the newest token of each reply */
-    PASS_VERIFY,  /* reads drafted tokens exactly as decoding would, and can take the last ones back */
-} PassKind;
-
 /* A session's part of a pass. The sequences' rows follow each other. */
 typedef struct {
     uint32_t first_row, rows;

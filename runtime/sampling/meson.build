@@ -1,4 +1,6 @@
 sources += files(
   'constraint.c',
+  'copy_draft.c',
+  'reply.c',
   'sampler.c',
 )

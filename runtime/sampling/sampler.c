@@ -112,16 +112,23 @@ void offload_sampler_accept(offload_sampler *sampler, int32_t token) {
     sampler->counts[token]++;
 }
 
-static void adjust_logits(offload_sampler *sampler, const float *logits) {
+static void apply_penalties(offload_sampler *sampler) {
     const offload_sampling *settings = &sampler->settings;
-    memcpy(sampler->logits, logits, sampler->vocab_size * sizeof *logits);
-    for (uint64_t i = 0; i < min_u64(sampler->accepted, settings->penalty_window); i++) {
-        int32_t token = sampler->recent[i];
-        float logit = logits[token] > 0 ? logits[token] / settings->repeat_penalty
-                                        : logits[token] * settings->repeat_penalty;
+    if (settings->repeat_penalty == 1 && settings->frequency_penalty == 0 && settings->presence_penalty == 0)
+        return;
+    for (uint32_t token = 0; token < sampler->vocab_size; token++) {
+        if (sampler->counts[token] == 0)
+            continue;
+        float logit = sampler->logits[token];
+        logit = logit > 0 ? logit / settings->repeat_penalty : logit * settings->repeat_penalty;
         sampler->logits[token] =
             logit - (float)sampler->counts[token] * settings->frequency_penalty - settings->presence_penalty;
     }
+}
+
+static void adjust_logits(offload_sampler *sampler) {
+    const offload_sampling *settings = &sampler->settings;
+    apply_penalties(sampler);
     /* A grammar decides for itself when the text ends. */
     if (sampler->constraint && constraint_apply(sampler->constraint, sampler->logits, sampler->vocab_size))
         return;
@@ -209,8 +216,12 @@ static int32_t draw(offload_sampler *sampler, float best) {
     return candidates[0].token;
 }
 
-int32_t offload_sampler_sample(offload_sampler *sampler, const float *logits) {
-    adjust_logits(sampler, logits);
+int32_t sampler_sample_biased(offload_sampler *sampler, const float *logits, const offload_logit_bias *biases,
+                              size_t bias_count) {
+    memcpy(sampler->logits, logits, sampler->vocab_size * sizeof *logits);
+    for (size_t i = 0; i < bias_count; i++)
+        sampler->logits[biases[i].token] += biases[i].value;
+    adjust_logits(sampler);
     rank_candidates(sampler, 1, -INFINITY);
     Candidate best = sampler->candidates[0];
     int32_t token = sampler->settings.temperature > 0 ? draw(sampler, best.logit) : best.token;
@@ -218,4 +229,8 @@ int32_t offload_sampler_sample(offload_sampler *sampler, const float *logits) {
     if (sampler->constraint)
         constraint_accept(sampler->constraint, token);
     return token;
+}
+
+int32_t offload_sampler_sample(offload_sampler *sampler, const float *logits) {
+    return sampler_sample_biased(sampler, logits, NULL, 0);
 }

@@ -26,6 +26,13 @@ static const char *parse_kv_bits(const Flag *flag, const char *text, void *to) {
     return expected;
 }
 
+static const char *parse_draft(const Flag *flag, const char *text, void *to) {
+    const char *word;
+    const char *expected = flag_word(flag, text, &word);
+    *(bool *)to = strcmp(text, "off") == 0;
+    return expected;
+}
+
 static const char *parse_device(const Flag *flag, const char *text, void *to) {
     return strncmp(text, "cuda:", 5) == 0 ? flag_text(flag, text, to) : flag_word(flag, text, to);
 }
@@ -58,6 +65,8 @@ static const Flag flags[] = {
     {"--cache-policy", "lfu|lru", flag_choice, OPTION(policy), "which expert to evict (lfu)"},
     {"--prefetch", "auto|on|off", flag_choice, OPTION(prefetch),
      "read experts that later layers may choose (auto)"},
+    {"--draft", "auto|off", parse_draft, OPTION(no_draft),
+     "check several tokens at once where the reply repeats earlier text (auto)"},
     {"--io", "auto|uring|threads", flag_choice, OPTION(io), "how experts are read (auto)"},
     {"--kv-type", "f16|f32|q8_0", flag_choice, OPTION(kv_type), "type of the cached keys and values (f16)"},
     {"--kv-bits", "2|3|3.5|4", parse_kv_bits, OPTION(kv_type),

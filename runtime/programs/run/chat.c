@@ -42,7 +42,7 @@ static int answer(Chat *chat, offload_turn *turn) {
     uint32_t context = chat->run->outputs.info.context;
     offload_status status = count > context ? OFFLOAD_CONTEXT_FULL : read_prompt(chat, prompt, count);
     if (status == OFFLOAD_OK) {
-        status = run_reply(chat->run, turn, chat->fed + count, &generated);
+        status = run_reply(chat->run, turn, chat->fed, &generated);
         if (!remember_reply(chat, chat->fed + count, generated))
             return CONSOLE_FAIL("out of memory");
     } else {

@@ -7,7 +7,9 @@
 typedef struct {
     FILE *stream; /* that has a line open, or NULL */
     bool dim;
-    bool ended; /* by the model */
+    const Run *run;
+    bool prints_ids;
+    size_t count; /* of tokens */
 } Printer;
 
 static void end_line(Printer *printer) {
@@ -29,42 +31,36 @@ static void print(Printer *printer, FILE *stream, const char *text, size_t lengt
     printer->stream = text[length - 1] == '\n' ? NULL : stream;
 }
 
-/* True if the reply has ended. */
-static bool print_events(Printer *printer, offload_turn *turn) {
-    offload_event event = {.size = sizeof event};
-    while (offload_turn_next_event(turn, &event)) {
-        printer->ended = event.kind == OFFLOAD_EVENT_END;
-        if (event.kind == OFFLOAD_EVENT_END || event.kind == OFFLOAD_EVENT_STOP)
-            return true;
-        print(printer, event.kind == OFFLOAD_EVENT_REASONING ? stderr : stdout, event.text, event.length);
-    }
-    return false;
+static void print_event(void *user, const offload_event *event) {
+    if (event->kind != OFFLOAD_EVENT_END && event->kind != OFFLOAD_EVENT_STOP)
+        print(user, event->kind == OFFLOAD_EVENT_REASONING ? stderr : stdout, event->text, event->length);
 }
 
-static bool print_id(Printer *printer, const offload_model *model, int32_t token) {
+static void take_token(void *user, int32_t token, const float *logits) {
+    (void)logits;
+    Printer *printer = user;
     char text[16];
-    if (offload_model_is_end(model, token))
-        return true;
-    print(printer, stdout, text, (size_t)snprintf(text, sizeof text, printer->stream ? " %d" : "%d", token));
-    return false;
+    printer->count++;
+    if (printer->prints_ids && !offload_model_is_end(printer->run->model, token))
+        print(printer, stdout, text,
+              (size_t)snprintf(text, sizeof text, printer->stream ? " %d" : "%d", token));
 }
 
-static offload_status generate(Run *run, offload_turn *turn, Printer *printer, int32_t *tokens,
-                               size_t *count) {
-    uint64_t limit = (uint64_t)run->flags->limit;
-    while (*count < limit && !ferror(stdout) && !outputs_failed(&run->outputs)) {
-        int32_t token = offload_sampler_sample(run->sampler, offload_session_logits(run->session));
-        offload_status status = turn ? offload_turn_push(turn, token) : OFFLOAD_OK;
-        if (status != OFFLOAD_OK ||
-            (turn ? print_events(printer, turn) : print_id(printer, run->model, token)))
-            return status;
-        if (tokens)
-            tokens[*count] = token;
-        /* Nothing needs the logits that would follow the last token. */
-        if (++*count < limit && (status = offload_session_decode(run->session, token)) != OFFLOAD_OK)
-            return status;
-    }
-    return OFFLOAD_OK;
+/* Returns how the reply ended in `state`. */
+static offload_status generate(Run *run, const offload_reply_options *options, offload_reply_state *state) {
+    offload_reply *reply;
+    offload_status status = offload_reply_create(options, &reply);
+    if (status != OFFLOAD_OK)
+        return status;
+    while (status == OFFLOAD_OK && offload_reply_get_state(reply) == OFFLOAD_REPLY_RUNNING &&
+           !ferror(stdout) && !outputs_failed(&run->outputs))
+        status = offload_reply_advance(&reply, 1);
+    offload_reply_cut(reply);
+    *state = offload_reply_get_state(reply);
+    if (status == OFFLOAD_OK)
+        status = offload_reply_status(reply);
+    offload_reply_destroy(reply);
+    return status;
 }
 
 offload_status run_prefill(Run *run, const int32_t *tokens, size_t count) {
@@ -76,18 +72,24 @@ offload_status run_prefill(Run *run, const int32_t *tokens, size_t count) {
 }
 
 offload_status run_reply(Run *run, offload_turn *turn, int32_t *tokens, size_t *count) {
-    Printer printer = {.dim = isatty(STDERR_FILENO)};
-    uint64_t room = run->outputs.info.context - offload_session_length(run->session) + 1,
-             limit = (uint64_t)run->flags->limit;
-    uint32_t most = (uint32_t)(limit < room ? limit : room);
-    *count = 0;
-    offload_status status = offload_sampler_constrain(run->sampler, turn, most);
-    status = status ? status : generate(run, turn, &printer, tokens, count);
-    if (turn && status != OFFLOAD_INVALID && offload_turn_flush(turn) == OFFLOAD_OK)
-        print_events(&printer, turn);
+    Printer printer = {.dim = isatty(STDERR_FILENO), .run = run, .prints_ids = !turn};
+    offload_reply_options options = {.size = sizeof options,
+                                     .session = run->session,
+                                     .sampler = run->sampler,
+                                     .turn = turn,
+                                     .tokens = tokens,
+                                     .prompt_count = offload_session_length(run->session),
+                                     .max_tokens = run->flags->limit < 0 ? 0 : (size_t)run->flags->limit,
+                                     .on_token = take_token,
+                                     .on_event = print_event,
+                                     .user = &printer};
+    offload_reply_state state = OFFLOAD_REPLY_CUT;
+    offload_status status = run->flags->limit == 0 ? OFFLOAD_OK : generate(run, &options, &state);
     end_line(&printer);
+    /* The token that ends a reply is no part of its text. */
+    *count = state == OFFLOAD_REPLY_CUT ? printer.count : printer.count - 1;
     bool out_of_tokens = status == OFFLOAD_OK || status == OFFLOAD_CONTEXT_FULL;
-    run->cut_short = prompt_is_constrained(&run->prompt) && !printer.ended && out_of_tokens;
+    run->cut_short = prompt_is_constrained(&run->prompt) && state != OFFLOAD_REPLY_ENDED && out_of_tokens;
     if (run->cut_short && run->prompt.interactive)
         console_say(CUT_SHORT);
     run->generated += *count;

@@ -1,4 +1,7 @@
 /* offload-run: one prompt in, its continuation or its answer out; or a conversation on a terminal. */
+#include <stdlib.h>
+#include <string.h>
+
 #include "runtime/programs/run/run.h"
 
 enum { LONG_TEXT_BYTES = 16 << 10 };
@@ -38,8 +41,15 @@ static int prepare(Run *run) {
 }
 
 static int answer(Run *run) {
+    int32_t *tokens = malloc((run->outputs.info.context + (size_t)1) * sizeof *tokens);
+    if (!tokens)
+        return CONSOLE_FAIL("out of memory");
     offload_status status = run_prefill(run, run->prompt.tokens, run->prompt.count);
-    status = status ? status : run_reply(run, run->prompt.turn, NULL, &(size_t){0});
+    if (status == OFFLOAD_OK) {
+        memcpy(tokens, run->prompt.tokens, run->prompt.count * sizeof *tokens);
+        status = run_reply(run, run->prompt.turn, tokens, &(size_t){0});
+    }
+    free(tokens);
     return status == OFFLOAD_CANCELLED ? EXIT_DONE : console_check(status);
 }
 

@@ -83,8 +83,8 @@ typedef struct {
 #define CUT_SHORT "the answer was cut short, and is not whole; raise -n or -c"
 
 offload_status run_prefill(Run *run, const int32_t *tokens, size_t count);
-/* Generates and prints a reply; as ids if there is no turn. `tokens`, unless it is NULL, gets them, and needs
- * room for one more than the rest of the context. */
+/* Generates and prints a reply; as ids if there is no turn. `tokens` are the session's, with room for one
+ * more than the context, and get the reply's `count` after them. */
 offload_status run_reply(Run *run, offload_turn *turn, int32_t *tokens, size_t *count);
 int run_chat(Run *run);
 int run_plan(const EngineFlags *engine);

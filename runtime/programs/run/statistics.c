@@ -64,6 +64,8 @@ static int write_stats(const Outputs *outputs, const offload_model *model, const
         {"load_s", json_real(load_seconds)},
         {"prompt_tokens", count(prefill->tokens)},
         {"generated_tokens", count(generated)},
+        {"drafted_tokens", count(decode->drafted_tokens)},
+        {"accepted_tokens", count(decode->accepted_tokens)},
         {"prefill_s", json_real(prefill->seconds)},
         {"decode_s", json_real(decode->seconds)},
         {"prefill_tok_s", json_real(ratio((double)prefill->tokens, prefill->seconds))},

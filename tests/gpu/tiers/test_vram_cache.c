@@ -138,7 +138,8 @@ static void run_layer(Tiers *tiers, uint32_t layer, uint32_t tokens) {
 
 static void run_pass(Tiers *tiers, uint32_t tokens, uint32_t span, uint32_t layers) {
     draw_routes(&tiers->rig, tokens, span);
-    expert_cache_begin_pass(tiers->rig.cache, tokens > 1, &(TextRows){.rows = tokens}, 1);
+    expert_cache_begin_pass(tiers->rig.cache, tokens > 1 ? PASS_PREFILL : PASS_DECODE,
+                            &(TextRows){.rows = tokens}, 1);
     for (uint32_t layer = 0; layer < layers; layer++)
         run_layer(tiers, layer, tokens);
     expert_cache_end_pass(tiers->rig.cache);

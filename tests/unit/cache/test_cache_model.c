@@ -59,7 +59,7 @@ static void it_holds_and_counts_what_the_model_does(void **state) {
         rig_open(&rig, options, 40, seed);
         for (int token = 0; token < 60; token++) {
             draw_routes(&rig, 1, token % 20 < 10 ? EXPERTS : TOP_K + 2);
-            expert_cache_begin_pass(rig.cache, false, &(TextRows){.rows = 1}, 1);
+            expert_cache_begin_pass(rig.cache, PASS_DECODE, &(TextRows){.rows = 1}, 1);
             for (uint32_t layer = 0; layer < LAYERS; layer++) {
                 serve_layer(&rig, layer);
                 use_experts(&model, rig.routes[layer], layer);

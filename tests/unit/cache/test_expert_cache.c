@@ -41,7 +41,8 @@ static Status run_layer(Rig *rig, uint32_t layer, uint32_t tokens, uint32_t *pat
 
 static Status run_pass(Rig *rig, uint32_t tokens, uint32_t patience) {
     Status status = STATUS_OK;
-    expert_cache_begin_pass(rig->cache, tokens > 1, &(TextRows){.rows = tokens}, 1);
+    expert_cache_begin_pass(rig->cache, tokens > 1 ? PASS_PREFILL : PASS_DECODE, &(TextRows){.rows = tokens},
+                            1);
     if (next_random(&rig->random) % 2) {
         guess(rig, UINT32_MAX);
         expert_cache_poll(rig->cache);

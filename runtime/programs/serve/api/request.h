@@ -9,10 +9,8 @@
 
 enum { MAX_TOP_LOGPROBS = 20, MAX_LOGIT_BIASES = 1024 };
 
-typedef struct {
-    int32_t token;
-    float value;
-} TokenValue;
+/* A token with its bias or its log probability. */
+typedef offload_logit_bias TokenValue;
 
 /* The same for every request. */
 typedef struct {

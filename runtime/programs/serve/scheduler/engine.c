@@ -50,8 +50,6 @@ int engine_open(Engine *engine) {
                  console_check(offload_model_get_info(engine->model, &engine->info));
     while (status == EXIT_DONE && engine->conversation_count < engine->options.sessions)
         status = open_conversation(engine, &engine->conversations[engine->conversation_count++]);
-    if (status == EXIT_DONE && !(engine->spare_logits = malloc(engine->info.vocab_size * sizeof(float))))
-        status = CONSOLE_FAIL("out of memory");
     if (status != EXIT_DONE) {
         engine_close(engine, false);
         return status;
@@ -71,8 +69,6 @@ void engine_close(Engine *engine, bool save) {
         free(conversation->tokens);
     }
     engine->conversation_count = 0;
-    free(engine->spare_logits);
-    engine->spare_logits = NULL;
     offload_model_close(engine->model);
     engine->model = NULL;
 }
@@ -110,9 +106,11 @@ static size_t work_left(const Conversation *conversation) {
     return conversation->count - offload_session_length(conversation->session);
 }
 
+/* A pass that is cancelled may leave a session without the last few tokens of its reply. */
 static bool is_decoding(const Conversation *conversation) {
     return is_running(conversation) && conversation->count > conversation->prompt_count &&
-           work_left(conversation) == 1;
+           offload_session_length(conversation->session) >= conversation->prompt_count &&
+           work_left(conversation) <= OFFLOAD_MAX_BATCH;
 }
 
 static size_t share_wanted(size_t tokens, const Job *job) {
@@ -186,37 +184,38 @@ static bool free_some_context(Engine *engine) {
     return true;
 }
 
-/* After a cancel or a full context the sessions stand where they stood, and the next step tries again. */
+/* After a cancel or a full context, the next step tries again. */
 static void settle(Engine *engine, Conversation *const *conversations, size_t count, offload_status status) {
-    if (status == OFFLOAD_CANCELLED || (status == OFFLOAD_CONTEXT_FULL && free_some_context(engine)))
-        return;
+    bool can_go_on = status == OFFLOAD_OK || status == OFFLOAD_CANCELLED ||
+                     (status == OFFLOAD_CONTEXT_FULL && free_some_context(engine));
     for (size_t i = 0; i < count; i++)
-        if (status != OFFLOAD_OK)
+        if (can_go_on)
+            generate_end_if_over(conversations[i]);
+        else
             generate_fail(conversations[i]);
-        else if (work_left(conversations[i]) == 0)
-            generate_token(conversations[i]);
 }
 
 static void prefill_chunk(Conversation *conversation) {
-    size_t length = offload_session_length(conversation->session), stop = prefix_next_stop(conversation);
+    size_t length = offload_session_length(conversation->session);
+    size_t stop = prefix_next_stop(conversation);
     offload_status status =
         offload_session_prefill(conversation->session, conversation->tokens + length, stop - length);
     if (status != OFFLOAD_OK || stop == conversation->count)
         console_end_progress();
     if (status == OFFLOAD_OK)
         prefix_passed(conversation);
+    if (status == OFFLOAD_OK && work_left(conversation) == 0)
+        status = offload_reply_advance(&conversation->reply, 1);
     settle(conversation->engine, &conversation, 1, status);
 }
 
 static offload_status decode_together(Engine *engine, Conversation *const *conversations, size_t count) {
-    offload_session *sessions[OFFLOAD_MAX_BATCH];
-    int32_t tokens[OFFLOAD_MAX_BATCH];
-    for (size_t i = 0; i < count; i++) {
-        sessions[i] = conversations[i]->session;
-        tokens[i] = conversations[i]->tokens[conversations[i]->count - 1];
-    }
-    offload_status status = offload_session_decode_batch(sessions, tokens, count);
-    engine->totals.batches += status == OFFLOAD_OK;
+    offload_reply *replies[OFFLOAD_MAX_BATCH];
+    for (size_t i = 0; i < count; i++)
+        replies[i] = conversations[i]->reply;
+    offload_status status = offload_reply_advance(replies, count);
+    if (status == OFFLOAD_OK)
+        engine->totals.batches++;
     return status;
 }
 

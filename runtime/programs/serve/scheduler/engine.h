@@ -20,6 +20,7 @@ typedef struct {
 
     Job *job; /* NULL while it is idle */
     offload_sampler *sampler;
+    offload_reply *reply;
     size_t limit;            /* of the job's reply */
     size_t fork;             /* where the prompt left another, if that deserves a checkpoint; or 0 */
     size_t checkpointed;     /* the length at the last one */
@@ -42,7 +43,6 @@ struct Engine {
     offload_model_info info;
     Conversation conversations[OFFLOAD_MAX_BATCH];
     size_t conversation_count;
-    float *spare_logits;
     Totals totals;
     double decode_credit; /* seconds that decoding may take before the next chunk of a prompt */
     double idle_since;

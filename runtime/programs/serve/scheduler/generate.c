@@ -33,6 +33,8 @@ void generate_end(Conversation *conversation) {
     engine->totals.finished++;
     engine->totals.failed += job->problem.kind != PROBLEM_NONE;
     engine->totals.cancelled += job->cancelled;
+    offload_reply_destroy(conversation->reply);
+    conversation->reply = NULL;
     offload_sampler_destroy(conversation->sampler);
     conversation->sampler = NULL;
     conversation->job = NULL;
@@ -45,45 +47,6 @@ void generate_end(Conversation *conversation) {
 void generate_fail(Conversation *conversation) {
     problem_set(&conversation->job->problem, PROBLEM_FAILED, "%s", offload_last_error());
     generate_end(conversation);
-}
-
-void generate_start(Conversation *conversation, Job *job) {
-    Engine *engine = conversation->engine;
-    /* The context may have shrunk since the prompt was accepted. Its prefill then says so. */
-    size_t room = engine->info.context > job->prompt_count ? engine->info.context - job->prompt_count : 1;
-    conversation->job = job;
-    conversation->started = console_seconds();
-    conversation->limit = job->request->max_tokens < room ? job->request->max_tokens : room;
-    if (offload_sampler_create(engine->model, &job->request->sampling, &conversation->sampler) !=
-            OFFLOAD_OK ||
-        offload_sampler_constrain(conversation->sampler, job->turn, (uint32_t)conversation->limit) !=
-            OFFLOAD_OK) {
-        generate_fail(conversation);
-        return;
-    }
-    for (size_t i = 0; i < job->prompt_count; i++)
-        offload_sampler_accept(conversation->sampler, job->prompt[i]);
-    prefix_attach(conversation, job->prompt, job->prompt_count);
-    conversation->prompt_count = job->prompt_count;
-    size_t lasting = offload_turn_lasting_tokens(job->turn);
-    conversation->lasting = lasting > 0 && lasting < job->prompt_count ? lasting : job->prompt_count - 1;
-    job->outcome = (Outcome){.prompt_tokens = job->prompt_count,
-                             .cached_tokens = offload_session_length(conversation->session)};
-    engine->totals.prompt_tokens += job->outcome.prompt_tokens;
-    engine->totals.cached_tokens += job->outcome.cached_tokens;
-}
-
-static const float *biased_logits(const Conversation *conversation) {
-    const Blob *list = &conversation->job->request->biases;
-    const float *logits = offload_session_logits(conversation->session);
-    if (list->length == 0)
-        return logits;
-    float *biased = memcpy(conversation->engine->spare_logits, logits,
-                           conversation->engine->info.vocab_size * sizeof *logits);
-    const TokenValue *biases = (const TokenValue *)(void *)list->data;
-    for (size_t i = 0; i < list->length / sizeof *biases; i++)
-        biased[biases[i].token] += biases[i].value;
-    return biased;
 }
 
 static void deliver(Conversation *conversation, const ReplyPiece *piece) {
@@ -106,8 +69,7 @@ static size_t find_likeliest(const float *logits, uint32_t count, TokenValue *to
 }
 
 /* Of the model's own distribution, before biases, penalties and temperature. */
-static void deliver_logprobs(Conversation *conversation, int32_t token) {
-    const float *logits = offload_session_logits(conversation->session);
+static void deliver_logprobs(Conversation *conversation, int32_t token, const float *logits) {
     uint32_t vocab_size = conversation->engine->info.vocab_size;
     size_t wanted = conversation->job->request->top_logprobs;
     TokenValue entries[1 + MAX_TOP_LOGPROBS] = {{token, logits[token]}};
@@ -122,52 +84,87 @@ static void deliver_logprobs(Conversation *conversation, int32_t token) {
             &(ReplyPiece){PIECE_LOGPROBS, (const char *)entries, .length = count * sizeof *entries});
 }
 
-/* Returns whether the reply is over. */
-static bool deliver_events(Conversation *conversation) {
-    static const PieceKind kinds[] = {[OFFLOAD_EVENT_TEXT] = PIECE_TEXT,
-                                      [OFFLOAD_EVENT_REASONING] = PIECE_REASONING,
-                                      [OFFLOAD_EVENT_TOOL_CALL] = PIECE_CALL,
-                                      [OFFLOAD_EVENT_STOP] = PIECE_STOP_STRING};
-    Outcome *outcome = &conversation->job->outcome;
-    for (offload_event event = {.size = sizeof event};
-         offload_turn_next_event(conversation->job->turn, &event);) {
-        if (event.kind != OFFLOAD_EVENT_END && !event.cuts_short)
-            deliver(conversation, &(ReplyPiece){kinds[event.kind], event.text, event.length, event.name});
-        if (event.kind == OFFLOAD_EVENT_REASONING)
-            outcome->reasoning_tokens = outcome->generated_tokens;
-        if (event.kind == OFFLOAD_EVENT_END || event.kind == OFFLOAD_EVENT_STOP) {
-            outcome->finish = event.kind == OFFLOAD_EVENT_END ? FINISH_END : FINISH_STOP_STRING;
-            if (event.cuts_short)
-                outcome->finish = FINISH_LENGTH;
-            return true;
-        }
-    }
-    return false;
-}
-
-void generate_token(Conversation *conversation) {
+static void take_token(void *user, int32_t token, const float *logits) {
+    Conversation *conversation = user;
     Job *job = conversation->job;
     if (job->outcome.generated_tokens++ == 0)
         conversation->prefilled = console_seconds();
     conversation->engine->totals.generated_tokens++;
-    int32_t token = offload_sampler_sample(conversation->sampler, biased_logits(conversation));
-    conversation->tokens[conversation->count++] = token;
+    conversation->count++;
     blob_add(&job->generated, &token, sizeof token);
     if (job->request->logprobs && !offload_model_is_end(conversation->engine->model, token))
-        deliver_logprobs(conversation, token);
-    offload_status status = offload_turn_push(job->turn, token);
-    bool over = status == OFFLOAD_OK && deliver_events(conversation);
-    if (status == OFFLOAD_OK && !over && job->outcome.generated_tokens == conversation->limit) {
+        deliver_logprobs(conversation, token, logits);
+}
+
+static void take_event(void *user, const offload_event *event) {
+    static const PieceKind kinds[] = {[OFFLOAD_EVENT_TEXT] = PIECE_TEXT,
+                                      [OFFLOAD_EVENT_REASONING] = PIECE_REASONING,
+                                      [OFFLOAD_EVENT_TOOL_CALL] = PIECE_CALL,
+                                      [OFFLOAD_EVENT_STOP] = PIECE_STOP_STRING};
+    Conversation *conversation = user;
+    Outcome *outcome = &conversation->job->outcome;
+    if (event->kind != OFFLOAD_EVENT_END && !event->cuts_short)
+        deliver(conversation, &(ReplyPiece){kinds[event->kind], event->text, event->length, event->name});
+    if (event->kind == OFFLOAD_EVENT_REASONING)
+        outcome->reasoning_tokens = outcome->generated_tokens;
+    if (event->kind == OFFLOAD_EVENT_STOP)
+        outcome->finish = event->cuts_short ? FINISH_LENGTH : FINISH_STOP_STRING;
+}
+
+static offload_status create_reply(Conversation *conversation) {
+    const Job *job = conversation->job;
+    const Blob *biases = &job->request->biases;
+    offload_reply_options options = {.size = sizeof options,
+                                     .session = conversation->session,
+                                     .sampler = conversation->sampler,
+                                     .turn = job->turn,
+                                     .tokens = conversation->tokens,
+                                     .prompt_count = job->prompt_count,
+                                     .max_tokens = conversation->limit,
+                                     .biases = (const offload_logit_bias *)(void *)biases->data,
+                                     .bias_count = biases->length / sizeof(offload_logit_bias),
+                                     .on_token = take_token,
+                                     .on_event = take_event,
+                                     .user = conversation};
+    return offload_reply_create(&options, &conversation->reply);
+}
+
+void generate_start(Conversation *conversation, Job *job) {
+    Engine *engine = conversation->engine;
+    /* The context may have shrunk since the prompt was accepted. Its prefill then says so. */
+    size_t room = engine->info.context > job->prompt_count ? engine->info.context - job->prompt_count : 1;
+    conversation->job = job;
+    conversation->started = console_seconds();
+    conversation->limit = job->request->max_tokens < room ? job->request->max_tokens : room;
+    prefix_attach(conversation, job->prompt, job->prompt_count);
+    conversation->prompt_count = job->prompt_count;
+    size_t lasting = offload_turn_lasting_tokens(job->turn);
+    conversation->lasting = lasting > 0 && lasting < job->prompt_count ? lasting : job->prompt_count - 1;
+    job->outcome = (Outcome){.prompt_tokens = job->prompt_count,
+                             .cached_tokens = offload_session_length(conversation->session)};
+    engine->totals.prompt_tokens += job->outcome.prompt_tokens;
+    engine->totals.cached_tokens += job->outcome.cached_tokens;
+    if (offload_sampler_create(engine->model, &job->request->sampling, &conversation->sampler) !=
+            OFFLOAD_OK ||
+        create_reply(conversation) != OFFLOAD_OK) {
+        generate_fail(conversation);
+        return;
+    }
+    for (size_t i = 0; i < job->prompt_count; i++)
+        offload_sampler_accept(conversation->sampler, job->prompt[i]);
+}
+
+void generate_end_if_over(Conversation *conversation) {
+    Job *job = conversation->job;
+    offload_reply_state state = offload_reply_get_state(conversation->reply);
+    offload_status status = offload_reply_status(conversation->reply);
+    if (state == OFFLOAD_REPLY_CUT)
         job->outcome.finish =
             conversation->limit < job->request->max_tokens ? FINISH_CONTEXT_FULL : FINISH_LENGTH;
-        status = offload_turn_flush(job->turn);
-        deliver_events(conversation);
-        over = true;
-    }
     if (status == OFFLOAD_INVALID)
         problem_set(&job->problem, PROBLEM_UNFIT, "%s", offload_last_error());
     if (status != OFFLOAD_OK)
         generate_fail(conversation);
-    else if (over || job->problem.kind != PROBLEM_NONE)
+    else if (state != OFFLOAD_REPLY_RUNNING || job->problem.kind != PROBLEM_NONE)
         generate_end(conversation);
 }

@@ -5,8 +5,8 @@
 #include "runtime/programs/serve/scheduler/engine.h"
 
 void generate_start(Conversation *conversation, Job *job);
-/* Once the session has all the seat's tokens: adds one, or ends the job. */
-void generate_token(Conversation *conversation);
+/* Call it after the reply has advanced. */
+void generate_end_if_over(Conversation *conversation);
 /* Gives the job back, as failed if its problem is set. */
 void generate_end(Conversation *conversation);
 /* With the library's last error. */

@@ -3,6 +3,7 @@
 #include "runtime/programs/serve/scheduler/state_check.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "runtime/programs/common/console.h"
@@ -34,14 +35,17 @@ static double relative_distance(const float *stored, const float *fresh, size_t 
 }
 
 bool state_is_this_models(const Conversation *conversation, const int32_t *tokens, size_t count) {
-    Engine *engine = conversation->engine;
+    size_t vocab_size = conversation->engine->info.vocab_size;
     const float *logits = compute_again(conversation, tokens, count, 1);
+    float *stored = logits ? malloc(vocab_size * sizeof *stored) : NULL;
+    if (!stored)
+        return false;
+    memcpy(stored, logits, vocab_size * sizeof *stored);
+    logits = compute_again(conversation, tokens, count, RECOMPUTED_TOKENS);
+    double distance = logits ? relative_distance(stored, logits, vocab_size) : 0;
+    free(stored);
     if (!logits)
         return false;
-    const float *stored = memcpy(engine->spare_logits, logits, engine->info.vocab_size * sizeof *logits);
-    if (!(logits = compute_again(conversation, tokens, count, RECOMPUTED_TOKENS)))
-        return false;
-    double distance = relative_distance(stored, logits, engine->info.vocab_size);
     if (distance <= TOLERANCE)
         return true;
     console_say("request %lu: a saved state of version 1 is %.1f%% off, and may be another model's; "

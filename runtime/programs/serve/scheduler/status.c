@@ -9,7 +9,8 @@
 
 /* The model's own counts, which start again whenever it wakes. */
 typedef struct {
-    double tokens, seconds, hits, prefetched, misses, bytes_read, disk_wait_seconds;
+    double tokens, seconds, hits, prefetched, misses, bytes_read, disk_wait_seconds, drafted_tokens,
+        accepted_tokens;
 } PhaseCounts;
 
 struct MetricsSnapshot {
@@ -55,6 +56,8 @@ static PhaseCounts count_phase(const offload_model *model, offload_phase phase, 
     counts.misses += (double)stats.misses;
     counts.bytes_read += (double)stats.bytes_read;
     counts.disk_wait_seconds += stats.disk_wait_seconds;
+    counts.drafted_tokens += (double)stats.drafted_tokens;
+    counts.accepted_tokens += (double)stats.accepted_tokens;
     return counts;
 }
 
@@ -116,6 +119,8 @@ static void write_figures(const MetricsSnapshot *metrics, QueueCounts queue, Fig
         {"prefill_read_bytes_total", "Experts read for prompts", prefill->bytes_read},
         {"decode_tokens_total", "Reply tokens that were fed back", decode->tokens},
         {"decode_batches_total", "Passes that did so", totals->batches},
+        {"drafted_tokens_total", "Reply tokens that were drafted", decode->drafted_tokens},
+        {"accepted_tokens_total", "Drafted tokens that the model then chose", decode->accepted_tokens},
         {"decode_seconds_total", "Time spent on replies", decode->seconds},
         {"decode_read_bytes_total", "Experts read for replies", decode->bytes_read},
         {"decode_disk_wait_seconds_total", "Time that replies waited for the disk",
