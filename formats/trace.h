@@ -1,5 +1,5 @@
 /* Reads routing traces: which experts each token chose in each layer, as text, plain or compressed
- * with zstd. docs/hit-rates.md specifies the format. Memory use does not grow with the file. */
+ * with zstd. docs/reference/file-formats.md specifies the format. Memory use does not grow with the file. */
 #ifndef FORMATS_TRACE_H
 #define FORMATS_TRACE_H
 

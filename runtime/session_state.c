@@ -1,5 +1,5 @@
-/* Saved sessions and checkpoints: a header, then the layers' states in order. docs/library.md specifies
- * the bytes. */
+/* Saved sessions and checkpoints: a header, then the layers' states in order. docs/reference/file-formats.md
+ * specifies the bytes. */
 #include <stdlib.h>
 #include <string.h>
 #define XXH_STATIC_LINKING_ONLY

@@ -1,4 +1,5 @@
-/* Replays a routing trace against caches of several sizes. docs/hit-rates.md gives the counting rules. */
+/* Replays a routing trace against caches of several sizes. The counting rules are in
+ * docs/guide/hit-rates.md. */
 #ifndef BENCH_HITS_REPLAY_H
 #define BENCH_HITS_REPLAY_H
 

@@ -1,6 +1,6 @@
 /* How often each expert of a model is used in the long run, kept between runs so that the next one
  * can warm its cache. The file is only a hint, so trouble with it is never an error.
- * docs/hit-rates.md specifies it. */
+ * docs/reference/file-formats.md specifies it. */
 #ifndef CACHE_POLICY_PROFILE_H
 #define CACHE_POLICY_PROFILE_H
 

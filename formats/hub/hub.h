@@ -1,5 +1,5 @@
 /* Models named hf:OWNER/NAME[:QUANT]: fetched from a Hugging Face hub into the cache that
- * huggingface_hub uses, or read where they lie. docs/downloads.md lists the environment variables. */
+ * huggingface_hub uses, or read where they lie. docs/guide/downloads.md lists the environment variables. */
 #ifndef FORMATS_HUB_HUB_H
 #define FORMATS_HUB_HUB_H
 

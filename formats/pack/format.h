@@ -1,4 +1,5 @@
-/* The bytes of a pack, as docs/pack.md specifies them. Numbers are little-endian, like every supported CPU.
+/* The bytes of a pack, as docs/reference/file-formats.md specifies them. Numbers are little-endian, like
+ * every supported CPU.
  */
 #ifndef FORMATS_PACK_FORMAT_H
 #define FORMATS_PACK_FORMAT_H

@@ -31,7 +31,8 @@ struct KvPages {
 
 KvLayout cuda_kv_layout(const KvCache *cache);
 KvPages cuda_kv_pages(Cuda *cuda, const KvCache *cache, uint32_t first_token, uint32_t end_token);
-/* Applies the rotation of docs/kv-cache.md, or undoes it, to each run of `size` values. `to` may be `from`.
+/* Applies the rotation of docs/reference/file-formats.md, or undoes it, to each run of `size` values. `to`
+ * may be `from`.
  */
 void cuda_rotate(Cuda *cuda, Rows to, Rows from, uint32_t size, const uint32_t *signs, bool undo);
 

@@ -1,5 +1,6 @@
 /* How keys and values are cached. A row is one head's key, or value, for one token. A quantised row is
- * its f16 scales and then its codes; docs/kv-cache.md specifies the bytes, which saved sessions hold. */
+ * its f16 scales and then its codes; docs/reference/file-formats.md specifies the bytes, which saved sessions
+ * hold. */
 #ifndef KERNELS_TYPES_KV_TYPES_H
 #define KERNELS_TYPES_KV_TYPES_H
 

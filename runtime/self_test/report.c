@@ -1,4 +1,5 @@
-/* offload_self_test: tests and times a GPU with no model, and reports in JSON. docs/gpu.md lists the keys. */
+/* offload_self_test: tests and times a GPU with no model, and reports in JSON. docs/reference/command-line.md
+ * lists the keys. */
 #include <jansson.h>
 #include <math.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-"""Builds the libFuzzer targets with clang and runs each for a while. docs/fuzzing.md says more."""
+"""Builds the libFuzzer targets with clang and runs each for a while. docs/internals/testing.md says more."""
 
 import argparse
 import os

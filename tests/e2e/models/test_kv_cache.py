@@ -1,4 +1,4 @@
-"""The quantised KV cache, against a numpy model of docs/kv-cache.md."""
+"""The quantised KV cache, against a numpy model of docs/reference/file-formats.md."""
 
 import functools
 import hashlib
@@ -68,7 +68,7 @@ def quantise(rows, side, bits):
     return np.hstack([scales.astype("<f2").view(np.uint8), packed]), values.reshape(rows.shape)
 
 
-@pytest.mark.parametrize("path", ["kernels/types/kv_types.c", "docs/kv-cache.md"])
+@pytest.mark.parametrize("path", ["kernels/types/kv_types.c", "docs/reference/file-formats.md"])
 def test_codebooks_are_lloyd_max(path):
     stated = [float(number) for number in re.findall(r"(?<![-\d])\d\.\d{6}", (ROOT / path).read_text())]
     computed = np.concatenate([lloyd_max(bits)[2 ** (bits - 1) :] for bits in (2, 3, 4)])

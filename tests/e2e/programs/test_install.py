@@ -62,7 +62,9 @@ def test_an_installed_prefix_can_be_moved(prefix, demo_model, tmp_path):
 
 
 def test_the_manuals_example_builds_against_the_installed_header(prefix, demo_model, tmp_path):
-    (tmp_path / "example.c").write_text((ROOT / "docs/library.md").read_text().split("```c\n")[1].split("```")[0])
+    (tmp_path / "example.c").write_text(
+        (ROOT / "docs/reference/library.md").read_text().split("```c\n")[1].split("```")[0]
+    )
     (tmp_path / "prefix").symlink_to(prefix)
     description = next(prefix.rglob("offload.pc"))
     query = ["--define-variable=prefix=prefix", "--cflags", "--libs", "./offload.pc"]

@@ -1,5 +1,5 @@
-"""A second reader of packs, which follows docs/pack.md and shares nothing with the runtime. It can also write one
-back with any cut, as another writer might."""
+"""A second reader of packs, which follows docs/reference/file-formats.md and shares nothing with the runtime. It can
+also write one back with any cut, as another writer might."""
 
 import ctypes
 import struct

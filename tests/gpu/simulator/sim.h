@@ -10,7 +10,7 @@
 namespace sim {
 enum { PAGE_BYTES = 4096, MAX_BLOCK_THREADS = 1024, MAX_SHARED_BYTES = 48 << 10, POISON = 0xff };
 
-/* From the environment, read whenever devices are counted. docs/cuda-kernels.md lists the variables. */
+/* From the environment, read whenever devices are counted. docs/internals/testing.md lists the variables. */
 struct Settings {
     bool reversed, skip_waits, unified;
     size_t vram_bytes, pin_limit;

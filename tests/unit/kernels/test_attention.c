@@ -53,7 +53,7 @@ static Buffer attend(Device *device, const AttentionTest *scene) {
     return out;
 }
 
-/* Element (i, j) of the rotation, as docs/kv-cache.md defines it. */
+/* Element (i, j) of the rotation, as docs/reference/file-formats.md defines it. */
 static double rotation(const uint32_t *signs, size_t size, size_t i, size_t j) {
     return ((__builtin_parityll(i & j) ^ signs[j / 32] >> (j % 32)) & 1 ? -1 : 1) / sqrt((double)size);
 }

@@ -1,6 +1,7 @@
 /* The files that outlast a request: saved conversations, checkpoints and small notes, each a list of tokens
  * and perhaps a session's bytes. A failure here only
- * costs time later: it is logged, and never fails a request. docs/server.md specifies the files. */
+ * costs time later: it is logged, and never fails a request. docs/reference/file-formats.md specifies the
+ * files. */
 #ifndef RUNTIME_PROGRAMS_SERVE_PREFIX_CACHE_STORE_H
 #define RUNTIME_PROGRAMS_SERVE_PREFIX_CACHE_STORE_H
 

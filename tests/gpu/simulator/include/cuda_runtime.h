@@ -1,4 +1,5 @@
-/* Stands in for the CUDA runtime, as far as kernels/cuda/ uses it. docs/cuda-kernels.md says what it checks.
+/* Stands in for the CUDA runtime, as far as kernels/cuda/ uses it. docs/internals/testing.md says what it
+ * checks.
  */
 #ifndef CUDA_SIM_RUNTIME_H
 #define CUDA_SIM_RUNTIME_H
