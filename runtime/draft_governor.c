@@ -5,18 +5,20 @@
 /* The cost of a pass grows about as its rows to this power: on Qwen3-30B in 3.5 GiB, passes of 4, 16 and 64
  * tokens took 2.7, 7 and 18 times as long as one of a single token. Measured passes correct it. */
 #define COST_EXPONENT 0.72
-/* A draft must promise this much, since the estimates are rough and a loss is worse than a gain forgone. */
+/* A draft must be expected to speed decoding by this factor, since the estimates are rough. */
 #define LEAST_GAIN 1.15
-/* What a new measurement counts for. One pass varies by a third with its misses. */
+/* The weight of a new measurement in the moving average of costs. One pass varies by a third with its misses.
+ */
 #define COST_WEIGHT 0.25
 /* A size of pass that seemed slow is not chosen again, so its cost drifts back towards the usual one. */
 #define COST_DRIFT 0.01
 /* The counts follow about this many tokens, so that the governor notices when prose gives way to a copied
  * file. */
 #define REMEMBERED_TOKENS 128.0f
-/* The first guess about a match counts as this many tokens. */
+/* The prior in chance_of_right has the weight of this many observed tokens. */
 #define PRIOR_TOKENS 8.0f
 
+/* Returns floor(log2(count)), or the last group if that is less. */
 static uint32_t group_of(uint32_t count) {
     uint32_t group = 0;
     while (group + 1 < DRAFT_GROUPS && count >= 2u << group)
@@ -33,7 +35,8 @@ void draft_governor_record_token(DraftGovernor *governor, uint32_t match_length,
     governor->right[group] = governor->right[group] * fading + (right ? 1.0f : 0.0f);
 }
 
-/* Until more is known, a match of n tokens is taken to go on for about n more. */
+/* Returns the chance that the token after a match of this length is right. Until more is known, a match of n
+ * tokens is taken to go on for about n more. */
 static double chance_of_right(const DraftGovernor *governor, uint32_t match_length) {
     uint32_t group = group_of(match_length);
     double prior = match_length / (match_length + 2.0);
@@ -50,8 +53,8 @@ void draft_governor_record_pass(DraftGovernor *governor, uint32_t rows, double s
             governor->pass_seconds[group] += COST_DRIFT * (*cost - governor->pass_seconds[group]);
 }
 
-/* A size that has not been measured borrows from the nearest smaller one that has, or else from the smallest.
- */
+/* Returns the expected seconds of a pass. A size that has not been measured is scaled from the nearest
+ * smaller one that has, or else from the smallest that has. */
 static double cost_of_pass(const DraftGovernor *governor, uint32_t rows) {
     uint32_t own = group_of(rows);
     double cost = 0;

@@ -11,12 +11,15 @@
 enum { DRAFT_GROUPS = 7 };
 
 typedef struct {
-    float right[DRAFT_GROUPS], tried[DRAFT_GROUPS]; /* fading counts, by the length of the match */
-    double pass_seconds[DRAFT_GROUPS]; /* by rows, over the usual cost of so many; 0 until one is measured */
+    /* For each length of match, how often its next token was right, and how often one was seen. Both decay.
+     */
+    float right[DRAFT_GROUPS], tried[DRAFT_GROUPS];
+    /* For each size of pass, its seconds divided by rows ^ COST_EXPONENT. It is 0 until one is measured. */
+    double pass_seconds[DRAFT_GROUPS];
 } DraftGovernor;
 
-/* Learns whether the token after a match of this length was the one that the model chose. That needs no
- * draft. */
+/* Learns whether the token after a match of this length was the one that the model chose. Call it for every
+ * token, drafted or not. */
 void draft_governor_record_token(DraftGovernor *governor, uint32_t match_length, bool right);
 void draft_governor_record_pass(DraftGovernor *governor, uint32_t rows, double seconds);
 

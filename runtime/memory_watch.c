@@ -9,7 +9,7 @@
 #include "io/base/machine.h"
 #include "runtime/model.h"
 
-/* What is kept free when the budget itself left less, as an explicit --mem may. */
+/* This much is kept free when the budget itself left less, as an explicit --mem may. */
 #define LEAST_KEPT_FREE (64 * MIB)
 
 /* The thread looks again before a program that takes memory this fast could reach the point of action. One
@@ -24,16 +24,16 @@ struct MemoryWatch {
     offload_model *model;
     MemoryGauge gauge;
     uint64_t planned_bytes; /* of the process, with a full arena */
-    uint64_t headroom;      /* that should be free beside that */
+    uint64_t headroom;      /* memory that should stay free beside the process */
     size_t slab_bytes;
     uint32_t slabs;
     atomic_uint wanted_slabs; /* to be retired */
 
-    /* Under the model's lock. */
+    /* The model's lock guards these. */
     size_t pinnable_bytes;
     bool changing_pins;
 
-    /* The thread's own. */
+    /* These belong to the watching thread. */
     pthread_t thread;
     double last_short; /* when the retired slabs were last needed */
     pthread_mutex_t pause_lock;
@@ -57,7 +57,8 @@ void memory_watch_poll(MemoryWatch *watch) {
         set_retired(watch, watch->wanted_slabs);
 }
 
-/* The system cannot have pinned pages, and the GPU would go on copying from them. */
+/* Unpins the slabs that are about to be retired. The system cannot reclaim pinned pages, and the GPU would go
+ * on copying from them. */
 static void unpin_for(MemoryWatch *watch, uint32_t wanted) {
     offload_model *model = watch->model;
     size_t kept = expert_cache_first_to_retire(model->cache, wanted) * watch->slab_bytes;
@@ -69,7 +70,8 @@ static void unpin_for(MemoryWatch *watch, uint32_t wanted) {
     ram_unpin_to(model->gpu, &model->pinned, kept);
 }
 
-/* A piece at a time, since pinning is slow and a reply may be waiting. */
+/* Pins one more piece of what was unpinned. It does no more, since pinning is slow and a reply may be
+ * waiting. */
 static void pin_again(MemoryWatch *watch) {
     offload_model *model = watch->model;
     Region pinnable = {.data = model->pinned.data, .size = watch->pinnable_bytes};
@@ -106,9 +108,10 @@ static void want_bytes(MemoryWatch *watch, uint64_t bytes) {
         report_note("memory is free again; the expert cache has its full size");
 }
 
-/* Works from what the process could have in all, so that neither untouched slabs nor those already given back
- * mislead it. Returns the seconds until the next look. */
-static double look(MemoryWatch *watch) {
+/* Decides how many slabs should go back to the system. It adds what the process holds to what is free, so the
+ * answer does not depend on which slabs have been touched or already given back. Returns the seconds until
+ * the next check. */
+static double update_wanted_slabs(MemoryWatch *watch) {
     uint64_t room = process_resident_bytes() + memory_gauge_read(&watch->gauge);
     uint64_t needed = watch->planned_bytes + watch->headroom;
     uint64_t shortfall = subtract(needed, room);
@@ -146,7 +149,7 @@ static bool pause_for(MemoryWatch *watch, double seconds) {
 static void *keep_watch(void *argument) {
     MemoryWatch *watch = argument;
     for (double pause = SHORTEST_PAUSE; pause_for(watch, pause);) {
-        pause = look(watch);
+        pause = update_wanted_slabs(watch);
         if (pthread_mutex_trylock(&watch->model->lock) != 0)
             continue;
         memory_watch_apply(watch);
@@ -155,7 +158,7 @@ static void *keep_watch(void *argument) {
     return NULL;
 }
 
-/* The default budget's rule, unless the plan left less than that. */
+/* Sets the headroom to what the default budget would leave free, unless the plan has left less than that. */
 static void set_targets(MemoryWatch *watch) {
     const offload_model *model = watch->model;
     const Plan *plan = &model->plan;
@@ -177,7 +180,8 @@ static void destroy(MemoryWatch *watch) {
 }
 
 Status memory_watch_start(offload_model *model, MemoryWatch **out) {
-    MemoryWatch *watch = *out = calloc(1, sizeof *watch);
+    MemoryWatch *watch = calloc(1, sizeof *watch);
+    *out = watch;
     if (!watch)
         return FAIL_NO_MEMORY();
     watch->model = model;

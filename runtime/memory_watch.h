@@ -10,12 +10,13 @@
 
 typedef struct MemoryWatch MemoryWatch;
 
-/* For a model whose caches exist. `*out` is NULL if no thread could be had, which is noted. */
+/* Starts watching for a model whose caches exist. If no thread can be started, it says so and sets `*out` to
+ * NULL. */
 Status memory_watch_start(offload_model *model, MemoryWatch **out);
-/* These three do nothing to NULL. */
+/* The three functions below accept NULL, and then do nothing. */
 void memory_watch_stop(MemoryWatch *watch);
-/* Both need the model's lock. The first is for the middle of an operation, where no GPU may be called, so it
- * leaves pinned memory alone. */
+/* These resize the cache as the thread has decided, and need the model's lock. memory_watch_poll is for the
+ * middle of an operation, where no GPU may be called, so it leaves pinned memory alone. */
 void memory_watch_poll(MemoryWatch *watch);
 void memory_watch_apply(MemoryWatch *watch);
 

@@ -9,10 +9,11 @@
 #include "runtime/sampling/sampler.h"
 #include "runtime/session.h"
 
+/* These limits refuse absurd options before the plan multiplies and adds them. */
 enum { MAX_SESSIONS = 4096 };
 #define MAX_CALLER_BYTES (1024 * GIB)
 
-/* Code and stack that have not been touched yet, and a program's own buffers. */
+/* The plan keeps this much for code and stack that have not been touched yet, and a program's own buffers. */
 #define PROGRAM_RESERVE (3 * MIB)
 /* A guess at what the driver allocates once work is queued. Before that, the self-test's inputs take it. */
 #define DRIVER_RESERVE (64 * MIB)
@@ -22,8 +23,10 @@ Status model_make_plan(offload_model *model, uint64_t earlier_peak) {
     if (options->sessions > MAX_SESSIONS || options->caller_bytes > MAX_CALLER_BYTES)
         return FAIL(STATUS_INVALID, "the limits are %d sessions and %s of the caller's own", MAX_SESSIONS,
                     size_text(MAX_CALLER_BYTES).text);
-    uint32_t vocab_size = model->network->vocab_size, sessions = max_u64(options->sessions, 1);
-    uint64_t peak = process_peak_resident_bytes(), held = process_resident_bytes();
+    uint32_t vocab_size = model->network->vocab_size;
+    uint32_t sessions = max_u64(options->sessions, 1);
+    uint64_t peak = process_peak_resident_bytes();
+    uint64_t held = process_resident_bytes();
     uint64_t session_bytes = sizeof(offload_session) + vocab_size * sizeof(float) + sampler_bytes(vocab_size);
     model->facts = (PlanFacts){
         .model_path = model->source->path,
@@ -211,7 +214,7 @@ static Status fill_memory_or_fall_back(offload_model *model, const Observer *obs
     Status status = model_fill_memory(model, observer);
     if (!model->gpu || status == STATUS_CANCELLED)
         return status;
-    /* Nothing else that loading does to a GPU reports a failure that it has kept. */
+    /* A GPU reports its errors only when it is waited for, so the load is not known to be good until then. */
     Device *gpu = &model->gpu->device;
     bool was_warming = model->warming;
     model_lock(model);
@@ -247,7 +250,10 @@ Status model_load(offload_model *model) {
 offload_status offload_model_open(const char *name, const offload_model_options *options,
                                   offload_model **model) {
     Status status = model_describe(name, options, true, model);
-    if (status == STATUS_OK && (status = model_load(*model)) != STATUS_OK) {
+    if (status != STATUS_OK)
+        return public_status(status);
+    status = model_load(*model);
+    if (status != STATUS_OK) {
         offload_model_close(*model);
         *model = NULL;
     }
@@ -276,7 +282,7 @@ static bool reads_directly(const ModelSource *source) {
     return true;
 }
 
-static bool forgets(const Network *network) {
+static bool any_layer_forgets(const Network *network) {
     for (uint32_t i = 0; i < network->stateful_count; i++)
         if (network->stateful[i]->forgets)
             return true;
@@ -311,7 +317,7 @@ offload_status offload_model_get_info(const offload_model *model, offload_model_
         .expert_bytes = model->layout.total_bytes,
         .state_id = model->loaded ? session_state_id(model, STATE_VERSION) : 0,
         .version_1_state_id = model->loaded ? session_state_id(model, 1) : 0,
-        .forgets = forgets(network),
+        .forgets = any_layer_forgets(network),
         .returned_bytes = model->returned_bytes,
         .most_returned_bytes = model->most_returned_bytes,
     };

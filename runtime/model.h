@@ -15,8 +15,8 @@
 #include "runtime/text/generation_config.h"
 
 struct offload_model {
-    /* Known from the headers. */
-    offload_model_options options; /* its strings and callbacks are dead once the model is open */
+    /* These are known once the model's headers have been read. */
+    offload_model_options options; /* its strings and callbacks may be invalid once the model is open */
     ModelSource *source;
     offload_vocab *vocab;
     Generation generation;
@@ -31,26 +31,26 @@ struct offload_model {
     GpuPlan gpu_plan;
     uint64_t free_vram;
     bool automatic;            /* no device was named, so the CPU may stand in for the GPU */
-    bool copies_failed;        /* in the self-test, so no expert may cross the bus */
+    bool copies_failed;        /* copies failed the self-test, so no expert is uploaded */
     char why_no_gpu[512];      /* empty unless "auto" fell back before the model was loaded */
     const char *gpu_fallback;  /* as offload_model_info has it */
-    const char *failed_kernel; /* the first in the self-test, or NULL */
+    const char *failed_kernel; /* the first that failed the self-test, or NULL */
 
-    /* Present once it is loaded. */
+    /* These exist once it is loaded. */
     uint64_t identity;    /* for saved sessions; until then it covers only the description */
     uint64_t fingerprint; /* for usage profiles, which close relatives may well share */
     bool loaded;
     offload_session *sessions; /* a list of all that exist */
     Arena *arenas[PLACE_COUNT];
-    ExpertCache *cache; /* NULL for a dense model */
-    offload_stats stats[2];
+    ExpertCache *cache;     /* NULL for a dense model */
+    offload_stats stats[2]; /* by phase */
     ScratchPlan scratch_plan;
     DraftGovernor draft_governor;
-    DeviceMemory *vram; /* all that the GPU's plan has */
+    DeviceMemory *vram; /* one allocation for everything in the GPU's plan */
     VramCache *vram_cache;
     Region pinned; /* the start of the RAM arena */
     SpotCheck *spot_check;
-    GpuFault gpu_fault; /* behind the latest failure, until model_recover has dealt with it */
+    GpuFault gpu_fault; /* the cause of the latest failure, until model_recover clears it */
     /* Once this is set, the model can compute nothing more, and every call that would says why. */
     Status failure;
     char failure_message[1024];
@@ -74,16 +74,17 @@ static inline Device *model_device(const offload_model *model, Place place) {
     return place == ON_GPU ? &model->gpu->device : model->device;
 }
 
-/* For a model whose network and devices exist. `earlier_peak` is the process's, from before it was opened. */
+/* Plans the memory of a model whose network and devices exist. `earlier_peak` is the process's peak memory
+ * from before the model was opened. */
 Status model_make_plan(offload_model *model, uint64_t earlier_peak);
 /* Reads the headers and makes the plan. With `download`, an hf: model is fetched first. */
 Status model_describe(const char *name, const offload_model_options *options, bool download,
                       offload_model **model);
-/* The second half of opening it. */
+/* Loads a model that model_describe has returned. */
 Status model_load(offload_model *model);
-/* The part of that which depends on the plan: the arenas, the resident weights and the cache. */
+/* Does the part of loading that depends on the plan: the arenas, the resident weights and the cache. */
 Status model_fill_memory(offload_model *model, const Observer *observer);
-/* Undoes that, having saved the usage profile, and closes the GPU. */
+/* Saves the usage profile, frees what model_fill_memory made, and closes the GPU. */
 void model_empty_memory(offload_model *model);
 /* Fills free slots from the usage profile in the background, until the model is next locked. */
 void model_start_warming(offload_model *model);
@@ -103,13 +104,13 @@ Status model_wait(offload_model *model);
 Status gpu_number_from_name(const char *name, uint32_t *number);
 /* Refuses a device that has no such name, or that is named and absent. */
 Status model_open_gpu(offload_model *model);
-/* For a GPU that cannot be used, as the thread's message has just said, before anything is loaded. With
- * "auto" it closes the GPU and succeeds. A GPU that was named is refused. */
+/* Gives up a GPU that has just failed with `status`, before anything is loaded. With "auto" it closes the
+ * GPU, notes the thread's error message as the reason, and succeeds. If the GPU was named, it fails. */
 Status model_reject_gpu(offload_model *model, Status status);
 uint64_t model_vram_budget(const offload_model *model);
 /* Makes both plans from model->facts. With "auto", a GPU that can take no layer is closed. */
 Status model_plan_memories(offload_model *model, uint64_t vram_budget);
-/* The plan for the CPU alone. It changes nothing if it fails. */
+/* Makes a plan for the CPU alone. It changes nothing if it fails. */
 Status model_plan_for_cpu(offload_model *model, PlanWishes wishes);
 /* With "auto", refuses a GPU whose last self-test never ended. A GPU that was named is tested again. */
 Status model_heed_crash(offload_model *model, const TestRecord *record, const GpuCard *card);
@@ -118,19 +119,20 @@ Status model_heed_crash(offload_model *model, const TestRecord *record, const Gp
 Status model_test_gpu(offload_model *model, const Observer *observer);
 /* Allocates the GPU's memory, planning again with less for as long as it refuses. */
 Status model_take_vram(offload_model *model);
-/* Once the RAM cache exists. */
+/* Pins the RAM arena and creates the VRAM cache. The RAM cache must exist. */
 Status model_start_vram_cache(offload_model *model, const Observer *observer);
+/* Preloads experts into VRAM and RAM. */
 Status model_fill_both_tiers(offload_model *model, const Observer *observer);
 void model_note_devices(const offload_model *model);
 void model_describe_gpu(const offload_model *model, offload_model_info *info);
-/* Before the RAM arena goes. */
+/* Frees everything on the GPU. Call it before the RAM arena is destroyed, since it unpins that. */
 void model_close_gpu(offload_model *model);
 
 /* ---- After the GPU has failed ---- */
 
-/* For a call that has just failed with `status`. If the GPU is to blame and the model could move to the CPU,
- * this succeeds, and the call may be made again; every session is then stale. `added_tokens` is how many the
- * call would add to them. */
+/* Tries to recover from a call that has just failed with `status`. If the GPU is to blame and the model could
+ * move to the CPU, this succeeds, and the call may be made again; every session is then stale. `added_tokens`
+ * is how many the call would add to them. */
 Status model_recover(offload_model *model, Status status, size_t added_tokens);
 /* Fails if the model has failed for good. */
 Status model_check_usable(const offload_model *model);
@@ -145,7 +147,8 @@ typedef struct {
 } CounterSnapshot;
 
 CounterSnapshot model_snapshot_counters(const offload_model *model);
-/* Adds what has happened since `before`. `work` has a pass's seconds, or is NULL. */
+/* Adds what has happened since `before` to the phase's statistics. `work` has a pass's seconds, or is NULL.
+ */
 void model_record(offload_model *model, offload_phase phase, const CounterSnapshot *before, uint32_t tokens,
                   const double *work);
 

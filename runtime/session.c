@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* Returns an id for the cache policy that no other session has, or MAX_TEXTS if all are taken. */
 static uint32_t first_free_text(const offload_model *model) {
     bool taken[MAX_TEXTS + 1] = {false};
     for (const offload_session *session = model->sessions; session; session = session->next)
@@ -20,15 +21,18 @@ static Status create(offload_session *session, offload_model *model, const offlo
     session->text = first_free_text(model);
     session->next = model->sessions;
     model->sessions = session;
-    if (model->gpu && model->automatic &&
-        !(session->tokens = malloc(session->context * sizeof *session->tokens)))
-        return FAIL_NO_MEMORY();
+    if (model->gpu && model->automatic) {
+        session->tokens = malloc(session->context * sizeof *session->tokens);
+        if (!session->tokens)
+            return FAIL_NO_MEMORY();
+    }
     TRY(struct_import(&session->options, sizeof session->options, options, "offload_session_options"));
     user_observer_init(&session->watcher, session->options.progress, session->options.cancel,
                        session->options.user);
     for (uint32_t i = 0; i < network->stateful_count; i++) {
         const Layer *layer = network->stateful[i];
-        if (!(session->states[i] = calloc(1, layer->state->bytes(layer, session->context))))
+        session->states[i] = calloc(1, layer->state->bytes(layer, session->context));
+        if (!session->states[i])
             return FAIL_NO_MEMORY();
     }
     session->logits = malloc(network->vocab_size * sizeof *session->logits);
@@ -63,8 +67,10 @@ void offload_session_destroy(offload_session *session) {
 
 void session_empty(offload_session *session) {
     session_release_pages(session);
-    session->length = session->unknown_tokens = 0;
-    session->has_logits = session->stale = false;
+    session->length = 0;
+    session->unknown_tokens = 0;
+    session->has_logits = false;
+    session->stale = false;
 }
 
 void session_lose_state(offload_session *session) {
@@ -105,9 +111,9 @@ offload_status offload_session_set_tokens(offload_session *session, const int32_
 
 static bool can_truncate(const offload_session *session, size_t length) {
     const Network *network = session->model->network;
-    if (session->stale)
+    if (session->stale || length == 0 || length >= session->length)
         return true;
-    for (uint32_t i = 0; length > 0 && length < session->length && i < network->stateful_count; i++)
+    for (uint32_t i = 0; i < network->stateful_count; i++)
         if (!network->stateful[i]->state->can_truncate(network->stateful[i], session->states[i],
                                                        (uint32_t)length))
             return false;
@@ -115,7 +121,8 @@ static bool can_truncate(const offload_session *session, size_t length) {
 }
 
 size_t offload_session_can_keep(const offload_session *session, size_t length) {
-    for (length = min_u64(length, session->length); !can_truncate(session, length);)
+    length = min_u64(length, session->length);
+    while (!can_truncate(session, length))
         length--;
     return length;
 }
@@ -127,7 +134,8 @@ static Status truncate_to(offload_session *session, size_t length) {
     if (!can_truncate(session, length))
         return FAIL(STATUS_UNSUPPORTED,
                     "this model cannot go back to token %zu; restore a saved state instead", length);
-    session->has_logits &= length == session->length;
+    if (length < session->length)
+        session->has_logits = false;
     session->length = (uint32_t)length;
     session->unknown_tokens = min_u64(session->unknown_tokens, length);
     if (length == 0)

@@ -10,26 +10,26 @@ struct offload_session {
     UserObserver watcher;
     uint32_t length;
     uint32_t reserved; /* tokens that its pages are sure to hold */
-    uint32_t text;     /* under which the cache policy follows its routing */
+    uint32_t text;     /* the id under which the cache policy tracks its routing */
     void *states[MAX_LAYERS];
     StateMemory memory[PLACE_COUNT];
     float *logits;
     bool has_logits;
-    uint32_t context;      /* that its states were sized for */
+    uint32_t context;      /* the length that its states were sized for */
     offload_session *next; /* in the model's list */
 
     /* While a GPU may yet fail, the session remembers its tokens. A saved state does not bring its own. */
     int32_t *tokens;         /* or NULL */
-    uint32_t unknown_tokens; /* the first so many */
+    uint32_t unknown_tokens; /* this many at the start came from a saved state, and are not in `tokens` */
     bool stale; /* its states went with the GPU, and must be computed again before they are used */
 };
 
 /* Takes the pages that a sequence of this length needs. */
 Status session_reserve(offload_session *session, size_t length);
 Status session_check_length(const offload_session *session, size_t length);
-/* Give pages back to the slots: all of them, which zeroes the states; or those that its length does not need.
- */
+/* Gives all its pages back to the arena, and zeroes its states. */
 void session_release_pages(offload_session *session);
+/* Gives back the pages that its present length does not need. */
 void session_release_spare_pages(offload_session *session);
 
 /* Forgets every token, and gives the pages back to the slots. */
@@ -49,8 +49,8 @@ typedef struct {
     uint32_t count;
 } SessionTokens;
 
-/* Hears that a session's logits are those that follow its token number `row` of this call. In a verify pass,
- * it returns whether the token after that one is to be kept. It hears of each row once. */
+/* Is called once for each row, when the session's logits are those that follow token number `row` of its
+ * part. In a verify pass, it returns whether the next token is to be kept. */
 typedef bool RowJudge(void *user, uint32_t session, uint32_t row);
 
 /* Decodes or verifies the tokens of several sessions in one pass. `judge` may be NULL. The sessions keep only
@@ -60,6 +60,8 @@ Status sessions_advance(PassKind kind, const SessionTokens *parts, uint32_t coun
 
 enum { STATE_VERSION = 2 };
 
+/* Returns the id that saved states of this format version carry, so that only a matching model restores them.
+ */
 uint64_t session_state_id(const offload_model *model, uint32_t version);
 
 #endif

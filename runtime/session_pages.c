@@ -58,8 +58,8 @@ void session_release_pages(offload_session *session) {
     }
 }
 
-/* A state that cannot shrink, such as a window, stops growing at some length. Nothing before that can go
- * back. */
+/* Returns the length whose pages must stay. Pages go back in the reverse of the order in which they were
+ * taken, so all must stay up to the last one that a state that cannot shrink, such as a window, may take. */
 static uint32_t length_to_keep(const offload_session *session) {
     const Network *network = session->model->network;
     uint32_t kept = (uint32_t)round_up(session->length, KV_PAGE_TOKENS);

@@ -6,7 +6,7 @@
 #include "runtime/moe/spot_check.h"
 #include "runtime/session.h"
 
-_Static_assert((int)MAX_BATCH == (int)OFFLOAD_MAX_BATCH, "the limits have drifted apart");
+_Static_assert((int)MAX_BATCH == (int)OFFLOAD_MAX_BATCH, "the public limit must equal the internal one");
 _Static_assert((int)MAX_BATCH <= (int)MAX_TEXTS, "the policy has room for a batch");
 
 static offload_phase phase_of(PassKind kind) {
@@ -20,7 +20,7 @@ static bool any_session_cancels(void *user) {
     return false;
 }
 
-/* Notes the rows that the pass has kept for a session. */
+/* Remembers the tokens that the pass has kept for a session, and reports their routes to its callback. */
 static void record_rows(offload_session *session, const Pass *pass, uint32_t index) {
     const Sequence *sequence = &pass->request.sequences[index];
     CacheShape shape = session->model->network->moe;
@@ -28,12 +28,14 @@ static void record_rows(offload_session *session, const Pass *pass, uint32_t ind
     if (session->tokens)
         memcpy(session->tokens + sequence->position, pass->request.tokens + sequence->first_row,
                rows * sizeof *session->tokens);
-    for (size_t row = 0; session->options.routing && shape.layers > 0 && row < rows; row++)
+    if (!session->options.routing || shape.layers == 0)
+        return;
+    for (size_t row = 0; row < rows; row++)
         session->options.routing(session->options.user, phase_of(pass->request.kind),
                                  pass->routes + (sequence->first_row + row) * shape.layers * shape.top_k);
 }
 
-/* `parts` ends with one that has no session. */
+/* Runs a pass while the model's lock is held. The list `parts` ends with an entry whose session is NULL. */
 static Status run_locked_pass(const SessionTokens *parts, PassRequest request) {
     offload_model *model = parts[0].session->model;
     Sequence sequences[MAX_BATCH];
@@ -78,7 +80,8 @@ static Status run_locked_pass(const SessionTokens *parts, PassRequest request) {
     return status;
 }
 
-/* The request comes with its kind, its tokens and its outputs. */
+/* Runs one pass for several sessions, and lengthens them if it succeeds. The caller sets the request's kind,
+ * tokens and outputs; the rest is filled in here. */
 static Status run_pass(const SessionTokens *parts, uint32_t count, PassRequest request) {
     SessionTokens listed[MAX_BATCH + 1];
     memcpy(listed, parts, count * sizeof *parts);
@@ -187,9 +190,11 @@ typedef struct {
     void *user;
     /* A pass that the CPU repeats must not deliver any logits twice, and must keep the same rows. */
     uint32_t rows_delivered[MAX_BATCH];
-    bool cut[MAX_BATCH]; /* the judge has refused the row after those */
+    bool cut[MAX_BATCH]; /* the judge has rejected the row after the delivered ones */
 } Advance;
 
+/* Returns whether the next row is kept. A row that was delivered before the pass was repeated gets the same
+ * answer as then. */
 static bool deliver_reply_logits(void *user, uint32_t index, uint32_t row) {
     Advance *advance = user;
     const offload_session *session = advance->parts[index].session;

@@ -9,19 +9,19 @@ static Status check_phase(offload_phase phase) {
 }
 
 CounterSnapshot model_snapshot_counters(const offload_model *model) {
-    CounterSnapshot readings = {.seconds = clock_seconds(),
+    CounterSnapshot snapshot = {.seconds = clock_seconds(),
                                 .checks = read_queue_check_counters(model->queue)};
     if (model->cache)
-        readings.cache = *expert_cache_counters(model->cache);
+        snapshot.cache = *expert_cache_counters(model->cache);
     if (model->vram_cache)
-        readings.vram = *vram_cache_counters(model->vram_cache);
+        snapshot.vram = *vram_cache_counters(model->vram_cache);
     if (model->spot_check)
-        readings.spot_checks = model->spot_check->passed;
+        snapshot.spot_checks = model->spot_check->passed;
     if (model->gpu) {
-        readings.bytes_to_gpu = model->gpu->bytes_in;
-        readings.bytes_from_gpu = model->gpu->bytes_out;
+        snapshot.bytes_to_gpu = model->gpu->bytes_in;
+        snapshot.bytes_from_gpu = model->gpu->bytes_out;
     }
-    return readings;
+    return snapshot;
 }
 
 static void record_gpu(offload_stats *stats, const CounterSnapshot *before, const CounterSnapshot *after) {
@@ -38,7 +38,8 @@ static void record_gpu(offload_stats *stats, const CounterSnapshot *before, cons
 void model_record(offload_model *model, offload_phase phase, const CounterSnapshot *before, uint32_t tokens,
                   const double *work) {
     CounterSnapshot after = model_snapshot_counters(model);
-    const CacheCounters *now = &after.cache, *then = &before->cache;
+    const CacheCounters *now = &after.cache;
+    const CacheCounters *then = &before->cache;
     offload_stats *stats = &model->stats[phase];
     stats->tokens += tokens;
     stats->seconds += after.seconds - before->seconds;
@@ -65,8 +66,15 @@ void model_record(offload_model *model, offload_phase phase, const CounterSnapsh
 offload_status offload_model_get_stats(const offload_model *model, offload_phase phase,
                                        offload_stats *stats) {
     Status status = check_phase(phase);
-    return public_status(status ? status
-                                : struct_export(stats, &model->stats[phase], sizeof *stats, "offload_stats"));
+    if (status == STATUS_OK)
+        status = struct_export(stats, &model->stats[phase], sizeof *stats, "offload_stats");
+    return public_status(status);
+}
+
+static uint8_t tier_of(const offload_model *model, ExpertKey key) {
+    if (model->vram_cache && vram_cache_holds(model->vram_cache, key))
+        return OFFLOAD_TIER_VRAM;
+    return expert_cache_holds(model->cache, key) ? OFFLOAD_TIER_RAM : OFFLOAD_TIER_DISK;
 }
 
 offload_status offload_model_get_tiers(offload_model *model, uint8_t *tiers, size_t count) {
@@ -80,9 +88,7 @@ offload_status offload_model_get_tiers(offload_model *model, uint8_t *tiers, siz
     bool was_warming = model->warming;
     model_lock(model);
     for (ExpertKey key = 0; key < experts; key++)
-        tiers[key] = model->vram_cache && vram_cache_holds(model->vram_cache, key) ? OFFLOAD_TIER_VRAM
-                     : expert_cache_holds(model->cache, key)                       ? OFFLOAD_TIER_RAM
-                                                                                   : OFFLOAD_TIER_DISK;
+        tiers[key] = tier_of(model, key);
     model_unlock(model);
     if (was_warming)
         model_start_warming(model);

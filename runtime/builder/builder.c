@@ -53,12 +53,16 @@ void builder_add_state(NetworkBuilder *builder, Layer *layer) {
     if (!has_room(builder, network->stateful_count, MAX_LAYERS, "caches and recurrent states"))
         return;
     network->state_layers[network->stateful_count] = (int16_t)builder->layer;
-    network->stateful[layer->state_index = network->stateful_count++] = layer;
+    layer->state_index = network->stateful_count++;
+    network->stateful[layer->state_index] = layer;
 }
 
 void builder_count_attention(NetworkBuilder *builder, uint64_t width, uint64_t reach) {
     Network *network = builder->network;
-    *(reach ? &network->bounded_width : &network->attention_width) += width;
+    if (reach > 0)
+        network->bounded_width += width;
+    else
+        network->attention_width += width;
     network->bounded_work += width * reach;
 }
 

@@ -18,7 +18,7 @@ typedef struct {
     int layer;                /* whose tensors are named, or NO_LAYER */
     const char *architecture; /* as the source names it */
     const char *prefix;       /* what the source has in place of "model." */
-    bool *used;               /* by tensor */
+    bool *used;               /* for each tensor, whether the family has read or skipped it */
     void *last_moe;           /* so that each MoE layer can look ahead to the next */
 } NetworkBuilder;
 
@@ -30,14 +30,16 @@ static inline bool builder_reads_gguf(const NetworkBuilder *builder) {
     return builder->source->naming == NAMING_GGUF;
 }
 
-/* The message gets the model's path in front. */
+/* Records an error, unless there is one already. The message gets the model's path in front. */
 void builder_fail(NetworkBuilder *builder, Status status, const char *format, ...) PRINTF_LIKE(3);
-/* Zeroed, and owned by the network. NULL after any failure. */
+/* Returns zeroed memory that the network owns, or NULL after any failure. */
 void *builder_allocate(NetworkBuilder *builder, size_t bytes);
 void builder_add_step(NetworkBuilder *builder, const Layer *step);
-/* For a step that only reads the stream. It goes before the last one so far, if that is in the same layer. */
+/* Adds a step that only reads the stream. It goes before the last one so far, if that is in the same layer.
+ */
 void builder_add_step_before_last(NetworkBuilder *builder, const Layer *step);
-/* Notes, for forecasts, `width` multiply-adds for each key that a query sees: at most `reach`, unless 0. */
+/* Notes for the speed estimate that a query costs `width` multiply-adds for each key. It sees at most `reach`
+ * keys, or all of them if that is 0. */
 void builder_count_attention(NetworkBuilder *builder, uint64_t width, uint64_t reach);
 /* Notes a kernel that the current layer runs, for the self-test of a GPU. */
 void builder_use_kernel(NetworkBuilder *builder, KernelCheck check);
@@ -50,11 +52,12 @@ void builder_add_preparation(NetworkBuilder *builder, Preparation *preparation);
  * null counts as absent, and a wrapper's text_config comes before its own keys. Within a layer, a list stands
  * for that layer's entry. ---- */
 
-/* NULL if it is absent. A list stays one. */
+/* Returns the JSON value, or NULL if it is absent. A list is returned whole, even within a layer. */
 const json_t *config_value(const NetworkBuilder *builder, const char *keys);
-/* From 1 to MAX_DIMENSION, and required. */
+/* Returns a required number from 1 to MAX_DIMENSION. After a failure it returns 1, which is safe to divide
+ * by. */
 uint32_t config_count(NetworkBuilder *builder, const char *keys);
-/* The fallback also stands in for 0. */
+/* Returns the fallback if the number is absent or 0. */
 uint32_t config_count_or(NetworkBuilder *builder, const char *keys, uint32_t fallback);
 float config_real_or(NetworkBuilder *builder, const char *keys, float fallback);
 bool config_flag_or(NetworkBuilder *builder, const char *keys, bool fallback);
@@ -69,23 +72,24 @@ void config_refuse(NetworkBuilder *builder, const char *keys);
 
 /* Finds the prefix. Passes over the towers of a multimodal model, and a module for multi-token prediction. */
 void weights_find_language_model(NetworkBuilder *builder);
-/* Passes over a layer if its own tensors show that it is for multi-token prediction. False if it is an
- * ordinary layer; one that has no tensors is not. */
+/* Skips a layer if its own tensors show that it is for multi-token prediction. Returns true for such a layer
+ * and for one with no tensors, and false for an ordinary layer. */
 bool weights_skip_prediction_layer(NetworkBuilder *builder, uint32_t layer);
-/* Passes over a tensor, if there is one. */
+/* Marks a tensor as used without reading it, if there is one. */
 void weights_skip(NetworkBuilder *builder, const char *names);
 /* Refuses a method that is not supported, and passes over the scales of activations. */
 void weights_check_quantisation(NetworkBuilder *builder);
 bool weights_exist(const NetworkBuilder *builder, const char *names);
-/* The first dimension; 0 if there is no such tensor. */
+/* Returns the first dimension, or 0 if there is no such tensor. */
 uint32_t weights_row_count(const NetworkBuilder *builder, const char *names);
-/* These stay on disk. */
+/* The next four check a tensor's shape and return where it lies on disk. They load nothing. */
 StoredMatrix weights_stored(NetworkBuilder *builder, const char *names, uint32_t rows, uint32_t columns);
 /* All but the last dimension count as rows. */
 StoredMatrix weights_shaped(NetworkBuilder *builder, const char *names, const uint64_t *shape, uint32_t rank);
-/* I32 or I64, described as float32 with a column for each 32 bits. Only a derivation can read it. */
+/* The tensor must be I32 or I64. It is described as float32 with a column for each 32 bits. Only a derivation
+ * can read it. */
 StoredMatrix weights_integers(NetworkBuilder *builder, const char *names, uint32_t rows, uint32_t columns);
-/* From a stack of `experts` matrices, or from a tensor for each. */
+/* Returns one expert's matrix, from a stack of `experts` matrices, or from a tensor for each. */
 StoredMatrix weights_of_expert(NetworkBuilder *builder, const char *names, uint32_t expert, uint32_t experts,
                                uint32_t rows, uint32_t columns);
 /* These become resident: the pointers are filled when the network is loaded, so they must lead into
@@ -93,11 +97,11 @@ StoredMatrix weights_of_expert(NetworkBuilder *builder, const char *names, uint3
 void weights_matrix(NetworkBuilder *builder, const char *names, uint32_t rows, uint32_t columns,
                     Matrix *matrix);
 void weights_vector(NetworkBuilder *builder, const char *names, uint32_t length, Buffer *vector);
-/* The ".bias" beside a matrix. The vector keeps no columns if there is none. */
+/* Keeps the ".bias" beside a matrix. The vector keeps no columns if there is none. */
 void weights_bias(NetworkBuilder *builder, const char *names, uint32_t length, Buffer *vector);
-/* As floats that the host reads. */
+/* Keeps a vector as floats in host memory, even if its layer runs on the GPU. */
 void weights_host_vector(NetworkBuilder *builder, const char *names, uint32_t length, const float **values);
-/* The general form, which can derive what stays resident from what is stored. */
+/* Keeps any weights resident. Unlike the calls above, it can derive what stays from what is stored. */
 void weights_keep(NetworkBuilder *builder, Resident wanted);
 /* Notes a product for forecasts; weights_matrix does so itself. */
 void weights_count_work(NetworkBuilder *builder, Workload work);

@@ -1,3 +1,4 @@
+/* Reads settings from config.json or a GGUF's metadata, and checks their types. */
 #include <float.h>
 #include <math.h>
 #include <stdio.h>
@@ -10,16 +11,20 @@ typedef struct {
     const json_t *value;
 } Setting;
 
+/* Returns the value at a dotted path such as "rope_scaling.factor", or NULL. */
 static const json_t *follow_path(const json_t *object, const char *path) {
-    for (size_t length; path[length = strcspn(path, ".")]; path += length + 1)
-        object = json_object_getn(object, path, length);
+    for (const char *dot = strchr(path, '.'); dot; dot = strchr(path, '.')) {
+        object = json_object_getn(object, path, (size_t)(dot - path));
+        path = dot + 1;
+    }
     return json_object_get(object, path);
 }
 
+/* Returns the first of the spellings that has a value. */
 static Setting find_whole(const NetworkBuilder *builder, const char *keys) {
     Setting setting = {0};
-    for (size_t length; !setting.value && *keys; keys += length + (keys[length] == '|')) {
-        length = strcspn(keys, "|");
+    while (!setting.value && *keys) {
+        size_t length = strcspn(keys, "|");
         if (builder_reads_gguf(builder)) {
             snprintf(setting.name, sizeof setting.name, "%s.%.*s", builder->architecture, (int)length, keys);
             setting.value = json_object_get(builder->source->config, setting.name);
@@ -32,6 +37,9 @@ static Setting find_whole(const NetworkBuilder *builder, const char *keys) {
         }
         if (json_is_null(setting.value))
             setting.value = NULL;
+        keys += length;
+        if (*keys == '|')
+            keys++;
     }
     return setting;
 }
@@ -41,10 +49,13 @@ static void fail_setting(NetworkBuilder *builder, const Setting *setting, const 
                  builder_reads_gguf(builder) ? "its metadata" : "config.json", rule);
 }
 
+/* Finds a setting as find_whole does. Within a layer, it takes that layer's entry of a list. */
 static Setting find_setting(NetworkBuilder *builder, const char *keys) {
     Setting setting = find_whole(builder, keys);
-    if (builder->layer != NO_LAYER && json_is_array(setting.value) &&
-        !(setting.value = json_array_get(setting.value, (size_t)builder->layer)))
+    if (builder->layer == NO_LAYER || !json_is_array(setting.value))
+        return setting;
+    setting.value = json_array_get(setting.value, (size_t)builder->layer);
+    if (!setting.value)
         fail_setting(builder, &setting, "a list with an entry for each layer");
     return setting;
 }

@@ -1,3 +1,4 @@
+/* Finds a family's tensors by name, checks their shapes, and lists those that are to stay resident. */
 #include <stdio.h>
 #include <string.h>
 
@@ -16,19 +17,23 @@ typedef struct {
     char text[256];
 } FullName;
 
+/* Expands one spelling, the first `length` bytes of `name`, into the name that the source would have. */
 static FullName full_name(const NetworkBuilder *builder, const char *name, size_t length, uint32_t expert,
                           const char *suffix) {
-    char prefix[64] = "", number[16] = "";
-    if (builder->layer != NO_LAYER) {
-        snprintf(prefix, sizeof prefix, builder_reads_gguf(builder) ? "%.0sblk.%d." : "%slayers.%d.",
-                 builder->prefix, builder->layer);
+    char prefix[64] = "";
+    char number[16] = "";
+    if (builder->layer != NO_LAYER && builder_reads_gguf(builder)) {
+        snprintf(prefix, sizeof prefix, "blk.%d.", builder->layer);
+    } else if (builder->layer != NO_LAYER) {
+        snprintf(prefix, sizeof prefix, "%slayers.%d.", builder->prefix, builder->layer);
     } else if (strncmp(name, "model.", strlen("model.")) == 0) {
         snprintf(prefix, sizeof prefix, "%s", builder->prefix);
         name += strlen("model.");
         length -= strlen("model.");
     }
     const char *mark = memchr(name, '#', length);
-    size_t head = mark ? (size_t)(mark - name) : length, tail = mark ? length - head - 1 : 0;
+    size_t head = mark ? (size_t)(mark - name) : length;
+    size_t tail = mark ? length - head - 1 : 0;
     if (mark)
         snprintf(number, sizeof number, "%u", expert);
     FullName full;
@@ -37,20 +42,27 @@ static FullName full_name(const NetworkBuilder *builder, const char *name, size_
     return full;
 }
 
-/* The suffix is "" for weights, whose layout decides how their names end. */
+/* Returns the first of the spellings that exists. The suffix is "" for weights, whose layout decides how
+ * their names end. */
 static TensorMatch find(const NetworkBuilder *builder, const char *names, uint32_t expert,
                         const char *suffix) {
-    for (size_t length; *names; names += length + (names[length] == '|')) {
-        length = strcspn(names, "|");
+    while (*names) {
+        size_t length = strcspn(names, "|");
         WeightTensors parts =
             weight_tensors_find(builder->source, full_name(builder, names, length, expert, suffix).text);
         if (parts.planes[PLANE_CODES])
-            return (TensorMatch){parts.planes[PLANE_CODES], parts, .per_expert = memchr(names, '#', length)};
+            return (TensorMatch){.tensor = parts.planes[PLANE_CODES],
+                                 .parts = parts,
+                                 .per_expert = memchr(names, '#', length) != NULL};
+        names += length;
+        if (*names == '|')
+            names++;
     }
     return (TensorMatch){0};
 }
 
-/* The GGUF spelling comes first in a list of names, and the usual one of transformers second. */
+/* Finds a tensor, or fails. The message names it as this format would: the GGUF spelling comes first in a
+ * list of names, and the usual one of transformers second. */
 static TensorMatch require(NetworkBuilder *builder, const char *names, uint32_t expert) {
     if (builder->source->config_only)
         return (TensorMatch){.assumed = true};
@@ -63,6 +75,7 @@ static TensorMatch require(NetworkBuilder *builder, const char *names, uint32_t 
     return match;
 }
 
+/* Checks a tensor's shape, marks its planes as used, and returns where they lie. */
 static StoredMatrix use(NetworkBuilder *builder, TensorMatch match, const uint64_t *shape, uint32_t rank) {
     StoredMatrix matrix = {0};
     if (!builder_ok(builder))
@@ -89,9 +102,11 @@ void weights_check_quantisation(NetworkBuilder *builder) {
     /* In a model that is not quantised, a tensor with such a name must be something else. */
     bool quantised = weight_layout_config(builder->source);
     for (size_t i = 0; i < builder->source->tensor_count; i++)
-        quantised |= !is_plain_float(builder->source->tensors[i].type);
+        if (!is_plain_float(builder->source->tensors[i].type))
+            quantised = true;
     for (size_t i = 0; quantised && i < builder->source->tensor_count; i++)
-        builder->used[i] |= weight_layout_ignores(&builder->source->tensors[i]);
+        if (weight_layout_ignores(&builder->source->tensors[i]))
+            builder->used[i] = true;
 }
 
 bool weights_exist(const NetworkBuilder *builder, const char *names) {
@@ -127,7 +142,12 @@ StoredMatrix weights_integers(NetworkBuilder *builder, const char *names, uint32
     else
         builder->status = tensor_check_shape(tensor, (uint64_t[]){rows, columns}, 2);
     builder->used[tensor - builder->source->tensors] = true;
-    return (StoredMatrix){TYPE_F32, columns * words, rows, 1, {tensor->data}, .height = rows};
+    return (StoredMatrix){.type = TYPE_F32,
+                          .columns = columns * words,
+                          .rows = rows,
+                          .plane_count = 1,
+                          .planes = {tensor->data},
+                          .height = rows};
 }
 
 void weights_skip(NetworkBuilder *builder, const char *names) {
@@ -140,7 +160,8 @@ void weights_skip(NetworkBuilder *builder, const char *names) {
 StoredMatrix weights_of_expert(NetworkBuilder *builder, const char *names, uint32_t expert, uint32_t experts,
                                uint32_t rows, uint32_t columns) {
     TensorMatch match = require(builder, names, expert);
-    match.per_expert |= match.assumed;
+    if (match.assumed)
+        match.per_expert = true;
     if (match.per_expert)
         return use(builder, match, (uint64_t[]){rows, columns}, 2);
     StoredMatrix stack = use(builder, match, (uint64_t[]){experts, rows, columns}, 3);

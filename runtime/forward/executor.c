@@ -64,6 +64,7 @@ static void begin(Pass *pass) {
         network->preparations[i]->begin(network->preparations[i], pass);
 }
 
+/* Copies shared rows to the other device, and swaps their two buffers. */
 static void move_rows(Device *gpu, SharedRows *rows, Place to) {
     if (rows->here.rows == 0)
         return;

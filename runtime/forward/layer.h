@@ -15,20 +15,22 @@ typedef struct {
     PageSupply pages;
 } StateMemory;
 
-/* `tokens` is always the length of the sequence, which the session keeps. */
+/* The operations on one kind of layer state. `tokens` is always the length of the sequence, which the session
+ * keeps. */
 typedef struct {
-    /* The state itself, which starts zeroed, for a sequence of at most `context` tokens. */
+    /* Returns the size of the state's struct, which starts zeroed, for a sequence of at most `context`
+     * tokens. */
     size_t (*bytes)(const Layer *layer, uint32_t context);
-    /* The pages that it takes from the arena. */
+    /* These give the size and the number of the pages that it takes from the arena. */
     size_t (*page_bytes)(const Layer *layer, const Device *device);
     uint32_t (*page_count)(const Layer *layer, uint32_t tokens);
-    /* Takes the pages for this many tokens. False if there are none left. */
+    /* Takes the pages for this many tokens. Returns false if the arena has none left. */
     bool (*reserve)(const Layer *layer, void *state, StateMemory *memory, uint32_t tokens);
 
     size_t (*saved_bytes)(const Layer *layer, uint32_t tokens);
     void (*save)(const Layer *layer, const void *state, Device *device, uint32_t tokens, void *to);
     void (*restore)(const Layer *layer, void *state, Device *device, uint32_t tokens, const void *from);
-    /* Whether a sequence can go on from an earlier length. */
+    /* Returns whether a sequence can go on from an earlier length. */
     bool (*can_truncate)(const Layer *layer, const void *state, uint32_t tokens);
     /* Gives back the pages beyond this many tokens. NULL for a state that may be using any of its pages. */
     void (*shrink)(const Layer *layer, void *state, StateMemory *memory, uint32_t tokens);

@@ -19,8 +19,9 @@ void *network_allocate(Network *network, size_t bytes) {
 void network_destroy(Network *network) {
     if (!network)
         return;
-    for (Allocation *allocation = network->allocations, *next; allocation; allocation = next) {
-        next = allocation->next;
+    while (network->allocations) {
+        Allocation *allocation = network->allocations;
+        network->allocations = allocation->next;
         free(allocation);
     }
     region_unmap(&network->resident_memory);

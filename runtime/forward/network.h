@@ -10,7 +10,7 @@
 enum { MAX_LAYERS = 512, MAX_STEPS = 4 * MAX_LAYERS };
 enum { NO_LAYER = -1 };
 
-/* Makes the form of some weights that stays in memory. Both are in host memory. */
+/* Converts stored weights to the form that stays in memory, such as a transpose. Both are in host memory. */
 typedef void Derive(const void *context, const Matrix *stored, void *to);
 
 /* Weights that stay in memory. Unless they are derived, a matrix stays as it is stored, and the others are
@@ -18,7 +18,8 @@ typedef void Derive(const void *context, const Matrix *stored, void *to);
 typedef struct Resident {
     struct Resident *next;
     StoredMatrix stored;
-    /* One of these three is filled in when they are loaded. The first two come with their shapes. */
+    /* Exactly one of these three is set, and loading points it at the weights. A matrix or vector must
+     * already have its shape. */
     Matrix *matrix;
     Buffer *vector;
     const void **host; /* for the host to read, wherever the layer runs */
@@ -41,12 +42,12 @@ typedef struct Workload {
  * head) has the layer number NO_LAYER, and is placed as one. */
 typedef struct {
     Place place;
-    uint64_t operations;       /* a bit for each entry of DeviceOps that a device may lack and this needs */
-    const char *failed_kernel; /* one that it needs, and that the GPU got wrong in its self-test; or NULL */
+    uint64_t operations;       /* a bit for each optional entry of DeviceOps that the layer needs */
+    const char *failed_kernel; /* a kernel of the layer's that failed the GPU's self-test, or NULL */
 } Placement;
 
 /* A kernel that a layer of the model runs, at that layer's shape. The products of resident matrices are not
- * listed, since the residents say as much. */
+ * listed, since the list of residents gives their shapes. */
 typedef struct KernelUse {
     struct KernelUse *next;
     int layer;
@@ -72,8 +73,8 @@ struct Network {
 
     /* The layer of the model that each step, state and set of experts is in. */
     int16_t step_layers[MAX_STEPS], state_layers[MAX_LAYERS], expert_layers[MAX_LAYERS];
-    bool experts_on_cpu; /* even those of layers on the GPU */
-    Placement placements[MAX_LAYERS + 1];
+    bool experts_on_cpu;                  /* even those of layers on the GPU */
+    Placement placements[MAX_LAYERS + 1]; /* by layer + 1, so that NO_LAYER comes first */
     const char *operation_names[OPERATION_COUNT];
 
     CacheShape moe;
@@ -87,12 +88,13 @@ struct Network {
     Workload *workloads;
     KernelUse *kernel_uses;
     uint64_t attention_width; /* multiply-adds for each pair of a query and a key, over all layers */
-    /* The same for attention that reaches only so many keys, and its work for a query that has them all. */
+    /* For attention with a window or a selector: the same width, and the multiply-adds of a query that sees
+     * as many keys as it can. */
     uint64_t bounded_width, bounded_work;
     Allocation *allocations;
 };
 
-/* Zeroed memory that lasts as long as the network. NULL on failure. */
+/* Returns zeroed memory that lasts as long as the network, or NULL. */
 void *network_allocate(Network *network, size_t bytes);
 void network_destroy(Network *network);
 
@@ -109,16 +111,18 @@ static inline Place network_state_place(const Network *network, uint32_t state_i
     return network_place(network, network->state_layers[state_index]);
 }
 
-/* Of the resident weights, as they are placed: in RAM, in VRAM, and in RAM on their way to VRAM. */
+/* These return the bytes of resident weights that lie in RAM, that lie in VRAM, and that RAM needs for a
+ * while to bring those to VRAM. */
 size_t network_resident_bytes(const Network *network);
 size_t network_vram_bytes(const Network *network);
 size_t network_staging_bytes(const Network *network);
 /* Reads the resident weights that RAM holds. */
 Status network_load(Network *network, ReadQueue *queue, const Observer *observer);
-/* Then those of the layers on the GPU, into network_vram_bytes of its memory. */
+/* Reads those of the layers on the GPU into `vram`, which has network_vram_bytes. Call it after network_load.
+ */
 Status network_load_vram(Network *network, ReadQueue *queue, Gpu *gpu, DeviceMemory *vram,
                          const Observer *observer);
-/* A resident vector as the CPU can read it. One that has no memory stays so. */
+/* Returns the host's copy of a resident vector. A vector that has no memory is returned as it is. */
 Buffer network_host_vector(const Network *network, const Buffer *vector);
 
 #endif

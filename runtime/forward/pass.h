@@ -18,7 +18,7 @@ enum {
 typedef struct {
     uint32_t first_row, rows;
     uint32_t position;   /* of its first row, within the session */
-    uint32_t text;       /* under which the cache policy follows its routing */
+    uint32_t text;       /* the id under which the cache policy tracks its routing */
     void *const *states; /* by each layer's state_index */
     float *logits;       /* receives each wanted row's in turn */
 } Sequence;
@@ -64,6 +64,7 @@ typedef struct {
     MemoryWatch *memory_watch; /* may be NULL */
 } PassResources;
 
+/* The kinds of work that the statistics divide a pass's time into. */
 typedef enum {
     WORK_ATTENTION,
     WORK_DENSE,
@@ -74,12 +75,12 @@ typedef enum {
     WORK_KINDS
 } Work;
 
-/* What a GPU has done that the CPU might not. */
+/* The kinds of failure that a GPU may have caused, and that the CPU might therefore avoid. */
 typedef enum {
     GPU_FAULT_NONE,
     GPU_FAULT_ERROR,      /* a CUDA call failed */
     GPU_FAULT_MISMATCH,   /* a result differs from the CPU's */
-    GPU_FAULT_NOT_FINITE, /* which may yet be the model's own doing */
+    GPU_FAULT_NOT_FINITE, /* a result is not finite, which the model itself may have caused */
 } GpuFault;
 
 /* What one of the network's preparations has made for this pass. */

@@ -28,7 +28,7 @@ size_t quantised_routers_bytes(const QuantisedRouter *list) {
     return bytes;
 }
 
-/* A run at a time, since a row may be of any length. */
+/* Quantises one row, RUN_VALUES at a time, since a row may be too long for the stack. */
 static void copy_row(Matrix row, uint8_t *to) {
     for (uint32_t left = row.columns; left > 0; left -= row.columns) {
         float values[RUN_VALUES];
@@ -41,11 +41,11 @@ static void copy_row(Matrix row, uint8_t *to) {
 }
 
 void quantised_routers_make(QuantisedRouter *list, uint8_t *memory) {
-    for (QuantisedRouter *quantised = list; quantised;
-         memory += room_for(quantised), quantised = quantised->next) {
+    for (QuantisedRouter *quantised = list; quantised; quantised = quantised->next) {
         matrix_place(&quantised->copy, memory);
         for (size_t row = 0; row < quantised->copy.rows; row++)
             copy_row(matrix_rows(quantised->original, row, 1),
                      memory + row * quantised->copy.planes[PLANE_CODES].row_stride);
+        memory += room_for(quantised);
     }
 }

@@ -1,5 +1,5 @@
-/* 8-bit copies of resident float matrices, for products that only make guesses. Such a product is bound by
- * the bytes that it streams, and a copy has a quarter to a half of them. */
+/* 8-bit copies of float routers, used only to guess later layers' experts. Applying a router is bound by the
+ * bytes that it reads, and a copy has a quarter to a half of them. */
 #ifndef RUNTIME_FORWARD_QUANTISED_ROUTER_H
 #define RUNTIME_FORWARD_QUANTISED_ROUTER_H
 
@@ -11,10 +11,10 @@ typedef struct QuantisedRouter {
     struct QuantisedRouter *next;
 } QuantisedRouter;
 
-/* Leaves out an original that is quantised already, or whose rows cannot be. */
+/* Adds a router to the list, unless it is quantised already or its rows are not whole blocks. */
 void quantised_routers_add(QuantisedRouter **list, QuantisedRouter *quantised);
 size_t quantised_routers_bytes(const QuantisedRouter *list);
-/* Into quantised_routers_bytes of memory, once the originals are in RAM. */
+/* Makes the copies in `memory`, which has quantised_routers_bytes. The originals must be in RAM. */
 void quantised_routers_make(QuantisedRouter *list, uint8_t *memory);
 
 static inline Matrix quantised_router_or_original(const QuantisedRouter *quantised) {

@@ -10,7 +10,8 @@
 
 enum { MAX_REPLAY_INPUTS = 5 };
 
-/* Runs the operation again for one sequence, which now has fewer rows. `inputs` have all the pass's rows. */
+/* Runs the recorded operation again for one sequence, which now has fewer rows. `inputs` have all the pass's
+ * rows. */
 typedef void ReplayFunction(const void *owner, Pass *pass, const Sequence *sequence, const Buffer *inputs);
 
 /* Copies an operation's inputs if the pass may be rolled back. An input with no columns stays absent. */

@@ -27,10 +27,11 @@ typedef struct {
 
 /* What these return lasts until the calling layer returns. The first two give host memory. */
 void *scratch_host_memory(Scratch *scratch, size_t bytes);
-/* The memory is aligned for direct reads. */
+/* Returns memory that is aligned for direct reads. */
 uint8_t *scratch_read_room(Scratch *scratch, size_t bytes);
 Buffer scratch_buffer(Scratch *scratch, size_t rows, size_t columns);
-/* Makes `values`, as they will be at its first product, the input of matrix products. */
+/* Adds the workspace that `values` needs as the input of matrix products. The values may be written later, up
+ * to the first product. */
 Operand scratch_operand(Scratch *scratch, Buffer values);
 /* Takes a new buffer, and makes it an operand. */
 Operand scratch_new_operand(Scratch *scratch, size_t rows, size_t columns);

@@ -21,7 +21,8 @@ Scratch scratch_for_network(const Network *network, Device *cpu, Gpu *gpu, PassK
 /* Walks through the network and returns what a pass of up to so many rows takes. */
 ScratchSize scratch_measure_pass(const Network *network, Device *cpu, Gpu *gpu, PassKind kind, uint32_t rows);
 
-/* A verify pass may have as many rows as fit in the room that the arenas leave for scratch. */
+/* Measures prefill passes of up to `most_rows`, and verify passes. A verify pass may have as many rows as fit
+ * in the room that the arenas leave for scratch. */
 void scratch_plan_make(ScratchPlan *plan, const Network *network, Device *cpu, Gpu *gpu, uint32_t most_rows,
                        ScratchSize room);
 ScratchSize scratch_plan_size(const ScratchPlan *plan, PassKind kind, uint32_t rows);

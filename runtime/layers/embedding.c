@@ -1,6 +1,7 @@
 #include "runtime/layers/embedding.h"
 
-enum { GROUP_TOKENS = 32 }; /* whose rows are read together */
+/* The rows of this many tokens are read together. More would overlap more reads, and take more scratch. */
+enum { GROUP_TOKENS = 32 };
 
 typedef struct {
     Layer layer;
@@ -25,9 +26,10 @@ static Status read_rows(const Embedding *embedding, Pass *pass, const int32_t *t
     for (uint32_t i = 0; i < count; i++) {
         StoredMatrix row = stored_matrix_rows(&embedding->table, (uint64_t)tokens[i], 1);
         const uint8_t *planes[PLANE_COUNT];
-        for (uint32_t p = 0; p < row.plane_count; room += read_span(row.planes[p++])) {
+        for (uint32_t p = 0; p < row.plane_count; p++) {
             requests[request_count++] = (ReadRequest){.extent = row.planes[p], .buffer = room};
             planes[p] = room + read_skip(row.planes[p]);
+            room += read_span(row.planes[p]);
         }
         rows[i] = stored_matrix_at(&row, planes);
     }
@@ -64,9 +66,13 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer stream) 
         Matrix rows[GROUP_TOKENS];
         if (!tied)
             TRY(read_rows(embedding, pass, tokens, count, work.stored_rows, rows));
-        for (size_t i = 0; i < count; i++)
-            matrix_decode_row(tied ? tied : &rows[i], tied ? (size_t)tokens[i] : 0,
-                              work.values + i * stream.columns);
+        for (size_t i = 0; i < count; i++) {
+            float *values = work.values + i * stream.columns;
+            if (tied)
+                matrix_decode_row(tied, (size_t)tokens[i], values);
+            else
+                matrix_decode_row(&rows[i], 0, values);
+        }
         device->ops->upload(device, buffer_rows(stream, first, count), work.values);
         TRY(device->ops->wait(device));
     }
@@ -81,10 +87,10 @@ const Layer *embedding_create(NetworkBuilder *builder, uint32_t width, float sca
     if (!embedding)
         return NULL;
     StoredMatrix table = weights_stored(builder, EMBEDDING_NAMES, builder->network->vocab_size, width);
-    *embedding = (Embedding){{.forward = forward, .measure = measure},
-                             table,
-                             tied,
-                             scale,
-                             builder_ok(builder) ? embedding_row_room(&table) : 0};
+    *embedding = (Embedding){.layer = {.forward = forward, .measure = measure},
+                             .table = table,
+                             .tied = tied,
+                             .scale = scale,
+                             .row_room = builder_ok(builder) ? embedding_row_room(&table) : 0};
     return &embedding->layer;
 }

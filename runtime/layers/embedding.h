@@ -9,7 +9,7 @@
 /* `tied` is the output head's matrix if the two are one. Otherwise the table stays on disk, and each
  * token's row is read when it is needed. */
 const Layer *embedding_create(NetworkBuilder *builder, uint32_t width, float scale, const Matrix *tied);
-/* Enough to read the planes of any one row of a table. */
+/* Returns enough bytes to read the planes of any one row of a table. */
 size_t embedding_row_room(const StoredMatrix *table);
 
 #endif

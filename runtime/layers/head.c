@@ -6,8 +6,11 @@
 
 #define HEAD_NAMES "output|lm_head|language_model.lm_head|head"
 
+/* Logits are computed for this many rows at a time. More would read the weights less often, but each row
+ * takes a float of scratch for every token of the vocabulary. */
 enum { GROUP_TOKENS = 16 };
 
+/* The loop has no early exit, so that the compiler can vectorise it. */
 static bool all_finite(const float *values, size_t count) {
     bool finite = true;
     for (size_t i = 0; i < count; i++)
@@ -37,7 +40,8 @@ static void measure(const Layer *layer, Scratch *scratch, Buffer stream) {
 
 static Status compute_logits(const Head *head, Pass *pass, Buffer stream, HeadScratch work) {
     Device *device = pass->device;
-    work.normed.values.rows = work.logits.rows = stream.rows;
+    work.normed.values.rows = stream.rows;
+    work.logits.rows = stream.rows;
     TRY(layer_run(head->from_stream, pass, stream, work.normed.values));
     device->ops->reset_operand(device, &work.normed);
     device->ops->multiply(device, &work.normed, &(Product){.weights = &head->weights, .out = work.logits}, 1);
@@ -48,6 +52,7 @@ static Status compute_logits(const Head *head, Pass *pass, Buffer stream, HeadSc
     return pass_check_abandoned(pass);
 }
 
+/* Hands one row's logits to the caller. If the caller rejects the next row, the sequence ends at this one. */
 static Status deliver_row(Pass *pass, uint32_t index, uint32_t row, Buffer logits) {
     const Sequence *sequence = &pass->request.sequences[index];
     const PassOutputs *outputs = &pass->request.outputs;
@@ -89,8 +94,11 @@ const Head *head_create(NetworkBuilder *builder, const Layer *from_stream, uint3
         return NULL;
     /* A GGUF shows a tie only by leaving the head out. */
     bool tied = !weights_exist(builder, HEAD_NAMES) && config_flag_or(builder, "tie_word_embeddings", true);
-    *head = (Head){
-        {.forward = forward, .measure = measure}, from_stream, .tied = tied, .scale = scale, .cap = cap};
+    *head = (Head){.layer = {.forward = forward, .measure = measure},
+                   .from_stream = from_stream,
+                   .tied = tied,
+                   .scale = scale,
+                   .cap = cap};
     if (cap > 0)
         NETWORK_NEEDS(builder->network, builder->layer, soft_cap);
     weights_matrix(builder, tied ? EMBEDDING_NAMES : HEAD_NAMES, builder->network->vocab_size, width,

@@ -1,7 +1,9 @@
 #include "runtime/layers/mlp.h"
 
-const MlpNames dense_mlp_names = {"ffn_gate|mlp.gate_proj", "ffn_up|mlp.up_proj", "ffn_down|mlp.down_proj",
-                                  NULL};
+const MlpNames dense_mlp_names = {.gate = "ffn_gate|mlp.gate_proj",
+                                  .up = "ffn_up|mlp.up_proj",
+                                  .down = "ffn_down|mlp.down_proj",
+                                  .output_gate = NULL};
 const MlpNames gated_shared_expert_names = {.gate = "ffn_gate_shexp|mlp.shared_expert.gate_proj",
                                             .up = "ffn_up_shexp|mlp.shared_expert.up_proj",
                                             .down = "ffn_down_shexp|mlp.shared_expert.down_proj",
@@ -54,7 +56,8 @@ const Layer *mlp_create(NetworkBuilder *builder, const MlpSpec *spec) {
     mlp->layer = (Layer){.forward = forward, .measure = measure};
     mlp->activation = spec->activation;
     const MlpNames *names = spec->names;
-    uint32_t width = spec->width, stored_width = weights_row_count(builder, names->up);
+    uint32_t width = spec->width;
+    uint32_t stored_width = weights_row_count(builder, names->up);
     uint32_t inner_width = stored_width ? stored_width : max_u64(spec->inner_width, 1);
     weights_matrix(builder, names->up, inner_width, width, &mlp->up);
     weights_matrix(builder, names->gate, inner_width, width, &mlp->gate);

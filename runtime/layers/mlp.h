@@ -14,7 +14,7 @@ extern const MlpNames dense_mlp_names, gated_shared_expert_names;
 typedef struct {
     const MlpNames *names;
     uint32_t width;
-    uint32_t inner_width; /* as the config has it; the tensors' own comes first */
+    uint32_t inner_width; /* from the config; used only if the tensors do not show it */
     Activation activation;
 } MlpSpec;
 

@@ -18,7 +18,11 @@ const Norm *norm_create_mapped(NetworkBuilder *builder, const char *names, uint3
     Norm *norm = builder_allocate(builder, sizeof *norm);
     if (!norm)
         return NULL;
-    *norm = (Norm){{.forward = forward}, {NULL, 1, width, width}, epsilon, factor, offset};
+    *norm = (Norm){.layer = {.forward = forward},
+                   .weight = {.memory = NULL, .rows = 1, .columns = width, .stride = width},
+                   .epsilon = epsilon,
+                   .factor = factor,
+                   .offset = offset};
     if (names)
         weights_keep(builder, (Resident){.stored = weights_shaped(builder, names, (uint64_t[]){width}, 1),
                                          .vector = &norm->weight,

@@ -11,14 +11,15 @@ typedef struct {
     float factor, offset;
 } Norm;
 
-/* It normalises each run of `width` values: a whole row, or one head. With NULL names it has no weight. */
+/* Creates a norm that normalises each run of `width` values: a whole row, or one head. With NULL names it has
+ * no weight. */
 const Norm *norm_create(NetworkBuilder *builder, const char *names, uint32_t width, float epsilon);
-/* The same, with the weight factor * w + offset for a stored w. */
+/* Does the same, and turns each stored weight w into factor * w + offset. */
 const Norm *norm_create_mapped(NetworkBuilder *builder, const char *names, uint32_t width, float epsilon,
                                float factor, float offset);
 void norm_apply(const Norm *norm, Pass *pass, Buffer in, Buffer out);
 
-/* NULL for NULL. */
+/* Returns the norm as a layer, or NULL for NULL. */
 static inline const Layer *norm_layer(const Norm *norm) {
     return (const Layer *)norm;
 }

@@ -33,7 +33,10 @@ const Layer *sandwich_create(NetworkBuilder *builder, const Norm *before, const 
     Sandwich *sandwich = builder_allocate(builder, sizeof *sandwich);
     if (!sandwich)
         return NULL;
-    *sandwich = (Sandwich){{.forward = run_sandwich, .measure = measure_sandwich}, before, after, inner};
+    *sandwich = (Sandwich){.layer = {.forward = run_sandwich, .measure = measure_sandwich},
+                           .before = before,
+                           .after = after,
+                           .inner = inner};
     return &sandwich->layer;
 }
 
@@ -60,9 +63,9 @@ const Layer *residual_create(NetworkBuilder *builder, const Norm *norm, const La
     Residual *residual = builder_allocate(builder, sizeof *residual);
     if (!residual)
         return NULL;
-    *residual = (Residual){{.forward = run_residual, .measure = measure_residual},
-                           sandwich_create(builder, norm, inner, NULL),
-                           scale};
+    *residual = (Residual){.layer = {.forward = run_residual, .measure = measure_residual},
+                           .inner = sandwich_create(builder, norm, inner, NULL),
+                           .scale = scale};
     return &residual->layer;
 }
 

@@ -80,6 +80,15 @@ static void enable_direct_reads(const ModelSource *source) {
                     refused->path);
 }
 
+static Status locate(offload_model *model, const char *name, bool download, const Observer *observer) {
+    const char *const *mirrors = model->options.mirrors;
+    if (mirrors && *mirrors)
+        return locate_mirrored(name, mirrors, &model->source);
+    if (download)
+        return locate_whole(name, observer, &model->source);
+    return locate_headers(name, SOURCE_PLAN, &model->source);
+}
+
 static Status describe(offload_model *model, const char *name, const offload_model_options *options,
                        bool download) {
     TRY(struct_import(&model->options, sizeof model->options, options, "offload_model_options"));
@@ -89,10 +98,7 @@ static Status describe(offload_model *model, const char *name, const offload_mod
     UserObserver watcher;
     user_observer_init(&watcher, model->options.progress, model->options.cancel, model->options.user);
     uint64_t earlier_peak = process_peak_resident_bytes();
-    const char *const *mirrors = model->options.mirrors;
-    TRY(mirrors && *mirrors ? locate_mirrored(name, mirrors, &model->source)
-        : download          ? locate_whole(name, &watcher.observer, &model->source)
-                            : locate_headers(name, SOURCE_PLAN, &model->source));
+    TRY(locate(model, name, download, &watcher.observer));
     TRY(read_description(model));
     enable_direct_reads(model->source);
     model->cpu.max_columns = model->network->max_columns;
@@ -104,9 +110,10 @@ static Status describe(offload_model *model, const char *name, const offload_mod
 Status model_describe(const char *name, const offload_model_options *options, bool download,
                       offload_model **model) {
     *model = calloc(1, sizeof **model);
-    if (*model)
-        (*model)->lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
-    Status status = *model ? describe(*model, name, options, download) : FAIL_NO_MEMORY();
+    if (!*model)
+        return FAIL_NO_MEMORY();
+    (*model)->lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
+    Status status = describe(*model, name, options, download);
     if (status != STATUS_OK) {
         offload_model_close(*model);
         *model = NULL;

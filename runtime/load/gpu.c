@@ -11,12 +11,13 @@
 
 enum { MAX_GPU_NUMBER = 999 };
 
+/* By default this much VRAM stays free for the driver and other programs, at the cost of fewer slots. */
 #define VRAM_HEADROOM (512 * MIB)
 /* Even --vram leaves this much: the driver needs VRAM for the page tables of pinned RAM, and for launches. */
 #define LEAST_VRAM_HEADROOM (128 * MIB)
 
-/* With unified memory the GPU gets all but this part of the budget, since experts are best run there and RAM
- * slots only bring them from the disk. */
+/* With unified memory the GPU gets all but 1 / UNIFIED_HOST_SHARE of the budget, since experts are best run
+ * there and RAM slots only bring them from the disk. */
 enum { UNIFIED_HOST_SHARE = 8 };
 
 Status gpu_number_from_name(const char *name, uint32_t *number) {
@@ -24,8 +25,9 @@ Status gpu_number_from_name(const char *name, uint32_t *number) {
     if (!name || strcmp(name, "auto") == 0 || strcmp(name, "cuda") == 0)
         return STATUS_OK;
     char *end = NULL;
-    unsigned long parsed =
-        strncmp(name, "cuda:", 5) == 0 && isdigit((unsigned char)name[5]) ? strtoul(name + 5, &end, 10) : 0;
+    unsigned long parsed = 0;
+    if (strncmp(name, "cuda:", 5) == 0 && isdigit((unsigned char)name[5]))
+        parsed = strtoul(name + 5, &end, 10);
     if (!end || *end != '\0' || parsed > MAX_GPU_NUMBER)
         return FAIL(STATUS_INVALID, "there is no device '%s'; use auto, cpu, cuda or cuda:N", name);
     *number = (uint32_t)parsed;
@@ -44,7 +46,8 @@ void model_close_gpu(offload_model *model) {
     spot_check_destroy(model->spot_check);
     arena_destroy(model->arenas[ON_GPU]);
     gpu->device.ops->destroy(&gpu->device);
-    model->gpu = model->facts.gpu = NULL;
+    model->gpu = NULL;
+    model->facts.gpu = NULL;
     model->vram = NULL;
     model->vram_cache = NULL;
     model->spot_check = NULL;
@@ -144,7 +147,7 @@ Status model_plan_for_cpu(offload_model *model, PlanWishes wishes) {
     return STATUS_OK;
 }
 
-/* The second half of planning with a GPU, whose layers have been placed. */
+/* Plans RAM, and then the GPU's arena, once the layers have been placed. */
 static Status plan_host_and_arenas(offload_model *model, PlanWishes wishes) {
     PlanFacts facts = model->facts;
     facts.program_bytes += model->gpu_plan.books_bytes;
@@ -168,7 +171,7 @@ Status model_plan_memories(offload_model *model, uint64_t vram_budget) {
         status = plan_host_and_arenas(model, wishes);
         if (status != STATUS_NO_MEMORY || !has_unified_memory(model))
             return status;
-        /* What the GPU gives up of one memory, the host gains. */
+        /* The host lacks memory. The two share it, so a smaller budget for the GPU leaves more. */
         gpu_wishes.budget = an_eighth_less(gpu_wishes.budget);
     }
     return model_plan_for_cpu(model, asked_wishes(model));
@@ -248,7 +251,7 @@ void model_note_devices(const offload_model *model) {
                     size_text(plan->budget).text);
     report_note("%s: %u of %u layers%s, and room for %u experts", model->gpu->card.model, plan->layers,
                 model->network->layer_count,
-                network_place(model->network, -1) == ON_GPU ? " and the head" : "", plan->slots);
+                network_place(model->network, NO_LAYER) == ON_GPU ? " and the head" : "", plan->slots);
     if (plan->unsupported)
         report_note("%s has no GPU kernel, so what needs it runs on the CPU", plan->unsupported);
 }
@@ -267,7 +270,7 @@ void model_describe_gpu(const offload_model *model, offload_model_info *info) {
     info->unsupported_layers = plan->unsupported_layers;
     info->unsupported = plan->unsupported;
     info->vram_slots = plan->slots;
-    info->gpu_head = network_place(model->network, -1) == ON_GPU;
+    info->gpu_head = network_place(model->network, NO_LAYER) == ON_GPU;
     info->pinned_memory = model->all_pinned;
     info->vram_bytes = plan->budget;
     info->vram_dense_bytes = plan->dense_bytes;

@@ -7,9 +7,9 @@
 #include "io/base/report.h"
 #include "io/queue/queue.h"
 
-/* Of the config, and of every tensor's name, type and shape. */
+/* Returns a hash of the config, and of every tensor's name, type and shape. */
 uint64_t identity_of_description(const ModelSource *source);
-/* Adds a few bytes of every tensor, which is all that can be afforded of those that stay on disk. */
+/* Adds a hash of a few bytes of every tensor. Reading all of those that stay on disk would take too long. */
 Status identity_add_samples(const ModelSource *source, ReadQueue *queue, const Observer *observer,
                             uint64_t *identity);
 

@@ -14,7 +14,8 @@ static void share_with_pool(void *pool, const SharedWork *work) {
 
 Status model_enable_checks(offload_model *model) {
     const SegmentMap *map = pack_segments(model->source);
-    Helpers helpers = {share_with_pool, cpu_device_pool(model->device), model->cpu.threads};
+    Helpers helpers = {
+        .share = share_with_pool, .user = cpu_device_pool(model->device), .threads = model->cpu.threads};
     return map ? read_queue_enable_checks(model->queue, map, helpers) : STATUS_OK;
 }
 
@@ -37,7 +38,8 @@ offload_status offload_model_get_pack_stats(const offload_model *model, offload_
                                .checked_in_use_bytes = checks.demanded_bytes,
                                .check_in_use_seconds = checks.demanded_seconds};
     for (uint32_t i = 0; i < copies->count; i++) {
-        ours.failed_copies += copies->each[i].failures > 0;
+        if (copies->each[i].failures > 0)
+            ours.failed_copies++;
         ours.copy_bytes_read[i] = copies->each[i].bytes_read;
     }
     return public_status(struct_export(stats, &ours, sizeof ours, "offload_pack_stats"));

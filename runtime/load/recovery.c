@@ -28,13 +28,14 @@ static Status plan_with_context(offload_model *model, uint32_t context) {
                          .context = context,
                          .most_chunk = model->plan.chunk};
     Status status = model_plan_for_cpu(model, wishes);
+    if (status == STATUS_OK || wishes.slots == 0)
+        return status;
     wishes.slots = 0;
-    return status == STATUS_OK || model->options.cache_slots == 0 ? status
-                                                                  : model_plan_for_cpu(model, wishes);
+    return model_plan_for_cpu(model, wishes);
 }
 
-/* Callers have been told the context, so it is kept if it fits. One that nobody asked for is otherwise
- * halved, but never below what the sessions hold. */
+/* Plans for the CPU alone. Callers have been told the context length, so it is kept if it fits. Otherwise a
+ * context that the user did not set is halved until it fits, but never below what the sessions hold. */
 static Status plan_within_budget(offload_model *model, size_t added_tokens) {
     uint64_t needed = added_tokens;
     for (const offload_session *session = model->sessions; session; session = session->next)
@@ -55,7 +56,7 @@ static Status move_to_cpu(offload_model *model, GpuFault fault, Status status, s
     uint32_t context = model->plan.context;
     model_lock(model);
     Status planned = plan_within_budget(model, added_tokens);
-    /* The threads must not meet the new plan with the old memory. */
+    /* The background threads must not run while the plan is new and the memory is still the old one. */
     if (planned == STATUS_OK)
         model_stop_threads(model);
     model_unlock(model);

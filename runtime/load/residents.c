@@ -23,8 +23,9 @@ struct Loading {
     Status status;
 };
 
-/* Of what is made from the stored weights. */
-static size_t made_bytes(const Resident *resident) {
+/* Returns the bytes of a resident's widened or derived form, or 0 for a matrix that is used as it is stored.
+ */
+static size_t converted_bytes(const Resident *resident) {
     size_t bytes = resident->host_bytes;
     if (resident->vector)
         bytes = (size_t)resident->vector->rows * resident->vector->columns * sizeof(float);
@@ -33,7 +34,8 @@ static size_t made_bytes(const Resident *resident) {
     return round_up(bytes, LOAD_ALIGNMENT);
 }
 
-/* What a matrix is derived from is large, so these take turns in one place. */
+/* The stored form of a derived matrix is large and is not needed afterwards, so all are read into one staging
+ * area in turn. */
 static bool is_staged(const Resident *resident) {
     return resident->matrix && resident->derive;
 }
@@ -53,13 +55,14 @@ static bool leaves_the_host(const Network *network, const Resident *resident) {
     return resident->matrix && is_on_gpu(network, resident);
 }
 
-/* The parts of the region, in their order. */
+/* The sizes of the region's parts, in their order: weights as stored, the staging area, and converted
+ * weights. */
 typedef struct {
-    size_t kept, staging, made;
-} Parts;
+    size_t kept, staging, converted;
+} RegionParts;
 
-static Parts measure_parts(const Network *network) {
-    Parts parts = {0};
+static RegionParts measure_parts(const Network *network) {
+    RegionParts parts = {0};
     for (const Resident *resident = network->residents; resident; resident = resident->next) {
         if (leaves_the_host(network, resident))
             continue;
@@ -67,22 +70,22 @@ static Parts measure_parts(const Network *network) {
             parts.staging = max_u64(parts.staging, read_bytes(resident));
         else
             parts.kept += read_bytes(resident);
-        parts.made += made_bytes(resident);
+        parts.converted += converted_bytes(resident);
     }
     return parts;
 }
 
 size_t network_resident_bytes(const Network *network) {
-    Parts parts = measure_parts(network);
-    return parts.kept + parts.staging + parts.made +
+    RegionParts parts = measure_parts(network);
+    return parts.kept + parts.staging + parts.converted +
            (network->keeps_quantised_routers ? quantised_routers_bytes(network->quantised_routers) : 0);
 }
 
-/* Of a matrix or a vector in its final form; 0 for a plane that it lacks. */
+/* Returns the bytes of one plane of a matrix or vector in its final form, or 0 if it has no such plane. */
 static size_t plane_bytes(const Resident *resident, uint32_t plane) {
     const Matrix *matrix = resident->matrix;
     if (!matrix)
-        return plane == 0 ? made_bytes(resident) : 0;
+        return plane == 0 ? converted_bytes(resident) : 0;
     if (!resident->derive)
         return plane < resident->stored.plane_count ? resident->stored.planes[plane].length : 0;
     return plane < type_traits(matrix->type)->plane_count
@@ -102,12 +105,13 @@ size_t network_staging_bytes(const Network *network) {
     size_t bytes = 0;
     for (const Resident *resident = network->residents; resident; resident = resident->next)
         if (leaves_the_host(network, resident))
-            bytes = max_u64(bytes, read_bytes(resident) + made_bytes(resident));
+            bytes = max_u64(bytes, read_bytes(resident) + converted_bytes(resident));
     return bytes;
 }
 
-/* Where a plane ends up: on a cache line, which its offset in the file need not be. */
-static uint8_t *plane_home(uint8_t *buffer, Extent extent) {
+/* Returns where a plane is moved to after it is read: the start of a cache line, which its offset in the file
+ * need not be. */
+static uint8_t *aligned_plane(uint8_t *buffer, Extent extent) {
     return buffer + read_skip(extent) / LOAD_ALIGNMENT * LOAD_ALIGNMENT;
 }
 
@@ -120,12 +124,12 @@ static void plane_read(ReadRequest *request) {
         loading->status = read_request_status(request);
     if (loading->status != STATUS_OK)
         return;
-    uint8_t *home = plane_home(request->buffer, request->extent);
-    if (home != request->buffer + read_skip(request->extent))
-        memmove(home, request->buffer + read_skip(request->extent), request->extent.length);
-    *loading->hash += segment_checksum(home, request->extent.length);
-    observer_progress(loading->observer, STAGE_LOAD, loading->done += read_span(request->extent),
-                      loading->total);
+    uint8_t *aligned = aligned_plane(request->buffer, request->extent);
+    if (aligned != request->buffer + read_skip(request->extent))
+        memmove(aligned, request->buffer + read_skip(request->extent), request->extent.length);
+    *loading->hash += segment_checksum(aligned, request->extent.length);
+    loading->done += read_span(request->extent);
+    observer_progress(loading->observer, STAGE_LOAD, loading->done, loading->total);
     loading->status = observer_check(loading->observer);
 }
 
@@ -141,8 +145,10 @@ static void start_plane(Loading *loading, Extent extent, uint8_t *buffer) {
 }
 
 static void start_resident(Loading *loading, const Resident *resident, uint8_t *at) {
-    for (uint32_t i = 0; i < resident->stored.plane_count; at += read_span(resident->stored.planes[i++]))
+    for (uint32_t i = 0; i < resident->stored.plane_count; i++) {
         start_plane(loading, resident->stored.planes[i], at);
+        at += read_span(resident->stored.planes[i]);
+    }
 }
 
 static Status finish_reads(Loading *loading) {
@@ -151,25 +157,31 @@ static Status finish_reads(Loading *loading) {
     return loading->status;
 }
 
-/* Its planes have been read to `at`. */
-static void bind_resident(Resident *resident, uint8_t *at, uint8_t *made) {
+/* Converts a resident whose planes have been read to `at`, if it needs that, and points its layer at the
+ * result. */
+static void bind_resident(Resident *resident, uint8_t *at, uint8_t *converted) {
     const uint8_t *planes[PLANE_COUNT];
-    for (uint32_t i = 0; i < resident->stored.plane_count; at += read_span(resident->stored.planes[i++]))
-        planes[i] = plane_home(at, resident->stored.planes[i]);
+    for (uint32_t i = 0; i < resident->stored.plane_count; i++) {
+        planes[i] = aligned_plane(at, resident->stored.planes[i]);
+        at += read_span(resident->stored.planes[i]);
+    }
     Matrix stored = stored_matrix_at(&resident->stored, planes);
     if (resident->derive)
-        resident->derive(resident->context, &stored, made);
-    for (size_t row = 0; !resident->derive && !resident->matrix && row < stored.rows; row++)
-        matrix_decode_row(&stored, row, (float *)made + row * stored.columns);
+        resident->derive(resident->context, &stored, converted);
+    else if (!resident->matrix)
+        for (size_t row = 0; row < stored.rows; row++)
+            matrix_decode_row(&stored, row, (float *)converted + row * stored.columns);
 
-    if (resident->host)
-        *resident->host = made;
-    else if (resident->vector)
-        resident->vector->memory = (DeviceMemory *)(resident->values = (float *)made);
-    else if (is_staged(resident))
-        matrix_place(resident->matrix, made);
-    else if (resident->matrix)
+    if (resident->host) {
+        *resident->host = converted;
+    } else if (resident->vector) {
+        resident->values = (float *)converted;
+        resident->vector->memory = (DeviceMemory *)converted;
+    } else if (is_staged(resident)) {
+        matrix_place(resident->matrix, converted);
+    } else if (resident->matrix) {
         *resident->matrix = stored;
+    }
 }
 
 Status network_load(Network *network, ReadQueue *queue, const Observer *observer) {
@@ -188,7 +200,8 @@ Status network_load(Network *network, ReadQueue *queue, const Observer *observer
     }
     TRY(finish_reads(&loading));
 
-    uint8_t *staging = at, *made = staging + measure_parts(network).staging;
+    uint8_t *staging = at;
+    uint8_t *converted = staging + measure_parts(network).staging;
     at = network->resident_memory.data;
     for (Resident *resident = network->residents; resident; resident = resident->next) {
         if (leaves_the_host(network, resident))
@@ -196,13 +209,15 @@ Status network_load(Network *network, ReadQueue *queue, const Observer *observer
         if (is_staged(resident)) {
             start_resident(&loading, resident, staging);
             TRY(finish_reads(&loading));
+            bind_resident(resident, staging, converted);
+        } else {
+            bind_resident(resident, at, converted);
+            at += read_bytes(resident);
         }
-        bind_resident(resident, is_staged(resident) ? staging : at, made);
-        at += is_staged(resident) ? 0 : read_bytes(resident);
-        made += made_bytes(resident);
+        converted += converted_bytes(resident);
     }
     if (network->keeps_quantised_routers)
-        quantised_routers_make(network->quantised_routers, made);
+        quantised_routers_make(network->quantised_routers, converted);
     return STATUS_OK;
 }
 

@@ -3,7 +3,8 @@
 #include "runtime/models/families.h"
 
 void build_deepseek_v2(NetworkBuilder *builder) {
-    /* transformers ignores the first, and DeepSeek's own code drops the scaling factor for it. */
+    /* The references disagree about norm_topk_prob: transformers ignores it, and with it DeepSeek's own code
+     * drops the scaling factor. */
     config_refuse(builder, "norm_topk_prob");
     config_refuse(builder, "attention.temperature_scale");
     Decoder decoder = decoder_read(

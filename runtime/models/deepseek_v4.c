@@ -29,9 +29,11 @@ static uint32_t layer_ratio(NetworkBuilder *builder) {
 
 static const Layer *create_attention(NetworkBuilder *builder, DeepSeekV4 *family) {
     uint32_t ratio = layer_ratio(builder);
-    CompressedSpec *spec = ratio == 0               ? &family->windowed
-                           : ratio == INDEXED_RATIO ? &family->indexed
-                                                    : &family->heavy;
+    CompressedSpec *spec = &family->heavy;
+    if (ratio == 0)
+        spec = &family->windowed;
+    else if (ratio == INDEXED_RATIO)
+        spec = &family->indexed;
     if (ratio > MAX_DIMENSION || (spec->ratio && spec->ratio != ratio))
         builder_fail(
             builder, STATUS_UNSUPPORTED,
@@ -45,11 +47,12 @@ static const Layer *create_attention(NetworkBuilder *builder, DeepSeekV4 *family
 
 static const Layer *create_experts(NetworkBuilder *builder, const Decoder *shared, const Layer *reader) {
     Decoder decoder = *shared;
-    const char *hashed_layers = "num_hash_layers|hash_layer_count",
-               *kind = config_text_or(builder, "mlp_layer_types", NULL);
+    const char *hashed_layers = "num_hash_layers|hash_layer_count";
+    const char *kind = config_text_or(builder, "mlp_layer_types", NULL);
     uint32_t first_scored =
         config_value(builder, hashed_layers) ? config_count_or(builder, hashed_layers, 0) : 3;
-    if (kind ? strcmp(kind, "hash_moe") == 0 : (uint32_t)builder->layer < first_scored)
+    bool routes_by_table = kind ? strcmp(kind, "hash_moe") == 0 : (uint32_t)builder->layer < first_scored;
+    if (routes_by_table)
         decoder.moe.table_names = "ffn_gate_tid2eid|ffn.gate.tid2eid";
     else
         decoder.moe.bias_names = "exp_probs_b.bias|ffn.gate.bias|exp_probs_b";
@@ -60,8 +63,10 @@ static const Layer *create_experts(NetworkBuilder *builder, const Decoder *share
 }
 
 static void add_layer(NetworkBuilder *builder, const Decoder *decoder) {
-    static const HyperNames attention = {"hc_attn_fn", "hc_attn_base", "hc_attn_scale"};
-    static const HyperNames experts = {"hc_ffn_fn", "hc_ffn_base", "hc_ffn_scale"};
+    static const HyperNames attention = {
+        .projection = "hc_attn_fn", .bases = "hc_attn_base", .scales = "hc_attn_scale"};
+    static const HyperNames experts = {
+        .projection = "hc_ffn_fn", .bases = "hc_ffn_base", .scales = "hc_ffn_scale"};
     DeepSeekV4 *family = decoder->family;
     const Layer *reader = hyper_reader_create(builder, &family->hyper, &attention,
                                               decoder_norm(builder, decoder, "attn_norm"), true);
@@ -88,17 +93,26 @@ static void read_attention(NetworkBuilder *builder, const Decoder *decoder, Deep
                         INDEXED_RATIO) != INDEXED_RATIO)
         config_refuse(builder, "compress_rates.compressed_sparse_attention|compress_rate_csa");
 
-    spec.rope = rope_create(builder, (RopeSpec){rotated, ROPE_NEIGHBOURS, 1e4f, "main", .unscaled = true});
+    spec.rope = rope_create(builder, (RopeSpec){.rotated = rotated,
+                                                .pairing = ROPE_NEIGHBOURS,
+                                                .default_base = 1e4f,
+                                                .section = "main",
+                                                .unscaled = true});
     spec.inverse_rope = rope_variant(builder, spec.rope, 0, true);
     family->windowed = spec;
     const char *base =
         "rope_parameters.compress.rope_theta|compress_rope_theta|attention.compress_rope_freq_base";
-    spec.rope = rope_create(
-        builder, (RopeSpec){rotated, ROPE_NEIGHBOURS, 1.6e5f, "compress", base, .unit_magnitude = true});
+    spec.rope = rope_create(builder, (RopeSpec){.rotated = rotated,
+                                                .pairing = ROPE_NEIGHBOURS,
+                                                .default_base = 1.6e5f,
+                                                .section = "compress",
+                                                .base_keys = base,
+                                                .unit_magnitude = true});
     spec.inverse_rope = rope_variant(builder, spec.rope, 0, true);
     spec.indexer = indexer_read(builder, spec.width, spec.query_rank, spec.rope);
     spec.indexer.rope_start = spec.indexer.head_size - rotated;
-    family->indexed = family->heavy = spec;
+    family->indexed = spec;
+    family->heavy = spec;
 }
 
 static void read_experts(NetworkBuilder *builder, Decoder *decoder) {
@@ -118,15 +132,17 @@ static void read_experts(NetworkBuilder *builder, Decoder *decoder) {
 }
 
 void build_deepseek_v4(NetworkBuilder *builder) {
-    static const HyperNames last = {"output_hc_fn|model.hc_head_fn|model.hc_head.hc_fn",
-                                    "output_hc_base|model.hc_head_base|model.hc_head.hc_base",
-                                    "output_hc_scale|model.hc_head_scale|model.hc_head.hc_scale"};
+    static const HyperNames last = {.projection = "output_hc_fn|model.hc_head_fn|model.hc_head.hc_fn",
+                                    .bases = "output_hc_base|model.hc_head_base|model.hc_head.hc_base",
+                                    .scales = "output_hc_scale|model.hc_head_scale|model.hc_head.hc_scale"};
     Decoder decoder = decoder_read(
         builder, (DecoderDefaults){.norm_epsilon = 1e-6f, .context = 1 << 20, .own_attention = true});
     DeepSeekV4 family = {
-        .hyper = {decoder.width, config_count(builder, "hc_mult|hyper_connection.count"),
-                  config_count(builder, "hc_sinkhorn_iters|hyper_connection.sinkhorn_iterations"),
-                  config_real_or(builder, "hc_eps|hyper_connection.epsilon", 1e-6f), decoder.norm_epsilon}};
+        .hyper = {.width = decoder.width,
+                  .streams = config_count(builder, "hc_mult|hyper_connection.count"),
+                  .rounds = config_count(builder, "hc_sinkhorn_iters|hyper_connection.sinkhorn_iterations"),
+                  .epsilon = config_real_or(builder, "hc_eps|hyper_connection.epsilon", 1e-6f),
+                  .norm_epsilon = decoder.norm_epsilon}};
     read_attention(builder, &decoder, &family);
     read_experts(builder, &decoder);
     decoder.family = &family;

@@ -8,8 +8,11 @@ typedef struct {
     const char *model_type;        /* in config.json, and the family's name */
     const char *gguf_architecture; /* several families may share one */
     void (*build)(NetworkBuilder *builder);
-    const char *other_types; /* of wrappers and of their text models, each followed by a space */
-    bool (*claims_gguf)(NetworkBuilder *builder); /* from another family that shares the architecture */
+    /* Other values of model_type, for multimodal wrappers and their text models. A space follows each. */
+    const char *other_types;
+    /* Where families share a GGUF architecture, this returns whether a file is of this one. It may be NULL.
+     */
+    bool (*claims_gguf)(NetworkBuilder *builder);
 } Family;
 
 static bool has_experts(NetworkBuilder *builder) {
@@ -24,27 +27,46 @@ static bool has_routing_bias(NetworkBuilder *builder) {
 }
 
 static const Family families[] = {
-    {"deepseek_v2", "deepseek2", .build = build_deepseek_v2},
-    {"deepseek_v3", "deepseek2", .build = build_deepseek_v3, "kimi_k2 kimi_k25 ", has_routing_bias},
-    {"deepseek_v32", "deepseek32", .build = build_deepseek_v32},
-    {"deepseek_v4", "deepseek4", .build = build_deepseek_v4},
-    {"gemma4", "gemma4", .build = build_gemma4, "gemma4_text "},
-    {"glm4_moe", "glm4moe", .build = build_glm4_moe},
-    {"glm_moe_dsa", "glm-dsa", .build = build_glm_moe_dsa},
-    {"gpt_oss", "gpt-oss", .build = build_gpt_oss},
-    {"granitemoe", "granitemoe", .build = build_granitemoe},
-    {"kimi_linear", "kimi-linear", .build = build_kimi_linear},
-    {"llama", "llama", .build = build_llama},
-    {"minimax_m2", "minimax-m2", .build = build_minimax_m2},
-    {"mixtral", "llama", .build = build_mixtral, .claims_gguf = has_experts},
-    {"muse_glimmer", "muse-glimmer", .build = build_muse_glimmer, "muse_glimmer_text "},
-    {"olmoe", "olmoe", .build = build_olmoe},
-    {"qwen2_moe", "qwen2moe", .build = build_qwen2_moe},
-    {"qwen3_5_moe", "qwen35moe", .build = build_qwen3_5_moe, "qwen3_5_moe_text "},
-    {"qwen3_moe", "qwen3moe", .build = build_qwen3_moe},
-    {"qwen3_next", "qwen3next", .build = build_qwen3_next},
-    {"qwen4_exp", "qwen4exp", .build = build_qwen4_exp, "qwen4_exp_text "},
-    {"spark2_5", "spark2_5", .build = build_spark2_5},
+    {.model_type = "deepseek_v2", .gguf_architecture = "deepseek2", .build = build_deepseek_v2},
+    {.model_type = "deepseek_v3",
+     .gguf_architecture = "deepseek2",
+     .build = build_deepseek_v3,
+     .other_types = "kimi_k2 kimi_k25 ",
+     .claims_gguf = has_routing_bias},
+    {.model_type = "deepseek_v32", .gguf_architecture = "deepseek32", .build = build_deepseek_v32},
+    {.model_type = "deepseek_v4", .gguf_architecture = "deepseek4", .build = build_deepseek_v4},
+    {.model_type = "gemma4",
+     .gguf_architecture = "gemma4",
+     .build = build_gemma4,
+     .other_types = "gemma4_text "},
+    {.model_type = "glm4_moe", .gguf_architecture = "glm4moe", .build = build_glm4_moe},
+    {.model_type = "glm_moe_dsa", .gguf_architecture = "glm-dsa", .build = build_glm_moe_dsa},
+    {.model_type = "gpt_oss", .gguf_architecture = "gpt-oss", .build = build_gpt_oss},
+    {.model_type = "granitemoe", .gguf_architecture = "granitemoe", .build = build_granitemoe},
+    {.model_type = "kimi_linear", .gguf_architecture = "kimi-linear", .build = build_kimi_linear},
+    {.model_type = "llama", .gguf_architecture = "llama", .build = build_llama},
+    {.model_type = "minimax_m2", .gguf_architecture = "minimax-m2", .build = build_minimax_m2},
+    {.model_type = "mixtral",
+     .gguf_architecture = "llama",
+     .build = build_mixtral,
+     .claims_gguf = has_experts},
+    {.model_type = "muse_glimmer",
+     .gguf_architecture = "muse-glimmer",
+     .build = build_muse_glimmer,
+     .other_types = "muse_glimmer_text "},
+    {.model_type = "olmoe", .gguf_architecture = "olmoe", .build = build_olmoe},
+    {.model_type = "qwen2_moe", .gguf_architecture = "qwen2moe", .build = build_qwen2_moe},
+    {.model_type = "qwen3_5_moe",
+     .gguf_architecture = "qwen35moe",
+     .build = build_qwen3_5_moe,
+     .other_types = "qwen3_5_moe_text "},
+    {.model_type = "qwen3_moe", .gguf_architecture = "qwen3moe", .build = build_qwen3_moe},
+    {.model_type = "qwen3_next", .gguf_architecture = "qwen3next", .build = build_qwen3_next},
+    {.model_type = "qwen4_exp",
+     .gguf_architecture = "qwen4exp",
+     .build = build_qwen4_exp,
+     .other_types = "qwen4_exp_text "},
+    {.model_type = "spark2_5", .gguf_architecture = "spark2_5", .build = build_spark2_5},
 };
 
 static bool has_type(const Family *family, const char *type) {
@@ -59,8 +81,10 @@ static const Family *find_family(NetworkBuilder *builder) {
     for (const Family *family = families; family < families + COUNT_OF(families); family++) {
         if (!builder_reads_gguf(builder) && has_type(family, builder->architecture))
             return family;
-        if (builder_reads_gguf(builder) && strcmp(builder->architecture, family->gguf_architecture) == 0 &&
-            (family->claims_gguf ? family->claims_gguf(builder) : !found))
+        if (!builder_reads_gguf(builder) || strcmp(builder->architecture, family->gguf_architecture) != 0)
+            continue;
+        /* A family that claims the file wins over the first that has its architecture. */
+        if (family->claims_gguf ? family->claims_gguf(builder) : !found)
             found = family;
     }
     return found;

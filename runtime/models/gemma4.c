@@ -12,7 +12,8 @@ typedef struct {
     AttentionSpec windowed, full;
 } Attentions;
 
-/* transformers 5 saves the full layers' sizes layer by layer. Their tensors show if they differ. */
+/* Reads a size of the full-attention layers. transformers 5 saves the full layers' sizes layer by layer. The
+ * first entry is taken for all; the tensors' shapes are checked against it later. */
 static uint32_t full_layer_count(NetworkBuilder *builder, const char *key, const char *published_keys,
                                  uint32_t fallback) {
     json_t *layers = (json_t *)config_value(builder, "per_layer_config");
@@ -33,12 +34,17 @@ static Attentions read_attentions(NetworkBuilder *builder, AttentionSpec common)
     Attentions both = {common, common};
     both.windowed.window = config_count_or(builder, "sliding_window|attention.sliding_window", 512);
     both.windowed.head_size = config_count_or(builder, "head_dim|attention.key_length_swa", 256);
-    both.windowed.rope =
-        rope_create(builder, (RopeSpec){both.windowed.head_size, ROPE_HALVES, 1e4f, "sliding_attention",
-                                        .base_keys = gguf ? "rope.freq_base_swa" : NULL, .unscaled = gguf});
+    both.windowed.rope = rope_create(builder, (RopeSpec){.rotated = both.windowed.head_size,
+                                                         .pairing = ROPE_HALVES,
+                                                         .default_base = 1e4f,
+                                                         .section = "sliding_attention",
+                                                         .base_keys = gguf ? "rope.freq_base_swa" : NULL,
+                                                         .unscaled = gguf});
     both.full.head_size = full_layer_count(builder, "head_dim", "global_head_dim|attention.key_length", 512);
-    both.full.rope =
-        rope_create(builder, (RopeSpec){both.full.head_size, ROPE_HALVES, 1e6f, .section = "full_attention"});
+    both.full.rope = rope_create(builder, (RopeSpec){.rotated = both.full.head_size,
+                                                     .pairing = ROPE_HALVES,
+                                                     .default_base = 1e6f,
+                                                     .section = "full_attention"});
     both.full.keys_as_values = config_flag_or(builder, "attention_k_eq_v", false);
     if (both.full.keys_as_values)
         both.full.kv_heads =

@@ -5,7 +5,8 @@
 #include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
-/* Otherwise the layer shares the choice of the last one that has. */
+/* Returns whether the current layer has its own indexer. If not, it shares the choice of the last layer that
+ * has one. */
 static bool has_indexer(NetworkBuilder *builder) {
     uint32_t layer = (uint32_t)builder->layer;
     if (builder_reads_gguf(builder))
@@ -38,9 +39,10 @@ static void build(NetworkBuilder *builder, DecoderDefaults defaults, Router rout
     decoder_read_mla(builder, &decoder, defaults.rope_base);
     decoder_read_deepseek_experts(builder, &decoder, router);
     bool neighbours = config_flag_or(builder, "indexer_rope_interleave", indexer_pairs_neighbours);
-    const Rope *rope =
-        rope_create(builder, (RopeSpec){decoder.mla.shared_size, neighbours ? ROPE_NEIGHBOURS : ROPE_HALVES,
-                                        defaults.rope_base, .scales_scores = true});
+    const Rope *rope = rope_create(builder, (RopeSpec){.rotated = decoder.mla.shared_size,
+                                                       .pairing = neighbours ? ROPE_NEIGHBOURS : ROPE_HALVES,
+                                                       .default_base = defaults.rope_base,
+                                                       .scales_scores = true});
     IndexerSpec indexer = indexer_read(builder, decoder.width, decoder.mla.query_rank, rope);
     decoder.family = token_choice_create(builder, &indexer);
     decoder.create_mixer = create_attention;
@@ -49,14 +51,16 @@ static void build(NetworkBuilder *builder, DecoderDefaults defaults, Router rout
 
 void build_glm_moe_dsa(NetworkBuilder *builder) {
     build(
-        builder, (DecoderDefaults){1e-5f, 1e4f, 202752, .own_attention = true},
+        builder,
+        (DecoderDefaults){.norm_epsilon = 1e-5f, .rope_base = 1e4f, .context = 202752, .own_attention = true},
         (Router){.renormalise = true, .scale = 2.5f, .scoring = SCORE_SIGMOID, .groups = 1, .top_groups = 1},
         true);
 }
 
 void build_deepseek_v32(NetworkBuilder *builder) {
     build(
-        builder, (DecoderDefaults){1e-6f, 1e4f, 163840, .own_attention = true},
+        builder,
+        (DecoderDefaults){.norm_epsilon = 1e-6f, .rope_base = 1e4f, .context = 163840, .own_attention = true},
         (Router){.renormalise = true, .scale = 2.5f, .scoring = SCORE_SIGMOID, .groups = 8, .top_groups = 4},
         false);
 }

@@ -31,7 +31,7 @@ void build_gpt_oss(NetworkBuilder *builder) {
     decoder_read_experts(builder, &decoder, true);
     decoder.moe.router_names = "ffn_gate_inp|mlp.router";
     decoder.moe.expert_names = expert_names;
-    decoder.moe.activation =
-        (Activation){ACTIVATION_QUICK_GELU, config_real_or(builder, "swiglu_limit", 7), .offset = 1};
+    decoder.moe.activation = (Activation){
+        .function = ACTIVATION_QUICK_GELU, .limit = config_real_or(builder, "swiglu_limit", 7), .offset = 1};
     decoder_build(builder, &decoder);
 }

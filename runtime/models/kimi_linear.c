@@ -4,7 +4,7 @@
 #include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
-/* Those of later models that keep this model_type. */
+/* These options belong to later models that keep this model_type. */
 static const char *const unsupported_options[] = {
     "attn_res_block_size", "routed_expert_hidden_size", "mla_use_output_gate",
     "linear_attn_config.use_full_rank_gate", "linear_attn_config.gate_lower_bound"};
@@ -29,10 +29,11 @@ static const Layer *create_mixer(NetworkBuilder *builder, const Decoder *decoder
         return mla_create(builder, &decoder->mla);
     DeltaSpec spec = {
         .width = decoder->width, .gate = NORM_GATE_SIGMOID, .norm_epsilon = decoder->norm_epsilon};
-    spec.key_heads = spec.value_heads =
+    spec.key_heads =
         config_count(builder, "linear_attn_config.num_heads|linear_num_heads|attention.head_count");
-    spec.key_size = spec.value_size =
-        config_count(builder, "linear_attn_config.head_dim|linear_head_dim|kda.head_dim");
+    spec.key_size = config_count(builder, "linear_attn_config.head_dim|linear_head_dim|kda.head_dim");
+    spec.value_heads = spec.key_heads;
+    spec.value_size = spec.key_size;
     spec.taps = config_count_or(
         builder, "linear_attn_config.short_conv_kernel_size|linear_conv_kernel_dim|ssm.conv_kernel", 4);
     return delta_attention_create(builder, &spec);

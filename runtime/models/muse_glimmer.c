@@ -2,18 +2,19 @@
 #include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
-enum { PERIOD = 4 };
+enum { PERIOD = 4 }; /* one layer in this many has full attention */
 
 static const Layer *create_attention(NetworkBuilder *builder, const Decoder *decoder) {
     AttentionSpec spec = decoder->attention;
     /* Where config.json is silent, the period is counted from the last layer. */
-    bool gguf = builder_reads_gguf(builder),
-         usual = (builder->network->layer_count - 1 - (uint32_t)builder->layer) % PERIOD != 0;
+    bool gguf = builder_reads_gguf(builder);
+    bool usual = (builder->network->layer_count - 1 - (uint32_t)builder->layer) % PERIOD != 0;
     bool slides =
         gguf || config_value(builder, "layer_types") ? decoder_layer_slides(builder, PERIOD) : usual;
     if (slides)
         spec.window = config_count_or(builder, "sliding_window|attention.sliding_window", 2048);
-    if (config_real_or(builder, "layer_rope_theta", gguf ? slides : usual) == 0)
+    bool has_rope_by_default = gguf ? slides : usual;
+    if (config_real_or(builder, "layer_rope_theta", has_rope_by_default ? 1.0f : 0.0f) == 0)
         spec.rope = NULL;
     return attention_create(builder, &spec);
 }

@@ -6,7 +6,7 @@ static const Layer *create_mixer(NetworkBuilder *builder, const Decoder *decoder
     if (!qwen_hybrid_layer_is_linear(builder, NULL))
         return attention_create(builder, &decoder->attention);
     DeltaSpec spec = qwen_hybrid_read_delta(builder, decoder);
-    /* All but the first GGUFs have the larger one taken apart. */
+    /* Only the earliest GGUFs keep the QKV and gate projections fused, as the original checkpoints do. */
     DeltaNetFusion fusion = {.qkv_and_gates = !weights_exist(builder, "attn_qkv"),
                              .strengths_and_decays = true};
     return delta_net_create(builder, &spec, fusion);

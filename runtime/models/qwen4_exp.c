@@ -39,7 +39,7 @@ static NormGate read_output_gate(NetworkBuilder *builder) {
 
 static bool layer_has_ngrams(const NetworkBuilder *builder) {
     const json_t *numbers = config_value(builder, "ple_layer_ids|ple.layers");
-    int first = builder_reads_gguf(builder) ? 0 : 1;
+    int first = builder_reads_gguf(builder) ? 0 : 1; /* config.json counts layers from 1 */
     for (size_t i = 0; i < json_array_size(numbers); i++)
         if (json_integer_value(json_array_get(numbers, i)) == builder->layer + first)
             return true;
@@ -52,8 +52,10 @@ static const Layer *create_mixer(NetworkBuilder *builder, const Decoder *decoder
         return delta_net_create(builder, &model->delta, (DeltaNetFusion){0});
     AttentionSpec attention = decoder->attention;
     uint32_t block = config_count(builder, "indexer_compress_ratio|attention.compress_ratios");
-    if (block != model->block)
-        model->block_rope = rope_variant(builder, attention.rope, (model->block = block) - 1, false);
+    if (block != model->block) {
+        model->block = block;
+        model->block_rope = rope_variant(builder, attention.rope, block - 1, false);
+    }
     attention.selector = block_indexer_create(builder, &attention, block, model->block_rope);
     return attention_create(builder, &attention);
 }
@@ -63,7 +65,8 @@ static void add_layer(NetworkBuilder *builder, const Decoder *decoder) {
     if (layer_has_ngrams(builder)) {
         if (builder_reads_gguf(builder) && model->ngram_tables > 0)
             builder_fail(builder, STATUS_UNSUPPORTED, "a GGUF with several ple.layers is not supported");
-        builder_add_step(builder, ngram_memory_create(builder, &model->streams, model->ngram_tables++));
+        builder_add_step(builder, ngram_memory_create(builder, &model->streams, model->ngram_tables));
+        model->ngram_tables++;
     }
     const Layer *reader = gated_reader_create(builder, &model->streams, &mixer_names);
     builder_add_step(builder, gated_residual_create(builder, reader, create_mixer(builder, decoder)));
@@ -74,9 +77,11 @@ static void add_layer(NetworkBuilder *builder, const Decoder *decoder) {
 
 void build_qwen4_exp(NetworkBuilder *builder) {
     Decoder decoder = qwen_hybrid_read(builder, 1);
-    Qwen4 model = {.streams = {config_count_or(builder, "hc_count|hyper_connection.count", 4), decoder.width,
-                               config_count_or(builder, "hc_lowrank|hyper_connection.low_rank", 320),
-                               decoder.norm_epsilon, decoder.norm_offset},
+    Qwen4 model = {.streams = {.streams = config_count_or(builder, "hc_count|hyper_connection.count", 4),
+                               .width = decoder.width,
+                               .rank = config_count_or(builder, "hc_lowrank|hyper_connection.low_rank", 320),
+                               .norm_epsilon = decoder.norm_epsilon,
+                               .norm_offset = decoder.norm_offset},
                    .delta = qwen_hybrid_read_delta(builder, &decoder)};
     model.delta.gate = read_output_gate(builder);
     model.delta.tiled = builder_reads_gguf(builder);

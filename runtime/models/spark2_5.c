@@ -16,9 +16,12 @@ static const Rope *create_rope(NetworkBuilder *builder, uint32_t head_size, bool
     uint32_t rotated =
         config_count_or(builder, own_keys ? "rope.dimension_count_swa" : "rope.dimension_count",
                         rope_rotated_count(builder, section, head_size, 1));
-    return rope_create(builder,
-                       (RopeSpec){rotated, ROPE_HALVES, 1e4f, section,
-                                  .base_keys = own_keys ? "rope.freq_base_swa" : NULL, .unscaled = own_keys});
+    return rope_create(builder, (RopeSpec){.rotated = rotated,
+                                           .pairing = ROPE_HALVES,
+                                           .default_base = 1e4f,
+                                           .section = section,
+                                           .base_keys = own_keys ? "rope.freq_base_swa" : NULL,
+                                           .unscaled = own_keys});
 }
 
 void build_spark2_5(NetworkBuilder *builder) {

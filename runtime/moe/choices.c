@@ -1,6 +1,8 @@
 #include "runtime/moe/choices.h"
 
-enum { GUESSING_TOKENS = 64 }; /* of a chunk: its last ones stand for all */
+/* Only this many tokens at the end of a chunk are used to guess later layers' experts. More would cost router
+ * products, and fewer would miss more experts. */
+enum { GUESSING_TOKENS = 64 };
 
 _Static_assert((int)MAX_GUESSES <= (int)MAX_RANKED, "a device ranks all that the cache takes");
 
@@ -26,8 +28,10 @@ Choices choices_take(const Router *router, Scratch *scratch, uint32_t tokens, ui
 }
 
 void choices_fit_to_pass(Choices *choices, const Router *router, const Pass *pass) {
-    if (!pass_decodes_one_token(pass) || router->table)
-        choices->ranking.columns = choices->ranking.stride = 2 * router->top_k;
+    if (pass_decodes_one_token(pass) && !router->table)
+        return;
+    choices->ranking.columns = 2 * router->top_k;
+    choices->ranking.stride = 2 * router->top_k;
 }
 
 void choices_rank(const Choices *choices, Pass *pass, const Linear *scorer, const Router *router,

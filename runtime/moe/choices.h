@@ -1,10 +1,10 @@
-/* Where a pass ranks one MoE layer's experts, and those of later layers ahead of time. */
+/* The scratch in which a pass ranks one MoE layer's experts, and guesses those of later layers. */
 #ifndef RUNTIME_MOE_CHOICES_H
 #define RUNTIME_MOE_CHOICES_H
 
 #include "runtime/layers/linear.h"
 
-/* Experts ranked beyond the chosen ones, for the cache's sake. */
+/* This many experts are ranked beyond the chosen ones, to tell the cache what the next token may choose. */
 enum { RUNNERS_UP = MAX_GUESSES - MAX_TOP_K };
 
 typedef struct {
@@ -13,7 +13,8 @@ typedef struct {
     ExpertGuess near_misses[RUNNERS_UP];
     uint32_t near_miss_count;
     Buffer logits, merits;
-    /* What the device's `route` gives: the tokens' own rows, then those of later layers' routers. */
+    /* The output of the device's `route`. A row has the ranked experts' ids, and then a value for each. The
+     * tokens' own rows come first, and then those of later layers' routers. */
     Buffer ranking;
     float *host_ranking;
     Operand early;                       /* the stream's last rows, as a later layer would see them now */
@@ -24,9 +25,10 @@ static inline bool pass_decodes_one_token(const Pass *pass) {
     return pass->request.kind != PASS_PREFILL && pass->request.rows == 1;
 }
 
-/* The experts that a ranking of one token has. */
+/* Returns how many experts are ranked for a single decoded token: the top-k and the runners-up. */
 uint32_t choices_most_ranked(const Router *router);
-/* `width` is that of the router's input. With `ranks_later_layers`, the ranking has rows for those too. */
+/* Takes the scratch. `width` is that of the router's input. With `ranks_later_layers`, the ranking has rows
+ * for those too. */
 Choices choices_take(const Router *router, Scratch *scratch, uint32_t tokens, uint32_t width,
                      bool ranks_later_layers);
 /* The runners-up of a single decoded token tell the cache what the next may choose. Any other pass ranks only
@@ -38,7 +40,8 @@ void choices_rank(const Choices *choices, Pass *pass, const Linear *scorer, cons
 /* Brings the first rows of the ranking to the host, for the two below. */
 void choices_fetch(const Choices *choices, Pass *pass, uint32_t rows);
 float *choices_row(const Choices *choices, size_t row);
-/* False if the row's scores were not finite, or a failing device has left anything but ids there. */
+/* Copies the first `count` ids of a row. Returns false if the row's scores were not finite, or a failing
+ * device has left anything but ids there. */
 bool choices_read(const Choices *choices, size_t row, uint32_t count, uint16_t *ranked);
 
 #endif

@@ -24,7 +24,9 @@ void expert_batch_sort(ExpertBatch *batch, const uint16_t *routes, const float *
         batch->starts[expert + 1] += batch->starts[expert];
     /* Each entry is now its expert's end; filling backwards turns it into the start. */
     for (uint32_t pair = pairs; pair-- > 0;) {
-        uint32_t row = batch->pair_rows[pair] = --batch->starts[routes[pair]];
+        batch->starts[routes[pair]]--;
+        uint32_t row = batch->starts[routes[pair]];
+        batch->pair_rows[pair] = row;
         batch->tokens[row] = pair / shape.top_k;
         batch->weights[row] = weights[pair];
     }

@@ -16,7 +16,7 @@ typedef struct {
 } ExpertBatch;
 
 ExpertBatch expert_batch_take(const Experts *experts, Scratch *scratch, CacheShape shape, uint32_t tokens);
-/* routes and weights: tokens x top_k */
+/* Groups the pairs by expert, with a counting sort. `routes` and `weights` are tokens x top_k. */
 void expert_batch_sort(ExpertBatch *batch, const uint16_t *routes, const float *weights, uint32_t tokens,
                        CacheShape shape);
 
@@ -45,7 +45,7 @@ enum { MOST_LAUNCHED = 64 }; /* experts in one product call */
 /* Returns a worker on the running layer's own device. */
 ExpertWorker expert_worker(const Experts *experts, const Pass *pass, const Operand *input,
                            const ExpertBatch *batch);
-/* Multiplies by whichever matrices of up to MOST_LAUNCHED experts have newly landed. */
+/* Multiplies by whichever matrices of up to MOST_LAUNCHED experts have just been read. */
 void expert_worker_run(const ExpertWorker *worker, const Arrival *arrivals, uint32_t count);
 
 /* Gives the layer's experts to `run` as the cache delivers them, until all have come. An expert's slot is

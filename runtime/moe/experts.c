@@ -5,8 +5,9 @@
 
 static void find_expert(const Experts *experts, NetworkBuilder *builder, const ExpertNames *names,
                         uint32_t expert, StoredMatrix matrices[EXPERT_MATRICES]) {
-    uint32_t count = builder->network->moe.experts, width = experts->width,
-             inner_width = experts->inner_width;
+    uint32_t count = builder->network->moe.experts;
+    uint32_t width = experts->width;
+    uint32_t inner_width = experts->inner_width;
     if (experts->storage == EXPERTS_TRANSPOSED) {
         matrices[EXPERT_GATE] =
             weights_of_expert(builder, names->alternating, expert, count, width, 2 * inner_width);
@@ -34,13 +35,15 @@ static void choose_storage(Experts *experts, NetworkBuilder *builder, const Expe
         return;
     char blocks[96];
     snprintf(blocks, sizeof blocks, "%s_blocks", names->alternating);
-    /* A pack that converts the blocks drops their ending, and keeps the config. */
+    /* Only unquantised experts are transposed. A pack that has converted quantised ones no longer has
+     * "_blocks" in their names, but its config still shows that they were quantised. */
     bool transposed = !weights_exist(builder, blocks) && !config_value(builder, "quantization_config");
     experts->storage = transposed ? EXPERTS_TRANSPOSED : EXPERTS_ALTERNATING;
 }
 
 static void check_storage(const Experts *experts, NetworkBuilder *builder) {
-    const StoredMatrix *gate = &experts->matrices[EXPERT_GATE], *down = &experts->matrices[EXPERT_DOWN];
+    const StoredMatrix *gate = &experts->matrices[EXPERT_GATE];
+    const StoredMatrix *down = &experts->matrices[EXPERT_DOWN];
     if (experts->storage == EXPERTS_TRANSPOSED && gate->plane_count + down->plane_count > 2)
         builder_fail(builder, STATUS_UNSUPPORTED,
                      "transposed experts with separate scales are not supported");
@@ -51,7 +54,8 @@ static void check_storage(const Experts *experts, NetworkBuilder *builder) {
 
 /* Takes every second column, from the one that the context points at. */
 static void take_alternate(const void *context, const Matrix *stored, void *to) {
-    size_t first = *(const size_t *)context, count = (size_t)stored->rows * stored->columns / 2;
+    size_t first = *(const size_t *)context;
+    size_t count = (size_t)stored->rows * stored->columns / 2;
     Matrix values = *stored; /* one to a row */
     values.columns = 1;
     values.planes[PLANE_CODES].row_stride = type_row_bytes(stored->type, 1);
@@ -65,7 +69,7 @@ static void keep_biases(Experts *experts, NetworkBuilder *builder, const ExpertN
     uint32_t count = builder->network->moe.experts;
     for (ExpertMatrix m = 0; m < EXPERT_MATRICES; m++) {
         uint32_t length = m == EXPERT_DOWN ? experts->width : experts->inner_width;
-        experts->biases[m] = (Buffer){NULL, count, length, length};
+        experts->biases[m] = (Buffer){.memory = NULL, .rows = count, .columns = length, .stride = length};
         Resident resident = {.vector = &experts->biases[m]};
         if (m == EXPERT_DOWN || experts->storage == EXPERTS_PLAIN) {
             resident.stored = weights_stored(builder, plain_names[m], count, length);
@@ -85,6 +89,7 @@ static Matrix shape_of(const StoredMatrix *stored, uint32_t rows) {
         .type = stored->type, .rows = rows, .columns = stored->columns, .scaling = stored->scaling};
 }
 
+/* Notes the experts' products for the GPU's self-test. */
 static void use_products(const Experts *experts, NetworkBuilder *builder, bool biased) {
     const StoredMatrix *gate = &experts->matrices[EXPERT_GATE];
     const StoredMatrix *up = experts->storage == EXPERTS_PLAIN ? &experts->matrices[EXPERT_UP] : gate;
@@ -97,8 +102,8 @@ static void use_products(const Experts *experts, NetworkBuilder *builder, bool b
                           .biased = biased,
                           .listed = true};
     for (CheckKind kind = CHECK_GEMV; kind <= CHECK_GEMM; kind++) {
-        builder_use_kernel(builder, (KernelCheck){kind, .product = first});
-        builder_use_kernel(builder, (KernelCheck){kind, .product = second});
+        builder_use_kernel(builder, (KernelCheck){.kind = kind, .product = first});
+        builder_use_kernel(builder, (KernelCheck){.kind = kind, .product = second});
     }
 }
 
@@ -115,7 +120,7 @@ void experts_init(Experts *experts, NetworkBuilder *builder, const ExpertNames *
         keep_biases(experts, builder, names);
     LayerExperts layer = {0};
     for (ExpertMatrix m = 0; m < EXPERT_MATRICES; m++) {
-        layer.early_count = layer.extent_count;
+        layer.early_count = layer.extent_count; /* in the end, all but the down matrix's */
         layer.extent_count += experts->matrices[m].plane_count;
         if (experts->matrices[m].plane_count > 0)
             weights_count_work(
@@ -161,8 +166,10 @@ static Matrix alternate_rows(Matrix matrix, size_t first) {
 
 void experts_matrices_at(const Experts *experts, const uint8_t *const *extents,
                          Matrix matrices[EXPERT_MATRICES]) {
-    for (ExpertMatrix m = 0; m < EXPERT_MATRICES; extents += experts->matrices[m++].plane_count)
+    for (ExpertMatrix m = 0; m < EXPERT_MATRICES; m++) {
         matrices[m] = stored_matrix_at(&experts->matrices[m], extents);
+        extents += experts->matrices[m].plane_count;
+    }
     if (experts->storage == EXPERTS_TRANSPOSED) {
         matrices[EXPERT_UP] = matrices[EXPERT_GATE];
     } else if (experts->storage == EXPERTS_ALTERNATING) {

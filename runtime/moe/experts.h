@@ -7,7 +7,7 @@
 typedef struct {
     const char *gate, *up, *down;
     const char *gate_up;     /* a stack in which each expert's gate rows come before its up rows; or NULL */
-    const char *alternating; /* likewise, with the two alternating; transposed too, unless it is quantised */
+    const char *alternating; /* a stack whose gate and up rows alternate; transposed unless quantised */
     /* Stacks of biases, or all NULL. The last goes with `alternating`. */
     const char *gate_bias, *up_bias, *down_bias, *alternating_bias;
 } ExpertNames;
@@ -33,7 +33,7 @@ typedef struct {
 /* Adds the layer to the network's MoE layers. */
 void experts_init(Experts *experts, NetworkBuilder *builder, const ExpertNames *names, uint32_t width,
                   uint32_t inner_width, Activation activation);
-/* An expert's matrices, once its extents lie at these addresses. */
+/* Fills in an expert's matrices, given that its extents lie at these addresses. */
 void experts_matrices_at(const Experts *experts, const uint8_t *const *extents,
                          Matrix matrices[EXPERT_MATRICES]);
 

@@ -12,14 +12,15 @@ typedef struct {
     ExpertWorker gpu, cpu;
     bool cpu_takes_part;
     bool decoding;
-    int checked_expert; /* that the spot check has chosen, or -1 */
+    int checked_expert; /* the one that the spot check has chosen, or -1 */
 } GpuExperts;
 
 static bool cpu_takes_part(const Network *network, uint32_t tokens) {
     return network->experts_on_cpu || tokens <= MOST_SHARED_TOKENS;
 }
 
-/* A long pass leaves these unused, but must not measure smaller than a short one. */
+/* Takes the CPU worker's buffers. A long pass leaves them unused, but must not measure smaller than a short
+ * one. */
 static void take_host_rows(const Experts *experts, Scratch *scratch, const Network *network, uint32_t tokens,
                            ExpertWorker *cpu) {
     size_t rows = cpu_takes_part(network, tokens) ? tokens : MOST_SHARED_TOKENS;
@@ -53,8 +54,12 @@ static void launch_hits(GpuExperts *work) {
     if (!work->vram)
         return;
     Arrival hits[MOST_LAUNCHED];
-    for (uint32_t count; (count = vram_cache_take_hits(work->vram, hits, MOST_LAUNCHED)) > 0;)
+    for (;;) {
+        uint32_t count = vram_cache_take_hits(work->vram, hits, MOST_LAUNCHED);
+        if (count == 0)
+            return;
         run_on_gpu(work, hits, count);
+    }
 }
 
 static void run_on_cpu(const GpuExperts *work, const Arrival *arrivals, uint32_t count) {
@@ -77,7 +82,7 @@ static void upload_and_run(GpuExperts *work, Arrival *arrivals, uint32_t count) 
     }
 }
 
-/* An expert that has only partly landed comes again. */
+/* Uploads and runs the experts that are whole. The cache delivers the others again once they are. */
 static void upload_whole(GpuExperts *work, const Arrival *arrivals, uint32_t count) {
     Arrival whole[MAX_ARRIVALS];
     uint32_t whole_count = 0;
@@ -94,7 +99,8 @@ static uint32_t matrices_ready(const Arrival *arrival) {
     return arrival->whole ? EXPERT_MATRICES : 2;
 }
 
-/* The CPU starts on an expert that has only partly landed, and then finishes it. */
+/* Divides the arrivals between the GPU and the CPU. An expert that is only partly read goes to the CPU, which
+ * can start on it at once, and stays there. */
 static void share_out(GpuExperts *work, const Arrival *arrivals, uint32_t count) {
     VramCache *vram = work->vram;
     WorkShare share = vram_cache_start_share(vram);
@@ -123,7 +129,8 @@ static void share_out(GpuExperts *work, const Arrival *arrivals, uint32_t count)
     vram_cache_end_share(vram, &share, clock_seconds() - start);
 }
 
-/* Afterwards only the VRAM tier, which holds what it copies, may still be reading their slots. */
+/* The arrivals' slots are released after this. The VRAM cache keeps its own hold on those that it is still
+ * copying. */
 static void run_arrivals(void *user, const Arrival *arrivals, uint32_t count) {
     GpuExperts *work = user;
     if (!work->vram)

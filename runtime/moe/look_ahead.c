@@ -9,7 +9,8 @@
 /* An expert with fewer votes than this is not worth reading on a guess. */
 enum { LEAST_VOTES = 2 };
 
-/* The weights of a layer on another device are out of reach. */
+/* A layer with a routing table needs no guess, and the router of a layer on another device cannot be applied
+ * here. */
 static bool can_guess(const RoutingLayer *later, Place place) {
     return !later->router.table && network_place(later->network, later->model_layer) == place;
 }
@@ -52,7 +53,8 @@ bool look_ahead_fetched_early(const RoutingLayer *routing) {
     return routing->index == 0 && routing->router.table;
 }
 
-/* Each has an entry for every expert. */
+/* When a pass has several tokens, each votes for the experts that it is guessed to choose. Both arrays have
+ * an entry for every expert. */
 typedef struct {
     uint32_t *counts;
     uint16_t *experts;
@@ -71,7 +73,8 @@ static uint32_t count_votes(const Router *router, ExpertVotes votes) {
     for (uint32_t expert = 0; expert < router->experts; expert++) {
         if (votes.counts[expert] < LEAST_VOTES)
             continue;
-        uint32_t place = count++;
+        uint32_t place = count;
+        count++;
         for (; place > 0 && votes.counts[votes.experts[place - 1]] < votes.counts[expert]; place--)
             votes.experts[place] = votes.experts[place - 1];
         votes.experts[place] = (uint16_t)expert;
@@ -100,19 +103,23 @@ static uint32_t guess_by_vote(const Router *router, const Pass *pass, const Choi
     return count_votes(router, votes);
 }
 
-/* values: as the device's `route` gives them, with at least one runner-up. A chosen expert's weight stands
- * for its score. */
+/* Computes how far each ranked expert's score lies above or below the boundary between chosen and unchosen
+ * experts, as a log ratio. `values` come from the device's `route`, with at least one runner-up: a chosen
+ * expert has its weight, and a runner-up its score over the last chosen one's. */
 static const float *find_margins(const Router *router, const float *values, uint32_t count, float *margins) {
-    float last_chosen = values[router->top_k - 1], divide = sqrtf(values[router->top_k]) + 1e-6f;
+    float last_chosen = values[router->top_k - 1];
+    float boundary = sqrtf(values[router->top_k]) + 1e-6f;
     for (uint32_t rank = 0; rank < count; rank++)
-        margins[rank] = logf((rank < router->top_k ? values[rank] / last_chosen : values[rank]) / divide);
+        margins[rank] = logf((rank < router->top_k ? values[rank] / last_chosen : values[rank]) / boundary);
     return margins;
 }
 
+/* Tells the cache which experts the layer `distance` ahead is likely to choose. */
 static Status guess(const RoutingLayer *later, Pass *pass, const Choices *choices, ExpertVotes votes,
                     uint32_t distance) {
     double start = clock_seconds();
-    uint32_t first_row = choices->early_rows[distance - 1], count = choices->ranking.columns / 2;
+    uint32_t first_row = choices->early_rows[distance - 1];
+    uint32_t count = choices->ranking.columns / 2;
     if (first_row == 0) {
         TRY(rank_early(later, pass, choices, 0));
         choices_fetch(choices, pass, choices->early.values.rows);
@@ -131,7 +138,8 @@ static Status guess(const RoutingLayer *later, Pass *pass, const Choices *choice
     return STATUS_OK;
 }
 
-/* A damaged row is left for its own layer to report. */
+/* Tells the cache which experts a later layer's routing table gives the pass's tokens. A damaged row is left
+ * for its own layer to report. */
 static void foretell(const Router *router, Pass *pass, ExpertVotes votes, uint32_t distance) {
     memset(votes.counts, 0, router->experts * sizeof *votes.counts);
     for (size_t row = 0; row < pass->request.rows; row++) {
@@ -144,8 +152,8 @@ static void foretell(const Router *router, Pass *pass, ExpertVotes votes, uint32
     expert_cache_foretell(pass->resources.cache, distance, votes.experts, count_votes(router, votes));
 }
 
-/* Each layer with a table is foretold once, from as far back as the cache looks. A chunk's experts stream
- * through few slots, so there that is one layer. */
+/* Announces each table-routed layer once, as early as the cache looks ahead. In prefill that is only one
+ * layer ahead, since a chunk's experts stream through few slots. */
 static void foretell_tables(const RoutingLayer *routing, Pass *pass, ExpertVotes votes) {
     uint32_t reach = pass->request.kind == PASS_PREFILL ? 1 : MAX_LOOK_AHEAD;
     const RoutingLayer *later = routing->next;

@@ -5,7 +5,8 @@
 
 #include "runtime/moe/routing.h"
 
-/* The last part of routing_init. */
+/* Registers the router for an 8-bit copy and, for the first MoE layer, adds the step that prefetches its
+ * experts. routing_init calls it. */
 void look_ahead_init(RoutingLayer *routing, NetworkBuilder *builder, bool has_table);
 /* Returns whether this layer's reads were started when the pass began. The first MoE layer's are, if it has a
  * table: it then needs no scores to know its experts. */
@@ -14,7 +15,7 @@ bool look_ahead_fetched_early(const RoutingLayer *routing);
 Status look_ahead_rank_now(const RoutingLayer *routing, Pass *pass, Choices *choices, uint32_t *rows);
 /* Tells the cache its guesses, once this layer's own reads have been started. */
 Status look_ahead_predict(const RoutingLayer *routing, Pass *pass, const Choices *choices);
-/* Takes the scratch of both. */
+/* Takes the scratch that look_ahead_rank_now and look_ahead_predict will. */
 void look_ahead_measure(const RoutingLayer *routing, Scratch *scratch, const Choices *choices);
 
 #endif

@@ -24,7 +24,8 @@ static MoeScratch take_scratch(const Moe *moe, Scratch *scratch, Buffer in) {
         taken.router_input = scratch_new_operand(scratch, in.rows, spec->width);
         taken.input = scratch_new_operand(scratch, in.rows, spec->width);
     } else {
-        taken.router_input = taken.input = scratch_operand(scratch, in);
+        taken.input = scratch_operand(scratch, in);
+        taken.router_input = taken.input;
     }
     taken.batch = expert_batch_take(&moe->experts, scratch, moe->routing.network->moe, in.rows);
     taken.shared_output = scratch_buffer(scratch, spec->shared ? in.rows : 0, in.columns);
@@ -107,7 +108,7 @@ const Layer *moe_create(NetworkBuilder *builder, const MoeSpec *spec) {
     Moe *moe = builder_allocate(builder, sizeof *moe);
     if (!moe)
         return NULL;
-    *moe = (Moe){{.forward = forward, .measure = measure}, .spec = *spec};
+    *moe = (Moe){.layer = {.forward = forward, .measure = measure}, .spec = *spec};
     routing_init(&moe->routing, builder, spec);
     experts_init(&moe->experts, builder, &spec->expert_names, spec->width, spec->inner_width,
                  spec->activation);

@@ -11,7 +11,8 @@ static Status fail_not_finite(const RoutingLayer *routing, Pass *pass) {
     return pass_fail_not_finite(pass, what);
 }
 
-/* Gives the device the ids that it is to weigh. */
+/* For a layer with a routing table: uploads each token's experts, so that the device only computes their
+ * weights. */
 static Status look_up_experts(const RoutingLayer *routing, Pass *pass, const Choices *choices) {
     const Router *router = &routing->router;
     for (size_t row = 0; row < pass->request.rows; row++) {
@@ -33,7 +34,8 @@ static Status look_up_experts(const RoutingLayer *routing, Pass *pass, const Cho
 
 static Status take_choice(const RoutingLayer *routing, Pass *pass, const Choices *choices, size_t row,
                           uint16_t *ranked) {
-    uint32_t top_k = routing->router.top_k, count = choices->ranking.columns / 2;
+    uint32_t top_k = routing->router.top_k;
+    uint32_t count = choices->ranking.columns / 2;
     if (!choices_read(choices, row, count, ranked))
         return fail_not_finite(routing, pass);
     memcpy(choices->weights + row * top_k, choices_row(choices, row) + count, top_k * sizeof(float));
@@ -64,7 +66,8 @@ Status routing_read(const RoutingLayer *routing, Pass *pass, Choices *choices, u
     return STATUS_OK;
 }
 
-/* Whatever is no expert's id stays none. */
+/* Converts a table of 32-bit or 64-bit ids to 16 bits. An id that is too large saturates, so it stays
+ * invalid. */
 static void narrow_table(const void *context, const Matrix *stored, void *to) {
     const Router *router = context;
     size_t bytes = stored->columns / router->top_k * sizeof(float);
@@ -93,8 +96,11 @@ static void check_router(NetworkBuilder *builder, const Router *router) {
 
 void routing_init(RoutingLayer *routing, NetworkBuilder *builder, const MoeSpec *spec) {
     Network *network = builder->network;
-    *routing = (RoutingLayer){spec->router, .from_stream = spec->from_stream, .network = network,
-                              .index = network->moe.layers, .model_layer = builder->layer};
+    *routing = (RoutingLayer){.router = spec->router,
+                              .from_stream = spec->from_stream,
+                              .network = network,
+                              .index = network->moe.layers,
+                              .model_layer = builder->layer};
     Router *router = &routing->router;
     check_router(builder, router);
     network->moe.experts = router->experts;
@@ -120,7 +126,7 @@ void routing_init(RoutingLayer *routing, NetworkBuilder *builder, const MoeSpec 
                          .has_bias = spec->bias_names != NULL,
                          .has_scales = spec->scale_names != NULL,
                          .has_table = spec->table_names != NULL};
-    builder_use_kernel(builder, (KernelCheck){CHECK_ROUTING, .routing = shape});
+    builder_use_kernel(builder, (KernelCheck){.kind = CHECK_ROUTING, .routing = shape});
     look_ahead_init(routing, builder, spec->table_names);
     if (builder->last_moe)
         ((RoutingLayer *)builder->last_moe)->next = routing;

@@ -1,4 +1,4 @@
-/* An MoE layer's router at work: it chooses the experts. */
+/* Applies an MoE layer's router, to choose each token's experts and their weights. */
 #ifndef RUNTIME_MOE_ROUTING_H
 #define RUNTIME_MOE_ROUTING_H
 
@@ -16,7 +16,7 @@ typedef struct RoutingLayer {
     const struct RoutingLayer *next;
 } RoutingLayer;
 
-/* Before the layer's experts are added to the network. `routing` lies in memory from builder_allocate. */
+/* Reads the router's weights. Call it before experts_init. `routing` lies in memory from builder_allocate. */
 void routing_init(RoutingLayer *routing, NetworkBuilder *builder, const MoeSpec *spec);
 /* Has the device score every expert for each token and rank the best, into the first rows of the ranking. */
 Status routing_rank(const RoutingLayer *routing, Pass *pass, const Operand *input, const Choices *choices);

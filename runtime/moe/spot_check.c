@@ -5,8 +5,9 @@
 
 #include "cache/loader.h"
 
-/* The distance between the two outputs, over the length of the CPU's. Rounding stays within a few hundredths.
- * Another expert's weights give about 1.4, and weights of which a twentieth are another's give about 0.3. */
+/* The limit on the distance between the two outputs, divided by the length of the CPU's. Rounding stays
+ * within a few hundredths. Another expert's weights give about 1.4, and weights of which a twentieth are
+ * another's give about 0.3. */
 #define TOLERANCE 0.15
 
 /* The rows of float32 that follow the expert's weights in the check's memory. */
@@ -96,7 +97,7 @@ static void multiply(const SpotCheck *check, Device *cpu, Buffer values, const P
     }
 }
 
-/* Gives NaN if either output is not finite. */
+/* Returns NaN if either output is not finite. */
 static double relative_distance(const float *actual, const float *expected, size_t count) {
     double distance = 0;
     double length = 0;

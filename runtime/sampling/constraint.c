@@ -10,14 +10,17 @@
 
 struct Constraint {
     const offload_turn *turn;
-    int32_t banned;     /* the token that opens a call, where none may be made */
-    Matcher *matcher;   /* NULL if that is all */
-    bool binding;       /* the grammar covers the answer; otherwise only the end of the thinking, and calls */
-    size_t call;        /* the `start` of the open call that the matcher has taken up, or 0 */
-    bool call_is_sound; /* it has matched so far. The token that opened it was free, and may have gone astray.
-                         */
-    bool *allowed;
-    uint32_t thinking_room; /* tokens */
+    int32_t banned;   /* the token that opens a tool call, if no call may be made */
+    Matcher *matcher; /* NULL if there is no grammar, only a banned token */
+    /* The grammar covers the whole answer. Otherwise it covers only tool calls and the end of the thinking.
+     */
+    bool binding;
+    size_t call; /* the `start` of the open call that the matcher is following, or 0 */
+    /* That call has matched the grammar so far. The token that opened it was sampled freely, so it may not.
+     */
+    bool call_is_sound;
+    bool *allowed;          /* for each token, whether it may come next */
+    uint32_t thinking_room; /* tokens left before the thinking must end */
     int32_t ends[MAX_END_TOKENS];
     uint32_t end_count;
 };
@@ -40,7 +43,8 @@ static Status start_matching(Constraint *constraint, uint32_t max_tokens) {
          token++)
         if (turn_is_end(turn, token))
             constraint->ends[constraint->end_count++] = token;
-    if (!(constraint->allowed = calloc(turn->trie->vocab_size + 1, sizeof(bool))))
+    constraint->allowed = calloc(turn->trie->vocab_size + 1, sizeof(bool));
+    if (!constraint->allowed)
         return FAIL_NO_MEMORY();
     return matcher_create(&turn->grammar, &constraint->matcher);
 }
@@ -70,7 +74,9 @@ void constraint_destroy(Constraint *constraint) {
     free(constraint);
 }
 
-/* Thinking that is to stop must come nearer to its end with each token, which some token always allows. */
+/* Fills constraint->allowed. With `ends_thinking`, only tokens that bring the end of the thinking nearer are
+ * allowed; there always is one. End tokens are allowed once the grammar is complete, or if nothing else is.
+ */
 static void choose_tokens(Constraint *constraint, bool ends_thinking, uint32_t count) {
     uint32_t cost = matcher_cost(constraint->matcher);
     bool *allowed = constraint->allowed;
@@ -83,7 +89,8 @@ static void choose_tokens(Constraint *constraint, bool ends_thinking, uint32_t c
         allowed[constraint->ends[i]] = may_end;
 }
 
-/* The parser knows where a call has begun, and where it has ended. */
+/* Returns whether the reply is inside a tool call that the matcher can follow. The parser knows where calls
+ * begin and end, and the matcher is restarted for each new one. */
 static bool follows_open_call(Constraint *constraint) {
     OpenCall open = constraint->turn->parser.open_call;
     if (open.start == 0)
@@ -107,7 +114,8 @@ bool constraint_apply(Constraint *constraint, float *logits, uint32_t count) {
     }
     uint32_t known = (uint32_t)min_u64(count, constraint->turn->trie->vocab_size);
     choose_tokens(constraint, ends_thinking, known);
-    static const float penalties[] = {-INFINITY, 0};
+    /* A table avoids a branch for each token of the vocabulary. */
+    static const float penalties[] = {[false] = -INFINITY, [true] = 0};
     const bool *allowed = constraint->allowed;
     for (uint32_t i = 0; i < known; i++)
         logits[i] += penalties[allowed[i]];
@@ -120,7 +128,8 @@ void constraint_accept(Constraint *constraint, int32_t token) {
     char spelling[TOKEN_MAX_BYTES + 2];
     if (!constraint->matcher)
         return;
-    constraint->thinking_room -= constraint->thinking_room > 0 && matcher_in_thought(constraint->matcher);
+    if (constraint->thinking_room > 0 && matcher_in_thought(constraint->matcher))
+        constraint->thinking_room--;
     Span text = {spelling, trie_spell(constraint->turn->tokenizer, token, spelling)};
     /* Free thinking may hold control tokens that the grammar does not know. */
     Span close = dialect_mark(constraint->turn->spelled.each, MARK_THINK_CLOSE);

@@ -10,9 +10,9 @@
 /* Longer matches than this are all taken to be equally good. */
 enum { LONGEST_MATCH = 64 };
 
-/* An earlier place at which the text read as it does at its end. */
+/* An earlier place in the text whose tokens match those at the text's end. */
 typedef struct {
-    size_t next;     /* of the token that followed there */
+    size_t next;     /* the index of the token that followed the match */
     uint32_t length; /* tokens that match, up to LONGEST_MATCH; 0 if there is no such place */
 } CopySource;
 
@@ -20,8 +20,8 @@ typedef struct {
 CopySource copy_source_find(const int32_t *tokens, size_t count);
 /* Returns the source for a text that has grown by its last token. */
 CopySource copy_source_follow(CopySource source, const int32_t *tokens, size_t count);
-/* Writes the next `length` tokens of the source. One that reaches the end of the text goes on into its own
- * copy. */
+/* Writes the next `length` tokens of the source. A draft that reaches the end of the text goes on by copying
+ * itself, which continues a repeating pattern. */
 void copy_source_draft(CopySource source, const int32_t *tokens, size_t count, int32_t *draft,
                        uint32_t length);
 

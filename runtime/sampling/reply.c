@@ -11,8 +11,8 @@
 
 struct offload_reply {
     offload_reply_options options;
-    size_t count; /* of the prompt's tokens and its own */
-    size_t limit; /* of that count; SIZE_MAX if there is none */
+    size_t count; /* tokens so far, including the prompt's */
+    size_t limit; /* the count at which it is cut; SIZE_MAX if only the context limits it */
     CopySource source;
     offload_reply_state state;
     offload_status failure;
@@ -26,6 +26,7 @@ static Status start(offload_reply *reply, const offload_reply_options *given) {
         return FAIL(STATUS_INVALID, "a reply needs a session, a sampler and the tokens of its prompt");
     for (size_t i = 0; i < options->bias_count; i++)
         TRY(session_check_tokens(options->session, &options->biases[i].token, 1));
+    /* The last token is never fed to the session, so a reply can go one beyond the context. */
     size_t room = subtract(options->session->model->plan.context, options->prompt_count) + 1;
     bool limited = options->max_tokens > 0 && options->max_tokens <= room;
     reply->count = options->prompt_count;
@@ -59,7 +60,8 @@ offload_status offload_reply_status(const offload_reply *reply) {
     return public_status(FAIL((Status)reply->failure, "%s", reply->failure_message));
 }
 
-/* Passes on what the turn has made of a push or a flush that returned this status. */
+/* Delivers the turn's events after a push or a flush. If `status` says that the call failed, the reply fails.
+ */
 static void deliver_events(offload_reply *reply, offload_status status) {
     if (status != OFFLOAD_OK) {
         reply->state = OFFLOAD_REPLY_FAILED;
@@ -114,7 +116,7 @@ typedef struct {
     offload_reply *replies[MAX_BATCH];
     SessionTokens parts[MAX_BATCH];
     uint32_t count;
-    int32_t tokens[MAX_BATCH];
+    int32_t tokens[MAX_BATCH]; /* of all the parts, one after another */
     uint32_t rows, drafted, accepted;
 } ReplyPass;
 
@@ -122,6 +124,8 @@ static size_t tokens_not_fed(const offload_reply *reply) {
     return subtract(reply->count, reply->options.session->length);
 }
 
+/* Samples from a row's logits, and returns whether the sample confirms the next drafted token. Rows that only
+ * catch the session up with tokens that the reply already has are kept without sampling. */
 static bool judge_row(void *user, uint32_t index, uint32_t row) {
     ReplyPass *pass = user;
     offload_reply *reply = pass->replies[index];
@@ -135,14 +139,15 @@ static bool judge_row(void *user, uint32_t index, uint32_t row) {
     return agrees && reply->state == OFFLOAD_REPLY_RUNNING;
 }
 
-/* No draft reaches past the context, or to the last token of the limit, which is never fed. */
+/* Returns how long a draft may be. It must fit in the context, and stop before the last token that the limit
+ * allows, since that one is never fed. */
 static uint32_t room_for_draft(const offload_reply *reply) {
     size_t end = min_u64(reply->options.session->model->plan.context, reply->limit - 1);
     return min_u64(subtract(end, reply->count), MAX_VERIFY_ROWS);
 }
 
-/* Every reply has one row. `spare_rows` go first to any other tokens that sessions lack, as after a failed
- * pass. */
+/* Chooses each reply's tokens for the pass. Every reply gets one row. The spare rows of a verify pass go
+ * first to any further tokens that a session lacks, as after a failed pass, and then to drafts. */
 static void fill_pass(ReplyPass *pass, const offload_model *model, bool drafts) {
     uint32_t spare_rows = subtract(model->scratch_plan.most_verify_rows, pass->count);
     PassEstimate estimate = {.rows = pass->count, .expected_tokens = pass->count};
@@ -174,12 +179,15 @@ static Status run_pass(ReplyPass *pass, bool drafts) {
     draft_governor_record_pass(&model->draft_governor, pass->rows, clock_seconds() - start);
     model->stats[OFFLOAD_PHASE_DECODE].drafted_tokens += pass->drafted;
     model->stats[OFFLOAD_PHASE_DECODE].accepted_tokens += pass->accepted;
-    for (uint32_t i = 0; i < pass->count && pass->drafted > pass->accepted; i++)
-        session_release_spare_pages(pass->parts[i].session);
+    /* Rejected tokens may have taken pages that are no longer needed. */
+    if (pass->drafted > pass->accepted)
+        for (uint32_t i = 0; i < pass->count; i++)
+            session_release_spare_pages(pass->parts[i].session);
     return STATUS_OK;
 }
 
-/* A reply whose session has all its tokens needs no pass for its next one. */
+/* Lists the running replies that need a pass. A reply whose session already has all its tokens needs none,
+ * and gets its next token here. */
 static Status gather(offload_reply *const *replies, size_t count, ReplyPass *pass) {
     *pass = (ReplyPass){0};
     for (size_t i = 0; i < count; i++) {

@@ -10,6 +10,9 @@
 
 enum { MAX_PENALTY_WINDOW = 1 << 20 };
 
+/* A token whose logit is this far below the best, at a temperature of 1, is about 1e-13 times as likely. */
+#define NEGLIGIBLE_LOGIT_GAP 30
+
 typedef struct {
     float logit;
     int32_t token;
@@ -80,8 +83,9 @@ offload_status offload_sampler_create(const offload_model *model, const offload_
     offload_sampling ours;
     *sampler = NULL;
     Status status = struct_import(&ours, sizeof ours, sampling, "offload_sampling");
-    return public_status(
-        status ? status : sampler_create(model->network->vocab_size, &model->generation, &ours, sampler));
+    if (status == STATUS_OK)
+        status = sampler_create(model->network->vocab_size, &model->generation, &ours, sampler);
+    return public_status(status);
 }
 
 void offload_sampler_destroy(offload_sampler *sampler) {
@@ -106,8 +110,9 @@ void offload_sampler_accept(offload_sampler *sampler, int32_t token) {
     if (window == 0 || token < 0 || (uint32_t)token >= sampler->vocab_size)
         return;
     int32_t *place = &sampler->recent[sampler->accepted % window];
-    if (sampler->accepted++ >= window)
+    if (sampler->accepted >= window)
         sampler->counts[*place]--;
+    sampler->accepted++;
     *place = token;
     sampler->counts[token]++;
 }
@@ -140,22 +145,27 @@ static bool ranks_below(Candidate a, Candidate b) {
     return a.logit < b.logit || (a.logit == b.logit && a.token > b.token);
 }
 
-/* In a heap whose root ranks lowest. */
+/* Moves the candidate at `at` down to its place in a heap whose root ranks lowest. */
 static void sift_down(Candidate *heap, uint32_t count, uint32_t at) {
     Candidate moving = heap[at];
-    for (uint32_t child; (child = 2 * at + 1) < count; at = child) {
-        child += child + 1 < count && ranks_below(heap[child + 1], heap[child]);
+    while (2 * at + 1 < count) {
+        uint32_t child = 2 * at + 1;
+        if (child + 1 < count && ranks_below(heap[child + 1], heap[child]))
+            child++;
         if (!ranks_below(heap[child], moving))
             break;
         heap[at] = heap[child];
+        at = child;
     }
     heap[at] = moving;
 }
 
-/* The best `limit` tokens whose logit is at least `floor`, best first. */
+/* Fills sampler->candidates with the best `limit` tokens whose logit is at least `floor`, best first, and
+ * returns their number. It keeps the best so far in a heap, and then sorts the heap. */
 static uint32_t rank_candidates(offload_sampler *sampler, uint32_t limit, float floor) {
     Candidate *heap = sampler->candidates;
-    uint32_t count = 0, token = 0;
+    uint32_t count = 0;
+    uint32_t token = 0;
     for (; token < sampler->vocab_size && count < limit; token++)
         if (!(sampler->logits[token] < floor))
             heap[count++] = (Candidate){sampler->logits[token], (int32_t)token};
@@ -175,16 +185,17 @@ static uint32_t rank_candidates(offload_sampler *sampler, uint32_t limit, float 
     return count;
 }
 
-/* Top-k, top-p and min-p each keep the head of one ranking. */
+/* Ranks the candidates, and returns how many of the first ones pass top-k, top-p and min-p. */
 static uint32_t filter_candidates(offload_sampler *sampler, float best) {
     const offload_sampling *settings = &sampler->settings;
     float floor = best + logf(settings->min_p);
     bool limited = settings->top_k > 0 && settings->top_k < sampler->vocab_size;
     /* Without top-k, tokens too unlikely ever to be drawn are not worth sorting. */
-    float negligible = best - 30 * fmaxf(settings->temperature, 1);
+    float negligible = best - NEGLIGIBLE_LOGIT_GAP * fmaxf(settings->temperature, 1);
     uint32_t count = limited ? rank_candidates(sampler, settings->top_k, -INFINITY)
                              : rank_candidates(sampler, sampler->vocab_size, fmaxf(floor, negligible));
-    double total = 0, kept = 0;
+    double total = 0;
+    double kept = 0;
     for (uint32_t i = 0; settings->top_p < 1 && i < (limited ? count : sampler->vocab_size); i++)
         total += expf((limited ? sampler->candidates[i].logit : sampler->logits[i]) - best);
     for (uint32_t i = 1; i < count; i++) {
@@ -195,9 +206,10 @@ static uint32_t filter_candidates(offload_sampler *sampler, float best) {
     return count;
 }
 
-/* SplitMix64, as a number from 0 up to 1. */
+/* Returns a random number from 0 up to 1. The generator is SplitMix64. */
 static double next_uniform(uint64_t *state) {
-    uint64_t bits = *state += 0x9E3779B97F4A7C15u;
+    *state += 0x9E3779B97F4A7C15u;
+    uint64_t bits = *state;
     bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9u;
     bits = (bits ^ bits >> 27) * 0x94D049BB133111EBu;
     return (double)((bits ^ bits >> 31) >> 11) * 0x1p-53;
@@ -210,9 +222,11 @@ static int32_t draw(offload_sampler *sampler, float best) {
     for (uint32_t i = 0; i < count; i++)
         total += expf((candidates[i].logit - best) / sampler->settings.temperature);
     double left = next_uniform(&sampler->random_state) * total;
-    for (uint32_t i = 0; i < count; i++)
-        if ((left -= expf((candidates[i].logit - best) / sampler->settings.temperature)) < 0)
+    for (uint32_t i = 0; i < count; i++) {
+        left -= expf((candidates[i].logit - best) / sampler->settings.temperature);
+        if (left < 0)
             return candidates[i].token;
+    }
     return candidates[0].token;
 }
 

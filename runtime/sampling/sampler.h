@@ -8,7 +8,8 @@
 Status sampler_create(uint32_t vocab_size, const Generation *generation, const offload_sampling *settings,
                       offload_sampler **out);
 size_t sampler_bytes(uint32_t vocab_size);
-/* As offload_sampler_sample, with the biases added first. Their tokens must be in the vocabulary. */
+/* Samples as offload_sampler_sample does, with the biases added first. Their tokens must be in the
+ * vocabulary. */
 int32_t sampler_sample_biased(offload_sampler *sampler, const float *logits, const offload_logit_bias *biases,
                               size_t bias_count);
 

@@ -10,33 +10,42 @@ void kv_layer_use_attention(const KvLayer *kv, NetworkBuilder *builder, uint32_t
     if (!selector) {
         AttentionCase attention = {
             .shape = kv->shape, .group = group, .window = kv->window, .sinks = has_sinks};
-        builder_use_kernel(builder, (KernelCheck){CHECK_ATTENTION, .attention = attention});
+        builder_use_kernel(builder, (KernelCheck){.kind = CHECK_ATTENTION, .attention = attention});
         return;
     }
     KeySet chosen = {
         .ratio = 1, .chosen.columns = selector->reach / selector->block, .block = selector->block};
     builder_use_kernel(builder,
-                       (KernelCheck){CHECK_SPARSE_ATTENTION,
+                       (KernelCheck){.kind = CHECK_SPARSE_ATTENTION,
                                      .sparse = {.shape = kv->shape, .group = group, .sets = {chosen}}});
 }
 
-/* Of the work's rows, `count` from `first` on. */
+/* Stores the keys and values of `count` rows of one sequence, from row `first` of the buffers, and attends
+ * with their queries. */
 static void attend_rows(const KvLayer *kv, Device *device, const AttentionArgs *work, KvView view,
                         uint32_t first, uint32_t count) {
-    Buffer queries = buffer_rows(work->queries, first, count), out = buffer_rows(work->out, first, count);
+    Buffer queries = buffer_rows(work->queries, first, count);
+    Buffer out = buffer_rows(work->out, first, count);
     Buffer keys = buffer_rows(work->keys, first, count);
     device->ops->kv_store(device, &view.cache, view.position, keys,
                           kv->shape.latent ? keys : buffer_rows(work->values, first, count));
     if (!work->selector) {
-        device->ops->attend(device, out, queries, &view.cache,
-                            (AttentionSpan){view.position, kv->window, work->scale, work->sinks});
+        device->ops->attend(
+            device, out, queries, &view.cache,
+            (AttentionSpan){
+                .position = view.position, .window = kv->window, .scale = work->scale, .sinks = work->sinks});
         return;
     }
-    KeySet set = {&view.cache, .ratio = 1,
+    KeySet set = {.cache = &view.cache,
+                  .ratio = 1,
                   .chosen = buffer_rows(work->chosen, work->first_row + first, count),
                   .block = work->selector->block};
     device->ops->sparse->attend(device, out, queries,
-                                &(SparseSpan){view.position, work->scale, work->sinks, {set}, 1});
+                                &(SparseSpan){.position = view.position,
+                                              .scale = work->scale,
+                                              .sinks = work->sinks,
+                                              .sets = {set},
+                                              .set_count = 1});
 }
 
 void kv_layer_attend(const KvLayer *kv, Pass *pass, const AttentionArgs *work) {

@@ -4,7 +4,7 @@
 
 #include "runtime/layers/attention/kv_state.h"
 
-/* What narrows a layer's attention to some of its keys. */
+/* Chooses the keys that each token of a sparse attention layer sees. */
 typedef struct KeySelector KeySelector;
 struct KeySelector {
     /* Returns the choice, a row for each token, as KeySet in kernels/sparse.h wants it. Its scratch lasts as
@@ -16,7 +16,7 @@ struct KeySelector {
     uint32_t reach; /* tokens in all of them */
 };
 
-/* For some of the pass's tokens; with a window, for all of them. */
+/* The buffers hold consecutive rows of the pass. For a layer with a window, they must hold all its rows. */
 typedef struct {
     uint32_t first_row; /* of the pass, which is row 0 of the buffers */
     Buffer queries, keys, values, out;

@@ -20,7 +20,8 @@ typedef struct {
 
 static Heads take_heads(const Attention *attention, Scratch *scratch, uint32_t tokens) {
     const AttentionSpec *spec = &attention->spec;
-    size_t query_width = spec->heads * spec->head_size, kv_width = spec->kv_heads * spec->head_size;
+    size_t query_width = spec->heads * spec->head_size;
+    size_t kv_width = spec->kv_heads * spec->head_size;
     bool with_gates = spec->gate == GATE_WITH_QUERIES;
     Heads heads = {.first = scratch_buffer(scratch, tokens, attention->query.weights.rows)};
     heads.queries = with_gates ? scratch_buffer(scratch, tokens, query_width)
@@ -33,7 +34,7 @@ static Heads take_heads(const Attention *attention, Scratch *scratch, uint32_t t
     return heads;
 }
 
-/* The queries (part 0) or the gates (part 1) of a projection that gives both, a row for each head. */
+/* Returns the queries (part 0) or the gates (part 1) of a projection that gives both, a row for each head. */
 static Buffer part_of_heads(const AttentionSpec *spec, const Heads *heads, uint32_t part) {
     return buffer_columns(buffer_split(heads->first, 2 * spec->head_size), part * spec->head_size,
                           spec->head_size);
@@ -169,11 +170,15 @@ const Layer *attention_create(NetworkBuilder *builder, const AttentionSpec *spec
         return NULL;
     attention->kv.layer = (Layer){.forward = forward, .measure = measure};
     attention->spec = *spec;
-    KvCache shape = {builder->kv_type, spec->kv_heads, spec->head_size, .value_size = spec->head_size,
-                     .scattered = spec->selector};
+    KvCache shape = {.type = builder->kv_type,
+                     .heads = spec->kv_heads,
+                     .key_size = spec->head_size,
+                     .value_size = spec->head_size,
+                     .scattered = spec->selector != NULL};
     kv_layer_init(&attention->kv, builder, shape, spec->window);
 
-    uint32_t query_width = spec->heads * spec->head_size, kv_width = spec->kv_heads * spec->head_size;
+    uint32_t query_width = spec->heads * spec->head_size;
+    uint32_t kv_width = spec->kv_heads * spec->head_size;
     create_projections(attention, builder, query_width, kv_width);
     attention->query_norm = create_qk_norm(builder, spec, "attn_q_norm|self_attn.q_norm", query_width);
     attention->key_norm = create_qk_norm(builder, spec, "attn_k_norm|self_attn.k_norm", kv_width);

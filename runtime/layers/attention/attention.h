@@ -12,7 +12,7 @@ typedef enum {
     QK_NORM_BARE, /* per head, with no weights */
 } QkNorm;
 
-/* Where the values come from whose sigmoids scale the heads' outputs. */
+/* A gate multiplies the heads' outputs by a sigmoid. This says where the sigmoid's inputs come from. */
 typedef enum {
     GATE_NONE,
     GATE_WITH_QUERIES, /* the query projection gives each head its query and then its gates */

@@ -32,10 +32,14 @@ static size_t page_bytes(const Layer *layer, const Device *device) {
 }
 
 static bool reserve(const Layer *layer, void *state, StateMemory *memory, uint32_t tokens) {
-    for (KvState *kv = state; kv->page_count < page_count(layer, tokens); kv->page_count++)
-        if (!(kv->pages[kv->page_count] =
-                  arena_take_page(memory->arena, &memory->pages, page_bytes(layer, memory->device))))
+    KvState *kv = state;
+    while (kv->page_count < page_count(layer, tokens)) {
+        DeviceMemory *page =
+            arena_take_page(memory->arena, &memory->pages, page_bytes(layer, memory->device));
+        if (!page)
             return false;
+        kv->pages[kv->page_count++] = page;
+    }
     return true;
 }
 
@@ -55,7 +59,9 @@ static void restore(const Layer *layer, void *state, Device *device, uint32_t to
 
 /* Later tokens simply overwrite what is there. */
 static bool can_truncate(const Layer *layer, const void *state, uint32_t tokens) {
-    (void)layer, (void)state, (void)tokens;
+    (void)layer;
+    (void)state;
+    (void)tokens;
     return true;
 }
 

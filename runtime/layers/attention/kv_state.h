@@ -4,14 +4,14 @@
 
 #include "runtime/builder/builder.h"
 
-enum { MAX_HEADS = 1024 }; /* of latent and compressed attention, and of an indexer */
+enum { MAX_HEADS = 1024 }; /* in latent attention, compressed attention or an indexer */
 
-/* Such a layer's own struct starts with this. */
+/* The struct of a layer that has a KV cache starts with this. */
 typedef struct {
     Layer layer;
     KvCache shape;   /* with no pages */
     uint32_t window; /* tokens that a query sees; 0 for all */
-    uint32_t ratio;  /* tokens to an entry. It is 1, unless a layer with no window then sets another. */
+    uint32_t ratio;  /* tokens for each cache entry; 1 unless the layer pools its keys */
 } KvLayer;
 
 /* Sets everything but layer.forward. The shape's type is usually the builder's. */
@@ -25,12 +25,13 @@ typedef struct {
 
 /* The scratch that a view needs. One view at a time may use it. */
 typedef struct {
-    DeviceMemory **list;
-    Buffer spare_pages; /* a row each */
+    DeviceMemory **list; /* the view's pages, in order */
+    Buffer spare_pages;  /* a row each */
 } KvRoom;
 
 KvRoom kv_layer_room(const KvLayer *kv, Scratch *scratch, uint32_t rows);
-/* With a window, take one view of a sequence in a pass, and store all its tokens there. */
+/* Returns the sequence's cache. For a windowed layer this assigns pages, so call it only once for each
+ * sequence in a pass, and store all the sequence's tokens through that view. */
 KvView kv_layer_view(const KvLayer *kv, KvRoom room, const Sequence *sequence);
 
 #endif

@@ -1,7 +1,9 @@
-/* A windowed layer owns enough pages for two windows, and each holds some page of the sequence. A chunk never
- * writes over the window that it starts from, so one that fails leaves the state usable as it was. Its last
- * pages take the other frames, and those in between pass through scratch. What older pages remain lets a
- * sequence go back a little. */
+/* The KV cache of a layer with a sliding window. It owns enough frames for two windows, and each frame holds
+ * one page of the sequence.
+ *
+ * A pass never writes over the window that it starts from, so a failed pass leaves the state as it was. The
+ * pass's last pages go into the other frames. If a long pass has more pages than that, the earlier ones live
+ * only in scratch. Frames that still hold older pages let a sequence be truncated a little. */
 #include "runtime/layers/attention/kv_window.h"
 
 #include <string.h>
@@ -17,12 +19,12 @@ typedef struct {
     WindowFrame frames[];
 } WindowState;
 
-/* The first token that the one at this position sees. */
+/* Returns the first token that the one at this position sees. */
 static uint32_t first_seen(const Layer *layer, uint32_t position) {
     return position - min_u64(position, ((const KvLayer *)layer)->window - 1);
 }
 
-/* The most pages that so many consecutive tokens touch. */
+/* Returns the most pages that so many consecutive tokens touch. */
 static uint64_t pages_touched(uint64_t tokens) {
     return divide_up(tokens, KV_PAGE_TOKENS) + 1;
 }
@@ -41,10 +43,14 @@ static size_t page_bytes(const Layer *layer, const Device *device) {
 }
 
 static bool reserve(const Layer *layer, void *state, StateMemory *memory, uint32_t tokens) {
-    for (WindowState *window = state; window->frame_count < page_count(layer, tokens); window->frame_count++)
-        if (!(window->frames[window->frame_count].memory =
-                  arena_take_page(memory->arena, &memory->pages, page_bytes(layer, memory->device))))
+    WindowState *window = state;
+    while (window->frame_count < page_count(layer, tokens)) {
+        DeviceMemory *page =
+            arena_take_page(memory->arena, &memory->pages, page_bytes(layer, memory->device));
+        if (!page)
             return false;
+        window->frames[window->frame_count++].memory = page;
+    }
     return true;
 }
 
@@ -57,25 +63,26 @@ typedef struct {
     KvCache cache;
     uint32_t first, count; /* within the frame */
     size_t offset;         /* in the saved bytes */
-} Stretch;
+} WindowPart;
 
-static Stretch stretch_in(const Layer *layer, const WindowFrame *frame, uint32_t tokens) {
-    Stretch stretch = {.cache = ((const KvLayer *)layer)->shape};
-    stretch.cache.pages = &frame->memory;
-    uint32_t oldest = first_seen(layer, tokens), end = min_u64(frame->end * KV_PAGE_TOKENS, tokens);
+static WindowPart part_in_frame(const Layer *layer, const WindowFrame *frame, uint32_t tokens) {
+    WindowPart part = {.cache = ((const KvLayer *)layer)->shape};
+    part.cache.pages = &frame->memory;
+    uint32_t oldest = first_seen(layer, tokens);
+    uint32_t end = min_u64(frame->end * KV_PAGE_TOKENS, tokens);
     uint32_t first = frame->end ? max_u64((frame->end - 1) * KV_PAGE_TOKENS, oldest) : end;
     if (first < end) {
-        stretch.first = first % KV_PAGE_TOKENS;
-        stretch.count = end - first;
-        stretch.offset = (first - oldest) * kv_token_bytes(&stretch.cache);
+        part.first = first % KV_PAGE_TOKENS;
+        part.count = end - first;
+        part.offset = (first - oldest) * kv_token_bytes(&part.cache);
     }
-    return stretch;
+    return part;
 }
 
 static void save(const Layer *layer, const void *state, Device *device, uint32_t tokens, void *to) {
     const WindowState *window = state;
     for (uint32_t i = 0; i < window->frame_count; i++) {
-        Stretch part = stretch_in(layer, &window->frames[i], tokens);
+        WindowPart part = part_in_frame(layer, &window->frames[i], tokens);
         if (part.count > 0)
             device->ops->kv_export(device, &part.cache, part.first, part.count, (char *)to + part.offset);
     }
@@ -87,7 +94,7 @@ static void restore(const Layer *layer, void *state, Device *device, uint32_t to
     for (uint32_t i = 0; i < window->frame_count; i++) {
         WindowFrame *frame = &window->frames[i];
         frame->end = window->oldest / KV_PAGE_TOKENS + i + 1;
-        Stretch part = stretch_in(layer, frame, tokens);
+        WindowPart part = part_in_frame(layer, frame, tokens);
         if (part.count > 0)
             device->ops->kv_import(device, &part.cache, part.first, part.count,
                                    (const char *)from + part.offset);
@@ -98,9 +105,10 @@ static void restore(const Layer *layer, void *state, Device *device, uint32_t to
 
 static bool can_truncate(const Layer *layer, const void *state, uint32_t tokens) {
     const WindowState *window = state;
-    uint32_t first = first_seen(layer, tokens), held = 0;
+    uint32_t first = first_seen(layer, tokens);
+    uint32_t held = 0;
     for (uint32_t i = 0; i < window->frame_count; i++)
-        held += stretch_in(layer, &window->frames[i], tokens).count;
+        held += part_in_frame(layer, &window->frames[i], tokens).count;
     return first >= window->oldest && held == tokens - first;
 }
 
@@ -122,11 +130,12 @@ KvRoom window_room(const KvLayer *kv, Scratch *scratch, uint32_t rows) {
     return room;
 }
 
-/* An empty frame, or else the one with the oldest page before `page`. NULL if there is neither. */
+/* Returns an empty frame, or else the one with the oldest page before `page`, or NULL if there is neither. */
 static WindowFrame *spare_frame(WindowState *window, uint32_t page) {
     WindowFrame *best = window->frames;
     for (WindowFrame *frame = best; frame < window->frames + window->frame_count && best->end > 0; frame++)
-        best = frame->end < best->end ? frame : best;
+        if (frame->end < best->end)
+            best = frame;
     return best->end <= page ? best : NULL;
 }
 
@@ -134,6 +143,7 @@ KvView window_view(const KvLayer *kv, KvRoom room, const Sequence *sequence) {
     WindowState *window = sequence->states[kv->layer.state_index];
     uint32_t first = first_seen(&kv->layer, sequence->position) / KV_PAGE_TOKENS;
     uint32_t end = divide_up(sequence->position + sequence->rows, KV_PAGE_TOKENS);
+    /* First list the pages that the frames already hold. */
     memset(room.list, 0, (end - first) * sizeof *room.list);
     for (WindowFrame *frame = window->frames; frame < window->frames + window->frame_count; frame++) {
         if (frame->end > divide_up(sequence->position, KV_PAGE_TOKENS))
@@ -141,12 +151,17 @@ KvView window_view(const KvLayer *kv, KvRoom room, const Sequence *sequence) {
         if (frame->end > first)
             room.list[frame->end - 1 - first] = frame->memory;
     }
-    for (uint32_t page = end, spared = 0; page > first && !room.list[page - 1 - first]; page--) {
-        WindowFrame *frame = spared == 0 ? spare_frame(window, first) : NULL;
-        if (frame)
+    /* Then find memory for the new pages, last first, since later passes need the last ones. */
+    uint32_t scratch_pages = 0;
+    for (uint32_t page = end; page > first && !room.list[page - 1 - first]; page--) {
+        WindowFrame *frame = scratch_pages == 0 ? spare_frame(window, first) : NULL;
+        if (frame) {
             frame->end = page;
-        room.list[page - 1 - first] =
-            frame ? frame->memory : buffer_rows(room.spare_pages, spared++, 1).memory;
+            room.list[page - 1 - first] = frame->memory;
+        } else {
+            room.list[page - 1 - first] = buffer_rows(room.spare_pages, scratch_pages, 1).memory;
+            scratch_pages++;
+        }
     }
     KvView view = {kv->shape, sequence->position - first * KV_PAGE_TOKENS};
     view.cache.pages = room.list;

@@ -6,10 +6,11 @@
 #include "runtime/layers/linear.h"
 #include "runtime/layers/norm.h"
 
-enum {
-    BLOCK_TOKENS = 256, /* whose heads are in scratch together: DeepSeek-V3's take a megabyte a token */
-    HEADS_AT_ONCE = 64,
-};
+/* Tokens go through the heads in blocks, to bound the scratch: DeepSeek-V3's heads take a megabyte a token.
+ */
+enum { BLOCK_TOKENS = 256 };
+/* This many heads' products go to the device in one call. It sizes two arrays on the stack. */
+enum { HEADS_AT_ONCE = 64 };
 
 typedef struct {
     KvLayer kv;
@@ -18,7 +19,8 @@ typedef struct {
     const Norm *query_norm, *latent_norm;
 } Mla;
 
-/* For a block of tokens. The operands have a row for each head of each token, except the last. */
+/* The scratch for one block of tokens. `plain_queries` and `latents` have a row for each head of each token.
+ */
 typedef struct {
     Buffer queries, absorbed, attended;
     Operand plain_queries, latents, values;
@@ -91,12 +93,14 @@ static void multiply_heads(Device *device, uint32_t heads, const HeadBlock *bloc
     }
 }
 
-/* Makes queries that meet the cached rows directly: in the latent's space, and then the shared part. */
+/* Projects each query into the latent's space and appends its shared part, so that it can be multiplied with
+ * the cached rows directly. */
 static void absorb_queries(const Mla *mla, Pass *pass, const HeadBlock *block, const Operand *input,
                            const AttentionArgs *work) {
     const MlaSpec *spec = &mla->weights.spec;
     Device *device = pass->device;
-    uint32_t query_size = spec->plain_size + spec->shared_size, key_size = mla->kv.shape.key_size;
+    uint32_t query_size = spec->plain_size + spec->shared_size;
+    uint32_t key_size = mla->kv.shape.key_size;
     Buffer queries = buffer_rows(block->queries, 0, work->queries.rows);
     Product product = linear_product(&mla->query, queries);
     product.first_row = work->first_row;
@@ -112,6 +116,7 @@ static void absorb_queries(const Mla *mla, Pass *pass, const HeadBlock *block, c
     pass_add_time(pass, WORK_DENSE);
 }
 
+/* Turns each head's attended latent into its values, and applies the output projection. */
 static void expand_outputs(const Mla *mla, Pass *pass, const HeadBlock *block, Buffer out) {
     multiply_heads(pass->device, mla->weights.spec.heads, block, &mla->weights.values, &block->latents,
                    buffer_rows(block->values.values, 0, out.rows));
@@ -120,7 +125,7 @@ static void expand_outputs(const Mla *mla, Pass *pass, const HeadBlock *block, B
     pass_add_time(pass, WORK_DENSE);
 }
 
-/* Gives the rows that the cache takes, and the queries' latents if they have any. */
+/* Computes the rows that the cache takes, and the queries' latents if they have any. */
 static void compress(const Mla *mla, Pass *pass, const Operand *input, Buffer keys, Buffer query_latents) {
     const MlaSpec *spec = &mla->weights.spec;
     Product products[] = {linear_product(&mla->kv_down, keys),
@@ -175,8 +180,8 @@ MlaSpec mla_read(NetworkBuilder *builder, uint32_t width) {
 }
 
 const Layer *mla_create(NetworkBuilder *builder, const MlaSpec *spec) {
-    uint32_t query_size = spec->plain_size + spec->shared_size,
-             key_size = spec->latent_size + spec->shared_size;
+    uint32_t query_size = spec->plain_size + spec->shared_size;
+    uint32_t key_size = spec->latent_size + spec->shared_size;
     if (spec->plain_size == 0 || query_size > MAX_HEAD_SIZE || spec->value_size > MAX_HEAD_SIZE ||
         spec->heads > MAX_HEADS)
         builder_fail(
@@ -189,8 +194,12 @@ const Layer *mla_create(NetworkBuilder *builder, const MlaSpec *spec) {
     mla->kv.layer = (Layer){.forward = forward, .measure = measure};
     mla->weights.spec = *spec;
     kv_layer_init(&mla->kv, builder,
-                  (KvCache){builder->kv_type, 1, key_size, spec->latent_size, .latent = true,
-                            .scattered = spec->selector},
+                  (KvCache){.type = builder->kv_type,
+                            .heads = 1,
+                            .key_size = key_size,
+                            .value_size = spec->latent_size,
+                            .latent = true,
+                            .scattered = spec->selector != NULL},
                   0);
     if (spec->query_rank) {
         linear_init(&mla->query_down, builder, "attn_q_a|self_attn.q_a_proj", spec->query_rank, spec->width);

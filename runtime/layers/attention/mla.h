@@ -18,7 +18,7 @@ typedef struct {
     const KeySelector *selector; /* or NULL */
 } MlaSpec;
 
-/* The sizes, from the config. */
+/* Reads the sizes from the config. The caller adds any RoPE and selector. */
 MlaSpec mla_read(NetworkBuilder *builder, uint32_t width);
 const Layer *mla_create(NetworkBuilder *builder, const MlaSpec *spec);
 

@@ -1,6 +1,6 @@
 /* Newer GGUFs hold both stacks as they are used. Other sources have one matrix, kv_b, with each head's key
- * rows and then its value rows. The key rows must be transposed, which no block of codes survives, so both
- * stacks are decoded at load time and get a type that loses little more. */
+ * rows and then its value rows. The key rows must be transposed, which cannot be done to quantised blocks. So
+ * both stacks are decoded at load time, and encoded again in a type that loses little. */
 #include "runtime/layers/attention/mla_weights.h"
 
 #include <string.h>
@@ -46,17 +46,18 @@ static void derive_keys(const void *context, const Matrix *joined, void *to) {
     size_t row_bytes = type_row_bytes(type, spec->plain_size);
     for (size_t head = 0; head < spec->heads; head++) {
         for (size_t first = 0; first < spec->plain_size; first += BAND) {
-            float row[MAX_HEAD_SIZE], turned[MAX_HEAD_SIZE][BAND];
+            float row[MAX_HEAD_SIZE];
+            float transposed[MAX_HEAD_SIZE][BAND];
             size_t count = min_u64(BAND, spec->plain_size - first);
             for (size_t i = 0; i < count; i++) {
                 matrix_decode_row(joined, first_joined_row(spec, head) + first + i, row);
                 for (size_t j = 0; j < spec->latent_size; j++)
-                    turned[j][i] = row[j];
+                    transposed[j][i] = row[j];
             }
             uint8_t *band =
                 (uint8_t *)to + head * spec->latent_size * row_bytes + type_row_bytes(type, first);
             for (size_t j = 0; j < spec->latent_size; j++)
-                encode(type, turned[j], count, band + j * row_bytes);
+                encode(type, transposed[j], count, band + j * row_bytes);
         }
     }
 }
@@ -79,9 +80,12 @@ static void keep_stack(NetworkBuilder *builder, Resident resident) {
     stack->type =
         resident.derive ? derived_type(builder, resident.stored.type, stack->columns) : resident.stored.type;
     weights_keep(builder, resident);
-    StoredMatrix used = {
-        stack->type,          stack->columns, stack->rows, 1, {{.length = matrix_bytes(stack)}},
-        .height = stack->rows};
+    StoredMatrix used = {.type = stack->type,
+                         .columns = stack->columns,
+                         .rows = stack->rows,
+                         .plane_count = 1,
+                         .planes = {{.length = matrix_bytes(stack)}},
+                         .height = stack->rows};
     weights_count_work(builder, (Workload){.matrix = used, .uses = 1, .kind = WORKLOAD_DENSE});
 }
 

@@ -1,4 +1,5 @@
-/* The two stacks of matrices that lead between a latent attention layer's heads and its latent. */
+/* The two stacks of per-head matrices in latent attention: one takes queries into the latent's space, and one
+ * takes attended latents to values. */
 #ifndef RUNTIME_LAYERS_ATTENTION_MLA_WEIGHTS_H
 #define RUNTIME_LAYERS_ATTENTION_MLA_WEIGHTS_H
 
@@ -11,7 +12,7 @@ typedef struct {
     Matrix values; /* (heads * value_size) x latent_size */
 } MlaWeights;
 
-/* `weights` comes with its spec, and lies in memory from builder_allocate. */
+/* `weights` must have its spec set, and lie in memory from builder_allocate. */
 void mla_weights_init(MlaWeights *weights, NetworkBuilder *builder);
 
 #endif

@@ -17,11 +17,12 @@ struct Rope {
 
 typedef struct {
     char text[320];
-} Keys;
+} RopeKeys;
 
-/* transformers 5 writes rope_parameters, earlier versions rope_scaling. */
-static Keys rope_keys(const char *section, const char *name, const char *others) {
-    Keys keys;
+/* Returns every spelling of a RoPE setting. transformers 5 writes rope_parameters, earlier versions
+ * rope_scaling. */
+static RopeKeys rope_keys(const char *section, const char *name, const char *others) {
+    RopeKeys keys;
     snprintf(keys.text, sizeof keys.text, "rope_parameters.%s.%s|rope_parameters.%s|rope_scaling.%s|%s",
              section ? section : "", name, name, name, others);
     return keys;
@@ -32,7 +33,7 @@ static float rope_real(const Rope *rope, NetworkBuilder *builder, const char *na
     return config_real_or(builder, rope_keys(rope->spec.section, name, others).text, fallback);
 }
 
-static Keys original_context_keys(const Rope *rope) {
+static RopeKeys original_context_keys(const Rope *rope) {
     return rope_keys(rope->spec.section, "original_max_position_embeddings",
                      "rope.scaling.original_context_length");
 }
@@ -41,7 +42,8 @@ static float ramp(float value, float low, float high) {
     return fminf(fmaxf((value - low) / (high - low), 0), 1);
 }
 
-/* Slows a pair by `factor`, to the degree `share`. */
+/* Blends a pair's frequency with that frequency divided by `factor`. The divided one has the weight `share`.
+ */
 static void stretch(Rope *rope, uint32_t pair, float factor, float share) {
     float frequency = rope->frequencies[pair];
     rope->frequencies[pair] = frequency / factor * share + frequency * (1 - share);
@@ -89,7 +91,8 @@ static void read_yarn_magnitudes(Rope *rope, NetworkBuilder *builder, float fact
     /* A GGUF has a tenth of mscale_all_dim in place of both, which every published model sets alike. */
     if (rope->spec.scales_scores && config_value(builder, "rope.scaling.yarn_log_multiplier")) {
         common = 10 * config_real_or(builder, "rope.scaling.yarn_log_multiplier", 0);
-        rope->magnitude = common != 0 ? 1 : rope->magnitude;
+        if (common != 0)
+            rope->magnitude = 1;
     } else {
         config_refuse(builder, "rope.scaling.yarn_log_multiplier");
     }

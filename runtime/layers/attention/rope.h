@@ -21,18 +21,20 @@ typedef struct {
 
 /* Takes the base and any linear, Llama 3 or YaRN scaling from the config. */
 const Rope *rope_create(NetworkBuilder *builder, RopeSpec spec);
-/* Turns a token as `rope` does the one `lag` tokens before it; or if `inverse`, as far the other way. */
+/* Returns a RoPE that rotates each token as `rope` rotates the one `lag` positions before it. With `inverse`,
+ * it rotates the other way. */
 const Rope *rope_variant(NetworkBuilder *builder, const Rope *rope, uint32_t lag, bool inverse);
-/* How many of a head's values the config rotates; `share` of them if it is silent. */
+/* Returns how many of a head's values the config rotates, or `share` of them if it does not say. */
 uint32_t rope_rotated_count(NetworkBuilder *builder, const char *section, uint32_t head_size, float share);
-/* The values that it rotates in each head; 0 for NULL. */
+/* Returns how many values it rotates in each head, or 0 for NULL. */
 uint32_t rope_width(const Rope *rope);
-/* What DeepSeek's form of YaRN multiplies attention scores by. 1 for NULL. */
+/* Returns the factor that DeepSeek's form of YaRN applies to attention scores, or 1 for NULL. */
 float rope_score_factor(const Rope *rope);
+/* Rotates `x` in place. It has a row for each token of the pass. */
 void rope_apply(const Rope *rope, Pass *pass, Buffer x, uint32_t head_size);
-/* For the pass's tokens from `first_row` on. */
+/* Does the same where the rows of `x` are the pass's tokens from `first_row` on. */
 void rope_apply_from(const Rope *rope, Pass *pass, Buffer x, uint32_t head_size, uint32_t first_row);
-/* For every step-th of those. */
+/* Does the same where they are every step-th token from `first_row` on. */
 void rope_apply_every(const Rope *rope, Pass *pass, Buffer x, uint32_t head_size, uint32_t first_row,
                       uint32_t step);
 

@@ -48,7 +48,8 @@ static void measure_reader(const Layer *layer, Scratch *scratch, Buffer in) {
     borrow_scratch((const GatedReader *)layer, scratch, in);
 }
 
-/* Also makes the logits of the writing gates, unless they have no rows. */
+/* Writes the gated mean of the streams to `out`. It also computes the logits of the write gates, unless that
+ * buffer has no rows. */
 static void read_streams(const GatedReader *reader, Pass *pass, Buffer stream, Buffer out,
                          Buffer write_gates) {
     const GatedStreamsSpec *spec = &reader->spec;
@@ -80,11 +81,11 @@ const Layer *gated_reader_create(NetworkBuilder *builder, const GatedStreamsSpec
     if (!reader)
         return NULL;
     NETWORK_NEEDS(builder->network, builder->layer, sparse);
-    *reader = (GatedReader){{.forward = reader_forward, .measure = measure_reader},
-                            *spec,
+    *reader = (GatedReader){.layer = {.forward = reader_forward, .measure = measure_reader},
+                            .spec = *spec,
                             .norm = stream_norm_create(builder, spec, names->norm)};
-    builder_use_kernel(
-        builder, (KernelCheck){CHECK_STREAMS, .streams = {.streams = spec->streams, .width = spec->width}});
+    builder_use_kernel(builder, (KernelCheck){.kind = CHECK_STREAMS,
+                                              .streams = {.streams = spec->streams, .width = spec->width}});
     uint32_t all = spec->streams * spec->width;
     linear_init(&reader->down, builder, names->down, spec->rank, all);
     linear_init(&reader->up, builder, names->up, all, spec->rank);
@@ -126,7 +127,7 @@ static Status residual_forward(const Layer *layer, Pass *pass, Buffer in, Buffer
     Buffer change = scratch_buffer(&pass->scratch, in.rows, in.columns);
     device->ops->sparse->mix_streams(device, change, work.output, (Buffer){0}, spec->width, false);
     device->ops->sigmoid_gate(device, change, work.write_gates);
-    device->ops->add(device, stream, change, 2);
+    device->ops->add(device, stream, change, 2); /* a write gate is twice its sigmoid */
     return STATUS_OK;
 }
 
@@ -134,7 +135,8 @@ const Layer *gated_residual_create(NetworkBuilder *builder, const Layer *reader,
     GatedResidual *residual = builder_allocate(builder, sizeof *residual);
     if (!residual)
         return NULL;
-    *residual = (GatedResidual){
-        {.forward = residual_forward, .measure = measure_residual}, (const GatedReader *)reader, inner};
+    *residual = (GatedResidual){.layer = {.forward = residual_forward, .measure = measure_residual},
+                                .reader = (const GatedReader *)reader,
+                                .inner = inner};
     return &residual->layer;
 }

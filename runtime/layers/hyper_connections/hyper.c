@@ -18,7 +18,7 @@ typedef struct {
     const HyperReader *reader; /* NULL in the first step */
     const Layer *inner;
     uint32_t width;
-} Step;
+} HyperStep;
 
 /* Nothing else takes scratch while this is in use, so it is given back at once. */
 static Operand borrow_normed(Scratch *scratch, Buffer streams) {
@@ -32,7 +32,8 @@ static Buffer take_weights(const HyperReader *reader, Scratch *scratch, Buffer s
     return scratch_buffer(scratch, streams.rows, reader->projection.rows);
 }
 
-/* Also fills `weights`, as StreamWeighing lays them out. */
+/* Writes the normalised, weighted sum of the streams to `out`. It also fills `weights`, as StreamWeighing
+ * lays them out. */
 static void read_streams(const HyperReader *reader, Pass *pass, Buffer streams, Buffer weights, Buffer out) {
     Operand normed = borrow_normed(&pass->scratch, streams);
     Device *device = pass->device;
@@ -65,18 +66,22 @@ const Layer *hyper_reader_create(NetworkBuilder *builder, const HyperSpec *spec,
     HyperReader *reader = builder_allocate(builder, sizeof *reader);
     if (!reader)
         return NULL;
-    *reader = (HyperReader){{.forward = read_only, .measure = measure_reader},
-                            spec->width,
-                            spec->norm_epsilon,
-                            .weighing = {spec->streams, spec->rounds, .epsilon = spec->epsilon},
-                            .norm = norm};
+    *reader = (HyperReader){
+        .layer = {.forward = read_only, .measure = measure_reader},
+        .width = spec->width,
+        .norm_epsilon = spec->norm_epsilon,
+        .weighing = {.streams = spec->streams, .rounds = spec->rounds, .epsilon = spec->epsilon},
+        .norm = norm};
+    /* Reading takes a weight for each stream. Writing takes another for each, and a square matrix that mixes
+     * them. */
     uint32_t weights = writes ? (2 + spec->streams) * spec->streams : spec->streams;
     weights_matrix(builder, names->projection, weights, spec->streams * spec->width, &reader->projection);
     weights_vector(builder, names->bases, weights, &reader->weighing.bases);
     weights_vector(builder, names->scales, writes ? 3 : 1, &reader->weighing.scales);
-    builder_use_kernel(builder, (KernelCheck){CHECK_STREAMS, .streams = {.streams = spec->streams,
-                                                                         .width = spec->width,
-                                                                         .rounds = spec->rounds}});
+    builder_use_kernel(
+        builder,
+        (KernelCheck){.kind = CHECK_STREAMS,
+                      .streams = {.streams = spec->streams, .width = spec->width, .rounds = spec->rounds}});
     NETWORK_NEEDS(builder->network, builder->layer, sparse);
     return &reader->layer;
 }
@@ -86,7 +91,7 @@ typedef struct {
     Buffer input, change; /* of the inner layer */
 } StepScratch;
 
-static StepScratch take_step_scratch(const Step *step, Scratch *scratch, Buffer in) {
+static StepScratch take_step_scratch(const HyperStep *step, Scratch *scratch, Buffer in) {
     StepScratch taken;
     taken.weights = take_weights(step->reader, scratch, in);
     taken.input = scratch_buffer(scratch, in.rows, step->width);
@@ -95,14 +100,14 @@ static StepScratch take_step_scratch(const Step *step, Scratch *scratch, Buffer 
 }
 
 static void measure_step(const Layer *layer, Scratch *scratch, Buffer in) {
-    const Step *step = (const Step *)layer;
+    const HyperStep *step = (const HyperStep *)layer;
     StepScratch work = take_step_scratch(step, scratch, in);
     borrow_normed(scratch, in);
     layer_measure(step->inner, scratch, work.input);
 }
 
 static Status run_step(const Layer *layer, Pass *pass, Buffer in, Buffer streams) {
-    const Step *step = (const Step *)layer;
+    const HyperStep *step = (const HyperStep *)layer;
     uint32_t count = step->reader->weighing.streams;
     StepScratch work = take_step_scratch(step, &pass->scratch, in);
     read_streams(step->reader, pass, in, work.weights, work.input);
@@ -117,23 +122,23 @@ static Status run_step(const Layer *layer, Pass *pass, Buffer in, Buffer streams
 }
 
 const Layer *hyper_step_create(NetworkBuilder *builder, const Layer *reader, const Layer *inner) {
-    Step *step = builder_allocate(builder, sizeof *step);
+    HyperStep *step = builder_allocate(builder, sizeof *step);
     if (!step)
         return NULL;
-    *step = (Step){{.forward = run_step, .measure = measure_step},
-                   (const HyperReader *)reader,
-                   inner,
-                   ((const HyperReader *)reader)->width};
+    *step = (HyperStep){.layer = {.forward = run_step, .measure = measure_step},
+                        .reader = (const HyperReader *)reader,
+                        .inner = inner,
+                        .width = ((const HyperReader *)reader)->width};
     return &step->layer;
 }
 
 static void measure_first_step(const Layer *layer, Scratch *scratch, Buffer in) {
-    const Step *step = (const Step *)layer;
+    const HyperStep *step = (const HyperStep *)layer;
     layer_measure(step->inner, scratch, scratch_buffer(scratch, in.rows, step->width));
 }
 
 static Status run_first_step(const Layer *layer, Pass *pass, Buffer in, Buffer streams) {
-    const Step *step = (const Step *)layer;
+    const HyperStep *step = (const HyperStep *)layer;
     Buffer embedded = scratch_buffer(&pass->scratch, in.rows, step->width);
     TRY(layer_run(step->inner, pass, embedded, embedded));
     pass->device->ops->sparse->mix_streams(pass->device, streams, embedded, (Buffer){0}, step->width, false);
@@ -141,10 +146,13 @@ static Status run_first_step(const Layer *layer, Pass *pass, Buffer in, Buffer s
 }
 
 const Layer *hyper_start_create(NetworkBuilder *builder, uint32_t width, const Layer *embedding) {
-    Step *step = builder_allocate(builder, sizeof *step);
+    HyperStep *step = builder_allocate(builder, sizeof *step);
     if (!step)
         return NULL;
-    *step = (Step){{.forward = run_first_step, .measure = measure_first_step}, NULL, embedding, width};
+    *step = (HyperStep){.layer = {.forward = run_first_step, .measure = measure_first_step},
+                        .reader = NULL,
+                        .inner = embedding,
+                        .width = width};
     NETWORK_NEEDS(builder->network, builder->layer, sparse);
     return &step->layer;
 }

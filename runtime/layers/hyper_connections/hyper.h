@@ -8,7 +8,7 @@
 
 typedef struct {
     uint32_t width, streams; /* the width is each stream's */
-    uint32_t rounds;         /* of balancing the mix */
+    uint32_t rounds;         /* Sinkhorn iterations, which balance the mixing matrix */
     float epsilon, norm_epsilon;
 } HyperSpec;
 
@@ -16,11 +16,11 @@ typedef struct {
     const char *projection, *bases, *scales;
 } HyperNames;
 
-/* Turns the streams into a layer's input, through `norm`. One that `writes` can also
- * take the layer's output back. */
+/* Turns the streams into a layer's input, through `norm`. With `writes`, it also computes the weights with
+ * which the layer's output goes back into the streams. */
 const Layer *hyper_reader_create(NetworkBuilder *builder, const HyperSpec *spec, const HyperNames *names,
                                  const Norm *norm, bool writes);
-/* A step that runs `inner` on what the reader reads. It must be one that writes. */
+/* A step that runs `inner` on what the reader reads. The reader must have been created with `writes`. */
 const Layer *hyper_step_create(NetworkBuilder *builder, const Layer *reader, const Layer *inner);
 /* The first step: copies the embedding into every stream. */
 const Layer *hyper_start_create(NetworkBuilder *builder, uint32_t width, const Layer *embedding);

@@ -10,17 +10,22 @@ static size_t token_bytes(const Layer *layer, uint32_t tokens) {
 }
 
 static size_t no_page_bytes(const Layer *layer, const Device *device) {
-    (void)layer, (void)device;
+    (void)layer;
+    (void)device;
     return 0;
 }
 
 static uint32_t no_pages(const Layer *layer, uint32_t tokens) {
-    (void)layer, (void)tokens;
+    (void)layer;
+    (void)tokens;
     return 0;
 }
 
 static bool reserve(const Layer *layer, void *state, StateMemory *memory, uint32_t tokens) {
-    (void)layer, (void)state, (void)memory, (void)tokens;
+    (void)layer;
+    (void)state;
+    (void)memory;
+    (void)tokens;
     return true;
 }
 
@@ -35,7 +40,9 @@ static void restore(const Layer *layer, void *state, Device *device, uint32_t to
 }
 
 static bool can_truncate(const Layer *layer, const void *state, uint32_t tokens) {
-    (void)layer, (void)state, (void)tokens;
+    (void)layer;
+    (void)state;
+    (void)tokens;
     return true;
 }
 
@@ -48,13 +55,16 @@ static bool is_prime(uint64_t number) {
     return number > 1;
 }
 
-/* The sizes of all tables' heads are consecutive primes. */
+/* Returns the rows of table `number`. The heads of all the tables, in order, have consecutive primes as their
+ * sizes. */
 static uint64_t rows_from_config(NetworkBuilder *builder, uint32_t heads, uint32_t number) {
-    uint64_t rows = 0, size = config_count_or(builder, "ngram_vocab_size_base", 20000000);
+    uint64_t rows = 0;
+    uint64_t size = config_count_or(builder, "ngram_vocab_size_base", 20000000);
     for (uint32_t head = 0; builder_ok(builder) && head < (number + 1) * heads; head++, size++) {
         while (!is_prime(size))
             size++;
-        rows += head >= number * heads ? size : 0;
+        if (head >= number * heads)
+            rows += size;
     }
     return round_up(rows, config_count_or(builder, "make_ngram_vocab_size_divisible_by", 128));
 }
@@ -114,7 +124,7 @@ static void read_constants(NetworkBuilder *builder, NgramHash *hash) {
     }
 }
 
-/* Of a list, the first. */
+/* If the config lists several end tokens, the first one counts. */
 static int32_t read_end_token(NetworkBuilder *builder) {
     const json_t *value = config_value(builder, "eos_token_id|ple.eos_token_id");
     value = json_is_array(value) ? json_array_get(value, 0) : value;
@@ -148,7 +158,11 @@ const NgramHash *ngram_hash_create(NetworkBuilder *builder, uint32_t number) {
     NgramHash *hash = builder_allocate(builder, sizeof *hash);
     if (!hash)
         return NULL;
-    *hash = (NgramHash){{.state = &kind},      longest, heads_per_length, heads, read_end_token(builder),
+    *hash = (NgramHash){.layer = {.state = &kind},
+                        .longest = longest,
+                        .heads_per_length = heads_per_length,
+                        .heads = heads,
+                        .end_token = read_end_token(builder),
                         .rows = (uint32_t)rows};
     read_constants(builder, hash);
     builder_add_state(builder, &hash->layer);
@@ -158,15 +172,20 @@ const NgramHash *ngram_hash_create(NetworkBuilder *builder, uint32_t number) {
 /* ---- Hashing ---- */
 
 bool ngram_hash_is_sound(const NgramHash *hash) {
-    const int64_t *offsets = hash->offsets, *sizes = hash->sizes;
+    const int64_t *offsets = hash->offsets;
+    const int64_t *sizes = hash->sizes;
     for (size_t head = 0; head < hash->heads; head++)
         if (offsets[head] < 0 || sizes[head] <= 0 || sizes[head] > hash->rows - offsets[head])
             return false;
     return true;
 }
 
+/* Writes a row for each head. Tokens before the start of the text, or before an end token, count as end
+ * tokens. */
 static void hash_token(const NgramHash *hash, const int32_t *tokens, uint32_t position, uint32_t *rows) {
-    const int64_t *multipliers = hash->multipliers, *offsets = hash->offsets, *sizes = hash->sizes;
+    const int64_t *multipliers = hash->multipliers;
+    const int64_t *offsets = hash->offsets;
+    const int64_t *sizes = hash->sizes;
     uint64_t mixed = (uint64_t)tokens[position] * (uint64_t)multipliers[0];
     bool ended = false;
     for (uint32_t back = 1, head = 0; back < hash->longest; back++) {

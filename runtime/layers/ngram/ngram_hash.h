@@ -14,13 +14,14 @@ typedef struct {
     uint32_t longest, heads_per_length, heads;
     int32_t end_token;
     uint32_t rows; /* of the table */
-    /* Of int64_t, once the network is loaded: one for each token of the longest n-gram; and for each head. */
+    /* These are arrays of int64_t, set when the network is loaded. There is a multiplier for each token of
+     * the longest n-gram, and an offset and a size for each head. */
     const void *multipliers, *offsets, *sizes;
 } NgramHash;
 
-/* `number` counts the model's tables. */
+/* `number` is this table's index among the model's n-gram tables. */
 const NgramHash *ngram_hash_create(NetworkBuilder *builder, uint32_t number);
-/* Whether every head's range lies within the table. */
+/* Returns whether every head's range lies within the table. */
 bool ngram_hash_is_sound(const NgramHash *hash);
 /* Remembers the pass's tokens, and writes tokens x heads rows. The hash must be sound. */
 void ngram_hash_rows(const NgramHash *hash, const Pass *pass, uint32_t *rows);

@@ -75,9 +75,10 @@ const Layer *ngram_memory_create(NetworkBuilder *builder, const GatedStreamsSpec
     NgramMemory *memory = builder_allocate(builder, sizeof *memory);
     if (!memory)
         return NULL;
-    uint32_t row_size = read_row_size(builder, spec, hash->heads), all = spec->streams * spec->width;
-    *memory = (NgramMemory){{.forward = forward, .measure = measure},
-                            *spec,
+    uint32_t row_size = read_row_size(builder, spec, hash->heads);
+    uint32_t all = spec->streams * spec->width;
+    *memory = (NgramMemory){.layer = {.forward = forward, .measure = measure},
+                            .spec = *spec,
                             .table = ngram_table_create(builder, hash, row_size)};
     linear_init(&memory->key, builder, "ple_key|ple.key_proj", all, hash->heads * row_size);
     linear_init(&memory->value, builder, "ple_value|ple.value_proj", spec->width, hash->heads * row_size);
@@ -86,8 +87,8 @@ const Layer *ngram_memory_create(NetworkBuilder *builder, const GatedStreamsSpec
     memory->convolution_norm = stream_norm_create(builder, spec, "ple_norm_conv|ple.norm_conv");
     convolution_init(&memory->convolution, builder, "ple_conv1d|ple.conv1d", all,
                      config_count_or(builder, "ple_conv_kernel_size|ple.conv_kernel", 4), hash->longest);
-    /* That check covers the agreement of keys and queries. */
-    builder_use_kernel(builder,
-                       (KernelCheck){CHECK_GATED_NORM, .rows = {.runs = spec->streams, .size = spec->width}});
+    /* The gated norm's self-test also covers the agreement of keys and queries. */
+    builder_use_kernel(builder, (KernelCheck){.kind = CHECK_GATED_NORM,
+                                              .rows = {.runs = spec->streams, .size = spec->width}});
     return &memory->layer;
 }

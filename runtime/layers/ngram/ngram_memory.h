@@ -5,7 +5,7 @@
 
 #include "runtime/layers/hyper_connections/gated_streams.h"
 
-/* `number` counts the model's layers that have one. */
+/* `number` is this layer's index among those that have an n-gram table. */
 const Layer *ngram_memory_create(NetworkBuilder *builder, const GatedStreamsSpec *spec, uint32_t number);
 
 #endif

@@ -7,10 +7,10 @@
 /* Enough to keep a disk busy, and few enough that an expert's read does not wait long behind them. */
 enum { MAX_ROWS_IN_FLIGHT = 64, MAX_SHARDS = 4096 };
 
-typedef struct Fetch Fetch;
+typedef struct NgramFetch NgramFetch;
 
 typedef struct {
-    Fetch *fetch;
+    NgramFetch *fetch;
     ReadRequest requests[PLANE_COUNT];
     uint32_t planes_left;
     StoredMatrix row;
@@ -19,7 +19,7 @@ typedef struct {
 } RowRead;
 
 /* The reads of one pass, in its scratch. */
-struct Fetch {
+struct NgramFetch {
     const NgramTable *table;
     RowRead *reads; /* each goes on to another row when its own has landed */
     size_t read_count;
@@ -43,7 +43,7 @@ struct NgramTable {
 static void plane_done(ReadRequest *request);
 
 static void start_next_row(RowRead *read) {
-    Fetch *fetch = read->fetch;
+    NgramFetch *fetch = read->fetch;
     const NgramTable *table = fetch->table;
     if (fetch->started == fetch->count || fetch->failed.error)
         return;
@@ -53,19 +53,21 @@ static void start_next_row(RowRead *read) {
     read->planes_left = read->row.plane_count;
     fetch->in_flight++;
     uint8_t *room = read->room;
-    for (uint32_t i = 0; i < read->row.plane_count; room += read_span(read->row.planes[i++])) {
+    for (uint32_t i = 0; i < read->row.plane_count; i++) {
         read->requests[i] =
             (ReadRequest){.extent = read->row.planes[i], .buffer = room, .done = plane_done, .user = read};
         read_queue_submit(fetch->queue, &read->requests[i], READ_DEMAND);
+        room += read_span(read->row.planes[i]);
     }
 }
 
 static void plane_done(ReadRequest *request) {
     RowRead *read = request->user;
-    Fetch *fetch = read->fetch;
+    NgramFetch *fetch = read->fetch;
     if (request->error && !fetch->failed.error)
         fetch->failed = *request;
-    if (--read->planes_left > 0)
+    read->planes_left--;
+    if (read->planes_left > 0)
         return;
     fetch->in_flight--;
     const uint8_t *planes[PLANE_COUNT];
@@ -77,9 +79,12 @@ static void plane_done(ReadRequest *request) {
     start_next_row(read);
 }
 
-static Fetch *take_scratch(const NgramTable *table, Scratch *scratch, uint32_t tokens, Fetch *fetch) {
+/* Fills `fetch` with the pass's buffers, and returns scratch to which it can be copied for the rest of the
+ * pass. */
+static NgramFetch *take_scratch(const NgramTable *table, Scratch *scratch, uint32_t tokens,
+                                NgramFetch *fetch) {
     size_t count = (size_t)tokens * table->hash->heads;
-    *fetch = (Fetch){.table = table, .count = count, .read_count = min_u64(count, MAX_ROWS_IN_FLIGHT)};
+    *fetch = (NgramFetch){.table = table, .count = count, .read_count = min_u64(count, MAX_ROWS_IN_FLIGHT)};
     fetch->rows = scratch_host_memory(scratch, count * sizeof *fetch->rows);
     fetch->values = scratch_host_memory(scratch, count * table->row_size * sizeof *fetch->values);
     fetch->reads = scratch_host_memory(scratch, fetch->read_count * sizeof *fetch->reads);
@@ -88,14 +93,14 @@ static Fetch *take_scratch(const NgramTable *table, Scratch *scratch, uint32_t t
 }
 
 static void measure(const Preparation *preparation, Scratch *scratch, uint32_t rows) {
-    Fetch taken;
+    NgramFetch taken;
     take_scratch((const NgramTable *)preparation, scratch, rows, &taken);
 }
 
 static void start_reads(const Preparation *preparation, Pass *pass) {
     const NgramTable *table = (const NgramTable *)preparation;
-    Fetch taken;
-    Fetch *fetch = take_scratch(table, &pass->scratch, pass->request.rows, &taken);
+    NgramFetch taken;
+    NgramFetch *fetch = take_scratch(table, &pass->scratch, pass->request.rows, &taken);
     *fetch = taken;
     fetch->queue = pass->resources.queue;
     pass->prepared[preparation->index].data = fetch;
@@ -112,14 +117,14 @@ static void start_reads(const Preparation *preparation, Pass *pass) {
 
 /* After a failure or a cancel, reads may still be on their way into the pass's scratch. */
 static void stop_reads(const Preparation *preparation, Pass *pass) {
-    Fetch *fetch = pass->prepared[preparation->index].data;
+    NgramFetch *fetch = pass->prepared[preparation->index].data;
     fetch->count = fetch->started;
     while (fetch->in_flight > 0)
         read_queue_advance(fetch->queue, true);
 }
 
 Status ngram_table_fetch(const NgramTable *table, Pass *pass, Buffer out) {
-    Fetch *fetch = pass->prepared[table->preparation.index].data;
+    NgramFetch *fetch = pass->prepared[table->preparation.index].data;
     if (!ngram_hash_is_sound(table->hash))
         return FAIL(
             STATUS_DAMAGED,

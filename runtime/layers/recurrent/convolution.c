@@ -21,7 +21,7 @@ void convolution_init(ShortConvolution *convolution, NetworkBuilder *builder, co
                      "a convolution over %u tokens is not supported, only 2 to %d", taps, MAX_TAPS);
     NETWORK_NEEDS(builder->network, builder->layer, recurrent);
     builder_use_kernel(
-        builder, (KernelCheck){CHECK_CONVOLUTION,
+        builder, (KernelCheck){.kind = CHECK_CONVOLUTION,
                                .convolution = {.channels = channels, .taps = taps, .dilation = dilation}});
     convolution->dilation = dilation;
     convolution->weights = (Buffer){.rows = taps, .columns = channels, .stride = channels};

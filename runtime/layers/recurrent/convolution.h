@@ -1,4 +1,4 @@
-/* A short causal convolution of each channel by itself, followed by SiLU. It carries its latest inputs. */
+/* A short causal convolution of each channel by itself, followed by SiLU. Its state is its latest inputs. */
 #ifndef RUNTIME_LAYERS_RECURRENT_CONVOLUTION_H
 #define RUNTIME_LAYERS_RECURRENT_CONVOLUTION_H
 
@@ -13,7 +13,7 @@ typedef struct {
 /* `convolution` lies in memory from builder_allocate. */
 void convolution_init(ShortConvolution *convolution, NetworkBuilder *builder, const char *names,
                       uint32_t channels, uint32_t taps, uint32_t dilation);
-/* For all of the pass's sequences. `out` does not overlap `in`. */
+/* Convolves all of the pass's sequences. `out` must not overlap `in`. */
 void convolution_apply(const ShortConvolution *convolution, Pass *pass, Buffer in, Buffer out);
 void convolution_measure(Scratch *scratch, Buffer in);
 

@@ -25,7 +25,7 @@ static void check_spec(NetworkBuilder *builder, const DeltaSpec *spec) {
             MAX_DELTA_HEAD_SIZE);
 }
 
-/* The rule with its heads and sizes, and no inputs. */
+/* Returns the rule with its heads and sizes, and no inputs. */
 static DeltaRule rule_shape(const DeltaSpec *spec) {
     return (DeltaRule){.key_heads = spec->key_heads,
                        .value_heads = spec->value_heads,
@@ -40,9 +40,9 @@ void delta_memory_init(DeltaMemory *memory, NetworkBuilder *builder, const Delta
     NETWORK_NEEDS(builder->network, builder->layer, recurrent);
     uint32_t heads = spec->value_heads;
     DeltaCase delta = {.rule = rule_shape(spec), .decays_by_row = decays_per_head > 1};
-    builder_use_kernel(builder, (KernelCheck){CHECK_DELTA_RULE, .delta = delta});
-    builder_use_kernel(builder,
-                       (KernelCheck){CHECK_GATED_NORM, .rows = {.runs = heads, .size = spec->value_size}});
+    builder_use_kernel(builder, (KernelCheck){.kind = CHECK_DELTA_RULE, .delta = delta});
+    builder_use_kernel(
+        builder, (KernelCheck){.kind = CHECK_GATED_NORM, .rows = {.runs = heads, .size = spec->value_size}});
     memory->spec = *spec;
     memory->rates = (Buffer){.rows = 1, .columns = heads, .stride = heads};
     weights_keep(builder, (Resident){.stored = weights_stored(builder, names->rates, 1, heads),

@@ -27,7 +27,7 @@ typedef struct {
     Linear output;
 } DeltaMemory;
 
-/* As in DeltaRule, and a gate for each value. */
+/* The first five are as in DeltaRule. `gates` has an entry for each value, for the gated norm. */
 typedef struct {
     Buffer queries, keys, values, strengths, decays, gates;
 } DeltaInputs;
@@ -35,7 +35,7 @@ typedef struct {
 /* `memory` lies in memory from builder_allocate. A head has one decay, or key_size. */
 void delta_memory_init(DeltaMemory *memory, NetworkBuilder *builder, const DeltaSpec *spec,
                        const DeltaNames *names, uint32_t decays_per_head);
-/* For all of the pass's sequences. `answers` is room for as many values as the inputs have. */
+/* Runs all of the pass's sequences. `answers` is room for as many values as the inputs have. */
 void delta_memory_apply(const DeltaMemory *memory, Pass *pass, const DeltaInputs *inputs,
                         const Operand *answers, Buffer out);
 void delta_memory_measure(Scratch *scratch, const DeltaInputs *inputs);

@@ -6,23 +6,24 @@
 typedef struct {
     bool fused;
     Linear linears[2];
-} Pair;
+} ProjectionPair;
 
 typedef struct {
     Layer layer;
-    Pair qkv_and_gates, strengths_and_decays;
+    ProjectionPair qkv_and_gates, strengths_and_decays;
     ShortConvolution convolution;
     DeltaMemory memory;
 } DeltaNet;
 
-static size_t pair_products(const Pair *pair, Buffer fused, Buffer first, Buffer second, Product *products) {
+static size_t pair_products(const ProjectionPair *pair, Buffer fused, Buffer first, Buffer second,
+                            Product *products) {
     products[0] = linear_product(&pair->linears[0], pair->fused ? fused : first);
     products[1] = linear_product(&pair->linears[1], second);
     return pair->fused ? 1 : 2;
 }
 
-/* A row of `fused` has, for each key head in turn, that head's share of every part. A part with gaps between
- * its rows is put together in `spare`. */
+/* Copies a fused projection's output into its parts. A row of `fused` has, for each key head in turn, that
+ * head's share of every part. A part with gaps between its rows is put together in `spare`. */
 static void separate(Device *device, Buffer fused, uint32_t key_heads, const Buffer *parts, size_t count,
                      Buffer spare) {
     Buffer by_head = buffer_split(fused, fused.columns / key_heads);
@@ -30,7 +31,11 @@ static void separate(Device *device, Buffer fused, uint32_t key_heads, const Buf
     for (const Buffer *part = parts; part < parts + count; part++) {
         uint32_t share = part->columns / key_heads;
         bool has_gaps = part->stride != part->columns;
-        Buffer whole = has_gaps ? (Buffer){spare.memory, part->rows, part->columns, part->columns} : *part;
+        Buffer whole = has_gaps ? (Buffer){.memory = spare.memory,
+                                           .rows = part->rows,
+                                           .columns = part->columns,
+                                           .stride = part->columns}
+                                : *part;
         device->ops->copy(device, buffer_split(whole, share), buffer_columns(by_head, column, share));
         if (has_gaps)
             device->ops->copy(device, *part, whole);
@@ -119,24 +124,26 @@ const Layer *delta_net_create(NetworkBuilder *builder, const DeltaSpec *spec, De
         return NULL;
     net->layer = (Layer){.forward = forward, .measure = measure};
     delta_memory_init(&net->memory, builder, spec, &names, 1);
-    uint32_t heads = spec->value_heads, value_width = heads * spec->value_size;
+    uint32_t heads = spec->value_heads;
+    uint32_t value_width = heads * spec->value_size;
     uint32_t channels = 2 * spec->key_heads * spec->key_size + value_width;
     convolution_init(&net->convolution, builder, "ssm_conv1d|linear_attn.conv1d", channels, spec->taps, 1);
 
-    Linear *wide = net->qkv_and_gates.linears, *narrow = net->strengths_and_decays.linears;
+    Linear *wide = net->qkv_and_gates.linears;
+    Linear *narrow = net->strengths_and_decays.linears;
     net->qkv_and_gates.fused = fusion.qkv_and_gates;
     if (fusion.qkv_and_gates) {
         linear_init(wide, builder, "ssm_in|linear_attn.in_proj_qkvz", channels + value_width, spec->width);
     } else {
         linear_init(wide, builder, "attn_qkv|linear_attn.in_proj_qkv", channels, spec->width);
-        linear_init(wide + 1, builder, "attn_gate|linear_attn.in_proj_z", value_width, spec->width);
+        linear_init(&wide[1], builder, "attn_gate|linear_attn.in_proj_z", value_width, spec->width);
     }
     net->strengths_and_decays.fused = fusion.strengths_and_decays;
     if (fusion.strengths_and_decays) {
         linear_init(narrow, builder, "ssm_ba|linear_attn.in_proj_ba", 2 * heads, spec->width);
     } else {
         linear_init(narrow, builder, "ssm_beta|linear_attn.in_proj_b", heads, spec->width);
-        linear_init(narrow + 1, builder, "ssm_alpha|linear_attn.in_proj_a", heads, spec->width);
+        linear_init(&narrow[1], builder, "ssm_alpha|linear_attn.in_proj_a", heads, spec->width);
     }
     return &net->layer;
 }

@@ -15,8 +15,9 @@ static DeviceMemory *const *copy_pages(const RecurrentState *recurrent, const Re
     return state->pages + copy * recurrent->pages;
 }
 
+/* Returns which copy holds the state after this many tokens. */
 static size_t copy_at(const RecurrentCopies *state, uint32_t length) {
-    return state->lengths[1] == length;
+    return state->lengths[1] == length ? 1 : 0;
 }
 
 static uint32_t page_count(const Layer *layer, uint32_t tokens) {
@@ -33,10 +34,13 @@ static size_t page_bytes(const Layer *layer, const Device *device) {
 }
 
 static bool reserve(const Layer *layer, void *state, StateMemory *memory, uint32_t tokens) {
-    for (RecurrentCopies *held = state; held->page_count < page_count(layer, tokens); held->page_count++)
-        if (!(held->pages[held->page_count] =
-                  arena_take_page(memory->arena, &memory->pages, page_bytes(layer, NULL))))
+    RecurrentCopies *held = state;
+    while (held->page_count < page_count(layer, tokens)) {
+        DeviceMemory *page = arena_take_page(memory->arena, &memory->pages, page_bytes(layer, NULL));
+        if (!page)
             return false;
+        held->pages[held->page_count++] = page;
+    }
     return true;
 }
 
@@ -63,7 +67,9 @@ static void restore(const Layer *layer, void *state, Device *device, uint32_t to
 }
 
 static bool can_truncate(const Layer *layer, const void *state, uint32_t tokens) {
-    (void)layer, (void)state, (void)tokens;
+    (void)layer;
+    (void)state;
+    (void)tokens;
     return false;
 }
 
@@ -77,13 +83,15 @@ void recurrent_state_init(RecurrentState *recurrent, NetworkBuilder *builder, ui
                                    .save = save,
                                    .restore = restore,
                                    .can_truncate = can_truncate};
-    *recurrent = (RecurrentState){{.state = &kind, .forgets = true}, pages, rows, columns};
+    *recurrent = (RecurrentState){
+        .layer = {.state = &kind, .forgets = true}, .pages = pages, .rows = rows, .columns = columns};
     builder_add_state(builder, &recurrent->layer);
 }
 
 RecurrentPages recurrent_state_advance(const RecurrentState *recurrent, const Sequence *sequence) {
     RecurrentCopies *state = sequence->states[recurrent->layer.state_index];
-    size_t before = copy_at(state, sequence->position), after = 1 - before;
+    size_t before = copy_at(state, sequence->position);
+    size_t after = 1 - before;
     state->lengths[after] = sequence->position + sequence->rows;
     return (RecurrentPages){sequence->position > 0 ? copy_pages(recurrent, state, before) : NULL,
                             copy_pages(recurrent, state, after)};

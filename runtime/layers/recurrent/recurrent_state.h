@@ -7,7 +7,7 @@
 
 #include "runtime/builder/builder.h"
 
-/* It is never run, so a layer may hold several. */
+/* Its Layer only registers the state and is never run, so one real layer may hold several of these. */
 typedef struct {
     Layer layer;
     uint32_t pages, rows, columns;
@@ -18,15 +18,19 @@ typedef struct {
     DeviceMemory *const *after;
 } RecurrentPages;
 
-/* `carried` lies in memory from builder_allocate. No size is 0. */
+/* `recurrent` must lie in memory from builder_allocate, and no size may be 0. */
 void recurrent_state_init(RecurrentState *recurrent, NetworkBuilder *builder, uint32_t pages, uint32_t rows,
                           uint32_t columns);
-/* The caller must fill all of `after`. */
+/* Returns the copy that holds the state before the sequence's rows, and the one that is to hold it after
+ * them. The caller must fill all of `after`. */
 RecurrentPages recurrent_state_advance(const RecurrentState *recurrent, const Sequence *sequence);
 
-/* The first of the pages; with none, it has no memory. */
+/* Returns the first of the pages as a buffer, which has no memory if `pages` is NULL. */
 static inline Buffer recurrent_state_buffer(const RecurrentState *recurrent, DeviceMemory *const *pages) {
-    return (Buffer){pages ? pages[0] : NULL, recurrent->rows, recurrent->columns, recurrent->columns};
+    return (Buffer){.memory = pages ? pages[0] : NULL,
+                    .rows = recurrent->rows,
+                    .columns = recurrent->columns,
+                    .stride = recurrent->columns};
 }
 
 #endif

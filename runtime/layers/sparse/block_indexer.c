@@ -8,7 +8,7 @@ typedef struct {
     KeySelector selector;
     uint32_t heads, head_size;
     uint32_t count; /* of blocks that a token chooses */
-    Matrix query;   /* where `key` has no rows, they follow these */
+    Matrix query;   /* if `key` has no rows, the key's rows are stored after the query's here */
     Matrix key;
     const Norm *query_norm;
     const Rope *rope;
@@ -85,10 +85,11 @@ const KeySelector *block_indexer_create(NetworkBuilder *builder, const Attention
     BlockIndexer *indexer = builder_allocate(builder, sizeof *indexer);
     if (!indexer)
         return NULL;
-    *indexer = (BlockIndexer){{.select = select_blocks, .measure = measure, .block = block},
+    *indexer = (BlockIndexer){.selector = {.select = select_blocks, .measure = measure, .block = block},
                               .rope = attention->rope};
     read_sizes(builder, indexer);
-    uint32_t size = indexer->head_size, key_rows = builder_reads_gguf(builder) ? 0 : size;
+    uint32_t size = indexer->head_size;
+    uint32_t key_rows = builder_reads_gguf(builder) ? 0 : size;
     weights_matrix(builder, "indexer.q_proj|self_attn.indexer.index_qk_proj",
                    indexer->heads * size + key_rows, attention->width, &indexer->query);
     if (key_rows == 0)
@@ -97,15 +98,17 @@ const KeySelector *block_indexer_create(NetworkBuilder *builder, const Attention
                                              attention->norm_epsilon, 1, attention->norm_offset);
     const Norm *key_norm = norm_create_mapped(builder, "indexer.k_norm|self_attn.indexer.k_layernorm", size,
                                               attention->norm_epsilon, 1, attention->norm_offset);
-    pooled_keys_init(
-        &indexer->keys, builder,
-        &(PooledKeysSpec){indexer_cache_shape(builder, size), block, .norm = key_norm, .rope = block_rope});
+    pooled_keys_init(&indexer->keys, builder,
+                     &(PooledKeysSpec){.shape = indexer_cache_shape(builder, size),
+                                       .ratio = block,
+                                       .norm = key_norm,
+                                       .rope = block_rope});
     ChoiceCase choice = {.type = indexer->keys.spec.shape.type,
                          .heads = indexer->heads,
                          .size = size,
                          .ratio = block,
                          .count = indexer->count};
-    builder_use_kernel(builder, (KernelCheck){CHECK_CHOICE, .choice = choice});
+    builder_use_kernel(builder, (KernelCheck){.kind = CHECK_CHOICE, .choice = choice});
     builder_count_attention(builder, indexer->heads * size / block, 0);
     return &indexer->selector;
 }

@@ -5,7 +5,8 @@
 #include "kernels/sparse.h"
 #include "runtime/layers/sparse/pooled_keys.h"
 
-enum { BLOCK_TOKENS = 256 }; /* whose heads are in scratch together: they take 128 KiB a token or more */
+/* Tokens go through the heads in blocks, to bound the scratch: the heads take 128 KiB a token or more. */
+enum { BLOCK_TOKENS = 256 };
 
 typedef struct {
     const char *values, *gates, *bias, *norm;
@@ -26,12 +27,12 @@ typedef struct {
     Indexer indexer;
 } CompressedAttention;
 
-/* For the whole pass, but `heads` and the two operands after it, which hold a block. */
+/* `heads`, `group` and `grouped` hold one block of tokens. The others hold the whole pass. */
 typedef struct {
     Operand input, query_latents;
     Buffer keys, chosen;
     KvRoom room;
-    KvView view; /* of the window of the sequence in hand */
+    KvView view; /* the window of the sequence that is being attended to */
     Buffer heads;
     Operand group, grouped;
 } CompressedScratch;
@@ -67,7 +68,8 @@ static void compress(const Compressor *compressor, Pass *pass, const Operand *in
 }
 
 static void project(const CompressedAttention *attention, Pass *pass, const CompressedScratch *work) {
-    Buffer latents = work->query_latents.values, keys = work->keys;
+    Buffer latents = work->query_latents.values;
+    Buffer keys = work->keys;
     Product products[] = {{.weights = &attention->query_down, .out = latents},
                           {.weights = &attention->key, .out = keys}};
     pass->device->ops->multiply(pass->device, &work->input, products, COUNT_OF(products));
@@ -87,17 +89,21 @@ static void attend(const CompressedAttention *attention, Pass *pass, CompressedS
         *view = kv_layer_view(&attention->recent, work->room, sequence);
         device->ops->kv_store(device, &view->cache, view->position, keys, keys);
     }
-    SparseSpan span = {sequence->position + first - sequence->first_row,
-                       1 / sqrtf((float)spec->head_size),
-                       attention->sinks,
-                       {{&view->cache, 1, spec->window, .dropped = sequence->position - view->position}},
-                       1};
+    SparseSpan span = {.position = sequence->position + first - sequence->first_row,
+                       .scale = 1 / sqrtf((float)spec->head_size),
+                       .sinks = attention->sinks,
+                       .sets = {{.cache = &view->cache,
+                                 .ratio = 1,
+                                 .window = spec->window,
+                                 .dropped = sequence->position - view->position}},
+                       .set_count = 1};
     KvView entries;
     if (spec->ratio) {
         entries = kv_layer_view(&attention->compressor.pooled.entries, (KvRoom){0}, sequence);
         Buffer chosen =
             spec->ratio == INDEXED_RATIO ? buffer_rows(work->chosen, first, heads.rows) : (Buffer){0};
-        span.sets[span.set_count++] = (KeySet){&entries.cache, spec->ratio, .chosen = chosen, .block = 1};
+        span.sets[span.set_count++] =
+            (KeySet){.cache = &entries.cache, .ratio = spec->ratio, .chosen = chosen, .block = 1};
     }
     device->ops->sparse->attend(device, heads, heads, &span);
 }
@@ -105,7 +111,8 @@ static void attend(const CompressedAttention *attention, Pass *pass, CompressedS
 static void project_output(const CompressedAttention *attention, Pass *pass, const CompressedScratch *work,
                            Buffer heads, Buffer out) {
     Device *device = pass->device;
-    uint32_t rank = attention->spec.group_rank, columns = attention->groups.columns;
+    uint32_t rank = attention->spec.group_rank;
+    uint32_t columns = attention->groups.columns;
     Buffer grouped = buffer_rows(work->grouped.values, 0, heads.rows);
     for (size_t group = 0; group < attention->spec.groups; group++) {
         Operand input = {buffer_columns(heads, group * columns, columns), work->group.workspace};
@@ -200,26 +207,35 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
 static void init_compressor(Compressor *compressor, NetworkBuilder *builder, const CompressedSpec *spec,
                             const CompressorNames *names, KvCache shape) {
     bool overlaps = spec->ratio == INDEXED_RATIO;
-    uint32_t size = shape.key_size, width = (1 + overlaps) * size;
+    uint32_t size = shape.key_size;
+    uint32_t width = overlaps ? 2 * size : size;
     const Norm *norm = norm_create(builder, names->norm, size, spec->norm_epsilon);
     pooled_keys_init(&compressor->pooled, builder,
-                     &(PooledKeysSpec){shape, spec->ratio, overlaps, norm, spec->lagging_rope,
-                                       size - rope_width(spec->rope), .gated = true});
+                     &(PooledKeysSpec){.shape = shape,
+                                       .ratio = spec->ratio,
+                                       .overlaps = overlaps,
+                                       .norm = norm,
+                                       .rope = spec->lagging_rope,
+                                       .rope_start = size - rope_width(spec->rope),
+                                       .gated = true});
     weights_matrix(builder, names->values, width, spec->width, &compressor->values);
     weights_matrix(builder, names->gates, width, spec->width, &compressor->gates);
-    compressor->pooled.bias = (Buffer){NULL, spec->ratio, width, width};
+    compressor->pooled.bias =
+        (Buffer){.memory = NULL, .rows = spec->ratio, .columns = width, .stride = width};
     weights_keep(builder, (Resident){.stored = weights_stored(builder, names->bias, spec->ratio, width),
                                      .vector = &compressor->pooled.bias});
 }
 
 static void init_entries(CompressedAttention *attention, NetworkBuilder *builder) {
-    static const CompressorNames names = {
-        "attn_compressor_kv|attn.compressor.wkv", "attn_compressor_gate|attn.compressor.wgate",
-        "attn_compressor_ape|attn.compressor.ape", "attn_compressor_norm|attn.compressor.norm"};
-    static const CompressorNames index_names = {"indexer_compressor_kv|attn.indexer.compressor.wkv",
-                                                "indexer_compressor_gate|attn.indexer.compressor.wgate",
-                                                "indexer_compressor_ape|attn.indexer.compressor.ape",
-                                                "indexer_compressor_norm|attn.indexer.compressor.norm"};
+    static const CompressorNames names = {.values = "attn_compressor_kv|attn.compressor.wkv",
+                                          .gates = "attn_compressor_gate|attn.compressor.wgate",
+                                          .bias = "attn_compressor_ape|attn.compressor.ape",
+                                          .norm = "attn_compressor_norm|attn.compressor.norm"};
+    static const CompressorNames index_names = {
+        .values = "indexer_compressor_kv|attn.indexer.compressor.wkv",
+        .gates = "indexer_compressor_gate|attn.indexer.compressor.wgate",
+        .bias = "indexer_compressor_ape|attn.indexer.compressor.ape",
+        .norm = "indexer_compressor_norm|attn.indexer.compressor.norm"};
     const CompressedSpec *spec = &attention->spec;
     init_compressor(&attention->compressor, builder, spec, &names, attention->recent.shape);
     bool indexed = spec->ratio == INDEXED_RATIO;
@@ -241,12 +257,12 @@ static void use_sparse_attention(const CompressedAttention *attention, NetworkBu
                          .sets = {{.ratio = 1, .window = spec->window}, {.ratio = spec->ratio, .block = 1}}};
     if (spec->ratio == INDEXED_RATIO)
         sparse.sets[1].chosen.columns = spec->indexer.count;
-    builder_use_kernel(builder, (KernelCheck){CHECK_SPARSE_ATTENTION, .sparse = sparse});
+    builder_use_kernel(builder, (KernelCheck){.kind = CHECK_SPARSE_ATTENTION, .sparse = sparse});
 }
 
 const Layer *compressed_attention_create(NetworkBuilder *builder, const CompressedSpec *spec) {
-    uint64_t all_heads = (uint64_t)spec->heads * spec->head_size,
-             grouped = (uint64_t)spec->groups * spec->group_rank;
+    uint64_t all_heads = (uint64_t)spec->heads * spec->head_size;
+    uint64_t grouped = (uint64_t)spec->groups * spec->group_rank;
     if (spec->heads > MAX_HEADS || all_heads % spec->groups != 0 || grouped > MAX_DIMENSION)
         builder_fail(builder, STATUS_UNSUPPORTED,
                      "%u attention heads in %u groups of rank %u are not supported", spec->heads,
@@ -258,7 +274,12 @@ const Layer *compressed_attention_create(NetworkBuilder *builder, const Compress
     attention->spec = *spec;
     uint32_t size = spec->head_size;
     kv_layer_init(&attention->recent, builder,
-                  (KvCache){builder->kv_type, 1, size, size, .latent = true, .scattered = true},
+                  (KvCache){.type = builder->kv_type,
+                            .heads = 1,
+                            .key_size = size,
+                            .value_size = size,
+                            .latent = true,
+                            .scattered = true},
                   spec->window);
     weights_matrix(builder, "attn_q_a|attn.wq_a", spec->query_rank, spec->width, &attention->query_down);
     attention->query_norm =

@@ -13,8 +13,9 @@ typedef struct {
     uint32_t width, heads, head_size, query_rank, window;
     uint32_t groups, group_rank; /* each group of heads is first projected to so many values */
     float norm_epsilon;
-    uint32_t ratio; /* tokens to an entry; 0 for the window alone */
-    /* They turn the end of each head. The second undoes the first, and the third is for the entries. */
+    uint32_t ratio; /* tokens for each entry; 0 for the window alone */
+    /* These rotate the last values of each head. `inverse_rope` undoes `rope`, and `lagging_rope` is for the
+     * entries. */
     const Rope *rope, *inverse_rope, *lagging_rope;
     IndexerSpec indexer;
 } CompressedSpec;

@@ -3,7 +3,7 @@
 #include "kernels/sparse.h"
 
 IndexerSpec indexer_read(NetworkBuilder *builder, uint32_t width, uint32_t query_rank, const Rope *rope) {
-    IndexerSpec spec = {width, query_rank, .rope = rope};
+    IndexerSpec spec = {.width = width, .query_rank = query_rank, .rope = rope};
     spec.heads = config_count(builder, "index_n_heads|attention.indexer.head_count");
     spec.head_size = config_count(builder, "index_head_dim|attention.indexer.key_length");
     spec.count = config_count(builder, "index_topk|attention.indexer.top_k");
@@ -20,7 +20,11 @@ IndexerSpec indexer_read(NetworkBuilder *builder, uint32_t width, uint32_t query
 }
 
 KvCache indexer_cache_shape(const NetworkBuilder *builder, uint32_t head_size) {
-    return (KvCache){builder->kv_type == KV_F32 ? KV_F32 : KV_F16, 1, head_size, head_size, .latent = true};
+    return (KvCache){.type = builder->kv_type == KV_F32 ? KV_F32 : KV_F16,
+                     .heads = 1,
+                     .key_size = head_size,
+                     .value_size = head_size,
+                     .latent = true};
 }
 
 void indexer_init(Indexer *indexer, NetworkBuilder *builder, const IndexerSpec *spec, uint32_t ratio) {
@@ -31,7 +35,7 @@ void indexer_init(Indexer *indexer, NetworkBuilder *builder, const IndexerSpec *
                          .ratio = ratio,
                          .count = spec->count,
                          .weighted = true};
-    builder_use_kernel(builder, (KernelCheck){CHECK_CHOICE, .choice = choice});
+    builder_use_kernel(builder, (KernelCheck){.kind = CHECK_CHOICE, .choice = choice});
     weights_matrix(builder, "indexer.attn_q_b|self_attn.indexer.wq_b|attn.indexer.wq_b",
                    spec->heads * spec->head_size, spec->query_rank, &indexer->query);
     weights_matrix(builder, "indexer.proj|self_attn.indexer.weights_proj|attn.indexer.weights_proj",
@@ -39,6 +43,7 @@ void indexer_init(Indexer *indexer, NetworkBuilder *builder, const IndexerSpec *
     NETWORK_NEEDS(builder->network, builder->layer, sparse);
 }
 
+/* Returns whether any token sees more than `count` entries. If none does, all entries are attended to. */
 static bool any_token_chooses(const Pass *pass, uint32_t ratio, uint32_t count) {
     for (uint32_t s = 0; s < pass->request.sequence_count; s++) {
         const Sequence *sequence = &pass->request.sequences[s];
@@ -82,7 +87,8 @@ void indexer_choose(const Indexer *indexer, Pass *pass, const Operand *input, co
                spec->head_size);
     for (uint32_t s = 0; s < pass->request.sequence_count; s++) {
         const Sequence *sequence = &pass->request.sequences[s];
-        uint32_t first = sequence->first_row, rows = sequence->rows;
+        uint32_t first = sequence->first_row;
+        uint32_t rows = sequence->rows;
         KvView view = kv_layer_view(keys, (KvRoom){0}, sequence);
         device->ops->sparse->choose(device, buffer_rows(chosen, first, rows),
                                     buffer_rows(queries, first, rows), buffer_rows(weights, first, rows),

@@ -19,9 +19,10 @@ typedef struct {
     Matrix query, head_weights;
 } Indexer;
 
-/* From the config. The rotated values start each head. */
+/* Reads the sizes from the config. It takes the rotated values to be at the start of each head. */
 IndexerSpec indexer_read(NetworkBuilder *builder, uint32_t width, uint32_t query_rank, const Rope *rope);
-/* The cache for its keys. A choice turns on small differences, so they are never quantised. */
+/* Returns the shape of the cache for its keys. A choice depends on small differences, so they are never
+ * quantised. */
 KvCache indexer_cache_shape(const NetworkBuilder *builder, uint32_t head_size);
 /* `indexer` lies in memory from builder_allocate. Each of its keys stands for `ratio` tokens. */
 void indexer_init(Indexer *indexer, NetworkBuilder *builder, const IndexerSpec *spec, uint32_t ratio);

@@ -7,11 +7,11 @@ void pooled_keys_init(PooledKeys *pooled, NetworkBuilder *builder, const PooledK
     pooled->spec = *spec;
     kv_layer_init(&pooled->entries, builder, spec->shape, 0);
     pooled->entries.ratio = spec->ratio;
-    recurrent_state_init(&pooled->unfinished, builder, 1, POOLING_ROWS,
-                         (1 + spec->overlaps) * spec->shape.key_size);
+    uint32_t columns = spec->overlaps ? 2 * spec->shape.key_size : spec->shape.key_size;
+    recurrent_state_init(&pooled->unfinished, builder, 1, POOLING_ROWS, columns);
     PoolCase pool = {
         .size = spec->shape.key_size, .ratio = spec->ratio, .overlaps = spec->overlaps, .gated = spec->gated};
-    builder_use_kernel(builder, (KernelCheck){CHECK_POOLING, .pool = pool});
+    builder_use_kernel(builder, (KernelCheck){.kind = CHECK_POOLING, .pool = pool});
     NETWORK_NEEDS(builder->network, builder->layer, sparse);
 }
 

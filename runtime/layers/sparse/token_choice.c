@@ -8,7 +8,7 @@
 struct TokenChoice {
     Preparation preparation; /* takes the rows that each layer's choice goes into */
     IndexerSpec spec;
-    bool made; /* by some layer so far, while building */
+    bool made; /* while the network is built: some earlier layer has an indexer */
 };
 
 typedef struct {
@@ -45,7 +45,11 @@ static void store_keys(const Selector *selector, Pass *pass, const Operand *inpu
     device->ops->multiply(device, input, &(Product){.weights = &selector->key, .out = keys}, 1);
     device->ops->sparse->centre(device, keys);
     norm_apply(selector->key_norm, pass, keys, keys);
-    device->ops->add(device, keys, (Buffer){selector->key_bias.memory, keys.rows, keys.columns, 0}, 1);
+    device->ops->add(
+        device, keys,
+        (Buffer){
+            .memory = selector->key_bias.memory, .rows = keys.rows, .columns = keys.columns, .stride = 0},
+        1);
     rope_apply(selector->indexer.spec.rope, pass, keys, keys.columns);
     for (uint32_t s = 0; s < pass->request.sequence_count; s++) {
         const Sequence *sequence = &pass->request.sequences[s];
@@ -57,7 +61,8 @@ static void store_keys(const Selector *selector, Pass *pass, const Operand *inpu
 
 static Buffer repeat_choice(const KeySelector *base, Pass *pass, const Operand *input,
                             const Operand *query_input) {
-    (void)input, (void)query_input;
+    (void)input;
+    (void)query_input;
     return pass->prepared[((const Selector *)base)->choice->preparation.index].rows.here;
 }
 
@@ -78,7 +83,7 @@ static void measure(const KeySelector *base, Scratch *scratch, uint32_t rows) {
     indexer_measure(&selector->indexer, scratch, rows);
 }
 
-/* Should a GGUF have an indexer's tensors in a layer that shares, they play no part. */
+/* A GGUF may have an indexer's tensors in a layer that shares another's choice. They are not used. */
 static void skip_indexer(NetworkBuilder *builder) {
     static const char *const names[] = {"indexer.attn_q_b", "indexer.proj", "indexer.attn_k",
                                         "indexer.k_norm", "indexer.k_norm.bias"};
@@ -93,10 +98,10 @@ const KeySelector *token_choice_selector(NetworkBuilder *builder, TokenChoice *c
     Selector *selector = builder_allocate(builder, sizeof *selector);
     if (!selector)
         return NULL;
-    *selector = (Selector){{.select = has_indexer ? choose_afresh : repeat_choice,
-                            .measure = measure,
-                            .block = 1,
-                            .reach = choice->spec.count},
+    *selector = (Selector){.selector = {.select = has_indexer ? choose_afresh : repeat_choice,
+                                        .measure = measure,
+                                        .block = 1,
+                                        .reach = choice->spec.count},
                            .choice = choice};
     NETWORK_NEEDS(builder->network, builder->layer, sparse);
     if (!has_indexer) {
@@ -107,9 +112,9 @@ const KeySelector *token_choice_selector(NetworkBuilder *builder, TokenChoice *c
     choice->made = true;
     kv_layer_init(&selector->keys, builder, indexer_cache_shape(builder, spec->head_size), 0);
     indexer_init(&selector->indexer, builder, spec, 1);
-    /* That check covers the centring of the keys. */
-    builder_use_kernel(builder,
-                       (KernelCheck){CHECK_STREAMS, .streams = {.streams = 1, .width = spec->head_size}});
+    /* The streams' self-test also covers the centring of the keys. */
+    builder_use_kernel(
+        builder, (KernelCheck){.kind = CHECK_STREAMS, .streams = {.streams = 1, .width = spec->head_size}});
     weights_matrix(builder, "indexer.attn_k|self_attn.indexer.wk", spec->head_size, spec->width,
                    &selector->key);
     selector->key_norm =

@@ -10,7 +10,7 @@
 typedef struct TokenChoice TokenChoice;
 
 TokenChoice *token_choice_create(NetworkBuilder *builder, const IndexerSpec *spec);
-/* For the current layer. */
+/* Returns the selector for the layer that is being built. */
 const KeySelector *token_choice_selector(NetworkBuilder *builder, TokenChoice *choice, bool has_indexer);
 
 #endif

@@ -1,4 +1,5 @@
-/* Where in a checkpoint the language model lies, and what lies beside it and is not run. */
+/* Finds the language model's tensors in a checkpoint, and skips those that are never run: vision and audio
+ * towers, and layers for multi-token prediction. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -15,7 +16,7 @@ static const char *const towers[] = {"visual.",      "vision_",       "embed_vis
 static const char *const prediction_marks[] = {".nextn.",       ".eh_proj.",      ".enorm.", ".hnorm.",
                                                ".pre_fc_norm_", ".fc_embedding.", "mtp.fc."};
 
-/* The rest of the text, or NULL if it starts otherwise. */
+/* Returns what follows `start` in the text, or NULL if the text is NULL or does not begin with it. */
 static const char *after(const char *text, const char *start) {
     return text && strncmp(text, start, strlen(start)) == 0 ? text + strlen(start) : NULL;
 }
@@ -34,7 +35,8 @@ static bool marks_prediction(const char *name) {
 
 static void skip_part(NetworkBuilder *builder, const char *part) {
     for (size_t i = 0; i < builder->source->tensor_count; i++)
-        builder->used[i] |= is_in_part(builder->source->tensors[i].name, part);
+        if (is_in_part(builder->source->tensors[i].name, part))
+            builder->used[i] = true;
 }
 
 static bool is_multimodal(const NetworkBuilder *builder) {
@@ -49,7 +51,8 @@ void weights_find_language_model(NetworkBuilder *builder) {
     bool predicts = config_value(builder, PREDICTION_LAYER_KEYS);
     for (size_t i = 0; i < builder->source->tensor_count; i++) {
         const char *name = builder->source->tensors[i].name;
-        predicts |= is_in_part(name, "mtp.") && marks_prediction(name);
+        if (is_in_part(name, "mtp.") && marks_prediction(name))
+            predicts = true;
         for (size_t p = 0; p < COUNT_OF(prefixes); p++)
             if (after(after(name, prefixes[p]), "layers.0."))
                 builder->prefix = prefixes[p];
@@ -74,9 +77,11 @@ bool weights_skip_prediction_layer(NetworkBuilder *builder, uint32_t layer) {
         if (!is_in_layer(builder, source->tensors[i].name, layer))
             continue;
         present = true;
-        marked |= marks_prediction(source->tensors[i].name);
+        if (marks_prediction(source->tensors[i].name))
+            marked = true;
     }
     for (size_t i = 0; marked && i < source->tensor_count; i++)
-        builder->used[i] |= is_in_layer(builder, source->tensors[i].name, layer);
+        if (is_in_layer(builder, source->tensors[i].name, layer))
+            builder->used[i] = true;
     return marked || !present;
 }

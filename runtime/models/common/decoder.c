@@ -5,9 +5,10 @@
 #include "runtime/layers/hyper_connections/hyper.h"
 #include "runtime/layers/residual.h"
 
-const NormNames sandwich_norm_names = {
-    "attn_norm|input_layernorm", "post_attention_norm|post_attention_layernorm",
-    "ffn_norm|pre_feedforward_layernorm", "post_ffw_norm|post_feedforward_layernorm"};
+const NormNames sandwich_norm_names = {.before_mixer = "attn_norm|input_layernorm",
+                                       .after_mixer = "post_attention_norm|post_attention_layernorm",
+                                       .before_feed_forward = "ffn_norm|pre_feedforward_layernorm",
+                                       .after_feed_forward = "post_ffw_norm|post_feedforward_layernorm"};
 
 static const Norm *create_norm(NetworkBuilder *builder, const Decoder *decoder, const char *names,
                                float epsilon) {
@@ -26,11 +27,17 @@ static void add_residual(NetworkBuilder *builder, const Decoder *decoder, const 
     builder_add_step(builder, residual_create(builder, NULL, inner, decoder->residual_scale));
 }
 
+static const Layer *create_mixer(NetworkBuilder *builder, const Decoder *decoder) {
+    if (decoder->create_mixer)
+        return decoder->create_mixer(builder, decoder);
+    if (decoder->mla.heads > 0)
+        return mla_create(builder, &decoder->mla);
+    return attention_create(builder, &decoder->attention);
+}
+
 void decoder_add_mixer(NetworkBuilder *builder, const Decoder *decoder) {
     const Norm *norm = decoder_norm(builder, decoder, decoder->norm_names.before_mixer);
-    const Layer *mixer = decoder->create_mixer ? decoder->create_mixer(builder, decoder)
-                         : decoder->mla.heads  ? mla_create(builder, &decoder->mla)
-                                               : attention_create(builder, &decoder->attention);
+    const Layer *mixer = create_mixer(builder, decoder);
     add_residual(builder, decoder, norm, mixer, decoder->norm_names.after_mixer);
 }
 

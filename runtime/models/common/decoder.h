@@ -20,7 +20,7 @@ typedef struct {
     bool own_attention;            /* the family sets `attention` or `mla` itself */
 } DecoderDefaults;
 
-/* Of a layer's norms. Those after the mixer and the feed-forward layer may be NULL. */
+/* The tensor names of a layer's norms. Those after the mixer and the feed-forward layer may be NULL. */
 typedef struct {
     const char *before_mixer, *after_mixer, *before_feed_forward, *after_feed_forward;
 } NormNames;
@@ -41,38 +41,41 @@ struct Decoder {
     float embedding_scale, residual_scale, logit_scale, logit_cap;
     bool norms_embeddings; /* with no weight */
 
-    /* Either may be set, to be called for each layer. `family` is theirs. */
+    /* A family may set either hook, which is then called for each layer. `family` is for the hooks' own data.
+     */
     const Layer *(*create_mixer)(NetworkBuilder *builder, const Decoder *decoder);
     void (*add_layer)(NetworkBuilder *builder, const Decoder *decoder);
     void *family;
 };
 
+/* Reads the settings that all families share. */
 Decoder decoder_read(NetworkBuilder *builder, DecoderDefaults defaults);
 /* Sets the numbers of heads, their size and the scores' scale. */
 void decoder_read_heads(NetworkBuilder *builder, AttentionSpec *attention);
 /* Sets `moe`, with the tensor names that most families use. */
 void decoder_read_experts(NetworkBuilder *builder, Decoder *decoder, bool renormalise);
-/* The same for DeepSeek's MoE layer and its descendants: with their scoring, scale and groups where the
- * config does not override `defaults`, a selection bias unless the scores are a softmax, and shared experts.
- */
+/* Sets `moe` for DeepSeek's MoE layer and its descendants. The scoring, scale and groups come from the
+ * config, or else from `defaults`. It adds any shared experts, and a selection bias unless the scores are a
+ * softmax. */
 void decoder_read_deepseek_experts(NetworkBuilder *builder, Decoder *decoder, Router defaults);
 /* Sets `mla`, with DeepSeek's RoPE. */
 void decoder_read_mla(NetworkBuilder *builder, Decoder *decoder, float rope_base);
-/* Whether an entry of layer_types is `special`. Refuses any other but "full_attention". */
+/* Returns whether an entry of layer_types is `special`. Refuses any other but "full_attention". */
 bool decoder_kind_is(NetworkBuilder *builder, const char *kind, const char *special);
-/* Whether the current layer has a window. If the config does not say, all but every period-th have one. */
+/* Returns whether the current layer has a window. If the config does not say, all but every period-th have
+ * one. */
 bool decoder_layer_slides(NetworkBuilder *builder, uint32_t period);
-/* Whether the current layer's feed-forward part has no router. */
+/* Returns whether the current layer's feed-forward part has no router. */
 bool decoder_layer_is_dense(NetworkBuilder *builder, const Decoder *decoder);
 
 void decoder_build(NetworkBuilder *builder, const Decoder *decoder);
-/* For several residual streams, each of which starts as the embedding. `head_reader` turns them into the
- * head's input. */
+/* Builds a decoder with several residual streams, each of which starts as the embedding. `head_reader` turns
+ * them into the head's input. */
 void decoder_build_streams(NetworkBuilder *builder, const Decoder *decoder, const Layer *head_reader);
 
 /* The parts of a layer, for an `add_layer`. */
 
-/* NULL for NULL names. */
+/* Returns NULL if `names` is NULL. */
 const Norm *decoder_norm(NetworkBuilder *builder, const Decoder *decoder, const char *names);
 const Layer *decoder_feed_forward(NetworkBuilder *builder, const Decoder *decoder, const Layer *from_stream);
 void decoder_add_mixer(NetworkBuilder *builder, const Decoder *decoder);

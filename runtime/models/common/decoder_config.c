@@ -55,7 +55,8 @@ void decoder_read_heads(NetworkBuilder *builder, AttentionSpec *attention) {
 
 static void read_attention(NetworkBuilder *builder, AttentionSpec *attention, DecoderDefaults defaults) {
     decoder_read_heads(builder, attention);
-    bool partial = defaults.rotated_share > 0, gguf = builder_reads_gguf(builder);
+    bool partial = defaults.rotated_share > 0;
+    bool gguf = builder_reads_gguf(builder);
     uint32_t rotated =
         rope_rotated_count(builder, NULL, attention->head_size, partial ? defaults.rotated_share : 1);
     if (!partial && rotated != attention->head_size)
@@ -65,11 +66,13 @@ static void read_attention(NetworkBuilder *builder, AttentionSpec *attention, De
     rotated = config_count_or(builder, partial ? "rotary_dim|rope.dimension_count" : "rope.dimension_count",
                               rotated);
     attention->rope = rope_create(
-        builder, (RopeSpec){rotated, defaults.gguf_pairs_neighbours && gguf ? ROPE_NEIGHBOURS : ROPE_HALVES,
-                            defaults.rope_base, .exact_ramp = defaults.exact_ramp});
+        builder, (RopeSpec){.rotated = rotated,
+                            .pairing = defaults.gguf_pairs_neighbours && gguf ? ROPE_NEIGHBOURS : ROPE_HALVES,
+                            .default_base = defaults.rope_base,
+                            .exact_ramp = defaults.exact_ramp});
 }
 
-/* 0 where it differs from layer to layer. */
+/* Returns a width from the config, or 0 if it is absent or differs from layer to layer. */
 static uint32_t stated_width(NetworkBuilder *builder, const char *keys) {
     return json_is_array(config_value(builder, keys)) ? 0 : config_count_or(builder, keys, 0);
 }
@@ -78,11 +81,13 @@ Decoder decoder_read(NetworkBuilder *builder, DecoderDefaults defaults) {
     check_activation(builder, defaults.activation);
     weights_check_quantisation(builder);
     Network *network = builder->network;
-    uint32_t width = network->stream_width = config_count(builder, "hidden_size|embedding_length");
+    uint32_t width = config_count(builder, "hidden_size|embedding_length");
+    network->stream_width = width;
     read_layer_count(builder);
     network->trained_context =
         config_count_or(builder, "max_position_embeddings|context_length", defaults.context);
-    if (!(network->vocab_size = weights_row_count(builder, EMBEDDING_NAMES)))
+    network->vocab_size = weights_row_count(builder, EMBEDDING_NAMES);
+    if (network->vocab_size == 0)
         network->vocab_size = config_count_or(builder, "vocab_size", 1);
 
     float epsilon =
@@ -94,14 +99,14 @@ Decoder decoder_read(NetworkBuilder *builder, DecoderDefaults defaults) {
         .norm_epsilon = epsilon,
         .after_norm_epsilon = epsilon,
         .attention = {.width = width, .norm_epsilon = epsilon},
-        .mlp = {&dense_mlp_names,
-                width,
-                stated_width(builder, "intermediate_size|feed_forward_length"),
-                {.function = defaults.activation}},
-        .shared_expert = {NULL,
-                          width,
-                          stated_width(builder, "shared_expert_intermediate_size"),
-                          {.function = defaults.activation}},
+        .mlp = {.names = &dense_mlp_names,
+                .width = width,
+                .inner_width = stated_width(builder, "intermediate_size|feed_forward_length"),
+                .activation = {.function = defaults.activation}},
+        .shared_expert = {.names = NULL,
+                          .width = width,
+                          .inner_width = stated_width(builder, "shared_expert_intermediate_size"),
+                          .activation = {.function = defaults.activation}},
         .embedding_scale = 1,
         .residual_scale = 1,
         .logit_scale = 1};
@@ -113,8 +118,10 @@ Decoder decoder_read(NetworkBuilder *builder, DecoderDefaults defaults) {
 void decoder_read_mla(NetworkBuilder *builder, Decoder *decoder, float rope_base) {
     decoder->mla = mla_read(builder, decoder->width);
     RopePairing pairing = config_flag_or(builder, "rope_interleave", true) ? ROPE_NEIGHBOURS : ROPE_HALVES;
-    decoder->mla.rope =
-        rope_create(builder, (RopeSpec){decoder->mla.shared_size, pairing, rope_base, .scales_scores = true});
+    decoder->mla.rope = rope_create(builder, (RopeSpec){.rotated = decoder->mla.shared_size,
+                                                        .pairing = pairing,
+                                                        .default_base = rope_base,
+                                                        .scales_scores = true});
 }
 
 void decoder_read_experts(NetworkBuilder *builder, Decoder *decoder, bool renormalise) {

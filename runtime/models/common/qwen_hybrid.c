@@ -2,10 +2,12 @@
 
 #include <string.h>
 
-/* The converters to GGUF and to MLX, whose experts have names of their own, have added the 1 already. */
+/* The original checkpoints store each norm's weights minus 1. The converters to GGUF and to MLX have added
+ * the 1 already. An MLX conversion is recognised by its names for the experts. */
 static float norm_offset(const NetworkBuilder *builder) {
-    return builder_reads_gguf(builder) || weights_exist(builder, "model.layers.0.mlp.switch_mlp.up_proj") ? 0
-                                                                                                          : 1;
+    bool converted =
+        builder_reads_gguf(builder) || weights_exist(builder, "model.layers.0.mlp.switch_mlp.up_proj");
+    return converted ? 0 : 1;
 }
 
 Decoder qwen_hybrid_read(NetworkBuilder *builder, float rotated_share) {
@@ -16,7 +18,9 @@ Decoder qwen_hybrid_read(NetworkBuilder *builder, float rotated_share) {
                                                               .rope_base = 1e4f,
                                                               .context = 32768,
                                                               .rotated_share = rotated_share});
-    decoder.norm_offset = decoder.final_norm_offset = decoder.attention.norm_offset = norm_offset(builder);
+    decoder.norm_offset = norm_offset(builder);
+    decoder.final_norm_offset = decoder.norm_offset;
+    decoder.attention.norm_offset = decoder.norm_offset;
     decoder.attention.qk_norm = QK_NORM_PER_HEAD;
     decoder.attention.gate = GATE_WITH_QUERIES;
     decoder_read_experts(builder, &decoder,
@@ -38,10 +42,11 @@ DeltaSpec qwen_hybrid_read_delta(NetworkBuilder *builder, const Decoder *decoder
 
 bool qwen_hybrid_layer_is_linear(NetworkBuilder *builder, const char *other_kind) {
     const char *kind = config_text_or(builder, "layer_types", NULL);
-    if (!kind)
-        return config_flag_or(builder, "attention.recurrent_layers",
-                              ((uint32_t)builder->layer + 1) %
-                                  config_count_or(builder, "full_attention_interval", 4));
+    if (!kind) {
+        uint32_t interval = config_count_or(builder, "full_attention_interval", 4);
+        bool between_full_layers = ((uint32_t)builder->layer + 1) % interval != 0;
+        return config_flag_or(builder, "attention.recurrent_layers", between_full_layers);
+    }
     if (other_kind && strcmp(kind, other_kind) == 0)
         return false;
     return decoder_kind_is(builder, kind, "linear_attention");
