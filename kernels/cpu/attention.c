@@ -1,7 +1,11 @@
-/* Causal attention with an online softmax. A "row" is one query head of one token; the rows that share
- * a KV head are cut into tiles, and a tile reads each page once. That gives few pieces in
- * decoding, so there the context is cut into parts too, and their results are merged in order.
- * Rotated rows stay as they are: queries are rotated to meet them, and outputs are rotated back. */
+/* Causal attention with an online softmax.
+ *
+ * A "row" is one query head of one token. The rows that share a KV head are cut into tiles, and a tile reads
+ * each page once. Decoding has too few tiles to keep the threads busy, so there the context is also cut into
+ * parts, whose results are merged in order.
+ *
+ * The rotated KV types are never rotated back in the cache. Instead, the queries get the keys' rotation, and
+ * the values' rotation is undone on the output. */
 #include "kernels/cpu/attention.h"
 
 #include <float.h>
@@ -10,6 +14,8 @@
 
 #include "kernels/cpu/kv.h"
 
+/* The context is split until there are about ENOUGH_PIECES pieces of work, but into parts of no fewer than
+ * MIN_PART_PAGES pages, since every part must be merged. Changing either changes the rounding of results. */
 enum { ENOUGH_PIECES = 64, MIN_PART_PAGES = 4 };
 
 /* One row's result for one part of the context. */
@@ -17,6 +23,7 @@ typedef struct {
     float maximum, sum, values[];
 } Partial;
 
+/* Returns the size of a Partial, in floats. */
 static size_t partial_values(const KvCache *cache) {
     return sizeof(Partial) / sizeof(float) + cache->value_size;
 }
@@ -26,10 +33,12 @@ static Partial *find_partial(const AttentionJob *job, size_t head, size_t row, s
     return (Partial *)(job->cpu->partials + index * partial_values(job->cache));
 }
 
+/* Returns a row's place in the queries or in the output, whose heads have `size` values. */
 static float *row_in(const AttentionJob *job, Buffer buffer, size_t size, size_t head, size_t row) {
     return buffer_row(buffer, row / job->group) + (head * job->group + row % job->group) * size;
 }
 
+/* A row attends to the tokens from visible_first to before visible_end. */
 static size_t visible_end(const AttentionJob *job, size_t row) {
     return job->span.position + row / job->group + 1;
 }
@@ -38,6 +47,7 @@ static size_t visible_first(const AttentionJob *job, size_t end) {
     return job->span.window && end > job->span.window ? end - job->span.window : 0;
 }
 
+/* Returns a token's position relative to a page, clamped to that page. */
 static uint8_t within_page(size_t token, size_t page) {
     size_t start = page * KV_PAGE_TOKENS;
     return token < start ? 0 : min_u64(token - start, KV_PAGE_TOKENS);
@@ -53,7 +63,8 @@ static void visit_pages(const AttentionJob *job, AttentionStep step, size_t head
     size_t first_page = max_u64(part_start, visible_first(job, ends[0]) / KV_PAGE_TOKENS);
     size_t end_page = min_u64(part_start + job->part_pages,
                               divide_up(visible_end(job, first_row + step.rows - 1), KV_PAGE_TOKENS));
-    uint8_t first[ATTENTION_ROWS], end[ATTENTION_ROWS];
+    uint8_t first[ATTENTION_ROWS];
+    uint8_t end[ATTENTION_ROWS];
     step.first = first;
     step.end = end;
     for (size_t page = first_page; page < end_page; page++) {
@@ -69,7 +80,7 @@ static void visit_pages(const AttentionJob *job, AttentionStep step, size_t head
     }
 }
 
-/* `weighted` may be the row's output. */
+/* Normalises a row's weighted sum of values and writes it to the output. `weighted` may be that output. */
 static void finish_row(const AttentionJob *job, size_t head, size_t row, const float *weighted, float maximum,
                        float sum) {
     const Kernels *kernels = &job->cpu->kernels;
@@ -87,11 +98,16 @@ static void attend_piece(const void *context, size_t piece, uint32_t thread) {
     const Kernels *kernels = &job->cpu->kernels;
     AttentionScratch *scratch = &job->cpu->scratch[thread].attention;
     /* Later tiles see more tokens: taking them first leaves short pieces for the end. */
-    size_t part = piece % job->parts, tile = job->tiles - 1 - piece / job->parts % job->tiles;
-    size_t head = piece / job->parts / job->tiles, run_tiles = divide_up(job->run_rows, job->tile_rows);
-    size_t in_run = tile % run_tiles * job->tile_rows, first_row = tile / run_tiles * job->run_rows + in_run;
-    size_t rows = min_u64(job->tile_rows, job->run_rows - in_run), padded = kv_padded_value_size(cache);
-    float *out = scratch->rows, *queries = out + rows * padded;
+    size_t part = piece % job->parts;
+    size_t tile = job->tiles - 1 - piece / job->parts % job->tiles;
+    size_t head = piece / job->parts / job->tiles;
+    size_t run_tiles = divide_up(job->run_rows, job->tile_rows);
+    size_t in_run = tile % run_tiles * job->tile_rows;
+    size_t first_row = tile / run_tiles * job->run_rows + in_run;
+    size_t rows = min_u64(job->tile_rows, job->run_rows - in_run);
+    size_t padded = kv_padded_value_size(cache);
+    float *out = scratch->rows;
+    float *queries = out + rows * padded;
 
     memset(out, 0, rows * padded * sizeof *out);
     for (size_t r = 0; r < rows; r++) {
@@ -103,10 +119,10 @@ static void attend_piece(const void *context, size_t piece, uint32_t thread) {
         scratch->maxima[r] = -FLT_MAX;
         scratch->sums[r] = 0;
     }
-    AttentionStep step = {cache->type,
-                          rows,
-                          cache->key_size,
-                          padded,
+    AttentionStep step = {.type = cache->type,
+                          .rows = rows,
+                          .key_size = cache->key_size,
+                          .value_size = padded,
                           .queries = queries,
                           .maxima = scratch->maxima,
                           .sums = scratch->sums,
@@ -125,13 +141,16 @@ static void attend_piece(const void *context, size_t piece, uint32_t thread) {
     }
 }
 
+/* Combines the parts' results for every row of one KV head. */
 static void merge_head(const void *context, size_t head, uint32_t thread) {
     (void)thread;
     const AttentionJob *job = context;
     const Kernels *kernels = &job->cpu->kernels;
     size_t size = job->cache->value_size;
     for (size_t row = 0; row < job->rows; row++) {
-        float *out = row_in(job, job->out, size, head, row), maximum = -FLT_MAX, sum = 0;
+        float *out = row_in(job, job->out, size, head, row);
+        float maximum = -FLT_MAX;
+        float sum = 0;
         for (size_t part = 0; part < job->parts; part++)
             maximum = fmaxf(maximum, find_partial(job, head, row, part)->maximum);
         memset(out, 0, size * sizeof *out);
@@ -145,10 +164,12 @@ static void merge_head(const void *context, size_t head, uint32_t thread) {
     }
 }
 
+/* Chooses the number of parts, within the room that Cpu.partials has for their results. */
 static void split_context(AttentionJob *job, size_t pages) {
     const KvCache *cache = job->cache;
     size_t wanted = min_u64(ENOUGH_PIECES / (cache->heads * job->tiles), pages / MIN_PART_PAGES);
-    /* How a context is split depends on the number of rows, and a prompt's must not. */
+    /* The split depends on the number of rows. A prompt's result must not depend on the chunk size, so its
+     * context stays whole. */
     if (job->cpu->device.row_kind == ROWS_OF_PROMPT)
         wanted = 1;
     size_t room = ATTENTION_PARTIAL_VALUES / (cache->heads * job->rows * partial_values(cache));
@@ -158,14 +179,15 @@ static void split_context(AttentionJob *job, size_t pages) {
 
 AttentionJob attention_job(Device *device, Buffer out, Buffer queries, const KvCache *cache,
                            AttentionSpan span) {
-    AttentionJob job = {cpu_of(device),
-                        out,
-                        queries,
-                        cache,
-                        span,
-                        visit_pages,
+    AttentionJob job = {.cpu = cpu_of(device),
+                        .out = out,
+                        .queries = queries,
+                        .cache = cache,
+                        .span = span,
+                        .visit = visit_pages,
                         .group = queries.columns / cache->key_size / cache->heads};
-    job.run_rows = job.rows = queries.rows * job.group;
+    job.rows = queries.rows * job.group;
+    job.run_rows = job.rows;
     return job;
 }
 
@@ -189,7 +211,8 @@ static void attend_together(Device *device, Buffer out, Buffer queries, const Kv
     attention_run(&job, divide_up(span.position + queries.rows, KV_PAGE_TOKENS) - job.first_page);
 }
 
-/* A decoded row splits its context among the threads, so it must be alone to get the same bits every time. */
+/* Decoded rows go one at a time. How the context is split depends on the number of rows in a call, and a
+ * row's result must be the same in any batch. */
 static void attend(Device *device, Buffer out, Buffer queries, const KvCache *cache, AttentionSpan span) {
     if (device->row_kind != ROWS_DECODED) {
         attend_together(device, out, queries, cache, span);

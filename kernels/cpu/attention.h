@@ -1,4 +1,4 @@
-/* What attention over a whole cache and over chosen entries share: all but the walk through the pages. */
+/* The code that dense and sparse attention share. They differ only in `visit`, the walk through the pages. */
 #ifndef KERNELS_CPU_ATTENTION_H
 #define KERNELS_CPU_ATTENTION_H
 
@@ -10,7 +10,7 @@ struct AttentionJob {
     Buffer out, queries;
     const KvCache *cache;
     AttentionSpan span;
-    /* Takes a tile's step through the pages of one part. */
+    /* Runs the attention kernel for one tile of rows on each page of one part of the context. */
     void (*visit)(const AttentionJob *job, AttentionStep step, size_t head, size_t first_row, size_t part,
                   ThreadScratch *scratch);
     size_t group;    /* query heads for each KV head */
@@ -20,10 +20,10 @@ struct AttentionJob {
     size_t first_page, part_pages, parts;
 };
 
-/* For a whole cache. */
+/* Returns a job for dense attention. Sparse attention then replaces `visit` and `run_rows`. */
 AttentionJob attention_job(Device *device, Buffer out, Buffer queries, const KvCache *cache,
                            AttentionSpan span);
-/* Cuts the job up and runs it. No tile has more than `pages` to visit. */
+/* Cuts the job into pieces and runs them. `pages` is the most that any tile has to visit. */
 void attention_run(AttentionJob *job, size_t pages);
 
 #endif

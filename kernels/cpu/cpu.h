@@ -7,7 +7,7 @@
 
 typedef enum { CPU_REFERENCE, CPU_AVX2, CPU_AVX512, CPU_NEON, CPU_LEVEL_COUNT } CpuLevel;
 
-/* As --cpu-level spells it. */
+/* Returns the level's name as --cpu-level spells it. */
 const char *cpu_level_name(CpuLevel level);
 bool cpu_level_from_name(const char *name, CpuLevel *level);
 /* Whether this build has the level and this processor can run it. */
@@ -20,10 +20,10 @@ typedef struct {
     uint32_t max_columns; /* of any matrix that will be multiplied */
 } CpuOptions;
 
-/* The most memory that the device will ever touch, its threads' stacks included. */
+/* Returns the most memory that the device will ever touch, its threads' stacks included. */
 size_t cpu_device_bytes(const CpuOptions *options);
 Status cpu_device_create(const CpuOptions *options, Device **device);
-/* Its threads, for other work between its operations. */
+/* Returns the device's thread pool, which the caller may use between operations. */
 Pool *cpu_device_pool(Device *device);
 
 #endif

@@ -1,4 +1,5 @@
-/* The life of the CPU device, and its copies. All of its memory is allocated here. */
+/* Creates and destroys the CPU device, and copies rows to and from it. All of its memory is allocated
+ * here. */
 #include <stdlib.h>
 #include <string.h>
 

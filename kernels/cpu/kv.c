@@ -7,23 +7,26 @@ static size_t kv_page_bytes(const KvCache *cache) {
     return cache->heads * kv_head_bytes(cache);
 }
 
-/* Where one row lies in its page: scales, if it has any, and then `count` units of 2 or 4 bytes. */
+/* Where one key or value lies in its page. It has `scale_count` f16 scales, and `count` units of data. A unit
+ * is an f16 value, an f32 value or a 32-bit word of codes. */
 typedef struct {
     uint8_t *scales, *units;
     size_t scale_count, count, unit_bytes;
-    size_t step; /* from one scale or unit to the next, counted in them */
+    size_t step; /* the distance to the next scale or unit: 1, or KV_PAGE_TOKENS where rows are transposed */
 } KvPlace;
 
 static KvPlace find_row(uint8_t *rows, int bits, size_t size, size_t token, bool transposed) {
-    size_t unit_bytes = bits == 16 ? 2 : 4, count = kv_code_bytes(bits, size) / unit_bytes;
-    size_t scale_count = kv_scale_count(bits, size), slot = token % KV_PAGE_TOKENS;
+    size_t unit_bytes = bits == 16 ? 2 : 4;
+    size_t count = kv_code_bytes(bits, size) / unit_bytes;
+    size_t scale_count = kv_scale_count(bits, size);
+    size_t slot = token % KV_PAGE_TOKENS;
     size_t scales_before = transposed && scale_count > 0 ? slot : slot * scale_count;
-    return (KvPlace){rows + kv_scales_offset(bits, size) + scales_before * sizeof(uint16_t),
-                     rows + (transposed ? slot : slot * count) * unit_bytes,
-                     scale_count,
-                     count,
-                     unit_bytes,
-                     transposed ? KV_PAGE_TOKENS : 1};
+    return (KvPlace){.scales = rows + kv_scales_offset(bits, size) + scales_before * sizeof(uint16_t),
+                     .units = rows + (transposed ? slot : slot * count) * unit_bytes,
+                     .scale_count = scale_count,
+                     .count = count,
+                     .unit_bytes = unit_bytes,
+                     .step = transposed ? KV_PAGE_TOKENS : 1};
 }
 
 static KvPlace find_key(const KvCache *cache, size_t token, size_t head) {
@@ -31,7 +34,7 @@ static KvPlace find_key(const KvCache *cache, size_t token, size_t head) {
                     token, !cache->scattered);
 }
 
-/* The count leaves out the padding. */
+/* The `count` of the result does not include the value's padding. */
 static KvPlace find_value(const KvCache *cache, size_t token, size_t head) {
     int bits = kv_value_bits(cache->type);
     KvPlace place = find_row(kv_values(cache, token / KV_PAGE_TOKENS, head), bits,
@@ -41,7 +44,7 @@ static KvPlace find_value(const KvCache *cache, size_t token, size_t head) {
     return place;
 }
 
-/* Steps are in units. */
+/* A strided copy. The steps are counted in units, which have 2 or 4 bytes. */
 static inline void copy_units(uint8_t *to, size_t to_step, const uint8_t *from, size_t from_step,
                               size_t count, size_t unit_bytes) {
     if (to_step == 1 && from_step == 1) {
@@ -73,14 +76,14 @@ static void pad_value(const KvCache *cache, KvPlace place) {
            (kv_padded_value_size(cache) - cache->value_size) * place.unit_bytes);
 }
 
-/* The value is in the cache's type. */
+/* Stores a value that is already encoded in the cache's type. */
 static void put_value(const KvCache *cache, size_t token, size_t head, const void *value) {
     KvPlace place = find_value(cache, token, head);
     put_row(place, value);
     pad_value(cache, place);
 }
 
-/* Returns the row in the cache's type: `values` itself, or `room`. */
+/* Encodes a row in the cache's type. Returns `room`, or `values` itself if the type is f32. */
 static const void *encode_row(const Kernels *kernels, uint16_t room[MAX_HEAD_SIZE], const float *values,
                               int bits, size_t size, const uint32_t *signs) {
     if (bits == 32)
@@ -105,7 +108,7 @@ typedef struct {
     Buffer keys, values;
 } StoreJob;
 
-/* A piece is a page: its tokens share cache lines. */
+/* Stores the tokens of one page. They share cache lines, so they are not divided among threads. */
 static void store_page(const void *context, size_t piece, uint32_t thread) {
     (void)thread;
     const StoreJob *job = context;
@@ -130,11 +133,16 @@ static void store_page(const void *context, size_t piece, uint32_t thread) {
 }
 
 static void kv_store(Device *device, const KvCache *cache, uint32_t position, Buffer keys, Buffer values) {
-    StoreJob job = {&cpu_of(device)->kernels, cache, position, keys, values};
+    StoreJob job = {.kernels = &cpu_of(device)->kernels,
+                    .cache = cache,
+                    .position = position,
+                    .keys = keys,
+                    .values = values};
     cpu_run(cpu_of(device), store_page, &job,
             divide_up(position % KV_PAGE_TOKENS + keys.rows, KV_PAGE_TOKENS));
 }
 
+/* These two return byte offsets in the layout that kv_export writes. */
 static size_t exported_key(const KvCache *cache, size_t token, size_t head) {
     return token * kv_token_bytes(cache) + head * kv_key_bytes(cache);
 }

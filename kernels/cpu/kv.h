@@ -28,8 +28,8 @@ static inline uint8_t *kv_values(const KvCache *cache, size_t page, size_t head)
     return kv_keys(cache, page, head) + KV_PAGE_TOKENS * kv_key_bytes(cache);
 }
 
-/* Copies one head's tokens to the start of `to`, as its first head. `to` is like `from`, but not scattered.
- */
+/* Copies one head of the listed tokens, at most a page of them, to the start of head 0 of `to`. That cache
+ * has the type and sizes of `from`, but is not scattered. */
 void kv_gather(const Kernels *kernels, const KvCache *to, const KvCache *from, size_t head,
                const uint32_t *tokens, size_t count);
 

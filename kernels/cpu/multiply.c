@@ -6,14 +6,25 @@
 
 #include "kernels/cpu/state.h"
 
-enum { PRODUCTS_AT_ONCE = 64, ENCODINGS_AT_ONCE = 1024, ENCODED_VALUES_PER_PIECE = 16384 };
-enum { STORE_AHEAD = 16, TOKEN_TILES_PER_CLAIM = 8 };
+enum {
+    /* These bound arrays on the stack. Longer lists are handled in several rounds. */
+    PRODUCTS_AT_ONCE = 64,
+    ENCODINGS_AT_ONCE = 1024,
+    /* A smaller piece would cost more to hand to another thread than to encode. */
+    ENCODED_VALUES_PER_PIECE = 16384,
+    /* While a token's output is stored, that of the token this far ahead is prefetched. */
+    STORE_AHEAD = 16,
+    /* A thread claims up to this many tiles at once for one token, and proportionally fewer for more tokens.
+     * Larger claims touch the shared counter less often, but balance the threads worse. */
+    TOKEN_TILES_PER_CLAIM = 8,
+};
 
 static size_t encoded_row_bytes(size_t columns) {
     return divide_up(columns, STRIP_VALUES) * sizeof(Strip);
 }
 
 static size_t operand_bytes(size_t rows, size_t columns) {
+    /* ENCODING_NONE is last, so its value is the number of real encodings. */
     return round_up(rows, 64) + ENCODING_NONE * rows * encoded_row_bytes(columns);
 }
 
@@ -57,11 +68,13 @@ static bool has_encoding(const Matrix *matrix, Encoding encoding) {
     return matrix && type_encoding(matrix->type) == encoding;
 }
 
+/* Makes `encoding` of each input row that a product needs and that does not have it yet. */
 static void encode_missing(Cpu *cpu, const Operand *input, Encoding encoding, const Product *products,
                            size_t count) {
     uint32_t rows[ENCODINGS_AT_ONCE];
     size_t rows_per_piece = divide_up(ENCODED_VALUES_PER_PIECE, max_u64(input->values.columns, 1));
-    EncodeJob job = {cpu, input, encoding, 0, rows_per_piece, rows};
+    EncodeJob job = {
+        .cpu = cpu, .input = input, .encoding = encoding, .rows_per_piece = rows_per_piece, .rows = rows};
     uint8_t *made = (uint8_t *)input->workspace;
     for (const Product *product = products; product < products + count; product++) {
         if (!has_encoding(product->weights, encoding) && !has_encoding(product->gate, encoding))
@@ -71,7 +84,8 @@ static void encode_missing(Cpu *cpu, const Operand *input, Encoding encoding, co
             if (made[row] & 1 << encoding)
                 continue;
             made[row] |= 1 << encoding;
-            rows[job.count++] = row;
+            rows[job.count] = row;
+            job.count++;
             if (job.count == ENCODINGS_AT_ONCE)
                 encode_listed(&job);
         }
@@ -84,7 +98,7 @@ typedef struct {
     const Operand *input;
     const Product *products;
     size_t count;
-    size_t first_piece[PRODUCTS_AT_ONCE + 1];
+    size_t first_piece[PRODUCTS_AT_ONCE + 1]; /* each product's first piece, and then the total */
 } MultiplyJob;
 
 /* Some rows of one product's weights, for some of its tokens. */
@@ -104,15 +118,18 @@ static ProductPiece find_piece(const MultiplyJob *job, size_t index) {
         p++;
     const Product *product = &job->products[p];
     index -= job->first_piece[p];
-    uint32_t rows = product->weights->rows, tokens = product->out.rows;
-    size_t tiles = divide_up(rows, TILE_ROWS), run = divide_up(tokens, divide_up(tokens, TILE_TOKENS));
-    ProductPiece piece = {product, .first_row = index % tiles * TILE_ROWS,
-                          .first_token = index / tiles * run};
+    uint32_t rows = product->weights->rows;
+    uint32_t tokens = product->out.rows;
+    size_t tiles = divide_up(rows, TILE_ROWS);
+    size_t run = divide_up(tokens, divide_up(tokens, TILE_TOKENS));
+    ProductPiece piece = {
+        .product = product, .first_row = index % tiles * TILE_ROWS, .first_token = index / tiles * run};
     piece.rows = min_u64(TILE_ROWS, rows - piece.first_row);
     piece.tokens = min_u64(run, tokens - piece.first_token);
     return piece;
 }
 
+/* Tells the kernel which weights to prefetch while it works on `tile`. */
 static void set_upcoming(Tile *tile, const Matrix *matrix, const ProductPiece *piece) {
     tile->upcoming = matrix_row(matrix, piece->first_row);
     tile->upcoming_bytes = piece->rows * type_row_bytes(matrix->type, matrix->columns);
@@ -130,7 +147,10 @@ static void run_tile(const MultiplyJob *job, const ProductPiece *piece, ProductS
         scratch->inputs[t] =
             operand_row(job->input, encoding, product_input_row(piece->product, piece->first_token + t));
     const ProductKernels *kernels = &job->cpu->kernels.products[tile->matrix->type];
-    (takes_gemm(job->cpu, kernels, piece->tokens) ? kernels->gemm : kernels->stream)(tile);
+    if (takes_gemm(job->cpu, kernels, piece->tokens))
+        kernels->gemm(tile);
+    else
+        kernels->stream(tile);
 }
 
 static void multiply_piece(const void *context, size_t index, uint32_t thread) {
@@ -174,13 +194,18 @@ static void multiply(Device *device, const Operand *input, const Product *produc
     for (Encoding encoding = 0; encoding < ENCODING_NONE; encoding++)
         encode_missing(cpu, input, encoding, products, count);
     for (size_t first = 0; first < count; first += PRODUCTS_AT_ONCE) {
-        MultiplyJob job = {cpu, input, products + first, min_u64(PRODUCTS_AT_ONCE, count - first), {0}};
+        MultiplyJob job = {.cpu = cpu,
+                           .input = input,
+                           .products = products + first,
+                           .count = min_u64(PRODUCTS_AT_ONCE, count - first)};
         size_t most_tokens = 1;
         for (size_t p = 0; p < job.count; p++) {
             job.first_piece[p + 1] = job.first_piece[p] + product_pieces(&job.products[p]);
             most_tokens = max_u64(most_tokens, job.products[p].out.rows);
         }
-        cpu_run_job(cpu, (ParallelJob){multiply_piece, &job, job.first_piece[job.count],
+        cpu_run_job(cpu, (ParallelJob){.run = multiply_piece,
+                                       .context = &job,
+                                       .pieces = job.first_piece[job.count],
                                        .batch = TOKEN_TILES_PER_CLAIM / most_tokens});
     }
 }

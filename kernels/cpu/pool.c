@@ -1,6 +1,6 @@
-/* Each thread starts on its own run of pieces, so that it streams through memory, and then helps with
- * the others' runs. A job waits only for the threads that joined it: one that is asleep or has lost
- * its core holds nobody up. */
+/* The thread pool. Each thread starts on its own run of consecutive pieces, so that it streams through
+ * memory, and then steals from the other threads' runs. A job waits only for the threads that joined it, so
+ * one that is asleep or has lost its core delays nobody. */
 #include "kernels/cpu/pool.h"
 
 #include <errno.h>
@@ -19,15 +19,23 @@
 #include "io/base/basics.h"
 
 #define STACK_BYTES (128 * KIB)
+/* An idle thread spins for this long before it sleeps. Spinning bridges the short gaps between a token's
+ * operations without a system call, but wastes a core during long waits for the disk. */
 #define SPIN_SECONDS 200e-6
+/* After this long, a spinning thread also offers its core to others. */
 #define YIELD_SECONDS 25e-6
+/* The interval between polls that pool.h promises. */
 #define POLL_SECONDS 50e-6
 
-/* The bits of Pool.gate; the rest count the workers inside. */
+/* Reading the clock costs more than checking a word, so it is done once for this many checks. */
+enum { SPINS_PER_CLOCK_READ = 128 };
+
+/* Pool.gate admits workers to the current job. It has two flags, and its lower bits count the workers that
+ * have joined and not yet left. */
 enum { GATE_OPEN = 1 << 30, GATE_CALLER_ASLEEP = 1 << 29, GATE_WORKERS = GATE_CALLER_ASLEEP - 1 };
 
 typedef struct {
-    _Alignas(64) atomic_size_t next;
+    _Alignas(64) atomic_size_t next; /* the first unclaimed piece of this worker's run */
     size_t end;
     Pool *pool;
     pthread_t thread;
@@ -51,11 +59,12 @@ static void futex(atomic_uint *word, int operation, unsigned value) {
     syscall(SYS_futex, word, operation, value, NULL, NULL, 0);
 }
 
-/* Spins for a while; returns whether the word has left `value`. */
+/* Spins for up to SPIN_SECONDS. Returns true as soon as the word differs from `value`. */
 static bool spin_while(const atomic_uint *word, unsigned value) {
-    double start = clock_seconds(), waited;
+    double start = clock_seconds();
+    double waited;
     do {
-        for (int i = 0; i < 128; i++) {
+        for (int i = 0; i < SPINS_PER_CLOCK_READ; i++) {
             if (atomic_load_explicit(word, memory_order_relaxed) != value)
                 return true;
 #if defined(__x86_64__)
@@ -85,7 +94,10 @@ static void poll_if_due(Pool *pool, const ParallelJob *job) {
         job->poll(job->poll_user);
         pool->next_poll = now + POLL_SECONDS;
     }
-    for (uint32_t i = 0; is_abandoned(job) && i < pool->threads; i++)
+    if (!is_abandoned(job))
+        return;
+    /* Marking every piece as claimed ends the job as soon as the running pieces finish. */
+    for (uint32_t i = 0; i < pool->threads; i++)
         atomic_store_explicit(&pool->workers[i].next, pool->workers[i].end, memory_order_relaxed);
 }
 
@@ -93,7 +105,10 @@ static void take_pieces(Pool *pool, uint32_t thread) {
     const ParallelJob job = pool->job;
     for (uint32_t i = 0; i < pool->threads; i++) {
         PoolWorker *owner = &pool->workers[(thread + i) % pool->threads];
-        for (size_t next; (next = atomic_load_explicit(&owner->next, memory_order_relaxed)) < owner->end;) {
+        for (;;) {
+            size_t next = atomic_load_explicit(&owner->next, memory_order_relaxed);
+            if (next >= owner->end)
+                break;
             /* Claims shrink towards the end of a run, so that the threads finish together. */
             size_t count = max_u64(1, min_u64(job.batch, (owner->end - next) / 4));
             size_t first = atomic_fetch_add_explicit(&owner->next, count, memory_order_relaxed);
@@ -112,7 +127,9 @@ static void join_job(Pool *pool, uint32_t thread) {
             return;
     } while (!atomic_compare_exchange_weak(&pool->gate, &gate, gate + 1));
     take_pieces(pool, thread);
-    if (atomic_fetch_sub(&pool->gate, 1) == GATE_CALLER_ASLEEP + 1)
+    /* The last worker to leave wakes the caller, if that has gone to sleep in shut_gate. */
+    unsigned before_leaving = atomic_fetch_sub(&pool->gate, 1);
+    if (before_leaving == GATE_CALLER_ASLEEP + 1)
         futex(&pool->gate, FUTEX_WAKE_PRIVATE, 1);
 }
 
@@ -139,11 +156,16 @@ static void announce(Pool *pool) {
         futex(&pool->generation, FUTEX_WAKE_PRIVATE, INT_MAX);
 }
 
+/* Admits no more workers, and waits until those that joined have left. */
 static void shut_gate(Pool *pool) {
     atomic_fetch_and(&pool->gate, ~(unsigned)GATE_OPEN);
-    for (unsigned gate; (gate = atomic_load(&pool->gate)) & GATE_WORKERS;) {
-        if (!spin_while(&pool->gate, gate) &&
-            atomic_compare_exchange_strong(&pool->gate, &gate, gate | GATE_CALLER_ASLEEP))
+    for (;;) {
+        unsigned gate = atomic_load(&pool->gate);
+        if (!(gate & GATE_WORKERS))
+            return;
+        if (spin_while(&pool->gate, gate))
+            continue;
+        if (atomic_compare_exchange_strong(&pool->gate, &gate, gate | GATE_CALLER_ASLEEP))
             futex(&pool->gate, FUTEX_WAIT_PRIVATE, gate | GATE_CALLER_ASLEEP);
     }
 }
@@ -164,7 +186,7 @@ void pool_run(Pool *pool, const ParallelJob *job) {
     }
     atomic_store_explicit(&pool->gate, GATE_OPEN, memory_order_release);
     announce(pool);
-    /* Submitting a read takes a while, which is not lost now that the workers are busy. */
+    /* A poll may submit reads, which takes a while. This is the cheapest moment, as the workers are busy. */
     pool->next_poll = 0;
     poll_if_due(pool, job);
     take_pieces(pool, 0);
@@ -183,7 +205,7 @@ static int start_worker(PoolWorker *worker) {
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
     error = pthread_create(&worker->thread, &attributes, worker_main, worker);
     pthread_attr_destroy(&attributes);
-    /* Thread-local storage is carved from the stack, and a host program may have more than fits. */
+    /* Thread-local storage is taken from the stack, and a host program may have more than fits. */
     return error == EINVAL ? pthread_create(&worker->thread, NULL, worker_main, worker) : error;
 }
 
@@ -196,7 +218,8 @@ Status pool_create(uint32_t threads, Pool **created) {
     pool->threads = threads;
 
     /* Workers inherit this mask, which leaves the program's signals to its own threads. */
-    sigset_t blocked, before;
+    sigset_t blocked;
+    sigset_t before;
     sigfillset(&blocked);
     sigdelset(&blocked, SIGSEGV);
     sigdelset(&blocked, SIGBUS);
@@ -206,7 +229,8 @@ Status pool_create(uint32_t threads, Pool **created) {
         PoolWorker *worker = &pool->workers[pool->started + 1];
         worker->pool = pool;
         error = start_worker(worker);
-        pool->started += !error;
+        if (!error)
+            pool->started++;
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (error) {

@@ -25,7 +25,7 @@ typedef struct {
     const bool *abandoned;
 } ParallelJob;
 
-/* The most memory that a pool touches, stacks included. */
+/* Returns the most memory that a pool touches, stacks included. */
 size_t pool_bytes(uint32_t threads);
 /* `threads` includes the caller's. */
 Status pool_create(uint32_t threads, Pool **created);

@@ -1,12 +1,13 @@
-/* The operations of recurrent layers: rows are shared out among the threads, or for the delta rule, heads. */
+/* The operations of recurrent layers. The delta rule shares out heads among the threads; the other operations
+ * share out rows. */
 #include <math.h>
 #include <string.h>
 
 #include "kernels/cpu/state.h"
 
-enum {
-    TOKENS_PER_JOB = 32, /* of the delta rule; a head takes about as long for these as a poll may wait */
-};
+/* The delta rule runs on this many tokens at a time, so that one head's piece is short enough not to delay
+ * the device's poll. */
+enum { TOKENS_PER_JOB = 32 };
 
 _Static_assert(DELTA_WORKSPACE_BYTES <= sizeof(ThreadScratch), "a thread's scratch holds the workspace");
 
@@ -28,7 +29,7 @@ static size_t history_rows(const Convolution *convolution) {
     return (size_t)(convolution->weights.rows - 1) * convolution->dilation;
 }
 
-/* A row of the history followed by the input; NULL for zeros. */
+/* Indexes the history and the input as one sequence of rows. Returns NULL for a row of zeros. */
 static const float *extended_row(const Convolution *convolution, Buffer in, size_t row) {
     if (row >= history_rows(convolution))
         return buffer_row(in, row - history_rows(convolution));
@@ -40,15 +41,18 @@ static void convolve_row(const void *context, size_t row) {
     const Convolution *convolution = job->convolution;
     Taps taps = {0};
     for (size_t j = 0; j < convolution->weights.rows; j++) {
-        taps.inputs[taps.count] = extended_row(convolution, job->in, row + j * convolution->dilation);
+        const float *input = extended_row(convolution, job->in, row + j * convolution->dilation);
+        if (!input)
+            continue;
+        taps.inputs[taps.count] = input;
         taps.weights[taps.count] = buffer_row(convolution->weights, j);
-        taps.count += taps.inputs[taps.count] != NULL;
+        taps.count++;
     }
     job->kernels->recurrent.convolve(buffer_row(job->out, row), &taps, job->out.columns, convolution->silu);
 }
 
 static void convolve(Device *device, Buffer out, Buffer in, const Convolution *convolution) {
-    run_rows(device, (RecurrentJob){convolve_row, out, in, .convolution = convolution});
+    run_rows(device, (RecurrentJob){.run = convolve_row, .out = out, .in = in, .convolution = convolution});
     for (size_t row = 0; row < history_rows(convolution); row++) {
         const float *kept = extended_row(convolution, in, in.rows + row);
         if (kept)
@@ -87,8 +91,8 @@ static void run_head(const void *context, size_t head, uint32_t thread) {
 }
 
 static void delta_rule(Device *device, Buffer out, const DeltaRule *rule) {
-    for (DeltaJob job = {cpu_of(device), rule, out, 0}; job.first_token < out.rows;
-         job.first_token += TOKENS_PER_JOB)
+    DeltaJob job = {.cpu = cpu_of(device), .rule = rule, .out = out};
+    for (; job.first_token < out.rows; job.first_token += TOKENS_PER_JOB)
         cpu_run(job.cpu, run_head, &job, rule->value_heads);
 }
 
@@ -103,7 +107,10 @@ static void gated_norm_row(const void *context, size_t row) {
 }
 
 static void gated_norm(Device *device, Buffer x, Buffer weight, float epsilon, Buffer gates, NormGate gate) {
-    run_rows(device, (RecurrentJob){gated_norm_row, x, gates, weight, .epsilon = epsilon, .gate = gate});
+    run_rows(
+        device,
+        (RecurrentJob){
+            .run = gated_norm_row, .out = x, .in = gates, .other = weight, .epsilon = epsilon, .gate = gate});
 }
 
 static void agreement_row(const void *context, size_t row) {
@@ -119,10 +126,11 @@ static void agreement_row(const void *context, size_t row) {
 }
 
 static void agreement(Device *device, Buffer out, Buffer a, Buffer b) {
-    run_rows(device, (RecurrentJob){agreement_row, out, a, .other = b});
+    run_rows(device, (RecurrentJob){.run = agreement_row, .out = out, .in = a, .other = b});
 }
 
 void cpu_fill_recurrent(DeviceOps *ops) {
-    static const RecurrentOps recurrent = {convolve, delta_rule, gated_norm, agreement};
+    static const RecurrentOps recurrent = {
+        .convolve = convolve, .delta_rule = delta_rule, .gated_norm = gated_norm, .agreement = agreement};
     ops->recurrent = &recurrent;
 }

@@ -19,7 +19,7 @@ typedef struct {
     void *workspace; /* DELTA_WORKSPACE_BYTES, 64-byte aligned */
 } DeltaHead;
 
-/* One row of a convolution. */
+/* The rows of input and of weights that make one output row of a convolution. */
 typedef struct {
     uint32_t count;
     const float *inputs[MAX_TAPS], *weights[MAX_TAPS];
@@ -37,7 +37,8 @@ static inline float *delta_row(Buffer buffer, size_t token) {
     return (float *)buffer.memory + token * buffer.stride;
 }
 
-/* Some of a head's tokens, for once those before them are done. */
+/* Returns the head narrowed to `count` tokens. The tokens before `first` must have run already, since the
+ * state continues from where they left it. */
 static inline DeltaHead delta_head_tokens(const DeltaHead *head, size_t first, size_t count) {
     DeltaHead part = *head;
     Buffer *buffers[] = {&part.queries, &part.keys, &part.values, &part.strengths, &part.decays, &part.out};

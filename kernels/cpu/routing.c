@@ -1,8 +1,9 @@
-/* The router, for each token of a chunk. */
+/* The CPU's `route` operation, which runs router.h on each token of a chunk. */
 #include <math.h>
 
 #include "kernels/cpu/state.h"
 
+/* One token is too little work to hand to another thread. */
 enum { TOKENS_PER_PIECE = 16 };
 
 typedef struct {
@@ -10,16 +11,21 @@ typedef struct {
     const Router *router;
 } RouteJob;
 
+/* Fills one row of the ranking, as device.h describes it. Returns false if a number is not finite. */
 static bool route_token(const RouteJob *job, size_t row) {
     const Router *router = job->router;
     uint32_t count = job->ranking.columns / 2;
     const float *logits = buffer_row(job->logits, row);
-    float *merits = buffer_row(job->merits, row), *ids = buffer_row(job->ranking, row), *values = ids + count;
+    float *merits = buffer_row(job->merits, row);
+    float *ids = buffer_row(job->ranking, row);
+    float *values = ids + count;
     uint16_t ranked[MAX_RANKED] = {0};
-    for (uint32_t i = 0; router->table && i < count; i++)
-        ranked[i] = (uint16_t)ids[i];
-    if (!router->table && !router_rank(router, logits, merits, count, ranked))
+    if (router->table) {
+        for (uint32_t i = 0; i < count; i++)
+            ranked[i] = (uint16_t)ids[i];
+    } else if (!router_rank(router, logits, merits, count, ranked)) {
         return false;
+    }
     for (uint32_t i = 0; i < count; i++)
         ids[i] = ranked[i];
     for (uint32_t i = router->top_k; i < count; i++)
@@ -37,8 +43,8 @@ static void route_piece(const void *context, size_t piece, uint32_t thread) {
 }
 
 static void route(Device *device, Buffer ranking, Buffer logits, Buffer merits, const Router *router) {
-    cpu_run((Cpu *)device, route_piece, &(RouteJob){ranking, logits, merits, router},
-            divide_up(ranking.rows, TOKENS_PER_PIECE));
+    RouteJob job = {.ranking = ranking, .logits = logits, .merits = merits, .router = router};
+    cpu_run(cpu_of(device), route_piece, &job, divide_up(ranking.rows, TOKENS_PER_PIECE));
 }
 
 void cpu_fill_routing(DeviceOps *ops) {

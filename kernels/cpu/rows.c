@@ -4,7 +4,7 @@
 
 #include "kernels/cpu/state.h"
 
-/* Less than this is done sooner than another thread can be told about it. */
+/* A smaller piece would cost more to hand to another thread than to compute. */
 enum { VALUES_PER_PIECE = 16384 };
 
 typedef struct {
@@ -23,7 +23,10 @@ static void run_piece(const void *context, size_t piece, uint32_t thread) {
 
 void cpu_run_rows(Cpu *cpu, void (*run)(const void *context, size_t row), const void *context, size_t rows,
                   size_t columns) {
-    RowRuns runs = {run, context, rows, divide_up(VALUES_PER_PIECE, max_u64(columns, 1))};
+    RowRuns runs = {.run = run,
+                    .context = context,
+                    .rows = rows,
+                    .rows_per_piece = divide_up(VALUES_PER_PIECE, max_u64(columns, 1))};
     cpu_run(cpu, run_piece, &runs, divide_up(rows, runs.rows_per_piece));
 }
 
@@ -31,8 +34,8 @@ typedef struct RowJob RowJob;
 struct RowJob {
     void (*run)(const RowJob *job, float *out, size_t row);
     Buffer out, in, weight;
-    float number;
-    uint32_t size;
+    float number;  /* the operation's factor, limit or epsilon */
+    uint32_t size; /* the head size for rope, and the parts in each row for sum_rows */
     const uint32_t *part_rows;
     const Kernels *kernels;
 };
@@ -52,7 +55,7 @@ static void copy_row(const RowJob *job, float *out, size_t row) {
 }
 
 static void copy(Device *device, Buffer to, Buffer from) {
-    run_rows(device, (RowJob){copy_row, to, .in = from});
+    run_rows(device, (RowJob){.run = copy_row, .out = to, .in = from});
 }
 
 static void rms_norm_row(const RowJob *job, float *out, size_t row) {
@@ -63,7 +66,8 @@ static void rms_norm_row(const RowJob *job, float *out, size_t row) {
 }
 
 static void rms_norm(Device *device, Buffer out, Buffer in, Buffer weight, float epsilon) {
-    run_rows(device, (RowJob){rms_norm_row, out, in, weight, .number = epsilon});
+    run_rows(device,
+             (RowJob){.run = rms_norm_row, .out = out, .in = in, .weight = weight, .number = epsilon});
 }
 
 static void rope_halves_row(const RowJob *job, float *x, size_t row) {
@@ -73,10 +77,12 @@ static void rope_halves_row(const RowJob *job, float *x, size_t row) {
 
 static void rope_neighbours_row(const RowJob *job, float *x, size_t row) {
     size_t pairs = job->in.columns / 2;
-    const float *cosines = buffer_row(job->in, row), *sines = cosines + pairs;
+    const float *cosines = buffer_row(job->in, row);
+    const float *sines = cosines + pairs;
     for (float *head = x; head < x + job->out.columns; head += job->size) {
         for (size_t i = 0; i < pairs; i++) {
-            float a = head[2 * i], b = head[2 * i + 1];
+            float a = head[2 * i];
+            float b = head[2 * i + 1];
             head[2 * i] = a * cosines[i] - b * sines[i];
             head[2 * i + 1] = a * sines[i] + b * cosines[i];
         }
@@ -84,7 +90,9 @@ static void rope_neighbours_row(const RowJob *job, float *x, size_t row) {
 }
 
 static void rope(Device *device, Buffer x, uint32_t head_size, Buffer angles, RopePairing pairing) {
-    run_rows(device, (RowJob){pairing == ROPE_HALVES ? rope_halves_row : rope_neighbours_row, x, angles,
+    run_rows(device, (RowJob){.run = pairing == ROPE_HALVES ? rope_halves_row : rope_neighbours_row,
+                              .out = x,
+                              .in = angles,
                               .size = head_size});
 }
 
@@ -94,19 +102,21 @@ static void scale_row(const RowJob *job, float *x, size_t row) {
 }
 
 static void scale(Device *device, Buffer x, float factor) {
-    run_rows(device, (RowJob){scale_row, x, .number = factor});
+    run_rows(device, (RowJob){.run = scale_row, .out = x, .number = factor});
 }
 
 static void clamp_row(const RowJob *job, float *x, size_t row) {
     (void)row;
     float limit = job->number;
-    /* Not fminf and fmaxf, which would turn a NaN into the limit. */
-    for (size_t i = 0; i < job->out.columns; i++)
-        x[i] = x[i] > limit ? limit : x[i] < -limit ? -limit : x[i];
+    /* fminf and fmaxf would turn a NaN into the limit, and so hide it. */
+    for (size_t i = 0; i < job->out.columns; i++) {
+        float at_least = x[i] < -limit ? -limit : x[i];
+        x[i] = x[i] > limit ? limit : at_least;
+    }
 }
 
 static void clamp(Device *device, Buffer x, float limit) {
-    run_rows(device, (RowJob){clamp_row, x, .number = limit});
+    run_rows(device, (RowJob){.run = clamp_row, .out = x, .number = limit});
 }
 
 static void soft_cap_row(const RowJob *job, float *x, size_t row) {
@@ -115,7 +125,7 @@ static void soft_cap_row(const RowJob *job, float *x, size_t row) {
 }
 
 static void soft_cap(Device *device, Buffer x, float limit) {
-    run_rows(device, (RowJob){soft_cap_row, x, .number = limit});
+    run_rows(device, (RowJob){.run = soft_cap_row, .out = x, .number = limit});
 }
 
 static void add_row(const RowJob *job, float *x, size_t row) {
@@ -123,7 +133,7 @@ static void add_row(const RowJob *job, float *x, size_t row) {
 }
 
 static void add(Device *device, Buffer x, Buffer addend, float factor) {
-    run_rows(device, (RowJob){add_row, x, addend, .number = factor});
+    run_rows(device, (RowJob){.run = add_row, .out = x, .in = addend, .number = factor});
 }
 
 static void sigmoid_gate_row(const RowJob *job, float *x, size_t row) {
@@ -138,7 +148,7 @@ static void sigmoid_gate_row(const RowJob *job, float *x, size_t row) {
 }
 
 static void sigmoid_gate(Device *device, Buffer x, Buffer gates) {
-    run_rows(device, (RowJob){sigmoid_gate_row, x, .in = gates});
+    run_rows(device, (RowJob){.run = sigmoid_gate_row, .out = x, .in = gates});
 }
 
 static void sum_row(const RowJob *job, float *out, size_t row) {
@@ -148,7 +158,8 @@ static void sum_row(const RowJob *job, float *out, size_t row) {
 }
 
 static void sum_rows(Device *device, Buffer out, Buffer parts, const uint32_t *part_rows, uint32_t per_row) {
-    run_rows(device, (RowJob){sum_row, out, parts, .size = per_row, .part_rows = part_rows});
+    run_rows(device,
+             (RowJob){.run = sum_row, .out = out, .in = parts, .size = per_row, .part_rows = part_rows});
 }
 
 void cpu_fill_rows(DeviceOps *ops) {

@@ -1,5 +1,5 @@
-/* Attention over some of the entries of some caches. Each token has entries of its own, so a tile is some
- * of one token's heads. Its entries are gathered a page at a time, and then attended to like any page. */
+/* Sparse attention. Each token attends to its own selection of entries, so a tile holds heads of one token
+ * only. The selected entries are copied into a scratch page, a page at a time, for the dense kernel. */
 #include <math.h>
 
 #include "kernels/cpu/attention.h"
@@ -7,49 +7,57 @@
 #include "kernels/cpu/sparse.h"
 
 typedef struct {
-    AttentionJob job;
+    AttentionJob job; /* first, so that visit_entries can cast a pointer to it back to the SparseJob */
     const SparseSpan *span;
 } SparseJob;
 
-/* What one token sees of a set: `chosen_count` entries in chosen blocks, and then a run from `first` on. */
+/* The entries of a KeySet that one token attends to: those of its chosen blocks, and then a run of
+ * consecutive entries. */
 typedef struct {
-    const float *chosen;
-    size_t block, blocks, chosen_count, first, count;
-} Sight;
+    const float *chosen; /* the numbers of the chosen blocks; NULL if there is only the run */
+    size_t block;        /* entries in a block */
+    size_t blocks;       /* whole blocks that the token can see */
+    size_t chosen_count; /* entries in the chosen blocks */
+    size_t first;        /* the run's first entry */
+    size_t count;        /* entries in all */
+} EntrySelection;
 
-static Sight sight_of(const SparseSpan *span, const KeySet *set, size_t token) {
+static EntrySelection select_entries(const SparseSpan *span, const KeySet *set, size_t token) {
     size_t visible = visible_entries(span->position + token, set->ratio);
     if (set->chosen.memory && visible / set->block > set->chosen.columns) {
-        size_t count = (size_t)set->chosen.columns * set->block, tail = visible % set->block;
-        return (Sight){buffer_row(set->chosen, token),
-                       set->block,
-                       visible / set->block,
-                       count,
-                       visible - tail,
-                       count + tail};
+        size_t count = (size_t)set->chosen.columns * set->block;
+        size_t tail = visible % set->block;
+        return (EntrySelection){.chosen = buffer_row(set->chosen, token),
+                                .block = set->block,
+                                .blocks = visible / set->block,
+                                .chosen_count = count,
+                                .first = visible - tail,
+                                .count = count + tail};
     }
     size_t count = set->window ? min_u64(visible, set->window) : visible;
-    return (Sight){.first = visible - count - set->dropped, .count = count};
+    return (EntrySelection){.first = visible - count - set->dropped, .count = count};
 }
 
-/* False if a choice is no visible block. */
-static bool list_entries(const Sight *sight, size_t from, size_t count, uint32_t *entries) {
+/* Writes the numbers of `count` selected entries, starting with the one at index `from`. Returns false if a
+ * chosen block is not one that the token can see. */
+static bool list_entries(const EntrySelection *selection, size_t from, size_t count, uint32_t *entries) {
     for (size_t i = from; i < from + count; i++) {
-        if (i >= sight->chosen_count) {
-            *entries++ = sight->first + (i - sight->chosen_count);
+        if (i >= selection->chosen_count) {
+            entries[i - from] = selection->first + (i - selection->chosen_count);
             continue;
         }
-        float block = sight->chosen[i / sight->block];
-        if (!(block >= 0 && block < (float)sight->blocks))
+        float block = selection->chosen[i / selection->block];
+        if (!(block >= 0 && block < (float)selection->blocks))
             return false;
-        *entries++ = (size_t)block * sight->block + i % sight->block;
+        entries[i - from] = (size_t)block * selection->block + i % selection->block;
     }
     return true;
 }
 
 static void attend_to_entries(const AttentionJob *job, AttentionStep step, const KvCache *cache, size_t head,
                               const uint32_t *entries, size_t count, SparseScratch *scratch) {
-    uint8_t first[ATTENTION_ROWS] = {0}, end[ATTENTION_ROWS];
+    uint8_t first[ATTENTION_ROWS] = {0};
+    uint8_t end[ATTENTION_ROWS];
     for (size_t r = 0; r < step.rows; r++)
         end[r] = (uint8_t)count;
     KvCache gathered = *cache;
@@ -68,13 +76,13 @@ static void visit_entries(const AttentionJob *job, AttentionStep step, size_t he
     const SparseSpan *span = ((const SparseJob *)job)->span;
     size_t page = 0;
     for (const KeySet *set = span->sets; set < span->sets + span->set_count; set++) {
-        Sight sight = sight_of(span, set, first_row / job->group);
-        for (size_t from = 0; from < sight.count; from += KV_PAGE_TOKENS, page++) {
+        EntrySelection selection = select_entries(span, set, first_row / job->group);
+        for (size_t from = 0; from < selection.count; from += KV_PAGE_TOKENS, page++) {
             uint32_t entries[KV_PAGE_TOKENS];
-            size_t count = min_u64(KV_PAGE_TOKENS, sight.count - from);
+            size_t count = min_u64(KV_PAGE_TOKENS, selection.count - from);
             if (page / job->part_pages != part)
                 continue;
-            if (list_entries(&sight, from, count, entries))
+            if (list_entries(&selection, from, count, entries))
                 attend_to_entries(job, step, set->cache, head, entries, count, &scratch->sparse);
             else
                 for (size_t r = 0; r < step.rows; r++)
@@ -83,22 +91,21 @@ static void visit_entries(const AttentionJob *job, AttentionStep step, size_t he
     }
 }
 
-/* The most that any of the tokens gathers. */
+/* Returns the most scratch pages that any of the tokens fills. */
 static size_t gathered_pages(const SparseSpan *span, size_t tokens) {
     size_t most = 0;
     for (size_t token = 0; token < tokens; token++) {
         size_t pages = 0;
         for (const KeySet *set = span->sets; set < span->sets + span->set_count; set++)
-            pages += divide_up(sight_of(span, set, token).count, KV_PAGE_TOKENS);
+            pages += divide_up(select_entries(span, set, token).count, KV_PAGE_TOKENS);
         most = max_u64(most, pages);
     }
     return most;
 }
 
 static void attend_together(Device *device, Buffer out, Buffer queries, const SparseSpan *span) {
-    SparseJob sparse = {attention_job(device, out, queries, span->sets[0].cache,
-                                      (AttentionSpan){.scale = span->scale, .sinks = span->sinks}),
-                        span};
+    AttentionSpan dense = {.scale = span->scale, .sinks = span->sinks};
+    SparseJob sparse = {.job = attention_job(device, out, queries, span->sets[0].cache, dense), .span = span};
     sparse.job.visit = visit_entries;
     sparse.job.run_rows = sparse.job.group;
     attention_run(&sparse.job, gathered_pages(span, queries.rows));

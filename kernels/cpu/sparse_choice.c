@@ -1,18 +1,23 @@
-/* Chooses each token's best entries. Scores are made a page at a time and only the best so far are kept, so
- * no memory grows with the context. A few tokens, as in decoding, have their context cut into parts whose
- * winners then compete; entries are totally ordered, so the cut cannot change the result. */
+/* Chooses the entries that each token will attend to. Scores are computed a page at a time and only the best
+ * so far are kept, in a min-heap, so memory does not grow with the context.
+ *
+ * With few tokens, as in decoding, the context is cut into parts for the threads, and the best of all the
+ * parts' choices are taken. No two entries tie, so the cut cannot change the result. */
 #include <math.h>
 #include <string.h>
 
 #include "kernels/cpu/kv.h"
 #include "kernels/cpu/sparse.h"
 
+/* The context is split until there are about ENOUGH_PIECES pieces of work, but into parts of no fewer than
+ * MIN_PART_PAGES pages, since every part's choices must be merged. */
 enum { ENOUGH_PIECES = 32, MIN_PART_PAGES = 8 };
 
-/* An entry's score and number in one integer, of which the better entry has the larger. */
+/* An entry's score (high half) and inverted number (low half), so that a better entry is a larger integer. */
 typedef uint64_t Rank;
 
-/* No entry has the first; and the second, which stands for a score that is not finite, beats them all. */
+/* NO_RANK marks an empty place in the heap, and loses to every entry. DAMAGED_RANK stands for a score that is
+ * not finite, and beats every entry so that it reaches the result. */
 #define NO_RANK ((Rank)0)
 #define DAMAGED_RANK UINT64_MAX
 
@@ -22,14 +27,18 @@ static Rank rank_of(float score, uint32_t entry) {
         return DAMAGED_RANK;
     score += 0; /* turns -0 into 0 */
     memcpy(&bits, &score, sizeof bits);
-    return (Rank)(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~entry;
+    /* This maps floats to unsigned integers of the same order. */
+    uint32_t ordered = bits >> 31 ? ~bits : bits | 1u << 31;
+    return (Rank)ordered << 32 | ~entry;
 }
 
-/* Replaces the least of a heap. */
+/* Replaces the root of a min-heap with `rank`, and sifts it down. */
 static void replace_least(Rank *heap, size_t count, Rank rank) {
     size_t at = 0;
     for (size_t child = 1; child < count; at = child, child = 2 * at + 1) {
-        child += child + 1 < count && heap[child + 1] < heap[child];
+        /* This comparison is unpredictable, so it is written as a selection and not as a branch. */
+        bool right_is_less = child + 1 < count && heap[child + 1] < heap[child];
+        child += right_is_less ? 1 : 0;
         if (heap[child] >= rank)
             break;
         heap[at] = heap[child];
@@ -56,7 +65,8 @@ static void add_positive(float totals[KV_PAGE_TOKENS], const float scores[KV_PAG
     typedef float Four __attribute__((vector_size(16)));
     typedef int32_t FourMasks __attribute__((vector_size(16)));
     for (size_t i = 0; i < KV_PAGE_TOKENS; i += 4) {
-        Four score, total;
+        Four score;
+        Four total;
         memcpy(&score, scores + i, sizeof score);
         memcpy(&total, totals + i, sizeof total);
         total += weight * (Four)((FourMasks)score & ~(score < 0));
@@ -64,15 +74,16 @@ static void add_positive(float totals[KV_PAGE_TOKENS], const float scores[KV_PAG
     }
 }
 
-/* The page's scores for one token. Those past the newest entry are arbitrary. */
+/* Scores a page's entries for one token. Scores past the newest entry are arbitrary. */
 static void score_page(const ChoiceJob *job, size_t token, size_t page, AttentionScratch *scratch,
                        float totals[KV_PAGE_TOKENS]) {
-    size_t size = job->keys->key_size, heads = job->queries.columns / size;
+    size_t size = job->keys->key_size;
+    size_t heads = job->queries.columns / size;
     memset(totals, 0, KV_PAGE_TOKENS * sizeof *totals);
     for (size_t first = 0; first < heads; first += ATTENTION_ROWS) {
-        AttentionStep step = {job->keys->type,
-                              min_u64(ATTENTION_ROWS, heads - first),
-                              size,
+        AttentionStep step = {.type = job->keys->type,
+                              .rows = min_u64(ATTENTION_ROWS, heads - first),
+                              .key_size = size,
                               .keys = kv_keys(job->keys, page, 0),
                               .queries = buffer_row(job->queries, token) + first * size,
                               .scores = scratch->scores};
@@ -83,13 +94,15 @@ static void score_page(const ChoiceJob *job, size_t token, size_t page, Attentio
     }
 }
 
-/* Sorts the heap's entries by number, using it up. */
+/* Writes the numbers of the heap's entries in ascending order. The heap is overwritten. */
 static void write_choice(float *chosen, Rank *heap, size_t count) {
     bool damaged = false;
     for (size_t i = 0; i < count; i++) {
-        damaged |= heap[i] == DAMAGED_RANK;
+        if (heap[i] == DAMAGED_RANK)
+            damaged = true;
         chosen[i] = (float)~(uint32_t)heap[i];
     }
+    /* A heap sort of the numbers. Each goes in plus one, so that it beats the zeros that it replaces. */
     memset(heap, 0, count * sizeof *heap);
     for (size_t i = 0; i < count; i++)
         replace_least(heap, count, (Rank)chosen[i] + 1);
@@ -108,13 +121,16 @@ static uint8_t *part_winners(const ChoiceJob *job, size_t piece) {
 static void choose_in_part(const void *context, size_t piece, uint32_t thread) {
     const ChoiceJob *job = context;
     SparseScratch *scratch = &job->cpu->scratch[thread].sparse;
-    size_t token = job->first_token + piece / job->parts, part = piece % job->parts;
-    size_t visible = visible_entries(job->position + token, job->ratio), count = job->chosen.columns;
+    size_t token = job->first_token + piece / job->parts;
+    size_t part = piece % job->parts;
+    size_t visible = visible_entries(job->position + token, job->ratio);
+    size_t count = job->chosen.columns;
     size_t pages = divide_up(visible, KV_PAGE_TOKENS);
     for (size_t i = 0; i < count; i++)
         scratch->best[i] = NO_RANK;
     for (size_t page = pages * part / job->parts; page < pages * (part + 1) / job->parts; page++) {
-        size_t first = page * KV_PAGE_TOKENS, seen = min_u64(KV_PAGE_TOKENS, visible - first);
+        size_t first = page * KV_PAGE_TOKENS;
+        size_t seen = min_u64(KV_PAGE_TOKENS, visible - first);
         float totals[KV_PAGE_TOKENS];
         score_page(job, token, page, &scratch->attention, totals);
         for (size_t i = 0; i < seen; i++)
@@ -142,7 +158,14 @@ static void choose_among_parts(const void *context, size_t piece, uint32_t threa
 
 void cpu_choose(Device *device, Buffer chosen, Buffer queries, Buffer weights, const KvCache *keys,
                 uint32_t position, uint32_t ratio) {
-    ChoiceJob job = {cpu_of(device), chosen, queries, weights, keys, position, ratio, 0, 1};
+    ChoiceJob job = {.cpu = cpu_of(device),
+                     .chosen = chosen,
+                     .queries = queries,
+                     .weights = weights,
+                     .keys = keys,
+                     .position = position,
+                     .ratio = ratio,
+                     .parts = 1};
     while (job.first_token < chosen.rows &&
            visible_entries(position + job.first_token, ratio) <= chosen.columns)
         job.first_token++;

@@ -5,9 +5,13 @@
 #include "kernels/cpu/sparse.h"
 #include "kernels/cpu/state.h"
 
-enum { POOLED_COLUMNS = 64, MIXED_COLUMNS = 512, ROWS_PER_PIECE = 16 };
+enum {
+    POOLED_COLUMNS = 64, /* columns that one piece of pooling takes */
+    MIXED_COLUMNS = 512, /* columns that are mixed at a time, which bounds the sums on the stack */
+    ROWS_PER_PIECE = 16, /* short rows that a thread claims at once */
+};
 
-/* One column of an unfinished entry. */
+/* The running softmax of one column of an unfinished entry: see Pooling in kernels/sparse.h. */
 typedef struct {
     float highest, sum, value;
 } PoolSums;
@@ -17,53 +21,61 @@ typedef struct {
     const Pooling *pooling;
 } PoolJob;
 
-static PoolSums load_tally(const Pooling *pooling, size_t column) {
+static PoolSums load_sums(const Pooling *pooling, size_t column) {
     if (pooling->position == 0)
         return (PoolSums){0};
     Buffer from = pooling->before;
-    return (PoolSums){buffer_row(from, 0)[column], buffer_row(from, 1)[column], buffer_row(from, 2)[column]};
+    return (PoolSums){.highest = buffer_row(from, 0)[column],
+                      .sum = buffer_row(from, 1)[column],
+                      .value = buffer_row(from, 2)[column]};
 }
 
-static void store_tally(Buffer to, size_t column, PoolSums tally) {
-    buffer_row(to, 0)[column] = tally.highest;
-    buffer_row(to, 1)[column] = tally.sum;
-    buffer_row(to, 2)[column] = tally.value;
+static void store_sums(Buffer to, size_t column, PoolSums sums) {
+    buffer_row(to, 0)[column] = sums.highest;
+    buffer_row(to, 1)[column] = sums.sum;
+    buffer_row(to, 2)[column] = sums.value;
 }
 
-static PoolSums count_token(PoolSums tally, const Pooling *pooling, size_t token, size_t column) {
-    float value = buffer_row(pooling->values, token)[column], gate = 0;
+static PoolSums add_token(PoolSums sums, const Pooling *pooling, size_t token, size_t column) {
+    float value = buffer_row(pooling->values, token)[column];
+    float gate = 0;
     if (pooling->gates.memory)
         gate = buffer_row(pooling->gates, token)[column] +
                buffer_row(pooling->bias, (pooling->position + token) % pooling->ratio)[column];
-    if (tally.sum == 0)
-        return (PoolSums){gate, 1, value};
-    float share = expf(-fabsf(gate - tally.highest));
-    if (gate > tally.highest)
-        return (PoolSums){gate, tally.sum * share + 1, tally.value * share + value};
-    return (PoolSums){tally.highest, tally.sum + share, tally.value + share * value};
+    if (sums.sum == 0)
+        return (PoolSums){.highest = gate, .sum = 1, .value = value};
+    float share = expf(-fabsf(gate - sums.highest));
+    if (gate > sums.highest)
+        return (PoolSums){.highest = gate, .sum = sums.sum * share + 1, .value = sums.value * share + value};
+    return (PoolSums){.highest = sums.highest, .sum = sums.sum + share, .value = sums.value + share * value};
 }
 
 static void pool_columns(const void *context, size_t piece, uint32_t thread) {
     (void)thread;
     const PoolJob *job = context;
     const Pooling *pooling = job->pooling;
-    size_t first = piece * POOLED_COLUMNS, count = min_u64(POOLED_COLUMNS, job->entries.columns - first);
-    size_t own_first = first + pooling->values.columns - job->entries.columns, finished = 0;
+    size_t first = piece * POOLED_COLUMNS;
+    size_t count = min_u64(POOLED_COLUMNS, job->entries.columns - first);
+    size_t own_first = first + pooling->values.columns - job->entries.columns;
+    size_t finished = 0;
+    /* Where entries overlap, a token counts towards its own entry and towards the next one. */
     bool overlaps = own_first > first;
-    PoolSums own[POOLED_COLUMNS], next[POOLED_COLUMNS];
+    PoolSums own[POOLED_COLUMNS];
+    PoolSums next[POOLED_COLUMNS];
     for (size_t i = 0; i < count; i++) {
-        own[i] = load_tally(pooling, own_first + i);
-        next[i] = overlaps ? load_tally(pooling, first + i) : (PoolSums){0};
+        own[i] = load_sums(pooling, own_first + i);
+        next[i] = overlaps ? load_sums(pooling, first + i) : (PoolSums){0};
     }
     for (size_t token = 0; token < pooling->values.rows; token++) {
         for (size_t i = 0; i < count; i++) {
-            own[i] = count_token(own[i], pooling, token, own_first + i);
+            own[i] = add_token(own[i], pooling, token, own_first + i);
             if (overlaps)
-                next[i] = count_token(next[i], pooling, token, first + i);
+                next[i] = add_token(next[i], pooling, token, first + i);
         }
         if ((pooling->position + token + 1) % pooling->ratio != 0)
             continue;
-        float *entry = buffer_row(job->entries, finished++) + first;
+        float *entry = buffer_row(job->entries, finished) + first;
+        finished++;
         for (size_t i = 0; i < count; i++) {
             entry[i] = own[i].value / own[i].sum;
             own[i] = next[i];
@@ -71,9 +83,9 @@ static void pool_columns(const void *context, size_t piece, uint32_t thread) {
         }
     }
     for (size_t i = 0; i < count; i++) {
-        store_tally(pooling->after, own_first + i, own[i]);
+        store_sums(pooling->after, own_first + i, own[i]);
         if (overlaps)
-            store_tally(pooling->after, first + i, next[i]);
+            store_sums(pooling->after, first + i, next[i]);
     }
 }
 
@@ -85,7 +97,8 @@ static void pool(Device *device, Buffer entries, const Pooling *pooling) {
 static void centre_row(const void *context, size_t row, uint32_t thread) {
     (void)thread;
     const Buffer *buffer = context;
-    float *x = buffer_row(*buffer, row), sum = 0;
+    float *x = buffer_row(*buffer, row);
+    float sum = 0;
     for (size_t i = 0; i < buffer->columns; i++)
         sum += x[i];
     for (size_t i = 0; i < buffer->columns; i++)
@@ -93,7 +106,8 @@ static void centre_row(const void *context, size_t row, uint32_t thread) {
 }
 
 static void centre(Device *device, Buffer x) {
-    cpu_run_job(cpu_of(device), (ParallelJob){centre_row, &x, x.rows, .batch = ROWS_PER_PIECE});
+    cpu_run_job(cpu_of(device),
+                (ParallelJob){.run = centre_row, .context = &x, .pieces = x.rows, .batch = ROWS_PER_PIECE});
 }
 
 typedef struct {
@@ -112,6 +126,8 @@ static void balance_lines(float *matrix, size_t n, size_t line_step, size_t step
     }
 }
 
+/* Takes the softmax of each row, and then runs Sinkhorn's iteration, so that rows and columns sum to about
+ * 1. */
 static void balance(float *matrix, const StreamWeighing *weighing) {
     size_t n = weighing->streams;
     for (float *row = matrix; row < matrix + n * n; row += n) {
@@ -150,8 +166,10 @@ static void weigh_row(const void *context, size_t row, uint32_t thread) {
 }
 
 static void weigh_streams(Device *device, Buffer logits, const StreamWeighing *weighing) {
-    cpu_run_job(cpu_of(device), (ParallelJob){weigh_row, &(WeighJob){logits, weighing}, logits.rows,
-                                              .batch = ROWS_PER_PIECE});
+    WeighJob job = {.logits = logits, .weighing = weighing};
+    cpu_run_job(
+        cpu_of(device),
+        (ParallelJob){.run = weigh_row, .context = &job, .pieces = logits.rows, .batch = ROWS_PER_PIECE});
 }
 
 typedef struct {
@@ -164,11 +182,14 @@ typedef struct {
 static void mix_row(const void *context, size_t row, uint32_t thread) {
     (void)thread;
     const MixJob *job = context;
-    size_t width = job->width, inputs = job->in.columns / width, outputs = job->out.columns / width;
+    size_t width = job->width;
+    size_t inputs = job->in.columns / width;
+    size_t outputs = job->out.columns / width;
     const float *weights = job->weights.memory ? buffer_row(job->weights, row) : NULL;
     for (size_t at = 0; at < width; at += MIXED_COLUMNS) {
         size_t count = min_u64(MIXED_COLUMNS, width - at);
-        float sums[MAX_STREAMS][MIXED_COLUMNS], *out = buffer_row(job->out, row) + at;
+        float sums[MAX_STREAMS][MIXED_COLUMNS];
+        float *out = buffer_row(job->out, row) + at;
         for (size_t k = 0; k < outputs; k++) {
             if (job->add)
                 memcpy(sums[k], out + k * width, count * sizeof *out);
@@ -185,7 +206,16 @@ static void mix_row(const void *context, size_t row, uint32_t thread) {
 
 static void mix_streams(Device *device, Buffer out, Buffer in, Buffer weights, uint32_t width, bool add) {
     Cpu *cpu = cpu_of(device);
-    cpu_run(cpu, mix_row, &(MixJob){&cpu->kernels, out, in, weights, width, add}, out.rows);
+    MixJob job = {
+        .kernels = &cpu->kernels, .out = out, .in = in, .weights = weights, .width = width, .add = add};
+    cpu_run(cpu, mix_row, &job, out.rows);
 }
 
-const SparseOps cpu_sparse_ops = {pool, cpu_choose, cpu_attend_sparsely, centre, weigh_streams, mix_streams};
+const SparseOps cpu_sparse_ops = {
+    .pool = pool,
+    .choose = cpu_choose,
+    .attend = cpu_attend_sparsely,
+    .centre = centre,
+    .weigh_streams = weigh_streams,
+    .mix_streams = mix_streams,
+};

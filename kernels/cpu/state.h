@@ -14,8 +14,13 @@ typedef struct {
     const void *inputs[TILE_TOKENS];
 } ProductScratch;
 
-/* Queries and outputs share `rows`, so that large heads get fewer rows at a time. */
-enum { ATTENTION_SCRATCH_VALUES = ATTENTION_ROWS * 384, ATTENTION_PARTIAL_VALUES = 128 << 10 };
+enum {
+    /* A tile's queries and outputs share this room. Where a key and a value together have more than 384
+     * values, a tile has fewer than ATTENTION_ROWS rows. */
+    ATTENTION_SCRATCH_VALUES = ATTENTION_ROWS * 384,
+    /* The room for the results of a context's parts, which limits how finely it is split. */
+    ATTENTION_PARTIAL_VALUES = 128 << 10,
+};
 
 typedef struct {
     _Alignas(64) float rows[ATTENTION_SCRATCH_VALUES];
@@ -27,7 +32,7 @@ typedef struct {
     AttentionScratch attention;
     union {
         _Alignas(64) float page[KV_PAGE_TOKENS * 2 * MAX_HEAD_SIZE]; /* of gathered entries */
-        uint64_t best[MAX_CHOSEN];
+        uint64_t best[MAX_CHOSEN];                                   /* the heap of sparse_choice.c */
     };
 } SparseScratch;
 
@@ -38,11 +43,11 @@ typedef union {
 } ThreadScratch;
 
 typedef struct {
-    Device device;
+    Device device; /* first, so that cpu_of can be a cast */
     DeviceOps ops;
     Kernels kernels;
     Pool *pool;
-    float partials[ATTENTION_PARTIAL_VALUES]; /* of attention that is split along the context */
+    float partials[ATTENTION_PARTIAL_VALUES]; /* each part's results, where a context is split */
     ThreadScratch scratch[];                  /* one for each thread */
 } Cpu;
 
@@ -54,6 +59,7 @@ static inline float *buffer_row(Buffer buffer, size_t row) {
     return (float *)buffer.memory + row * buffer.stride;
 }
 
+/* Runs a job on the pool with the device's poll, unless the device's work has been abandoned. */
 static inline void cpu_run_job(Cpu *cpu, ParallelJob job) {
     job.poll = cpu->device.poll;
     job.poll_user = cpu->device.poll_user;
@@ -64,10 +70,11 @@ static inline void cpu_run_job(Cpu *cpu, ParallelJob job) {
 
 static inline void cpu_run(Cpu *cpu, void (*run)(const void *context, size_t piece, uint32_t thread),
                            const void *context, size_t pieces) {
-    cpu_run_job(cpu, (ParallelJob){run, context, .pieces = pieces});
+    cpu_run_job(cpu, (ParallelJob){.run = run, .context = context, .pieces = pieces});
 }
 
-/* Shares out rows of about `columns` values each, in pieces that are worth telling another thread about. */
+/* Calls `run` for each row, on the pool. `columns` is the length of a row, by which short rows are
+ * grouped. */
 void cpu_run_rows(Cpu *cpu, void (*run)(const void *context, size_t row), const void *context, size_t rows,
                   size_t columns);
 
@@ -75,7 +82,8 @@ static inline uint32_t product_input_row(const Product *product, uint32_t token)
     return product->input_rows ? product->input_rows[token] : product->first_row + token;
 }
 
-/* Turns one token's sums for `count` outputs, from `first` on, into the outputs themselves. */
+/* Applies a product's biases, and its activation or factor, to one token's sums for the `count` outputs from
+ * `first` on. Both arrays of sums are overwritten. */
 static inline void cpu_finish_product(const Kernels *kernels, const Product *product, uint32_t token,
                                       size_t first, size_t count, float *sums, float *gate_sums, float *out) {
     if (product->bias.memory)
@@ -88,7 +96,7 @@ static inline void cpu_finish_product(const Kernels *kernels, const Product *pro
         kernels->scale(out, sums, product->factors ? product->factors[token] : 1, count);
 }
 
-/* Each sets its file's operations. */
+/* Each of these fills in the operations that its file implements. */
 void cpu_fill_multiply(DeviceOps *ops);
 void cpu_fill_transposed(DeviceOps *ops);
 void cpu_fill_routing(DeviceOps *ops);

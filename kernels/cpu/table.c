@@ -8,7 +8,10 @@
 
 static bool has_avx2(void) {
     /* Not every compiler's builtin knows F16C. */
-    unsigned a, b, c, d;
+    unsigned a;
+    unsigned b;
+    unsigned c;
+    unsigned d;
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
            __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
 }
@@ -17,7 +20,8 @@ static bool has_avx2(void) {
 #endif
 
 const char *cpu_level_name(CpuLevel level) {
-    static const char *const names[CPU_LEVEL_COUNT] = {"reference", "avx2", "avx512", "neon"};
+    static const char *const names[CPU_LEVEL_COUNT] = {
+        [CPU_REFERENCE] = "reference", [CPU_AVX2] = "avx2", [CPU_AVX512] = "avx512", [CPU_NEON] = "neon"};
     return names[level];
 }
 

@@ -8,8 +8,10 @@
 
 enum { STRIP_VALUES = 256, STRIP_CODE_OFFSET = 32 };
 
-/* 256 encoded activations, 64-byte aligned. A row's last strip is padded with zeros. Where a scale
- * covers a value that is not finite, it is NaN. */
+/* A strip is 256 activations, quantised to 8-bit codes for integer products. Strips are 64-byte aligned, and
+ * a row's last one is padded with zeros. A scale is NaN if any of its values is not finite.
+ *
+ * The sums let a kernel multiply by the weights' unsigned codes, and subtract their offset afterwards. */
 typedef struct {
     int8_t codes[STRIP_VALUES];
     struct {
@@ -22,6 +24,7 @@ typedef struct {
 /* Values that are all smaller than this are encoded as zeros, since 127 over them may overflow. */
 #define SMALLEST_ENCODED 1e-36f
 
+/* A tile is what one call of a product kernel computes. Its workspace holds the unpacked weights. */
 enum { TILE_ROWS = 32, TILE_TOKENS = 256, TILE_WORKSPACE_BYTES = 48 << 10 };
 
 /* out[t][r] = row (first_row + r) of the matrix . inputs[t] */
@@ -43,15 +46,17 @@ typedef struct {
     uint32_t gemm_tokens;             /* the fewest for which `gemm` is the faster */
 } ProductKernels;
 
+/* An attention step takes at most ATTENTION_ROWS queries. Values are padded to a multiple of VALUE_PADDING,
+ * which is the floats in the widest vector. */
 enum { ATTENTION_ROWS = 64, VALUE_PADDING = 16 };
 
-/* A page's quantised keys, or values, are all their codes and then all their scales. Keys are
- * transposed: codes by 32-bit words, and scales one by one. */
+/* Returns the byte offset of the scales in one head's keys, or values, on a quantised page. All the codes
+ * come first. Keys are transposed: their codes by 32-bit words, and their scales one by one. */
 static inline size_t kv_scales_offset(int bits, size_t size) {
     return KV_PAGE_TOKENS * kv_code_bytes(bits, size);
 }
 
-/* One step of an online softmax: some queries meet one head's part of a KV page. */
+/* One step of an online softmax: some queries attend to one head's tokens on one KV page. */
 typedef struct {
     KvType type;
     uint32_t rows; /* at most ATTENTION_ROWS */
@@ -61,8 +66,8 @@ typedef struct {
     const void *values;   /* KV_PAGE_TOKENS x value_size, straight after the keys; NULL in a latent cache */
     const void *upcoming; /* the next step's keys, or NULL: only ever prefetched */
     const float *queries; /* rows x key_size, already scaled and rotated */
-    /* A row sees the page's tokens from first to before end, perhaps none. Neither falls from one row
-     * to the next. Tokens that no row sees may hold any bytes. */
+    /* Row r sees the page's tokens from first[r] to before end[r], perhaps none. Neither bound decreases from
+     * one row to the next. Tokens that no row sees may hold any bytes. */
     const uint8_t *first, *end;
     float *maxima;                   /* of each row's scores so far; starts at -FLT_MAX */
     float *sums;                     /* of exp(score - maximum) */
@@ -70,7 +75,8 @@ typedef struct {
     float (*scores)[KV_PAGE_TOKENS]; /* workspace for each row */
 } AttentionStep;
 
-/* Loops that do nothing but multiply-add or read, for timing. The reference level has none. */
+/* Loops that only multiply-add or only read. The benchmark times them to find the machine's peak rates. The
+ * reference level has none. */
 typedef struct {
     uint64_t (*floats)(uint64_t rounds); /* both return the number of multiply-adds */
     uint64_t (*integers)(uint64_t rounds);
@@ -82,9 +88,10 @@ typedef struct {
     ProductKernels products[TYPE_COUNT];
     void (*encode)(Strip *out, const float *in, size_t count, Encoding encoding);
     void (*attend)(const AttentionStep *step);
-    /* These two are for f32 and f16. The first only fills `scores`, for all of the page's tokens. */
+    /* Fills only the step's `scores`, for all of the page's tokens. The cache is f32 or f16. */
     void (*score)(const AttentionStep *step);
-    /* Makes `count` rows, at least one, the first keys of a page; its other keys may be overwritten. */
+    /* Writes `count` f32 or f16 rows, at least one, as the first keys of a page. Its other keys may be
+     * overwritten. */
     void (*transpose_keys)(void *page, const void *const *rows, size_t count, size_t size, KvType type);
     /* Flips signs and applies the orthonormal Hadamard transform, or undoes that. `count` is a power of
      * two from KV_RUN up. Every level gives the same bits. */

@@ -4,7 +4,7 @@
 
 #include "kernels/cpu/state.h"
 
-/* Every type's blocks divide a band. */
+/* A piece has BAND columns, which is a whole number of blocks in every type, and up to BAND_TOKENS tokens. */
 enum { BAND = 256, BAND_TOKENS = 32 };
 
 typedef float BandSums[BAND_TOKENS][BAND];
@@ -18,6 +18,7 @@ typedef struct {
     size_t bands;
 } TransposedJob;
 
+/* Writes one token's outputs for a band. With a gate, the sums alternate between gate and value. */
 static void finish_band(const TransposedJob *job, size_t token, size_t first, size_t count, float *sums) {
     float gates[BAND / 2];
     if (job->product->gate) {
@@ -35,7 +36,8 @@ static void finish_band(const TransposedJob *job, size_t token, size_t first, si
 static void multiply_band(const void *context, size_t piece, uint32_t thread) {
     const TransposedJob *job = context;
     const Product *product = job->product;
-    size_t first = piece % job->bands * BAND, first_token = piece / job->bands * BAND_TOKENS;
+    size_t first = piece % job->bands * BAND;
+    size_t first_token = piece / job->bands * BAND_TOKENS;
     size_t tokens = min_u64(BAND_TOKENS, product->out.rows - first_token);
     Matrix band = *product->weights;
     band.columns = min_u64(BAND, band.columns - first);
@@ -56,7 +58,10 @@ static void multiply_band(const void *context, size_t piece, uint32_t thread) {
 }
 
 static void multiply_transposed(Device *device, Buffer input, const Product *product) {
-    TransposedJob job = {cpu_of(device), input, product, divide_up(product->weights->columns, BAND)};
+    TransposedJob job = {.cpu = cpu_of(device),
+                         .input = input,
+                         .product = product,
+                         .bands = divide_up(product->weights->columns, BAND)};
     cpu_run(job.cpu, multiply_band, &job, job.bands * divide_up(product->out.rows, BAND_TOKENS));
 }
 
