@@ -56,8 +56,10 @@ INLINE Floats floats_pick(Floats v, Ints index) {
 }
 
 INLINE void words_transpose(Words v[LANES]) {
-    Words a = vzip1q_u32(v[0], v[2]), b = vzip2q_u32(v[0], v[2]);
-    Words c = vzip1q_u32(v[1], v[3]), d = vzip2q_u32(v[1], v[3]);
+    Words a = vzip1q_u32(v[0], v[2]);
+    Words b = vzip2q_u32(v[0], v[2]);
+    Words c = vzip1q_u32(v[1], v[3]);
+    Words d = vzip2q_u32(v[1], v[3]);
     v[0] = vzip1q_u32(a, c);
     v[1] = vzip2q_u32(a, c);
     v[2] = vzip1q_u32(b, d);

@@ -1,12 +1,19 @@
-/* One page of attention. With the keys transposed, scores and outputs are the same small product: a
- * few rows of floats times rows of the page, with no sums across lanes. A quantised page is unpacked to
- * floats a slice at a time, which all the rows then share. So are a latent page's values, which are
- * its keys turned back. */
+/* Attention over one KV page.
+ *
+ * The keys are transposed, so scores and outputs are the same small product, a Mix: a few rows of floats
+ * times rows of the page, with no sums across lanes. A quantised page is first unpacked to floats, a slice at
+ * a time, which all the query rows share. A latent page has no values, so slices of its keys are transposed
+ * back to serve as values. */
 #include <float.h>
 
 #include "kernels/simd/kv_codes.h"
 
-enum { BLOCK_ROWS = 6, SCORE_VECTORS = KV_PAGE_TOKENS / LANES, STEPS_PER_TICK = 16, SLICE_VALUES = 4096 };
+enum {
+    BLOCK_ROWS = 6, /* query rows whose sums are in registers at once */
+    SCORE_VECTORS = KV_PAGE_TOKENS / LANES,
+    STEPS_PER_TICK = 16, /* rows of the page between calls to prefetcher_tick */
+    SLICE_VALUES = 4096, /* 16 KiB of floats, which fit the first-level cache */
+};
 
 /* out[r] = decays[r] * out[r] + the sum over i from `first` to `end` of factors[r][i] * page[i];
  * without decays, only the sum. Rows of `page` have `width` values. */
@@ -50,6 +57,7 @@ INLINE void mix_columns(KvType type, int rows, const Mix *mix, Prefetcher *ahead
         mix_block(type, rows, 1, mix, column, ahead);
 }
 
+/* Makes the number of rows a constant, so that each count gets an unrolled loop of its own. */
 INLINE void mix_rows_of(KvType type, size_t rows, Mix mix, Prefetcher *shared) {
     Prefetcher ahead = *shared;
     if (rows == BLOCK_ROWS)
@@ -95,10 +103,12 @@ static float mask_scores(const AttentionStep *step, size_t row) {
 /* Turns scores into weights, and returns their sum. */
 static float weigh_scores(float *scores, float maximum) {
     /* A row that has seen nothing yet must still give its masked scores no weight. */
-    Floats shift = floats_splat(maximum == -FLT_MAX ? 0 : maximum), sum = {0};
+    Floats shift = floats_splat(maximum == -FLT_MAX ? 0 : maximum);
+    Floats sum = {0};
     UNROLL
     for (int v = 0; v < SCORE_VECTORS; v++) {
-        Floats score = floats_load(scores + v * LANES), weight = floats_exp(score - shift);
+        Floats score = floats_load(scores + v * LANES);
+        Floats weight = floats_exp(score - shift);
         floats_store(scores + v * LANES, weight);
         sum += floats_fma(score, (Floats){0}, weight); /* NaN for an infinite score */
     }
@@ -119,44 +129,45 @@ INLINE void update_softmax(const AttentionStep *step, float decays[ATTENTION_ROW
         step->sums[r] = step->sums[r] * decays[r] + weigh_scores(step->scores[r], step->maxima[r]);
 }
 
-/* `keys` holds the page's rows from `first` to before `end`. With `kept`, scores are added to. */
+/* Scores the page's tokens on the key dimensions from `first` to before `end`, which `keys` holds. If `kept`
+ * is not NULL, the earlier scores are multiplied by it and added to; otherwise they are replaced. */
 INLINE void score_keys(const AttentionStep *step, KvType type, const void *keys, size_t first, size_t end,
                        const float *kept, Prefetcher *ahead) {
     for (size_t r = 0; r < step->rows; r += block_size(step->rows - r, BLOCK_ROWS)) {
-        Mix mix = {step->scores[r],
-                   kept,
-                   step->queries + r * step->key_size + first,
-                   keys,
-                   KV_PAGE_TOKENS,
-                   step->key_size,
-                   0,
-                   end - first,
-                   KV_PAGE_TOKENS};
+        Mix mix = {.out = step->scores[r],
+                   .decays = kept,
+                   .factors = step->queries + r * step->key_size + first,
+                   .page = keys,
+                   .width = KV_PAGE_TOKENS,
+                   .factor_stride = step->key_size,
+                   .first = 0,
+                   .end = end - first,
+                   .out_stride = KV_PAGE_TOKENS};
         mix_rows(type, block_size(step->rows - r, BLOCK_ROWS), &mix, ahead);
     }
 }
 
-/* `values` holds the page's tokens from `first` to before `end`, and of each, `width` values from
- * `column` on. */
+/* Adds weighted values to the outputs. `values` holds the page's tokens from `first` to before `end`, and of
+ * each token, `width` values from `column` on. */
 INLINE void add_values(const AttentionStep *step, KvType type, const void *values, size_t first, size_t end,
                        size_t column, size_t width, const float *decays, Prefetcher *ahead) {
     for (size_t r = 0; r < step->rows; r += block_size(step->rows - r, BLOCK_ROWS)) {
         size_t count = block_size(step->rows - r, BLOCK_ROWS);
-        Mix mix = {step->out + r * step->value_size + column,
-                   decays + r,
-                   step->scores[r] + first,
-                   values,
-                   width,
-                   KV_PAGE_TOKENS,
-                   max_u64(step->first[r], first) - first,
-                   max_u64(min_u64(step->end[r + count - 1], end), first) - first,
-                   step->value_size};
+        Mix mix = {.out = step->out + r * step->value_size + column,
+                   .decays = decays + r,
+                   .factors = step->scores[r] + first,
+                   .page = values,
+                   .width = width,
+                   .factor_stride = KV_PAGE_TOKENS,
+                   .first = max_u64(step->first[r], first) - first,
+                   .end = max_u64(min_u64(step->end[r + count - 1], end), first) - first,
+                   .out_stride = step->value_size};
         mix_rows(type, count, &mix, ahead);
     }
 }
 
 /* out[token][i] = keys[i][token], for `count` rows of keys, and zero from there up to `width`. */
-INLINE void turn_keys(float *out, KvType type, const uint8_t *keys, size_t count, size_t width) {
+INLINE void keys_to_values(float *out, KvType type, const uint8_t *keys, size_t count, size_t width) {
     for (size_t first = 0; first < width; first += LANES) {
         for (size_t token = 0; token < KV_PAGE_TOKENS; token += LANES) {
             Words block[LANES];
@@ -175,9 +186,10 @@ INLINE void turn_keys(float *out, KvType type, const uint8_t *keys, size_t count
 
 __attribute__((noinline)) static void add_latent_values(const AttentionStep *step, const float *decays,
                                                         Prefetcher *ahead) {
-    _Alignas(CACHE_LINE) float unpacked[SLICE_VALUES], slice[SLICE_VALUES];
-    for (size_t first = 0, width; first < step->value_size; first += width) {
-        width = min_u64(SLICE_VALUES / KV_PAGE_TOKENS, step->value_size - first);
+    _Alignas(CACHE_LINE) float unpacked[SLICE_VALUES];
+    _Alignas(CACHE_LINE) float slice[SLICE_VALUES];
+    for (size_t first = 0; first < step->value_size;) {
+        size_t width = min_u64(SLICE_VALUES / KV_PAGE_TOKENS, step->value_size - first);
         size_t count = min_u64(width, step->key_size - first);
         const uint8_t *keys =
             (const uint8_t *)step->keys + KV_PAGE_TOKENS * kv_code_bytes(kv_key_bits(step->type), first);
@@ -186,36 +198,41 @@ __attribute__((noinline)) static void add_latent_values(const AttentionStep *ste
             keys = (const uint8_t *)unpacked;
         }
         if (step->type == KV_F16)
-            turn_keys(slice, KV_F16, keys, count, width);
+            keys_to_values(slice, KV_F16, keys, count, width);
         else
-            turn_keys(slice, KV_F32, keys, count, width);
+            keys_to_values(slice, KV_F32, keys, count, width);
         add_values(step, KV_F32, slice, 0, KV_PAGE_TOKENS, first, width, decays, ahead);
+        first += width;
     }
 }
 
 __attribute__((noinline)) static void attend_quantised(const AttentionStep *step, Prefetcher *ahead) {
     _Alignas(CACHE_LINE) float slice[SLICE_VALUES];
-    float decays[ATTENTION_ROWS] = {0}, ones[ATTENTION_ROWS];
+    float decays[ATTENTION_ROWS] = {0};
+    float ones[ATTENTION_ROWS];
     for (size_t r = 0; r < ATTENTION_ROWS; r++)
         ones[r] = 1;
-    for (size_t first = 0, end; first < step->key_size; first = end) {
-        end = min_u64(first + SLICE_VALUES / KV_PAGE_TOKENS, step->key_size);
+    for (size_t first = 0; first < step->key_size;) {
+        size_t end = min_u64(first + SLICE_VALUES / KV_PAGE_TOKENS, step->key_size);
         LEVEL_NAME(unpack_keys)(slice, step, first, end);
         score_keys(step, KV_F32, slice, first, end, first > 0 ? ones : NULL, ahead);
+        first = end;
     }
     update_softmax(step, decays);
     if (!step->values) {
         add_latent_values(step, decays, ahead);
         return;
     }
-    size_t seen_first = step->first[0], seen_end = step->end[step->rows - 1];
+    size_t seen_first = step->first[0];
+    size_t seen_end = step->end[step->rows - 1];
     /* Slices end at fixed places in the page, so that a row's sums do not depend on what other rows see. */
     size_t slice_tokens = SLICE_VALUES / step->value_size;
-    for (size_t first = seen_first, end; first < seen_end; first = end) {
-        end = min_u64(round_up(first + 1, slice_tokens), seen_end);
+    for (size_t first = seen_first; first < seen_end;) {
+        size_t end = min_u64(round_up(first + 1, slice_tokens), seen_end);
         LEVEL_NAME(unpack_values)(slice, step, first, end);
         add_values(step, KV_F32, slice, first, end, 0, step->value_size, first > seen_first ? ones : decays,
                    ahead);
+        first = end;
     }
 }
 
@@ -244,7 +261,7 @@ static void score(const AttentionStep *step) {
     score_keys(step, step->type, step->keys, 0, step->key_size, NULL, &(Prefetcher){0});
 }
 
-/* Values `first` to before first + LANES, of LANES rows. */
+/* Transposes a square of LANES rows by the LANES values from `first` on, into a page of keys. */
 INLINE void transpose_block(KvType type, uint8_t *page, const uint8_t *const *rows, size_t first) {
     Words block[LANES];
     UNROLL
@@ -261,7 +278,8 @@ INLINE void transpose_block(KvType type, uint8_t *page, const uint8_t *const *ro
 }
 
 static void transpose_keys(void *page, const void *const *rows, size_t count, size_t size, KvType type) {
-    size_t bytes = type == KV_F32 ? 4 : 2, whole = size / LANES * LANES;
+    size_t bytes = type == KV_F32 ? 4 : 2;
+    size_t whole = size / LANES * LANES;
     for (size_t token = 0; token < count; token += LANES) {
         const uint8_t *some[LANES];
         for (size_t i = 0; i < LANES; i++)

@@ -1,4 +1,5 @@
-/* Products for the other GGUF types without a codebook. Each is unpacked as unpack.h describes. */
+/* Products for the GGUF block types that have no codebook and are not in quantised_products.c. Each is
+ * unpacked as unpack.h describes. */
 #include "kernels/simd/fields.h"
 #include "kernels/simd/nibble_levels.h"
 #include "kernels/simd/panel.h"
@@ -12,7 +13,7 @@
     X(TYPE_Q2_K, q2_k, sizeof(BlockQ2_K), 4, SHAPE_SIXTEENS_WITH_MINS)                                       \
     X(TYPE_Q3_K, q3_k, sizeof(BlockQ3_K), 6, SHAPE_SIXTEENS)
 
-/* A word from each of the strip's eight groups, or from as many as fit, starting at `first`. */
+/* Loads a word from each of the strip's eight groups, or from as many as fit, starting at group `first`. */
 INLINE Words group_words(const uint8_t *words, size_t stride, int first) {
     const void *pieces[LANES];
     UNROLL
@@ -21,13 +22,13 @@ INLINE Words group_words(const uint8_t *words, size_t stride, int first) {
     return bytes_gather(pieces, 4);
 }
 
-/* For each factor, the word of its group. */
+/* Returns in each factor's lane the word of that factor's group. */
 INLINE Words factor_words(const uint8_t *words, size_t stride, int part) {
     return (Words)floats_pick((Floats)group_words(words, stride, part / 2 * LANES),
                               (Ints)(factor_numbers(part) / 2 % LANES));
 }
 
-/* For blocks that start with a scale and a bias. */
+/* Returns the factors of blocks that start with an f16 scale and bias. The min is the bias negated. */
 INLINE Floats biased_factors(const uint8_t *strip, size_t block_bytes, int part) {
     Words halves = group_words(strip, block_bytes, part / 2 * LANES);
     return with_offset(floats_load_f16((const uint16_t *)&halves + part % 2 * LANES), 1, -1);
@@ -55,6 +56,7 @@ INLINE Words codes_mxfp4(const uint8_t *strip, int at) {
 }
 
 INLINE Floats factors_mxfp4(const uint8_t *strip, int part) {
+    /* The exponent byte moves into a float's exponent field. */
     return with_offset((Floats)(factor_words(strip, sizeof(BlockMXFP4), part) << 24 >> 1), 0.5f,
                        FP4_CODE_OFFSET);
 }
@@ -90,17 +92,17 @@ INLINE Words codes_q2_k(const uint8_t *strip, int at) {
 }
 
 INLINE Floats factors_q2_k(const uint8_t *strip, int part) {
-    int mins = part >= FACTORS / LANES;
+    int mins = part >= FACTORS / LANES ? 1 : 0; /* the sixteen mins follow the sixteen scales */
     Words groups = lanes_pick(strip, factor_numbers(part) % FACTORS);
     Floats scales = floats_repeat_f16_pair(strip + offsetof(BlockQ2_K, scale));
     return floats_from_words(mins ? groups >> 4 : groups & 15) *
            floats_spread(scales, (Ints)words_splat(mins));
 }
 
-/* Eight times the codes are centred as Q6_K's are. */
+/* The codes are multiplied by 8, which centres them on 32 like those of Q6_K. The factors divide by 8. */
 INLINE Words codes_q3_k(const uint8_t *strip, int at) {
-    Words pairs = bytes_of_runs(strip + offsetof(BlockQ3_K, pairs) + at / 128 * 32, 0, at),
-          run = run_numbers(at, 32);
+    Words pairs = bytes_of_runs(strip + offsetof(BlockQ3_K, pairs) + at / 128 * 32, 0, at);
+    Words run = run_numbers(at, 32);
     return move_bits(pairs, run % 4 * 2, 3, 0x18) | move_bits(bytes_of_runs(strip, 0, at), run, 5, 0x20);
 }
 

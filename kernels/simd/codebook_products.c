@@ -3,7 +3,8 @@
 #include "kernels/simd/lookups.h"
 #include "kernels/simd/panel.h"
 
-/* As in unpack.h, except that `codes_NAME` takes the Lookups that `prepare_NAME` has made of the strip. */
+/* The columns are those of QUANTISED_TYPES in unpack.h. Here each type also has a `prepare_NAME`, which turns
+ * a strip into Lookups, and `codes_NAME` reads those and not the strip. */
 #define CODEBOOK_TYPES(X)                                                                                    \
     X(TYPE_IQ3_S, iq3_s, sizeof(BlockIQ3_S), 5, SHAPE_WIDE)                                                  \
     X(TYPE_IQ3_XXS, iq3_xxs, sizeof(BlockIQ3_XXS), 7, SHAPE_WIDE)                                            \
@@ -13,19 +14,20 @@
     X(TYPE_IQ1_M, iq1_m, sizeof(BlockIQ1_M), 6, SHAPE_SIXTEENS)                                              \
     X(TYPE_IQ1_S, iq1_s, sizeof(BlockIQ1_S), 4, SHAPE_WIDE)
 
-#define BOOK_IQ3_S CODEBOOK(codebook_iq3_s, &packed_iq3_s)
-#define BOOK_IQ3_XXS CODEBOOK(codebook_iq3_xxs, &packed_iq3_xxs)
-#define BOOK_IQ2_S CODEBOOK(codebook_iq2_s, NULL)
-#define BOOK_IQ2_XS CODEBOOK(codebook_iq2_xs, NULL)
-#define BOOK_IQ2_XXS CODEBOOK(codebook_iq2_xxs, &packed_iq2_xxs)
-#define BOOK_IQ1 CODEBOOK(codebook_iq1, NULL)
+#define CODEBOOK_IQ3_S CODEBOOK(codebook_iq3_s, &packed_iq3_s)
+#define CODEBOOK_IQ3_XXS CODEBOOK(codebook_iq3_xxs, &packed_iq3_xxs)
+#define CODEBOOK_IQ2_S CODEBOOK(codebook_iq2_s, NULL)
+#define CODEBOOK_IQ2_XS CODEBOOK(codebook_iq2_xs, NULL)
+#define CODEBOOK_IQ2_XXS CODEBOOK(codebook_iq2_xxs, &packed_iq2_xxs)
+#define CODEBOOK_IQ1 CODEBOOK(codebook_iq1, NULL)
 
 typedef uint8_t HalfBytes __attribute__((vector_size(VECTOR_BYTES / 2)));
 typedef uint32_t HalfWords __attribute__((vector_size(VECTOR_BYTES / 2)));
 
 typedef void Prepare(Lookups *lookups, const uint8_t *strip);
 
-/* A lane holds two Shorts. These are the numbers of the lower ones. */
+/* A 32-bit lane holds two 16-bit elements. Returns the number of each lane's lower one, counting from
+ * `first`. */
 INLINE Words even_numbers(int first) {
     return (Words)lane_numbers() * 2 + (uint32_t)first;
 }
@@ -34,11 +36,13 @@ INLINE Shorts shorts_join(Words even, Words odd) {
     return (Shorts)(even | odd << 16);
 }
 
-/* For the indices from `first` on: their fields of `bits` bits, moved to bit 8. Other bits remain. */
+/* For each index from `first` on, takes its field of `bits` bits from `sixteen` and moves it up to bit 8. The
+ * caller must mask off the other bits. */
 INLINE Shorts high_fields(const uint8_t *sixteen, uint32_t bits, int first) {
-    Words even = even_numbers(first) * bits, odd = even + bits;
+    Words even = even_numbers(first) * bits;
+    Words odd = even + bits;
     Shorts bytes = (Shorts)bytes_pick(sixteen, (Words)(shorts_join(even / 8, odd / 8) | 0x8000));
-    /* AVX2 has no variable shift of such lanes. */
+    /* AVX2 cannot shift 16-bit elements by different amounts, so this multiplies. */
     return bytes * shorts_join(256 >> even % 8, 256 >> odd % 8);
 }
 
@@ -47,40 +51,43 @@ INLINE void set_low_bytes(Lookups *lookups, int first, Shorts octets) {
     memcpy(lookups->octets + first, &bytes, sizeof bytes);
 }
 
-/* For blocks with a byte of each index, its high bits elsewhere, and a byte of signs for each octet. */
-INLINE void prepare_split(Codebook book, Lookups *lookups, const uint8_t *low, const uint8_t *high,
+/* Prepares a block that stores the low byte of each index, its high bits elsewhere, and a byte of signs for
+ * each eight values. */
+INLINE void prepare_split(Codebook codebook, Lookups *lookups, const uint8_t *low, const uint8_t *high,
                           const uint8_t *signs) {
-    uint32_t high_bits = book.count == 512 ? 1 : 2;
+    uint32_t high_bits = codebook.count == 512 ? 1 : 2;
     UNROLL
-    for (int i = 0; i < STRIP_VALUES / book.entry_bytes; i += SHORTS)
-        set_indices(book, lookups, i,
+    for (int i = 0; i < STRIP_VALUES / codebook.entry_bytes; i += SHORTS)
+        set_indices(codebook, lookups, i,
                     (Shorts)bytes_widen(low + i) |
-                        (high_fields(high, high_bits, i) & (uint16_t)(book.count - 256)));
+                        (high_fields(high, high_bits, i) & (uint16_t)(codebook.count - 256)));
     memcpy(lookups->octets, signs, OCTETS);
 }
 
-/* Completes each byte of seven signs. */
+/* Adds to each byte of seven sign bits the eighth, which makes the number of set bits even. */
 INLINE Words eight_signs(Words seven) {
     static const uint8_t parities[16] = {0, 128, 128, 0, 128, 0, 0, 128, 128, 0, 0, 128, 0, 128, 128, 0};
     return seven | bytes_pick(parities, (seven ^ seven >> 4) & LOW_NIBBLES);
 }
 
-/* Each lane holds four times seven signs. */
+/* Spreads each lane's four fields of seven sign bits into four bytes of eight. */
 INLINE Words signs_of_words(Words words) {
     Words pairs = (words & 0x3fff) | (words << 2 & 0x3fff0000);
     return eight_signs(pairs + (pairs & 0x3f803f80));
 }
 
-INLINE Words signed_codes(Codebook book, const uint8_t *prepared, int at, uint8_t offset) {
+/* Returns the codebook's magnitudes with their signs, plus `offset` to make them unsigned for dot_step. */
+INLINE Words signed_codes(Codebook codebook, const uint8_t *prepared, int at, uint8_t offset) {
     const Lookups *lookups = (const Lookups *)prepared;
-    return (Words)((Bytes)bytes_negate(look_up(book, lookups, at), lookups->octets, at) + offset);
+    return (Words)((Bytes)bytes_negate(look_up(codebook, lookups, at), lookups->octets, at) + offset);
 }
 
+/* Returns the block's scale times 2s + 1, for each group scale s. */
 INLINE Floats odd_scales(const uint8_t *strip, Words group_scales) {
     return floats_from_words(2 * group_scales + 1) * splat_half(load_u16(strip));
 }
 
-/* For blocks that end with a nibble for each 16 values. */
+/* Returns the factors of a block that ends with a four-bit scale for each 16 values. */
 INLINE Floats iq2_factors(const uint8_t *strip, size_t block_bytes, int part) {
     Words g = factor_numbers(part);
     return odd_scales(strip, lanes_pick(strip + block_bytes - 16, 8 + g / 2) >> g % 2 * 4 & 15) / 8;
@@ -88,12 +95,12 @@ INLINE Floats iq2_factors(const uint8_t *strip, size_t block_bytes, int part) {
 
 INLINE void prepare_iq3_s(Lookups *lookups, const uint8_t *strip) {
     const BlockIQ3_S *block = (const BlockIQ3_S *)strip;
-    prepare_split(BOOK_IQ3_S, lookups, block->indices, strip + offsetof(BlockIQ3_S, index_bits),
+    prepare_split(CODEBOOK_IQ3_S, lookups, block->indices, strip + offsetof(BlockIQ3_S, index_bits),
                   block->signs);
 }
 
 INLINE Words codes_iq3_s(const uint8_t *prepared, int at) {
-    return signed_codes(BOOK_IQ3_S, prepared, at, 16);
+    return signed_codes(CODEBOOK_IQ3_S, prepared, at, 16);
 }
 
 INLINE Floats factors_iq3_s(const uint8_t *strip, int part) {
@@ -104,7 +111,7 @@ INLINE Floats factors_iq3_s(const uint8_t *strip, int part) {
 INLINE void prepare_iq3_xxs(Lookups *lookups, const uint8_t *strip) {
     UNROLL
     for (int i = 0; i < 2 * OCTETS; i += SHORTS)
-        set_indices(BOOK_IQ3_XXS, lookups, i,
+        set_indices(CODEBOOK_IQ3_XXS, lookups, i,
                     (Shorts)bytes_widen(strip + offsetof(BlockIQ3_XXS, indices) + i));
     UNROLL
     for (int i = 0; i < OCTETS; i += VECTOR_BYTES) {
@@ -114,7 +121,7 @@ INLINE void prepare_iq3_xxs(Lookups *lookups, const uint8_t *strip) {
 }
 
 INLINE Words codes_iq3_xxs(const uint8_t *prepared, int at) {
-    return signed_codes(BOOK_IQ3_XXS, prepared, at, 64);
+    return signed_codes(CODEBOOK_IQ3_XXS, prepared, at, 64);
 }
 
 INLINE Floats factors_iq3_xxs(const uint8_t *strip, int part) {
@@ -125,12 +132,12 @@ INLINE Floats factors_iq3_xxs(const uint8_t *strip, int part) {
 
 INLINE void prepare_iq2_s(Lookups *lookups, const uint8_t *strip) {
     const BlockIQ2_S *block = (const BlockIQ2_S *)strip;
-    prepare_split(BOOK_IQ2_S, lookups, block->indices, strip + offsetof(BlockIQ2_S, index_pairs),
+    prepare_split(CODEBOOK_IQ2_S, lookups, block->indices, strip + offsetof(BlockIQ2_S, index_pairs),
                   block->signs);
 }
 
 INLINE Words codes_iq2_s(const uint8_t *prepared, int at) {
-    return signed_codes(BOOK_IQ2_S, prepared, at, 64);
+    return signed_codes(CODEBOOK_IQ2_S, prepared, at, 64);
 }
 
 INLINE Floats factors_iq2_s(const uint8_t *strip, int part) {
@@ -141,13 +148,13 @@ INLINE void prepare_iq2_xs(Lookups *lookups, const uint8_t *strip) {
     UNROLL
     for (int i = 0; i < OCTETS; i += SHORTS) {
         Shorts entries = (Shorts)words_load(strip + offsetof(BlockIQ2_XS, entries) + 2 * i);
-        set_indices(BOOK_IQ2_XS, lookups, i, entries & 511);
+        set_indices(CODEBOOK_IQ2_XS, lookups, i, entries & 511);
         set_low_bytes(lookups, i, (Shorts)eight_signs((Words)(entries >> 9)));
     }
 }
 
 INLINE Words codes_iq2_xs(const uint8_t *prepared, int at) {
-    return signed_codes(BOOK_IQ2_XS, prepared, at, 64);
+    return signed_codes(CODEBOOK_IQ2_XS, prepared, at, 64);
 }
 
 INLINE Floats factors_iq2_xs(const uint8_t *strip, int part) {
@@ -158,9 +165,10 @@ INLINE void prepare_iq2_xxs(Lookups *lookups, const uint8_t *strip) {
     UNROLL
     for (int i = 0; i < OCTETS; i += SHORTS) {
         const uint8_t *groups = strip + offsetof(BlockIQ2_XXS, groups) + 2 * i;
-        Words words = words_load(groups), n = (Words)lane_numbers();
+        Words words = words_load(groups);
+        Words n = (Words)lane_numbers();
         /* Each index byte of a group moves to the low byte of a lane of its own. */
-        set_indices(BOOK_IQ2_XXS, lookups, i,
+        set_indices(CODEBOOK_IQ2_XXS, lookups, i,
                     (Shorts)bytes_shuffle(words, n / 2 % 2 * 0x080008 + n % 2 * 0x020002 + 0x80018000));
         HalfWords signs = __builtin_convertvector((Longs)signs_of_words(words) >> 32, HalfWords);
         memcpy(lookups->octets + i, &signs, sizeof signs);
@@ -168,7 +176,7 @@ INLINE void prepare_iq2_xxs(Lookups *lookups, const uint8_t *strip) {
 }
 
 INLINE Words codes_iq2_xxs(const uint8_t *prepared, int at) {
-    return signed_codes(BOOK_IQ2_XXS, prepared, at, 64);
+    return signed_codes(CODEBOOK_IQ2_XXS, prepared, at, 64);
 }
 
 INLINE Floats factors_iq2_xxs(const uint8_t *strip, int part) {
@@ -177,12 +185,13 @@ INLINE Floats factors_iq2_xxs(const uint8_t *strip, int part) {
     return with_offset(odd_scales(strip, words >> 28), 0.125f, 64);
 }
 
-/* The codes count eighths, from -32. */
+/* The codes are in eighths, plus 32. An entry's byte is its value plus 1, so 8 times that byte needs 24 more,
+ * and then 1 more or less for the shift: 25 or 23. */
 INLINE void prepare_iq1_m(Lookups *lookups, const uint8_t *strip) {
     UNROLL
     for (int i = 0; i < OCTETS; i += SHORTS) {
         Shorts nibbles = high_fields(strip + offsetof(BlockIQ1_M, index_nibbles), 4, i);
-        set_indices(BOOK_IQ1, lookups, i, (Shorts)bytes_widen(strip + i) | (nibbles & 0x700));
+        set_indices(CODEBOOK_IQ1, lookups, i, (Shorts)bytes_widen(strip + i) | (nibbles & 0x700));
         set_low_bytes(lookups, i, 25 - (nibbles >> 10 & 2));
     }
 }
@@ -190,7 +199,7 @@ INLINE void prepare_iq1_m(Lookups *lookups, const uint8_t *strip) {
 INLINE Words codes_iq1_m(const uint8_t *prepared, int at) {
     const Lookups *lookups = (const Lookups *)prepared;
     Words addends = bytes_pick(lookups->octets + at / 128 * 16, run_numbers(at, 8) % 16 * EACH_BYTE);
-    return (look_up(BOOK_IQ1, lookups, at) << 3) + addends;
+    return (look_up(CODEBOOK_IQ1, lookups, at) << 3) + addends;
 }
 
 INLINE Floats factors_iq1_m(const uint8_t *strip, int part) {
@@ -207,17 +216,18 @@ INLINE void prepare_iq1_s(Lookups *lookups, const uint8_t *strip) {
         Shorts words =
             (Shorts)bytes_pick(strip + offsetof(BlockIQ1_S, words), even / 4 * 0x02020202 + 0x01000100);
         Shorts tops = words * shorts_join(0x2000 >> even % 4 * 3, 0x400 >> even % 4 * 3);
-        set_indices(BOOK_IQ1, lookups, i,
+        set_indices(CODEBOOK_IQ1, lookups, i,
                     (Shorts)bytes_widen(strip + offsetof(BlockIQ1_S, indices) + i) | (tops >> 5 & 0x700));
     }
 }
 
 INLINE Words codes_iq1_s(const uint8_t *prepared, int at) {
-    return look_up(BOOK_IQ1, (const Lookups *)prepared, at);
+    return look_up(CODEBOOK_IQ1, (const Lookups *)prepared, at);
 }
 
 INLINE Floats factors_iq1_s(const uint8_t *strip, int part) {
-    Words number = factor_numbers(part), tops = lanes_pick(strip + offsetof(BlockIQ1_S, words), number | 1);
+    Words number = factor_numbers(part);
+    Words tops = lanes_pick(strip + offsetof(BlockIQ1_S, words), number | 1);
     /* The min is 7/8 of the scale, or 9/8 where the values move down. */
     Words eighths = 8 + (((tops >> 6 & 2) - 1) & -(number & 1));
     return odd_scales(strip, tops >> 4 & 7) * (floats_from_words(eighths) / 8);
@@ -225,7 +235,8 @@ INLINE Floats factors_iq1_s(const uint8_t *strip, int part) {
 
 INLINE float dot_row(Prepare *prepare, Format format, const uint8_t *weights, const Strip *input,
                      size_t strips) {
-    /* Each strip is prepared a turn early, since a load from the middle of a wide store waits for it. */
+    /* Each strip is prepared one iteration early, since a load from the middle of a wide store waits for
+     * it. */
     Lookups lookups[2];
     RowSums sums = {0};
     prepare(lookups, weights);

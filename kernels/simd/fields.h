@@ -6,6 +6,7 @@
 
 #define EACH_BYTE 0x01010101u
 
+/* Returns the number of the factor that each lane of vector `part` holds. */
 INLINE Words factor_numbers(int part) {
     return (Words)lane_numbers() + (uint32_t)(part * LANES);
 }
@@ -18,12 +19,12 @@ INLINE Floats splat_half(uint16_t half) {
     return floats_repeat_f16_pair(&(uint32_t){half * 0x10001u});
 }
 
-/* A lane takes one byte. */
+/* Each lane takes the byte sixteen[index], extended with zeros. */
 INLINE Words lanes_pick(const uint8_t *sixteen, Words index) {
     return bytes_pick(sixteen, index | 0x80808000);
 }
 
-/* Makes (scale, min) of (scale, scale), where the codes exceed their values by `offset`. */
+/* Turns pairs of (scale, scale) into gain * (scale, min), for codes that exceed their values by `offset`. */
 INLINE Floats with_offset(Floats scales, float gain, int offset) {
     return scales * (floats_from_ints(1 + (lane_numbers() & 1) * (offset - 1)) * gain);
 }

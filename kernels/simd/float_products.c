@@ -1,15 +1,22 @@
-/* Products of F32, F16, BF16 and FP8 weights, all in float32. The two shapes are those of the quantised
- * products. */
+/* Products of F32, F16, BF16 and FP8 weights, all in float32. As with the quantised types, `stream` reads the
+ * rows in place for a few tokens, and `gemm` transposes them into panels for many. */
 #include "kernels/simd/vector.h"
 
-enum { PANEL_VECTORS = 2, PANEL_ROWS = PANEL_VECTORS * LANES, PANEL_COLUMNS = 4096 / PANEL_ROWS, CHAINS = 4 };
+enum {
+    PANEL_VECTORS = 2,
+    PANEL_ROWS = PANEL_VECTORS * LANES,
+    PANEL_COLUMNS = 4096 / PANEL_ROWS, /* a panel is 16 KiB, which fits the first-level cache */
+    CHAINS = 4, /* independent sums in a dot product, which hide the latency of a multiply-add */
+};
 
 typedef Floats PanelColumn[PANEL_VECTORS];
 
 _Static_assert(PANEL_COLUMNS * sizeof(PanelColumn) <= TILE_WORKSPACE_BYTES, "a panel fits the workspace");
 
 INLINE size_t weight_bytes(WeightType type) {
-    return type == TYPE_F32 ? 4 : type == TYPE_FP8 ? 1 : 2;
+    if (type == TYPE_F32)
+        return 4;
+    return type == TYPE_FP8 ? 1 : 2;
 }
 
 /* E4M3 numbers become halves that are FP8_GAIN times too small. */
@@ -21,7 +28,8 @@ INLINE Words halves_from_fp8(const uint8_t *from) {
     return shifted + ((shifted + 0x00800080) & 0x40004000);
 }
 
-/* A conversion takes two vectors' worth of bytes, so this also reads those before `column`, if any. */
+/* halves_from_fp8 reads 2 * LANES bytes. So as not to read past the row's end, this takes the extra ones from
+ * before `column`, or pads if there are none. */
 INLINE Floats load_fp8(const uint8_t *row, size_t column) {
     Words halves;
     if (column > 0) {
@@ -44,13 +52,14 @@ INLINE float fp8_scale(const Matrix *matrix, size_t row, size_t column) {
 
 INLINE Floats load_weights(WeightType type, const uint8_t *row, size_t column) {
     const uint8_t *from = row + column * weight_bytes(type);
-    return type == TYPE_F32   ? floats_load(from)
-           : type == TYPE_FP8 ? load_fp8(row, column)
-           : type == TYPE_F16 ? floats_load_f16(from)
-                              : floats_load_bf16(from);
+    if (type == TYPE_F32)
+        return floats_load(from);
+    if (type == TYPE_FP8)
+        return load_fp8(row, column);
+    return type == TYPE_F16 ? floats_load_f16(from) : floats_load_bf16(from);
 }
 
-/* Lanes past the row's end are zero. */
+/* Loads a vector that may reach past the row's end. Those lanes are zero. */
 static Floats load_last_weights(const Matrix *matrix, const uint8_t *row, size_t column) {
     uint8_t padded[VECTOR_BYTES] = {0};
     size_t bytes = weight_bytes(matrix->type);
@@ -58,8 +67,9 @@ static Floats load_last_weights(const Matrix *matrix, const uint8_t *row, size_t
     return load_weights(matrix->type, padded, 0);
 }
 
-/* A few tokens meet a row together, so that each weight is converted once. Each token has sums of its own, in
- * the order that it would have alone. AVX2 has half as many registers as the other levels. */
+/* This many tokens are multiplied by a row together, so that each weight is converted once. Each token has
+ * sums of its own, added in the order that it would have alone. AVX2 takes fewer tokens because it has half
+ * as many registers as the other levels. */
 enum { STREAM_TOKENS = LANES == 8 ? 3 : 4 };
 
 INLINE void dot_row(WeightType type, int tokens, const Matrix *matrix, const uint8_t *row,
@@ -67,7 +77,8 @@ INLINE void dot_row(WeightType type, int tokens, const Matrix *matrix, const uin
     Floats sums[STREAM_TOKENS][CHAINS];
     FOR_BLOCK (t, tokens, i, CHAINS)
         sums[t][i] = (Floats){0};
-    size_t at = 0, columns = matrix->columns;
+    size_t at = 0;
+    size_t columns = matrix->columns;
     for (; at + CHAINS * LANES <= columns; at += CHAINS * LANES) {
         UNROLL
         for (size_t line = 0; line < CHAINS * LANES * weight_bytes(type); line += CACHE_LINE)
@@ -114,7 +125,8 @@ INLINE void dot_fp8_row(int tokens, const Matrix *matrix, size_t number, const f
     enum { LONG_SHIFT = 7, LONG_SPAN = 1 << LONG_SHIFT, SHORT_SPAN = 1 << LEAST_COLUMN_SHIFT };
     const uint8_t *row = matrix_row(matrix, number);
     Floats sums[STREAM_TOKENS] = {0};
-    size_t at = 0, columns = matrix->columns;
+    size_t at = 0;
+    size_t columns = matrix->columns;
     for (; matrix->scaling.column_shift >= LONG_SHIFT && at + LONG_SPAN <= columns; at += LONG_SPAN)
         add_fp8_span(tokens, sums, row, inputs, at, LONG_SPAN, fp8_scale(matrix, number, at));
     for (; at + SHORT_SPAN <= columns; at += SHORT_SPAN)
@@ -148,9 +160,10 @@ INLINE void stream_tokens(WeightType type, int tokens, const Tile *tile, size_t 
 }
 
 INLINE void stream(WeightType type, const Tile *tile) {
-    for (size_t first = 0, tokens; first < tile->tokens; first += tokens) {
+    for (size_t first = 0; first < tile->tokens;) {
         size_t left = tile->tokens - first;
-        tokens = divide_up(left, divide_up(left, STREAM_TOKENS));
+        /* The tokens are divided evenly among as few groups as can hold them. */
+        size_t tokens = divide_up(left, divide_up(left, STREAM_TOKENS));
         if (tokens == STREAM_TOKENS)
             stream_tokens(type, STREAM_TOKENS, tile, first);
         else if (tokens == 3)
@@ -159,6 +172,7 @@ INLINE void stream(WeightType type, const Tile *tile) {
             stream_tokens(type, 2, tile, first);
         else
             stream_tokens(type, 1, tile, first);
+        first += tokens;
     }
 }
 
@@ -237,7 +251,8 @@ INLINE void multiply_tokens(int tokens, FloatPanel *panel, size_t first) {
 }
 
 static void multiply_panel(FloatPanel *panel) {
-    size_t first = 0, tokens = panel->tile->tokens;
+    size_t first = 0;
+    size_t tokens = panel->tile->tokens;
     for (; first + FLOAT_TOKENS <= tokens; first += FLOAT_TOKENS)
         multiply_tokens(FLOAT_TOKENS, panel, first);
     UNROLL
@@ -253,7 +268,7 @@ INLINE void gemm(WeightType type, const Tile *tile) {
     size_t columns = tile->matrix->columns;
     size_t ticks = divide_up(tile->rows, PANEL_ROWS) * (columns / LANES / 2) *
                    (2 * PANEL_VECTORS + tile->tokens / FLOAT_TOKENS);
-    FloatPanel panel = {tile, .ahead = prefetcher_start(tile->upcoming, tile->upcoming_bytes, ticks)};
+    FloatPanel panel = {.tile = tile, .ahead = prefetcher_start(tile->upcoming, tile->upcoming_bytes, ticks)};
     memset(tile->out, 0, tile->tokens * sizeof *tile->out);
     for (panel.row = 0; panel.row < tile->rows; panel.row += PANEL_ROWS) {
         for (panel.first_column = 0; panel.first_column < columns; panel.first_column += PANEL_COLUMNS) {
@@ -277,7 +292,8 @@ INLINE void gemm(WeightType type, const Tile *tile) {
     }
 FLOAT_TYPES(DEFINE_KERNELS)
 
-/* Converting FP8 costs more, so repeating that stops paying sooner. */
+/* Returns the fewest tokens for which `gemm` beats `stream`, which converts the weights again for every
+ * STREAM_TOKENS tokens. FP8 costs more to convert, so its threshold is lower. */
 static uint32_t gemm_tokens(WeightType type) {
     if (LANES == 16)
         return type == TYPE_FP8 ? 9 : 13;
@@ -286,6 +302,7 @@ static uint32_t gemm_tokens(WeightType type) {
 
 void LEVEL_NAME(fill_float_products)(Kernels *kernels) {
 #define SET_KERNELS(type, name)                                                                              \
-    kernels->products[type] = (ProductKernels){stream_##name, gemm_##name, gemm_tokens(type)};
+    kernels->products[type] =                                                                                \
+        (ProductKernels){.stream = stream_##name, .gemm = gemm_##name, .gemm_tokens = gemm_tokens(type)};
     FLOAT_TYPES(SET_KERNELS)
 }

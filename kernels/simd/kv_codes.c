@@ -13,11 +13,12 @@ INLINE Levels levels_load(int bits) {
     return levels;
 }
 
-/* Each lane's code is in its lowest bits, with anything above it. */
+/* Returns the value of the code in each lane's lowest bits. The higher bits may hold anything. */
 INLINE Floats decode(int bits, const Levels *levels, Words codes) {
     if (bits == 8)
         return floats_from_ints((Ints)(codes << 24) >> 24);
-    Ints code = (Ints)codes & ((1 << bits) - 1), lane = code & (LANES - 1);
+    Ints code = (Ints)codes & ((1 << bits) - 1);
+    Ints lane = code & (LANES - 1);
     Floats found = floats_pick(levels->parts[0], lane);
     UNROLL
     for (int part = 1; part < (1 << bits) / LANES; part++)
@@ -25,7 +26,7 @@ INLINE Floats decode(int bits, const Levels *levels, Words codes) {
     return found;
 }
 
-/* A lane is a token. */
+/* Keys are transposed, so each lane holds a different token. */
 INLINE void unpack_keys_of(int bits, float *out, const AttentionStep *step, size_t first, size_t end) {
     const uint16_t *scales = (const uint16_t *)step->keys + kv_scales_offset(bits, step->key_size) / 2;
     Levels levels = levels_load(bits);
@@ -34,7 +35,9 @@ INLINE void unpack_keys_of(int bits, float *out, const AttentionStep *step, size
             const uint32_t *words = (const uint32_t *)step->keys + run * bits * KV_PAGE_TOKENS + token;
             Floats scale = floats_load_f16(scales + (bits == 8 ? run * KV_PAGE_TOKENS : 0) + token);
             FOR_BLOCK (half, 2, within, KV_RUN / 2) {
-                int i = half * KV_RUN / 2 + within, word = i * bits / 32, shift = i * bits % 32;
+                int i = half * KV_RUN / 2 + within;
+                int word = i * bits / 32;
+                int shift = i * bits % 32;
                 Words codes = words_load(words + word * KV_PAGE_TOKENS) >> shift;
                 if (shift + bits > 32)
                     codes |= words_load(words + (word + 1) * KV_PAGE_TOKENS) << (32 - shift);
@@ -44,8 +47,8 @@ INLINE void unpack_keys_of(int bits, float *out, const AttentionStep *step, size
     }
 }
 
-/* Codes `at` to at + LANES of a run. Eight codes take `bits` bytes; the page's scales follow the last
- * of them, so there are always four to read. */
+/* Returns codes `at` to at + LANES of a run, one in the low bits of each lane. Eight codes take only `bits`
+ * bytes, but loading four is safe, because the page's scales follow its last codes. */
 INLINE Words spread_codes(int bits, const uint8_t *run, int at) {
     Words codes = words_splat(load_u32(run + at / 8 * bits));
     if (LANES > 8)
@@ -76,12 +79,16 @@ INLINE void unpack_values_of(int bits, float *out, const AttentionStep *step, si
     }
 }
 
-/* Gives each number of bits a loop of its own. */
+/* Calls the function with `bits` as a constant, so that each number of bits gets an unrolled loop. */
 #define WITH_CONSTANT_BITS(function, bits, ...)                                                              \
-    ((bits) == 8   ? function(8, __VA_ARGS__)                                                                \
-     : (bits) == 4 ? function(4, __VA_ARGS__)                                                                \
-     : (bits) == 3 ? function(3, __VA_ARGS__)                                                                \
-                   : function(2, __VA_ARGS__))
+    do {                                                                                                     \
+        switch (bits) {                                                                                      \
+        case 8: function(8, __VA_ARGS__); break;                                                             \
+        case 4: function(4, __VA_ARGS__); break;                                                             \
+        case 3: function(3, __VA_ARGS__); break;                                                             \
+        default: function(2, __VA_ARGS__);                                                                   \
+        }                                                                                                    \
+    } while (0)
 
 void LEVEL_NAME(unpack_keys)(float *out, const AttentionStep *step, size_t first, size_t end) {
     WITH_CONSTANT_BITS(unpack_keys_of, kv_key_bits(step->type), out, step, first, end);
@@ -91,16 +98,20 @@ void LEVEL_NAME(unpack_values)(float *out, const AttentionStep *step, size_t fir
     WITH_CONSTANT_BITS(unpack_values_of, kv_value_bits(step->type), out, step, first, end);
 }
 
-/* A lane is a width. The codebook is symmetric, so its upper half is enough. */
+/* Computes KvFit with a different width in each lane. The codebook is symmetric, so it is enough to fit the
+ * values' magnitudes to its upper half. */
 INLINE Floats fit_widths(int bits, Floats widths, const float *values, size_t size) {
     int count = (1 << bits) / 2;
     const float *levels = kv_levels(bits) + count;
-    Floats bounds[KV_MAX_LEVELS / 2], agreement = {0}, squares = {0};
+    Floats bounds[KV_MAX_LEVELS / 2];
+    Floats agreement = {0};
+    Floats squares = {0};
     UNROLL
     for (int code = 1; code < count; code++)
         bounds[code] = widths * kv_boundary(levels, code);
     for (size_t i = 0; i < size; i++) {
-        Floats magnitude = floats_splat(fabsf(values[i])), level = floats_splat(levels[0]);
+        Floats magnitude = floats_splat(fabsf(values[i]));
+        Floats level = floats_splat(levels[0]);
         UNROLL
         for (int code = 1; code < count; code++)
             level = floats_select(magnitude > bounds[code], floats_splat(levels[code]), level);
@@ -114,9 +125,12 @@ void LEVEL_NAME(fit_levels)(float fits[KV_WIDTHS], const float widths[KV_WIDTHS]
                             int bits, size_t size) {
     for (int w = 0; w < KV_WIDTHS; w += LANES) {
         Floats some = floats_load(widths + w);
-        floats_store(fits + w, bits == 4   ? fit_widths(4, some, values, size)
-                               : bits == 3 ? fit_widths(3, some, values, size)
-                                           : fit_widths(2, some, values, size));
+        if (bits == 4)
+            floats_store(fits + w, fit_widths(4, some, values, size));
+        else if (bits == 3)
+            floats_store(fits + w, fit_widths(3, some, values, size));
+        else
+            floats_store(fits + w, fit_widths(2, some, values, size));
     }
 }
 
@@ -131,6 +145,7 @@ void LEVEL_NAME(hadamard)(float *x, const uint32_t *signs, size_t count, bool un
     if (!undo)
         flip_signs(x, signs, count);
     Floats factor = floats_splat(1 / sqrtf((float)count));
+    /* The first stages of butterflies pair lanes within a vector; the later ones pair whole vectors. */
     for (size_t i = 0; i < count; i += LANES) {
         Floats v = floats_load(x + i) * factor;
         UNROLL
@@ -143,7 +158,8 @@ void LEVEL_NAME(hadamard)(float *x, const uint32_t *signs, size_t count, bool un
     for (size_t span = LANES; span < count; span *= 2) {
         for (size_t first = 0; first < count; first += 2 * span) {
             for (size_t i = first; i < first + span; i += LANES) {
-                Floats a = floats_load(x + i), b = floats_load(x + i + span);
+                Floats a = floats_load(x + i);
+                Floats b = floats_load(x + i + span);
                 floats_store(x + i, a + b);
                 floats_store(x + i + span, a - b);
             }

@@ -1,10 +1,12 @@
-/* One level's part of the table, and the loops that measure what its instructions can do. */
+/* Fills in one CPU level's kernels, and has the loops that measure that level's peak rates. */
 #include "kernels/simd/vector.h"
 
+/* Independent sums keep every multiplier busy despite its latency. Twelve fit in AVX2's registers. */
 enum { CHAINS = 12 };
 
 static uint64_t float_ceiling(uint64_t rounds) {
-    Floats sums[CHAINS] = {0}, x = floats_splat(0.5f);
+    Floats sums[CHAINS] = {0};
+    Floats x = floats_splat(0.5f);
     for (uint64_t round = 0; round < rounds; round++) {
         UNROLL
         for (int i = 0; i < CHAINS; i++) {
@@ -46,5 +48,6 @@ void LEVEL_NAME(kernels_fill)(Kernels *kernels) {
     LEVEL_NAME(fill_quantised_products)(kernels);
     LEVEL_NAME(fill_recurrent)(kernels);
     LEVEL_NAME(fill_rows)(kernels);
-    kernels->ceilings = (Ceilings){float_ceiling, integer_ceiling, read_ceiling};
+    kernels->ceilings =
+        (Ceilings){.floats = float_ceiling, .integers = integer_ceiling, .read = read_ceiling};
 }

@@ -1,4 +1,4 @@
-/* Nibbles that stand for uneven levels, as codes that dot_step takes. */
+/* Turns the nibbles of FP4 and IQ4, whose levels are unevenly spaced, into codes that dot_step takes. */
 #ifndef KERNELS_SIMD_NIBBLE_LEVELS_H
 #define KERNELS_SIMD_NIBBLE_LEVELS_H
 

@@ -1,5 +1,8 @@
+/* Packs and multiplies the panels that panel.h describes. Only the packing differs from type to type. */
 #include "kernels/simd/panel.h"
 
+/* A panel has as many strips as fit the first-level cache. AVX-512's strips have twice as many rows as
+ * AVX2's. */
 enum { PANEL_STRIPS = LANES == 16 ? 2 : 4 };
 
 _Static_assert(PANEL_STRIPS * sizeof(PanelStrip) <= TILE_WORKSPACE_BYTES, "a panel fits the workspace");
@@ -18,14 +21,18 @@ void LEVEL_NAME(transpose_into_panel)(PanelStrip *panel, int v, Words (*blocks)[
     }
 }
 
+/* Returns whether each scale is followed by a min that must be subtracted. Signed 8-bit codes need none. */
 INLINE bool has_paired_mins(int bits, BlockShape shape) {
     return !has_sixteens(shape) && (bits < 8 || BYTE_CODE_OFFSET != 0 || shape == SHAPE_BIASED);
 }
 
-/* The integer dot products of group `g`. */
+/* Computes the integer dot products of group `g`. A quad is the four codes that one lane holds. */
 INLINE void dot_group(int bits, BlockShape shape, int tokens, Ints dots[][PANEL_VECTORS],
                       const PanelStrip *panel, const Strip *const *inputs, size_t g) {
-    int quads = has_sixteens(shape) ? 4 : 8, run = dot_run(bits) < quads ? dot_run(bits) : quads;
+    int quads = has_sixteens(shape) ? 4 : 8;
+    int run = dot_run(bits) < quads ? dot_run(bits) : quads;
+    /* SHAPE_SIXTEENS starts from the correction for its codes' offset, which is twice as large with 7
+     * bits. */
     FOR_BLOCK (t, tokens, v, PANEL_VECTORS)
         dots[t][v] =
             (Ints)words_splat(shape == SHAPE_SIXTEENS ? inputs[t]->offsets[g] : 0) * (bits == 7 ? 2 : 1);
@@ -109,7 +116,9 @@ INLINE void multiply_tokens(int bits, BlockShape shape, int tokens, Panel *panel
 }
 
 INLINE void multiply_panel(int bits, BlockShape shape, Panel *panel) {
-    for (size_t first = 0, left = panel->tile->tokens; left;) {
+    size_t first = 0;
+    size_t left = panel->tile->tokens;
+    while (left > 0) {
         size_t tokens = block_size(left, CODE_TOKENS);
         if (tokens == CODE_TOKENS)
             multiply_tokens(bits, shape, CODE_TOKENS, panel, first);
@@ -143,8 +152,8 @@ CODINGS(DEFINE_MULTIPLY)
 typedef void Multiply(Panel *panel);
 
 static Multiply *multiply_for(int bits, BlockShape shape) {
-    /* Where partials cannot overflow the bits hardly matter, and the variants that this leaves unreachable
-     * are never compiled. */
+    /* Where partial sums cannot overflow, the number of bits makes no difference, so these types share the
+     * 4-bit kernels. The compiler drops the variants that this leaves unreachable. */
     if (PARTIALS_ARE_SUMS && has_paired_mins(bits, shape))
         return is_narrow(shape) ? multiply_4_SHAPE_NARROW : multiply_4_SHAPE_WIDE;
 #define PICK_MULTIPLY(these_bits, this_shape)                                                                \
@@ -163,12 +172,14 @@ static void pack_panel(Panel *panel, const PanelPacker *packer) {
     for (int v = 0; v < PANEL_VECTORS; v++) {
         /* Lanes past the last row repeat it. */
         const uint8_t *rows[LANES];
-        size_t numbers[LANES], offset = panel->first_strip * strip_bytes;
+        size_t numbers[LANES];
+        size_t offset = panel->first_strip * strip_bytes;
         for (int r = 0; r < LANES; r++) {
             numbers[r] = tile->first_row + min_u64(panel->row + v * LANES + r, tile->rows - 1);
             rows[r] = matrix_row(tile->matrix, numbers[r]) + offset;
         }
         for (size_t s = 0; s < panel->strips; s++, offset += strip_bytes) {
+            /* A row that ends inside this strip is read from a padded copy. */
             for (int r = 0; offset + strip_bytes > row_bytes && r < LANES; r++)
                 rows[r] = pad_strip(padded[r], rows[r], row_bytes - offset);
             prefetcher_tick(&panel->ahead);
@@ -187,7 +198,7 @@ void LEVEL_NAME(multiply_in_panels)(const Tile *tile, const PanelPacker *packer)
     size_t strips = divide_up(tile->matrix->columns, STRIP_VALUES);
     size_t ticks = divide_up(tile->rows, PANEL_ROWS) * strips *
                    (PANEL_VECTORS + 4 * divide_up(tile->tokens, CODE_TOKENS));
-    Panel panel = {tile, .ahead = prefetcher_start(tile->upcoming, tile->upcoming_bytes, ticks)};
+    Panel panel = {.tile = tile, .ahead = prefetcher_start(tile->upcoming, tile->upcoming_bytes, ticks)};
     memset(tile->out, 0, tile->tokens * sizeof *tile->out);
     for (panel.row = 0; panel.row < tile->rows; panel.row += PANEL_ROWS) {
         for (panel.first_strip = 0; panel.first_strip < strips; panel.first_strip += PANEL_STRIPS) {

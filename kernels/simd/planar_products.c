@@ -12,7 +12,8 @@
 enum {
     GROUPS = 8, /* of 32 codes, in a strip */
     GROUPS_PER_LOAD = LANES < 8 ? LANES : 8,
-    SCALES_AHEAD = STREAM_AHEAD / 8,
+    SCALES_AHEAD =
+        STREAM_AHEAD / 8, /* scales are read more slowly than codes, so they are prefetched less far */
     /* A strip's scales are loaded as whole vectors, which reach this far. */
     SCALES_REACH = 64,
 };
@@ -42,17 +43,20 @@ INLINE Floats load_scales(ScaleType type, const uint8_t *from) {
     return type == SCALE_F16 ? floats_load_f16(from) : floats_load(from);
 }
 
-/* What stays the same for a whole matrix. */
+/* The facts about a matrix's planes that are the same for every row. */
 typedef struct {
     ScaleType type;
-    uint32_t shift; /* from a group of 32 to its scale */
-    size_t scale_bytes, groups;
-    const uint8_t *ends[PLANE_COUNT];
+    uint32_t shift; /* a group's number, shifted right by this, is the number of its scale */
+    size_t scale_bytes;
+    size_t groups;                    /* of 32 codes, in a row */
+    const uint8_t *ends[PLANE_COUNT]; /* just past each plane's last byte */
 } PlaneReader;
 
 INLINE PlaneReader reader_of(WeightType type, const Matrix *matrix) {
     Scaling scaling = matrix->scaling;
-    PlaneReader reader = {scaling.type, scaling.column_shift - LEAST_COLUMN_SHIFT, scale_bytes(scaling.type),
+    PlaneReader reader = {.type = scaling.type,
+                          .shift = scaling.column_shift - LEAST_COLUMN_SHIFT,
+                          .scale_bytes = scale_bytes(scaling.type),
                           .groups = matrix->columns / 32};
     size_t row_bytes = (((reader.groups - 1) >> reader.shift) + 1) * reader.scale_bytes;
     reader.ends[PLANE_CODES] =
@@ -76,37 +80,42 @@ INLINE ScaleRow scale_row(WeightType type, const Matrix *matrix, size_t row) {
                                        : NULL};
 }
 
-/* Loads may run on into the next rows, but where they would leave the plane, they take a copy. */
-INLINE const uint8_t *within(uint8_t padded[MAX_STRIP_BYTES], const uint8_t *from, size_t reach,
-                             const uint8_t *end) {
-    return end - from >= (ptrdiff_t)reach ? from
-                                          : pad_strip(padded, from, from < end ? (size_t)(end - from) : 0);
+/* Returns an address from which `reach` bytes can be loaded. A load may run on into the next rows, but one
+ * that would pass the plane's `end` gets a zero-padded copy. */
+INLINE const uint8_t *safe_to_load(uint8_t padded[MAX_STRIP_BYTES], const uint8_t *from, size_t reach,
+                                   const uint8_t *end) {
+    if (end - from >= (ptrdiff_t)reach)
+        return from;
+    return pad_strip(padded, from, from < end ? (size_t)(end - from) : 0);
 }
 
-/* Factors past the row's end are zero. */
+/* Loads a strip's (scale, min) pairs. Those past the row's end are zero. `careful` must be set for rows so
+ * near the end of a plane that a whole vector might leave it. */
 INLINE void load_factors(WeightType type, const PlaneReader *reader, ScaleRow row, size_t strip, bool careful,
                          Floats factors[FACTORS / LANES]) {
     Ints odd = -(lane_numbers() & 1);
     UNROLL
     for (int first = 0; first < GROUPS; first += GROUPS_PER_LOAD) {
-        size_t group = strip * GROUPS + first,
-               offset = (min_u64(group, reader->groups - 1) >> reader->shift) * reader->scale_bytes;
+        size_t group = strip * GROUPS + first;
+        size_t offset = (min_u64(group, reader->groups - 1) >> reader->shift) * reader->scale_bytes;
         uint8_t padded[MAX_STRIP_BYTES];
         const uint8_t *from = row.scales + offset;
         Floats scales = load_scales(
-            reader->type, careful ? within(padded, from, SCALES_REACH, reader->ends[PLANE_SCALES]) : from);
+            reader->type,
+            careful ? safe_to_load(padded, from, SCALES_REACH, reader->ends[PLANE_SCALES]) : from);
         Floats mins = {0};
         if (has_biases(type)) {
             from = row.biases + offset;
-            mins =
-                -load_scales(reader->type,
-                             careful ? within(padded, from, SCALES_REACH, reader->ends[PLANE_BIASES]) : from);
+            mins = -load_scales(reader->type,
+                                careful ? safe_to_load(padded, from, SCALES_REACH, reader->ends[PLANE_BIASES])
+                                        : from);
         }
         if (type == TYPE_AFFINE8 && BYTE_CODE_OFFSET == 0)
             mins -= scales * 128;
         UNROLL
         for (int i = 0; i < 2 * GROUPS_PER_LOAD / LANES; i++) {
-            Ints groups = (lane_numbers() + i * LANES) / 2, index = groups >> reader->shift;
+            Ints groups = (lane_numbers() + i * LANES) / 2;
+            Ints index = groups >> reader->shift;
             Floats pairs = floats_pick(scales, index);
             if (has_biases(type))
                 pairs = floats_select(odd, floats_pick(mins, index), pairs);
@@ -136,7 +145,7 @@ INLINE float stream_row(Format format, const PlaneReader *reader, const uint8_t 
         load_factors(format.type, reader, row, s, careful, factors);
         uint8_t padded[MAX_STRIP_BYTES];
         if (careful)
-            strip = within(padded, strip, format.strip_bytes, reader->ends[PLANE_CODES]);
+            strip = safe_to_load(padded, strip, format.strip_bytes, reader->ends[PLANE_CODES]);
         stream_strip(format, &sums, strip, factors, input + s);
     }
     return stream_total(format, &sums);
@@ -175,10 +184,10 @@ INLINE void pack_planes(WeightType type, PanelStrip *panel, int v, const Matrix 
 
 #define DEFINE_KERNELS(type, name, bytes, bits, shape, codes)                                                \
     static void stream_##name(const Tile *tile) {                                                            \
-        stream_planes((Format){type, bytes, bits, shape, codes, NULL}, tile);                                \
+        stream_planes(FORMAT(type, bytes, bits, shape, codes, NULL), tile);                                  \
     }                                                                                                        \
     static void pack_##name(PanelStrip *panel, int v, const uint8_t *const rows[LANES]) {                    \
-        pack_by_rows((Format){type, bytes, bits, shape, codes, NULL}, panel, v, rows);                       \
+        pack_by_rows(FORMAT(type, bytes, bits, shape, codes, NULL), panel, v, rows);                         \
     }                                                                                                        \
     static void pack_planes_##name(PanelStrip *panel, int v, const Matrix *matrix, const size_t rows[LANES], \
                                    size_t strip) {                                                           \
@@ -186,7 +195,7 @@ INLINE void pack_planes(WeightType type, PanelStrip *panel, int v, const Matrix 
     }                                                                                                        \
     static void gemm_##name(const Tile *tile) {                                                              \
         LEVEL_NAME(multiply_in_panels)                                                                       \
-        (tile, &(PanelPacker){bytes, bits, shape, pack_##name, pack_planes_##name});                         \
+        (tile, &PANEL_PACKER(bytes, bits, shape, pack_##name, pack_planes_##name));                          \
     }
 PLANAR_TYPES(DEFINE_KERNELS)
 

@@ -5,7 +5,8 @@
 
 #include "kernels/simd/unpack.h"
 
-/* Where weights may fill an unsigned byte, a high nibble stays put and its scale shrinks instead. */
+/* Where dot_step takes unsigned bytes, a high nibble is not shifted down. Its code is then 16 times too
+ * large, and its scale is divided to match. */
 enum { HIGH_NIBBLE_GAIN = BYTE_CODE_OFFSET ? 16 : 1 };
 
 INLINE Words high_nibbles(Words bytes) {
@@ -32,7 +33,8 @@ INLINE Floats floats_from_byte(Words words, int byte) {
 INLINE void pack_q4_k_directly(PanelStrip *panel, int v, const uint8_t *const rows[LANES]) {
     Words block[LANES];
     load_transposed(block, rows, 0);
-    Floats scale = floats_from_low_halves(block[0]), min_scale = floats_from_low_halves(block[0] >> 16);
+    Floats scale = floats_from_low_halves(block[0]);
+    Floats min_scale = floats_from_low_halves(block[0] >> 16);
     Floats high_scale = scale * (1.f / HIGH_NIBBLE_GAIN);
     Words scales[2] = {block[1] & 0x3f3f3f3f, (block[3] & LOW_NIBBLES) | (block[1] >> 2 & 0x30303030)};
     Words mins[2] = {block[2] & 0x3f3f3f3f, (block[3] >> 4 & LOW_NIBBLES) | (block[2] >> 2 & 0x30303030)};
@@ -54,14 +56,15 @@ INLINE void pack_q4_k_directly(PanelStrip *panel, int v, const uint8_t *const ro
 }
 
 #if defined(LEVEL_AVX512)
-/* A strip's codes, so ordered that each quarter of a vector keeps to one pair of groups. */
+/* A strip's activation codes, reordered so that each quarter of a vector belongs to one pair of groups. */
 typedef struct {
     int8_t codes[4][4][16];
 } RegroupedStrip;
 
 enum { MAX_REGROUPED_COLUMNS = TILE_WORKSPACE_BYTES / sizeof(RegroupedStrip) * STRIP_VALUES };
 
-/* Rows that share the loads of the input, and the final sums across lanes. */
+/* This many rows are multiplied together. They share the loads of the input, and the final sums across
+ * lanes. */
 enum { REGROUPED_ROWS = 4 };
 
 typedef struct {
@@ -70,10 +73,12 @@ typedef struct {
 
 INLINE void add_block(NibbleSums *sums, const BlockQ4_K *block, const Words codes[4], Floats groups) {
     Floats factors = factors_q4_k((const uint8_t *)block, 0) * groups;
-    __m512i front = _mm512_loadu_si512(block->nibbles), back = _mm512_loadu_si512(block->nibbles + 64);
+    __m512i front = _mm512_loadu_si512(block->nibbles);
+    __m512i back = _mm512_loadu_si512(block->nibbles + 64);
     Words halves[2] = {(Words)_mm512_shuffle_i32x4(front, back, 0x88),
                        (Words)_mm512_shuffle_i32x4(front, back, 0xdd)};
-    Ints low = {0}, high = {0};
+    Ints low = {0};
+    Ints high = {0};
     UNROLL
     for (int i = 0; i < 2; i++) {
         low = dot_step(low, halves[i] & LOW_NIBBLES, codes[i], 4);
@@ -85,7 +90,8 @@ INLINE void add_block(NibbleSums *sums, const BlockQ4_K *block, const Words code
 }
 
 INLINE void store_totals(float out[REGROUPED_ROWS], const NibbleSums sums[REGROUPED_ROWS]) {
-    __m512i rows[REGROUPED_ROWS], pairs[2];
+    __m512i rows[REGROUPED_ROWS];
+    __m512i pairs[2];
     UNROLL
     for (int r = 0; r < REGROUPED_ROWS; r++) {
         Floats sum = floats_fma(sums[r].high, floats_splat(1.f / HIGH_NIBBLE_GAIN), sums[r].low);
@@ -108,7 +114,8 @@ INLINE void dot_q4_k_regrouped(float out[REGROUPED_ROWS], const BlockQ4_K *const
     enum { STEP_BYTES = REGROUPED_ROWS * sizeof(BlockQ4_K) };
     NibbleSums sums[REGROUPED_ROWS] = {0};
     for (size_t s = 0; s < strips; s++) {
-        /* In the order of memory, which the hardware's prefetcher follows. */
+        /* The rows are prefetched in the order of their addresses, which the hardware's prefetcher
+         * follows. */
         UNROLL
         for (size_t line = 0; line < STEP_BYTES; line += CACHE_LINE)
             prefetch_near(rows[0], STREAM_AHEAD + s * STEP_BYTES + line);

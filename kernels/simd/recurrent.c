@@ -1,13 +1,15 @@
 /* The kernels of recurrent layers.
  *
- * The columns of a delta state are independent, so a narrow band of them is copied to the workspace, where it
- * stays in L1 for a block of tokens. One sweep over the band finishes a token and makes the next one's
- * recall, k'S. That is four multiplications for each value of the state: no more than the form of the rule
- * that is made of matrix products takes. */
+ * The columns of a delta rule's state S are independent, so a narrow band of them is copied to the workspace,
+ * where it stays in the first-level cache for a block of tokens. One sweep over the band updates it for a
+ * token, computes that token's output, and computes the next token's "recall", k'S. That takes four
+ * multiplications for each value of the state, which is no more than the rule takes when it is rewritten as
+ * matrix products. */
 #include <math.h>
 
 #include "kernels/simd/vector.h"
 
+/* A band has BAND columns. A block has as many tokens as have BLOCK_VALUES key values between them. */
 enum { BAND = 32, BAND_VECTORS = BAND / LANES, BLOCK_VALUES = 4096 };
 
 /* A smaller decay counts as 0, which keeps subnormal numbers and their slow arithmetic out of the sweep. */
@@ -15,8 +17,9 @@ enum { BAND = 32, BAND_VECTORS = BAND / LANES, BLOCK_VALUES = 4096 };
 
 /* Each array has a row of key_size, rounded up to whole bands, for each token of a block. */
 typedef struct {
-    float queries[BLOCK_VALUES], keys[BLOCK_VALUES], kept[BLOCK_VALUES];
-    float kept_keys[BLOCK_VALUES]; /* the product of those two */
+    float queries[BLOCK_VALUES], keys[BLOCK_VALUES];
+    float kept[BLOCK_VALUES];      /* the factor by which each row of the state decays */
+    float kept_keys[BLOCK_VALUES]; /* kept * keys */
     float band[MAX_DELTA_HEAD_SIZE][BAND];
     float strengths[BLOCK_VALUES / BAND];
 } Workspace;
@@ -43,7 +46,9 @@ static float dot(const float *a, const float *b, size_t count) {
 
 /* max(x, 0) + log(1 + u), where u = exp(-|x|) and the logarithm is 2 atanh(u / (2 + u)). */
 INLINE Floats softplus(Floats x) {
-    Floats u = floats_exp(floats_min(x, -x)), z = u / (2 + u), series = {0};
+    Floats u = floats_exp(floats_min(x, -x));
+    Floats z = u / (2 + u);
+    Floats series = {0};
     UNROLL
     for (int term = 6; term >= 0; term--)
         series = floats_fma(series, z * z, floats_splat(2 / (float)(2 * term + 1)));
@@ -57,7 +62,8 @@ INLINE Floats share_kept(Floats decay, float rate) {
 
 static void prepare_token(const DeltaHead *head, size_t token, Workspace *work, size_t start) {
     size_t size = head->keys.columns;
-    const float *query = delta_row(head->queries, token), *key = delta_row(head->keys, token);
+    const float *query = delta_row(head->queries, token);
+    const float *key = delta_row(head->keys, token);
     const float *decays = delta_row(head->decays, token);
     float query_scale = 1 / sqrtf((dot(query, query, size) + UNIT_LENGTH_EPSILON) * (float)size);
     float key_scale = 1 / sqrtf(dot(key, key, size) + UNIT_LENGTH_EPSILON);
@@ -76,7 +82,7 @@ static void prepare_token(const DeltaHead *head, size_t token, Workspace *work, 
     }
 }
 
-/* Vector `v` of a band's row, of which only `width` values exist. */
+/* Loads vector `v` of a band's row. Only `width` values of the row exist, and the rest read as zeros. */
 INLINE Floats band_load(const float *row, int v, size_t width) {
     size_t at = (size_t)v * LANES;
     return at < width ? floats_load_some(row + at, width - at) : (Floats){0};
@@ -102,21 +108,27 @@ INLINE void open_band(const DeltaHead *head, Workspace *work, size_t column, siz
     }
 }
 
-/* The last token of a block leaves the band in the state, and recalls nothing. */
+/* Applies one token to the band. The last token of a block writes the band back to the state, and computes no
+ * recall. */
 INLINE void sweep(const DeltaHead *head, Workspace *work, size_t token, size_t column, size_t width,
                   bool last, Floats *recalled) {
-    size_t key_size = head->keys.columns, step = round_up(key_size, BAND), start = token * step;
-    Floats change[BAND_VECTORS], out[BAND_VECTORS];
+    size_t key_size = head->keys.columns;
+    size_t step = round_up(key_size, BAND);
+    size_t start = token * step;
+    Floats change[BAND_VECTORS];
+    Floats out[BAND_VECTORS];
     UNROLL
     for (int v = 0; v < BAND_VECTORS; v++) {
         Floats value = band_load(delta_row(head->values, token) + column, v, width);
         change[v] = work->strengths[token] * (value - recalled[v]);
-        out[v] = recalled[v] = (Floats){0};
+        recalled[v] = (Floats){0};
+        out[v] = (Floats){0};
     }
     float *after = head->after + column;
     size_t value_size = head->values.columns;
     for (size_t i = 0; i < key_size; i++) {
-        Floats kept = floats_splat(work->kept[start + i]), key = floats_splat(work->keys[start + i]);
+        Floats kept = floats_splat(work->kept[start + i]);
+        Floats key = floats_splat(work->keys[start + i]);
         Floats query = floats_splat(work->queries[start + i]);
         UNROLL
         for (int v = 0; v < BAND_VECTORS; v++) {
@@ -159,8 +171,9 @@ static void run_block(const DeltaHead *head) {
 /* Bands walk a state in strides, which the processor's own prefetcher follows badly. */
 static void prefetch_states(const DeltaHead *head) {
     size_t count = (size_t)head->keys.columns * head->values.columns;
-    for (size_t at = 0; head->before && head->before != head->after && at < count;
-         at += CACHE_LINE / sizeof(float)) {
+    if (!head->before || head->before == head->after)
+        return;
+    for (size_t at = 0; at < count; at += CACHE_LINE / sizeof(float)) {
         __builtin_prefetch(head->before + at, 0, 2);
         __builtin_prefetch(head->after + at, 1, 2);
     }
@@ -176,5 +189,5 @@ static void delta_rule(const DeltaHead *head) {
 }
 
 void LEVEL_NAME(fill_recurrent)(Kernels *kernels) {
-    kernels->recurrent = (RecurrentKernels){convolve, delta_rule, dot};
+    kernels->recurrent = (RecurrentKernels){.convolve = convolve, .delta_rule = delta_rule, .dot = dot};
 }

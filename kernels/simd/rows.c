@@ -3,7 +3,8 @@
 
 #include "kernels/simd/vector.h"
 
-/* As integers, magnitudes keep their order and NaNs come above infinity. */
+/* Compares the floats' bits as integers. Magnitudes keep their order that way, and a NaN beats infinity, so
+ * it is not lost. */
 INLINE float largest_magnitude(const float *in, int count) {
     Ints largest = {0};
     for (int at = 0; at < count; at += LANES)
@@ -11,13 +12,15 @@ INLINE float largest_magnitude(const float *in, int count) {
     return float_from_bits((uint32_t)ints_largest(largest));
 }
 
+/* Encodes STRIP_VALUES values, with a scale for each `span` of them. */
 INLINE void encode_strip(Strip *out, const float *in, int span) {
     float inverses[8];
     for (int at = 0; at < STRIP_VALUES; at += span) {
         float largest = largest_magnitude(in + at, span);
         bool usable = isfinite(largest) && largest >= SMALLEST_ENCODED;
+        float unusable_scale = isfinite(largest) ? 0 : NAN;
         for (int g = at / 32; g < (at + span) / 32; g++) {
-            out->groups[g].scale = usable ? largest / 127 : isfinite(largest) ? 0 : NAN;
+            out->groups[g].scale = usable ? largest / 127 : unusable_scale;
             inverses[g] = usable ? 127 / largest : 0;
         }
     }
@@ -36,7 +39,8 @@ INLINE void encode_strip(Strip *out, const float *in, int span) {
     }
     for (int g = 0; g < 8; g++) {
         const int32_t *q = quads + 8 * g;
-        int32_t first = q[0] + q[1] + q[2] + q[3], second = q[4] + q[5] + q[6] + q[7];
+        int32_t first = q[0] + q[1] + q[2] + q[3];
+        int32_t second = q[4] + q[5] + q[6] + q[7];
         out->offsets[2 * g] = -STRIP_CODE_OFFSET * first;
         out->offsets[2 * g + 1] = -STRIP_CODE_OFFSET * second;
         out->groups[g].sum = out->groups[g].scale * (float)(first + second);
@@ -49,7 +53,8 @@ static void encode(Strip *out, const float *in, size_t count, Encoding encoding)
         const float *values = in + at;
         if (count - at < STRIP_VALUES) {
             memset(padded, 0, sizeof padded);
-            values = memcpy(padded, values, (count - at) * sizeof *in);
+            memcpy(padded, values, (count - at) * sizeof *in);
+            values = padded;
         }
         if (encoding == ENCODING_WIDE)
             encode_strip(out, values, STRIP_VALUES);
@@ -69,7 +74,9 @@ static void to_halves(uint16_t *out, const float *in, size_t count) {
 /* The normal distribution function, from erfc as Abramowitz and Stegun give it in 7.1.26. */
 INLINE Floats normal_below(Floats x) {
     static const float terms[] = {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
-    Floats z = (Floats)((Words)x & 0x7fffffff) * (float)M_SQRT1_2, t = 1 / (1 + 0.3275911f * z), sum = {0};
+    Floats z = (Floats)((Words)x & 0x7fffffff) * (float)M_SQRT1_2;
+    Floats t = 1 / (1 + 0.3275911f * z);
+    Floats sum = {0};
     UNROLL
     for (size_t i = 0; i < COUNT_OF(terms); i++)
         sum = (sum + terms[i]) * t;
@@ -102,6 +109,7 @@ static void soft_cap(float *x, float limit, size_t count) {
     for (size_t at = 0; at < count; at += LANES) {
         Floats value = floats_load_some(x + at, count - at);
         Floats capped = limit - 2 * limit / (1 + floats_exp(value * (2 / limit)));
+        /* Adding 0 * value gives NaN where the value is not finite. */
         floats_store_some(x + at, floats_fma(value, (Floats){0}, capped), count - at);
     }
 }
@@ -123,9 +131,10 @@ static void rms_norm(float *out, const float *in, const float *weight, size_t co
 static void rotate_halves(float *x, const float *angles, size_t pairs) {
     for (size_t at = 0; at < pairs; at += LANES) {
         size_t left = pairs - at;
-        Floats a = floats_load_some(x + at, left), b = floats_load_some(x + pairs + at, left);
-        Floats cosine = floats_load_some(angles + at, left),
-               sine = floats_load_some(angles + pairs + at, left);
+        Floats a = floats_load_some(x + at, left);
+        Floats b = floats_load_some(x + pairs + at, left);
+        Floats cosine = floats_load_some(angles + at, left);
+        Floats sine = floats_load_some(angles + pairs + at, left);
         floats_store_some(x + at, a * cosine - b * sine, left);
         floats_store_some(x + pairs + at, a * sine + b * cosine, left);
     }

@@ -1,4 +1,5 @@
-/* Quantised products for few tokens: columns stay in the lanes, and each row is walked as it lies. */
+/* Quantised products for few tokens. Each row of weights is read in place, with consecutive columns in the
+ * lanes, and is summed across the lanes at its end. */
 #ifndef KERNELS_SIMD_STREAM_H
 #define KERNELS_SIMD_STREAM_H
 
@@ -16,12 +17,22 @@ typedef struct {
     Floats (*factors)(const uint8_t *strip, int part);
 } Format;
 
-/* Where a row ends inside a strip, the rest is made of zeroed blocks, whose values are zero. */
+#define FORMAT(weight_type, bytes, code_bits, block_shape, read_codes, read_factors)                         \
+    ((Format){.type = (weight_type),                                                                         \
+              .strip_bytes = (bytes),                                                                        \
+              .bits = (code_bits),                                                                           \
+              .shape = (block_shape),                                                                        \
+              .codes = (read_codes),                                                                         \
+              .factors = (read_factors)})
+
+/* Copies the part of a strip that a row has, and fills the rest with zeroed blocks, whose values are zero. */
 static inline const uint8_t *pad_strip(uint8_t padded[MAX_STRIP_BYTES], const uint8_t *strip, size_t bytes) {
     memset(padded, 0, MAX_STRIP_BYTES);
     return memcpy(padded, strip, bytes);
 }
 
+/* The running sums of one row. Products alternate between two sums, so that one multiply-add need not wait
+ * for the last. The corrections are the terms of the weights' mins, which stream_total subtracts. */
 typedef struct {
     Floats products[2], corrections;
 } RowSums;
@@ -44,7 +55,8 @@ INLINE void stream_strip(Format format, RowSums *sums, const uint8_t *weights, c
             sums->corrections += factors[part];
         }
     }
-    /* Where a vector of codes has one scale, a load from memory spreads it and spares a shuffle. */
+    /* Where a vector of codes has only one scale, a broadcast from memory saves a shuffle. The empty asm
+     * makes the compiler put the factors in memory. */
     bool one_scale = VECTOR_BYTES <= (has_sixteens(format.shape) ? 16 : 32);
     if (one_scale)
         __asm__("" : "+m"(factors));
@@ -61,7 +73,8 @@ INLINE void stream_strip(Format format, RowSums *sums, const uint8_t *weights, c
 }
 
 INLINE float stream_total(Format format, const RowSums *sums) {
-    /* The inputs' offsets stand for a min of STRIP_CODE_OFFSET. */
+    /* The inputs' offsets already include a factor of -STRIP_CODE_OFFSET, which is divided out here. In the
+     * other shapes the odd lanes hold min * sum, and are subtracted. */
     float mins = format.shape == SHAPE_SIXTEENS ? (float)(1 << (format.bits - 1)) : 1;
     Floats weights = has_sixteens(format.shape) ? floats_splat(mins / STRIP_CODE_OFFSET)
                                                 : floats_from_ints(-(lane_numbers() & 1));

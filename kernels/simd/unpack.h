@@ -1,5 +1,8 @@
-/* Each quantised type as vectors. A type says how a strip of 256 weights becomes codes and sixteen
- * factors; the products are written once over that. */
+/* Unpacks the commonest quantised types into vectors, and defines the terms that all types use.
+ *
+ * Weights are handled a strip of 256 at a time. A type says how a strip becomes integer "codes" and float
+ * "factors", which are its scales and mins. The products in stream.h and panel.h are written once in those
+ * terms. */
 #ifndef KERNELS_SIMD_UNPACK_H
 #define KERNELS_SIMD_UNPACK_H
 
@@ -36,7 +39,9 @@ INLINE int factor_vectors(BlockShape shape) {
     return (shape == SHAPE_SIXTEENS_WITH_MINS ? 2 : 1) * FACTORS / LANES;
 }
 
-/* The type, its name here, the bytes of a strip, the bits of a code, and its shape. Each has
+/* Each row has the type, its name here, the bytes of a strip, the bits of a code, and its shape. Each type
+ * has two functions:
+ *
  *   Words codes_NAME(strip, at)        the codes from `at` on, as dot_step takes them
  *   Floats factors_NAME(strip, part)   the factors from part * LANES on */
 #define QUANTISED_TYPES(X)                                                                                   \
@@ -47,7 +52,8 @@ INLINE int factor_vectors(BlockShape shape) {
     X(TYPE_Q5_K, q5_k, sizeof(BlockQ5_K), 5, SHAPE_WIDE)                                                     \
     X(TYPE_Q6_K, q6_k, sizeof(BlockQ6_K), 6, SHAPE_SIXTEENS)
 
-/* For each lane of the codes from `at` on, the number of its run of `run` codes. */
+/* Cuts the strip into runs of `run` codes, and returns the number of the run that each lane belongs to, in
+ * the vector of codes from `at` on. */
 INLINE Words run_numbers(int at, uint32_t run) {
     return ((Words)lane_numbers() * 4 + (uint32_t)at) / run;
 }
@@ -61,13 +67,15 @@ INLINE Words high_code_bits(Words bytes, Words from, uint32_t mask) {
 #endif
 }
 
+/* Returns the codes of blocks of 32 whose 16 bytes hold the first half in their low nibbles. */
 INLINE Words block_nibbles(const uint8_t *first, size_t block_bytes, int at) {
     return bytes_of_doubled_runs(first, block_bytes, at) >> (run_numbers(at, 16) % 2 * 4) & LOW_NIBBLES;
 }
 
-/* For blocks that start with their scale, and whose codes exceed their values by `offset`. */
+/* Returns the factors of blocks that start with their scale, and whose codes exceed their values by
+ * `offset`. */
 INLINE Floats block_factors(const uint8_t *strip, size_t block_bytes, int part, int offset) {
-    /* Gathered in scalar registers, whose units have nothing else to do. */
+    /* The scales are gathered in scalar registers, whose units are otherwise idle. */
     uint64_t fours[2] = {0};
     FOR_BLOCK (four, 2, i, 4)
         fours[four] |= (uint64_t)load_u16(strip + (4 * four + i) * block_bytes) << 16 * i;
@@ -119,7 +127,8 @@ INLINE Floats factors_q4_k(const uint8_t *strip, int part) {
     static const uint32_t shifts[FACTORS] = {0, 0, 0, 0, 0, 0, 0, 0, 0, 4, 0, 4, 0, 4, 0, 4};
     static const uint32_t masks[FACTORS] = {63, 63, 63, 63, 63, 63, 63, 63, 15, 15, 15, 15, 15, 15, 15, 15};
     int first = part * LANES;
-    Words six = bytes_pick(strip, words_load(picks + first)), mask = words_load(masks + first);
+    Words six = bytes_pick(strip, words_load(picks + first));
+    Words mask = words_load(masks + first);
     if (first + LANES <= 8)
         six &= mask;
     else

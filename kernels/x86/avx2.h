@@ -121,7 +121,7 @@ INLINE Words bytes_of_doubled_runs(const uint8_t *from, size_t stride, int at) {
     return (Words)_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)(from + at / 32 * stride)));
 }
 
-/* Byte i keeps bit i of the word, where it lies in its byte. */
+/* Byte i of the result keeps only bit i of the word, which stays at position i % 8. */
 INLINE __m256i own_bits(uint32_t word) {
     const Words source = {0, 0, 0x01010101, 0x01010101, 0x02020202, 0x02020202, 0x03030303, 0x03030303};
     return _mm256_shuffle_epi8((__m256i)words_splat(word), (__m256i)source) &
@@ -152,7 +152,7 @@ INLINE Words bytes_widen(const void *from) {
     return (Words)_mm256_cvtepu8_epi16(_mm_loadu_si128(from));
 }
 
-/* The two pieces, again and again; or the one, if it has 8 bytes. */
+/* Repeats 64 bits across the vector: one piece of 8 bytes, or two of 4. */
 INLINE __m256i gather_64(const void *const *pieces, int size) {
     if (size == 8)
         return _mm256_broadcastq_epi64(_mm_loadl_epi64(pieces[0]));
@@ -172,15 +172,18 @@ INLINE Words bytes_gather(const void *const *pieces, int size) {
 /* A partial is 16-bit sums. The multiply wants one side unsigned, so 8-bit weights hand their signs to
  * the inputs, which are never -128. */
 INLINE Ints dot_step(Ints partial, Words weights, Words inputs, int bits) {
-    __m256i w = (__m256i)weights, x = (__m256i)inputs;
+    __m256i w = (__m256i)weights;
+    __m256i x = (__m256i)inputs;
     if (bits == 8)
         return (Ints)_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w));
     return (Ints)_mm256_add_epi16((__m256i)partial, _mm256_maddubs_epi16(w, x));
 }
 
-/* steps * 2 * 127 * the largest weight stays below 2^15. */
+/* A partial must not overflow: steps * 2 * 127 * the largest weight stays below 2^15. */
 INLINE int dot_run(int bits) {
-    return bits <= 4 ? 8 : bits >= 7 ? 1 : 128 >> bits;
+    if (bits <= 4)
+        return 8;
+    return bits >= 7 ? 1 : 128 >> bits;
 }
 
 INLINE Ints dot_finish(Ints partial) {

@@ -152,7 +152,7 @@ INLINE Words bytes_widen(const void *from) {
     return (Words)_mm512_cvtepu8_epi16(_mm256_loadu_si256(from));
 }
 
-/* Four pieces, again and again. */
+/* Repeats four pieces across the vector. */
 INLINE __m512i gather_four(const void *const *pieces, int size) {
     __m512i v = size == 8 ? _mm512_set1_epi64((long long)load_u64(pieces[0]))
                           : _mm512_set1_epi32((int)load_u32(pieces[0]));
