@@ -26,7 +26,8 @@ typedef struct {
     uint32_t rows, columns, stride;
 } Buffer;
 
-/* A buffer without memory, an absent one or one that is only being measured, has parts without memory. */
+/* Returns the address of the float at index `value`, or NULL if the buffer has no memory. Optional buffers
+ * have none, and neither have buffers while scratch is only being measured. */
 static inline DeviceMemory *buffer_at(Buffer buffer, size_t value) {
     return buffer.memory ? (DeviceMemory *)((char *)buffer.memory + value * sizeof(float)) : NULL;
 }
@@ -43,9 +44,12 @@ static inline Buffer buffer_columns(Buffer buffer, size_t first, size_t count) {
     return buffer;
 }
 
-/* A buffer with no gaps between its rows, seen as shorter rows: one for each head, say. */
+/* Views a buffer that has no gaps between its rows as shorter rows, such as one for each head. */
 static inline Buffer buffer_split(Buffer buffer, uint32_t columns) {
-    return (Buffer){buffer.memory, buffer.rows * (buffer.columns / columns), columns, columns};
+    buffer.rows *= buffer.columns / columns;
+    buffer.columns = columns;
+    buffer.stride = columns;
+    return buffer;
 }
 
 /* The input of matrix products. The device keeps re-encoded (8-bit) copies of its rows in
@@ -72,8 +76,12 @@ typedef struct {
     float offset;
 } Activation;
 
-/* out[i] = weights . input[row i] + bias, for each of out's rows; with a gate, that under the activation
- * of gate . input[row i] + gate_bias. Row i is input_rows[i], or first_row + i without a list. */
+/* One matrix product. For each row i of `out`, with x the input row input_rows[i], or first_row + i if there
+ * is no list:
+ *
+ *     without a gate   out[i] = weights . x + bias
+ *     with a gate      the same, gated by (gate . x + gate_bias) as `activation` says
+ */
 typedef struct {
     const Matrix *weights;
     const Matrix *gate;     /* optional; may have another type than `weights` */
@@ -85,6 +93,7 @@ typedef struct {
     Buffer out;
 } Product;
 
+/* RoPE rotates value i together with value i + n/2 (NeoX style), or value 2i with value 2i + 1. */
 typedef enum { ROPE_HALVES, ROPE_NEIGHBOURS } RopePairing;
 
 enum { KV_PAGE_TOKENS = 64, MAX_HEAD_SIZE = 640 };
@@ -99,7 +108,8 @@ typedef struct {
     bool scattered; /* only sparse attention reads it, so a layout that keeps each token together may pay */
 } KvCache;
 
-/* Of one token as kv_export writes it: all heads' keys, then all heads' values, in the cache's type. */
+/* Returns the bytes that kv_export writes for one token: all heads' keys, then all heads' values, in the
+ * cache's type. */
 static inline size_t kv_token_bytes(const KvCache *cache) {
     size_t value_bytes = cache->latent ? 0 : kv_row_bytes(kv_value_bits(cache->type), cache->value_size);
     return cache->heads * (kv_row_bytes(kv_key_bits(cache->type), cache->key_size) + value_bytes);
@@ -121,15 +131,17 @@ typedef struct {
     void (*download)(Device *device, float *to, Buffer from);
     Status (*wait)(Device *device);
 
-    /* Forgets the encodings: call it before the first product, and when encoded rows have changed. */
+    /* Discards the operand's encoded copies. Call it before the first product, and whenever its rows
+     * change. */
     void (*reset_operand)(Device *device, const Operand *operand);
-    /* Any number of products of one input, whose work is shared out together. */
+    /* Computes any number of products of one input, and shares out their work together. */
     void (*multiply)(Device *device, const Operand *input, const Product *products, size_t count);
-    /* The same for weights of one plane that have a row for each input value. A gate is the same matrix,
-     * whose even columns then gate its odd ones. NULL where a device lacks it; the CPU has it. */
+    /* Computes one product whose weights are stored transposed, with a row for each input value, in a type of
+     * one plane. If there is a gate, it is the same matrix: its even columns gate its odd ones. NULL where a
+     * device lacks this; the CPU has it. */
     void (*multiply_transposed)(Device *device, Buffer input, const Product *product);
 
-    /* The two do not overlap. */
+    /* `to` and `from` must not overlap. */
     void (*copy)(Device *device, Buffer to, Buffer from);
     /* Normalises each run of weight.columns values: a whole row, or one head. A weight with no memory
      * is all ones. `out` may be `in`. */
@@ -143,8 +155,8 @@ typedef struct {
     void (*soft_cap)(Device *device, Buffer x, float limit);
     /* x += factor * addend */
     void (*add)(Device *device, Buffer x, Buffer addend, float factor);
-    /* Multiplies each run of x.columns / gates.columns values by the sigmoid of its gate. `gates` may be `x`.
-     */
+    /* Multiplies each run of x.columns / gates.columns values by the sigmoid of its gate. `gates` may be
+     * `x`. */
     void (*sigmoid_gate)(Device *device, Buffer x, Buffer gates);
     /* out[t] = the sum over j < per_row, in that order, of parts[part_rows[t * per_row + j]]. The list is
      * host memory. */

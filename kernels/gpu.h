@@ -29,12 +29,12 @@ typedef struct {
     bool unified; /* its memory is the host's RAM, as on a Jetson or a DGX Spark */
 } GpuCard;
 
-/* Each runs in order; neither waits for the other unless told to. The device's operations, and its `wait`,
- * concern the first. */
+/* The GPU's two queues (CUDA streams). Each runs in order, and neither waits for the other unless told to.
+ * The device's operations and its `wait` use GPU_COMPUTE. */
 typedef enum { GPU_COMPUTE, GPU_COPY, GPU_QUEUE_COUNT } GpuQueue;
 
-/* A point in a queue, reached when all that was queued before it is done. It needs no freeing and stays
- * valid. A zeroed one has been reached. */
+/* A point in a queue, like a CUDA event. It is reached when all that was queued before it is done. A mark
+ * needs no freeing and stays valid. A zeroed mark counts as reached. */
 typedef struct {
     uint64_t number;
     GpuQueue queue;
@@ -46,9 +46,10 @@ typedef struct Gpu Gpu;
  * counts as reached, and each `wait` and `wait_for` reports it. */
 typedef struct {
     Status (*free_bytes)(Gpu *gpu, uint64_t *bytes);
-    /* Aligned to 256 bytes, with arbitrary contents. After STATUS_NO_MEMORY the GPU works as before. */
+    /* The memory is aligned to 256 bytes, and has arbitrary contents. After STATUS_NO_MEMORY the GPU works as
+     * before. */
     Status (*allocate)(Gpu *gpu, size_t bytes, DeviceMemory **memory);
-    /* Waits for both queues. Takes NULL. */
+    /* Waits for both queues, and then frees the memory. Accepts NULL. */
     void (*release)(Gpu *gpu, DeviceMemory *memory);
     /* Locks whole pages of host memory, which makes copies faster and asynchronous. After STATUS_NO_MEMORY
      * the GPU works as before. A copy may leave or enter a pinned range only at a multiple of `pin_step`. */
@@ -67,7 +68,8 @@ typedef struct {
     void (*hold_until)(Gpu *gpu, GpuQueue queue, GpuMark mark);
     bool (*reached)(Gpu *gpu, GpuMark mark);
     Status (*wait_for)(Gpu *gpu, GpuMark mark);
-    /* By the GPU's clock, between two marks that were reached. 0 if a thousand marks have followed either. */
+    /* Returns the time between two reached marks by the GPU's clock, or 0 if a thousand later marks have been
+     * made since either. */
     double (*seconds_between)(Gpu *gpu, GpuMark first, GpuMark last);
 
     bool (*has_weight_type)(WeightType type);
@@ -79,11 +81,11 @@ struct Gpu {
     const GpuOps *ops;
     GpuCard card;
     size_t pin_step;              /* RAM is pinned in pieces that start at multiples of this address */
-    uint64_t bytes_in, bytes_out; /* that have crossed the bus, the operations' own included */
+    uint64_t bytes_in, bytes_out; /* copied to and from the GPU so far, by operations too */
 };
 
-/* STATUS_UNSUPPORTED: this build has no CUDA. STATUS_NOT_FOUND: there is no driver, no GPU of that number,
- * or it is too old. The message says which. */
+/* Describes GPU `number`. Returns STATUS_UNSUPPORTED if this build has no CUDA, and STATUS_NOT_FOUND if there
+ * is no driver, no such GPU, or it is too old. The message says which. */
 Status gpu_find(uint32_t number, GpuCard *card);
 /* Fails as gpu_find does. It loads every kernel, so that none takes memory later. The GPU also takes its own
  * working memory here: 2 MiB of VRAM and 256 KiB more for each multiprocessor, and 2 MiB of pinned RAM. */

@@ -14,13 +14,13 @@ enum { MAX_TAPS = 16, MAX_DELTA_HEADS = 128, MAX_DELTA_HEAD_SIZE = 256 };
 typedef struct {
     Buffer weights; /* taps x channels */
     uint32_t dilation;
-    bool silu; /* is applied to the sum */
+    bool silu; /* whether SiLU is applied to the sum */
     /* The latest (taps - 1) * dilation rows of input, oldest first. Without memory, `before` is zeros. */
     Buffer before, after;
 } Convolution;
 
-/* Each value head has a state S of key_size x value_size. For each token, with q and k scaled to unit
- * length (1e-6 is added to the sum of squares):
+/* The gated delta rule. Each value head has a state S of key_size x value_size. For each token, with q and k
+ * scaled to unit length (1e-6 is added to the sum of squares):
  *
  *     row i of S *= exp(rate * softplus(decay[i] + decay_bias[i]))
  *     S += sigmoid(strength) * k (v - k'S)'
@@ -29,7 +29,8 @@ typedef struct {
 typedef struct {
     uint32_t key_heads, value_heads; /* the second is a multiple of the first */
     uint32_t key_size, value_size;
-    /* Value head h uses key head h % key_heads. Otherwise consecutive value heads share one. */
+    /* If set, value head h uses key head h % key_heads. Otherwise consecutive value heads share a key
+     * head. */
     bool tiled;
     Buffer queries, keys; /* tokens x (key_heads * key_size) */
     Buffer values;        /* tokens x (value_heads * value_size) */
@@ -49,7 +50,8 @@ struct RecurrentOps {
     void (*convolve)(Device *device, Buffer out, Buffer in, const Convolution *convolution);
     /* out: tokens x (value_heads * value_size), overlapping no input */
     void (*delta_rule)(Device *device, Buffer out, const DeltaRule *rule);
-    /* As rms_norm in place, and then multiplies each value by the activation of its own in `gates`. */
+    /* Applies rms_norm in place, and then multiplies each value by the activation of the matching value of
+     * `gates`. */
     void (*gated_norm)(Device *device, Buffer x, Buffer weight, float epsilon, Buffer gates, NormGate gate);
     /* Cuts the rows of `a` and `b` into out.columns runs of n values. With d the dot product of two runs
      * over sqrt(n), out = sign(d) * sqrt(max(|d|, 1e-6)). */

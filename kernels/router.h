@@ -23,14 +23,14 @@ typedef struct {
 
 enum { MAX_TOP_K = 24, MAX_RANKED = 32, MAX_EXPERTS = 1 << 15, MAX_GROUPS = 256 };
 
-/* The best `count` experts, best first, ties going to the lower id. `merits` receives a value for each
- * expert. False if a logit or a bias is not finite. */
+/* Writes the best `count` experts to `ranked`, best first, with ties going to the lower id. `merits` receives
+ * a value for each expert. Returns false if a logit or a bias is not finite. */
 bool router_rank(const Router *router, const float *logits, float *merits, uint32_t count, uint16_t *ranked);
-/* A token's row of the table, in its order. False if it names an expert that does not exist. */
+/* Copies a token's top_k experts from the router's table. Returns false if one of them does not exist. */
 bool router_look_up(const Router *router, int32_t token, uint16_t *chosen);
-/* The weights of the first top_k of `chosen`. False if one is not finite. */
+/* Computes the weights of the first top_k experts of `chosen`. Returns false if one is not finite. */
 bool router_weigh(const Router *router, const float *logits, const uint16_t *chosen, float *weights);
-/* From 0 to 1: how near an expert came to one that ranks above it. */
+/* Returns how near `expert` came to `better`, which ranks above it: 1 for a tie, and down to 0. */
 float router_nearness(const Router *router, const float *logits, const float *merits, uint16_t expert,
                       uint16_t better);
 

@@ -31,7 +31,7 @@ typedef struct {
 
 enum { POOLING_ROWS = 3 };
 
-/* Some of a cache's entries for each query. */
+/* Says which of a cache's entries each query attends to. */
 typedef struct {
     const KvCache *cache;
     uint32_t ratio;
@@ -78,12 +78,13 @@ struct SparseOps {
      * `weights` (memory NULL), all are 1. queries: tokens x (heads * key_size); weights: tokens x heads */
     void (*choose)(Device *device, Buffer chosen, Buffer queries, Buffer weights, const KvCache *keys,
                    uint32_t position, uint32_t ratio);
-    /* As `attend`, with one softmax over all the sets. `out` may be `queries` if they have one shape. */
+    /* Works like DeviceOps.attend, with one softmax over all the sets. `out` may be `queries` if they have
+     * the same shape. */
     void (*attend)(Device *device, Buffer out, Buffer queries, const SparseSpan *span);
     /* Subtracts each row's mean. */
     void (*centre)(Device *device, Buffer x);
 
-    /* In place. */
+    /* Turns each row of logits into weights, in place. */
     void (*weigh_streams)(Device *device, Buffer logits, const StreamWeighing *weighing);
     /* A row of `in` is n streams of `width` values, and a row of `out` is m, both at most MAX_STREAMS.
      * Stream k of out = (or with `add`, +=) the sum over j of weights[j * m + k] * stream j of in. Without

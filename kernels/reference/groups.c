@@ -10,6 +10,9 @@ static float half_value(Half half) {
     return float_from_half(load_u16(&half));
 }
 
+/* Each unpack_TYPE function fills `group` with the sixteen weights of a block that start at index * GROUP.
+ * kernels/types/blocks.h describes the layouts. */
+
 static void unpack_q8_0(const void *data, int index, Group *group) {
     const BlockQ8_0 *block = data;
     group->scale = half_value(block->scale);
@@ -57,15 +60,16 @@ static void unpack_q5_k(const void *data, int index, Group *group) {
 
 static void unpack_q6_k(const void *data, int index, Group *group) {
     const BlockQ6_K *block = data;
-    int half = index / 8, at = index % 8 * GROUP;
-    const uint8_t *low = block->nibbles + half * 64 + at % 64,
-                  *high = block->high_pairs + half * 32 + at % 32;
+    int half = index / 8;
+    int at = index % 8 * GROUP;
+    const uint8_t *low = block->nibbles + half * 64 + at % 64;
+    const uint8_t *high = block->high_pairs + half * 32 + at % 32;
     group->scale = half_value(block->scale) * (float)block->group_scales[index];
     for (int i = 0; i < GROUP; i++)
         group->codes[i] = ((low[i] >> at / 64 * 4) & 15) + ((high[i] >> at / 32 * 2) & 3) * 16 - 32;
 }
 
-/* Field `index` of an array of fields whose size divides 8, lowest bits first. */
+/* Returns field `index` of a packed array, lowest bits first. `bits` divides 8. */
 static int field(const uint8_t *bytes, int bits, int index) {
     return bytes[index * bits / 8] >> index * bits % 8 & ((1 << bits) - 1);
 }
@@ -87,6 +91,7 @@ static void unpack_q5_1(const void *data, int index, Group *group) {
             field(block->nibbles + i, 4, index) + field(block->high_bits, 1, index * GROUP + i) * 16;
 }
 
+/* Returns the low two bits of code `at` of a Q2_K or Q3_K block. */
 static int k_pair(const uint8_t *pairs, int at) {
     return field(pairs + at / 128 * 32 + at % 32, 2, at / 32 % 4);
 }
@@ -129,7 +134,8 @@ static void unpack_iq4_nl(const void *data, int index, Group *group) {
 
 static void unpack_iq4_xs(const void *data, int index, Group *group) {
     const BlockIQ4_XS *block = data;
-    int g = index / 2, scale = field(block->group_nibbles, 4, g) + field(block->group_pairs, 2, g) * 16;
+    int g = index / 2;
+    int scale = field(block->group_nibbles, 4, g) + field(block->group_pairs, 2, g) * 16;
     group->scale = half_value(block->scale) * (float)(scale - 32);
     look_up_nibbles(iq4_levels, block->nibbles + g * 16, index % 2, group);
 }
@@ -138,6 +144,7 @@ static float odd_scale(Half scale, uint32_t group_scale) {
     return half_value(scale) * (float)(2 * group_scale + 1);
 }
 
+/* Completes seven sign bits with the eighth, which makes the number of set bits even. */
 static uint32_t eight_signs(uint32_t seven) {
     return (seven & 127) | (uint32_t)__builtin_parity(seven & 127) << 7;
 }
@@ -198,7 +205,7 @@ static void unpack_iq2_xxs(const void *data, int index, Group *group) {
                   eight_signs(word >> octet % 4 * 7));
 }
 
-/* The codes count eighths. */
+/* The codes are in eighths, so that the shift of 1/8 up or down is a whole number. */
 static void set_iq1_octet(Group *group, int octet, int entry, bool down) {
     for (int i = 0; i < 8; i++)
         group->codes[octet % 2 * 8 + i] =
@@ -233,6 +240,7 @@ static void (*const unpackers[TYPE_COUNT])(const void *block, int index, Group *
     [TYPE_IQ1_M] = unpack_iq1_m,   [TYPE_IQ1_S] = unpack_iq1_s,
 };
 
+/* Returns the scale or the bias that serves one weight. */
 static float tile_value(const Matrix *matrix, uint32_t plane, size_t row, size_t column) {
     Plane values = matrix->planes[plane];
     return scale_at(matrix->scaling.type, values.data + scaling_row(matrix->scaling, row) * values.row_stride,
@@ -247,7 +255,11 @@ static Group planar_group(const Matrix *matrix, size_t row, uint32_t column) {
         group.min = -tile_value(matrix, PLANE_BIASES, row, column);
     for (int i = 0; i < GROUP; i++) {
         int code = field(codes, type == TYPE_AFFINE8 ? 8 : 4, i);
-        group.codes[i] = type == TYPE_FP4 ? fp4_levels[code] : type == TYPE_INT4 ? code - 8 : code;
+        if (type == TYPE_FP4)
+            code = fp4_levels[code];
+        else if (type == TYPE_INT4)
+            code -= 8;
+        group.codes[i] = code;
     }
     return group;
 }
@@ -263,7 +275,8 @@ Group matrix_group(const Matrix *matrix, size_t row, uint32_t column) {
     return group;
 }
 
-/* Apart from its one NaN, E4M3 is the start of a half's range, 256 times larger. */
+/* Converts by way of a half: the same exponent and mantissa bits in a half give a number 256 times smaller.
+ * Only the NaN needs care. */
 static float float_from_e4m3(uint8_t bits) {
     return (bits & 127) == 127 ? NAN
                                : float_from_half((uint16_t)((bits & 128) << 8 | (bits & 127) << 7)) * 256;
@@ -273,8 +286,7 @@ float matrix_float(const Matrix *matrix, size_t row, size_t column) {
     const uint8_t *values = matrix_row(matrix, row);
     if (matrix->type == TYPE_FP8)
         return float_from_e4m3(values[column]) * tile_value(matrix, PLANE_SCALES, row, column);
-    return scale_at(matrix->type == TYPE_F32   ? SCALE_F32
-                    : matrix->type == TYPE_F16 ? SCALE_F16
-                                               : SCALE_BF16,
-                    values, column);
+    if (matrix->type == TYPE_F32)
+        return scale_at(SCALE_F32, values, column);
+    return scale_at(matrix->type == TYPE_F16 ? SCALE_F16 : SCALE_BF16, values, column);
 }

@@ -1,4 +1,5 @@
-/* What each weight type means. */
+/* Decodes every weight type in plain C. This is the specification that the vector kernels are tested
+ * against. */
 #ifndef KERNELS_REFERENCE_GROUPS_H
 #define KERNELS_REFERENCE_GROUPS_H
 
@@ -12,9 +13,9 @@ typedef struct {
     float scale, min;
 } Group;
 
-/* For types that multiply encoded inputs. `column` is a multiple of GROUP. */
+/* Returns sixteen weights of a type whose encoding is not ENCODING_NONE. `column` is a multiple of GROUP. */
 Group matrix_group(const Matrix *matrix, size_t row, uint32_t column);
-/* For the others. */
+/* Returns one weight of a type whose encoding is ENCODING_NONE. */
 float matrix_float(const Matrix *matrix, size_t row, size_t column);
 
 #endif

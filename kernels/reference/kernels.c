@@ -8,9 +8,10 @@ static float page_float(int bits, const void *data, size_t index) {
     return bits == 32 ? ((const float *)data)[index] : float_from_half(((const uint16_t *)data)[index]);
 }
 
-/* Value i of a row whose words of codes, and whose scales, lie `step` apart. */
+/* Decodes value i of a row whose words of codes, and whose scales, lie `step` apart. */
 static float page_quantised(int bits, const uint32_t *words, const uint16_t *scales, size_t step, size_t i) {
-    size_t word = i * bits / 32, shift = i * bits % 32;
+    size_t word = i * bits / 32;
+    size_t shift = i * bits % 32;
     uint32_t code = words[word * step] >> shift;
     if (shift + bits > 32)
         code |= words[(word + 1) * step] << (32 - shift);
@@ -57,7 +58,8 @@ static float score_key(const AttentionStep *step, size_t row, size_t token) {
 }
 
 static void attend_row(const AttentionStep *step, size_t row) {
-    float *scores = step->scores[row], *out = step->out + row * step->value_size;
+    float *scores = step->scores[row];
+    float *out = step->out + row * step->value_size;
     float maximum = step->maxima[row];
     for (size_t t = step->first[row]; t < step->end[row]; t++) {
         scores[t] = score_key(step, row, t);
@@ -69,7 +71,8 @@ static void attend_row(const AttentionStep *step, size_t row) {
     scale(out, out, decay, step->value_size);
     for (size_t t = step->first[row]; t < step->end[row]; t++) {
         float weight = expf(scores[t] - maximum);
-        /* A score of minus infinity comes from damage, and must not pass for a weight of zero. */
+        /* A score of minus infinity comes from damaged input, and must not pass for a weight of zero.
+         * Multiplying it by 0 makes the sum NaN. */
         step->sums[row] += weight + 0 * scores[t];
         for (size_t i = 0; i < step->value_size; i++)
             out[i] += weight * page_value(step, t, i);
@@ -108,7 +111,8 @@ static void hadamard(float *x, const uint32_t *signs, size_t count, bool undo) {
         for (size_t i = 0; i < count; i++) {
             if (i & span)
                 continue;
-            float a = x[i], b = x[i + span];
+            float a = x[i];
+            float b = x[i + span];
             x[i] = a + b;
             x[i + span] = a - b;
         }
@@ -121,7 +125,8 @@ static void fit_levels(float fits[KV_WIDTHS], const float widths[KV_WIDTHS], con
                        size_t size) {
     const float *levels = kv_levels(bits);
     for (int w = 0; w < KV_WIDTHS; w++) {
-        float agreement = 0, squares = 0;
+        float agreement = 0;
+        float squares = 0;
         for (size_t i = 0; i < size; i++) {
             int code = (1 << bits) / 2;
             while (code + 1 < 1 << bits && fabsf(values[i]) > widths[w] * kv_boundary(levels, code + 1))
@@ -152,9 +157,13 @@ static float gate_function(ActivationFunction function, float g) {
 static void activate(float *out, const float *in, const float *gate, size_t count, Activation activation) {
     float limit = activation.limit != 0 ? activation.limit : INFINITY;
     for (size_t i = 0; i < count; i++) {
-        float x = in[i] > limit ? limit : in[i] < -limit ? -limit : in[i];
-        out[i] =
-            (x + activation.offset) * gate_function(activation.function, gate[i] > limit ? limit : gate[i]);
+        float x = in[i];
+        if (x > limit)
+            x = limit;
+        else if (x < -limit)
+            x = -limit;
+        float g = gate[i] > limit ? limit : gate[i];
+        out[i] = (x + activation.offset) * gate_function(activation.function, g);
     }
 }
 
@@ -174,7 +183,10 @@ static void rms_norm(float *out, const float *in, const float *weight, size_t co
 
 static void rotate_halves(float *x, const float *angles, size_t pairs) {
     for (size_t i = 0; i < pairs; i++) {
-        float a = x[i], b = x[pairs + i], cosine = angles[i], sine = angles[pairs + i];
+        float a = x[i];
+        float b = x[pairs + i];
+        float cosine = angles[i];
+        float sine = angles[pairs + i];
         x[i] = a * cosine - b * sine;
         x[pairs + i] = a * sine + b * cosine;
     }
@@ -198,5 +210,6 @@ void kernels_fill_reference(Kernels *kernels) {
     };
     recurrent_fill_reference(&kernels->recurrent);
     for (WeightType type = 0; type < TYPE_COUNT; type++)
-        kernels->products[type] = (ProductKernels){reference_product, reference_product, 1};
+        kernels->products[type] =
+            (ProductKernels){.stream = reference_product, .gemm = reference_product, .gemm_tokens = 1};
 }

@@ -1,4 +1,4 @@
-/* Products written straight from what each weight type means. */
+/* Matrix products and the encoding of their inputs, in plain C over the decoders of groups.h. */
 #include "kernels/reference/products.h"
 
 #include <math.h>
@@ -20,7 +20,7 @@ void matrix_decode_row(const Matrix *matrix, size_t row, float *values) {
     }
 }
 
-/* Returns the scale. The codes start as zeros. */
+/* Quantises the values that share one scale, and returns that scale. The caller has zeroed the codes. */
 static float encode_span(int8_t *codes, const float *in, size_t count) {
     float largest = 0;
     for (size_t i = 0; i < count; i++) {
@@ -65,7 +65,8 @@ static void add_quantised_group(const Tile *tile, uint32_t r, uint32_t column) {
     for (uint32_t t = 0; t < tile->tokens; t++) {
         const Strip *strip = (const Strip *)tile->inputs[t] + column / STRIP_VALUES;
         const int8_t *codes = strip->codes + at;
-        int dot = 0, sum = strip->offsets[at / GROUP] / -STRIP_CODE_OFFSET;
+        int dot = 0;
+        int sum = strip->offsets[at / GROUP] / -STRIP_CODE_OFFSET;
         for (int i = 0; i < GROUP; i++)
             dot += group.codes[i] * codes[i];
         tile->out[t][r] += strip->groups[at / 32].scale * (group.scale * (float)dot - group.min * (float)sum);
@@ -90,7 +91,12 @@ static void add_float_group(const Tile *tile, uint32_t r, uint32_t column) {
 void reference_product(const Tile *tile) {
     bool quantised = type_encoding(tile->matrix->type) != ENCODING_NONE;
     memset(tile->out, 0, tile->tokens * sizeof *tile->out);
-    for (uint32_t r = 0; r < tile->rows; r++)
-        for (uint32_t column = 0; column < tile->matrix->columns; column += GROUP)
-            (quantised ? add_quantised_group : add_float_group)(tile, r, column);
+    for (uint32_t r = 0; r < tile->rows; r++) {
+        for (uint32_t column = 0; column < tile->matrix->columns; column += GROUP) {
+            if (quantised)
+                add_quantised_group(tile, r, column);
+            else
+                add_float_group(tile, r, column);
+        }
+    }
 }

@@ -19,17 +19,21 @@ static float dot(const float *a, const float *b, size_t count) {
     return sum;
 }
 
+/* Above 20 the result equals x to a float's precision, and expf would soon overflow. */
 static float softplus(float x) {
     return x > 20 ? x : log1pf(expf(x));
 }
 
 static void delta_token(const DeltaHead *head, size_t token, const float *before) {
-    size_t key_size = head->keys.columns, value_size = head->values.columns;
-    const float *query = delta_row(head->queries, token), *key = delta_row(head->keys, token);
+    size_t key_size = head->keys.columns;
+    size_t value_size = head->values.columns;
+    const float *query = delta_row(head->queries, token);
+    const float *key = delta_row(head->keys, token);
     float query_scale = 1 / sqrtf((dot(query, query, key_size) + UNIT_LENGTH_EPSILON) * (float)key_size);
     float key_scale = 1 / sqrtf(dot(key, key, key_size) + UNIT_LENGTH_EPSILON);
     float strength = 1 / (1 + expf(-*delta_row(head->strengths, token)));
-    float *state = head->after, *out = delta_row(head->out, token);
+    float *state = head->after;
+    float *out = delta_row(head->out, token);
 
     for (size_t i = 0; i < key_size; i++) {
         size_t own = head->decays.columns == 1 ? 0 : i;
@@ -56,5 +60,5 @@ static void delta_rule(const DeltaHead *head) {
 }
 
 void recurrent_fill_reference(RecurrentKernels *kernels) {
-    *kernels = (RecurrentKernels){convolve, delta_rule, dot};
+    *kernels = (RecurrentKernels){.convolve = convolve, .delta_rule = delta_rule, .dot = dot};
 }

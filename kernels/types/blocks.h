@@ -44,7 +44,7 @@ typedef struct {
     uint8_t nibbles[128];
 } BlockQ4_K;
 
-/* Bit g of high_bits[i] tops code i of group g. */
+/* Bit g of high_bits[i] is the fifth bit of code i of group g. */
 typedef struct {
     HeaderK header;
     uint8_t high_bits[32];
@@ -109,7 +109,8 @@ typedef struct {
  * stands for 2s + 1. A set sign bit negates. Where eight values have seven sign bits, the eighth makes the
  * number of negated values even. */
 
-/* Groups of 32, with a nibble each. */
+/* Each group of 32 values has a four-bit scale in `group_nibbles`. An index has a ninth bit in
+ * `index_bits`. */
 typedef struct {
     Half scale;
     uint8_t indices[64];
@@ -118,14 +119,15 @@ typedef struct {
     uint8_t group_nibbles[4];
 } BlockIQ3_S;
 
-/* A group of 32 has a word: four times seven signs, then its scale. The block's scale is divided by 4. */
+/* Each group of 32 values has a 32-bit word: four fields of seven sign bits, then a four-bit scale. The
+ * block's scale is divided by 4. */
 typedef struct {
     Half scale;
     uint8_t indices[64];
     uint8_t words[8][4];
 } BlockIQ3_XXS;
 
-/* Groups of 16, with a nibble each. In all IQ2 types the block's scale is divided by 8. */
+/* Each group of 16 values has a four-bit scale. In all IQ2 types the block's scale is divided by 8. */
 typedef struct {
     Half scale;
     uint8_t indices[32];
@@ -210,17 +212,22 @@ static inline float float_from_bits(uint32_t bits) {
 }
 
 static inline float float_from_half(uint16_t half) {
-    uint32_t sign = (uint32_t)(half & 0x8000) << 16, magnitude = half & 0x7fff;
+    uint32_t sign = (uint32_t)(half & 0x8000) << 16;
+    uint32_t magnitude = half & 0x7fff;
+    /* A subnormal half counts units of 2^-24. Otherwise the exponent changes its bias, and that of an
+     * infinity or a NaN (0x7c00 and up) stays all ones. */
     if (magnitude < 0x400)
         return (float)magnitude * (sign ? -0x1p-24f : 0x1p-24f);
     uint32_t rebias = magnitude >= 0x7c00 ? 255 - 31 : 127 - 15;
     return float_from_bits(sign | ((magnitude << 13) + (rebias << 23)));
 }
 
+/* Returns 2^(biased - 127). For 0 that is a subnormal float. */
 static inline float power_of_two(uint8_t biased) {
     return float_from_bits(biased ? (uint32_t)biased << 23 : 1u << 22);
 }
 
+/* Returns element `index` of an array of scales. */
 static inline float scale_at(ScaleType type, const uint8_t *values, size_t index) {
     const uint8_t *at = values + index * scale_bytes(type);
     if (type == SCALE_E8M0)
@@ -230,6 +237,7 @@ static inline float scale_at(ScaleType type, const uint8_t *values, size_t index
     return float_from_bits(type == SCALE_F32 ? load_u32(at) : (uint32_t)load_u16(at) << 16);
 }
 
+/* Returns the f16 scale of an IQ1_M block, which is spread over the top nibbles of its four words. */
 static inline uint16_t iq1_m_scale(const BlockIQ1_M *block) {
     uint64_t words = load_u64(block->words);
     /* The product moves the four nibbles side by side, into its top bits. */
@@ -238,12 +246,14 @@ static inline uint16_t iq1_m_scale(const BlockIQ1_M *block) {
 
 /* Rounds to nearest, ties to even. */
 static inline uint16_t half_from_float(float value) {
-    uint32_t bits = load_u32(&value), sign = (bits >> 16) & 0x8000, magnitude = bits & 0x7fffffff;
-    if (magnitude > 0x7f800000)
+    uint32_t bits = load_u32(&value);
+    uint32_t sign = (bits >> 16) & 0x8000;
+    uint32_t magnitude = bits & 0x7fffffff;
+    if (magnitude > 0x7f800000) /* NaN */
         return (uint16_t)(sign | 0x7e00);
-    if (magnitude >= 0x47800000)
+    if (magnitude >= 0x47800000) /* 2^16 and up becomes infinity */
         return (uint16_t)(sign | 0x7c00);
-    if (magnitude < 0x38800000) {
+    if (magnitude < 0x38800000) { /* below 2^-14, a half is subnormal */
         /* Beside 0.5, a float's last bit is worth that of a subnormal half, so the addition rounds. */
         float shifted = float_from_bits(magnitude) + 0.5f;
         return (uint16_t)(sign | (load_u32(&shifted) & 0x7ff));

@@ -5,7 +5,8 @@
 
 #include "kernels/types/blocks.h"
 
-/* SHA-512 of "offload keys" and of "offload values". */
+/* The signs only need to look random and never to change, since saved sessions depend on them. They are the
+ * SHA-512 of "offload keys" and of "offload values". */
 const uint32_t kv_key_signs[] = {0x69109825, 0x1253ec5d, 0x5678bfab, 0xbc137bab, 0x23f21d61, 0x12f8a090,
                                  0xebdb68d6, 0xcec1e830, 0x1d7ed837, 0xf7715aa8, 0xde794577, 0xd582eceb,
                                  0xa705060c, 0x631f9895, 0x42552422, 0xc2aebf10};
@@ -25,9 +26,11 @@ const float *kv_levels(int bits) {
 }
 
 const char *kv_flag(KvType type) {
-    static const char *const flags[KV_TYPE_COUNT] = {"--kv-type f32", "--kv-type f16", "--kv-type q8_0",
-                                                     "--kv-bits 2",   "--kv-bits 3",   "--kv-bits 3.5",
-                                                     "--kv-bits 4"};
+    static const char *const flags[KV_TYPE_COUNT] = {
+        [KV_F32] = "--kv-type f32",  [KV_F16] = "--kv-type f16",  [KV_Q8_0] = "--kv-type q8_0",
+        [KV_BITS_2] = "--kv-bits 2", [KV_BITS_3] = "--kv-bits 3", [KV_BITS_3_5] = "--kv-bits 3.5",
+        [KV_BITS_4] = "--kv-bits 4",
+    };
     return flags[type];
 }
 
@@ -40,9 +43,10 @@ const char *kv_unmet_need(KvType type, size_t size) {
 /* Anything smaller has a scale that rounds to zero as a half, and an inverse that may overflow. */
 #define SMALLEST_SCALE 1e-30f
 
-/* This and quantise_rotated return the scale. */
+/* Quantises KV_RUN values to 8 bits, and returns their scale. */
 static float quantise_run(uint8_t *codes, const float *values) {
-    float largest = 0, damage = 0;
+    float largest = 0;
+    float damage = 0; /* stays 0, unless a value that is not finite makes it NaN */
     for (size_t i = 0; i < KV_RUN; i++) {
         largest = fabsf(values[i]) > largest ? fabsf(values[i]) : largest;
         damage += 0 * values[i];
@@ -55,10 +59,11 @@ static float quantise_run(uint8_t *codes, const float *values) {
     return scale;
 }
 
-/* A row with a few large channels is far from normal even when rotated, so its RMS is only a first guess
- * at how wide the codebook should be. */
+/* Returns the factor on the codebook that fits the row best, of those from 0.6 to 1.35 times its RMS. The RMS
+ * alone is not enough: a row with a few large channels is far from normal even when rotated. */
 static float best_width(const float *values, int bits, size_t size, float rms, KvFit *fit) {
-    float widths[KV_WIDTHS], fits[KV_WIDTHS];
+    float widths[KV_WIDTHS];
+    float fits[KV_WIDTHS];
     for (int i = 0; i < KV_WIDTHS; i++)
         widths[i] = rms * (float)(12 + i) / 20;
     fit(fits, widths, values, bits, size);
@@ -68,6 +73,7 @@ static float best_width(const float *values, int bits, size_t size, float rms, K
     return widths[best];
 }
 
+/* Quantises a rotated row to 2, 3 or 4 bits, and returns its scale. */
 static float quantise_rotated(uint8_t *codes, const float *values, int bits, size_t size, KvFit *fit) {
     float squares = 0;
     for (size_t i = 0; i < size; i++)
@@ -78,15 +84,17 @@ static float quantise_rotated(uint8_t *codes, const float *values, int bits, siz
     }
     const float *levels = kv_levels(bits);
     float width = best_width(values, bits, size, sqrtf(squares / (float)size), fit);
-    float bounds[KV_MAX_LEVELS] = {0}, agreement = 0;
+    float bounds[KV_MAX_LEVELS] = {0};
+    float agreement = 0;
     for (int code = 1; code < 1 << bits; code++)
         bounds[code] = width * kv_boundary(levels, code);
     for (size_t first = 0; first < size; first += 8, codes += bits) {
         uint32_t eight = 0;
         for (int i = 0; i < 8; i++) {
+            /* A binary search for the nearest level. */
             uint32_t code = 0;
             for (uint32_t stride = 1u << (bits - 1); stride > 0; stride /= 2)
-                code += stride * (values[first + i] > bounds[code + stride]);
+                code += values[first + i] > bounds[code + stride] ? stride : 0;
             agreement += values[first + i] * levels[code];
             eight |= code << (i * bits);
         }

@@ -10,8 +10,12 @@
 
 typedef enum { KV_F32, KV_F16, KV_Q8_0, KV_BITS_2, KV_BITS_3, KV_BITS_3_5, KV_BITS_4, KV_TYPE_COUNT } KvType;
 
-/* The codes of a run fill whole 32-bit words, and q8_0 has a scale for each run. */
-enum { KV_RUN = 32, KV_MAX_ROTATED = 512, KV_MAX_LEVELS = 16, KV_WIDTHS = 16 };
+enum {
+    KV_RUN = 32,          /* values whose codes fill whole 32-bit words; q8_0 has a scale for each such run */
+    KV_MAX_ROTATED = 512, /* the longest row that a rotated type can hold */
+    KV_MAX_LEVELS = 16,   /* in the largest codebook, that of 4 bits */
+    KV_WIDTHS = 16,       /* how many sizes of the codebook are tried for each row */
+};
 
 static inline bool kv_is_quantised(KvType type) {
     return type >= KV_Q8_0;
@@ -22,6 +26,7 @@ static inline bool kv_is_rotated(KvType type) {
 }
 
 static inline int kv_key_bits(KvType type) {
+    /* In the order of KvType. C++ includes this header too, and it has no array designators. */
     static const uint8_t bits[KV_TYPE_COUNT] = {32, 16, 8, 2, 3, 3, 4};
     return bits[type];
 }
@@ -32,7 +37,9 @@ static inline int kv_value_bits(KvType type) {
 
 /* These describe a row of `size` values of `bits` bits. */
 static inline size_t kv_scale_count(int bits, size_t size) {
-    return bits > 8 ? 0 : bits == 8 ? size / KV_RUN : 1;
+    if (bits > 8)
+        return 0;
+    return bits == 8 ? size / KV_RUN : 1;
 }
 
 static inline size_t kv_code_bytes(int bits, size_t size) {
@@ -46,17 +53,17 @@ static inline size_t kv_row_bytes(int bits, size_t size) {
 /* Bit i is set where the rotation negates value i. */
 extern const uint32_t kv_key_signs[KV_MAX_ROTATED / 32], kv_value_signs[KV_MAX_ROTATED / 32];
 
-/* What codes of 2 to 4 bits stand for, ascending, and padded to KV_MAX_LEVELS. */
+/* Returns the codebook for 2 to 4 bits: each code's level, ascending, padded to KV_MAX_LEVELS. */
 const float *kv_levels(int bits);
 
-/* Between a code and the one below it. */
+/* Returns the midpoint between a code's level and the level below it. */
 static inline float kv_boundary(const float *levels, int code) {
     return (levels[code - 1] + levels[code]) / 2;
 }
 
-/* The flag that selects the type, with its value. */
+/* Returns the command-line flag that selects the type, with its value. */
 const char *kv_flag(KvType type);
-/* NULL if the type can hold rows of this size; otherwise what the size would have to be. */
+/* Returns NULL if the type can hold rows of this size, and otherwise the rule that the size breaks. */
 const char *kv_unmet_need(KvType type, size_t size);
 
 /* For each width, takes every value to the nearest of width * kv_levels, and gives how well those levels

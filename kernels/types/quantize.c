@@ -15,7 +15,7 @@ enum { LANES = 8, MAX_GROUP = 32 };
 #define LARGEST_VALUE 1e9f   /* beyond every type's range, yet safe to square */
 #define SMALLEST_STEP 1e-15f /* below every type's range, yet safe to invert */
 
-/* value = step * code - min */
+/* For each lane, a grid: the evenly spaced values that its codes stand for. value = step * code - min */
 typedef struct {
     float step[LANES], min[LANES];
 } Grids;
@@ -36,7 +36,8 @@ static inline float clamp(float value, float low, float high) {
     return value < high ? value : high;
 }
 
-/* Adding 1.5 * 2^23 leaves no room for a fraction. */
+/* Rounds to the nearest integer within the bounds. Adding 1.5 * 2^23 leaves a float no bits for a fraction,
+ * and unlike a call to rintf it vectorises on every CPU. */
 static inline float nearest(float value, float low, float high) {
     return clamp((value + 0x1.8p23f) - 0x1.8p23f, low, high);
 }
@@ -45,7 +46,7 @@ static float inverse_of(float step) {
     return fabsf(step) > SMALLEST_STEP ? 1 / step : 0;
 }
 
-/* Lanes past `count` hold zeros. */
+/* Loads `count` groups of `size` values, one to a lane. The other lanes hold zeros. */
 static void groups_load(Groups *groups, const float *values, size_t count, int size, int lowest,
                         int highest) {
     *groups = (Groups){.size = size, .lowest = (float)lowest, .highest = (float)highest};
@@ -53,7 +54,7 @@ static void groups_load(Groups *groups, const float *values, size_t count, int s
         groups->most[lane] = -LARGEST_VALUE;
     for (size_t lane = 0; lane < count; lane++)
         for (int i = 0; i < size; i++)
-            groups->values[i][lane] = *values++;
+            groups->values[i][lane] = values[lane * size + i];
     for (int i = 0; i < size; i++) {
         for (int lane = 0; lane < LANES; lane++) {
             float value = groups->values[i][lane];
@@ -66,9 +67,14 @@ static void groups_load(Groups *groups, const float *values, size_t count, int s
     }
 }
 
+/* Rounds every value to a code on its lane's grid, and keeps the sums that least squares needs. */
 static void groups_round(Groups *restrict groups, const Grids *restrict grids) {
-    float inverse[LANES], sum[LANES] = {0}, squares[LANES] = {0}, products[LANES] = {0};
-    float lowest = groups->lowest, highest = groups->highest;
+    float inverse[LANES];
+    float sum[LANES] = {0};
+    float squares[LANES] = {0};
+    float products[LANES] = {0};
+    float lowest = groups->lowest;
+    float highest = groups->highest;
     for (int lane = 0; lane < LANES; lane++)
         inverse[lane] = inverse_of(grids->step[lane]);
     for (int i = 0; i < groups->size; i++) {
@@ -86,7 +92,8 @@ static void groups_round(Groups *restrict groups, const Grids *restrict grids) {
     memcpy(groups->products, products, sizeof products);
 }
 
-/* The squared error of a lane's codes on a grid, less that of storing zeros. */
+/* Returns the squared error of a lane's codes on a grid, minus the sum of the squared values. That sum is the
+ * same for every grid, so errors can still be compared. */
 static float groups_error(const Groups *groups, int lane, float step, float min) {
     return step * (step * groups->code_squares[lane] - 2 * groups->products[lane]) +
            min * (min * (float)groups->size + 2 * (groups->sum[lane] - step * groups->code_sum[lane]));
@@ -96,8 +103,11 @@ static float groups_error(const Groups *groups, int lane, float step, float min)
 static void groups_try(Groups *groups, const Grids *trial, bool with_min, Grids *best, float *errors) {
     groups_round(groups, trial);
     for (int lane = 0; lane < LANES; lane++) {
-        float size = (float)groups->size, sum = groups->code_sum[lane], squares = groups->code_squares[lane];
-        float spread = size * squares - sum * sum, min = 0;
+        float size = (float)groups->size;
+        float sum = groups->code_sum[lane];
+        float squares = groups->code_squares[lane];
+        float spread = size * squares - sum * sum;
+        float min = 0;
         if (with_min && spread > 0)
             min = clamp((sum * groups->products[lane] - squares * groups->sum[lane]) / spread, 0, INFINITY);
         else if (with_min)
@@ -111,13 +121,16 @@ static void groups_try(Groups *groups, const Grids *trial, bool with_min, Grids 
     }
 }
 
-/* The value of largest magnitude goes at or near the lowest code, which has no positive twin. */
+/* Fits grids that have no min. Each trial puts the value of largest magnitude at the lowest code plus one of
+ * `shifts`, because signed codes reach one step further down than up. */
 static Grids fit_steps(Groups *groups, const float *shifts, size_t count) {
-    Grids best = {0}, trial = {0};
+    Grids best = {0};
+    Grids trial = {0};
     float errors[LANES] = {0};
     for (size_t i = 0; i < count; i++) {
         for (int lane = 0; lane < LANES; lane++) {
-            float most = groups->most[lane], least = groups->least[lane];
+            float most = groups->most[lane];
+            float least = groups->least[lane];
             trial.step[lane] = (most > -least ? most : least) / (groups->lowest + shifts[i]);
         }
         groups_try(groups, &trial, false, &best, errors);
@@ -129,7 +142,8 @@ static Grids fit_steps_and_mins(Groups *groups) {
     /* How many steps the least and the greatest value lie beyond the ends of the grid. */
     static const float overhangs[][2] = {{0, 0},         {0.35f, 0.35f}, {0.35f, -0.25f}, {-0.25f, 0.35f},
                                          {-0.3f, -0.3f}, {0, 0.7f},      {0.7f, 0}};
-    Grids best = {0}, trial;
+    Grids best = {0};
+    Grids trial;
     float errors[LANES] = {0};
     for (size_t i = 0; i < COUNT_OF(overhangs); i++) {
         float steps = groups->highest + overhangs[i][0] + overhangs[i][1];
@@ -142,7 +156,8 @@ static Grids fit_steps_and_mins(Groups *groups) {
     return best;
 }
 
-/* Returns what was stored. Subnormals are coarse, so they round away from zero lest codes clip. */
+/* Stores a scale as a half, and returns the value stored. Subnormal halves are coarse, so one that comes out
+ * over 1% too small is rounded up: otherwise the largest codes would be clipped. */
 static float store_scale(Half *half, float scale) {
     uint16_t bits = half_from_float(clamp(scale, -LARGEST_HALF, LARGEST_HALF));
     if (fabsf(scale) < SMALLEST_NORMAL_HALF && fabsf(float_from_half(bits)) < 0.99f * fabsf(scale))
@@ -151,6 +166,7 @@ static float store_scale(Half *half, float scale) {
     return float_from_half(bits);
 }
 
+/* Returns a code as it is stored, counted from the lowest. */
 static unsigned code_at(const Groups *groups, size_t lane, int i) {
     return (unsigned)(groups->codes[i][lane] - groups->lowest);
 }
@@ -158,7 +174,11 @@ static unsigned code_at(const Groups *groups, size_t lane, int i) {
 /* Q8_0, Q4_0 and Q5_0: each lane is a block that starts with its scale and ends with its codes. */
 static void quantize_small_blocks(WeightType type, const float *values, size_t count, uint8_t *blocks) {
     static const float shifts[] = {0, -0.4f, 0.5f};
-    int half_range = type == TYPE_Q8_0 ? 127 : type == TYPE_Q5_0 ? 16 : 8;
+    int half_range = 8;
+    if (type == TYPE_Q8_0)
+        half_range = 127;
+    else if (type == TYPE_Q5_0)
+        half_range = 16;
     size_t bytes = type_traits(type)->block_bytes;
     Groups groups;
     groups_load(&groups, values, count, 32, -half_range, type == TYPE_Q8_0 ? 127 : half_range - 1);
@@ -174,7 +194,8 @@ static void quantize_small_blocks(WeightType type, const float *values, size_t c
         }
         uint32_t high_bits = 0;
         for (int i = 0; i < 16; i++) {
-            unsigned first = code_at(&groups, lane, i), second = code_at(&groups, lane, i + 16);
+            unsigned first = code_at(&groups, lane, i);
+            unsigned second = code_at(&groups, lane, i + 16);
             blocks[bytes - 16 + i] = (uint8_t)((first & 15) | second << 4);
             high_bits |= (first >> 4) << i | (second >> 4) << (i + 16);
         }
@@ -183,6 +204,7 @@ static void quantize_small_blocks(WeightType type, const float *values, size_t c
     }
 }
 
+/* Returns whichever of `largest` and the lanes' values has the largest magnitude, with its sign. */
 static float largest_magnitude(const float *values, float largest) {
     for (int lane = 0; lane < LANES; lane++)
         largest = fabsf(values[lane]) > fabsf(largest) ? values[lane] : largest;
@@ -193,12 +215,15 @@ static float largest_magnitude(const float *values, float largest) {
 static void store_k_header(HeaderK *header, const Groups *groups, Grids *grids) {
     float scale = store_scale(&header->scale, largest_magnitude(grids->step, 0) / 63);
     float min_scale = store_scale(&header->min_scale, largest_magnitude(grids->min, 0) / 63);
-    unsigned steps[LANES], mins[LANES];
+    unsigned steps[LANES];
+    unsigned mins[LANES];
     for (int lane = 0; lane < LANES; lane++) {
-        float below = nearest(grids->step[lane] * inverse_of(scale) - 0.5f, 0, 62), best = INFINITY;
+        float below = nearest(grids->step[lane] * inverse_of(scale) - 0.5f, 0, 62);
+        float best = INFINITY;
         for (int up = 0; up < 2; up++) {
             /* The min makes up for the rounding of the step. */
-            float multiple = below + (float)up, step = scale * multiple;
+            float multiple = below + (float)up;
+            float step = scale * multiple;
             float wanted = (step * groups->code_sum[lane] - groups->sum[lane]) / (float)groups->size;
             float min = nearest(wanted * inverse_of(min_scale), 0, 63);
             float error = groups_error(groups, lane, step, min * min_scale);
@@ -230,7 +255,8 @@ static void quantize_k_nibbles(WeightType type, const float *values, uint8_t *bl
     for (int i = 0; i < 32; i++) {
         unsigned high = 0;
         for (int g = 0; g < LANES; g += 2) {
-            unsigned first = code_at(&groups, g, i), second = code_at(&groups, g + 1, i);
+            unsigned first = code_at(&groups, g, i);
+            unsigned second = code_at(&groups, g + 1, i);
             nibbles[g * 16 + i] = (uint8_t)((first & 15) | second << 4);
             high |= (first >> 4) << g | (second >> 4) << (g + 1);
         }

@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Never stored in a file: formats identify a type by its name. */
+/* These numbers are never stored in a file: formats identify a type by its name. */
 typedef enum {
     TYPE_F32,
     TYPE_F16,
@@ -49,10 +49,11 @@ typedef struct {
 
 const TypeTraits *type_traits(WeightType type);
 bool type_from_name(const char *name, WeightType *type);
-/* Of the first plane. */
+/* Returns the bytes of one row in the first plane, which for a block type is the whole row. */
 size_t type_row_bytes(WeightType type, size_t columns);
 
-/* Block types keep everything in the first plane; other layouts store scales and biases apart. */
+/* A plane is one of the arrays that a matrix is stored in. Block types keep everything in the first; other
+ * layouts store scales and biases apart. */
 enum { PLANE_CODES, PLANE_SCALES, PLANE_BIASES, PLANE_COUNT };
 
 typedef struct {
@@ -62,6 +63,7 @@ typedef struct {
 
 typedef enum { SCALE_F32, SCALE_F16, SCALE_BF16, SCALE_E8M0 } ScaleType;
 
+/* A scale serves at least 2^LEAST_COLUMN_SHIFT columns. A shift of WHOLE_SHIFT covers any row or column. */
 enum { LEAST_COLUMN_SHIFT = 5, WHOLE_SHIFT = 31 };
 
 /* How the planes of scales and biases cover a matrix: each of their values serves a tile of
@@ -82,10 +84,12 @@ typedef struct {
 } Matrix;
 
 static inline size_t scale_bytes(ScaleType type) {
-    return type == SCALE_F32 ? 4 : type == SCALE_E8M0 ? 1 : 2;
+    if (type == SCALE_F32)
+        return 4;
+    return type == SCALE_E8M0 ? 1 : 2;
 }
 
-/* The row of the scales and biases that serves a row of weights. */
+/* Returns the row of the scales and biases that serves a row of weights. */
 static inline size_t scaling_row(Scaling scaling, size_t row) {
     return (row + scaling.skipped_rows) >> scaling.row_shift;
 }
@@ -96,14 +100,14 @@ size_t matrix_plane_row_bytes(const Matrix *matrix, uint32_t plane);
 size_t matrix_bytes(const Matrix *matrix);
 /* Points the planes at matrix_bytes of memory, one after another. */
 void matrix_place(Matrix *matrix, const uint8_t *data);
-/* Some of a matrix's rows, wherever its planes lie. */
+/* Returns a view of `count` of the matrix's rows. It reads no weights, so they may be on any device. */
 Matrix matrix_rows(const Matrix *matrix, size_t first, size_t count);
 
 /* Writes the `columns` values of one row of a matrix in host memory. */
 void matrix_decode_row(const Matrix *matrix, size_t row, float *values);
 
-/* How a weight type wants its activations: as 8-bit codes with a scale for every 32 or every 256
- * values, or as they are. */
+/* The form in which a weight type's kernels take their activations: 8-bit codes with a scale for every 32
+ * values (narrow) or for every 256 (wide), or plain floats (none). */
 typedef enum { ENCODING_NARROW, ENCODING_WIDE, ENCODING_NONE } Encoding;
 
 Encoding type_encoding(WeightType type);
