@@ -84,9 +84,9 @@ INLINE ScaleRow scale_row(WeightType type, const Matrix *matrix, size_t row) {
  * that would pass the plane's `end` gets a zero-padded copy. */
 INLINE const uint8_t *safe_to_load(uint8_t padded[MAX_STRIP_BYTES], const uint8_t *from, size_t reach,
                                    const uint8_t *end) {
-    if (end - from >= (ptrdiff_t)reach)
-        return from;
-    return pad_strip(padded, from, from < end ? (size_t)(end - from) : 0);
+    if (end - from < (ptrdiff_t)reach)
+        from = pad_strip(padded, from, from < end ? (size_t)(end - from) : 0);
+    return from;
 }
 
 /* Loads a strip's (scale, min) pairs. Those past the row's end are zero. `careful` must be set for rows so
