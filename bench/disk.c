@@ -5,6 +5,7 @@
 #include "bench/read_replay.h"
 #include "formats/trace.h"
 #include "io/base/region.h"
+#include "io/base/report.h"
 #include "io/queue/queue.h"
 
 enum { MAX_DEPTH = 32 };
@@ -173,7 +174,7 @@ static int print_replay(const offload_stats stats[2], uint32_t slots, bool json)
             printf(
                 "%-7s %llu tokens with %u slots: %s read at %.2f GB/s, which allows %.1f tokens a second\n",
                 phase == stats ? "prefill" : "decode", (unsigned long long)phase->tokens, slots,
-                console_size(phase->bytes_read).text, (double)phase->bytes_read / phase->seconds / 1e9,
+                size_text(phase->bytes_read).text, (double)phase->bytes_read / phase->seconds / 1e9,
                 (double)phase->tokens / phase->seconds);
     return EXIT_DONE;
 }

@@ -7,6 +7,7 @@
 #include "bench/command_line.h"
 #include "bench/read_replay.h"
 #include "io/base/basics.h"
+#include "io/base/report.h"
 
 enum { REPEATED_TOKENS = 12, MAX_REPEATS = 3 };
 #define NOTABLE_DRIFT 0.05
@@ -252,7 +253,7 @@ static int print_speed(const Speed *speed, bool json) {
     print_parts("prefill", prefill);
     print_parts("decode", decode);
     printf("\nDecoding hit %.1f%% and read %s a token.\n", 100 * hit_rate,
-           console_size(decode->bytes_read / decode->tokens).text);
+           size_text(decode->bytes_read / decode->tokens).text);
     printf("Alone, its arithmetic takes %.2f ms, and its reads %.2f ms at %.2f GB/s.\n",
            1e3 * speed->compute_seconds, 1e3 * read_seconds, disk_rate / 1e9);
     printf("The longer of the two, token by token, is %.2f ms. It reached %.0f%% of the limit.\n",

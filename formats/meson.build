@@ -13,7 +13,6 @@ sources += files(
   'hub/small_files.c',
   'hub/store.c',
   'json.c',
-  'json_load.c',
   'locate.c',
   'pack/index.c',
   'pack/output.c',

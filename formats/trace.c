@@ -7,6 +7,8 @@
 #include <string.h>
 #include <zstd.h>
 
+#include "io/base/bytes.h"
+
 enum {
     BUFFER_BYTES = 1 << 16,
     HEADER_BYTES = 1024,
@@ -82,7 +84,7 @@ static Status detect_compression(TraceReader *reader) {
     if (reader->text_end < 4)
         return STATUS_OK;
     uint32_t magic = start[0] | start[1] << 8 | start[2] << 16 | (uint32_t)start[3] << 24;
-    if ((magic & 0xffff) == 0xfeff || (magic & 0xffff) == 0xfffe)
+    if (utf16_encoding((Span){reader->text, sizeof magic}))
         return FAIL(STATUS_DAMAGED, "%s: line 1: the text is UTF-16; save it as UTF-8", reader->path);
     if (magic != ZSTD_MAGICNUMBER && (magic & ZSTD_MAGIC_SKIPPABLE_MASK) != ZSTD_MAGIC_SKIPPABLE_START)
         return STATUS_OK;

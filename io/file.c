@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "io/base/basics.h"
+#include "io/base/bytes.h"
 #include "io/segments.h"
 
 static Status file_create(const char *path, File **out) {
@@ -151,9 +152,8 @@ Status file_read_aligned(const File *file, uint64_t offset, void *data, size_t s
 /* An empty text is for its reader to judge. */
 static Status check_text(const File *file, const char *text) {
     const char *finding = file->size > 0 ? failed_download(text, file->size) : NULL;
-    if (file->size >= 4 &&
-        (memcmp(text, "\xFF\xFE", 2) == 0 || memcmp(text, "\xFE\xFF", 2) == 0 ||
-         (text[0] == '\0') + (text[1] == '\0') + (text[2] == '\0') + (text[3] == '\0') == 2))
+    /* Only the first two characters are judged, since some small files go on with binary data. */
+    if (file->size >= 4 && utf16_encoding((Span){text, 4}))
         finding = "it is UTF-16; save it as UTF-8";
     return finding ? FAIL(STATUS_DAMAGED, "%s: %s", file->path, finding) : STATUS_OK;
 }
@@ -215,30 +215,6 @@ bool file_enable_direct(File *file) {
     }
     close(fd);
     return false;
-}
-
-/* The XDG specification says to ignore a relative path. */
-bool user_cache_path(const char *name, char path[PATH_MAX]) {
-    const char *base = getenv("XDG_CACHE_HOME");
-    const char *below = "";
-    if (!base || *base != '/') {
-        base = getenv("HOME");
-        below = "/.cache";
-    }
-    return base && *base == '/' && snprintf(path, PATH_MAX, "%s%s/offload/%s", base, below, name) < PATH_MAX;
-}
-
-Status make_parent_folders(const char *path) {
-    char folder[PATH_MAX];
-    if (snprintf(folder, sizeof folder, "%s", path) >= (int)sizeof folder)
-        return FAIL_SYSTEM(ENAMETOOLONG, "%s", path);
-    for (char *slash = strchr(folder + (*folder == '/'), '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = '\0';
-        if (mkdir(folder, 0777) != 0 && errno != EEXIST)
-            return FAIL_SYSTEM(errno, "%s: cannot create the folder", folder);
-        *slash = '/';
-    }
-    return STATUS_OK;
 }
 
 Status file_replace(const char *path, const void *data, size_t size) {

@@ -7,6 +7,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "io/base/disk.h"
 #include "io/base/error.h"
 
 /* Offsets, lengths and addresses of direct reads are multiples of this. */
@@ -68,9 +69,6 @@ Status file_fail_changed(const File *file);
 /* Opens direct_fd if O_DIRECT works here and returns what a buffered read does. */
 bool file_enable_direct(File *file);
 
-/* The path of `name` in offload's part of the user's cache folder. False if there is no such folder. */
-bool user_cache_path(const char *name, char path[PATH_MAX]);
-Status make_parent_folders(const char *path);
 /* Writes under a temporary name, syncs and renames: a reader sees the old content or the new. */
 Status file_replace(const char *path, const void *data, size_t size);
 

@@ -2,7 +2,9 @@
 base_sources = files(
   'base/big_integer.c',
   'base/bytes.c',
+  'base/disk.c',
   'base/error.c',
+  'base/json.c',
   'base/machine.c',
   'base/region.c',
   'base/report.c',

@@ -107,34 +107,9 @@ static StateHeader header_of(const offload_session *session, StateScope scope) {
     return header;
 }
 
-static Status save(offload_session *session, char *state, size_t room) {
-    const Network *network = session->model->network;
-    size_t size = offload_session_state_size(session);
-    if (room < size)
-        return FAIL(STATUS_INVALID, "the state takes %zu bytes, and the buffer has %zu", size, room);
-    TRY(session_refresh(session));
-    char *at = state + sizeof(StateHeader);
-    for (uint32_t i = 0; i < network->stateful_count && session->length > 0; i++) {
-        TRY(save_layer(session, i, at));
-        at += layer_bytes(network->stateful[i], WHOLE_STATE, session->length);
-    }
-    StateHeader header = header_of(session, WHOLE_STATE);
-    memcpy(state, &header, sizeof header);
-    header.checksum = checksum(state, size);
-    memcpy(state, &header, sizeof header);
-    return STATUS_OK;
-}
-
 /* To its caller, saving does not change a session. But a stale one must first be computed again. */
 static offload_session *refreshable(const offload_session *session) {
     return (offload_session *)session;
-}
-
-offload_status offload_session_save(const offload_session *session, void *state, size_t size) {
-    Status status = save(refreshable(session), state, size);
-    if (status != STATUS_OK && (status = model_recover(session->model, status, 0)) == STATUS_OK)
-        status = save(refreshable(session), state, size);
-    return public_status(status);
 }
 
 static Status fail_transfer(const char *verb, StateScope scope) {
@@ -224,6 +199,28 @@ static Status write_state(const offload_session *session, StateScope scope, offl
     return STATUS_OK;
 }
 
+/* `cursor` points to the next byte of a buffer that is known to be large enough. */
+static bool write_to_memory(void *cursor, const void *bytes, size_t size) {
+    char **next = cursor;
+    *next = mempcpy(*next, bytes, size);
+    return true;
+}
+
+static Status save(const offload_session *session, char *state, size_t room) {
+    size_t size = offload_session_state_size(session);
+    if (room < size)
+        return FAIL(STATUS_INVALID, "the state takes %zu bytes, and the buffer has %zu", size, room);
+    return write_state(session, WHOLE_STATE, write_to_memory, &state);
+}
+
+offload_status offload_session_save(const offload_session *session, void *state, size_t size) {
+    Status status = save(session, state, size);
+    /* If the GPU failed half way, the session is now stale. Unlike a stream, a buffer can be filled again. */
+    if (status == STATUS_IO && session->stale)
+        status = save(session, state, size);
+    return public_status(status);
+}
+
 offload_status offload_state_writer_create(const offload_session *session, offload_state_writer **writer) {
     *writer = aligned_alloc(_Alignof(offload_state_writer), sizeof **writer);
     if (!*writer)
@@ -277,40 +274,6 @@ static Status end_restoring(offload_session *session, StateScope scope, uint32_t
     return status;
 }
 
-/* All zeros if the state is too short to have one. */
-static StateHeader header_in(const void *state, size_t size) {
-    StateHeader header = {0};
-    if (size >= sizeof header)
-        memcpy(&header, state, sizeof header);
-    return header;
-}
-
-static Status restore(offload_session *session, const char *state, size_t size) {
-    const Network *network = session->model->network;
-    StateHeader header = header_in(state, size);
-    TRY(check_header(session->model, WHOLE_STATE, &header));
-    uint32_t tokens = (uint32_t)header.tokens;
-    size_t stated = state_size(network, WHOLE_STATE, tokens);
-    if (size < stated || checksum(state, stated) != header.checksum)
-        return fail_damaged(WHOLE_STATE);
-    TRY(session_reserve(session, tokens));
-    Status status = STATUS_OK;
-    state += sizeof header;
-    for (uint32_t i = 0; i < network->stateful_count && tokens > 0 && status == STATUS_OK; i++) {
-        status = restore_layer(session, i, tokens, state);
-        state += layer_bytes(network->stateful[i], WHOLE_STATE, tokens);
-    }
-    return end_restoring(session, WHOLE_STATE, tokens, status);
-}
-
-offload_status offload_session_restore(offload_session *session, const void *state, size_t size) {
-    Status status = restore(session, state, size);
-    if (status != STATUS_OK &&
-        (status = model_recover(session->model, status, header_in(state, size).tokens)) == STATUS_OK)
-        status = restore(session, state, size);
-    return public_status(status);
-}
-
 static Status read_layers(offload_session *session, StateScope scope, const StateHeader *header,
                           offload_read_fn *read, void *user) {
     const Network *network = session->model->network;
@@ -327,6 +290,48 @@ static Status read_layers(offload_session *session, StateScope scope, const Stat
             TRY(restore_layer(session, i, tokens, room));
     }
     return XXH3_64bits_digest(&hash) == header->checksum ? STATUS_OK : fail_damaged(scope);
+}
+
+/* Returns the header of a state in memory, or zeros if the state is too short to have one. */
+static StateHeader header_in(const void *state, size_t size) {
+    StateHeader header = {0};
+    if (size >= sizeof header)
+        memcpy(&header, state, sizeof header);
+    return header;
+}
+
+static bool read_from_memory(void *cursor, void *bytes, size_t size) {
+    const char **next = cursor;
+    memcpy(bytes, *next, size);
+    *next += size;
+    return true;
+}
+
+/* A state in memory can be checked before any of it is used, so a damaged one leaves the session unchanged.
+ */
+static Status restore(offload_session *session, const char *state, size_t size) {
+    const Network *network = session->model->network;
+    StateHeader header = header_in(state, size);
+    TRY(check_header(session->model, WHOLE_STATE, &header));
+    uint32_t tokens = (uint32_t)header.tokens;
+    size_t stated = state_size(network, WHOLE_STATE, tokens);
+    if (size < stated || checksum(state, stated) != header.checksum)
+        return fail_damaged(WHOLE_STATE);
+    TRY(session_reserve(session, tokens));
+    const char *next = state + sizeof header;
+    Status status = read_layers(session, WHOLE_STATE, &header, read_from_memory, &next);
+    return end_restoring(session, WHOLE_STATE, tokens, status);
+}
+
+offload_status offload_session_restore(offload_session *session, const void *state, size_t size) {
+    Status status = restore(session, state, size);
+    if (status == STATUS_OK)
+        return OFFLOAD_OK;
+    /* If it was the GPU that failed, the CPU takes over, and the state is restored there. */
+    status = model_recover(session->model, status, header_in(state, size).tokens);
+    if (status == STATUS_OK)
+        status = restore(session, state, size);
+    return public_status(status);
 }
 
 static Status read_state(offload_session *session, StateScope scope, offload_read_fn *read, void *user) {

@@ -6,7 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "formats/hub/hub.h"
@@ -178,17 +177,20 @@ static Status fetch_file(Download *download) {
 
 static Status check_space(const Repository *repository, uint64_t bytes) {
     char blobs[PATH_MAX];
-    struct statvfs disk;
     TRY(store_path(repository, blobs, "blobs/"));
     if (make_parent_folders(blobs) != STATUS_OK)
         return FAIL(STATUS_IO, "%s; set HF_HOME to a folder that you may write", error_message());
-    /* Some network and FUSE file systems report no size at all. */
-    if (statvfs(blobs, &disk) != 0 || disk.f_blocks == 0 || (uint64_t)disk.f_bavail * disk.f_frsize >= bytes)
+    int folder = open(blobs, O_PATH | O_CLOEXEC);
+    if (folder < 0)
+        return FAIL_SYSTEM(errno, "%s: cannot open", blobs);
+    uint64_t free_bytes;
+    bool known = disk_free_bytes(folder, &free_bytes);
+    close(folder);
+    if (!known || free_bytes >= bytes)
         return STATUS_OK;
     return FAIL(STATUS_IO,
                 "the download needs %s, but %s has %s free; make room, or set HF_HOME to a larger disk",
-                size_text(bytes).text, repository->settings.cache,
-                size_text((uint64_t)disk.f_bavail * disk.f_frsize).text);
+                size_text(bytes).text, repository->settings.cache, size_text(free_bytes).text);
 }
 
 static Status plan_download(Download *download) {

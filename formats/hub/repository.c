@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "formats/hub/settings.h"
-#include "formats/json_load.h"
 #include "io/base/basics.h"
+#include "io/base/json.h"
 
 #define URL_SAFE_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_"
 /* With these, the sizes of a whole repository add up without overflow. */

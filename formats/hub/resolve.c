@@ -8,8 +8,8 @@
 #include "formats/hub/settings.h"
 #include "formats/hub/small_files.h"
 #include "formats/hub/store.h"
-#include "formats/json_load.h"
 #include "io/base/basics.h"
+#include "io/base/json.h"
 
 #define CONFIG_NAME "config.json"
 #define WEIGHTS_NAME "model.safetensors"

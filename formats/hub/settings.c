@@ -62,7 +62,8 @@ static Status expand_path(char path[PATH_MAX], const char *folder, const char *t
     return STATUS_OK;
 }
 
-/* The path that `chosen` gives, or else `tail` under Hugging Face's home. */
+/* Finds the path that `chosen` gives, or else `tail` under Hugging Face's home. That folder is shared with
+ * huggingface_hub, so its rules apply here and not those of user_cache_path. */
 static Status find_path(char path[PATH_MAX], const char *chosen, const char *tail) {
     if (chosen)
         return expand_path(path, chosen, "");

@@ -1,23 +1,21 @@
-/* SHA-256 (FIPS 180-4), by which the hub names its large files. */
+/* SHA-256, by which the hub names its large files. Nettle computes it. */
 #ifndef FORMATS_HUB_SHA256_H
 #define FORMATS_HUB_SHA256_H
 
+#include <nettle/sha2.h>
 #include <stddef.h>
 #include <stdint.h>
 
-enum { SHA256_BLOCK_BYTES = 64, SHA256_HEX_DIGITS = 64 };
+enum { SHA256_HEX_DIGITS = 2 * SHA256_DIGEST_SIZE };
 
 typedef struct {
-    void (*compress)(uint32_t state[8], const uint8_t *blocks, size_t count);
-    uint32_t state[8];
-    uint64_t length;
-    uint8_t pending[SHA256_BLOCK_BYTES];
+    struct sha256_ctx context;
+    uint64_t length; /* the bytes added so far */
 } Sha256;
 
-/* The first uses the processor's SHA instructions where it has them; the second never does. */
 void sha256_start(Sha256 *hash);
-void sha256_start_portable(Sha256 *hash);
 void sha256_add(Sha256 *hash, const void *data, size_t size);
+/* Writes the digest in lower-case hexadecimal, with a NUL. */
 void sha256_finish(Sha256 *hash, char hex[SHA256_HEX_DIGITS + 1]);
 
 #endif

@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 #include "formats/hub/small_files.h"
-#include "formats/json_load.h"
+#include "io/base/json.h"
 #include "io/file.h"
 
 enum { LISTING_VERSION = 1, MAX_RECORDED = 256, MAX_FOLDER_DEPTH = 8 };

@@ -7,7 +7,6 @@
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
-#include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "io/base/report.h"
@@ -114,10 +113,10 @@ static uint64_t bytes_to_come(const PackOutput *output, const OutputCopy *copy, 
 
 Status pack_output_reserve(PackOutput *output, uint64_t least, uint64_t most) {
     for (const OutputCopy *copy = output->copies; copy < output->copies + output->count; copy++) {
-        struct statvfs disk;
-        if (fstatvfs(copy->file.fd, &disk) != 0 || disk.f_blocks == 0)
+        uint64_t spare;
+        if (!disk_free_bytes(copy->file.fd, &spare))
             continue;
-        uint64_t spare = (uint64_t)disk.f_bavail * disk.f_frsize, wanted = bytes_to_come(output, copy, most);
+        uint64_t wanted = bytes_to_come(output, copy, most);
         if (spare < bytes_to_come(output, copy, least))
             return FAIL(
                 STATUS_IO,

@@ -6,12 +6,16 @@
 
 #include <jansson.h>
 
-/* Copies JSON text, and returns the copy's length. With `to` NULL it only measures. */
-size_t big_integers_quote(char *to, const char *text, size_t length);
-/* Works in place, and returns the new length. `flags`, unless NULL, has a byte for each of the text's, and
- * loses the same ones. */
+#include "io/base/bytes.h"
+
+#define BIG_INTEGER_TAG "big-integer-5d1c7e93b0a4:"
+
+/* Tells whether the text is a JSON integer that does not fit in 64 bits. */
+bool is_big_integer(Span number);
+/* Turns quoted integers in printed text back into bare ones, in place, and returns the new length. `flags`,
+ * unless NULL, has a byte for each of the text's, and loses the same ones. */
 size_t big_integers_unquote(char *text, char *flags, size_t length);
-/* The sign and digits of a quoted integer. NULL for any other value. */
+/* Returns the sign and digits of a quoted integer, or NULL for any other value. */
 const char *big_integer_digits(const json_t *value);
 
 #endif

@@ -85,3 +85,27 @@ size_t utf8_valid_length(Span text) {
         at += step;
     return at;
 }
+
+Span span_without_bom(Span text) {
+    Span mark = span_of("\xEF\xBB\xBF");
+    return span_starts(text, mark) ? span_from(text, mark.length) : text;
+}
+
+const char *utf16_encoding(Span head) {
+    enum { SAMPLE_BYTES = 512 };
+    if (span_starts(head, span_of("\xFF\xFE")) || span_starts(head, span_of("\xFE\xFF")))
+        return "UTF-16";
+    /* Without a byte order mark, UTF-16 shows as zeros in every other byte, which no text in UTF-8 has. */
+    size_t sample = min_u64(head.length, SAMPLE_BYTES);
+    size_t zeros[2] = {0, 0}; /* at even and at odd offsets */
+    for (size_t i = 0; i < sample; i++)
+        if (head.data[i] == '\0')
+            zeros[i % 2]++;
+    if (head.length % 2 != 0 || zeros[0] + zeros[1] <= sample / 4)
+        return NULL;
+    if (zeros[1] > 4 * zeros[0])
+        return "UTF-16LE";
+    if (zeros[0] > 4 * zeros[1])
+        return "UTF-16BE";
+    return NULL;
+}

@@ -75,5 +75,10 @@ Status bytes_append_replacing(Bytes *bytes, Span text, Span from, Span to);
 size_t utf8_first(Span text, int32_t *code);
 /* The length of the longest prefix that is UTF-8. */
 size_t utf8_valid_length(Span text);
+/* Returns the text without the byte order mark with which some editors open a file in UTF-8. */
+Span span_without_bom(Span text);
+/* Returns iconv's name for the encoding if a file that starts with `head` is in UTF-16, and otherwise NULL.
+ */
+const char *utf16_encoding(Span head);
 
 #endif

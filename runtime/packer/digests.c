@@ -6,19 +6,25 @@
 
 enum { GAP_BYTES = 64 << 10 };
 
+/* Nettle has no call that exports a hash half way, so these two copy the members that its header declares.
+ * They are SHA-256's own state: eight words, a count of whole blocks, and the bytes of the block begun. */
 void digests_restore(DigestCheck *check, const DigestProgress *progress) {
-    sha256_start(&check->hash);
+    Sha256 *hash = &check->hash;
     check->file_rank = progress->file_rank;
-    check->hash.length = progress->length;
-    if (progress->length > 0)
-        memcpy(check->hash.state, progress->words, sizeof progress->words);
-    memcpy(check->hash.pending, progress->pending, sizeof progress->pending);
+    sha256_start(hash);
+    if (progress->length == 0)
+        return;
+    size_t pending = progress->length % SHA256_BLOCK_SIZE;
+    memcpy(hash->context.state, progress->words, sizeof progress->words);
+    hash->context.count = progress->length / SHA256_BLOCK_SIZE;
+    hash->length = progress->length - pending;
+    sha256_add(hash, progress->pending, pending);
 }
 
 DigestProgress digests_save(const DigestCheck *check) {
     DigestProgress progress = {.file_rank = check->file_rank, .length = check->hash.length};
-    memcpy(progress.words, check->hash.state, sizeof progress.words);
-    memcpy(progress.pending, check->hash.pending, check->hash.length % SHA256_BLOCK_BYTES);
+    memcpy(progress.words, check->hash.context.state, sizeof progress.words);
+    memcpy(progress.pending, check->hash.context.block, check->hash.length % SHA256_BLOCK_SIZE);
     return progress;
 }
 

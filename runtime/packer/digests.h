@@ -9,7 +9,7 @@
 typedef struct {
     uint64_t file_rank, length;
     uint32_t words[8];
-    uint8_t pending[SHA256_BLOCK_BYTES];
+    uint8_t pending[SHA256_BLOCK_SIZE];
 } DigestProgress;
 
 typedef struct {

@@ -4,7 +4,7 @@
  *   hub-driver choose SPEC                      prints the GGUF's name, if there is one
  *   hub-driver read SPEC NAME OFFSET SIZE STEP [THREADS]
  *                                               prints a range of a remote file, read STEP bytes at a time
- *   hub-driver sha256 FILE STEP                 prints the digest from each implementation */
+ *   hub-driver sha256 FILE STEP                 prints the digest */
 #include <inttypes.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -114,9 +114,9 @@ static Status print_digests(const char *path, uint64_t step) {
     char *data, hex[SHA256_HEX_DIGITS + 1];
     TRY(file_open(path, &file));
     Status status = file_read_all(file, GIB, &data);
-    for (int portable = 0; portable < 2 && status == STATUS_OK; portable++) {
+    if (status == STATUS_OK) {
         Sha256 hash;
-        (portable ? sha256_start_portable : sha256_start)(&hash);
+        sha256_start(&hash);
         for (uint64_t at = 0; at < file->size; at += step)
             sha256_add(&hash, data + at, min_u64(step, file->size - at));
         sha256_finish(&hash, hex);

@@ -7,8 +7,10 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
+
+#include "io/base/basics.h"
+#include "io/base/report.h"
 
 #define TERMINAL_INTERVAL 0.2
 #define LOG_INTERVAL 5.0
@@ -22,21 +24,6 @@ static struct {
     uint64_t first_done;
     double started, shown;
 } progress;
-
-double console_seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
-
-ConsoleText console_size(uint64_t bytes) {
-    ConsoleText size;
-    if (bytes >> 30)
-        snprintf(size.text, sizeof size.text, "%.2f GiB", (double)bytes / (1 << 30));
-    else
-        snprintf(size.text, sizeof size.text, "%.1f MiB", (double)bytes / (1 << 20));
-    return size;
-}
 
 ConsoleText console_duration(double seconds) {
     ConsoleText duration;
@@ -112,7 +99,7 @@ static void show_progress(uint64_t done, uint64_t total, double seconds_left, bo
                                         "reading the prompt", "packing", "verifying"};
     char amount[48];
     if (progress.stage != OFFLOAD_STAGE_PRELOAD && progress.stage != OFFLOAD_STAGE_PREFILL)
-        snprintf(amount, sizeof amount, "%s", console_size(total).text);
+        snprintf(amount, sizeof amount, "%s", size_text(total).text);
     else
         snprintf(amount, sizeof amount, "%llu %s", (unsigned long long)total,
                  progress.stage == OFFLOAD_STAGE_PRELOAD ? "experts" : "tokens");
@@ -127,7 +114,7 @@ static void show_progress(uint64_t done, uint64_t total, double seconds_left, bo
 
 void console_progress(void *user, offload_stage stage, uint64_t done, uint64_t total) {
     (void)user;
-    double now = console_seconds();
+    double now = clock_seconds();
     if (done >= total) {
         console_end_progress();
     } else if (!progress.running || stage != progress.stage || done < progress.first_done) {

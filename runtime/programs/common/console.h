@@ -30,12 +30,10 @@ bool console_forgive_interrupt(void);
 /* Dies of the signal that was caught, if there was one, so that a shell sees why. */
 void console_honour_interrupt(void);
 
-double console_seconds(void);
-/* "1.50 GiB". Use as console_size(bytes).text within one expression. */
+/* A time such as "1.5 min". Use as console_duration(seconds).text within one expression. */
 typedef struct {
     char text[32];
 } ConsoleText;
-ConsoleText console_size(uint64_t bytes);
 ConsoleText console_duration(double seconds);
 
 #endif

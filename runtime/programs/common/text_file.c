@@ -6,9 +6,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "io/base/bytes.h"
 #include "runtime/programs/common/console.h"
 
-enum { MAX_TEXT_BYTES = 64 << 20, BLOCK_BYTES = 64 << 10, SNIFFED_BYTES = 512 };
+enum { MAX_TEXT_BYTES = 64 << 20, BLOCK_BYTES = 64 << 10 };
 
 typedef struct {
     const char *path;
@@ -22,18 +23,6 @@ typedef struct {
     size_t length;
 } TextReader;
 
-/* Without a BOM, UTF-16 shows as zeros in every other byte, which no text in UTF-8 has. */
-static const char *utf16_encoding(const char *text, size_t length) {
-    if (length >= 2 && (memcmp(text, "\xFF\xFE", 2) == 0 || memcmp(text, "\xFE\xFF", 2) == 0))
-        return "UTF-16";
-    size_t zeros[2] = {0, 0}, sniffed = length < SNIFFED_BYTES ? length : SNIFFED_BYTES;
-    for (size_t i = 0; i < sniffed; i++)
-        zeros[i % 2] += text[i] == '\0';
-    if (length % 2 != 0 || zeros[0] + zeros[1] <= sniffed / 4)
-        return NULL;
-    return zeros[1] > 4 * zeros[0] ? "UTF-16LE" : zeros[0] > 4 * zeros[1] ? "UTF-16BE" : NULL;
-}
-
 static void consume(TextReader *reader, size_t bytes) {
     reader->consumed += bytes;
     reader->held -= bytes;
@@ -41,15 +30,16 @@ static void consume(TextReader *reader, size_t bytes) {
 }
 
 static int choose_encoding(TextReader *reader) {
-    const char *encoding = utf16_encoding(reader->block, reader->held);
+    Span head = {reader->block, reader->held};
+    const char *encoding = utf16_encoding(head);
     if (encoding) {
         reader->converter = iconv_open("UTF-8", encoding);
         if ((intptr_t)reader->converter == -1)
             return CONSOLE_FAIL("%s: this system cannot convert UTF-16; save the file as UTF-8",
                                 reader->path);
         reader->converts = true;
-    } else if (reader->held >= 3 && memcmp(reader->block, "\xEF\xBB\xBF", 3) == 0) {
-        consume(reader, 3);
+    } else {
+        consume(reader, head.length - span_without_bom(head).length);
     }
     return EXIT_DONE;
 }

@@ -1,8 +1,9 @@
 #include "runtime/programs/common/thinking_flags.h"
 
-#include <errno.h>
 #include <stdint.h>
 #include <string.h>
+
+#include "io/base/json.h"
 
 static const char *set_member(json_t *request, const char *name, json_t *value) {
     return json_object_set_new(request, name, value) == 0 ? NULL : flag_no_memory;
@@ -38,12 +39,12 @@ static const char *parse_budget(const Flag *flag, const char *text, void *reques
 
 static const char *parse_variables(const Flag *flag, const char *text, void *request) {
     (void)flag;
-    errno = 0; /* jansson reports a lack of memory as bad syntax */
-    json_t *variables = json_loads(text, 0, NULL);
+    json_t *variables;
+    Status status = json_load_text(text, strlen(text), 0, &variables);
     if (json_is_object(variables))
         return set_member(request, "chat_template_kwargs", variables);
     json_decref(variables);
-    return errno == ENOMEM ? flag_no_memory : "a JSON object";
+    return status == STATUS_NO_MEMORY ? flag_no_memory : "a JSON object";
 }
 
 static const Flag flags[] = {

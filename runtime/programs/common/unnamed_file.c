@@ -8,24 +8,21 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-int private_folder_open(char *path) {
-    for (char *slash = path; *slash && (slash = strchr(slash + 1, '/'));) {
-        *slash = '\0';
-        mkdir(path, 0700);
-        *slash = '/';
-    }
+#include "io/base/disk.h"
+
+int private_folder_open(const char *path) {
+    /* If a parent cannot be made, the next call fails too, and sets errno. */
+    make_parent_folders_with_mode(path, 0700);
     return mkdir(path, 0700) == 0 || errno == EEXIST ? open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC) : -1;
 }
 
 int unnamed_files_folder(char path[PATH_MAX]) {
-    const char *base = getenv("XDG_CACHE_HOME"), *below = "";
-    if (!base || *base != '/') {
-        base = getenv("HOME");
-        below = "/.cache";
+    if (!user_cache_path("", path)) {
+        snprintf(path, PATH_MAX, "~/.cache/offload"); /* for the caller's message */
+        errno = ENOENT;
+        return -1;
     }
-    int length = snprintf(path, PATH_MAX / 2, "%s%s/offload", base ? base : "", below);
-    errno = ENOENT;
-    return *path == '/' && base && length < PATH_MAX / 2 ? private_folder_open(path) : -1;
+    return private_folder_open(path);
 }
 
 /* Network file systems lack O_TMPFILE. The name is gone before anything is written. */
@@ -35,7 +32,10 @@ int unnamed_file_create(void) {
     if (folder < 0)
         return -1;
     close(folder);
-    snprintf(path + strlen(path), PATH_MAX / 2, "/unnamed-XXXXXX");
+    if (!user_cache_path("unnamed-XXXXXX", path)) {
+        errno = ENAMETOOLONG;
+        return -1;
+    }
     int file = mkostemp(path, O_CLOEXEC);
     if (file >= 0)
         unlink(path);

@@ -7,7 +7,7 @@
 
 /* Makes the folder and its parents, for their owner alone. Returns a descriptor of it, or -1 with errno set.
  */
-int private_folder_open(char *path);
+int private_folder_open(const char *path);
 /* Where they lie: under the user's cache, because /tmp is often memory. Returns a descriptor likewise. */
 int unnamed_files_folder(char path[PATH_MAX]);
 /* A descriptor for reading and writing, or -1 with errno set. */

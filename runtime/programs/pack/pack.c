@@ -2,6 +2,8 @@
 #include <string.h>
 #include <strings.h>
 
+#include "io/base/basics.h"
+#include "io/base/report.h"
 #include "runtime/programs/common/console.h"
 #include "runtime/programs/common/engine_flags.h"
 
@@ -43,7 +45,7 @@ static const Flag pack_flags[] = {
 
 static int create(PackFlags *flags) {
     offload_pack_info info = {.size = sizeof info};
-    double start = console_seconds();
+    double start = clock_seconds();
     flags->options.mirrors = flags->mirrors;
     if (console_check(offload_pack_create(flags->source, flags->output, &flags->options, &info)))
         return EXIT_FAILED;
@@ -51,10 +53,9 @@ static int create(PackFlags *flags) {
         console_say("%llu of %llu segments shrank: the pack is %.1f%% of its %s of content",
                     (unsigned long long)info.compressed_segments, (unsigned long long)info.segments,
                     100.0 * (double)info.file_bytes / (double)info.content_bytes,
-                    console_size(info.content_bytes).text);
-    console_say("wrote %s: %s in %s; peak memory %s", flags->output, console_size(info.file_bytes).text,
-                console_duration(console_seconds() - start).text,
-                console_size(offload_peak_memory_bytes()).text);
+                    size_text(info.content_bytes).text);
+    console_say("wrote %s: %s in %s; peak memory %s", flags->output, size_text(info.file_bytes).text,
+                console_duration(clock_seconds() - start).text, size_text(offload_peak_memory_bytes()).text);
     return EXIT_DONE;
 }
 
@@ -62,7 +63,7 @@ static int verify_copy(const char *path, const offload_pack_options *options) {
     offload_pack_info info = {.size = sizeof info};
     if (console_check(offload_pack_verify(path, options, &info)))
         return EXIT_FAILED;
-    console_say("%s: intact: %s in %llu segments", path, console_size(info.file_bytes).text,
+    console_say("%s: intact: %s in %llu segments", path, size_text(info.file_bytes).text,
                 (unsigned long long)info.segments);
     return EXIT_DONE;
 }

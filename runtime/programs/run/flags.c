@@ -1,5 +1,6 @@
 #include <string.h>
 
+#include "io/base/basics.h"
 #include "runtime/programs/common/thinking_flags.h"
 #include "runtime/programs/run/run.h"
 
@@ -106,7 +107,7 @@ int run_parse_flags(int argc, char **argv, RunFlags *flags) {
                                 sampling_flags_table(&flags->sampling),
                                 thinking_flags_table(flags->request),
                                 {"Reports", report_flags, flags}};
-    size_t count = sizeof tables / sizeof *tables;
+    size_t count = COUNT_OF(tables);
     int status = flags_parse(argc, argv, tables, count, NO_OPERANDS);
     if (status != EXIT_DONE)
         return status;

@@ -4,7 +4,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "io/base/big_integer.h"
+#include "io/base/json.h"
 #include "runtime/programs/common/text_file.h"
 #include "runtime/programs/run/run.h"
 
@@ -98,15 +98,10 @@ static int read_schema(const RunFlags *flags, json_t *request) {
         return EXIT_FAILED;
     }
     const char *source = flags->schema_file ? text : flags->schema;
-    char *quoted = malloc(big_integers_quote(NULL, source, strlen(source)) + 1);
-    json_error_t error = {.text = "out of memory"};
-    json_t *schema = quoted ? json_loadb(quoted, big_integers_quote(quoted, source, strlen(source)),
-                                         JSON_DECODE_ANY | JSON_ALLOW_NUL, &error)
-                            : NULL;
-    free(quoted);
+    json_t *schema = json_parse_exactly(source, strlen(source));
     free(text);
     if (!schema)
-        return CONSOLE_USAGE("the schema is not JSON: line %d: %s", error.line, error.text);
+        return CONSOLE_USAGE("the schema: %s", error_message());
     json_t *format = json_pack("{s:s, s:o}", "type", "json_schema", "schema", schema);
     return json_object_set_new(request, "response_format", format) == 0 ? EXIT_DONE
                                                                         : CONSOLE_FAIL("out of memory");

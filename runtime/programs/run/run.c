@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "io/base/basics.h"
 #include "runtime/programs/run/run.h"
 
 enum { LONG_TEXT_BYTES = 16 << 10 };
@@ -20,9 +21,9 @@ static int open_model(Run *run) {
         options.caller_bytes += GRAMMAR_BYTES;
     if (run->prompt.interactive)
         options.caller_bytes += CONVERSATION_BYTES;
-    double start = console_seconds();
+    double start = clock_seconds();
     int status = console_check(offload_model_open(run->flags->engine.model, &options, &run->model));
-    run->load_seconds = console_seconds() - start;
+    run->load_seconds = clock_seconds() - start;
     return status;
 }
 

@@ -1,4 +1,8 @@
 /* offload-run --self-test: prints the library's report, as it is or for people to read. */
+#include "io/base/basics.h"
+#include "io/base/bytes.h"
+#include "io/base/json.h"
+#include "io/base/report.h"
 #include "runtime/programs/run/run.h"
 
 static const char *text_in(const json_t *object, const char *key) {
@@ -14,8 +18,8 @@ static void print_card(const json_t *report) {
     printf("offload %s, CPU level %s\n", text_in(report, "version"), text_in(report, "cpu_level"));
     printf("%s: compute capability %.1f, %.0f multiprocessors, %s\n", text_in(report, "gpu"),
            number_in(report, "capability") / 10, number_in(report, "processors"), text_in(report, "driver"));
-    printf("%s of %s free%s\n", console_size((uint64_t)number_in(report, "free_vram_bytes")).text,
-           console_size((uint64_t)number_in(report, "vram_bytes")).text,
+    printf("%s of %s free%s\n", size_text((uint64_t)number_in(report, "free_vram_bytes")).text,
+           size_text((uint64_t)number_in(report, "vram_bytes")).text,
            json_is_true(json_object_get(report, "unified_memory")) ? ", shared with the host" : "");
 }
 
@@ -57,7 +61,7 @@ static void print_costs(const json_t *costs) {
         {"pin_bytes_s", "pinning RAM", "GB/s", 1e9},
     };
     putchar('\n');
-    for (size_t i = 0; i < sizeof lines / sizeof *lines; i++) {
+    for (size_t i = 0; i < COUNT_OF(lines); i++) {
         printf("%-26s", lines[i].label);
         print_figure(number_in(costs, lines[i].key), lines[i].unit);
         printf(" %s\n", lines[i].unit_name);
@@ -79,7 +83,7 @@ static void print_rates(const json_t *rates) {
 }
 
 static int print_for_people(const char *text) {
-    json_t *report = json_loads(text, 0, NULL);
+    json_t *report = json_parse_exactly(text, strlen(text));
     if (!report)
         return CONSOLE_FAIL("out of memory");
     print_card(report);

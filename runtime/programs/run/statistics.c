@@ -2,6 +2,8 @@
 #include <errno.h>
 #include <string.h>
 
+#include "io/base/basics.h"
+#include "io/base/report.h"
 #include "runtime/programs/run/run.h"
 
 static double ratio(double part, double whole) {
@@ -103,7 +105,7 @@ static int write_stats(const Outputs *outputs, const offload_model *model, const
     };
     json_t *object = json_object();
     bool failed = false;
-    for (size_t i = 0; i < sizeof fields / sizeof *fields; i++)
+    for (size_t i = 0; i < COUNT_OF(fields); i++)
         failed |= json_object_set_new(object, fields[i].key, fields[i].value) != 0;
     failed = failed ||
              json_dumpf(object, outputs->stats.stream, JSON_INDENT(2) | JSON_REAL_PRECISION(9)) != 0 ||
@@ -120,16 +122,16 @@ int outputs_report(Outputs *outputs, const offload_model *model, double load_sec
     char cache[128] = "";
     if (outputs->info.moe_layers > 0 && decode.tokens > 0)
         snprintf(cache, sizeof cache, "; %.1f%% hits in %u slots, %s read a token", 100 * hit_rate(&decode),
-                 outputs->info.cache_slots, console_size(decode.bytes_read / decode.tokens).text);
+                 outputs->info.cache_slots, size_text(decode.bytes_read / decode.tokens).text);
     if (outputs->info.vram_slots > 0 && decode.tokens > 0)
         console_say(
             "%.1f%% of the experts used were in VRAM; %s over PCIe a token",
             100 * ratio((double)decode.vram_hits, (double)(decode.hits + decode.prefetched + decode.misses)),
-            console_size((decode.bytes_to_gpu + decode.bytes_from_gpu) / decode.tokens).text);
+            size_text((decode.bytes_to_gpu + decode.bytes_from_gpu) / decode.tokens).text);
     console_say("%llu prompt tokens at %.1f tok/s, %llu generated at %.1f tok/s%s; peak memory %s",
                 (unsigned long long)prefill.tokens, ratio((double)prefill.tokens, prefill.seconds),
                 (unsigned long long)generated, ratio((double)decode.tokens, decode.seconds), cache,
-                console_size(offload_peak_memory_bytes()).text);
+                size_text(offload_peak_memory_bytes()).text);
     return outputs->stats.stream ? write_stats(outputs, model, &prefill, &decode, load_seconds, generated)
                                  : EXIT_DONE;
 }

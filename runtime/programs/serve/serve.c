@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "io/base/report.h"
 #include "runtime/programs/common/console.h"
 #include "runtime/programs/common/text_file.h"
 #include "runtime/programs/serve/http/http.h"
@@ -144,7 +145,7 @@ static int serve(const ServeFlags *flags) {
     if (status == EXIT_DONE) {
         console_say("%s: %u tokens of context and %u expert slots in %s, of which %s is for requests",
                     server.service.model, info->context, info->cache_slots,
-                    console_size(info->memory_bytes).text, console_size(server_bytes(flags)).text);
+                    size_text(info->memory_bytes).text, size_text(server_bytes(flags)).text);
         console_say("listening on %s", server.http.url);
         engine_run(&server.engine);
     }

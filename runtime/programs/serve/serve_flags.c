@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "io/base/basics.h"
 #include "runtime/programs/common/console.h"
 
 #define AT(member) offsetof(ServeFlags, member)
@@ -114,7 +115,7 @@ int serve_parse_flags(int argc, char **argv, ServeFlags *flags) {
                                 {"Serving", serving_flags, flags},
                                 thinking_flags_table(flags->turn),
                                 sampling_flags_table(&flags->sampling)};
-    size_t count = sizeof tables / sizeof *tables;
+    size_t count = COUNT_OF(tables);
     flags->engine.options.sessions = 1;
     int status = flags_parse(argc, argv, tables, count, NO_OPERANDS);
     if (status != EXIT_DONE)

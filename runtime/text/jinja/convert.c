@@ -1,5 +1,5 @@
 /* JSON to values. This is where strings are marked as foreign. */
-#include "formats/json_load.h"
+#include "io/base/json.h"
 #include "runtime/text/jinja/value.h"
 
 static Value convert_string(JinjaRun *run, const char *data, size_t length, JsonPlace place) {

@@ -114,7 +114,7 @@ def test_sha256_agrees_with_hashlib(client, tmp_path, size):
     (tmp_path / "data").write_bytes(noise(size, size))
     for step in (7, 200, 1 << 20):
         digests = client.run("sha256", tmp_path / "data", step).decode().split()
-        assert digests == [hashlib.sha256(noise(size, size)).hexdigest()] * 2
+        assert digests == [hashlib.sha256(noise(size, size)).hexdigest()]
 
 
 def test_fetches_only_what_is_needed_and_then_needs_no_network(hub, client):

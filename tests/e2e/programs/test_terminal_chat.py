@@ -145,7 +145,7 @@ def test_json_schema(demo_model, tmp_path):
         jsonschema.validate(json.loads(result.stdout), schema)
     for limit in ("-n", 6), ("-c", 7):
         assert "cut short" in offload_run("-m", demo_model, "--raw", "-p", "a", *flags, *limit, expect=1).stderr
-    assert "not JSON" in offload_run("-m", demo_model, "-p", "a", "-j", "{", expect=2).stderr
+    assert "not valid JSON" in offload_run("-m", demo_model, "-p", "a", "-j", "{", expect=2).stderr
 
 
 @unsanitized

@@ -295,8 +295,8 @@ HI = {"messages": [user("Hi")]}
 @pytest.mark.parametrize(
     ("path", "body", "cause"),
     [
-        ("chat/completions", "{", "not JSON"),
-        ("chat/completions", b'{"a": "\xff"}', "not JSON"),
+        ("chat/completions", "{", "not valid JSON"),
+        ("chat/completions", b'{"a": "\xff"}', "not valid JSON"),
         ("chat/completions", "[]", "JSON object"),
         ("chat/completions", '{"a":' + "[" * 100_000, "deeper than 64"),
         ("chat/completions", {}, "'messages' is missing"),

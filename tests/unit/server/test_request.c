@@ -1,8 +1,8 @@
 /* The APIs' readers, with no socket and no model. */
-#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "io/base/shortage.h"
 #include "runtime/programs/serve/api/reply.h"
 #include "tests/unit/support.h"
 
@@ -136,9 +136,10 @@ static void a_body_cut_anywhere_is_refused(void **state) {
     }
 }
 
+/* Fails as the allocator of io/base/json.c does when the system has no memory left. */
 static void *no_memory(size_t size) {
     (void)size;
-    errno = ENOMEM;
+    shortage_note();
     return NULL;
 }
 

@@ -11,7 +11,7 @@ enum { BODY_MAX_DEPTH = 64 };
 /* Returns an object, or NULL with a problem. `text` is NUL-terminated, and is mended in place where it has
  * what clients send and jansson refuses. The tree, less its strings' text, takes at most `tree_bytes`. */
 json_t *body_parse(char *text, size_t length, size_t tree_bytes, Problem *problem);
-/* Only the parsing, with integers beyond 64 bits quoted as big_integer.h says. `error` may be NULL. */
-json_t *body_load(const char *text, size_t length, json_error_t *error);
+/* Parses an object or a list, with integers beyond 64 bits quoted as big_integer.h says. NULL on failure. */
+json_t *body_load(const char *text, size_t length);
 
 #endif

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "io/base/basics.h"
 #include "runtime/programs/common/console.h"
 #include "runtime/programs/common/text_file.h"
 #include "runtime/programs/serve/api/messages.h"
@@ -16,7 +17,7 @@ static const char *text_member(const json_t *object, const char *name) {
 static bool names_text(const char *media_type, size_t length) {
     static const char *const words[] = {"text/", "/json", "+json",  "/xml", "+xml",
                                         "yaml",  "toml",  "script", "/sql", "/x-sh"};
-    for (size_t i = 0; i < sizeof words / sizeof *words; i++)
+    for (size_t i = 0; i < COUNT_OF(words); i++)
         if (memmem(media_type, length, words[i], strlen(words[i])))
             return true;
     return false;

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "io/base/basics.h"
 #include "runtime/programs/serve/api/file_parts.h"
 
 enum { TYPICAL_TOKEN_BYTES = 4 };
@@ -106,7 +107,7 @@ static const json_t *text_of_part(const json_t *part) {
     const json_t *places[] = {
         part, json_object_get(part, "text"), json_object_get(part, "refusal"),
         source_type && strcmp(source_type, "text") == 0 ? json_object_get(source, "data") : NULL};
-    for (size_t i = 0; i < sizeof places / sizeof *places; i++)
+    for (size_t i = 0; i < COUNT_OF(places); i++)
         if (json_is_string(places[i]))
             return places[i];
     return NULL;
@@ -158,7 +159,7 @@ static bool is_usable(const json_t *part) {
     static const char *const kinds[] = {"image", "audio", "video", "file", "document", "result"};
     const char *type = json_string_value(json_object_get(part, "type"));
     bool usable = text_of_part(part) || json_object_get(part, "content");
-    for (size_t i = 0; type && i < sizeof kinds / sizeof *kinds; i++)
+    for (size_t i = 0; type && i < COUNT_OF(kinds); i++)
         usable |= strstr(type, kinds[i]) != NULL;
     return usable;
 }

@@ -5,13 +5,14 @@
 #include <sys/random.h>
 #include <time.h>
 
+#include "io/base/basics.h"
 #include "runtime/programs/common/console.h"
 #include "runtime/programs/serve/api/body.h"
 
 void reply_begin(Reply *reply) {
     uint64_t unique;
     if (getrandom(&unique, sizeof unique, 0) != sizeof unique)
-        unique = (uint64_t)(console_seconds() * 1e9);
+        unique = (uint64_t)(clock_seconds() * 1e9);
     snprintf(reply->id, sizeof reply->id, "%016" PRIx64, unique);
     reply->created = time(NULL);
     if (reply->request->stream && reply->api->begin)
@@ -122,7 +123,7 @@ json_t *reply_block_text(const Reply *reply, size_t index) {
 
 json_t *reply_block_arguments(const Reply *reply, size_t index) {
     const ReplyBlock *block = reply_block(reply, index);
-    json_t *arguments = body_load(reply->text.data + block->at, block->length, NULL);
+    json_t *arguments = body_load(reply->text.data + block->at, block->length);
     return arguments ? arguments : json_object();
 }
 

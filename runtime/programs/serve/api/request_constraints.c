@@ -38,9 +38,8 @@ static void read_schema(Request *request, const json_t *object, const char *name
     json_t *given = stated(request, object, name);
     if (!given)
         return;
-    json_t *schema = json_is_string(given)
-                         ? body_load(json_string_value(given), json_string_length(given), NULL)
-                         : json_incref(given);
+    json_t *schema = json_is_string(given) ? body_load(json_string_value(given), json_string_length(given))
+                                           : json_incref(given);
     if (schema)
         set_constraint(request, "response_format",
                        json_pack("{s:s,s:o}", "type", "json_schema", "schema", schema));

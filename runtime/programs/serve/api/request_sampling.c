@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/random.h>
 
+#include "io/base/basics.h"
 #include "runtime/programs/common/console.h"
 
 /* It stays finite, so that a grammar can still take a banned token where there is no other. */
@@ -19,7 +20,7 @@ static void read_seed(Request *request) {
     else if (seed && json_integer_value(seed) != -1)
         *to = (uint64_t)json_integer_value(seed);
     else if ((seed || !request->rules->fixed_seed) && getrandom(to, sizeof *to, 0) != sizeof *to)
-        *to += (uint64_t)(console_seconds() * 1e9);
+        *to += (uint64_t)(clock_seconds() * 1e9);
 }
 
 static void read_float(Request *request, const char *name, double least, double most, float *value) {

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <sys/socket.h>
 
+#include "io/base/basics.h"
 #include "runtime/programs/common/console.h"
 
 struct ClientConnection {
@@ -32,7 +33,7 @@ ClientConnection *connections_add(Connections *connections, int socket) {
     if (!connection)
         return NULL;
     pthread_mutex_lock(&connections->lock);
-    *connection = (ClientConnection){connections->first, socket, .idle_since = console_seconds()};
+    *connection = (ClientConnection){connections->first, socket, .idle_since = clock_seconds()};
     connections->first = connection;
     close_one_too_many(connections);
     pthread_mutex_unlock(&connections->lock);
@@ -56,6 +57,6 @@ void connections_set_busy(Connections *connections, ClientConnection *connection
         return;
     pthread_mutex_lock(&connections->lock);
     connection->busy = busy;
-    connection->idle_since = console_seconds();
+    connection->idle_since = clock_seconds();
     pthread_mutex_unlock(&connections->lock);
 }

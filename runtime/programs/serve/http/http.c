@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "io/base/basics.h"
 #include "runtime/programs/common/console.h"
 #include "runtime/programs/serve/http/routes.h"
 
@@ -111,12 +112,12 @@ static ssize_t read_stream(void *user, uint64_t position, char *to, size_t room)
     Blob *out = &exchange->reply.out;
     if (call->sent == out->length)
         call->sent = out->length = 0;
-    for (double quiet_since = console_seconds(); out->length == 0;) {
+    for (double quiet_since = clock_seconds(); out->length == 0;) {
         if (exchange->over)
             return MHD_CONTENT_READER_END_OF_STREAM;
         if (has_hung_up(call))
             return MHD_CONTENT_READER_END_WITH_ERROR;
-        if (console_seconds() - quiet_since >= HEARTBEAT_SECONDS)
+        if (clock_seconds() - quiet_since >= HEARTBEAT_SECONDS)
             exchange->api->heartbeat(&exchange->reply);
         exchange_advance(exchange, out->length > 0 ? 0 : WATCH_SECONDS);
     }
@@ -265,7 +266,7 @@ int http_start(HttpServer *http) {
 }
 
 void http_stop(HttpServer *http) {
-    for (double start = console_seconds(); http->calls > 0 && console_seconds() - start < FAREWELL_SECONDS;)
+    for (double start = clock_seconds(); http->calls > 0 && clock_seconds() - start < FAREWELL_SECONDS;)
         usleep(10000);
     if (http->daemon)
         MHD_stop_daemon(http->daemon);

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "io/base/basics.h"
+
 extern const unsigned char server_page[]; /* page.html */
 
 static void answer_page(Exchange *exchange, Blob *out) {
@@ -65,7 +67,7 @@ static const Route routes[] = {
 const Route *route_find(const char *path) {
     while (strncmp(path, "/v1/", strlen("/v1/")) == 0)
         path += strlen("/v1");
-    for (const Route *route = routes; route < routes + sizeof routes / sizeof *routes; route++) {
+    for (const Route *route = routes; route < routes + COUNT_OF(routes); route++) {
         size_t fixed = strcspn(route->path, "*");
         if (strncmp(path, route->path, fixed) == 0 && (route->path[fixed] || !path[fixed]))
             return route;

@@ -4,6 +4,7 @@
 #include <string.h>
 #include <xxhash.h>
 
+#include "io/base/basics.h"
 #include "runtime/programs/serve/api/body.h"
 
 #define BRINGS_REASONING "tokens_bring_reasoning"
@@ -32,7 +33,7 @@ static uint64_t hash_value(uint64_t hash, const json_t *value) {
 /* They also parse a call's arguments and print them again in their own way. */
 static uint64_t hash_call(uint64_t hash, const char *name, const json_t *arguments) {
     json_t *parsed = json_is_string(arguments)
-                         ? body_load(json_string_value(arguments), json_string_length(arguments), NULL)
+                         ? body_load(json_string_value(arguments), json_string_length(arguments))
                          : NULL;
     hash = hash_value(XXH3_64bits_withSeed(name, strlen(name), hash), parsed ? parsed : arguments);
     json_decref(parsed);
@@ -86,7 +87,7 @@ uint64_t history_recall(Store *store, uint64_t seed, Request *request) {
     /* A reply's tokens follow the opening that the template wrote for it, which these settings change. */
     static const char *const settings[] = {"enable_thinking", "reasoning_effort", "chat_template_kwargs"};
     uint64_t hash = seed;
-    for (size_t i = 0; i < sizeof settings / sizeof *settings; i++)
+    for (size_t i = 0; i < COUNT_OF(settings); i++)
         hash = hash_value(hash, json_object_get(request->turn, settings[i]));
     const json_t *tools = json_object_get(request->turn, "tools");
     if (json_array_size(tools) > 0)

@@ -8,6 +8,7 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+#include "io/base/basics.h"
 #include "runtime/programs/common/console.h"
 #include "runtime/programs/serve/prefix_cache/store_files.h"
 
@@ -206,8 +207,7 @@ static void compare(FILE *file, const int32_t *tokens, size_t count, PrefixMatch
 size_t store_match(Store *store, StoredKind kind, const int32_t *tokens, size_t count,
                    PrefixMatch matches[STORE_MAX_STATES]) {
     Listed listed[2 * STORE_MAX_STATES];
-    size_t files =
-        store ? store->files->ops->list(store->files, kind, listed, sizeof listed / sizeof *listed) : 0;
+    size_t files = store ? store->files->ops->list(store->files, kind, listed, COUNT_OF(listed)) : 0;
     size_t found = 0;
     for (size_t i = 0; i < files && found < STORE_MAX_STATES; i++) {
         StoredId id = listed[i].id;

@@ -1,12 +1,14 @@
 /* Keeps the store within its limits. */
 #include <stdlib.h>
-#include <sys/statvfs.h>
 #include <time.h>
 
+#include "io/base/basics.h"
+#include "io/base/disk.h"
+#include "io/base/report.h"
 #include "runtime/programs/common/console.h"
 #include "runtime/programs/serve/prefix_cache/store_files.h"
 
-#define DISK_RESERVE (UINT64_C(256) << 20)
+#define DISK_RESERVE (256 * MIB)
 
 enum { MAX_LISTED = 2 * MAX_NOTES, ABANDONED_SECONDS = 3600 };
 
@@ -18,12 +20,10 @@ static int compare_worth(const void *left, const void *right) {
 }
 
 static uint64_t usable_bytes(const StoreFiles *files, uint64_t limit, uint64_t held) {
-    struct statvfs disk;
-    if (fstatvfs(files->folder, &disk) != 0)
+    uint64_t free_bytes;
+    if (!disk_free_bytes(files->folder, &free_bytes))
         return limit;
-    uint64_t reachable = held + (uint64_t)disk.f_bavail * disk.f_frsize;
-    reachable = reachable > DISK_RESERVE ? reachable - DISK_RESERVE : 0;
-    return reachable < limit ? reachable : limit;
+    return min_u64(subtract(held + free_bytes, DISK_RESERVE), limit);
 }
 
 /* A server that was killed may have left a file half written. */
@@ -48,7 +48,7 @@ static bool remove_least_used(StoreFiles *files, Listed *listed, uint64_t limit,
     uint64_t usable = usable_bytes(files, limit, held);
     if (bytes > usable) {
         console_say("%s: not saving %s where %s may be used; raise --state-size or free some disk space",
-                    files->path, console_size(bytes).text, console_size(usable).text);
+                    files->path, size_text(bytes).text, size_text(usable).text);
         return false;
     }
     counts[kind]++;

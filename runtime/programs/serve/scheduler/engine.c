@@ -3,6 +3,7 @@
 #include <malloc.h>
 #include <stdlib.h>
 
+#include "io/base/basics.h"
 #include "runtime/programs/common/console.h"
 #include "runtime/programs/serve/scheduler/generate.h"
 #include "runtime/programs/serve/scheduler/prefix.h"
@@ -56,7 +57,7 @@ int engine_open(Engine *engine) {
     }
     /* Clients have been told the context, so it must be the same after a sleep. */
     engine->options.context = engine->info.context;
-    engine->idle_since = console_seconds();
+    engine->idle_since = clock_seconds();
     return EXIT_DONE;
 }
 
@@ -241,13 +242,13 @@ static void step(Engine *engine) {
         else if (is_running(conversation) && (!prefilling || work_left(conversation) < work_left(prefilling)))
             prefilling = conversation;
     }
-    double start = console_seconds();
+    double start = clock_seconds();
     if (prefilling && (count == 0 || engine->decode_credit <= 0)) {
         prefill_chunk(prefilling);
-        engine->decode_credit = count > 0 ? console_seconds() - start : 0;
+        engine->decode_credit = count > 0 ? clock_seconds() - start : 0;
     } else {
         decode_batch(engine, decoding, count);
-        engine->decode_credit -= console_seconds() - start;
+        engine->decode_credit -= clock_seconds() - start;
     }
     /* A GPU that fails leaves the model on the CPU, perhaps with a smaller chunk and context. */
     if (engine->info.gpu_layers > 0)
@@ -260,7 +261,7 @@ static void wait_idle(Engine *engine) {
         if (!engine->model)
             wake(engine);
     } else if (engine->model && engine->sleep_seconds > 0 &&
-               console_seconds() - engine->idle_since >= engine->sleep_seconds) {
+               clock_seconds() - engine->idle_since >= engine->sleep_seconds) {
         fall_asleep(engine);
     } else if (engine->model) {
         metrics_publish(engine->metrics, engine->model, &engine->totals,

@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "io/base/basics.h"
 #include "runtime/programs/common/console.h"
 #include "runtime/programs/serve/scheduler/prefix.h"
 
@@ -28,7 +29,7 @@ static void log_end(const Conversation *conversation) {
 void generate_end(Conversation *conversation) {
     Engine *engine = conversation->engine;
     Job *job = conversation->job;
-    conversation->used = engine->idle_since = console_seconds();
+    conversation->used = engine->idle_since = clock_seconds();
     log_end(conversation);
     engine->totals.finished++;
     engine->totals.failed += job->problem.kind != PROBLEM_NONE;
@@ -88,7 +89,7 @@ static void take_token(void *user, int32_t token, const float *logits) {
     Conversation *conversation = user;
     Job *job = conversation->job;
     if (job->outcome.generated_tokens++ == 0)
-        conversation->prefilled = console_seconds();
+        conversation->prefilled = clock_seconds();
     conversation->engine->totals.generated_tokens++;
     conversation->count++;
     blob_add(&job->generated, &token, sizeof token);
@@ -134,7 +135,7 @@ void generate_start(Conversation *conversation, Job *job) {
     /* The context may have shrunk since the prompt was accepted. Its prefill then says so. */
     size_t room = engine->info.context > job->prompt_count ? engine->info.context - job->prompt_count : 1;
     conversation->job = job;
-    conversation->started = console_seconds();
+    conversation->started = clock_seconds();
     conversation->limit = job->request->max_tokens < room ? job->request->max_tokens : room;
     prefix_attach(conversation, job->prompt, job->prompt_count);
     conversation->prompt_count = job->prompt_count;

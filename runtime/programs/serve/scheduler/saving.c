@@ -1,5 +1,6 @@
 #include "runtime/programs/serve/scheduler/saving.h"
 
+#include "io/base/basics.h"
 #include "runtime/programs/common/console.h"
 #include "runtime/programs/serve/scheduler/prefix.h"
 
@@ -61,7 +62,7 @@ void saving_save_now(Conversation *conversation) {
 static bool is_due(const Conversation *conversation) {
     if (conversation->job || !conversation->unsaved)
         return false;
-    double idle = console_seconds() - conversation->used;
+    double idle = clock_seconds() - conversation->used;
     return conversation->in_the_way ||
            (conversation->engine->saves_idle && idle >= LEAST_IDLE_SECONDS &&
             idle * BYTES_PER_IDLE_SECOND >= (double)offload_session_state_size(conversation->session));

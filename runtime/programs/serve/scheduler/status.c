@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "io/base/basics.h"
 #include "runtime/programs/common/console.h"
 
 #define PUBLISH_SECONDS 0.25
@@ -62,7 +63,7 @@ static PhaseCounts count_phase(const offload_model *model, offload_phase phase, 
 }
 
 void metrics_publish(MetricsSnapshot *metrics, offload_model *model, const Totals *totals, bool now) {
-    double time = console_seconds();
+    double time = clock_seconds();
     if (!now && time - metrics->published < PUBLISH_SECONDS)
         return;
     metrics->published = time;
@@ -139,7 +140,7 @@ static void write_figures(const MetricsSnapshot *metrics, QueueCounts queue, Fig
          metrics->info.returned_bytes},
         {"asleep", "1 while the model is unloaded", metrics->asleep},
     };
-    for (size_t i = 0; i < sizeof figures / sizeof *figures; i++)
+    for (size_t i = 0; i < COUNT_OF(figures); i++)
         write(out, &figures[i]);
 }
 
