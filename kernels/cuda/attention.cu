@@ -1,6 +1,7 @@
 /* Prepares attention, ordinary or sparse, for its kernel. */
 #include "kernels/cuda/attention.cuh"
 
+/* Fills in the kernel's sets for the tokens from number `first` on, with the pages that they can reach. */
 static void describe_sets(Cuda *cuda, Attention *attention, const SparseSpan *span, uint32_t first) {
     uint32_t tokens = attention->queries.rows;
     attention->run_rows = tokens * attention->group;
@@ -11,17 +12,17 @@ static void describe_sets(Cuda *cuda, Attention *attention, const SparseSpan *sp
         if (set->chosen.memory)
             entries->chosen = rows_of(cuda, buffer_rows(set->chosen, first, tokens));
         uint32_t last = attention->position + tokens - 1;
-        bool chooses = entries->sight(last).chosen_count > 0;
+        bool chooses = entries->visible_at(last).chosen_count > 0;
         entries->pages =
-            cuda_kv_pages(cuda, set->cache, chooses ? 0 : entries->sight(attention->position).first,
+            cuda_kv_pages(cuda, set->cache, chooses ? 0 : entries->visible_at(attention->position).first,
                           visible_entries(last, set->ratio) - set->dropped);
         if (chooses)
             attention->run_rows = attention->group;
     }
 }
 
-/* Takes `tokens` tokens from `first` on. With `copied`, their queries go through the scratch's second half.
- */
+/* Runs attention for `tokens` tokens from `first` on. With `copied`, their queries are first copied to the
+ * second half of the scratch, and rotated there if the cache is. */
 static void attend_to_some(Cuda *cuda, Buffer out, Buffer queries, const SparseSpan *span, uint32_t first,
                            uint32_t tokens, bool copied) {
     const KvCache *cache = span->sets[0].cache;
@@ -45,7 +46,7 @@ static void attend_to_some(Cuda *cuda, Buffer out, Buffer queries, const SparseS
     attention.set_count = span->set_count;
     attention.scale = span->scale;
     attention.sinks = in_vram<float>(cuda, span->sinks.memory);
-    attention.books = cuda->codebooks;
+    attention.codebooks = cuda->codebooks;
     describe_sets(cuda, &attention, span, first);
     cuda_run_attention(cuda, attention);
     if (kv_is_rotated(cache->type))

@@ -1,21 +1,23 @@
-/* What the attention kernel is given. Ordinary attention is the case of one set whose entries are tokens. */
+/* The arguments of the attention kernel. It attends to one or two sets of cache entries. Ordinary
+ * attention is the case of one set whose entries are tokens. */
 #ifndef KERNELS_CUDA_ATTENTION_CUH
 #define KERNELS_CUDA_ATTENTION_CUH
 
 #include "kernels/cuda/kv.cuh"
 
-/* What one token sees of a set, as a list: `chosen_count` entries in chosen blocks, then a run from `first`
- * on. */
-struct Sight {
+/* The entries of a set that one token attends to, as a list of `count`: first `chosen_count` entries in
+ * the blocks that it chose, and then consecutive entries from number `first` on. */
+struct VisibleEntries {
     uint32_t chosen_count, first, count;
 };
 
+/* A KeySet (kernels/sparse.h), as kernels see it. */
 struct Entries {
     uint32_t ratio, window, block, dropped;
     Rows chosen;
     KvPages pages;
 
-    __host__ __device__ Sight sight(uint32_t position) const {
+    __host__ __device__ VisibleEntries visible_at(uint32_t position) const {
         uint32_t visible = (position + 1) / ratio;
         if (chosen.values && visible / block > chosen.columns)
             return {chosen.columns * block, visible - visible % block,
@@ -25,22 +27,23 @@ struct Entries {
     }
 };
 
-/* A row is one query head of one token. A KV head's rows, token by token, form runs, which are cut into
- * tiles: one run for all tokens, or one for each where they choose their own entries. */
+/* A row is one query head of one token. The rows of one KV head, in token order, form runs of `run_rows`,
+ * and each run is cut into tiles. All tokens share one run, unless they choose their own entries: then
+ * each has its own. */
 struct Attention {
     Rows out, queries;
     KvLayout layout;
     uint32_t position, group, run_rows, set_count;
     float scale;
     const float *sinks;
-    const Codebooks *books;
-    /* Where the entries are cut into several parts: for each part and row, the weighted values, the highest
-     * score and the sum of the weights. */
+    const Codebooks *codebooks;
+    /* If the entries are divided among several blocks, this holds for each part and row the weighted
+     * values, the highest score and the sum of the weights. Otherwise it is NULL. */
     float *partials;
     Entries sets[MAX_KEY_SETS];
 };
 
-/* Its partial results take no more than the first half of the scratch. */
+/* Launches the kernel. Its partial results take no more than the first half of the scratch. */
 void cuda_run_attention(Cuda *cuda, Attention &attention);
 
 #endif

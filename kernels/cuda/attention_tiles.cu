@@ -4,21 +4,28 @@
 #include "kernels/cuda/attention.cuh"
 #include "kernels/cuda/scores.cuh"
 
-enum : uint32_t { ROW_LANES = SCORE_THREADS / QUERY_ROWS, BLOCKS_PER_PROCESSOR = 2, LEAST_PART_STEPS = 2 };
+enum : uint32_t {
+    ROW_LANES = SCORE_THREADS / QUERY_ROWS,
+    BLOCKS_PER_PROCESSOR = 2, /* More would hide more latency, but leave each thread fewer registers. */
+    LEAST_PART_STEPS = 2,     /* Shorter parts would fill more processors, but take longer to merge. */
+};
 
 template <class Element> struct AttentionMemory {
     ScoreMemory<Element> tiles;
     PaddedRow<Element, ScoreMemory<Element>::STEP> weights[QUERY_ROWS];
-    float factors[QUERY_ROWS][TILE]; /* a row's, repeated, so that it loads as a tile */
+    float factors[QUERY_ROWS][TILE]; /* Each row's factor is repeated, so that it loads as a tile. */
     bool damaged;
 };
 
+/* Returns one part's results for one row: the weighted values, then the highest score and the sum of
+ * weights. */
 INLINE float *partial_row(const Attention &attention, uint32_t part, uint32_t token, uint32_t query_head) {
     size_t row =
         ((size_t)part * attention.out.rows + token) * attention.group * attention.layout.heads + query_head;
     return attention.partials + row * (attention.layout.values.size + 2);
 }
 
+/* Adds the head's attention sink, if it has one, to the softmax's denominator. */
 INLINE float with_sink(const Attention &attention, uint32_t query_head, float highest, float sum) {
     return attention.sinks ? sum + expf(attention.sinks[query_head] - highest) : sum;
 }
@@ -39,7 +46,8 @@ template <class Element, uint32_t VALUE_SLICES> struct AttentionTile {
     __device__ __forceinline__ explicit AttentionTile(const Attention &all)
         : attention(all), highest(-INFINITY), sum(0) {
         /* The last tiles see the most, so they start first. */
-        uint32_t tile = gridDim.x - 1 - blockIdx.x, run_tiles = (all.run_rows + QUERY_ROWS - 1) / QUERY_ROWS;
+        uint32_t tile = gridDim.x - 1 - blockIdx.x;
+        uint32_t run_tiles = (all.run_rows + QUERY_ROWS - 1) / QUERY_ROWS;
         first_row = tile / run_tiles * all.run_rows + tile % run_tiles * QUERY_ROWS;
         rows = min(all.run_rows - tile % run_tiles * QUERY_ROWS, (uint32_t)QUERY_ROWS);
         head = blockIdx.y % all.layout.heads;
@@ -57,33 +65,37 @@ template <class Element, uint32_t VALUE_SLICES> struct AttentionTile {
         return head * attention.group + (first_row + row) % attention.group;
     }
 
-    __device__ Sight sight_of(const Entries &set, uint32_t row) const {
-        return set.sight(attention.position + token_of(row));
+    __device__ VisibleEntries visible_to_row(const Entries &set, uint32_t row) const {
+        return set.visible_at(attention.position + token_of(row));
     }
 
-    /* What any of the rows sees. */
-    __device__ Sight joint_sight(const Entries &set) const {
-        Sight first = sight_of(set, 0), last = sight_of(set, rows - 1);
+    /* Returns the entries that any of the tile's rows attends to. */
+    __device__ VisibleEntries visible_to_tile(const Entries &set) const {
+        VisibleEntries first = visible_to_row(set, 0);
+        VisibleEntries last = visible_to_row(set, rows - 1);
         return {first.chosen_count, first.first, last.first - first.first + last.count};
     }
 
+    /* Returns the address of entry number `place` of that list, or NULL beyond its end. A chosen block
+     * that is NaN or out of range marks the tile as damaged, which makes its output NaN. */
     __device__ const uint8_t *find_token(const Entries &set, uint32_t place) const {
-        Sight sight = joint_sight(set);
-        if (place >= sight.count)
+        VisibleEntries visible = visible_to_tile(set);
+        if (place >= visible.count)
             return NULL;
-        if (place >= sight.chosen_count)
-            return set.pages.token(attention.layout, sight.first + place - sight.chosen_count);
+        if (place >= visible.chosen_count)
+            return set.pages.token(attention.layout, visible.first + place - visible.chosen_count);
         float block = set.chosen[token_of(0)][place / set.block];
-        if (block >= 0 && block < (float)(sight.first / set.block))
+        if (block >= 0 && block < (float)(visible.first / set.block))
             return set.pages.token(attention.layout, (uint32_t)block * set.block + place % set.block);
         shared().damaged = true;
         return NULL;
     }
 
-    /* Takes the scores to weights. This thread's row sees `count` places of the step from `first` on, which
-     * may have wrapped below zero. */
+    /* Turns one step's scores into softmax weights, and updates the running maximum and sum. This thread's
+     * row attends to `count` places of the step from `first` on, and `first` may have wrapped below zero. */
     __device__ __forceinline__ void weigh(uint32_t first, uint32_t count) {
-        uint32_t row = threadIdx.x / ROW_LANES, lane = threadIdx.x % ROW_LANES;
+        uint32_t row = threadIdx.x / ROW_LANES;
+        uint32_t lane = threadIdx.x % ROW_LANES;
         const float *scores = shared().tiles.step.scores[row];
         float top = highest;
         UNROLL_4
@@ -96,8 +108,8 @@ template <class Element, uint32_t VALUE_SLICES> struct AttentionTile {
         UNROLL_4
         for (uint32_t i = lane; i < STEP; i += ROW_LANES) {
             /* A score of minus infinity comes from damage, and must not pass for a weight of zero. */
-            float score = scores[i] * attention.scale,
-                  weight = i - first < count ? expf(score - top) + 0 * score : 0;
+            float score = scores[i] * attention.scale;
+            float weight = i - first < count ? expf(score - top) + 0 * score : 0;
             sum += weight;
             shared().weights[row][i] = rounded<Element>(weight);
         }
@@ -108,6 +120,7 @@ template <class Element, uint32_t VALUE_SLICES> struct AttentionTile {
         return (2 * tile + stripe_side()) * TILE;
     }
 
+    /* Rescales one slice of the outputs to the new running maximum, and adds the step's weighted values. */
     __device__ __forceinline__ void add_slice(typename Tiles<Element>::Sums *sums, uint32_t columns) {
         typename Tiles<Element>::Sums kept;
         kept.load(shared().factors + stripe_start(), 0);
@@ -135,7 +148,7 @@ template <class Element, uint32_t VALUE_SLICES> struct AttentionTile {
         for (uint32_t slice = 0, first = first_value; slice < VALUE_SLICES && first < values.size;
              slice++, first += SLICE) {
             __syncthreads();
-            shared().tiles.stage_cached(values, head, first, attention.books);
+            shared().tiles.stage_cached(values, head, first, attention.codebooks);
             __syncthreads();
             /* Registers cannot be indexed by a variable. */
             if (stripe_start() < rows && slice == 0)
@@ -153,29 +166,33 @@ template <class Element, uint32_t VALUE_SLICES> struct AttentionTile {
                        ? attention.queries[token_of(row)] + query_head_of(row) * attention.layout.keys.size
                        : NULL;
         };
-        shared().tiles.score(query_of, rows, is_first, attention.layout.keys, head, attention.books);
+        shared().tiles.score(query_of, rows, is_first, attention.layout.keys, head, attention.codebooks);
         if (stripe_start() < rows) {
-            Sight own = sight_of(set, threadIdx.x / ROW_LANES);
-            weigh(own.first - sight_of(set, 0).first - place, own.count);
+            VisibleEntries own = visible_to_row(set, threadIdx.x / ROW_LANES);
+            weigh(own.first - visible_to_row(set, 0).first - place, own.count);
         }
         add_values();
     }
 
     __device__ uint32_t steps_in(uint32_t set) const {
-        return set < attention.set_count ? (joint_sight(attention.sets[set]).count + STEP - 1) / STEP : 0;
+        return set < attention.set_count ? (visible_to_tile(attention.sets[set]).count + STEP - 1) / STEP : 0;
     }
 
     __device__ __forceinline__ void take_steps() {
         static_assert(MAX_KEY_SETS == 2, "a step is in the first set or in the second");
-        uint32_t early = steps_in(0), steps = early + steps_in(1);
-        uint32_t first = steps * blockIdx.z / gridDim.z, end = steps * (blockIdx.z + 1) / gridDim.z;
+        uint32_t early = steps_in(0);
+        uint32_t steps = early + steps_in(1);
+        uint32_t first = steps * blockIdx.z / gridDim.z;
+        uint32_t end = steps * (blockIdx.z + 1) / gridDim.z;
         KEEP_LOOP
-        for (uint32_t step = first; step < end; step++)
-            take_step(attention.sets[step >= early], (step >= early ? step - early : step) * STEP,
-                      step == first);
+        for (uint32_t step = first; step < end; step++) {
+            bool in_second_set = step >= early;
+            uint32_t step_in_set = in_second_set ? step - early : step;
+            take_step(attention.sets[in_second_set ? 1 : 0], step_in_set * STEP, step == first);
+        }
     }
 
-    /* Leaves what a row's outputs are multiplied by in its first factor. */
+    /* Stores, as each row's first factor, the number that its outputs must be multiplied by. */
     __device__ __forceinline__ void finish_rows() {
         uint32_t row = threadIdx.x / ROW_LANES;
         float total = warp_sum<ROW_LANES>(sum) + (shared().damaged ? NAN : 0);
@@ -230,13 +247,17 @@ static __global__ void __launch_bounds__(SCORE_THREADS, VALUE_SLICES == 1 ? BLOC
     AttentionTile<Element, VALUE_SLICES>(attention).run();
 }
 
+/* Combines the parts' partial results into one value of the output. */
 struct Merge {
     Attention attention;
     uint32_t parts;
 
     __device__ void operator()(uint32_t token, uint32_t column) const {
-        uint32_t size = attention.layout.values.size, query_head = column / size;
-        float highest = -INFINITY, sum = 0, value = 0;
+        uint32_t size = attention.layout.values.size;
+        uint32_t query_head = column / size;
+        float highest = -INFINITY;
+        float sum = 0;
+        float value = 0;
         UNROLL_4
         for (uint32_t part = 0; part < parts; part++)
             highest = fmaxf(highest, partial_row(attention, part, token, query_head)[size]);
@@ -254,11 +275,12 @@ struct Merge {
 template <class Element, uint32_t VALUE_SLICES> static void run(Cuda *cuda, Attention &attention) {
     using Memory = ScoreMemory<Element>;
     const KvLayout &layout = attention.layout;
-    size_t rows = (size_t)attention.out.rows * attention.group, steps = 0;
+    size_t rows = (size_t)attention.out.rows * attention.group;
+    size_t steps = 0;
     dim3 blocks(rows / attention.run_rows * divide_up(attention.run_rows, QUERY_ROWS),
                 layout.heads * divide_up(layout.values.size, VALUE_SLICES * Memory::SLICE));
     for (uint32_t i = 0; i < attention.set_count; i++)
-        steps += divide_up(attention.sets[i].sight(attention.position + attention.out.rows - 1).count,
+        steps += divide_up(attention.sets[i].visible_at(attention.position + attention.out.rows - 1).count,
                            Memory::STEP);
     size_t wanted =
         BLOCKS_PER_PROCESSOR * cuda->gpu.card.processors / max_u64((size_t)blocks.x * blocks.y, 1);

@@ -6,10 +6,12 @@
 
 #include "kernels/cuda/state.cuh"
 
+/* The oldest architecture that meson.build compiles for is sm_75. */
 enum { LEAST_CAPABILITY = 75 };
 
 static Status read_properties(uint32_t number, cudaDeviceProp *card, int *driver_version) {
-    int count = 0, driver = 0;
+    int count = 0;
+    int driver = 0;
     cudaError_t error = cudaGetDeviceCount(&count);
     /* With no driver at all, the error's own text blames the driver's version. */
     if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0)

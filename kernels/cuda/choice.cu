@@ -1,15 +1,19 @@
-/* Chooses each token's best entries. One kernel writes all scores to the scratch, for as many tokens as fit.
- * The other finds the lowest score that wins, a byte at a time, and then lists the winners in order. */
+/* Chooses the cache entries that score highest for each token, for sparse attention. One kernel writes all
+ * scores to the scratch, for as many tokens as fit. The other finds the lowest winning score by radix
+ * selection, a byte at a time, and then lists the winners in order. */
 #include "kernels/cuda/scores.cuh"
 
 enum : uint32_t { BLOCK_STEPS = 4, SELECT_WARPS = 16, SELECT_THREADS = SELECT_WARPS * WARP, DIGITS = 256 };
 
-/* A score as an integer in the same order. One that is not finite beats them all. */
+/* A rank is a score mapped to an integer with the same order. A score that is not finite outranks all
+ * others. */
 enum : uint32_t { DAMAGED_RANK = 0xffffffff };
 
 INLINE uint32_t rank_of(float score) {
     uint32_t bits = score == 0 ? 0 : __float_as_uint(score);
-    return !isfinite(score) ? (uint32_t)DAMAGED_RANK : bits >> 31 ? ~bits : bits | 1u << 31;
+    if (!isfinite(score))
+        return DAMAGED_RANK;
+    return bits >> 31 ? ~bits : bits | 1u << 31;
 }
 
 struct Choice {
@@ -28,11 +32,14 @@ template <class Element>
 static __global__ void __launch_bounds__(SCORE_THREADS, 2)
     rank_entries(const __grid_constant__ Choice choice) {
     using Memory = ScoreMemory<Element>;
-    constexpr uint32_t STEP = Memory::STEP, ENTRY_LANES = SCORE_THREADS / STEP;
+    constexpr uint32_t STEP = Memory::STEP;
+    constexpr uint32_t ENTRY_LANES = SCORE_THREADS / STEP;
     Memory &shared = shared_memory<Memory>();
-    uint32_t token = blockIdx.y, size = choice.layout.keys.size, heads = choice.queries.columns / size;
-    uint32_t start = blockIdx.x * BLOCK_STEPS * STEP,
-             end = min(start + BLOCK_STEPS * STEP, choice.visible(token));
+    uint32_t token = blockIdx.y;
+    uint32_t size = choice.layout.keys.size;
+    uint32_t heads = choice.queries.columns / size;
+    uint32_t start = blockIdx.x * BLOCK_STEPS * STEP;
+    uint32_t end = min(start + BLOCK_STEPS * STEP, choice.visible(token));
     uint32_t place = threadIdx.x / ENTRY_LANES;
     for (uint32_t first = start; first < end; first += STEP) {
         if (threadIdx.x < STEP)
@@ -77,9 +84,12 @@ INLINE Threshold find_threshold(SelectMemory &shared, const uint32_t *ranks, uin
             shared.counts[threadIdx.x] = 0;
         __syncthreads();
         UNROLL_4
-        for (uint32_t i = threadIdx.x; i < count; i += SELECT_THREADS)
-            if (uint32_t digit = (ranks[i] ^ found.rank) >> shift; digit < DIGITS)
+        for (uint32_t i = threadIdx.x; i < count; i += SELECT_THREADS) {
+            /* This is a single digit only if the rank's higher bytes are those found so far. */
+            uint32_t digit = (ranks[i] ^ found.rank) >> shift;
+            if (digit < DIGITS)
                 atomicAdd(shared.counts + digit, 1u);
+        }
         __syncthreads();
         if (threadIdx.x == 0) {
             uint32_t digit = DIGITS - 1;
@@ -97,15 +107,20 @@ INLINE Threshold find_threshold(SelectMemory &shared, const uint32_t *ranks, uin
 static __global__ void __launch_bounds__(SELECT_THREADS) list_winners(const __grid_constant__ Choice choice) {
     SelectMemory &shared = shared_memory<SelectMemory>();
     const uint32_t *ranks = choice.ranks + (size_t)blockIdx.x * choice.rank_stride;
-    uint32_t count = choice.visible(blockIdx.x),
-             stretch = (count + SELECT_THREADS - 1) / SELECT_THREADS * WARP;
-    uint32_t start = warp_index() * stretch, end = min(start + stretch, count), above = 0, level = 0;
+    uint32_t count = choice.visible(blockIdx.x);
+    uint32_t stretch = (count + SELECT_THREADS - 1) / SELECT_THREADS * WARP;
+    uint32_t start = warp_index() * stretch;
+    uint32_t end = min(start + stretch, count);
+    uint32_t above = 0;
+    uint32_t level = 0;
     if (threadIdx.x == 0)
         shared.damaged = false;
     Threshold threshold = find_threshold(shared, ranks, count, choice.chosen.columns);
     for (uint32_t i = start + lane_index(); i < end; i += WARP) {
-        above += ranks[i] > threshold.rank;
-        level += ranks[i] == threshold.rank;
+        if (ranks[i] > threshold.rank)
+            above++;
+        if (ranks[i] == threshold.rank)
+            level++;
         if (ranks[i] == DAMAGED_RANK)
             shared.damaged = true;
     }
@@ -118,11 +133,13 @@ static __global__ void __launch_bounds__(SELECT_THREADS) list_winners(const __gr
     __syncthreads();
     above = warp_sum(lane_index() < warp_index() ? shared.above[lane_index()] : 0);
     level = warp_sum(lane_index() < warp_index() ? shared.level[lane_index()] : 0);
-    for (uint32_t first = start, before = (1u << lane_index()) - 1; first < end; first += WARP) {
+    uint32_t before = (1u << lane_index()) - 1; /* a mask of the lower lanes */
+    for (uint32_t first = start; first < end; first += WARP) {
         uint32_t i = first + lane_index();
-        bool is_above = i < end && ranks[i] > threshold.rank,
-             is_level = i < end && ranks[i] == threshold.rank;
-        uint32_t aboves = __ballot_sync(ALL_LANES, is_above), levels = __ballot_sync(ALL_LANES, is_level);
+        bool is_above = i < end && ranks[i] > threshold.rank;
+        bool is_level = i < end && ranks[i] == threshold.rank;
+        uint32_t aboves = __ballot_sync(ALL_LANES, is_above);
+        uint32_t levels = __ballot_sync(ALL_LANES, is_level);
         uint32_t earlier_ties = level + __popc(levels & before);
         uint32_t place = above + __popc(aboves & before) + min(earlier_ties, threshold.ties);
         if (is_above || (is_level && earlier_ties < threshold.ties))
@@ -163,7 +180,10 @@ static void choose(Device *device, Buffer chosen, Buffer queries, Buffer weights
                          (uint32_t *)cuda->scratch,
                          entries,
                          pages};
-        (keys->type == KV_F32 ? run<float> : run<half>)(cuda, choice);
+        if (keys->type == KV_F32)
+            run<float>(cuda, choice);
+        else
+            run<half>(cuda, choice);
     }
 }
 

@@ -1,5 +1,6 @@
-/* Unpacks 32 weights of any coded type, for both product kernels. A matrix starts at a multiple of 16 bytes,
- * so a block is aligned to the largest power of two, up to 16, that divides its size. */
+/* Unpacks a chunk of 32 weights of any quantised type, for both the GEMV and the GEMM kernel. A matrix
+ * starts at a multiple of 16 bytes, so a block is aligned to the largest power of two, up to 16, that
+ * divides its size. */
 #ifndef KERNELS_CUDA_CHUNKS_CUH
 #define KERNELS_CUDA_CHUNKS_CUH
 
@@ -7,7 +8,7 @@
 
 enum : uint32_t { CHUNK = 32 };
 
-/* Signed bytes in order. In each half, value = scale * code - min. */
+/* The codes are 32 signed bytes, in order. Each half has its own factors: value = scale * code - min. */
 struct Chunk {
     uint32_t codes[8];
     float scales[2], mins[2];
@@ -33,7 +34,8 @@ template <class Block> INLINE auto load_block(const WeightRow &row, uint32_t ind
     return load_words<BYTES, BYTES & -BYTES>(row.codes + index * BYTES);
 }
 
-/* Sixteen bytes from `offset` on, whose low nibbles are the first 16 codes. */
+/* Takes sixteen bytes from `offset` on. Their low nibbles are the first 16 codes, and their high ones the
+ * rest. */
 template <int COUNT> INLINE void split_nibbles(Chunk &chunk, const Words<COUNT> &words, int offset) {
     UNROLL
     for (int i = 0; i < 8; i++)
@@ -45,7 +47,8 @@ INLINE void look_up_nibbles(Chunk &chunk, const Words<COUNT> &words, int offset)
     UNROLL
     for (int i = 0; i < 4; i++) {
         uint32_t nibbles = word_at(words, offset + 4 * i);
-        uint32_t first = Table::of(nibbles), second = Table::of(nibbles >> 16);
+        uint32_t first = Table::of(nibbles);
+        uint32_t second = Table::of(nibbles >> 16);
         chunk.codes[i] = __byte_perm(first, second, 0x6420);
         chunk.codes[4 + i] = __byte_perm(first, second, 0x7531);
     }
@@ -218,7 +221,7 @@ UNPACKER(TYPE_IQ4_XS) {
 
 /* Types with a plane of scales */
 
-/* Sixteen bytes whose nibbles follow each other. */
+/* Takes sixteen bytes that each hold two consecutive codes. */
 INLINE void interleave_nibbles(Chunk &chunk, const WeightRow &row, uint32_t index) {
     Words<4> words = load_words<16, 16>(row.codes + 16 * index);
     UNROLL
@@ -242,7 +245,7 @@ UNPACKER(TYPE_INT4) {
     return chunk;
 }
 
-/* Its codes are unsigned, so 128 moves from them into the min. */
+/* This type's codes are unsigned, so 128 is taken from them and made up for in the min. */
 UNPACKER(TYPE_AFFINE8) {
     Words<8> words = load_words<32, 16>(row.codes + 32 * index);
     Chunk chunk;

@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/chunks.cuh"
 
+/* Only seven signs are stored. The eighth makes the number of negative values even. */
 INLINE uint32_t eight_signs(uint32_t seven) {
     return (seven & 127) | (__popc(seven & 127) & 1) << 7;
 }
@@ -13,6 +14,7 @@ INLINE void set_octet(Chunk &chunk, int octet, uint2 magnitudes, uint32_t signs)
     chunk.codes[2 * octet + 1] = with_signs(magnitudes.y, signs >> 4);
 }
 
+/* A group's stored scale s stands for the odd multiple 2s + 1 of the block's. */
 INLINE float odd_scale(float scale, uint32_t group_scale) {
     return scale * (float)(2 * group_scale + 1);
 }
@@ -33,8 +35,8 @@ UNPACKER(TYPE_IQ3_S) {
     Chunk chunk;
     UNROLL
     for (int i = 0; i < 8; i++)
-        chunk.codes[i] = with_signs(__ldg(row.books->iq3_s + (byte_at(indices, i) | (high >> i & 1) << 8)),
-                                    signs >> 4 * i);
+        chunk.codes[i] = with_signs(
+            __ldg(row.codebooks->iq3_s + (byte_at(indices, i) | (high >> i & 1) << 8)), signs >> 4 * i);
     chunk.set_factors(odd_scale(BLOCK_SCALE(BlockIQ3_S), scales >> part % 2 * 4 & 15), 0);
     return chunk;
 }
@@ -42,12 +44,12 @@ UNPACKER(TYPE_IQ3_S) {
 UNPACKER(TYPE_IQ3_XXS) {
     Words<2> indices = load_words<8, 2>(FIELD(BlockIQ3_XXS, indices) + index % 8 * 8);
     uint32_t word = load_32(FIELD(BlockIQ3_XXS, words) + index % 8 * 4);
-    const uint32_t *book = row.books->iq3_xxs;
+    const uint32_t *codebook = row.codebooks->iq3_xxs;
     Chunk chunk;
     UNROLL
     for (int i = 0; i < 4; i++)
         set_octet(chunk, i,
-                  {__ldg(book + byte_at(indices, 2 * i)), __ldg(book + byte_at(indices, 2 * i + 1))},
+                  {__ldg(codebook + byte_at(indices, 2 * i)), __ldg(codebook + byte_at(indices, 2 * i + 1))},
                   eight_signs(word >> 7 * i));
     chunk.set_factors(odd_scale(BLOCK_SCALE(BlockIQ3_XXS) / 4, word >> 28), 0);
     return chunk;
@@ -61,7 +63,8 @@ UNPACKER(TYPE_IQ2_S) {
     Chunk chunk;
     UNROLL
     for (int i = 0; i < 4; i++)
-        set_octet(chunk, i, __ldg(row.books->iq2_s + ((indices >> 8 * i & 255) | (high >> 2 * i & 3) << 8)),
+        set_octet(chunk, i,
+                  __ldg(row.codebooks->iq2_s + ((indices >> 8 * i & 255) | (high >> 2 * i & 3) << 8)),
                   signs >> 8 * i);
     set_nibble_scales(chunk, BLOCK_SCALE(BlockIQ2_S) / 8, load_8(FIELD(BlockIQ2_S, group_nibbles) + part));
     return chunk;
@@ -73,7 +76,7 @@ UNPACKER(TYPE_IQ2_XS) {
     UNROLL
     for (int i = 0; i < 4; i++) {
         uint32_t entry = entries[i / 2] >> i % 2 * 16;
-        set_octet(chunk, i, __ldg(row.books->iq2_xs + (entry & 511)), eight_signs(entry >> 9));
+        set_octet(chunk, i, __ldg(row.codebooks->iq2_xs + (entry & 511)), eight_signs(entry >> 9));
     }
     set_nibble_scales(chunk, BLOCK_SCALE(BlockIQ2_XS) / 8,
                       load_8(FIELD(BlockIQ2_XS, group_nibbles) + index % 8));
@@ -85,7 +88,8 @@ UNPACKER(TYPE_IQ2_XXS) {
     Chunk chunk;
     UNROLL
     for (int i = 0; i < 4; i++)
-        set_octet(chunk, i, __ldg(row.books->iq2_xxs + byte_at(group, i)), eight_signs(group[1] >> 7 * i));
+        set_octet(chunk, i, __ldg(row.codebooks->iq2_xxs + byte_at(group, i)),
+                  eight_signs(group[1] >> 7 * i));
     chunk.set_factors(odd_scale(BLOCK_SCALE(BlockIQ2_XXS) / 8, group[1] >> 28), 0);
     return chunk;
 }
@@ -94,7 +98,7 @@ UNPACKER(TYPE_IQ2_XXS) {
 enum { IQ1_LIFT = 9 };
 
 INLINE void set_iq1_octet(Chunk &chunk, int octet, const WeightRow &row, uint32_t entry, bool down) {
-    uint2 values = __ldg(row.books->iq1 + entry);
+    uint2 values = __ldg(row.codebooks->iq1 + entry);
     chunk.codes[2 * octet] = 8 * values.x + (down ? 0 : 2 * LOW_BITS);
     chunk.codes[2 * octet + 1] = 8 * values.y + (down ? 0 : 2 * LOW_BITS);
 }

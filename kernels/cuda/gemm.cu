@@ -7,7 +7,8 @@
 
 enum : uint32_t { BLOCK_ROWS = 128, THREADS = 256, WARP_SIDE = 2 * TILE, ROW_WARPS = BLOCK_ROWS / WARP_SIDE };
 
-/* A row's largest value is scaled to just below 2^this, since activations can exceed a half's range. */
+/* Activations can exceed the range of a half, so each row is scaled until its largest value is just below
+ * 2^TOP_EXPONENT. */
 enum { TOP_EXPONENT = 14 };
 
 template <class Element> union Shared {
@@ -18,24 +19,28 @@ template <class Element> union Shared {
     PaddedRow<float, BLOCK_ROWS> sums[GEMM_TOKENS];
 };
 
-/* What undoes a row's scaling. It follows the values, which are padded with zeros to whole steps. */
+/* Returns the factor that undoes a row's scaling. It is stored after the values, which are padded with
+ * zeros to whole steps. */
 INLINE float &row_factor(const Input &input, uint32_t row) {
     return ((float *)input.encoded(row + 1))[-1];
 }
 
+/* Scales one row of the input, and rounds it to 16-bit elements in the operand's workspace. */
 template <class Element> struct Encode {
     Input input;
     uint32_t first_row;
 
     __device__ void operator()(uint32_t index, uint32_t) const {
-        uint32_t row = first_row + index, columns = input.values.columns;
+        uint32_t row = first_row + index;
+        uint32_t columns = input.values.columns;
         const float *values = input.values[row];
         float largest = 0;
         UNROLL_4
         for (uint32_t column = threadIdx.x; column < columns; column += blockDim.x)
             largest = fmaxf(largest, fabsf(values[column]));
         uint32_t exponent = max(__float_as_uint(block_max(largest)) >> 23, (uint32_t)TOP_EXPONENT);
-        float factor = two_to_the(exponent - TOP_EXPONENT + 1), inverse = 1 / factor;
+        float factor = two_to_the(exponent - TOP_EXPONENT + 1);
+        float inverse = 1 / factor;
         uint32_t padded = (columns + ENCODED_STEP - 1) / ENCODED_STEP * ENCODED_STEP;
         for (uint32_t column = 8 * threadIdx.x; column < padded; column += 8 * blockDim.x) {
             Octet octet = load_floats(values + column, columns - min(column, columns));
@@ -98,7 +103,7 @@ INLINE void stage_weights(Element *to, uint32_t type, bool whole_octets, const W
     }
 }
 
-/* A quarter step of one token, held in registers while the weights are fetched. */
+/* Loads a quarter of a step of one token, to be held in registers while the weights are fetched. */
 template <class Element> INLINE Words<8> fetch_inputs(const Input &input, uint32_t row, uint32_t column) {
     if constexpr (sizeof(Element) == 2) {
         return load_words<32, 16>(input.encoded(row) + 2 * column);
@@ -113,7 +118,8 @@ template <class Element> INLINE Words<8> fetch_inputs(const Input &input, uint32
     }
 }
 
-/* One warp's sums: tokens down, rows of weights across. It skips tiles that hold no token. */
+/* One warp's sums, with a row for each token and a column for each row of weights. It skips tiles that
+ * hold no token. */
 template <class Element> struct WarpSums {
     typename Tiles<Element>::Sums sums[2][2];
     uint32_t first_token, first_row, tokens;
@@ -154,7 +160,7 @@ template <class Element> struct WarpSums {
 };
 
 template <class Element>
-INLINE void write_block(const Input &input, const ParallelJob &job, uint32_t first, uint32_t span) {
+INLINE void write_block(const Input &input, const ProductJob &job, uint32_t first, uint32_t span) {
     const Shared<Element> &shared = shared_memory<Shared<Element>>();
     uint32_t row = threadIdx.x % span;
     if (first + row >= job.rows)
@@ -167,19 +173,23 @@ INLINE void write_block(const Input &input, const ParallelJob &job, uint32_t fir
     }
 }
 
-/* Rows and tokens beyond the job's repeat its last, and their sums are dropped. */
+/* A thread whose row or token lies beyond the job's end repeats the last one, and its sums are dropped. */
 template <class Element> INLINE void multiply_block(const Products &products) {
     constexpr uint32_t DEPTH = Shared<Element>::DEPTH;
     Shared<Element> &shared = shared_memory<Shared<Element>>();
-    const ParallelJob &job = products.jobs[blockIdx.y];
-    uint32_t span = BLOCK_ROWS / job.matrix_count, first = blockIdx.x * span;
+    const ProductJob &job = products.jobs[blockIdx.y];
+    uint32_t span = BLOCK_ROWS / job.matrix_count;
+    uint32_t first = blockIdx.x * span;
     if (first >= job.rows)
         return;
-    uint32_t slot = threadIdx.x / 2, weight_column = threadIdx.x % 2 * (DEPTH / 2);
+    uint32_t slot = threadIdx.x / 2;
+    uint32_t weight_column = threadIdx.x % 2 * (DEPTH / 2);
     const Weights &weights = job.matrices[slot / span];
-    WeightRow row = weight_row(weights, min(first + slot % span, job.rows - 1), products.books);
-    uint32_t token = threadIdx.x / 4, input_column = threadIdx.x % 4 * (DEPTH / 4);
-    uint32_t input_row = job.input_row(min(token, job.tokens - 1u)), columns = products.input.values.columns;
+    WeightRow row = weight_row(weights, min(first + slot % span, job.rows - 1), products.codebooks);
+    uint32_t token = threadIdx.x / 4;
+    uint32_t input_column = threadIdx.x % 4 * (DEPTH / 4);
+    uint32_t input_row = job.input_row(min(token, job.tokens - 1u));
+    uint32_t columns = products.input.values.columns;
     uint32_t type = weights.type;
     bool whole_octets = weights.whole_octets;
     WarpSums<Element> sums(job.tokens);
@@ -200,6 +210,7 @@ template <class Element> INLINE void multiply_block(const Products &products) {
     write_block<Element>(products.input, job, first, span);
 }
 
+/* Cards before compute capability 8.0 have no BF16 tiles. There that kernel is empty, and is never chosen. */
 template <class Element>
 static __global__ void __launch_bounds__(THREADS, 2) gemm(const __grid_constant__ Products products) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
@@ -217,7 +228,10 @@ template <class Element> static void run(Cuda *cuda, const Products &products, c
 }
 
 void cuda_run_gemm(Cuda *cuda, Kernel kernel, const Products &products, const JobExtent &extent) {
-    (kernel == GEMM_HALF     ? run<half>
-     : kernel == GEMM_BFLOAT ? run<bfloat>
-                             : run<float>)(cuda, products, extent);
+    if (kernel == GEMM_HALF)
+        run<half>(cuda, products, extent);
+    else if (kernel == GEMM_BFLOAT)
+        run<bfloat>(cuda, products, extent);
+    else
+        run<float>(cuda, products, extent);
 }

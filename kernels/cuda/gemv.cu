@@ -6,27 +6,32 @@
 
 enum : uint32_t { WARP_ROWS = 2, WARPS = 4, THREADS = WARPS * WARP, CHUNK_LANES = CHUNK / 4 };
 
-/* An encoded row has three planes of 16 bytes a chunk: the first 16 codes, the others, and these. */
+/* For quantised weights the input is encoded as signed bytes. An encoded row has three planes, each with
+ * 16 bytes for every chunk: the chunk's first 16 codes, its other 16 codes, and these factors. */
 struct alignas(16) InputFactors {
     float scale, sums[2]; /* of each half's codes, times the scale */
 };
 
-/* Anything smaller has an inverse that may overflow. */
+/* The inverse of a smaller scale may overflow. */
 #define SMALLEST_SCALE 1e-30f
 
 /* A lane encodes four values. A value that is not finite makes its scale NaN. */
 static __global__ void encode_codes(Input input, uint32_t first_row) {
-    uint32_t row = first_row + blockIdx.x, chunks = input.values.columns / CHUNK;
-    uint32_t quad = blockIdx.y * blockDim.x + threadIdx.x, chunk = quad / CHUNK_LANES,
-             part = quad % CHUNK_LANES;
-    float values[4], largest = 0;
+    uint32_t row = first_row + blockIdx.x;
+    uint32_t chunks = input.values.columns / CHUNK;
+    uint32_t quad = blockIdx.y * blockDim.x + threadIdx.x;
+    uint32_t chunk = quad / CHUNK_LANES;
+    uint32_t part = quad % CHUNK_LANES;
+    float values[4];
+    float largest = 0;
     UNROLL
     for (int i = 0; i < 4; i++) {
         values[i] = chunk < chunks ? input.values[row][4 * quad + i] : 0;
         largest = fmaxf(largest, isnan(values[i]) ? INFINITY : fabsf(values[i]));
     }
-    float scale = warp_max<CHUNK_LANES>(largest) / 127, inverse = scale > SMALLEST_SCALE ? 1 / scale : 0;
-    scale += 0 * scale;
+    float scale = warp_max<CHUNK_LANES>(largest) / 127;
+    float inverse = scale > SMALLEST_SCALE ? 1 / scale : 0;
+    scale += 0 * scale; /* This turns infinity into NaN. */
     uint32_t codes = 0;
     UNROLL
     for (int i = 0; i < 4; i++)
@@ -117,15 +122,15 @@ template <int TOKENS> struct Dots {
     }
 };
 
-/* Returns the sum for row `lane / TOKENS` and token `lane % TOKENS`. Rows and tokens beyond the job's repeat
- * its last. */
+/* Returns to each lane the sum for row `lane / TOKENS` and token `lane % TOKENS`. In place of rows and
+ * tokens beyond the job's end, the last one is repeated. */
 template <int TOKENS>
-INLINE float warp_products(const Products &products, const ParallelJob &job, const Weights &weights,
+INLINE float warp_products(const Products &products, const ProductJob &job, const Weights &weights,
                            uint32_t first) {
     Dots<TOKENS> dots = {products.input, {}, {}, job.tokens, {}};
     UNROLL
     for (uint32_t row = 0; row < WARP_ROWS; row++)
-        dots.rows[row] = weight_row(weights, min(first + row, job.rows - 1), products.books);
+        dots.rows[row] = weight_row(weights, min(first + row, job.rows - 1), products.codebooks);
     UNROLL
     for (uint32_t token = 0; token < TOKENS; token++)
         dots.input_rows[token] = job.input_row(min(token, dots.tokens - 1));
@@ -143,17 +148,20 @@ INLINE float warp_products(const Products &products, const ParallelJob &job, con
 template <int TOKENS>
 static __global__ void __launch_bounds__(THREADS, TOKENS == 1 ? 6 : 4)
     gemv(const __grid_constant__ Products products) {
-    const ParallelJob &job = products.jobs[blockIdx.y];
+    const ProductJob &job = products.jobs[blockIdx.y];
     uint32_t first = (blockIdx.x * WARPS + warp_index()) * WARP_ROWS;
     if (first >= job.rows)
         return;
-    float value = 0, gate = 0;
+    float value = 0;
+    float gate = 0;
+    /* The gate, if there is one, goes first. A loop keeps the kernel to one copy of the unpackers. */
     KEEP_LOOP
     for (uint32_t i = job.matrix_count; i-- > 0;) {
         gate = value;
         value = warp_products<TOKENS>(products, job, job.matrices[i], first);
     }
-    uint32_t row = lane_index() / TOKENS, token = lane_index() % TOKENS;
+    uint32_t row = lane_index() / TOKENS;
+    uint32_t token = lane_index() % TOKENS;
     if (row < WARP_ROWS && first + row < job.rows && token < job.tokens)
         write_result(job, token, first + row, value, gate);
 }

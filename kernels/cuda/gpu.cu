@@ -7,21 +7,23 @@ enum {
     BFLOAT_CAPABILITY = 80,
     SCRATCH_PER_PROCESSOR = 256 << 10, /* attention splits its work as widely as there are processors */
     LEAST_SCRATCH = 2 << 20,
-    /* Small beside the 0.75 GiB that WSL2 may stop at, and large enough that few experts lie across an edge.
-     */
+    /* RAM is pinned in pieces of this size. That is small beside the 0.75 GiB that WSL2 may stop at, and
+     * large enough that few experts lie across the edge between two pieces. */
     PIN_STEP = 32 << 20,
 };
 
 const ListedKernel *ListedKernel::first;
 
 static Status free_bytes(Gpu *gpu, uint64_t *bytes) {
-    size_t available = 0, total;
+    size_t available = 0;
+    size_t total;
     (void)CUDA_CALL(cuda_of(gpu), cudaMemGetInfo, &available, &total);
     *bytes = available;
     return cuda_status(cuda_of(gpu));
 }
 
-/* A refusal leaves the GPU usable. It is taken off the runtime's record, which the program may consult. */
+/* Reports that memory was refused, which leaves the GPU usable. The runtime's last error is cleared, since
+ * the program that uses this library may consult it. */
 static Status refused(Cuda *cuda, cudaError_t error, const char *verb, size_t bytes, const char *memory) {
     (void)in_context(cuda, cudaGetLastError);
     return FAIL(STATUS_NO_MEMORY, "cannot %s %zu bytes of %s: %s", verb, bytes, memory,
@@ -41,7 +43,8 @@ static Status allocate(Gpu *gpu, size_t bytes, DeviceMemory **memory) {
     return cuda_status(cuda);
 }
 
-/* Unlike other calls, those that give something back are made even after a failure. */
+/* Frees or unpins memory once both queues are idle. Unlike other calls, this one is made even after a
+ * failure. */
 static void give_back(Cuda *cuda, cudaError_t (*function)(void *), const char *name, void *memory) {
     if (!memory)
         return;
@@ -154,20 +157,21 @@ static Status load_kernels(Cuda *cuda) {
 }
 
 static Status send_codebooks(Cuda *cuda) {
-    Codebooks books;
-    memcpy(books.iq1, codebook_iq1, sizeof books.iq1);
-    memcpy(books.iq2_s, codebook_iq2_s, sizeof books.iq2_s);
-    memcpy(books.iq2_xs, codebook_iq2_xs, sizeof books.iq2_xs);
-    memcpy(books.iq2_xxs, codebook_iq2_xxs, sizeof books.iq2_xxs);
-    memcpy(books.iq3_s, codebook_iq3_s, sizeof books.iq3_s);
-    memcpy(books.iq3_xxs, codebook_iq3_xxs, sizeof books.iq3_xxs);
+    Codebooks codebooks;
+    memcpy(codebooks.iq1, codebook_iq1, sizeof codebooks.iq1);
+    memcpy(codebooks.iq2_s, codebook_iq2_s, sizeof codebooks.iq2_s);
+    memcpy(codebooks.iq2_xs, codebook_iq2_xs, sizeof codebooks.iq2_xs);
+    memcpy(codebooks.iq2_xxs, codebook_iq2_xxs, sizeof codebooks.iq2_xxs);
+    memcpy(codebooks.iq3_s, codebook_iq3_s, sizeof codebooks.iq3_s);
+    memcpy(codebooks.iq3_xxs, codebook_iq3_xxs, sizeof codebooks.iq3_xxs);
     for (int bits = 2; bits <= 4; bits++)
-        memcpy(books.kv_levels[bits - 2], kv_levels(bits), sizeof books.kv_levels[0]);
-    memcpy(books.key_signs, kv_key_signs, sizeof books.key_signs);
-    memcpy(books.value_signs, kv_value_signs, sizeof books.value_signs);
+        memcpy(codebooks.kv_levels[bits - 2], kv_levels(bits), sizeof codebooks.kv_levels[0]);
+    memcpy(codebooks.key_signs, kv_key_signs, sizeof codebooks.key_signs);
+    memcpy(codebooks.value_signs, kv_value_signs, sizeof codebooks.value_signs);
     Device *device = &cuda->gpu.device;
-    uint32_t words = sizeof books / sizeof(float);
-    device->ops->upload(device, {(DeviceMemory *)cuda->codebooks, 1, words, words}, (const float *)&books);
+    uint32_t words = sizeof codebooks / sizeof(float);
+    device->ops->upload(device, {(DeviceMemory *)cuda->codebooks, 1, words, words},
+                        (const float *)&codebooks);
     return device->ops->wait(device);
 }
 

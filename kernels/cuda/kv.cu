@@ -1,7 +1,7 @@
 /* Writes keys and values into pages. kernels/types/kv_types.c is the specification of the quantisers. */
 #include "kernels/cuda/kv.cuh"
 
-/* Anything smaller has a scale that rounds to zero as a half, and an inverse that may overflow. */
+/* A smaller scale rounds to zero as a half, and its inverse may overflow. */
 #define SMALLEST_SCALE 1e-30f
 
 using RotatedRow = float[KV_MAX_ROTATED];
@@ -42,7 +42,8 @@ INLINE float flipped(float value, const uint32_t *signs, uint32_t i) {
     return signs[i / 32] >> i % 32 & 1 ? -value : value;
 }
 
-/* A warp's Hadamard transform, into shared memory. The signs are flipped first, unless they are NULL. */
+/* Has one warp write the Hadamard transform of a row to shared memory. Unless `signs` is NULL, it flips
+ * those signs first. */
 INLINE float *rotate_row(const float *from, uint32_t size, const uint32_t *signs) {
     float *row = shared_memory<RotatedRow>();
     for (uint32_t i = lane_index(); i < size; i += WARP)
@@ -51,7 +52,8 @@ INLINE float *rotate_row(const float *from, uint32_t size, const uint32_t *signs
     for (uint32_t span = 1; span < size; span *= 2) {
         for (uint32_t pair = lane_index(); pair < size / 2; pair += WARP) {
             uint32_t i = 2 * pair - (pair & (span - 1));
-            float a = row[i], b = row[i + span];
+            float a = row[i];
+            float b = row[i + span];
             row[i] = a + b;
             row[i + span] = a - b;
         }
@@ -78,7 +80,7 @@ INLINE void store_half(uint8_t *halves, uint32_t index, float value) {
 INLINE void store_bytes(uint8_t *row, const float *values, uint32_t size) {
     for (uint32_t i = lane_index(); i < size; i += KV_RUN) {
         float scale = warp_max(isnan(values[i]) ? INFINITY : fabsf(values[i])) / 127;
-        scale += 0 * scale;
+        scale += 0 * scale; /* This turns infinity into NaN. */
         row[size / KV_RUN * 2 + i] = scale > SMALLEST_SCALE ? __float2int_rn(values[i] * (1 / scale)) : 0;
         if (lane_index() == 0)
             store_half(row, i / KV_RUN, scale);
@@ -92,9 +94,12 @@ INLINE uint32_t nearest_level(float value, const float *levels, uint32_t bits, f
     return code;
 }
 
-/* Two lanes try each width. */
+/* Tries sixteen widths for the levels, from 0.6 to 1.35 times the row's RMS, and returns the first that
+ * fits best. Two lanes try each. */
 INLINE float best_width(const float *values, const KvPart &part, const float *levels, float rms) {
-    float width = rms * (float)(12 + lane_index() / 2) / 20, agreement = 0, squares = 0;
+    float width = rms * (float)(12 + lane_index() / 2) / 20;
+    float agreement = 0;
+    float squares = 0;
     for (uint32_t i = lane_index() % 2; i < part.size; i += 2) {
         float level = levels[nearest_level(values[i], levels, part.bits, width)];
         agreement += values[i] * level;
@@ -107,7 +112,8 @@ INLINE float best_width(const float *values, const KvPart &part, const float *le
 }
 
 INLINE void store_levels(uint8_t *row, const float *values, const KvPart &part, const float *levels) {
-    float squares = 0, agreement = 0;
+    float squares = 0;
+    float agreement = 0;
     for (uint32_t i = lane_index(); i < part.size; i += WARP)
         squares += values[i] * values[i];
     squares = warp_sum(squares);
@@ -133,11 +139,11 @@ struct Store {
     KvLayout layout;
     Rows keys, values;
     uint32_t position;
-    const Codebooks *books;
+    const Codebooks *codebooks;
     KvPages pages;
 };
 
-/* A warp for each token, head, and key or value. */
+/* Each block is one warp, and stores the key or the value of one head of one token. */
 static __global__ void store_rows(const __grid_constant__ Store store) {
     bool is_key = blockIdx.z == 0;
     const KvPart &part = is_key ? store.layout.keys : store.layout.values;
@@ -145,8 +151,9 @@ static __global__ void store_rows(const __grid_constant__ Store store) {
     uint8_t *row = store.pages.token(store.layout, store.position + blockIdx.x) + part.offset +
                    blockIdx.y * part.head_bytes;
     if (part.bits < 8) {
-        values = rotate_row(values, part.size, is_key ? store.books->key_signs : store.books->value_signs);
-        store_levels(row, values, part, store.books->kv_levels[part.bits - 2]);
+        values =
+            rotate_row(values, part.size, is_key ? store.codebooks->key_signs : store.codebooks->value_signs);
+        store_levels(row, values, part, store.codebooks->kv_levels[part.bits - 2]);
     } else if (part.bits == 8) {
         store_bytes(row, values, part.size);
     } else {

@@ -5,9 +5,10 @@
 
 #include "kernels/cuda/bytes.cuh"
 
+/* Up to this many page addresses are passed among a kernel's parameters (see Table). */
 enum { NEAR_PAGES = 128 };
 
-/* The keys, or the values, within a token. */
+/* Says where the keys, or the values, lie within a token's bytes, and how they are encoded. */
 struct KvPart {
     uint32_t bits, size, stored_size; /* a latent value is shorter than the row that it starts */
     uint32_t offset, head_bytes;
@@ -19,7 +20,7 @@ struct KvLayout {
     uint32_t heads, token_bytes;
 };
 
-/* Those of a cache's pages that an operation touches. */
+/* The pages of a cache that one operation touches, from page number `first` on. */
 struct KvPages {
     uint32_t first;
     Table<uint8_t *, NEAR_PAGES> addresses;
@@ -36,6 +37,7 @@ KvPages cuda_kv_pages(Cuda *cuda, const KvCache *cache, uint32_t first_token, ui
  */
 void cuda_rotate(Cuda *cuda, Rows to, Rows from, uint32_t size, const uint32_t *signs, bool undo);
 
+/* These three decode eight values of a row from number `at` on: of 16 bits, of 8 bits, and of 2 to 4 bits. */
 INLINE Octet load_kv_halves(const uint8_t *row, uint32_t at, uint32_t count) {
     Octet octet;
     UNROLL
@@ -54,7 +56,7 @@ INLINE Octet load_kv_bytes(const KvPart &part, const uint8_t *row, uint32_t at) 
     return octet;
 }
 
-INLINE Octet load_kv_levels(const KvPart &part, const uint8_t *row, uint32_t at, const Codebooks *books) {
+INLINE Octet load_kv_levels(const KvPart &part, const uint8_t *row, uint32_t at, const Codebooks *codebooks) {
     float scale = half_value(load_16(row));
     uint32_t codes = 0;
     UNROLL
@@ -63,7 +65,7 @@ INLINE Octet load_kv_levels(const KvPart &part, const uint8_t *row, uint32_t at,
     Octet octet;
     UNROLL
     for (uint32_t i = 0; i < 8; i++)
-        octet.at[i] = scale * __ldg(books->kv_levels[part.bits - 2] +
+        octet.at[i] = scale * __ldg(codebooks->kv_levels[part.bits - 2] +
                                     (codes >> i * part.bits & ((1 << part.bits) - 1)));
     return octet;
 }

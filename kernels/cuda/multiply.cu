@@ -4,13 +4,14 @@
 
 enum { MAX_JOBS = 256, MAX_LISTED_ROWS = MAX_JOBS * GEMM_TOKENS / 4 };
 
-/* The jobs of one launch. Until then, their lists point into `listed` and `factors`. */
+/* Collects the jobs of one launch. Their lists point into `listed` and `factors` until the launch moves
+ * those to VRAM. */
 struct Batch {
     Cuda *cuda;
     Kernel kernel;
     Input input;
     JobExtent extent;
-    ParallelJob jobs[MAX_JOBS];
+    ProductJob jobs[MAX_JOBS];
     uint32_t listed[MAX_LISTED_ROWS];
     float factors[MAX_LISTED_ROWS];
     size_t listed_count, factor_count;
@@ -75,14 +76,14 @@ static void run(Batch *batch) {
     if (batch->listed_count > 0) {
         const uint32_t *listed =
             (const uint32_t *)cuda_stage(cuda, batch->listed, batch->listed_count * sizeof *listed);
-        for (ParallelJob *job = batch->jobs; job < batch->jobs + batch->extent.jobs; job++)
+        for (ProductJob *job = batch->jobs; job < batch->jobs + batch->extent.jobs; job++)
             if (job->input_rows)
                 job->input_rows = listed + (job->input_rows - batch->listed);
     }
     if (batch->factor_count > 0) {
         const float *factors =
             (const float *)cuda_stage(cuda, batch->factors, batch->factor_count * sizeof *factors);
-        for (ParallelJob *job = batch->jobs; job < batch->jobs + batch->extent.jobs; job++)
+        for (ProductJob *job = batch->jobs; job < batch->jobs + batch->extent.jobs; job++)
             if (job->far_factors)
                 job->far_factors = factors + (job->far_factors - batch->factors);
     }
@@ -95,8 +96,8 @@ static void run(Batch *batch) {
     clear(batch);
 }
 
-/* A few travel in the job itself, which saves decoding a launch. */
-static void attach_factors(Batch *batch, ParallelJob *job, const float *factors) {
+/* Gives the job its tokens' factors. A few fit in the job itself, which saves a launch in decoding. */
+static void attach_factors(Batch *batch, ProductJob *job, const float *factors) {
     float *place = job->near_factors;
     if (job->tokens > GEMV_TOKENS) {
         job->far_factors = place = batch->factors + batch->factor_count;
@@ -106,8 +107,9 @@ static void attach_factors(Batch *batch, ParallelJob *job, const float *factors)
     job->has_factors = true;
 }
 
-/* `rows` is NULL if they follow job.first_row. */
-static void add_job(Batch *batch, ParallelJob job, const uint32_t *rows, const float *factors) {
+/* Adds a job, after launching the batch if it is full. `rows` lists the job's input rows, or is NULL if
+ * they are consecutive from job.first_row. */
+static void add_job(Batch *batch, ProductJob job, const uint32_t *rows, const float *factors) {
     JobExtent *extent = &batch->extent;
     if (extent->jobs == MAX_JOBS ||
         max_u64(batch->listed_count, batch->factor_count) + job.tokens > MAX_LISTED_ROWS)
@@ -123,18 +125,20 @@ static void add_job(Batch *batch, ParallelJob job, const uint32_t *rows, const f
         if (row != job.first_row + token)
             job.input_rows = batch->listed + batch->listed_count;
     }
-    batch->listed_count += job.input_rows ? job.tokens : 0;
+    if (job.input_rows)
+        batch->listed_count += job.tokens;
     extent->most_rows = max_u64(extent->most_rows, job.rows);
     extent->most_stacked_rows = max_u64(extent->most_stacked_rows, job.rows * job.matrix_count);
     extent->most_tokens = max_u64(extent->most_tokens, job.tokens);
     for (uint32_t i = 0; i < job.matrix_count; i++)
-        extent->has_codes |= !FloatTypes::has(job.matrices[i].type);
+        if (!FloatTypes::has(job.matrices[i].type))
+            extent->has_codes = true;
     batch->jobs[extent->jobs++] = job;
 }
 
 static void add_product(Batch *batch, const Product *product) {
     Cuda *cuda = batch->cuda;
-    ParallelJob job = {};
+    ProductJob job = {};
     job.matrices[job.matrix_count++] = describe(cuda, product->weights);
     if (product->gate)
         job.matrices[job.matrix_count++] = describe(cuda, product->gate);

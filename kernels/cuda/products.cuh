@@ -1,5 +1,5 @@
-/* What the product kernels are given. A product is cut into jobs of a few tokens each, and one launch runs
- * all the jobs of a `multiply` that take the same kernel. */
+/* The arguments of the GEMV and GEMM kernels. A product is cut into jobs of a few tokens each, and one
+ * launch runs all the jobs of a `multiply` that take the same kernel. */
 #ifndef KERNELS_CUDA_PRODUCTS_CUH
 #define KERNELS_CUDA_PRODUCTS_CUH
 
@@ -9,7 +9,7 @@ enum : uint32_t { GEMV_TOKENS = 4, GEMM_TOKENS = 64, NEAR_JOBS = 16, ENCODED_STE
 
 enum Kernel { GEMV, GEMM_HALF, GEMM_BFLOAT, GEMM_FLOAT, KERNEL_COUNT };
 
-struct ParallelJob {
+struct ProductJob {
     Weights matrices[2]; /* the second is the gate */
     const float *biases[2];
     float *out;
@@ -26,7 +26,8 @@ struct ParallelJob {
     }
 };
 
-/* An operand. Its workspace holds whichever encoding the next kernel reads, a row every `row_bytes`. */
+/* An Operand, as kernels see it. Its workspace holds whichever encoding the next kernel reads, with a row
+ * every `row_bytes`. */
 struct Input {
     Rows values;
     uint8_t *workspace;
@@ -37,18 +38,18 @@ struct Input {
     }
 };
 
-/* Room for 16-bit values in whole steps, and then their factor. */
+/* An encoded row has room for 16-bit values, padded to whole steps, and then for their scaling factor. */
 static inline uint32_t encoded_row_bytes(size_t columns) {
     return 2 * round_up(columns, ENCODED_STEP) + 32;
 }
 
 struct Products {
     Input input;
-    const Codebooks *books;
-    Table<ParallelJob, NEAR_JOBS> jobs;
+    const Codebooks *codebooks;
+    Table<ProductJob, NEAR_JOBS> jobs;
 };
 
-/* What a launch must cover. */
+/* The sizes that one launch must cover, over all its jobs. Stacked rows count the gate's too. */
 struct JobExtent {
     uint32_t jobs, most_rows, most_stacked_rows, most_tokens;
     uint32_t first_input, end_input;
@@ -62,14 +63,16 @@ INLINE float activate(ActivationFunction function, float gate) {
     if (function == ACTIVATION_GELU)
         return gate / 2 * (1 + erff(gate * 0.70710678f));
     /* (1 + tanh(x)) / 2 is sigmoid(2x). */
-    float slope = function == ACTIVATION_GELU_TANH    ? 1.59576912f * (1 + 0.044715f * gate * gate)
-                  : function == ACTIVATION_QUICK_GELU ? QUICK_GELU_SLOPE
-                                                      : 1;
+    float slope = 1;
+    if (function == ACTIVATION_GELU_TANH)
+        slope = 1.59576912f * (1 + 0.044715f * gate * gate);
+    else if (function == ACTIVATION_QUICK_GELU)
+        slope = QUICK_GELU_SLOPE;
     return (function == ACTIVATION_SIGMOID ? 1 : gate) * sigmoid(slope * gate);
 }
 
-/* Takes the sums of the weights and of the gate, if there is one, to a value of the output. */
-INLINE void write_result(const ParallelJob &job, uint32_t token, uint32_t row, float value, float gate) {
+/* Applies the biases, and then the gate's activation or the token's factor, to one sum, and stores it. */
+INLINE void write_result(const ProductJob &job, uint32_t token, uint32_t row, float value, float gate) {
     value += job.biases[0] ? job.biases[0][row] : 0;
     if (job.matrix_count == 2) {
         Activation activation = job.activation;

@@ -1,4 +1,5 @@
-/* The two queues, their marks and copies, and the first failure. */
+/* The two queues (CUDA streams), their marks (CUDA events) and copies, and the record of the first
+ * failure. */
 #include <stdarg.h>
 #include <stdio.h>
 
@@ -95,7 +96,7 @@ static GpuMark mark(Gpu *gpu, GpuQueue which) {
     Cuda *cuda = cuda_of(gpu);
     Queue *queue = &cuda->queues[which];
     GpuMark next = {++queue->marked, which};
-    /* A mark gives up its event only once it is reached, so that it stays valid without one. */
+    /* The event is reused from an older mark, which must be reached first so that it no longer needs one. */
     if (next.number > RECENT_MARKS)
         wait_for(gpu, {next.number - RECENT_MARKS, which});
     (void)CUDA_CALL(cuda, cudaEventRecord, event_of(cuda, next), queue->stream);

@@ -1,15 +1,19 @@
 /* The operations of layers that carry a state from token to token. */
 #include "kernels/cuda/threads.cuh"
 
-/* The rows after the output's are those of the new state. */
+/* A thread computes one value of a causal convolution. Rows beyond the output's are those of the new
+ * state. */
 struct Convolver {
     Rows out, in, weights, before, after;
     uint32_t dilation, history;
     bool silu;
 
-    /* Of the history followed by the input. */
+    /* Returns a value of the history followed by the input. A sequence's first call has a history of
+     * zeros. */
     __device__ float input(uint32_t row, uint32_t column) const {
-        return row >= history ? in[row - history][column] : before.values ? before[row][column] : 0;
+        if (row >= history)
+            return in[row - history][column];
+        return before.values ? before[row][column] : 0;
     }
 
     __device__ void operator()(uint32_t row, uint32_t column) const {
@@ -51,7 +55,7 @@ struct Delta {
     float *before[MAX_DELTA_HEADS], *after[MAX_DELTA_HEADS];
 };
 
-/* Padded with zeros to SIZE. */
+/* One token's normalised inputs and decay factors, padded with zeros to SIZE. */
 template <uint32_t SIZE> struct alignas(16) DeltaToken {
     float query[SIZE], key[SIZE], kept[SIZE], values[BLOCK_COLUMNS], strength;
 };
@@ -68,9 +72,12 @@ INLINE float squared_length(const float *values, uint32_t size) {
 }
 
 template <uint32_t SIZE> INLINE void prepare(DeltaToken<SIZE> &to, const Delta &delta, uint32_t token) {
-    uint32_t head = blockIdx.y, size = delta.key_size, column = blockIdx.x * BLOCK_COLUMNS + lane_index();
+    uint32_t head = blockIdx.y;
+    uint32_t size = delta.key_size;
+    uint32_t column = blockIdx.x * BLOCK_COLUMNS + lane_index();
     uint32_t key_head = delta.tiled ? head % delta.key_heads : head / (delta.value_heads / delta.key_heads);
-    const float *query = delta.queries[token] + key_head * size, *key = delta.keys[token] + key_head * size;
+    const float *query = delta.queries[token] + key_head * size;
+    const float *key = delta.keys[token] + key_head * size;
     float query_scale = 1 / sqrtf(squared_length(query, size) * (float)size);
     float key_scale = 1 / sqrtf(squared_length(key, size));
     KEEP_LOOP
@@ -90,7 +97,8 @@ template <uint32_t SIZE> INLINE void prepare(DeltaToken<SIZE> &to, const Delta &
         to.strength = sigmoid(delta.strengths[token][head]);
 }
 
-/* The row of the state that is a lane's nth: runs of four, so that it loads them together. */
+/* Returns the row of the state that this lane keeps as its nth. A lane has runs of four rows, so that it
+ * can load them together. */
 INLINE uint32_t state_row(uint32_t n) {
     return n / 4 * 4 * COLUMN_LANES + lane_index() / WARP_COLUMNS * 4 + n % 4;
 }
@@ -100,8 +108,10 @@ INLINE float column_sum(float value) {
     return value + __shfl_xor_sync(ALL_LANES, value, 2 * WARP_COLUMNS);
 }
 
+/* Applies one token to this lane's part of a column of the state, and returns that column's output. */
 template <uint32_t SIZE> INLINE float advance(float *state, const DeltaToken<SIZE> &token, uint32_t column) {
-    float recalled = 0, out = 0;
+    float recalled = 0;
+    float out = 0;
     UNROLL
     for (uint32_t n = 0; n < SIZE / COLUMN_LANES; n++) {
         state[n] *= token.kept[state_row(n)];
@@ -120,8 +130,10 @@ template <uint32_t SIZE>
 static __global__ void __launch_bounds__(DELTA_WARPS *WARP)
     apply_delta_rule(const __grid_constant__ Delta delta) {
     DeltaToken<SIZE> *batch = shared_memory<DeltaToken<SIZE>[BATCH]>();
-    uint32_t head = blockIdx.y, own = warp_index() * WARP_COLUMNS + lane_index() % WARP_COLUMNS;
-    uint32_t column = blockIdx.x * BLOCK_COLUMNS + own, rows = column < delta.value_size ? delta.key_size : 0;
+    uint32_t head = blockIdx.y;
+    uint32_t own = warp_index() * WARP_COLUMNS + lane_index() % WARP_COLUMNS;
+    uint32_t column = blockIdx.x * BLOCK_COLUMNS + own;
+    uint32_t rows = column < delta.value_size ? delta.key_size : 0;
     const float *before = delta.before[head];
     float state[SIZE / COLUMN_LANES];
     UNROLL
@@ -174,18 +186,22 @@ static void delta_rule(Device *device, Buffer out, const DeltaRule *rule) {
         delta.before[head] = rule->before ? in_vram<float>(cuda, rule->before[head]) : NULL;
         delta.after[head] = in_vram<float>(cuda, rule->after[head]);
     }
-    (rule->key_size <= MAX_DELTA_HEAD_SIZE / 2 ? run<MAX_DELTA_HEAD_SIZE / 2>
-                                               : run<MAX_DELTA_HEAD_SIZE>)(cuda, delta);
+    if (rule->key_size <= MAX_DELTA_HEAD_SIZE / 2)
+        run<MAX_DELTA_HEAD_SIZE / 2>(cuda, delta);
+    else
+        run<MAX_DELTA_HEAD_SIZE>(cuda, delta);
 }
 
 static void gated_norm(Device *device, Buffer buffer, Buffer weight, float epsilon, Buffer gate_buffer,
                        NormGate kind) {
     Cuda *cuda = cuda_of(device);
-    Rows x = rows_of(cuda, buffer), gates = rows_of(cuda, gate_buffer);
+    Rows x = rows_of(cuda, buffer);
+    Rows gates = rows_of(cuda, gate_buffer);
     const float *weights = in_vram<float>(cuda, weight.memory);
     uint32_t size = weight.columns;
     for_each_run(cuda, x.rows, x.columns / size, size, [=] __device__(uint32_t row, uint32_t run) {
-        float *values = x[row] + run * size, factor = inverse_rms(values, size, epsilon);
+        float *values = x[row] + run * size;
+        float factor = inverse_rms(values, size, epsilon);
         for (uint32_t i = threadIdx.x; i < size; i += blockDim.x) {
             float gate = gates[row][run * size + i];
             values[i] *=
@@ -196,15 +212,19 @@ static void gated_norm(Device *device, Buffer buffer, Buffer weight, float epsil
 
 static void agreement(Device *device, Buffer out_buffer, Buffer a_buffer, Buffer b_buffer) {
     Cuda *cuda = cuda_of(device);
-    Rows out = rows_of(cuda, out_buffer), a = rows_of(cuda, a_buffer), b = rows_of(cuda, b_buffer);
+    Rows out = rows_of(cuda, out_buffer);
+    Rows a = rows_of(cuda, a_buffer);
+    Rows b = rows_of(cuda, b_buffer);
     uint32_t size = a.columns / out.columns;
     for_each_run(cuda, out.rows, out.columns, size, [=] __device__(uint32_t row, uint32_t run) {
         float dot = 0;
         for (uint32_t i = run * size + threadIdx.x; i < (run + 1) * size; i += blockDim.x)
             dot += a[row][i] * b[row][i];
         dot = block_sum(dot) / sqrtf((float)size);
+        /* Unlike fmaxf, this lets a NaN through. */
+        float magnitude = fabsf(dot) < 1e-6f ? 1e-6f : fabsf(dot);
         if (threadIdx.x == 0)
-            out[row][run] = dot == 0 ? 0 : copysignf(sqrtf(fabsf(dot) < 1e-6f ? 1e-6f : fabsf(dot)), dot);
+            out[row][run] = dot == 0 ? 0 : copysignf(sqrtf(magnitude), dot);
     });
 }
 

@@ -15,23 +15,26 @@ INLINE float score(Scoring scoring, float logit, float peak) {
     return sqrtf(fmaxf(logit, 0) + log1pf(expf(-fabsf(logit))));
 }
 
-/* How many values rank above this one, counted no further than `limit`. Ties go to the lower index. */
+/* Counts the values that rank above values[index], but no further than `limit`. Ties go to the lower
+ * index. */
 INLINE uint32_t place_of(const float *values, uint32_t length, uint32_t index, uint32_t limit) {
     uint32_t place = 0;
     float own = values[index];
     for (uint32_t i = 0; i < length && place < limit; i++)
-        place += values[i] > own || (values[i] == own && i < index);
+        if (values[i] > own || (values[i] == own && i < index))
+            place++;
     return place;
 }
 
 INLINE bool any_in_block(bool condition) {
-    return block_max(condition) > 0;
+    return block_max(condition ? 1.f : 0.f) > 0;
 }
 
 INLINE void exclude_worse_groups(const Router &router, float *merits, float *group_merits) {
     uint32_t size = router.experts / router.groups;
     for (uint32_t group = threadIdx.x; group < router.groups; group += blockDim.x) {
-        float best = -INFINITY, second = -INFINITY;
+        float best = -INFINITY;
+        float second = -INFINITY;
         for (uint32_t i = group * size; i < (group + 1) * size; i++) {
             second = fmaxf(second, fminf(best, merits[i]));
             best = fmaxf(best, merits[i]);
@@ -53,7 +56,8 @@ struct Scores {
 };
 
 INLINE Scores measure_scores(const Router &router, const float *logits, float *merits) {
-    float peak = -INFINITY, total = 0;
+    float peak = -INFINITY;
+    float total = 0;
     for (uint32_t i = threadIdx.x; i < router.experts; i += blockDim.x)
         peak = fmaxf(peak, logits[i]);
     peak = block_max(peak);
@@ -66,38 +70,47 @@ INLINE bool ranks_by_logits(const Router &router) {
     return router.scoring == SCORE_SOFTMAX && !router.bias;
 }
 
-/* False, in every thread, if a logit or a bias is not finite. */
+/* Lists the best `count` experts in shared.ranked. Returns false, in every thread, if a logit or a bias is
+ * not finite. */
 INLINE bool rank_experts(const Router &router, const Scores &scores, uint32_t count, RouteMemory &shared) {
     bool damaged = false;
     for (uint32_t i = threadIdx.x; i < router.experts; i += blockDim.x) {
-        float logit = scores.logits[i], bias = router.bias ? router.bias[i] : 0;
+        float logit = scores.logits[i];
+        float bias = router.bias ? router.bias[i] : 0;
         float merit =
             ranks_by_logits(router) ? logit : score(router.scoring, logit, scores.peak) / scores.total + bias;
         scores.merits[i] = merit;
-        damaged |= !isfinite(logit) || !isfinite(merit);
+        if (!isfinite(logit) || !isfinite(merit))
+            damaged = true;
     }
     __syncthreads();
     if (any_in_block(damaged))
         return false;
     if (router.groups > 1)
         exclude_worse_groups(router, scores.merits, shared.group_merits);
-    for (uint32_t i = threadIdx.x; i < router.experts; i += blockDim.x)
-        if (uint32_t place = place_of(scores.merits, router.experts, i, count); place < count)
+    for (uint32_t i = threadIdx.x; i < router.experts; i += blockDim.x) {
+        uint32_t place = place_of(scores.merits, router.experts, i, count);
+        if (place < count)
             shared.ranked[place] = i;
+    }
     __syncthreads();
     return true;
 }
 
+/* Returns how close an expert that was passed over came to a `better` one, from 0 to 1. */
 INLINE float nearness(const Router &router, const Scores &scores, uint32_t expert, uint32_t better) {
-    float gap = scores.merits[better] - scores.merits[expert], logit = scores.logits[better];
+    float gap = scores.merits[better] - scores.merits[expert];
+    float logit = scores.logits[better];
     return ranks_by_logits(router) ? expf(-gap) : fmaxf(1 - gap / score(router.scoring, logit, logit), 0);
 }
 
-/* The router's arrays are in VRAM. Of its table, only whether there is one counts. */
+/* The router's arrays are in VRAM. Its table is never read: if it has one, `ranking` already holds the ids.
+ */
 static __global__ void __launch_bounds__(MAX_RUN_THREADS)
     route_tokens(Rows ranking, Rows logits, Rows merits, const __grid_constant__ Router router) {
     RouteMemory &shared = shared_memory<RouteMemory>();
-    uint32_t count = ranking.columns / 2, place = threadIdx.x;
+    uint32_t count = ranking.columns / 2;
+    uint32_t place = threadIdx.x;
     float *ids = ranking[blockIdx.x];
     Scores scores = measure_scores(router, logits[blockIdx.x], merits[blockIdx.x]);
     if (!router.table && !rank_experts(router, scores, count, shared)) {
@@ -105,7 +118,9 @@ static __global__ void __launch_bounds__(MAX_RUN_THREADS)
             ids[0] = NAN;
         return;
     }
-    uint32_t expert = place >= count ? 0 : router.table ? (uint32_t)ids[place] : shared.ranked[place];
+    uint32_t expert = 0;
+    if (place < count)
+        expert = router.table ? (uint32_t)ids[place] : shared.ranked[place];
     bool chosen = place < router.top_k;
     float value = chosen ? score(router.scoring, scores.logits[expert], scores.peak) : 0;
     float sum = block_sum(value) + 1e-20f; /* sigmoids may all be 0 */

@@ -1,5 +1,6 @@
-/* A block's products of up to 64 queries with one step of cached keys. The elements are floats for an f32
- * cache and otherwise halves. Heads of any size pass through shared memory a slice at a time. */
+/* Has one block compute the dot products of up to 64 queries with one step of cached keys (64 keys, or 32
+ * of an f32 cache). The elements are floats for an f32 cache and otherwise halves. Heads of any size pass
+ * through shared memory a slice at a time. */
 #ifndef KERNELS_CUDA_SCORES_CUH
 #define KERNELS_CUDA_SCORES_CUH
 
@@ -43,7 +44,8 @@ template <class Element> struct ScoreMemory {
             stage(row + threadIdx.x / SLICE_OCTETS, column);
     }
 
-    /* query_of(row) is NULL beyond the last. */
+    /* Copies one slice of the queries to shared memory. query_of(row) returns a query, or NULL beyond the
+     * last. */
     template <class QueryOf>
     __device__ __forceinline__ void stage_queries(QueryOf query_of, uint32_t size, uint32_t first) {
         each_octet<QUERY_ROWS>(size - first, [&](uint32_t row, uint32_t column) {
@@ -68,7 +70,7 @@ template <class Element> struct ScoreMemory {
     }
 
     __device__ __forceinline__ void stage_cached(const KvPart &part, uint32_t head, uint32_t first,
-                                                 const Codebooks *books) {
+                                                 const Codebooks *codebooks) {
         using Row = const uint8_t *;
         if constexpr (sizeof(Element) == 4)
             stage_with(part, head, first, [&](Row row, uint32_t at) {
@@ -84,15 +86,16 @@ template <class Element> struct ScoreMemory {
             stage_with(part, head, first, [&](Row row, uint32_t at) { return load_kv_bytes(part, row, at); });
         else
             stage_with(part, head, first,
-                       [&](Row row, uint32_t at) { return load_kv_levels(part, row, at, books); });
+                       [&](Row row, uint32_t at) { return load_kv_levels(part, row, at, codebooks); });
     }
 
-    /* Takes `tokens` to step.scores, with a barrier first and last. Queries of one slice stay staged from
-     * call to call, unless they are `new_queries`. */
+    /* Computes step.scores for the keys of `tokens`, with a barrier first and last. Queries that fit in
+     * one slice stay in shared memory from call to call, unless `new_queries` is set. */
     template <class QueryOf>
     __device__ __forceinline__ void score(QueryOf query_of, uint32_t rows, bool new_queries,
-                                          const KvPart &keys, uint32_t head, const Codebooks *books) {
-        constexpr uint32_t SIDE = STEP / 2, SIDE_TILES = SIDE / TILE;
+                                          const KvPart &keys, uint32_t head, const Codebooks *codebooks) {
+        constexpr uint32_t SIDE = STEP / 2;
+        constexpr uint32_t SIDE_TILES = SIDE / TILE;
         typename Tiles<Element>::Sums sums[SIDE_TILES];
         UNROLL
         for (uint32_t i = 0; i < SIDE_TILES; i++)
@@ -102,7 +105,7 @@ template <class Element> struct ScoreMemory {
         for (uint32_t first = 0; first < keys.size; first += SLICE) {
             if (new_queries || keys.size > SLICE)
                 stage_queries(query_of, keys.size, first);
-            stage_cached(keys, head, first, books);
+            stage_cached(keys, head, first, codebooks);
             __syncthreads();
             uint32_t columns = stripe_start() < rows ? min(keys.size - first, (uint32_t)SLICE) : 0;
             KEEP_LOOP

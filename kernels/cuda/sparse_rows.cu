@@ -1,8 +1,8 @@
 /* Pooling and the arithmetic of hyper-connections. */
 #include "kernels/cuda/threads.cuh"
 
-/* One column of an unfinished entry. */
-struct Tally {
+/* One column of an unfinished entry: a softmax-weighted mean of the tokens so far is value / sum. */
+struct RunningSoftmax {
     float highest, sum, value;
 };
 
@@ -11,43 +11,45 @@ struct Pooler {
     Rows entries, values, gates, bias, before, after;
     uint32_t position, ratio, finished;
 
-    /* Adds the tokens of this call that lie in run number `run`, counted from the one that holds its first.
-     */
-    __device__ Tally count_run(Tally tally, uint32_t run, uint32_t column) const {
-        uint32_t skipped = position % ratio, end = min((run + 1) * ratio - skipped, values.rows);
+    /* Adds this call's tokens that lie in run number `run`. Run 0 is the one that holds the call's first
+     * token. */
+    __device__ RunningSoftmax add_run(RunningSoftmax running, uint32_t run, uint32_t column) const {
+        uint32_t skipped = position % ratio;
+        uint32_t end = min((run + 1) * ratio - skipped, values.rows);
         for (uint32_t token = run == 0 ? 0 : run * ratio - skipped; token < end; token++) {
             float value = values[token][column];
             float gate = gates.values ? gates[token][column] + bias[(position + token) % ratio][column] : 0;
-            float share = expf(-fabsf(gate - tally.highest));
-            if (tally.sum == 0)
-                tally = {gate, 1, value};
-            else if (gate > tally.highest)
-                tally = {gate, tally.sum * share + 1, tally.value * share + value};
+            float share = expf(-fabsf(gate - running.highest));
+            if (running.sum == 0)
+                running = {gate, 1, value};
+            else if (gate > running.highest)
+                running = {gate, running.sum * share + 1, running.value * share + value};
             else
-                tally = {tally.highest, tally.sum + share, tally.value + share * value};
+                running = {running.highest, running.sum + share, running.value + share * value};
         }
-        return tally;
+        return running;
     }
 
     __device__ void operator()(uint32_t entry, uint32_t column) const {
         uint32_t own = column + values.columns - entries.columns;
         bool overlaps = own > column;
-        Tally tally = {};
-        if (position > 0 && entry <= overlaps) {
+        RunningSoftmax running = {};
+        bool continues_state = entry == 0 || (overlaps && entry == 1);
+        if (position > 0 && continues_state) {
             uint32_t from = entry == 0 ? own : column;
-            tally = {before[0][from], before[1][from], before[2][from]};
+            running = {before[0][from], before[1][from], before[2][from]};
         }
         if (overlaps && entry > 0)
-            tally = count_run(tally, entry - 1, column);
-        tally = count_run(tally, entry, own);
+            running = add_run(running, entry - 1, column);
+        running = add_run(running, entry, own);
         if (entry < finished) {
-            entries[entry][column] = tally.value / tally.sum;
+            entries[entry][column] = running.value / running.sum;
             return;
         }
         uint32_t to = entry == finished ? own : column;
-        after[0][to] = tally.highest;
-        after[1][to] = tally.sum;
-        after[2][to] = tally.value;
+        after[0][to] = running.highest;
+        after[1][to] = running.sum;
+        after[2][to] = running.value;
     }
 };
 
@@ -78,7 +80,8 @@ static void centre(Device *device, Buffer buffer) {
     });
 }
 
-/* A warp takes a token. Lane 8i + j holds column j of rows i and i + 4 of its mixing matrix, or zeros. */
+/* Turns a token's logits into the weights of its hyper-connections, in one warp. Lane 8i + j holds column
+ * j of rows i and i + 4 of the mixing matrix, or zeros. */
 struct Weigher {
     Rows logits;
     const float *scales, *bases;
@@ -91,8 +94,11 @@ struct Weigher {
         return logits[row][column] * scales[min(column / streams, 2u)] + bases[column];
     }
 
+    /* Takes a softmax of each row of the mixing matrix, and then normalises its columns and rows in turn
+     * (Sinkhorn iteration). */
     __device__ void balance(uint32_t row) const {
-        uint32_t i = lane_index() / MAX_STREAMS, j = lane_index() % MAX_STREAMS;
+        uint32_t i = lane_index() / MAX_STREAMS;
+        uint32_t j = lane_index() % MAX_STREAMS;
         bool inside[2] = {i < streams && j < streams, i + 4 < streams && j < streams};
         uint32_t columns[2] = {(2 + i) * streams + j, (6 + i) * streams + j};
         float x[2];
@@ -143,9 +149,11 @@ static void weigh_streams(Device *device, Buffer logits, const StreamWeighing *w
 static void mix_streams(Device *device, Buffer out_buffer, Buffer in_buffer, Buffer weight_buffer,
                         uint32_t width, bool add) {
     Cuda *cuda = cuda_of(device);
-    Rows out = rows_of(cuda, out_buffer), in = rows_of(cuda, in_buffer),
-         weights = rows_of(cuda, weight_buffer);
-    uint32_t inputs = in.columns / width, outputs = out.columns / width;
+    Rows out = rows_of(cuda, out_buffer);
+    Rows in = rows_of(cuda, in_buffer);
+    Rows weights = rows_of(cuda, weight_buffer);
+    uint32_t inputs = in.columns / width;
+    uint32_t outputs = out.columns / width;
     for_each_value(cuda, out.rows, width, [=] __device__(uint32_t row, uint32_t column) {
         float streams[MAX_STREAMS];
         UNROLL

@@ -1,4 +1,5 @@
-/* An open GPU, and how the host talks to it: checked calls, launches, and small tables sent along. */
+/* The state of an open GPU, and the host's ways to use it: checked calls, launches, and small tables for
+ * kernels. */
 #ifndef KERNELS_CUDA_STATE_CUH
 #define KERNELS_CUDA_STATE_CUH
 
@@ -22,8 +23,8 @@ struct Queue {
     uint64_t marked, reached;
 };
 
-/* A ring of pinned memory with a twin in VRAM. Kernels move bytes across the bus from and to it, so that
- * small transfers never queue for a copy engine behind an expert. */
+/* A ring of pinned memory, and a ring of the same size in VRAM. Kernels move the bytes across the bus, so
+ * that small transfers never wait for a copy engine that is busy with an expert. */
 struct Staging {
     char *host, *mapped, *vram;
     size_t segment, used;
@@ -55,6 +56,8 @@ static inline Cuda *cuda_of(Gpu *gpu) {
     return (Cuda *)gpu;
 }
 
+/* Records a failure, unless there has been one already. Later calls and launches then do nothing, and
+ * cuda_status reports it. */
 void cuda_fail(Cuda *cuda, const char *format, ...) PRINTF_LIKE(2);
 bool cuda_check(Cuda *cuda, cudaError_t error, const char *what);
 Status cuda_status(Cuda *cuda);
@@ -130,7 +133,7 @@ struct ListedKernel {
 
 template <auto KERNEL> struct Listing { static inline const ListedKernel entry{(const void *)KERNEL}; };
 
-/* On the compute queue. An empty grid is no error. */
+/* Launches a kernel on the compute queue. An empty grid launches nothing. */
 template <auto KERNEL, class... Arguments> void launch(Cuda *cuda, Grid grid, const Arguments &...arguments) {
     /* Naming the entry is what creates it. */
     (void)&Listing<KERNEL>::entry;
@@ -143,11 +146,12 @@ template <auto KERNEL, class... Arguments> void launch(Cuda *cuda, Grid grid, co
         (void)CUDA_CALL(cuda, cudaLaunchKernelEx, &config, KERNEL, arguments...);
 }
 
-/* Copies up to SEGMENT_BYTES, a multiple of 4, to VRAM. They last while two more segments are staged. */
+/* Copies up to SEGMENT_BYTES, a multiple of 4, to VRAM and returns their address. They stay there while
+ * two more segments are staged. */
 const void *cuda_stage(Cuda *cuda, const void *bytes, size_t count);
 
-/* A host array for a kernel. A short one travels among the parameters, which saves a launch; declare the
- * parameter __grid_constant__, or each thread copies it. */
+/* A host array for a kernel. Up to NEAR items are passed among the parameters, which saves a launch; more
+ * are staged in VRAM. Declare the parameter __grid_constant__, or each thread copies it. */
 template <class T, size_t NEAR> struct Table {
     const T *far;
     T near[NEAR];

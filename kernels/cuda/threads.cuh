@@ -1,4 +1,5 @@
-/* What the threads of a kernel share, and the two shapes that most small kernels have. */
+/* Reductions over warps and blocks, and the two launch patterns that most small kernels use: a thread for
+ * each value, and a block for each run of values. */
 #ifndef KERNELS_CUDA_THREADS_CUH
 #define KERNELS_CUDA_THREADS_CUH
 
@@ -35,7 +36,7 @@ INLINE uint32_t warp_index() {
     return threadIdx.x / WARP;
 }
 
-/* Over each aligned group of LANES lanes. All of them get the result. */
+/* Sums over each aligned group of LANES lanes. All of them get the result. */
 template <int LANES = WARP, class T> INLINE T warp_sum(T value) {
     UNROLL
     for (int step = LANES / 2; step > 0; step /= 2)
@@ -43,7 +44,7 @@ template <int LANES = WARP, class T> INLINE T warp_sum(T value) {
     return value;
 }
 
-/* Passes over NaNs. */
+/* The same for the maximum. NaNs are ignored. */
 template <int LANES = WARP> INLINE float warp_max(float value) {
     UNROLL
     for (int step = LANES / 2; step > 0; step /= 2)
@@ -82,12 +83,14 @@ INLINE float sigmoid(float x) {
     return 1 / (1 + expf(-x));
 }
 
-/* Not fminf and fmaxf, which would turn a NaN into the limit. */
+/* This avoids fminf and fmaxf, which would turn a NaN into the limit. */
 INLINE float clamped(float x, float limit) {
-    return x > limit ? limit : x < -limit ? -limit : x;
+    if (x > limit)
+        return limit;
+    return x < -limit ? -limit : x;
 }
 
-/* The factor that normalises `size` values. The whole block takes part. */
+/* Returns the factor that gives `size` values an RMS of 1. Every thread of the block must call it. */
 INLINE float inverse_rms(const float *values, uint32_t size, float epsilon) {
     float squares = 0;
     UNROLL_4
@@ -113,10 +116,11 @@ static __global__ void __launch_bounds__(MAX_RUN_THREADS) each_run(const __grid_
     body(blockIdx.x, blockIdx.y);
 }
 
-/* A block with about a thread for four of `size` values calls body(row, run) for each run of each row. */
+/* Launches a block for each run of each row, with about one thread for every four of a run's `size`
+ * values. All its threads call body(row, run). */
 template <class Body>
 void for_each_run(Cuda *cuda, uint32_t rows, uint32_t runs, uint32_t size, const Body &body) {
-    uint32_t threads = min_u64(round_up(size / 4 + (size < 4), WARP), MAX_RUN_THREADS);
+    uint32_t threads = min_u64(round_up(max_u64(size / 4, 1), WARP), MAX_RUN_THREADS);
     launch<each_run<Body>>(cuda, {dim3(rows, runs), threads, WARP * sizeof(float)}, body);
 }
 

@@ -56,7 +56,8 @@ template <class Element> struct Tiles {
             wmma::store_matrix_sync(*rows + column, fragment, STRIDE, wmma::mem_row_major);
         }
 
-        /* Value by value. Which lane holds which is unspecified, but alike in fragments of one type. */
+        /* Multiplies value by value. Which lane holds which value is unspecified, but the same in
+         * fragments of one type. */
         __device__ void multiply(const Sums &factors) {
             UNROLL
             for (int i = 0; i < fragment.num_elements; i++)
@@ -87,7 +88,8 @@ template <> struct Tiles<float> {
         }
 
         template <bool TRANSPOSED> __device__ void add(const Left &left, const Right<TRANSPOSED> &right) {
-            uint32_t k_step = TRANSPOSED ? 1 : right.stride, j_step = TRANSPOSED ? right.stride : 1;
+            uint32_t k_step = TRANSPOSED ? 1 : right.stride;
+            uint32_t j_step = TRANSPOSED ? right.stride : 1;
             const float *row = left.first + lane_index() / 2 * left.stride;
             const float *columns = right.first + lane_index() % 2 * 8 * j_step;
             KEEP_LOOP

@@ -18,17 +18,24 @@ static size_t take_room(Cuda *cuda, size_t bytes) {
     return offset;
 }
 
-/* Between `count` packed values and those of `rows` from number `first` on. */
+/* Copies `count` values between a packed array and `rows`, from value number `first` on. `inward` is
+ * towards `rows`. */
 static __global__ void move_values(Rows rows, size_t first, uint32_t count, float *packed, bool inward) {
     uint32_t index = blockIdx.x * blockDim.x + threadIdx.x;
     if (index >= count)
         return;
     float *value = rows[(first + index) / rows.columns] + (first + index) % rows.columns;
-    *(inward ? value : packed + index) = *(inward ? packed + index : value);
+    if (inward)
+        *value = packed[index];
+    else
+        packed[index] = *value;
 }
 
 static void move(Cuda *cuda, Rows rows, size_t first, uint32_t count, size_t offset, bool inward) {
-    (inward ? cuda->gpu.bytes_in : cuda->gpu.bytes_out) += count * sizeof(float);
+    if (inward)
+        cuda->gpu.bytes_in += count * sizeof(float);
+    else
+        cuda->gpu.bytes_out += count * sizeof(float);
     launch<move_values>(cuda, {dim3(divide_up(count, VALUE_THREADS)), VALUE_THREADS, 0}, rows, first, count,
                         (float *)(cuda->staging.mapped + offset), inward);
 }
@@ -40,10 +47,10 @@ const void *cuda_stage(Cuda *cuda, const void *bytes, size_t count) {
     }
     size_t offset = take_room(cuda, count);
     uint32_t words = count / sizeof(float);
-    float *twin = (float *)(cuda->staging.vram + offset);
+    float *staged = (float *)(cuda->staging.vram + offset);
     memcpy(cuda->staging.host + offset, bytes, count);
-    move(cuda, {twin, 1, words, words}, 0, words, offset, true);
-    return twin;
+    move(cuda, {staged, 1, words, words}, 0, words, offset, true);
+    return staged;
 }
 
 static Status wait(Device *device) {
@@ -61,19 +68,19 @@ static Status wait(Device *device) {
 static void upload(Device *device, Buffer to, const float *from) {
     Cuda *cuda = cuda_of(device);
     for (size_t first = 0, total = (size_t)to.rows * to.columns; first < total; first += SEGMENT_VALUES) {
-        size_t count = min_u64(total - first, SEGMENT_VALUES),
-               offset = take_room(cuda, count * sizeof(float));
+        size_t count = min_u64(total - first, SEGMENT_VALUES);
+        size_t offset = take_room(cuda, count * sizeof(float));
         memcpy(cuda->staging.host + offset, from + first, count * sizeof(float));
         move(cuda, rows_of(cuda, to), first, count, offset, true);
     }
 }
 
-/* After a failure it gives NaNs, which nothing takes for an answer. */
+/* After a failure this gives NaNs, so that the result cannot be taken for an answer. */
 static void download(Device *device, float *to, Buffer from) {
     Cuda *cuda = cuda_of(device);
     for (size_t first = 0, total = (size_t)from.rows * from.columns; first < total; first += SEGMENT_VALUES) {
-        size_t count = min_u64(total - first, SEGMENT_VALUES),
-               offset = take_room(cuda, count * sizeof(float));
+        size_t count = min_u64(total - first, SEGMENT_VALUES);
+        size_t offset = take_room(cuda, count * sizeof(float));
         move(cuda, rows_of(cuda, from), first, count, offset, false);
         if (wait(device) == STATUS_OK)
             memcpy(to + first, cuda->staging.host + offset, count * sizeof(float));

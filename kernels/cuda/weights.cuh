@@ -24,30 +24,31 @@ using CodedTypes = TypeList<TYPE_Q8_0, TYPE_Q4_0, TYPE_Q4_1, TYPE_Q5_0, TYPE_Q5_
                             TYPE_IQ3_XXS, TYPE_IQ2_S, TYPE_IQ2_XS, TYPE_IQ2_XXS, TYPE_IQ1_M, TYPE_IQ1_S,
                             TYPE_AFFINE4, TYPE_AFFINE8, TYPE_INT4, TYPE_FP4>;
 
-/* Compact, so that many fit among a kernel's parameters. */
+/* A Matrix, as kernels see it. It is compact, so that many fit among a kernel's parameters. */
 struct Weights {
     const uint8_t *planes[PLANE_COUNT];
     uint32_t strides[PLANE_COUNT], skipped_rows;
     uint8_t type, scale_type, row_shift, column_shift;
-    bool whole_octets; /* of floats: each row is aligned runs of eight */
+    bool whole_octets; /* For float types: each row consists of aligned runs of eight. */
 };
 
 struct WeightRow {
     const uint8_t *codes, *scales, *biases;
     uint32_t scale_type, column_shift;
-    const Codebooks *books;
+    const Codebooks *codebooks;
 };
 
-INLINE WeightRow weight_row(const Weights &weights, uint32_t row, const Codebooks *books) {
+INLINE WeightRow weight_row(const Weights &weights, uint32_t row, const Codebooks *codebooks) {
     size_t tile = (row + weights.skipped_rows) >> weights.row_shift;
     return {weights.planes[PLANE_CODES] + (size_t)row * weights.strides[PLANE_CODES],
             weights.planes[PLANE_SCALES] + tile * weights.strides[PLANE_SCALES],
             weights.planes[PLANE_BIASES] + tile * weights.strides[PLANE_BIASES],
             weights.scale_type,
             weights.column_shift,
-            books};
+            codebooks};
 }
 
+/* Returns 2^(biased - 127). The smallest of these is subnormal. */
 INLINE float two_to_the(uint32_t biased) {
     return __uint_as_float(biased ? biased << 23 : 1u << 22);
 }
@@ -63,13 +64,13 @@ INLINE float number_at(uint32_t type, const uint8_t *numbers, uint32_t index) {
     return type == SCALE_F16 ? half_value(bits) : __uint_as_float(bits << 16);
 }
 
-/* From the row's scales or its biases. */
+/* Returns the scale or the bias that applies to a column. `numbers` is the row's scales or its biases. */
 INLINE float tile_number(const WeightRow &row, const uint8_t *numbers, uint32_t column) {
     return number_at(row.scale_type, numbers, column >> row.column_shift);
 }
 
-/* Apart from its one NaN, E4M3 is the start of a half's range, 256 times larger. This takes the codes in
- * bytes 1 and 3 to two such halves. */
+/* Apart from its one NaN, an E4M3 number is 256 times the half with the same sign, exponent and mantissa
+ * bits. This turns the codes in bytes 1 and 3 into two such halves. */
 INLINE uint32_t halves_of_e4m3(uint32_t codes) {
     return (codes & 0x80008000) | (codes >> 1 & 0x3f803f80);
 }
@@ -78,7 +79,7 @@ INLINE bool has_e4m3_nan(uint32_t codes) {
     return ((codes & ~TOP_BITS) + LOW_BITS) & TOP_BITS;
 }
 
-/* Needs whole_octets. */
+/* Loads eight weights of a float type. The matrix must have whole_octets. */
 template <int TYPE> INLINE Octet load_octet(const WeightRow &row, uint32_t column) {
     Octet octet;
     if constexpr (TYPE == TYPE_F32) {
@@ -102,13 +103,16 @@ template <int TYPE> INLINE Octet load_octet(const WeightRow &row, uint32_t colum
     return octet;
 }
 
-/* For rows that are not whole octets. */
+/* Loads one weight of a float type, for a matrix without whole_octets. */
 INLINE float load_weight(uint32_t type, const WeightRow &row, uint32_t column) {
-    if (type != TYPE_FP8)
-        return number_at(type == TYPE_F32   ? SCALE_F32
-                         : type == TYPE_F16 ? SCALE_F16
-                                            : SCALE_BF16,
-                         row.codes, column);
+    if (type != TYPE_FP8) {
+        uint32_t number_type = SCALE_BF16;
+        if (type == TYPE_F32)
+            number_type = SCALE_F32;
+        else if (type == TYPE_F16)
+            number_type = SCALE_F16;
+        return number_at(number_type, row.codes, column);
+    }
     uint32_t code = load_8(row.codes + column);
     float scale = has_e4m3_nan(code) ? NAN : tile_number(row, row.scales, column) * 256;
     return scale * half_value(halves_of_e4m3(code << 8));
