@@ -13,7 +13,7 @@ struct Arena {
     Region region;
     ForeignMemory foreign; /* zeroed if the region is the arena's own */
     uint8_t *uses;         /* a SlabUse for each slab */
-    uint32_t *older;       /* links the slabs of a page supply */
+    uint32_t *older;       /* for each slab of a page supply, the one that it took before */
     uint32_t free_slabs, scratch_slabs, state_slabs, retired_slabs;
     void (*reclaim)(void *borrower, uint32_t slab);
     void *borrower;
@@ -80,7 +80,7 @@ void arena_set_borrower(Arena *arena, void (*reclaim)(void *borrower, uint32_t s
     arena->borrower = borrower;
 }
 
-/* The first slab with this use beyond the scratch's reach. */
+/* Finds the first slab with this use among those that scratch can never grow into. */
 static bool find_beyond_scratch(const Arena *arena, SlabUse use, uint32_t *slab) {
     uint32_t first = arena->shape.scratch_slabs;
     const uint8_t *found = memchr(arena->uses + first, use, arena->shape.slabs - first);
@@ -93,9 +93,10 @@ bool arena_lend(Arena *arena, uint32_t *slab) {
     if (arena->free_slabs == 0)
         return false;
     /* The slabs that scratch would want back soonest go last. */
-    if (!find_beyond_scratch(arena, SLAB_FREE, slab))
-        *slab =
-            (uint32_t)((uint8_t *)memrchr(arena->uses, SLAB_FREE, arena->shape.scratch_slabs) - arena->uses);
+    if (!find_beyond_scratch(arena, SLAB_FREE, slab)) {
+        const uint8_t *last_free = memrchr(arena->uses, SLAB_FREE, arena->shape.scratch_slabs);
+        *slab = (uint32_t)(last_free - arena->uses);
+    }
     arena->uses[*slab] = SLAB_LENT;
     arena->free_slabs--;
     return true;
@@ -106,6 +107,7 @@ static void end_retirement(Arena *arena, uint32_t slab) {
     arena->retired_slabs--;
 }
 
+/* Takes a slab for scratch or states, whatever it was used for. */
 static void hold(Arena *arena, uint32_t slab) {
     if (arena->uses[slab] == SLAB_LENT)
         arena->reclaim(arena->borrower, slab);
@@ -153,15 +155,27 @@ void arena_restore(Arena *arena, uint32_t count) {
 uint8_t *arena_resize_scratch(Arena *arena, size_t bytes) {
     uint32_t wanted = (uint32_t)divide_up(bytes, arena->shape.slab_bytes);
     assert(wanted <= arena->shape.scratch_slabs);
-    while (arena->scratch_slabs > wanted)
-        release(arena, --arena->scratch_slabs);
-    /* The free ones first, so that no expert is moved into a slab that is about to be taken. */
+    while (arena->scratch_slabs > wanted) {
+        arena->scratch_slabs--;
+        release(arena, arena->scratch_slabs);
+    }
+    /* Free slabs are taken first, so that no expert is moved into a slab that is about to be taken. */
     for (uint32_t slab = arena->scratch_slabs; slab < wanted; slab++)
         if (arena->uses[slab] == SLAB_FREE)
             hold(arena, slab);
-    while (arena->scratch_slabs < wanted)
-        hold(arena, arena->scratch_slabs++);
+    while (arena->scratch_slabs < wanted) {
+        uint32_t slab = arena->scratch_slabs++;
+        hold(arena, slab);
+    }
     return arena->region.data;
+}
+
+/* Prefers a free slab, then one that costs some experts, and last one that was given back to the system. */
+static bool find_slab_for_state(const Arena *arena, uint32_t *slab) {
+    if (arena->state_slabs == arena->shape.state_slabs)
+        return false;
+    return find_beyond_scratch(arena, SLAB_FREE, slab) || find_beyond_scratch(arena, SLAB_LENT, slab) ||
+           find_beyond_scratch(arena, SLAB_RETIRED, slab);
 }
 
 void *arena_take_page(Arena *arena, PageSupply *supply, size_t bytes) {
@@ -169,9 +183,7 @@ void *arena_take_page(Arena *arena, PageSupply *supply, size_t bytes) {
     assert(bytes <= arena->shape.slab_bytes);
     if (supply->slabs == 0 || supply->used + bytes > arena->shape.slab_bytes) {
         uint32_t slab;
-        if (arena->state_slabs == arena->shape.state_slabs ||
-            !(find_beyond_scratch(arena, SLAB_FREE, &slab) || find_beyond_scratch(arena, SLAB_LENT, &slab) ||
-              find_beyond_scratch(arena, SLAB_RETIRED, &slab)))
+        if (!find_slab_for_state(arena, &slab))
             return NULL;
         hold(arena, slab);
         arena->state_slabs++;
@@ -182,7 +194,8 @@ void *arena_take_page(Arena *arena, PageSupply *supply, size_t bytes) {
     return arena_slab(arena, supply->newest) + supply->used - bytes;
 }
 
-/* The slab before it was left because a page did not fit, so it counts as full. */
+/* Releases the supply's newest slab. The one before it was left because a page did not fit, so it counts
+ * as full. */
 static void release_newest(Arena *arena, PageSupply *supply) {
     release(arena, supply->newest);
     arena->state_slabs--;

@@ -18,13 +18,14 @@ typedef struct {
     uint32_t state_slabs;   /* the most that states may hold */
 } ArenaShape;
 
-/* Memory that the host cannot touch, and that stays its owner's. */
+/* Memory that the host cannot address, such as VRAM. The arena neither allocates nor frees it. */
 typedef struct {
     uint8_t *start;
     void (*copy)(void *user, uint8_t *to, const uint8_t *from, size_t bytes);
     void *user;
 } ForeignMemory;
 
+/* Creates an arena in RAM of its own, or in the caller's foreign memory. */
 Status arena_create(ArenaShape shape, Arena **out);
 Status arena_create_in(ArenaShape shape, ForeignMemory memory, Arena **out);
 void arena_destroy(Arena *arena);
@@ -32,24 +33,25 @@ ArenaShape arena_shape(const Arena *arena);
 uint8_t *arena_slab(const Arena *arena, uint32_t slab);
 void arena_copy(const Arena *arena, uint8_t *to, const uint8_t *from, size_t bytes);
 
-/* The memory of the slabs that will be lent first. */
+/* Returns the memory of the first `slabs` slabs that would be lent. */
 Region arena_first_lent(const Arena *arena, uint32_t slabs);
 
-/* `reclaim` must empty a lent slab. It may borrow others meanwhile, and does not release this one. */
+/* Names the function that the arena calls when it needs a lent slab back. `reclaim` must empty that slab.
+ * It may borrow others meanwhile, and does not release this one. */
 void arena_set_borrower(Arena *arena, void (*reclaim)(void *borrower, uint32_t slab), void *borrower);
-/* False if no slab is free. */
+/* Lends a free slab to the borrower. Returns false if none is free. */
 bool arena_lend(Arena *arena, uint32_t *slab);
 
 /* A retired slab's memory has gone back to the system. Slots do not get it, but scratch and states still may.
  */
 
-/* The slabs that neither scratch nor states hold, retired ones included. */
+/* Counts the slabs that neither scratch nor states hold, retired ones included. */
 uint32_t arena_slabs_for_slots(const Arena *arena);
 uint32_t arena_retired_slabs(const Arena *arena);
-/* Whether the slab is free or lent. Retiring a lent one reclaims it first. */
+/* Returns whether the slab is free or lent. Retiring a lent one reclaims it first. */
 bool arena_can_retire(const Arena *arena, uint32_t slab);
 void arena_retire(Arena *arena, uint32_t slab);
-/* Frees the first `count` retired slabs. */
+/* Makes the first `count` retired slabs free again. */
 void arena_restore(Arena *arena, uint32_t count);
 
 /* Grows or shrinks the scratch run, whose start never moves. */
@@ -64,7 +66,8 @@ typedef struct {
 
 enum { PAGE_ALIGNMENT = 64 };
 
-/* NULL once states hold all the slabs that they may. `bytes` is at most a slab. */
+/* Returns a page of `bytes`, which is at most a slab, or NULL once states hold all the slabs that they
+ * may. */
 void *arena_take_page(Arena *arena, PageSupply *supply, size_t bytes);
 void arena_release_pages(Arena *arena, PageSupply *supply);
 /* Takes back this page and every one that was handed out after it, unless that has happened already. */

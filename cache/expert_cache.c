@@ -1,3 +1,5 @@
+/* Creates the expert cache, and serves each layer of a pass: it sorts the layer's experts into hits and
+ * misses, reads the misses, and hands all of them out as they become ready. */
 #include <assert.h>
 #include <stdlib.h>
 #include <string.h>
@@ -5,24 +7,28 @@
 #include "cache/expert_cache_state.h"
 
 enum {
-    WINDOW_SHARE = 8, /* prefill streams through one in this many slots */
+    /* Prefill's misses pass through a window of one in WINDOW_SHARE slots, but at most MAX_WINDOW. A wider
+       one keeps more reads in flight, and evicts more of what decoding will need. */
+    WINDOW_SHARE = 8,
     MAX_WINDOW = 64,
-    BATCH_USES = 512, /* a take ends after this many tokens' worth, so that slots come back soon */
+    /* A take ends once its experts have been chosen this many times, so that their slots come back soon. */
+    BATCH_USES = 512,
 };
 
-static void line_push(ExpertLine *line, uint32_t expert) {
-    line->experts[line->tail++] = (uint16_t)expert;
+static void fifo_push(ExpertFifo *fifo, uint32_t expert) {
+    fifo->experts[fifo->tail++] = (uint16_t)expert;
 }
 
-static bool line_is_empty(const ExpertLine *line) {
-    return line->head == line->tail;
+static bool fifo_is_empty(const ExpertFifo *fifo) {
+    return fifo->head == fifo->tail;
 }
 
-static void reset_lines(ExpertCache *cache) {
-    ExpertLine *lines[] = {&cache->missing, &cache->landed, &cache->hits, &cache->retry};
+/* The four FIFOs share one allocation, which starts at the first's array. */
+static void reset_fifos(ExpertCache *cache) {
+    ExpertFifo *fifos[] = {&cache->missing, &cache->landed, &cache->hits, &cache->retry};
     uint16_t *storage = cache->missing.experts;
-    for (size_t i = 0; i < COUNT_OF(lines); i++)
-        *lines[i] = (ExpertLine){.experts = storage + i * cache->shape.experts};
+    for (size_t i = 0; i < COUNT_OF(fifos); i++)
+        *fifos[i] = (ExpertFifo){.experts = storage + i * cache->shape.experts};
 }
 
 void cache_update_pin(ExpertCache *cache, ExpertKey key) {
@@ -33,7 +39,8 @@ void cache_update_pin(ExpertCache *cache, ExpertKey key) {
 }
 
 void cache_end_streaming(ExpertCache *cache, ExpertKey key) {
-    cache->streaming -= cache->states[key].streamed;
+    if (cache->states[key].streamed)
+        cache->streaming--;
     cache->states[key].streamed = false;
 }
 
@@ -42,7 +49,8 @@ bool cache_start_load(ExpertCache *cache, ExpertKey key, LoadPurpose purpose) {
     if (loader_active(cache->loader) == MAX_LOADS || (streams && cache->streaming >= cache->window))
         return false;
     Admission admission = purpose == LOAD_WARMING ? ADMIT_TO_FREE : ADMIT_DEMAND;
-    /* Only the default policy can put a worth on a guess. */
+    /* Only the default policy raises the worth of a guessed expert, so only it can weigh one against a
+     * victim. */
     if (purpose == LOAD_HINT && !streams && cache->options.policy == POLICY_LFU)
         admission = ADMIT_OVER_COLDER;
     uint8_t *slot = slots_admit(cache->slots, key, admission);
@@ -50,7 +58,8 @@ bool cache_start_load(ExpertCache *cache, ExpertKey key, LoadPurpose purpose) {
         return false;
     cache->states[key].hinted = purpose == LOAD_HINT;
     cache->states[key].streamed = streams;
-    cache->streaming += streams;
+    if (streams)
+        cache->streaming++;
     loader_start(cache->loader, key, slot, purpose == LOAD_DEMAND ? READ_DEMAND : READ_HINT, purpose);
     return true;
 }
@@ -63,15 +72,15 @@ static void load_ended(void *owner, const Load *load) {
         cache->counters.bytes_read += load_bytes_issued(load);
     if (!load->failure && !load->cancelled) {
         if (state->needed)
-            line_push(&cache->landed, expert);
+            fifo_push(&cache->landed, expert);
         cache_update_pin(cache, load->key);
         return;
     }
     slots_drop(cache->slots, load->key);
     cache_end_streaming(cache, load->key);
-    /* Only a demand's failure is reported: whatever else is needed gets a read of its own first. */
+    /* Only a demand's failure is reported. An expert whose hint or warming read fell short is read again. */
     if (state->needed && load->tag != LOAD_DEMAND)
-        line_push(&cache->retry, expert);
+        fifo_push(&cache->retry, expert);
     else if (state->needed && load->failure && !cache->failure.error)
         cache->failure = *load->failure;
 }
@@ -89,8 +98,8 @@ static Status create_parts(ExpertCache *cache, Arena *arena) {
     cache->missing.experts = calloc(cache->shape.experts, 4 * sizeof(uint16_t));
     if (!cache->states || !cache->warming_order || !cache->uses || !cache->missing.experts)
         return FAIL_NO_MEMORY();
-    reset_lines(cache);
-    TRY(hints_init(cache));
+    reset_fifos(cache);
+    TRY(guesses_init(cache));
     TRY(policy_create(cache->options.policy, cache->shape, cache->options.texts, &cache->policy));
     TRY(profile_create(cache->shape, &cache->profile));
     TRY(slots_create(arena, cache->layout, cache->policy, cache->options.slots, &cache->slots));
@@ -128,7 +137,7 @@ void expert_cache_destroy(ExpertCache *cache) {
     slots_destroy(cache->slots);
     profile_destroy(cache->profile);
     policy_destroy(cache->policy);
-    hints_release(cache);
+    guesses_release(cache);
     free(cache->states);
     free(cache->warming_order);
     free(cache->uses);
@@ -136,21 +145,33 @@ void expert_cache_destroy(ExpertCache *cache) {
     free(cache);
 }
 
-static bool start_line(ExpertCache *cache, ExpertLine *line) {
-    while (!line_is_empty(line) &&
-           cache_start_load(cache, cache_key(cache, cache->layer, line->experts[line->head]), LOAD_DEMAND))
-        line->head++;
-    return line_is_empty(line);
+/* Starts reading as many of the FIFO's experts as it can. Returns whether that was all of them. */
+static bool start_fifo(ExpertCache *cache, ExpertFifo *fifo) {
+    while (!fifo_is_empty(fifo)) {
+        ExpertKey key = cache_key(cache, cache->layer, fifo->experts[fifo->head]);
+        if (!cache_start_load(cache, key, LOAD_DEMAND))
+            return false;
+        fifo->head++;
+    }
+    return true;
 }
 
-/* Misses first; guesses and warming only into a disk that would otherwise idle. */
+/* Returns whether every expert that the layer lacks is now being read. */
+static bool start_demands(ExpertCache *cache) {
+    return start_fifo(cache, &cache->retry) && start_fifo(cache, &cache->missing);
+}
+
+/* Misses go first. Guesses and warming only use a disk that would otherwise be idle. */
 void expert_cache_start_reads(ExpertCache *cache) {
-    bool all_started = start_line(cache, &cache->retry) && start_line(cache, &cache->missing);
-    hints_set_window(cache);
-    do
+    bool all_started = start_demands(cache);
+    guesses_set_window(cache);
+    read_queue_advance(cache->queue, false);
+    while (all_started && read_queue_has_room_for_hint(cache->queue)) {
+        bool started = guesses_start_next(cache) || warming_start_next(cache);
+        if (!started)
+            break;
         read_queue_advance(cache->queue, false);
-    while (all_started && read_queue_has_room_for_hint(cache->queue) &&
-           (hints_start_next(cache) || warming_start_next(cache)));
+    }
 }
 
 void expert_cache_poll(ExpertCache *cache) {
@@ -162,7 +183,7 @@ void expert_cache_poll(ExpertCache *cache) {
 
 typedef enum { USE_HIT, USE_PREFETCHED, USE_MISS } UseKind;
 
-/* Puts a needed expert in the line that it will be handed out or read from, and returns how it counts. */
+/* Puts a needed expert in the fifo that it will be handed out or read from, and returns how it counts. */
 static UseKind enqueue_needed(ExpertCache *cache, uint32_t expert) {
     ExpertKey key = cache_key(cache, cache->layer, expert);
     ExpertState state = cache->states[key];
@@ -172,11 +193,11 @@ static UseKind enqueue_needed(ExpertCache *cache, uint32_t expert) {
         return !load->cancelled && load_bytes_issued(load) > 0 ? USE_PREFETCHED : USE_MISS;
     }
     if (!slots_find(cache->slots, key)) {
-        line_push(&cache->missing, expert);
+        fifo_push(&cache->missing, expert);
         return USE_MISS;
     }
-    /* What came through the window goes first, to make way for the next read. */
-    line_push(state.streamed ? &cache->landed : &cache->hits, expert);
+    /* An expert in prefill's window is handed out before the hits, to make way for the next read. */
+    fifo_push(state.streamed ? &cache->landed : &cache->hits, expert);
     return state.hinted ? USE_PREFETCHED : USE_HIT;
 }
 
@@ -204,7 +225,7 @@ static void need_expert(ExpertCache *cache, uint32_t expert) {
 }
 
 void expert_cache_begin_pass(ExpertCache *cache, PassKind kind, const TextRows *sequences, uint32_t count) {
-    assert(!cache->in_pass);
+    assert(!cache->in_pass && count <= MAX_TEXTS);
     cache->in_pass = true;
     cache->prefilling = kind == PASS_PREFILL;
     cache->verifying = kind == PASS_VERIFY;
@@ -212,7 +233,7 @@ void expert_cache_begin_pass(ExpertCache *cache, PassKind kind, const TextRows *
     cache->sequence_count = count;
     cache->layer = BEFORE_FIRST_LAYER;
     learning_begin_pass(cache);
-    hints_begin_token(cache);
+    guesses_begin_token(cache);
 }
 
 void expert_cache_begin_layer(ExpertCache *cache, uint32_t layer, Routing routing) {
@@ -222,7 +243,7 @@ void expert_cache_begin_layer(ExpertCache *cache, uint32_t layer, Routing routin
     read_queue_advance(cache->queue, false);
     cache->layer = layer;
     cache->work_began = clock_seconds();
-    reset_lines(cache);
+    reset_fifos(cache);
     memset(cache->uses, 0, cache->shape.experts * sizeof *cache->uses);
     for (size_t i = 0; i < (size_t)tokens * cache->shape.top_k; i++)
         cache->uses[routes[i]]++;
@@ -233,7 +254,7 @@ void expert_cache_begin_layer(ExpertCache *cache, uint32_t layer, Routing routin
     }
     for (size_t i = 0; i < (size_t)tokens * cache->shape.top_k; i++)
         cache->states[cache_key(cache, layer, routes[i])].needed = true;
-    hints_resolve(cache);
+    guesses_resolve(cache);
     for (uint32_t expert = 0; expert < cache->shape.experts; expert++)
         if (cache->uses[expert] > 0)
             need_expert(cache, expert);
@@ -243,10 +264,14 @@ void expert_cache_begin_layer(ExpertCache *cache, uint32_t layer, Routing routin
 void cache_find_extents(const ExpertCache *cache, ExpertKey key, uint8_t **places) {
     const Extent *extents = layout_extents(cache->layout, key);
     uint8_t *at = slots_find(cache->slots, key);
-    for (uint32_t i = 0; i < layout_layer(cache->layout, key)->extent_count; at += read_span(extents[i++]))
+    for (uint32_t i = 0; i < layout_layer(cache->layout, key)->extent_count; i++) {
         places[i] = at + read_skip(extents[i]);
+        at += read_span(extents[i]);
+    }
 }
 
+/* The experts that one call of expert_cache_take has collected so far. `uses` counts the times that they
+ * were chosen. */
 typedef struct {
     Arrival *arrivals;
     uint32_t count, limit, uses;
@@ -265,9 +290,11 @@ static void hand_out(ExpertCache *cache, Take *take, uint32_t expert, bool whole
     cache_find_extents(cache, key, (uint8_t **)arrival->extents);
 }
 
-static void take_line(ExpertCache *cache, Take *take, ExpertLine *line) {
-    while (take_has_room(take) && !line_is_empty(line))
-        hand_out(cache, take, line->experts[line->head++], true);
+static void take_fifo(ExpertCache *cache, Take *take, ExpertFifo *fifo) {
+    while (take_has_room(take) && !fifo_is_empty(fifo)) {
+        hand_out(cache, take, fifo->experts[fifo->head], true);
+        fifo->head++;
+    }
 }
 
 /* Takes the experts whose gate and up matrices have landed while their down matrices are still on the way. */
@@ -283,11 +310,11 @@ static void take_partly_landed(ExpertCache *cache, Take *take) {
 
 static uint32_t take_ready(ExpertCache *cache, Arrival *arrivals) {
     /* While misses wait for slots, half the window computes as the other half loads. */
-    Take take = {arrivals, .limit = line_is_empty(&cache->missing)
-                                        ? MAX_ARRIVALS
-                                        : min_u64((cache->window + 1) / 2, MAX_ARRIVALS)};
-    take_line(cache, &take, &cache->landed);
-    take_line(cache, &take, &cache->hits);
+    Take take = {.arrivals = arrivals, .limit = MAX_ARRIVALS};
+    if (!fifo_is_empty(&cache->missing))
+        take.limit = min_u64((cache->window + 1) / 2, MAX_ARRIVALS);
+    take_fifo(cache, &take, &cache->landed);
+    take_fifo(cache, &take, &cache->hits);
     if (take.count == 0 || !cache->prefilling)
         take_partly_landed(cache, &take);
     return take.count;
@@ -309,7 +336,7 @@ static Status report_failure(const ExpertCache *cache) {
 
 /* Only guesses and the upper tier can be holding the slots that the layer is not using. */
 static void unpin_speculative_slots(ExpertCache *cache) {
-    hints_drop_all(cache);
+    guesses_drop_all(cache);
     if (cache->upper.slots) {
         cache->calling_upper = true;
         cache->upper.let_go(cache->upper.user);
@@ -327,22 +354,27 @@ static void wait_for_reads(ExpertCache *cache) {
 
 Status expert_cache_take(ExpertCache *cache, Arrival arrivals[MAX_ARRIVALS], uint32_t *count) {
     *count = 0;
-    for (bool hints_dropped = false; cache->unreleased > 0;) {
-        /* With work in hand, the polls during that work start the reads. */
-        if (!cache->failure.error && (*count = take_ready(cache, arrivals)) > 0)
+    bool guesses_dropped = false;
+    while (cache->unreleased > 0) {
+        /* Ready experts are handed out at once: the polls during their arithmetic will start the reads. */
+        if (!cache->failure.error)
+            *count = take_ready(cache, arrivals);
+        if (*count > 0)
             break;
         expert_cache_start_reads(cache);
         if (cache->failure.error)
             return report_failure(cache);
-        if ((*count = take_ready(cache, arrivals)) > 0)
+        *count = take_ready(cache, arrivals);
+        if (*count > 0)
             break;
         if (loader_active(cache->loader) > 0) {
             wait_for_reads(cache);
-        } else if (!hints_dropped) {
+        } else if (!guesses_dropped) {
             unpin_speculative_slots(cache);
-            hints_dropped = true;
-        } else if (!start_line(cache, &cache->retry) || !start_line(cache, &cache->missing)) {
-            if (loader_active(cache->loader) == 0)
+            guesses_dropped = true;
+        } else {
+            bool all_started = start_demands(cache);
+            if (!all_started && loader_active(cache->loader) == 0)
                 return FAIL(STATUS_NO_MEMORY, "no slot is left for an expert of MoE layer %u", cache->layer);
         }
     }
@@ -358,14 +390,15 @@ void expert_cache_release(ExpertCache *cache, uint16_t expert) {
 }
 
 void expert_cache_end_pass(ExpertCache *cache) {
-    if (cache->unreleased == 0 && cache->layer + 1 == cache->shape.layers)
-        hints_end_token(cache);
+    bool finished = cache->unreleased == 0 && cache->layer + 1 == cache->shape.layers;
+    if (finished)
+        guesses_end_token(cache);
     for (uint32_t expert = 0; cache->unreleased > 0; expert++)
         if (cache->states[cache_key(cache, cache->layer, expert)].needed)
             expert_cache_release(cache, (uint16_t)expert);
     unpin_speculative_slots(cache);
     loader_abandon_all(cache->loader);
-    reset_lines(cache);
+    reset_fifos(cache);
     cache->failure.error = 0;
     cache->in_pass = false;
 }
@@ -379,10 +412,12 @@ bool expert_cache_holds(const ExpertCache *cache, ExpertKey key) {
 }
 
 bool cache_has_layer(const ExpertCache *cache, uint32_t layer) {
-    uint32_t held = slots_held_of_layer(cache->slots, layer), expert = 0;
-    if (held == cache->shape.experts || !cache->upper.slots)
-        return held == cache->shape.experts;
-    while (expert < cache->shape.experts && cache_has(cache, cache_key(cache, layer, expert)))
-        expert++;
-    return expert == cache->shape.experts;
+    if (slots_held_of_layer(cache->slots, layer) == cache->shape.experts)
+        return true;
+    if (!cache->upper.slots)
+        return false;
+    for (uint32_t expert = 0; expert < cache->shape.experts; expert++)
+        if (!cache_has(cache, cache_key(cache, layer, expert)))
+            return false;
+    return true;
 }

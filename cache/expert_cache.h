@@ -17,7 +17,7 @@ typedef struct {
     uint32_t slots;
     PolicyKind policy;
     PrefetchMode prefetch;
-    uint32_t texts; /* that the policy keeps apart; 0 counts as 1 */
+    uint32_t texts; /* How many texts' histories the policy keeps apart. 0 counts as 1. */
 } CacheOptions;
 
 /* The layout, the arena and the queue must outlive the cache. */
@@ -30,7 +30,7 @@ void expert_cache_destroy(ExpertCache *cache);
 /* Each use of an expert by a layer, once per chunk, is exactly one of the first three. */
 typedef struct {
     uint64_t hits, prefetched, misses;
-    uint64_t upper_hits;                 /* of the hits */
+    uint64_t upper_hits;                 /* those of the hits that were in the upper tier */
     uint64_t guessed_misses;             /* prefetched or missed, and named by a guess, read in time or not */
     uint64_t wasted_hints, wasted_bytes; /* read, wholly or in part, for a layer that chose otherwise */
     uint64_t bytes_read;                 /* of experts, for demands and hints */
@@ -38,7 +38,7 @@ typedef struct {
 } CacheCounters;
 
 const CacheCounters *expert_cache_counters(const ExpertCache *cache);
-/* Whether the expert lies whole in a slot. */
+/* Returns whether the expert is in a RAM slot and has been read completely. */
 bool expert_cache_holds(const ExpertCache *cache, ExpertKey key);
 
 #endif

@@ -13,12 +13,18 @@
 #include "cache/upper_tier.h"
 #include "cache/warming.h"
 
+/* The most experts that are read at once. Each load has a fixed cost in metadata. */
 enum { MAX_LOADS = 96 };
 
-/* Adding a distance wraps it round. */
+/* The current layer until the first has begun. It acts as -1: adding a distance of 1 wraps round to layer
+ * 0. */
 #define BEFORE_FIRST_LAYER UINT32_MAX
 
-typedef enum { LOAD_DEMAND, LOAD_HINT, LOAD_WARMING } LoadPurpose;
+typedef enum {
+    LOAD_DEMAND,  /* The current layer needs the expert. */
+    LOAD_HINT,    /* A later layer is guessed to need it. */
+    LOAD_WARMING, /* A slot is free, and earlier runs used it. */
+} LoadPurpose;
 
 /* An expert is pinned while it is needed, awaited, held or being read. */
 typedef struct {
@@ -35,13 +41,13 @@ typedef struct {
 typedef struct {
     uint16_t *experts;
     uint32_t head, tail;
-} ExpertLine;
+} ExpertFifo;
 
 typedef struct {
     uint16_t expert;
     bool resident; /* when the guess was made */
     bool started;
-    GuessClues clues; /* these two only in decoding */
+    GuessClues clues; /* This and the confidence are not set in prefill. */
     float confidence;
 } Guess;
 
@@ -50,7 +56,7 @@ typedef struct {
     Guess *guesses;       /* likeliest first */
     uint32_t count, next; /* `next` is the first that has not been considered for reading */
     uint32_t layer, distance;
-    bool certain; /* then the governor has no say, and learns nothing */
+    bool certain; /* These are no guesses, so the governor neither filters them nor learns from them. */
 } GuessList;
 
 struct ExpertCache {
@@ -77,10 +83,12 @@ struct ExpertCache {
 
     /* The current layer. */
     uint32_t layer, unreleased;
-    double work_began; /* when the layer did, plus all its waiting */
-    uint32_t *uses;    /* by expert */
-    ExpertLine missing, landed, hits;
-    ExpertLine retry; /* needed while a cancelled read of it was still in flight */
+    double work_began;  /* when the layer began, moved later by all its waiting for the disk */
+    uint32_t *uses;     /* for each expert, how many of the pass's tokens chose it */
+    ExpertFifo missing; /* waiting for a slot and a read */
+    ExpertFifo retry;   /* likewise, after a hint or warming read that was cancelled or failed */
+    ExpertFifo landed;  /* just read, and waiting to be handed out */
+    ExpertFifo hits;    /* already in a slot, and waiting to be handed out */
     /* Prefill holds at most `window` experts on their way through, so that it leaves the rest alone. */
     uint32_t window, streaming;
     ReadRequest failure; /* of a needed expert, if its error is set */
@@ -90,7 +98,7 @@ struct ExpertCache {
      * stream. */
     GuessConfidence confidences[MAX_LOOK_AHEAD + 1][2];
     GuessList lists[MAX_LOOK_AHEAD][MAX_LOOK_AHEAD]; /* [layer % MAX_LOOK_AHEAD][distance - 1] */
-    TokenCost token;                                 /* its sums hold the readings at the token's start */
+    TokenCost token; /* Until a pass ends, its times and bytes_read are the counters at the start. */
 
     ExpertKey *warming_order;
     uint32_t warming_next, warming_count;
@@ -104,36 +112,41 @@ static inline bool cache_is_above(const ExpertCache *cache, ExpertKey key) {
     return cache->upper.slots && slots_find(cache->upper.slots, key);
 }
 
-/* Whether it has a slot in either tier. */
+/* Returns whether the expert has a slot in either tier, even if it is still being read. */
 static inline bool cache_has(const ExpertCache *cache, ExpertKey key) {
     return slots_find(cache->slots, key) || cache_is_above(cache, key);
 }
 
+/* Returns whether that is so for every expert of the layer. */
 bool cache_has_layer(const ExpertCache *cache, uint32_t layer);
-/* False if there is no slot or no load to be had now. */
+/* Gives the expert a slot and starts reading it. Returns false if no slot or no load is available now. */
 bool cache_start_load(ExpertCache *cache, ExpertKey key, LoadPurpose purpose);
-/* Where the extents of an expert that has a slot lie. */
+/* Gives the address of each extent of an expert that has a slot. */
 void cache_find_extents(const ExpertCache *cache, ExpertKey key, uint8_t **places);
+/* Pins or unpins the expert's slot, as its state requires. */
 void cache_update_pin(ExpertCache *cache, ExpertKey key);
+/* Takes the expert out of prefill's window, if it is in it. */
 void cache_end_streaming(ExpertCache *cache, ExpertKey key);
 
+/* Tells the policy which text each row that it will observe during the pass belongs to. */
 void learning_begin_pass(ExpertCache *cache);
 /* Teaches the policy and the profile the current layer's routing, as far as its tokens are sure to be kept.
  */
 void learning_observe_layer(ExpertCache *cache, Routing routing);
 
-Status hints_init(ExpertCache *cache);
-void hints_release(ExpertCache *cache);
-void hints_begin_token(ExpertCache *cache);
-void hints_end_token(ExpertCache *cache);
-/* Judges the guesses about the current layer, whose needs are marked, and stops the wrong ones. */
-void hints_resolve(ExpertCache *cache);
+Status guesses_init(ExpertCache *cache);
+void guesses_release(ExpertCache *cache);
+void guesses_begin_token(ExpertCache *cache);
+void guesses_end_token(ExpertCache *cache);
+/* Records which guesses about the current layer came true, and stops reading the others. The layer's
+ * experts must be marked as needed first. */
+void guesses_resolve(ExpertCache *cache);
 /* Tells the queue how many bytes of guesses it may have in flight just now. */
-void hints_set_window(ExpertCache *cache);
+void guesses_set_window(ExpertCache *cache);
 /* Starts reading the best guess that is left. False if there is none. */
-bool hints_start_next(ExpertCache *cache);
+bool guesses_start_next(ExpertCache *cache);
 /* Forgets every guess and frees its slot for eviction. */
-void hints_drop_all(ExpertCache *cache);
+void guesses_drop_all(ExpertCache *cache);
 
 /* Starts reading the most used expert that is absent, into a free slot. False if there is none. */
 bool warming_start_next(ExpertCache *cache);

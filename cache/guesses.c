@@ -7,9 +7,10 @@
 
 enum { LISTS = MAX_LOOK_AHEAD * MAX_LOOK_AHEAD };
 
-/* Two pieces: enough to keep the disk busy between polls, and all that a demand can find in its way. */
+/* The window limits the bytes of guesses in flight. The least is about two of the queue's pieces: enough
+ * to keep the disk busy between polls, and little for a demand to wait behind. */
 #define LEAST_WINDOW (5 * MIB / 4)
-/* Prefill's guesses are nearly all right, and its polls are further apart. */
+/* Prefill uses the widest, since its guesses are nearly all right and its polls are further apart. */
 #define WIDEST_WINDOW (16 * MIB)
 
 static GuessList *list_at(ExpertCache *cache, uint32_t index) {
@@ -20,23 +21,26 @@ static GuessList *list_about(ExpertCache *cache, uint32_t layer, uint32_t distan
     return &cache->lists[layer % MAX_LOOK_AHEAD][distance - 1];
 }
 
-Status hints_init(ExpertCache *cache) {
+Status guesses_init(ExpertCache *cache) {
     governor_init(&cache->governor, cache->options.prefetch);
     for (uint32_t distance = 0; distance <= MAX_LOOK_AHEAD; distance++)
         for (int resident = 0; resident < 2; resident++)
             confidence_init(&cache->confidences[distance][resident], cache->shape.top_k);
-    for (uint32_t i = 0; i < LISTS; i++)
-        if (!(list_at(cache, i)->guesses = calloc(cache->shape.experts, sizeof(Guess))))
+    for (uint32_t i = 0; i < LISTS; i++) {
+        GuessList *list = list_at(cache, i);
+        list->guesses = calloc(cache->shape.experts, sizeof *list->guesses);
+        if (!list->guesses)
             return FAIL_NO_MEMORY();
+    }
     return STATUS_OK;
 }
 
-void hints_release(ExpertCache *cache) {
+void guesses_release(ExpertCache *cache) {
     for (uint32_t i = 0; i < LISTS; i++)
         free(list_at(cache, i)->guesses);
 }
 
-static TokenCost readings(const ExpertCache *cache) {
+static TokenCost counters_now(const ExpertCache *cache) {
     return (TokenCost){.seconds = clock_seconds(),
                        .waiting_seconds = cache->counters.waiting_seconds,
                        .layers = cache->shape.layers,
@@ -44,14 +48,15 @@ static TokenCost readings(const ExpertCache *cache) {
                        .bytes_read = cache->counters.bytes_read};
 }
 
-void hints_begin_token(ExpertCache *cache) {
-    cache->token = readings(cache);
+void guesses_begin_token(ExpertCache *cache) {
+    cache->token = counters_now(cache);
 }
 
-void hints_end_token(ExpertCache *cache) {
+void guesses_end_token(ExpertCache *cache) {
     if (cache->prefilling)
         return;
-    TokenCost now = readings(cache), *cost = &cache->token;
+    TokenCost now = counters_now(cache);
+    TokenCost *cost = &cache->token;
     cost->seconds = now.seconds - cost->seconds;
     cost->waiting_seconds = now.waiting_seconds - cost->waiting_seconds;
     cost->disk_busy_seconds = now.disk_busy_seconds - cost->disk_busy_seconds;
@@ -68,14 +73,16 @@ bool expert_cache_wants_guesses(const ExpertCache *cache, uint32_t layer, uint32
 }
 
 static GuessConfidence *confidence_for(ExpertCache *cache, const GuessList *list, const Guess *guess) {
-    return &cache->confidences[list->layer == 0 ? 0 : list->distance][guess->resident];
+    uint32_t distance = list->layer == 0 ? 0 : list->distance;
+    return &cache->confidences[distance][guess->resident ? 1 : 0];
 }
 
 static void sort_by_confidence(ExpertCache *cache, GuessList *list, const float *margins) {
     for (uint32_t rank = 0; rank < list->count; rank++) {
         Guess guess = list->guesses[rank];
-        guess.clues = (GuessClues){rank, margins ? margins[rank] : 0,
-                                   policy_chance(cache->policy, list->layer, guess.expert)};
+        guess.clues = (GuessClues){.rank = rank,
+                                   .margin = margins ? margins[rank] : 0,
+                                   .chance = policy_chance(cache->policy, list->layer, guess.expert)};
         guess.confidence =
             list->certain ? 1 : confidence_of(confidence_for(cache, list, &guess), guess.clues);
         uint32_t place = rank;
@@ -98,12 +105,16 @@ static void make_list(ExpertCache *cache, uint32_t distance, const uint16_t *exp
     GuessList *list = list_about(cache, cache->layer + distance, distance);
     if (!cache->prefilling)
         count = min_u64(count, MAX_GUESSES);
-    *list = (GuessList){list->guesses, .count = count, .layer = cache->layer + distance, .distance = distance,
+    *list = (GuessList){.guesses = list->guesses,
+                        .count = count,
+                        .layer = cache->layer + distance,
+                        .distance = distance,
                         .certain = certain};
     for (uint32_t rank = 0; rank < count; rank++) {
         ExpertKey key = cache_key(cache, list->layer, experts[rank]);
         list->guesses[rank] = (Guess){.expert = experts[rank], .resident = cache_has(cache, key)};
-        cache->states[key].guessed |= distance == 1 && rank < cache->shape.top_k;
+        if (distance == 1 && rank < cache->shape.top_k)
+            cache->states[key].guessed = true;
     }
     if (cache->prefilling)
         return;
@@ -115,8 +126,9 @@ void expert_cache_guess(ExpertCache *cache, uint32_t distance, const uint16_t *e
                         uint32_t count, double seconds) {
     make_list(cache, distance, experts, margins, count, false);
     LookAheadCost *cost = &cache->token.look_ahead[distance - 1];
-    if (cost->guesses++ == 0 || seconds < cost->quickest_guess)
+    if (cost->guesses == 0 || seconds < cost->quickest_guess)
         cost->quickest_guess = seconds;
+    cost->guesses++;
 }
 
 void expert_cache_foretell(ExpertCache *cache, uint32_t distance, const uint16_t *experts, uint32_t count) {
@@ -126,7 +138,7 @@ void expert_cache_foretell(ExpertCache *cache, uint32_t distance, const uint16_t
 
 /* A guess that is still being read when its layer routes delays that layer's misses, so in decoding the disk
  * gets no more than it can deliver by then. */
-void hints_set_window(ExpertCache *cache) {
+void guesses_set_window(ExpertCache *cache) {
     HintWindow window = {WIDEST_WINDOW, WIDEST_WINDOW};
     if (!cache->prefilling) {
         double worked = clock_seconds() - cache->work_began;
@@ -156,14 +168,14 @@ static bool start_from(ExpertCache *cache, GuessList *list) {
             list->next++;
             return true;
         }
-        /* A chunk's guess waits for the window to open; a token's would only be refused again. */
+        /* In prefill the guess waits for room in the window. In decoding it would only be refused again. */
         if (cache->prefilling)
             break;
     }
     return false;
 }
 
-bool hints_start_next(ExpertCache *cache) {
+bool guesses_start_next(ExpertCache *cache) {
     for (uint32_t distance = 1; distance <= MAX_LOOK_AHEAD; distance++)
         if (start_from(cache, list_about(cache, cache->layer + distance, distance)))
             return true;
@@ -195,10 +207,12 @@ static void stop_awaiting(ExpertCache *cache, ExpertKey key) {
     cache_update_pin(cache, key);
 }
 
+/* Teaches the confidence model and the governor whether a guess came true, now that its layer has routed. */
 static void judge(ExpertCache *cache, const GuessList *list, Guess guess) {
     ExpertKey key = cache_key(cache, list->layer, guess.expert);
     bool right = cache->states[key].needed;
-    cache->states[key].guessed &= right;
+    if (!right)
+        cache->states[key].guessed = false;
     if (!cache->prefilling && !list->certain)
         confidence_record(confidence_for(cache, list, &guess), guess.clues, right);
     if (right && !list->certain && list->distance == 1 && guess.clues.rank < cache->shape.top_k)
@@ -207,8 +221,10 @@ static void judge(ExpertCache *cache, const GuessList *list, Guess guess) {
         return;
     uint64_t bytes = bytes_read_so_far(cache, key);
     LookAheadCost *cost = &cache->token.look_ahead[list->distance - 1];
-    if (!list->certain)
-        *(right ? &cost->useful_bytes : &cost->wasted_bytes) += bytes;
+    if (!list->certain && right)
+        cost->useful_bytes += bytes;
+    else if (!list->certain)
+        cost->wasted_bytes += bytes;
     if (!right && bytes > 0) {
         cache->counters.wasted_hints++;
         cache->counters.wasted_bytes += bytes;
@@ -216,7 +232,7 @@ static void judge(ExpertCache *cache, const GuessList *list, Guess guess) {
     stop_awaiting(cache, key);
 }
 
-void hints_resolve(ExpertCache *cache) {
+void guesses_resolve(ExpertCache *cache) {
     for (uint32_t distance = 1; distance <= MAX_LOOK_AHEAD; distance++) {
         GuessList *list = list_about(cache, cache->layer, distance);
         for (uint32_t i = 0; i < list->count; i++)
@@ -225,7 +241,7 @@ void hints_resolve(ExpertCache *cache) {
     }
 }
 
-void hints_drop_all(ExpertCache *cache) {
+void guesses_drop_all(ExpertCache *cache) {
     for (uint32_t i = 0; i < LISTS; i++) {
         GuessList *list = list_at(cache, i);
         for (const Guess *guess = list->guesses; guess < list->guesses + list->count; guess++) {

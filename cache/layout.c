@@ -4,7 +4,8 @@
 
 #include "io/queue/queue.h"
 
-/* Padding a slot by up to this part of itself costs less than another class does. */
+/* Layers share a size class if their slots differ by about one part in this many, or less. That much
+ * padding costs less than another class does. */
 enum { CLASS_TOLERANCE = 64 };
 
 uint64_t layout_expert_bytes(const ExpertLayout *layout, ExpertKey key) {
@@ -14,6 +15,7 @@ uint64_t layout_expert_bytes(const ExpertLayout *layout, ExpertKey key) {
     return bytes;
 }
 
+/* Returns the size of a slot that fits any of the layer's experts, and adds them to the layout's total. */
 static size_t layer_slot_bytes(ExpertLayout *layout, uint32_t layer) {
     size_t largest = 0;
     for (uint32_t expert = 0; expert < layout->shape.experts; expert++) {
@@ -28,6 +30,7 @@ static size_t layer_slot_bytes(ExpertLayout *layout, uint32_t layer) {
     return largest;
 }
 
+/* Adds a layer to the class of about this slot size, or to a new one, and returns the class. */
 static uint32_t join_class(ExpertLayout *layout, size_t bytes) {
     uint32_t index = 0;
     for (; index < layout->class_count; index++) {
@@ -35,7 +38,8 @@ static uint32_t join_class(ExpertLayout *layout, size_t bytes) {
         if (max_u64(bytes, other) - min_u64(bytes, other) <= bytes / CLASS_TOLERANCE + DIRECT_ALIGNMENT)
             break;
     }
-    layout->class_count += index == layout->class_count;
+    if (index == layout->class_count)
+        layout->class_count++;
     layout->classes[index].slot_bytes = max_u64(layout->classes[index].slot_bytes, bytes);
     layout->classes[index].layers++;
     return index;
@@ -73,7 +77,7 @@ static uint32_t slabs_for_all(const ExpertLayout *layout, size_t slab_bytes) {
     return slabs;
 }
 
-/* Enough for one token's experts of the largest class. */
+/* Returns how many slabs hold one token's experts of the largest class. */
 static uint32_t least_slabs(const ExpertLayout *layout, size_t slab_bytes) {
     return divide_up(layout->shape.top_k, slab_bytes / layout->largest_slot);
 }

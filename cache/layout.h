@@ -7,7 +7,8 @@
 
 enum { MAX_EXPERT_EXTENTS = 12 };
 
-/* The experts of one layer. In a slot, each extent has the aligned range that encloses it. */
+/* The experts of one layer. In a slot, each extent takes the space of the aligned range of the file that
+ * encloses it, since direct reads fetch whole blocks. */
 typedef struct {
     const Extent *extents; /* experts x extent_count */
     uint32_t extent_count;
@@ -47,13 +48,14 @@ static inline const Extent *layout_extents(const ExpertLayout *layout, ExpertKey
     return layer->extents + (size_t)(key % layout->shape.experts) * layer->extent_count;
 }
 
-/* Without padding. */
+/* Returns the expert's size without padding. */
 uint64_t layout_expert_bytes(const ExpertLayout *layout, ExpertKey key);
 
-/* The slabs that `slots` experts take when every layer has its even part of them, and the reverse. */
+/* These convert between numbers of slots and of slabs, assuming that every layer has an equal share of the
+ * slots. */
 uint32_t layout_slabs_for_slots(const ExpertLayout *layout, size_t slab_bytes, uint32_t slots);
 uint32_t layout_slots_in_slabs(const ExpertLayout *layout, size_t slab_bytes, uint32_t slabs);
-/* The slabs that hold any `slots` experts, whichever layers they come from. */
+/* Returns how many slabs can hold `slots` experts, whichever layers they come from. */
 uint32_t layout_slabs_for_any_slots(const ExpertLayout *layout, size_t slab_bytes, uint32_t slots);
 
 #endif

@@ -1,11 +1,12 @@
 /* Teaches the eviction policy and the usage profile which experts the tokens of a pass have chosen. */
+#include <assert.h>
 #include <string.h>
 
 #include "cache/expert_cache_state.h"
 #include "kernels/router.h"
 
-/* A verify pass has no more rows than a batch has texts. */
-enum { MOST_GATHERED = MAX_TEXTS * MAX_TOP_K };
+enum { MOST_GATHERED = MAX_VERIFIED_ROWS * MAX_TOP_K };
+_Static_assert((int)MAX_TEXTS <= (int)MAX_VERIFIED_ROWS, "every sequence's first row can be gathered");
 
 static void teach(ExpertCache *cache, uint32_t layer, const uint16_t *routes, uint32_t tokens) {
     policy_observe(cache->policy, layer, routes, tokens);
@@ -26,6 +27,7 @@ void learning_observe_layer(ExpertCache *cache, Routing routing) {
             policy_near_misses(cache->policy, cache->layer, routing.near_misses, routing.near_miss_count);
         return;
     }
+    /* A sequence's first row is its last accepted token, so it is sure to be kept. The rest are drafts. */
     size_t top_k = cache->shape.top_k;
     uint16_t first_rows[MOST_GATHERED];
     const uint16_t *routes = routing.routes;
@@ -37,12 +39,14 @@ void learning_observe_layer(ExpertCache *cache, Routing routing) {
 }
 
 void expert_cache_learn_kept_rows(ExpertCache *cache, const uint16_t *routes, const uint32_t *kept_rows) {
+    assert(cache->in_pass && cache->verifying);
     TextRows taught[MAX_TEXTS];
     uint32_t text_count = 0;
-    uint32_t rows[MAX_TEXTS]; /* of the pass */
+    uint32_t rows[MAX_VERIFIED_ROWS]; /* the numbers, within the pass, of the accepted drafts */
     uint32_t row_count = 0;
     uint32_t first_row = 0;
     for (uint32_t i = 0; i < cache->sequence_count; i++) {
+        assert(kept_rows[i] <= cache->sequences[i].rows && first_row + kept_rows[i] <= MAX_VERIFIED_ROWS);
         for (uint32_t row = 1; row < kept_rows[i]; row++)
             rows[row_count++] = first_row + row;
         if (kept_rows[i] > 1)

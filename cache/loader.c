@@ -63,8 +63,10 @@ static void extent_returned(ReadRequest *request) {
         load->failure = request;
         load_cancel(load);
     }
-    load->pending_early -= request < load->requests + load->early_count;
-    if (--load->pending > 0)
+    if (request < load->requests + load->early_count)
+        load->pending_early--;
+    load->pending--;
+    if (load->pending > 0)
         return;
     loader->by_key[load->key] = NULL;
     loader->ended(loader->owner, load);
@@ -80,14 +82,15 @@ static bool runs_on(Extent first, Extent second) {
            read_skip(second) == 0 && read_span(first) == read_skip(first) + first.length;
 }
 
-/* Returns the end of their place in the slot. */
+/* Adds the requests that read these extents to `slot`, and returns the address that follows them. */
 static uint8_t *add_requests(Load *load, const Extent *extents, uint32_t count, uint8_t *slot) {
-    for (uint32_t i = 0; i < count; slot += read_span(extents[i++])) {
+    for (uint32_t i = 0; i < count; i++) {
         if (i > 0 && runs_on(extents[i - 1], extents[i]))
             load->requests[load->request_count - 1].extent.length += extents[i].length;
         else
             load->requests[load->request_count++] =
                 (ReadRequest){.extent = extents[i], .buffer = slot, .done = extent_returned, .user = load};
+        slot += read_span(extents[i]);
     }
     return slot;
 }
@@ -127,7 +130,8 @@ void load_promote(Load *load) {
 static void stop_requests(Load *load, void (*stop)(ReadQueue *queue, ReadRequest *request)) {
     for (uint32_t i = 0; i < load->request_count; i++) {
         stop(load->loader->queue, &load->requests[i]);
-        load->cancelled |= load->requests[i].cancelled;
+        if (load->requests[i].cancelled)
+            load->cancelled = true;
     }
 }
 

@@ -1,5 +1,6 @@
-/* Reads whole experts into their slots, a request for each run of adjacent extents. The early extents never
- * share one with the rest. */
+/* Reads whole experts into their slots, with one request for each run of adjacent extents. An expert's
+ * early extents (its gate and up matrices) never share a request with the rest, so that they can be used
+ * first. */
 #ifndef CACHE_LOADER_H
 #define CACHE_LOADER_H
 
@@ -33,7 +34,7 @@ void loader_destroy(Loader *loader);
 uint32_t loader_active(const Loader *loader);
 /* Fewer than `capacity` loads must be active. */
 void loader_start(Loader *loader, ExpertKey key, uint8_t *slot, ReadUrgency urgency, uint32_t tag);
-/* NULL unless the expert is being read. */
+/* Returns the expert's load, or NULL if it is not being read. */
 Load *loader_find(const Loader *loader, ExpertKey key);
 /* Cancels every load and waits for it to end. */
 void loader_abandon_all(Loader *loader);
@@ -41,12 +42,14 @@ void loader_abandon_all(Loader *loader);
 /* Whether the gate and up matrices can be used already, while the down matrix is still being read. */
 bool load_has_early_extents(const Load *load);
 
+/* Gives the load the urgency of a demand. */
 void load_promote(Load *load);
 /* Stops the load short, unless all of it is already with the disk. */
 void load_cancel(Load *load);
-/* Likewise, and spares whatever checks it has left. */
+/* Cancels the load likewise, and also skips the checksums that it has yet to verify. */
 void load_discard(Load *load);
-/* Of the expert's own bytes, without the padding. */
+/* These count the expert's own bytes, without padding, that have been sent to the disk and that have
+ * arrived. */
 uint64_t load_bytes_issued(const Load *load);
 uint64_t load_bytes_landed(const Load *load);
 

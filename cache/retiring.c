@@ -2,6 +2,7 @@
  * pinned is its start. The experts that are lost are the coldest, wherever they lay. */
 #include "cache/expert_cache_state.h"
 
+/* Lowers `wanted` until the slabs that remain can hold one token's experts. */
 static uint32_t limit_to_spare(const ExpertCache *cache, uint32_t wanted) {
     uint32_t least =
         layout_slabs_for_slots(cache->layout, arena_shape(cache->arena).slab_bytes, cache->shape.top_k);
@@ -11,9 +12,11 @@ static uint32_t limit_to_spare(const ExpertCache *cache, uint32_t wanted) {
 uint32_t expert_cache_first_to_retire(const ExpertCache *cache, uint32_t wanted) {
     uint32_t slab = arena_shape(cache->arena).slabs;
     uint64_t missing = subtract(limit_to_spare(cache, wanted), arena_retired_slabs(cache->arena));
-    while (missing > 0)
-        if (arena_can_retire(cache->arena, --slab))
+    while (missing > 0) {
+        slab--;
+        if (arena_can_retire(cache->arena, slab))
             missing--;
+    }
     return slab;
 }
 

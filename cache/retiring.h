@@ -8,7 +8,8 @@
  * Slabs before `first_allowed`, and those with an expert in use, are left for a later call. Call it wherever
  * a poll may be made, and after scratch or states have grown. */
 void expert_cache_set_retired(ExpertCache *cache, uint32_t wanted, uint32_t first_allowed);
-/* The first slab that this would retire if no expert were in use; the number of slabs if none. */
+/* Returns the lowest slab that the function above would retire if no expert were in use, or the number of
+ * slabs if it would retire none. */
 uint32_t expert_cache_first_to_retire(const ExpertCache *cache, uint32_t wanted);
 
 #endif

@@ -17,16 +17,23 @@ typedef enum {
     PASS_VERIFY,  /* reads drafted tokens exactly as decoding would, and can take the last ones back */
 } PassKind;
 
-/* A prompt uses nearly every expert once, so in prefill the misses pass through a few slots and leave the
- * rest of the cache alone. `sequences` says whose routing the pass's rows are. */
+/* Begins a pass whose rows are those of `count` sequences, in order. There are at most MAX_TEXTS. A prompt
+ * uses nearly every expert once, so in prefill the misses pass through a few slots and leave the rest of
+ * the cache alone. */
 void expert_cache_begin_pass(ExpertCache *cache, PassKind kind, const TextRows *sequences, uint32_t count);
-/* Rejected tokens must teach the policy and the profile nothing, so a verify pass teaches only each
- * sequence's first row as it goes. This teaches them the others that were kept. `routes` is all the pass's
- * rows x MoE layers x top-k. */
+
+/* A verify pass has at most this many rows in all. */
+enum { MAX_VERIFIED_ROWS = 64 };
+
+/* Rejected drafts must teach the policy and the profile nothing, so while a verify pass runs they learn
+ * only from each sequence's first row. Call this after its last layer and before it ends, to teach them
+ * the accepted drafts too. kept_rows[i] counts the rows that sequence i keeps, its first included.
+ * `routes` is all the pass's rows x MoE layers x top-k. */
 void expert_cache_learn_kept_rows(ExpertCache *cache, const uint16_t *routes, const uint32_t *kept_rows);
 /* Ends the pass, finished or not. Afterwards nothing is pinned or being read. */
 void expert_cache_end_pass(ExpertCache *cache);
 
+/* One layer's choices, for every row of the pass. */
 typedef struct {
     const uint16_t *routes; /* tokens x top_k, best first */
     uint32_t tokens;
@@ -43,6 +50,7 @@ void expert_cache_start_reads(ExpertCache *cache);
  * nothing to do, and may be called outside a pass. */
 void expert_cache_poll(ExpertCache *cache);
 
+/* An expert that is ready for use, and the addresses of its extents. */
 typedef struct {
     uint16_t expert;
     bool first; /* it has not been handed out before */
@@ -52,9 +60,11 @@ typedef struct {
 
 enum { MAX_ARRIVALS = 16 };
 
-/* Waits for at least one of the layer's experts. *count is 0 once all are released. */
+/* Waits until at least one of the layer's experts is ready, and hands out those that are. *count is 0 once
+ * all have been released. It fails if a read does, or if no slot can be had. */
 Status expert_cache_take(ExpertCache *cache, Arrival arrivals[MAX_ARRIVALS], uint32_t *count);
-/* For each whole arrival, before the next take, once nothing reads its memory any more. */
+/* Lets the expert be evicted again. Call it for each whole arrival before the next take, once nothing
+ * reads its memory any more. */
 void expert_cache_release(ExpertCache *cache, uint16_t expert);
 
 #endif

@@ -8,7 +8,8 @@
 
 #define NONE UINT32_MAX
 
-/* A class's share follows a single pool's this many times slower, since moving a slab copies it. */
+/* A class's share of the slabs moves this many times more slowly than it would in a single pool. Moving a
+ * slab means copying its experts, so this trades quick adaptation for fewer copies. */
 enum { SHARE_INERTIA = 16 };
 
 typedef struct {
@@ -16,7 +17,7 @@ typedef struct {
     uint32_t per_slab;
     uint32_t slabs, free_slots;
     uint32_t search_from; /* the slab that last had a free slot */
-    double share;         /* of all borrowed slabs, that the class should have */
+    double share;         /* the fraction of all borrowed slabs that the class should have */
 } ClassPool;
 
 typedef struct {
@@ -56,7 +57,8 @@ static void size_pools(Slots *slots, size_t slab_bytes) {
         ClassPool *pool = &slots->pools[i];
         pool->slot_bytes = slots->layout->classes[i].slot_bytes;
         pool->per_slab = (uint32_t)(slab_bytes / pool->slot_bytes);
-        total += pool->share = (double)slots->layout->classes[i].layers / pool->per_slab;
+        pool->share = (double)slots->layout->classes[i].layers / pool->per_slab;
+        total += pool->share;
     }
     for (uint32_t i = 0; i < slots->layout->class_count; i++)
         slots->pools[i].share /= total;
@@ -66,7 +68,8 @@ static void size_pools(Slots *slots, size_t slab_bytes) {
 
 Status slots_create(Arena *arena, const ExpertLayout *layout, Policy *policy, uint32_t limit, Slots **out) {
     ArenaShape shape = arena_shape(arena);
-    uint32_t keys = layout_expert_count(layout), stride = slot_stride(layout, shape);
+    uint32_t keys = layout_expert_count(layout);
+    uint32_t stride = slot_stride(layout, shape);
     Slots *slots = malloc(sizeof *slots);
     if (!slots)
         return FAIL_NO_MEMORY();
@@ -82,10 +85,10 @@ Status slots_create(Arena *arena, const ExpertLayout *layout, Policy *policy, ui
                      .places = none_array(keys),
                      .pins = calloc(keys, sizeof(bool)),
                      .layer_counts = calloc(layout->shape.layers, sizeof(uint32_t))};
-    Status status = slots->pools && slots->slabs && slots->occupants && slots->places && slots->pins &&
-                            slots->layer_counts
-                        ? residency_create(policy, layout->layer_classes, &slots->residency)
-                        : FAIL_NO_MEMORY();
+    bool allocated = slots->pools && slots->slabs && slots->occupants && slots->places && slots->pins &&
+                     slots->layer_counts;
+    Status status =
+        allocated ? residency_create(policy, layout->layer_classes, &slots->residency) : FAIL_NO_MEMORY();
     if (status != STATUS_OK) {
         slots_destroy(slots);
         return status;
@@ -130,7 +133,10 @@ uint8_t *slots_find(const Slots *slots, ExpertKey key) {
 }
 
 void slots_pin(Slots *slots, ExpertKey key, bool pinned) {
-    slab_of(slots, key)->pinned += (uint32_t)(pinned - slots->pins[key]);
+    if (pinned && !slots->pins[key])
+        slab_of(slots, key)->pinned++;
+    else if (!pinned && slots->pins[key])
+        slab_of(slots, key)->pinned--;
     slots->pins[key] = pinned;
     residency_pin(slots->residency, key, pinned);
 }
@@ -143,7 +149,7 @@ uint32_t slots_held_of_layer(const Slots *slots, uint32_t layer) {
     return slots->layer_counts[layer];
 }
 
-/* The class must have a free slot. */
+/* Puts the expert in a free slot of its class, which must have one. */
 static void occupy(Slots *slots, ExpertKey key) {
     uint32_t size_class = class_of(slots, key);
     ClassPool *pool = &slots->pools[size_class];
@@ -219,6 +225,8 @@ void slots_vacate(Slots *slots, uint32_t index) {
     slots->borrowed--;
     slab->size_class = NONE;
     for (uint32_t slot = index * slots->stride; slab->used > 0; slot++) {
+        /* Evicts the coldest experts of the class until this one has a slot to move to, or is itself
+         * evicted. */
         ExpertKey victim;
         while (slots->occupants[slot] != NONE && !find_free_slot(slots, size_class) &&
                residency_victim(slots->residency, (int)size_class, &victim))
@@ -234,7 +242,7 @@ void slots_vacate(Slots *slots, uint32_t index) {
     }
 }
 
-/* In slabs; negative for a class that has less than its share. */
+/* Returns how many slabs the class has beyond its share. It is negative if the class has too few. */
 static double surplus(const Slots *slots, uint32_t size_class) {
     return slots->pools[size_class].slabs - slots->pools[size_class].share * slots->borrowed;
 }
@@ -270,7 +278,8 @@ static bool rebalance(Slots *slots, uint32_t taker) {
     return richest != NONE && (starved || owed) && move_slab(slots, richest, taker);
 }
 
-/* A single pool would have given the coldest expert's memory to the taker. */
+/* Moves a little of the donor's share to the taker, since a single pool would have given the memory of the
+ * donor's coldest expert to the taker's new one. */
 static void shift_shares(Slots *slots, uint32_t donor, uint32_t taker) {
     double step = 1.0 / ((double)slots->pools[taker].per_slab * slots->borrowed * SHARE_INERTIA);
     if (slots->pools[donor].share > step) {
@@ -279,6 +288,8 @@ static void shift_shares(Slots *slots, uint32_t donor, uint32_t taker) {
     }
 }
 
+/* Makes sure that the expert's class has a free slot and that the limit allows one more expert. It tries a
+ * free slot first, then a slab from another class, and last an eviction. */
 static bool make_room(Slots *slots, ExpertKey key, Admission admission) {
     uint32_t size_class = class_of(slots, key);
     bool full = slots_held(slots) >= slots->limit;
@@ -291,6 +302,7 @@ static bool make_room(Slots *slots, ExpertKey key, Admission admission) {
     ExpertKey victim;
     if (!residency_victim(slots->residency, ANY_GROUP, &victim))
         return !full && admission == ADMIT_DEMAND && rebalance(slots, size_class);
+    /* The coldest expert is of another size, so evicting it would not free a slot that fits. */
     if (class_of(slots, victim) != size_class) {
         shift_shares(slots, class_of(slots, victim), size_class);
         has_slot = find_free_slot(slots, size_class);

@@ -27,7 +27,7 @@ typedef enum {
 
 /* Gives an absent expert a slot, pinned, and returns it; NULL if none can be had now. */
 uint8_t *slots_admit(Slots *slots, ExpertKey key, Admission admission);
-/* NULL for an absent expert. */
+/* Returns the expert's slot, or NULL if it has none. */
 uint8_t *slots_find(const Slots *slots, ExpertKey key);
 void slots_pin(Slots *slots, ExpertKey key, bool pinned);
 void slots_drop(Slots *slots, ExpertKey key);
@@ -35,7 +35,7 @@ bool slots_has_pins(const Slots *slots, uint32_t index);
 /* Gives the slab with this index back to the arena. None of its experts may be pinned. */
 void slots_vacate(Slots *slots, uint32_t index);
 
-/* The unpinned expert that is worth least; false if there is none. */
+/* Finds the unpinned expert that is worth least. Returns false if there is none. */
 bool slots_coldest(Slots *slots, ExpertKey *key);
 uint32_t slots_held(const Slots *slots);
 uint32_t slots_held_of_layer(const Slots *slots, uint32_t layer);

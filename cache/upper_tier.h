@@ -20,7 +20,8 @@ Policy *expert_cache_policy(const ExpertCache *cache);
 void expert_cache_hold(ExpertCache *cache, ExpertKey key, uint8_t *extents[MAX_EXPERT_EXTENTS]);
 /* Likewise gives an absent expert a slot to be copied into, unless that would evict one worth more. */
 bool expert_cache_adopt(ExpertCache *cache, ExpertKey key, uint8_t *extents[MAX_EXPERT_EXTENTS]);
-/* Ends either. Unless `keep`, the slot is freed. */
+/* Ends a hold or an adoption. Unless `keep` is set or the current layer needs the expert, its slot is
+ * freed. */
 void expert_cache_let_go(ExpertCache *cache, ExpertKey key, bool keep);
 
 #endif

@@ -3,6 +3,7 @@
 
 #include "cache/expert_cache_state.h"
 
+/* The bytes in flight during a fill. No demand can be waiting behind them, so there may be many. */
 #define FILL_WINDOW (32 * MIB)
 
 typedef struct {
@@ -13,12 +14,15 @@ typedef struct {
 /* Ties go to the lower expert, then the lower layer, so that every layer gets its part. */
 static int compare_usage(const void *a, const void *b, void *argument) {
     const UsageOrder *order = argument;
-    ExpertKey first = *(const ExpertKey *)a, second = *(const ExpertKey *)b;
+    ExpertKey first = *(const ExpertKey *)a;
+    ExpertKey second = *(const ExpertKey *)b;
     if (order->usage[first] != order->usage[second])
         return order->usage[first] > order->usage[second] ? -1 : 1;
     if (first % order->experts != second % order->experts)
         return first % order->experts < second % order->experts ? -1 : 1;
-    return (first > second) - (first < second);
+    if (first != second)
+        return first < second ? -1 : 1;
+    return 0;
 }
 
 static void order_by_usage(ExpertCache *cache, bool unused_too) {

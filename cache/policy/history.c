@@ -13,15 +13,17 @@ enum { LAYER_FADE = 5, TOKEN_FADE = 1, MOST_RANKS = 16 };
 /* How much the lead-up counts beside the token's own likeness. */
 static const float LEAD_UP_WEIGHT = 0.7f;
 
-void history_lay_out(History *history, CacheShape shape, Carver *carver) {
+void history_lay_out(History *history, CacheShape shape, BumpAllocator *allocator) {
     history->shape = shape;
-    history->routes = carve(carver, (size_t)shape.layers * HISTORY_TOKENS * shape.top_k, sizeof(uint16_t));
-    history->users = carve(carver, (size_t)shape.layers * shape.experts * ROW_WORDS, sizeof(uint16_t));
-    history->counts = carve(carver, divide_up(shape.experts, LANES), sizeof(LaneBits));
+    history->routes =
+        bump_allocate(allocator, (size_t)shape.layers * HISTORY_TOKENS * shape.top_k, sizeof(uint16_t));
+    history->users =
+        bump_allocate(allocator, (size_t)shape.layers * shape.experts * ROW_WORDS, sizeof(uint16_t));
+    history->counts = bump_allocate(allocator, divide_up(shape.experts, LANES), sizeof(LaneBits));
     for (int token = 0; token < MOST_MATCHED; token++)
-        history->likeness[token].places = carve(carver, HISTORY_TOKENS, sizeof(uint16_t));
-    history->lead_up.places = carve(carver, HISTORY_TOKENS, sizeof(uint16_t));
-    history->finished_lead_up.places = carve(carver, HISTORY_TOKENS, sizeof(uint16_t));
+        history->likeness[token].places = bump_allocate(allocator, HISTORY_TOKENS, sizeof(uint16_t));
+    history->lead_up.places = bump_allocate(allocator, HISTORY_TOKENS, sizeof(uint16_t));
+    history->finished_lead_up.places = bump_allocate(allocator, HISTORY_TOKENS, sizeof(uint16_t));
 }
 
 static uint16_t *routes_of(const History *history, uint64_t token) {
@@ -57,8 +59,10 @@ void history_start_layer(History *history, uint32_t layer) {
 
 static void store(History *history, const uint16_t *routes) {
     uint32_t place = history->added % HISTORY_TOKENS;
-    uint32_t word = place / GROUP * WORDS + place % WORDS, bit = 1u << (place % GROUP / WORDS);
-    uint16_t *stored = routes_of(history, history->added++);
+    uint32_t word = place / GROUP * WORDS + place % WORDS;
+    uint32_t bit = 1u << (place % GROUP / WORDS);
+    uint16_t *stored = routes_of(history, history->added);
+    history->added++;
     for (uint32_t rank = 0; rank < history->shape.top_k; rank++)
         users_of(history, stored[rank])[word] &= ~bit;
     for (uint32_t rank = 0; rank < history->shape.top_k; rank++) {
@@ -84,6 +88,8 @@ INLINED void extend_lead_up(History *history) {
     history->lead_up.own = last->own + (history->lead_up.own >> TOKEN_FADE);
 }
 
+/* Fades the token's likeness to every place, and adds a weight for each expert that the two share in this
+ * layer. */
 INLINED void compare(const History *history, const uint16_t *routes, const float *usage, Likeness *likeness) {
     uint32_t ranks = (uint32_t)min_u64(history->shape.top_k, MOST_RANKS);
     const Words *rows[MOST_RANKS];
@@ -125,9 +131,12 @@ INLINED void find_neighbours(History *history, Likeness *likeness) {
     uint16_t share = lead_up_share < 1 ? (uint16_t)(lead_up_share * UINT16_MAX) : UINT16_MAX;
     uint32_t current = (history->added - 1) % HISTORY_TOKENS;
     likeness->places[current] = history->lead_up.places[current] = 0;
-    uint16_t best[NEIGHBOURS] = {0}, rows[NEIGHBOURS] = {0}, top = 0;
+    uint16_t best[NEIGHBOURS] = {0};
+    uint16_t rows[NEIGHBOURS] = {0};
+    uint16_t top = 0;
     for (uint32_t row = 0, end = places_in_use(history); row < end; row += NEIGHBOURS) {
-        const uint16_t *own = likeness->places + row, *before = history->lead_up.places + row;
+        const uint16_t *own = likeness->places + row;
+        const uint16_t *before = history->lead_up.places + row;
         for (int i = 0; i < NEIGHBOURS; i++) {
             uint16_t total = own[i] + (uint16_t)((uint32_t)before[i] * share >> 16);
             rows[i] = total > best[i] ? (uint16_t)row : rows[i];
@@ -151,7 +160,8 @@ WIDE void history_match(History *history, const uint16_t *routes, const float *u
         prefetch_bytes(users_of(history, routes[rank]), ROW_WORDS * sizeof(uint16_t));
     if (history->matched)
         extend_lead_up(history);
-    Likeness *likeness = &history->likeness[history->matched++];
+    Likeness *likeness = &history->likeness[history->matched];
+    history->matched++;
     if (history->layer == 0)
         clear_likeness(likeness);
     store(history, routes);
@@ -168,7 +178,8 @@ void history_finish_chunk(History *history) {
 /* Votes are counted in integers, which add up in memory much faster than floats do. */
 WIDE void history_vote(const History *history, VoteQuery query, Lanes *votes) {
     enum { FULL_WEIGHT = 1 << 16, NEGLIGIBLE = FULL_WEIGHT / 50 };
-    uint32_t top_k = history->shape.top_k, blocks = (uint32_t)divide_up(history->shape.experts, LANES);
+    uint32_t top_k = history->shape.top_k;
+    uint32_t blocks = (uint32_t)divide_up(history->shape.experts, LANES);
     LaneBits weights[NEIGHBOURS / LANES];
     for (int block = 0; block < NEIGHBOURS / LANES; block++) {
         Lanes weight = lanes_exp2(history->octaves[block] * query.power) * (float)FULL_WEIGHT;

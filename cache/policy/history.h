@@ -1,5 +1,6 @@
-/* The routing of the latest tokens, and which of them a new token resembles in the layers that it has
- * passed. What followed those tokens hints at what will follow this one.
+/* Keeps the routing of the latest tokens in a ring, and finds the nearest neighbours of a new token: the
+ * past tokens that chose most nearly the same experts in the layers so far. What followed those tokens
+ * hints at what will follow this one.
  *
  * A chunk of one or more tokens goes through layer by layer: history_start_layer, history_skip for its first
  * tokens if it is long, history_match for the rest, and after the last layer history_finish_chunk. A chunk
@@ -10,12 +11,16 @@
 #include "cache/policy/lanes.h"
 #include "cache/policy/policy.h"
 
-enum { HISTORY_TOKENS = 4096, MOST_MATCHED = 128, NEIGHBOURS = 32 };
+enum {
+    HISTORY_TOKENS = 4096, /* A longer ring offers more neighbours, but every match scans all of it. */
+    MOST_MATCHED = 128,    /* Only this many tokens at the end of a chunk are matched. */
+    NEIGHBOURS = 32,
+};
 
 /* How much a token has in common with the one at each place of the ring. */
 typedef struct {
     uint16_t *places;
-    uint32_t own; /* with itself */
+    uint32_t own; /* the token's likeness to itself, which is the highest possible */
 } Likeness;
 
 typedef struct {
@@ -31,25 +36,27 @@ typedef struct {
     uint64_t finished, added; /* tokens before this chunk; and with those that this layer has had */
     uint32_t layer, matched;
     Likeness likeness[MOST_MATCHED];
-    Likeness lead_up, finished_lead_up; /* the likeness of the tokens that came before the two */
+    /* How alike the tokens before the current one are to those before each place. The second is its value at
+     * the end of the last finished chunk. */
+    Likeness lead_up, finished_lead_up;
 } History;
 
-void history_lay_out(History *history, CacheShape shape, Carver *carver);
+void history_lay_out(History *history, CacheShape shape, BumpAllocator *allocator);
 
 void history_start_layer(History *history, uint32_t layer);
 void history_skip(History *history, const uint16_t *routes);
-/* usage: each expert's long-run share of tokens. */
+/* Stores a token's routing and finds its neighbours. `usage` is each expert's long-run share of tokens. */
 void history_match(History *history, const uint16_t *routes, const float *usage);
 void history_finish_chunk(History *history);
 
-/* Asks the tokens `first` (1 or more) to `last` after each neighbour, weighted by its likeness raised to
- * `power`. */
+/* Says which tokens vote: those from `first` (1 or more) to `last` places after each neighbour. A vote's
+ * weight is the neighbour's likeness raised to `power`. */
 typedef struct {
     uint32_t first, last;
     float power;
 } VoteQuery;
 
-/* For each expert of the layer, the share of those tokens that chose it. */
+/* Gives, for each expert of the layer, the weighted share of those tokens that chose it. */
 void history_vote(const History *history, VoteQuery query, Lanes *votes);
 
 #endif

@@ -1,5 +1,6 @@
-/* Eight floats at a time, for the forecast. The functions are rough but smooth and rising, which is all
- * that a learner needs, and they use only operations that round alike on every machine. */
+/* Arithmetic on eight floats at a time, for the reuse predictor. The functions are rough, but smooth and
+ * monotonic, which is all that a learner needs. They use only operations that round alike on every
+ * machine. */
 #ifndef CACHE_POLICY_LANES_H
 #define CACHE_POLICY_LANES_H
 
@@ -13,7 +14,8 @@ enum { LANES = 8 };
 typedef float Lanes __attribute__((vector_size(32), aligned(32)));
 typedef int32_t LaneBits __attribute__((vector_size(32), aligned(32)));
 
-/* Compiles a function for AVX2 as well. The loader chooses, before ThreadSanitizer could start. */
+/* WIDE compiles a function for AVX2 as well. The dynamic loader chooses the version, and does so before
+ * ThreadSanitizer has started, so such builds go without. */
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__)
 #define WIDE __attribute__((target_clones("avx2", "default")))
 #else
@@ -23,14 +25,14 @@ typedef int32_t LaneBits __attribute__((vector_size(32), aligned(32)));
 /* Takes on the instruction set of its caller, and never passes a vector in a call. */
 #define INLINED static inline __attribute__((always_inline))
 
-/* Before a short loop over an array that should live in registers. */
+/* Put this before a short loop over an array that should live in registers. */
 #define UNROLLED _Pragma("GCC unroll 16")
 
 INLINED Lanes lanes_of(float value) {
     return (Lanes){value, value, value, value, value, value, value, value};
 }
 
-/* `value` where `test` is not negative, else 0. */
+/* Returns `value` where `test` is not negative, and 0 elsewhere. */
 INLINED Lanes lanes_gate(Lanes value, Lanes test) {
     return (Lanes)((LaneBits)value & ~((LaneBits)test >> 31));
 }
@@ -57,7 +59,7 @@ INLINED Lanes lanes_root(Lanes positive) {
     return (Lanes)(((LaneBits)positive >> 1) + ONE_BITS / 2);
 }
 
-/* From the base-2 logarithm of the odds. */
+/* Turns the base-2 logarithm of the odds into a probability. */
 INLINED Lanes lanes_chance(Lanes log_odds) {
     return 1 / (1 + lanes_exp2(-log_odds));
 }
@@ -66,24 +68,25 @@ INLINED float lanes_sum(Lanes v) {
     return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
 }
 
-/* A layer's weights pass through the CPU's caches between two visits, so every visit starts cold. */
+/* The model's weights flush the CPU's caches between two visits to a layer, so the predictor's data is
+ * always cold. */
 INLINED void prefetch_bytes(const void *start, size_t size) {
     for (size_t offset = 0; offset < size; offset += 64)
         __builtin_prefetch((const char *)start + offset);
 }
 
-enum { CARVE_ALIGNMENT = 64 };
+enum { BUMP_ALIGNMENT = 64 };
 
-/* Hands out parts of one zeroed allocation. With a NULL base it only measures. */
+/* Hands out consecutive parts of one allocation. With a NULL base it only adds up their sizes. */
 typedef struct {
     char *base;
     size_t used;
-} Carver;
+} BumpAllocator;
 
-static inline void *carve(Carver *carver, size_t count, size_t size) {
-    size_t start = carver->used;
-    carver->used += round_up(count * size, CARVE_ALIGNMENT);
-    return carver->base ? carver->base + start : NULL;
+static inline void *bump_allocate(BumpAllocator *allocator, size_t count, size_t size) {
+    size_t start = allocator->used;
+    allocator->used += round_up(count * size, BUMP_ALIGNMENT);
+    return allocator->base ? allocator->base + start : NULL;
 }
 
 #endif

@@ -48,25 +48,34 @@ WIDE void learner_predict(const Learner *learner, const Lanes *inputs, Lanes cha
         chances[output] = lanes_chance(units[output]);
 }
 
-INLINED void descend(float *weight, float *momentum, float *energy, Lanes slopes, float rate, float fresh) {
+/* Applies one Adam step to one weight. `fresh` is the share of the newest squared gradient in its running
+ * mean. */
+INLINED void descend(float *weight, float *momentum, float *second_moment, Lanes slopes, float rate,
+                     float fresh) {
     /* The addend keeps an unused input's means from decaying into slow subnormal numbers. */
     float slope = lanes_sum(slopes) + 1e-12f;
     *momentum += (slope - *momentum) * 0.2f;
-    *energy += (slope * slope - *energy) * fresh;
-    *weight -= rate * *momentum / (sqrtf(*energy) + 1e-4f);
+    *second_moment += (slope * slope - *second_moment) * fresh;
+    *weight -= rate * *momentum / (sqrtf(*second_moment) + 1e-4f);
 }
 
-WIDE void learner_train(Learner *learner, const Lanes *inputs, uint32_t blocks, const Lesson *lessons) {
-    Lanes from_input[MOST_INPUTS][UNITS], from_hidden[OUTPUTS][HIDDEN_UNITS] = {0};
+WIDE void learner_train(Learner *learner, const Lanes *inputs, uint32_t blocks,
+                        const TrainingTarget *targets) {
+    Lanes from_input[MOST_INPUTS][UNITS];
+    Lanes from_hidden[OUTPUTS][HIDDEN_UNITS] = {0};
     memset(from_input, 0, learner->inputs * sizeof from_input[0]);
-    Weights *weights = &learner->weights, *momentum = &learner->momentum, *energy = &learner->energy;
-    for (uint32_t block = 0; block < blocks; block++, inputs += learner->inputs, lessons += OUTPUTS) {
-        Lanes units[UNITS], errors[UNITS];
+    Weights *weights = &learner->weights;
+    Weights *momentum = &learner->momentum;
+    Weights *second_moment = &learner->second_moment;
+    for (uint32_t block = 0; block < blocks; block++, inputs += learner->inputs, targets += OUTPUTS) {
+        Lanes units[UNITS];
+        Lanes errors[UNITS];
         run_units(learner, inputs, units);
         for (int output = 0; output < OUTPUTS; output++)
-            errors[output] = (lanes_chance(units[output]) - lessons[output].chance) * lessons[output].weight;
+            errors[output] = (lanes_chance(units[output]) - targets[output].chance) * targets[output].weight;
         for (int hidden = 0; hidden < HIDDEN_UNITS; hidden++) {
-            Lanes unit = units[OUTPUTS + hidden], error = lanes_of(0);
+            Lanes unit = units[OUTPUTS + hidden];
+            Lanes error = lanes_of(0);
             for (int output = 0; output < OUTPUTS; output++) {
                 error += errors[output] * weights->from_hidden[output][hidden];
                 from_hidden[output][hidden] += errors[output] * lanes_gate(unit, unit);
@@ -81,16 +90,19 @@ WIDE void learner_train(Learner *learner, const Lanes *inputs, uint32_t blocks, 
         }
     }
 
-    /* Bold at first, then steady enough to average out noise and still follow a change. */
-    learner->steps += learner->steps < UINT32_MAX;
+    if (learner->steps < UINT32_MAX)
+        learner->steps++;
+    /* The rate starts high, to learn quickly. It settles low enough to average out noise, and high enough to
+     * follow a change. */
     float steps = (float)learner->steps;
-    float rate = 0.002f + 0.02f / (1 + steps / 500), fresh = 0.002f + 0.998f / steps;
+    float rate = 0.002f + 0.02f / (1 + steps / 500);
+    float fresh = 0.002f + 0.998f / steps;
     for (uint32_t input = 0; input < learner->inputs; input++)
         for (int unit = 0; unit < UNITS; unit++)
             descend(&weights->from_input[input][unit], &momentum->from_input[input][unit],
-                    &energy->from_input[input][unit], from_input[input][unit], rate, fresh);
+                    &second_moment->from_input[input][unit], from_input[input][unit], rate, fresh);
     for (int output = 0; output < OUTPUTS; output++)
         for (int hidden = 0; hidden < HIDDEN_UNITS; hidden++)
             descend(&weights->from_hidden[output][hidden], &momentum->from_hidden[output][hidden],
-                    &energy->from_hidden[output][hidden], from_hidden[output][hidden], rate, fresh);
+                    &second_moment->from_hidden[output][hidden], from_hidden[output][hidden], rate, fresh);
 }

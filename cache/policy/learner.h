@@ -16,7 +16,7 @@ typedef struct {
 typedef struct {
     uint32_t inputs, steps;
     Weights weights;
-    Weights momentum, energy; /* running means of the gradient and of its square */
+    Weights momentum, second_moment; /* running means of the gradient and of its square */
 } Learner;
 
 /* Experts come in blocks of LANES. A block's inputs are its OUTPUTS starting log odds, which are inputs
@@ -27,9 +27,9 @@ void learner_predict(const Learner *learner, const Lanes *inputs, Lanes chances[
 /* The chance that an output should have given, and how much that matters. */
 typedef struct {
     Lanes chance, weight;
-} Lesson;
+} TrainingTarget;
 
-/* One step of Adam on the cross-entropy. inputs: blocks x learner->inputs. lessons: blocks x OUTPUTS. */
-void learner_train(Learner *learner, const Lanes *inputs, uint32_t blocks, const Lesson *lessons);
+/* One step of Adam on the cross-entropy. inputs: blocks x learner->inputs. targets: blocks x OUTPUTS. */
+void learner_train(Learner *learner, const Lanes *inputs, uint32_t blocks, const TrainingTarget *targets);
 
 #endif

@@ -52,7 +52,8 @@ size_t policy_bytes(PolicyKind kind, CacheShape shape, uint32_t texts) {
 }
 
 static Status create_parts(Policy *policy) {
-    if (!(policy->layers = create_layers(policy->shape)))
+    policy->layers = create_layers(policy->shape);
+    if (!policy->layers)
         return FAIL_NO_MEMORY();
     for (FollowedText *text = policy->texts; text < policy->texts + policy->text_count; text++) {
         text->layers = policy->text_count == 1 ? policy->layers : create_layers(policy->shape);
@@ -97,7 +98,8 @@ void policy_destroy(Policy *policy) {
 void policy_set_texts(Policy *policy, const TextRows *sequences, uint32_t count) {
     bool all_followed = true;
     for (uint32_t i = 0; i < count; i++)
-        all_followed &= sequences[i].text < policy->text_count;
+        if (sequences[i].text >= policy->text_count)
+            all_followed = false;
     policy->passes++;
     policy->pass_text_count = all_followed ? count : 1;
     for (uint32_t i = 0; i < policy->pass_text_count; i++) {
@@ -106,7 +108,8 @@ void policy_set_texts(Policy *policy, const TextRows *sequences, uint32_t count)
     }
 }
 
-/* Texts that take turns all count, and one that has stopped soon counts no more. */
+/* A text is active if it was in one of the last text_count passes. So texts that take turns all count, and
+ * one that has stopped soon drops out. */
 static bool is_active(const Policy *policy, const FollowedText *text) {
     return text->last_pass > 0 && policy->passes - text->last_pass < policy->text_count;
 }
@@ -149,7 +152,12 @@ void policy_observe(Policy *policy, uint32_t layer, const uint16_t *routes, uint
     worth->revision++;
     for (size_t i = 0; i < (size_t)tokens * policy->shape.top_k; i++) {
         double *score = &worth->scores[routes[i]];
-        *score = policy->kind == POLICY_LRU ? (double)++policy->uses : *score + 1;
+        if (policy->kind == POLICY_LRU) {
+            policy->uses++;
+            *score = (double)policy->uses;
+        } else {
+            *score += 1;
+        }
     }
 }
 

@@ -14,10 +14,14 @@ typedef struct {
     uint32_t layers, experts, top_k;
 } CacheShape;
 
-/* layer * experts + expert */
+/* An expert's number in the whole model: layer * experts + expert. */
 typedef uint32_t ExpertKey;
 
-typedef enum { POLICY_LFU, POLICY_LRU, POLICY_LFU_PLAIN } PolicyKind;
+typedef enum {
+    POLICY_LFU,       /* the default: aged frequency, corrected by the reuse predictor */
+    POLICY_LRU,       /* the time of the last use */
+    POLICY_LFU_PLAIN, /* the number of uses */
+} PolicyKind;
 
 typedef struct Policy Policy;
 
@@ -35,8 +39,8 @@ typedef struct {
     uint32_t rows;
 } TextRows;
 
-/* Says, before a pass, which text each of its sequences belongs to. At first all rows are text 0's, and so
- * they are if any text is beyond those that the policy follows. */
+/* Says, before a pass, which text each of its sequences belongs to. Until it is first called all rows
+ * count as text 0's, as they also do if a sequence names a text that the policy does not follow. */
 void policy_set_texts(Policy *policy, const TextRows *sequences, uint32_t count);
 
 /* A layer has routed: routes is tokens x top_k, best first. Called before any of those experts is
@@ -61,10 +65,12 @@ void policy_look_ahead(Policy *policy, uint32_t layer, const ExpertGuess *guesse
 /* Starts from an earlier run's usage: for each key, the share of tokens that chose it. */
 void policy_seed(Policy *policy, const float *usage);
 
-/* Not negative, and comparable between any two experts at one moment. */
+/* Returns what keeping the expert is worth. It is never negative, and any two experts' worths at one
+ * moment can be compared. */
 double policy_worth(const Policy *policy, ExpertKey key);
 
-/* That the layer will choose the expert when it next runs, from the routing alone. 0 if unknown. */
+/* Returns the probability that the layer will choose the expert when it next runs, judged from past
+ * routing alone, or 0 if the policy cannot tell. */
 float policy_chance(const Policy *policy, uint32_t layer, uint16_t expert);
 
 /* policy_worth is scores[expert] * scale. As time passes only the scale moves, so the order within a
@@ -75,7 +81,7 @@ typedef struct {
     uint64_t revision; /* never 0 */
 } LayerWorth;
 
-/* One for each layer, kept up to date in place. */
+/* Returns an array with an entry for each layer, which the policy keeps up to date in place. */
 const LayerWorth *policy_layers(const Policy *policy);
 CacheShape policy_shape(const Policy *policy);
 

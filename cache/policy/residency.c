@@ -5,12 +5,12 @@
 #include <math.h>
 #include <stdlib.h>
 
-typedef enum { ABSENT, PINNED, EVICTABLE } Standing;
+typedef enum { ABSENT, PINNED, EVICTABLE } ResidencyState;
 
 typedef struct {
-    uint16_t standing;
+    uint16_t state;
     uint16_t place; /* in its layer's list, while EVICTABLE */
-} HeapEntry;
+} ResidencyEntry;
 
 typedef struct {
     uint16_t *evictable;
@@ -24,23 +24,24 @@ struct Residency {
     CacheShape shape;
     const LayerWorth *worth;
     uint32_t count;
-    HeapEntry *entries;
+    ResidencyEntry *entries;
     ResidentLayer layers[]; /* followed by the entries and the lists */
 };
 
 size_t residency_bytes(CacheShape shape) {
-    return sizeof(Residency) +
-           shape.layers * (sizeof(ResidentLayer) + shape.experts * (sizeof(HeapEntry) + sizeof(uint16_t)));
+    return sizeof(Residency) + shape.layers * (sizeof(ResidentLayer) +
+                                               shape.experts * (sizeof(ResidencyEntry) + sizeof(uint16_t)));
 }
 
 Status residency_create(const Policy *policy, const uint32_t *layer_groups, Residency **residency) {
     CacheShape shape = policy_shape(policy);
-    Residency *self = *residency = calloc(1, residency_bytes(shape));
+    Residency *self = calloc(1, residency_bytes(shape));
+    *residency = self;
     if (!self)
         return FAIL_NO_MEMORY();
     self->shape = shape;
     self->worth = policy_layers(policy);
-    self->entries = (HeapEntry *)(self->layers + shape.layers);
+    self->entries = (ResidencyEntry *)(self->layers + shape.layers);
     uint16_t *lists = (uint16_t *)(self->entries + (size_t)shape.layers * shape.experts);
     for (uint32_t layer = 0; layer < shape.layers; layer++) {
         self->layers[layer].evictable = lists + (size_t)layer * shape.experts;
@@ -54,45 +55,48 @@ void residency_destroy(Residency *residency) {
 }
 
 bool residency_holds(const Residency *residency, ExpertKey key) {
-    return residency->entries[key].standing != ABSENT;
+    return residency->entries[key].state != ABSENT;
 }
 
 uint32_t residency_count(const Residency *residency) {
     return residency->count;
 }
 
-static void set_standing(Residency *residency, ExpertKey key, Standing standing) {
-    HeapEntry *entry = &residency->entries[key];
-    if (entry->standing == standing)
+static void set_state(Residency *residency, ExpertKey key, ResidencyState state) {
+    ResidencyEntry *entry = &residency->entries[key];
+    if (entry->state == state)
         return;
     uint16_t expert = key % residency->shape.experts;
     ResidentLayer *layer = &residency->layers[key / residency->shape.experts];
-    if (standing == EVICTABLE) {
+    if (state == EVICTABLE) {
         entry->place = layer->count;
         layer->evictable[layer->count++] = expert;
         layer->revision = 0;
-    } else if (entry->standing == EVICTABLE) {
+    } else if (entry->state == EVICTABLE) {
         uint16_t moved = layer->evictable[--layer->count];
         layer->evictable[entry->place] = moved;
         residency->entries[key - expert + moved].place = entry->place;
         if (expert == layer->cheapest)
             layer->revision = 0;
     }
-    residency->count += (entry->standing == ABSENT) - (standing == ABSENT);
-    entry->standing = standing;
+    if (entry->state == ABSENT)
+        residency->count++;
+    else if (state == ABSENT)
+        residency->count--;
+    entry->state = state;
 }
 
 void residency_add(Residency *residency, ExpertKey key) {
-    set_standing(residency, key, PINNED);
+    set_state(residency, key, PINNED);
 }
 
 void residency_remove(Residency *residency, ExpertKey key) {
-    set_standing(residency, key, ABSENT);
+    set_state(residency, key, ABSENT);
 }
 
 void residency_pin(Residency *residency, ExpertKey key, bool pinned) {
     if (residency_holds(residency, key))
-        set_standing(residency, key, pinned ? PINNED : EVICTABLE);
+        set_state(residency, key, pinned ? PINNED : EVICTABLE);
 }
 
 static void choose_cheapest(ResidentLayer *layer, const LayerWorth *worth) {

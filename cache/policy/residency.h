@@ -23,7 +23,7 @@ void residency_remove(Residency *residency, ExpertKey key);
 /* A pinned expert is never the victim. Pins are not counted. */
 void residency_pin(Residency *residency, ExpertKey key, bool pinned);
 
-/* The unpinned expert of the group with the least policy_worth; false if there is none. */
+/* Finds the group's unpinned expert with the least policy_worth. Returns false if there is none. */
 bool residency_victim(Residency *residency, int group, ExpertKey *key);
 
 #endif

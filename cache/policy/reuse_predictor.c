@@ -14,9 +14,15 @@
 enum { RATE_COUNT = 4, AGED = 1, LONG_RUN = 3 };
 static const float RATES[RATE_COUNT] = {0.2f, 0.056f, 0.01f, 0.0007f};
 
-/* What came next after many like tokens and after the most alike, and what came a little later. */
-enum { BALLOT_COUNT = 4 };
-static const VoteQuery BALLOTS[BALLOT_COUNT] = {{1, 1, 2}, {1, 1, 7}, {2, 2, 3}, {3, 4, 3}};
+/* The votes ask what came next after many similar tokens, what came next after the most similar ones, and
+ * what came two, and three or four, tokens later. */
+enum { VOTE_COUNT = 4 };
+static const VoteQuery VOTE_QUERIES[VOTE_COUNT] = {
+    {.first = 1, .last = 1, .power = 2},
+    {.first = 1, .last = 1, .power = 7},
+    {.first = 2, .last = 2, .power = 3},
+    {.first = 3, .last = 4, .power = 3},
+};
 
 typedef enum {
     NEXT, /* the two outputs; as inputs, the log odds by aged frequency */
@@ -26,7 +32,7 @@ typedef enum {
     IN_RANK,
     IN_USAGE,
     IN_VOTES = IN_USAGE + RATE_COUNT,
-    IN_FOLLOWS = IN_VOTES + BALLOT_COUNT,
+    IN_FOLLOWS = IN_VOTES + VOTE_COUNT,
     IN_DEPTH, /* of the layer */
     IN_NEAR_MISS,
     IN_NEAR_MISSES_BEFORE,
@@ -35,7 +41,7 @@ typedef enum {
 _Static_assert((int)INPUT_COUNT <= MOST_INPUTS, "the learner has room for every input");
 
 enum {
-    /* After its first steps, the learner trains on one layer in so many. */
+    /* After its first EAGER_STEPS, the learner trains on a random one in TRAIN_EVERY layers, to save time. */
     EAGER_STEPS = 2000,
     TRAIN_EVERY = 5,
     /* How many tokens' evidence an even spread is worth, and an earlier run's usage. */
@@ -53,7 +59,7 @@ typedef struct {
     Lanes *chances;      /* blocks x OUTPUTS */
     ShortLanes *follows; /* a row for each expert: by how much use after it has beaten the estimate */
     uint16_t *routes;    /* of the last token */
-    float tokens;        /* behind `usage` */
+    float tokens;        /* how many tokens `usage` has seen */
     bool predicted;      /* whether inputs, chances and routes are those of the last token */
 } PredictorLayer;
 
@@ -69,51 +75,54 @@ struct ReusePredictor {
 
     Lanes *real; /* 1 for an expert, 0 for padding */
     Lanes *used, *scratch, *old_inputs;
-    Lesson *lessons;
+    TrainingTarget *targets;
 };
 
-static void lay_out(ReusePredictor *self, CacheShape shape, Carver *carver) {
-    size_t blocks = self->blocks = (shape.experts + LANES - 1) / LANES;
+static void lay_out(ReusePredictor *self, CacheShape shape, BumpAllocator *allocator) {
+    size_t blocks = divide_up(shape.experts, LANES);
+    self->blocks = (uint32_t)blocks;
     self->shape = shape;
-    self->layers = carve(carver, shape.layers, sizeof(PredictorLayer));
+    self->layers = bump_allocate(allocator, shape.layers, sizeof(PredictorLayer));
     for (uint32_t index = 0; index < shape.layers; index++) {
         PredictorLayer layer = {.tokens = EVEN_TOKENS};
-        layer.usage = carve(carver, blocks * RATE_COUNT, sizeof(Lanes));
-        layer.inputs = carve(carver, blocks * INPUT_COUNT, sizeof(Lanes));
-        layer.chances = carve(carver, blocks * OUTPUTS, sizeof(Lanes));
-        layer.follows = carve(carver, blocks * min_u64(shape.experts, MOST_ROWS), sizeof(ShortLanes));
-        layer.routes = carve(carver, shape.top_k, sizeof(uint16_t));
+        layer.usage = bump_allocate(allocator, blocks * RATE_COUNT, sizeof(Lanes));
+        layer.inputs = bump_allocate(allocator, blocks * INPUT_COUNT, sizeof(Lanes));
+        layer.chances = bump_allocate(allocator, blocks * OUTPUTS, sizeof(Lanes));
+        layer.follows =
+            bump_allocate(allocator, blocks * min_u64(shape.experts, MOST_ROWS), sizeof(ShortLanes));
+        layer.routes = bump_allocate(allocator, shape.top_k, sizeof(uint16_t));
         if (self->layers)
             self->layers[index] = layer;
     }
-    history_lay_out(&self->history, shape, carver);
-    self->real = carve(carver, blocks, sizeof(Lanes));
-    self->used = carve(carver, blocks, sizeof(Lanes));
-    self->scratch = carve(carver, blocks, sizeof(Lanes));
-    self->old_inputs = carve(carver, blocks * INPUT_COUNT, sizeof(Lanes));
-    self->lessons = carve(carver, blocks * OUTPUTS, sizeof(Lesson));
+    history_lay_out(&self->history, shape, allocator);
+    self->real = bump_allocate(allocator, blocks, sizeof(Lanes));
+    self->used = bump_allocate(allocator, blocks, sizeof(Lanes));
+    self->scratch = bump_allocate(allocator, blocks, sizeof(Lanes));
+    self->old_inputs = bump_allocate(allocator, blocks * INPUT_COUNT, sizeof(Lanes));
+    self->targets = bump_allocate(allocator, blocks * OUTPUTS, sizeof(TrainingTarget));
 }
 
 size_t predictor_bytes(CacheShape shape) {
     ReusePredictor measured;
-    Carver carver = {0};
-    carve(&carver, 1, sizeof measured);
-    lay_out(&measured, shape, &carver);
-    return carver.used;
+    BumpAllocator allocator = {0};
+    bump_allocate(&allocator, 1, sizeof measured);
+    lay_out(&measured, shape, &allocator);
+    return allocator.used;
 }
 
-Status predictor_create(CacheShape shape, LayerWorth *worth, ReusePredictor *elder,
+Status predictor_create(CacheShape shape, LayerWorth *worth, ReusePredictor *learner_owner,
                         ReusePredictor **predictor) {
     size_t bytes = predictor_bytes(shape);
-    Carver carver = {aligned_alloc(CARVE_ALIGNMENT, bytes), 0};
-    if (!carver.base)
+    BumpAllocator allocator = {aligned_alloc(BUMP_ALIGNMENT, bytes), 0};
+    if (!allocator.base)
         return FAIL_NO_MEMORY();
-    ReusePredictor *self = *predictor = memset(carver.base, 0, bytes);
-    carve(&carver, 1, sizeof *self);
-    lay_out(self, shape, &carver);
+    ReusePredictor *self = memset(allocator.base, 0, bytes);
+    *predictor = self;
+    bump_allocate(&allocator, 1, sizeof *self);
+    lay_out(self, shape, &allocator);
     self->worth = worth;
     learner_init(&self->own_learner, INPUT_COUNT);
-    self->learner = elder ? elder->learner : &self->own_learner;
+    self->learner = learner_owner ? learner_owner->learner : &self->own_learner;
     for (uint32_t expert = 0; expert < shape.experts; expert++)
         ((float *)self->real)[expert] = 1;
     for (uint32_t index = 0; index < shape.layers; index++)
@@ -152,7 +161,8 @@ INLINED void average_in(const ReusePredictor *self, Lanes *usage, float rate) {
 
 /* Until there are enough tokens for its half-life, each average is a plain mean. */
 INLINED void count_use(ReusePredictor *self, PredictorLayer *layer) {
-    float least = 1 / ++layer->tokens;
+    layer->tokens++;
+    float least = 1 / layer->tokens;
     for (int rate = 0; rate < RATE_COUNT; rate++)
         average_in(self, layer->usage + rate * self->blocks, RATES[rate] > least ? RATES[rate] : least);
 }
@@ -163,7 +173,8 @@ INLINED Lanes aged_frequency(Lanes aged, Lanes long_run) {
 
 INLINED void learn_what_follows(ReusePredictor *self, PredictorLayer *layer) {
     /* Entries settle within step / (1 - kept), which fits 16 bits. */
-    const float step = 160, kept = 0.995f;
+    const float step = 160;
+    const float kept = 0.995f;
     for (uint32_t block = 0; block < self->blocks; block++)
         self->scratch[block] = (self->used[block] - layer->chances[block * OUTPUTS + NEXT]) * step;
     for (uint32_t rank = 0; rank < self->shape.top_k; rank++) {
@@ -184,10 +195,13 @@ INLINED Lanes stretch(Lanes share, float least) {
 /* Fills in the layer's inputs; those of the last token are in old_inputs. */
 INLINED void describe_experts(ReusePredictor *self, uint32_t index, const uint16_t *routes) {
     PredictorLayer *layer = &self->layers[index];
-    uint32_t blocks = self->blocks, top_k = self->shape.top_k;
+    uint32_t blocks = self->blocks;
+    uint32_t top_k = self->shape.top_k;
     for (uint32_t block = 0; block < blocks; block++) {
-        Lanes *inputs = layer->inputs + block * INPUT_COUNT, used = self->used[block];
-        const Lanes *old = self->old_inputs + block * INPUT_COUNT, *usage = layer->usage + block;
+        Lanes *inputs = layer->inputs + block * INPUT_COUNT;
+        Lanes used = self->used[block];
+        const Lanes *old = self->old_inputs + block * INPUT_COUNT;
+        const Lanes *usage = layer->usage + block;
         Lanes aged = aged_frequency(usage[AGED * blocks], usage[LONG_RUN * blocks]);
         inputs[NEXT] = lanes_log2(aged * 0.8f + used * 0.2f);
         inputs[LATER] = lanes_log2(aged);
@@ -208,15 +222,17 @@ INLINED void describe_experts(ReusePredictor *self, uint32_t index, const uint16
     }
     for (uint32_t rank = 0; rank < top_k; rank++)
         *input_at(layer, routes[rank], IN_RANK) = 1 - 2.0f * (float)rank / (float)top_k;
-    for (int query = 0; query < BALLOT_COUNT; query++) {
-        history_vote(&self->history, BALLOTS[query], self->scratch);
+    for (int query = 0; query < VOTE_COUNT; query++) {
+        history_vote(&self->history, VOTE_QUERIES[query], self->scratch);
         for (uint32_t block = 0; block < blocks; block++)
             layer->inputs[block * INPUT_COUNT + IN_VOTES + query] = stretch(self->scratch[block], 0.01f);
     }
 }
 
+/* Writes one block's scores where the policy reads them. */
 INLINED void publish(ReusePredictor *self, uint32_t index, uint32_t block, Lanes scores) {
-    uint32_t first = block * LANES, left = self->shape.experts - first;
+    uint32_t first = block * LANES;
+    uint32_t left = self->shape.experts - first;
     double *out = self->worth[index].scores + first;
     if (left >= LANES) /* a fixed count becomes vector code */
         for (int lane = 0; lane < LANES; lane++)
@@ -227,13 +243,14 @@ INLINED void publish(ReusePredictor *self, uint32_t index, uint32_t block, Lanes
     self->worth[index].revision++;
 }
 
-/* The score is hits per token of holding the slot: for one token or, if that pays better, until the expert
- * is used within the next few. */
+/* An expert's score is its expected hits for each token that its slot is held. The slot may be held for
+ * one token or, if that pays better, until the expert is used within the next few. */
 INLINED void predict(ReusePredictor *self, uint32_t index, uint32_t block) {
     PredictorLayer *layer = &self->layers[index];
     Lanes *chances = layer->chances + block * OUTPUTS;
     learner_predict(self->learner, layer->inputs + block * INPUT_COUNT, chances);
-    Lanes next = chances[NEXT], extra_tokens = (1 - next) * 2;
+    Lanes next = chances[NEXT];
+    Lanes extra_tokens = (1 - next) * 2;
     publish(self, index, block, lanes_max(next, (next + extra_tokens * chances[LATER]) / (1 + extra_tokens)));
 }
 
@@ -241,12 +258,13 @@ INLINED void predict(ReusePredictor *self, uint32_t index, uint32_t block) {
 INLINED void train(ReusePredictor *self, const PredictorLayer *layer) {
     for (uint32_t block = 0; block < self->blocks; block++) {
         const Lanes *chances = layer->chances + block * OUTPUTS;
-        Lanes used = self->used[block], real = self->real[block];
-        Lesson *lessons = self->lessons + block * OUTPUTS;
-        lessons[NEXT] = (Lesson){used, real};
-        lessons[LATER] = (Lesson){chances[NEXT] * 0.35f + chances[LATER] * 0.65f, (real - used) * 4};
+        Lanes used = self->used[block];
+        Lanes real = self->real[block];
+        TrainingTarget *targets = self->targets + block * OUTPUTS;
+        targets[NEXT] = (TrainingTarget){used, real};
+        targets[LATER] = (TrainingTarget){chances[NEXT] * 0.35f + chances[LATER] * 0.65f, (real - used) * 4};
     }
-    learner_train(self->learner, self->old_inputs, self->blocks, self->lessons);
+    learner_train(self->learner, self->old_inputs, self->blocks, self->targets);
 }
 
 static bool should_train(ReusePredictor *self) {
@@ -278,6 +296,7 @@ WIDE static void observe_token(ReusePredictor *self, uint32_t index, const uint1
     layer->predicted = true;
 }
 
+/* Counts a token's routing without predicting or learning from it. */
 WIDE static void skim_token(ReusePredictor *self, PredictorLayer *layer, const uint16_t *routes) {
     history_skip(&self->history, routes);
     mark_used(self, routes);

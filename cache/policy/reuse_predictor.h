@@ -7,13 +7,17 @@
 
 typedef struct ReusePredictor ReusePredictor;
 
-/* Anything outside 0 to 1, NaN included, would poison the learner for good. */
+/* Limits a share to between 0 and 1, and turns NaN into 0. Any other value would ruin the learner for
+ * good. */
 static inline float clamp_share(float share) {
-    return share > 1 ? 1 : share > 0 ? share : 0;
+    if (share > 1)
+        return 1;
+    return share > 0 ? share : 0;
 }
 
-/* It follows one text. If there is an `elder`, which must outlive it, the two train and use one learner. */
-Status predictor_create(CacheShape shape, LayerWorth *worth, ReusePredictor *elder,
+/* Creates a predictor for one text. If `learner_owner` is given, the new predictor trains and uses that
+ * one's learner, so the owner must outlive it. */
+Status predictor_create(CacheShape shape, LayerWorth *worth, ReusePredictor *learner_owner,
                         ReusePredictor **predictor);
 size_t predictor_bytes(CacheShape shape);
 void predictor_destroy(ReusePredictor *predictor);

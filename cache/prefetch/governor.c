@@ -4,6 +4,8 @@
 
 #include "io/base/basics.h"
 
+/* With each token, the running sums and the profits keep this share of their value. A higher share is
+ * steadier, and follows a change more slowly. */
 #define TOKEN_FADE 0.8
 #define PROFIT_FADE 0.9
 /* An early byte saves less than its reading time, since some reads would have hidden behind the hits. */
@@ -18,6 +20,8 @@
 #define FURTHER_IDLE_SHARE 0.25
 #define FURTHER_LATE_SHARE 0.1
 
+/* A distance is tried for TRIAL_TOKENS before it is judged. One that loses time is turned off for a rest,
+ * counted in tokens. */
 enum { TRIAL_TOKENS = 2, FIRST_REST = 16, LONGEST_REST = 128 };
 
 void governor_init(Governor *governor, PrefetchMode mode) {
@@ -58,13 +62,15 @@ double governor_bytes_in_time(const Governor *governor, double worked_seconds) {
     return DELIVERY_SHARE * fmax(seconds_left, 0) / seconds_per_byte(governor);
 }
 
-/* A distance that loses time rests, for longer each time that a new trial loses too. */
-static void settle_account(const Governor *governor, LookAhead *look, const LookAheadCost *cost) {
+/* Updates a distance's profit. If it is losing time it rests, for twice as long each time that a new trial
+ * loses too. */
+static void update_profit(const Governor *governor, LookAhead *look, const LookAheadCost *cost) {
     double bytes =
         USEFUL_GAIN * (double)cost->useful_bytes - waste_cost(governor) * (double)cost->wasted_bytes;
     look->profit = look->profit * PROFIT_FADE + bytes * seconds_per_byte(governor) -
                    cost->guesses * cost->quickest_guess;
-    if (++look->tokens_tried < TRIAL_TOKENS)
+    look->tokens_tried++;
+    if (look->tokens_tried < TRIAL_TOKENS)
         return;
     if (look->profit >= 0) {
         look->last_rest /= 2;
@@ -89,6 +95,6 @@ void governor_record_token(Governor *governor, const TokenCost *cost) {
         if (look->tokens_to_rest > 0)
             look->tokens_to_rest--;
         else if (cost->look_ahead[i].guesses > 0)
-            settle_account(governor, look, &cost->look_ahead[i]);
+            update_profit(governor, look, &cost->look_ahead[i]);
     }
 }

@@ -15,7 +15,8 @@ enum { MAX_LOOK_AHEAD = 2 };
 /* What one distance did during one token. */
 typedef struct {
     uint32_t guesses;
-    /* In seconds. It stands for all, since the slower ones also submitted reads, or lost their core. */
+    /* The seconds that the quickest guess took. It stands for all of them, since slower ones also submitted
+     * reads or were preempted. */
     double quickest_guess;
     uint64_t useful_bytes, wasted_bytes; /* read before the layer routed */
 } LookAheadCost;
@@ -45,7 +46,8 @@ void governor_init(Governor *governor, PrefetchMode mode);
 bool governor_looks_ahead(const Governor *governor, uint32_t distance);
 /* Whether to read a guess that has this chance of coming true. */
 bool governor_reads_guess(const Governor *governor, float confidence);
-/* What the disk can deliver before the next layer routes, this far into a layer's arithmetic. */
+/* Returns the bytes that the disk can deliver before the next layer routes, when the current one has
+ * computed for `worked_seconds`. */
 double governor_bytes_in_time(const Governor *governor, double worked_seconds);
 
 void governor_record_token(Governor *governor, const TokenCost *cost);

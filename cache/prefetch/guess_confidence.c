@@ -4,9 +4,11 @@
 
 #include <math.h>
 
+/* With each guess, a rank's counts keep this share of their value, so about the last 200 guesses count. */
 #define RECORD_FADE 0.995f
+/* The first estimate for a rank weighs as much as this many guesses. */
 #define PRIOR_GUESSES 2.f
-/* Of its first variance, what a weight regains with each guess, so that it can follow a change. */
+/* With each guess, a weight regains this share of its first variance, so that it can follow a change. */
 #define DRIFT 2e-5
 
 enum { CLUE_ONE, CLUE_RANK, CLUE_MARGIN, CLUE_CHANCE };
@@ -45,7 +47,10 @@ float confidence_of(const GuessConfidence *confidence, GuessClues clues) {
 }
 
 void confidence_record(GuessConfidence *confidence, GuessClues clues, bool right) {
-    double inputs[CLUES], direction[CLUES] = {0}, doubt = 0;
+    double outcome = right ? 1 : 0;
+    double inputs[CLUES];
+    double direction[CLUES] = {0};
+    double doubt = 0;
     double expected = estimate(confidence, clues, inputs);
     for (int i = 0; i < CLUES; i++) {
         for (int j = 0; j < CLUES; j++)
@@ -53,14 +58,15 @@ void confidence_record(GuessConfidence *confidence, GuessClues clues, bool right
         doubt += direction[i] * inputs[i];
     }
     /* The floor bounds the step after a sure estimate that was wrong. */
-    double slope = fmax(expected * (1 - expected), 0.02), gain = 1 / (1 + slope * doubt);
+    double slope = fmax(expected * (1 - expected), 0.02);
+    double gain = 1 / (1 + slope * doubt);
     for (int i = 0; i < CLUES; i++) {
-        confidence->weights[i] += gain * direction[i] * (right - expected);
+        confidence->weights[i] += gain * direction[i] * (outcome - expected);
         for (int j = 0; j < CLUES; j++)
             confidence->covariance[i][j] -= gain * slope * (direction[i] * direction[j]);
         if (confidence->covariance[i][i] < FIRST_VARIANCES[i])
             confidence->covariance[i][i] += DRIFT * FIRST_VARIANCES[i];
     }
-    confidence->right[clues.rank] = confidence->right[clues.rank] * RECORD_FADE + (float)right;
+    confidence->right[clues.rank] = confidence->right[clues.rank] * RECORD_FADE + (float)outcome;
     confidence->made[clues.rank] = confidence->made[clues.rank] * RECORD_FADE + 1;
 }

@@ -1,6 +1,6 @@
-/* A VRAM slot is pinned while it is being filled, and while the layer that chose it is the current one.
- * When a layer ends, the copy queue is told to wait for all that was launched until then; so a slot that is
- * not pinned can be overwritten without a further thought. */
+/* A VRAM slot is pinned against eviction while it is being filled, and while the layer that chose it is
+ * the current one. When a layer ends, the copy queue is told to wait for all that was launched until then,
+ * so a slot that is not pinned can safely be overwritten. */
 #include "cache/vram/vram_cache.h"
 
 #include <stdlib.h>
@@ -47,7 +47,8 @@ static bool is_chosen(const VramCache *vram, ExpertKey key) {
     return false;
 }
 
-/* What is pinned is the start of the arena, so an expert's last byte decides. */
+/* Returns whether the expert's RAM is page-locked for the GPU. That part is the start of the arena, so the
+ * expert's last byte decides. */
 static bool is_pinned(const VramCache *vram, ExpertKey key, const uint8_t *const *extents) {
     uint32_t last = layout_layer(vram->layout, key)->extent_count - 1;
     Region pinned = vram->options.pinned;
@@ -74,6 +75,7 @@ static void end_layer(VramCache *vram) {
     vram->chosen_count = vram->hit_count = vram->hits_taken = 0;
 }
 
+/* Lists an expert that the current layer needs. If it is in VRAM, it is pinned and joins the hits. */
 static void choose(VramCache *vram, uint32_t expert) {
     ExpertKey key = key_of(vram, expert);
     const VramTransfer *transfer = link_find(&vram->link, key);
@@ -135,7 +137,7 @@ static void move_slot(void *user, uint8_t *to, const uint8_t *from, size_t bytes
 }
 
 Status vram_arena_create(Gpu *gpu, ArenaShape shape, uint8_t *memory, Arena **arena) {
-    return arena_create_in(shape, (ForeignMemory){memory, move_slot, gpu}, arena);
+    return arena_create_in(shape, (ForeignMemory){.start = memory, .copy = move_slot, .user = gpu}, arena);
 }
 
 size_t vram_cache_bytes(const ExpertLayout *layout, ArenaShape arena) {
@@ -148,10 +150,10 @@ Status vram_cache_create(const ExpertLayout *layout, Arena *arena, ExpertCache *
     if (!vram)
         return FAIL_NO_MEMORY();
     *vram =
-        (VramCache){layout,
-                    options,
-                    options.gpu,
-                    ram,
+        (VramCache){.layout = layout,
+                    .options = options,
+                    .gpu = options.gpu,
+                    .ram = ram,
                     .link = {.gpu = options.gpu, .layout = layout, .landed = transfer_landed, .owner = vram},
                     .chosen = calloc(layout->shape.experts, sizeof(uint16_t))};
     Status status = vram->chosen
@@ -163,7 +165,9 @@ Status vram_cache_create(const ExpertLayout *layout, Arena *arena, ExpertCache *
     }
     slots_watch(vram->slots, demote, vram);
     arena_set_borrower(arena, reclaim_slab, vram);
-    expert_cache_set_upper_tier(ram, (UpperTier){vram->slots, begin_layer, finish_transfers, vram});
+    expert_cache_set_upper_tier(
+        ram,
+        (UpperTier){.slots = vram->slots, .begin = begin_layer, .let_go = finish_transfers, .user = vram});
     *out = vram;
     return STATUS_OK;
 }
@@ -199,7 +203,8 @@ uint32_t vram_cache_take_hits(VramCache *vram, Arrival *arrivals, uint32_t most)
     return count;
 }
 
-/* A prompt passes through most experts, so it only fills slots that are free. */
+/* Returns a VRAM slot for the expert, or NULL if it is not worth one. A prompt passes through most
+ * experts, so prefill only fills slots that are free. */
 static uint8_t *admit(VramCache *vram, ExpertKey key, bool decoding) {
     vram->decoding = decoding;
     uint8_t *slot = slots_admit(vram->slots, key, ADMIT_TO_FREE);
@@ -210,12 +215,14 @@ static uint8_t *admit(VramCache *vram, ExpertKey key, bool decoding) {
         policy_worth(policy, key) > gain * policy_worth(policy, coldest))
         slot = slots_admit(vram->slots, key, ADMIT_DEMAND);
     vram->decoding = false;
-    vram->counters.promotions += slot != NULL;
+    if (slot)
+        vram->counters.promotions++;
     return slot;
 }
 
 static void promote(VramCache *vram, ExpertKey key, bool decoding) {
-    uint8_t *slot = admit(vram, key, decoding), *extents[MAX_EXPERT_EXTENTS];
+    uint8_t *slot = admit(vram, key, decoding);
+    uint8_t *extents[MAX_EXPERT_EXTENTS];
     if (!slot)
         return;
     expert_cache_hold(vram->ram, key, extents);
@@ -248,7 +255,8 @@ uint32_t vram_cache_upload(VramCache *vram, Arrival *arrivals, uint32_t count, b
     Gpu *gpu = vram->gpu;
     uint32_t most = vram->options.upload_experts;
     size_t slot_bytes = vram->layout->largest_slot;
-    uint8_t *half = vram->options.upload_memory + (size_t)(vram->upload_half ^= 1) * most * slot_bytes;
+    vram->upload_half ^= 1;
+    uint8_t *half = vram->options.upload_memory + (size_t)vram->upload_half * most * slot_bytes;
     count = min_u64(count, most);
     /* One upload stays queued behind the one in progress; more would only hold RAM slots. */
     link_retire(&vram->link, most + MAX_BACKGROUND);
@@ -270,7 +278,8 @@ uint32_t vram_cache_upload(VramCache *vram, Arrival *arrivals, uint32_t count, b
 
 WorkShare vram_cache_start_share(VramCache *vram) {
     link_retire(&vram->link, MAX_TRANSFERS);
-    return (WorkShare){vram->cpu_seconds_per_work, vram->link.seconds_per_byte,
+    return (WorkShare){.cpu_seconds_per_work = vram->cpu_seconds_per_work,
+                       .link_seconds_per_byte = vram->link.seconds_per_byte,
                        .link_bytes = vram->link.bytes};
 }
 
@@ -287,16 +296,19 @@ void vram_cache_set_pinned(VramCache *vram, Region pinned) {
 }
 
 Status vram_cache_fill(VramCache *vram, const bool *on_gpu, const Observer *observer) {
-    for (uint32_t held = UINT32_MAX, count; held != slots_held(vram->slots);) {
+    /* Promotions may free RAM slots for more experts, so this repeats until VRAM gains none. */
+    uint32_t held;
+    do {
         held = slots_held(vram->slots);
         TRY(expert_cache_fill(vram->ram, true, observer));
+        uint32_t count;
         const ExpertKey *order = expert_cache_fill_order(vram->ram, &count);
         for (const ExpertKey *key = order; key < order + count; key++)
             if (on_gpu[*key / vram->layout->shape.experts] && expert_cache_holds(vram->ram, *key) &&
                 !vram_cache_holds(vram, *key))
                 promote(vram, *key, false);
         finish_transfers(vram);
-    }
+    } while (held != slots_held(vram->slots));
     return vram->gpu->device.ops->wait(&vram->gpu->device);
 }
 

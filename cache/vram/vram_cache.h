@@ -32,16 +32,16 @@ static inline size_t vram_cache_upload_bytes(const ExpertLayout *layout, uint32_
     return 2 * (size_t)upload_experts * layout->largest_slot;
 }
 
-/* Of its books, in RAM. */
+/* Returns the bytes of RAM that the cache's metadata takes. */
 size_t vram_cache_bytes(const ExpertLayout *layout, ArenaShape arena);
-/* An arena in VRAM, whose slots may be moved while kernels are queued. */
+/* Creates an arena in VRAM, whose slots may be moved while kernels are queued. */
 Status vram_arena_create(Gpu *gpu, ArenaShape shape, uint8_t *memory, Arena **arena);
-/* All three must outlive it. */
+/* The layout, the arena and the RAM cache must outlive the new cache. */
 Status vram_cache_create(const ExpertLayout *layout, Arena *arena, ExpertCache *ram, VramOptions options,
                          VramCache **out);
 void vram_cache_destroy(VramCache *vram);
 
-/* Of each expert of the current layer. */
+/* Returns the size of one expert of the current layer. */
 uint64_t vram_cache_expert_bytes(const VramCache *vram);
 /* Whether every expert of the current layer is a hit. */
 bool vram_cache_has_all(const VramCache *vram);
@@ -56,12 +56,14 @@ uint32_t vram_cache_upload(VramCache *vram, Arrival *arrivals, uint32_t count, b
 /* Starts moving a whole arrival to VRAM, if it is pinned and worth a slot, and the bus has time. */
 void vram_cache_promote(VramCache *vram, const Arrival *arrival, bool decoding);
 
-/* A round of decisions, from the rates so far; and what the CPU's part of it took. */
+/* Starts dividing a set of arrivals between the CPU and the bus, from their speeds so far. */
 WorkShare vram_cache_start_share(VramCache *vram);
+/* Updates the CPU's speed from the time that its part took. */
 void vram_cache_end_share(VramCache *vram, const WorkShare *share, double cpu_seconds);
 
-/* Waits for every copy, so that the pinned RAM may change; and says what it has become. */
+/* Waits for every copy, so that RAM may be pinned or unpinned. */
 void vram_cache_finish_copies(VramCache *vram);
+/* Tells the cache which RAM is pinned now. */
 void vram_cache_set_pinned(VramCache *vram, Region pinned);
 
 /* Fills both tiers' free slots, the most used experts in VRAM. `on_gpu` has an entry for each MoE layer. */

@@ -46,8 +46,10 @@ void link_copy_out(VramLink *link, ExpertKey key, uint8_t *const *extents, uint8
 void link_add(VramLink *link, ExpertKey key, TransferKind kind) {
     if (link->count == MAX_TRANSFERS)
         link_retire(link, MAX_TRANSFERS - 1);
-    link->transfers[(link->first + link->count++) % MAX_TRANSFERS] =
-        (VramTransfer){key, kind, link->gpu->ops->mark(link->gpu, GPU_COPY)};
+    GpuMark done = link->gpu->ops->mark(link->gpu, GPU_COPY);
+    link->transfers[(link->first + link->count) % MAX_TRANSFERS] =
+        (VramTransfer){.key = key, .kind = kind, .done = done};
+    link->count++;
     link->bytes += layout_expert_bytes(link->layout, key);
 }
 

@@ -1,4 +1,5 @@
-/* The experts that are crossing the bus, oldest first, and how fast it has been. */
+/* Tracks the experts that are being copied between RAM and VRAM, oldest first, and measures the bus's
+ * speed. */
 #ifndef CACHE_VRAM_VRAM_LINK_H
 #define CACHE_VRAM_VRAM_LINK_H
 
@@ -28,7 +29,7 @@ typedef struct {
 
     VramTransfer transfers[MAX_TRANSFERS];
     uint32_t first, count;
-    uint64_t bytes; /* of those */
+    uint64_t bytes; /* of the transfers in flight */
 
     double seconds_per_byte; /* 0 until it has been measured */
     GpuMark timed_from, timed_to;
@@ -42,7 +43,8 @@ void link_find_extents(const VramLink *link, ExpertKey key, uint8_t *slot,
 /* These queue copies, whose memory is in use until a later link_add of the expert has landed. */
 void link_copy_in(VramLink *link, ExpertKey key, uint8_t *slot, const uint8_t *const *extents);
 void link_copy_out(VramLink *link, ExpertKey key, uint8_t *const *extents, uint8_t *slot);
-/* Waits for the oldest transfer if there is no room for another. */
+/* Records a transfer that ends with the copies queued so far. If there is no room, it first waits for the
+ * oldest. */
 void link_add(VramLink *link, ExpertKey key, TransferKind kind);
 
 /* NULL unless the expert is on its way. */

@@ -2,6 +2,7 @@
 
 /* Most of one token's time goes on reading the weights, which further tokens share. */
 #define FURTHER_TOKEN_WORK 0.25
+/* The weight of the newest measurement in the running mean of the CPU's rate. */
 #define NEW_RATE_WEIGHT 0.1
 /* An idle CPU seems a little faster each round, so that one slow measurement cannot exclude it for good. */
 #define IDLE_FADE 0.995

@@ -13,11 +13,13 @@ typedef struct {
     uint64_t link_bytes; /* that the bus has yet to carry */
 } WorkShare;
 
-/* The CPU's work for an expert and the tokens that chose it. */
+/* Returns the CPU's work for an expert that `tokens` tokens chose, in units of one byte of weights for one
+ * token. */
 double share_work(uint64_t bytes, uint32_t tokens);
-/* Gives the expert to whichever would be done with it sooner. True for the bus. */
+/* Gives the expert to the CPU or the bus, whichever would be done with it sooner. Returns true for the
+ * bus. */
 bool share_assign(WorkShare *share, uint64_t bytes, uint32_t tokens);
-/* The CPU's rate after a round in which its work took this long. */
+/* Returns the CPU's seconds for a unit of work, updated by a round in which its work took `seconds`. */
 double share_cpu_rate(const WorkShare *share, double seconds);
 
 #endif
