@@ -8,34 +8,36 @@
 #define ROUNDED_INPUT_TOLERANCE 5e-2
 
 enum {
-    FEW_TOKENS = 3,      /* take the second GEMV kernel */
-    MANY_TOKENS = 19,    /* take the GEMM kernel, and leave its tiles ragged */
-    SPLIT_CONTEXT = 601, /* is long enough for the GPU to split one token's attention */
+    FEW_TOKENS = 3,      /* This many go to the GEMV kernel for several tokens. */
+    MANY_TOKENS = 19,    /* This many go to the GEMM kernel, and leave its tiles ragged. */
+    SPLIT_CONTEXT = 601, /* This is long enough for the GPU to split one token's attention. */
     TIMED_ROUNDS = 3,
-    MAX_SCENES = 5,
+    MAX_TESTS = 5,
 };
 
 typedef struct {
     const char *name;
-    Scene *scenes[MAX_SCENES]; /* the first is the one that is timed */
-    uint32_t tokens[2];        /* each scene is played with both counts */
+    KernelTest *tests[MAX_TESTS]; /* the first is the one that is timed */
+    uint32_t tokens[2];           /* each test is run with both counts */
 } KindTraits;
 
 static const KindTraits KINDS[CHECK_KINDS] = {
-    [CHECK_ROWS] = {"the row operations",
-                    {norm_scene, values_scene, gate_scene, rope_scene, sum_scene},
-                    {FEW_TOKENS}},
-    [CHECK_GEMV] = {"GEMV", {product_scene}, {1, FEW_TOKENS}},
-    [CHECK_GEMM] = {"GEMM", {product_scene}, {MANY_TOKENS}},
-    [CHECK_ROUTING] = {"routing", {routing_scene}, {MANY_TOKENS}},
-    [CHECK_ATTENTION] = {"attention", {attention_scene}, {1, MANY_TOKENS}},
-    [CHECK_CONVOLUTION] = {"convolution", {convolution_scene}, {1, MANY_TOKENS}},
-    [CHECK_DELTA_RULE] = {"the delta rule", {delta_scene}, {1, MANY_TOKENS}},
-    [CHECK_GATED_NORM] = {"the gated norm", {gated_norm_scene}, {FEW_TOKENS}},
-    [CHECK_POOLING] = {"key pooling", {pool_scene}, {1, MANY_TOKENS}},
-    [CHECK_CHOICE] = {"the choice of keys", {choice_scene}, {FEW_TOKENS}},
-    [CHECK_SPARSE_ATTENTION] = {"sparse attention", {sparse_scene}, {1, FEW_TOKENS}},
-    [CHECK_STREAMS] = {"hyper-connections", {streams_scene}, {FEW_TOKENS}},
+    [CHECK_ROWS] = {.name = "the row operations",
+                    .tests = {norm_test, values_test, gate_test, rope_test, sum_test},
+                    .tokens = {FEW_TOKENS}},
+    [CHECK_GEMV] = {.name = "GEMV", .tests = {product_test}, .tokens = {1, FEW_TOKENS}},
+    [CHECK_GEMM] = {.name = "GEMM", .tests = {product_test}, .tokens = {MANY_TOKENS}},
+    [CHECK_ROUTING] = {.name = "routing", .tests = {routing_test}, .tokens = {MANY_TOKENS}},
+    [CHECK_ATTENTION] = {.name = "attention", .tests = {attention_test}, .tokens = {1, MANY_TOKENS}},
+    [CHECK_CONVOLUTION] = {.name = "convolution", .tests = {convolution_test}, .tokens = {1, MANY_TOKENS}},
+    [CHECK_DELTA_RULE] = {.name = "the delta rule", .tests = {delta_test}, .tokens = {1, MANY_TOKENS}},
+    [CHECK_GATED_NORM] = {.name = "the gated norm", .tests = {gated_norm_test}, .tokens = {FEW_TOKENS}},
+    [CHECK_POOLING] = {.name = "key pooling", .tests = {pool_test}, .tokens = {1, MANY_TOKENS}},
+    [CHECK_CHOICE] = {.name = "the choice of keys", .tests = {choice_test}, .tokens = {FEW_TOKENS}},
+    [CHECK_SPARSE_ATTENTION] = {.name = "sparse attention",
+                                .tests = {sparse_test},
+                                .tokens = {1, FEW_TOKENS}},
+    [CHECK_STREAMS] = {.name = "hyper-connections", .tests = {streams_test}, .tokens = {FEW_TOKENS}},
 };
 
 const char *check_kind_name(CheckKind kind) {
@@ -89,7 +91,7 @@ static KernelCheck with_tokens(const KernelCheck *shape, uint32_t tokens) {
     return check;
 }
 
-/* NULL unless the check is of attention. */
+/* Returns the shape of the check's KV cache, or NULL unless the check is of attention. */
 static const KvCache *cache_of(const KernelCheck *check) {
     if (check->kind == CHECK_ATTENTION)
         return &check->attention.shape;
@@ -119,11 +121,12 @@ Status check_run(TwinDevices devices, const KernelCheck *check, Difference *diff
     const KindTraits *traits = &KINDS[check->kind];
     Comparison comparison = {.tolerance = tolerance_of(check), .draws = 1};
     if (cache_of(check))
-        comparison.draws = twin_cache_draws(cache_of(check)->type);
+        comparison.draws = harness_cache_draws(cache_of(check)->type);
     for (size_t i = 0; i < COUNT_OF(traits->tokens) && traits->tokens[i] > 0; i++) {
         KernelCheck filled = with_tokens(check, traits->tokens[i]);
-        for (size_t scene = 0; scene < MAX_SCENES && traits->scenes[scene]; scene++) {
-            TRY(twins_compare(devices, traits->scenes[scene], setting_of(&filled), comparison, difference));
+        for (size_t kernel_test = 0; kernel_test < MAX_TESTS && traits->tests[kernel_test]; kernel_test++) {
+            TRY(harness_compare(devices, traits->tests[kernel_test], setting_of(&filled), comparison,
+                                difference));
             if (difference->text[0] != '\0')
                 return STATUS_OK;
         }
@@ -136,7 +139,7 @@ Status check_time(Gpu *gpu, const KernelCheck *check, uint32_t tokens, double *s
     *seconds = INFINITY;
     for (int round = 0; round < TIMED_ROUNDS; round++) {
         double taken;
-        TRY(twin_play_on_gpu(gpu, KINDS[check->kind].scenes[0], setting_of(&filled), &taken));
+        TRY(harness_run_on_gpu(gpu, KINDS[check->kind].tests[0], setting_of(&filled), &taken));
         *seconds = fmin(*seconds, taken);
     }
     return STATUS_OK;

@@ -3,7 +3,7 @@
 #ifndef KERNELS_SELF_TEST_CHECKS_H
 #define KERNELS_SELF_TEST_CHECKS_H
 
-#include "kernels/self_test/scenes.h"
+#include "kernels/self_test/kernel_tests.h"
 
 typedef enum {
     CHECK_ROWS,
@@ -41,21 +41,22 @@ typedef struct {
 /* Such as "GEMV" or "the delta rule". */
 const char *check_kind_name(CheckKind kind);
 
-/* The shape in words. Two checks of one kind are the same if these are. */
+/* A check's shape in words. Two checks of one kind are the same if their texts are. */
 typedef struct {
     char text[160];
 } ShapeText;
 ShapeText check_shape_text(const KernelCheck *check);
 
-/* As twins_compare. The CPU may be at any level. */
+/* Runs the check's tests until one finds a difference, which is not a failure (see harness_compare). The CPU
+ * may be at any level. */
 Status check_run(TwinDevices devices, const KernelCheck *check, Difference *difference);
-/* The GPU's time for one call with this many tokens, from an idle queue. */
+/* Measures the GPU's time for one call with this many tokens, from an idle queue. */
 Status check_time(Gpu *gpu, const KernelCheck *check, uint32_t tokens, double *seconds);
 
-/* Checks that between them reach every kernel, weight type and KV type, with no model. False after the last.
- */
+/* Gives check number `index` of a list that reaches every kernel, weight type and KV type, with no model.
+ * Returns false after the last. */
 bool check_of_every_kernel(size_t index, KernelCheck *check);
-/* Checks at the shapes of published models, for timing the kernels that are not products. */
+/* The same for a list at the shapes of published models, for timing the kernels that are not products. */
 bool check_of_published_shape(size_t index, KernelCheck *check);
 
 #endif

@@ -46,10 +46,13 @@ void sample_floats(uint64_t *seed, float *values, size_t count) {
 
 static void sample_number(uint64_t *seed, ScaleType type, float largest, uint8_t *to) {
     float value = sample_float(seed) * largest;
-    uint32_t bits = type == SCALE_F16    ? half_from_float(value)
-                    : type == SCALE_BF16 ? load_u32(&value) >> 16
-                    : type == SCALE_E8M0 ? load_u32(&value) >> 23
-                                         : load_u32(&value);
+    uint32_t bits = load_u32(&value);
+    if (type == SCALE_F16)
+        bits = half_from_float(value);
+    else if (type == SCALE_BF16)
+        bits >>= 16;
+    else if (type == SCALE_E8M0)
+        bits >>= 23;
     memcpy(to, &bits, scale_bytes(type));
 }
 
@@ -61,6 +64,7 @@ static void sample_block_scales(uint64_t *seed, WeightType type, uint8_t *block)
         sample_number(seed, type == TYPE_F32 ? SCALE_F32 : SCALE_BF16, largest, block);
     if (type == TYPE_MXFP4)
         sample_number(seed, SCALE_E8M0, largest, block);
+    /* This code is FP8's NaN. */
     if (type == TYPE_FP8 && (*block & 127) == 127)
         *block ^= 1;
     if (type == TYPE_IQ1_M) {
@@ -111,7 +115,8 @@ Matrix sample_shape(WeightType type, size_t rows, size_t columns) {
 }
 
 double relative_error(const float *actual, const float *expected, size_t count) {
-    double difference = 0, magnitude = 0;
+    double difference = 0;
+    double magnitude = 0;
     for (size_t i = 0; i < count; i++) {
         if (!isfinite(actual[i]) || !isfinite(expected[i]))
             return INFINITY;

@@ -4,7 +4,7 @@
 
 #include "kernels/device.h"
 
-/* Uniform between -1 and 1. `seed` is the generator's state. */
+/* Draws values that are uniform between -1 and 1. `seed` is the generator's state. */
 void sample_floats(uint64_t *seed, float *values, size_t count);
 /* Overwrites a matrix with arbitrary codes and finite scales of either sign. */
 void sample_weights(uint64_t *seed, const Matrix *matrix);
@@ -13,7 +13,8 @@ void sample_scales(uint64_t *seed, const Matrix *matrix);
 /* A matrix without memory, scaled as published models of its type are. */
 Matrix sample_shape(WeightType type, size_t rows, size_t columns);
 
-/* The largest difference, over the largest expected magnitude. Infinite unless all values are finite. */
+/* Returns the largest difference, divided by the largest expected magnitude. It is infinite unless all
+ * values are finite. */
 double relative_error(const float *actual, const float *expected, size_t count);
 /* What summing in another order may cost in float32, as a relative_error. */
 #define ROUNDING_TOLERANCE 2e-5
@@ -25,7 +26,10 @@ typedef struct {
 } Rates;
 
 static inline Buffer host_buffer(float *values, size_t rows, size_t columns) {
-    return (Buffer){(DeviceMemory *)values, (uint32_t)rows, (uint32_t)columns, (uint32_t)columns};
+    return (Buffer){.memory = (DeviceMemory *)values,
+                    .rows = (uint32_t)rows,
+                    .columns = (uint32_t)columns,
+                    .stride = (uint32_t)columns};
 }
 
 #endif

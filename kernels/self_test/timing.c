@@ -13,7 +13,7 @@ typedef struct {
     size_t step, count;
 } Ring;
 
-/* What a timing scene is given. */
+/* What a timing test is given. */
 typedef struct {
     const GpuTimer *timer;
     const void *test;
@@ -21,10 +21,10 @@ typedef struct {
     double *seconds; /* receives the time of one call */
 } Timing;
 
-static Ring take_ring(Twin *twin, const GpuTimer *timer, size_t call_bytes) {
+static Ring take_ring(Harness *harness, const GpuTimer *timer, size_t call_bytes) {
     Ring ring = {.step = round_up(call_bytes, COPY_ALIGNMENT)};
     ring.count = timer->ring_bytes / ring.step;
-    ring.start = (uint8_t *)twin_unset_memory(twin, ring.count * ring.step);
+    ring.start = (uint8_t *)harness_unset_memory(harness, ring.count * ring.step);
     return ring;
 }
 
@@ -38,7 +38,7 @@ static void copy_in_vram(Gpu *gpu, uint8_t *to, const uint8_t *from, size_t byte
     gpu->ops->copy_within(gpu, GPU_COMPUTE, (DeviceMemory *)to, (const DeviceMemory *)from, bytes);
 }
 
-/* Returns the GPU's time for each of the ring's first `calls` calls. A failure is left for the scene's end.
+/* Returns the GPU's time for each of the ring's first `calls` calls. A failure is left for the test's end.
  */
 static double time_round(Gpu *gpu, Ring ring, size_t calls, TimedCall *call, void *context) {
     GpuMark start = gpu->ops->mark(gpu, GPU_COMPUTE);
@@ -49,8 +49,8 @@ static double time_round(Gpu *gpu, Ring ring, size_t calls, TimedCall *call, voi
     return gpu->ops->seconds_between(gpu, start, end) / (double)calls;
 }
 
-/* The ring's first place holds the data. One call shows how many fit in the time; the fastest round counts.
- */
+/* Returns the time of one call, whose data must be in the ring's first place. A trial call shows how many
+ * fit in the timer's seconds, and the fastest of several such rounds counts. */
 static double time_calls(const GpuTimer *timer, Ring ring, TimedCall *call, void *context) {
     (void)timer->gpu->device.ops->wait(&timer->gpu->device);
     double started = clock_seconds();
@@ -66,25 +66,25 @@ static double time_calls(const GpuTimer *timer, Ring ring, TimedCall *call, void
     return fastest;
 }
 
-/* The scenes here keep their own time. */
-static Status play(Scene *scene, const Timing *timing) {
-    return twin_play_on_gpu(timing->timer->gpu, scene, timing, &(double){0});
+/* The tests in this file measure their own time, so the harness's is dropped. */
+static Status run_test_function(KernelTest *kernel_test, const Timing *timing) {
+    return harness_run_on_gpu(timing->timer->gpu, kernel_test, timing, &(double){0});
 }
 
 static void copy_half(Device *device, void *bytes, uint8_t *data) {
     copy_in_vram((Gpu *)device, data + *(size_t *)bytes, data, *(size_t *)bytes);
 }
 
-static void memory_scene(Twin *twin, const void *setting) {
+static void memory_test(Harness *harness, const void *setting) {
     const Timing *timing = setting;
     size_t half = timing->timer->ring_bytes / 2;
-    Ring whole = {.start = (uint8_t *)twin_unset_memory(twin, 2 * half), .count = 1};
+    Ring whole = {.start = (uint8_t *)harness_unset_memory(harness, 2 * half), .count = 1};
     *timing->seconds = time_calls(timing->timer, whole, copy_half, &half);
 }
 
 Status gpu_time_memory(const GpuTimer *timer, double *bytes_per_second) {
     double seconds = 0;
-    TRY(play(memory_scene, &(Timing){.timer = timer, .seconds = &seconds}));
+    TRY(run_test_function(memory_test, &(Timing){.timer = timer, .seconds = &seconds}));
     *bytes_per_second = (double)timer->ring_bytes / seconds;
     return STATUS_OK;
 }
@@ -119,7 +119,8 @@ static size_t product_call_bytes(const ProductCase *test, uint32_t count) {
 static void multiply(Device *device, void *context, uint8_t *data) {
     const ProductCall *call = context;
     const ProductCase *test = call->test;
-    Matrix weights[MAX_TIMED_PRODUCTS], gates[MAX_TIMED_PRODUCTS];
+    Matrix weights[MAX_TIMED_PRODUCTS];
+    Matrix gates[MAX_TIMED_PRODUCTS];
     Product products[MAX_TIMED_PRODUCTS];
     size_t offset = 0;
     for (size_t i = 0; i < call->count; i++) {
@@ -133,36 +134,36 @@ static void multiply(Device *device, void *context, uint8_t *data) {
     device->ops->multiply(device, &call->input, products, call->count);
 }
 
-static void fill_matrix(Twin *twin, Matrix shape, uint8_t *data, size_t *offset) {
+static void fill_matrix(Harness *harness, Matrix shape, uint8_t *data, size_t *offset) {
     if (shape.rows == 0)
         return;
-    const Matrix *sample = twin_matrix(twin, shape);
+    const Matrix *sample = harness_matrix(harness, shape);
     Matrix placed = place_matrix(shape, data, offset);
     for (uint32_t i = 0; i < type_traits(shape.type)->plane_count; i++)
-        copy_in_vram(twin_gpu(twin), (uint8_t *)placed.planes[i].data, sample->planes[i].data,
+        copy_in_vram(harness_gpu(harness), (uint8_t *)placed.planes[i].data, sample->planes[i].data,
                      plane_bytes(&shape, i));
 }
 
-static void products_scene(Twin *twin, const void *setting) {
+static void products_test(Harness *harness, const void *setting) {
     const Timing *timing = setting;
     const ProductCase *test = timing->test;
-    Ring ring = take_ring(twin, timing->timer, product_call_bytes(test, timing->products));
+    Ring ring = take_ring(harness, timing->timer, product_call_bytes(test, timing->products));
     size_t bytes = 0;
-    fill_matrix(twin, test->weights, ring.start, &bytes);
-    fill_matrix(twin, test->gate, ring.start, &bytes);
+    fill_matrix(harness, test->weights, ring.start, &bytes);
+    fill_matrix(harness, test->gate, ring.start, &bytes);
     for (size_t i = 1; i < timing->products; i++)
-        copy_in_vram(twin_gpu(twin), ring.start + i * bytes, ring.start, bytes);
+        copy_in_vram(harness_gpu(harness), ring.start + i * bytes, ring.start, bytes);
     ProductCall call = {.test = test, .count = timing->products};
-    call.input = twin_operand(twin, twin_buffer(twin, test->tokens, test->weights.columns));
-    call.out = twin_buffer_of(twin, NULL, (size_t)timing->products * test->tokens, test->weights.rows);
+    call.input = harness_operand(harness, harness_buffer(harness, test->tokens, test->weights.columns));
+    call.out = harness_buffer_of(harness, NULL, (size_t)timing->products * test->tokens, test->weights.rows);
     *timing->seconds = time_calls(timing->timer, ring, multiply, &call);
 }
 
 Status gpu_time_products(const GpuTimer *timer, const ProductCase *product, uint32_t count, Rates *rates) {
     double seconds = 0;
     TRY(check_ring(timer, product_call_bytes(product, count)));
-    TRY(play(products_scene,
-             &(Timing){.timer = timer, .test = product, .products = count, .seconds = &seconds}));
+    TRY(run_test_function(
+        products_test, &(Timing){.timer = timer, .test = product, .products = count, .seconds = &seconds}));
     size_t bytes =
         matrix_bytes(&product->weights) + (product->gate.rows > 0 ? matrix_bytes(&product->gate) : 0);
     double weights = (double)(product->weights.rows + product->gate.rows) * product->weights.columns;
@@ -201,19 +202,19 @@ static size_t cache_bytes(const Gpu *gpu, const AttentionCase *test) {
     return page_count(test) * gpu->device.ops->kv_page_bytes(&test->shape);
 }
 
-static void attention_timing_scene(Twin *twin, const void *setting) {
+static void attention_timing_test(Harness *harness, const void *setting) {
     const Timing *timing = setting;
     const AttentionCase *test = timing->test;
-    Device *device = twin_device(twin);
+    Device *device = harness_device(harness);
     KvCache shape = test->shape;
     uint32_t context = test->position + test->tokens;
-    Ring ring = take_ring(twin, timing->timer, cache_bytes(twin_gpu(twin), test));
+    Ring ring = take_ring(harness, timing->timer, cache_bytes(harness_gpu(harness), test));
     AttentionCall call = {.test = test};
-    call.pages = twin_host_memory(twin, page_count(test) * sizeof *call.pages);
-    call.queries = twin_buffer(twin, test->tokens, test->group * shape.heads * shape.key_size);
-    call.out = twin_buffer_of(twin, NULL, test->tokens, test->group * shape.heads * shape.value_size);
-    Buffer keys = twin_buffer(twin, context, shape.heads * shape.key_size);
-    Buffer values = twin_buffer(twin, context, shape.heads * shape.value_size);
+    call.pages = harness_host_memory(harness, page_count(test) * sizeof *call.pages);
+    call.queries = harness_buffer(harness, test->tokens, test->group * shape.heads * shape.key_size);
+    call.out = harness_buffer_of(harness, NULL, test->tokens, test->group * shape.heads * shape.value_size);
+    Buffer keys = harness_buffer(harness, context, shape.heads * shape.key_size);
+    Buffer values = harness_buffer(harness, context, shape.heads * shape.value_size);
     KvCache cache = place_cache(device, &call, ring.start);
     device->ops->kv_store(device, &cache, 0, keys, values);
     *timing->seconds = time_calls(timing->timer, ring, attend, &call);
@@ -229,7 +230,8 @@ AttentionCase gpu_timed_attention(uint32_t context, uint32_t tokens) {
 Status gpu_time_attention(const GpuTimer *timer, const AttentionCase *attention, Rates *rates) {
     double seconds = 0;
     TRY(check_ring(timer, cache_bytes(timer->gpu, attention)));
-    TRY(play(attention_timing_scene, &(Timing){.timer = timer, .test = attention, .seconds = &seconds}));
+    TRY(run_test_function(attention_timing_test,
+                          &(Timing){.timer = timer, .test = attention, .seconds = &seconds}));
     const KvCache *shape = &attention->shape;
     double context = attention->position + attention->tokens;
     double keys_seen = context - (attention->tokens - 1) / 2.0;

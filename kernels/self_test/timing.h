@@ -2,7 +2,7 @@
 #ifndef KERNELS_SELF_TEST_TIMING_H
 #define KERNELS_SELF_TEST_TIMING_H
 
-#include "kernels/self_test/scenes.h"
+#include "kernels/self_test/kernel_tests.h"
 
 typedef struct {
     Gpu *gpu;
@@ -14,14 +14,15 @@ typedef struct {
 
 enum { MAX_TIMED_PRODUCTS = 8 };
 
-/* One call of `count` such products, each with weights of its own. The bytes are the weights', and the time
- * includes encoding the input. */
+/* Times one call of `count` such products, each with weights of its own. The rate counts the weights'
+ * bytes, and the time includes encoding the input. */
 Status gpu_time_products(const GpuTimer *timer, const ProductCase *product, uint32_t count, Rates *rates);
-/* The bytes are the cache's. */
+/* Times one call of attention. The rate counts the KV cache's bytes. */
 Status gpu_time_attention(const GpuTimer *timer, const AttentionCase *attention, Rates *rates);
-/* The last `tokens` of a context, with Qwen3-30B-A3B's heads and an f16 cache. */
+/* Returns the case of the last `tokens` of a context, with Qwen3-30B-A3B's heads and an f16 cache. */
 AttentionCase gpu_timed_attention(uint32_t context, uint32_t tokens);
-/* The bytes that a copy of half the ring reads and writes. */
+/* Measures VRAM's bandwidth by copying one half of the ring to the other. Bytes read and bytes written
+ * both count. */
 Status gpu_time_memory(const GpuTimer *timer, double *bytes_per_second);
 
 /* Copies are of about one expert's matrix each. */

@@ -82,6 +82,7 @@ static Status make_need_list(const offload_model *model, NeedList *list) {
     return STATUS_OK;
 }
 
+/* Returns a hash of the model and of all its checks, under which the result is recorded. */
 static uint64_t subject_of(const offload_model *model, const NeedList *list) {
     uint64_t subject = model->fingerprint;
     for (size_t i = 0; i < list->count; i++)
@@ -89,6 +90,7 @@ static uint64_t subject_of(const offload_model *model, const NeedList *list) {
     return subject;
 }
 
+/* Cuts the matrix's rows until it fits in its share of the free VRAM. */
 static void fit_matrix(const offload_model *model, Matrix *matrix) {
     if (matrix->rows == 0)
         return;
@@ -136,7 +138,8 @@ static Status test_kernels(offload_model *model, const NeedList *list, const Obs
             /* A broken kernel fails at every shape, and one line says enough. */
             if (wrong && !kind_reported[need->check.kind])
                 TRY(report_mismatch(model, kernel, check_shape_text(&need->check).text, &difference));
-            kind_reported[need->check.kind] |= wrong;
+            if (wrong)
+                kind_reported[need->check.kind] = true;
         }
         if (wrong)
             placements[need->layer + 1].failed_kernel = kernel;
@@ -150,9 +153,9 @@ static Status test_copies(offload_model *model) {
     Difference difference;
     TRY(check_expert_copy(model->gpu, &model->layout, model->queue, &difference));
     model->copies_failed = difference.text[0] != '\0';
-    return model->copies_failed
-               ? report_mismatch(model, EXPERT_COPY_NAME, "from the disk to VRAM and back", &difference)
-               : STATUS_OK;
+    if (!model->copies_failed)
+        return STATUS_OK;
+    return report_mismatch(model, EXPERT_COPY_NAME, "from the disk to VRAM and back", &difference);
 }
 
 Status model_heed_crash(offload_model *model, const TestRecord *record, const GpuCard *card) {
@@ -190,7 +193,8 @@ Status model_test_gpu(offload_model *model, const Observer *observer) {
     if (status == STATUS_CANCELLED || (status == STATUS_OK && !model->failed_kernel))
         return status;
     if (status != STATUS_OK) {
-        model->gpu_fallback = model->gpu_fallback ? model->gpu_fallback : "error";
+        if (!model->gpu_fallback)
+            model->gpu_fallback = "error";
         TRY(model_reject_gpu(model, status));
     }
     return model_plan_memories(model, model->gpu_plan.budget);

@@ -1,12 +1,12 @@
 /* Runs the suites, and keeps the two devices that each test gets. */
 #include "kernels/cpu/cpu.h"
-#include "tests/gpu/kernels/twins.h"
+#include "tests/gpu/kernels/agreement.h"
 
 enum { MAX_COLUMNS = 8192, MAX_TESTS = 128 };
 
 static Gpu *gpu;
 static Device *cpu;
-static uint64_t scenes_played;
+static uint64_t tests_run;
 
 Gpu *test_gpu(void) {
     if (!gpu)
@@ -23,7 +23,7 @@ static int close_devices(void **state) {
         cpu->ops->destroy(cpu);
     gpu = NULL;
     cpu = NULL;
-    scenes_played = 0;
+    tests_run = 0;
     return 0;
 }
 
@@ -42,13 +42,13 @@ int run_suites(Suite extra, int argc, char **argv) {
     return run_named_tests(tests, count, argc, argv);
 }
 
-void check_twins(Scene *scene, const void *setting, double tolerance, uint32_t draws, const char *file,
-                 int line) {
+void check_devices_agree(KernelTest *kernel_test, const void *setting, double tolerance, uint32_t draws,
+                         const char *file, int line) {
     if (!cpu)
         assert_ok(cpu_device_create(&(CpuOptions){CPU_REFERENCE, 1, MAX_COLUMNS}, &cpu));
     Difference difference;
-    Comparison comparison = {.tolerance = tolerance, .seed = ++scenes_played, .draws = draws};
-    assert_ok(twins_compare((TwinDevices){cpu, test_gpu()}, scene, setting, comparison, &difference));
+    Comparison comparison = {.tolerance = tolerance, .seed = ++tests_run, .draws = draws};
+    assert_ok(harness_compare((TwinDevices){cpu, test_gpu()}, kernel_test, setting, comparison, &difference));
     if (difference.text[0] != '\0') {
         print_error("%s\n", difference.text);
         _fail(file, line);

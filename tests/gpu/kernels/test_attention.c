@@ -2,11 +2,12 @@
 #include <math.h>
 #include <string.h>
 
-#include "tests/gpu/kernels/twins.h"
+#include "tests/gpu/kernels/agreement.h"
 
 static void check(AttentionCase test) {
     double tolerance = test.shape.type == KV_F32 ? ROUNDING_TOLERANCE : 2 * HALF_TOLERANCE;
-    check_twins(attention_scene, &test, tolerance, twin_cache_draws(test.shape.type), __FILE__, __LINE__);
+    check_devices_agree(attention_test, &test, tolerance, harness_cache_draws(test.shape.type), __FILE__,
+                        __LINE__);
 }
 
 static KvCache shape_of(KvType type, uint32_t heads, uint32_t key_size, uint32_t value_size) {
@@ -79,32 +80,32 @@ static void a_damaged_key_spoils_those_who_see_it(void **state) {
 }
 
 /* Exported bytes, as numbers to compare. */
-static void export_bytes(Twin *twin, const KvCache *cache, uint32_t first, uint32_t count) {
-    Device *device = twin_device(twin);
+static void export_bytes(Harness *harness, const KvCache *cache, uint32_t first, uint32_t count) {
+    Device *device = harness_device(harness);
     size_t size = count * kv_token_bytes(cache);
-    uint8_t *bytes = twin_host_memory(twin, size);
-    float *numbers = twin_floats(twin, size);
+    uint8_t *bytes = harness_host_memory(harness, size);
+    float *numbers = harness_floats(harness, size);
     device->ops->kv_export(device, cache, first, count, bytes);
     for (size_t i = 0; i < size; i++)
         numbers[i] = bytes[i];
-    twin_buffer_of(twin, numbers, count, kv_token_bytes(cache));
+    harness_buffer_of(harness, numbers, count, kv_token_bytes(cache));
 }
 
-static void import_scene(Twin *twin, const void *shape) {
-    Device *device = twin_device(twin);
+static void import_test(Harness *harness, const void *shape) {
+    Device *device = harness_device(harness);
     enum { TOKENS = 140, FIRST = 9 };
-    const KvCache *cache = twin_cache(twin, *(const KvCache *)shape, TOKENS);
+    const KvCache *cache = harness_cache(harness, *(const KvCache *)shape, TOKENS);
     size_t size = (TOKENS - FIRST) * kv_token_bytes(cache);
-    uint8_t *bytes = twin_host_memory(twin, size);
+    uint8_t *bytes = harness_host_memory(harness, size);
     for (size_t i = 0; i < size; i++)
-        bytes[i] = twin_random(twin, 256);
+        bytes[i] = harness_random(harness, 256);
     device->ops->kv_import(device, cache, FIRST, TOKENS - FIRST, bytes);
     memset(bytes, 0, size);
-    export_bytes(twin, cache, FIRST + 1, TOKENS - FIRST - 2);
+    export_bytes(harness, cache, FIRST + 1, TOKENS - FIRST - 2);
 }
 
-static void store_scene(Twin *twin, const void *shape) {
-    export_bytes(twin, twin_filled_cache(twin, *(const KvCache *)shape, 70, false), 0, 70);
+static void store_test(Harness *harness, const void *shape) {
+    export_bytes(harness, harness_filled_cache(harness, *(const KvCache *)shape, 70, false), 0, 70);
 }
 
 /* A rotated row's scale is a sum, whose last bit may differ. Attention checks those. */
@@ -112,9 +113,9 @@ static void saved_bytes_are_those_of_the_cpu(void **state) {
     (void)state;
     for (KvType type = 0; type < KV_TYPE_COUNT; type++) {
         KvCache shape = shape_of(type, 2, 64, 32);
-        assert_twins(import_scene, &shape, 0);
+        assert_devices_agree(import_test, &shape, 0);
         if (!kv_is_rotated(type))
-            assert_twins(store_scene, &shape, 0);
+            assert_devices_agree(store_test, &shape, 0);
     }
 }
 

@@ -8,8 +8,8 @@
 #include <unistd.h>
 
 #include "kernels/cuda/driver.h"
+#include "tests/gpu/kernels/agreement.h"
 #include "tests/gpu/kernels/pipeline.h"
-#include "tests/gpu/kernels/twins.h"
 #include "tests/gpu/simulator/inspect.h"
 
 /* The suites' own setting, such as the order, must come back for the next test. */
@@ -80,19 +80,19 @@ static void the_first_failure_is_kept(void **state) {
     gpu->ops->release(gpu, x.memory);
 }
 
-static void bfloat_scene(Twin *twin, const void *setting) {
-    Device *device = twin_device(twin);
+static void bfloat_test(Harness *harness, const void *setting) {
+    Device *device = harness_device(harness);
     (void)setting;
-    Operand input = twin_operand(twin, twin_buffer(twin, 12, 72));
-    Product product = {.weights = twin_matrix(twin, sample_shape(TYPE_BF16, 20, 72))};
-    product.out = twin_buffer_of(twin, NULL, 12, 20);
+    Operand input = harness_operand(harness, harness_buffer(harness, 12, 72));
+    Product product = {.weights = harness_matrix(harness, sample_shape(TYPE_BF16, 20, 72))};
+    product.out = harness_buffer_of(harness, NULL, 12, 20);
     device->ops->multiply(device, &input, &product, 1);
 }
 
 static void the_oldest_cards_multiply_bf16_as_halves(void **state) {
     (void)state;
     test_gpu_with("CUDA_SIM_CAPABILITY", "75");
-    assert_twins(bfloat_scene, NULL, HALF_TOLERANCE);
+    assert_devices_agree(bfloat_test, NULL, HALF_TOLERANCE);
 }
 
 /* No one order shows every mistake, which is why the suites run in both. */

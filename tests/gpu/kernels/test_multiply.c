@@ -1,7 +1,7 @@
 /* Matrix products. */
 #include <math.h>
 
-#include "tests/gpu/kernels/twins.h"
+#include "tests/gpu/kernels/agreement.h"
 
 typedef struct {
     Matrix shape;
@@ -9,32 +9,34 @@ typedef struct {
 } ProductTest;
 
 /* Values that no encoding of either device rounds, so that a wrong weight cannot hide in that rounding. */
-static Operand exact_input(Twin *twin, size_t rows, size_t columns) {
-    float *values = twin_host_memory(twin, rows * columns * sizeof *values);
+static Operand exact_input(Harness *harness, size_t rows, size_t columns) {
+    float *values = harness_host_memory(harness, rows * columns * sizeof *values);
     for (size_t row = 0; row < rows; row++)
         for (size_t i = 0; i < columns; i++)
-            values[row * columns + i] = ldexpf(i % 32 == row % 32 ? 127 : (float)twin_random(twin, 255) - 127,
-                                               -5 - (int)((row + i / 256) % 3));
-    return twin_operand(twin, twin_buffer_of(twin, values, rows, columns));
+            values[row * columns + i] =
+                ldexpf(i % 32 == row % 32 ? 127 : (float)harness_random(harness, 255) - 127,
+                       -5 - (int)((row + i / 256) % 3));
+    return harness_operand(harness, harness_buffer_of(harness, values, rows, columns));
 }
 
-static void multiply(Twin *twin, Operand input, const Matrix *weights) {
-    Device *device = twin_device(twin);
+static void multiply(Harness *harness, Operand input, const Matrix *weights) {
+    Device *device = harness_device(harness);
     Product product = {.weights = weights,
-                       .out = twin_buffer_of(twin, NULL, input.values.rows, weights->rows)};
+                       .out = harness_buffer_of(harness, NULL, input.values.rows, weights->rows)};
     device->ops->multiply(device, &input, &product, 1);
 }
 
-static void exact_scene(Twin *twin, const void *setting) {
+static void exact_test(Harness *harness, const void *setting) {
     const ProductTest *test = setting;
-    Operand input = exact_input(twin, test->tokens, test->shape.columns);
-    multiply(twin, input, twin_matrix(twin, test->shape));
+    Operand input = exact_input(harness, test->tokens, test->shape.columns);
+    multiply(harness, input, harness_matrix(harness, test->shape));
 }
 
 /* With many tokens the weights are rounded to halves, unless the tiles can hold them as they are. */
 static void check_exact(Matrix shape, uint32_t tokens) {
     bool rounds = tokens > GPU_MOST_GEMV_TOKENS && shape.type != TYPE_F32 && shape.type != TYPE_F16;
-    assert_twins(exact_scene, (&(ProductTest){shape, tokens}), rounds ? HALF_TOLERANCE : ROUNDING_TOLERANCE);
+    assert_devices_agree(exact_test, (&(ProductTest){shape, tokens}),
+                         rounds ? HALF_TOLERANCE : ROUNDING_TOLERANCE);
 }
 
 static void check_every_type(uint32_t rows, uint32_t least_columns, uint32_t tokens) {
@@ -80,42 +82,47 @@ static void every_scaling(void **state) {
 }
 
 /* Magnitudes vary from one run of 32 to the next. The whole is far outside a half's range, above or below. */
-static void rounding_scene(Twin *twin, const void *setting) {
+static void rounding_test(Harness *harness, const void *setting) {
     const ProductTest *test = setting;
     size_t columns = test->shape.columns;
     for (int exponent = -40; exponent <= 40; exponent += 80) {
-        float *values = twin_floats(twin, test->tokens * columns);
+        float *values = harness_floats(harness, test->tokens * columns);
         for (size_t i = 0; i < test->tokens * columns; i++)
             values[i] = i / 32 == 1 ? 0 : ldexpf(values[i], exponent + (int)(i / 32 % 3));
-        Operand input = twin_operand(twin, twin_buffer_of(twin, values, test->tokens, columns));
-        multiply(twin, input, twin_matrix(twin, test->shape));
+        Operand input = harness_operand(harness, harness_buffer_of(harness, values, test->tokens, columns));
+        multiply(harness, input, harness_matrix(harness, test->shape));
     }
 }
 
 static void inputs_of_any_magnitude(void **state) {
     (void)state;
     /* For this type both devices round to the same codes. */
-    assert_twins(rounding_scene, (&(ProductTest){sample_shape(TYPE_Q4_1, 20, 1056), 3}), ROUNDING_TOLERANCE);
-    assert_twins(rounding_scene, (&(ProductTest){sample_shape(TYPE_F32, 20, 1056), 12}), ROUNDING_TOLERANCE);
-    assert_twins(rounding_scene, (&(ProductTest){sample_shape(TYPE_F16, 20, 1056), 12}), HALF_TOLERANCE);
-    assert_twins(rounding_scene, (&(ProductTest){sample_shape(TYPE_BF16, 20, 1056), 12}), BYTE_TOLERANCE);
-    assert_twins(rounding_scene, (&(ProductTest){sample_shape(TYPE_Q2_K, 20, 512), 2}), BYTE_TOLERANCE);
+    assert_devices_agree(rounding_test, (&(ProductTest){sample_shape(TYPE_Q4_1, 20, 1056), 3}),
+                         ROUNDING_TOLERANCE);
+    assert_devices_agree(rounding_test, (&(ProductTest){sample_shape(TYPE_F32, 20, 1056), 12}),
+                         ROUNDING_TOLERANCE);
+    assert_devices_agree(rounding_test, (&(ProductTest){sample_shape(TYPE_F16, 20, 1056), 12}),
+                         HALF_TOLERANCE);
+    assert_devices_agree(rounding_test, (&(ProductTest){sample_shape(TYPE_BF16, 20, 1056), 12}),
+                         BYTE_TOLERANCE);
+    assert_devices_agree(rounding_test, (&(ProductTest){sample_shape(TYPE_Q2_K, 20, 512), 2}),
+                         BYTE_TOLERANCE);
 }
 
-static void damage_scene(Twin *twin, const void *setting) {
+static void damage_test(Harness *harness, const void *setting) {
     const ProductTest *test = setting;
-    Operand input = exact_input(twin, test->tokens, test->shape.columns);
-    twin_poke(twin, input.values, 0, 40, NAN);
-    twin_poke(twin, input.values, 2, 255, -INFINITY);
-    Matrix weights = *twin_matrix(twin, test->shape);
+    Operand input = exact_input(harness, test->tokens, test->shape.columns);
+    harness_poke(harness, input.values, 0, 40, NAN);
+    harness_poke(harness, input.values, 2, 255, -INFINITY);
+    Matrix weights = *harness_matrix(harness, test->shape);
     if (weights.type == TYPE_FP8) {
-        uint8_t *codes = twin_host_memory(twin, (size_t)weights.rows * weights.columns);
+        uint8_t *codes = harness_host_memory(harness, (size_t)weights.rows * weights.columns);
         for (size_t i = 0; i < (size_t)weights.rows * weights.columns; i++)
             codes[i] = i == 3 || i == 518 ? 0xff : i % 127;
         weights.planes[PLANE_CODES].data =
-            (uint8_t *)twin_memory(twin, codes, (size_t)weights.rows * weights.columns);
+            (uint8_t *)harness_memory(harness, codes, (size_t)weights.rows * weights.columns);
     }
-    multiply(twin, input, &weights);
+    multiply(harness, input, &weights);
 }
 
 static void damage_is_never_a_number(void **state) {
@@ -123,18 +130,18 @@ static void damage_is_never_a_number(void **state) {
     static const WeightType types[] = {TYPE_F32, TYPE_BF16, TYPE_FP8, TYPE_Q8_0, TYPE_Q4_K};
     for (size_t i = 0; i < COUNT_OF(types); i++)
         for (uint32_t tokens = 4; tokens <= 12; tokens += 8)
-            assert_twins(damage_scene, (&(ProductTest){sample_shape(types[i], 5, 256), tokens}),
-                         HALF_TOLERANCE);
+            assert_devices_agree(damage_test, (&(ProductTest){sample_shape(types[i], 5, 256), tokens}),
+                                 HALF_TOLERANCE);
 }
 
 /* The gate and the weights are the even and odd rows of one matrix, and the input starts at an odd value. */
-static void activation_scene(Twin *twin, const void *setting) {
-    Device *device = twin_device(twin);
+static void activation_test(Harness *harness, const void *setting) {
+    Device *device = harness_device(harness);
     const ProductTest *test = setting;
-    Buffer wide = twin_buffer(twin, test->tokens, test->shape.columns + 4);
+    Buffer wide = harness_buffer(harness, test->tokens, test->shape.columns + 4);
     device->ops->scale(device, wide, 16);
-    Operand input = twin_operand(twin, buffer_columns(wide, 1, test->shape.columns));
-    Matrix gate = *twin_matrix(twin, test->shape);
+    Operand input = harness_operand(harness, buffer_columns(wide, 1, test->shape.columns));
+    Matrix gate = *harness_matrix(harness, test->shape);
     gate.rows /= 2;
     gate.planes[PLANE_CODES].row_stride *= 2;
     Matrix weights = gate;
@@ -142,19 +149,23 @@ static void activation_scene(Twin *twin, const void *setting) {
     for (ActivationFunction function = ACTIVATION_SILU; function <= ACTIVATION_SIGMOID; function++) {
         Product product = {
             .weights = &weights, .gate = &gate, .activation = {function, function % 2 ? 1.5f : 0, 1}};
-        product.bias = twin_buffer(twin, 1, gate.rows);
-        product.gate_bias = twin_buffer(twin, 1, gate.rows);
-        product.out = twin_buffer_of(twin, NULL, test->tokens, gate.rows);
+        product.bias = harness_buffer(harness, 1, gate.rows);
+        product.gate_bias = harness_buffer(harness, 1, gate.rows);
+        product.out = harness_buffer_of(harness, NULL, test->tokens, gate.rows);
         device->ops->multiply(device, &input, &product, 1);
     }
 }
 
 static void gates_biases_and_activations(void **state) {
     (void)state;
-    assert_twins(activation_scene, (&(ProductTest){sample_shape(TYPE_F32, 14, 40), 2}), ROUNDING_TOLERANCE);
-    assert_twins(activation_scene, (&(ProductTest){sample_shape(TYPE_F32, 134, 40), 10}), ROUNDING_TOLERANCE);
-    assert_twins(activation_scene, (&(ProductTest){sample_shape(TYPE_MXFP4, 14, 96), 1}), ROUNDING_TOLERANCE);
-    assert_twins(activation_scene, (&(ProductTest){sample_shape(TYPE_F16, 134, 40), 10}), 2 * HALF_TOLERANCE);
+    assert_devices_agree(activation_test, (&(ProductTest){sample_shape(TYPE_F32, 14, 40), 2}),
+                         ROUNDING_TOLERANCE);
+    assert_devices_agree(activation_test, (&(ProductTest){sample_shape(TYPE_F32, 134, 40), 10}),
+                         ROUNDING_TOLERANCE);
+    assert_devices_agree(activation_test, (&(ProductTest){sample_shape(TYPE_MXFP4, 14, 96), 1}),
+                         ROUNDING_TOLERANCE);
+    assert_devices_agree(activation_test, (&(ProductTest){sample_shape(TYPE_F16, 134, 40), 10}),
+                         2 * HALF_TOLERANCE);
 }
 
 typedef struct {
@@ -162,51 +173,54 @@ typedef struct {
 } TestExperts;
 
 /* Each has its own types, height and tokens. */
-static void experts_scene(Twin *twin, const void *setting) {
-    Device *device = twin_device(twin);
+static void experts_test(Harness *harness, const void *setting) {
+    Device *device = harness_device(harness);
     enum { INPUT_ROWS = 90, COLUMNS = 256 };
     const TestExperts *experts = setting;
-    Operand input = exact_input(twin, INPUT_ROWS, COLUMNS);
-    Product *products = twin_host_memory(twin, experts->products * sizeof *products);
+    Operand input = exact_input(harness, INPUT_ROWS, COLUMNS);
+    Product *products = harness_host_memory(harness, experts->products * sizeof *products);
     for (uint32_t i = 0; i < experts->products; i++) {
-        uint32_t rows = 4 + twin_random(twin, experts->most_rows),
-                 tokens = twin_random(twin, experts->most_tokens + 1);
-        uint32_t *listed = twin_host_memory(twin, tokens * sizeof *listed);
+        uint32_t rows = 4 + harness_random(harness, experts->most_rows),
+                 tokens = harness_random(harness, experts->most_tokens + 1);
+        uint32_t *listed = harness_host_memory(harness, tokens * sizeof *listed);
         for (uint32_t token = 0; token < tokens; token++)
-            listed[token] = 3 + twin_random(twin, INPUT_ROWS - 3);
+            listed[token] = 3 + harness_random(harness, INPUT_ROWS - 3);
         products[i] = (Product){.input_rows = i % 4 ? listed : NULL, .first_row = 5};
-        products[i].weights = twin_matrix(twin, sample_shape(i % TYPE_COUNT, rows, COLUMNS));
+        products[i].weights = harness_matrix(harness, sample_shape(i % TYPE_COUNT, rows, COLUMNS));
         products[i].gate =
-            i % 3 ? twin_matrix(twin, sample_shape(twin_random(twin, TYPE_COUNT), rows, COLUMNS)) : NULL;
-        products[i].factors = i % 6 == 0 ? twin_floats(twin, tokens) : NULL;
-        products[i].out = twin_buffer_of(twin, NULL, tokens, rows);
+            i % 3 ? harness_matrix(harness, sample_shape(harness_random(harness, TYPE_COUNT), rows, COLUMNS))
+                  : NULL;
+        products[i].factors = i % 6 == 0 ? harness_floats(harness, tokens) : NULL;
+        products[i].out = harness_buffer_of(harness, NULL, tokens, rows);
     }
     device->ops->multiply(device, &input, products, experts->products);
 }
 
 static void many_products_in_one_call(void **state) {
     (void)state;
-    assert_twins(experts_scene, (&(TestExperts){8, 1, 30}), 5 * ROUNDING_TOLERANCE);
-    assert_twins(experts_scene, (&(TestExperts){300, GPU_MOST_GEMV_TOKENS, 4}), 50 * ROUNDING_TOLERANCE);
-    assert_twins(experts_scene, (&(TestExperts){24, 80, 70}), 2 * HALF_TOLERANCE);
+    assert_devices_agree(experts_test, (&(TestExperts){8, 1, 30}), 5 * ROUNDING_TOLERANCE);
+    assert_devices_agree(experts_test, (&(TestExperts){300, GPU_MOST_GEMV_TOKENS, 4}),
+                         50 * ROUNDING_TOLERANCE);
+    assert_devices_agree(experts_test, (&(TestExperts){24, 80, 70}), 2 * HALF_TOLERANCE);
 }
 
-static void long_list_scene(Twin *twin, const void *setting) {
-    Device *device = twin_device(twin);
+static void long_list_test(Harness *harness, const void *setting) {
+    Device *device = harness_device(harness);
     const ProductTest *test = setting;
-    Operand input = exact_input(twin, 7, test->shape.columns);
-    uint32_t *listed = twin_host_memory(twin, test->tokens * sizeof *listed);
+    Operand input = exact_input(harness, 7, test->shape.columns);
+    uint32_t *listed = harness_host_memory(harness, test->tokens * sizeof *listed);
     for (uint32_t token = 0; token < test->tokens; token++)
-        listed[token] = twin_random(twin, 7);
-    Product product = {.weights = twin_matrix(twin, test->shape), .input_rows = listed};
-    product.factors = twin_floats(twin, test->tokens);
-    product.out = twin_buffer_of(twin, NULL, test->tokens, test->shape.rows);
+        listed[token] = harness_random(harness, 7);
+    Product product = {.weights = harness_matrix(harness, test->shape), .input_rows = listed};
+    product.factors = harness_floats(harness, test->tokens);
+    product.out = harness_buffer_of(harness, NULL, test->tokens, test->shape.rows);
     device->ops->multiply(device, &input, &product, 1);
 }
 
 static void more_tokens_than_one_launch_takes(void **state) {
     (void)state;
-    assert_twins(long_list_scene, (&(ProductTest){sample_shape(TYPE_F16, 2, 8), 17000}), ROUNDING_TOLERANCE);
+    assert_devices_agree(long_list_test, (&(ProductTest){sample_shape(TYPE_F16, 2, 8), 17000}),
+                         ROUNDING_TOLERANCE);
 }
 
 static const struct CMUnitTest TESTS[] = {

@@ -2,8 +2,8 @@
 #include <string.h>
 
 #include "io/base/region.h"
+#include "tests/gpu/kernels/agreement.h"
 #include "tests/gpu/kernels/pipeline.h"
-#include "tests/gpu/kernels/twins.h"
 
 static void rows_stream_through_two_slots(void **state) {
     (void)state;
@@ -11,21 +11,21 @@ static void rows_stream_through_two_slots(void **state) {
 }
 
 /* More than the staging ring holds, in rows that do not divide its segments. */
-static void transfer_scene(Twin *twin, const void *setting) {
-    Device *device = twin_device(twin);
+static void transfer_test(Harness *harness, const void *setting) {
+    Device *device = harness_device(harness);
     (void)setting;
     enum { ROWS = 541, COLUMNS = 1001 };
-    Buffer buffer = twin_buffer_of(twin, NULL, ROWS, COLUMNS);
-    float *values = twin_floats(twin, ROWS * COLUMNS);
+    Buffer buffer = harness_buffer_of(harness, NULL, ROWS, COLUMNS);
+    float *values = harness_floats(harness, ROWS * COLUMNS);
     device->ops->upload(device, buffer, values);
     memset(values, 0, ROWS * COLUMNS * sizeof *values);
     device->ops->download(device, values, buffer_rows(buffer, 1, 140));
-    twin_buffer_of(twin, values, 140, COLUMNS);
+    harness_buffer_of(harness, values, 140, COLUMNS);
 }
 
 static void large_transfers(void **state) {
     (void)state;
-    assert_twins(transfer_scene, NULL, 0);
+    assert_devices_agree(transfer_test, NULL, 0);
 }
 
 static void copies_are_counted_and_timed(void **state) {

@@ -1,5 +1,5 @@
 /* The operations of recurrent layers. */
-#include "tests/gpu/kernels/twins.h"
+#include "tests/gpu/kernels/agreement.h"
 
 static void convolutions(void **state) {
     (void)state;
@@ -9,7 +9,7 @@ static void convolutions(void **state) {
                                             {20, 33, MAX_TAPS, 1, true},
                                             {3, 5, 1, 1, false}};
     for (size_t i = 0; i < COUNT_OF(cases); i++)
-        assert_twins(convolution_scene, &cases[i], ROUNDING_TOLERANCE);
+        assert_devices_agree(convolution_test, &cases[i], ROUNDING_TOLERANCE);
 }
 
 static void delta_rules(void **state) {
@@ -28,13 +28,15 @@ static void delta_rules(void **state) {
         {{.key_heads = 4, .value_heads = MAX_DELTA_HEADS, .key_size = 2, .value_size = 3}, 2, true, false},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++)
-        assert_twins(delta_scene, &cases[i], ROUNDING_TOLERANCE);
+        assert_devices_agree(delta_test, &cases[i], ROUNDING_TOLERANCE);
 }
 
 static void gated_norms_and_agreements(void **state) {
     (void)state;
-    assert_twins(gated_norm_scene, (&(RowsCase){.tokens = 2, .runs = 3, .size = 5}), ROUNDING_TOLERANCE);
-    assert_twins(gated_norm_scene, (&(RowsCase){.tokens = 2, .runs = 3, .size = 333}), ROUNDING_TOLERANCE);
+    assert_devices_agree(gated_norm_test, (&(RowsCase){.tokens = 2, .runs = 3, .size = 5}),
+                         ROUNDING_TOLERANCE);
+    assert_devices_agree(gated_norm_test, (&(RowsCase){.tokens = 2, .runs = 3, .size = 333}),
+                         ROUNDING_TOLERANCE);
 }
 
 static const struct CMUnitTest TESTS[] = {

@@ -1,11 +1,11 @@
 /* Top-k routing. */
 #include <math.h>
 
-#include "tests/gpu/kernels/twins.h"
+#include "tests/gpu/kernels/agreement.h"
 
 static void check(RoutingCase test) {
     test.tokens = 5;
-    assert_twins(routing_scene, &test, ROUNDING_TOLERANCE);
+    assert_devices_agree(routing_test, &test, ROUNDING_TOLERANCE);
 }
 
 static void every_scoring_at_ragged_sizes(void **state) {

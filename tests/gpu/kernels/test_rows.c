@@ -1,38 +1,38 @@
 /* The operations that treat each row by itself. */
-#include "tests/gpu/kernels/twins.h"
+#include "tests/gpu/kernels/agreement.h"
 
 static const RowsCase SHAPES[] = {{1, 1, 2}, {3, 5, 6}, {2, 3, 130}, {2, 1, 2502}};
 
-static void play_at_each_shape(Scene *scene) {
+static void play_at_each_shape(KernelTest *kernel_test) {
     for (const RowsCase *shape = SHAPES; shape < SHAPES + COUNT_OF(SHAPES); shape++)
-        assert_twins(scene, shape, ROUNDING_TOLERANCE);
+        assert_devices_agree(kernel_test, shape, ROUNDING_TOLERANCE);
 }
 
 static void single_values(void **state) {
     (void)state;
-    play_at_each_shape(values_scene);
+    play_at_each_shape(values_test);
 }
 
 static void sigmoid_gates(void **state) {
     (void)state;
-    play_at_each_shape(gate_scene);
+    play_at_each_shape(gate_test);
 }
 
 static void norms(void **state) {
     (void)state;
-    play_at_each_shape(norm_scene);
+    play_at_each_shape(norm_test);
 }
 
 static void rope(void **state) {
     (void)state;
-    play_at_each_shape(rope_scene);
+    play_at_each_shape(rope_test);
 }
 
 static void sums_with_lists_of_any_length(void **state) {
     (void)state;
-    play_at_each_shape(sum_scene);
-    assert_twins(sum_scene, (&(RowsCase){13, 5, 7}), ROUNDING_TOLERANCE);
-    assert_twins(sum_scene, (&(RowsCase){2800, 24, 2}), ROUNDING_TOLERANCE);
+    play_at_each_shape(sum_test);
+    assert_devices_agree(sum_test, (&(RowsCase){13, 5, 7}), ROUNDING_TOLERANCE);
+    assert_devices_agree(sum_test, (&(RowsCase){2800, 24, 2}), ROUNDING_TOLERANCE);
 }
 
 static const struct CMUnitTest TESTS[] = {

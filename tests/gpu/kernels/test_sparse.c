@@ -1,19 +1,19 @@
 /* Sparse attention and hyper-connections. */
-#include "tests/gpu/kernels/twins.h"
+#include "tests/gpu/kernels/agreement.h"
 
 static void pools(void **state) {
     (void)state;
     static const uint32_t spans[][2] = {{0, 1}, {0, 8}, {1, 1}, {3, 1}, {4, 1}, {6, 13}};
     for (size_t i = 0; i < COUNT_OF(spans); i++)
         for (int kind = 0; kind < 4; kind++)
-            assert_twins(pool_scene,
-                         (&(PoolCase){.size = 37,
-                                      .ratio = 4,
-                                      .overlaps = kind / 2,
-                                      .gated = kind % 2,
-                                      .position = spans[i][0],
-                                      .tokens = spans[i][1]}),
-                         ROUNDING_TOLERANCE);
+            assert_devices_agree(pool_test,
+                                 (&(PoolCase){.size = 37,
+                                              .ratio = 4,
+                                              .overlaps = kind / 2,
+                                              .gated = kind % 2,
+                                              .position = spans[i][0],
+                                              .tokens = spans[i][1]}),
+                                 ROUNDING_TOLERANCE);
 }
 
 static void choices(void **state) {
@@ -25,7 +25,7 @@ static void choices(void **state) {
             {type, 2, 8, 70, 2, 1, 6, true, true},
         };
         for (size_t i = 0; i < COUNT_OF(cases); i++)
-            assert_twins(choice_scene, &cases[i], 0);
+            assert_devices_agree(choice_test, &cases[i], 0);
     }
 }
 
@@ -48,16 +48,18 @@ static void attention_to_chosen_entries(void **state) {
             {plain, 2, 601, 3, false, true, {blocks}},
         };
         for (size_t i = 0; i < COUNT_OF(cases); i++)
-            assert_twins(sparse_scene, &cases[i], type == KV_F32 ? ROUNDING_TOLERANCE : 2 * HALF_TOLERANCE);
+            assert_devices_agree(sparse_test, &cases[i],
+                                 type == KV_F32 ? ROUNDING_TOLERANCE : 2 * HALF_TOLERANCE);
     }
 }
 
 static void hyper_connections(void **state) {
     (void)state;
     for (uint32_t streams = 1; streams <= MAX_STREAMS; streams++)
-        assert_twins(streams_scene,
-                     (&(StreamsCase){.streams = streams, .width = 300, .rounds = streams % 4, .tokens = 3}),
-                     ROUNDING_TOLERANCE);
+        assert_devices_agree(
+            streams_test,
+            (&(StreamsCase){.streams = streams, .width = 300, .rounds = streams % 4, .tokens = 3}),
+            ROUNDING_TOLERANCE);
 }
 
 static const struct CMUnitTest TESTS[] = {

@@ -1,10 +1,10 @@
-/* A scene for each kind of kernel, and the settings that it takes. The self-test plays them at a model's
- * shapes, and the kernels' own tests at ragged ones. A "damaged" input holds a value that is not finite. */
-#ifndef KERNELS_SELF_TEST_SCENES_H
-#define KERNELS_SELF_TEST_SCENES_H
+/* A test for each kind of kernel, and the settings that it takes. The self-test runs them at a model's
+ * shapes, and the test suite at ragged ones. A "damaged" input holds a value that is not finite. */
+#ifndef KERNELS_SELF_TEST_KERNEL_TESTS_H
+#define KERNELS_SELF_TEST_KERNEL_TESTS_H
 
 #include "kernels/recurrent.h"
-#include "kernels/self_test/twins.h"
+#include "kernels/self_test/harness.h"
 #include "kernels/sparse.h"
 
 /* A row for each token, of `runs` runs of `size` values. For RoPE, `size` is even. */
@@ -12,7 +12,7 @@ typedef struct {
     uint32_t tokens, runs, size;
 } RowsCase;
 
-Scene values_scene, gate_scene, norm_scene, rope_scene, sum_scene;
+KernelTest values_test, gate_test, norm_test, rope_test, sum_test;
 
 typedef struct {
     Matrix weights; /* its type, shape and scaling */
@@ -23,7 +23,7 @@ typedef struct {
     uint32_t tokens;
 } ProductCase;
 
-Scene product_scene;
+KernelTest product_test;
 
 typedef struct {
     Router router;   /* without its arrays */
@@ -33,7 +33,7 @@ typedef struct {
     uint32_t tokens;
 } RoutingCase;
 
-Scene routing_scene;
+KernelTest routing_test;
 
 typedef struct {
     KvCache shape;
@@ -42,16 +42,16 @@ typedef struct {
     bool sinks, damaged;
 } AttentionCase;
 
-Scene attention_scene;
-/* A cache that holds `tokens` random tokens. */
-const KvCache *twin_filled_cache(Twin *twin, KvCache shape, uint32_t tokens, bool damaged);
+KernelTest attention_test;
+/* Returns a cache that holds `tokens` random tokens. */
+const KvCache *harness_filled_cache(Harness *harness, KvCache shape, uint32_t tokens, bool damaged);
 
 typedef struct {
     uint32_t tokens, channels, taps, dilation;
     bool continues; /* from an earlier state */
 } ConvolutionCase;
 
-Scene convolution_scene;
+KernelTest convolution_test;
 
 typedef struct {
     DeltaRule rule; /* its heads and sizes */
@@ -59,9 +59,9 @@ typedef struct {
     bool continues, decays_by_row;
 } DeltaCase;
 
-Scene delta_scene;
+KernelTest delta_test;
 /* Takes a RowsCase. */
-Scene gated_norm_scene;
+KernelTest gated_norm_test;
 
 typedef struct {
     uint32_t size, ratio;
@@ -69,7 +69,7 @@ typedef struct {
     uint32_t position, tokens;
 } PoolCase;
 
-Scene pool_scene;
+KernelTest pool_test;
 
 typedef struct {
     KvType type;
@@ -77,7 +77,7 @@ typedef struct {
     bool weighted, damaged;
 } ChoiceCase;
 
-Scene choice_scene;
+KernelTest choice_test;
 
 typedef struct {
     KvCache shape;
@@ -86,12 +86,12 @@ typedef struct {
     KeySet sets[MAX_KEY_SETS]; /* of `chosen`, only the columns; an unused set has no ratio */
 } SparseCase;
 
-Scene sparse_scene;
+KernelTest sparse_test;
 
 typedef struct {
     uint32_t streams, width, rounds, tokens;
 } StreamsCase;
 
-Scene streams_scene;
+KernelTest streams_test;
 
 #endif
