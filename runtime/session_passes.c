@@ -13,9 +13,15 @@ static offload_phase phase_of(PassKind kind) {
     return kind == PASS_PREFILL ? OFFLOAD_PHASE_PREFILL : OFFLOAD_PHASE_DECODE;
 }
 
+typedef struct {
+    const SessionTokens *parts;
+    uint32_t count;
+} PassSessions;
+
 static bool any_session_cancels(void *user) {
-    for (const SessionTokens *part = user; part->session; part++)
-        if (observer_check(&part->session->watcher.observer) != STATUS_OK)
+    const PassSessions *sessions = user;
+    for (uint32_t i = 0; i < sessions->count; i++)
+        if (observer_check(&sessions->parts[i].session->watcher.observer) != STATUS_OK)
             return true;
     return false;
 }
@@ -35,47 +41,49 @@ static void record_rows(offload_session *session, const Pass *pass, uint32_t ind
                                  pass->routes + (sequence->first_row + row) * shape.layers * shape.top_k);
 }
 
-/* Runs a pass while the model's lock is held. The list `parts` ends with an entry whose session is NULL. */
-static Status run_locked_pass(const SessionTokens *parts, PassRequest request) {
+/* Does the work of run_pass, while the model's lock is held. */
+static Status run_locked_pass(const SessionTokens *parts, uint32_t count, PassRequest request) {
     offload_model *model = parts[0].session->model;
+    /* Computing a stale session again leaves its logits as they are, and counts in no statistics. */
+    bool repeating = parts[0].session->stale;
     Sequence sequences[MAX_BATCH];
-    for (; parts[request.sequence_count].session; request.sequence_count++) {
-        SessionTokens part = parts[request.sequence_count];
-        sequences[request.sequence_count] = (Sequence){.first_row = request.rows,
-                                                       .rows = part.count,
-                                                       .position = part.session->length,
-                                                       .text = part.session->text,
-                                                       .states = part.session->states,
-                                                       .logits = part.session->logits};
+    for (uint32_t i = 0; i < count; i++) {
+        SessionTokens part = parts[i];
+        sequences[i] = (Sequence){.first_row = request.rows,
+                                  .rows = part.count,
+                                  .position = part.session->length,
+                                  .text = part.session->text,
+                                  .states = part.session->states,
+                                  .logits = part.session->logits};
         request.rows += part.count;
     }
     request.sequences = sequences;
-    request.observer = &(Observer){.cancel = any_session_cancels, .user = (void *)parts};
+    request.sequence_count = count;
+    PassSessions sessions = {.parts = parts, .count = count};
+    request.observer = &(Observer){.cancel = any_session_cancels, .user = &sessions};
 
     CounterSnapshot before = model_snapshot_counters(model);
     PassResources resources = model_pass_resources(model);
     Pass pass;
     executor_prepare(&pass, &resources, &request);
-    for (const SessionTokens *part = parts; part->session; part++)
-        TRY(session_reserve(part->session, (size_t)part->session->length + part->count));
-    /* Computing a stale session again leaves its logits as they are, and counts in no statistics. */
-    bool repeating = parts[0].session->stale;
-    for (const SessionTokens *part = parts; part->session && !repeating; part++)
-        part->session->has_logits = false;
+    for (uint32_t i = 0; i < count; i++)
+        TRY(session_reserve(parts[i].session, (size_t)parts[i].session->length + parts[i].count));
+    for (uint32_t i = 0; i < count && !repeating; i++)
+        parts[i].session->has_logits = false;
     if (model->spot_check)
         spot_check_count_tokens(model->spot_check, request.rows);
 
     Status status = executor_run(&pass);
     model->gpu_fault = pass.gpu_fault;
     uint32_t kept = 0;
-    for (uint32_t i = 0; i < request.sequence_count && status == STATUS_OK; i++) {
+    for (uint32_t i = 0; i < count && status == STATUS_OK; i++) {
         parts[i].session->length += pass.kept_rows[i];
         kept += pass.kept_rows[i];
     }
     if (repeating)
         return status;
     model_record(model, phase_of(request.kind), &before, kept, pass.seconds);
-    for (uint32_t i = 0; i < request.sequence_count && status == STATUS_OK; i++)
+    for (uint32_t i = 0; i < count && status == STATUS_OK; i++)
         record_rows(parts[i].session, &pass, i);
     return status;
 }
@@ -83,11 +91,8 @@ static Status run_locked_pass(const SessionTokens *parts, PassRequest request) {
 /* Runs one pass for several sessions, and lengthens them if it succeeds. The caller sets the request's kind,
  * tokens and outputs; the rest is filled in here. */
 static Status run_pass(const SessionTokens *parts, uint32_t count, PassRequest request) {
-    SessionTokens listed[MAX_BATCH + 1];
-    memcpy(listed, parts, count * sizeof *parts);
-    listed[count].session = NULL;
     model_lock(parts[0].session->model);
-    Status status = run_locked_pass(listed, request);
+    Status status = run_locked_pass(parts, count, request);
     model_unlock(parts[0].session->model);
     return status;
 }
