@@ -1,3 +1,4 @@
+/* Marks the control tokens in a dialect's marks and in replies, and removes that marking again. */
 #include "runtime/text/dialect/dialect.h"
 
 #include <stdlib.h>
@@ -28,6 +29,7 @@ Status append_plain(Bytes *out, Span text, bool spell_control) {
     return STATUS_OK;
 }
 
+/* Appends the mark with its control tokens marked, and then a NUL. */
 static Status spell_mark(Span mark, const Tokenizer *tokenizer, Bytes *out) {
     for (size_t length; mark.length; mark = span_from(mark, length)) {
         int32_t token = tokenizer_match_added(tokenizer, mark.data, mark.length, &length);
@@ -46,12 +48,14 @@ Status dialect_spell(const Dialect *dialect, const Tokenizer *tokenizer, Spelled
     for (size_t i = 0; i < spelled->count; i++)
         for (Mark mark = 0; mark < MARK_COUNT; mark++)
             TRY(spell_mark(dialect_mark(&spelled->each[i], mark), tokenizer, &spelled->text));
-    /* Only now has the text stopped moving. */
+    /* The buffer may move as it grows, so pointers into it are taken only now. */
     const char *next = spelled->text.data;
     for (size_t i = 0; i < spelled->count; i++)
-        for (Mark mark = 0; mark < MARK_COUNT; mark++, next += strlen(next) + 1)
+        for (Mark mark = 0; mark < MARK_COUNT; mark++) {
             if (spelled->each[i].marks[mark])
                 spelled->each[i].marks[mark] = next;
+            next += strlen(next) + 1;
+        }
     return STATUS_OK;
 }
 

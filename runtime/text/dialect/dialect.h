@@ -1,5 +1,6 @@
-/* How each family of models spells a reply: its thinking, its text and its tool calls. One description
- * serves to parse a reply, to write an earlier one into a prompt, and to constrain a new one. */
+/* A dialect is how a family of models writes a reply: its thinking, its text and its tool calls. It is
+ * described by marks, which are the fixed texts around those parts. One description serves to parse a reply,
+ * to write an earlier one into a prompt, and to constrain a new one. */
 #ifndef RUNTIME_TEXT_DIALECT_DIALECT_H
 #define RUNTIME_TEXT_DIALECT_DIALECT_H
 
@@ -20,7 +21,7 @@ typedef enum {
     MARK_LEAD,
     MARK_ADDRESS,
     MARK_OPENER,
-    MARK_OTHER_OPENER, /* that models also write */
+    MARK_OTHER_OPENER, /* a variant of OPENER that models also write */
     MARK_SECTION_OPEN,
     MARK_HEAD,
     MARK_KEY,
@@ -29,8 +30,8 @@ typedef enum {
     MARK_TAIL,
     MARK_BETWEEN, /* from a TAIL to the next HEAD, where calls share a section */
     MARK_SECTION_CLOSE,
-    MARK_JOIN, /* from one section to the next, where they do not */
-    /* Where a reply is a series of messages, each with a header. */
+    MARK_JOIN, /* between sections, where each call has its own */
+    /* The next five are for replies that are a series of messages, each with a header. */
     MARK_MESSAGE_START,
     MARK_MESSAGE_BODY,
     MARK_MESSAGE_END,
@@ -54,22 +55,22 @@ enum { MAX_RELATIVES = 2 };
 
 typedef struct {
     const char *name;
-    const char *clues[2];          /* that the template's source has */
+    const char *clues[2];          /* texts in a chat template's source that identify the dialect */
     const char *marks[MARK_COUNT]; /* NULL is empty, but a BETWEEN that is NULL means unshared sections */
     ArgumentStyle arguments;
     bool always_leads;                 /* LEAD comes even after no text */
     bool single_call;                  /* a turn makes one call at most */
-    bool python_scalars;               /* True, False and None */
+    bool python_scalars;               /* values may be written True, False and None */
     bool cdata;                        /* a tagged string with markup in it goes into <![CDATA[ ]]> */
     const char *efforts[EFFORT_COUNT]; /* the template's words, where they are not the usual ones */
     /* The names of dialects in which these models also write calls, such as their family's earlier one. */
     const char *relatives[MAX_RELATIVES];
 } Dialect;
 
-/* JSON in <tool_call> tags, if the template has no format that we know. */
+/* Returns the dialect of a chat template. For an unknown format it is "hermes": JSON in <tool_call> tags. */
 const Dialect *dialect_detect(const ChatTemplate *chat);
 
-/* NULL if there is none. */
+/* Returns NULL if no dialect has this name. */
 const Dialect *dialect_named(const char *name);
 
 static inline bool is_placeholder(char byte) {
@@ -88,7 +89,7 @@ static inline bool dialect_numbers_calls(const Dialect *dialect) {
     return strstr(dialect_mark(dialect, MARK_HEAD).data, "$:#");
 }
 
-/* What ends thinking, without the layout around it. */
+/* Returns the marker that ends thinking, without the white space around it. */
 Span dialect_think_end(const Dialect *dialect);
 
 /* Parsers and grammars see a control token as its spelling between these bytes, which UTF-8 never has, so
@@ -96,7 +97,8 @@ Span dialect_think_end(const Dialect *dialect);
 #define CONTROL_OPEN '\xFF'
 #define CONTROL_CLOSE '\xFE'
 
-/* A dialect and then its relatives, with their marks spelled so for one vocabulary. */
+/* A dialect and then its relatives, with each control token of one vocabulary in their marks put between
+ * CONTROL_OPEN and CONTROL_CLOSE. The marks point into `text`. */
 typedef struct {
     Dialect each[1 + MAX_RELATIVES];
     size_t count;
@@ -109,7 +111,7 @@ Status append_control_token(Bytes *out, Span spelling);
 /* Appends text with its control tokens spelled out, or with them left out. */
 Status append_plain(Bytes *out, Span text, bool spell_control);
 
-/* Where the prompt leaves the model. */
+/* The part of its reply that the model is in when the prompt ends. */
 typedef enum {
     OPENING_FREE,     /* it may think */
     OPENING_THINKING, /* inside a thinking block */

@@ -71,6 +71,7 @@ static void add_mark(Draft *draft, const Dialect *dialect, Mark mark, Fields fie
     }
 }
 
+/* Returns whether the value is a real string. Integers beyond 64 bits are stored as strings too. */
 static bool is_text(const json_t *value) {
     return json_is_string(value) && !big_integer_digits(value);
 }
@@ -91,7 +92,8 @@ void draft_add_json(Draft *draft, const json_t *value) {
 }
 
 void draft_add_bare_value(Draft *draft, const Dialect *dialect, const json_t *value) {
-    const char *key, *separator = "";
+    const char *key;
+    const char *separator = "";
     json_t *member;
     size_t index;
     if (is_text(value)) {
@@ -129,10 +131,10 @@ static void add_tagged(Draft *draft, const Dialect *dialect, json_t *arguments) 
         add_mark(draft, dialect, MARK_KEY, (Fields){.name = span_of(key), .is_string = is_text(value)});
         if (is_text(value))
             add_tagged_text(draft, dialect, span_of_json(value));
-        else if (dialect->python_scalars && (json_is_boolean(value) || json_is_null(value)))
-            draft_add_own(draft, span_of(json_is_null(value)   ? "None"
-                                         : json_is_true(value) ? "True"
-                                                               : "False"));
+        else if (dialect->python_scalars && json_is_null(value))
+            draft_add_own(draft, span_of("None"));
+        else if (dialect->python_scalars && json_is_boolean(value))
+            draft_add_own(draft, span_of(json_is_true(value) ? "True" : "False"));
         else
             draft_add_json(draft, value);
         draft_add_own(draft, dialect_mark(dialect, MARK_VALUE_CLOSE));
@@ -141,7 +143,8 @@ static void add_tagged(Draft *draft, const Dialect *dialect, json_t *arguments) 
 
 void draft_add_calls(Draft *draft, const Dialect *dialect, const json_t *calls, size_t first_number) {
     bool shared = dialect->marks[MARK_BETWEEN];
-    for (size_t i = 0, count = json_array_size(calls); i < count; i++) {
+    size_t count = json_array_size(calls);
+    for (size_t i = 0; i < count; i++) {
         const json_t *call = json_array_get(calls, i);
         json_t *arguments = json_object_get(call, "arguments");
         Fields fields = {.name = span_of_json(json_object_get(call, "name")), .number = first_number + i};

@@ -1,4 +1,5 @@
-/* The text of a prompt as it is put together, and the writing of a reply into it. */
+/* A Draft is the text of a prompt while it is put together. It records which bytes are foreign, that is, came
+ * from the request, and it can write tool calls in any dialect. */
 #ifndef RUNTIME_TEXT_DIALECT_DRAFT_H
 #define RUNTIME_TEXT_DIALECT_DRAFT_H
 
@@ -18,16 +19,17 @@ void draft_release(Draft *draft);
 void draft_add_own(Draft *draft, Span text);
 void draft_add_foreign(Draft *draft, Span text);
 void draft_add_json(Draft *draft, const json_t *value);
-/* As ARGUMENTS_BARE_KEYS has it. */
+/* Appends a value in the style ARGUMENTS_BARE_KEYS. */
 void draft_add_bare_value(Draft *draft, const Dialect *dialect, const json_t *value);
-/* Bytes from `start` up to `end` of a rendering. */
+/* Appends the bytes from `start` up to `end` of a rendered template, and keeps their foreign flags. */
 void draft_add_rendered(Draft *draft, const JinjaOutput *output, size_t start, size_t end);
 void draft_truncate(Draft *draft, size_t length);
-/* Where the marker starts if the draft's own text ends with it and perhaps blanks. Else SIZE_MAX. */
+/* Returns the marker's offset if the draft ends with it, apart from blanks, and it did not come from the
+ * request. Otherwise returns SIZE_MAX. */
 size_t draft_find_ending(const Draft *draft, Span marker);
 
-/* calls: [{"name", "arguments"}], without the LEAD. `first_number` counts the conversation's earlier calls.
- */
+/* Appends a list of {"name", "arguments"} as tool calls, without the LEAD mark. `first_number` is the number
+ * of earlier calls in the conversation. */
 void draft_add_calls(Draft *draft, const Dialect *dialect, const json_t *calls, size_t first_number);
 
 #endif

@@ -1,4 +1,4 @@
-/* Every dialect that we know, and how a template is told to be of one. */
+/* The table of known dialects, and the detection of a chat template's dialect. */
 #include "io/base/basics.h"
 #include "runtime/text/dialect/dialect.h"
 
@@ -20,7 +20,8 @@
                     [MARK_BETWEEN] = "\n", [MARK_SECTION_CLOSE] = ("\n</｜DSML｜" section ">")               \
     }
 
-/* The first whose clues all appear is taken. */
+/* Order matters: a template gets the first dialect whose clues all appear in it. "hermes" has no clues, so it
+ * takes every template that is left. tests/fuzz/seeds.py reads the clues from this file. */
 static const Dialect DIALECTS[] = {
     /* gpt-oss */
     {.name = "harmony",
@@ -276,7 +277,8 @@ static const Dialect DIALECTS[] = {
                [MARK_KEY] = "<arg_key>$</arg_key><arg_value>", [MARK_VALUE_CLOSE] = "</arg_value>",
                [MARK_SECTION_CLOSE] = "</tool_call>"},
      .arguments = ARGUMENTS_TAGGED,
-     .efforts = {"high", "high", "high", "max"}},
+     .efforts =
+         {[EFFORT_LOW] = "high", [EFFORT_MEDIUM] = "high", [EFFORT_HIGH] = "high", [EFFORT_MAX] = "max"}},
     /* GLM-4.5 and 4.6 */
     {.name = "glm-4.5",
      .relatives = {"hermes"},
@@ -325,7 +327,7 @@ static const Dialect DIALECTS[] = {
      .marks = {THINK_LINES, [MARK_LEAD] = "\n", [MARK_OPENER] = "<tool_call>", [MARK_SECTION_OPEN] = "\n",
                NAME_AND("arguments"), [MARK_SECTION_CLOSE] = "\n</tool_call>", [MARK_JOIN] = "\n"},
      .arguments = ARGUMENTS_IN_OBJECT},
-    /* The rest are only relatives. */
+    /* The remaining dialects are never detected. They serve only as relatives of others. */
     {.name = "kimi-unprefixed",
      .marks = {[MARK_OPENER] = "<|tool_calls_section_begin|>",
                [MARK_OTHER_OPENER] = "<|tool_call_section_begin|>",

@@ -6,14 +6,15 @@
 #include "io/base/basics.h"
 #include "runtime/text/grammar/characters.h"
 
-/* A grammar's automata may take about half a second together. */
+/* These bound the memory of one automaton, and keep the work on all of a grammar's automata to about half a
+ * second. */
 enum { MAX_CLASSES = 1024, MAX_TRANSITIONS = 1 << 19, MAX_GRAMMAR_WORK = 1 << 25 };
-/* The state of TERM_NOTHING, and the one that the automaton starts in. */
+/* The dead state is that of TERM_NOTHING: no text leads from it to a match. */
 enum { DEAD_STATE, START_STATE };
 
 typedef struct {
     Term term;
-    uint32_t shortest, longest; /* of the ways from here to an end, in characters */
+    uint32_t shortest, longest; /* the lengths of the paths to an accepting state, in characters */
     uint32_t listed_by;         /* the last state that made a link to this one */
 } AutomatonState;
 
@@ -28,9 +29,10 @@ typedef struct {
     uint32_t state_count;
     uint16_t state_index[2 * MAX_AUTOMATON_STATES]; /* a hash table by term; 0 is free */
     Bytes next;                                     /* uint16_t: states x classes */
-    json_t *character_rules;                        /* by the classes that they take */
+    json_t *character_rules; /* rules, keyed by a hash of the classes that they match */
 } Automaton;
 
+/* Adds a boundary between classes before this character. Returns false if there are too many classes. */
 static bool start_class_at(Automaton *automaton, uint32_t character) {
     uint32_t *starts = automaton->class_starts;
     uint32_t at = automaton->class_count;
@@ -40,7 +42,8 @@ static bool start_class_at(Automaton *automaton, uint32_t character) {
         return true;
     if (automaton->class_count == MAX_CLASSES)
         return false;
-    memmove(starts + at + 1, starts + at, (automaton->class_count++ - at) * sizeof *starts);
+    memmove(starts + at + 1, starts + at, (automaton->class_count - at) * sizeof *starts);
+    automaton->class_count++;
     starts[at] = character;
     return true;
 }
@@ -59,23 +62,29 @@ static bool find_classes(Automaton *automaton) {
     return fits;
 }
 
+/* Sets *state to the state of this term, which is added if it is new. Returns false if there is no room. */
 static bool find_or_add_state(Automaton *automaton, Term term, uint16_t *state) {
     *state = DEAD_STATE;
     if (term == TERM_NOTHING)
         return true;
-    size_t slot = (size_t)term * 2654435761u;
-    for (; (*state = automaton->state_index[slot % COUNT_OF(automaton->state_index)]); slot++)
+    size_t slot =
+        (size_t)term * 2654435761u % COUNT_OF(automaton->state_index); /* Knuth's multiplicative hash */
+    while (automaton->state_index[slot] != 0) {
+        *state = automaton->state_index[slot];
         if (automaton->states[*state].term == term)
             return true;
+        slot = (slot + 1) % COUNT_OF(automaton->state_index);
+    }
     if (automaton->state_count == MAX_AUTOMATON_STATES ||
         automaton->state_count * automaton->class_count > MAX_TRANSITIONS)
         return false;
     *state = (uint16_t)automaton->state_count++;
-    automaton->state_index[slot % COUNT_OF(automaton->state_index)] = *state;
+    automaton->state_index[slot] = *state;
     automaton->states[*state].term = term;
     return true;
 }
 
+/* Finds every state that can be reached from the start, and fills in the table of transitions. */
 static bool find_states(Automaton *automaton, Term start) {
     uint16_t target;
     automaton->state_count = START_STATE;
@@ -103,14 +112,14 @@ static bool accepts(const Automaton *automaton, uint32_t state) {
     return term_node(automaton->terms, automaton->states[state].term).nullable;
 }
 
-static uint32_t shortest_way(const Automaton *automaton, uint32_t state) {
+static uint32_t shortest_path(const Automaton *automaton, uint32_t state) {
     uint32_t shortest = accepts(automaton, state) ? 0 : COST_INFINITE;
     for (uint32_t i = 0; i < automaton->class_count; i++)
         shortest = min_u64(shortest, automaton->states[targets_of(automaton, state)[i]].shortest + 1);
     return shortest;
 }
 
-static uint32_t longest_way(const Automaton *automaton, uint32_t state) {
+static uint32_t longest_path(const Automaton *automaton, uint32_t state) {
     uint32_t longest = 0;
     for (uint32_t i = 0; i < automaton->class_count; i++) {
         const AutomatonState *target = &automaton->states[targets_of(automaton, state)[i]];
@@ -120,8 +129,10 @@ static uint32_t longest_way(const Automaton *automaton, uint32_t state) {
     return min_u64(longest, COST_INFINITE);
 }
 
-/* Both lengths start as infinite, and stay so where no end is reached, or a loop is. */
-static bool measure_ways(Automaton *automaton) {
+/* Computes each state's shortest and then its longest path to an accepting state, by repeating until nothing
+ * changes. Both stay COST_INFINITE if there is no such path, and the longest does if a path has a loop.
+ * Returns false if that takes too much work. */
+static bool measure_paths(Automaton *automaton) {
     for (uint32_t i = 0; i < automaton->state_count; i++)
         automaton->states[i].shortest = automaton->states[i].longest = COST_INFINITE;
     for (int longest = 0; longest < 2; longest++) {
@@ -129,7 +140,7 @@ static bool measure_ways(Automaton *automaton) {
             changed = false;
             for (uint32_t i = automaton->state_count; i-- > START_STATE;) {
                 uint32_t *length = longest ? &automaton->states[i].longest : &automaton->states[i].shortest;
-                uint32_t found = longest ? longest_way(automaton, i) : shortest_way(automaton, i);
+                uint32_t found = longest ? longest_path(automaton, i) : shortest_path(automaton, i);
                 changed |= found != *length;
                 *length = found;
             }
@@ -141,7 +152,8 @@ static bool measure_ways(Automaton *automaton) {
     return true;
 }
 
-/* Many links take the same characters, and share one rule. */
+/* Returns the rule for the characters that lead from `state` to `target`. Transitions that take the same
+ * characters share one rule. */
 static Rule characters_to(Automaton *automaton, uint32_t state, uint16_t target) {
     bool taken[MAX_CLASSES + 1];
     for (uint32_t i = 0; i < automaton->class_count; i++)
@@ -158,14 +170,17 @@ static Rule characters_to(Automaton *automaton, uint32_t state, uint16_t target)
             end++;
         if (end == first)
             continue;
-        Rule range = (automaton->text.in_json ? rule_json_range : rule_utf8_range)(
-            automaton->grammar, automaton->class_starts[first], automaton->class_starts[end] - 1);
+        uint32_t low = automaton->class_starts[first];
+        uint32_t high = automaton->class_starts[end] - 1;
+        Rule range = automaton->text.in_json ? rule_json_range(automaton->grammar, low, high)
+                                             : rule_utf8_range(automaton->grammar, low, high);
         rule = rule_either(automaton->grammar, range, rule);
     }
     json_object_set_new(automaton->character_rules, key, json_integer(rule));
     return rule;
 }
 
+/* Adds a rule for each state to the grammar, and returns that of the start. */
 static Rule add_states(Automaton *automaton) {
     Grammar *grammar = automaton->grammar;
     const AutomatonState *start = &automaton->states[START_STATE];
@@ -208,7 +223,7 @@ bool automaton_rule(Grammar *grammar, Terms *terms, Term term, TextRules text, R
     automaton->text = text;
     automaton->character_rules = json_object();
     bool fits = grammar->work <= MAX_GRAMMAR_WORK && !terms->overflowed && find_classes(automaton) &&
-                find_states(automaton, term) && measure_ways(automaton);
+                find_states(automaton, term) && measure_paths(automaton);
     grammar->work += terms->work;
     if (fits)
         *rule = add_states(automaton);

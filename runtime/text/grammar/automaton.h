@@ -1,4 +1,5 @@
-/* A regular language as a rule: a deterministic automaton, with a node for each state. */
+/* Turns a regular language into grammar rules, by building a deterministic automaton with one rule for each
+ * state. */
 #ifndef RUNTIME_TEXT_GRAMMAR_AUTOMATON_H
 #define RUNTIME_TEXT_GRAMMAR_AUTOMATON_H
 
@@ -8,11 +9,11 @@
 enum { MAX_AUTOMATON_STATES = 4096 };
 
 typedef struct {
-    uint32_t least, most; /* characters. The matcher counts them, so they add no states. */
+    uint32_t least, most; /* in characters; the matcher counts them, so they add no states */
     bool in_json;         /* the text is that of a JSON string, between its quotes */
 } TextRules;
 
-/* False, with the grammar as it was, if the language is too large. */
+/* Sets *rule to a rule for the term. Returns false, and adds no rules, if the language is too large. */
 bool automaton_rule(Grammar *grammar, Terms *terms, Term term, TextRules text, Rule *rule);
 
 #endif

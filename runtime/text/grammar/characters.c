@@ -12,7 +12,7 @@ static Rule split_after(Grammar *grammar, uint32_t low, uint32_t middle, uint32_
     return rule_either(grammar, rule_utf8_range(grammar, low, middle), upper);
 }
 
-/* The range is split until each of its bytes runs over a range of its own, whatever the other bytes are. */
+/* The range is split until each part can be matched with one independent range for each byte of its UTF-8. */
 Rule rule_utf8_range(Grammar *grammar, uint32_t low, uint32_t high) {
     static const uint32_t last_of_a_kind[] = {0x7F, 0x7FF, FIRST_SURROGATE - 1, LAST_SURROGATE, 0xFFFF};
     high = min_u64(high, LAST_CHARACTER);
@@ -21,7 +21,8 @@ Rule rule_utf8_range(Grammar *grammar, uint32_t low, uint32_t high) {
     for (size_t i = 0; i < COUNT_OF(last_of_a_kind); i++)
         if (low <= last_of_a_kind[i] && last_of_a_kind[i] < high)
             return split_after(grammar, low, last_of_a_kind[i], high);
-    uint8_t first[4], last[4];
+    uint8_t first[4];
+    uint8_t last[4];
     size_t length = (size_t)utf8proc_encode_char((int32_t)low, first);
     utf8proc_encode_char((int32_t)high, last);
     for (size_t trailing = 1; trailing < length; trailing++) {
@@ -59,13 +60,13 @@ Rule rule_json_range(Grammar *grammar, uint32_t low, uint32_t high) {
                 rule_either(grammar, rule_text(grammar, (Span){(char[]){'\\', ESCAPE_LETTERS[i]}, 2}), rule);
     if (rule != RULE_NEVER || low >= ' ')
         return rule;
-    /* Of a range of control characters, one is enough to go on with. */
+    /* The range has only control characters. Allowing the first is enough to let the string go on. */
     char escape[16];
     snprintf(escape, sizeof escape, "\\u%04x", low);
     return rule_word(grammar, escape);
 }
 
-/* Half a surrogate pair is no character. */
+/* Matches a \u escape after its backslash. Surrogates are allowed only in pairs. */
 static Rule numeric_escape(Grammar *grammar) {
     Rule hex = rule_any_of(grammar, "0123456789abcdefABCDEF");
     Rule d = rule_any_of(grammar, "dD");

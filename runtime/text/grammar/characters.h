@@ -6,13 +6,14 @@
 
 enum { FIRST_SURROGATE = 0xD800, LAST_SURROGATE = 0xDFFF };
 
-/* One character from `low` to `high`. Surrogates are no characters, and are left out. */
+/* Matches one character from `low` to `high`. Surrogates are not characters, and are left out. */
 Rule rule_utf8_range(Grammar *grammar, uint32_t low, uint32_t high);
-/* The same inside a JSON string, with an escape only where one is needed. */
+/* Matches such a character inside a JSON string, with an escape only where one is needed. */
 Rule rule_json_range(Grammar *grammar, uint32_t low, uint32_t high);
-/* Any character of a JSON string, escaped or not. Only `numeric_escapes` allows \u. */
+/* Matches any character of a JSON string, escaped or not. \u is allowed only with `numeric_escapes`. */
 Rule rule_json_character(Grammar *grammar, bool numeric_escapes);
-/* Nothing, a space, or a line break and an indent: so little that a model cannot get lost in it. */
+/* Matches nothing, a space, or a line break and an indent. Allowing more would let a model write white space
+ * without end. */
 Rule rule_json_space(Grammar *grammar);
 
 #endif

@@ -1,3 +1,5 @@
+/* A recursive descent parser for GBNF. After a failure the rest of the source is dropped, so every loop
+ * ends. */
 #include "runtime/text/grammar/gbnf.h"
 
 #include <ctype.h>
@@ -15,11 +17,11 @@ typedef struct {
     Grammar *grammar;
     const Tokenizer *tokenizer;
     Span source, rest;
-    json_t *rules; /* by name; negative until it is defined */
+    json_t *rules; /* each name's Rule, negated while it is used but not yet defined */
     int depth;     /* inside parentheses, a line break does not end a rule */
 } GbnfReader;
 
-static bool is_sound(const GbnfReader *reader) {
+static bool is_ok(const GbnfReader *reader) {
     return reader->grammar->status == STATUS_OK;
 }
 
@@ -28,7 +30,7 @@ static Rule fail(GbnfReader *reader, const char *problem) {
     for (const char *at = reader->source.data; at < reader->rest.data; at++)
         if (*at == '\n')
             line++;
-    if (is_sound(reader))
+    if (is_ok(reader))
         grammar_fail(reader->grammar, FAIL(STATUS_INVALID, "the grammar, line %zu: %s", line, problem));
     reader->rest.length = 0;
     return RULE_NEVER;
@@ -59,9 +61,12 @@ static uint32_t take_number(GbnfReader *reader) {
     uint32_t number = 0;
     if (!isdigit(peek(reader)))
         return fail(reader, "expected a number");
-    for (; isdigit(peek(reader)); reader->rest = span_from(reader->rest, 1))
-        if ((number = number * 10 + peek(reader) - '0') > MAX_NUMBER)
+    while (isdigit(peek(reader))) {
+        number = number * 10 + peek(reader) - '0';
+        if (number > MAX_NUMBER)
             return fail(reader, "a number may be at most 16777216");
+        reader->rest = span_from(reader->rest, 1);
+    }
     return number;
 }
 
@@ -98,7 +103,7 @@ static uint32_t take_character(GbnfReader *reader) {
 
 static Rule read_literal(GbnfReader *reader) {
     Bytes text = {0};
-    while (is_sound(reader) && !take(reader, "\"")) {
+    while (is_ok(reader) && !take(reader, "\"")) {
         uint8_t bytes[4];
         size_t length = (size_t)utf8proc_encode_char((int32_t)take_character(reader), bytes);
         grammar_fail(reader->grammar, bytes_append(&text, (Span){(const char *)bytes, length}));
@@ -113,7 +118,7 @@ static Rule read_class(GbnfReader *reader) {
     terms_start(&terms);
     bool negated = take(reader, "^");
     Term set = TERM_NOTHING;
-    for (size_t count = 1; is_sound(reader) && !take(reader, "]"); count++) {
+    for (size_t count = 1; is_ok(reader) && !take(reader, "]"); count++) {
         uint32_t low = take_character(reader);
         bool is_range = !span_starts(reader->rest, span_of("-]")) && take(reader, "-");
         set = term_set_union(&terms, term_range(&terms, low, is_range ? take_character(reader) : low), set);
@@ -140,13 +145,13 @@ static Rule token_rule(GbnfReader *reader, int32_t token) {
     return length > 0 ? rule_text(reader->grammar, (Span){spelling, length}) : RULE_NEVER;
 }
 
-/* After "<[", as in <[7,20-25]>. */
+/* Reads a list of token ids such as <[7,20-25]>, after its "<[". */
 static Rule read_token_ids(GbnfReader *reader) {
     Rule rule = RULE_NEVER;
     do {
         uint32_t first = take_number(reader);
         uint32_t last = take(reader, "-") ? take_number(reader) : first;
-        for (uint32_t token = first; token <= last && is_sound(reader); token++)
+        for (uint32_t token = first; token <= last && is_ok(reader); token++)
             rule = rule_either(reader->grammar, token_rule(reader, (int32_t)token), rule);
     } while (take(reader, ","));
     return take(reader, "]>") ? rule : fail(reader, "expected ]> after the token ids");
@@ -156,7 +161,7 @@ static Rule read_token(GbnfReader *reader) {
     size_t length;
     Rule rule = token_rule(
         reader, tokenizer_match_added(reader->tokenizer, reader->rest.data, reader->rest.length, &length));
-    if (is_sound(reader))
+    if (is_ok(reader))
         reader->rest = span_from(reader->rest, length);
     return rule;
 }
@@ -176,10 +181,11 @@ static json_t *read_name(GbnfReader *reader) {
         fail(reader, "expected the name of a rule, of at most 255 letters, digits and dashes");
         return NULL;
     }
-    if (!json_object_get(reader->rules, name) &&
-        json_object_set_new(reader->rules, name, json_integer(-(json_int_t)rule_declare(reader->grammar))) !=
-            0)
-        grammar_fail(reader->grammar, FAIL_NO_MEMORY());
+    if (!json_object_get(reader->rules, name)) {
+        json_int_t declared = rule_declare(reader->grammar);
+        if (json_object_set_new(reader->rules, name, json_integer(-declared)) != 0)
+            grammar_fail(reader->grammar, FAIL_NO_MEMORY());
+    }
     return json_object_get(reader->rules, name);
 }
 
@@ -204,14 +210,15 @@ static Rule read_atom(GbnfReader *reader) {
         return fail(reader, "a negated token, such as !<think>, is not supported");
     if (!take(reader, "("))
         return rule_of_entry(read_name(reader));
-    if (++reader->depth > MAX_GROUP_DEPTH)
+    reader->depth++;
+    if (reader->depth > MAX_GROUP_DEPTH)
         return fail(reader, "parentheses may nest at most 64 deep");
     Rule inner = read_choices(reader);
     reader->depth--;
     return take(reader, ")") ? inner : fail(reader, "expected )");
 }
 
-/* After the opening brace. */
+/* Reads {n}, {n,} or {n,m} after its opening brace, and returns that repetition of the rule. */
 static Rule read_counts(GbnfReader *reader, Rule rule) {
     skip_space(reader, false);
     uint32_t least = take_number(reader);
@@ -245,7 +252,7 @@ static Rule read_repetition(GbnfReader *reader) {
 static Rule read_sequence(GbnfReader *reader) {
     Bytes parts = {0};
     skip_space(reader, true);
-    while (is_sound(reader) && reader->rest.length > 0 && peek(reader) != '|' && peek(reader) != ')' &&
+    while (is_ok(reader) && reader->rest.length > 0 && peek(reader) != '|' && peek(reader) != ')' &&
            peek(reader) != '\n') {
         Rule part = read_repetition(reader);
         grammar_fail(reader->grammar, bytes_append(&parts, (Span){(const char *)&part, sizeof part}));
@@ -255,7 +262,7 @@ static Rule read_sequence(GbnfReader *reader) {
     return rule;
 }
 
-/* The next choice may also begin a line. */
+/* Consumes the "|" before the next choice, which may be on a later line. */
 static bool take_bar(GbnfReader *reader) {
     Span before = reader->rest;
     skip_space(reader, true);
@@ -267,7 +274,7 @@ static bool take_bar(GbnfReader *reader) {
 
 static Rule read_choices(GbnfReader *reader) {
     Rule choices = read_sequence(reader);
-    while (is_sound(reader) && take_bar(reader))
+    while (is_ok(reader) && take_bar(reader))
         choices = rule_either(reader->grammar, read_sequence(reader), choices);
     return choices;
 }
@@ -304,12 +311,12 @@ Rule gbnf_rule(Grammar *grammar, Span source, const Tokenizer *tokenizer) {
     GbnfReader reader = {
         .grammar = grammar, .tokenizer = tokenizer, .source = source, .rest = source, .rules = json_object()};
     Rule first = grammar_size(grammar);
-    take(&reader, "\xEF\xBB\xBF");
-    for (skip_space(&reader, true); is_sound(&reader) && reader.rest.length > 0; skip_space(&reader, true))
+    take(&reader, "\xEF\xBB\xBF"); /* a byte order mark */
+    for (skip_space(&reader, true); is_ok(&reader) && reader.rest.length > 0; skip_space(&reader, true))
         read_definition(&reader);
-    if (is_sound(&reader))
+    if (is_ok(&reader))
         grammar_fail(grammar, check_rules(&reader, first));
-    Rule root = is_sound(&reader) ? rule_of_entry(json_object_get(reader.rules, "root")) : RULE_NEVER;
+    Rule root = is_ok(&reader) ? rule_of_entry(json_object_get(reader.rules, "root")) : RULE_NEVER;
     json_decref(reader.rules);
     return root;
 }

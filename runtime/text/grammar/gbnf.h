@@ -4,7 +4,8 @@
 
 #include "runtime/text/grammar/grammar.h"
 
-/* The rule named "root". A failure goes to the grammar's status, and names the line. */
+/* Adds the source's rules to the grammar, and returns the one named "root". A failure goes to the grammar's
+ * status, and names the line. */
 Rule gbnf_rule(Grammar *grammar, Span source, const Tokenizer *tokenizer);
 
 #endif

@@ -1,3 +1,4 @@
+/* Builds the rules of a grammar, and computes their costs. */
 #include "runtime/text/grammar/grammar.h"
 
 #include <ctype.h>
@@ -5,8 +6,11 @@
 
 #include "io/base/basics.h"
 
-enum { MAX_RULES = 1 << 18, MAX_TEXT = 1 << 18, MAX_LINK_BYTES = 4 << 20, FEW_TEXTS = 32 };
-enum { MAX_COSTING_STEPS = 1 << 27 };
+/* These bound the memory and the time that a request's grammar can take. */
+enum { MAX_RULES = 1 << 18, MAX_TEXT = 1 << 18, MAX_LINK_BYTES = 4 << 20, MAX_COSTING_STEPS = 1 << 27 };
+/* Up to this many texts are plain alternatives. A larger value makes fewer rules, but gives the matcher more
+ * alternatives to follow at once. */
+enum { FEW_TEXTS = 32 };
 
 bool grammar_fail(Grammar *grammar, Status status) {
     if (grammar->status == STATUS_OK)
@@ -77,13 +81,16 @@ Rule rule_text(Grammar *grammar, Span text) {
 }
 
 static int compare_texts(const void *left, const void *right) {
-    const Span *a = left, *b = right;
+    const Span *a = left;
+    const Span *b = right;
     int order = memcmp(a->data, b->data, min_u64(a->length, b->length));
-    return order ? order : (a->length > b->length) - (a->length < b->length);
+    if (order != 0 || a->length == b->length)
+        return order;
+    return a->length < b->length ? -1 : 1;
 }
 
-/* Of sorted texts, from byte `done` on. Many are split where they differ, so that few are followed at once.
- */
+/* Matches any of the sorted texts from byte `done` on. A long list becomes a tree that branches where the
+ * texts differ, so that the matcher follows few of them at once. */
 static Rule branch_texts(Grammar *grammar, const Span *texts, size_t count, size_t done) {
     Rule rule = RULE_NEVER;
     if (count <= FEW_TEXTS) {
@@ -95,7 +102,8 @@ static Rule branch_texts(Grammar *grammar, const Span *texts, size_t count, size
     while (shared < texts[0].length && texts[0].data[shared] == texts[count - 1].data[shared])
         shared++;
     for (size_t first = 0, end = 0; first < count; first = end) {
-        bool over = texts[end++].length == shared;
+        bool over = texts[first].length == shared;
+        end++;
         while (!over && end < count && texts[end].data[shared] == texts[first].data[shared])
             end++;
         rule = rule_either(grammar, branch_texts(grammar, texts + first, end - first, shared), rule);
@@ -162,20 +170,24 @@ void rule_define(Grammar *grammar, Rule declared, Rule body) {
         ((GrammarNode *)grammar->nodes.data)[declared].second = body;
 }
 
-/* One byte of ordinary text, other than these two. */
+/* Matches one byte of ordinary text other than `a` and `b`. */
 static Rule other_byte(Grammar *grammar, uint8_t a, uint8_t b) {
-    uint8_t low = a < b ? a : b, high = a < b ? b : a;
-    Rule between = rule_range(grammar, low + 1, high - 1),
-         above = rule_range(grammar, high + 1, (uint8_t)CONTROL_CLOSE - 1);
+    uint8_t low = a < b ? a : b;
+    uint8_t high = a < b ? b : a;
+    Rule between = rule_range(grammar, low + 1, high - 1);
+    Rule above = rule_range(grammar, high + 1, (uint8_t)CONTROL_CLOSE - 1);
     return rule_either(grammar, rule_range(grammar, 0, low - 1), rule_either(grammar, between, above));
 }
 
-/* A rule for each number of the marker's bytes that the text ends with. */
+/* There is a rule for each length of the marker's beginning that the text so far ends with: `none`, `one`,
+ * and the longer ones chained from it. */
 Rule rule_until(Grammar *grammar, Span marker) {
     if (marker.length < 2 || memchr(marker.data, CONTROL_OPEN, marker.length))
         return rule_repeat(grammar, rule_range(grammar, 0, (uint8_t)CONTROL_CLOSE - 1), 0, REPEAT_UNBOUNDED);
     const uint8_t *bytes = (const uint8_t *)marker.data;
-    Rule none = rule_declare(grammar), one = rule_declare(grammar), further = RULE_NEVER;
+    Rule none = rule_declare(grammar);
+    Rule one = rule_declare(grammar);
+    Rule further = RULE_NEVER;
     Rule restart = rule_optional(grammar, SEQUENCE(grammar, rule_range(grammar, bytes[0], bytes[0]), one));
     for (size_t matched = marker.length - 1; matched > 0; matched--) {
         Rule onward = SEQUENCE(grammar, rule_range(grammar, bytes[matched], bytes[matched]), further);
@@ -206,7 +218,8 @@ static Rule placeholder(Grammar *grammar, char symbol, Rule name, bool is_string
                        MAX_ID_LENGTH);
 }
 
-/* Between two words one blank must stay. */
+/* Matches the white space of a mark between `before` and `after`. It may be empty, except between two
+ * words. */
 static Rule layout(Grammar *grammar, Span before, Span after) {
     enum { MAX_BLANKS = 8 };
     bool after_word = before.length == 0 || !ispunct((unsigned char)before.data[before.length - 1]);
@@ -256,9 +269,10 @@ uint32_t grammar_cost(const Grammar *grammar, Rule rule, uint32_t done) {
     }
 }
 
-/* The fewest tokens that spell `text`, given that for each of its shorter endings. */
+/* Returns the fewest tokens that spell `text`. costs[i] must hold that number for the text from byte i on. */
 static uint32_t spelling_cost(const Trie *trie, Span text, const uint32_t *costs) {
-    uint32_t best = COST_INFINITE, end = trie->count;
+    uint32_t best = COST_INFINITE;
+    uint32_t end = trie->count;
     for (uint32_t at = 0; at < end;) {
         TrieNode node = trie->nodes[at];
         size_t length = node.depth + 1u;
@@ -268,7 +282,8 @@ static uint32_t spelling_cost(const Trie *trie, Span text, const uint32_t *costs
         }
         if (node.token != trie->vocab_size)
             best = (uint32_t)min_u64(best, 1 + (length < text.length ? costs[length] : 0));
-        if (node.skip > ++at)
+        at++;
+        if (node.skip > at)
             end = node.skip;
     }
     return best;
@@ -276,8 +291,8 @@ static uint32_t spelling_cost(const Trie *trie, Span text, const uint32_t *costs
 
 static uint32_t node_cost(const Grammar *grammar, Rule rule) {
     const GrammarNode *node = grammar_node(grammar, rule);
-    uint32_t first = grammar_node(grammar, node->first)->cost,
-             second = grammar_node(grammar, node->second)->cost;
+    uint32_t first = grammar_node(grammar, node->first)->cost;
+    uint32_t second = grammar_node(grammar, node->second)->cost;
     switch (node->kind) {
     case NODE_RANGE: return 1;
     case NODE_BOTH: return (uint32_t)min_u64((uint64_t)first + second, COST_INFINITE);
@@ -292,11 +307,14 @@ Status grammar_finish(Grammar *grammar, const Trie *trie) {
     uint32_t *costs = grammar->text_costs = calloc(grammar->text.length + 1, sizeof *costs);
     if (!costs)
         return FAIL_NO_MEMORY();
-    for (Rule rule = 0; rule < grammar_size(grammar); rule++)
-        for (size_t end = nodes[rule].high, at = end;
-             nodes[rule].kind == NODE_TEXT && at-- > nodes[rule].low;)
+    for (Rule rule = 0; rule < grammar_size(grammar); rule++) {
+        if (nodes[rule].kind != NODE_TEXT)
+            continue;
+        size_t end = nodes[rule].high;
+        for (size_t at = end; at-- > nodes[rule].low;)
             costs[at] = spelling_cost(trie, span_slice(bytes_span(&grammar->text), at, end), costs + at);
-    /* A round settles at least one more level of rules that refer to later ones. */
+    }
+    /* A rule may refer to a later one, so the costs are recomputed until none changes. */
     size_t steps = 0;
     for (bool changed = true; changed; steps += grammar_size(grammar)) {
         if (steps > MAX_COSTING_STEPS)

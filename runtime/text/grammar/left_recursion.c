@@ -2,9 +2,10 @@
 
 #include <stdlib.h>
 
+/* What is known of a rule. The last two values mean that it is settled. */
 typedef enum { UNSEEN, ON_PATH, TAKES_BYTES, MAY_BE_EMPTY } Visit;
 
-/* A search in depth, with a stack of its own since a grammar may be very deep. */
+/* A depth-first search. It has its own stack, because a grammar may be too deep for the C stack. */
 typedef struct {
     const Grammar *grammar;
     uint8_t *visits; /* a Visit for each rule */
@@ -31,7 +32,8 @@ static Rule visit(RecursionSearch *search, Rule rule) {
     return RULE_NEVER;
 }
 
-/* Only a declared rule refers to a later one, so every loop has one. */
+/* Returns the last declared rule on the path. Only a declared rule can refer to a later one, so every loop
+ * has one. */
 static Rule declared_in_loop(const RecursionSearch *search) {
     const Rule *rule = search->path + search->depth - 1;
     while (grammar_node(search->grammar, *rule)->kind != NODE_EITHER ||

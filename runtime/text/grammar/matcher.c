@@ -4,28 +4,35 @@
 
 #include "io/base/basics.h"
 
+/* The sizes of the matcher's tables. Larger ones take more memory and are cleared less often. The ids of
+ * frames and states must fit in 16 bits. */
 enum { MAX_FRAMES = 1 << 15, MAX_STATES = 1 << 11, MAX_THREADS = 1 << 17, MAX_STATE_THREADS = 1 << 13 };
-/* Of one step. A grammar that needs more loses some continuations, as when the threads run out. */
+/* The limits on the work for one byte. A grammar that needs more loses some continuations, as it does when
+ * the threads run out. */
 enum { MAX_EXPANSION_DEPTH = 2048, MAX_EXPANSIONS = 1 << 17 };
 enum { STATE_UNKNOWN, STATE_DEAD, FIRST_STATE };
 enum { FRAME_BOTTOM, FRAME_NONE = MAX_FRAMES };
 
-/* The top of a stack. Equal stacks are one frame, and a frame comes after its parent. */
+/* The top of a stack of rules, which stands for the whole stack. Equal stacks share one frame, and a frame's
+ * id is higher than its parent's. */
 typedef struct {
     Rule rule;
     uint32_t done, parent;
-    uint32_t cost;            /* of the whole stack */
-    uint32_t listed, resumed; /* the last round in which it became a thread, and was gone on from */
+    uint32_t cost;    /* of finishing every rule on the stack */
+    uint32_t listed;  /* the last round in which it became a thread */
+    uint32_t resumed; /* the last round in which the rule above it ended */
 } StackFrame;
 
-/* Its threads are stacks whose top takes a byte, and FRAME_BOTTOM if the text may end. */
+/* A range of Matcher.threads. Each thread is a frame whose rule consumes a byte next, or FRAME_BOTTOM if the
+ * text may end here. */
 typedef struct {
     uint32_t first, count;
 } MatcherState;
 
 struct Matcher {
     const Grammar *grammar;
-    uint32_t frame_count, state_count, thread_count, round;
+    uint32_t frame_count, state_count, thread_count;
+    uint32_t round;    /* counts the times that a state has been computed */
     uint32_t gathered; /* threads of the state that is being made, which follow all others */
     uint32_t depth, expansions;
     uint16_t current;
@@ -37,37 +44,43 @@ struct Matcher {
     uint16_t next[MAX_STATES][256];
 };
 
+/* Hashes an integer, with multipliers from SplitMix64. */
 static uint32_t mix(uint64_t value) {
     value *= 0x9E3779B97F4A7C15u;
     return (uint32_t)((value ^ value >> 29) * 0xBF58476D1CE4E5B9u >> 32);
 }
 
+/* Returns the frame for a rule on top of the stack `parent`, or FRAME_NONE if there is no room. */
 static uint32_t push(Matcher *matcher, Rule rule, uint32_t done, uint32_t parent) {
     if (parent == FRAME_NONE)
         return FRAME_NONE;
-    uint32_t slot = mix((uint64_t)rule << 40 ^ (uint64_t)done << 16 ^ parent), id;
-    for (; (id = matcher->frame_index[slot % (2 * MAX_FRAMES)]); slot++) {
+    uint32_t slot = mix((uint64_t)rule << 40 ^ (uint64_t)done << 16 ^ parent);
+    for (; matcher->frame_index[slot % (2 * MAX_FRAMES)] != 0; slot++) {
+        uint32_t id = matcher->frame_index[slot % (2 * MAX_FRAMES)];
         const StackFrame *frame = &matcher->frames[id];
         if (frame->rule == rule && frame->done == done && frame->parent == parent)
             return id;
     }
-    /* Inside a control token the cost is infinite, as no token starts there, but the way on is open. */
+    /* No token starts inside a control token, so the cost there is infinite. The frame is still needed. */
     uint64_t cost = min_u64(
         (uint64_t)grammar_cost(matcher->grammar, rule, done) + matcher->frames[parent].cost, COST_INFINITE);
     if (matcher->frame_count == MAX_FRAMES)
         return FRAME_NONE;
-    id = matcher->frame_index[slot % (2 * MAX_FRAMES)] = (uint16_t)matcher->frame_count++;
+    uint32_t id = matcher->frame_count++;
+    matcher->frame_index[slot % (2 * MAX_FRAMES)] = (uint16_t)id;
     matcher->frames[id] = (StackFrame){.rule = rule, .done = done, .parent = parent, .cost = (uint32_t)cost};
     return id;
 }
 
-/* Dropping a thread for want of room loses some continuations, but admits no wrong one. */
+/* Adds a thread to the state that is being computed. If there is no room it is dropped, which loses some
+ * continuations but never allows a wrong one. */
 static void gather(Matcher *matcher, uint32_t id) {
     if (id == FRAME_NONE || matcher->frames[id].listed == matcher->round ||
         matcher->gathered == MAX_STATE_THREADS || matcher->thread_count + matcher->gathered == MAX_THREADS)
         return;
     matcher->frames[id].listed = matcher->round;
-    matcher->threads[matcher->thread_count + matcher->gathered++] = (uint16_t)id;
+    matcher->threads[matcher->thread_count + matcher->gathered] = (uint16_t)id;
+    matcher->gathered++;
 }
 
 static void expand(Matcher *matcher, Rule rule, uint32_t done, uint32_t rest);
@@ -76,7 +89,7 @@ static void expand(Matcher *matcher, Rule rule, uint32_t done, uint32_t rest);
 static bool expand_state(Matcher *matcher, const GrammarNode *node, uint32_t done, uint32_t rest) {
     const Grammar *grammar = matcher->grammar;
     const StateLengths *own = node_lengths(grammar, node);
-    /* Counting on where no limit is left would only make more states. */
+    /* Once no limit depends on the count of characters it stops, since each count makes new states. */
     uint32_t next = done < own->least || own->most != REPEAT_UNBOUNDED ? done + 1 : done;
     uint32_t count;
     const Transition *links = node_links(grammar, node, &count);
@@ -106,6 +119,8 @@ static bool expand_members(Matcher *matcher, Rule rule, uint32_t written, uint32
     return complete;
 }
 
+/* Does the work of expand. It loops on the last alternative of each node, and recurses only for the
+ * others. */
 static void follow(Matcher *matcher, Rule rule, uint32_t done, uint32_t rest) {
     while (rest != FRAME_NONE && matcher->expansions++ < MAX_EXPANSIONS) {
         const GrammarNode *node = grammar_node(matcher->grammar, rule);
@@ -168,21 +183,24 @@ static void start_round(Matcher *matcher) {
     matcher->gathered = matcher->expansions = 0;
 }
 
-/* The state that has the gathered threads. */
+/* Returns the state that has the gathered threads, which is added if it is new. */
 static uint16_t end_round(Matcher *matcher) {
-    uint32_t slot = 0, cost = COST_INFINITE;
-    uint16_t id;
+    uint32_t slot = 0;
+    uint32_t cost = COST_INFINITE;
     for (uint32_t i = 0; i < matcher->gathered; i++) {
         uint16_t thread = matcher->threads[matcher->thread_count + i];
         slot += mix(thread);
         cost = (uint32_t)min_u64(cost, matcher->frames[thread].cost);
     }
-    for (; (id = matcher->state_index[slot % (2 * MAX_STATES)]); slot++)
-        if (holds_gathered(matcher, &matcher->states[id]))
-            return id;
+    for (; matcher->state_index[slot % (2 * MAX_STATES)] != 0; slot++) {
+        uint16_t known = matcher->state_index[slot % (2 * MAX_STATES)];
+        if (holds_gathered(matcher, &matcher->states[known]))
+            return known;
+    }
     if (matcher->gathered == 0 || matcher->state_count == MAX_STATES)
         return STATE_DEAD;
-    id = matcher->state_index[slot % (2 * MAX_STATES)] = (uint16_t)matcher->state_count++;
+    uint16_t id = (uint16_t)matcher->state_count++;
+    matcher->state_index[slot % (2 * MAX_STATES)] = id;
     matcher->states[id] = (MatcherState){matcher->thread_count, matcher->gathered};
     matcher->costs[id] = cost;
     matcher->thread_count += matcher->gathered;
@@ -190,10 +208,12 @@ static uint16_t end_round(Matcher *matcher) {
     return id;
 }
 
-/* Also fills in the neighbouring bytes that every thread treats as it does this one. */
+/* Computes and caches the state that follows `from` on this byte. The result is also cached for the
+ * neighbouring bytes that every thread treats in the same way. */
 static uint16_t learn_step(Matcher *matcher, uint16_t from, uint32_t byte) {
     MatcherState state = matcher->states[from];
-    uint32_t alike_from = 0, alike_to = UINT8_MAX;
+    uint32_t alike_from = 0;
+    uint32_t alike_to = UINT8_MAX;
     start_round(matcher);
     for (uint32_t i = 0; i < state.count; i++) {
         const StackFrame *frame = &matcher->frames[matcher->threads[state.first + i]];
@@ -203,9 +223,13 @@ static uint16_t learn_step(Matcher *matcher, uint16_t from, uint32_t byte) {
         bool text = node->kind == NODE_TEXT;
         uint32_t low = text ? (uint8_t)matcher->grammar->text.data[node->low + frame->done] : node->low;
         uint32_t high = text ? low : node->high;
-        alike_from = (uint32_t)max_u64(alike_from, byte > high ? high + 1 : byte >= low ? low : 0);
-        alike_to = (uint32_t)min_u64(alike_to, byte < low ? low - 1 : byte <= high ? high : UINT8_MAX);
-        if (byte >= low && byte <= high) {
+        if (byte < low) {
+            alike_to = (uint32_t)min_u64(alike_to, low - 1);
+        } else if (byte > high) {
+            alike_from = (uint32_t)max_u64(alike_from, high + 1);
+        } else {
+            alike_from = (uint32_t)max_u64(alike_from, low);
+            alike_to = (uint32_t)min_u64(alike_to, high);
             bool finished = !text || node->low + frame->done + 1 == node->high;
             expand(matcher, finished ? RULE_EMPTY : frame->rule, frame->done + 1, frame->parent);
         }
@@ -221,7 +245,8 @@ static inline uint16_t step(Matcher *matcher, uint16_t from, uint8_t byte) {
     return to != STATE_UNKNOWN ? to : learn_step(matcher, from, byte);
 }
 
-/* Keeps only the present state. Its frames are pushed anew in their order, so none is overwritten early. */
+/* Empties the tables, except for the current state. Its frames are pushed again in the order of their ids, so
+ * none is overwritten before it is read. */
 static void forget(Matcher *matcher) {
     MatcherState kept = matcher->states[matcher->current];
     StackFrame *frames = matcher->frames;

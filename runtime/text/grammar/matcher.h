@@ -1,8 +1,7 @@
-/* Follows a text through a grammar, and finds the tokens that may come next.
- *
- * A state is the set of ways in which the text can go on, each a stack of rules. States and the steps
- * between them are remembered as they are met, so a walk over the vocabulary costs a table look-up a node.
- * All memory is taken at the start; when it fills, what is not in use is forgotten. */
+/* Follows a text through a grammar, and finds the tokens that may come next. A state is the set of ways in
+ * which the text can go on. Each way, called a thread, is a stack of partly matched rules. States and the
+ * steps between them are cached, so a walk over the vocabulary costs one table look-up for each node of the
+ * trie. All memory is allocated at the start; when it fills, everything but the current state is dropped. */
 #ifndef RUNTIME_TEXT_GRAMMAR_MATCHER_H
 #define RUNTIME_TEXT_GRAMMAR_MATCHER_H
 
@@ -10,18 +9,19 @@
 
 typedef struct Matcher Matcher;
 
-/* The grammar must outlive it. */
+/* The grammar must outlive the matcher. */
 Status matcher_create(const Grammar *grammar, Matcher **out);
 void matcher_destroy(Matcher *matcher);
 /* Begins a new text, which is to match this rule. */
 void matcher_restart(Matcher *matcher, Rule root);
 
-/* False if the grammar does not allow the text, after which it allows nothing. */
+/* Consumes the text. Returns false if the grammar does not allow it, after which nothing is allowed. */
 bool matcher_advance(Matcher *matcher, Span text);
-/* A number of tokens that is enough to finish; 0 if the text is whole. */
+/* Returns a number of tokens that is enough to finish the text, or 0 if it may end here. */
 uint32_t matcher_cost(const Matcher *matcher);
 bool matcher_in_thought(const Matcher *matcher);
-/* Sets allowed[token], of vocab_size + 1, to whether the cost after the token would be at most `limit`. */
+/* Sets allowed[token] to whether the grammar allows the token, and the cost after it would be at most
+ * `limit`. `allowed` must have vocab_size + 1 entries. */
 void matcher_mask(Matcher *matcher, const Trie *trie, uint32_t limit, bool *allowed);
 
 #endif

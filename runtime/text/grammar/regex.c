@@ -1,3 +1,4 @@
+/* Parses regular expressions into terms for grammars, and searches text with PCRE2 for validation. */
 #include "runtime/text/grammar/regex.h"
 
 #include <ctype.h>
@@ -8,7 +9,7 @@
 
 #include "io/base/basics.h"
 
-/* The first two bound the recursion over a pattern and its terms. */
+/* The first two bound the recursion over a pattern and its terms. The last bounds PCRE2's time. */
 enum { MAX_PATTERN_BYTES = 2048, MAX_GROUP_DEPTH = 64, MAX_COUNT = 65535, MAX_BACKTRACKING = 1 << 20 };
 
 typedef struct {
@@ -63,7 +64,8 @@ static Term set_of(Terms *terms, const uint32_t *ends, size_t count) {
     return set;
 }
 
-/* Validators disagree on the spaces beyond ASCII, so neither \s nor \S gets those. */
+/* Returns the set for an escape such as \d, or TERM_NOTHING for another letter. Validators disagree on the
+ * spaces beyond ASCII, so neither \s nor \S gets those. */
 static Term named_set(Terms *terms, uint32_t letter) {
     static const uint32_t word[] = {'0', '9', 'A', 'Z', '_', '_', 'a', 'z'};
     static const uint32_t space[] = {'\t', '\r', ' ', ' '};
@@ -140,7 +142,8 @@ static Term read_group(RegexReader *reader) {
     if (plain && !sees(reader, "?<=") && !sees(reader, "?<!") && (take(reader, "?<") || take(reader, "?P<")))
         while (!reader->failed && take_character(reader) != '>')
             continue;
-    if (++reader->depth > MAX_GROUP_DEPTH)
+    reader->depth++;
+    if (reader->depth > MAX_GROUP_DEPTH)
         return fail(reader);
     Term inner = read_choices(reader);
     reader->depth--;
@@ -173,13 +176,16 @@ static Term read_atom(RegexReader *reader) {
 static bool take_count(RegexReader *reader, uint32_t *count) {
     if (reader->rest.length == 0 || !isdigit((unsigned char)reader->rest.data[0]))
         return false;
-    for (*count = 0; reader->rest.length > 0 && isdigit((unsigned char)reader->rest.data[0]);)
-        if ((*count = *count * 10 + take_character(reader) - '0') > MAX_COUNT)
+    *count = 0;
+    while (reader->rest.length > 0 && isdigit((unsigned char)reader->rest.data[0])) {
+        *count = *count * 10 + take_character(reader) - '0';
+        if (*count > MAX_COUNT)
             fail(reader);
+    }
     return true;
 }
 
-/* A brace that opens no count is an ordinary character. */
+/* Reads {n}, {n,} or {n,m}. Otherwise it consumes nothing, since any other brace is an ordinary character. */
 static bool take_counts(RegexReader *reader, uint32_t *least, uint32_t *most) {
     Span before = reader->rest;
     if (take(reader, "{") && take_count(reader, least)) {
@@ -226,7 +232,8 @@ static Term read_choices(RegexReader *reader) {
     return choices;
 }
 
-/* The term followed by `rest`, with each assertion turned into a condition on what follows it. */
+/* Returns the term followed by `rest`, with each assertion (^, $ or a look-ahead) turned into a condition on
+ * what follows it. `at_start` says whether the term is at the start of the text. */
 static Term resolve(Terms *terms, Term term, Term rest, bool at_start) {
     TermNode node = term_node(terms, term);
     TermShape shape = node.shape;
@@ -278,7 +285,8 @@ static pcre2_code *compile(Span pattern, int *error) {
     return code;
 }
 
-/* Returns false if the pattern is beyond regex_term, or the text beyond its limits. */
+/* Sets *found to whether the pattern is in the text. Returns false if regex_term does not support the
+ * pattern, or the search takes too much work. */
 static bool search_by_derivatives(Span pattern, Span text, bool *found) {
     Terms terms;
     Term term = TERM_NOTHING;

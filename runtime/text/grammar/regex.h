@@ -4,14 +4,14 @@
 
 #include "runtime/text/grammar/terms.h"
 
-/* The texts in which the pattern is found or, with `whole`, that it matches from end to end. False for a
- * pattern that is malformed or very long, or that has flags, back references, look-behind, word boundaries or
- * Unicode properties. */
+/* Sets *term to the texts in which the pattern is found or, with `whole`, that it matches from end to end.
+ * Returns false for a pattern that is malformed or very long, or that has flags, back references,
+ * look-behind, word boundaries or Unicode properties. */
 bool regex_term(Terms *terms, Span pattern, bool whole, Term *term);
 
-/* These two take PCRE2's syntax as well. */
+/* Fails if the pattern is not a regular expression. This and regex_finds also accept PCRE2's syntax. */
 Status regex_check(Span pattern);
-/* Whether the pattern is found in the text. A malformed one is found everywhere. */
+/* Returns whether the pattern is found in the text. A malformed one is found everywhere. */
 bool regex_finds(Span pattern, Span text);
 
 #endif

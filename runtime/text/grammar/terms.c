@@ -12,6 +12,7 @@ TermNode term_node(const Terms *terms, Term term) {
     return term < terms_count(terms) ? ((const TermNode *)terms->nodes.data)[term] : (TermNode){0};
 }
 
+/* Returns the slot of the hash table that holds this shape, or the free slot where it belongs. */
 static uint32_t *find_place(const Terms *terms, TermShape shape) {
     const TermNode *nodes = (const TermNode *)terms->nodes.data;
     for (uint64_t slot = XXH3_64bits(&shape, sizeof shape);; slot++) {
@@ -50,10 +51,13 @@ static bool is_nullable(TermShape shape, bool first, bool second) {
 }
 
 static bool spend_work(Terms *terms) {
-    terms->overflowed |= ++terms->work > MAX_WORK;
+    terms->work++;
+    if (terms->work > MAX_WORK)
+        terms->overflowed = true;
     return !terms->overflowed;
 }
 
+/* Returns the term with this shape, which is added if it is new. */
 static Term make(Terms *terms, TermShape shape) {
     Term term = terms_count(terms);
     if (!spend_work(terms))
@@ -98,7 +102,8 @@ Term term_range(Terms *terms, uint32_t low, uint32_t high) {
     return low > high ? TERM_NOTHING : range_before(terms, low, high, TERM_NOTHING);
 }
 
-/* A set's ranges are in order, and do not touch. */
+/* Returns the set with a range added. A set's ranges are in order and do not touch, so those that would are
+ * merged. */
 static Term add_range(Terms *terms, uint32_t low, uint32_t high, Term set) {
     TermShape next = term_node(terms, set).shape;
     if (set == TERM_NOTHING || high + 1 < next.low)
@@ -195,7 +200,8 @@ Term term_repeat(Terms *terms, Term term, uint32_t least, uint32_t most) {
     return make(terms, (TermShape){.kind = KIND_REPEAT, .first = term, .low = least, .high = most});
 }
 
-/* Remainders that are equal once multiplied by ten have the same future, so only that product is kept. */
+/* Returns the term for the digits that may follow a number with this remainder. Remainders that are equal
+ * once multiplied by ten accept the same digits, so only that product is kept. */
 static Term multiple_with(Terms *terms, uint32_t step, uint64_t remainder) {
     return make(terms, (TermShape){.kind = KIND_MULTIPLE,
                                    .first = remainder == 0 ? TERM_EMPTY : TERM_NOTHING,

@@ -17,13 +17,13 @@ typedef enum {
     KIND_NOTHING,
     KIND_EMPTY,
     KIND_NOT,
-    KIND_SET,      /* one character from `low` to `high`, or from the set `second` */
-    KIND_THEN,     /* `first`, then `second` */
-    KIND_OR,       /* `second` may continue the list, which is sorted */
-    KIND_AND,      /* likewise */
-    KIND_REPEAT,   /* `first`, from `low` to `high` times */
-    KIND_MULTIPLE, /* digits that make a multiple of `high`, given the remainder `low` of those before, times
-                      ten */
+    KIND_SET,    /* one character from `low` to `high`, or from the set `second` */
+    KIND_THEN,   /* `first`, then `second` */
+    KIND_OR,     /* `second` may continue the list, which is sorted */
+    KIND_AND,    /* a list as for KIND_OR */
+    KIND_REPEAT, /* `first`, from `low` to `high` times */
+    /* Digits that complete a multiple of `high`. `low` is ten times the number so far, modulo `high`. */
+    KIND_MULTIPLE,
     /* These take no character, and must be resolved before a derivative is taken. */
     KIND_AT_START,
     KIND_AT_END,
@@ -61,14 +61,15 @@ static inline uint32_t terms_count(const Terms *terms) {
     return (uint32_t)(terms->nodes.length / sizeof(TermNode));
 }
 
-/* A copy, since making a term may move the others. */
+/* Returns a copy of the term's node, because making a term may move the others. */
 TermNode term_node(const Terms *terms, Term term);
 
 Term term_range(Terms *terms, uint32_t low, uint32_t high);
-/* Sets are single characters: ranges, and what these two give. TERM_NOTHING is the empty set. */
+/* A set is a term for one character: a range, or a result of these two functions. TERM_NOTHING is the empty
+ * set. */
 Term term_set_union(Terms *terms, Term a, Term b);
 Term term_set_complement(Terms *terms, Term set);
-/* `text` is UTF-8. */
+/* Matches exactly this UTF-8 text. */
 Term term_text(Terms *terms, Span text);
 Term term_then(Terms *terms, Term first, Term second);
 Term term_or(Terms *terms, Term a, Term b);
@@ -77,7 +78,8 @@ Term term_not(Terms *terms, Term term);
 Term term_repeat(Terms *terms, Term term, uint32_t least, uint32_t most);
 /* Decimal digits whose number is a multiple of `step`. */
 Term term_multiple_of(Terms *terms, uint32_t step);
-/* `term` is what KIND_AHEAD looks for at its place, and otherwise unused. */
+/* Returns a term of one of the kinds that take no character. `term` is what KIND_AHEAD looks for; the other
+ * kinds ignore it. */
 Term term_assertion(Terms *terms, TermKind kind, Term term);
 
 Term term_derivative(Terms *terms, Term term, uint32_t character);

@@ -5,6 +5,7 @@
 #include "io/base/basics.h"
 #include "runtime/text/dialect/dialect.h"
 
+/* TrieNode.skip has 24 bits. */
 enum { MAX_NODES = (1 << 24) - 1 };
 
 size_t trie_spell(const Tokenizer *tokenizer, int32_t token, char *spelling) {
@@ -13,31 +14,44 @@ size_t trie_spell(const Tokenizer *tokenizer, int32_t token, char *spelling) {
     bool control = tokenizer_is_control(tokenizer, token);
     if (memchr(bytes, CONTROL_OPEN, length) || memchr(bytes, CONTROL_CLOSE, length))
         return 0;
-    memcpy(spelling + control, bytes, length);
-    if (control) {
-        spelling[0] = CONTROL_OPEN;
-        spelling[length + 1] = CONTROL_CLOSE;
+    if (!control) {
+        memcpy(spelling, bytes, length);
+        return length;
     }
-    return control ? length + 2 : length;
+    spelling[0] = CONTROL_OPEN;
+    memcpy(spelling + 1, bytes, length);
+    spelling[length + 1] = CONTROL_CLOSE;
+    return length + 2;
 }
 
-/* Control tokens come last, as their first byte is the highest. */
+/* Orders tokens by their bytes. Control tokens come last, because CONTROL_OPEN is the highest byte. */
 static int compare_tokens(const void *left, const void *right, void *tokenizer) {
-    int32_t a = *(const int32_t *)left, b = *(const int32_t *)right;
-    size_t a_length, b_length;
-    const char *a_bytes = tokenizer_bytes(tokenizer, a, &a_length),
-               *b_bytes = tokenizer_bytes(tokenizer, b, &b_length);
-    int order = tokenizer_is_control(tokenizer, a) - tokenizer_is_control(tokenizer, b);
-    order = order ? order : memcmp(a_bytes, b_bytes, min_u64(a_length, b_length));
-    return order ? order : (a_length > b_length) - (a_length < b_length);
+    int32_t a = *(const int32_t *)left;
+    int32_t b = *(const int32_t *)right;
+    size_t a_length;
+    size_t b_length;
+    const char *a_bytes = tokenizer_bytes(tokenizer, a, &a_length);
+    const char *b_bytes = tokenizer_bytes(tokenizer, b, &b_length);
+    bool a_is_control = tokenizer_is_control(tokenizer, a);
+    if (a_is_control != tokenizer_is_control(tokenizer, b))
+        return a_is_control ? 1 : -1;
+    int order = memcmp(a_bytes, b_bytes, min_u64(a_length, b_length));
+    if (order != 0 || a_length == b_length)
+        return order;
+    return a_length < b_length ? -1 : 1;
 }
 
-/* Returns the number of nodes, and fills them unless `nodes` is NULL. */
+/* Returns the number of nodes, and fills them in unless `nodes` is NULL. `path` holds the bytes of the
+ * previous token, and `open` the nodes along it, whose `skip` is not known yet. */
 static size_t lay_out(const Tokenizer *tokenizer, const int32_t *sorted, uint32_t size, TrieNode *nodes) {
-    char path[TRIE_MAX_DEPTH], spelling[TOKEN_MAX_BYTES + 2];
-    size_t open[TRIE_MAX_DEPTH], depth = 0, count = 0;
+    char path[TRIE_MAX_DEPTH];
+    char spelling[TOKEN_MAX_BYTES + 2];
+    size_t open[TRIE_MAX_DEPTH];
+    size_t depth = 0;
+    size_t count = 0;
     for (uint32_t i = 0; i < size; i++) {
-        size_t length = trie_spell(tokenizer, sorted[i], spelling), shared = 0;
+        size_t length = trie_spell(tokenizer, sorted[i], spelling);
+        size_t shared = 0;
         if (length == 0 || length > TRIE_MAX_DEPTH)
             continue;
         while (shared < min_u64(depth, length - 1) && path[shared] == spelling[shared])
@@ -49,12 +63,13 @@ static size_t lay_out(const Tokenizer *tokenizer, const int32_t *sorted, uint32_
             path[depth] = spelling[depth];
             open[depth] = count;
             if (nodes)
-                nodes[count] = (TrieNode){(uint8_t)path[depth],
-                                          depth + 1 == length ? (uint32_t)sorted[i] : size, depth, 0};
+                nodes[count] = (TrieNode){.byte = (uint8_t)path[depth],
+                                          .token = depth + 1 == length ? (uint32_t)sorted[i] : size,
+                                          .depth = depth};
         }
     }
-    while (nodes && depth > 0)
-        nodes[open[--depth]].skip = count;
+    for (; nodes && depth > 0; depth--)
+        nodes[open[depth - 1]].skip = count;
     return count;
 }
 
@@ -67,7 +82,9 @@ Status trie_build(const Tokenizer *tokenizer, Trie *trie) {
         sorted[i] = (int32_t)i;
     qsort_r(sorted, size, sizeof *sorted, compare_tokens, (void *)tokenizer);
     size_t count = lay_out(tokenizer, sorted, size, NULL);
-    *trie = (Trie){count <= MAX_NODES ? malloc((count + 1) * sizeof(TrieNode)) : NULL, (uint32_t)count, size};
+    *trie = (Trie){.count = (uint32_t)count, .vocab_size = size};
+    if (count <= MAX_NODES)
+        trie->nodes = malloc((count + 1) * sizeof(TrieNode));
     if (trie->nodes)
         lay_out(tokenizer, sorted, size, trie->nodes);
     free(sorted);

@@ -7,7 +7,8 @@
 
 enum { TRIE_MAX_DEPTH = 255 }; /* longer tokens are left out */
 
-/* A node's descendants follow it. Tokens that are spelled alike are siblings. */
+/* The nodes are in depth-first order, so a node's descendants follow it. Tokens with the same spelling are
+ * siblings. */
 typedef struct {
     uint32_t byte : 8, token : 24; /* the vocabulary's size if no token ends here */
     uint32_t depth : 8, skip : 24; /* the next node that is no descendant */
@@ -20,7 +21,8 @@ typedef struct {
 
 Status trie_build(const Tokenizer *tokenizer, Trie *trie);
 void trie_release(Trie *trie);
-/* Writes at most TOKEN_MAX_BYTES + 2 bytes, and returns how many. */
+/* Writes the token's bytes as grammars see them, at most TOKEN_MAX_BYTES + 2, and returns how many. Returns 0
+ * for a token that itself contains CONTROL_OPEN or CONTROL_CLOSE. */
 size_t trie_spell(const Tokenizer *tokenizer, int32_t token, char *spelling);
 
 #endif

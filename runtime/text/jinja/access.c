@@ -1,8 +1,9 @@
-/* Looking into a value: a.b, a[b], a[b:c:d] and "in". */
+/* Attributes, subscripts, slices and the "in" operator: a.b, a[b], a[b:c:d] and a in b. */
 #include "runtime/text/jinja/value.h"
 
 static Value loop_attribute(const Loop *loop, Text name) {
-    int64_t index = (int64_t)loop->index, count = (int64_t)loop->items->count;
+    int64_t index = (int64_t)loop->index;
+    int64_t count = (int64_t)loop->items->count;
     const struct {
         const char *name;
         int64_t value;
@@ -57,27 +58,33 @@ Value value_subscript(JinjaRun *run, Value object, Value key) {
         int64_t index = key.integer < 0 ? key.integer + (int64_t)value_length(run, object) : key.integer;
         if (index >= 0 && is_list(object) && (size_t)index < object.list->count)
             return object.list->items[index];
-        size_t at;
-        int32_t code;
-        if (index >= 0 && !is_list(object) &&
-            (at = text_offset(run, object.text, (size_t)index)) < object.text.length)
-            return text_value(text_slice(object.text, at, text_next(object.text, at, &code)));
+        if (index >= 0 && !is_list(object)) {
+            size_t at = text_offset(run, object.text, (size_t)index);
+            int32_t code;
+            if (at < object.text.length)
+                return text_value(text_slice(object.text, at, text_next(object.text, at, &code)));
+        }
     }
     Value found = find_member(run, object, key);
-    const Builtin *method;
-    if (found.kind == VALUE_UNDEFINED && key.kind == VALUE_STRING &&
-        (method = method_find(object.kind, key.text)))
-        return bind_method(run, object, method);
-    return found;
+    if (found.kind != VALUE_UNDEFINED || key.kind != VALUE_STRING)
+        return found;
+    const Builtin *method = method_find(object.kind, key.text);
+    return method ? bind_method(run, object, method) : found;
 }
 
+/* Returns the start or the stop of a slice as Python does: a negative index counts from the end, and the
+ * result is clamped to the sequence. */
 static int64_t slice_bound(JinjaRun *run, Value bound, int64_t length, int64_t stride, bool is_start) {
-    int64_t low = stride > 0 ? 0 : -1, high = length + low;
+    int64_t low = stride > 0 ? 0 : -1;
+    int64_t high = length + low;
     if (bound.kind == VALUE_NONE)
         return (stride > 0) == is_start ? low : high;
     int64_t index = expect_integer(run, bound);
-    index += index < 0 ? length : 0;
-    return index < low ? low : index > high ? high : index;
+    if (index < 0)
+        index += length;
+    if (index < low)
+        return low;
+    return index > high ? high : index;
 }
 
 Value value_slice(JinjaRun *run, Value object, Value start, Value stop, Value step) {
@@ -87,8 +94,8 @@ Value value_slice(JinjaRun *run, Value object, Value start, Value stop, Value st
     int64_t stride = step.kind == VALUE_NONE ? 1 : expect_integer(run, step);
     if (stride == 0 || stride > INT32_MAX || stride < INT32_MIN)
         run_fail(run, STATUS_INVALID, "a slice cannot have the step %lld", (long long)stride);
-    int64_t from = slice_bound(run, start, length, stride, true),
-            to = slice_bound(run, stop, length, stride, false);
+    int64_t from = slice_bound(run, start, length, stride, true);
+    int64_t to = slice_bound(run, stop, length, stride, false);
     if (object.kind == VALUE_STRING && stride == 1)
         return text_value(text_slice(object.text, text_offset(run, object.text, (size_t)from),
                                      text_offset(run, object.text, (size_t)(to > from ? to : from))));

@@ -4,7 +4,7 @@
 
 #include <jansson.h>
 
-/* The Jinja source for a model with this config or GGUF metadata, or NULL. */
+/* Returns the Jinja source for a model with this config or GGUF metadata, or NULL if we have none. */
 const char *builtin_template(const json_t *config);
 
 #endif

@@ -1,3 +1,4 @@
+/* Loads a model's chat templates from a GGUF file or a folder, and renders requests with them. */
 #include "runtime/text/jinja/chat_template.h"
 
 #include <stdio.h>
@@ -8,30 +9,30 @@
 #include "io/base/basics.h"
 
 /* A model may have a second template for conversations with tools. */
-enum { FORM_DEFAULT, FORM_TOOLS, FORM_COUNT };
+enum { VARIANT_DEFAULT, VARIANT_TOOLS, VARIANT_COUNT };
 
 typedef struct {
     char *source;
     JinjaTemplate *compiled; /* NULL if the source does not compile */
     Status status;
     char *error;
-} Form;
+} TemplateVariant;
 
 struct ChatTemplate {
     char *name;
-    Form forms[FORM_COUNT];
+    TemplateVariant variants[VARIANT_COUNT];
     json_t *variables; /* the special tokens that the model's files name, and transformers' defaults */
 };
 
-static const char *const FORM_NAMES[FORM_COUNT] = {"default", "tool_use"};
+static const char *const VARIANT_NAMES[VARIANT_COUNT] = {"default", "tool_use"};
 
 void chat_template_destroy(ChatTemplate *chat) {
     if (!chat)
         return;
-    for (int i = 0; i < FORM_COUNT; i++) {
-        free(chat->forms[i].source);
-        free(chat->forms[i].error);
-        jinja_destroy(chat->forms[i].compiled);
+    for (int i = 0; i < VARIANT_COUNT; i++) {
+        free(chat->variants[i].source);
+        free(chat->variants[i].error);
+        jinja_destroy(chat->variants[i].compiled);
     }
     json_decref(chat->variables);
     free(chat->name);
@@ -39,33 +40,38 @@ void chat_template_destroy(ChatTemplate *chat) {
 }
 
 static Status create(const char *name, ChatTemplate **chat) {
-    if (!(*chat = calloc(1, sizeof **chat)))
+    *chat = calloc(1, sizeof **chat);
+    if (!*chat)
         return FAIL_NO_MEMORY();
     (*chat)->name = strdup(name);
     (*chat)->variables = json_pack("{s:n, s:n, s:b}", "tools", "documents", "add_generation_prompt", false);
     return (*chat)->name && (*chat)->variables ? STATUS_OK : FAIL_NO_MEMORY();
 }
 
-/* Does nothing if there is no source, or the form is already set. */
-static Status set_form(Form *form, const char *source) {
-    if (!source || !*source || form->source)
+/* Compiles a source, and keeps any error for when the variant is used. Does nothing if there is no source, or
+ * the variant is already set. */
+static Status set_variant(TemplateVariant *variant, const char *source) {
+    if (!source || !*source || variant->source)
         return STATUS_OK;
     if (strncmp(source, "\xEF\xBB\xBF", 3) == 0)
-        source += 3;
-    if (!(form->source = strdup(source)))
+        source += 3; /* a byte order mark */
+    variant->source = strdup(source);
+    if (!variant->source)
         return FAIL_NO_MEMORY();
-    form->status = jinja_compile(source, strlen(source), &form->compiled);
-    if (form->status != STATUS_OK && !(form->error = strdup(error_message())))
-        return FAIL_NO_MEMORY();
-    return STATUS_OK;
+    variant->status = jinja_compile(source, strlen(source), &variant->compiled);
+    if (variant->status == STATUS_OK)
+        return STATUS_OK;
+    variant->error = strdup(error_message());
+    return variant->error ? STATUS_OK : FAIL_NO_MEMORY();
 }
 
-static Status check_form(const ChatTemplate *chat, const Form *form) {
-    return form->compiled ? STATUS_OK : FAIL(form->status, "%s: %s", chat->name, form->error);
+static Status check_variant(const ChatTemplate *chat, const TemplateVariant *variant) {
+    return variant->compiled ? STATUS_OK : FAIL(variant->status, "%s: %s", chat->name, variant->error);
 }
 
+/* Ends loading. It fails if no default template was found, and frees the chat template on any failure. */
 static Status finish(Status status, ChatTemplate **chat) {
-    if (status == STATUS_OK && !(*chat)->forms[FORM_DEFAULT].source)
+    if (status == STATUS_OK && !(*chat)->variants[VARIANT_DEFAULT].source)
         status = FAIL(STATUS_NOT_FOUND, "%s is missing or empty", (*chat)->name);
     if (status != STATUS_OK) {
         chat_template_destroy(*chat);
@@ -76,9 +82,9 @@ static Status finish(Status status, ChatTemplate **chat) {
 
 static Status read_text(const char *text, const char *name, ChatTemplate **chat) {
     TRY(create(name, chat));
-    Form *form = &(*chat)->forms[FORM_DEFAULT];
-    TRY(set_form(form, text));
-    return form->source ? check_form(*chat, form) : STATUS_OK;
+    TemplateVariant *variant = &(*chat)->variants[VARIANT_DEFAULT];
+    TRY(set_variant(variant, text));
+    return variant->source ? check_variant(*chat, variant) : STATUS_OK;
 }
 
 Status chat_template_from_text(const char *text, const char *name, ChatTemplate **chat) {
@@ -91,13 +97,13 @@ static Status set_variable(json_t *variables, const char *name, const char *text
 }
 
 static Status read_gguf(const json_t *metadata, ChatTemplate **chat) {
-    static const char *const keys[FORM_COUNT] = {"tokenizer.chat_template",
-                                                 "tokenizer.chat_template.tool_use"};
+    static const char *const keys[VARIANT_COUNT] = {"tokenizer.chat_template",
+                                                    "tokenizer.chat_template.tool_use"};
     static const char *const specials[][2] = {{"pad_token", "tokenizer.ggml.padding_token_id"},
                                               {"unk_token", "tokenizer.ggml.unknown_token_id"}};
     TRY(create("the model's chat template", chat));
-    for (int i = 0; i < FORM_COUNT; i++)
-        TRY(set_form(&(*chat)->forms[i], json_string_value(json_object_get(metadata, keys[i]))));
+    for (int i = 0; i < VARIANT_COUNT; i++)
+        TRY(set_variant(&(*chat)->variants[i], json_string_value(json_object_get(metadata, keys[i]))));
     for (size_t i = 0; i < COUNT_OF(specials); i++) {
         const json_t *id = json_object_get(metadata, specials[i][1]);
         const json_t *text = json_array_get(json_object_get(metadata, "tokenizer.ggml.tokens"),
@@ -113,7 +119,7 @@ Status chat_template_from_gguf(const json_t *metadata, ChatTemplate **chat) {
     return finish(read_gguf(metadata, chat), chat);
 }
 
-static Status read_form_file(Folder *folder, const char *name, Form *form) {
+static Status read_variant_file(Folder *folder, const char *name, TemplateVariant *variant) {
     File *file = NULL;
     char *source = NULL;
     Status status = folder_open_file(folder, name, &file);
@@ -124,14 +130,15 @@ static Status read_form_file(Folder *folder, const char *name, Form *form) {
         status = FAIL(STATUS_DAMAGED, "%s: byte %zu is NUL, so this is not text; fetch or save it again",
                       file->path, strlen(source));
     if (status == STATUS_OK)
-        status = set_form(form, source);
+        status = set_variant(variant, source);
     free(source);
     file_close(file);
     return status;
 }
 
 bool chat_names_token(const char *name) {
-    size_t length = strlen(name), suffix = strlen("_token");
+    size_t length = strlen(name);
+    size_t suffix = strlen("_token");
     return length > suffix && strcmp(name + length - suffix, "_token") == 0;
 }
 
@@ -139,14 +146,15 @@ bool chat_names_token(const char *name) {
  * overrides it. */
 static Status apply_config(ChatTemplate *chat, json_t *config) {
     const json_t *templates =
-        chat->forms[FORM_DEFAULT].source ? NULL : json_object_get(config, "chat_template");
-    TRY(set_form(&chat->forms[FORM_DEFAULT], json_string_value(templates)));
+        chat->variants[VARIANT_DEFAULT].source ? NULL : json_object_get(config, "chat_template");
+    TRY(set_variant(&chat->variants[VARIANT_DEFAULT], json_string_value(templates)));
     for (size_t i = 0; i < json_array_size(templates); i++) {
         const json_t *entry = json_array_get(templates, i);
         const char *name = json_string_value(json_object_get(entry, "name"));
-        for (int form = 0; name && form < FORM_COUNT; form++)
-            if (strcmp(name, FORM_NAMES[form]) == 0)
-                TRY(set_form(&chat->forms[form], json_string_value(json_object_get(entry, "template"))));
+        for (int variant = 0; name && variant < VARIANT_COUNT; variant++)
+            if (strcmp(name, VARIANT_NAMES[variant]) == 0)
+                TRY(set_variant(&chat->variants[variant],
+                                json_string_value(json_object_get(entry, "template"))));
     }
     const char *key;
     json_t *value;
@@ -171,12 +179,12 @@ static Status read_folder(Folder *folder, ChatTemplate **chat) {
     char name[1024];
     snprintf(name, sizeof name, "the chat template of %s", folder->path);
     TRY(create(name, chat));
-    Form *forms = (*chat)->forms;
-    TRY(read_form_file(folder, "chat_template.jinja", &forms[FORM_DEFAULT]));
-    if (forms[FORM_DEFAULT].source)
-        TRY(read_form_file(folder, "additional_chat_templates/tool_use.jinja", &forms[FORM_TOOLS]));
+    TemplateVariant *variants = (*chat)->variants;
+    TRY(read_variant_file(folder, "chat_template.jinja", &variants[VARIANT_DEFAULT]));
+    if (variants[VARIANT_DEFAULT].source)
+        TRY(read_variant_file(folder, "additional_chat_templates/tool_use.jinja", &variants[VARIANT_TOOLS]));
     TRY(read_config(folder, "tokenizer_config.json", *chat));
-    return forms[FORM_DEFAULT].source ? STATUS_OK : read_config(folder, "chat_template.json", *chat);
+    return variants[VARIANT_DEFAULT].source ? STATUS_OK : read_config(folder, "chat_template.json", *chat);
 }
 
 Status chat_template_from_folder(Folder *folder, ChatTemplate **chat) {
@@ -184,17 +192,19 @@ Status chat_template_from_folder(Folder *folder, ChatTemplate **chat) {
 }
 
 const char *chat_template_source(const ChatTemplate *chat) {
-    return chat->forms[FORM_DEFAULT].source;
+    return chat->variants[VARIANT_DEFAULT].source;
 }
 
 bool chat_template_mentions(const ChatTemplate *chat, const char *text) {
-    for (int i = 0; i < FORM_COUNT; i++)
-        if (chat->forms[i].source && strstr(chat->forms[i].source, text))
+    for (int i = 0; i < VARIANT_COUNT; i++)
+        if (chat->variants[i].source && strstr(chat->variants[i].source, text))
             return true;
     return false;
 }
 
-/* Templates build control tokens from special-token variables, and from words: '<|' + role + '|>'. */
+/* Decides which strings of a request may be part of a control token. Templates build those tokens from
+ * special-token variables and from plain words, as in '<|' + role + '|>'. So a role or a top-level variable
+ * is trusted if it has only lower-case letters and underscores. */
 static bool is_trusted(const char *variable, const char *key, int depth, const char *text, size_t length) {
     if (depth == 0 && chat_names_token(variable))
         return true;
@@ -212,9 +222,10 @@ Status chat_render(const ChatTemplate *chat, const Tokenizer *tokenizer, const j
                    JinjaOutput *output) {
     if (!json_is_array(json_object_get(request, "messages")))
         return FAIL(STATUS_INVALID, "a conversation must have a list of \"messages\"");
-    bool wants_tools = json_is_array(json_object_get(request, "tools")) && chat->forms[FORM_TOOLS].source;
-    const Form *form = &chat->forms[wants_tools ? FORM_TOOLS : FORM_DEFAULT];
-    TRY(check_form(chat, form));
+    bool wants_tools =
+        json_is_array(json_object_get(request, "tools")) && chat->variants[VARIANT_TOOLS].source;
+    const TemplateVariant *variant = &chat->variants[wants_tools ? VARIANT_TOOLS : VARIANT_DEFAULT];
+    TRY(check_variant(chat, variant));
 
     json_t *tokens = json_object();
     Status status = tokens ? STATUS_OK : FAIL_NO_MEMORY();
@@ -224,7 +235,7 @@ Status chat_render(const ChatTemplate *chat, const Tokenizer *tokenizer, const j
         status = set_token(tokens, "eos_token", tokenizer, tokenizer_eos(tokenizer));
     const json_t *variables[] = {tokens, chat->variables, request};
     if (status == STATUS_OK)
-        status = jinja_render(form->compiled, variables, COUNT_OF(variables), is_trusted, now, output);
+        status = jinja_render(variant->compiled, variables, COUNT_OF(variables), is_trusted, now, output);
     if (status != STATUS_OK)
         error_prefix("%s", chat->name);
     json_decref(tokens);

@@ -8,19 +8,19 @@
 
 typedef struct ChatTemplate ChatTemplate;
 
-/* STATUS_NOT_FOUND if the model has no template. One that does not parse still loads, and fails when it
- * is rendered. No reference to `metadata` is kept. */
+/* These two return STATUS_NOT_FOUND if the model has no template. A template that does not parse still loads,
+ * and fails when it is rendered. No reference to `metadata` is kept. */
 Status chat_template_from_gguf(const json_t *metadata, ChatTemplate **chat);
 Status chat_template_from_folder(Folder *folder, ChatTemplate **chat);
-/* A template that the user supplies, so a syntax error is reported at once. `name` is for messages. */
+/* Loads a template that the user supplies, and reports a syntax error at once. `name` is for messages. */
 Status chat_template_from_text(const char *text, const char *name, ChatTemplate **chat);
 void chat_template_destroy(ChatTemplate *chat);
 
-/* The Jinja source of the default template. */
+/* Returns the Jinja source of the default template. */
 const char *chat_template_source(const ChatTemplate *chat);
-/* Whether the source of any of its templates has the text. */
+/* Returns whether the text appears in the source of the default template or of the one for tools. */
 bool chat_template_mentions(const ChatTemplate *chat, const char *text);
-/* Whether a variable of this name holds a special token, and so may spell control tokens. */
+/* Returns whether a variable of this name holds a special token, and so may spell control tokens. */
 bool chat_names_token(const char *name);
 
 /* `request` holds the template's variables: "messages", and any of "tools", "documents",
@@ -29,8 +29,8 @@ bool chat_names_token(const char *name);
  * which bytes came from the request. `now` is as for jinja_render. */
 Status chat_render(const ChatTemplate *chat, const Tokenizer *tokenizer, const json_t *request, int64_t now,
                    JinjaOutput *output);
-/* The ids of the rendered text, in which only the template itself can spell a control token. The
- * template decides about BOS; none is added. The caller frees *ids. */
+/* Renders the request and encodes the text. Only the template itself can spell a control token. No BOS is
+ * added, since that is up to the template. The caller frees *ids. */
 Status chat_encode(const ChatTemplate *chat, const Tokenizer *tokenizer, const json_t *request, int32_t **ids,
                    size_t *count);
 

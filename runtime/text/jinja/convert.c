@@ -1,4 +1,4 @@
-/* JSON to values. This is where strings are marked as foreign. */
+/* Converts JSON to template values. This is where strings are marked as foreign. */
 #include "io/base/json.h"
 #include "runtime/text/jinja/value.h"
 

@@ -1,4 +1,4 @@
-/* The value of an expression. */
+/* Evaluates expressions. */
 #include "runtime/text/jinja/syntax.h"
 
 Scope *scope_create(JinjaRun *run, Scope *parent) {
@@ -41,13 +41,16 @@ static Value call_macro(JinjaRun *run, Value macro, const JinjaCall *call) {
         const Value *given = index < call->positional.count
                                  ? &call->positional.items[index]
                                  : dict_find(run, &call->named, text_value(parameter->name));
-        Value value = given              ? *given
-                      : parameter->first ? evaluate(run, scope, parameter->first)
-                                         : undefined_value(parameter->name);
+        Value value = undefined_value(parameter->name);
+        if (given)
+            value = *given;
+        else if (parameter->first)
+            value = evaluate(run, scope, parameter->first);
         dict_set(run, &scope->variables, text_value(parameter->name), value);
     }
 
-    Value rest = container_value(run, VALUE_TUPLE), named_rest = container_value(run, VALUE_DICT);
+    Value rest = container_value(run, VALUE_TUPLE);
+    Value named_rest = container_value(run, VALUE_DICT);
     for (; index < call->positional.count; index++)
         list_add(run, rest.list, call->positional.items[index]);
     for (size_t i = 0; i < call->named.count; i += 2) {
@@ -63,7 +66,7 @@ static Value call_macro(JinjaRun *run, Value macro, const JinjaCall *call) {
     return text_value(execute(run, scope, macro.macro.node->body));
 }
 
-/* A call, a filter or a test. It is kept out of line so that only calls pay for its stack frame. */
+/* Evaluates a call, a filter or a test. It is kept out of line so that only calls pay for its stack frame. */
 __attribute__((noinline)) static Value evaluate_call(JinjaRun *run, Scope *scope, const Node *node) {
     /* Most argument lists fit here, so that a loop full of calls leaves no garbage. */
     Value positional[3];
@@ -114,11 +117,12 @@ static Value evaluate_comparison(JinjaRun *run, Scope *scope, const Node *links,
 }
 
 static Value evaluate_slice(JinjaRun *run, Scope *scope, const Node *bounds, Value object) {
-    Value start = evaluate(run, scope, bounds), stop = evaluate(run, scope, bounds->next);
+    Value start = evaluate(run, scope, bounds);
+    Value stop = evaluate(run, scope, bounds->next);
     return value_slice(run, object, start, stop, evaluate(run, scope, bounds->next->next));
 }
 
-/* The nodes that begin by evaluating their first operand. */
+/* Evaluates the kinds of node that begin by evaluating their first operand. */
 static Value evaluate_operation(JinjaRun *run, Scope *scope, const Node *node) {
     Value first = evaluate(run, scope, node->first);
     switch (node->kind) {

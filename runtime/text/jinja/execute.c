@@ -1,4 +1,4 @@
-/* Statements. As in Jinja, each pass of a loop has variables of its own, and an "if" has none. */
+/* Executes statements. As in Jinja, each pass of a loop has variables of its own, and an "if" has none. */
 #include "runtime/text/jinja/syntax.h"
 
 typedef enum { FLOW_ON, FLOW_BREAK, FLOW_CONTINUE } Flow;
@@ -17,8 +17,8 @@ static void assign(JinjaRun *run, Scope *scope, const Node *target, Value value)
         const List *parts = value_items(run, value);
         const Node *name = target->items;
         size_t index = 0;
-        for (; name && index < parts->count; name = name->next)
-            assign(run, scope, name, parts->items[index++]);
+        for (; name && index < parts->count; name = name->next, index++)
+            assign(run, scope, name, parts->items[index]);
         if (name || index < parts->count)
             run_fail(run, STATUS_INVALID, "%zu values do not match the names to unpack them into",
                      parts->count);

@@ -18,8 +18,9 @@ static Value replace(JinjaRun *run, const JinjaCall *call) {
     Value arguments[] = {text_value(value_text(run, call_argument(run, call, 0, "old", UNDEFINED))),
                          text_value(value_text(run, call_argument(run, call, 1, "new", UNDEFINED))),
                          call_argument(run, call, 2, "count", NONE)};
-    return call_string_method(run, "replace",
-                              (JinjaCall){.self = call->self, .positional = {arguments, 3, 3}});
+    return call_string_method(
+        run, "replace",
+        (JinjaCall){.self = call->self, .positional = {.items = arguments, .count = 3, .capacity = 3}});
 }
 
 static Value recase(JinjaRun *run, const JinjaCall *call) {
@@ -53,8 +54,9 @@ static Value indent(JinjaRun *run, const JinjaCall *call) {
     const List *lines = call_string_method(run, "splitlines", (JinjaCall){.self = ended}).list;
     StringBuilder out = {.run = run};
     for (size_t i = 0; i < lines->count; i++) {
-        builder_add_string(&out, i ? "\n" : "", false);
-        if (i ? blank || lines->items[i].text.length : first)
+        builder_add_string(&out, i > 0 ? "\n" : "", false);
+        bool indented = i == 0 ? first : blank || lines->items[i].text.length > 0;
+        if (indented)
             builder_add(&out, margin);
         builder_add(&out, lines->items[i].text);
     }
@@ -62,8 +64,8 @@ static Value indent(JinjaRun *run, const JinjaCall *call) {
 }
 
 static Value truncate_text(JinjaRun *run, const JinjaCall *call) {
-    Text text = expect_text(run, call->self),
-         end = expect_text(run, call_argument(run, call, 2, "end", string_value("...")));
+    Text text = expect_text(run, call->self);
+    Text end = expect_text(run, call_argument(run, call, 2, "end", string_value("...")));
     double limit = expect_number(run, call_argument(run, call, 0, "length", integer_value(255)));
     double leeway = expect_number(run, call_argument(run, call, 3, "leeway", integer_value(5)));
     double kept = fmin(limit, text.length) - (double)text_characters(run, end);
@@ -82,10 +84,10 @@ static Value format(JinjaRun *run, const JinjaCall *call) {
     return text_value(format_percent(run, value_text(run, call->self), arguments));
 }
 
-/* transformers' own filter, which unlike Jinja's keeps the order of keys and escapes no HTML. */
+/* This is transformers' own tojson, which unlike Jinja's keeps the order of keys and escapes no HTML. */
 static Value to_json(JinjaRun *run, const JinjaCall *call) {
-    Value width = call_argument(run, call, 1, "indent", NONE),
-          separators = call_argument(run, call, 2, "separators", NONE);
+    Value width = call_argument(run, call, 1, "indent", NONE);
+    Value separators = call_argument(run, call, 2, "separators", NONE);
     JsonStyle style = {.ascii = value_truth(call_argument(run, call, 0, "ensure_ascii", NONE)),
                        .sort_keys = value_truth(call_argument(run, call, 3, "sort_keys", NONE)),
                        .multiline = width.kind != VALUE_NONE,
@@ -106,7 +108,7 @@ static Value from_json(JinjaRun *run, const JinjaCall *call) {
     return value_parse_json(run, expect_text(run, call->self));
 }
 
-/* NAN if the value is neither a number nor the text of one. */
+/* Returns a number, or the number that a string spells. Anything else gives NAN. */
 static double read_number(JinjaRun *run, Value value) {
     if (is_number(value) || value.kind == VALUE_UNDEFINED)
         return expect_number(run, value);
@@ -148,7 +150,7 @@ static Value round_number(JinjaRun *run, const JinjaCall *call) {
     double scale = pow(10, (double)digits);
     if (!text_is(method, "common"))
         return float_value((text_is(method, "ceil") ? ceil(number * scale) : floor(number * scale)) / scale);
-    char text[340];
+    char text[340]; /* A double has up to 309 digits before the point. */
     snprintf(text, sizeof text, "%.*f", (int)digits, number);
     return is_integral(call->self) ? call->self : float_value(strtod(text, NULL));
 }

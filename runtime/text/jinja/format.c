@@ -19,12 +19,12 @@ static char peek(Text text, size_t at) {
 
 static int64_t read_count(Text text, size_t *at) {
     int64_t count = 0;
-    for (; isdigit((uint8_t)peek(text, *at)) && count <= JINJA_MAX_TEXT; ++*at)
+    for (; isdigit((uint8_t)peek(text, *at)) && count <= JINJA_MAX_TEXT; (*at)++)
         count = count * 10 + (text.data[*at] - '0');
     return count;
 }
 
-/* [0][width][.precision][type] */
+/* Reads a field's specification, which has the form [0][width][.precision][type]. */
 static void read_field(Text format, size_t *at, Field *field) {
     field->zeros = peek(format, *at) == '0';
     field->width = read_count(format, at);
@@ -33,8 +33,10 @@ static void read_field(Text format, size_t *at, Field *field) {
         ++*at;
         field->precision = read_count(format, at);
     }
-    if (isalpha((uint8_t)peek(format, *at)))
-        field->type = format.data[(*at)++];
+    if (isalpha((uint8_t)peek(format, *at))) {
+        field->type = format.data[*at];
+        (*at)++;
+    }
 }
 
 static Text convert(JinjaRun *run, Field field, Value value) {
@@ -48,6 +50,7 @@ static Text convert(JinjaRun *run, Field field, Value value) {
     case 'i':
         if (is_integral(value))
             return value_text(run, integer_value(value.integer));
+        /* Adding 0.0 turns a negative zero into zero. */
         snprintf(digits, sizeof digits, "%.0f", trunc(expect_number(run, value)) + 0.0);
         return text_copy(run, text_of(digits));
     case 'f':
@@ -65,7 +68,7 @@ static void print_field(StringBuilder *out, Field field, Value value) {
     Text text = convert(out->run, field, value);
     int64_t padding = field.width - (int64_t)text_characters(out->run, text);
     bool zeros = field.zeros && is_number(value) && !field.left;
-    size_t sign = zeros && peek(text, 0) == '-';
+    size_t sign = zeros && peek(text, 0) == '-' ? 1 : 0; /* Zeros go after the sign. */
     builder_add(out, text_slice(text, 0, sign));
     builder_repeat(out, text_of(zeros ? "0" : " "), field.left ? 0 : padding);
     builder_add(out, text_slice(text, sign, text.length));
@@ -89,24 +92,32 @@ Text format_percent(JinjaRun *run, Text format, Value arguments) {
     const List *values =
         arguments.kind == VALUE_TUPLE ? arguments.list : &(List){.items = &arguments, .count = 1};
     StringBuilder out = {.run = run};
-    size_t at = 0, used = 0;
-    for (int64_t found, close; (found = text_find(run, format, text_of("%"), at)) >= 0;) {
+    size_t at = 0;
+    size_t used = 0;
+    for (;;) {
+        int64_t found = text_find(run, format, text_of("%"), at);
+        if (found < 0)
+            break;
         builder_add(&out, text_slice(format, at, (size_t)found));
         at = (size_t)found + 1;
         if (peek(format, at) == '%') {
-            builder_add(&out, text_slice(format, (size_t)found, at++));
+            builder_add(&out, text_slice(format, (size_t)found, at));
+            at++;
             continue;
         }
         Value value;
-        if (peek(format, at) == '(' && arguments.kind == VALUE_DICT &&
-            (close = text_find(run, format, text_of(")"), at)) >= 0) {
+        bool is_named = peek(format, at) == '(' && arguments.kind == VALUE_DICT;
+        int64_t close = is_named ? text_find(run, format, text_of(")"), at) : -1;
+        if (close >= 0) {
             value = pick_named(run, arguments.list, text_slice(format, at + 1, (size_t)close));
             at = (size_t)close + 1;
         } else {
-            value = pick(run, values, used++);
+            value = pick(run, values, used);
+            used++;
         }
         Field field = {.left = peek(format, at) == '-'};
-        at += field.left;
+        if (field.left)
+            at++;
         read_field(format, &at, &field);
         print_field(&out, field, value);
     }
@@ -117,15 +128,20 @@ Text format_percent(JinjaRun *run, Text format, Value arguments) {
 /* Fills in the field that starts after the "{" at `at`, and gives the offset after its "}". */
 static size_t fill_braces(StringBuilder *out, const JinjaCall *call, size_t at, size_t *used) {
     Text format = call->self.text;
-    size_t start = ++at;
+    at++;
+    size_t start = at;
     Value value;
     if (isdigit((uint8_t)peek(format, at))) {
         value = pick(out->run, &call->positional, (size_t)read_count(format, &at));
     } else {
         while (isalnum((uint8_t)peek(format, at)) || peek(format, at) == '_')
             at++;
-        value = at > start ? pick_named(out->run, &call->named, text_slice(format, start, at))
-                           : pick(out->run, &call->positional, (*used)++);
+        if (at > start) {
+            value = pick_named(out->run, &call->named, text_slice(format, start, at));
+        } else {
+            value = pick(out->run, &call->positional, *used);
+            (*used)++;
+        }
     }
     Field field = {.type = 's', .precision = -1, .left = !is_number(value)};
     if (text_has_at(format, at, text_of("!r"))) {
@@ -133,9 +149,12 @@ static size_t fill_braces(StringBuilder *out, const JinjaCall *call, size_t at, 
         at += 2;
     }
     if (peek(format, at) == ':') {
-        char align = peek(format, ++at);
-        if (align == '<' || align == '>')
-            field.left = format.data[at++] == '<';
+        at++;
+        char align = peek(format, at);
+        if (align == '<' || align == '>') {
+            field.left = align == '<';
+            at++;
+        }
         read_field(format, &at, &field);
     }
     if (peek(format, at) != '}')
@@ -148,14 +167,15 @@ static size_t fill_braces(StringBuilder *out, const JinjaCall *call, size_t at, 
 Value format_braces(JinjaRun *run, const JinjaCall *call) {
     Text format = call->self.text;
     StringBuilder out = {.run = run};
-    for (size_t at = 0, used = 0; at < format.length;) {
+    size_t used = 0;
+    for (size_t at = 0; at < format.length;) {
         char byte = format.data[at];
         bool doubled = (byte == '{' || byte == '}') && peek(format, at + 1) == byte;
         if (byte == '{' && !doubled) {
             at = fill_braces(&out, call, at, &used);
         } else {
             builder_add(&out, text_slice(format, at, at + 1));
-            at += 1 + doubled;
+            at += doubled ? 2 : 1;
         }
     }
     return text_value(builder_text(&out));

@@ -30,21 +30,23 @@ const Builtin *builtin_find(const Builtin *table, Text name) {
 static Value make_range(JinjaRun *run, const JinjaCall *call) {
     bool has_start = call->positional.count > 1;
     int64_t at = has_start ? expect_integer(run, call->positional.items[0]) : 0;
-    int64_t stop = expect_integer(run, call_argument(run, call, has_start, NULL, NONE));
+    int64_t stop = expect_integer(run, call_argument(run, call, has_start ? 1 : 0, NULL, NONE));
     int64_t step = expect_integer(run, call_argument(run, call, 2, NULL, integer_value(1)));
     if (!step)
         run_fail(run, STATUS_INVALID, "a range cannot have the step 0");
     Value range = container_value(run, VALUE_LIST);
-    for (bool overflow = false; !overflow && (step > 0 ? at < stop : at > stop);
-         overflow = __builtin_add_overflow(at, step, &at)) {
+    while (step > 0 ? at < stop : at > stop) {
         if (range.list->count == MAX_RANGE)
             run_fail(run, STATUS_INVALID, "a range has more than %d items", MAX_RANGE);
         list_add(run, range.list, integer_value(at));
+        bool overflow = __builtin_add_overflow(at, step, &at);
+        if (overflow)
+            break;
     }
     return range;
 }
 
-/* dict() and namespace() */
+/* Implements dict() and namespace(). The variant is the kind of value to make. */
 static Value make_dict(JinjaRun *run, const JinjaCall *call) {
     Value dict = container_value(run, VALUE_DICT);
     JinjaCall update = *call;
@@ -66,9 +68,9 @@ static Value strftime_now(JinjaRun *run, const JinjaCall *call) {
     char date[256];
     if (!localtime_r(&now, &local))
         run_fail(run, STATUS_IO, "cannot read the local time");
+/* The format is the template's, which is safe: strftime has no arguments that it could misread. */
 #pragma GCC diagnostic push
-#pragma GCC diagnostic ignored                                                                               \
-    "-Wformat-nonliteral" /* strftime takes no arguments that a format could misread */
+#pragma GCC diagnostic ignored "-Wformat-nonliteral"
     size_t length = strftime(date, sizeof date, text_copy(run, format).data, &local);
 #pragma GCC diagnostic pop
     if (!length && format.length)

@@ -1,3 +1,4 @@
+/* The entry points of the Jinja engine. Each does its work inside run_guarded. */
 #include <stdlib.h>
 
 #include "io/base/big_integer.h"
@@ -71,7 +72,7 @@ static Status copy_out(Text result, JinjaOutput *output) {
         memcpy(text, result.data, result.length);
         memcpy(foreign, result.foreign, result.length);
     }
-    *output = (JinjaOutput){text, foreign, result.length};
+    *output = (JinjaOutput){.text = text, .foreign = foreign, .length = result.length};
     return STATUS_OK;
 }
 
@@ -105,10 +106,15 @@ Status jinja_to_json(const json_t *value, char **text) {
     Printing printing = {.value = value};
     *text = NULL;
     Status status = run_guarded(&run, print_value, &printing);
-    if (status == STATUS_OK && !(*text = strndup(printing.result.data, printing.result.length)))
-        status = FAIL_NO_MEMORY();
-    if (*text)
-        (*text)[big_integers_unquote(*text, NULL, strlen(*text))] = '\0';
+    if (status == STATUS_OK) {
+        *text = strndup(printing.result.data, printing.result.length);
+        if (!*text)
+            status = FAIL_NO_MEMORY();
+    }
+    if (*text) {
+        size_t length = big_integers_unquote(*text, NULL, strlen(*text));
+        (*text)[length] = '\0';
+    }
     run_release(&run);
     return status;
 }

@@ -24,14 +24,14 @@ typedef struct JinjaTemplate JinjaTemplate;
  * it lies under, or "" in an array; `depth` is 0 for a variable itself. */
 typedef bool JinjaTrust(const char *variable, const char *key, int depth, const char *text, size_t length);
 
-/* The caller frees both. */
+/* A rendered text. The caller frees `text` and `foreign`. */
 typedef struct {
     char *text;       /* NUL-terminated */
     uint8_t *foreign; /* [length] nonzero where the byte came from a string that is not trusted */
     size_t length;
 } JinjaOutput;
 
-/* Messages start with the line. */
+/* Parses a template. The message of a syntax error starts with its line number. */
 Status jinja_compile(const char *source, size_t length, JinjaTemplate **compiled);
 void jinja_destroy(JinjaTemplate *compiled);
 
@@ -39,7 +39,7 @@ void jinja_destroy(JinjaTemplate *compiled);
  * strftime_now takes `now`, in Unix seconds, for the present, unless it is 0. */
 Status jinja_render(const JinjaTemplate *compiled, const json_t *const *variables, size_t count,
                     JinjaTrust *trust, int64_t now, JinjaOutput *output);
-/* What the tojson filter gives, which is what Python would. The caller frees *text. */
+/* Writes JSON as the tojson filter and Python's json.dumps do. The caller frees *text. */
 Status jinja_to_json(const json_t *value, char **text);
 
 #endif

@@ -1,4 +1,4 @@
-/* Source text to lexemes. All white-space control happens here. */
+/* Turns a template's source into lexemes. All of Jinja's white space control happens here. */
 #include <ctype.h>
 #include <errno.h>
 #include <stdlib.h>
@@ -21,8 +21,10 @@ static Text rest(const Lexer *lexer) {
 }
 
 static void advance(Lexer *lexer, size_t count) {
-    for (; count; count--)
-        lexer->run->line += lexer->source.data[lexer->at++] == '\n';
+    for (size_t i = 0; i < count; i++)
+        if (here(lexer)[i] == '\n')
+            lexer->run->line++;
+    lexer->at += count;
 }
 
 static bool accept(Lexer *lexer, const char *word) {
@@ -36,7 +38,8 @@ static void skip_space(Lexer *lexer) {
 }
 
 static Lexeme *emit(Lexer *lexer, LexemeKind kind, Text text) {
-    Lexeme *lexeme = *lexer->tail = run_allocate(lexer->run, sizeof *lexeme);
+    Lexeme *lexeme = run_allocate(lexer->run, sizeof *lexeme);
+    *lexer->tail = lexeme;
     *lexeme = (Lexeme){.kind = kind, .line = lexer->run->line, .text = text};
     lexer->tail = &lexeme->next;
     return lexeme;
@@ -55,6 +58,7 @@ static void lex_data(Lexer *lexer, size_t end) {
     if (end < lexer->source.length && source[end + 2] == '-') {
         data = text_strip(lexer->run, data, NULL, STRIP_RIGHT);
     } else if (end < lexer->source.length && source[end + 1] != '{' && source[end + 2] != '+') {
+        /* This is lstrip_blocks: the indent before a tag or a comment is dropped. */
         size_t line = end;
         while (line > lexer->at && source[line - 1] != '\n')
             line--;
@@ -67,13 +71,16 @@ static void lex_data(Lexer *lexer, size_t end) {
     advance(lexer, end - lexer->at);
 }
 
-/* Takes "%}", "#}" or "}}" with its sign, and the white space that it strips. */
+/* Consumes "%}", "#}" or "}}" with its sign, and the white space that it strips. Without a sign, a tag or a
+ * comment strips one line break (trim_blocks). */
 static bool accept_close(Lexer *lexer, const char *close) {
     char sign = *here(lexer);
-    bool prints = close[0] == '}', has_sign = sign == '-' || (sign == '+' && !prints);
-    if (!text_has_at(lexer->source, lexer->at + has_sign, text_of(close)))
+    bool prints = close[0] == '}';
+    bool has_sign = sign == '-' || (sign == '+' && !prints);
+    size_t sign_length = has_sign ? 1 : 0;
+    if (!text_has_at(lexer->source, lexer->at + sign_length, text_of(close)))
         return false;
-    advance(lexer, 2 + has_sign);
+    advance(lexer, sign_length + 2);
     if (sign == '-')
         skip_space(lexer);
     else if (!has_sign && !prints)
@@ -85,26 +92,43 @@ static bool accept_close(Lexer *lexer, const char *close) {
 static size_t read_code(const char *digits, size_t most, int base, int32_t *code) {
     char text[9] = {0};
     size_t count = min_u64(strspn(digits, base == 8 ? "01234567" : "0123456789abcdefABCDEF"), most);
-    *code = (int32_t)min_u64(strtoul(memcpy(text, digits, count), NULL, base), INT32_MAX);
+    memcpy(text, digits, count);
+    *code = (int32_t)min_u64(strtoul(text, NULL, base), INT32_MAX);
     return count;
 }
 
-/* `escape` follows a backslash. Gives the number of bytes used. */
+/* Returns how many hexadecimal digits follow this letter in an escape, or 0 if it takes none. */
+static size_t escape_digits(char letter) {
+    switch (letter) {
+    case 'x': return 2;
+    case 'u': return 4;
+    case 'U': return 8;
+    default: return 0;
+    }
+}
+
+/* Appends the character for an escape, which starts after its backslash. Returns the number of bytes read. */
 static size_t lex_escape(StringBuilder *out, const char *escape) {
-    static const char names[] = "ntrabfv\\'\"", meanings[] = "\n\t\r\a\b\f\v\\'\"";
+    static const char names[] = "ntrabfv\\'\"";
+    static const char meanings[] = "\n\t\r\a\b\f\v\\'\"";
     const char *name = *escape ? strchr(names, *escape) : NULL;
-    size_t digits = *escape == 'x' ? 2 : *escape == 'u' ? 4 : *escape == 'U' ? 8 : 0, used = 1;
+    size_t digits = escape_digits(*escape);
+    size_t used = 1;
     int32_t code;
     if (*escape == '\n')
         return 1;
     if (name) {
         code = (uint8_t)meanings[name - names];
     } else if (digits) {
-        if (read_code(escape + 1, digits, 16, &code) != digits || code > 0x10FFFF || (code >> 11) == 0x1B)
+        size_t count = read_code(escape + 1, digits, 16, &code);
+        bool is_surrogate = code >= 0xD800 && code <= 0xDFFF;
+        if (count != digits || code > 0x10FFFF || is_surrogate)
             run_fail(out->run, STATUS_DAMAGED, "a string has a bad \\%c escape", *escape);
         used += digits;
-    } else if (!(used = read_code(escape, 3, 8, &code))) {
-        code = '\\';
+    } else {
+        used = read_code(escape, 3, 8, &code);
+        if (used == 0) /* As in Python, an unknown escape keeps its backslash. */
+            code = '\\';
     }
     builder_add_code(out, code, false);
     return used;
@@ -127,14 +151,19 @@ static void lex_string(Lexer *lexer) {
 
 static void lex_number(Lexer *lexer) {
     static const char digits[] = "0123456789_";
-    const char *start = here(lexer), *end = start + strspn(start, digits);
-    bool hex = start[0] == '0' && tolower((uint8_t)start[1]) == 'x', real = false;
+    const char *start = here(lexer);
+    const char *end = start + strspn(start, digits);
+    bool hex = start[0] == '0' && tolower((uint8_t)start[1]) == 'x';
+    bool real = false;
     if (hex) {
         end = start + 2 + strspn(start + 2, "0123456789abcdefABCDEF_");
     } else if (start[-1] != '.') { /* a.0.1 is two subscripts */
-        if ((real = end[0] == '.' && isdigit((uint8_t)end[1])))
+        real = end[0] == '.' && isdigit((uint8_t)end[1]);
+        if (real)
             end += 1 + strspn(end + 1, digits);
-        size_t marker = tolower((uint8_t)end[0]) != 'e' ? 0 : end[1] == '-' || end[1] == '+' ? 2 : 1;
+        size_t marker = 0; /* the length of "e", "e-" or "e+" */
+        if (tolower((uint8_t)end[0]) == 'e')
+            marker = end[1] == '-' || end[1] == '+' ? 2 : 1;
         if (marker && isdigit((uint8_t)end[marker])) {
             end += marker + strspn(end + marker, digits);
             real = true;
@@ -171,12 +200,17 @@ static void lex_symbol(Lexer *lexer, int *brackets) {
     if (!symbol || !strchr("+-*/%~<>=.:|,()[]{}", symbol))
         run_fail(lexer->run, STATUS_DAMAGED, "unexpected character '%c'",
                  isprint((uint8_t)symbol) ? symbol : '?');
-    *brackets += strchr("([{", symbol) ? 1 : strchr(")]}", symbol) ? -1 : 0;
+    if (strchr("([{", symbol))
+        (*brackets)++;
+    else if (strchr(")]}", symbol))
+        (*brackets)--;
     take(lexer, LEX_SYMBOL, 1);
 }
 
+/* Emits the lexemes of one tag. Inside brackets, "}}" closes two dicts and not the tag. */
 static void lex_tag(Lexer *lexer, LexemeKind kind, const char *close) {
-    int line = emit(lexer, kind, text_of(kind == LEX_OPEN_TAG ? "{%" : "{{"))->line, brackets = 0;
+    int line = emit(lexer, kind, text_of(kind == LEX_OPEN_TAG ? "{%" : "{{"))->line;
+    int brackets = 0;
     for (skip_space(lexer); brackets > 0 || !accept_close(lexer, close); skip_space(lexer)) {
         const char *start = here(lexer);
         size_t length = name_length(rest(lexer));
@@ -196,21 +230,26 @@ static void lex_tag(Lexer *lexer, LexemeKind kind, const char *close) {
     emit(lexer, LEX_CLOSE, text_of(close));
 }
 
-static void skip_opener(Lexer *lexer) {
-    advance(lexer, 2);
-    advance(lexer, *here(lexer) == '-' || *here(lexer) == '+');
+/* Returns 1 if the text starts with a sign of white space control, and otherwise 0. */
+static size_t control_sign_length(const char *text) {
+    return *text == '-' || *text == '+' ? 1 : 0;
 }
 
-/* Whether the tag that opens at `at` holds only this word. */
+static void skip_opener(Lexer *lexer) {
+    advance(lexer, 2);
+    advance(lexer, control_sign_length(here(lexer)));
+}
+
+/* Returns whether the tag that opens at `at` holds only this word. */
 static bool is_bare_tag(const Lexer *lexer, size_t at, const char *word) {
     const char *text = lexer->source.data + at + 2;
-    text += *text == '-' || *text == '+';
+    text += control_sign_length(text);
     text += strspn(text, " \t\n");
     if (strncmp(text, word, strlen(word)) != 0)
         return false;
     text += strlen(word);
     text += strspn(text, " \t\n");
-    return strncmp(text + (*text == '-' || *text == '+'), "%}", 2) == 0;
+    return strncmp(text + control_sign_length(text), "%}", 2) == 0;
 }
 
 /* Moves past the next `close`. */
@@ -218,11 +257,13 @@ static void skip_tag(Lexer *lexer, const char *close) {
     int64_t end = text_find(lexer->run, lexer->source, text_of(close), lexer->at);
     if (end < 0)
         run_fail(lexer->run, STATUS_DAMAGED, "%s is missing", close);
-    advance(lexer, (size_t)end - lexer->at - ((size_t)end > lexer->at));
+    /* It stops one byte short, because that byte may be a sign. */
+    advance(lexer, subtract((size_t)end - lexer->at, 1));
     while (!accept_close(lexer, close))
         advance(lexer, 1);
 }
 
+/* Emits the text between {% raw %} and {% endraw %} as data. */
 static void lex_raw(Lexer *lexer) {
     advance(lexer, (size_t)(strstr(here(lexer) + 2, "%}") + 2 - here(lexer)));
     if (here(lexer)[-3] == '-')
@@ -251,7 +292,8 @@ static size_t find_opener(const Lexer *lexer) {
 static Text prepare_source(JinjaRun *run, Text source) {
     source = text_replace(run, source, text_of("\r\n"), text_of("\n"), -1);
     source = text_replace(run, source, text_of("\r"), text_of("\n"), -1);
-    source.length -= source.length && source.data[source.length - 1] == '\n';
+    if (source.length > 0 && source.data[source.length - 1] == '\n')
+        source.length--;
     return text_copy(run, source);
 }
 
@@ -259,8 +301,10 @@ const Lexeme *lex(JinjaRun *run, Text source) {
     Lexeme *first = NULL;
     Lexer lexer = {.run = run, .source = prepare_source(run, source), .tail = &first};
     run->line = 1;
-    for (lex_data(&lexer, find_opener(&lexer)); lexer.at < lexer.source.length;
-         lex_data(&lexer, find_opener(&lexer))) {
+    for (;;) {
+        lex_data(&lexer, find_opener(&lexer));
+        if (lexer.at >= lexer.source.length)
+            break;
         char kind = here(&lexer)[1];
         if (kind == '%' && is_bare_tag(&lexer, lexer.at, "raw")) {
             lex_raw(&lexer);
@@ -269,8 +313,10 @@ const Lexeme *lex(JinjaRun *run, Text source) {
         skip_opener(&lexer);
         if (kind == '#')
             skip_tag(&lexer, "#}");
+        else if (kind == '%')
+            lex_tag(&lexer, LEX_OPEN_TAG, "%}");
         else
-            lex_tag(&lexer, kind == '%' ? LEX_OPEN_TAG : LEX_OPEN_PRINT, kind == '%' ? "%}" : "}}");
+            lex_tag(&lexer, LEX_OPEN_PRINT, "}}");
     }
     Lexeme *end = emit(&lexer, LEX_END, text_of("the end of the template"));
     end->next = end;

@@ -2,6 +2,7 @@
  * templates in some GGUF files rely on them, and here they can only change the run's own copy. */
 #include "runtime/text/jinja/value.h"
 
+/* Removes `count` items from `index` on, and returns the last of them. */
 static Value remove_items(List *list, size_t index, size_t count) {
     Value last = list->items[index + count - 1];
     list->count -= count;
@@ -28,7 +29,7 @@ static Value pop_item(JinjaRun *run, const JinjaCall *call) {
     int64_t index = expect_integer(run, call_argument(run, call, 0, NULL, integer_value(-1)));
     if (index < -count || index >= count)
         run_fail(run, STATUS_INVALID, "the list has no item %lld to pop", (long long)index);
-    run_charge(run, (uint64_t)count / 4);
+    run_charge(run, (uint64_t)count / MOVED_ITEMS_PER_STEP);
     return remove_items(call->self.list, (size_t)(index < 0 ? index + count : index), 1);
 }
 
@@ -38,9 +39,11 @@ static Value search(JinjaRun *run, const JinjaCall *call) {
     Value wanted = call_argument(run, call, 0, NULL, NONE);
     int64_t count = 0;
     for (size_t i = 0; i < call->self.list->count; i++) {
-        count += value_equal(run, call->self.list->items[i], wanted);
-        if (count && call->variant == SEARCH_INDEX)
+        if (!value_equal(run, call->self.list->items[i], wanted))
+            continue;
+        if (call->variant == SEARCH_INDEX)
             return integer_value((int64_t)i);
+        count++;
     }
     if (call->variant == SEARCH_INDEX)
         run_fail(run, STATUS_INVALID, "the item is not in the list");
@@ -99,7 +102,8 @@ const Builtin *method_find(ValueKind kind, Text name) {
     switch (kind) {
     case VALUE_STRING: return builtin_find(STRING_METHODS, name);
     case VALUE_LIST:
-        return (method = builtin_find(LIST_METHODS, name)) ? method : builtin_find(TUPLE_METHODS, name);
+        method = builtin_find(LIST_METHODS, name);
+        return method ? method : builtin_find(TUPLE_METHODS, name);
     case VALUE_TUPLE: return builtin_find(TUPLE_METHODS, name);
     case VALUE_DICT: return builtin_find(DICT_METHODS, name);
     case VALUE_LOOP: return builtin_find(LOOP_METHODS, name);

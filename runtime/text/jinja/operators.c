@@ -25,6 +25,7 @@ static Value repeat(JinjaRun *run, Value sequence, int64_t count) {
     return result;
 }
 
+/* Raises to a power by repeated squaring, and returns true if the result does not fit. */
 static bool power_overflows(int64_t base, int64_t exponent, int64_t *result) {
     for (*result = 1; exponent; exponent /= 2)
         if ((exponent % 2 && __builtin_mul_overflow(*result, base, result)) ||
@@ -44,8 +45,14 @@ static int64_t operate_on_integers(JinjaRun *run, Operator op, int64_t a, int64_
     default:
         overflow = b == 0 || (a == INT64_MIN && b == -1);
         if (!overflow) {
-            bool rounds_down = a % b != 0 && (a < 0) != (b < 0);
-            result = op == OP_MODULO ? a % b + (rounds_down ? b : 0) : a / b - rounds_down;
+            /* Python rounds a quotient down, where C rounds it towards zero. */
+            int64_t quotient = a / b;
+            int64_t remainder = a % b;
+            if (remainder != 0 && (a < 0) != (b < 0)) {
+                quotient--;
+                remainder += b;
+            }
+            result = op == OP_MODULO ? remainder : quotient;
         }
     }
     if (overflow)
@@ -86,7 +93,8 @@ static Value calculate(JinjaRun *run, Operator op, Value a, Value b) {
     if (op == OP_MODULO && a.kind == VALUE_STRING)
         return text_value(format_percent(run, a.text, b));
 
-    double x = expect_number(run, a), y = expect_number(run, b);
+    double x = expect_number(run, a);
+    double y = expect_number(run, b);
     if (y == 0 && (op == OP_DIVIDE || op == OP_FLOOR_DIVIDE || op == OP_MODULO))
         run_fail(run, STATUS_INVALID, "division by zero");
     if (is_integral(a) && is_integral(b) && op != OP_DIVIDE && (op != OP_POWER || y >= 0))

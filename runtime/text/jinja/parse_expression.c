@@ -1,4 +1,5 @@
-/* Expressions, by recursive descent from the loosest binding to the tightest. */
+/* Parses expressions by recursive descent. Each function calls the one above it, whose operators bind
+ * tighter. */
 #include "runtime/text/jinja/syntax.h"
 
 Node *parser_node(TemplateParser *parser, SyntaxKind kind, Node *first) {
@@ -59,9 +60,11 @@ static Node *container_node(TemplateParser *parser, ValueKind kind, Node *items)
 
 /* Members with commas between them, up to `close`. A member may be a chain of nodes. */
 static Node *parse_members(TemplateParser *parser, Node *(*member)(TemplateParser *), const char *close) {
-    Node *first = NULL, **tail = &first;
+    Node *first = NULL;
+    Node **tail = &first;
     while (!parser_sees(parser, close)) {
-        for (*tail = member(parser); *tail;)
+        *tail = member(parser);
+        while (*tail)
             tail = &(*tail)->next;
         if (!parser_accept(parser, ","))
             break;
@@ -74,9 +77,11 @@ Node *parse_tuple(TemplateParser *parser, Node *(*member)(TemplateParser *)) {
     Node *first = member(parser);
     if (!parser_sees(parser, ","))
         return first;
-    for (Node *last = first;
-         parser_accept(parser, ",") && parser->at->kind != LEX_CLOSE && !parser_sees(parser, ")");)
-        last = last->next = member(parser);
+    Node *last = first;
+    while (parser_accept(parser, ",") && parser->at->kind != LEX_CLOSE && !parser_sees(parser, ")")) {
+        last->next = member(parser);
+        last = last->next;
+    }
     return container_node(parser, VALUE_TUPLE, first);
 }
 
@@ -92,8 +97,10 @@ static Node *parse_argument(TemplateParser *parser) {
     if (parser->at->kind == LEX_NAME && is_word(parser->at->next, "=")) {
         node->name = parser_name(parser);
         parser_advance(parser);
-    } else {
-        node->variant = parser_accept(parser, "*") ? 1 : parser_accept(parser, "**") ? 2 : 0;
+    } else if (parser_accept(parser, "*")) {
+        node->variant = 1;
+    } else if (parser_accept(parser, "**")) {
+        node->variant = 2;
     }
     node->first = parse_expression(parser);
     return node;
@@ -101,9 +108,12 @@ static Node *parse_argument(TemplateParser *parser) {
 
 static Node *parse_literal(TemplateParser *parser) {
     Node *node = literal_node(parser, parser->at->value);
-    for (parser_advance(parser); node->value.kind == VALUE_STRING && parser->at->value.kind == VALUE_STRING;
-         parser_advance(parser))
+    parser_advance(parser);
+    /* As in Python, adjacent strings are one string. */
+    while (node->value.kind == VALUE_STRING && parser->at->value.kind == VALUE_STRING) {
         node->value = value_operate(parser->run, OP_CONCAT, node->value, parser->at->value);
+        parser_advance(parser);
+    }
     return node;
 }
 
@@ -139,7 +149,8 @@ static Node *parse_slice_bound(TemplateParser *parser) {
 }
 
 static Node *parse_subscript(TemplateParser *parser, Node *subject) {
-    Node *node = parser_node(parser, NODE_SUBSCRIPT, subject), *start = parse_slice_bound(parser);
+    Node *node = parser_node(parser, NODE_SUBSCRIPT, subject);
+    Node *start = parse_slice_bound(parser);
     if (parser_accept(parser, ":")) {
         node->kind = NODE_SLICE;
         node->items = start;
@@ -182,7 +193,8 @@ Node *parse_filter(TemplateParser *parser, Node *subject) {
 
 /* A test takes one argument without brackets: x is divisibleby 3. */
 static Node *parse_test(TemplateParser *parser, Node *subject) {
-    bool negated = parser_accept(parser, "not"), bracketed = is_word(parser->at->next, "(");
+    bool negated = parser_accept(parser, "not");
+    bool bracketed = is_word(parser->at->next, "(");
     Node *node = parse_filter(parser, subject);
     node->kind = NODE_TEST;
     bool is_name = parser->at->kind == LEX_NAME && !parser_sees(parser, "else") &&
@@ -194,8 +206,12 @@ static Node *parse_test(TemplateParser *parser, Node *subject) {
 }
 
 static Node *parse_signed(TemplateParser *parser) {
-    int sign = parser_accept(parser, "-") ? -1 : parser_accept(parser, "+") ? 1 : 0;
-    if (!sign)
+    int sign;
+    if (parser_accept(parser, "-"))
+        sign = -1;
+    else if (parser_accept(parser, "+"))
+        sign = 1;
+    else
         return parse_postfix(parser, parse_primary(parser));
     run_enter(parser->run);
     Node *node = parser_node(parser, NODE_BINARY, parse_signed(parser));
@@ -264,7 +280,9 @@ static Node *parse_arithmetic(TemplateParser *parser, int level) {
 }
 
 static Node *parse_comparison(TemplateParser *parser) {
-    Node *left = parse_arithmetic(parser, LEVEL_SUM), *links = NULL, **tail = &links;
+    Node *left = parse_arithmetic(parser, LEVEL_SUM);
+    Node *links = NULL;
+    Node **tail = &links;
     for (Operator op; accept_operator(parser, LEVEL_COMPARE, &op); tail = &(*tail)->next) {
         *tail = parser_node(parser, NODE_ARGUMENT, parse_arithmetic(parser, LEVEL_SUM));
         (*tail)->variant = op;

@@ -1,4 +1,4 @@
-/* Tags. Block assignments, filter blocks and call blocks become expressions around a captured body. */
+/* Parses tags. Block assignments, filter blocks and call blocks become expressions around a captured body. */
 #include "runtime/text/jinja/syntax.h"
 
 static Node *parse_body(TemplateParser *parser);
@@ -9,7 +9,7 @@ static void expect_close(TemplateParser *parser) {
     parser_advance(parser);
 }
 
-/* The end of the opening tag, the body, and the closing tag up to its name. */
+/* Parses the end of the opening tag, the body, and the closing tag up to its name. */
 static Node *parse_block(TemplateParser *parser, const char *closer) {
     expect_close(parser);
     Node *body = parse_body(parser);
@@ -17,7 +17,7 @@ static Node *parse_block(TemplateParser *parser, const char *closer) {
     return body;
 }
 
-/* The same for a body whose output is a value, and which "break" therefore cannot leave. */
+/* Parses a block whose output becomes a value, and which "break" therefore cannot leave. */
 static Node *parse_closed_block(TemplateParser *parser, const char *closer) {
     int loops = parser->loops;
     parser->loops = 0;
@@ -45,12 +45,14 @@ static Node *parse_target(TemplateParser *parser) {
 }
 
 static void parse_if(TemplateParser *parser, Node *node) {
-    for (;; node = node->third = parser_node(parser, NODE_IF, NULL)) {
+    for (;;) {
         node->first = parse_tuple(parser, parse_expression);
         expect_close(parser);
         node->body = parse_body(parser);
         if (!parser_accept(parser, "elif"))
             break;
+        node->third = parser_node(parser, NODE_IF, NULL);
+        node = node->third;
     }
     if (parser_accept(parser, "else"))
         node->third = parse_block(parser, "endif");
@@ -76,7 +78,7 @@ static void parse_for(TemplateParser *parser, Node *node) {
         parser_expect(parser, "endfor");
 }
 
-/* A body that goes through any filters named in its opening tag. */
+/* Parses a body whose output goes through any filters that its opening tag names. */
 static Node *parse_capture(TemplateParser *parser, bool starts_with_filter, const char *closer) {
     Node *capture = parser_node(parser, NODE_CAPTURE, NULL);
     Node *node = starts_with_filter ? parse_filter(parser, capture) : capture;
@@ -96,7 +98,7 @@ static void parse_filter_block(TemplateParser *parser, Node *node) {
     node->first = parse_capture(parser, true, "endfilter");
 }
 
-/* After the "(". */
+/* Parses a macro's parameters and their defaults, after the "(". */
 static Node *parse_parameters(TemplateParser *parser) {
     Node *first = NULL;
     for (Node **tail = &first; !parser_sees(parser, ")"); tail = &(*tail)->next) {
@@ -119,8 +121,8 @@ static void parse_macro(TemplateParser *parser, Node *node) {
 }
 
 static void parse_call_block(TemplateParser *parser, Node *node) {
-    Node *caller = parser_node(parser, NODE_MACRO, NULL),
-         *argument = parser_node(parser, NODE_ARGUMENT, caller);
+    Node *caller = parser_node(parser, NODE_MACRO, NULL);
+    Node *argument = parser_node(parser, NODE_ARGUMENT, caller);
     if (parser_accept(parser, "("))
         caller->items = parse_parameters(parser);
     node->first = parse_expression(parser);
@@ -144,7 +146,7 @@ static void parse_with(TemplateParser *parser, Node *node) {
     *tail = parse_block(parser, "endwith");
 }
 
-/* transformers' marker for the assistant's text, which matters only in training. */
+/* transformers marks the assistant's text with this tag, which matters only in training. */
 static void parse_generation(TemplateParser *parser, Node *node) {
     node->body = parse_block(parser, "endgeneration");
 }
@@ -187,7 +189,8 @@ static bool closes_body(const TemplateParser *parser) {
            text_has_at(parser->at->text, 0, text_of("end"));
 }
 
-/* Stops at the end, or at the name of a tag that belongs to the enclosing one. */
+/* Parses statements up to the end of the template, or to a tag such as "else" or "endif" that belongs to the
+ * enclosing one. */
 static Node *parse_body(TemplateParser *parser) {
     Node *first = NULL;
     run_enter(parser->run);

@@ -1,4 +1,4 @@
-/* Values as text, exactly as Python's str, repr and json.dumps give them. */
+/* Prints values exactly as Python's str, repr and json.dumps do. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,18 +10,24 @@ static void print(StringBuilder *out, const char *string) {
     builder_add_string(out, string, false);
 }
 
-/* The fewest digits that read back as the same number. */
+/* Prints the fewest digits that read back as the same number. As in Python, an exponent is used only below
+ * 1e-4 and from 1e16 on. */
 static void print_float(StringBuilder *out, double real, bool json) {
     if (!isfinite(real)) {
         print(out, real < 0 ? "-" : "");
-        print(out, isnan(real) ? (json ? "NaN" : "nan") : (json ? "Infinity" : "inf"));
+        if (isnan(real))
+            print(out, json ? "NaN" : "nan");
+        else
+            print(out, json ? "Infinity" : "inf");
         return;
     }
     char text[48];
-    int decimals = -1;
-    do
-        snprintf(text, sizeof text, "%.*e", ++decimals, real);
-    while (decimals < 16 && strtod(text, NULL) != real);
+    int decimals = 0;
+    for (;; decimals++) {
+        snprintf(text, sizeof text, "%.*e", decimals, real);
+        if (decimals == 16 || strtod(text, NULL) == real)
+            break;
+    }
     long exponent = strtol(strchr(text, 'e') + 1, NULL, 10);
     if (exponent >= -4 && exponent < 16)
         snprintf(text, sizeof text, "%.*f", decimals > exponent ? decimals - (int)exponent : 1, real);
@@ -39,10 +45,12 @@ static bool is_printable(int32_t code) {
     return code == ' ' || (category != UTF8PROC_CATEGORY_CN && category < UTF8PROC_CATEGORY_ZS);
 }
 
-/* `json` is NULL for repr. */
+/* Prints a string with its quotes and escapes: as JSON, or as repr does if `json` is NULL. */
 static void print_quoted(StringBuilder *out, Text text, const JsonStyle *json) {
-    bool doubled = json || (memchr(text.data, '\'', text.length) && !memchr(text.data, '"', text.length));
-    const char *quote = doubled ? "\"" : "'", *named = json ? "\n\r\t\b\f" : "\n\r\t";
+    bool double_quotes =
+        json || (memchr(text.data, '\'', text.length) && !memchr(text.data, '"', text.length));
+    const char *quote = double_quotes ? "\"" : "'";
+    const char *named = json ? "\n\r\t\b\f" : "\n\r\t";
     print(out, quote);
     for (size_t at = 0, next; at < text.length; at = next) {
         int32_t code;
@@ -72,7 +80,8 @@ static void print_members(StringBuilder *out, Value value, const char *open, con
     run_enter(out->run);
     print(out, open);
     for (size_t i = 0; i < value.list->count; i++) {
-        print(out, i == 0 ? "" : keyed && i % 2 ? ": " : ", ");
+        if (i > 0)
+            print(out, keyed && i % 2 ? ": " : ", ");
         print_repr(out, value.list->items[i]);
     }
     print(out, close);

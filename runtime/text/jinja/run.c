@@ -66,6 +66,7 @@ static char *add_block(JinjaRun *run, size_t size) {
     return (char *)block->data;
 }
 
+/* Small allocations are cut from the end of a shared block. A large one gets a block of its own. */
 void *run_allocate(JinjaRun *run, size_t size) {
     if (size > BLOCK_BYTES / 4)
         return add_block(run, size);
@@ -86,7 +87,8 @@ void run_charge(JinjaRun *run, uint64_t steps) {
 
 void run_enter(JinjaRun *run) {
     run_charge(run, 1);
-    if (++run->depth > JINJA_MAX_DEPTH)
+    run->depth++;
+    if (run->depth > JINJA_MAX_DEPTH)
         run_fail(run, STATUS_INVALID, "the template or its data is nested more than %d deep",
                  JINJA_MAX_DEPTH);
 }

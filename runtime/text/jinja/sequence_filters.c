@@ -3,7 +3,8 @@
 
 #include "runtime/text/jinja/value.h"
 
-/* Follows a path such as "function.name" or "0". None leaves the item as it is. */
+/* Returns the part of an item at a path such as "function.name" or "0". A path of None gives the item
+ * itself. */
 static Value follow(JinjaRun *run, Value item, Value path) {
     run_charge(run, 1);
     if (path.kind != VALUE_STRING)
@@ -20,18 +21,21 @@ static Value follow(JinjaRun *run, Value item, Value path) {
     return item;
 }
 
-/* What an item is ordered by. The call has case_sensitive and attribute from `index` on. */
+/* Returns the key by which an item is compared. The call's arguments case_sensitive and attribute are at
+ * `index` and after it. */
 static Value key_of(JinjaRun *run, const JinjaCall *call, size_t index, Value item) {
     Value key = follow(run, item, call_argument(run, call, index + 1, "attribute", NONE));
     bool exact = value_truth(call_argument(run, call, index, "case_sensitive", NONE));
     return key.kind == VALUE_STRING && !exact ? text_value(text_recase(run, key.text, CASE_LOWER)) : key;
 }
 
-/* The same call without its first `count` arguments, for another subject. */
+/* Returns the same call for another subject, without its first `count` arguments. */
 static JinjaCall pass_on(const JinjaCall *call, size_t count, Value subject) {
     size_t left = call->positional.count - count;
     return (JinjaCall){
-        .self = subject, .positional = {call->positional.items + count, left, left}, .named = call->named};
+        .self = subject,
+        .positional = {.items = call->positional.items + count, .count = left, .capacity = left},
+        .named = call->named};
 }
 
 static Value length(JinjaRun *run, const JinjaCall *call) {
@@ -58,7 +62,8 @@ static Value join(JinjaRun *run, const JinjaCall *call) {
     const List *items = value_items(run, call->self);
     StringBuilder out = {.run = run};
     for (size_t i = 0; i < items->count; i++) {
-        builder_repeat(&out, separator, i > 0);
+        if (i > 0)
+            builder_add(&out, separator);
         builder_add(&out, value_text(run, follow(run, items->items[i], path)));
     }
     return text_value(builder_text(&out));
@@ -72,7 +77,7 @@ static Value dict_items(JinjaRun *run, const JinjaCall *call) {
     return (Value){.kind = VALUE_GENERATOR, .list = dict_list(run, call->self.list, DICT_ITEMS).list};
 }
 
-/* Unlike a loop, map and select take none for an empty list. */
+/* Returns the value's items. Unlike a loop, map and select treat None as an empty list. */
 static const List *items_if_any(JinjaRun *run, Value value) {
     return value_items(run, value_truth(value) ? value : UNDEFINED);
 }
@@ -99,7 +104,7 @@ enum { BY_ATTRIBUTE = 1, REJECT = 2 };
 
 static Value select_items(JinjaRun *run, const JinjaCall *call) {
     const List *items = items_if_any(run, call->self);
-    size_t test_index = call->variant & BY_ATTRIBUTE;
+    size_t test_index = call->variant & BY_ATTRIBUTE ? 1 : 0;
     Value path = test_index ? call_argument(run, call, 0, NULL, NONE) : NONE;
     Value result = container_value(run, VALUE_GENERATOR);
     for (size_t i = 0; i < items->count; i++) {
@@ -116,7 +121,8 @@ static Value select_items(JinjaRun *run, const JinjaCall *call) {
 
 static Value unique(JinjaRun *run, const JinjaCall *call) {
     const List *items = value_items(run, call->self);
-    Value seen = container_value(run, VALUE_LIST), result = container_value(run, VALUE_GENERATOR);
+    Value seen = container_value(run, VALUE_LIST);
+    Value result = container_value(run, VALUE_GENERATOR);
     for (size_t i = 0; i < items->count; i++) {
         Value key = key_of(run, call, 0, items->items[i]);
         if (!value_contains(run, seen, key)) {
@@ -136,19 +142,23 @@ static Value sort(JinjaRun *run, const JinjaCall *call) {
     return sorted;
 }
 
+/* Implements dictsort as a sort of (key, value) pairs by their attribute 0 or 1. */
 static Value sort_dict(JinjaRun *run, const JinjaCall *call) {
     bool by_value =
         text_is(expect_text(run, call_argument(run, call, 1, "by", string_value("key"))), "value");
     Value arguments[] = {call_argument(run, call, 2, "reverse", NONE),
-                         call_argument(run, call, 0, "case_sensitive", NONE), integer_value(by_value)};
+                         call_argument(run, call, 0, "case_sensitive", NONE),
+                         integer_value(by_value ? 1 : 0)};
     if (call->self.kind != VALUE_DICT)
         fail_type(run, "a dict", call->self);
-    return sort(run, &(JinjaCall){.self = dict_items(run, call), .positional = {arguments, 3, 3}});
+    return sort(run, &(JinjaCall){.self = dict_items(run, call),
+                                  .positional = {.items = arguments, .count = 3, .capacity = 3}});
 }
 
 static Value extreme(JinjaRun *run, const JinjaCall *call) {
     const List *items = value_items(run, call->self);
-    Value best = UNDEFINED, best_key = NONE;
+    Value best = UNDEFINED;
+    Value best_key = NONE;
     for (size_t i = 0; i < items->count; i++) {
         Value key = key_of(run, call, 0, items->items[i]);
         if (i == 0 || value_operate(run, (Operator)call->variant, key, best_key).integer) {
@@ -161,8 +171,8 @@ static Value extreme(JinjaRun *run, const JinjaCall *call) {
 
 static Value sum(JinjaRun *run, const JinjaCall *call) {
     const List *items = value_items(run, call->self);
-    Value path = call_argument(run, call, 0, "attribute", NONE),
-          total = call_argument(run, call, 1, "start", integer_value(0));
+    Value path = call_argument(run, call, 0, "attribute", NONE);
+    Value total = call_argument(run, call, 1, "start", integer_value(0));
     for (size_t i = 0; i < items->count; i++)
         total = value_operate(run, OP_ADD, total, follow(run, items->items[i], path));
     return total;
@@ -171,14 +181,16 @@ static Value sum(JinjaRun *run, const JinjaCall *call) {
 static Value batch(JinjaRun *run, const JinjaCall *call) {
     const List *items = value_items(run, call->self);
     size_t size = (size_t)expect_integer(run, call_argument(run, call, 0, "linecount", NONE));
-    Value filler = call_argument(run, call, 1, "fill_with", NONE),
-          rows = container_value(run, VALUE_GENERATOR);
+    Value filler = call_argument(run, call, 1, "fill_with", NONE);
+    Value rows = container_value(run, VALUE_GENERATOR);
     if (!size)
         run_fail(run, STATUS_INVALID, "a batch cannot be empty");
     for (size_t at = 0; at < items->count;) {
         Value row = container_value(run, VALUE_LIST);
-        while (row.list->count < size && (at < items->count || filler.kind != VALUE_NONE))
-            list_add(run, row.list, at < items->count ? items->items[at++] : filler);
+        for (; row.list->count < size && at < items->count; at++)
+            list_add(run, row.list, items->items[at]);
+        while (row.list->count < size && filler.kind != VALUE_NONE)
+            list_add(run, row.list, filler);
         list_add(run, rows.list, row);
     }
     return rows;

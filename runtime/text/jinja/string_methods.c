@@ -27,7 +27,7 @@ static Value replace(JinjaRun *run, const JinjaCall *call) {
                                    count.kind == VALUE_NONE ? -1 : expect_integer(run, count)));
 }
 
-/* The part that the optional second and third arguments select. */
+/* Returns the part of the string that the optional start and end arguments select. */
 static Text window(JinjaRun *run, const JinjaCall *call) {
     if (call->positional.count < 2)
         return call->self.text;
@@ -37,7 +37,7 @@ static Text window(JinjaRun *run, const JinjaCall *call) {
 }
 
 static bool has_affix(JinjaRun *run, Text text, Text affix, int side) {
-    run_charge(run, 1 + affix.length / 64);
+    run_charge(run, 1 + affix.length / COMPARED_BYTES_PER_STEP);
     return affix.length <= text.length &&
            text_has_at(text, side == AT_END ? text.length - affix.length : 0, affix);
 }
@@ -53,7 +53,8 @@ static Value test_affix(JinjaRun *run, const JinjaCall *call) {
 }
 
 static Value remove_affix(JinjaRun *run, const JinjaCall *call) {
-    Text text = call->self.text, affix = text_argument(run, call, 0, NULL);
+    Text text = call->self.text;
+    Text affix = text_argument(run, call, 0, NULL);
     if (!has_affix(run, text, affix, call->variant))
         return call->self;
     return text_value(call->variant == AT_END ? text_slice(text, 0, text.length - affix.length)
@@ -70,7 +71,8 @@ static int64_t find_from(JinjaRun *run, Text text, Text part, int side) {
 }
 
 static Value find(JinjaRun *run, const JinjaCall *call) {
-    Text whole = call->self.text, text = window(run, call);
+    Text whole = call->self.text;
+    Text text = window(run, call);
     int64_t found = find_from(run, text, text_argument(run, call, 0, NULL), call->variant);
     if (found < 0)
         return integer_value(-1);
@@ -86,24 +88,29 @@ static Value find_or_fail(JinjaRun *run, const JinjaCall *call) {
 }
 
 static Value count(JinjaRun *run, const JinjaCall *call) {
-    Text text = window(run, call), part = text_argument(run, call, 0, NULL);
+    Text text = window(run, call);
+    Text part = text_argument(run, call, 0, NULL);
     if (!part.length)
         return integer_value((int64_t)text_characters(run, text) + 1);
     int64_t total = 0;
-    for (int64_t at = 0; (at = text_find(run, text, part, (size_t)at)) >= 0; at += part.length)
+    int64_t at = text_find(run, text, part, 0);
+    while (at >= 0) {
         total++;
+        at = text_find(run, text, part, (size_t)at + part.length);
+    }
     return integer_value(total);
 }
 
-/* Takes the piece on one side of the first separator from that side out of `text`. */
+/* Splits `text` at the separator nearest to `side`. *piece gets the part on that side, and *text keeps the
+ * rest. Returns false if there is no separator. */
 static bool cut_at(JinjaRun *run, Text *text, Text separator, int side, Text *piece) {
     if (!separator.length)
         run_fail(run, STATUS_INVALID, "the separator is empty");
     int64_t at = find_from(run, *text, separator, side);
     if (at < 0)
         return false;
-    Text before = text_slice(*text, 0, (size_t)at),
-         after = text_slice(*text, (size_t)at + separator.length, text->length);
+    Text before = text_slice(*text, 0, (size_t)at);
+    Text after = text_slice(*text, (size_t)at + separator.length, text->length);
     *piece = side == AT_START ? before : after;
     *text = side == AT_START ? after : before;
     return true;
@@ -141,7 +148,8 @@ static Value split_at_spaces(JinjaRun *run, Text text, int64_t limit, int side) 
 static Value split(JinjaRun *run, const JinjaCall *call) {
     Value separator = call_argument(run, call, 0, "sep", NONE);
     int64_t limit = expect_integer(run, call_argument(run, call, 1, "maxsplit", integer_value(-1)));
-    Text text = call->self.text, piece;
+    Text text = call->self.text;
+    Text piece;
     if (separator.kind == VALUE_NONE)
         return split_at_spaces(run, text, limit, call->variant);
     Value pieces = container_value(run, VALUE_LIST);
@@ -153,7 +161,9 @@ static Value split(JinjaRun *run, const JinjaCall *call) {
 }
 
 static Value partition(JinjaRun *run, const JinjaCall *call) {
-    Text rest = call->self.text, separator = text_argument(run, call, 0, NULL), piece = rest;
+    Text rest = call->self.text;
+    Text separator = text_argument(run, call, 0, NULL);
+    Text piece = rest;
     if (cut_at(run, &rest, separator, call->variant, &piece)) {
         size_t at = call->variant == AT_START ? piece.length : rest.length;
         separator = text_slice(call->self.text, at, at + separator.length);
@@ -179,7 +189,8 @@ static Value split_lines(JinjaRun *run, const JinjaCall *call) {
     for (size_t at = 0, start = 0, next; at < text.length; at = next) {
         int32_t code;
         next = text_next(text, at, &code);
-        next += text_has_at(text, at, text_of("\r\n"));
+        if (text_has_at(text, at, text_of("\r\n")))
+            next++;
         if (ends_line(code) || next == text.length) {
             list_add(run, lines.list,
                      text_value(text_slice(text, start, ends_line(code) && !keep_ends ? at : next)));
@@ -208,8 +219,12 @@ static Value pad(JinjaRun *run, const JinjaCall *call) {
     Text fill = expect_text(
         run, call_argument(run, call, 1, NULL, string_value(call->variant == PAD_ZEROS ? "0" : " ")));
     int64_t width = expect_integer(run, call_argument(run, call, 0, NULL, NONE));
-    size_t sign = call->variant == PAD_ZEROS && text.length && (text.data[0] == '-' || text.data[0] == '+');
-    size_t at = call->variant == PAD_RIGHT ? text.length : sign;
+    bool has_sign = text.length > 0 && (text.data[0] == '-' || text.data[0] == '+');
+    size_t at = 0; /* where the padding goes */
+    if (call->variant == PAD_RIGHT)
+        at = text.length;
+    else if (call->variant == PAD_ZEROS && has_sign)
+        at = 1;
     StringBuilder out = {.run = run};
     builder_add(&out, text_slice(text, 0, at));
     builder_repeat(&out, fill, width < 0 ? 0 : width - (int64_t)text_characters(run, text));

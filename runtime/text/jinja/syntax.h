@@ -1,4 +1,5 @@
-/* A template on its way from text to tokens to a tree, and the evaluation of that tree. */
+/* The stages of a template: the lexer turns its source into lexemes, the parser turns those into a tree, and
+ * the evaluator runs the tree. */
 #ifndef RUNTIME_TEXT_JINJA_SYNTAX_H
 #define RUNTIME_TEXT_JINJA_SYNTAX_H
 
@@ -25,7 +26,8 @@ typedef struct Lexeme {
     struct Lexeme *next;
 } Lexeme;
 
-/* The last one is LEX_END, and is its own successor. */
+/* Returns the list of lexemes. The last is LEX_END, and is its own successor, so looking ahead is always
+ * safe. */
 const Lexeme *lex(JinjaRun *run, Text source);
 
 /* The tree. A list is a chain through `next`. */
@@ -73,12 +75,12 @@ struct Node {
 typedef struct {
     JinjaRun *run;
     const Lexeme *at;
-    int loops; /* how many enclose this point within the macro */
+    int loops; /* the enclosing loops that a "break" here could leave */
 } TemplateParser;
 
 Node *parser_node(TemplateParser *parser, SyntaxKind kind, Node *first);
 void parser_advance(TemplateParser *parser);
-/* Whether the next lexeme is this name or symbol. */
+/* Returns whether the next lexeme is this name or symbol. */
 bool parser_sees(const TemplateParser *parser, const char *word);
 bool parser_accept(TemplateParser *parser, const char *word);
 void parser_expect(TemplateParser *parser, const char *word);
@@ -86,11 +88,11 @@ Text parser_name(TemplateParser *parser);
 _Noreturn void parser_fail(TemplateParser *parser, const char *expected);
 
 Node *parse_expression(TemplateParser *parser);
-/* An expression with no "if" at its top. */
+/* Parses an expression that is not a conditional, for places where a following "if" means something else. */
 Node *parse_disjunction(TemplateParser *parser);
-/* One member, or several with commas between them as a tuple. */
+/* Parses one member, or several with commas between them as a tuple. */
 Node *parse_tuple(TemplateParser *parser, Node *(*member)(TemplateParser *));
-/* After the "|". */
+/* Parses a filter's name and arguments, after the "|". */
 Node *parse_filter(TemplateParser *parser, Node *subject);
 
 /* parse_statement.c */

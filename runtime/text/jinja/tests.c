@@ -1,4 +1,4 @@
-/* What may follow "is". */
+/* Jinja's tests, which are the names that may follow "is". */
 #include "runtime/text/jinja/value.h"
 
 #define KIND(name) (1 << VALUE_##name)
@@ -22,7 +22,8 @@ static Value compares(JinjaRun *run, const JinjaCall *call) {
 }
 
 static Value is_same(JinjaRun *run, const JinjaCall *call) {
-    Value a = call->self, b = call_argument(run, call, 0, NULL, UNDEFINED);
+    Value a = call->self;
+    Value b = call_argument(run, call, 0, NULL, UNDEFINED);
     bool has_identity = is_list(a) || a.kind == VALUE_DICT;
     return boolean_value(a.kind == b.kind && (has_identity ? a.list == b.list : value_equal(run, a, b)));
 }

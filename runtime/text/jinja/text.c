@@ -12,7 +12,9 @@ Text text_slice(Text text, size_t start, size_t end) {
 }
 
 Text text_copy(JinjaRun *run, Text text) {
-    text.data = memcpy(run_allocate(run, (size_t)text.length + 1), text.data, text.length);
+    char *copy = run_allocate(run, (size_t)text.length + 1);
+    memcpy(copy, text.data, text.length);
+    text.data = copy;
     return text;
 }
 
@@ -24,7 +26,7 @@ bool text_has_at(Text text, size_t at, Text part) {
 int64_t text_find(JinjaRun *run, Text text, Text part, size_t from) {
     const char *found = memmem(text.data + from, text.length - from, part.data, part.length);
     size_t end = found ? (size_t)(found - text.data) : text.length;
-    run_charge(run, 1 + (end - from) / STEP_BYTES / 4);
+    run_charge(run, 1 + (end - from) / SEARCHED_BYTES_PER_STEP);
     return found ? (int64_t)end : -1;
 }
 
@@ -35,7 +37,7 @@ size_t text_next(Text text, size_t at, int32_t *code) {
     return at + (length > 0 ? (size_t)length : 1);
 }
 
-/* The offset of the character that ends at `end`. */
+/* Decodes the character that ends at `end`, and returns its offset. */
 static size_t text_previous(Text text, size_t end, int32_t *code) {
     size_t start = end - 1;
     while (start && end - start < 4 && (text.data[start] & 0xC0) == 0x80)
@@ -102,7 +104,8 @@ static bool starts_word(LetterCase style, int32_t previous) {
 Text text_recase(JinjaRun *run, Text text, LetterCase style) {
     enum { SHARP_S = 0xDF };
     StringBuilder out = {.run = run};
-    int32_t previous = 0, code;
+    int32_t previous = 0;
+    int32_t code;
     for (size_t at = 0, next; at < text.length; at = next, previous = code) {
         next = text_next(text, at, &code);
         bool upper = style == CASE_UPPER || (style != CASE_LOWER && at == 0) || starts_word(style, previous);
@@ -118,9 +121,10 @@ Text text_recase(JinjaRun *run, Text text, LetterCase style) {
 Text text_replace(JinjaRun *run, Text text, Text old, Text replacement, int64_t count) {
     StringBuilder out = {.run = run};
     size_t done = 0;
-    int64_t found;
-    for (size_t from = 0; count && from <= text.length && (found = text_find(run, text, old, from)) >= 0;
-         count--) {
+    for (size_t from = 0; count != 0 && from <= text.length; count--) {
+        int64_t found = text_find(run, text, old, from);
+        if (found < 0)
+            break;
         builder_add(&out, text_slice(text, done, (size_t)found));
         builder_add(&out, replacement);
         int32_t code;
@@ -157,6 +161,7 @@ void builder_reserve(StringBuilder *builder, size_t extra) {
     if (extra > JINJA_MAX_TEXT - builder->length)
         run_fail(builder->run, STATUS_INVALID, "the text grows beyond %d MiB", JINJA_MAX_TEXT >> 20);
     size_t capacity = min_u64(max_u64(builder->length + extra, 2 * builder->capacity + 16), JINJA_MAX_TEXT);
+    /* One allocation holds the bytes, and then their foreign flags. */
     char *data = run_allocate(builder->run, 2 * capacity);
     if (builder->data) {
         memcpy(data, builder->data, builder->length);

@@ -37,19 +37,24 @@ Value pair_value(JinjaRun *run, Value first, Value second) {
     return list_copy(run, &(List){.items = (Value[]){first, second}, .count = 2}, VALUE_TUPLE);
 }
 
+/* This is a bottom-up merge sort, since qsort is not stable and a comparison may leave through run_fail. */
 void list_sort_keyed(JinjaRun *run, List *pairs, bool reverse) {
     size_t count = pairs->count;
-    Value *from = pairs->items, *to = run_allocate(run, count * sizeof *to);
+    Value *from = pairs->items;
+    Value *to = run_allocate(run, count * sizeof *to);
     for (size_t width = 1; width < count; width *= 2) {
         for (size_t start = 0; start < count; start += 2 * width) {
-            size_t middle = min_u64(start + width, count), end = min_u64(middle + width, count);
+            size_t middle = min_u64(start + width, count);
+            size_t end = min_u64(middle + width, count);
             for (size_t out = start, left = start, right = middle; out < end; out++) {
                 bool take_right = left == middle;
                 if (left < middle && right < end) {
                     int order = value_compare(run, from[right].list->items[0], from[left].list->items[0]);
                     take_right = reverse ? order > 0 : order < 0;
                 }
-                to[out] = from[take_right ? right++ : left++];
+                size_t *taken = take_right ? &right : &left;
+                to[out] = from[*taken];
+                (*taken)++;
             }
         }
         Value *sorted = to;
@@ -61,7 +66,7 @@ void list_sort_keyed(JinjaRun *run, List *pairs, bool reverse) {
 }
 
 Value *dict_find(JinjaRun *run, const List *dict, Value key) {
-    run_charge(run, dict->count / 8);
+    run_charge(run, dict->count / SEARCHED_ITEMS_PER_STEP);
     for (size_t i = 0; i < dict->count; i += 2) {
         const Value *candidate = &dict->items[i];
         if (key.kind == VALUE_STRING
@@ -136,9 +141,11 @@ bool value_truth(Value value) {
 static bool containers_equal(JinjaRun *run, const List *a, const List *b, bool keyed) {
     bool equal = a->count == b->count;
     run_enter(run);
-    for (size_t i = 0; equal && a != b && i < a->count; i++) {
-        const Value *other = keyed ? dict_find(run, b, a->items[i++]) : &b->items[i];
-        equal = other && value_equal(run, a->items[i], *other);
+    size_t stride = keyed ? 2 : 1;
+    for (size_t i = 0; equal && a != b && i < a->count; i += stride) {
+        const Value *own = keyed ? &a->items[i + 1] : &a->items[i];
+        const Value *other = keyed ? dict_find(run, b, a->items[i]) : &b->items[i];
+        equal = other && value_equal(run, *own, *other);
     }
     run_leave(run);
     return equal;
@@ -153,7 +160,7 @@ bool value_equal(JinjaRun *run, Value a, Value b) {
         return false;
     switch (a.kind) {
     case VALUE_STRING:
-        run_charge(run, a.text.length == b.text.length ? a.text.length / 64 : 0);
+        run_charge(run, a.text.length == b.text.length ? a.text.length / COMPARED_BYTES_PER_STEP : 0);
         return text_equal(a.text, b.text);
     case VALUE_LIST:
     case VALUE_TUPLE:
@@ -164,27 +171,41 @@ bool value_equal(JinjaRun *run, Value a, Value b) {
     }
 }
 
-#define ORDER(a, b) (((a) > (b)) - ((a) < (b)))
+static int compare_integers(int64_t a, int64_t b) {
+    if (a < b)
+        return -1;
+    return a > b ? 1 : 0;
+}
+
+/* A NaN is neither below nor above anything, so it gives 0. */
+static int compare_reals(double a, double b) {
+    if (a < b)
+        return -1;
+    return a > b ? 1 : 0;
+}
 
 int value_compare(JinjaRun *run, Value a, Value b) {
     int order = 0;
     run_enter(run);
     if (is_integral(a) && is_integral(b)) {
-        order = ORDER(a.integer, b.integer);
+        order = compare_integers(a.integer, b.integer);
     } else if (a.kind == VALUE_STRING) {
         size_t shared = min_u64(a.text.length, expect_text(run, b).length);
-        run_charge(run, shared / 64);
+        run_charge(run, shared / COMPARED_BYTES_PER_STEP);
         order = memcmp(a.text.data, b.text.data, shared);
-        order = order ? order : ORDER(a.text.length, b.text.length);
+        if (order == 0)
+            order = compare_integers(a.text.length, b.text.length);
     } else if (is_list(a) && a.kind == b.kind) {
-        size_t i = 0, shared = min_u64(a.list->count, b.list->count);
+        size_t i = 0;
+        size_t shared = min_u64(a.list->count, b.list->count);
         while (i < shared && value_equal(run, a.list->items[i], b.list->items[i]))
             i++;
         order = i < shared ? value_compare(run, a.list->items[i], b.list->items[i])
-                           : ORDER(a.list->count, b.list->count);
+                           : compare_integers((int64_t)a.list->count, (int64_t)b.list->count);
     } else {
-        double x = expect_number(run, a), y = expect_number(run, b);
-        order = ORDER(x, y);
+        double x = expect_number(run, a);
+        double y = expect_number(run, b);
+        order = compare_reals(x, y);
     }
     run_leave(run);
     return order;

@@ -27,29 +27,40 @@ typedef struct {
     int64_t now; /* for strftime_now; 0 asks the clock */
 } JinjaRun;
 
+/* Calls `work`, and returns the status that it gave to run_fail, or else STATUS_OK. */
 Status run_guarded(JinjaRun *run, void (*work)(JinjaRun *run, void *job), void *job);
 void run_release(JinjaRun *run);
 _Noreturn void run_fail(JinjaRun *run, Status status, const char *format, ...) PRINTF_LIKE(3);
-/* Zeroed. */
+/* Returns zeroed memory that lasts until run_release. */
 void *run_allocate(JinjaRun *run, size_t size);
-/* Counts work against the limit. A step is about one node, or STEP_BYTES bytes of text. */
-enum { STEP_BYTES = 4 };
+/* A step is about the work of evaluating one node. These say roughly how much other work counts as one. They
+ * decide only how soon a runaway template is stopped. */
+enum {
+    STEP_BYTES = 4, /* decoded as UTF-8 */
+    SEARCHED_BYTES_PER_STEP = 16,
+    COMPARED_BYTES_PER_STEP = 64,
+    MOVED_ITEMS_PER_STEP = 4,
+    SEARCHED_ITEMS_PER_STEP = 8,
+};
+/* Counts work, and fails the run once it exceeds JINJA_MAX_STEPS. */
 void run_charge(JinjaRun *run, uint64_t steps);
-/* Every recursive function calls these. */
+/* Every recursive function calls these two, so that deep nesting is an error and not a stack overflow. */
 void run_enter(JinjaRun *run);
 void run_leave(JinjaRun *run);
 
 /* text.c */
 
+/* A view of a string. A byte is foreign if it came from untrusted input, such as a message. The tokenizer
+ * forms no control token from such bytes, so every operation on strings must carry the flags along. */
 typedef struct {
     const char *data;
-    const uint8_t *foreign; /* for each byte; if NULL, all_foreign holds for all */
+    const uint8_t *foreign; /* a flag for each byte; if NULL, all_foreign applies to every byte */
     uint32_t length;
     bool all_foreign;
-    bool markup; /* |safe: adding a plain string to it escapes that */
+    bool markup; /* marked by |safe: a plain string that is added to it gets HTML escapes */
 } Text;
 
-/* For "%.*s". */
+/* The arguments for "%.*s". A long text is cut so that the message fits in run_fail's buffer. */
 #define TEXT_ARGS(text) (int)min_u64((text).length, 600), (text).data
 
 typedef struct {
@@ -83,21 +94,21 @@ enum { STRIP_LEFT = 1, STRIP_RIGHT = 2, STRIP_BOTH = 3 };
 typedef enum { CASE_LOWER, CASE_UPPER, CASE_CAPITAL, CASE_TITLE, CASE_TITLE_WORDS } LetterCase;
 
 Text text_slice(Text text, size_t start, size_t end);
-/* The copy is NUL-terminated. */
+/* Returns a NUL-terminated copy that belongs to the run. */
 Text text_copy(JinjaRun *run, Text text);
 bool text_has_at(Text text, size_t at, Text part);
-/* -1 if it is not there. */
+/* Returns the offset of the first `part` from `from` on, or -1. */
 int64_t text_find(JinjaRun *run, Text text, Text part, size_t from);
 /* Decodes the character at `at` and gives the offset of the next. A stray byte counts as U+FFFD. */
 size_t text_next(Text text, size_t at, int32_t *code);
 size_t text_characters(JinjaRun *run, Text text);
-/* The offset of the character with this index, or the length. */
+/* Returns the offset of the character with this index, or the length. */
 size_t text_offset(JinjaRun *run, Text text, size_t index);
 bool is_python_space(int32_t code);
 /* Strips white space if `set` is NULL. */
 Text text_strip(JinjaRun *run, Text text, const Text *set, int sides);
 Text text_recase(JinjaRun *run, Text text, LetterCase style);
-/* A negative count replaces all. */
+/* Replaces the first `count` occurrences of `old`, or all of them if `count` is negative. */
 Text text_replace(JinjaRun *run, Text text, Text old, Text replacement, int64_t count);
 Text text_escape_html(JinjaRun *run, Text text);
 
@@ -143,6 +154,7 @@ typedef struct {
     size_t count, capacity;
 } List;
 
+/* The state behind the `loop` variable of a for loop. */
 typedef struct {
     const List *items;
     size_t index;
@@ -210,21 +222,21 @@ static inline bool is_nothing(Value value) {
     return value.kind <= VALUE_NONE;
 }
 
-/* An empty list, tuple, generator, dict or namespace. */
+/* Returns an empty list, tuple, generator, dict or namespace. */
 Value container_value(JinjaRun *run, ValueKind kind);
 Value pair_value(JinjaRun *run, Value first, Value second);
 Value list_copy(JinjaRun *run, const List *list, ValueKind kind);
 void list_add(JinjaRun *run, List *list, Value item);
 void list_extend(JinjaRun *run, List *list, const List *more);
-/* A stable sort of pairs by their first halves, which leaves only the second halves. */
+/* Sorts a list of (key, item) pairs stably by key, and replaces each pair with its item. */
 void list_sort_keyed(JinjaRun *run, List *pairs, bool reverse);
-/* NULL if there is no such key. */
+/* Returns the value under this key, or NULL. */
 Value *dict_find(JinjaRun *run, const List *dict, Value key);
 void dict_set(JinjaRun *run, List *dict, Value key, Value value);
 enum { DICT_KEYS, DICT_VALUES, DICT_ITEMS };
 Value dict_list(JinjaRun *run, const List *dict, int part);
 
-/* "expected <needed>, not <kind>", or "<name> is undefined". */
+/* Fails with "expected <needed>, not <kind>", or for an undefined value with "<name> is undefined". */
 _Noreturn void fail_type(JinjaRun *run, const char *needed, Value value);
 Text expect_text(JinjaRun *run, Value value);
 int64_t expect_integer(JinjaRun *run, Value value);
@@ -234,7 +246,7 @@ bool value_truth(Value value);
 bool value_equal(JinjaRun *run, Value a, Value b);
 int value_compare(JinjaRun *run, Value a, Value b);
 size_t value_length(JinjaRun *run, Value value);
-/* What a for loop would see. It may be the value's own list. */
+/* Returns the items that a for loop over the value would see. The result may be the value's own list. */
 const List *value_items(JinjaRun *run, Value value);
 
 /* access.c */
@@ -300,10 +312,10 @@ struct JinjaCall {
     List positional, named;
 };
 
-/* The argument at this position or with this name (which may be NULL), or else `fallback`. */
+/* Returns the argument at this position or with this name (which may be NULL), or else `fallback`. */
 Value call_argument(JinjaRun *run, const JinjaCall *call, size_t index, const char *name, Value fallback);
 Value builtin_call(JinjaRun *run, const Builtin *builtin, JinjaCall call);
-/* A table ends in an entry with no name. NULL if the name is not there. */
+/* Returns the entry with this name, or NULL. A table ends with an entry that has no name. */
 const Builtin *builtin_find(const Builtin *table, Text name);
 const Builtin *method_find(ValueKind kind, Text name);
 const Builtin *filter_find(Text name);

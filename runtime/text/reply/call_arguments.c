@@ -1,4 +1,4 @@
-/* A call's arguments in each style: as JSON, with bare keys, and as tags. */
+/* Reads a tool call's arguments in each of the styles: as JSON, with unquoted keys, and as tags. */
 #include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -7,9 +7,10 @@
 #include "runtime/text/reply/call_reader.h"
 #include "runtime/text/schema/fit.h"
 
+/* Arguments that nest deeper than this are not read as a call. It bounds the recursion. */
 enum { MAX_NESTING = 200 };
 
-/* Takes over `value`. */
+/* Adds a member to the object, which takes over the reference to `value`. */
 static bool set_member(json_t *object, Span key, json_t *value) {
     json_t *name = string_of_reply(key);
     bool done = json_object_set_new(object, json_string_value(name), value) == 0;
@@ -21,72 +22,93 @@ bool read_json_object(CallReader *reader, json_t **object) {
     Span text = span_trim_start(reader->rest);
     if (!reader_take_text(reader, span_of("{")))
         return false;
+    /* Only the object's extent is found here. jansson parses it in the second pass. */
     bool quoted = false;
-    for (size_t at = 1, depth = 1; at < text.length; at++) {
+    size_t depth = 1;
+    for (size_t at = 1; at < text.length; at++) {
         char byte = text.data[at];
         if (quoted) {
-            at += byte == '\\';
+            if (byte == '\\')
+                at++;
             quoted = byte != '"';
         } else if (byte == '"') {
             quoted = true;
         } else if (byte == '{' || byte == '[') {
-            if (++depth > MAX_NESTING)
+            depth++;
+            if (depth > MAX_NESTING)
                 return false;
-        } else if ((byte == '}' || byte == ']') && --depth == 0) {
+        } else if (byte == '}' || byte == ']') {
+            depth--;
+            if (depth > 0)
+                continue;
             reader->rest = span_from(text, at + 1);
-            return !reader->building || (*object = value_of_reply(span_slice(text, 0, at + 1)));
-        } else if (!isalnum((unsigned char)byte) && !strchr(" \t\r\n,:.+-}]", byte)) {
+            if (!reader->building)
+                return true;
+            *object = value_of_reply(span_slice(text, 0, at + 1));
+            return *object != NULL;
+        } else if (!isalnum((unsigned char)byte) && !strchr(" \t\r\n,:.+-", byte)) {
             return false;
         }
     }
-    reader->starved = true;
+    reader->needs_more_text = true;
     return false;
 }
 
 /* ---- Bare keys ---- */
 
-/* The text between " or ', with the escapes of JSON or Python. */
+/* Decodes the text between ordinary quotes, which may use JSON's or Python's escapes, by rewriting it as a
+ * JSON string. Returns NULL if it is malformed. */
 static json_t *unescape(Span text) {
     Bytes json = {0};
     Status status = bytes_append(&json, span_of("\""));
     for (size_t at = 0; status == STATUS_OK && at < text.length; at++) {
         char spelling[8] = {text.data[at]};
-        if (text.data[at] == '\\' && text.data[at + 1] == '\'')
-            spelling[0] = text.data[++at];
-        else if (text.data[at] == '\\')
-            spelling[1] = text.data[++at];
-        else if (text.data[at] == '"' || (unsigned char)text.data[at] < ' ')
+        if (text.data[at] == '\\') {
+            at++;
+            if (text.data[at] == '\'')
+                spelling[0] = '\'';
+            else
+                spelling[1] = text.data[at];
+        } else if (text.data[at] == '"' || (unsigned char)text.data[at] < ' ') {
             snprintf(spelling, sizeof spelling, "\\u%04x", (unsigned char)text.data[at]);
+        }
         status = bytes_append(&json, span_of(spelling));
     }
-    json_t *string = status == STATUS_OK && bytes_append(&json, span_of("\"")) == STATUS_OK
-                         ? value_of_reply(bytes_span(&json))
-                         : NULL;
+    if (status == STATUS_OK)
+        status = bytes_append(&json, span_of("\""));
+    json_t *string = status == STATUS_OK ? value_of_reply(bytes_span(&json)) : NULL;
     free(json.data);
     return string;
 }
 
 typedef enum { NOT_QUOTED, QUOTED, BADLY_QUOTED } Quoting;
 
-/* Models also use the ordinary quotes in place of the dialect's own. */
+/* Reads a quoted string. Models also use the ordinary quotes in place of the dialect's own. */
 static Quoting read_quoted(CallReader *reader, json_t **string) {
     bool own = reader_take(reader, MARK_QUOTE);
     Span quote = reader_mark(reader, MARK_QUOTE);
-    if (!own && !reader_take_text(reader, quote = span_of("\"")) &&
-        !reader_take_text(reader, quote = span_of("'")))
-        return NOT_QUOTED;
+    if (!own) {
+        if (reader_take_text(reader, span_of("\"")))
+            quote = span_of("\"");
+        else if (reader_take_text(reader, span_of("'")))
+            quote = span_of("'");
+        else
+            return NOT_QUOTED;
+    }
     Span text = reader->rest;
     size_t end = own ? span_find(text, quote) : 0;
     while (!own && end < text.length && text.data[end] != quote.data[0])
         end += text.data[end] == '\\' ? 2 : 1;
     if (end >= text.length) {
-        reader->starved = true;
+        reader->needs_more_text = true;
         return BADLY_QUOTED;
     }
     reader->rest = span_from(text, end + quote.length);
-    if (reader->building && !(*string = (own ? string_of_reply : unescape)(span_slice(text, 0, end))))
-        return BADLY_QUOTED;
-    return QUOTED;
+    if (!reader->building)
+        return QUOTED;
+    Span inside = span_slice(text, 0, end);
+    *string = own ? string_of_reply(inside) : unescape(inside);
+    return *string ? QUOTED : BADLY_QUOTED;
 }
 
 static bool read_bare_key(CallReader *reader, json_t **key) {
@@ -118,9 +140,14 @@ bool read_bare_value(CallReader *reader, int depth, json_t **value) {
         return quoting == QUOTED;
     Span text;
     bool keyed = reader_take_text(reader, span_of("{"));
-    if (!keyed && !reader_take_text(reader, span_of("[")))
-        return reader_take_word(reader, ",}]<\xFF", '\0', &text) &&
-               (!reader->building || (*value = value_of_reply(text)));
+    if (!keyed && !reader_take_text(reader, span_of("["))) {
+        if (!reader_take_word(reader, ",}]<\xFF", '\0', &text))
+            return false;
+        if (!reader->building)
+            return true;
+        *value = value_of_reply(text);
+        return *value != NULL;
+    }
     if (reader->building)
         *value = keyed ? json_object() : json_array();
     Span close = span_of(keyed ? "}" : "]");
@@ -144,24 +171,26 @@ static bool sees_next_call(CallReader *reader) {
            reader_sees_text(reader, calls_head_start(reader->context->dialect));
 }
 
-/* A value may itself hold the closing tag, so one counts only where an argument or the call's end follows.
- * Returns the length of the text if there is none. */
+/* Returns the offset of the tag that closes a value, or the length of the text if there is none. A value may
+ * itself hold that tag, so one counts only where an argument or the end of the call follows. */
 static size_t find_closing_tag(CallReader *reader, Span text) {
     Span close = span_trim(reader_mark(reader, MARK_VALUE_CLOSE));
-    size_t at = 0;
-    for (; (at += span_find(span_from(text, at), close)) < text.length; at++) {
+    size_t at = span_find(text, close);
+    while (at < text.length) {
         reader->rest = span_from(text, at + close.length);
         if (reader_sees(reader, MARK_KEY) || reader_sees(reader, end_of_arguments(reader)) ||
             reader_sees(reader, MARK_SECTION_CLOSE) || sees_next_call(reader) ||
             !span_trim(reader->rest).length)
             break;
+        at++;
+        at += span_find(span_from(text, at), close);
     }
     return at;
 }
 
-/* Where a call ends inside what would otherwise be one value, because its last tag was never closed. That
- * takes the next call or the turn's end to follow, and no call to have begun inside the value. Returns
- * `limit` if there is none. */
+/* Handles a last argument whose tag was never closed: returns the offset before `limit` at which the call
+ * ends, or `limit` if it does not. An end counts only if the next call or the end of the turn follows it, and
+ * no call has begun inside the value. */
 static size_t find_early_end(const CallReader *reader, Span text, size_t limit) {
     Span end = span_trim(reader_mark(reader, end_of_arguments(reader)));
     size_t at = span_find(span_slice(text, 0, limit), end);
@@ -182,7 +211,7 @@ static bool take_tagged_value(CallReader *reader, Span *value) {
     *value = span_slice(text, 0, end);
     if (end < closed)
         reader->rest = span_from(text, end);
-    reader->starved |= end == text.length;
+    reader->needs_more_text |= end == text.length;
     return end < text.length;
 }
 
@@ -199,6 +228,7 @@ static bool find_key(CallReader *reader, Captures *key, const char **start) {
     }
 }
 
+/* Returns whether the rest of the reader's text has an argument of this name. */
 static bool gives_argument(CallReader reader, Span name) {
     Captures key;
     for (const char *start; find_key(&reader, &key, &start);)
@@ -207,9 +237,16 @@ static bool gives_argument(CallReader reader, Span name) {
     return false;
 }
 
-/* Where a tag was left open, its value has swallowed the next argument. That is so if the tool has an
- * argument of that name which the call gives nowhere else, and if the value does not also close it. The
- * reader then goes back to it. */
+/* Returns whether the object has this key, which need not be NUL-terminated. */
+static bool has_member(const json_t *object, Span key) {
+    char name[MAX_CALL_NAME + 1];
+    snprintf(name, sizeof name, "%.*s", (int)key.length, key.data);
+    return json_object_get(object, name) != NULL;
+}
+
+/* Handles a tag that was left open, so that its value seems to include the next argument: shortens the value,
+ * and moves the reader back to that argument. It does so only if the tool has an argument of that name, the
+ * call gives it nowhere else, and the value does not also close its tag. */
 static void end_at_swallowed_key(CallReader *reader, const json_t *properties, const json_t *given, Span own,
                                  Span *value) {
     Span end = span_trim(reader_mark(reader, end_of_arguments(reader)));
@@ -220,35 +257,37 @@ static void end_at_swallowed_key(CallReader *reader, const json_t *properties, c
     Captures key = {0};
     const char *start;
     if (!find_key(&inner, &key, &start) || span_find(inner.rest, close) < inner.rest.length ||
-        !json_object_getn(properties, key.name.data, key.name.length) || span_equal(key.name, own) ||
-        json_object_getn(given, key.name.data, key.name.length) || gives_argument(later, key.name))
+        !has_member(properties, key.name) || span_equal(key.name, own) || has_member(given, key.name) ||
+        gives_argument(later, key.name))
         return;
     value->length = (size_t)(start - value->data);
     reader->rest = (Span){start, (size_t)(reader->rest.data + reader->rest.length - start)};
 }
 
-/* Tags do not say whether 12 is a number or a string, so the reading that fits the tool's schema better is
- * taken. Of two that fit equally it is the number; but quotes are part of the text wherever text may stand.
- */
+/* Returns whether a tagged value is meant as a string rather than as JSON. Tags do not say whether 12 is a
+ * number or a string, so the reading that fits the tool's schema better wins, and JSON wins a tie. Quotes
+ * around the value are kept as part of the text wherever the schema allows a string. */
 static bool means_text(const json_t *parameters, Span key, const json_t *text, const json_t *value) {
     char name[MAX_CALL_NAME + 1];
     snprintf(name, sizeof name, "%.*s", (int)key.length, key.data);
     Fit as_text = schema_property_fit(parameters, name, text);
-    return as_text > (json_is_string(value) && !big_integer_digits(value)
-                          ? FIT_NONE
-                          : schema_property_fit(parameters, name, value));
+    bool is_quoted = json_is_string(value) && !big_integer_digits(value);
+    if (is_quoted)
+        return as_text > FIT_NONE;
+    return as_text > schema_property_fit(parameters, name, value);
 }
 
+/* Converts the text of a tagged argument to a string or to the JSON value that it spells. */
 static json_t *type_value(Span spelling, const Captures *key, const json_t *parameters) {
-    json_t *text = string_of_reply(spelling),
-           *value = text && key->string != STRING_YES ? value_of_reply(spelling) : NULL;
+    json_t *text = string_of_reply(spelling);
+    json_t *value = text && key->string != STRING_YES ? value_of_reply(spelling) : NULL;
     bool is_text =
         !value || (key->string == STRING_UNSTATED && means_text(parameters, key->name, text, value));
     json_decref(is_text ? value : text);
     return is_text ? text : value;
 }
 
-/* Takes off the layout that the dialect puts around a value. */
+/* Removes the line breaks and the CDATA wrapper that the dialect puts around a value. */
 static Span without_layout(const CallReader *reader, Span value, bool left_open) {
     Span newline = span_of("\n");
     Span cdata_open = span_of("<![CDATA[");

@@ -1,3 +1,4 @@
+/* Matches a dialect's marks against the text of a reply, and converts pieces of that text to JSON values. */
 #include "runtime/text/reply/call_reader.h"
 
 #include <stdlib.h>
@@ -7,7 +8,7 @@
 bool reader_take_text(CallReader *reader, Span text) {
     Span rest = span_trim_start(reader->rest);
     if (!span_starts(rest, text)) {
-        reader->starved |= span_starts(text, rest);
+        reader->needs_more_text |= span_starts(text, rest);
         return false;
     }
     reader->rest = span_from(rest, text.length);
@@ -21,10 +22,12 @@ bool reader_take_word(CallReader *reader, const char *stops, char next, Span *wo
         length++;
     *word = span_trim_end(span_slice(rest, 0, length));
     reader->rest = span_from(rest, length);
-    reader->starved |= length == rest.length && length <= MAX_CALL_NAME;
+    reader->needs_more_text |= length == rest.length && length <= MAX_CALL_NAME;
     return word->length > 0 && length <= MAX_CALL_NAME;
 }
 
+/* Consumes the text that stands for the placeholder at the start of `pattern`. A name or id ends at
+ * CONTROL_OPEN (\xFF), among other bytes. */
 static bool take_placeholder(CallReader *reader, Mark which, Span pattern, Captures *captures) {
     char next = pattern.length > 1 ? pattern.data[1] : '\0';
     Span id;
@@ -42,9 +45,10 @@ bool reader_take_mark(CallReader *reader, Mark which, Captures *captures) {
     Span before = reader->rest;
     for (Span pattern = reader_mark(reader, which); pattern.length; pattern = span_from(pattern, 1)) {
         char byte = pattern.data[0];
-        bool matches =
-            is_blank(byte) || (is_placeholder(byte) ? take_placeholder(reader, which, pattern, captures)
-                                                    : reader_take_text(reader, span_slice(pattern, 0, 1)));
+        if (is_blank(byte))
+            continue;
+        bool matches = is_placeholder(byte) ? take_placeholder(reader, which, pattern, captures)
+                                            : reader_take_text(reader, span_slice(pattern, 0, 1));
         if (!matches) {
             reader->rest = before;
             return false;

@@ -1,5 +1,5 @@
-/* The inside of calls.h, shared by its parts: sections and heads (calls.c), marks (call_reader.c) and
- * arguments (call_arguments.c). */
+/* What the parts of the tool call reader share. calls.c reads sections and the heads of calls, call_reader.c
+ * matches marks, and call_arguments.c reads arguments. */
 #ifndef RUNTIME_TEXT_REPLY_CALL_READER_H
 #define RUNTIME_TEXT_REPLY_CALL_READER_H
 
@@ -12,7 +12,7 @@ enum { MAX_CALL_NAME = 256 };
 typedef struct {
     const CallsContext *context;
     Span rest;
-    bool starved; /* something might have matched, had there been more text */
+    bool needs_more_text; /* something might have matched, had there been more text */
     bool building;
 } CallReader;
 
@@ -26,24 +26,28 @@ static inline Span reader_mark(const CallReader *reader, Mark which) {
     return dialect_mark(reader->context->dialect, which);
 }
 
-/* These skip blanks, and consume nothing on failure. Blanks inside a mark do not count either. */
+/* These two consume a text or a mark and return true, or consume nothing and return false. They skip blanks,
+ * also those inside a mark. */
 bool reader_take_text(CallReader *reader, Span text);
 bool reader_take_mark(CallReader *reader, Mark which, Captures *captures);
-/* Likewise, but false for a mark that the dialect lacks. */
+/* Consumes a mark as reader_take_mark does, but returns false for a mark that the dialect lacks. */
 bool reader_take(CallReader *reader, Mark which);
+/* These two return whether a mark or a text comes next, and consume nothing. */
 bool reader_sees(CallReader *reader, Mark which);
 bool reader_sees_text(CallReader *reader, Span text);
-/* Up to any of the bytes in `stops`, or `next`. */
+/* Consumes text up to `next` or any of the bytes in `stops`, and trims it. Returns false if it is empty or
+ * longer than MAX_CALL_NAME. */
 bool reader_take_word(CallReader *reader, const char *stops, char next, Span *word);
 
-/* The caller releases what these three give, on failure too. */
+/* These three read arguments in each style. The caller releases the value, even if they return false. */
 bool read_json_object(CallReader *reader, json_t **object);
 bool read_bare_value(CallReader *reader, int depth, json_t **value);
 bool read_tagged_arguments(CallReader *reader, const json_t *tool, json_t **arguments);
 
-/* Text with its control tokens spelled out. */
+/* Returns the text as a JSON string, with its control tokens spelled out. */
 json_t *string_of_reply(Span text);
-/* JSON, or one of Python's words, which some templates teach. NULL if it is neither. */
+/* Parses JSON, or Python's True, False or None, which some templates teach. Returns NULL for anything
+ * else. */
 json_t *value_of_reply(Span text);
 
 #endif

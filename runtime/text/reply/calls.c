@@ -27,7 +27,8 @@ Span calls_head_start(const Dialect *dialect) {
     return mark_literal_start(dialect_mark(dialect, MARK_HEAD));
 }
 
-/* Takes over `arguments`. */
+/* Appends a call to the list, and releases `arguments`. Returns false if there is no such tool, or the
+ * arguments are not an object. */
 static bool add_call(json_t *calls, const json_t *tool, json_t *arguments) {
     json_t *call =
         json_is_object(arguments) && tool
@@ -37,6 +38,7 @@ static bool add_call(json_t *calls, const json_t *tool, json_t *arguments) {
     return json_array_append_new(calls, call) == 0;
 }
 
+/* Appends a call that was written as one JSON object with the tool's name and its arguments. */
 static bool add_object_call(const CallReader *reader, json_t *calls, const json_t *object) {
     const json_t *tool = tools_find(reader->context->tools, span_of_json(json_object_get(object, "name")));
     json_t *arguments = json_object_get(object, "arguments");
@@ -47,12 +49,14 @@ static bool add_object_call(const CallReader *reader, json_t *calls, const json_
     return add_call(calls, tool, arguments ? json_incref(arguments) : json_object());
 }
 
+/* Consumes the head of a call, and returns the tool that it names, or NULL. */
 static const json_t *take_head(CallReader *reader) {
     Captures head = {0};
     return reader_take_mark(reader, MARK_HEAD, &head) ? tools_find(reader->context->tools, head.name) : NULL;
 }
 
-/* Sets *ended unless more arguments could have followed, which with tags only a closing one rules out. */
+/* Reads one call. *ended is set to false if more arguments could still follow, which is so for tagged
+ * arguments that lack the TAIL mark. */
 static bool read_call(CallReader *reader, json_t *calls, bool *ended) {
     ArgumentStyle style = reader->context->dialect->arguments;
     json_t *value = NULL;
@@ -69,15 +73,18 @@ static bool read_call(CallReader *reader, json_t *calls, bool *ended) {
         return false;
     if (style == ARGUMENTS_TAGGED)
         good = read_tagged_arguments(reader, tool, &value);
+    else if (style == ARGUMENTS_JSON)
+        good = read_json_object(reader, &value);
     else
-        good =
-            style == ARGUMENTS_JSON ? read_json_object(reader, &value) : read_bare_value(reader, 0, &value);
-    *ended = (good && reader_take(reader, MARK_TAIL)) || style != ARGUMENTS_TAGGED;
+        good = read_bare_value(reader, 0, &value);
+    bool has_tail = good && reader_take(reader, MARK_TAIL);
+    *ended = has_tail || style != ARGUMENTS_TAGGED;
     good = good && (!reader->building || add_call(calls, tool, json_incref(value)));
     json_decref(value);
     return good;
 }
 
+/* Consumes the separator between two calls of one section, if another call follows it. */
 static bool take_between(CallReader *reader) {
     const Dialect *dialect = reader->context->dialect;
     if (!dialect->marks[MARK_BETWEEN])
@@ -91,14 +98,15 @@ static bool take_between(CallReader *reader) {
     return false;
 }
 
-/* Sets *closed if the section has its closing marker. */
+/* Reads all the calls of a section. *closed says whether the section has its closing marker. */
 static bool read_calls(CallReader *reader, json_t *calls, bool *closed) {
     Ending ending = reader->context->ending;
     bool ended;
     do {
         if (!read_call(reader, calls, &ended))
             return false;
-        if ((*closed = reader_take(reader, MARK_SECTION_CLOSE)))
+        *closed = reader_take(reader, MARK_SECTION_CLOSE);
+        if (*closed)
             return true;
     } while (take_between(reader));
     if (!ended)
@@ -106,7 +114,8 @@ static bool read_calls(CallReader *reader, json_t *calls, bool *closed) {
             reader_sees(reader, MARK_OPENER) || (ending == ENDING_TURN && !span_trim(reader->rest).length);
     /* The closing marker may be yet to come, or may have been cut off with more calls. */
     bool has_closer = reader_mark(reader, MARK_SECTION_CLOSE).length > 0;
-    return ended && !(reader->starved && (ending == ENDING_NONE || (ending == ENDING_CUT && has_closer)));
+    bool may_be_incomplete = ending == ENDING_NONE || (ending == ENDING_CUT && has_closer);
+    return ended && !(reader->needs_more_text && may_be_incomplete);
 }
 
 static bool read_section(CallReader *reader, Section *section) {
@@ -121,7 +130,7 @@ static bool read_section(CallReader *reader, Section *section) {
     bool marked = mark_is_markup(reader_mark(reader, MARK_HEAD));
     section->certain = (section->opened && has_opener) || (names_tool && (in_place || marked));
     if (!in_place && !names_tool) {
-        reader->starved = ahead.starved;
+        reader->needs_more_text = ahead.needs_more_text;
         return false;
     }
     bool closed;
@@ -132,7 +141,7 @@ static bool read_section(CallReader *reader, Section *section) {
     /* With no marker at all, it is a call only if it is the whole reply, and more than a tool's name. */
     bool alone = context->starts_answer && !span_trim(reader->rest).length &&
                  context->dialect->arguments != ARGUMENTS_TAGGED;
-    reader->starved |= alone;
+    reader->needs_more_text |= alone;
     return alone && context->ending == ENDING_TURN;
 }
 
@@ -140,12 +149,13 @@ Section calls_read(const CallsContext *context, Span text) {
     CallReader reader = {.context = context, .rest = text};
     Section section = {.state = CALLS_MALFORMED};
     if (!read_section(&reader, &section)) {
-        if (reader.starved && context->ending == ENDING_NONE)
+        if (reader.needs_more_text && context->ending == ENDING_NONE)
             section.state = CALLS_UNFINISHED;
         return section;
     }
     reader = (CallReader){.context = context, .rest = text, .building = true};
-    if ((section.calls = json_array()) && read_section(&reader, &section)) {
+    section.calls = json_array();
+    if (section.calls && read_section(&reader, &section)) {
         section.state = CALLS_WHOLE;
         section.length = text.length - reader.rest.length;
     } else {

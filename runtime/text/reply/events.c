@@ -4,7 +4,7 @@
 
 #include "io/base/basics.h"
 
-/* In the queue, the text and the name follow it. */
+/* An event in the queue is this record, then its text and its name, each with a NUL after it. */
 typedef struct {
     EventKind kind;
     size_t length;
@@ -12,8 +12,8 @@ typedef struct {
 
 Status events_start(Events *events, const json_t *stops) {
     *events = (Events){.stops = stops};
-    TRY(bytes_reserve(&events->queue, 8 * KIB));
-    return bytes_reserve(&events->held, 8 * KIB);
+    TRY(bytes_reserve(&events->queue, REPLY_BUFFER_BYTES));
+    return bytes_reserve(&events->held, REPLY_BUFFER_BYTES);
 }
 
 void events_release(Events *events) {
@@ -35,20 +35,25 @@ static Status enqueue(Events *events, EventKind kind, Span text, const char *nam
     return STATUS_OK;
 }
 
+/* Queues the first `length` bytes of the held text. */
 static Status release_held(Events *events, size_t length) {
     TRY(enqueue(events, EVENT_TEXT, span_slice(bytes_span(&events->held), 0, length), ""));
     bytes_drop_start(&events->held, length);
     return STATUS_OK;
 }
 
-/* The stop string that is completed first wins, so that it does not matter how tokens divide the text. */
+/* Queues text, but holds back an ending that may begin a stop string. The stop string that is completed first
+ * wins, so that it does not matter how tokens divide the text. */
 static Status add_text(Events *events, Span text) {
     TRY(bytes_append(&events->held, text));
-    Span held = bytes_span(&events->held), met = {0};
-    size_t safe = held.length, met_at = 0;
+    Span held = bytes_span(&events->held);
+    Span met = {0};
+    size_t safe = held.length;
+    size_t met_at = 0;
     for (size_t i = 0; i < json_array_size(events->stops); i++) {
         Span stop = span_of_json(json_array_get(events->stops, i));
-        size_t at = span_find_start(held, stop), end = at + stop.length;
+        size_t at = span_find_start(held, stop);
+        size_t end = at + stop.length;
         safe = min_u64(safe, at);
         if (stop.length && end <= held.length && (!met.length || end < met_at + met.length)) {
             met = stop;
@@ -76,8 +81,10 @@ bool events_next(Events *events, Event *event) {
     EventRecord record;
     const char *start = events->queue.data + events->taken;
     memcpy(&record, start, sizeof record);
-    const char *text = start + sizeof record, *name = text + record.length + 1;
-    *event = (Event){record.kind, {text, record.length}, record.kind == EVENT_CALL ? name : NULL};
+    const char *text = start + sizeof record;
+    const char *name = text + record.length + 1;
+    *event = (Event){
+        .kind = record.kind, .text = {text, record.length}, .name = record.kind == EVENT_CALL ? name : NULL};
     events->taken += (size_t)(name - start) + strlen(name) + 1;
     return true;
 }

@@ -2,7 +2,7 @@
 
 enum { SHORTEST_FENCE = 3 };
 
-/* The length of the fence that is open if the line ends here, or 0. */
+/* Returns the length of the fence that is open if the line ends here, or 0. */
 static size_t open_fence_length(const Markdown *markdown) {
     bool is_fence = markdown->run_length >= SHORTEST_FENCE;
     if (markdown->fence_length == 0)
@@ -16,13 +16,13 @@ static void add_byte(Markdown *markdown, char byte) {
     /* A backtick after a word closes a span. */
     if (byte == '`')
         markdown->opens_span = markdown->last == '\0' || markdown->last == '(' || is_blank(markdown->last);
+    bool extends_run = markdown->run_length > 0 ? byte == markdown->run : byte == '`' || byte == '~';
     if (byte == '\n') {
         char fence = markdown->fence_length > 0 ? markdown->fence : markdown->run;
         *markdown = (Markdown){.fence = fence, .fence_length = open_fence_length(markdown)};
     } else if (is_blank(byte)) {
         markdown->run_ended |= markdown->run_length > 0;
-    } else if (!markdown->run_ended &&
-               (markdown->run_length > 0 ? byte == markdown->run : byte == '`' || byte == '~')) {
+    } else if (!markdown->run_ended && extends_run) {
         markdown->run = byte;
         markdown->run_length++;
     } else {

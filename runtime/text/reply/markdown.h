@@ -1,10 +1,10 @@
-/* Follows a text as it is said, to know whether what comes next is being shown as code. */
+/* Tracks the Markdown of a reply as it streams, so that a marker shown inside code is not acted on. */
 #ifndef RUNTIME_TEXT_REPLY_MARKDOWN_H
 #define RUNTIME_TEXT_REPLY_MARKDOWN_H
 
 #include "io/base/bytes.h"
 
-/* Starts zeroed. */
+/* A zeroed value is the state at the start of a text. */
 typedef struct {
     /* The fence that earlier lines have left open, with a length of 0 for none. */
     char fence;
@@ -13,12 +13,12 @@ typedef struct {
     char run;
     size_t run_length;
     bool run_ended, has_words, has_backtick;
-    char last;       /* byte said */
-    bool opens_span; /* the last backtick does */
+    char last;       /* the last byte of the text */
+    bool opens_span; /* the last backtick opens a code span */
 } Markdown;
 
 void markdown_add(Markdown *markdown, Span text);
-/* Whether text that came after these blanks would be inside a fence, or would begin a code span. */
+/* Returns whether text that came after these blanks would be inside a fence, or would begin a code span. */
 bool markdown_shows_code(Markdown markdown, Span blanks);
 
 #endif

@@ -1,3 +1,4 @@
+/* The reply parser's main loop, and its steps for reasoning and text. */
 #include "runtime/text/reply/parser.h"
 
 #include <assert.h>
@@ -25,9 +26,9 @@ Status parser_start(ReplyParser *parser, const ParserOptions *options) {
     if (has_headers(parser) && parser->place == PLACE_START)
         parser->place = PLACE_HEADER;
     TRY(events_start(&parser->events, options->stops));
-    TRY(bytes_reserve(&parser->pending, 8 * KIB));
-    TRY(bytes_reserve(&parser->plain, 8 * KIB));
-    TRY(bytes_reserve(&parser->answer, options->schema ? 8 * KIB : 0));
+    TRY(bytes_reserve(&parser->pending, REPLY_BUFFER_BYTES));
+    TRY(bytes_reserve(&parser->plain, REPLY_BUFFER_BYTES));
+    TRY(bytes_reserve(&parser->answer, options->schema ? REPLY_BUFFER_BYTES : 0));
     return parser->drafts && parser->recovered ? STATUS_OK : FAIL_NO_MEMORY();
 }
 
@@ -49,7 +50,7 @@ void parser_move_to(ReplyParser *parser, ReplyPlace place, size_t consumed) {
     parser->markdown = (Markdown){0};
 }
 
-Status parser_say(ReplyParser *parser, size_t length, bool spell_control) {
+Status parser_emit(ReplyParser *parser, size_t length, bool spell_control) {
     parser->plain.length = 0;
     TRY(append_plain(&parser->plain, span_slice(parser_pending(parser), 0, length),
                      spell_control || parser->garbled));
@@ -110,7 +111,8 @@ static bool may_think_again(const ReplyParser *parser) {
     return parser->options.may_think && !parser->options.verbatim && !has_headers(parser);
 }
 
-/* A model whose thinking was shut off may open it all the same, or close it once more. */
+/* Handles a model that opens thinking although it was turned off, or closes it a second time. Returns whether
+ * such a marker is there or may be beginning. */
 static bool step_late_thinking(ReplyParser *parser) {
     Seen open = look_at_start(parser, MARK_THINK_OPEN);
     Seen close = look_at_start(parser, MARK_THINK_CLOSE);
@@ -122,6 +124,7 @@ static bool step_late_thinking(ReplyParser *parser) {
     return open != SEEN_NOT || close != SEEN_NOT;
 }
 
+/* Decides how the answer begins: with more thinking, an opening marker, a call or plain text. */
 static Status step_answer(ReplyParser *parser) {
     assert(parser->options.dialects); /* Plain text never comes to this place. */
     const Dialect *dialect = parser->options.dialects->each;
@@ -145,7 +148,7 @@ static Status step_answer(ReplyParser *parser) {
     return STATUS_OK;
 }
 
-/* What ends the present place, if anything does. */
+/* Returns the marker that ends the current part of the reply. It is empty if there is none. */
 static Span closer(const ReplyParser *parser) {
     if (parser->place == PLACE_THINKING)
         return dialect_think_end(parser->options.dialects->each);
@@ -181,18 +184,19 @@ static bool is_mention(const ReplyParser *parser, Span marker, size_t at) {
     return !strchr("\n.!?", before);
 }
 
-/* A thought in the middle of the text is one only if it is closed, so it waits until then. */
+/* Handles thinking that opens in the middle of the text. A plain "<think>" counts only if it is closed later,
+ * so the parser waits until that is known. */
 static Status step_thought_in_text(ReplyParser *parser, size_t start, Span open) {
     Span rest = span_from(parser_pending(parser), start);
     bool closed = span_find(rest, parser_marker(parser, MARK_THINK_CLOSE)) < rest.length;
     if (closed || !span_equal(open, span_of("<think>")))
         parser_move_to(parser, PLACE_THINKING, start + open.length);
     else if (parser->ending != ENDING_NONE)
-        return parser_say(parser, start + open.length, true);
+        return parser_emit(parser, start + open.length, true);
     return STATUS_OK;
 }
 
-/* `start` is where the marker is, after blanks. */
+/* Acts on the marker or the possible call at offset `start` of `pending`. Only blanks come before it. */
 static Status step_marker(ReplyParser *parser, Found found, Span marker, size_t start) {
     if (found <= FOUND_CHANNEL) {
         close_place(parser, found == FOUND_CLOSER ? start + marker.length : start);
@@ -210,18 +214,21 @@ static Status step_marker(ReplyParser *parser, Found found, Span marker, size_t 
         bytes_drop_start(&parser->pending, start + marker.length);
         return STATUS_OK;
     }
-    /* It is text after all. One character or control token goes, so that the search moves on. */
+    /* It is ordinary text after all. One character or control token is emitted, so that the search moves on.
+     */
     Span rest = span_from(parser_pending(parser), start);
     int32_t character;
     bool is_control = rest.data[0] == CONTROL_OPEN;
     size_t length =
         is_control ? span_find(rest, (Span){&(char){CONTROL_CLOSE}, 1}) + 1 : utf8_first(rest, &character);
     parser->garbled |= shown || section.certain || is_control;
-    return parser_say(parser, min_u64(start + max_u64(length, 1), parser->pending.length), true);
+    return parser_emit(parser, min_u64(start + max_u64(length, 1), parser->pending.length), true);
 }
 
-/* Reasoning or text, up to the next marker. Blanks before a marker are layout, so they wait with it. */
+/* Emits reasoning or text up to the next marker. Blanks before a marker are only layout, so they are held
+ * back until it is known whether one follows. */
 static Status step_body(ReplyParser *parser) {
+    assert(parser->options.dialects); /* For plain text, advance runs no steps. */
     if (parser->after_call && parser_drop_stray_closer(parser))
         return STATUS_OK;
     Span text = parser_pending(parser);
@@ -254,7 +261,7 @@ static Status step_body(ReplyParser *parser) {
     bool blanks_wait = at < text.length || thinking || may_follow;
     size_t plain = blanks_wait ? span_trim_end(span_slice(text, 0, at)).length : at;
     if (plain > 0 || at == text.length)
-        return parser_say(parser, plain, false);
+        return parser_emit(parser, plain, false);
     /* A call's first bytes may also be those of another marker. */
     for (Found kind = 0; kind < FOUND_CALL; kind++)
         if (parser_look(parser, text, markers[kind]) == SEEN_START)
@@ -262,13 +269,14 @@ static Status step_body(ReplyParser *parser) {
     return step_marker(parser, found, markers[found], at);
 }
 
+/* Runs steps until `pending` is empty, or a step must wait for more text. */
 static Status advance(ReplyParser *parser) {
     static Status (*const steps[])(ReplyParser *) = {
         [PLACE_START] = step_start,          [PLACE_THINKING] = step_body,
         [PLACE_ANSWER] = step_answer,        [PLACE_TEXT] = step_body,
         [PLACE_HEADER] = parser_step_header, [PLACE_ARGUMENTS] = parser_step_arguments};
     if (!parser->options.dialects)
-        return parser_say(parser, parser->pending.length, false);
+        return parser_emit(parser, parser->pending.length, false);
     parser->open_call = (OpenCall){0};
     while (parser->pending.length && !parser->events.closed) {
         size_t length = parser->pending.length;
@@ -282,7 +290,7 @@ static Status advance(ReplyParser *parser) {
     return STATUS_OK;
 }
 
-/* After a failure nothing more is said. */
+/* Closes the event queue if `status` is a failure, so that no event follows an error. */
 static Status close_on_failure(ReplyParser *parser, Status status) {
     parser->events.closed |= status != STATUS_OK;
     return status;

@@ -7,19 +7,20 @@
 #include "runtime/text/reply/events.h"
 #include "runtime/text/reply/markdown.h"
 
-/* What these point to must outlive the parser. */
+/* Whatever the options point to must outlive the parser. */
 typedef struct {
     const SpelledDialect *dialects; /* NULL for plain text */
-    const json_t *tools;            /* those that may be called; NULL if calls are to stay text */
+    const json_t *tools;            /* the tools that may be called; NULL leaves calls as text */
     const json_t *stops;
-    const json_t *schema; /* that the answer must fit, or NULL */
+    const json_t *schema; /* the schema that the answer must fit, or NULL */
     Opening opening;
     bool may_think;
     bool verbatim;   /* the answer follows a grammar, so nothing inside it is a marker */
-    bool needs_call; /* the turn must make one */
+    bool needs_call; /* the turn must make a tool call */
     bool one_call;   /* the first call ends the turn */
 } ParserOptions;
 
+/* The part of the reply that the parser is in. */
 typedef enum {
     PLACE_START, /* where thinking may open */
     PLACE_THINKING,
@@ -31,24 +32,26 @@ typedef enum {
 
 /* A call that the model has certainly begun, outside its thinking, and has not finished. */
 typedef struct {
-    size_t start; /* one more than its place in the reply; 0 if there is none */
+    size_t start; /* its offset in the reply plus one; 0 if there is none */
     Span text;    /* from its first marker on, until the parser's next call. Empty once the header is past. */
 } OpenCall;
 
-/* All but `events` and `open_call` is private. */
+/* Callers may read `events` and `open_call`. The other members are private. */
 typedef struct {
     ParserOptions options;
     Events events;
     OpenCall open_call;
     size_t pushed;         /* bytes of the reply so far */
-    size_t addressed_call; /* the `start` of the one whose header was read last */
+    size_t addressed_call; /* OpenCall.start of the call whose header was read last */
     Markdown markdown;
     Bytes answer; /* the text, if a schema is to judge it */
     ReplyPlace place;
     Ending ending;
-    Bytes pending, plain, recipient;
-    bool fresh;         /* nothing has been said in this place, so line breaks are layout */
-    bool after_call;    /* likewise for all blanks */
+    Bytes pending;      /* input that is not parsed yet */
+    Bytes plain;        /* scratch space for the text of one event */
+    Bytes recipient;    /* the tool that the last header named */
+    bool fresh;         /* this place has had no text yet, so line breaks are dropped */
+    bool after_call;    /* no text has followed the last call, so blanks are dropped */
     bool garbled;       /* a call was malformed, and the control tokens in it are part of the text */
     bool header_failed; /* what began as a header was none, and is being passed on as text */
     bool thought, in_answer_tags, has_text, has_called;
@@ -56,7 +59,7 @@ typedef struct {
     json_t *recovered; /* calls that ended the thinking, which are not made twice */
 } ReplyParser;
 
-/* Release it on failure too. */
+/* The caller must release the parser even if this fails. */
 Status parser_start(ReplyParser *parser, const ParserOptions *options);
 void parser_release(ReplyParser *parser);
 /* `text` is whole characters, or with `control`, the spelling of a control token. Both of these fail with

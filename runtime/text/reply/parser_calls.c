@@ -1,3 +1,5 @@
+/* The reply parser's steps for tool calls: finding where one may begin, reading it, and making it an
+ * event. */
 #include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,7 +18,8 @@ static size_t find_tool_name(const ReplyParser *parser, Span text) {
     return earliest;
 }
 
-/* A call whose opener is missing is looked for only if its head or its closer would give it away. */
+/* Returns where a call that lacks its opener may begin. Such a call is looked for only if its head or its
+ * closing marker has markup that tells it from ordinary text. */
 static size_t find_head(const ReplyParser *parser, const Dialect *dialect, Span text) {
     bool marked = mark_is_markup(dialect_mark(dialect, MARK_HEAD));
     if (!marked && (parser->options.verbatim || !mark_is_markup(dialect_mark(dialect, MARK_SECTION_CLOSE))))
@@ -76,19 +79,22 @@ Status parser_make_calls(ReplyParser *parser, const json_t *calls) {
     return STATUS_OK;
 }
 
-/* A call after which the thinking goes on was only a draft. */
+/* Decides what calls inside thinking mean. If more thinking follows them, they are drafts and stay part of
+ * the reasoning. If they end the thinking, they are made. */
 static Status settle_calls_in_thinking(ReplyParser *parser, json_t *calls, size_t length) {
     Span rest = span_from(parser_pending(parser), length);
     Seen next = (Seen)max_u64(parser_look(parser, rest, dialect_think_end(parser->options.dialects->each)),
                               parser_look(parser, rest, parser_marker(parser, MARK_OPENER)));
     if (next == SEEN_START)
         return STATUS_OK;
-    if (next == SEEN_NOT && span_trim(rest).length)
-        return json_array_extend(parser->drafts, calls) == 0 ? parser_say(parser, length, true)
-                                                             : FAIL_NO_MEMORY();
-    /* Thinking that is cut short has settled on nothing. */
+    if (next == SEEN_NOT && span_trim(rest).length) {
+        if (json_array_extend(parser->drafts, calls) != 0)
+            return FAIL_NO_MEMORY();
+        return parser_emit(parser, length, true);
+    }
+    /* If the thinking was cut short, the model may not have meant to make the calls. */
     if (next == SEEN_NOT && parser->ending == ENDING_CUT)
-        return parser_say(parser, length, true);
+        return parser_emit(parser, length, true);
     bytes_drop_start(&parser->pending, length);
     TRY(parser_make_calls(parser, calls));
     return json_array_extend(parser->recovered, calls) == 0 ? STATUS_OK : FAIL_NO_MEMORY();
@@ -153,15 +159,16 @@ bool parser_drop_stray_closer(ReplyParser *parser) {
     const SpelledDialect *dialects = parser->options.dialects;
     Span text = span_trim_start(parser_pending(parser));
     bool waits = false;
-    for (size_t i = 0; i < dialects->count * COUNT_OF(closers); i++) {
-        Span closer =
-            span_trim(dialect_mark(&dialects->each[i / COUNT_OF(closers)], closers[i % COUNT_OF(closers)]));
-        Seen seen = mark_is_markup(closer) ? parser_look(parser, text, closer) : SEEN_NOT;
-        if (seen == SEEN_WHOLE) {
-            bytes_drop_start(&parser->pending, parser->pending.length - text.length + closer.length);
-            return true;
+    for (size_t i = 0; i < dialects->count; i++) {
+        for (size_t k = 0; k < COUNT_OF(closers); k++) {
+            Span closer = span_trim(dialect_mark(&dialects->each[i], closers[k]));
+            Seen seen = mark_is_markup(closer) ? parser_look(parser, text, closer) : SEEN_NOT;
+            if (seen == SEEN_WHOLE) {
+                bytes_drop_start(&parser->pending, parser->pending.length - text.length + closer.length);
+                return true;
+            }
+            waits |= seen == SEEN_START;
         }
-        waits |= seen == SEEN_START;
     }
     return waits;
 }

@@ -1,16 +1,21 @@
-/* Replies that are a series of messages, each with a header that says whom it is for. */
+/* The reply parser's steps for dialects, such as gpt-oss's, in which a reply is a series of messages. Each
+ * message has a header that names its channel or its recipient. */
 #include "io/base/basics.h"
 #include "runtime/text/reply/parser_steps.h"
 
+/* A header that is still open after this many bytes is passed on as text. */
 enum { MAX_HEADER = 512 };
 
 #define TO_FUNCTION "to=functions."
 
-/* The word after the last `label`. Models sometimes begin a header twice, and then mean the second. */
+/* Returns the word after the last `label`. Models sometimes begin a header twice, and then mean the
+ * second. */
 static Span header_field(Span header, Span label) {
     Span rest = span_from(header, header.length);
-    for (size_t at; (at = span_find(header, label)) < header.length;)
-        rest = header = span_from(header, at + label.length);
+    for (size_t at = span_find(header, label); at < header.length; at = span_find(header, label)) {
+        header = span_from(header, at + label.length);
+        rest = header;
+    }
     size_t length = 0;
     while (length < rest.length && !strchr(" \n<{\xFF", rest.data[length]))
         length++;
@@ -21,6 +26,7 @@ static bool addresses_tools(const ReplyParser *parser) {
     return parser->options.tools && !parser_marker(parser, MARK_OPENER).length;
 }
 
+/* Returns the name of the tool that the header addresses, or an empty span. */
 static Span tool_addressed(const ReplyParser *parser, Span header) {
     Span to = header_field(header, span_of("to="));
     Span prefix = span_of("functions.");

@@ -8,8 +8,10 @@
 #include "runtime/text/schema/decimal.h"
 #include "runtime/text/schema/string_formats.h"
 
-/* A pattern is compiled for each use, which takes as long as some hundred steps. */
-enum { MAX_DEPTH = 1024, MAX_STEPS = 1 << 24, STEPS_OF_A_PATTERN = 200 };
+/* These bound the stack and the time that one checker can take. */
+enum { MAX_DEPTH = 1024, MAX_STEPS = 1 << 24 };
+/* Rough costs in steps, where comparing two values is one. A pattern is compiled anew for each use. */
+enum { STEPS_OF_A_SCHEMA = 8, STEPS_OF_A_DECIMAL = 16, STEPS_OF_A_PATTERN = 200, CHARACTERS_PER_STEP = 64 };
 
 /* One schema applied to one value. */
 typedef struct {
@@ -26,6 +28,7 @@ static const json_t *keyword(const SchemaCheck *check, const char *name) {
     return json_object_get(check->schema, name);
 }
 
+/* Returns `holds`. If that is false, the keyword `name` is recorded as the one that failed. */
 static bool expect(const SchemaCheck *check, bool holds, const char *name) {
     if (!holds) {
         check->checker->keyword = name;
@@ -34,6 +37,7 @@ static bool expect(const SchemaCheck *check, bool holds, const char *name) {
     return holds;
 }
 
+/* Counts work, and returns false once the checker has reached a limit. */
 static bool spend(SchemaChecker *checker, size_t steps) {
     checker->steps += steps;
     checker->exhausted |= checker->steps > MAX_STEPS || checker->depth >= MAX_DEPTH;
@@ -45,16 +49,17 @@ static bool is_number(const json_t *value) {
 }
 
 static bool are_equal_numbers(const json_t *a, const json_t *b) {
-    Decimal first, second;
+    Decimal first;
+    Decimal second;
     return decimal_of_json(a, &first) && decimal_of_json(b, &second) && decimal_compare(&first, &second) == 0;
 }
 
-/* Unlike to jansson, 1 and 1.0 are equal here. */
+/* Compares two values as JSON Schema does. Unlike json_equal, it takes 1 and 1.0 to be equal. */
 static bool are_equal(SchemaChecker *checker, const json_t *a, const json_t *b) {
     if (!b || !spend(checker, 1))
         return false;
     if (json_typeof(a) != json_typeof(b))
-        return is_number(a) && is_number(b) && spend(checker, 16) && are_equal_numbers(a, b);
+        return is_number(a) && is_number(b) && spend(checker, STEPS_OF_A_DECIMAL) && are_equal_numbers(a, b);
     if (!json_is_array(a) && !json_is_object(a))
         return json_equal(a, b);
     bool equal = json_array_size(a) == json_array_size(b) && json_object_size(a) == json_object_size(b);
@@ -85,7 +90,8 @@ static bool check_count(const SchemaCheck *check, size_t count, const char *leas
 
 static bool check_number(const SchemaCheck *check) {
     static const char *const names[2][2] = {{"minimum", "exclusiveMinimum"}, {"maximum", "exclusiveMaximum"}};
-    Decimal value, other;
+    Decimal value;
+    Decimal other;
     bool readable = decimal_of_json(check->value, &value);
     for (int upper = 0; upper < 2; upper++) {
         for (int exclusive = 0; exclusive < 2; exclusive++) {
@@ -116,7 +122,7 @@ static bool check_string(const SchemaCheck *check) {
     for (Span text = span_of_json(check->value); text.length; text = span_from(text, 1))
         if ((text.data[0] & 0xC0) != 0x80)
             characters++;
-    spend(check->checker, characters / 64);
+    spend(check->checker, characters / CHARACTERS_PER_STEP);
     return check_count(check, characters, "minLength", "maxLength") &&
            expect(check, has_pattern(check, span_of_json(keyword(check, "pattern"))), "pattern") &&
            expect(check, has_pattern(check, schema_format_pattern(check->schema)), "format");
@@ -237,7 +243,7 @@ static size_t count_fitting(const SchemaCheck *check, const json_t *branches, si
     return count;
 }
 
-/* The keywords that bring in other schemas for the same value. */
+/* Checks the keywords that apply other schemas to the same value. */
 static bool check_combinations(const SchemaCheck *check) {
     const json_t *all = keyword(check, "allOf");
     for (size_t i = 0; i < json_array_size(all); i++)
@@ -279,19 +285,26 @@ static bool check_unevaluated(const SchemaCheck *check) {
 static bool check_all(const SchemaCheck *check) {
     unsigned type = schema_type_of(check->value);
     unsigned stated = schema_stated_types(check->schema);
-    return expect(check, stated == 0 || (stated & type), "type") && check_listed_values(check) &&
-           (!is_number(check->value) || check_number(check)) &&
-           (type != TYPE_STRING || check_string(check)) && (type != TYPE_ARRAY || check_array(check)) &&
-           (type != TYPE_OBJECT || check_object(check)) && check_combinations(check) &&
-           (!check->evaluated || check_unevaluated(check));
+    if (!expect(check, stated == 0 || (stated & type), "type") || !check_listed_values(check))
+        return false;
+    if (is_number(check->value) && !check_number(check))
+        return false;
+    if (type == TYPE_STRING && !check_string(check))
+        return false;
+    if (type == TYPE_ARRAY && !check_array(check))
+        return false;
+    if (type == TYPE_OBJECT && !check_object(check))
+        return false;
+    return check_combinations(check) && (!check->evaluated || check_unevaluated(check));
 }
 
-/* Only a schema that fits adds to `evaluated`. */
+/* Returns whether the value fits the schema. If it does, the members or items that the schema dealt with are
+ * added to `evaluated`, which may be NULL. */
 static bool apply(SchemaChecker *checker, const json_t *schema, const json_t *value, json_t *evaluated) {
     SchemaCheck check = {.checker = checker, .schema = schema, .value = value};
     if (!json_is_object(schema))
         return expect(&check, !json_is_false(schema), "false");
-    if (!spend(checker, 8))
+    if (!spend(checker, STEPS_OF_A_SCHEMA))
         return false;
     if (evaluated || keyword(&check, "unevaluatedItems") || keyword(&check, "unevaluatedProperties"))
         check.evaluated = json_object();

@@ -10,20 +10,22 @@ typedef struct {
     const json_t *schemas[MAX_CONJUNCTS];
     uint32_t count;
     uint64_t chosen; /* two bits a schema: its "anyOf" and its "oneOf" have had a branch added */
-    unsigned types;  /* that are still possible */
+    unsigned types;  /* the TYPE_ flags that every schema allows */
 } Conjunction;
 
-/* NULL adds nothing. */
+/* Adds a schema, and those that its "$ref" and "allOf" bring in. A NULL schema adds nothing. */
 Status conjunction_add(Conjunction *all, const json_t *schema, const SchemaDocument *document);
-/* The branches of a choice that is still open, which then counts as made. NULL if there is none. */
+/* Returns the branches of the next "anyOf" or "oneOf" that has not been taken, and marks it as taken. Returns
+ * NULL if none is left. */
 const json_t *conjunction_take_choice(Conjunction *all);
 
-/* Inclusive. */
+/* A range that includes both of its ends. */
 typedef struct {
     uint32_t least, most;
 } Counts;
 
-/* From a pair such as "minItems" and "maxItems". No limit is REPEAT_UNBOUNDED. */
+/* Returns the range that all the schemas allow by a pair of keywords such as "minItems" and "maxItems". With
+ * no upper limit, `most` is REPEAT_UNBOUNDED. */
 Counts conjunction_counts(const Conjunction *all, const char *least, const char *most);
 
 #endif

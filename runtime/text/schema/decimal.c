@@ -24,11 +24,13 @@ void decimal_of_double(double value, Decimal *decimal) {
     if (value == trunc(value))
         return;
     int places = (int)fmax(-log10(fabs(value)), 1);
-    do
-        snprintf(text, sizeof text, "%.*f", places++, fabs(value));
-    while (strtod(text, NULL) != fabs(value));
-    /* The point is whatever the locale makes it. */
-    size_t length = (size_t)places - 1;
+    for (;; places++) {
+        snprintf(text, sizeof text, "%.*f", places, fabs(value));
+        if (strtod(text, NULL) == fabs(value))
+            break;
+    }
+    /* The decimal point depends on the locale, so the digits are counted from the end. */
+    size_t length = (size_t)places;
     memcpy(decimal->fraction, text + strlen(text) - length, length + 1);
     decimal->negative = value < 0;
 }
@@ -67,7 +69,7 @@ static void drop_leading_zeros(char *digits) {
     memmove(digits, digits + zeros, strlen(digits + zeros) + 1);
 }
 
-/* The magnitude's digits with the point moved `places` to the right. Zero has none. */
+/* Writes the digits of the magnitude times 10^places, without leading zeros. Zero gives an empty string. */
 static void scale(const Decimal *decimal, size_t places, char digits[SCALED_BYTES]) {
     char *end = stpcpy(stpcpy(digits, decimal->whole), decimal->fraction);
     size_t padding = places - strlen(decimal->fraction);
@@ -80,19 +82,25 @@ static void subtract_integer(char *from, const char *amount) {
     size_t left = strlen(amount);
     int borrowed = 0;
     for (size_t i = strlen(from); i-- > 0;) {
-        int digit = from[i] - '0' - borrowed - (left > 0 ? amount[--left] - '0' : 0);
+        int digit = from[i] - '0' - borrowed;
+        if (left > 0) {
+            left--;
+            digit -= amount[left] - '0';
+        }
         borrowed = digit < 0 ? 1 : 0;
         from[i] = (char)('0' + digit + 10 * borrowed);
     }
     drop_leading_zeros(from);
 }
 
-/* Long division, because in binary 19.99 is no multiple of 0.01. */
+/* This uses long division on the digits, because as doubles 19.99 is not a multiple of 0.01. */
 bool decimal_is_multiple(const Decimal *value, const Decimal *step) {
     size_t places = strlen(step->fraction);
     if (strlen(value->fraction) > places)
         return false;
-    char dividend[SCALED_BYTES], divisor[SCALED_BYTES], rest[SCALED_BYTES + 1] = "";
+    char dividend[SCALED_BYTES];
+    char divisor[SCALED_BYTES];
+    char rest[SCALED_BYTES + 1] = "";
     scale(value, places, dividend);
     scale(step, places, divisor);
     for (const char *digit = dividend; *digit; digit++) {

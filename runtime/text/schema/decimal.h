@@ -5,7 +5,7 @@
 #include <jansson.h>
 #include <stdbool.h>
 
-/* Enough for any double. */
+/* This is enough for any double, on either side of the point. */
 enum { MAX_DECIMAL_DIGITS = 400 };
 
 typedef struct {
@@ -16,11 +16,11 @@ typedef struct {
 
 /* A fraction gets the fewest digits that read back as the same double. `value` must be finite. */
 void decimal_of_double(double value, Decimal *decimal);
-/* False if the value is no number, or has too many digits. */
+/* Returns false if the value is not a number, or has too many digits. */
 bool decimal_of_json(const json_t *value, Decimal *decimal);
-/* Below, at or above zero as `a` is below, at or above `b`. */
+/* Returns a negative number, zero or a positive number, as strcmp does. */
 int decimal_compare(const Decimal *a, const Decimal *b);
-/* `step` is positive. */
+/* Returns whether `value` is a whole multiple of `step`, which must be positive. */
 bool decimal_is_multiple(const Decimal *value, const Decimal *step);
 
 #endif

@@ -23,6 +23,7 @@ typedef struct {
     Status status; /* the first failure; the walk goes on */
 } DocumentWalk;
 
+/* What the value of a keyword contains. */
 typedef enum { HOLDS_DATA, HOLDS_SCHEMAS, HOLDS_NAMED_SCHEMAS, HOLDS_UNKNOWN } Holding;
 
 static bool is_among(const char *word, const char *const *words) {
@@ -58,7 +59,7 @@ static Holding holding_of(const char *keyword) {
     return is_among(keyword, schemas) ? HOLDS_SCHEMAS : HOLDS_UNKNOWN;
 }
 
-/* The length of "scheme://host" or "scheme:", or 0. */
+/* Returns the length of the URI's "scheme://host" or "scheme:", or 0 if it has neither. */
 static size_t origin_length(const char *uri) {
     size_t scheme = strcspn(uri, ":/#");
     if (uri[scheme] != ':')
@@ -73,7 +74,7 @@ static size_t folder_length(const char *uri, size_t length) {
     return length;
 }
 
-/* `base` has no fragment. */
+/* Resolves a reference against a base URI, which must have no fragment. */
 static Uri resolve_uri(const char *base, const char *reference) {
     size_t kept = folder_length(base, strlen(base));
     if (origin_length(reference) > 0)
@@ -82,10 +83,11 @@ static Uri resolve_uri(const char *base, const char *reference) {
         kept = strlen(base);
     else if (reference[0] == '/')
         kept = origin_length(base);
-    for (; strncmp(reference, "./", 2) == 0 || strncmp(reference, "../", 3) == 0;
-         reference = strchr(reference, '/') + 1)
+    while (strncmp(reference, "./", 2) == 0 || strncmp(reference, "../", 3) == 0) {
         if (reference[1] == '.' && kept > origin_length(base) + 1)
             kept = folder_length(base, kept - 1);
+        reference = strchr(reference, '/') + 1;
+    }
     Uri uri;
     snprintf(uri.text, sizeof uri.text, "%.*s%s", (int)kept, base, reference);
     return uri;
@@ -98,7 +100,8 @@ static bool decode_segment(Span segment, char *key) {
     for (size_t at = 0; at < segment.length; at++) {
         const char *text = segment.data + at;
         if (text[0] == '~' && at + 1 < segment.length) {
-            *key++ = segment.data[++at] == '1' ? '/' : '~';
+            *key++ = text[1] == '1' ? '/' : '~';
+            at++;
         } else if (text[0] == '%' && at + 2 < segment.length && isxdigit((unsigned char)text[1])) {
             *key++ = (char)strtol((char[]){text[1], text[2], '\0'}, NULL, 16);
             at += 2;
@@ -201,7 +204,8 @@ static void set_entry(DocumentWalk *walk, json_t *table, const char *key, json_t
         walk->status = FAIL_NO_MEMORY();
 }
 
-/* Returns the base of the URIs inside the schema. Older drafts write an anchor as an "$id" of "#name". */
+/* Records the schema under the URIs that its "$id" and anchors give it, and returns the base for the URIs
+ * inside it. Older drafts write an anchor as an "$id" of "#name". */
 static Uri note_names(DocumentWalk *walk, json_t *schema, const char *outer_base) {
     Span id = span_of_json(json_object_get(schema, "$id"));
     Uri base = resolve_uri(outer_base, id.data);

@@ -11,7 +11,8 @@ typedef struct {
     size_t depth, steps;
 } FitWalk;
 
-/* A value; or with a `name`, an object of which only this property is known. */
+/* What is being rated: `value` itself or, if `name` is set, an object of which only that property is
+ * known. */
 typedef struct {
     const char *name;
     const json_t *value;
@@ -24,8 +25,10 @@ static Fit worse(Fit a, Fit b) {
 }
 
 static unsigned allowed_types(const json_t *schema) {
-    const json_t *values = json_object_get(schema, "enum"), *constant = json_object_get(schema, "const");
-    unsigned stated = schema_stated_types(schema), listed = constant ? schema_type_of(constant) : 0;
+    const json_t *values = json_object_get(schema, "enum");
+    const json_t *constant = json_object_get(schema, "const");
+    unsigned stated = schema_stated_types(schema);
+    unsigned listed = constant ? schema_type_of(constant) : 0;
     for (size_t i = 0; i < json_array_size(values); i++)
         listed |= schema_type_of(json_array_get(values, i));
     return (stated ? stated : TYPE_ANY) & (listed ? listed : TYPE_ANY);
@@ -53,7 +56,8 @@ static Fit judge_choice(FitWalk *walk, const json_t *branches, Subject subject) 
 }
 
 static Fit judge(FitWalk *walk, const json_t *schema, Subject subject) {
-    if (++walk->steps > MAX_STEPS || walk->depth == MAX_DEPTH || !json_is_object(schema))
+    walk->steps++;
+    if (walk->steps > MAX_STEPS || walk->depth == MAX_DEPTH || !json_is_object(schema))
         return json_is_false(schema) ? FIT_NONE : FIT_WHOLE;
     walk->depth++;
     Fit fit = subject.name ? judge_property(walk, schema, subject) : judge_value(walk, schema, subject.value);

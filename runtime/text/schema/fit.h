@@ -1,5 +1,5 @@
-/* How well a value fits a JSON Schema. It tells which of two readings
- * of a text was meant. A schema that is malformed or too large is given the benefit of the doubt. */
+/* Rates how well a value fits a JSON Schema, to decide which of two readings of a text was meant. A schema
+ * that is malformed or too large counts as fitting. */
 #ifndef RUNTIME_TEXT_SCHEMA_FIT_H
 #define RUNTIME_TEXT_SCHEMA_FIT_H
 
@@ -11,7 +11,7 @@ typedef enum {
     FIT_WHOLE,
 } Fit;
 
-/* Of a value as the property `name` of the object that `root` describes. `root` may be NULL. */
+/* Rates a value as the property `name` of the object that `root` describes. `root` may be NULL. */
 Fit schema_property_fit(const json_t *root, const char *name, const json_t *value);
 
 #endif

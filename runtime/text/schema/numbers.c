@@ -1,4 +1,4 @@
-/* A number's bounds and steps as a regular language over its digits. */
+/* Compiles a number's schema. Its bounds and its "multipleOf" become a regular language over its digits. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -7,8 +7,11 @@
 #include "runtime/text/schema/compiler.h"
 #include "runtime/text/schema/decimal.h"
 
-/* More decimals than these say nothing to a double. The length leaves room for a 256-bit integer. */
+/* A double has at most 17 significant digits. The usual length leaves room for a 256-bit integer. */
 enum { SIGNIFICANT_DIGITS = 17, USUAL_LENGTH = 80, MAX_EXPONENT = 30 };
+
+/* This is enough to make a whole number of any "multipleOf" with up to three decimals. */
+enum { MAX_STEP_FACTOR = 1000 };
 
 static const char *const KEYWORDS[] = {"minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum",
                                        "multipleOf"};
@@ -28,8 +31,8 @@ static Term digits(Terms *terms, size_t least, size_t most) {
     return term_repeat(terms, term_range(terms, '0', '9'), (uint32_t)least, (uint32_t)most);
 }
 
-/* Texts that have these digits and then `rest`, or that first differ by a higher digit. In a number's whole
- * part, as many digits must follow as here. */
+/* Returns the texts that start with the digits of `text` and go on with `rest`, or whose first differing
+ * digit is higher. In the whole part of a number, at least as many digits must follow as do in `text`. */
 static Term matching_or_higher(Terms *terms, const char *text, bool whole, Term rest) {
     size_t length = strlen(text);
     for (size_t i = length; i-- > 0;) {
@@ -41,7 +44,8 @@ static Term matching_or_higher(Terms *terms, const char *text, bool whole, Term 
     return rest;
 }
 
-/* Of well-formed numbers with no sign, those from the bound's magnitude up. */
+/* Returns a term that matches a well-formed unsigned number if it is at least the bound's magnitude, or with
+ * `exclusive`, above it. */
 static Term magnitudes_from(Terms *terms, const Decimal *bound, bool exclusive) {
     Term rest = TERM_ANYTHING;
     if (exclusive)
@@ -77,8 +81,9 @@ static void add_bound(NumberLanguage *language, const json_t *stated, bool upper
     language->length = max_u64(language->length, strlen(bound.whole) + USUAL_LENGTH / 2);
     language->decimals = max_u64(language->decimals, strspn(bound.fraction, "0") + SIGNIFICANT_DIGITS);
     /* A reader rounds a fraction to a double, which must not land on an exclusive bound. */
-    double rounded = json_is_number(stated) ? json_number_value(stated)
-                                            : copysign(strtod(bound.whole, NULL), bound.negative ? -1 : 1);
+    double rounded = json_number_value(stated);
+    if (!json_is_number(stated))
+        rounded = copysign(strtod(bound.whole, NULL), bound.negative ? -1 : 1);
     if (exclusive)
         rounded = nextafter(rounded, upper ? -INFINITY : INFINITY);
     if (isfinite(rounded))
@@ -90,7 +95,8 @@ static void add_bound(NumberLanguage *language, const json_t *stated, bool upper
         language->low = fmax(language->low, rounded);
 }
 
-/* As in 2.5e-7, for the exponents whose every number is within the bounds. */
+/* Returns the numbers of one sign in the form 2.5e-7. An exponent is allowed only if every number that has it
+ * is within the bounds. */
 static Term with_exponent(NumberLanguage *language, int sign) {
     Terms *terms = &language->terms;
     Term exponents = TERM_NOTHING;
@@ -131,11 +137,13 @@ static Term all_numbers(NumberLanguage *language, bool fractions) {
     return term_and(terms, numbers, term_not(terms, term_then(terms, minus, only_zeros)));
 }
 
-/* The least whole number that is a multiple of `step`: 3 for 1.5. Returns 0 if that is large. */
+/* Returns the least whole number that is a multiple of `step`, such as 3 for 1.5, or 0 if that is too
+ * large. */
 static uint32_t whole_step(double step) {
-    Decimal given, whole;
+    Decimal given;
+    Decimal whole;
     decimal_of_double(step, &given);
-    for (uint32_t factor = 1; factor <= 1000; factor++) {
+    for (uint32_t factor = 1; factor <= MAX_STEP_FACTOR; factor++) {
         double candidate = round(step * factor);
         if (candidate < 1 || candidate > UINT32_MAX)
             continue;
@@ -146,6 +154,8 @@ static uint32_t whole_step(double step) {
     return 0;
 }
 
+/* Builds the automaton for a number, and returns false if it is too large. Without `with_steps`, "multipleOf"
+ * is left to the final validation. */
 static bool try_number(SchemaCompiler *compiler, const Conjunction *all, bool with_steps, Rule *rule) {
     NumberLanguage language = {.integers = TERM_ANYTHING,
                                .fractions = TERM_ANYTHING,
@@ -178,7 +188,8 @@ static bool try_number(SchemaCompiler *compiler, const Conjunction *all, bool wi
     return fits;
 }
 
-/* Many numbers have the same bounds: zod gives every integer those of JavaScript's safe range. */
+/* Returns a key that is equal for numbers with the same bounds, so that they can share a rule. That is
+ * common: zod gives every integer the bounds of JavaScript's safe range. The caller frees the key. */
 static char *describe(const Conjunction *all) {
     json_t *parts = json_pack("[b]", all->types & TYPE_FRACTION);
     for (uint32_t i = 0; i < all->count; i++) {

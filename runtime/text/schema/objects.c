@@ -1,4 +1,4 @@
-/* Objects: in braces, or as a series of tags. */
+/* Compiles an object's schema, for members that are written in braces or as a series of tags. */
 #include <stdlib.h>
 
 #include "io/base/basics.h"
@@ -12,7 +12,7 @@ typedef struct {
     SchemaCompiler *compiler;
     const Conjunction *all;
     Notation notation;
-    json_t *names; /* of the properties in order, each true if it is required */
+    json_t *names; /* the properties' names in order, each mapped to whether it is required */
     Rule comma;
 } ObjectRules;
 
@@ -23,8 +23,8 @@ static Rule string_tag(SchemaCompiler *compiler, Conjunction value, Rule key) {
     value.types &= TYPE_STRING;
     Conjunction undecided = value;
     bool is_free = string_is_free(&value) && !conjunction_take_choice(&undecided);
-    /* Where a value has lines of its own, the parser takes one line break off each end. Unless any text will
-     * do, it must be clear that those are not the value's. */
+    /* Where a value is on lines of its own, the parser removes one line break from each end. A restricted
+     * string must have both, or the parser could remove one that belongs to the value. */
     Rule line = span_ends(open, span_of("\n")) && !is_free ? rule_word(grammar, "\n") : RULE_EMPTY;
     Rule closing = SEQUENCE(grammar, line, rule_text(grammar, span_trim(close)), rule_blanks(grammar));
     if (is_free && compiler->lenient)
@@ -69,7 +69,7 @@ static Rule named_member(const ObjectRules *object, const char *name) {
     return member_rule(object, key, value);
 }
 
-/* What "propertyNames" allows. */
+/* Returns the term for the keys that "propertyNames" allows, and sets the range of their lengths. */
 static Term allowed_names(const ObjectRules *object, Terms *terms, Counts *length) {
     Conjunction names = {.types = TYPE_STRING};
     for (uint32_t i = 0; i < object->all->count; i++)
@@ -86,7 +86,8 @@ static Term allowed_names(const ObjectRules *object, Terms *terms, Counts *lengt
     return allowed;
 }
 
-/* A name that the schema does not list. It matches `pattern` or, if that is NULL, none of the patterns. */
+/* Returns the rule for a key that the schema does not list. The key matches `pattern` and no other of the
+ * "patternProperties", or none of them if `pattern` is NULL. */
 static Rule other_key(const ObjectRules *object, const char *pattern) {
     /* Outside JSON, a key cannot hold what would end it, or what a parser would trim from it. */
     static const char bare[] = "(?! )[^\\x00-\\x1f\"':=,<>{}\\[\\]]*[^\\x00- \"':=,<>{}\\[\\]]";
@@ -134,7 +135,8 @@ static Rule other_member(const ObjectRules *object, const char *pattern) {
     return value.types ? member_rule(object, other_key(object, pattern), value) : RULE_NEVER;
 }
 
-/* Small models invent properties where they may, so a list of them is closed unless the schema opens it. */
+/* Returns the rule for a member that the schema does not list. Small models invent properties where they may,
+ * so a schema that lists some gets others only if it says so. */
 static Rule other_members(const ObjectRules *object) {
     bool is_open = json_object_size(object->names) == 0;
     Rule rule = RULE_NEVER;
@@ -150,7 +152,8 @@ static Rule other_members(const ObjectRules *object) {
 }
 
 static json_t *property_names(const Conjunction *all) {
-    json_t *names = json_object(), *schema;
+    json_t *names = json_object();
+    json_t *schema;
     const char *name;
     for (uint32_t i = 0; i < all->count; i++) {
         json_t *properties = json_object_get(all->schemas[i], "properties");
@@ -166,8 +169,9 @@ static json_t *property_names(const Conjunction *all) {
     return names;
 }
 
-/* Two chains are built from the last property back: one for before any member has been written, and one for
- * after, when a comma is due. Other members come last. */
+/* Returns the rule for members in the schema's order, with unlisted ones last. Two chains of rules are built
+ * from the last property back: `before` applies while no member has been written, and `after` once a comma is
+ * due. */
 static Rule in_order(const ObjectRules *object, const Transition *members, size_t count, Rule other) {
     Grammar *grammar = object->compiler->grammar;
     Counts others = {.least = 0, .most = REPEAT_UNBOUNDED};
@@ -187,13 +191,15 @@ static Rule in_order(const ObjectRules *object, const Transition *members, size_
     return before;
 }
 
-/* The matcher has a bit for so many members. Of more, the required ones get a bit first, and the rest may
- * repeat. */
+/* Returns the rule for members in any order. The matcher can track only MAX_UNORDERED_MEMBERS of them, so the
+ * required ones are tracked first, and optional ones that are left over may repeat. With too many required
+ * members, the order is fixed instead. */
 static Rule in_any_order(const ObjectRules *object, const Transition *members, size_t count, Rule other) {
     Grammar *grammar = object->compiler->grammar;
     Transition tracked[MAX_UNORDERED_MEMBERS];
     uint32_t tracked_count = 0;
-    for (uint32_t required = 2; required-- > 0;) {
+    for (int pass = 0; pass < 2; pass++) {
+        bool required = pass == 0;
         for (size_t i = 0; i < count; i++) {
             if (members[i].required != required)
                 continue;
@@ -224,7 +230,9 @@ static Rule all_members(const ObjectRules *object) {
     }
     /* A model that had to keep the schema's order would lose the arguments that it meant to write later. */
     bool any_order = object->compiler->dialect && count > 0;
-    Rule rule = (any_order ? in_any_order : in_order)(object, members, count, other_members(object));
+    Rule other = other_members(object);
+    Rule rule =
+        any_order ? in_any_order(object, members, count, other) : in_order(object, members, count, other);
     free(members);
     return rule;
 }

@@ -1,3 +1,4 @@
+/* The top of the schema compiler: choices, listed values and arrays, and the dispatch to the other types. */
 #include "runtime/text/schema/schema.h"
 
 #include <stdlib.h>
@@ -7,6 +8,7 @@
 #include "runtime/text/grammar/characters.h"
 #include "runtime/text/schema/compiler.h"
 
+/* These bound the stack, memory and time that a request's schema can take to compile. */
 enum { MAX_DEPTH = 128, MAX_VALUES = 20000, MAX_CHOICES = 4096 };
 
 void compiler_require(const SchemaCompiler *compiler, Conjunction *all, const json_t *schema) {
@@ -62,7 +64,9 @@ static Rule compile_item(SchemaCompiler *compiler, const Conjunction *all, size_
 static Rule compile_array(SchemaCompiler *compiler, const Conjunction *all, Notation notation) {
     Grammar *grammar = compiler->grammar;
     Counts counts = conjunction_counts(all, "minItems", "maxItems");
-    uint32_t least = counts.least, most = counts.most, listed = 1;
+    uint32_t least = counts.least;
+    uint32_t most = counts.most;
+    uint32_t listed = 1;
     for (uint32_t i = 0; i < all->count; i++)
         listed = (uint32_t)max_u64(listed, json_array_size(schema_leading_items(all->schemas[i])));
     listed = (uint32_t)min_u64(listed, most);
@@ -80,7 +84,8 @@ static Rule compile_array(SchemaCompiler *compiler, const Conjunction *all, Nota
     return SEQUENCE(grammar, compiler_punctuation(compiler, "["), rest, compiler_punctuation(compiler, "]"));
 }
 
-/* Templates that print values as Python does teach the model its words. */
+/* Returns the rule for true, false or null. Python's spelling is allowed too where the template prints values
+ * that way, since the model has learnt it. */
 static Rule scalar_word(const SchemaCompiler *compiler, const json_t *value, Notation notation) {
     static const char *const words[][2] = {
         [JSON_TRUE] = {"true", "True"}, [JSON_FALSE] = {"false", "False"}, [JSON_NULL] = {"null", "None"}};
@@ -110,14 +115,15 @@ static Rule compile_types(SchemaCompiler *compiler, const Conjunction *all, Nota
     return rule;
 }
 
-/* A listed value is known in full, so every keyword can be applied to it at once. */
+/* Returns whether a value from an "enum" or "const" also fits the other keywords, which can all be checked
+ * now because the value is known in full. */
 static bool admits(SchemaCompiler *compiler, const Conjunction *all, const json_t *value,
                    const json_t *list) {
     bool admitted = all->types & schema_type_of(value);
     compiler->checker.known_enum = list;
     for (uint32_t i = 0; admitted && i < all->count; i++)
         admitted = schema_accepts(&compiler->checker, all->schemas[i], value);
-    /* The check of the finished value has the last word. */
+    /* If the checker ran out of steps, the value is allowed here and left to the final validation. */
     return admitted || (compiler->checker.exhausted && (all->types & schema_type_of(value)));
 }
 
@@ -146,15 +152,20 @@ static Rule compile_listed(SchemaCompiler *compiler, const Conjunction *all, con
         spell(compiler, value, notation, &draft);
         texts[count++].length = draft.text.length - start;
     }
-    for (size_t i = 0, at = 0; i < count; at += texts[i++].length)
+    /* The draft may move as it grows, so pointers into it are taken only now. */
+    size_t at = 0;
+    for (size_t i = 0; i < count; i++) {
         texts[i].data = bytes_span(&draft.text).data + at;
+        at += texts[i].length;
+    }
     Rule rule = grammar_fail(grammar, draft.status) ? rule_any_text(grammar, texts, count) : RULE_NEVER;
     draft_release(&draft);
     free(texts);
     return rule_either(grammar, rule, words);
 }
 
-/* "oneOf" is written as "anyOf" is. */
+/* Records the keywords that the grammar does not fully enforce. "oneOf" is one, because it is compiled as
+ * "anyOf" is. */
 static void note_what_is_left(const SchemaCompiler *compiler, const Conjunction *all) {
     static const char *const keywords[] = {"uniqueItems",
                                            "contains",
@@ -176,6 +187,7 @@ static void note_what_is_left(const SchemaCompiler *compiler, const Conjunction 
                 compiler_leave_to_check(compiler, keywords[k]);
 }
 
+/* Compiles a conjunction that has no rule yet. */
 static Rule compile_new(SchemaCompiler *compiler, Conjunction *all, Notation notation) {
     Rule rule = RULE_NEVER;
     const json_t *branches = conjunction_take_choice(all);
@@ -256,7 +268,7 @@ static Rule compile_document(SchemaCompiler *compiler, const json_t *schema, uns
     Rule rule = compile_value(compiler, all, notation);
     schema_document_release(&compiler->document);
     json_decref(compiler->known);
-    /* The caller may take these rules back. */
+    /* After a failure the caller may remove the new rules with grammar_go_back, so none may stay shared. */
     if (compiler->grammar->status != STATUS_OK)
         json_object_clear(compiler->rules->shared);
     return rule;

@@ -1,6 +1,6 @@
-/* JSON Schema as a grammar. It enforces what can be decided while a value is being written; schema_check.h
- * judges the rest afterwards. Not every valid text is matched: an object that names some properties gets
- * others only if its schema says so. */
+/* Compiles a JSON Schema to a grammar. The grammar enforces what can be decided while a value is being
+ * written, and check.h validates the rest afterwards. It does not match every valid text: an object that
+ * names some properties may have others only if its schema says so. */
 #ifndef RUNTIME_TEXT_SCHEMA_SCHEMA_H
 #define RUNTIME_TEXT_SCHEMA_SCHEMA_H
 
@@ -18,11 +18,11 @@ typedef struct {
 void schema_rules_start(SchemaRules *rules, Grammar *grammar, json_t *unenforced);
 void schema_rules_release(SchemaRules *rules);
 
-/* A failure goes to the grammar's status. An answer's properties come in the schema's order, which lets a
- * schema put reasons before conclusions. */
+/* Returns the rule for a JSON answer. A failure goes to the grammar's status. Properties come in the schema's
+ * order, which lets a schema put reasons before conclusions. */
 Rule schema_answer_rule(SchemaRules *rules, const json_t *schema);
-/* A tool's arguments as a spelled dialect writes them, in any order. With `lenient`, a tag of free text may
- * stay open. */
+/* Returns the rule for a tool's arguments, in any order, as the dialect writes them. The dialect must come
+ * from a SpelledDialect. With `lenient`, the closing tag of a free string is optional. */
 Rule schema_arguments_rule(SchemaRules *rules, const json_t *schema, const Dialect *dialect, bool lenient);
 
 #endif

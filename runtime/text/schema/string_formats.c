@@ -24,14 +24,22 @@
 #define OCTET "(25[0-5]|2[0-4]\\d|1\\d\\d|[1-9]?\\d)"
 #define IPV4 OCTET "(\\." OCTET "){3}"
 #define GROUP HEX "{1,4}"
-/* From one group to one more than `most`. */
+/* This matches from 1 to `most` + 1 groups. */
 #define GROUPS(most) GROUP "(:" GROUP "){0," #most "}"
-#define IPV6                                                                                                 \
-    "(" GROUP "(:" GROUP "){7}|::(" GROUPS(6) ")?|" GROUPS(                                                  \
-        6) "::|" GROUP                                                                                       \
-           "::" GROUPS(5) "|" GROUPS(1) "::" GROUPS(4) "|" GROUPS(2) "::" GROUPS(3) "|" GROUPS(              \
-               3) "::" GROUPS(2) "|" GROUPS(4) "::" GROUPS(1) "|" GROUPS(5) "::" GROUP "|::(ffff:)?" IPV4    \
-                                                                            ")"
+/* "::" stands for the groups that are left out, so fewer may follow it the more come before. */
+// clang-format off
+#define IPV6                                 \
+    "(" GROUP "(:" GROUP "){7}"              \
+    "|::(" GROUPS(6) ")?"                    \
+    "|" GROUPS(6) "::"                       \
+    "|" GROUP "::" GROUPS(5)                 \
+    "|" GROUPS(1) "::" GROUPS(4)             \
+    "|" GROUPS(2) "::" GROUPS(3)             \
+    "|" GROUPS(3) "::" GROUPS(2)             \
+    "|" GROUPS(4) "::" GROUPS(1)             \
+    "|" GROUPS(5) "::" GROUP                 \
+    "|::(ffff:)?" IPV4 ")"
+// clang-format on
 
 #define LABEL "[a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?"
 #define ATOM "[a-zA-Z0-9!#$%&'*+/=?^_`{|}~-]+"
@@ -67,7 +75,8 @@ Span schema_format_pattern(const json_t *schema) {
         {"uri", WHOLE(URI)},
     };
     Span name = span_of_json(json_object_get(schema, "format"));
-    /* zod's patterns for times have no time zone, against the format that it names beside them. */
+    /* zod names a time format beside a pattern that has no time zone. No text fits both, so the pattern
+     * wins. */
     bool has_own_pattern = json_object_get(schema, "pattern") && span_ends(name, span_of("time"));
     for (size_t i = 0; !has_own_pattern && i < COUNT_OF(formats); i++)
         if (span_equal(name, span_of(formats[i][0])))

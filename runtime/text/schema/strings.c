@@ -1,8 +1,14 @@
 /* Strings in each notation, with their lengths, patterns and formats. */
+#include <stdio.h>
+
+#include "io/base/basics.h"
 #include "runtime/text/grammar/automaton.h"
 #include "runtime/text/grammar/regex.h"
 #include "runtime/text/schema/compiler.h"
 #include "runtime/text/schema/string_formats.h"
+
+/* This is room for any closing marker in dialect/table.c, with its control tokens marked. */
+enum { MAX_MARKER_KEY = 256 };
 
 static bool has_pattern(const Conjunction *all) {
     for (uint32_t i = 0; i < all->count; i++)
@@ -24,7 +30,7 @@ Term string_term(const SchemaCompiler *compiler, Terms *terms, const Conjunction
     for (uint32_t i = 0; i < all->count; i++) {
         Span patterns[] = {span_of_json(json_object_get(all->schemas[i], "pattern")),
                            schema_format_pattern(all->schemas[i])};
-        for (size_t k = 0; k < 2; k++) {
+        for (size_t k = 0; k < COUNT_OF(patterns); k++) {
             Term term = TERM_ANYTHING;
             if (patterns[k].length > 0 && !regex_term(terms, patterns[k], false, &term))
                 compiler_leave_to_check(compiler, "pattern");
@@ -34,7 +40,9 @@ Term string_term(const SchemaCompiler *compiler, Terms *terms, const Conjunction
     return allowed;
 }
 
-/* `close` is the marker that ends a string outside JSON. A control token cannot be mistaken for text. */
+/* Builds an automaton for a string's patterns and lengths, and returns false if it is too large. Outside
+ * JSON, the string must not contain its closing marker `close`, unless that has a control token, which text
+ * cannot imitate. */
 static bool try_text(SchemaCompiler *compiler, const Conjunction *patterns, TextRules text, Span close,
                      Rule *rule) {
     Terms terms;
@@ -50,7 +58,8 @@ static bool try_text(SchemaCompiler *compiler, const Conjunction *patterns, Text
     return fits;
 }
 
-/* A file's content may hold the closing tag. The parser takes it for text wherever no markup follows it. */
+/* Returns a rule for any text up to the closing marker. Inside a tag the text may contain that marker, as a
+ * file's content can: the parser takes it for text wherever no markup follows it. */
 static Rule free_text(Grammar *grammar, Span close, bool in_tag) {
     Rule until = rule_until(grammar, close);
     if (!in_tag || memchr(close.data, CONTROL_OPEN, close.length))
@@ -61,12 +70,16 @@ static Rule free_text(Grammar *grammar, Span close, bool in_tag) {
     return SEQUENCE(grammar, until, rule_repeat(grammar, more, 0, REPEAT_UNBOUNDED));
 }
 
+/* Returns the rule of free_text, which is built only once for each closing marker. */
 static Rule free_text_once(SchemaCompiler *compiler, Span close, bool in_tag) {
-    const json_t *known = json_object_getn(compiler->rules->shared, close.data, close.length);
+    char key[MAX_MARKER_KEY];
+    snprintf(key, sizeof key, "%.*s", (int)close.length, close.data);
+    const json_t *known = json_object_get(compiler->rules->shared, key);
     if (known)
         return (Rule)json_integer_value(known);
     Rule rule = free_text(compiler->grammar, close, in_tag);
-    json_object_setn_new_nocheck(compiler->rules->shared, close.data, close.length, json_integer(rule));
+    /* A marker with a control token in it is not UTF-8, so jansson must not check the key. */
+    json_object_set_new_nocheck(compiler->rules->shared, key, json_integer(rule));
     return rule;
 }
 

@@ -54,7 +54,9 @@ const json_t *schema_leading_items(const json_t *schema) {
 const json_t *schema_item(const json_t *schema, size_t index) {
     const json_t *own = json_array_get(schema_leading_items(schema), index);
     const json_t *rest = json_object_get(schema, "items");
-    return own ? own : json_is_array(rest) ? json_object_get(schema, "additionalItems") : rest;
+    if (own)
+        return own;
+    return json_is_array(rest) ? json_object_get(schema, "additionalItems") : rest;
 }
 
 size_t schema_for_property(const json_t *schema, const char *name,

@@ -16,20 +16,20 @@ enum {
 };
 
 unsigned schema_type_of(const json_t *value);
-/* From "type" and "nullable" alone. 0 if the type is not one of JSON Schema's. */
+/* Returns the TYPE_ flags that "type" and "nullable" allow, or 0 if the type is not one of JSON Schema's. */
 unsigned schema_stated_types(const json_t *schema);
-/* The list of schemas for an array's first items, or NULL. */
+/* Returns the list of schemas for an array's first items, or NULL. */
 const json_t *schema_leading_items(const json_t *schema);
-/* The schema for an item, or NULL. */
+/* Returns the schema for an item, or NULL. */
 const json_t *schema_item(const json_t *schema, size_t index);
 
 enum { MAX_PROPERTY_SCHEMAS = 64 };
 
 /* Lists the schemas that apply to a property, and returns how many there are. */
 size_t schema_for_property(const json_t *schema, const char *name, const json_t *found[MAX_PROPERTY_SCHEMAS]);
-/* A keyword such as "minItems". */
+/* Returns the number under a keyword such as "minItems", or `fallback` if there is none. */
 double schema_count(const json_t *schema, const char *keyword, double fallback);
-/* One of a number's four bounds, or NULL. It may be something other than a number. */
+/* Returns one of a number's four bounds, or NULL. In a malformed schema it may not be a number. */
 const json_t *schema_bound(const json_t *schema, bool upper, bool exclusive);
 
 #endif

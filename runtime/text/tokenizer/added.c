@@ -5,11 +5,14 @@
 #include "runtime/text/tokenizer/internal.h"
 
 static int compare_tokens(const void *left, const void *right) {
-    const AddedToken *a = left, *b = right;
+    const AddedToken *a = left;
+    const AddedToken *b = right;
     int order = memcmp(a->text.data, b->text.data, min_u64(a->text.length, b->text.length));
     if (order)
         return order;
-    return a->text.length != b->text.length ? (a->text.length < b->text.length ? -1 : 1) : a->id - b->id;
+    if (a->text.length != b->text.length)
+        return a->text.length < b->text.length ? -1 : 1;
+    return a->id - b->id;
 }
 
 static bool belongs(const Spelling *spelling, bool normalised) {
@@ -19,12 +22,14 @@ static bool belongs(const Spelling *spelling, bool normalised) {
 Status added_build(Tokenizer *tokenizer, const Spelling *spellings, bool normalised, AddedSet *set) {
     size_t count = 0;
     for (int32_t id = 0; id < tokenizer->size; id++)
-        count += belongs(&spellings[id], normalised);
+        if (belongs(&spellings[id], normalised))
+            count++;
     set->sorted = calloc(count + 1, sizeof *set->sorted);
     if (!set->sorted)
         return FAIL_NO_MEMORY();
 
-    Bytes all = {0}, scratch = {0};
+    Bytes all = {0};
+    Bytes scratch = {0};
     Status status = STATUS_OK;
     for (int32_t id = 0; id < tokenizer->size && status == STATUS_OK; id++) {
         if (!belongs(&spellings[id], normalised))
@@ -43,8 +48,12 @@ Status added_build(Tokenizer *tokenizer, const Spelling *spellings, bool normali
     free(scratch.data);
     set->text = all.data;
     TRY(status);
-    for (size_t i = 0, at = 0; i < set->count; at += set->sorted[i++].text.length)
+    /* The buffer may move as it grows, so pointers into it are taken only now. */
+    size_t at = 0;
+    for (size_t i = 0; i < set->count; i++) {
         set->sorted[i].text.data = all.data + at;
+        at += set->sorted[i].text.length;
+    }
     qsort(set->sorted, set->count, sizeof *set->sorted, compare_tokens);
     return STATUS_OK;
 }
@@ -54,7 +63,7 @@ void added_destroy(AddedSet *set) {
     free(set->text);
 }
 
-/* The first token in [low, high) whose byte at `depth` is at least `byte`. */
+/* Returns the first token in [low, high) whose byte at `depth` is at least `byte`. */
 static size_t lower_bound(const AddedSet *set, size_t low, size_t high, size_t depth, int byte) {
     while (low < high) {
         size_t middle = low + (high - low) / 2;
@@ -70,7 +79,8 @@ static size_t lower_bound(const AddedSet *set, size_t low, size_t high, size_t d
 const AddedToken *added_match(const Tokenizer *tokenizer, const AddedSet *set, Span text,
                               size_t control_limit) {
     const AddedToken *longest = NULL;
-    size_t low = 0, high = set->count;
+    size_t low = 0;
+    size_t high = set->count;
     for (size_t depth = 0; depth < text.length; depth++) {
         int byte = (uint8_t)text.data[depth];
         low = lower_bound(set, low, high, depth, byte);
@@ -96,7 +106,8 @@ int32_t tokenizer_match_added(const Tokenizer *tokenizer, const char *text, size
 }
 
 int32_t tokenizer_find_added(const Tokenizer *tokenizer, const char *text) {
-    size_t length = strlen(text), matched;
+    size_t length = strlen(text);
+    size_t matched;
     int32_t id = tokenizer_match_added(tokenizer, text, length, &matched);
     return matched == length ? id : NO_TOKEN;
 }

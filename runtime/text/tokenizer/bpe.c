@@ -14,7 +14,7 @@ typedef struct {
 
 typedef struct {
     uint64_t order; /* the rank, then the left symbol */
-    uint32_t end;   /* of the right symbol: if either has grown since, this no longer fits */
+    uint32_t end;   /* where the right symbol ended; if that has changed, the candidate is stale */
     int32_t merged;
 } MergeCandidate;
 
@@ -26,6 +26,8 @@ typedef struct {
     size_t symbol_count, heap_count;
 } Word;
 
+/* Returns the slot of the hash table that holds the rank of this pair's merge. It holds -1 if there is
+ * none. */
 static int32_t *find_pair(const Tokenizer *tokenizer, int32_t left, int32_t right) {
     const Index *index = &tokenizer->by_pair;
     uint64_t hash = ((uint64_t)(uint32_t)left << 24 ^ (uint32_t)right) * 0x9E3779B97F4A7C15u;
@@ -54,14 +56,15 @@ static bool read_pair(const json_t *entry, Span *left, Span *right) {
 /* A merge of or into a token that BPE may not produce, such as a control token, is left out. */
 static void add_merge(Tokenizer *tokenizer, Span left, Span right) {
     char bytes[3 * TOKEN_MAX_BYTES];
-    size_t left_length, right_length;
+    size_t left_length;
+    size_t right_length;
     if (left.length + right.length > sizeof bytes ||
         !alphabet_decode(tokenizer->alphabet, left, bytes, &left_length) ||
         !alphabet_decode(tokenizer->alphabet, right, bytes + left_length, &right_length))
         return;
-    Merge merge = {vocabulary_find(tokenizer, (Span){bytes, left_length}),
-                   vocabulary_find(tokenizer, (Span){bytes + left_length, right_length}),
-                   vocabulary_find(tokenizer, (Span){bytes, left_length + right_length})};
+    Merge merge = {.left = vocabulary_find(tokenizer, (Span){bytes, left_length}),
+                   .right = vocabulary_find(tokenizer, (Span){bytes + left_length, right_length}),
+                   .merged = vocabulary_find(tokenizer, (Span){bytes, left_length + right_length})};
     if (merge.left == NO_TOKEN || merge.right == NO_TOKEN || merge.merged == NO_TOKEN)
         return;
     tokenizer->merges[tokenizer->merge_count] = merge;
@@ -77,7 +80,8 @@ Status merges_build(Tokenizer *tokenizer, const json_t *list) {
         return FAIL_NO_MEMORY();
     TRY(index_create(&tokenizer->by_pair, count));
     for (size_t i = 0; i < count; i++) {
-        Span left, right;
+        Span left;
+        Span right;
         if (!read_pair(json_array_get(list, i), &left, &right))
             return FAIL(STATUS_DAMAGED, "the tokenizer's merge %zu is not a pair of tokens", i);
         add_merge(tokenizer, left, right);
@@ -93,10 +97,14 @@ static void heap_push(Word *word, MergeCandidate candidate) {
 }
 
 static MergeCandidate heap_pop(Word *word) {
-    MergeCandidate *heap = word->heap, best = heap[0], last = heap[--word->heap_count];
+    word->heap_count--;
+    MergeCandidate *heap = word->heap;
+    MergeCandidate best = heap[0];
+    MergeCandidate last = heap[word->heap_count];
     size_t at = 0;
     for (size_t child = 1; child < word->heap_count; at = child, child = 2 * at + 1) {
-        child += child + 1 < word->heap_count && heap[child + 1].order < heap[child].order;
+        if (child + 1 < word->heap_count && heap[child + 1].order < heap[child].order)
+            child++;
         if (last.order <= heap[child].order)
             break;
         heap[at] = heap[child];
@@ -110,7 +118,8 @@ static void propose(Word *word, int32_t at) {
     if (at == NO_SYMBOL || word->symbols[at].next == NO_SYMBOL)
         return;
     const Tokenizer *tokenizer = word->tokenizer;
-    const Symbol *left = &word->symbols[at], *right = &word->symbols[left->next];
+    const Symbol *left = &word->symbols[at];
+    const Symbol *right = &word->symbols[left->next];
     int32_t merged;
     uint64_t rank;
     if (tokenizer->ranks) {
@@ -125,14 +134,16 @@ static void propose(Word *word, int32_t at) {
         merged = tokenizer->merges[found].merged;
         rank = (uint64_t)found;
     }
-    heap_push(word, (MergeCandidate){rank << 32 | (uint32_t)at, right->end, merged});
+    heap_push(word,
+              (MergeCandidate){.order = rank << 32 | (uint32_t)at, .end = right->end, .merged = merged});
 }
 
 static void make_symbols(Word *word) {
     const Tokenizer *tokenizer = word->tokenizer;
     int32_t count = 0;
     for (size_t at = 0, step; at < word->text.length; at += step) {
-        int32_t id = tokenizer->byte_ids[(uint8_t)word->text.data[at]], code;
+        int32_t id = tokenizer->byte_ids[(uint8_t)word->text.data[at]];
+        int32_t code;
         step = 1;
         if (!tokenizer_reads_bytes(tokenizer)) {
             step = max_u64(utf8_first(span_slice(word->text, at, word->text.length), &code), 1);
@@ -140,7 +151,11 @@ static void make_symbols(Word *word) {
         } else if (id == NO_TOKEN && tokenizer->unknown == NO_TOKEN) {
             continue; /* as Hugging Face does: SmolLM's vocabulary lacks some control bytes */
         }
-        word->symbols[count] = (Symbol){id, count - 1, count + 1, (uint32_t)at, (uint32_t)(at + step)};
+        word->symbols[count] = (Symbol){.id = id,
+                                        .previous = count - 1,
+                                        .next = count + 1,
+                                        .start = (uint32_t)at,
+                                        .end = (uint32_t)(at + step)};
         count++;
     }
     if (count)
@@ -158,7 +173,11 @@ static void merge_symbols(Word *word) {
         if (left->start == left->end || left->next == NO_SYMBOL || word->symbols[left->next].end != best.end)
             continue;
         Symbol *right = &word->symbols[left->next];
-        *left = (Symbol){best.merged, left->previous, right->next, left->start, right->end};
+        *left = (Symbol){.id = best.merged,
+                         .previous = left->previous,
+                         .next = right->next,
+                         .start = left->start,
+                         .end = right->end};
         right->start = right->end;
         if (left->next != NO_SYMBOL)
             word->symbols[left->next].previous = at;

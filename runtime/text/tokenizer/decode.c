@@ -8,19 +8,33 @@ void detokenizer_start(Detokenizer *stream, const Tokenizer *tokenizer, unsigned
     stream->held_count = 0;
 }
 
-/* 0 for a byte that starts no character. */
+/* Returns the length of the UTF-8 character that starts with this byte, or 0 if none does. */
 static unsigned character_length(uint8_t lead) {
-    return lead < 0x80 ? 1 : lead < 0xC2 ? 0 : lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : lead < 0xF5 ? 4 : 0;
+    if (lead < 0x80)
+        return 1;
+    if (lead < 0xC2)
+        return 0;
+    if (lead < 0xE0)
+        return 2;
+    if (lead < 0xF0)
+        return 3;
+    return lead < 0xF5 ? 4 : 0;
 }
 
 static bool continues(const Detokenizer *stream, uint8_t byte) {
     /* The second byte's range rules out overlong forms, surrogates and anything beyond U+10FFFF. */
     uint8_t lead = stream->held_count == 1 ? stream->held[0] : 0;
-    uint8_t low = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
-    uint8_t high = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
-    return byte >= low && byte <= high;
+    switch (lead) {
+    case 0xE0: return byte >= 0xA0 && byte <= 0xBF;
+    case 0xED: return byte >= 0x80 && byte <= 0x9F;
+    case 0xF0: return byte >= 0x90 && byte <= 0xBF;
+    case 0xF4: return byte >= 0x80 && byte <= 0x8F;
+    default: return byte >= 0x80 && byte <= 0xBF;
+    }
 }
 
+/* Writes U+FFFD in place of an unfinished character, if there is one, and returns the new end of the
+ * output. */
 static char *discard_held(Detokenizer *stream, char *out) {
     if (!stream->held_count)
         return out;
@@ -36,14 +50,16 @@ static const char *finish(Detokenizer *stream, char *end, size_t *length) {
 }
 
 const char *detokenizer_push(Detokenizer *stream, int32_t id, size_t *length) {
-    size_t count, at = 0;
+    size_t count;
+    size_t at = 0;
     const char *bytes = tokenizer_bytes(stream->tokenizer, id, &count);
     if (tokenizer_is_control(stream->tokenizer, id)) {
         if (!(stream->flags & DECODE_SHOW_CONTROL))
             count = 0;
     } else if (count && (stream->flags & DECODE_TEXT_START)) {
         stream->flags &= ~(unsigned)DECODE_TEXT_START;
-        at = bytes[0] == ' ';
+        if (bytes[0] == ' ')
+            at = 1;
     }
     char *out = stream->text;
     for (; at < count; at++) {

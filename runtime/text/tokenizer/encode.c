@@ -8,8 +8,10 @@
 /* Text in which added tokens are looked for. */
 typedef struct {
     Span text;
-    const uint8_t *literal;
-    bool parse_control, first, normalised;
+    const uint8_t *literal; /* NULL, or nonzero for each byte that may not be part of a control token */
+    bool parse_control;
+    bool first;      /* the segment begins the input */
+    bool normalised; /* the normalisers have run on it */
 } TextSegment;
 
 static Status encode_segment(Encoder *encoder, TextSegment segment);
@@ -26,14 +28,14 @@ static bool is_word(int32_t code) {
            category == UTF8PROC_CATEGORY_PC || code == 0x200C || code == 0x200D;
 }
 
-/* The length of the character from `at` on, if it passes the test; else 0. */
+/* Returns the length of the character from `at` on, if it passes the test; else 0. */
 static size_t step_forward(Span text, size_t at, bool (*test)(int32_t)) {
     int32_t code;
     size_t length = utf8_first(span_slice(text, at, text.length), &code);
     return length && test(code) ? length : 0;
 }
 
-/* The same for the character that ends at `at`. */
+/* Returns the length of the character that ends at `at` if it passes the test, and otherwise 0. */
 static size_t step_back(Span text, size_t at, bool (*test)(int32_t)) {
     for (size_t length = 1; length <= min_u64(at, 4); length++)
         if (step_forward(text, at - length, test) == length)
@@ -46,7 +48,8 @@ static Status encode_raw(Encoder *encoder, Span text, bool first) {
     for (size_t at = 0; at < text.length;) {
         size_t end = at + utf8_valid_length(span_slice(text, at, text.length));
         if (end == at) {
-            TRY(bpe_encode(encoder, span_slice(text, at, ++end)));
+            end++;
+            TRY(bpe_encode(encoder, span_slice(text, at, end)));
         } else {
             TRY(normalise(encoder->tokenizer, span_slice(text, at, end), at == 0, &encoder->normalised));
             TRY(encode_segment(encoder, (TextSegment){.text = bytes_span(&encoder->normalised),
@@ -64,11 +67,33 @@ static Status encode_between(Encoder *encoder, const TextSegment *segment, size_
     return segment->normalised ? split_and_encode(encoder, 0, text, first) : encode_raw(encoder, text, first);
 }
 
+/* Returns where the white space before `at` starts. It stops once it has reached `limit`. */
+static size_t skip_spaces_back(Span text, size_t at, size_t limit) {
+    while (at > limit) {
+        size_t step = step_back(text, at, is_space);
+        if (step == 0)
+            break;
+        at -= step;
+    }
+    return at;
+}
+
+static size_t skip_spaces_forward(Span text, size_t at) {
+    for (;;) {
+        size_t step = step_forward(text, at, is_space);
+        if (step == 0)
+            return at;
+        at += step;
+    }
+}
+
+/* Emits each added token in the segment, and encodes the text between them. */
 static Status encode_segment(Encoder *encoder, TextSegment segment) {
     const Tokenizer *tokenizer = encoder->tokenizer;
     const AddedSet *set = segment.normalised ? &tokenizer->added_normalised : &tokenizer->added;
     Span text = segment.text;
-    size_t done = 0, next_literal = segment.literal ? 0 : text.length;
+    size_t done = 0;
+    size_t next_literal = segment.literal ? 0 : text.length;
     for (size_t at = 0; at < text.length; at++) {
         if (!set->first_bytes[(uint8_t)text.data[at]])
             continue;
@@ -80,15 +105,16 @@ static Status encode_segment(Encoder *encoder, TextSegment segment) {
         if (!token)
             continue;
         unsigned traits = tokenizer->traits[token->id];
-        size_t start = at, end = at + token->text.length, step;
+        size_t start = at;
+        size_t end = at + token->text.length;
         at = end - 1;
         if ((traits & TOKEN_WHOLE_WORD) &&
             (step_back(text, start, is_word) || step_forward(text, end, is_word)))
             continue;
-        while ((traits & TOKEN_STRIP_LEFT) && start > done && (step = step_back(text, start, is_space)))
-            start -= step;
-        while ((traits & TOKEN_STRIP_RIGHT) && (step = step_forward(text, end, is_space)))
-            end += step;
+        if (traits & TOKEN_STRIP_LEFT)
+            start = skip_spaces_back(text, start, done);
+        if (traits & TOKEN_STRIP_RIGHT)
+            end = skip_spaces_forward(text, end);
         if (start > done)
             TRY(encode_between(encoder, &segment, done, start));
         TRY(encoder_emit(encoder, token->id));

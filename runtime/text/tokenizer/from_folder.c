@@ -32,7 +32,9 @@ static int32_t find_special(const Tokenizer *tokenizer, json_t *const *configs, 
         if (!text)
             continue;
         int32_t id = tokenizer_find_added(tokenizer, text);
-        if (id != NO_TOKEN || (id = vocabulary_find(tokenizer, span_of(text))) != NO_TOKEN)
+        if (id == NO_TOKEN)
+            id = vocabulary_find(tokenizer, span_of(text));
+        if (id != NO_TOKEN)
             return id;
     }
     for (int i = GENERATION_CONFIG; i <= MODEL_CONFIG; i++) {
@@ -68,7 +70,8 @@ static void apply_configs(Tokenizer *tokenizer, json_t *const *configs, bool tem
 }
 
 Status tokenizer_from_folder(Folder *folder, Tokenizer **tokenizer) {
-    json_t *configs[CONFIG_COUNT] = {0}, *root = NULL;
+    json_t *configs[CONFIG_COUNT] = {0};
+    json_t *root = NULL;
     File *file = NULL;
     bool templated = false;
     *tokenizer = NULL;
@@ -80,8 +83,11 @@ Status tokenizer_from_folder(Folder *folder, Tokenizer **tokenizer) {
         status = folder_open_file(folder, "tiktoken.model", &file);
     if (status == STATUS_NOT_FOUND)
         error_set("%s has no tokenizer.json or tiktoken.model", folder->path);
-    if (status != STATUS_OK || (status = read_configs(folder, configs)) != STATUS_OK ||
-        (status = tokenizer_create(tokenizer)) != STATUS_OK)
+    if (status == STATUS_OK)
+        status = read_configs(folder, configs);
+    if (status == STATUS_OK)
+        status = tokenizer_create(tokenizer);
+    if (status != STATUS_OK)
         goto done;
 
     status = root ? tokenizer_read_json(*tokenizer, root, &templated)

@@ -70,7 +70,8 @@ static Spelling spell(Span text, json_int_t type) {
 }
 
 static Status read_tokens(Tokenizer *tokenizer, const json_t *metadata) {
-    const json_t *tokens = get(metadata, "tokens"), *types = get(metadata, "token_type");
+    const json_t *tokens = get(metadata, "tokens");
+    const json_t *types = get(metadata, "token_type");
     size_t count = json_array_size(tokens);
     if (!count || count > MAX_TOKENS)
         return FAIL(STATUS_DAMAGED, "tokenizer.ggml.tokens must list from 1 to %d tokens", MAX_TOKENS);
@@ -96,7 +97,8 @@ static Status read_tokens(Tokenizer *tokenizer, const json_t *metadata) {
     return status;
 }
 
-/* An integer that falls as the score rises. */
+/* Maps a score to an integer that falls as the score rises. A float's bits grow with its magnitude, so they
+ * are kept for a negative score and inverted for any other. */
 static uint32_t rank_of_score(float score) {
     uint32_t bits = 0;
     if (score != 0)
@@ -117,13 +119,14 @@ static Status read_scores(Tokenizer *tokenizer, const json_t *scores) {
 }
 
 static Status read_tokenizer(Tokenizer *tokenizer, const json_t *metadata, const char *model) {
-    bool wants_bos = false, scored = strcmp(model, "llama") == 0;
+    bool wants_bos = false;
+    bool scored = strcmp(model, "llama") == 0;
     TRY(set_up_pipeline(tokenizer, metadata, model, &wants_bos));
     TRY(read_tokens(tokenizer, metadata));
     TRY(scored ? read_scores(tokenizer, get(metadata, "scores"))
                : merges_build(tokenizer, get(metadata, "merges")));
 
-    /* SentencePiece's own defaults. */
+    /* The fallback ids are SentencePiece's defaults. */
     tokenizer->bos = get_id(tokenizer, metadata, "bos_token_id", scored ? 1 : NO_TOKEN);
     tokenizer->eos = get_id(tokenizer, metadata, "eos_token_id", scored ? 2 : NO_TOKEN);
     if (!tokenizer_reads_bytes(tokenizer))

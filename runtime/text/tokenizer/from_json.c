@@ -12,14 +12,20 @@
 
 static void hide_nuls_in_keys(char *text) {
     Span escape = span_of(NUL_ESCAPE);
-    for (char *start = text, *end; (start = strchr(start, '"')); start = end + 1) {
-        for (end = ++start; *end != '"'; end += end[0] == '\\' && end[1] ? 2 : 1)
-            if (!*end)
+    char *start = strchr(text, '"');
+    while (start) {
+        start++;
+        char *end = start;
+        while (*end != '"') {
+            if (*end == '\0')
                 return;
+            end += end[0] == '\\' && end[1] ? 2 : 1;
+        }
         bool is_key = end[1 + strspn(end + 1, " \t\r\n")] == ':';
         for (char *at = start; is_key && at < end; at += *at == '\\' ? 2 : 1)
             if (*at == '\\' && strncmp(at, escape.data, escape.length) == 0)
                 memcpy(at, NUL_STAND_IN, escape.length);
+        start = strchr(end + 1, '"');
     }
 }
 
@@ -32,7 +38,7 @@ Status tokenizer_parse_json(const File *file, json_t **root) {
     return status;
 }
 
-/* Undoes the stand-in. `keep` holds the restored text. */
+/* Turns each NUL_STAND_IN of a key back into a NUL. The array `keep` owns the restored text. */
 static Status restore_key(Span *key, json_t *keep) {
     if (!strstr(key->data, NUL_STAND_IN))
         return STATUS_OK;
@@ -118,7 +124,8 @@ static Status read_rule(const json_t *step, SplitRule *rule) {
 }
 
 static Status read_split(Tokenizer *tokenizer, const json_t *step) {
-    const json_t *pattern = json_object_get(step, "pattern"), *literal = json_object_get(pattern, "String");
+    const json_t *pattern = json_object_get(step, "pattern");
+    const json_t *literal = json_object_get(pattern, "String");
     Span source = span_of_json(literal ? literal : json_object_get(pattern, "Regex"));
     if (!source.length)
         return FAIL(STATUS_DAMAGED, "a Split pre-tokenizer has no pattern");
@@ -202,7 +209,8 @@ static Status read_post_processor(Tokenizer *tokenizer, const json_t *step) {
 static bool looks_like_control(Span text) {
     static const char *const brackets[][2] = {{"<|", "|>"}, {"<｜", "｜>"}};
     for (size_t i = 0; i < COUNT_OF(brackets); i++) {
-        Span open = span_of(brackets[i][0]), close = span_of(brackets[i][1]);
+        Span open = span_of(brackets[i][0]);
+        Span close = span_of(brackets[i][1]);
         if (text.length > open.length + close.length && span_starts(text, open) &&
             span_equal(span_slice(text, text.length - close.length, text.length), close))
             return true;
@@ -217,15 +225,21 @@ Status added_token_read(const json_t *entry, Spelling *spelling) {
     bool special = get_flag(entry, "special", false);
     if (!spelling->text.data || !span_equal(spelling->text, text))
         *spelling = (Spelling){text, 0};
-    spelling->traits |= TOKEN_ADDED | (special || looks_like_control(text) ? TOKEN_CONTROL : 0) |
-                        (get_flag(entry, "normalized", !special) ? TOKEN_NORMALISED : 0) |
-                        (get_flag(entry, "single_word", false) ? TOKEN_WHOLE_WORD : 0) |
-                        (get_flag(entry, "lstrip", false) ? TOKEN_STRIP_LEFT : 0) |
-                        (get_flag(entry, "rstrip", false) ? TOKEN_STRIP_RIGHT : 0);
+    spelling->traits |= TOKEN_ADDED;
+    if (special || looks_like_control(text))
+        spelling->traits |= TOKEN_CONTROL;
+    if (get_flag(entry, "normalized", !special))
+        spelling->traits |= TOKEN_NORMALISED;
+    if (get_flag(entry, "single_word", false))
+        spelling->traits |= TOKEN_WHOLE_WORD;
+    if (get_flag(entry, "lstrip", false))
+        spelling->traits |= TOKEN_STRIP_LEFT;
+    if (get_flag(entry, "rstrip", false))
+        spelling->traits |= TOKEN_STRIP_RIGHT;
     return STATUS_OK;
 }
 
-/* The entry for an id, in a table that grows to hold it. */
+/* Returns the entry for an id, in a table that grows to hold it. */
 static Status spelling_for(Bytes *table, const json_t *id, Spelling **spelling) {
     json_int_t value = json_integer_value(id);
     if (!json_is_integer(id) || value < 0 || value >= MAX_TOKENS)
@@ -239,8 +253,10 @@ static Status spelling_for(Bytes *table, const json_t *id, Spelling **spelling) 
 }
 
 static Status read_tokens(Tokenizer *tokenizer, const json_t *root, Bytes *table, json_t *keep) {
-    const json_t *model = json_object_get(root, "model"), *added = json_object_get(root, "added_tokens");
-    json_t *vocabulary = json_object_get(model, "vocab"), *id;
+    const json_t *model = json_object_get(root, "model");
+    const json_t *added = json_object_get(root, "added_tokens");
+    json_t *vocabulary = json_object_get(model, "vocab");
+    json_t *id;
     if (!json_object_size(vocabulary))
         return FAIL(STATUS_DAMAGED, "model.vocab is missing or empty");
     bool falls_back = get_flag(model, "byte_fallback", false) && !tokenizer_reads_bytes(tokenizer);

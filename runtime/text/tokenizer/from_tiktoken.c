@@ -10,9 +10,15 @@ enum { RESERVED_TOKENS = 256 }; /* the ids after the ranks, where the added toke
 /* Decodes in place, and moves `cursor` to the first character that is not base64. */
 static Span decode_base64(char **cursor) {
     static const char digits[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-    char *start = *cursor, *out = start, *in = start;
-    uint32_t bits = 0, bit_count = 0;
-    for (const char *digit; *in && (digit = strchr(digits, *in)); in++) {
+    char *start = *cursor;
+    char *out = start;
+    char *in = start;
+    uint32_t bits = 0;
+    uint32_t bit_count = 0;
+    for (; *in; in++) {
+        const char *digit = strchr(digits, *in);
+        if (!digit)
+            break;
         bits = bits << 6 | (uint32_t)(digit - digits);
         bit_count += 6;
         if (bit_count >= 8) {
@@ -25,7 +31,10 @@ static Span decode_base64(char **cursor) {
 }
 
 static Status read_ranks(char *cursor, Bytes *table) {
-    for (long id = 0; *(cursor += strspn(cursor, "\r\n")); id++) {
+    for (long id = 0;; id++) {
+        cursor += strspn(cursor, "\r\n");
+        if (*cursor == '\0')
+            break;
         Spelling spelling = {decode_base64(&cursor), TOKEN_MERGEABLE};
         if (*cursor != ' ' || strtol(cursor, &cursor, 10) != id || id >= MAX_TOKENS - RESERVED_TOKENS)
             return FAIL(STATUS_DAMAGED, "line %ld is not a base64 token and the rank %ld", id + 1, id);

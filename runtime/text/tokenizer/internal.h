@@ -76,6 +76,7 @@ typedef struct {
     enum { PREFIX_NEVER, PREFIX_FIRST, PREFIX_ALWAYS } prefix;
 } Splitter;
 
+/* The tokens, such as BOS, that go before or after a text. */
 typedef struct {
     int32_t ids[MAX_AFFIX];
     size_t count;
@@ -130,26 +131,28 @@ static inline uint32_t index_next(const Index *index, uint32_t slot) {
     return slot + 1 == index->size ? 0 : slot + 1;
 }
 
-/* An empty tokenizer, for a loader to fill. */
+/* Creates an empty tokenizer for a loader to fill. */
 Status tokenizer_create(Tokenizer **tokenizer);
-/* The alphabet and the normalisers must be set. Copies what it needs. */
+/* Stores and indexes the tokens, and keeps no pointer to `spellings`. The tokenizer's alphabet and
+ * normalisers must be set first. */
 Status vocabulary_build(Tokenizer *tokenizer, Spelling *spellings, size_t count);
-/* Writes at most text.length bytes. False if BPE could never see this spelling. */
+/* Converts a token's spelling to the bytes that it stands for, at most text.length of them. Returns false if
+ * the spelling is not in the alphabet. */
 bool alphabet_decode(Alphabet alphabet, Span text, char *bytes, size_t *length);
 int32_t vocabulary_find(const Tokenizer *tokenizer, Span bytes);
-/* Whether this is a well-known spelling of the end of a turn. */
+/* Returns whether this is a well-known spelling of the end of a turn. */
 bool ends_turns(Span text);
-/* Ignores anything but an id in the vocabulary. */
+/* Marks a token as one that ends a turn. Anything but an id in the vocabulary is ignored. */
 void vocabulary_mark_end(Tokenizer *tokenizer, const json_t *id);
-/* Frees what only loading needed. */
+/* Marks the remaining end tokens, and frees what only loading needed. */
 void vocabulary_finish(Tokenizer *tokenizer);
 
 /* added.c */
 
 Status added_build(Tokenizer *tokenizer, const Spelling *spellings, bool normalised, AddedSet *set);
 void added_destroy(AddedSet *set);
-/* The longest added token that `text` starts with, or NULL. Control tokens count up to `control_limit`
- * bytes. */
+/* Returns the longest added token that `text` starts with, or NULL. A control token matches only if it has at
+ * most `control_limit` bytes. */
 const AddedToken *added_match(const Tokenizer *tokenizer, const AddedSet *set, Span text,
                               size_t control_limit);
 
@@ -172,23 +175,24 @@ static inline Status encoder_emit(Encoder *encoder, int32_t id) {
 
 /* bpe.c */
 
-/* `list` holds "left right" strings or [left, right] pairs, the best first. */
+/* Indexes the merges. `list` holds "left right" strings or [left, right] pairs, the best first. */
 Status merges_build(Tokenizer *tokenizer, const json_t *list);
 Status bpe_encode(Encoder *encoder, Span text);
 
 /* normalise.c */
 
 Status normaliser_add(Tokenizer *tokenizer, Normaliser normaliser);
-/* `name` is NFC, NFD, NFKC or NFKD. */
+/* Adds a Unicode normalisation, whose `name` is NFC, NFD, NFKC or NFKD. */
 Status normaliser_add_unicode(Tokenizer *tokenizer, const char *name);
 /* Replaces the contents of `out`. `text` must be UTF-8. */
 Status normalise(const Tokenizer *tokenizer, Span text, bool starts_segment, Bytes *out);
 
 /* pattern.c */
 
-/* Takes the dialect of Hugging Face's tokenizers (Oniguruma) and tiktoken. */
+/* Compiles a pattern in the syntax of Hugging Face's tokenizers (Oniguruma) and tiktoken. */
 Status pattern_compile(Span source, bool literal, pcre2_code **pattern);
-/* The first match from `from` on; both ends are text.length + 1 if there is none. `text` must be UTF-8. */
+/* Finds the first match from `from` on. Both ends are text.length + 1 if there is none. `text` must be
+ * UTF-8. */
 Status pattern_find(Encoder *encoder, const pcre2_code *pattern, Span text, size_t from, size_t *start,
                     size_t *end);
 
@@ -197,7 +201,7 @@ Status pattern_find(Encoder *encoder, const pcre2_code *pattern, Span text, size
 /* Takes over the splitter's pattern, on failure too. */
 Status splitter_add(Tokenizer *tokenizer, Splitter splitter);
 Status splitter_add_pattern(Tokenizer *tokenizer, const char *source, SplitRule rule);
-/* Runs the splitters from `step` on, and BPE on each word. `first`: the text begins the input. */
+/* Runs the splitters from `step` on, and BPE on each word. `first` says whether the text begins the input. */
 Status split_and_encode(Encoder *encoder, size_t step, Span text, bool first);
 
 /* presets.c */
@@ -209,7 +213,8 @@ Status preset_apply(Tokenizer *tokenizer, const char *name, bool *wants_bos);
 /* from_json.c and from_tiktoken.c */
 
 Status tokenizer_parse_json(const File *file, json_t **root);
-/* `templated`: the file itself says what goes around a text. */
+/* Fills the tokenizer from tokenizer.json. *templated says whether the file's post-processor names the tokens
+ * that go around a text. */
 Status tokenizer_read_json(Tokenizer *tokenizer, const json_t *root, bool *templated);
 /* `config` is tokenizer_config.json, or NULL. */
 Status tokenizer_read_tiktoken(Tokenizer *tokenizer, const File *file, const json_t *config);

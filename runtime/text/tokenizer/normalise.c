@@ -21,9 +21,11 @@ Status normaliser_add_unicode(Tokenizer *tokenizer, const char *name) {
     return normaliser_add(tokenizer, (Normaliser){.kind = NORMALISE_UNICODE, .form = form});
 }
 
-/* A prefix that can be normalised alone: nothing combines with an ASCII character that follows it. */
+/* Returns the length of a prefix that can be normalised on its own, and says whether it is all ASCII. A batch
+ * ends before an ASCII character, since that never combines with what precedes it. */
 static size_t next_batch(Span text, bool *ascii) {
-    size_t at = 0, marks = 0;
+    size_t at = 0;
+    size_t marks = 0;
     *ascii = true;
     while (at < text.length && marks < MAX_MARK_RUN) {
         int32_t code;

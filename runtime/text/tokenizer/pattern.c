@@ -25,7 +25,8 @@ static const struct {
 
 /* Appends the character or escape at the start of `source`, and removes it from there. */
 static Status respell_item(Span *source, bool in_class, Bytes *out) {
-    Span item = span_slice(*source, 0, source->data[0] == '\\' && source->length > 1 ? 2 : 1), spelled = item;
+    Span item = span_slice(*source, 0, source->data[0] == '\\' && source->length > 1 ? 2 : 1);
+    Span spelled = item;
     for (size_t i = 0; i < COUNT_OF(RESPELLINGS); i++) {
         if (span_starts(*source, span_of(RESPELLINGS[i].from))) {
             item = span_of(RESPELLINGS[i].from);
@@ -52,7 +53,7 @@ static bool skip(Span *source, const char *text) {
     return true;
 }
 
-/* The intersection [A&&[B]] becomes (?:[A](?<=[B])). */
+/* Rewrites one character class. PCRE2 lacks intersections, so [A&&[B]] becomes (?:[A](?<=[B])). */
 static Status respell_class(Span *source, Bytes *out) {
     size_t start = out->length;
     TRY(respell_members(source, out));

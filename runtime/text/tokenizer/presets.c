@@ -26,7 +26,7 @@
     "\\p{Han}+|" CASED_WORDS("&&[^\\p{Han}]", CONTRACTION "?") "|" DIGITS_3 "|" SYMBOLS "[\\r\\n]*|" SPACES
 
 #define DEEPSEEK_CJK "[\\x{800}-\\x{9FA5}\\x{AC00}-\\x{D7FF}]+"
-/* The original lists the cased letters that it takes; this lists the few that it does not. */
+/* DeepSeek's own pattern lists the cased letters that it matches. This one lists the few that it does not. */
 #define DEEPSEEK_LETTERS                                                                                     \
     "\\s?[^\\P{L&}\\x{560}-\\x{588}\\x{10C7}-\\x{10FF}\\x{1C80}-\\x{1C8F}\\x{2D00}-\\x{2D2D}"                \
     "\\x{A790}-\\x{AB6F}\\x{10570}-\\x{105BC}\\x{10D50}-\\x{10D85}\\x{16E40}-\\x{1DFFF}]+"
@@ -78,7 +78,7 @@ static const Preset PRESETS[] = {
 
 static const Preset *find_preset(const char *name) {
     for (size_t i = 0; i < COUNT_OF(PRESETS); i++) {
-        for (const char *at = PRESETS[i].names; *at; at += *at == ' ') {
+        for (const char *at = PRESETS[i].names; *at; at += strspn(at, " ")) {
             Span candidate = {at, strcspn(at, " ")};
             if (span_equal(candidate, span_of(name)))
                 return &PRESETS[i];

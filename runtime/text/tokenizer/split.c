@@ -16,7 +16,8 @@ Status splitter_add_pattern(Tokenizer *tokenizer, const char *source, SplitRule 
     return splitter_add(tokenizer, splitter);
 }
 
-/* The text is a row of stretches, each a match or a gap; the rule says which of them share a piece. */
+/* The state of one splitter on one text. The text is a series of stretches, each a match of the pattern or a
+ * gap between matches, and the splitter's rule says which of them join into one piece. */
 typedef struct {
     Encoder *encoder;
     size_t step;
@@ -44,7 +45,8 @@ static bool joins(SplitRule rule, bool previous_matched, bool matched) {
 
 static Status add_stretch(TextCutter *cutter, size_t end, bool matched) {
     const Splitter *splitter = &cutter->encoder->tokenizer->splitters[cutter->step];
-    matched ^= splitter->invert;
+    if (splitter->invert)
+        matched = !matched;
     if (!joins(splitter->rule, cutter->ends_in_match, matched))
         TRY(flush_piece(cutter));
     cutter->end = end;
@@ -57,7 +59,8 @@ static Status add_stretch(TextCutter *cutter, size_t end, bool matched) {
 static Status cut(TextCutter *cutter, const pcre2_code *pattern) {
     Span text = cutter->text;
     for (size_t from = 0; from < text.length;) {
-        size_t start, end;
+        size_t start;
+        size_t end;
         TRY(pattern_find(cutter->encoder, pattern, text, from, &start, &end));
         if (start >= text.length)
             break;

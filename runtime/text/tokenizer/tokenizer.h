@@ -17,25 +17,26 @@ enum { NO_TOKEN = -1, TOKEN_MAX_BYTES = 1024 };
 /* STATUS_NOT_FOUND if the model has no vocabulary. No reference to `metadata` is kept. Messages name
  * the key; the caller adds the file. */
 Status tokenizer_from_gguf(const json_t *metadata, Tokenizer **tokenizer);
-/* From tokenizer.json or tiktoken.model, and the config files beside it. STATUS_NOT_FOUND if there is
- * neither. */
+/* Reads tokenizer.json or tiktoken.model, and the config files beside it. Returns STATUS_NOT_FOUND if there
+ * is neither. */
 Status tokenizer_from_folder(Folder *folder, Tokenizer **tokenizer);
 void tokenizer_destroy(Tokenizer *tokenizer);
 
-/* The number of ids. A model may have more rows than this. */
+/* Returns the number of ids. A model may have more rows than this. */
 int32_t tokenizer_size(const Tokenizer *tokenizer);
-/* NO_TOKEN if the model names none. */
+/* These two return NO_TOKEN if the model names no such token. */
 int32_t tokenizer_bos(const Tokenizer *tokenizer);
 int32_t tokenizer_eos(const Tokenizer *tokenizer);
-/* Whether the token ends a text or a turn. */
+/* Returns whether the token ends a text or a turn. */
 bool tokenizer_is_end(const Tokenizer *tokenizer, int32_t id);
 bool tokenizer_is_control(const Tokenizer *tokenizer, int32_t id);
-/* What the token stands for in text: not NUL-terminated, perhaps part of a character, and empty for an
- * id outside the vocabulary. */
+/* Returns what the token stands for in text: not NUL-terminated, perhaps part of a character, and empty for
+ * an id outside the vocabulary. */
 const char *tokenizer_bytes(const Tokenizer *tokenizer, int32_t id, size_t *length);
-/* The control or user-defined token spelled `text`, or NO_TOKEN. */
+/* Returns the control or user-defined token spelled `text`, or NO_TOKEN. */
 int32_t tokenizer_find_added(const Tokenizer *tokenizer, const char *text);
-/* The longest such token that `text` starts with. */
+/* Returns the longest control or user-defined token that `text` starts with, or NO_TOKEN. *matched is its
+ * length. */
 int32_t tokenizer_match_added(const Tokenizer *tokenizer, const char *text, size_t length, size_t *matched);
 
 enum {
@@ -46,7 +47,8 @@ enum {
 /* The caller frees *ids, which is not NULL on success. Bytes that are not UTF-8 are encoded as bytes. */
 Status tokenizer_encode(const Tokenizer *tokenizer, const char *text, size_t length, unsigned flags,
                         int32_t **ids, size_t *count);
-/* The same, but no control token is formed from a byte whose entry in `literal` is nonzero. */
+/* Encodes as tokenizer_encode does, but forms no control token from a byte whose entry in `literal` is
+ * nonzero. */
 Status tokenizer_encode_marked(const Tokenizer *tokenizer, const char *text, const uint8_t *literal,
                                size_t length, unsigned flags, int32_t **ids, size_t *count);
 
@@ -64,8 +66,8 @@ typedef struct {
 } Detokenizer;
 
 void detokenizer_start(Detokenizer *stream, const Tokenizer *tokenizer, unsigned flags);
-/* The text that this token completes, often empty, with U+FFFD for invalid bytes. It is NUL-terminated
- * and lasts until the next call. `length` may be NULL. */
+/* Returns the text that this token completes, often empty, with U+FFFD for invalid bytes. It is
+ * NUL-terminated and lasts until the next call. `length` may be NULL. */
 const char *detokenizer_push(Detokenizer *stream, int32_t id, size_t *length);
 /* Ends the stream: U+FFFD if it stopped inside a character, else nothing. */
 const char *detokenizer_flush(Detokenizer *stream, size_t *length);

@@ -6,7 +6,7 @@
 #include "io/base/basics.h"
 #include "runtime/text/tokenizer/internal.h"
 
-/* Files often name only one of a model's ways to stop. */
+/* These tokens end a turn even if the model's files do not say so, as they often name only one such token. */
 static const char *const TURN_ENDERS[] = {
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -36,7 +36,8 @@ Status index_create(Index *index, size_t entries) {
 }
 
 Status tokenizer_create(Tokenizer **tokenizer) {
-    Tokenizer *created = *tokenizer = calloc(1, sizeof *created);
+    Tokenizer *created = calloc(1, sizeof *created);
+    *tokenizer = created;
     if (!created)
         return FAIL_NO_MEMORY();
     created->bos = created->eos = created->unknown = NO_TOKEN;
@@ -61,14 +62,17 @@ void tokenizer_destroy(Tokenizer *tokenizer) {
     free(tokenizer);
 }
 
-/* GPT-2 spells a printable Latin-1 byte as itself, and the other 68 as U+0100 onwards. */
+/* Returns the byte that a character stands for in GPT-2's alphabet, or -1. A printable Latin-1 byte is
+ * spelled as itself. The other 68 (0 to 0x20, 0x7F to 0xA0, and 0xAD) are spelled in order from U+0100 on. */
 static int mapped_byte(int32_t code) {
     if (code < 0x100)
         return (code > 0x20 && code < 0x7F) || (code > 0xA0 && code != 0xAD) ? code : -1;
     int rank = code - 0x100;
     if (rank <= 0x20)
         return rank;
-    return rank < 67 ? rank - 0x21 + 0x7F : rank == 67 ? 0xAD : -1;
+    if (rank < 67)
+        return rank - 0x21 + 0x7F;
+    return rank == 67 ? 0xAD : -1;
 }
 
 bool alphabet_decode(Alphabet alphabet, Span text, char *bytes, size_t *length) {
@@ -80,7 +84,8 @@ bool alphabet_decode(Alphabet alphabet, Span text, char *bytes, size_t *length) 
         if (alphabet == ALPHABET_MAPPED_BYTES) {
             int32_t code;
             step = utf8_first(rest, &code);
-            if (!step || (byte = mapped_byte(code)) < 0)
+            byte = step ? mapped_byte(code) : -1;
+            if (byte < 0)
                 return false;
         } else if (alphabet == ALPHABET_MARKED_TEXT && span_starts(rest, span_of(SPACE_MARK))) {
             byte = ' ';
@@ -145,7 +150,8 @@ static Status append_token(Tokenizer *tokenizer, int32_t id, Spelling spelling) 
 static Status index_tokens(Tokenizer *tokenizer) {
     size_t mergeable = 0;
     for (int32_t id = 0; id < tokenizer->size; id++)
-        mergeable += tokenizer->traits[id] & TOKEN_MERGEABLE;
+        if (tokenizer->traits[id] & TOKEN_MERGEABLE)
+            mergeable++;
     TRY(index_create(&tokenizer->by_text, mergeable));
     for (int32_t id = 0; id < tokenizer->size; id++) {
         if (!(tokenizer->traits[id] & TOKEN_MERGEABLE))
@@ -207,7 +213,8 @@ void vocabulary_finish(Tokenizer *tokenizer) {
     }
     char *trimmed = realloc(tokenizer->text.data, tokenizer->text.length + 1);
     if (trimmed)
-        tokenizer->text = (Bytes){trimmed, tokenizer->text.length, tokenizer->text.length + 1};
+        tokenizer->text = (Bytes){
+            .data = trimmed, .length = tokenizer->text.length, .capacity = tokenizer->text.length + 1};
 }
 
 static bool has_trait(const Tokenizer *tokenizer, int32_t id, unsigned trait) {
