@@ -1,7 +1,7 @@
-"""Lists what users' programs and scripts may rely on: the header's declarations and the programs' flags.
+"""Lists what users' programs and scripts may rely on: the declarations and flags that the user manual shows.
 
-After adding to them, record the additions:  interface.py build >> tests/data/interface.txt
-It prints only what that file lacks. No line may ever be removed from the file.
+After documenting more of them, record the additions:  interface.py build >> tests/data/interface.txt
+It prints only what that file lacks. No line that a release has had may be removed from the file.
 """
 
 import re
@@ -60,10 +60,40 @@ def present(build: Path) -> list[str]:
     return [*functions(header), *layout(header), *(line for program in PROGRAMS for line in flags(build, program))]
 
 
+def user_manual() -> str:
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    return "\n".join(page.read_text() for page in pages if page.parent.name != "internals")
+
+
+def words_of(text: str) -> set[str]:
+    return set(re.findall(r"[\w-]+", text)) | set(re.findall(r"\w+", text))
+
+
+def is_shown(line: str, manual: str, words: set[str]) -> bool:
+    """Whether the manual names what a line of the record describes. `words` are those of the manual."""
+    kind, name, *rest = line.split()
+    if kind == "function":
+        return re.findall(r"(\w+)\(", line)[0] in words
+    if kind != "flag":
+        return words.issuperset(name.split("."))
+    flag = next(word for word in rest if word.startswith("-"))
+    if name != "offload-bench" or flag == rest[0]:
+        return flag in words
+    # A command's flag counts only where it is shown with that command, since most are for tuning the engine.
+    uses = re.findall(rf"(?:offload-bench |`){rest[0]} ([^`\n]*)", manual.replace("\\\n", " "))
+    return flag in words_of(" ".join(uses))
+
+
+def shown(lines: list[str]) -> list[str]:
+    manual = user_manual()
+    words = words_of(manual)
+    return [line for line in lines if is_shown(line, manual, words)]
+
+
 def recorded() -> list[str]:
     return RECORD.read_text().splitlines()
 
 
 if __name__ == "__main__":
     known = set(recorded())
-    sys.stdout.writelines([f"{line}\n" for line in present(Path(sys.argv[1])) if line not in known])
+    sys.stdout.writelines([f"{line}\n" for line in shown(present(Path(sys.argv[1]))) if line not in known])

@@ -1,4 +1,4 @@
-"""What was released keeps working: tests/data/interface.txt only grows."""
+"""What the manual has shown keeps working: tests/data/interface.txt only grows."""
 
 import re
 import subprocess
@@ -19,9 +19,9 @@ def test_nothing_recorded_has_gone_or_changed(present):
     assert [line for line in interface.recorded() if line not in present] == []
 
 
-def test_everything_public_is_recorded(present):
+def test_everything_that_the_manual_shows_is_recorded(present):
     recorded = set(interface.recorded())
-    assert [line for line in present if line not in recorded] == [], interface.__doc__
+    assert [line for line in interface.shown(present) if line not in recorded] == [], interface.__doc__
 
 
 def test_the_library_exports_the_header_and_nothing_else():
