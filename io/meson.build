@@ -6,6 +6,7 @@ base_sources = files(
   'base/error.c',
   'base/json.c',
   'base/machine.c',
+  'base/message_content.c',
   'base/region.c',
   'base/report.c',
 )

@@ -2,10 +2,12 @@
 
 #include <stdlib.h>
 
-#include "formats/json.h"
 #include "io/base/basics.h"
+#include "io/base/json.h"
+#include "io/base/message_content.h"
 
-/* Such messages may be merged, each by copying those before it. */
+/* Messages in a row from one side may be merged, which copies the earlier ones each time. This limit bounds
+ * that quadratic work. */
 enum { MAX_MESSAGES_IN_A_ROW = 1024 };
 
 Status member_set_joined(json_t *object, const char *name, const Span *parts, size_t count) {
@@ -46,17 +48,22 @@ static Status append_json(Bytes *out, const json_t *value) {
     return status;
 }
 
-/* The model cannot see media, but should know that some was there. */
-static Span part_text(const json_t *part) {
-    static const char *const media[][2] = {{"image", "[image]"}, {"audio", "[audio]"}, {"video", "[video]"}};
-    const json_t *text = json_is_string(part) ? part : stated_member(part, "text");
-    text = text ? text : stated_member(part, "refusal");
-    if (json_is_string(text))
-        return span_of_json(text);
-    for (size_t i = 0; i < COUNT_OF(media); i++)
-        if (strstr(member_text(part, "type").data, media[i][0]))
-            return span_of(media[i][1]);
-    return span_of("[attachment]");
+/* The content of one message, with its parts joined. */
+typedef struct {
+    Bytes text;
+    Bytes reasoning;
+} FlatContent;
+
+static Status append_text(void *user, Span text) {
+    FlatContent *flat = user;
+    return bytes_append(&flat->text, text);
+}
+
+static Status add_other_part(ContentJoiner *joiner, const json_t *part) {
+    FlatContent *flat = joiner->user;
+    if (member_is(part, "type", "thinking"))
+        return bytes_append(&flat->reasoning, member_text(part, "thinking"));
+    return content_add_placeholder(joiner, part);
 }
 
 static bool is_parts(const json_t *content) {
@@ -65,21 +72,12 @@ static bool is_parts(const json_t *content) {
            (!first || json_is_string(first) || json_is_string(json_object_get(first, "type")));
 }
 
-/* A tool's result may also be any JSON value. */
-static Status flatten(const json_t *content, Bytes *text, Bytes *reasoning) {
-    if (!content || json_is_string(content))
-        return bytes_append(text, span_of_json(content));
-    if (!is_parts(content))
-        return append_json(text, content);
-    for (size_t i = 0; i < json_array_size(content); i++) {
-        const json_t *part = json_array_get(content, i);
-        bool thought = member_is(part, "type", "thinking");
-        Bytes *out = thought ? reasoning : text;
-        if (out->length && out->data[out->length - 1] != '\n')
-            TRY(bytes_append(out, span_of("\n")));
-        TRY(bytes_append(out, thought ? member_text(part, "thinking") : part_text(part)));
-    }
-    return STATUS_OK;
+static Status flatten(MessageRole role, const json_t *content, FlatContent *flat) {
+    /* A tool's result may be any JSON value, and is then printed. */
+    if (content && !json_is_string(content) && !is_parts(content))
+        return append_json(&flat->text, content);
+    ContentJoiner joiner = {.role = role, .append = append_text, .add_other = add_other_part, .user = flat};
+    return content_add(&joiner, content);
 }
 
 static Status copy_member(json_t *to, const json_t *from, const char *name) {
@@ -87,15 +85,7 @@ static Status copy_member(json_t *to, const json_t *from, const char *name) {
     return json_string_length(member) ? check_added(json_object_set(to, name, member)) : STATUS_OK;
 }
 
-/* Some clients open their system prompt with a line that differs in every request. */
-static Span without_billing_header(Span text) {
-    if (!span_starts(text, span_of("x-anthropic-billing-header:")))
-        return text;
-    return span_trim_start(span_from(text, span_find(text, span_of("\n"))));
-}
-
 static Status add_system(json_t *messages, const json_t *message, Span text) {
-    text = without_billing_header(text);
     if (member_is(list_last(messages), "role", "system"))
         return member_add_paragraph(list_last(messages), "content", text);
     if (!text.length)
@@ -122,7 +112,8 @@ static Status add_calls(json_t *calls, const json_t *given) {
     if (given && !json_is_array(given))
         return FAIL(STATUS_INVALID, "\"tool_calls\" must be a list");
     for (size_t i = 0; i < json_array_size(given); i++) {
-        const json_t *call = json_array_get(given, i), *function = stated_member(call, "function");
+        const json_t *call = json_array_get(given, i);
+        const json_t *function = stated_member(call, "function");
         function = function ? function : call;
         if (!member_text(function, "name").length)
             return FAIL(STATUS_INVALID, "a tool call has no \"name\"");
@@ -144,7 +135,8 @@ static bool has_results(const json_t *reply) {
 
 /* Some clients send a reply's reasoning, text and calls as separate messages. */
 static Status open_reply(json_t *messages, const json_t *message) {
-    json_t *last = list_last(messages), *tokens = stated_member(message, "tokens");
+    json_t *last = list_last(messages);
+    json_t *tokens = stated_member(message, "tokens");
     if (member_is(last, "role", "assistant") && !has_results(last)) {
         json_object_del(last, "tokens");
         return STATUS_OK;
@@ -159,7 +151,8 @@ static Status add_reply(json_t *messages, const json_t *message, Span text, Span
     static const char *const names[] = {"reasoning_content", "reasoning", "thinking"};
     for (size_t i = 0; !reasoning.length && i < COUNT_OF(names); i++)
         reasoning = member_text(message, names[i]);
-    Span open = span_of("<think>"), close = span_of("</think>");
+    Span open = span_of("<think>");
+    Span close = span_of("</think>");
     size_t end = span_find(text, close);
     bool thinks_in_text = !reasoning.length && span_starts(text, open) && end < text.length;
     if (thinks_in_text) {
@@ -175,7 +168,8 @@ static Status add_reply(json_t *messages, const json_t *message, Span text, Span
     return add_calls(json_object_get(reply, "calls"), stated_member(message, "tool_calls"));
 }
 
-/* Of the latest reply's calls that have no result yet: the one with this id, or else the first. */
+/* Finds the call that a result answers. Among the latest reply's calls that have no result yet, that is the
+ * one with this id, or else the first. */
 static json_t *call_awaiting(const json_t *messages, Span id) {
     const json_t *calls = NULL;
     json_t *first = NULL;
@@ -201,19 +195,28 @@ static Status add_result(json_t *messages, const json_t *message, Span text) {
     return copy_member(json_object_get(call, "result"), message, "name");
 }
 
-static Status add_flat(json_t *messages, const json_t *message, Span text, Span reasoning) {
-    if (member_is(message, "role", "system") || member_is(message, "role", "developer"))
+static Status add_flat(json_t *messages, const json_t *message, MessageRole role, const FlatContent *flat) {
+    Span text = bytes_span(&flat->text);
+    if (role == MESSAGE_SYSTEM)
         return add_system(messages, message, text);
-    if (member_is(message, "role", "assistant"))
-        return add_reply(messages, message, text, reasoning);
-    if (member_is(message, "role", "tool") || member_is(message, "role", "function"))
+    if (role == MESSAGE_ASSISTANT)
+        return add_reply(messages, message, text, bytes_span(&flat->reasoning));
+    if (role == MESSAGE_TOOL)
         return add_result(messages, message, text);
-    if (!member_is(message, "role", "user"))
-        return FAIL(STATUS_INVALID,
-                    "the role must be system, developer, user, assistant or tool, not \"%.40s\"",
-                    member_text(message, "role").data);
     TRY(messages_add(messages, "user", text));
     return copy_member(list_last(messages), message, "name");
+}
+
+static Status add_message(json_t *messages, const json_t *message) {
+    MessageRole role;
+    TRY(message_role_parse(member_text(message, "role"), &role));
+    FlatContent flat = {0};
+    Status status = flatten(role, stated_member(message, "content"), &flat);
+    if (status == STATUS_OK)
+        status = add_flat(messages, message, role, &flat);
+    free(flat.text.data);
+    free(flat.reasoning.data);
+    return status;
 }
 
 static Status check_rows(const json_t *given) {
@@ -233,19 +236,14 @@ static Status check_rows(const json_t *given) {
 static Status add_all(json_t *messages, const json_t *given) {
     TRY(check_rows(given));
     for (size_t i = 0; i < json_array_size(given); i++) {
-        const json_t *message = json_array_get(given, i);
-        Bytes text = {0}, reasoning = {0};
-        Status status = flatten(stated_member(message, "content"), &text, &reasoning);
-        if (status == STATUS_OK)
-            status = add_flat(messages, message, bytes_span(&text), bytes_span(&reasoning));
-        free(text.data);
-        free(reasoning.data);
+        Status status = add_message(messages, json_array_get(given, i));
         if (status != STATUS_OK) {
             error_prefix("messages[%zu]", i);
             return status;
         }
     }
-    size_t first = member_is(json_array_get(messages, 0), "role", "system");
+    /* Many templates require that the user speaks first, so an empty message is inserted if need be. */
+    size_t first = member_is(json_array_get(messages, 0), "role", "system") ? 1 : 0;
     if (member_is(json_array_get(messages, first), "role", "user"))
         return STATUS_OK;
     return check_added(
@@ -253,5 +251,6 @@ static Status add_all(json_t *messages, const json_t *given) {
 }
 
 Status messages_normalise(const json_t *given, json_t **messages) {
-    return (*messages = json_array()) ? add_all(*messages, given) : FAIL_NO_MEMORY();
+    *messages = json_array();
+    return *messages ? add_all(*messages, given) : FAIL_NO_MEMORY();
 }

@@ -146,7 +146,7 @@ def check_exchange(turns, template, thinking, model=None):
 
     text = turns.decode(prompts[-1])
     words = re.findall(r"\b[a-z]+(?:-[a-z0-9]+)+", json.dumps(messages))
-    assert [word for word in [*words, "[image]", "Zürich"] if word not in text and "why" not in word] == []
+    assert [word for word in [*words, "[image omitted", "Zürich"] if word not in text and "why" not in word] == []
     assert single_call or text.index("result-2-0") < text.index("result-2-1")
 
 
@@ -264,7 +264,7 @@ def test_deepseek_v4_has_a_template_built_in(turns, tmp_path, lenient):
     "more, words",
     [
         ({"messages": []}, "at least one"),
-        ({"messages": [USER, say("critic", "")]}, "messages[1]: the role must be"),
+        ({"messages": [USER, say("critic", "")]}, "messages[1]: a message's 'role' must be"),
         ({"messages": [USER, say("assistant", "", tool_calls=[{}])]}, 'no "name"'),
         ({"messages": [USER, say("assistant", "", tokens=["a"]), USER]}, "list of ids"),
         ({"tools": [{"function": {"name": "a b"}}]}, "tools[0]"),

@@ -46,15 +46,9 @@ void message_end(Request *request) {
 }
 
 void message_start(Request *request, const char *role) {
-    static const char *const roles[] = {"system", "developer", "user", "assistant", "tool", NULL};
-    const char *const *known = roles;
-    while (*known && strcmp(*known, role) != 0)
-        known++;
     message_end(request);
-    if (!*known)
-        REQUEST_REFUSE(request,
-                       "a message's 'role' must be system, developer, user, assistant or tool, not '%.40s'",
-                       role);
+    if (message_role_parse(span_of(role), &request->role) != STATUS_OK)
+        REQUEST_REFUSE(request, "%s", error_message());
     else if (!(request->message = json_pack("{s:s}", "role", role)))
         problem_no_memory(&request->problem);
 }
@@ -82,83 +76,53 @@ static void add_counted(Request *request, Blob *to, const char *text, size_t len
         blob_add(to, text, length);
 }
 
-/* Claude Code opens its system prompt with a line that differs in every request. */
-static size_t billing_line_length(const char *text, size_t length) {
-    static const char header[] = "x-anthropic-billing-header:";
-    if (length < strlen(header) || memcmp(text, header, strlen(header)) != 0)
-        return 0;
-    const char *end = memchr(text, '\n', length);
-    return end ? (size_t)(end - text) + strspn(end, "\r\n") : length;
+/* Here the joiner's callbacks never fail: what goes wrong is recorded in the request. */
+static Status append_content(void *user, Span text) {
+    Request *request = user;
+    add_counted(request, &request->content, text.data, text.length);
+    return STATUS_OK;
 }
 
-static void add_text(Request *request, const char *text, size_t length) {
-    size_t skipped = has_role(request, "system") ? billing_line_length(text, length) : 0;
-    if (length == skipped)
-        return;
-    /* An assistant's parts are pieces of one reply, which had no breaks between them. */
-    if (request->content.length > 0 && !has_role(request, "assistant"))
-        add_counted(request, &request->content, "\n", 1);
-    add_counted(request, &request->content, text + skipped, length - skipped);
-}
-
-static const json_t *text_of_part(const json_t *part) {
-    const json_t *source = json_object_get(part, "source");
-    const char *source_type = json_string_value(json_object_get(source, "type"));
-    const json_t *places[] = {
-        part, json_object_get(part, "text"), json_object_get(part, "refusal"),
-        source_type && strcmp(source_type, "text") == 0 ? json_object_get(source, "data") : NULL};
-    for (size_t i = 0; i < COUNT_OF(places); i++)
-        if (json_is_string(places[i]))
-            return places[i];
-    return NULL;
-}
-
-/* Returns false if the part is no text file. */
-static bool add_file(Request *request, const json_t *part) {
-    TextPart file;
-    if (!file_part_read(request, part, &file))
-        return false;
-    if (*file.name) {
+static void add_file(ContentJoiner *joiner, const TextPart *file) {
+    if (*file->name) {
         Blob heading = {0};
-        blob_printf(&heading, "[file: %s]", file.name);
-        add_text(request, heading.data, heading.length);
+        blob_printf(&heading, "[file: %s]", file->name);
+        content_add_text(joiner, (Span){heading.data, heading.length});
         blob_free(&heading);
     }
-    add_text(request, file.text, file.length);
-    free(file.text);
-    return true;
+    content_add_text(joiner, (Span){file->text, file->length});
 }
 
-static void add_part(Request *request, const json_t *part) {
-    const json_t *text = text_of_part(part), *inner = json_object_get(part, "content");
+static Status add_other_part(ContentJoiner *joiner, const json_t *part) {
+    Request *request = joiner->user;
     const char *type = json_string_value(json_object_get(part, "type"));
-    if (text) {
-        add_text(request, json_string_value(text), json_string_length(text));
-    } else if (json_is_array(inner) || json_is_string(inner)) {
-        message_add_content(request, inner);
-    } else if (!type || strstr(type, "text")) {
+    TextPart file;
+    if (!type || strstr(type, "text")) {
         REQUEST_REFUSE(request, "content must be a string, or parts that have a 'type' and their 'text'");
-    } else if (!add_file(request, part)) {
-        char placeholder[96];
-        const char *kind = strstr(type, "image") ? "image" : strstr(type, "audio") ? "audio" : "attachment";
-        snprintf(placeholder, sizeof placeholder, "[%s omitted: this model reads only text]", kind);
-        add_text(request, placeholder, strlen(placeholder));
+    } else if (file_part_read(request, part, &file)) {
+        add_file(joiner, &file);
+        free(file.text);
+    } else {
+        content_add_placeholder(joiner, part);
         request_note_ignored("content of the type", type);
     }
+    return STATUS_OK;
 }
 
 void message_add_content(Request *request, const json_t *content) {
-    if (content && !json_is_array(content))
-        add_part(request, content);
-    for (size_t i = 0; i < json_array_size(content); i++)
-        add_part(request, json_array_get(content, i));
+    ContentJoiner joiner = {.role = request->role,
+                            .has_text = request->content.length > 0,
+                            .append = append_content,
+                            .add_other = add_other_part,
+                            .user = request};
+    content_add(&joiner, content);
 }
 
 /* What the model cannot read still becomes a placeholder, which tells it that something was sent. */
 static bool is_usable(const json_t *part) {
     static const char *const kinds[] = {"image", "audio", "video", "file", "document", "result"};
     const char *type = json_string_value(json_object_get(part, "type"));
-    bool usable = text_of_part(part) || json_object_get(part, "content");
+    bool usable = content_part_text(part) || json_object_get(part, "content");
     for (size_t i = 0; type && i < COUNT_OF(kinds); i++)
         usable |= strstr(type, kinds[i]) != NULL;
     return usable;

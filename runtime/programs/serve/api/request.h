@@ -3,6 +3,7 @@
 #ifndef RUNTIME_PROGRAMS_SERVE_API_REQUEST_H
 #define RUNTIME_PROGRAMS_SERVE_API_REQUEST_H
 
+#include "io/base/message_content.h"
 #include "runtime/offload.h"
 #include "runtime/programs/serve/api/blob.h"
 #include "runtime/programs/serve/api/problem.h"
@@ -39,7 +40,8 @@ typedef struct {
 
     /* Only while it is being read. */
     json_t *body, *unread;
-    json_t *message; /* the one being added to */
+    json_t *message;  /* the one being added to */
+    MessageRole role; /* of that message */
     Blob content, reasoning;
     size_t text_bytes;
 } Request;
