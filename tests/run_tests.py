@@ -17,6 +17,10 @@ SELECTIONS: dict[str | None, tuple[list[str], list[str]]] = {
     "address": ([], ["-m", "not slow"]),
     "thread": (["--suite", "threaded"], ["-m", "threaded"]),
 }
+# The meson suite whose tests read ../shared.
+REFERENCE_SUITE = "reference"
+# What meson runs for each half of the tests. tests/e2e/support/suites.py divides pytest's.
+SUITES = {"plain": ["--no-suite", REFERENCE_SUITE], "references": ["--suite", REFERENCE_SUITE]}
 # An emulator is slow, so it runs only what depends on the processor.
 EMULATED = (
     ["kernel-variants", "cpu-multiply", "cpu-attention", "cpu-rows", "cpu-recurrent", "cpu-sparse", "pool"],
@@ -63,6 +67,7 @@ def main() -> int:
     parser.add_argument("build", type=Path, help="a folder that is already built")
     parser.add_argument("--sanitizer", choices=["address", "thread"], help="the one that it was built with")
     parser.add_argument("--emulated", action="store_true", help="a cross build; set OFFLOAD_EMULATOR to run it")
+    parser.add_argument("--suite", choices=SUITES, help="what a bare clone can run, or the rest; default: both")
     args = parser.parse_args()
     build = args.build.resolve()
     environment = os.environ | {"OFFLOAD_BUILD": str(build)}
@@ -71,6 +76,12 @@ def main() -> int:
         environment |= sanitizer_environment(args.sanitizer)
         prefix = fixed_address_prefix()
     meson_selection, pytest_selection = EMULATED if args.emulated else SELECTIONS[args.sanitizer]
+    if args.suite:
+        meson_selection = [*meson_selection, *SUITES[args.suite]]
+        environment["OFFLOAD_SUITE"] = args.suite
+    if args.suite == "plain":
+        # With this, a C test that misses a file of ../shared fails instead of skipping.
+        environment["CI"] = "1"
 
     meson = ["meson", "test", "-C", str(build), "--no-rebuild", "--print-errorlogs", *meson_selection]
     counts = run_and_count(prefix + meson, build / "meson-logs/testlog.junit.xml", environment)

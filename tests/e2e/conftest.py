@@ -1,16 +1,20 @@
+import bz2
 import collections
 import functools
 import gc
 import json
 import os
+import shutil
 
 # Read when numpy and torch load. Their idle threads would spin on the cores that the programs need.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
+import checkpoint_gguf
 import pytest
 import zstandard
-from support import Reference, execute, shared
+from suites import suite_of
+from support import QUANTISED, RECORDED_FOLDER, ROOT, Reference, execute, shared
 
 # The references' modules hold a million objects, and the collector would walk them again and again.
 gc.set_threshold(100_000)
@@ -36,6 +40,39 @@ def private_profiles(tmp_path, monkeypatch):
 
     monkeypatch.setenv("HF_HOME", HF_HOME)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+
+
+@pytest.fixture(scope="session")
+def recorded_model(tmp_path_factory):
+    """By name, a checkpoint from tests/data/models, with the logits that transformers gave for it."""
+
+    @functools.cache
+    def unpack(name):
+        recorded, folder = RECORDED_FOLDER / name, tmp_path_factory.mktemp(name)
+        shutil.copyfile(recorded / "config.json", folder / "config.json")
+        (folder / "model.safetensors").write_bytes(bz2.decompress((recorded / "model.safetensors.bz2").read_bytes()))
+        return Reference.read(folder, recorded)
+
+    return unpack
+
+
+@pytest.fixture(scope="session")
+def recorded_gguf(tmp_path_factory, recorded_model):
+    """By name, a recorded model as a GGUF. The name is QUANTISED or one of FAMILIES."""
+
+    @functools.cache
+    def convert(name):
+        checkpoint, folder = recorded_model(name), tmp_path_factory.mktemp(f"{name}-gguf")
+        checkpoint_gguf.convert(checkpoint.model, folder / "model.gguf", quantised=name == QUANTISED)
+        return Reference(min(folder.glob("*.gguf")), checkpoint.tokens, checkpoint.logits)
+
+    return convert
+
+
+@pytest.fixture(scope="session")
+def recorded(recorded_model, recorded_gguf):
+    """By name, any of RECORDED: QUANTISED as its GGUF, and the others as checkpoints."""
+    return lambda name: recorded_gguf(name) if name == QUANTISED else recorded_model(name)
 
 
 @pytest.fixture(scope="session")
@@ -91,8 +128,18 @@ def lenient(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def turns(tmp_path_factory):
-    """A vocabulary with every family's special tokens, and the driver of turns."""
+def turns_by_suite(tmp_path_factory):
     from turn_support import Turns
 
-    return Turns(tmp_path_factory.mktemp("vocabulary"), shared("public/templates"))
+    @functools.cache
+    def build(suite):
+        templates = shared("public/templates") if suite == "references" else ROOT / "tests/data/templates"
+        return Turns(tmp_path_factory.mktemp("vocabulary"), templates)
+
+    return build
+
+
+@pytest.fixture
+def turns(request, turns_by_suite):
+    """A vocabulary, and the driver of turns. In a reference test it has every published template's special tokens."""
+    return turns_by_suite(suite_of(request.node))

@@ -355,13 +355,13 @@ def randomise(model: transformers.PreTrainedModel, family: str) -> None:
             tensor.normal_(std=(1.6 if loud else 1.0) / math.sqrt(fan_in))
 
 
-def coarsen(model: transformers.PreTrainedModel) -> None:
-    """Round every matrix to -4...4 times a power of two: it compresses well, and BF16 and MXFP4 hold it exactly."""
+def coarsen(model: transformers.PreTrainedModel, largest: int) -> None:
+    """Round every matrix to whole numbers up to `largest` times a power of two, so that it compresses well."""
     for tensor in model.parameters():
         if tensor.is_floating_point() and tensor.dim() >= 2:
             rms = tensor.square().mean().sqrt().item()
-            step = 2.0 ** math.ceil(math.log2(rms / 2))
-            tensor.copy_((tensor / step).round().clamp(-4, 4).int() * step)  # integers have no negative zero
+            step = 2.0 ** math.ceil(math.log2(rms / math.sqrt(largest)))
+            tensor.copy_((tensor / step).round().clamp(-largest, largest).int() * step)  # avoids negative zero
 
 
 class TopKMargin(torch.overrides.TorchFunctionMode):
@@ -393,13 +393,13 @@ def reference(model: transformers.PreTrainedModel, rng: random.Random) -> tuple[
 
 
 @torch.no_grad()
-def build(family: str, out: Path, seed: int, coarse: bool = False, changes: Config | None = None) -> None:
+def build(family: str, out: Path, seed: int, coarse: int = 0, changes: Config | None = None) -> None:
     rng = random.Random(f"{family}/{seed}")
     torch.manual_seed(rng.getrandbits(32))
     model = create(family, settings(family, rng, seed % 2 == 1) | (changes or {}))
     randomise(model, family)
     if coarse:
-        coarsen(model)
+        coarsen(model, coarse)
     tokens, logits = reference(model, rng)
     model.save_pretrained(out)
     (out / "reference.json").write_text(json.dumps(tokens) + "\n")
@@ -411,7 +411,7 @@ def main() -> None:
     parser.add_argument("family", choices=FAMILIES)
     parser.add_argument("outdir", type=Path)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--coarse", action="store_true", help="round matrices to nine levels, so that files compress")
+    parser.add_argument("--coarse", action="store_const", const=4, default=0, help="round matrices to nine levels")
     args = parser.parse_args()
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()

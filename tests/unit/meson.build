@@ -1,4 +1,5 @@
-# Each folder adds to `unit_tests`: a name, its sources, and whether it starts threads.
+# Each folder adds to `unit_tests`: a name, its sources, whether it starts threads, and whether it reads
+# ../shared. Only a test that says so is told where the source is, so no other can find that folder.
 unit_tests = []
 subdir('io')
 subdir('hub')
@@ -18,7 +19,11 @@ foreach unit : unit_tests
     link_with: [unit_support, api_library, common_library], dependencies: [internal, cmocka])
   unit_programs += {unit['name']: program}
   threaded_programs += unit.get('threaded', false) ? [program] : []
-  test(unit['name'], program, protocol: 'tap', timeout: 300,
-    suite: unit.get('threaded', false) ? ['unit', 'threaded'] : ['unit'],
-    env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP', 'OFFLOAD_SOURCE': meson.project_source_root()})
+  suites = unit.get('threaded', false) ? ['unit', 'threaded'] : ['unit']
+  variables = {'CMOCKA_MESSAGE_OUTPUT': 'TAP'}
+  if unit.get('reference', false)
+    suites += 'reference'
+    variables += {'OFFLOAD_SOURCE': meson.project_source_root()}
+  endif
+  test(unit['name'], program, protocol: 'tap', timeout: 300, suite: suites, env: variables)
 endforeach

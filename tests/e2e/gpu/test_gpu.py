@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 from pack_support import make_pack
-from support import BUILD, execute, id_list, row_errors
+from support import BUILD, QUANTISED, RECORDED, execute, id_list, row_errors
 
 PROGRAM = "tests/gpu/simulator/offload-run-sim"
 
@@ -21,8 +21,8 @@ def simulate(*arguments, expect=0, **settings):
 
 
 @pytest.fixture
-def request_flags(gguf_fixture):
-    reference = gguf_fixture("qwen3_moe")
+def request_flags(recorded_gguf):
+    reference = recorded_gguf("qwen3_moe")
     return ("-m", reference.model, "--tokens", id_list(reference.tokens[:5]), "-n", 8, "--temp", 0, "-c", 64)
 
 
@@ -48,16 +48,16 @@ def check_prompt(folder, model, reference, length, *flags):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family, seed", [("qwen4_exp", 103), ("deepseek_v32", 0)])
-def test_families_that_have_no_converted_fixture(tmp_path, tiny_model, family, seed):
-    reference = tiny_model(family, seed)
+@pytest.mark.parametrize("family", [name for name in RECORDED if name not in ("gpt_oss", QUANTISED)])
+def test_each_family_gives_its_recorded_logits(tmp_path, recorded_model, family):
+    reference = recorded_model(family)
     notes = check_prompt(tmp_path, reference.model, reference, 12, "--device", "cuda", "-b", 5)
     assert "and the head" in notes and "no GPU kernel" not in notes
 
 
 @pytest.mark.slow
-def test_transposed_experts_keep_a_model_on_the_cpu(tmp_path, tiny_model):
-    reference = tiny_model("gpt_oss", 102)
+def test_transposed_experts_keep_a_model_on_the_cpu(tmp_path, recorded_model):
+    reference = recorded_model("gpt_oss")
     assert "multiply_transposed, which has no GPU kernel" in check_prompt(tmp_path, reference.model, reference, 5)
 
 
@@ -96,11 +96,11 @@ def test_a_reply_goes_on_from_the_cpu(tmp_path, request_flags, failure, cause):
     assert "GPU 0" in named.stderr and "weights" not in named.stderr
 
 
-def test_damaged_weights_are_blamed_only_once_the_cpu_agrees(tmp_path, gguf_fixture):
+def test_damaged_weights_are_blamed_only_once_the_cpu_agrees(tmp_path, recorded_gguf):
     import gguf
 
     model = tmp_path / "damaged.gguf"
-    model.write_bytes(gguf_fixture("qwen3_moe").model.read_bytes())
+    model.write_bytes(recorded_gguf("qwen3_moe").model.read_bytes())
     (norm,) = [tensor for tensor in gguf.GGUFReader(model, "r+").tensors if tensor.name == "output_norm.weight"]
     norm.data[0] = np.nan
     norm.data.flush()

@@ -47,6 +47,7 @@ def gpu_check(program, *arguments, **settings):
     return subprocess.run([program, *arguments], env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.reference
 @unsanitized
 def test_the_bundle_fits_in_an_upload_and_git_ignores_it(tmp_path):
     if not (BUILD / "kernels/cuda/gpu.o").exists():
@@ -76,6 +77,7 @@ def kit(tmp_path_factory):
     return folder / "gpu-check/gpu-check"
 
 
+@pytest.mark.reference
 @unsanitized
 def test_the_kit_runs_each_test_alone_and_writes_its_results(kit, tmp_path):
     done = gpu_check(kit, "tests", "calibration", OUT=tmp_path, TESTS="every_sc*", TIMED_SECONDS=1, CUDA_SIM_VRAM=3e8)
@@ -85,6 +87,7 @@ def test_the_kit_runs_each_test_alone_and_writes_its_results(kit, tmp_path):
     assert json.loads((tmp_path / "self-test.json").read_text())["passed"]
 
 
+@pytest.mark.reference
 @unsanitized
 def test_a_crash_or_a_time_limit_stops_no_later_stage(kit, tmp_path, demo_model):
     broken = {"CUDA_SIM_KERNEL": "route_tokens", "CUDA_SIM_FAIL": "crash:1"}
@@ -100,6 +103,7 @@ def test_a_crash_or_a_time_limit_stops_no_later_stage(kit, tmp_path, demo_model)
     assert late.returncode == 1 and "calibration: TIMED OUT" in late.stdout and "-t 1: prefill" in late.stdout
 
 
+@pytest.mark.reference
 @unsanitized
 def test_the_kit_fails_without_a_gpu(kit, tmp_path):
     absent = gpu_check(kit, OUT=tmp_path, CUDA_SIM_DEVICES=0)

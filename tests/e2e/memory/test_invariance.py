@@ -3,12 +3,10 @@
 import json
 
 import pytest
-from support import evaluate, execute, id_list
+from support import QUANTISED, RECORDED, evaluate, execute, id_list
 
-CONVERTED = [
-    "qwen3_moe_q4_k_m", "llama", "gpt_oss", "deepseek_v2_lite", "deepseek_v3", "gemma4", "muse_glimmer", "glm_moe_dsa",
-    "deepseek_v4", "qwen3_next", "kimi_linear", "deepseek_v4_mxfp4",
-]  # fmt: skip
+# The GGUFs whose types or tensors differ from those of the recorded checkpoints.
+CONVERTED = ["qwen3_moe_q4_k_m", "gpt_oss", "deepseek_v2_lite", "deepseek_v3", "kimi_linear", "deepseek_v4_mxfp4"]
 
 
 def long_prompt(reference):
@@ -29,18 +27,25 @@ def test_the_chunk_size_changes_no_bit(tmp_path, gguf_fixture, name):
     check_chunk_sizes(tmp_path, reference.model, long_prompt(reference))
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family, seed", [("qwen4_exp", 103), ("deepseek_v32", 0), ("gpt_oss", 102)])
-def test_nor_in_families_without_a_converted_fixture(tmp_path, tiny_model, family, seed):
-    reference = tiny_model(family, seed)
+@pytest.mark.parametrize("name", RECORDED)
+def test_the_chunk_size_changes_no_bit_in_any_family(tmp_path, recorded, name):
+    reference = recorded(name)
     check_chunk_sizes(tmp_path, reference.model, long_prompt(reference))
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe_q4_k_m", "gemma4", "deepseek_v4_mxfp4", "qwen3_next", "glm_moe_dsa"])
-def test_a_decoded_row_is_the_same_alone_and_among_others(gguf_fixture, name):
-    reference = gguf_fixture(name)
+def check_batches(reference):
     report = json.loads(execute("tests/drivers/batch-driver", reference.model, id_list(long_prompt(reference))).stdout)
     assert report == {"compared": 11 * 3, "different": 0}
+
+
+@pytest.mark.parametrize("name", [QUANTISED, "gemma4", "deepseek_v4", "qwen3_next", "glm_moe_dsa"])
+def test_a_decoded_row_is_the_same_alone_and_among_others(recorded, name):
+    check_batches(recorded(name))
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe_q4_k_m", "deepseek_v4_mxfp4"])
+def test_and_so_is_a_row_of_a_model_that_llama_cpp_quantised(gguf_fixture, name):
+    check_batches(gguf_fixture(name))
 
 
 def verify(reference, tokens, program="tests/drivers/verify-driver", device="cpu"):
@@ -55,16 +60,15 @@ def test_a_verify_pass_that_is_rolled_back_equals_plain_decoding(gguf_fixture, n
     assert verify(reference, long_prompt(reference))["different"] == 0
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("family, seed", [("qwen4_exp", 103), ("deepseek_v32", 0), ("gpt_oss", 102)])
-def test_rolling_back_in_families_without_a_converted_fixture(tiny_model, family, seed):
-    reference = tiny_model(family, seed)
+@pytest.mark.parametrize("name", RECORDED)
+def test_rolling_back_in_any_family(recorded, name):
+    reference = recorded(name)
     assert verify(reference, long_prompt(reference))["different"] == 0
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3_next", "deepseek_v4", "gemma4"])
-def test_rolling_back_on_the_simulated_gpu(gguf_fixture, name):
-    reference = gguf_fixture(name)
+def test_rolling_back_on_the_simulated_gpu(recorded, name):
+    reference = recorded(name)
     report = verify(reference, long_prompt(reference)[:40], "tests/gpu/simulator/verify-driver-sim", "cuda")
     assert report["distance"] < 0.05

@@ -15,6 +15,7 @@ from fault_support import PAGED, QUESTION, answer, bad_disk, last_line, limit_fi
 from pack_support import make_pack, offload_pack
 from plain_model import PlainModel
 from server_support import Server, user
+from suites import skip_on_this_machine
 from support import BUILD, MIB, execute, offload_run, unsanitized
 
 MODEL = PlainModel(layers=3, experts=8, expert_width=96)
@@ -129,7 +130,7 @@ def test_buffered_reads_do_not_stay_in_the_page_cache(tmp_path):
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     if cached_bytes(path) > MIB:
-        pytest.skip("this file system keeps its files in memory")
+        skip_on_this_machine("this file system keeps its files in memory")
     offload_run("-m", path, *QUESTION, "--preload", "--no-profile", under=restricted("direct"))
     assert cached_bytes(path) < path.stat().st_size / 4
     path.unlink()

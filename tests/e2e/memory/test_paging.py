@@ -8,8 +8,9 @@ import gguf
 import numpy as np
 import pytest
 from fault_support import restricted
-from support import evaluate, execute, id_list, offload_run
+from support import QUANTISED, RECORDED, evaluate, execute, id_list, offload_run
 
+DENSE = ["llama", "muse_glimmer"]
 GENERATE = ("-n", 24, "-b", 40)
 SETTINGS = [
     ("--cache-slots", 4, "--prefetch", "on", "-t", 3),
@@ -27,10 +28,7 @@ def read_trace(path):
     return header, "".join(row[0] for row in rows), routes
 
 
-@pytest.mark.threaded
-@pytest.mark.parametrize("name", ["qwen3_moe_q4_k_m", "qwen2_moe", "granitemoe"])
-def test_logits_are_bit_identical(tmp_path, gguf_fixture, name):
-    reference = gguf_fixture(name)
+def check_settings(tmp_path, reference):
     baseline = evaluate(tmp_path, reference.model, reference.tokens, *GENERATE, "--preload", "-t", 1)
     assert baseline.stats["hit_rate"] == 1 and baseline.stats["prefill_bytes_read"] == 0
     for flags in SETTINGS:
@@ -39,12 +37,24 @@ def test_logits_are_bit_identical(tmp_path, gguf_fixture, name):
         assert outcome.logits.tobytes() == baseline.logits.tobytes(), flags
 
 
+@pytest.mark.threaded
+@pytest.mark.parametrize("name", [QUANTISED, "qwen2_moe", "granitemoe"])
+def test_logits_are_bit_identical(tmp_path, recorded_gguf, name):
+    check_settings(tmp_path, recorded_gguf(name))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in RECORDED if name not in DENSE])
+def test_logits_are_bit_identical_in_every_family(tmp_path, recorded_model, name):
+    check_settings(tmp_path, recorded_model(name))
+
+
 @pytest.mark.parametrize(
     "restriction, note, field, value",
     [("uring", "io_uring is unavailable", "io", "threads"), ("direct", "O_DIRECT", "direct_io", False)],
 )
-def test_fallbacks_are_said_once_and_change_nothing(tmp_path, gguf_fixture, restriction, note, field, value):
-    reference = gguf_fixture("qwen3_moe_q4_k_m")
+def test_fallbacks_are_said_once_and_change_nothing(tmp_path, recorded_gguf, restriction, note, field, value):
+    reference = recorded_gguf(QUANTISED)
     under = restricted(restriction)
     arguments = (tmp_path, reference.model, reference.tokens, *GENERATE, "--cache-slots", 3)
     outcome = evaluate(*arguments, under=under)
@@ -56,8 +66,8 @@ def test_fallbacks_are_said_once_and_change_nothing(tmp_path, gguf_fixture, rest
 
 
 @pytest.mark.parametrize("prefetch", ["on", "off"])
-def test_each_use_is_counted_once(tmp_path, gguf_fixture, prefetch):
-    reference = gguf_fixture("olmoe")
+def test_each_use_is_counted_once(tmp_path, recorded_gguf, prefetch):
+    reference = recorded_gguf("olmoe")
     trace = tmp_path / "run.trace"
     flags = ("--cache-slots", 14, "--prefetch", prefetch, "--trace-out", trace)
     stats = evaluate(tmp_path, reference.model, reference.tokens, *GENERATE, *flags).stats
@@ -70,8 +80,8 @@ def test_each_use_is_counted_once(tmp_path, gguf_fixture, prefetch):
 
 
 @pytest.mark.parametrize("chunk", [96, 8])
-def test_prefill_reads_each_expert_once_a_chunk(tmp_path, gguf_fixture, chunk):
-    reference = gguf_fixture("mixtral")
+def test_prefill_reads_each_expert_once_a_chunk(tmp_path, recorded_gguf, chunk):
+    reference = recorded_gguf("mixtral")
     trace = tmp_path / "run.trace"
     reader = gguf.GGUFReader(reference.model)
     top_k, experts = (reader.fields[f"llama.expert_{key}"].contents() for key in ("used_count", "count"))
@@ -127,8 +137,8 @@ def test_recall_is_that_of_the_routers_of_transformers_applied_early(tmp_path, t
     assert outcome.stats["hits"] == 0 and outcome.stats["prefetch_recall"] == pytest.approx(expected, abs=0.01)
 
 
-def test_the_harness_and_the_read_replay_repeat_the_runtime(tmp_path, gguf_fixture):
-    reference = gguf_fixture("olmoe")
+def test_the_harness_and_the_read_replay_repeat_the_runtime(tmp_path, recorded_gguf):
+    reference = recorded_gguf("olmoe")
     trace = tmp_path / "run.trace"
     cache = ("--cache-slots", 25, "--cache-policy", "lru", "-b", 1)
     flags = ("-n", 60, "--prefetch", "off", "--trace-out", trace)
@@ -141,8 +151,8 @@ def test_the_harness_and_the_read_replay_repeat_the_runtime(tmp_path, gguf_fixtu
 
 
 @pytest.mark.threaded
-def test_the_profile_warms_the_next_run(tmp_path, gguf_fixture):
-    reference = gguf_fixture("olmoe")
+def test_the_profile_warms_the_next_run(tmp_path, recorded_gguf):
+    reference = recorded_gguf("olmoe")
     profiles = Path(os.environ["XDG_CACHE_HOME"]) / "offload"
 
     def run(*flags):

@@ -13,7 +13,8 @@ from plain_model import PlainModel
 from server_support import Server, wait_until
 from support import BUILD, MIB, offload_run, unsanitized
 
-pytestmark = unsanitized
+# Making a cgroup takes privileges that a newcomer's shell may lack.
+pytestmark = [unsanitized, pytest.mark.reference]
 
 LIMIT = 1280 * MIB
 # It takes a gigabyte a second, says so, and holds the memory until its input ends.

@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support import offload_run
+from support import QUANTISED, offload_run
 
 
 def refusal(model, *words):
@@ -48,9 +48,9 @@ def patched(data, offset, new):
         (lambda data: data.replace(b"blk.1.attn_k.", b"blk.1.attn_x."), "blk.1.attn_k.weight is missing"),
     ],
 )
-def test_gguf(tmp_path, gguf_fixture, spoil, cause):
+def test_gguf(tmp_path, recorded_gguf, spoil, cause):
     model = tmp_path / "spoilt.gguf"
-    model.write_bytes(spoil(gguf_fixture("olmoe").model.read_bytes()))
+    model.write_bytes(spoil(recorded_gguf("olmoe").model.read_bytes()))
     refusal(model, model, cause)
 
 
@@ -59,8 +59,8 @@ def test_missing_paths(tmp_path):
     refusal(tmp_path, tmp_path, "config.json")
 
 
-def test_an_unsupported_type_is_named_with_its_tensor(tmp_path, gguf_fixture):
-    source, name = gguf_fixture("olmoe").model, "blk.2.ffn_up_exps.weight"
+def test_an_unsupported_type_is_named_with_its_tensor(tmp_path, recorded_gguf):
+    source, name = recorded_gguf("olmoe").model, "blk.2.ffn_up_exps.weight"
     ternary = struct.pack("<I", gguf.GGMLQuantizationType.TQ1_0)
     (tmp_path / "model.gguf").write_bytes(
         patched(source.read_bytes(), type_field(gguf.GGUFReader(source), name), ternary)
@@ -71,16 +71,15 @@ def test_an_unsupported_type_is_named_with_its_tensor(tmp_path, gguf_fixture):
 @pytest.mark.parametrize(
     "name, cause", [("blk.1.ffn_gate_inp.weight", "router score in layer 1"), ("output.weight", "logit")]
 )
-def test_weights_that_are_not_numbers_give_no_text(tmp_path, gguf_fixture, name, cause):
-    model = shutil.copy(gguf_fixture("olmoe").model, tmp_path / "model.gguf")
+def test_weights_that_are_not_numbers_give_no_text(tmp_path, recorded_gguf, name, cause):
+    model = shutil.copy(recorded_gguf("olmoe").model, tmp_path / "model.gguf")
     next(tensor for tensor in gguf.GGUFReader(model, "r+").tensors if tensor.name == name).data.flat[7] = np.nan
     refusal(model, model, cause, "not finite")
 
 
-def test_split_gguf(tmp_path, gguf_fixture):
+def test_split_gguf(tmp_path, recorded_gguf):
     parts = [
-        shutil.copyfile(p, tmp_path / p.name)
-        for p in sorted(gguf_fixture("qwen3_moe_q4_k_m").model.parent.glob("*.gguf"))
+        shutil.copyfile(p, tmp_path / p.name) for p in sorted(recorded_gguf(QUANTISED).model.parent.glob("*.gguf"))
     ]
     refusal(shutil.copyfile(parts[0], tmp_path / "renamed.gguf"), "renamed.gguf", "one of 3 parts")
     parts[2].write_bytes(parts[2].read_bytes()[:-4000])
@@ -91,11 +90,7 @@ def test_split_gguf(tmp_path, gguf_fixture):
     refusal(parts[0], parts[1], "no such file")
 
 
-@pytest.mark.parametrize(
-    "name", ["qwen2_moe", *(pytest.param(name, marks=pytest.mark.slow) for name in ("deepseek_v3", "gemma4"))]
-)
-def test_random_damage_to_a_header_never_crashes(tmp_path, gguf_fixture, name):
-    source = gguf_fixture(name).model
+def check_random_damage(tmp_path, source):
     data, header = source.read_bytes(), int(gguf.GGUFReader(source).data_offset)
     rng = random.Random(0)
     for _ in range(60):
@@ -105,9 +100,19 @@ def test_random_damage_to_a_header_never_crashes(tmp_path, gguf_fixture, name):
         assert result.returncode in (0, 1), (offset, result.stderr)
 
 
+def test_random_damage_to_a_header_never_crashes(tmp_path, recorded_gguf):
+    check_random_damage(tmp_path, recorded_gguf("qwen2_moe").model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["deepseek_v3", "gemma4"])
+def test_nor_does_damage_to_the_header_of_another_family(tmp_path, gguf_fixture, name):
+    check_random_damage(tmp_path, gguf_fixture(name).model)
+
+
 @pytest.fixture
-def folder(tmp_path, tiny_model):
-    return shutil.copytree(tiny_model("mixtral", 102).model, tmp_path / "model")
+def folder(tmp_path, recorded_model):
+    return shutil.copytree(recorded_model("mixtral").model, tmp_path / "model")
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from family_support import (
     transformers_reference,
 )
 from pack_support import make_pack
-from support import ROOT, Reference, evaluate, row_errors
+from support import ROOT, Reference, assert_rows_close, evaluate, row_errors
 
 FAMILIES = ["deepseek_v2", "deepseek_v3", "glm4_moe", "minimax_m2", "gpt_oss", "gemma4", "muse_glimmer"]
 
@@ -89,7 +89,7 @@ def test_the_reference_level_and_the_smaller_caches(tmp_path, gguf_fixture, name
     check(tmp_path, reference, "--cpu-level", "reference")
     for kv_type, bound in ("f16", 0.02), ("q8_0", 0.3):
         outcome = evaluate(tmp_path, reference.model, reference.tokens, "--kv-type", kv_type, "-b", 37)
-        assert np.median(row_errors(outcome.logits, reference.logits)) < bound
+        assert_rows_close(row_errors(outcome.logits, reference.logits), bound)
 
 
 def test_latent_attention_over_several_blocks_of_tokens_and_of_heads(tmp_path, tiny_model):
@@ -136,10 +136,10 @@ def test_a_gguf_may_count_such_layers_and_not_hold_them(tmp_path, gguf_fixture):
         ("model.layers.0.self_attn.k_scale", {}),
     ],
 )
-def test_nothing_is_passed_over_for_a_count_or_a_name_alone(tmp_path, tiny_model, name, settings):
-    saved = tiny_model("qwen3_moe", 0)
+def test_nothing_is_passed_over_for_a_count_or_a_name_alone(tmp_path, recorded_model, name, settings):
+    saved = recorded_model("qwen3_moe")
     name = name.format(layers=json.loads((saved.model / "config.json").read_text())["num_hidden_layers"])
-    odd = edit(tmp_path, saved, lambda tensors: tensors | {name: tensors["model.norm.weight"].clone()}, **settings)
+    odd = edit(tmp_path, saved, arrays=lambda tensors: tensors | {name: tensors["model.norm.weight"]}, **settings)
     assert_refused(odd, f"{name} has no place")
 
 
@@ -169,12 +169,12 @@ def test_a_window_pattern_may_be_a_period(tmp_path, gguf_fixture):
         ("muse_glimmer", {"hidden_activation": "relu"}, "relu"),
     ],
 )
-def test_refused_options(tmp_path, tiny_model, family, settings, cause):
-    assert_refused(edit(tmp_path, tiny_model(family, SEEDS[0]), **settings), cause)
+def test_refused_options(tmp_path, recorded_model, family, settings, cause):
+    assert_refused(edit(tmp_path, recorded_model(family), **settings), cause)
 
 
-def test_a_latent_cache_cannot_be_rotated(gguf_fixture):
-    assert_refused(gguf_fixture("deepseek_v3"), "--kv-bits 4", "latent", "q8_0", flags=("--kv-bits", 4))
+def test_a_latent_cache_cannot_be_rotated(recorded_model):
+    assert_refused(recorded_model("deepseek_v3"), "--kv-bits 4", "latent", "q8_0", flags=("--kv-bits", 4))
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from support import BUILD, ROOT, evaluate, offload_run, row_errors
+from support import BUILD, ROOT, assert_rows_close, evaluate, offload_run, row_errors
 
 # The flag, its offload_kv_type, and the bits of keys and of values.
 SETTINGS = [
@@ -18,13 +18,13 @@ SETTINGS = [
     (("--kv-bits", "4"), 6, 4, 4),
 ]
 each_setting = pytest.mark.parametrize("flag, number, key_bits, value_bits", SETTINGS)
-KV_F32, HEADER_BYTES, LAYERS, KV_HEADS, HEAD_SIZE = 1, 40, 3, 2, 64
+KV_F32, HEADER_BYTES, LAYERS, KV_HEADS, HEAD_SIZE = 1, 40, 4, 2, 64
 
 
 @pytest.fixture
-def reference(tiny_model):
-    heads = dict(num_attention_heads=4, num_key_value_heads=KV_HEADS, head_dim=HEAD_SIZE)
-    return tiny_model("qwen3_moe", num_hidden_layers=LAYERS, **heads)
+def reference(recorded_model):
+    """It has the LAYERS, KV_HEADS and HEAD_SIZE above."""
+    return recorded_model("qwen3_moe")
 
 
 @functools.cache
@@ -92,6 +92,7 @@ def test_saved_bytes_are_as_specified(reference, flag, number, key_bits, value_b
     assert np.mean(first_layer_saved(reference, number) != expected) < 1e-3
 
 
+@pytest.mark.reference
 @each_setting
 def test_logits_match_transformers_over_the_numpy_cache(reference, tmp_path, flag, number, key_bits, value_bits):
     import torch
@@ -112,7 +113,7 @@ def test_logits_match_transformers_over_the_numpy_cache(reference, tmp_path, fla
     # One code that rounds the other way disturbs all later tokens, though less than quantising does.
     loss = np.median(row_errors(reference.logits, expected))
     assert errors.min() < loss / 100
-    assert np.median(errors) < loss / 3
+    assert_rows_close(errors, loss / 3)
 
 
 @pytest.mark.parametrize("flag", [setting[0] for setting in SETTINGS])

@@ -6,7 +6,8 @@ import shutil
 import numpy as np
 import pytest
 from family_support import EXACT, TOLERANCE, check
-from support import FAMILIES, Reference, evaluate, offload_run, row_errors
+from suites import skip_on_this_machine
+from support import FAMILIES, QUANTISED, Reference, assert_rows_close, evaluate, offload_run, row_errors
 
 
 @pytest.mark.parametrize("chunk", [1, 2, 37, 96])
@@ -16,8 +17,8 @@ def test_converted_gguf(tmp_path, gguf_fixture, family, chunk):
 
 
 @pytest.mark.parametrize("length", [1, 2, 17, 64, 65])
-def test_short_prompts(tmp_path, gguf_fixture, length):
-    whole = gguf_fixture("qwen2_moe")
+def test_short_prompts(tmp_path, recorded_gguf, length):
+    whole = recorded_gguf("qwen2_moe")
     check(tmp_path, Reference(whole.model, whole.tokens[:length], whole.logits[:length]))
 
 
@@ -70,8 +71,8 @@ def test_sixteen_bit_shards(tmp_path, tiny_model, precision):
     check(tmp_path, Reference(tmp_path / "model", source.tokens, logits))
 
 
-def test_tensors_at_odd_offsets_in_a_folder_with_an_awkward_config(tmp_path, tiny_model):
-    source = tiny_model("mixtral", 102)
+def test_tensors_at_odd_offsets_in_a_folder_with_an_awkward_config(tmp_path, recorded_model):
+    source = recorded_model("mixtral")
     folder = shutil.copytree(source.model, tmp_path / "mödel folder")
     data = (folder / "model.safetensors").read_bytes()
     length = int.from_bytes(data[:8], "little")
@@ -85,34 +86,41 @@ def test_tensors_at_odd_offsets_in_a_folder_with_an_awkward_config(tmp_path, tin
 
 @pytest.mark.parametrize("level", ["reference", "avx2", "avx512", "neon"])
 @pytest.mark.parametrize("chunk", [1, 96])
-def test_every_cpu_level(tmp_path, gguf_fixture, level, chunk):
-    quantised = gguf_fixture("qwen3_moe_q4_k_m")
+def test_every_cpu_level(tmp_path, recorded_gguf, level, chunk):
+    quantised = recorded_gguf(QUANTISED)
     flags = ("--cpu-level", level, "-b", chunk)
     trial = offload_run("-m", quantised.model, "--tokens", 1, "-n", 0, *flags, expect=None)
     if f"{level} is unavailable" in trial.stderr:
         assert trial.returncode == 1
-        pytest.skip(f"this processor lacks {level}")
+        skip_on_this_machine(f"the processor lacks {level}")
     outcome = evaluate(tmp_path, quantised.model, quantised.tokens, *flags)
     assert outcome.stats["cpu_level"] == level
-    assert np.median(row_errors(outcome.logits, quantised.logits)) < 0.2
-    check(tmp_path, gguf_fixture("olmoe"), *flags)
+    assert_rows_close(row_errors(outcome.logits, quantised.logits), 0.2)
+    check(tmp_path, recorded_gguf("olmoe"), *flags)
 
 
-def test_any_part_of_a_split_gguf_opens_all(tmp_path, gguf_fixture):
+@pytest.mark.parametrize("chunk", [1, 96])
+def test_a_gguf_that_llama_cpp_quantised_and_split(tmp_path, gguf_fixture, chunk):
     reference = gguf_fixture("qwen3_moe_q4_k_m")
+    outcome = evaluate(tmp_path, reference.model, reference.tokens, "-b", chunk)
+    assert_rows_close(row_errors(outcome.logits, reference.logits), 0.2)
+
+
+def test_any_part_of_a_split_gguf_opens_all(tmp_path, recorded_gguf):
+    reference = recorded_gguf(QUANTISED)
     first, *others = (evaluate(tmp_path, part, [5, 6]) for part in sorted(reference.model.parent.glob("*.gguf")))
     assert len(others) == 2
     assert all(np.array_equal(first.logits, other.logits) for other in others)
 
 
-def test_the_default_half_precision_cache_stays_close(tmp_path, gguf_fixture):
-    reference = gguf_fixture("llama")
+def test_the_default_half_precision_cache_stays_close(tmp_path, recorded_gguf):
+    reference = recorded_gguf("llama")
     errors = row_errors(evaluate(tmp_path, reference.model, reference.tokens).logits, reference.logits)
     assert 1e-4 < errors.max() < 0.03
 
 
-def test_generated_tokens_are_greedy_and_fed_back(tmp_path, gguf_fixture):
-    reference = gguf_fixture("mixtral")
+def test_generated_tokens_are_greedy_and_fed_back(tmp_path, recorded_gguf):
+    reference = recorded_gguf("mixtral")
     prompt = reference.tokens[:10]
     decoded = evaluate(tmp_path, reference.model, prompt, "-n", 70, *EXACT)
     generated = [int(word) for word in decoded.stdout.split()]

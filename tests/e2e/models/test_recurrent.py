@@ -8,7 +8,7 @@ import pytest
 from family_support import assert_refused, check, check_checkpoint, check_gguf, edit, moved
 from pack_support import make_pack
 from safetensors.numpy import load_file
-from support import evaluate, execute, offload_run, row_errors
+from support import assert_rows_close, evaluate, execute, offload_run, row_errors
 
 CONVERTED = ["qwen3_5_moe", "qwen3_next", "kimi_linear"]
 SEED = 103
@@ -17,15 +17,6 @@ SEED = 103
 @pytest.mark.parametrize("family", CONVERTED)
 def test_converted_gguf(tmp_path, gguf_fixture, family):
     check_gguf(tmp_path, gguf_fixture(family))
-
-
-@pytest.mark.slow
-def test_qwen4_as_gguf(tmp_path, tiny_model):
-    import qwen4_gguf
-
-    source = tiny_model("qwen4_exp", SEED)
-    qwen4_gguf.convert(source.model, tmp_path / "model.gguf")
-    check_gguf(tmp_path, moved(source, tmp_path / "model.gguf"))
 
 
 @pytest.mark.slow
@@ -86,13 +77,15 @@ def test_a_quantised_pack_stays_close(tmp_path, tiny_model, family):
     source = tiny_model(family, SEED)
     pack = make_pack(source.model, tmp_path / "model.pack", "--type", "q8_0", "--expert-type", "q8_0")
     assert pack.stat().st_size < 0.4 * (source.model / "model.safetensors").stat().st_size
-    assert 1e-3 < np.median(row_errors(evaluate(tmp_path, pack, source.tokens).logits, source.logits)) < 0.4
+    errors = row_errors(evaluate(tmp_path, pack, source.tokens).logits, source.logits)
+    assert np.median(errors) > 1e-3
+    assert_rows_close(errors, 0.4)
 
 
 @pytest.mark.threaded
 @pytest.mark.parametrize("family", ["kimi_linear", "qwen4_exp"])
-def test_threads_slots_and_reading_change_no_bit(tmp_path, tiny_model, family):
-    source = tiny_model(family, SEED)
+def test_threads_slots_and_reading_change_no_bit(tmp_path, recorded_model, family):
+    source = recorded_model(family)
     first, second = (
         evaluate(tmp_path, source.model, source.tokens, "-b", 70, "-n", 4, "--ignore-eos", *flags).logits
         for flags in (["-t", 1], ["-t", 3, "--cache-slots", 4, "--io", "threads", "--prefetch", "on"])
@@ -101,14 +94,14 @@ def test_threads_slots_and_reading_change_no_bit(tmp_path, tiny_model, family):
 
 
 @pytest.mark.parametrize("family", ["qwen3_next", pytest.param("kimi_linear", marks=pytest.mark.slow), "qwen4_exp"])
-def test_a_session_goes_on_from_its_last_whole_chunk(tmp_path, tiny_model, family):
+def test_a_session_goes_on_from_its_last_whole_chunk(tmp_path, recorded_model, family):
     bad_token = 3
 
     def spoil(tensors):
         tensors["model.embed_tokens.weight"][bad_token] = np.nan
         return tensors
 
-    execute("tests/drivers/resume-driver", edit(tmp_path, tiny_model(family, SEED), spoil).model, bad_token)
+    execute("tests/drivers/resume-driver", edit(tmp_path, recorded_model(family), arrays=spoil).model, bad_token)
 
 
 @pytest.mark.parametrize(
@@ -131,17 +124,17 @@ def test_a_session_goes_on_from_its_last_whole_chunk(tmp_path, tiny_model, famil
     ],
     ids=lambda value: value if isinstance(value, str) else next(iter(value)),
 )
-def test_refused_configs(tmp_path, tiny_model, family, settings, cause):
-    assert_refused(edit(tmp_path, tiny_model(family, SEED), **settings), cause)
+def test_refused_configs(tmp_path, recorded_model, family, settings, cause):
+    assert_refused(edit(tmp_path, recorded_model(family), **settings), cause)
 
 
 @pytest.mark.parametrize("part, value", [("offsets", 1 << 40), ("offsets", -1), ("vocab_sizes", 0)])
-def test_an_ngram_head_outside_its_table_is_refused(tmp_path, tiny_model, part, value):
+def test_an_ngram_head_outside_its_table_is_refused(tmp_path, recorded_model, part, value):
     def spoil(tensors):
         next(tensor for name, tensor in tensors.items() if name.endswith("ngram_heads_" + part))[-1] = value
         return tensors
 
-    assert_refused(edit(tmp_path, tiny_model("qwen4_exp", SEED), spoil), "do not fit in their table")
+    assert_refused(edit(tmp_path, recorded_model("qwen4_exp"), arrays=spoil), "do not fit in their table")
 
 
 @pytest.mark.slow
@@ -156,15 +149,15 @@ def test_a_damaged_row_of_the_ngram_table_is_noticed(tmp_path, tiny_model):
     assert_refused(moved(source, pack), "do not match their checksum")
 
 
-def test_ngram_heads_may_be_described_in_32_bits(tmp_path, tiny_model):
+def test_ngram_heads_may_be_described_in_32_bits(tmp_path, recorded_model):
     def narrow(tensors):
-        return {name: tensor.int() if "ngram_heads_" in name else tensor for name, tensor in tensors.items()}
+        return {name: tensor.astype(np.int32) if "ngram_heads_" in name else tensor for name, tensor in tensors.items()}
 
-    check(tmp_path, edit(tmp_path, tiny_model("qwen4_exp", SEED), narrow))
+    check(tmp_path, edit(tmp_path, recorded_model("qwen4_exp"), arrays=narrow))
 
 
-def test_qwen4_is_planned_from_its_config_alone(tmp_path, tiny_model):
+def test_qwen4_is_planned_from_its_config_alone(tmp_path, recorded_model):
     """The n-gram table takes no memory, though here it has 80 million rows."""
-    config = json.loads((tiny_model("qwen4_exp", SEED).model / "config.json").read_text())
+    config = json.loads((recorded_model("qwen4_exp").model / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"ngram_vocab_size_base": 20_000_000}))
     assert re.search(r"dense weights +\d\.\d MiB", offload_run("-m", tmp_path, "--plan").stdout)

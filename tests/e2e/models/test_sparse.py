@@ -8,14 +8,13 @@ import pytest
 from family_support import EXACT, FEW_SLOTS, SEEDS, assert_refused, check, check_checkpoint, check_gguf, edit, publish
 from pack_reader import Pack
 from pack_support import assert_same_logits, make_pack
-from support import Reference, evaluate, execute, row_errors
+from support import Reference, assert_rows_close, evaluate, execute, row_errors
 
 SEED = SEEDS[1]  # gives GLM-5 shared indexers
 
 
-def median_error(folder, reference, *flags):
-    """Rounding makes a router or an indexer choose otherwise now and then, so no bound holds for every token."""
-    return np.median(row_errors(evaluate(folder, reference.model, reference.tokens, *flags).logits, reference.logits))
+def errors_of(folder, reference, *flags):
+    return row_errors(evaluate(folder, reference.model, reference.tokens, *flags).logits, reference.logits)
 
 
 @pytest.mark.parametrize("name", ["deepseek_v4", "glm_moe_dsa"])
@@ -25,7 +24,7 @@ def test_converted_gguf(tmp_path, gguf_fixture, name):
 
 @pytest.mark.parametrize("chunk", [1, 37])
 def test_converted_gguf_with_mxfp4_experts(tmp_path, gguf_fixture, chunk):
-    assert median_error(tmp_path, gguf_fixture("deepseek_v4_mxfp4"), "-b", chunk, *FEW_SLOTS) < 0.3
+    assert_rows_close(errors_of(tmp_path, gguf_fixture("deepseek_v4_mxfp4"), "-b", chunk, *FEW_SLOTS), 0.3)
 
 
 @pytest.mark.parametrize(
@@ -40,14 +39,16 @@ def test_checkpoint(tmp_path, tiny_model, family, seed):
 @pytest.mark.parametrize("name", ["deepseek_v4", "glm_moe_dsa"])
 @pytest.mark.parametrize("kv_type, bound", [("f16", 0.02), ("q8_0", 0.3)])
 def test_smaller_caches_stay_close(tmp_path, gguf_fixture, name, kv_type, bound):
-    assert 1e-4 < median_error(tmp_path, gguf_fixture(name), "--kv-type", kv_type, "-b", 37) < bound
+    errors = errors_of(tmp_path, gguf_fixture(name), "--kv-type", kv_type, "-b", 37)
+    assert np.median(errors) > 1e-4
+    assert_rows_close(errors, bound)
 
 
 def test_choices_stay_with_their_tokens_in_a_long_chunk(tmp_path, gguf_fixture):
     reference = gguf_fixture("glm_moe_dsa")
     tokens = np.random.default_rng(0).integers(3, 300, 300).tolist()
     whole, ragged = (evaluate(tmp_path, reference.model, tokens, *EXACT, "-b", chunk).logits for chunk in (300, 37))
-    assert np.median(row_errors(whole, ragged)[256:]) < 1e-3
+    assert np.array_equal(whole, ragged)
 
 
 def store_as_published(folder, saved, fp4_experts):
@@ -83,13 +84,13 @@ def test_published_fp8(tmp_path, tiny_model):
 
 def test_published_fp8_with_fp4_experts_and_its_packs(tmp_path, tiny_model):
     published = store_as_published(tmp_path, tiny_model("deepseek_v4", SEED), True)
-    assert median_error(tmp_path, published, "-b", 37, *FEW_SLOTS) < 0.3
+    assert_rows_close(errors_of(tmp_path, published, "-b", 37, *FEW_SLOTS), 0.3)
     assert_same_logits(tmp_path, published, make_pack(published.model, tmp_path / "same.pack"), *FEW_SLOTS)
     pack = make_pack(published.model, tmp_path / "q8.pack", "--type", "Q8_0")
     types = {name: tensor.type for name, tensor in Pack(pack).tensors.items()}
     kept = [types[f"layers.{name}"] for name in ("0.ffn.gate.tid2eid", "0.hc_attn_fn", "1.attn.compressor.ape")]
     assert kept == ["I64", "F32", "F32"] and types["layers.1.attn.wo_a.weight"] == types["embed.weight"] == "Q8_0"
-    assert median_error(tmp_path, Reference(pack, published.tokens, published.logits), *FEW_SLOTS) < 0.6
+    assert_rows_close(errors_of(tmp_path, Reference(pack, published.tokens, published.logits), *FEW_SLOTS), 0.6)
 
 
 @pytest.mark.parametrize(
@@ -103,31 +104,31 @@ def test_older_ways_to_say_which_layers_share_an_indexer(tmp_path, tiny_model, s
 
 
 @pytest.mark.parametrize("family", ["deepseek_v4", "glm_moe_dsa"])
-def test_sessions_go_on_after_a_cancel_a_failure_or_a_restore(tmp_path, tiny_model, family):
+def test_sessions_go_on_after_a_cancel_a_failure_or_a_restore(tmp_path, recorded_model, family):
     bad_token = 300
 
     def spoil(tensors):
         tensors["model.embed_tokens.weight"][bad_token] = np.nan
         return tensors
 
-    execute("tests/drivers/resume-driver", edit(tmp_path, tiny_model(family, SEED), spoil).model, bad_token)
+    execute("tests/drivers/resume-driver", edit(tmp_path, recorded_model(family), arrays=spoil).model, bad_token)
 
 
-def test_a_damaged_indexer_ends_the_run(tmp_path, tiny_model):
+def test_a_damaged_indexer_ends_the_run(tmp_path, recorded_model):
     def spoil(tensors):
         tensors["model.layers.0.self_attn.indexer.weights_proj.weight"][0, 0] = np.nan
         return tensors
 
-    damaged = edit(tmp_path, tiny_model("glm_moe_dsa", SEED), spoil, index_topk=1)
+    damaged = edit(tmp_path, recorded_model("glm_moe_dsa"), arrays=spoil, index_topk=1)
     assert_refused(damaged, "not finite")
 
 
-def test_a_hash_table_that_names_no_expert_ends_the_run(tmp_path, tiny_model):
+def test_a_hash_table_that_names_no_expert_ends_the_run(tmp_path, recorded_model):
     def spoil(tensors):
         tensors["model.layers.0.ffn.gate.tid2eid"][6, 1] = 2**32 + 1
         return tensors
 
-    assert_refused(edit(tmp_path, tiny_model("deepseek_v4", SEED), spoil), "layer 0")
+    assert_refused(edit(tmp_path, recorded_model("deepseek_v4"), arrays=spoil), "layer 0")
 
 
 @pytest.mark.parametrize(
@@ -148,5 +149,5 @@ def test_a_hash_table_that_names_no_expert_ends_the_run(tmp_path, tiny_model):
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
-def test_refusals(tmp_path, tiny_model, family, settings, cause):
-    assert_refused(edit(tmp_path, tiny_model(family, SEED), **settings), cause)
+def test_refusals(tmp_path, recorded_model, family, settings, cause):
+    assert_refused(edit(tmp_path, recorded_model(family), **settings), cause)

@@ -11,9 +11,8 @@ import pytest
 import safetensors
 from pack_reader import BLOCK, NO_EXPERT, Pack, padded
 from pack_support import assert_same_logits, make_pack, offload_pack
-from support import BUILD, FAMILIES, ROOT, Reference, evaluate, offload_run
+from support import BUILD, FAMILIES, QUANTISED, ROOT, Reference, assert_rows_close, evaluate, offload_run
 
-QUANTISED = "qwen3_moe_q4_k_m"
 WIDE = {"hidden_size": 256, "moe_intermediate_size": 96, "num_hidden_layers": 2}
 
 
@@ -27,8 +26,8 @@ def values(entry):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_folder_packs_losslessly(tmp_path, tiny_model, family):
-    reference = tiny_model(family)
+def test_a_folder_packs_losslessly(tmp_path, recorded_model, family):
+    reference = recorded_model(family)
     path = make_pack(reference.model, tmp_path / "model.pack")
     pack = Pack(path)
     assert pack.naming == 1 and pack.files["config.json"].data == (reference.model / "config.json").read_bytes()
@@ -40,8 +39,8 @@ def test_a_folder_packs_losslessly(tmp_path, tiny_model, family):
 
 @pytest.mark.parametrize("name", [*FAMILIES, QUANTISED])
 @pytest.mark.parametrize("flags", [[], ["--zstd"]])
-def test_a_gguf_packs_losslessly(tmp_path, gguf_fixture, name, flags):
-    reference = gguf_fixture(name)
+def test_a_gguf_packs_losslessly(tmp_path, recorded_gguf, name, flags):
+    reference = recorded_gguf(name)
     path = make_pack(reference.model, tmp_path / "model.pack", *flags)
     pack = Pack(path)
     parts = [gguf.GGUFReader(part) for part in sorted(reference.model.parent.glob("*.gguf"))]
@@ -53,8 +52,8 @@ def test_a_gguf_packs_losslessly(tmp_path, gguf_fixture, name, flags):
     offload_pack("--verify", path)
 
 
-def test_each_expert_is_one_record_in_the_order_of_use(tmp_path, gguf_fixture):
-    pack = Pack(make_pack(gguf_fixture(QUANTISED).model, tmp_path / "model.pack"))
+def test_each_expert_is_one_record_in_the_order_of_use(tmp_path, recorded_gguf):
+    pack = Pack(make_pack(recorded_gguf(QUANTISED).model, tmp_path / "model.pack"))
     owners = [(s.layer, s.expert) for s in pack.segments]
     dense = owners.count((NO_EXPERT, NO_EXPERT))
     assert set(owners[:dense]) == {(NO_EXPERT, NO_EXPERT)} and owners[dense:] == sorted(owners[dense:])
@@ -68,8 +67,8 @@ def test_each_expert_is_one_record_in_the_order_of_use(tmp_path, gguf_fixture):
 
 @pytest.mark.parametrize("io", ["auto", "threads"])
 @pytest.mark.parametrize("flags", [["-t", 1, "--prefetch", "off"], ["-t", 3, "--prefetch", "on"], ["--preload"]])
-def test_few_slots_give_the_same_answer(tmp_path, gguf_fixture, io, flags):
-    reference = gguf_fixture("qwen3_moe")
+def test_few_slots_give_the_same_answer(tmp_path, recorded_gguf, io, flags):
+    reference = recorded_gguf("qwen3_moe")
     path = make_pack(reference.model, tmp_path / "model.pack", "--zstd")
     stats = assert_same_logits(tmp_path, reference, path, "--cache-slots", 6, "--io", io, *flags).stats
     assert stats["pack"]["checked_bytes"] > 0 and stats["pack"]["check_s"] > 0 and stats["pack"]["rereads"] == 0
@@ -77,8 +76,8 @@ def test_few_slots_give_the_same_answer(tmp_path, gguf_fixture, io, flags):
 
 @pytest.mark.threaded
 @pytest.mark.parametrize("chunk", [1, 64])
-def test_every_expert_that_is_read_is_checked(tmp_path, tiny_model, chunk):
-    reference = tiny_model("qwen2_moe", **WIDE)
+def test_every_expert_that_is_read_is_checked(tmp_path, recorded_model, chunk):
+    reference = recorded_model("qwen2_moe")
     path = make_pack(reference.model, tmp_path / "model.pack")
     expected = evaluate(tmp_path, reference.model, reference.tokens, "-b", chunk)
     outcome = evaluate(tmp_path, path, reference.tokens, "-b", chunk, "-t", 3, "--cache-slots", 8, "--prefetch", "off")
@@ -86,8 +85,8 @@ def test_every_expert_that_is_read_is_checked(tmp_path, tiny_model, chunk):
     assert outcome.stats["pack"]["checked_in_use_bytes"] >= outcome.stats["prefill_bytes_read"]
 
 
-def test_zstd_keeps_only_the_segments_that_shrink(tmp_path, gguf_fixture):
-    plain = make_pack(gguf_fixture("mixtral").model, tmp_path / "plain.pack")
+def test_zstd_keeps_only_the_segments_that_shrink(tmp_path, recorded_gguf):
+    plain = make_pack(recorded_gguf("mixtral").model, tmp_path / "plain.pack")
     small = make_pack(plain, tmp_path / "small.pack", "--zstd")
     assert small.stat().st_size < 0.7 * plain.stat().st_size
     assert {s.codec for s in Pack(small).segments} == {0, 1}
@@ -96,8 +95,8 @@ def test_zstd_keeps_only_the_segments_that_shrink(tmp_path, gguf_fixture):
 
 
 @pytest.mark.parametrize("longest", [3000, 40_000, 1 << 20])
-def test_any_cut_of_another_writer_is_read(tmp_path, gguf_fixture, longest):
-    reference, lengths = gguf_fixture("qwen2_moe"), random.Random(longest)
+def test_any_cut_of_another_writer_is_read(tmp_path, recorded_gguf, longest):
+    reference, lengths = recorded_gguf("qwen2_moe"), random.Random(longest)
     ours, theirs = make_pack(reference.model, tmp_path / "ours.pack"), tmp_path / "theirs.pack"
     Pack(ours).write(theirs, lambda: lengths.randint(1, longest))
     offload_pack("--verify", theirs)
@@ -105,10 +104,10 @@ def test_any_cut_of_another_writer_is_read(tmp_path, gguf_fixture, longest):
     assert make_pack(theirs, tmp_path / "again.pack").read_bytes() == ours.read_bytes()
 
 
-def test_text_needs_nothing_but_the_pack(tmp_path, tiny_model):
+def test_text_needs_nothing_but_the_pack(tmp_path, recorded_model):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-    folder = shutil.copytree(tiny_model("olmoe").model, tmp_path / "source")
+    folder = shutil.copytree(recorded_model("olmoe").model, tmp_path / "source")
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())[:94]
     tokenizer = Tokenizer(models.BPE({letter: number for number, letter in enumerate(letters)}, []))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -122,8 +121,8 @@ def test_text_needs_nothing_but_the_pack(tmp_path, tiny_model):
     assert "olmoe" in offload_run("-m", path, "--plan").stdout
 
 
-def test_only_a_lossless_pack_shares_the_sources_profile(tmp_path, tiny_model):
-    source = tiny_model("mixtral").model
+def test_only_a_lossless_pack_shares_the_sources_profile(tmp_path, recorded_model):
+    source = recorded_model("mixtral").model
     counts = []
     for model in source, make_pack(source, tmp_path / "a"), make_pack(source, tmp_path / "b", "--expert-type", "Q8_0"):
         offload_run("-m", model, "--tokens", "1,2,3", "-n", 8, "--ignore-eos")
@@ -149,11 +148,11 @@ def test_type_quantises_all_but_routers_and_norms(tmp_path, tiny_model, wanted, 
         assert np.linalg.norm(values(tensor) - values(original)) < error * np.linalg.norm(values(original)), name
     assert {narrow, wanted.upper()} <= {tensor.type for tensor in pack.tensors.values()}
     logits = evaluate(tmp_path, path, reference.tokens).logits
-    assert np.median(np.linalg.norm(logits - reference.logits, axis=1) / np.linalg.norm(logits, axis=1)) < 8 * error
+    assert_rows_close(np.linalg.norm(logits - reference.logits, axis=1) / np.linalg.norm(logits, axis=1), 8 * error)
 
 
-def test_expert_type_applies_to_stacked_experts_alone(tmp_path, gguf_fixture):
-    source = gguf_fixture(QUANTISED).model
+def test_expert_type_applies_to_stacked_experts_alone(tmp_path, recorded_gguf):
+    source = recorded_gguf(QUANTISED).model
     before = Pack(make_pack(source, tmp_path / "before.pack")).tensors
     assert "quantised already" in offload_pack(source, "-o", tmp_path / "a.pack", "--expert-type", "Q8_0").stderr
     for name, tensor in Pack(tmp_path / "a.pack").tensors.items():
@@ -164,8 +163,8 @@ def test_expert_type_applies_to_stacked_experts_alone(tmp_path, gguf_fixture):
     assert types == ["Q8_0", "Q4_0", "F32"]
 
 
-def test_a_weight_that_is_not_finite_is_not_quantised(tmp_path, gguf_fixture):
-    source = shutil.copy(gguf_fixture("mixtral").model, tmp_path / "nan.gguf")
+def test_a_weight_that_is_not_finite_is_not_quantised(tmp_path, recorded_gguf):
+    source = shutil.copy(recorded_gguf("mixtral").model, tmp_path / "nan.gguf")
     writable = gguf.GGUFReader(source, "r+")
     next(t for t in writable.tensors if t.name == "blk.1.ffn_down_exps.weight").data.flat[-1] = np.nan
     writable.data.flush()

@@ -12,8 +12,8 @@ from support import evaluate, id_list, offload_run
 
 
 @pytest.fixture
-def reference(gguf_fixture):
-    return gguf_fixture("qwen3_moe")
+def reference(recorded_gguf):
+    return recorded_gguf("qwen3_moe")
 
 
 @pytest.fixture(params=[[], ["--zstd"]], ids=["plain", "zstd"])
@@ -167,9 +167,9 @@ def test_two_damaged_copies_make_up_for_each_other(tmp_path, path, mirror, refer
 @pytest.mark.parametrize("prompt", [1, 20])
 @pytest.mark.parametrize("filler", [0x3C, 0xFF], ids=["wrong", "not-finite"])
 @pytest.mark.parametrize("family", ["qwen3_moe", "gemma4", "deepseek_v4", "qwen3_next"])
-def test_a_pass_that_used_a_damaged_expert_is_run_again(tmp_path, tiny_model, family, filler, prompt):
+def test_a_pass_that_used_a_damaged_expert_is_run_again(tmp_path, recorded_model, family, filler, prompt):
     """Experts are used before their checks end. Each copy spoils every other one, so many passes meet damage."""
-    source, mirror = tiny_model(family, 102), tmp_path / "mirror.pack"
+    source, mirror = recorded_model(family), tmp_path / "mirror.pack"
     path = make_pack(source.model, tmp_path / "model.pack", "--mirror", mirror)
     for first, copy in enumerate([path, mirror]):
         pack = Pack(copy)

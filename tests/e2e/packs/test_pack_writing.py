@@ -18,7 +18,7 @@ from mock_hub import REPOSITORY, MockHub
 from pack_reader import Pack
 from pack_support import flip, make_pack, offload_pack
 from plain_model import PlainModel
-from support import BUILD, MIB, offload_run, unsanitized
+from support import BUILD, MIB, QUANTISED, offload_run, unsanitized
 
 SPEC = f"hf:{REPOSITORY}"
 FLAGS = [[], ["--zstd"], ["--type", "Q8_0"]]
@@ -26,8 +26,8 @@ BAD_DISK_KEYS = ("LD_PRELOAD", "BAD_DISK", "ASAN_OPTIONS")
 
 
 @pytest.fixture
-def source(tmp_path, gguf_fixture):
-    return shutil.copy(gguf_fixture("qwen3_moe").model, tmp_path / "model.gguf")
+def source(tmp_path, recorded_gguf):
+    return shutil.copy(recorded_gguf("qwen3_moe").model, tmp_path / "model.gguf")
 
 
 @pytest.fixture
@@ -88,8 +88,8 @@ def test_stale_work_is_not_resumed(tmp_path, source, out, change):
     assert out.read_bytes() == make_pack(source, tmp_path / "whole.pack", *flags).read_bytes()
 
 
-def test_a_model_larger_than_the_disk_is_refused_at_once(tmp_path, tiny_model, out):
-    folder = shutil.copytree(tiny_model("mixtral").model, tmp_path / "source")
+def test_a_model_larger_than_the_disk_is_refused_at_once(tmp_path, recorded_model, out):
+    folder = shutil.copytree(recorded_model("mixtral").model, tmp_path / "source")
     shard = next(folder.glob("*.safetensors"))
     raw = shard.read_bytes()
     start = 8 + struct.unpack_from("<Q", raw)[0]
@@ -153,8 +153,8 @@ def test_two_packers_do_not_share_a_file(source, out):
 
 @pytest.mark.parametrize("flags", FLAGS)
 @pytest.mark.parametrize("kind", ["gguf", "safetensors"])
-def test_a_download_is_packed_without_being_stored(tmp_path, hub, gguf_fixture, tiny_model, out, kind, flags):
-    local = gguf_fixture("qwen3_moe_q4_k_m").model if kind == "gguf" else tiny_model("qwen3_moe").model
+def test_a_download_is_packed_without_being_stored(tmp_path, hub, recorded_gguf, recorded_model, out, kind, flags):
+    local = recorded_gguf(QUANTISED).model if kind == "gguf" else recorded_model("qwen3_moe").model
     publish(hub, local.parent if kind == "gguf" else local)
     errors = offload_pack(SPEC, "-o", out, *flags, env=hub.environment(tmp_path / "home")).stderr
     assert "SHA-256" not in errors
@@ -195,8 +195,8 @@ def test_a_killed_download_resumes_with_its_sha256(tmp_path, hub, tiny_model, ou
 
 
 @pytest.mark.parametrize("damaged", [False, True])
-def test_a_compressed_download_resumes_while_its_gaps_are_closed(tmp_path, hub, gguf_fixture, out, damaged):
-    local, mirror, partial = gguf_fixture("mixtral").model, out.with_name("mirror"), out.with_suffix(".pack.partial")
+def test_a_compressed_download_resumes_while_its_gaps_are_closed(tmp_path, hub, recorded_gguf, out, damaged):
+    local, mirror, partial = recorded_gguf("mixtral").model, out.with_name("mirror"), out.with_suffix(".pack.partial")
     hub.publish({"model.gguf": local.read_bytes()})
     whole = Pack(make_pack(local, tmp_path / "local.pack", "--zstd"))
     arguments, environment = [SPEC, "-o", out, "--zstd", "--mirror", mirror], hub.environment(tmp_path / "home")

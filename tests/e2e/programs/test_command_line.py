@@ -53,19 +53,20 @@ def test_the_chat_template_applies_unless_raw(demo_model, tmp_path):
     assert "no chat template" in offload_run("-m", demo_model, "-p", "a", "-n", 1).stderr
 
 
+@pytest.mark.reference
 def test_tokenize_needs_only_a_vocabulary():
     vocabulary = shared("public/vocab/ggml-vocab-llama-spm.gguf")
     assert offload_run("-m", vocabulary, "--raw", "--tokenize", "-p", "Hello world").stdout == "1 15043 3186\n"
 
 
-def test_a_seed_repeats_a_run(gguf_fixture):
-    run = ("-m", gguf_fixture("llama").model, "--tokens", "5, 6 7", "-n", 30, "--temp", 1.5)
+def test_a_seed_repeats_a_run(recorded_gguf):
+    run = ("-m", recorded_gguf("llama").model, "--tokens", "5, 6 7", "-n", 30, "--temp", 1.5)
     first, again, other = (offload_run(*run, "--seed", seed).stdout for seed in (1, 1, 2))
     assert first == again != other
 
 
-def test_the_models_own_sampling_and_end_token(tiny_model, tmp_path):
-    folder = shutil.copytree(tiny_model("llama", 102).model, tmp_path / "model")
+def test_the_models_own_sampling_and_end_token(recorded_model, tmp_path):
+    folder = shutil.copytree(recorded_model("llama").model, tmp_path / "model")
     run = ("-m", folder, "--tokens", "5,6", "-n", 12)
     (folder / "generation_config.json").write_text("{}")
     greedy = offload_run(*run, "--temp", 0).stdout.split()
@@ -75,8 +76,8 @@ def test_the_models_own_sampling_and_end_token(tiny_model, tmp_path):
     assert len(endless) == 12 and greedy[6] not in endless
 
 
-def test_the_context_bounds_prompt_and_text(gguf_fixture):
-    model = gguf_fixture("llama").model
+def test_the_context_bounds_prompt_and_text(recorded_gguf):
+    model = recorded_gguf("llama").model
     result = offload_run("-m", model, "--tokens", "1,2,3", "-c", 8)
     assert len(result.stdout.split()) == 6 and "end of the context" in result.stderr
     assert "raise -c" in offload_run("-m", model, "--tokens", "1,2,3", "-c", 2, expect=1).stderr
@@ -157,8 +158,8 @@ def test_bench_speed_accounts_for_a_token(demo_model):
     assert "of the limit" in execute("offload-bench", "speed", *flags).stdout
 
 
-def test_bench_disk_sweeps_sizes_and_depths(gguf_fixture):
-    flags = (gguf_fixture("olmoe").model, "--seconds", 0.002, "--io", "threads")
+def test_bench_disk_sweeps_sizes_and_depths(recorded_gguf):
+    flags = (recorded_gguf("olmoe").model, "--seconds", 0.002, "--io", "threads")
     rows = json.loads(execute("offload-bench", "disk", *flags, "--json").stdout)
     assert {(row["read_bytes"], row["depth"]) for row in rows} >= {(128 << 10, 1), (1 << 20, 32)}
     assert all(row["io"] == "threads" and row["bytes_s"] > 0 for row in rows)

@@ -54,6 +54,7 @@ def textbook(tmp_path):
     return write_trace(tmp_path / "pages.trace", [("d", [[page]]) for page in pages], 8, model="<A&B>")
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize("name", SHORT_TRACES + [pytest.param(name, marks=pytest.mark.slow) for name in LONG_TRACES])
 def test_real_traces(name):
     rows = results(real_trace(name), "--policy", "lfu,lru,belady")
@@ -114,6 +115,7 @@ def test_prefill_reads_each_expert_once_even_with_the_fewest_slots(tmp_path):
     assert [row["prompt_misses"] for row in results(trace, "--slots", "2,20", "-b", 100, "--policy", "lfu")] == [48, 48]
 
 
+@pytest.mark.reference
 @pytest.mark.slow
 def test_chunks_warm_the_cache_as_well_as_single_tokens(tmp_path):
     with zstandard.open(real_trace("qwen3-30b-prose"), "rt") as packed:

@@ -126,12 +126,14 @@ def lend_objects(clone, source):
         shutil.copy2(file, copy)
 
 
+@pytest.mark.reference
 @pytest.mark.slow
 def test_a_clone_installs(clone, demo_model, tmp_path):
     shell("meson", "install", "-C", clone / "build")
     check_programs(clone.parent / "prefix", demo_model, tmp_path)
 
 
+@pytest.mark.reference
 @pytest.mark.slow
 def test_the_demo_says_when_its_model_cannot_be_had_and_runs_another(clone, tmp_path):
     with contextlib.closing(MockHub()) as hub:
@@ -139,6 +141,7 @@ def test_the_demo_says_when_its_model_cannot_be_had_and_runs_another(clone, tmp_
     assert hub.requests and "could not be had" in said and said.startswith("defghijklmnopqrstuvwxyz\n")
 
 
+@pytest.mark.reference
 @pytest.mark.slow
 def test_a_source_archive_builds_a_debian_package(clone, demo_model, tmp_path):
     if not shutil.which("dpkg-deb"):

@@ -110,8 +110,8 @@ def test_ctrl_c_stops_the_reply_and_keeps_the_conversation(demo_model, tmp_path)
 
 
 @pytest.mark.slow
-def test_a_model_that_cannot_go_back_reads_each_token_once(tiny_model, tmp_path):
-    model = shutil.copytree(tiny_model("qwen3_next").model, tmp_path / "model")
+def test_a_model_that_cannot_go_back_reads_each_token_once(recorded_model, tmp_path):
+    model = shutil.copytree(recorded_model("qwen3_next").model, tmp_path / "model")
     vocabulary = {letter: i for i, letter in enumerate(string.ascii_letters + "[]")}
     (model / "tokenizer.json").write_text(json.dumps({"model": {"type": "BPE", "vocab": vocabulary, "merges": []}}))
     flags = ("-n", 8, "--ignore-eos")

@@ -4,14 +4,13 @@ import json
 import re
 
 import gguf
-import numpy as np
 import pytest
 import torch
 from family_support import EXACT, FEW_SLOTS, SEEDS, check, edit, edit_gguf, moved, publish, transformers_reference
 from pack_support import assert_same_logits, make_pack
 from quantised_layouts import LAYOUTS
 from safetensors.torch import load_file
-from support import evaluate, row_errors
+from support import assert_rows_close, evaluate, row_errors
 
 EXTRA = torch.zeros(4)
 
@@ -29,10 +28,10 @@ def stored_as(folder, saved, layout, pattern, **settings):
     return moved(expected, edit(folder, saved, lambda _: stored, **settings).model)
 
 
-def check_median(folder, reference, bound, *flags):
+def check_rounded(folder, reference, bound, *flags):
     """Rounding the activations to 8 bits can change a nearly tied route, and with it a row."""
     outcome = evaluate(folder, reference.model, reference.tokens, *FEW_SLOTS, *flags)
-    assert np.median(row_errors(outcome.logits, reference.logits)) < bound
+    assert_rows_close(row_errors(outcome.logits, reference.logits), bound)
 
 
 @pytest.mark.slow
@@ -46,10 +45,10 @@ def test_fp8_with_a_layer_for_further_tokens(tmp_path, tiny_model, family, layou
     last = json.loads((saved.model / "config.json").read_text())["num_hidden_layers"]
     extra = {f"model.layers.{last}.eh_proj.weight": EXTRA}
     published = edit(tmp_path / "extra", publish(tmp_path, stored), lambda t: t | extra, num_nextn_predict_layers=1)
-    check_median(tmp_path, published, 1e-3, *EXACT, "-b", 37)
-    check_median(tmp_path, published, 0.02, "-b", 1)
+    check_rounded(tmp_path, published, 1e-3, *EXACT, "-b", 37)
+    check_rounded(tmp_path, published, 0.02, "-b", 1)
     assert_same_logits(tmp_path, published, make_pack(published.model, tmp_path / "model.pack"))
-    check_median(tmp_path, moved(published, make_pack(published.model, tmp_path / "q8.pack", "--type", "Q8_0")), 0.3)
+    check_rounded(tmp_path, moved(published, make_pack(published.model, tmp_path / "q8.pack", "--type", "Q8_0")), 0.3)
 
 
 @pytest.mark.slow
@@ -67,7 +66,7 @@ def test_kimi_k25_is_wrapped_and_has_int4_experts(tmp_path, tiny_model):
     )
     config = wrapped.model / "config.json"
     config.write_text(json.dumps({"model_type": "kimi_k25", "text_config": json.loads(config.read_text())}))
-    check_median(tmp_path, wrapped, 0.1)
+    check_rounded(tmp_path, wrapped, 0.1)
     assert_same_logits(tmp_path, wrapped, make_pack(wrapped.model, tmp_path / "model.pack"))
 
 
@@ -89,9 +88,9 @@ def test_gpt_oss_has_mxfp4_experts_whose_rows_alternate(tmp_path, tiny_model):
         tmp_path, edit(tmp_path / "stored", expected, lambda _: stored, quantization_config=method, swiglu_limit=7.0)
     )
     for flags in ("-b", 1), ("-b", 96), ("--cpu-level", "reference"):
-        check_median(tmp_path, published, 0.1, *flags)
+        check_rounded(tmp_path, published, 0.1, *flags)
     assert_same_logits(tmp_path, published, make_pack(published.model, tmp_path / "model.pack"))
-    check_median(tmp_path, moved(published, make_pack(published.model, tmp_path / "q8.pack", "--type", "Q8_0")), 0.3)
+    check_rounded(tmp_path, moved(published, make_pack(published.model, tmp_path / "q8.pack", "--type", "Q8_0")), 0.3)
 
 
 @pytest.mark.slow
@@ -100,8 +99,8 @@ def test_bfloat16_and_its_quantised_pack(tmp_path, tiny_model, family):
     saved = tiny_model(family, SEEDS[1])
     narrow = edit(tmp_path, saved, lambda tensors: {name: tensor.bfloat16() for name, tensor in tensors.items()})
     expected = transformers_reference(narrow.model, saved.tokens)
-    check_median(tmp_path, expected, 1e-3, *EXACT)
-    check_median(tmp_path, moved(expected, make_pack(expected.model, tmp_path / "q8.pack", "--type", "Q8_0")), 0.3)
+    check_rounded(tmp_path, expected, 1e-3, *EXACT)
+    check_rounded(tmp_path, moved(expected, make_pack(expected.model, tmp_path / "q8.pack", "--type", "Q8_0")), 0.3)
 
 
 def test_gemma4_has_towers_beside_it(tmp_path, tiny_model):
@@ -114,8 +113,8 @@ def test_gemma4_has_towers_beside_it(tmp_path, tiny_model):
 @pytest.mark.parametrize("layout", ["mlx-4-32-f16", "int4-row", "v4-fp4"])
 def test_the_joined_latent_projection_in_any_layout(tmp_path, tiny_model, layout):
     stored = stored_as(tmp_path, tiny_model("deepseek_v3", SEEDS[0]), layout, "kv_b_proj")
-    check_median(tmp_path, stored, 1e-3, *EXACT)
-    check_median(tmp_path, stored, 0.15)
+    check_rounded(tmp_path, stored, 1e-3, *EXACT)
+    check_rounded(tmp_path, stored, 0.15)
 
 
 @pytest.mark.slow
@@ -132,4 +131,4 @@ def test_the_split_latent_projections_in_any_type(tmp_path, gguf_fixture, kind):
     widened = converted(lambda tensor: gguf.dequantize(gguf.quantize(tensor, kind), kind))
     widened.logits = evaluate(tmp_path, widened.model, widened.tokens).logits
     for chunk in 1, 96:
-        check_median(tmp_path, moved(widened, converted(lambda tensor: (tensor, kind)).model), 0.1, "-b", chunk)
+        check_rounded(tmp_path, moved(widened, converted(lambda tensor: (tensor, kind)).model), 0.1, "-b", chunk)

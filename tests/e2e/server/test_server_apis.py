@@ -394,6 +394,7 @@ def agents_server(request, model):
         yield running, script
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize("client", [turns_like_opencode, turns_like_claude_code, turns_like_codex])
 def test_ten_turns_of_a_tool_loop_compute_nothing_twice(agents_server, client):
     turns = list(client(*agents_server, [f"The task of {client.__name__}", *[None] * 9]))
@@ -401,6 +402,7 @@ def test_ten_turns_of_a_tool_loop_compute_nothing_twice(agents_server, client):
     assert [cached for cached, _ in turns[1:]] == [total - 1 for _, total in turns[:-1]]
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize("client", [turns_like_opencode, turns_like_claude_code, turns_like_codex])
 def test_a_new_task_reads_only_the_last_one_again(agents_server, client):
     """These templates drop a loop's reasoning once the user has spoken."""
@@ -411,6 +413,7 @@ def test_a_new_task_reads_only_the_last_one_again(agents_server, client):
     assert sum(cached[1:]) >= 0.95 * sum(totals[:-1])
 
 
+@pytest.mark.reference
 def test_remembered_reasoning_returns_only_inside_the_same_tool_loop(agents_server):
     server, script = agents_server
 

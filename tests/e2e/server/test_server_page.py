@@ -5,7 +5,11 @@ import scripted_model
 from browser import PROGRAM, Browser
 from server_support import Server, wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not PROGRAM, reason="Chromium is not installed")]
+pytestmark = [
+    pytest.mark.reference,
+    pytest.mark.slow,
+    pytest.mark.skipif(not PROGRAM, reason="Chromium is not installed"),
+]
 
 MARKUP = "".join(scripted_model.SCRIPTS["markup"])
 CELL_COLOURS = """{

@@ -1,4 +1,4 @@
-"""Reused prefixes must change nothing. Every reply of these random models is checked against transformers."""
+"""Reused prefixes must change nothing. Every reply of these random models is checked."""
 
 import concurrent.futures
 import functools
@@ -10,11 +10,13 @@ import signal
 import stat
 
 import jsonschema
+import numpy as np
 import pytest
 import scripted_model
-from family_support import edit
+import tokenizers
+from family_support import edit, transformers_reference
 from server_support import Server, memory, read_event, user, wait_until, with_tokenizer
-from support import BUILD, MIB, ROOT, execute, unsanitized
+from support import BUILD, MIB, ROOT, evaluate, execute, unsanitized
 
 EXACT = ("--kv-type", "f32", "-c", 4096)
 SIMULATED_SERVER = "tests/gpu/simulator/offload-serve-sim"
@@ -23,22 +25,23 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 class Model:
-    def __init__(self, checkpoint, folder):
-        import transformers
+    """Its replies are checked against a fresh offload-run, which has seen no other request."""
 
+    def __init__(self, checkpoint, folder):
         self.path = with_tokenizer(checkpoint, folder)
-        self.reference = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, attn_implementation="eager")
-        self.tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(self.path / "tokenizer.json"))
+        self.scratch = folder.parent
+        self.tokenizer = tokenizers.Tokenizer.from_file(str(self.path / "tokenizer.json"))
         # Only whole words are generated, so that a reply's text gives its ids back.
-        self.ids = {word: token for word, token in self.tokenizer.vocab.items() if word.startswith("word")}
+        self.ids = {word: token for word, token in self.tokenizer.get_vocab().items() if word.startswith("word")}
         self.members = {"temperature": 0, "logit_bias": dict.fromkeys(map(str, self.ids.values()), 100)}
 
-    def check(self, prompt, words, logprobs):
-        import torch
+    def logits(self, tokens):
+        return evaluate(self.scratch, self.path, tokens, *EXACT).logits
 
+    def check(self, prompt, words, logprobs):
         reply = [self.ids[word] for word in words]
-        with torch.no_grad():
-            rows = self.reference(torch.tensor([prompt + reply[:-1]])).logits[0, len(prompt) - 1 :].log_softmax(-1)
+        rows = self.logits(prompt + reply[:-1])[len(prompt) - 1 :]
+        rows = rows - np.logaddexp.reduce(rows, axis=1, keepdims=True)
         assert logprobs == pytest.approx(rows[range(len(reply)), reply].tolist(), abs=2e-3)
         return reply
 
@@ -56,11 +59,18 @@ class Model:
         return prompt + self.check_completion(prompt, completion)
 
 
+class ModelInTransformers(Model):
+    """Its replies are checked against transformers."""
+
+    def logits(self, tokens):
+        return transformers_reference(self.path, tokens).logits
+
+
 @pytest.fixture(scope="module")
-def models(tiny_model, tmp_path_factory):
+def models(recorded_model, tmp_path_factory):
     @functools.cache
-    def build(family="qwen3_moe", seed=0):
-        return Model(tiny_model(family, seed).model, tmp_path_factory.mktemp("served") / family)
+    def build(family="qwen3_moe", kind=Model):
+        return kind(recorded_model(family).model, tmp_path_factory.mktemp("served") / family)
 
     return build
 
@@ -70,9 +80,10 @@ def text(seed, length):
     return [3 + seed, *random.Random(seed).choices(range(3, 259), k=length - 1)]
 
 
+@pytest.mark.reference
 @pytest.mark.slow
 def test_turn_two_of_a_long_conversation_computes_only_its_new_tokens(models, tmp_path):
-    model = models()
+    model = models(kind=ModelInTransformers)
     messages = [user("".join(random.Random(0).choices("abcdefgh ", k=2000)))]
     with Server(tmp_path, model.path, *EXACT) as server:
         options = {"model": "any", "max_tokens": 4, "logprobs": True, "extra_body": model.members}
@@ -85,15 +96,18 @@ def test_turn_two_of_a_long_conversation_computes_only_its_new_tokens(models, tm
         assert server.figure("prefill_tokens_total") - computed == new < 40
 
     opening, closing = f"<|im_start|>user\n{messages[0]['content']}", "<|im_end|>\n<|im_start|>assistant\n"
-    prompt = model.tokenizer.encode(opening + closing) + [model.ids[word] for word in re.findall(r"word\d+", said)]
-    prompt += model.tokenizer.encode("<|im_end|>\n<|im_start|>user\nAnd then?" + closing)
+    prompt = model.tokenizer.encode(opening + closing).ids + [model.ids[word] for word in re.findall(r"word\d+", said)]
+    prompt += model.tokenizer.encode("<|im_end|>\n<|im_start|>user\nAnd then?" + closing).ids
     entries = second.choices[0].logprobs.content
     model.check(prompt, [entry.token for entry in entries], [entry.logprob for entry in entries])
 
 
 @pytest.mark.parametrize("family", [slow("qwen3_moe"), FORGETFUL[0], slow(FORGETFUL[1])])
-def test_prefixes_survive_edits_side_requests_and_a_restart(models, tmp_path, family):
-    model, forgets = models(family), family in FORGETFUL
+@pytest.mark.parametrize(
+    "kind", [Model, pytest.param(ModelInTransformers, marks=[pytest.mark.reference, pytest.mark.slow])]
+)
+def test_prefixes_survive_edits_side_requests_and_a_restart(models, tmp_path, family, kind):
+    model, forgets = models(family, kind), family in FORGETFUL
     flags = (*EXACT, "-b", 32, "--state-dir", tmp_path / "states")
     opening = text(0, 300)
     with Server(tmp_path, model.path, *flags) as server:
@@ -120,8 +134,8 @@ def test_damaged_foreign_and_surplus_states(models, tmp_path):
         for prompt in prompts:
             model.ask(server, prompt)
     (folder / "letter.txt").write_text("not the server's")
-    with Server(tmp_path, models(seed=1).path, *flags) as server:
-        models(seed=1).complete(server, prompts[0], cached=0)
+    with Server(tmp_path, models("mixtral").path, *flags) as server:
+        models("mixtral").complete(server, prompts[0], cached=0)
         server.process.kill()
         server.process.wait()
 
@@ -192,15 +206,15 @@ def with_other(part):
         tensors[name][0 if "experts" in part else len(tensors[name]) // 2 :] *= -1
         return tensors
 
-    return lambda checkpoint, folder: edit(folder, checkpoint, change)
+    return lambda checkpoint, folder: edit(folder, checkpoint, arrays=change)
 
 
 RELATIVES = {"yarn": with_yarn, "attention": with_other("o_proj.weight"), "expert": with_other("experts.3.down_proj")}
 
 
 @pytest.mark.parametrize("relative", RELATIVES)
-def test_a_close_relative_does_not_take_a_models_states(models, tiny_model, tmp_path, relative):
-    other = Model(RELATIVES[relative](tiny_model("qwen3_moe", 0), tmp_path).model, tmp_path / "other")
+def test_a_close_relative_does_not_take_a_models_states(models, recorded_model, tmp_path, relative):
+    other = Model(RELATIVES[relative](recorded_model("qwen3_moe"), tmp_path).model, tmp_path / "other")
     for model in models(), other:
         with Server(tmp_path, model.path, *EXACT, "--state-dir", tmp_path / "states") as server:
             model.complete(server, text(0, 200), cached=0)

@@ -5,6 +5,7 @@ import shutil
 
 import gguf
 import numpy as np
+import safetensors.numpy
 from gguf_output import finish
 from pack_support import make_pack
 from support import Reference, evaluate, offload_run, row_errors
@@ -54,15 +55,21 @@ def check_checkpoint(folder, saved):
     check(folder, moved(saved, make_pack(published.model, folder / "published.pack")), *FEW_SLOTS)
 
 
-def edit(folder, reference, tensors=None, **settings):
-    """A copy of a checkpoint. `tensors` maps all its tensors to new ones, and keywords change its config."""
-    from safetensors.torch import load_file, save_file
+def edit(folder, reference, tensors=None, arrays=None, **settings):
+    """A copy of a checkpoint, whose config the keywords change.
 
+    `arrays` maps all its tensors to new ones with numpy. `tensors` does so with PyTorch, for types that numpy lacks.
+    """
     model = shutil.copytree(reference.model, folder / "edited", dirs_exist_ok=True)
     config = json.loads((model / "config.json").read_text())
     config.get("text_config", config).update(settings)
     (model / "config.json").write_text(json.dumps(config))
+    if arrays:
+        changed = arrays(safetensors.numpy.load_file(reference.model / "model.safetensors"))
+        safetensors.numpy.save_file(changed, model / "model.safetensors")
     if tensors:
+        from safetensors.torch import load_file, save_file
+
         changed = tensors(load_file(reference.model / "model.safetensors"))
         save_file({name: tensor.contiguous() for name, tensor in changed.items()}, model / "model.safetensors")
     return moved(reference, model)

@@ -3,7 +3,7 @@
 import os
 import resource
 
-import pytest
+from suites import skip_on_this_machine
 from support import BUILD, execute, offload_run
 
 QUESTION = ("-p", "Is it raining?", "-n", 12, "--temp", 0, "--ignore-eos", "-b", 8, "-t", 2)
@@ -21,7 +21,7 @@ def bad_disk(setting):
 
 def restricted(what):
     if execute("tests/drivers/restrict", what, "/bin/true", expect=None).returncode == 77:
-        pytest.skip(f"the restriction '{what}' cannot be set up here")
+        skip_on_this_machine(f"the restriction '{what}' cannot be set up here")
     return [BUILD / "tests/drivers/restrict", what]
 
 
@@ -31,7 +31,7 @@ def limit_files(size):
 
 def need_direct_reads(model):
     if "O_DIRECT" in offload_run("-m", model, *PAGED).stderr:
-        pytest.skip("this file system has no O_DIRECT")
+        skip_on_this_machine("this file system has no O_DIRECT")
 
 
 def answer(folder, model, *flags, **options):

@@ -9,6 +9,7 @@ import tarfile
 from pathlib import Path
 
 import pytest
+from suites import forbid_in_the_plain_suite
 from support import ROOT
 
 FOLDER = ROOT / "build-references"
@@ -17,6 +18,7 @@ FOLDER = ROOT / "build-references"
 @functools.cache
 def source_package(name, version, inside):
     """The folder `inside` of the package, which is downloaded once."""
+    forbid_in_the_plain_suite(f"a download of {name}")
     home = FOLDER / f"{name}-{version}"
     home.mkdir(parents=True, exist_ok=True)
     with (home / "lock").open("w") as lock:

@@ -9,12 +9,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from suites import SHARED, forbid_in_the_plain_suite
 
 ROOT = Path(__file__).resolve().parents[3]
 BUILD = Path(os.environ.get("OFFLOAD_BUILD", ROOT / "build")).resolve()
 EMULATOR = shlex.split(os.environ.get("OFFLOAD_EMULATOR", ""))  # for a cross build
 FAMILIES = ["llama", "mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "granitemoe"]
 MIB = 1 << 20
+RECORDED_FOLDER = ROOT / "tests/data/models"
+RECORDED = sorted(folder.name for folder in RECORDED_FOLDER.iterdir())
+QUANTISED = "qwen3_moe_wide"  # the recorded model whose GGUF is quantised, and split into three parts
 
 unsanitized = pytest.mark.skipif(
     "OFFLOAD_SANITIZER" in os.environ, reason="a sanitizer's own memory and libraries are in the way"
@@ -22,7 +26,8 @@ unsanitized = pytest.mark.skipif(
 
 
 def shared(name):
-    path = ROOT.parent / "shared" / name
+    path = SHARED / name
+    forbid_in_the_plain_suite(path)
     if not path.exists():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{path} is missing")
     return path
@@ -81,3 +86,21 @@ def evaluate(folder, model, tokens, *flags, **options):
 def row_errors(logits, expected):
     assert logits.shape == expected.shape
     return np.abs(logits - expected).max(axis=1)
+
+
+def assert_rows_close(errors, bound, strays=0.1):
+    """Bounds the errors of a run that rounds, given one error for each row of logits.
+
+    Rounding can tip a nearly tied router or indexer, and that row is then far off, so no tight bound holds for all.
+    The median must be under `bound`, and only the share `strays` of the rows may be beyond three times `bound`.
+    """
+    if os.environ.get("BARE_LOG"):
+        with open(os.environ["BARE_LOG"], "a") as log:
+            print(
+                os.environ["PYTEST_CURRENT_TEST"][-70:],
+                f"b={bound:.3g} med={np.median(errors):.3g} >2b={np.mean(errors > 2 * bound):.2f} >3b={np.mean(errors > 3 * bound):.2f} max={errors.max():.3g}",
+                file=log,
+            )
+    assert np.isfinite(errors).all()
+    assert np.median(errors) < bound
+    assert np.mean(errors > 3 * bound) <= strays

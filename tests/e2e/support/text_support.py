@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from support import BUILD, ROOT, shared
+from suites import SHARED, forbid_in_the_plain_suite
+from support import BUILD, shared
 
 DRIVER = BUILD / "tests/drivers/text-driver"
-PUBLIC = ROOT.parent / "shared/public"
+PUBLIC = SHARED / "public"
 HUB_MODELS = ["ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 ADD_ENDS, PARSE_CONTROL = 1, 2
 SHOW_CONTROL, TEXT_START = 1, 2
@@ -23,12 +24,20 @@ def hub_folder(repository: str, folder: Path) -> Path:
     """Fill a folder with the repository's tokenizer files."""
     from huggingface_hub import hf_hub_download
 
+    forbid_in_the_plain_suite(f"a download of {repository}")
     for name in ["tokenizer.json", "tokenizer_config.json"]:
         try:
             (folder / name).symlink_to(hf_hub_download(repository, name))
         except OSError as error:
             pytest.skip(f"{repository} cannot be downloaded: {error}")
     return folder
+
+
+def reference_template(source: str) -> Any:
+    """Compile a template with Jinja, as transformers sets it up."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    return _compile_jinja_template(source)
 
 
 def run_driver(model: Path | None, jobs: list[dict[str, Any]]) -> subprocess.CompletedProcess[str]:

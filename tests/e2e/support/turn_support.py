@@ -12,7 +12,9 @@ from text_support import PUBLIC, public
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 TEMPLATES = sorted(path.stem for path in PUBLIC.glob("templates/*")) or ["missing"]
-every_template = pytest.mark.parametrize("name", TEMPLATES)
+every_template = pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.reference) for name in TEMPLATES]
+)
 BOS, EOS = "<s>", "</s>"
 # As in the real vocabularies, some markers are control tokens, some are ordinary added tokens, and the rest are text.
 CONTROL = re.compile(r"<\|[\w\"]+\|>|<｜[\w▁]+｜>|<\|\w+>|<\w+\|>|｜DSML｜|\]~!?b[\[\]]|\[e~\[")

@@ -93,6 +93,7 @@ def test_number_bounds_are_exact(turns):
     assert turns.allowed(request, texts) == [text for text in texts if -10.5 < float(text) <= 101.25]
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize("vocabulary", ["ggml-vocab-llama-spm.gguf", "ggml-vocab-refact.gguf"])
 def test_real_vocabularies(vocabulary, turns):
     schema = RECORD | {"properties": {name: RECORD["properties"][name] for name in ("name", "age", "kind")}}
@@ -191,6 +192,7 @@ def test_a_stop_string_inside_a_value_cuts_it_short(turns):
     assert "cut_short" not in turns.follow(None, {"stop": "END"}, "THE END" + EOS)
 
 
+@pytest.mark.reference
 def test_allowed_tools_narrow_the_choice(turns):
     allowed = {"mode": "required", "tools": [{"type": "function", "function": {"name": "clock"}}]}
     request = ASKED | {"tool_choice": {"type": "allowed_tools", "allowed_tools": allowed}, "enable_thinking": False}
@@ -199,6 +201,7 @@ def test_allowed_tools_narrow_the_choice(turns):
     assert "get_weather" in turns.prompt(source(QWEN), request)
 
 
+@pytest.mark.reference
 def test_only_a_strict_tool_is_refused_for_its_schema(turns):
     tool = {"name": "f", "parameters": {"properties": {"a": {"$ref": "#/absent"}}}}
     assert "error" not in turns.one(source(QWEN), ASKED | {"tools": [tool]})
@@ -210,6 +213,7 @@ PAIR_OR_TEXT = {"anyOf": [{"type": "array", "items": {"maximum": 9}, "maxItems":
 RECORD_OR_TEXT = {"type": ["object", "string"], "properties": {"n": {"type": "null"}}, "required": ["n"]}
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize(
     "schema, text, value",
     [
@@ -236,6 +240,7 @@ def test_text_in_a_tag_does_not_become_a_value_that_the_schema_forbids(schema, t
         assert Reply.of(answer) == Reply(calls=[("f", {"a": value})])
 
 
+@pytest.mark.reference
 def test_a_format_leaves_room_for_calls_and_none_forbids_them(turns):
     request = ASKED | formatted(TREE)
     assert Reply.of(turns.follow(source(QWEN), request, CLOCK_CALL + EOS)) == Reply(calls=[("clock", {})])
@@ -243,6 +248,7 @@ def test_a_format_leaves_room_for_calls_and_none_forbids_them(turns):
     assert turns.encode("<tool_call>")[0] not in answer["reply"]
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize(
     "name, opening, closing",
     [

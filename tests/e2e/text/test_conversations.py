@@ -7,7 +7,7 @@ import shutil
 import pytest
 from test_replies import ARGUMENTS, CLOCK, HARMONY, QWEN, QWEN_XML, WEATHER, spelling
 from test_template import reference_text
-from transformers.utils.chat_template_utils import _compile_jinja_template
+from text_support import reference_template
 from turn_support import BOS, EOS, TOOLS, Reply, every_template, say, source, tool_calls
 
 USER = say("user", "Hello")
@@ -20,7 +20,7 @@ ALTERNATING = (
 
 def transformers_prompt(name, messages, **variables):
     request = {"messages": messages, "add_generation_prompt": True, "bos_token": BOS, "eos_token": EOS}
-    return reference_text(_compile_jinja_template(source(name)), request | variables)
+    return reference_text(reference_template(source(name)), request | variables)
 
 
 @every_template
@@ -187,6 +187,7 @@ def test_tokens_bring_no_reasoning_to_where_the_template_drops_it(name, said, tu
     assert turns.prompt(source(name), {"messages": messages}) == transformers_prompt(name, messages)
 
 
+@pytest.mark.reference
 def test_thinking_that_was_cut_short_is_closed(turns):
     messages = [USER, say("assistant", "", tokens=turns.encode("Hm")), USER]
     assert "<think>\nHm\n</think>\n\n<|im_end|>" in turns.prompt(source(QWEN_XML), {"messages": messages})
@@ -215,6 +216,7 @@ def test_odd_conversations_lose_nothing(name, turns):
     assert turns.encode(EOS)[0] not in answer["prompt"]
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize(
     "name, more, expected",
     [
@@ -238,6 +240,7 @@ def test_settings_reach_the_template(name, more, expected, turns):
     assert re.search(expected, turns.prompt(source(name), {"messages": [USER]} | more, time=10**9), re.DOTALL)
 
 
+@pytest.mark.reference
 def test_a_billing_line_is_dropped(turns):
     system = say(
         "system", [{"type": "text", "text": "x-anthropic-billing-header: cch=1;"}, {"type": "text", "text": "S"}]
@@ -260,6 +263,7 @@ def test_deepseek_v4_has_a_template_built_in(turns, tmp_path, lenient):
         )
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize(
     "more, words",
     [

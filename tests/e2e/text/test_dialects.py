@@ -4,7 +4,7 @@ import json
 
 import pytest
 from source_packages import llama_cpp
-from transformers.utils.chat_template_utils import _compile_jinja_template
+from text_support import reference_template
 from turn_support import BOS, EOS, Reply, Turns, say
 
 TEXT = {"type": "string", "description": "A text"}
@@ -18,7 +18,7 @@ UNREAD = ("CohereForAI-c4ai-command-r-plus", "Kimi-K3", "LFM2.5", "MiniMax-M3", 
 
 def written_call(path):
     """What the template adds to the prompt for a reply that is one call, or None if it shows no call."""
-    template = _compile_jinja_template(path.read_text())
+    template = reference_template(path.read_text())
     variables = {"tools": TOOLS, "bos_token": BOS, "eos_token": EOS, "enable_thinking": False}
     for spell in dict, json.dumps:
         call = {"id": "call00000", "type": "function", "function": {"name": CALL[0], "arguments": spell(CALL[1])}}

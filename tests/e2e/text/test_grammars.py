@@ -41,6 +41,7 @@ def test_a_bad_grammar_is_refused_with_the_cause(grammar, words, turns):
     assert words in turns.one(None, {"grammar": grammar})["error"]
 
 
+@pytest.mark.reference
 def test_the_grammars_that_come_with_llama_cpp(turns):
     grammars = {path.stem: path.read_text() for path in (llama_cpp() / "grammars").glob("*.gbnf")}
     assert len(grammars) >= 8
@@ -55,6 +56,7 @@ def test_the_grammars_that_come_with_llama_cpp(turns):
     ]
 
 
+@pytest.mark.reference
 def test_a_grammar_begins_after_the_thinking_and_its_text_holds_no_markers(turns):
     request = {"messages": QUESTION, "grammar": 'root ::= "a</think>b"'}
     answer = turns.follow(source(QWEN), request, "<think>\nHm.\n</think>\n\na</think>b" + EOS)

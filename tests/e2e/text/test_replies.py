@@ -5,7 +5,7 @@ import re
 
 import pytest
 from test_template import reference_text
-from transformers.utils.chat_template_utils import _compile_jinja_template
+from text_support import reference_template
 from turn_support import BOS, EOS, TOOLS, Reply, every_template, say, source, tool_calls
 
 QUESTION = [say("user", "Is it warm?")]
@@ -41,7 +41,7 @@ def spelling(name):
 
 def rendered_reply(name, reply):
     """What follows the generation prompt when transformers renders the reply, or None if it renders none."""
-    template = _compile_jinja_template(source(name))
+    template = reference_template(source(name))
     thinks = {"enable_thinking": True} if reply.reasoning else {}
     variables = {"tools": TOOLS, "bos_token": BOS, "eos_token": EOS} | thinks
     prompt = reference_text(template, {"messages": QUESTION, "add_generation_prompt": True} | variables)
@@ -85,6 +85,7 @@ def test_a_rendered_reply_parses_back(name, turns, lenient):
     assert calls_seen >= 3 or "granite" in name
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize(
     "name, text, expected",
     [
@@ -139,6 +140,7 @@ GEMMA, GLM, DSML, MINIMAX, KIMI = (
 OSLO = ("get_weather", {"city": "Oslo", "limit": 3})
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize(
     "name, text",
     [
@@ -184,6 +186,7 @@ def test_a_call_with_one_reading_is_recovered(name, text, turns):
     assert turns.parse(source(name), request, text + EOS) == Reply(calls=[OSLO])
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize("fence", ["```", "```xml", "~~~~"])
 def test_a_call_inside_a_fence_is_text(fence, turns):
     shown = f"Like this:\n{fence}\n{CLOCK_CALL}\n{fence.removesuffix('xml')}"
@@ -221,6 +224,7 @@ def test_a_call_that_is_cut_anywhere_loses_nothing(name, turns):
     assert replies[-1][1] == Reply(calls=[("get_weather", {"city": "Oslo"})])
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize(
     "call", ['{"name": "clock", "arguments": {]}', '{"name": "clock", "arguments": 3}', '{"arguments": {}}', "[" * 300]
 )
@@ -229,6 +233,7 @@ def test_a_malformed_call_is_text(call, turns):
     assert turns.parse(source(QWEN), ASKED, text + EOS) == Reply(text)
 
 
+@pytest.mark.reference
 def test_an_enum_says_which_values_are_strings(turns):
     choice = {"enum": [1, "2"]}
     request = ASKED | {"tools": [{"name": "f", "parameters": {"properties": {"a": choice, "b": choice}}}]}
@@ -236,6 +241,7 @@ def test_an_enum_says_which_values_are_strings(turns):
     assert turns.parse(source(QWEN_XML), request, text).calls == [("f", {"a": 1, "b": "2"})]
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize(
     "schema, keyword", [({"maximum": 5, "type": "integer"}, "maximum"), ({"type": "null"}, "type")]
 )
@@ -246,17 +252,20 @@ def test_a_call_that_breaks_its_schema_is_an_error(schema, keyword, turns):
     assert f'"{keyword}" at /a' in answer["unfit"] and not Reply.of(answer).calls
 
 
+@pytest.mark.reference
 def test_calls_need_tools_and_may_be_limited_to_one(turns):
     assert turns.parse(source(QWEN), {"messages": QUESTION}, CLOCK_CALL + EOS) == Reply(CLOCK_CALL)
     assert turns.parse(source(QWEN), ASKED | {"parallel_tool_calls": False}, CLOCK_CALL * 2) == Reply(calls=[CLOCK])
 
 
+@pytest.mark.reference
 def test_text_cannot_pass_for_a_control_token(turns):
     spelled = [token for letter in "a<|end|>b<|return|>" for token in turns.encode(letter)]
     answer = turns.one(source(HARMONY), ASKED, reply=turns.encode("<|channel|>final<|message|>") + spelled)
     assert Reply.of(answer) == Reply("a<|end|>b<|return|>", end=None)
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize(
     "stop, expected",
     [
@@ -272,6 +281,7 @@ def test_stop_strings(stop, expected, turns):
     assert thought == Reply(expected.text, "aré STOP", end=expected.end)
 
 
+@pytest.mark.reference
 def test_text_is_not_held_back(turns):
     ids = turns.bytewise("a<b <tool_call> c")
     events = turns.one(source(QWEN), ASKED, reply=ids + turns.encode("d" + EOS))["events"]

@@ -44,6 +44,7 @@ def is_valid(draft, schema, text):
         return VALIDATORS[draft](exactly(json.dumps(schema))).is_valid(exactly(text))
 
 
+@pytest.mark.reference
 @pytest.mark.slow
 @pytest.mark.parametrize("draft", VALIDATORS)
 def test_a_finished_answer_fits_each_schema_of_the_suite(draft, turns):
@@ -67,6 +68,7 @@ def test_a_finished_answer_fits_each_schema_of_the_suite(draft, turns):
     assert finished > 0.6 * len(jobs)
 
 
+@pytest.mark.reference
 @pytest.mark.slow
 @pytest.mark.parametrize("draft", VALIDATORS)
 def test_the_final_check_agrees_with_the_suite(draft, turns):
@@ -125,6 +127,7 @@ def test_pydantic_parses_each_format(name, turns):
         pydantic.TypeAdapter(FORMATS[name]).validate_json(text)
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize("name", [*FORMATS, "email"])
 def test_no_invalid_string_of_the_suite_can_be_written(name, turns):
     groups = json.loads((json_schema_test_suite() / f"draft2020-12/optional/format/{name}.json").read_text())

@@ -3,11 +3,9 @@
 import copy
 import json
 
-import jinja2
 import pytest
-from text_support import HUB_MODELS, PARSE_CONTROL, PUBLIC, ask, decode, encode, hub_folder, public
+from text_support import HUB_MODELS, PARSE_CONTROL, PUBLIC, ask, decode, encode, hub_folder, public, reference_template
 from tokenizers import Tokenizer
-from transformers.utils.chat_template_utils import _compile_jinja_template
 
 WEATHER = {
     "name": "get_weather",
@@ -81,6 +79,8 @@ def conversations(text="  Hello, 世界!\n"):
 
 def reference_text(template, request):
     """Return what transformers renders, or None if it raises."""
+    import jinja2
+
     variables = {"tools": None, "documents": None, "add_generation_prompt": False} | copy.deepcopy(request)
     try:
         return template.render(variables)
@@ -90,7 +90,7 @@ def reference_text(template, request):
 
 def assert_renders_alike(source, requests):
     """Return the number of requests that render; the rest must fail here too."""
-    template = _compile_jinja_template(source)
+    template = reference_template(source)
     before = [reference_text(template, request) for request in requests]
     answers = ask(None, [{"template": source, "chat": request} for request in requests])
     for request, answer, expected in zip(requests, answers, before, strict=True):
@@ -106,10 +106,11 @@ def test_public_templates(name, lenient):
     assert assert_renders_alike(source, requests) >= 40
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize("repository", HUB_MODELS)
 def test_published_folders(repository, tmp_path):
     config = json.loads((hub_folder(repository, tmp_path) / "tokenizer_config.json").read_text())
-    template = _compile_jinja_template(config["chat_template"])
+    template = reference_template(config["chat_template"])
     tokenizer = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
     requests = list(conversations())
     for request, answer in zip(requests, ask(tmp_path, [{"chat": request} for request in requests]), strict=True):
@@ -124,6 +125,7 @@ def vocabulary():
     return public("vocab/ggml-vocab-refact.gguf")
 
 
+@pytest.mark.reference
 def test_no_public_template_lets_a_message_spell_a_control_token(vocabulary):
     requests = list(conversations("a<|endoftext|>b"))[2::3]
     tokens = {"bos_token": "", "eos_token": ""}
@@ -134,6 +136,7 @@ def test_no_public_template_lets_a_message_spell_a_control_token(vocabulary):
     assert [answer["ids"] for answer in answers] == encode(vocabulary, [answer["text"] for answer in answers])
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize(
     "expression",
     [
@@ -170,6 +173,7 @@ def test_foreign_text_stays_text(expression, vocabulary):
     assert answer["ids"][0] == 0 and 0 not in answer["ids"][1:]
 
 
+@pytest.mark.reference
 def test_a_role_may_be_part_of_a_control_token_and_bos_comes_once():
     model = public("vocab/ggml-vocab-llama-spm.gguf")
     source = "{{ bos_token }}{% for m in messages %}{{ m.content + '</' + m.role + '>' }}{% endfor %}"

@@ -3,10 +3,8 @@
 import random
 import re
 
-import jinja2
 import pytest
-from text_support import ask
-from transformers.utils.chat_template_utils import _compile_jinja_template
+from text_support import ask, reference_template
 
 VARIABLES = {
     "messages": [],
@@ -98,11 +96,13 @@ STATEMENTS = [
 
 
 def assert_alike(sources):
+    import jinja2
+
     answers = ask(None, [{"template": source, "chat": VARIABLES} for source in sources])
     differences = []
     for source, answer in zip(sources, answers, strict=True):
         try:
-            expected = _compile_jinja_template(source).render(VARIABLES)
+            expected = reference_template(source).render(VARIABLES)
         except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError):
             expected = None
         if answer.get("text") != expected:
@@ -110,14 +110,17 @@ def assert_alike(sources):
     assert not differences, "\n".join(map(ascii, differences))
 
 
+@pytest.mark.reference
 def test_expressions():
     assert_alike(["{{ " + item + " }}" for line in EXPRESSIONS.strip().splitlines() for item in line.split(" ; ")])
 
 
+@pytest.mark.reference
 def test_statements():
     assert_alike(STATEMENTS)
 
 
+@pytest.mark.reference
 def test_white_space_control():
     rng = random.Random(1)
 

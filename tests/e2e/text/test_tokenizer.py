@@ -8,8 +8,6 @@ import unicodedata
 
 import gguf
 import pytest
-import sentencepiece
-import tiktoken
 from gguf_output import finish
 from text_support import (
     ADD_ENDS,
@@ -24,7 +22,6 @@ from text_support import (
     public,
     run_driver,
 )
-from tiktoken_ext import openai_public
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, processors, trainers
 from tokenizers import pre_tokenizers as pre
 
@@ -126,6 +123,7 @@ def train(normalizer=None, splitter=None, **options):
     return tokenizer
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize("name", ["llama-spm", "gpt-2", "refact", "deepseek-llm"])
 def test_recorded_gguf_cases(name):
     model = public(f"vocab/ggml-vocab-{name}.gguf")
@@ -134,6 +132,7 @@ def test_recorded_gguf_cases(name):
     assert decode(model, rows, TEXT_START) == texts
 
 
+@pytest.mark.reference
 @pytest.mark.slow
 def test_qwen_as_gguf_and_as_folder(tmp_path):
     tokens, merges = tokens_and_merges("qwen")
@@ -152,8 +151,12 @@ def test_qwen_as_gguf_and_as_folder(tmp_path):
         assert_matches_hugging_face(model, reference)
 
 
+@pytest.mark.reference
 @pytest.mark.slow
 def test_gpt_4o_against_tiktoken(tmp_path, monkeypatch):
+    import tiktoken
+    from tiktoken_ext import openai_public
+
     monkeypatch.setattr(openai_public, "load_tiktoken_bpe", lambda *_, **__: read_ranks("o200k_base"))
     reference = tiktoken.Encoding(**openai_public.o200k_base())
     tokens, merges = tokens_and_merges("o200k_base")
@@ -161,7 +164,10 @@ def test_gpt_4o_against_tiktoken(tmp_path, monkeypatch):
     assert_same_ids(model, random_texts(2), reference.encode_ordinary)
 
 
+@pytest.mark.reference
 def test_rank_file_against_tiktoken(tmp_path):
+    import tiktoken
+
     ranks = read_ranks("qwen")
     (tmp_path / "tiktoken.model").symlink_to(public("vocab/qwen.tiktoken"))
     added = {len(ranks) + 1: {"content": "[EOS]", "special": True}}
@@ -174,7 +180,10 @@ def test_rank_file_against_tiktoken(tmp_path):
     assert ask(tmp_path, [{}]) == [{"size": len(ranks) + 256, "bos": -1, "ends": [len(ranks) + 1]}]
 
 
+@pytest.mark.reference
 def test_scores_against_sentencepiece(tmp_path):
+    import sentencepiece
+
     reference = sentencepiece.SentencePieceProcessor(model_file=str(public("vocab/mistral-v1.tokenizer.model")))
     ids = range(reference.vocab_size())
     writer = gguf.GGUFWriter(tmp_path / "mistral.gguf", "llama")
@@ -187,6 +196,7 @@ def test_scores_against_sentencepiece(tmp_path):
     assert_same_ids(tmp_path / "mistral.gguf", texts, lambda text: reference.encode(text, add_bos=True), ADD_ENDS)
 
 
+@pytest.mark.reference
 def test_mistral_folder(tmp_path):
     (tmp_path / "tokenizer.json").symlink_to(public("vocab/mistral.tokenizer.json"))
     reference = Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
@@ -194,6 +204,7 @@ def test_mistral_folder(tmp_path):
     assert decode(tmp_path, rows, TEXT_START) == reference.decode_batch(rows)
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize("repository", HUB_MODELS)
 def test_published_folders(repository, tmp_path):
     reference = Tokenizer.from_file(str(hub_folder(repository, tmp_path) / "tokenizer.json"))
@@ -246,6 +257,7 @@ def test_pipelines(name, tmp_path):
     assert_matches_hugging_face(save(reference, tmp_path), reference)
 
 
+@pytest.mark.reference
 def test_gemma_gguf(tmp_path):
     reference = train(*PIPELINES["gemma"], fuse_unk=True, byte_fallback=True)
     description = json.loads(reference.to_str())
@@ -256,6 +268,7 @@ def test_gemma_gguf(tmp_path):
     assert_matches_hugging_face(model, Tokenizer.from_str(json.dumps(description)))
 
 
+@pytest.mark.reference
 @pytest.mark.parametrize("name", ["llama-spm", "deepseek-llm"])
 @pytest.mark.slow
 def test_megabyte_words(name):

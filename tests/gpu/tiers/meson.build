@@ -1,6 +1,8 @@
 # These run in the simulator, and on a GPU if there is one.
 environment = {'CMOCKA_MESSAGE_OUTPUT': 'TAP', 'OFFLOAD_SOURCE': meson.project_source_root()}
 simulated_programs = {}
+# Those that use fixture.c read its models from ../shared, so ./bootstrap test-references runs them.
+extra_suites = {}
 foreach name, files : {
   'families': ['test_families.c', 'fixture.c'],
   'devices': ['test_devices.c', 'fixture.c'],
@@ -8,11 +10,12 @@ foreach name, files : {
   'recovery': ['test_recovery.c', 'fixture.c'],
   'vram-cache': ['test_vram_cache.c', '../../unit/cache/rig.c'],
 }
+  extra_suites += {name: files.contains('fixture.c') ? ['reference'] : []}
   objects = static_library(name + '-tests', files, include_directories: root, dependencies: [libraries, cmocka])
   simulated_programs += {name: executable('test-' + name + '-sim', link_whole: objects, link_with: unit_support,
     dependencies: [simulated, cmocka])}
   program = executable('test-' + name, link_whole: objects, link_with: unit_support, dependencies: [internal, cmocka])
-  test(name, program, suite: 'cuda', protocol: 'tap', timeout: 600, env: environment)
+  test(name, program, suite: ['cuda'] + extra_suites[name], protocol: 'tap', timeout: 600, env: environment)
 endforeach
 
 # A program, the simulator's order, and a pattern for the tests. Families differ in their kernels but not in
@@ -30,6 +33,7 @@ if get_option('b_sanitize') == 'none'
   runs += [['devices', 'forwards', []], ['families', 'forwards', ['whole *']]]
 endif
 foreach run : runs
-  test(' '.join([run[0] + '-' + run[1]] + run[2]), simulated_programs[run[0]], args: run[2], suite: 'cuda-sim',
-    protocol: 'tap', timeout: 600, env: environment + {'CUDA_SIM_ORDER': run[1] == 'reversed' ? '1' : '0'})
+  test(' '.join([run[0] + '-' + run[1]] + run[2]), simulated_programs[run[0]], args: run[2],
+    suite: ['cuda-sim'] + extra_suites[run[0]], protocol: 'tap', timeout: 600,
+    env: environment + {'CUDA_SIM_ORDER': run[1] == 'reversed' ? '1' : '0'})
 endforeach

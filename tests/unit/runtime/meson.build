@@ -1,2 +1,2 @@
 unit_tests += {'name': 'sampler', 'sources': files('test_sampler.c')}
-unit_tests += {'name': 'session', 'sources': files('test_session.c'), 'threaded': true}
+unit_tests += {'name': 'session', 'sources': files('test_session.c'), 'threaded': true, 'reference': true}
