@@ -8,7 +8,7 @@ import shutil
 import numpy as np
 import pytest
 from pack_support import make_pack
-from support import BUILD, QUANTISED, RECORDED, execute, id_list, row_errors
+from support import BUILD, execute, id_list, row_errors
 
 PROGRAM = "tests/gpu/simulator/offload-run-sim"
 
@@ -48,8 +48,8 @@ def check_prompt(folder, model, reference, length, *flags):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", [name for name in RECORDED if name not in ("gpt_oss", QUANTISED)])
-def test_each_family_gives_its_recorded_logits(tmp_path, recorded_model, family):
+@pytest.mark.parametrize("family", ["qwen4_exp", "gemma4", "deepseek_v4", "kimi_linear", "deepseek_v32"])
+def test_each_kind_of_layer_gives_its_recorded_logits(tmp_path, recorded_model, family):
     reference = recorded_model(family)
     notes = check_prompt(tmp_path, reference.model, reference, 12, "--device", "cuda", "-b", 5)
     assert "and the head" in notes and "no GPU kernel" not in notes

@@ -6,9 +6,9 @@ import json
 import pytest
 import scripted_model
 from server_support import Server
-from support import evaluate, offload_run
+from support import QUANTISED, evaluate, offload_run
 
-FAMILIES = ["qwen3_moe_q4_k_m", "gemma4", "deepseek_v3", "glm_moe_dsa", "deepseek_v4", "qwen3_next", "kimi_linear"]
+FAMILIES = [QUANTISED, "gemma4", "deepseek_v3", "glm_moe_dsa", "deepseek_v4", "qwen3_next", "kimi_linear"]
 
 
 def both_ways(folder, model, tokens, *flags):
@@ -27,9 +27,9 @@ def both_ways(folder, model, tokens, *flags):
 @pytest.mark.parametrize(
     "sampling", [(), ("--temp", 0.8, "--seed", 5, "--repeat-penalty", 1.1)], ids=["greedy", "seeded"]
 )
-def test_wrong_drafts_leave_no_trace(tmp_path, gguf_fixture, name, sampling):
+def test_wrong_drafts_leave_no_trace(tmp_path, recorded, name, sampling):
     """The reply's first token continues a long match in the prompt, and a random model then parts from it."""
-    reference = gguf_fixture(name)
+    reference = recorded(name)
     flags = ("-n", 40, "-c", 512, "--cache-slots", 16, *sampling)
     text, first, tried = (reference.tokens * 4)[:64], 0, None
     for attempt in range(100):

@@ -87,9 +87,9 @@ def test_config_options(tmp_path, tiny_model, family, changes):
 def test_the_reference_level_and_the_smaller_caches(tmp_path, gguf_fixture, name):
     reference = gguf_fixture(name)
     check(tmp_path, reference, "--cpu-level", "reference")
-    for kv_type, bound in ("f16", 0.02), ("q8_0", 0.3):
+    for kv_type, bound, strays in ("f16", 0.02, 0.05), ("q8_0", 0.3, 0.15):
         outcome = evaluate(tmp_path, reference.model, reference.tokens, "--kv-type", kv_type, "-b", 37)
-        assert_rows_close(row_errors(outcome.logits, reference.logits), bound)
+        assert_rows_close(row_errors(outcome.logits, reference.logits), bound, strays)
 
 
 def test_latent_attention_over_several_blocks_of_tokens_and_of_heads(tmp_path, tiny_model):

@@ -113,7 +113,7 @@ def test_logits_match_transformers_over_the_numpy_cache(reference, tmp_path, fla
     # One code that rounds the other way disturbs all later tokens, though less than quantising does.
     loss = np.median(row_errors(reference.logits, expected))
     assert errors.min() < loss / 100
-    assert_rows_close(errors, loss / 3)
+    assert_rows_close(errors, loss / 3, strays=0.1)
 
 
 @pytest.mark.parametrize("flag", [setting[0] for setting in SETTINGS])

@@ -95,7 +95,7 @@ def test_every_cpu_level(tmp_path, recorded_gguf, level, chunk):
         skip_on_this_machine(f"the processor lacks {level}")
     outcome = evaluate(tmp_path, quantised.model, quantised.tokens, *flags)
     assert outcome.stats["cpu_level"] == level
-    assert_rows_close(row_errors(outcome.logits, quantised.logits), 0.2)
+    assert_rows_close(row_errors(outcome.logits, quantised.logits), 0.2, strays=0.05)
     check(tmp_path, recorded_gguf("olmoe"), *flags)
 
 
@@ -103,7 +103,7 @@ def test_every_cpu_level(tmp_path, recorded_gguf, level, chunk):
 def test_a_gguf_that_llama_cpp_quantised_and_split(tmp_path, gguf_fixture, chunk):
     reference = gguf_fixture("qwen3_moe_q4_k_m")
     outcome = evaluate(tmp_path, reference.model, reference.tokens, "-b", chunk)
-    assert_rows_close(row_errors(outcome.logits, reference.logits), 0.2)
+    assert_rows_close(row_errors(outcome.logits, reference.logits), 0.2, strays=0.05)
 
 
 def test_any_part_of_a_split_gguf_opens_all(tmp_path, recorded_gguf):

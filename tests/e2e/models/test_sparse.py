@@ -37,11 +37,11 @@ def test_checkpoint(tmp_path, tiny_model, family, seed):
 
 
 @pytest.mark.parametrize("name", ["deepseek_v4", "glm_moe_dsa"])
-@pytest.mark.parametrize("kv_type, bound", [("f16", 0.02), ("q8_0", 0.3)])
-def test_smaller_caches_stay_close(tmp_path, gguf_fixture, name, kv_type, bound):
+@pytest.mark.parametrize("kv_type, bound, strays", [("f16", 0.02, 0.05), ("q8_0", 0.3, 0.15)])
+def test_smaller_caches_stay_close(tmp_path, gguf_fixture, name, kv_type, bound, strays):
     errors = errors_of(tmp_path, gguf_fixture(name), "--kv-type", kv_type, "-b", 37)
     assert np.median(errors) > 1e-4
-    assert_rows_close(errors, bound)
+    assert_rows_close(errors, bound, strays)
 
 
 def test_choices_stay_with_their_tokens_in_a_long_chunk(tmp_path, gguf_fixture):

@@ -148,7 +148,9 @@ def test_type_quantises_all_but_routers_and_norms(tmp_path, tiny_model, wanted, 
         assert np.linalg.norm(values(tensor) - values(original)) < error * np.linalg.norm(values(original)), name
     assert {narrow, wanted.upper()} <= {tensor.type for tensor in pack.tensors.values()}
     logits = evaluate(tmp_path, path, reference.tokens).logits
-    assert_rows_close(np.linalg.norm(logits - reference.logits, axis=1) / np.linalg.norm(logits, axis=1), 8 * error)
+    assert_rows_close(
+        np.linalg.norm(logits - reference.logits, axis=1) / np.linalg.norm(logits, axis=1), 8 * error, strays=0.05
+    )
 
 
 def test_expert_type_applies_to_stacked_experts_alone(tmp_path, recorded_gguf):

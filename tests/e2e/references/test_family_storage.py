@@ -6,7 +6,7 @@ import re
 import gguf
 import pytest
 import torch
-from family_support import EXACT, FEW_SLOTS, SEEDS, check, edit, edit_gguf, moved, publish, transformers_reference
+from family_support import FEW_SLOTS, SEEDS, check, edit, edit_gguf, moved, publish, transformers_reference
 from pack_support import assert_same_logits, make_pack
 from quantised_layouts import LAYOUTS
 from safetensors.torch import load_file
@@ -28,10 +28,10 @@ def stored_as(folder, saved, layout, pattern, **settings):
     return moved(expected, edit(folder, saved, lambda _: stored, **settings).model)
 
 
-def check_rounded(folder, reference, bound, *flags):
+def check_rounded(folder, reference, bound, *flags, **options):
     """Rounding the activations to 8 bits can change a nearly tied route, and with it a row."""
     outcome = evaluate(folder, reference.model, reference.tokens, *FEW_SLOTS, *flags)
-    assert_rows_close(row_errors(outcome.logits, reference.logits), bound)
+    assert_rows_close(row_errors(outcome.logits, reference.logits), bound, **options)
 
 
 @pytest.mark.slow
@@ -45,8 +45,8 @@ def test_fp8_with_a_layer_for_further_tokens(tmp_path, tiny_model, family, layou
     last = json.loads((saved.model / "config.json").read_text())["num_hidden_layers"]
     extra = {f"model.layers.{last}.eh_proj.weight": EXTRA}
     published = edit(tmp_path / "extra", publish(tmp_path, stored), lambda t: t | extra, num_nextn_predict_layers=1)
-    check_rounded(tmp_path, published, 1e-3, *EXACT, "-b", 37)
-    check_rounded(tmp_path, published, 0.02, "-b", 1)
+    check(tmp_path, published, *FEW_SLOTS, "-b", 37)
+    check_rounded(tmp_path, published, 0.02, "-b", 1, strays=0.05)
     assert_same_logits(tmp_path, published, make_pack(published.model, tmp_path / "model.pack"))
     check_rounded(tmp_path, moved(published, make_pack(published.model, tmp_path / "q8.pack", "--type", "Q8_0")), 0.3)
 
@@ -99,7 +99,7 @@ def test_bfloat16_and_its_quantised_pack(tmp_path, tiny_model, family):
     saved = tiny_model(family, SEEDS[1])
     narrow = edit(tmp_path, saved, lambda tensors: {name: tensor.bfloat16() for name, tensor in tensors.items()})
     expected = transformers_reference(narrow.model, saved.tokens)
-    check_rounded(tmp_path, expected, 1e-3, *EXACT)
+    check(tmp_path, expected, *FEW_SLOTS)
     check_rounded(tmp_path, moved(expected, make_pack(expected.model, tmp_path / "q8.pack", "--type", "Q8_0")), 0.3)
 
 
@@ -113,7 +113,7 @@ def test_gemma4_has_towers_beside_it(tmp_path, tiny_model):
 @pytest.mark.parametrize("layout", ["mlx-4-32-f16", "int4-row", "v4-fp4"])
 def test_the_joined_latent_projection_in_any_layout(tmp_path, tiny_model, layout):
     stored = stored_as(tmp_path, tiny_model("deepseek_v3", SEEDS[0]), layout, "kv_b_proj")
-    check_rounded(tmp_path, stored, 1e-3, *EXACT)
+    check(tmp_path, stored, *FEW_SLOTS)
     check_rounded(tmp_path, stored, 0.15)
 
 
