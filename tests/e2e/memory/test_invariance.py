@@ -66,6 +66,7 @@ def test_rolling_back_in_any_family(recorded, name):
     assert verify(reference, long_prompt(reference))["different"] == 0
 
 
+@pytest.mark.reference
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3_next", "deepseek_v4", "gemma4"])
 def test_rolling_back_on_the_simulated_gpu(recorded, name):

@@ -96,7 +96,8 @@ def check_random_damage(tmp_path, source):
     for _ in range(60):
         offset = rng.randrange(header if rng.random() < 0.4 else 1600)
         (tmp_path / "model.gguf").write_bytes(patched(data, offset, bytes([rng.choice([0, 1, 127, 255])])))
-        result = offload_run("-m", tmp_path / "model.gguf", "--tokens", "3,4", "-n", 2, "--no-profile", expect=None)
+        flags = ("--tokens", "3,4", "-n", 2, "--no-profile")
+        result = offload_run("-m", tmp_path / "model.gguf", *flags, expect=None, errors="replace")
         assert result.returncode in (0, 1), (offset, result.stderr)
 
 

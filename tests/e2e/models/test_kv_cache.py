@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import json
 import re
 import subprocess
 
@@ -131,11 +132,13 @@ def planned_cache(model, *flags):
 
 
 @each_setting
-def test_the_plan_counts_small_pages(reference, flag, number, key_bits, value_bits):
+def test_the_plan_counts_small_pages(reference, tmp_path, flag, number, key_bits, value_bits):
     row_bytes = [HEAD_SIZE * bits // 8 + (4 if bits == 8 else 2) for bits in (key_bits, value_bits)]
     least = LAYERS * KV_HEADS * sum(row_bytes) / 4
-    # The slabs of a model this small hold only a few pages, and leave a remainder.
-    assert least <= planned_cache(reference.model, *flag) < 1.3 * least
+    # A slab is sized for an expert and leaves a remainder after its pages, so the plan gets wider experts.
+    config = json.loads((reference.model / "config.json").read_text()) | {"moe_intermediate_size": 512}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert least <= planned_cache(tmp_path, *flag) < 1.3 * least
 
 
 def test_the_last_flag_wins(reference, tmp_path):
