@@ -83,8 +83,9 @@ def gguf_tensors(source: Tensors, config: Config) -> Tensors:
     architecture = ARCHITECTURES[config["model_type"]]
     number = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(number, config["num_hidden_layers"])
+    experts: int = config.get("num_experts") or config.get("num_local_experts", 0)
     tensors = {}
-    for name, tensor in stack_experts(source, config.get("num_experts", config.get("num_local_experts", 0))).items():
+    for name, tensor in stack_experts(source, experts).items():
         for ending, projection in MIXTRAL_PROJECTIONS.items():
             name = name.replace(f"block_sparse_moe.experts.{ending}", f"mlp.experts.{projection}")
         if architecture in ("llama", "granitemoe") and name.endswith(("q_proj.weight", "k_proj.weight")):
@@ -100,7 +101,7 @@ def exact_blocks(tensor: Any, kind: Type) -> Any:
     step = np.abs(tensor[tensor != 0]).min()
     levels = (tensor / step).astype(np.int8).reshape(-1, gguf.GGML_QUANT_SIZES[kind][0])
     count = len(levels)
-    scale = np.full((count, 1), step, "<f2").view(np.uint8)
+    scale: Any = np.full((count, 1), step, "<f2").view(np.uint8)
     if kind == Type.Q8_0:
         fields = [scale, levels.view(np.uint8)]
     elif kind == Type.Q4_0:

@@ -6,15 +6,20 @@ comes back as text does not tokenize as it was generated.
 """
 
 import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
 from gguf_output import finish
 
+Scripts = dict[str, list[Any]]  # a piece is a str, or bytes where it ends inside a character
+
 CONTROL = ["<|im_end|>", "<|im_start|>"]
 END = 256
 CALL = '<tool_call>\n{"name": "%s", "argum'
-SCRIPTS = {
+SCRIPTS: Scripts = {
     "text": ["Hel", "lo the", "re, wor", "ld."],
     "think": ["<thi", "nk>\nLet me", " see.\n</th", "ink>\n\nIt is", " four."],
     "long thought": ["<think>\nOne", " two", " three", " four", " five", "\n</think>\n\nDone."],
@@ -74,7 +79,7 @@ WIDTH, HEAD, LAYERS, EXPERTS = 320, 32, 2, 8
 SURE, SECOND = 40.0, 36.0  # logits, so far apart that the default min-p never samples another script
 
 
-def spell(piece):
+def spell(piece: str | bytes) -> str:
     """As byte-level BPE does, with the code points from 256 up for the bytes that do not print."""
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
     others = [byte for byte in range(256) if byte not in printable]
@@ -82,14 +87,14 @@ def spell(piece):
     return "".join(chr(byte if byte in printable else 256 + others.index(byte)) for byte in raw)
 
 
-def choose(name):
+def choose(name: str) -> dict[str, Any]:
     """The members of a request that make the model recite this script."""
     before = list(SCRIPTS)[: list(SCRIPTS).index(name)]
     return {"temperature": 0, "logit_bias": {str(END + len(CONTROL) + sum(len(SCRIPTS[n]) for n in before)): 5}}
 
 
-def next_token_logits(scripts):
-    logits = np.zeros((WIDTH, WIDTH), np.float32)  # [next, previous]
+def next_token_logits(scripts: Scripts) -> Any:
+    logits: Any = np.zeros((WIDTH, WIDTH), np.float32)  # [next, previous]
     first = plain = END + len(CONTROL)
     for name, pieces in scripts.items():
         logits[first, :plain] = SURE if first == plain else SECOND
@@ -101,12 +106,13 @@ def next_token_logits(scripts):
     return logits
 
 
-def tensors(scripts):
+def tensors(scripts: Scripts) -> Iterator[tuple[str, Any]]:
     rng = np.random.default_rng(0)
     yield "token_embd", np.eye(WIDTH)
     yield "output_norm", np.full(WIDTH, WIDTH**-0.5)
     yield "output", next_token_logits(scripts)
-    shapes = dict.fromkeys(["attn_q", "attn_k", "attn_v"], (HEAD, WIDTH)) | {"ffn_gate_inp": (EXPERTS, WIDTH)}
+    shapes: dict[str, Any] = dict.fromkeys(["attn_q", "attn_k", "attn_v"], (HEAD, WIDTH))
+    shapes["ffn_gate_inp"] = (EXPERTS, WIDTH)
     shapes |= dict.fromkeys(["ffn_gate_exps", "ffn_up_exps"], (EXPERTS, HEAD, WIDTH))
     shapes |= {"attn_norm": WIDTH, "ffn_norm": WIDTH, "attn_q_norm": HEAD, "attn_k_norm": HEAD}
     for layer in range(LAYERS):
@@ -116,7 +122,7 @@ def tensors(scripts):
         yield f"blk.{layer}.ffn_down_exps", np.zeros((EXPERTS, WIDTH, HEAD))
 
 
-def write_attentive(path, yarn):
+def write_attentive(path: Path, yarn: bool) -> Path:
     """No scripts but a reply that depends on the context. Its bytes are the same with any version of numpy."""
     rng = random.Random(0)
     weights = []
@@ -126,7 +132,9 @@ def write_attentive(path, yarn):
     return write(path, weights=weights, yarn=yarn)
 
 
-def write(path, scripts=SCRIPTS, weights=None, yarn=False):
+def write(
+    path: Path, scripts: Scripts = SCRIPTS, weights: list[tuple[str, Any]] | None = None, yarn: bool = False
+) -> Path:
     writer = gguf.GGUFWriter(path, "qwen3moe")
     if yarn:
         writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)

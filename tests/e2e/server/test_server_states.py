@@ -240,12 +240,12 @@ def test_replies_that_outgrow_the_shared_context_take_turns(models, tmp_path, fa
     model, prompts = models(family), [text(seed, 30) for seed in range(3)]
     with Server(tmp_path, model.path, *EXACT, "-c", 1024, "--parallel", 3) as server:
         with concurrent.futures.ThreadPoolExecutor() as pool:
-            completions = list(pool.map(lambda prompt: model.ask(server, prompt, 600), prompts))
+            completions = list(pool.map(lambda prompt: model.ask(server, prompt, 950), prompts))
         assert "the others fill the context" in server.log
         assert server.figure("decode_tokens_total") > 1.5 * server.figure("decode_batches_total")
         assert server.figure("prefill_tokens_total") == 3 * 30
     for prompt, completion in zip(prompts, completions, strict=True):
-        assert len(model.check_completion(prompt, completion)) == 600
+        assert len(model.check_completion(prompt, completion)) == 950
 
 
 @unsanitized
