@@ -6,15 +6,19 @@
 
 #include "runtime/builder/builder.h"
 
+enum { MAX_KEY_BYTES = 160 };
+
 typedef struct {
-    char name[160];
+    char name[MAX_KEY_BYTES];
     const json_t *value;
 } Setting;
 
 /* Returns the value at a dotted path such as "rope_scaling.factor", or NULL. */
 static const json_t *follow_path(const json_t *object, const char *path) {
     for (const char *dot = strchr(path, '.'); dot; dot = strchr(path, '.')) {
-        object = json_object_getn(object, path, (size_t)(dot - path));
+        char key[MAX_KEY_BYTES];
+        snprintf(key, sizeof key, "%.*s", (int)(dot - path), path);
+        object = json_object_get(object, key);
         path = dot + 1;
     }
     return json_object_get(object, path);

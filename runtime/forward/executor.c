@@ -8,6 +8,8 @@
 /* Often enough that a cancel feels immediate, and seldom enough that a slow callback costs nothing. */
 #define OBSERVER_POLL_SECONDS 0.02
 
+_Static_assert((int)MAX_VERIFY_ROWS <= (int)MAX_VERIFIED_ROWS, "the cache has room for a verify pass");
+
 void executor_prepare(Pass *pass, const PassResources *resources, const PassRequest *request) {
     *pass = (Pass){
         .request = *request,

@@ -18,11 +18,10 @@ static bool set_member(json_t *object, Span key, json_t *value) {
     return done;
 }
 
-bool read_json_object(CallReader *reader, json_t **object) {
-    Span text = span_trim_start(reader->rest);
-    if (!reader_take_text(reader, span_of("{")))
-        return false;
-    /* Only the object's extent is found here. jansson parses it in the second pass. */
+typedef enum { JSON_CLOSED, JSON_STILL_OPEN, JSON_MALFORMED } JsonExtent;
+
+/* Finds the length of the object or list that the text starts with. jansson parses it later. */
+static JsonExtent find_json_end(Span text, size_t *length) {
     bool quoted = false;
     size_t depth = 1;
     for (size_t at = 1; at < text.length; at++) {
@@ -36,22 +35,33 @@ bool read_json_object(CallReader *reader, json_t **object) {
         } else if (byte == '{' || byte == '[') {
             depth++;
             if (depth > MAX_NESTING)
-                return false;
+                return JSON_MALFORMED;
         } else if (byte == '}' || byte == ']') {
             depth--;
-            if (depth > 0)
-                continue;
-            reader->rest = span_from(text, at + 1);
-            if (!reader->building)
-                return true;
-            *object = value_of_reply(span_slice(text, 0, at + 1));
-            return *object != NULL;
+            *length = at + 1;
+            if (depth == 0)
+                return JSON_CLOSED;
         } else if (!isalnum((unsigned char)byte) && !strchr(" \t\r\n,:.+-", byte)) {
-            return false;
+            return JSON_MALFORMED;
         }
     }
-    reader->needs_more_text = true;
-    return false;
+    return JSON_STILL_OPEN;
+}
+
+bool read_json_object(CallReader *reader, json_t **object) {
+    Span text = span_trim_start(reader->rest);
+    if (!reader_take_text(reader, span_of("{")))
+        return false;
+    size_t length = 0;
+    JsonExtent extent = find_json_end(text, &length);
+    reader->needs_more_text |= extent == JSON_STILL_OPEN;
+    if (extent != JSON_CLOSED)
+        return false;
+    reader->rest = span_from(text, length);
+    if (!reader->building)
+        return true;
+    *object = value_of_reply(span_slice(text, 0, length));
+    return *object != NULL;
 }
 
 /* ---- Bare keys ---- */
@@ -204,11 +214,13 @@ static size_t find_early_end(const CallReader *reader, Span text, size_t limit) 
     return over || sees_next_call(&ahead) ? at : limit;
 }
 
-static bool take_tagged_value(CallReader *reader, Span *value) {
-    Span text = reader->rest;
+/* The value is known to go on for at least `known` bytes. */
+static bool take_tagged_value(CallReader *reader, size_t known, Span *value) {
+    Span whole = reader->rest;
+    Span text = span_from(whole, known);
     size_t closed = find_closing_tag(reader, text);
     size_t end = find_early_end(reader, text, closed);
-    *value = span_slice(text, 0, end);
+    *value = span_slice(whole, 0, known + end);
     if (end < closed)
         reader->rest = span_from(text, end);
     reader->needs_more_text |= end == text.length;
@@ -303,17 +315,49 @@ static Span without_layout(const CallReader *reader, Span value, bool left_open)
     return value;
 }
 
+static bool can_be_text(const json_t *parameters, const Captures *key) {
+    if (key->string != STRING_UNSTATED)
+        return key->string == STRING_YES;
+    char name[MAX_CALL_NAME + 1];
+    snprintf(name, sizeof name, "%.*s", (int)key->name.length, key->name.data);
+    json_t *text = json_string("");
+    Fit fit = text ? schema_property_fit(parameters, name, text) : FIT_TYPE;
+    json_decref(text);
+    return fit != FIT_NONE;
+}
+
+/* A list or an object that cannot be text is read as JSON first, since its strings may hold the very tags
+ * that would end it. Anything else counts as malformed here. */
+static JsonExtent find_tagged_json(const CallReader *reader, const json_t *parameters, const Captures *key,
+                                   size_t *length) {
+    Span text = span_trim_start(reader->rest);
+    bool opens = span_starts(text, span_of("{")) || span_starts(text, span_of("["));
+    if (!opens || can_be_text(parameters, key))
+        return JSON_MALFORMED;
+    JsonExtent extent = find_json_end(text, length);
+    *length += (size_t)(text.data - reader->rest.data);
+    return extent;
+}
+
 bool read_tagged_arguments(CallReader *reader, const json_t *tool, json_t **arguments) {
     const json_t *parameters = json_object_get(tool, "parameters");
     if (reader->building)
         *arguments = json_object();
     for (Captures key = {0}; reader_take_mark(reader, MARK_KEY, &key);) {
+        size_t json_length = 0;
+        JsonExtent json = find_tagged_json(reader, parameters, &key, &json_length);
+        if (json == JSON_STILL_OPEN && reader->context->ending != ENDING_TURN) {
+            reader->needs_more_text = true;
+            return false;
+        }
         Span value;
-        if (!take_tagged_value(reader, &value))
+        if (!take_tagged_value(reader, json == JSON_CLOSED ? json_length : 0, &value))
             return false;
         if (!reader->building)
             continue;
-        end_at_swallowed_key(reader, json_object_get(parameters, "properties"), *arguments, key.name, &value);
+        if (json != JSON_CLOSED || value.length > json_length + 1)
+            end_at_swallowed_key(reader, json_object_get(parameters, "properties"), *arguments, key.name,
+                                 &value);
         value = without_layout(reader, value, reader->rest.data == value.data + value.length);
         if (!set_member(*arguments, key.name, type_value(value, &key, parameters)))
             return false;
