@@ -12,7 +12,7 @@
 
 /* Offsets, lengths and addresses of direct reads are multiples of this. */
 enum { DIRECT_ALIGNMENT = 4096 };
-/* Of a read that is interrupted, or asked to come again, with nothing brought in between. */
+/* A read fails once it has ended this many times in a row with EINTR or EAGAIN. */
 enum { MAX_READ_TRIES = 64 };
 
 typedef struct File File;
@@ -45,7 +45,8 @@ typedef struct {
 Status file_open(const char *path, File **file);
 /* On success the file owns `state` and passes it to ops->close. */
 Status file_open_remote(const char *name, uint64_t size, const RemoteFileOps *ops, void *state, File **file);
-/* The file becomes one of the sealed map's users. */
+/* Opens the file that a map's segments make up. The map must be sealed, and the file keeps a reference to it.
+ */
 Status file_open_segmented(const char *name, SegmentMap *map, File **file);
 void file_close(File *file);
 
@@ -56,7 +57,7 @@ Status file_read_aligned(const File *file, uint64_t offset, void *data, size_t s
 /* Reads a whole text of at most `limit` bytes, and adds a NUL. Refuses UTF-16, and what a failed download
  * leaves. The caller frees *text. */
 Status file_read_all(const File *file, uint64_t limit, char **text);
-/* The error for a file that ends before `needed` bytes. */
+/* Sets and returns the error for a file that ends before `needed` bytes. */
 Status file_fail_truncated(const File *file, uint64_t needed);
 /* What a failed download has left in place of a file, in words that include the remedy; else NULL. `head`
  * holds the file's first bytes and a NUL. */

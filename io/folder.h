@@ -14,7 +14,7 @@ struct Folder {
 };
 
 Status folder_open_local(const char *path, Folder **folder);
-/* STATUS_NOT_FOUND if there is no such file. A name that leads out of the folder is refused. */
+/* Returns STATUS_NOT_FOUND if there is no such file. A name that leads out of the folder is refused. */
 Status folder_open_file(Folder *folder, const char *name, File **file);
 void folder_close(Folder *folder);
 

@@ -21,12 +21,12 @@ typedef struct {
     uint64_t rereads;
 } Copies;
 
-/* Where one read stands. */
+/* The copy that a read is trying, and how often that read has failed so far. */
 typedef struct {
     uint8_t copy, failures;
 } Attempt;
 
-/* Among the copies that have failed least, the one that would deliver these bytes soonest. */
+/* Chooses, among the copies that have failed least, the one that would deliver these bytes soonest. */
 Attempt copies_choose(const Copies *copies, uint64_t bytes);
 /* Call it with the failure's message set, which becomes a note the first time that a copy fails. Moves on
  * to the next copy; false once each has had two tries. */

@@ -24,7 +24,7 @@ struct SegmentMap {
     size_t count;
     Copies copies;
 
-    /* From segments_seal. */
+    /* segments_seal sets the members below. */
     uint64_t size;
     uint32_t longest, longest_compressed;
     uint32_t *landmarks; /* the segment at each multiple of `landmark_step` */
@@ -32,16 +32,16 @@ struct SegmentMap {
     uint32_t users;
 };
 
-/* With room for `count` segments, and one user. */
+/* Creates a map with room for `count` segments. The caller is its only user so far. */
 Status segments_create(size_t count, SegmentMap **out);
-/* Once the segments' lengths are filled in: gives them their starts. */
+/* Gives the segments their starts. Call it once their lengths are filled in. */
 Status segments_seal(SegmentMap *map);
 /* The last user frees the map and closes its copies. */
 void segments_release(SegmentMap *map);
 
-/* The segment that holds a byte below map->size. */
+/* Returns the segment that holds the byte `at`, which must be below map->size. */
 const Segment *segments_find(const SegmentMap *map, uint64_t at);
-/* The memory that the whole segments around a range take, each on an aligned address. */
+/* Returns the memory needed to read the whole segments that cover a range, each to an aligned address. */
 size_t segments_span(const SegmentMap *map, uint64_t start, uint64_t length);
 Status segments_read(SegmentMap *map, uint64_t start, void *data, size_t size);
 
@@ -53,7 +53,7 @@ static inline size_t segment_stored_room(const Segment *segment) {
     return round_up(segment->stored_length, DIRECT_ALIGNMENT);
 }
 
-/* XXH3, with the widest vectors that this processor has. */
+/* Computes XXH3, with the widest vectors that this processor has. */
 uint64_t segment_checksum(const void *data, size_t size);
 Status segment_fail_damaged(const Segment *segment, const File *copy);
 

@@ -41,7 +41,7 @@ typedef enum {
 } offload_status;
 
 OFFLOAD_API const char *offload_version(void);
-/* Of the calling thread's last failed call; it lasts until that thread's next call. */
+/* Returns the message of the calling thread's last failed call. It lasts until that thread's next call. */
 OFFLOAD_API const char *offload_last_error(void);
 /* Notes, such as fallbacks, are single lines that go to stderr unless a handler is set. Set it before
  * opening a model. It may be called from the library's own threads. */
@@ -408,7 +408,8 @@ typedef struct {
 } offload_chat;
 
 OFFLOAD_API bool offload_vocab_has_chat_template(const offload_vocab *vocab);
-/* Exactly as transformers does it. A turn also mends what templates refuse or drop. */
+/* Renders and tokenizes a chat exactly as transformers does. offload_turn_create, by contrast, also repairs
+ * messages that a template would refuse or drop. */
 OFFLOAD_API offload_status offload_tokenize_chat(const offload_vocab *vocab, const offload_chat *chat,
                                                  int32_t **tokens, size_t *count);
 
@@ -423,7 +424,7 @@ OFFLOAD_API offload_status offload_text_stream_create(const offload_vocab *vocab
 OFFLOAD_API void offload_text_stream_destroy(offload_text_stream *stream);
 /* The text that the token completes, often empty. It lasts until the stream's next call. */
 OFFLOAD_API const char *offload_text_stream_push(offload_text_stream *stream, int32_t token, size_t *length);
-/* U+FFFD if the stream stopped inside a character, else nothing. */
+/* Ends the text. Returns U+FFFD if the stream stopped inside a character, and otherwise an empty string. */
 OFFLOAD_API const char *offload_text_stream_flush(offload_text_stream *stream, size_t *length);
 
 /* ---- Turns ---- */

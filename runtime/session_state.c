@@ -21,7 +21,7 @@ typedef struct {
 
 _Static_assert(sizeof(StateHeader) == 40, "the header has no padding");
 
-/* The versions differ only in this. */
+/* Returns the hash by which a state names its model. The format's two versions differ only in this. */
 static uint64_t model_hash(const offload_model *model, uint32_t version) {
     return version == 1 ? model->fingerprint : model->identity;
 }
@@ -54,7 +54,7 @@ size_t offload_session_checkpoint_size(const offload_session *session) {
     return state_size(session->model->network, CHECKPOINT, session->length);
 }
 
-/* Room for any one layer, which the plan has allowed for. */
+/* Returns scratch memory that can hold the saved state of any one layer. The memory plan allows for it. */
 static uint8_t *take_room(offload_model *model, StateScope scope, uint32_t tokens) {
     size_t bytes = 0;
     for (uint32_t i = 0; i < model->network->stateful_count; i++)
@@ -107,7 +107,8 @@ static StateHeader header_of(const offload_session *session, StateScope scope) {
     return header;
 }
 
-/* To its caller, saving does not change a session. But a stale one must first be computed again. */
+/* To its caller, saving does not change a session. But one whose state was lost with the GPU is stale, and
+ * must first be computed again, so the const is cast away. */
 static offload_session *refreshable(const offload_session *session) {
     return (offload_session *)session;
 }
@@ -125,13 +126,15 @@ static Status fail_lost_with_gpu(StateScope scope) {
                 nouns[scope]);
 }
 
-/* For a stream that the GPU's failure broke off half way. The model carries on, but the call cannot. */
+/* Handles an error in the middle of a stream. If the GPU caused it, the CPU takes over, but the call still
+ * fails, because a stream cannot be rewound. */
 static Status fail_broken_off(offload_model *model, StateScope scope, Status status) {
     TRY(model_recover(model, status, 0));
     return fail_lost_with_gpu(scope);
 }
 
-/* The checksum comes first, so the layers are gone through twice. */
+/* The header holds the checksum and is written first. So a writer goes through the layers twice: once to
+ * compute the checksum, and once to write them. */
 struct offload_state_writer {
     XXH3_state_t hash;
     offload_session *session;
@@ -262,7 +265,7 @@ static Status check_header(const offload_model *model, StateScope scope, const S
     return header->tokens <= UINT32_MAX ? STATUS_OK : fail_damaged(scope);
 }
 
-/* A session that is half restored holds no sequence at all. */
+/* Records the restored length. After a failure it empties the session, since half a state is of no use. */
 static Status end_restoring(offload_session *session, StateScope scope, uint32_t tokens, Status status) {
     session->length = tokens;
     session->unknown_tokens = scope == WHOLE_STATE ? tokens : min_u64(session->unknown_tokens, tokens);

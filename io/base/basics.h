@@ -16,7 +16,7 @@ static inline uint64_t min_u64(uint64_t a, uint64_t b) {
     return a < b ? a : b;
 }
 
-/* Stops at zero. */
+/* Returns the difference, or zero where it would be negative. */
 static inline uint64_t subtract(uint64_t from, uint64_t amount) {
     return from > amount ? from - amount : 0;
 }
@@ -33,7 +33,8 @@ static inline uint64_t round_up(uint64_t value, uint64_t step) {
     return divide_up(value, step) * step;
 }
 
-/* For spreading test reads about; too plain for sampling. */
+/* Returns a number below `bound` from a linear congruential generator, with the constants of Knuth's MMIX.
+ * It is good enough to scatter test reads, and too weak for sampling tokens. */
 static inline uint32_t random_below(uint64_t *state, uint32_t bound) {
     *state = *state * 6364136223846793005u + 1442695040888963407u;
     return (uint32_t)((*state >> 32) * bound >> 32);

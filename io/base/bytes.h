@@ -47,9 +47,9 @@ static inline bool is_blank(char byte) {
     return byte == ' ' || byte == '\n' || byte == '\t' || byte == '\r';
 }
 
-/* These return text.length if there is nothing to find. */
+/* Returns the offset at which `wanted` first occurs, or text.length if it does not. */
 size_t span_find(Span text, Span wanted);
-/* Also finds a beginning of `wanted` with which the text ends. */
+/* Like span_find, but also finds a beginning of `wanted` with which the text ends. */
 size_t span_find_start(Span text, Span wanted);
 Span span_trim_start(Span text);
 Span span_trim_end(Span text);
@@ -71,9 +71,9 @@ Status bytes_reserve(Bytes *bytes, size_t extra);
 Status bytes_append(Bytes *bytes, Span text);
 void bytes_drop_start(Bytes *bytes, size_t count);
 Status bytes_append_replacing(Bytes *bytes, Span text, Span from, Span to);
-/* The length of the character that `text` starts with, or 0 if that is not UTF-8. */
+/* Decodes the first character into *code. Returns its length in bytes, or 0 if it is not valid UTF-8. */
 size_t utf8_first(Span text, int32_t *code);
-/* The length of the longest prefix that is UTF-8. */
+/* Returns the length of the longest prefix that is valid UTF-8. */
 size_t utf8_valid_length(Span text);
 /* Returns the text without the byte order mark with which some editors open a file in UTF-8. */
 Span span_without_bom(Span text);

@@ -14,7 +14,7 @@ typedef struct {
     size_t length;
 } Cgroups;
 
-/* The same figure, for reading it often: a reading allocates nothing. */
+/* Remembers the process's cgroups, so that the available memory can be read often without allocating. */
 typedef struct {
     const char *root;
     Cgroups v1, v2;
@@ -32,7 +32,8 @@ uint32_t machine_default_threads(void);
 uint64_t process_resident_bytes(void);
 uint64_t process_peak_resident_bytes(void);
 
-/* The same, for the /proc and /sys under the folder `root`. `cpus` are those in the affinity mask. */
+/* These read the /proc and /sys under the folder `root`, so that tests can describe other machines. `cpus`
+ * are those in the affinity mask. */
 uint64_t machine_available_memory_under(const char *root);
 uint32_t machine_default_threads_under(const char *root, const uint16_t *cpus, size_t cpu_count);
 

@@ -7,7 +7,7 @@
 
 #include "io/base/error.h"
 
-/* One line, with no newline. It goes to stderr until a handler is set; NULL restores that. */
+/* Tells the user one line, given without a newline. It goes to stderr unless a handler is set. */
 void report_note(const char *format, ...) PRINTF_LIKE(1);
 void report_set_handler(void (*handler)(void *user, const char *line), void *user);
 
@@ -22,10 +22,10 @@ typedef struct {
 } Observer;
 
 void observer_progress(const Observer *observer, Stage stage, uint64_t done, uint64_t total);
-/* STATUS_CANCELLED once the observer asks to stop. */
+/* Returns STATUS_CANCELLED once the observer asks to stop. */
 Status observer_check(const Observer *observer);
 
-/* "1.5 GiB". Use as size_text(bytes).text within one expression. */
+/* A size in words, such as "1.50 GiB". Use it as size_text(bytes).text within one expression. */
 typedef struct {
     char text[24];
 } SizeText;

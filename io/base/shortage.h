@@ -10,7 +10,8 @@
 
 void shortage_note(void);
 uint64_t shortage_count(void);
-/* `status`, unless the count has moved on from `earlier`: then no result can be trusted. */
+/* Returns `status`, or STATUS_NO_MEMORY if an allocation has failed since the count was `earlier`, because
+ * no result can be trusted then. */
 Status unless_short_of_memory(uint64_t earlier, Status status);
 
 #endif

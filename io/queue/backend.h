@@ -33,7 +33,7 @@ enum { READER_THREADS = 16, READER_STACK_BYTES = 128 << 10 };
 Status uring_backend_create(uint32_t depth, ReadBackend **backend);
 Status thread_backend_create(uint32_t depth, ReadBackend **backend);
 
-/* A queue over any back end, which it takes over, on failure too. */
+/* Creates a queue over the given back end. It owns the back end from then on, even if it fails. */
 Status read_queue_create_over(ReadBackend *backend, ReadQueueOptions options, ReadQueue **out);
 
 #endif

@@ -1,5 +1,7 @@
-/* Parallel reads straight into their buffers. Requests are cut into pieces, so that an urgent one
- * never waits long behind a guess, and a guess can be dropped half way.
+/* Parallel reads straight into their buffers. A request is either a demand, which the caller needs now, or a
+ * hint, which is a prefetch that may never be used. Requests are cut into pieces, so that a demand never
+ * waits long behind a hint, and a hint can be dropped half way. A request "comes back" when its `done` is
+ * called.
  *
  * The queue has no thread of its own: it moves inside read_queue_advance. One thread at a time uses
  * it, and a thread that exits must leave nothing in flight. It allocates nothing after creation. */
@@ -62,7 +64,7 @@ static inline size_t read_span(Extent extent) {
     return round_up(read_skip(extent) + extent.length, DIRECT_ALIGNMENT);
 }
 
-/* The largest read_span of any `length` bytes within the extent. */
+/* Returns the largest read_span that any `length` bytes within the extent can have. */
 size_t read_span_limit(Extent within, uint64_t length);
 
 /* Zeros choose the defaults. */
@@ -74,11 +76,11 @@ typedef struct {
 
 /* READ_AUTO falls back to threads with a note; a named method that is unavailable is refused. */
 Status read_queue_create(ReadQueueOptions options, ReadQueue **queue);
-/* The most memory that a default queue touches. */
+/* Returns the most memory that a queue with the default options uses. */
 size_t read_queue_bytes(void);
 /* Waits for the pieces in flight. */
 void read_queue_destroy(ReadQueue *queue);
-/* "uring" or "threads" */
+/* Returns "uring" or "threads". */
 const char *read_queue_method(const ReadQueue *queue);
 
 /* Pieces of work that may run on any threads, of which the caller's is number 0 and also polls. */
@@ -89,7 +91,8 @@ typedef struct {
     size_t pieces;
 } SharedWork;
 
-/* Threads that have nothing to do while the queue's user waits. Zeroed, the user works alone. */
+/* The threads that are idle while the caller waits, and so can help to check segments. If this is zeroed,
+ * the caller checks alone. */
 typedef struct {
     void (*share)(void *user, const SharedWork *work);
     void *user;
@@ -129,11 +132,11 @@ void read_queue_discard(ReadQueue *queue, ReadRequest *request);
 /* Issues what it can and hands finished requests to their `done`. With `wait` it first waits for one,
  * unless none is outstanding. False if none came back. */
 bool read_queue_advance(ReadQueue *queue, bool wait);
-/* The least step of such a wait: one round of checks, or else until one piece has landed. */
+/* Waits as briefly as it can: it runs one round of checks, or else waits until one piece has been read. */
 void read_queue_step(ReadQueue *queue);
 /* Whether a hint submitted now would be issued at once. */
 bool read_queue_has_room_for_hint(const ReadQueue *queue);
-/* Of a request that has come back. */
+/* Returns the outcome of a request that has come back. */
 Status read_request_status(const ReadRequest *request);
 
 /* Reads them all as demands, and returns the first failure. They need only an extent and a buffer. */

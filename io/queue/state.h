@@ -1,5 +1,5 @@
 /* The inside of the read queue, shared by its two parts: moving bytes (queue.c) and checking those of a
- * segmented file (queue_checks.c). */
+ * segmented file (checks.c). */
 #ifndef IO_QUEUE_STATE_H
 #define IO_QUEUE_STATE_H
 
@@ -48,7 +48,7 @@ void checks_next_run(ReadRequest *request);
 void checks_receive(ReadQueue *queue, ReadRequest *request);
 /* Checks a few of the segments that have landed, those of demands first. */
 void checks_run(ReadQueue *queue);
-/* The failure of a segmented request's latest attempt. */
+/* Sets and returns the error of a segmented request's latest attempt. */
 Status checks_describe_failure(const ReadRequest *request);
 void checker_destroy(SegmentChecker *checker);
 

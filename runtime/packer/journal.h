@@ -32,7 +32,7 @@ typedef struct {
     double saved_seconds;
 } Journal;
 
-/* Takes over an earlier run's work if it was the same job and its bytes are still right; else starts anew. */
+/* Resumes an earlier run if it was the same job and its bytes are intact, and otherwise starts again. */
 Status journal_start(Journal *journal, uint64_t job, const Observer *observer);
 /* Writes the next batch, and now and then a checkpoint. */
 Status journal_write(Journal *journal, WriteBatch *batch);

@@ -16,7 +16,7 @@ struct offload_vocab {
     Trie trie; /* built when a grammar first needs it */
 };
 
-/* STATUS_NOT_FOUND if the model has no vocabulary. */
+/* Returns STATUS_NOT_FOUND if the model has no vocabulary. */
 Status vocab_from_source(const ModelSource *source, offload_vocab **vocab);
 /* Refuses NULL, which stands for a model without a vocabulary. */
 Status vocab_check(const offload_vocab *vocab);
