@@ -6,6 +6,7 @@ common_sources = files(
   'common/sampling_flags.c',
   'common/text_file.c',
   'common/thinking_flags.c',
+  'common/trace_output.c',
   'common/unnamed_file.c',
 )
 run_sources = files(

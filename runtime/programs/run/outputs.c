@@ -1,4 +1,5 @@
 /* The files that a run writes besides its answer. */
+#include "runtime/programs/common/trace_output.h"
 #include "runtime/programs/run/run.h"
 
 static int open_output(const RunFlags *flags, const char *path, Output *output) {
@@ -26,11 +27,7 @@ static void write_logits(void *user, const float *logits) {
 
 static void write_routing(void *user, offload_phase phase, const uint16_t *experts) {
     const Outputs *outputs = user;
-    FILE *stream = outputs->trace.stream;
-    fputc(phase == OFFLOAD_PHASE_PREFILL ? 'p' : 'd', stream);
-    for (uint32_t i = 0; i < outputs->info.moe_layers * outputs->info.top_k; i++)
-        fprintf(stream, "%c%u", i % outputs->info.top_k ? ',' : '\t', experts[i]);
-    fputc('\n', stream);
+    trace_output_add(&outputs->trace, &outputs->info, phase, experts);
 }
 
 static int protect_model(const Output *output, const offload_model *model) {
@@ -51,10 +48,7 @@ int outputs_start(Outputs *outputs, const offload_model *model, offload_session_
     if (!outputs->trace.stream)
         return EXIT_DONE;
     session->routing = write_routing;
-    fprintf(outputs->trace.stream, "# offload-trace 1 model=%s layers=%u experts=%u top_k=%u\n", info->family,
-            info->moe_layers, info->experts, info->top_k);
-    if (info->moe_layers == 0)
-        console_say("%s: a dense model has no routing to trace", outputs->trace.path);
+    trace_output_begin(&outputs->trace, info);
     return EXIT_DONE;
 }
 
