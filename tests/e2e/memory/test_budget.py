@@ -112,8 +112,11 @@ def test_the_token_loop_allocates_nothing(model):
 def test_the_plan_adds_up_to_the_budget(model):
     text = offload_run("-m", model, "--plan", "--mem", "160M").stdout
     parts = re.findall(
-        r"^  (?:program|dense weights|KV cache|scratch|expert slots|not needed) +([\d.]+) MiB", text, re.M
+        r"^  (?:program|dense weights|KV cache|scratch|expert slots|not needed) +([\d.]+) (\w+)", text, re.M
     )
-    assert len(parts) == 6 and sum(map(float, parts)) == pytest.approx(160, abs=0.4)
+    units = {"bytes": 1, "KiB": 1024, "MiB": MIB}
+    assert len(parts) == 6 and sum(float(size) * units[unit] for size, unit in parts) / MIB == pytest.approx(
+        160, abs=0.4
+    )
     for words in ("assumed hit rate", "disk measured at", "tokens a second", "500-token prompt", "20,000-token prompt"):
         assert words in text
