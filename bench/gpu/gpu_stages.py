@@ -287,7 +287,7 @@ def standard_benchmark(kit: Kit, stage: str, gibibytes: int, flags: Command, dea
     decoded, stats_file = count_setting("DECODED", 64), kit.work / "stats.json"
     prompt = text_file(kit, "prompt.txt", script(count_setting("PROMPT", 512), 512))
     request: Command = ["--raw", "--temp", 0, "-c", 2048, "-f", prompt, "-n", decoded + 1, "--no-profile"]
-    result = kit.run([RUN, "-m", kit.model, *flags, *request, "--stats-json", stats_file], deadline)
+    result = kit.run([RUN, "-m", kit.model, "--draft", "off", *flags, *request, "--stats-json", stats_file], deadline)
     if result.verdict != OK:
         kit.say(f"  {label}: {result.verdict}")
         return result.verdict

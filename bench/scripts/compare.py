@@ -61,8 +61,8 @@ class Benchmark:
 
     def offload(self, flags: list[str]) -> Figures:
         with tempfile.NamedTemporaryFile("r") as stats:
-            # One more token is printed than is decoded.
-            own = ["--raw", "--temp", "0", "-n", str(self.args.n + 1), "--stats-json", stats.name]
+            # One more token is printed than is decoded. After a long prompt the script repeats, and could be drafted.
+            own = ["--raw", "--temp", "0", "--draft", "off", "-n", str(self.args.n + 1), "--stats-json", stats.name]
             self.check_text(self.run([str(self.args.build / "offload-run"), *self.engine_flags(), *own, *flags]).stdout)
             figures: Figures = json.load(stats)
         figures["read_mb"] = figures["decode_bytes_read"] / self.args.n / 1e6
@@ -159,7 +159,7 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=512, help="prompt tokens (512)")
     parser.add_argument("-n", type=int, default=64, help="tokens to decode (64)")
     parser.add_argument("-t", "--threads", type=int, default=2, help="(2)")
-    parser.add_argument("--build", type=Path, default=BENCH.parent / "build", help="where the programs are")
+    parser.add_argument("--build", type=Path, default=BENCH.parents[1] / "build", help="where the programs are")
     args = parser.parse_args()
     if args.memory != [RESIDENT] and with_ram.meminfo("SwapTotal"):
         parser.error("a memory limit needs a machine without swap")

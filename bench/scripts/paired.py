@@ -135,7 +135,7 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=512, help="prompt tokens (512)")
     parser.add_argument("-n", type=int, default=200, help="tokens to decode (200)")
     parser.add_argument("--pause", type=float, default=0, help="seconds of rest before each token (0)")
-    parser.add_argument("--build", type=Path, default=BENCH.parent / "build", help="where the programs are")
+    parser.add_argument("--build", type=Path, default=BENCH.parents[1] / "build", help="where the programs are")
     args = parser.parse_args()
 
     command = [

@@ -96,7 +96,7 @@ def main() -> None:
     parser.add_argument("--prompt", type=int, default=32, help="tokens for each stream (32)")
     parser.add_argument("-n", type=int, default=64, help="tokens that each generates (64)")
     parser.add_argument("--rounds", type=int, default=3, help="whose median is printed (3)")
-    parser.add_argument("--build", type=Path, default=BENCH.parent / "build")
+    parser.add_argument("--build", type=Path, default=BENCH.parents[1] / "build")
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     args = parser.parse_args(sys.argv[1:split])
     args.flags = sys.argv[split + 1 :]

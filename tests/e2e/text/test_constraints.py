@@ -131,8 +131,7 @@ def test_a_required_call_has_valid_arguments(name, turns, lenient):
     for choice in "required", {"type": "function", "function": {"name": "file"}}:
         request = {"messages": QUESTION, "tools": tools, "tool_choice": choice, "enable_thinking": False}
         answers = turns.sample(source(name), request, 8, 600, closing_phrases(name))
-        # A closing tag inside a string inside a tagged list or object has two readings, and ends in an error.
-        assert all('"type"' in answer["unfit"] for answer in answers if "unfit" in answer)
+        assert [answer["unfit"] for answer in answers if "unfit" in answer] == []
         assert finished(answers)
         for reply in finished(answers):
             assert reply.calls and not reply.text.strip()
