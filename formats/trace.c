@@ -11,17 +11,25 @@
 
 enum {
     BUFFER_BYTES = 1 << 16,
-    HEADER_BYTES = 1024,
+    NEWEST_VERSION = 2,
     MOST_LAYERS = 1024,
     MOST_EXPERTS = 16384,
     MOST_TOP_K = 256,
-    BYTES_PER_ID = 8, /* five digits and a separator, with room to spare */
+    SCORE_UNIT = 1000, /* scores are written in thousandths */
+    MOST_SCORE = 1000000000,
+    /* The longest line that is accepted follows from these. */
+    BYTES_PER_NUMBER = 16,
+    SPARE_LINE_BYTES = 1024,
 };
+
+#define MOST_EXPERT_BYTES ((uint64_t)1 << 40)
 
 struct TraceReader {
     char *path;
     FILE *file;
+    uint64_t version;
     TraceHeader header;
+    uint64_t expert_bytes[MOST_LAYERS];
 
     ZSTD_DStream *zstd; /* NULL for plain text */
     ZSTD_inBuffer packed;
@@ -37,7 +45,8 @@ struct TraceReader {
 
     bool inside_conversation;
     uint16_t *routes;
-    bool *chosen; /* for each expert; all false between layers */
+    TraceDetail *details;
+    float *scores; /* layers x scores_per_layer */
 };
 
 static Status at_line(const TraceReader *reader, Status status) {
@@ -52,12 +61,13 @@ static Status read_bytes(TraceReader *reader, char *buffer, size_t *size) {
     return ferror(reader->file) ? FAIL_SYSTEM(errno, "cannot read %s", reader->path) : STATUS_OK;
 }
 
-/* Leaves the text empty at the end of the file. */
+/* Replaces the buffered text with the next part of the file. At the end of the file it is left empty. */
 static Status refill_text(TraceReader *reader) {
-    reader->text_start = reader->text_end = 0;
+    reader->text_start = 0;
+    reader->text_end = 0;
     if (!reader->zstd)
         return read_bytes(reader, reader->text, &reader->text_end);
-    ZSTD_outBuffer out = {reader->text, BUFFER_BYTES, 0};
+    ZSTD_outBuffer out = {.dst = reader->text, .size = BUFFER_BYTES};
     while (out.pos == 0) {
         if (reader->packed.pos == reader->packed.size) {
             reader->packed.pos = 0;
@@ -89,7 +99,7 @@ static Status detect_compression(TraceReader *reader) {
     if (magic != ZSTD_MAGICNUMBER && (magic & ZSTD_MAGIC_SKIPPABLE_MASK) != ZSTD_MAGIC_SKIPPABLE_START)
         return STATUS_OK;
     memcpy(reader->packed_bytes, reader->text, reader->text_end);
-    reader->packed = (ZSTD_inBuffer){reader->packed_bytes, reader->text_end, 0};
+    reader->packed = (ZSTD_inBuffer){.src = reader->packed_bytes, .size = reader->text_end};
     reader->text_end = 0;
     reader->zstd = ZSTD_createDStream();
     return reader->zstd ? STATUS_OK : FAIL_NO_MEMORY();
@@ -109,14 +119,15 @@ static Status read_line(TraceReader *reader, bool *found) {
             break;
         const char *newline = memchr(start, '\n', size);
         ended = newline != NULL;
-        size = ended ? (size_t)(newline - start) : size;
+        if (ended)
+            size = (size_t)(newline - start);
         if (memchr(start, '\0', size))
             return FAIL_LINE(reader, "this is binary data; a trace is text, plain or compressed with zstd");
         if (length + size >= reader->line_capacity)
             return FAIL_LINE(reader, "the line is too long for a trace; lines must end with LF or CRLF");
         memcpy(reader->line + length, start, size);
         length += size;
-        reader->text_start += size + ended;
+        reader->text_start += ended ? size + 1 : size;
     }
     *found = ended || length > 0;
     while (length > 0 && strchr(" \t\r", reader->line[length - 1]))
@@ -125,38 +136,80 @@ static Status read_line(TraceReader *reader, bool *found) {
     return STATUS_OK;
 }
 
-/* Stops before the value can overflow, which leaves a digit for the caller to stumble on. */
-static bool take_number(const char **cursor, uint32_t *value) {
+/* Reads a whole number and moves the cursor past it. A number too large to hold is read only in part, so the
+ * caller finds a digit where it expects a separator, and refuses it. */
+static bool take_number(const char **cursor, uint64_t *value) {
     const char *start = *cursor;
-    for (*value = 0; **cursor >= '0' && **cursor <= '9' && *value < UINT32_MAX / 10; ++*cursor)
-        *value = *value * 10 + (uint32_t)(**cursor - '0');
+    *value = 0;
+    while (**cursor >= '0' && **cursor <= '9' && *value < UINT64_MAX / 10) {
+        *value = *value * 10 + (uint64_t)(**cursor - '0');
+        ++*cursor;
+    }
     return *cursor != start;
 }
 
-static Status parse_count(const TraceReader *reader, const char *name, uint32_t most, uint32_t *value) {
+/* Moves the cursor past `text`, if that is what stands there. */
+static bool take_text(const char **cursor, const char *text) {
+    if (strncmp(*cursor, text, strlen(text)) != 0)
+        return false;
+    *cursor += strlen(text);
+    return true;
+}
+
+static Status parse_count(const TraceReader *reader, const char *name, uint32_t most, uint32_t *count) {
     const char *field = strstr(reader->line, name);
     if (!field)
         return FAIL_LINE(reader, "the header lacks%sN", name);
     const char *cursor = field + strlen(name);
-    if (!take_number(&cursor, value) || (*cursor && *cursor != ' ') || *value < 1 || *value > most)
+    uint64_t value;
+    if (!take_number(&cursor, &value) || (*cursor && *cursor != ' ') || value < 1 || value > most)
         return FAIL_LINE(reader, "'%.*s' must be a whole number from 1 to %u", (int)strcspn(field + 1, " "),
                          field + 1, most);
+    *count = (uint32_t)value;
+    return STATUS_OK;
+}
+
+/* The field is optional. It gives one size for all layers, or one for each. */
+static Status parse_expert_bytes(TraceReader *reader) {
+    static const char NAME[] = " expert_bytes=";
+    const char *cursor = strstr(reader->line, NAME);
+    if (!cursor)
+        return STATUS_OK;
+    cursor += strlen(NAME);
+    uint32_t layers = reader->header.layers;
+    uint32_t count = 0;
+    bool valid;
+    do {
+        uint64_t bytes = 0;
+        valid = count < layers && take_number(&cursor, &bytes) && bytes > 0 && bytes <= MOST_EXPERT_BYTES;
+        if (valid)
+            reader->expert_bytes[count++] = bytes;
+    } while (valid && take_text(&cursor, ","));
+    if (!valid || (*cursor && *cursor != ' ') || (count != 1 && count != layers))
+        return FAIL_LINE(
+            reader, "expert_bytes must be one size from 1 to 2^40, or one for each of the %u layers", layers);
+    for (uint32_t layer = count; layer < layers; layer++)
+        reader->expert_bytes[layer] = reader->expert_bytes[0];
     return STATUS_OK;
 }
 
 static Status parse_header(TraceReader *reader) {
-    static const char BOM[] = "\xef\xbb\xbf", MARK[] = "# offload-trace ", MODEL[] = " model=";
+    static const char BOM[] = "\xef\xbb\xbf";
+    static const char MARK[] = "# offload-trace ";
+    static const char MODEL[] = " model=";
     const char *cursor = reader->line;
     if (strncmp(cursor, BOM, strlen(BOM)) == 0)
         cursor += strlen(BOM);
-    uint32_t version;
     bool marked = strncmp(cursor, MARK, strlen(MARK)) == 0;
-    cursor += marked ? strlen(MARK) : 0;
-    if (!marked || !take_number(&cursor, &version))
-        return FAIL_LINE(reader, "a trace starts with '%s1 model=NAME layers=L experts=E top_k=K'", MARK);
-    if (version != 1)
-        return at_line(reader, FAIL(STATUS_UNSUPPORTED,
-                                    "this is a version %u trace; this offload reads version 1", version));
+    if (marked)
+        cursor += strlen(MARK);
+    if (!marked || !take_number(&cursor, &reader->version))
+        return FAIL_LINE(reader, "a trace starts with '%s2 model=NAME layers=L experts=E top_k=K'", MARK);
+    if (reader->version < 1 || reader->version > NEWEST_VERSION)
+        return at_line(reader,
+                       FAIL(STATUS_UNSUPPORTED,
+                            "this is a version %" PRIu64 " trace; this offload reads versions 1 and 2",
+                            reader->version));
     if (strchr(cursor, '\r'))
         return FAIL_LINE(reader, "lines must end with LF or CRLF, not with CR alone");
 
@@ -170,9 +223,9 @@ static Status parse_header(TraceReader *reader) {
         return FAIL_LINE(reader, "the header lacks%sNAME", MODEL);
     model += strlen(MODEL);
     const char *end = strstr(model, " layers="); /* a name may hold spaces */
-    snprintf(header->model, sizeof header->model, "%.*s",
-             (int)(end ? (size_t)(end - model) : strcspn(model, " ")), model);
-    return STATUS_OK;
+    size_t length = end ? (size_t)(end - model) : strcspn(model, " ");
+    snprintf(header->model, sizeof header->model, "%.*s", (int)length, model);
+    return reader->version == 1 ? STATUS_OK : parse_expert_bytes(reader);
 }
 
 static Status reserve_line(TraceReader *reader, size_t capacity) {
@@ -180,6 +233,10 @@ static Status reserve_line(TraceReader *reader, size_t capacity) {
     reader->line = malloc(capacity);
     reader->line_capacity = capacity;
     return reader->line ? STATUS_OK : FAIL_NO_MEMORY();
+}
+
+static size_t scores_per_layer(const TraceHeader *header) {
+    return header->top_k + TRACE_MOST_EXTRAS;
 }
 
 static Status start_reading(TraceReader *reader, const char *path) {
@@ -194,15 +251,18 @@ static Status start_reading(TraceReader *reader, const char *path) {
     }
     bool found;
     TRY(detect_compression(reader));
-    TRY(reserve_line(reader, HEADER_BYTES));
+    TRY(reserve_line(reader, SPARE_LINE_BYTES + MOST_LAYERS * BYTES_PER_NUMBER));
     TRY(read_line(reader, &found));
     TRY(parse_header(reader));
 
-    size_t ids = (size_t)reader->header.layers * reader->header.top_k;
-    TRY(reserve_line(reader, HEADER_BYTES + ids * BYTES_PER_ID));
-    reader->routes = calloc(ids, sizeof *reader->routes);
-    reader->chosen = calloc(reader->header.experts, sizeof *reader->chosen);
-    return reader->routes && reader->chosen ? STATUS_OK : FAIL_NO_MEMORY();
+    const TraceHeader *header = &reader->header;
+    /* A layer has an id and a score for each ranked expert, and its guesses. */
+    size_t numbers = header->layers * (2 * scores_per_layer(header) + TRACE_MOST_EXTRAS);
+    TRY(reserve_line(reader, SPARE_LINE_BYTES + numbers * BYTES_PER_NUMBER));
+    reader->routes = calloc((size_t)header->layers * header->top_k, sizeof *reader->routes);
+    reader->details = calloc(header->layers, sizeof *reader->details);
+    reader->scores = calloc(header->layers * scores_per_layer(header), sizeof *reader->scores);
+    return reader->routes && reader->details && reader->scores ? STATUS_OK : FAIL_NO_MEMORY();
 }
 
 Status trace_open(const char *path, TraceReader **reader) {
@@ -221,34 +281,93 @@ const TraceHeader *trace_header(const TraceReader *reader) {
     return &reader->header;
 }
 
-/* The cursor starts on the layer's tab and ends on the next one, or at the end of the line. */
-static Status parse_layer(TraceReader *reader, const char **cursor, uint32_t layer) {
-    const TraceHeader *header = &reader->header;
-    uint16_t *routes = reader->routes + (size_t)layer * header->top_k;
+uint64_t trace_expert_bytes(const TraceReader *reader, uint32_t layer) {
+    return reader->expert_bytes[layer];
+}
+
+/* Reads one item of a layer's lists: a number from 0 to `most`. `what` names it in the message. */
+static Status parse_item(const TraceReader *reader, const char **cursor, uint32_t layer, const char *what,
+                         uint32_t most, uint64_t *value) {
+    enum { MOST_QUOTED = 24 };
+    const char *separators = reader->version == 1 ? ",\t" : ",\t;";
+    const char *start = *cursor;
+    if (take_number(cursor, value) && (!**cursor || strchr(separators, **cursor)) && *value <= most)
+        return STATUS_OK;
+    size_t length = strcspn(start, separators);
+    return FAIL_LINE(reader, "layer %u: '%.*s' is not %s from 0 to %u", layer,
+                     length < MOST_QUOTED ? (int)length : MOST_QUOTED, start, what, most);
+}
+
+/* Reads expert ids joined by commas. It counts all of them, but stores no more than `room`. */
+static Status parse_ids(const TraceReader *reader, const char **cursor, uint32_t layer, uint16_t *ids,
+                        uint32_t room, uint32_t *count) {
+    *count = 0;
+    do {
+        uint64_t id;
+        TRY(parse_item(reader, cursor, layer, "an expert id", reader->header.experts - 1, &id));
+        if (*count < room)
+            ids[*count] = (uint16_t)id;
+        ++*count;
+    } while (take_text(cursor, ","));
+    return STATUS_OK;
+}
+
+static Status parse_scores(TraceReader *reader, const char **cursor, uint32_t layer) {
+    TraceDetail *detail = &reader->details[layer];
+    float *scores = reader->scores + layer * scores_per_layer(&reader->header);
+    uint32_t expected = reader->header.top_k + detail->runner_up_count;
     uint32_t count = 0;
     do {
-        const char *start = ++*cursor;
-        uint32_t id;
-        if (!take_number(cursor, &id) || (**cursor && **cursor != ',' && **cursor != '\t') ||
-            id >= header->experts) {
-            size_t length = strcspn(start, ",\t");
-            return FAIL_LINE(reader, "layer %u: '%.*s' is not an expert id from 0 to %u", layer,
-                             length < 24 ? (int)length : 24, start, header->experts - 1);
-        }
-        if (reader->chosen[id])
-            return FAIL_LINE(reader, "layer %u names expert %u twice", layer, id);
-        if (count < header->top_k) {
-            reader->chosen[id] = true;
-            routes[count] = (uint16_t)id;
-        }
+        uint64_t score;
+        TRY(parse_item(reader, cursor, layer, "a score", MOST_SCORE, &score));
+        if (count < expected)
+            scores[count] = (float)score / SCORE_UNIT;
         count++;
-    } while (**cursor == ',');
-    if (count != header->top_k)
-        return FAIL_LINE(reader, "layer %u has %u expert ids, but the header says top_k=%u", layer, count,
-                         header->top_k);
-    for (uint32_t rank = 0; rank < count; rank++)
-        reader->chosen[routes[rank]] = false;
+    } while (take_text(cursor, ","));
+    if (count != expected)
+        return FAIL_LINE(reader, "layer %u has %u scores for %u experts and runners-up", layer, count,
+                         expected);
+    detail->scores = scores;
     return STATUS_OK;
+}
+
+/* Reads the optional lists that follow a layer's chosen experts. */
+static Status parse_detail(TraceReader *reader, const char **cursor, uint32_t layer) {
+    TraceDetail *detail = &reader->details[layer];
+    detail->scores = NULL;
+    detail->runner_up_count = 0;
+    detail->guess_count = 0;
+    if (**cursor != ';')
+        return STATUS_OK;
+    if (take_text(cursor, ";r="))
+        TRY(parse_ids(reader, cursor, layer, detail->runners_up, TRACE_MOST_EXTRAS,
+                      &detail->runner_up_count));
+    if (detail->runner_up_count > TRACE_MOST_EXTRAS)
+        return FAIL_LINE(reader, "layer %u has more than %d runners-up", layer, TRACE_MOST_EXTRAS);
+    if (take_text(cursor, ";s="))
+        TRY(parse_scores(reader, cursor, layer));
+    else if (detail->runner_up_count > 0)
+        return FAIL_LINE(reader, "layer %u has runners-up, but ';s=' and the scores do not follow", layer);
+    if (take_text(cursor, ";g="))
+        TRY(parse_ids(reader, cursor, layer, detail->guesses, TRACE_MOST_EXTRAS, &detail->guess_count));
+    if (detail->guess_count > TRACE_MOST_EXTRAS)
+        return FAIL_LINE(reader, "layer %u has more than %d guesses", layer, TRACE_MOST_EXTRAS);
+    if (**cursor == ';')
+        return FAIL_LINE(
+            reader, "layer %u: only ';r=', ';s=' and ';g=' may follow the experts, in that order", layer);
+    return STATUS_OK;
+}
+
+/* The cursor starts on the layer's tab and ends on the next one, or at the end of the line. */
+static Status parse_layer(TraceReader *reader, const char **cursor, uint32_t layer) {
+    uint32_t top_k = reader->header.top_k;
+    uint32_t count;
+    ++*cursor;
+    TRY(parse_ids(reader, cursor, layer, reader->routes + (size_t)layer * top_k, top_k, &count));
+    if (count != top_k)
+        return FAIL_LINE(reader, "layer %u has %u expert ids, but the header says top_k=%u", layer, count,
+                         top_k);
+    return parse_detail(reader, cursor, layer);
 }
 
 static Status parse_token(TraceReader *reader) {
@@ -257,7 +376,8 @@ static Status parse_token(TraceReader *reader) {
         return FAIL_LINE(reader, "a token's line starts with 'p' or 'd' and a tab");
     uint32_t layers = 0;
     for (const char *cursor = line; *cursor; cursor++)
-        layers += *cursor == '\t';
+        if (*cursor == '\t')
+            layers++;
     if (layers != reader->header.layers)
         return FAIL_LINE(reader, "the token has %u layers, but the header says layers=%u", layers,
                          reader->header.layers);
@@ -280,6 +400,7 @@ Status trace_next(TraceReader *reader, TraceToken *token) {
     }
     TRY(parse_token(reader));
     *token = (TraceToken){.routes = reader->routes,
+                          .details = reader->details,
                           .prompt = reader->line[0] == 'p',
                           .starts_conversation = !reader->inside_conversation};
     reader->inside_conversation = true;
@@ -295,6 +416,7 @@ void trace_close(TraceReader *reader) {
     free(reader->path);
     free(reader->line);
     free(reader->routes);
-    free(reader->chosen);
+    free(reader->details);
+    free(reader->scores);
     free(reader);
 }

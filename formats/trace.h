@@ -13,8 +13,24 @@ typedef struct {
     uint32_t layers, experts, top_k; /* `layers` counts MoE layers only */
 } TraceHeader;
 
+enum { TRACE_MOST_EXTRAS = 32 };
+
+/* What a trace may say of one layer of one token, beyond the experts that it chose. */
 typedef struct {
-    const uint16_t *routes; /* layers x top_k, valid until the next call; NULL at the end of the file */
+    /* The router's scores for the top_k chosen experts and then for the runners-up, each as a multiple of the
+     * last chosen one's. NULL if none were recorded. */
+    const float *scores;
+    uint16_t runners_up[TRACE_MOST_EXTRAS]; /* the best experts that were not chosen, best first */
+    uint32_t runner_up_count;
+    uint16_t guesses[TRACE_MOST_EXTRAS]; /* what the look-ahead expected this layer to choose, best first */
+    uint32_t guess_count;
+} TraceDetail;
+
+/* Its pointers are valid until the next token is read. */
+typedef struct {
+    /* layers x top_k, or NULL at the end of the file. A layer may name an expert more than once. */
+    const uint16_t *routes;
+    const TraceDetail *details; /* one for each layer */
     bool prompt;
     bool starts_conversation;
 } TraceToken;
@@ -24,6 +40,8 @@ typedef struct TraceReader TraceReader;
 /* The path may be a pipe. A malformed trace is STATUS_DAMAGED, with the line in the message. */
 Status trace_open(const char *path, TraceReader **reader);
 const TraceHeader *trace_header(const TraceReader *reader);
+/* Returns the size of one of the layer's experts, or 0 if the trace has no sizes. */
+uint64_t trace_expert_bytes(const TraceReader *reader, uint32_t layer);
 Status trace_next(TraceReader *reader, TraceToken *token);
 void trace_close(TraceReader *reader);
 

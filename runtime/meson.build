@@ -2,6 +2,7 @@ sources += files(
   'api.c',
   'draft_governor.c',
   'memory_watch.c',
+  'expert_sizes.c',
   'model.c',
   'session.c',
   'session_pages.c',

@@ -167,6 +167,8 @@ typedef struct {
 } offload_model_info;
 
 OFFLOAD_API offload_status offload_model_get_info(const offload_model *model, offload_model_info *info);
+/* The bytes on disk of one expert of an MoE layer, or 0 if `moe_layer` is not below moe_layers. */
+OFFLOAD_API uint64_t offload_model_expert_bytes(const offload_model *model, uint32_t moe_layer);
 /* The model owns it. NULL if the model has no vocabulary, which the calls that take one refuse. */
 OFFLOAD_API const offload_vocab *offload_model_vocab(const offload_model *model);
 /* Whether an open file is one of the model's own, such as its config: a file that nothing should write to. */
@@ -300,6 +302,20 @@ OFFLOAD_API offload_status offload_model_get_pack_stats(const offload_model *mod
 
 /* ---- Sessions ---- */
 
+enum { OFFLOAD_MAX_RANKED = 32 };
+
+/* How one MoE layer came to choose a token's experts. */
+typedef struct {
+    /* The chosen experts and then the runners-up, best first, with each one's score as a multiple of the last
+     * chosen one's. The count is 0 for a layer that routes by a table. */
+    uint32_t ranked_count;
+    uint16_t ranked[OFFLOAD_MAX_RANKED];
+    float scores[OFFLOAD_MAX_RANKED];
+    /* What prefetching expected the layer to choose, best first. The count is 0 if it made no guess. */
+    uint32_t guess_count;
+    uint16_t guesses[OFFLOAD_MAX_RANKED];
+} offload_routing_detail;
+
 typedef struct {
     size_t size;
     offload_progress_fn *progress;
@@ -310,6 +326,9 @@ typedef struct {
     /* If set, gets each token's experts once its chunk is done: moe_layers x top_k, best first. */
     void (*routing)(void *user, offload_phase phase, const uint16_t *experts);
     void *user;
+    /* If set, the caller's array of moe_layers entries, which describes the token whenever `routing` is
+     * called. Its counts are 0 unless the token was decoded in a pass of its own. */
+    offload_routing_detail *routing_details;
 } offload_session_options;
 
 OFFLOAD_API offload_status offload_session_create(offload_model *model,

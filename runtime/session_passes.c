@@ -26,6 +26,12 @@ static bool any_session_cancels(void *user) {
     return false;
 }
 
+static void clear_routing_details(const offload_session *session) {
+    offload_routing_detail *details = session->options.routing_details;
+    if (details)
+        memset(details, 0, session->model->network->moe.layers * sizeof *details);
+}
+
 /* Remembers the tokens that the pass has kept for a session, and reports their routes to its callback. */
 static void record_rows(offload_session *session, const Pass *pass, uint32_t index) {
     const Sequence *sequence = &pass->request.sequences[index];
@@ -36,6 +42,8 @@ static void record_rows(offload_session *session, const Pass *pass, uint32_t ind
                rows * sizeof *session->tokens);
     if (!session->options.routing || shape.layers == 0)
         return;
+    if (!pass->request.routing_details)
+        clear_routing_details(session);
     for (size_t row = 0; row < rows; row++)
         session->options.routing(session->options.user, phase_of(pass->request.kind),
                                  pass->routes + (sequence->first_row + row) * shape.layers * shape.top_k);
@@ -59,6 +67,11 @@ static Status run_locked_pass(const SessionTokens *parts, uint32_t count, PassRe
     }
     request.sequences = sequences;
     request.sequence_count = count;
+    /* Only a lone decoded token has its runners-up ranked. It is never a draft, so it is always kept. */
+    if (request.kind != PASS_PREFILL && request.rows == 1) {
+        request.routing_details = parts[0].session->options.routing_details;
+        clear_routing_details(parts[0].session);
+    }
     PassSessions sessions = {.parts = parts, .count = count};
     request.observer = &(Observer){.cancel = any_session_cancels, .user = &sessions};
 

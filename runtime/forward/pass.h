@@ -7,6 +7,7 @@
 #include "cache/vram/vram_cache.h"
 #include "runtime/forward/scratch.h"
 #include "runtime/memory_watch.h"
+#include "runtime/offload.h"
 
 enum {
     MAX_BATCH = 64,       /* sequences in a pass */
@@ -43,6 +44,8 @@ typedef struct {
     uint32_t rows;
     PassOutputs outputs;
     const Observer *observer; /* may cancel the pass */
+    /* Optional, and only for a pass that decodes one token. Each MoE layer fills in its entry. */
+    offload_routing_detail *routing_details;
 } PassRequest;
 
 typedef struct Network Network;

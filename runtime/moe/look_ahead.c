@@ -114,6 +114,17 @@ static const float *find_margins(const Router *router, const float *values, uint
     return margins;
 }
 
+/* Reports the best top-k guesses about a layer to the caller, if it has asked for them. A later guess about
+ * the same layer is better informed, and replaces an earlier one. */
+static void record_guesses(const RoutingLayer *later, const Pass *pass, const uint16_t *experts,
+                           uint32_t count) {
+    if (!pass->request.routing_details)
+        return;
+    offload_routing_detail *detail = &pass->request.routing_details[later->index];
+    detail->guess_count = min_u64(count, later->router.top_k);
+    memcpy(detail->guesses, experts, detail->guess_count * sizeof *experts);
+}
+
 /* Tells the cache which experts the layer `distance` ahead is likely to choose. */
 static Status guess(const RoutingLayer *later, Pass *pass, const Choices *choices, ExpertVotes votes,
                     uint32_t distance) {
@@ -133,6 +144,7 @@ static Status guess(const RoutingLayer *later, Pass *pass, const Choices *choice
         count = 0;
     else if (count > later->router.top_k)
         margins = find_margins(&later->router, choices_row(choices, first_row) + count, count, room);
+    record_guesses(later, pass, votes.experts, count);
     expert_cache_guess(pass->resources.cache, distance, votes.experts, margins, count,
                        clock_seconds() - start);
     return STATUS_OK;
@@ -140,7 +152,8 @@ static Status guess(const RoutingLayer *later, Pass *pass, const Choices *choice
 
 /* Tells the cache which experts a later layer's routing table gives the pass's tokens. A damaged row is left
  * for its own layer to report. */
-static void foretell(const Router *router, Pass *pass, ExpertVotes votes, uint32_t distance) {
+static void foretell(const RoutingLayer *later, Pass *pass, ExpertVotes votes, uint32_t distance) {
+    const Router *router = &later->router;
     memset(votes.counts, 0, router->experts * sizeof *votes.counts);
     for (size_t row = 0; row < pass->request.rows; row++) {
         uint16_t chosen[MAX_TOP_K];
@@ -149,7 +162,9 @@ static void foretell(const Router *router, Pass *pass, ExpertVotes votes, uint32
         for (uint32_t rank = 0; rank < router->top_k; rank++)
             votes.counts[chosen[rank]] += LEAST_VOTES;
     }
-    expert_cache_foretell(pass->resources.cache, distance, votes.experts, count_votes(router, votes));
+    uint32_t count = count_votes(router, votes);
+    record_guesses(later, pass, votes.experts, count);
+    expert_cache_foretell(pass->resources.cache, distance, votes.experts, count);
 }
 
 /* Announces each table-routed layer once, as early as the cache looks ahead. In prefill that is only one
@@ -159,7 +174,7 @@ static void foretell_tables(const RoutingLayer *routing, Pass *pass, ExpertVotes
     const RoutingLayer *later = routing->next;
     for (uint32_t distance = 1; later && distance <= reach; distance++, later = later->next)
         if (later->router.table && (routing->index == 0 || distance == reach))
-            foretell(&later->router, pass, votes, distance);
+            foretell(later, pass, votes, distance);
 }
 
 Status look_ahead_predict(const RoutingLayer *routing, Pass *pass, const Choices *choices) {

@@ -52,6 +52,22 @@ Status routing_rank(const RoutingLayer *routing, Pass *pass, const Operand *inpu
     return STATUS_OK;
 }
 
+_Static_assert((int)MAX_RANKED <= (int)OFFLOAD_MAX_RANKED, "a routing detail has room for a whole ranking");
+
+/* Reports a lone token's ranking to the caller. The device gives a chosen expert's weight, and a runner-up's
+ * score over the last chosen one's, so the weights are divided to match. */
+static void record_scores(const RoutingLayer *routing, const Choices *choices, const uint16_t *ranked,
+                          offload_routing_detail *detail) {
+    uint32_t top_k = routing->router.top_k;
+    uint32_t count = choices->ranking.columns / 2;
+    const float *values = choices->host_ranking + count;
+    detail->ranked_count = count;
+    for (uint32_t rank = 0; rank < count; rank++) {
+        detail->ranked[rank] = ranked[rank];
+        detail->scores[rank] = rank < top_k ? values[rank] / values[top_k - 1] : values[rank];
+    }
+}
+
 Status routing_read(const RoutingLayer *routing, Pass *pass, Choices *choices, uint32_t ranked_rows) {
     choices_fetch(choices, pass, ranked_rows);
     TRY(pass_check_abandoned(pass));
@@ -63,6 +79,8 @@ Status routing_read(const RoutingLayer *routing, Pass *pass, Choices *choices, u
     for (uint32_t i = routing->router.top_k; i < count; i++)
         choices->near_misses[choices->near_miss_count++] =
             (ExpertGuess){ranked[i], choices->host_ranking[count + i]};
+    if (pass->request.routing_details && !routing->router.table)
+        record_scores(routing, choices, ranked, &pass->request.routing_details[routing->index]);
     return STATUS_OK;
 }
 

@@ -52,6 +52,8 @@ static const Flag report_flags[] = {
     {"--json", NULL, flag_switch, AT(json), "print the self-test's report as JSON"},
     {"--stats-json", "FILE", flag_text, AT(stats_path), "speeds, hit rate and memory"},
     {"--trace-out", "FILE", flag_text, AT(trace_path), "the routing, for offload-bench hits"},
+    {"--trace-details", NULL, flag_switch, AT(trace_details),
+     "add the routers' scores and prefetching's guesses to the trace"},
     {"--logits-out", "FILE", flag_text, AT(logits_path), "float32 logits, a row for each token fed in"},
     {"-h, --help", NULL, flag_switch, AT(help), "this text"},
     {"--version", NULL, flag_switch, AT(version), "the version"},
@@ -93,6 +95,8 @@ static int check_combination(const RunFlags *flags) {
     if (!!flags->schema + !!flags->schema_file + !!flags->grammar + !!flags->grammar_file > 1)
         return CONSOLE_USAGE(
             "give only one of --json-schema, --json-schema-file, --grammar and --grammar-file");
+    if (flags->trace_details && !flags->trace_path)
+        return CONSOLE_USAGE("--trace-details goes with --trace-out");
     if (flags->plan && flags->tokenize)
         return CONSOLE_USAGE("give only one of --plan and --tokenize");
     return engine_flags_finish(&flags->engine);

@@ -1,4 +1,6 @@
 /* The files that a run writes besides its answer. */
+#include <stdlib.h>
+
 #include "runtime/programs/common/trace_output.h"
 #include "runtime/programs/run/run.h"
 
@@ -11,7 +13,7 @@ static int open_output(const RunFlags *flags, const char *path, Output *output) 
 }
 
 int outputs_open(const RunFlags *flags, Outputs *outputs) {
-    *outputs = (Outputs){.info.size = sizeof outputs->info};
+    *outputs = (Outputs){.info.size = sizeof outputs->info, .wants_details = flags->trace_details};
     return open_output(flags, flags->logits_path, &outputs->logits) ||
            open_output(flags, flags->trace_path, &outputs->trace) ||
            open_output(flags, flags->stats_path, &outputs->stats) ||
@@ -27,7 +29,7 @@ static void write_logits(void *user, const float *logits) {
 
 static void write_routing(void *user, offload_phase phase, const uint16_t *experts) {
     const Outputs *outputs = user;
-    trace_output_add(&outputs->trace, &outputs->info, phase, experts);
+    trace_output_add_detailed(&outputs->trace, &outputs->info, phase, experts, outputs->details);
 }
 
 static int protect_model(const Output *output, const offload_model *model) {
@@ -48,7 +50,13 @@ int outputs_start(Outputs *outputs, const offload_model *model, offload_session_
     if (!outputs->trace.stream)
         return EXIT_DONE;
     session->routing = write_routing;
-    trace_output_begin(&outputs->trace, info);
+    if (outputs->wants_details && info->moe_layers > 0) {
+        outputs->details = calloc(info->moe_layers, sizeof *outputs->details);
+        if (!outputs->details)
+            return CONSOLE_FAIL("out of memory");
+        session->routing_details = outputs->details;
+    }
+    trace_output_begin(&outputs->trace, model, info);
     return EXIT_DONE;
 }
 
@@ -58,5 +66,6 @@ bool outputs_failed(const Outputs *outputs) {
 }
 
 int outputs_close(Outputs *outputs) {
+    free(outputs->details);
     return output_close(&outputs->logits) | output_close(&outputs->trace) | output_close(&outputs->stats);
 }

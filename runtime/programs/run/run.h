@@ -19,6 +19,7 @@ typedef struct {
     bool raw, tokenize, plan, self_test, json, help, version;
     uint32_t self_test_seconds;
     const char *logits_path, *trace_path, *stats_path;
+    bool trace_details;
     SamplingFlags sampling;
 } RunFlags;
 
@@ -57,6 +58,8 @@ void prompt_release(Prompt *prompt);
 typedef struct {
     Output logits, trace, stats;
     offload_model_info info;
+    bool wants_details;
+    offload_routing_detail *details; /* one for each MoE layer, with --trace-details */
 } Outputs;
 
 /* Opens them early, to fail early, but leaves what they hold until outputs_start. */

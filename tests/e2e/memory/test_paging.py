@@ -105,7 +105,7 @@ def test_the_trace_is_the_routing_of_transformers(tmp_path, tiny_model):
     header, _, routes = read_trace(tmp_path / "run.trace")
     _, layers, experts = scores.shape
     top_k = model.config.num_experts_per_tok
-    assert header == f"# offload-trace 1 model=qwen3_moe layers={layers} experts={experts} top_k={top_k}"
+    assert header.startswith(f"# offload-trace 2 model=qwen3_moe layers={layers} experts={experts} top_k={top_k} ")
     assert np.array_equal(routes, scores.topk(top_k).indices.numpy())
 
 
