@@ -103,6 +103,11 @@ void blob_add_open_object(Blob *blob, json_t *object) {
         blob->data[--blob->length] = '\0';
 }
 
+void blob_add_member(Blob *blob, const char *name, json_t *value) {
+    blob_printf(blob, ",\"%s\":", name);
+    blob_add_json(blob, value);
+}
+
 void blob_free(Blob *blob) {
     free(blob->data);
     allowance_give_back(charge_for(blob->capacity));

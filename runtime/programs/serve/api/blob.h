@@ -28,6 +28,8 @@ void blob_printf(Blob *blob, const char *format, ...) __attribute__((format(prin
 void blob_add_json(Blob *blob, json_t *value);
 /* An object without its closing brace, so that members which are already text can follow. */
 void blob_add_open_object(Blob *blob, json_t *object);
+/* Adds a comma and one more member to such an object. The name must need no escapes. */
+void blob_add_member(Blob *blob, const char *name, json_t *value);
 void blob_free(Blob *blob);
 
 /* A JSON string. If the text is not UTF-8, each of its bytes beyond ASCII becomes U+FFFD. */

@@ -13,6 +13,7 @@ static void read_shared(Request *request) {
         REQUEST_REFUSE(request, "'n' and 'best_of' must be 1; send a request for each choice");
     request->stream_usage =
         flag_field(request, typed_field(request, body, "stream_options", JSON_OBJECT), "include_usage");
+    request_read_progress(request);
     request_read_max_tokens(request, "max_tokens");
     request_read_max_tokens(request, "max_completion_tokens");
     request_read_stop(request, "stop");

@@ -119,30 +119,55 @@ static const char *finish_reason(const Reply *reply) {
     return reply->request->legacy_functions ? "function_call" : "tool_calls";
 }
 
-/* `content` is the choice's message, delta or text. With none, there is no choice. */
-static void write_object(Reply *reply, json_t *content, const char *finish, bool with_usage) {
-    bool chat = is_chat(reply), stream = reply->request->stream;
-    const char *object = !chat ? "text_completion" : stream ? "chat.completion.chunk" : "chat.completion";
-    blob_add_text(&reply->out, stream ? "data: " : "");
-    blob_add_open_object(&reply->out,
-                         json_pack("{s:s+,s:s,s:I,s:s,s:o*}", "id", chat ? "chatcmpl-" : "cmpl-", reply->id,
-                                   "object", object, "created", reply->created, "model", reply->model,
-                                   "usage", with_usage ? usage(&reply->outcome) : NULL));
+/* Writes the members that every response and chunk has, up to the opening of "choices". */
+static void open_object(Reply *reply) {
+    const char *object = "text_completion";
+    if (is_chat(reply))
+        object = reply->request->stream ? "chat.completion.chunk" : "chat.completion";
+    blob_add_open_object(&reply->out, json_pack("{s:s+,s:s,s:I,s:s}", "id",
+                                                is_chat(reply) ? "chatcmpl-" : "cmpl-", reply->id, "object",
+                                                object, "created", reply->created, "model", reply->model));
     blob_add_text(&reply->out, ",\"choices\":[");
-    if (content) {
-        const char *member = !chat ? "text" : stream ? "delta" : "message";
-        blob_add_open_object(
-            &reply->out, json_pack("{s:i,s:o,s:s?}", "index", 0, member, content, "finish_reason", finish));
-        blob_add_text(&reply->out, ",\"logprobs\":");
-        write_logprobs(reply);
-        blob_add_text(&reply->out, "}");
-    }
-    blob_add_text(&reply->out, stream ? "]}\n\n" : "]}");
 }
 
-static void write_choice(Reply *reply, json_t *content, const char *finish, bool with_usage) {
-    reply->out.failed |= !content;
-    write_object(reply, content, finish, with_usage);
+/* `content` is the choice's message, delta or text. This takes over its reference. */
+static void write_choice(Reply *reply, json_t *content, const char *finish) {
+    const char *member = "text";
+    if (is_chat(reply))
+        member = reply->request->stream ? "delta" : "message";
+    blob_add_open_object(&reply->out,
+                         json_pack("{s:i,s:o,s:s?}", "index", 0, member, content, "finish_reason", finish));
+    blob_add_text(&reply->out, ",\"logprobs\":");
+    write_logprobs(reply);
+    blob_add_text(&reply->out, "}");
+}
+
+static void write_whole(Reply *reply, json_t *content) {
+    open_object(reply);
+    write_choice(reply, content, finish_reason(reply));
+    blob_add_text(&reply->out, "]");
+    blob_add_member(&reply->out, "usage", usage(&reply->outcome));
+    blob_add_member(&reply->out, "timings", outcome_timings(&reply->outcome));
+    blob_add_text(&reply->out, "}");
+}
+
+/* Writes a chunk of a stream but for its end, so that further members can follow. */
+static void open_chunk(Reply *reply, json_t *content, const char *finish) {
+    blob_add_text(&reply->out, "data: ");
+    open_object(reply);
+    write_choice(reply, content, finish);
+    blob_add_text(&reply->out, "]");
+    if (finish || reply->request->timings_per_token)
+        blob_add_member(&reply->out, "timings", outcome_timings(&reply->outcome));
+}
+
+static void close_chunk(Reply *reply) {
+    blob_add_text(&reply->out, "}\n\n");
+}
+
+static void send_chunk(Reply *reply, json_t *content, const char *finish) {
+    open_chunk(reply, content, finish);
+    close_chunk(reply);
 }
 
 static json_t *called(const Reply *reply, size_t index) {
@@ -175,11 +200,11 @@ static void write_whole_chat(Reply *reply) {
     reply->out.failed |= !reasoning;
     json_decref(calls);
     json_decref(reasoning);
-    write_choice(reply, message, finish_reason(reply), true);
+    write_whole(reply, message);
 }
 
 static void write_whole_completion(Reply *reply) {
-    write_choice(reply, reply_joined_text(reply, PIECE_TEXT), finish_reason(reply), true);
+    write_whole(reply, reply_joined_text(reply, PIECE_TEXT));
 }
 
 static json_t *empty_content(const Reply *reply) {
@@ -187,15 +212,15 @@ static json_t *empty_content(const Reply *reply) {
 }
 
 static void begin(Reply *reply) {
-    write_choice(
-        reply, is_chat(reply) ? json_pack("{s:s,s:s}", "role", "assistant", "content", "") : json_string(""),
-        NULL, false);
+    send_chunk(reply,
+               is_chat(reply) ? json_pack("{s:s,s:s}", "role", "assistant", "content", "") : json_string(""),
+               NULL);
 }
 
 static void add_to_block(Reply *reply, size_t index, const char *text, size_t length) {
     PieceKind kind = reply_block(reply, index)->kind;
     if (kind == PIECE_CALL && reply->request->legacy_functions) {
-        write_choice(reply, json_pack("{s:o}", "function_call", called(reply, index)), NULL, false);
+        send_chunk(reply, json_pack("{s:o}", "function_call", called(reply, index)), NULL);
         return;
     }
     json_t *content = kind == PIECE_CALL ? tool_call(reply, index) : lossy_string(text, length);
@@ -205,17 +230,32 @@ static void add_to_block(Reply *reply, size_t index, const char *text, size_t le
     } else if (is_chat(reply)) {
         content = json_pack("{s:o}", kind == PIECE_TEXT ? "content" : "reasoning_content", content);
     }
-    write_choice(reply, content, NULL, false);
+    send_chunk(reply, content, NULL);
+}
+
+static void progress(Reply *reply) {
+    open_chunk(reply, empty_content(reply), NULL);
+    blob_add_member(&reply->out, "prompt_progress", outcome_progress(&reply->outcome));
+    close_chunk(reply);
+}
+
+static void send_usage(Reply *reply) {
+    blob_add_text(&reply->out, "data: ");
+    open_object(reply);
+    blob_add_text(&reply->out, "]");
+    blob_add_member(&reply->out, "usage", usage(&reply->outcome));
+    blob_add_member(&reply->out, "timings", outcome_timings(&reply->outcome));
+    close_chunk(reply);
 }
 
 static void heartbeat(Reply *reply) {
-    write_choice(reply, empty_content(reply), NULL, false);
+    send_chunk(reply, empty_content(reply), NULL);
 }
 
 static void end(Reply *reply) {
-    write_choice(reply, empty_content(reply), finish_reason(reply), false);
+    send_chunk(reply, empty_content(reply), finish_reason(reply));
     if (reply->request->stream_usage)
-        write_object(reply, NULL, NULL, true);
+        send_usage(reply);
     blob_add_text(&reply->out, "data: [DONE]\n\n");
 }
 
@@ -231,6 +271,7 @@ const Api chat_api = {.read = openai_read_chat,
                       .write_whole = write_whole_chat,
                       .begin = begin,
                       .add_to_block = add_to_block,
+                      .progress = progress,
                       .heartbeat = heartbeat,
                       .end = end,
                       .fail = fail};
@@ -241,6 +282,7 @@ const Api completions_api = {.read = openai_read_completion,
                              .write_whole = write_whole_completion,
                              .begin = begin,
                              .add_to_block = add_to_block,
+                             .progress = progress,
                              .heartbeat = heartbeat,
                              .end = end,
                              .fail = fail};

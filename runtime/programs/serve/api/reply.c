@@ -74,12 +74,16 @@ static void add_to_blocks(Reply *reply, const ReplyPiece *piece) {
 }
 
 void reply_add(Reply *reply, const ReplyPiece *piece) {
-    if (piece->kind == PIECE_STOP_STRING)
-        blob_add(&reply->stop_string, piece->data, piece->length);
-    else if (piece->kind == PIECE_LOGPROBS)
-        reply->api->add_logprobs(reply, piece);
-    else
-        add_to_blocks(reply, piece);
+    switch (piece->kind) {
+    case PIECE_STOP_STRING: blob_add(&reply->stop_string, piece->data, piece->length); break;
+    case PIECE_LOGPROBS: reply->api->add_logprobs(reply, piece); break;
+    case PIECE_TIMINGS: memcpy(&reply->outcome, piece->data, sizeof reply->outcome); break;
+    case PIECE_PROGRESS:
+        memcpy(&reply->outcome, piece->data, sizeof reply->outcome);
+        reply->api->progress(reply);
+        break;
+    default: add_to_blocks(reply, piece);
+    }
 }
 
 void reply_end(Reply *reply) {
@@ -156,6 +160,31 @@ json_t *reply_joined_text(const Reply *reply, PieceKind kind) {
     json_t *text = joined.failed ? NULL : lossy_string(joined.data, joined.length);
     blob_free(&joined);
     return text;
+}
+
+static double ratio(double amount, double per) {
+    return per > 0 ? amount / per : 0;
+}
+
+json_t *outcome_timings(const Outcome *outcome) {
+    size_t computed = subtract(outcome->processed_tokens, outcome->cached_tokens);
+    /* The first token comes from the prompt's pass, so it does not count towards the reply's speed. */
+    size_t steps = subtract(outcome->generated_tokens, 1);
+    double prompt_ms = 1000 * outcome->prompt_seconds;
+    double reply_ms = 1000 * outcome->reply_seconds;
+    return json_pack("{s:I,s:I,s:f,s:f,s:f,s:I,s:f,s:f,s:f}", "cache_n", (json_int_t)outcome->cached_tokens,
+                     "prompt_n", (json_int_t)computed, "prompt_ms", prompt_ms, "prompt_per_token_ms",
+                     ratio(prompt_ms, (double)computed), "prompt_per_second",
+                     ratio((double)computed, outcome->prompt_seconds), "predicted_n",
+                     (json_int_t)outcome->generated_tokens, "predicted_ms", reply_ms,
+                     "predicted_per_token_ms", ratio(reply_ms, (double)steps), "predicted_per_second",
+                     ratio((double)steps, outcome->reply_seconds));
+}
+
+json_t *outcome_progress(const Outcome *outcome) {
+    return json_pack("{s:I,s:I,s:I,s:I}", "total", (json_int_t)outcome->prompt_tokens, "cache",
+                     (json_int_t)outcome->cached_tokens, "processed", (json_int_t)outcome->processed_tokens,
+                     "time_ms", (json_int_t)(1000 * outcome->prompt_seconds));
 }
 
 void reply_send_event(Reply *reply, json_t *event) {

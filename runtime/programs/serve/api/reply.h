@@ -7,12 +7,21 @@
 
 enum { ID_BYTES = 32, LOGPROB_COLUMNS = 4 };
 
-typedef enum { PIECE_TEXT, PIECE_REASONING, PIECE_CALL, PIECE_STOP_STRING, PIECE_LOGPROBS } PieceKind;
+/* The comments say what a piece's data is. */
+typedef enum {
+    PIECE_TEXT,
+    PIECE_REASONING,
+    PIECE_CALL, /* the arguments */
+    PIECE_STOP_STRING,
+    PIECE_LOGPROBS, /* a token and then the likeliest ones, each a TokenValue */
+    PIECE_PROGRESS, /* the Outcome so far, while the prompt is computed */
+    PIECE_TIMINGS,  /* the Outcome so far, before each token's text */
+} PieceKind;
 
-/* What generation hands over. */
+/* The engine hands a reply to its connection in these pieces. */
 typedef struct {
     PieceKind kind;
-    const char *data; /* text; a call's arguments; or the chosen token and the likeliest, as TokenValue */
+    const char *data;
     size_t length;
     const char *name; /* of the tool */
 } ReplyPiece;
@@ -32,6 +41,9 @@ static inline bool finish_cuts_short(Finish finish) {
 typedef struct {
     Finish finish;
     size_t prompt_tokens, cached_tokens, generated_tokens, reasoning_tokens;
+    size_t processed_tokens; /* of the prompt, including the cached ones */
+    double prompt_seconds;   /* from leaving the queue until the first token */
+    double reply_seconds;    /* from the first token until the latest */
 } Outcome;
 
 typedef struct Api Api;
@@ -43,7 +55,7 @@ typedef struct {
     const char *model;
     char id[ID_BYTES];
     json_int_t created;
-    Outcome outcome; /* until the end, only its prompt_tokens */
+    Outcome outcome; /* until the end, only prompt_tokens is sure to be set */
 
     Blob text, blocks, stop_string;
     bool block_open; /* the last one */
@@ -68,6 +80,7 @@ struct Api {
     void (*open_block)(Reply *reply, size_t index);
     void (*add_to_block)(Reply *reply, size_t index, const char *text, size_t length);
     void (*close_block)(Reply *reply, size_t index);
+    void (*progress)(Reply *reply);
     void (*heartbeat)(Reply *reply);
     void (*end)(Reply *reply);
     void (*fail)(Reply *reply, const Problem *problem);
@@ -101,6 +114,9 @@ json_t *reply_block_input(const Reply *reply, size_t index);
 json_t *reply_block_id(const Reply *reply, size_t index, const char *prefix);
 /* All blocks of one kind, as one string. */
 json_t *reply_joined_text(const Reply *reply, PieceKind kind);
+/* Return llama.cpp's "timings" and "prompt_progress" objects. */
+json_t *outcome_timings(const Outcome *outcome);
+json_t *outcome_progress(const Outcome *outcome);
 /* Sends an event that is named after its "type", and takes over the reference. */
 void reply_send_event(Reply *reply, json_t *event);
 

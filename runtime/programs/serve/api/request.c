@@ -112,6 +112,12 @@ void request_read_stop(Request *request, const char *name) {
     request_set(request, "stop", json_incref(field(request, request->body, name)));
 }
 
+void request_read_progress(Request *request) {
+    bool stream = flag_field(request, request->body, "stream");
+    request->return_progress = flag_field(request, request->body, "return_progress") && stream;
+    request->timings_per_token = flag_field(request, request->body, "timings_per_token") && stream;
+}
+
 static void read_thinking_budget(Request *request, const json_t *object, const char *name) {
     double budget = number_field(request, object, name, -1, DBL_MAX, -2);
     if (budget >= 0)

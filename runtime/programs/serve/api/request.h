@@ -35,6 +35,7 @@ typedef struct {
     Blob biases; /* of TokenValue */
     uint32_t max_tokens, top_logprobs;
     bool stream, stream_usage, logprobs;
+    bool return_progress, timings_per_token; /* llama.cpp's additions to a stream */
     bool reasoning_as_summary;
     bool legacy_functions; /* the client offered "functions", and expects a "function_call" */
 
@@ -77,5 +78,7 @@ void request_note_ignored(const char *what, const char *name);
 void request_set(Request *request, const char *name, json_t *value);
 void request_read_max_tokens(Request *request, const char *name);
 void request_read_stop(Request *request, const char *name);
+/* Reads "return_progress" and "timings_per_token", which count only in a stream. */
+void request_read_progress(Request *request);
 
 #endif

@@ -25,11 +25,14 @@ static bool is_cancelled(void *user) {
 
 static void show_progress(void *user, offload_stage stage, uint64_t done, uint64_t total) {
     (void)stage;
-    const Conversation *conversation = user;
+    Conversation *conversation = user;
+    if (!conversation->in_prefill)
+        return;
     Engine *engine = conversation->engine;
-    size_t cached = conversation->job->outcome.cached_tokens,
-           length = offload_session_length(conversation->session);
+    size_t cached = conversation->job->outcome.cached_tokens;
+    size_t length = offload_session_length(conversation->session);
     size_t reached = done < total ? length + done : length;
+    generate_note_progress(conversation, reached);
     if (reached > cached && conversation->count > cached)
         console_progress(NULL, OFFLOAD_STAGE_PREFILL, reached - cached, conversation->count - cached);
     metrics_publish(engine->metrics, engine->model, &engine->totals, false);
@@ -199,8 +202,11 @@ static void settle(Engine *engine, Conversation *const *conversations, size_t co
 static void prefill_chunk(Conversation *conversation) {
     size_t length = offload_session_length(conversation->session);
     size_t stop = prefix_next_stop(conversation);
+    conversation->in_prefill = true;
     offload_status status =
         offload_session_prefill(conversation->session, conversation->tokens + length, stop - length);
+    conversation->in_prefill = false;
+    generate_note_progress(conversation, offload_session_length(conversation->session));
     if (status != OFFLOAD_OK || stop == conversation->count)
         console_end_progress();
     if (status == OFFLOAD_OK)

@@ -26,7 +26,9 @@ typedef struct {
     size_t checkpointed;     /* the length at the last one */
     bool parked;             /* its state is in the store, because the context ran out */
     unsigned long parked_at; /* the engine's count of finished jobs then */
-    double started, prefilled;
+    bool in_prefill;         /* the session's callbacks are about the job's prompt */
+    double started;          /* when the job left the queue */
+    double progress_sent;    /* when its client was last told how far the prompt is */
 } Conversation;
 
 struct Engine {

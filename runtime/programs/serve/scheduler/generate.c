@@ -7,6 +7,9 @@
 #include "runtime/programs/common/console.h"
 #include "runtime/programs/serve/scheduler/prefix.h"
 
+/* The least time between two reports of a prompt's progress. It is often enough for a progress bar. */
+#define PROGRESS_SECONDS 0.25
+
 static void log_end(const Conversation *conversation) {
     static const char *const finishes[] = {"finished", "stopped by a stop string", "stopped at its limit",
                                            "stopped by the end of the context"};
@@ -21,9 +24,8 @@ static void log_end(const Conversation *conversation) {
         console_say("request %lu: %s; %zu prompt tokens in %s, then %zu tokens in %s", job->number,
                     job->cancelled ? "cancelled" : finishes[outcome->finish],
                     outcome->prompt_tokens - outcome->cached_tokens,
-                    console_duration(conversation->prefilled - conversation->started).text,
-                    outcome->generated_tokens,
-                    console_duration(conversation->used - conversation->prefilled).text);
+                    console_duration(outcome->prompt_seconds).text, outcome->generated_tokens,
+                    console_duration(outcome->reply_seconds).text);
 }
 
 void generate_end(Conversation *conversation) {
@@ -53,6 +55,29 @@ void generate_fail(Conversation *conversation) {
 static void deliver(Conversation *conversation, const ReplyPiece *piece) {
     if (!queue_deliver(conversation->engine->queue, conversation->job, piece))
         problem_no_memory(&conversation->job->problem);
+}
+
+static void deliver_outcome(Conversation *conversation, PieceKind kind) {
+    const Outcome *outcome = &conversation->job->outcome;
+    deliver(conversation,
+            &(ReplyPiece){.kind = kind, .data = (const char *)outcome, .length = sizeof *outcome});
+}
+
+void generate_note_progress(Conversation *conversation, size_t processed) {
+    Job *job = conversation->job;
+    Outcome *outcome = &job->outcome;
+    /* A job that was parked may compute some tokens a second time. */
+    processed = min_u64(processed, job->prompt_count);
+    if (processed <= outcome->processed_tokens)
+        return;
+    double now = clock_seconds();
+    outcome->processed_tokens = processed;
+    outcome->prompt_seconds = now - conversation->started;
+    bool due = processed == job->prompt_count || now - conversation->progress_sent >= PROGRESS_SECONDS;
+    if (job->request->return_progress && due) {
+        conversation->progress_sent = now;
+        deliver_outcome(conversation, PIECE_PROGRESS);
+    }
 }
 
 /* Keeps `top` sorted, likeliest first. */
@@ -88,8 +113,14 @@ static void deliver_logprobs(Conversation *conversation, int32_t token, const fl
 static void take_token(void *user, int32_t token, const float *logits) {
     Conversation *conversation = user;
     Job *job = conversation->job;
-    if (job->outcome.generated_tokens++ == 0)
-        conversation->prefilled = clock_seconds();
+    Outcome *outcome = &job->outcome;
+    double elapsed = clock_seconds() - conversation->started;
+    if (outcome->generated_tokens == 0)
+        outcome->prompt_seconds = elapsed;
+    outcome->reply_seconds = elapsed - outcome->prompt_seconds;
+    outcome->generated_tokens++;
+    if (job->request->timings_per_token)
+        deliver_outcome(conversation, PIECE_TIMINGS);
     conversation->engine->totals.generated_tokens++;
     conversation->count++;
     blob_add(&job->generated, &token, sizeof token);
@@ -141,8 +172,12 @@ void generate_start(Conversation *conversation, Job *job) {
     conversation->prompt_count = job->prompt_count;
     size_t lasting = offload_turn_lasting_tokens(job->turn);
     conversation->lasting = lasting > 0 && lasting < job->prompt_count ? lasting : job->prompt_count - 1;
-    job->outcome = (Outcome){.prompt_tokens = job->prompt_count,
-                             .cached_tokens = offload_session_length(conversation->session)};
+    size_t cached = offload_session_length(conversation->session);
+    job->outcome =
+        (Outcome){.prompt_tokens = job->prompt_count, .cached_tokens = cached, .processed_tokens = cached};
+    conversation->progress_sent = clock_seconds();
+    if (job->request->return_progress)
+        deliver_outcome(conversation, PIECE_PROGRESS);
     engine->totals.prompt_tokens += job->outcome.prompt_tokens;
     engine->totals.cached_tokens += job->outcome.cached_tokens;
     if (offload_sampler_create(engine->model, &job->request->sampling, &conversation->sampler) !=

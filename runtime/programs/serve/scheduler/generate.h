@@ -5,6 +5,8 @@
 #include "runtime/programs/serve/scheduler/engine.h"
 
 void generate_start(Conversation *conversation, Job *job);
+/* Records that this many tokens of the prompt are computed, and tells a client that has asked to know. */
+void generate_note_progress(Conversation *conversation, size_t processed);
 /* Call it after the reply has advanced. */
 void generate_end_if_over(Conversation *conversation);
 /* Gives the job back, as failed if its problem is set. */
