@@ -5,6 +5,7 @@ sources += files(
   'hub/digests.c',
   'hub/download.c',
   'hub/quant.c',
+  'hub/quant_list.c',
   'hub/remote.c',
   'hub/repository.c',
   'hub/resolve.c',

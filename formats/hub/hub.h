@@ -19,4 +19,16 @@ Status hub_download(const char *spec, const Observer *observer, char **path);
  * folder, which may include a subfolder, or NULL for a safetensors model. The caller frees it. */
 Status hub_open_remote(const char *spec, Folder **folder, char **gguf_name);
 
+/* One GGUF model of a repository. */
+typedef struct {
+    char *name;     /* what selects it after the colon: a type such as Q4_K_M, or else a file's path */
+    uint64_t bytes; /* of all its parts */
+} HubQuant;
+
+/* Lists the GGUF models of the spec's repository, smallest first, without side files. Any quant in the spec
+ * is ignored. The list is empty for a repository without GGUF models. With HF_HUB_OFFLINE it has only what
+ * the cache knows. Release it with hub_free_quants. */
+Status hub_list_quants(const char *spec, HubQuant **quants, size_t *count);
+void hub_free_quants(HubQuant *quants, size_t count);
+
 #endif

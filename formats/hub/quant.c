@@ -17,18 +17,23 @@ typedef struct {
     size_t length;
 } NamePart;
 
+/* How well a file's name answers what the user typed, from worst to best. */
 typedef enum { MATCH_NONE, MATCH_ENDING, MATCH_TYPE, MATCH_FILE_NAME, MATCH_PATH } QuantMatch;
 
 /* In a pattern, # is a digit, and case is ignored. */
 static bool starts_like(const char *text, const char *pattern) {
-    for (; *pattern; text++, pattern++)
-        if (*pattern == '#' ? !isdigit((uint8_t)*text) : tolower((uint8_t)*text) != *pattern)
+    for (size_t i = 0; pattern[i]; i++) {
+        uint8_t character = (uint8_t)text[i];
+        bool matches = pattern[i] == '#' ? isdigit(character) : tolower(character) == pattern[i];
+        if (!matches)
             return false;
+    }
     return true;
 }
 
 bool gguf_name_parse(const char *name, GgufName *parsed) {
-    size_t length = strlen(name), ending = strlen(PART_PATTERN);
+    size_t length = strlen(name);
+    size_t ending = strlen(PART_PATTERN);
     if (length < 5 || strcasecmp(name + length - 5, ".gguf") != 0)
         return false;
     length -= 5;
@@ -60,13 +65,15 @@ static bool starts_like_type(const char *text) {
     return false;
 }
 
-/* The last word of the path that looks like a type, with the "UD-" that marks a different recipe. */
+/* Returns the last word of the path that looks like a type, with the "UD-" that marks a different recipe. */
 static NamePart find_type(NamePart stem) {
     NamePart type = {"", 0};
     for (size_t at = 0; at < stem.length; at++) {
         if (at > 0 && isalnum((uint8_t)stem.text[at - 1]))
             continue;
-        size_t end = at + (starts_like(stem.text + at, "ud-") ? 3 : 0);
+        size_t end = at;
+        if (starts_like(stem.text + at, "ud-"))
+            end += strlen("ud-");
         if (!starts_like_type(stem.text + end))
             continue;
         while (end < stem.length && (isalnum((uint8_t)stem.text[end]) || stem.text[end] == '_'))
@@ -77,14 +84,27 @@ static NamePart find_type(NamePart stem) {
     return type;
 }
 
-/* Later parts, vision projectors and importance matrices are GGUF files too, but not models to choose. */
+/* Draft heads, vision projectors and importance matrices are GGUF files too, but they are not models. */
+static bool is_side_file(const char *name, NamePart stem) {
+    static const char *const draft_head_prefixes[] = {"mtp-", "dflash-", "eagle3-", "dspark-"};
+    const char *base = base_name(name);
+    for (size_t i = 0; i < COUNT_OF(draft_head_prefixes); i++)
+        if (starts_like(base, draft_head_prefixes[i]))
+            return true;
+    if (strcasestr(base, "mmproj"))
+        return true;
+    /* Some models are named after the importance matrix that they were made with. Those also name a type. */
+    return strcasestr(base, "imatrix") && find_type(stem).length == 0;
+}
+
+/* Returns whether the file is a model or the first part of one. If so, *stem is its path without the part
+ * number and the ending. */
 static bool find_model_stem(const char *name, NamePart *stem) {
     GgufName parsed;
     if (!gguf_name_parse(name, &parsed) || parsed.part != 1 || parsed.part_count == 0)
         return false;
     *stem = (NamePart){name, parsed.stem_length};
-    return !strcasestr(base_name(name), "mmproj") &&
-           !(strcasestr(base_name(name), "imatrix") && find_type(*stem).length == 0);
+    return !is_side_file(name, *stem);
 }
 
 static QuantMatch match_quant(const char *name, const char *quant) {
@@ -114,33 +134,61 @@ static void add_choice(char choices[CHOICES_BYTES], NamePart choice) {
         memcpy(choices + used, " ...", 5);
 }
 
+static bool is_only_match(const char *const *names, size_t count, size_t index, const char *quant) {
+    QuantMatch own = match_quant(names[index], quant);
+    for (size_t i = 0; i < count; i++)
+        if (i != index && match_quant(names[i], quant) >= own)
+            return false;
+    return true;
+}
+
+bool quant_label(const char *const *names, size_t count, size_t index, char label[PATH_MAX]) {
+    NamePart stem;
+    if (!find_model_stem(names[index], &stem))
+        return false;
+    NamePart type = find_type(stem);
+    snprintf(label, PATH_MAX, "%.*s", (int)type.length, type.text);
+    if (type.length == 0 || !is_only_match(names, count, index, label))
+        snprintf(label, PATH_MAX, "%s", names[index]);
+    return true;
+}
+
+static Status fail_no_model(const char *quant) {
+    if (*quant)
+        return FAIL(STATUS_NOT_FOUND,
+                    "the repository has no GGUF model; leave out ':%s', or name a GGUF repository", quant);
+    return FAIL(STATUS_NOT_FOUND, "the repository has no GGUF model, and no safetensors with a config.json");
+}
+
 Status quant_choose(const char *const *names, size_t count, const char *quant, const char **chosen) {
     const char *wanted = *quant ? quant : DEFAULT_QUANT;
-    char types[CHOICES_BYTES] = "", matches[CHOICES_BYTES] = "";
-    size_t model_count = 0, match_count = 0;
+    char types[CHOICES_BYTES] = "";
+    char matches[CHOICES_BYTES] = "";
+    size_t model_count = 0;
+    size_t match_count = 0;
     QuantMatch best = MATCH_NONE;
     for (size_t i = 0; i < count; i++) {
-        NamePart stem, whole = {names[i], strlen(names[i])};
+        NamePart stem;
         if (!find_model_stem(names[i], &stem))
             continue;
         model_count++;
+        NamePart whole = {names[i], strlen(names[i])};
         NamePart type = find_type(stem);
         add_choice(types, type.length ? type : whole);
         QuantMatch match = match_quant(names[i], wanted);
         if (match < best)
             continue;
-        if (match > best)
-            match_count = 0, *matches = '\0';
+        if (match > best) {
+            match_count = 0;
+            matches[0] = '\0';
+        }
         best = match;
         match_count++;
         add_choice(matches, whole);
         *chosen = names[i];
     }
     if (model_count == 0)
-        return FAIL(STATUS_NOT_FOUND,
-                    *quant ? "the repository has no GGUF model; leave out ':%s', or name a GGUF repository"
-                           : "the repository has no GGUF model, and no safetensors with a config.json%s",
-                    quant);
+        return fail_no_model(quant);
     if (best == MATCH_NONE && (*quant || model_count > 1))
         return FAIL(STATUS_NOT_FOUND, "there is no %s file; after a colon, name one of: %s", wanted, types);
     if (match_count > 1)

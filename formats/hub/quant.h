@@ -2,6 +2,7 @@
 #ifndef FORMATS_HUB_QUANT_H
 #define FORMATS_HUB_QUANT_H
 
+#include <limits.h>
 #include <stdbool.h>
 #include <stddef.h>
 
@@ -22,5 +23,8 @@ void gguf_part_name(const GgufName *split, unsigned part, char *name, size_t siz
 /* Picks, among a repository's file names, the first part of the model that `quant` means: a type such as
  * Q4_K_M in any case, a file name, or "" for the default. The error lists the choices. */
 Status quant_choose(const char *const *names, size_t count, const char *quant, const char **chosen);
+/* Writes the `quant` for which quant_choose picks names[index]: its type, or its whole name if
+ * the type would be ambiguous. Returns false if the file is not a model or the first part of one. */
+bool quant_label(const char *const *names, size_t count, size_t index, char label[PATH_MAX]);
 
 #endif

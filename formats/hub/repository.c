@@ -105,7 +105,7 @@ static Status ask_by_name(Repository *repository, const char *name) {
     return repository_add(repository, name, response.size, response.id);
 }
 
-static RepositoryFile known_file(const Repository *repository, const char *name) {
+RepositoryFile repository_known_file(const Repository *repository, const char *name) {
     void *place = json_object_iter_at(repository->files, name);
     const json_t *entry = json_object_iter_value(place);
     if (!json_is_object(entry))
@@ -115,15 +115,31 @@ static RepositoryFile known_file(const Repository *repository, const char *name)
                             .size = (uint64_t)json_integer_value(json_object_get(entry, "size"))};
 }
 
+Status repository_file_names(const Repository *repository, const char ***names, size_t *count) {
+    *count = 0;
+    *names = calloc(json_object_size(repository->files) + 1, sizeof **names);
+    if (!*names)
+        return FAIL_NO_MEMORY();
+    const char *name;
+    json_t *entry;
+    json_object_foreach(repository->files, name, entry) {
+        if (json_is_null(entry))
+            continue;
+        (*names)[*count] = name;
+        *count += 1;
+    }
+    return STATUS_OK;
+}
+
 Status repository_find(Repository *repository, const char *name, RepositoryFile *file) {
-    *file = known_file(repository, name);
+    *file = repository_known_file(repository, name);
     bool unknown = !repository->listed && !json_object_get(repository->files, name);
     if (!repository->http)
         return unknown ? FAIL(STATUS_NOT_FOUND, "%s is not in the cache", name) : STATUS_OK;
     /* The listing of a gated repository hides the ids; asking by name brings the explanation. */
     if (unknown || (file->name && !file->id)) {
         TRY(repository_blame(repository, name, ask_by_name(repository, name)));
-        *file = known_file(repository, name);
+        *file = repository_known_file(repository, name);
     }
     return STATUS_OK;
 }
@@ -192,7 +208,7 @@ Status repository_list(Repository *repository, const char *landmark) {
     snprintf(cause, sizeof cause, "%s", error_message());
     json_object_clear(repository->files);
     TRY(repository_blame(repository, NULL, ask_by_name(repository, landmark)));
-    return known_file(repository, landmark).name
+    return repository_known_file(repository, landmark).name
                ? STATUS_OK
                : repository_blame(repository, NULL, FAIL(status, "%s", cause));
 }

@@ -35,6 +35,10 @@ Status repository_add(Repository *repository, const char *name, uint64_t size, c
  * has the file `landmark` (if not NULL), the repository is left unlisted. */
 Status repository_list(Repository *repository, const char *landmark);
 Status repository_find(Repository *repository, const char *name, RepositoryFile *file);
+/* Returns what is already known of a file, without asking the hub. */
+RepositoryFile repository_known_file(const Repository *repository, const char *name);
+/* Lists the names of the known files. The caller frees the array, but not its strings. */
+Status repository_file_names(const Repository *repository, const char ***names, size_t *count);
 Status repository_url(const Repository *repository, const char *name, char url[URL_BYTES]);
 /* Puts "hf:OWNER/NAME/name" before the message of a failure. `name` may be NULL. */
 Status repository_blame(const Repository *repository, const char *name, Status status);

@@ -90,15 +90,10 @@ static Status need_shards(Repository *repository, const RepositoryFile *index_fi
 }
 
 static Status choose_gguf(Repository *repository) {
-    const char **names = calloc(json_object_size(repository->files) + 1, sizeof *names), *name;
-    if (!names)
-        return FAIL_NO_MEMORY();
-    size_t count = 0;
-    json_t *entry;
-    json_object_foreach(repository->files, name, entry) {
-        if (!json_is_null(entry))
-            names[count++] = name;
-    }
+    const char **names;
+    size_t count;
+    TRY(repository_file_names(repository, &names, &count));
+    const char *name;
     Status status = quant_choose(names, count, repository->settings.quant, &name);
     if (status == STATUS_OK && !(repository->gguf = strdup(name)))
         status = FAIL_NO_MEMORY();
@@ -238,6 +233,36 @@ Status repository_resolve(const char *spec, const Observer *observer, Repository
     Status status = hub_settings_read(spec, &repository->settings);
     if (status == STATUS_OK)
         status = resolve(repository, observer);
+    if (status == STATUS_OK)
+        *out = repository;
+    else
+        repository_close(repository);
+    return status;
+}
+
+static Status list_main_revision(Repository *repository) {
+    if (!repository->settings.offline) {
+        TRY(repository_reset(repository, ""));
+        TRY(http_open(&repository->settings, NULL, &repository->http));
+        return repository_list(repository, NULL);
+    }
+    char commit[COMMIT_DIGITS + 1];
+    if (!store_read_main(repository, commit))
+        return repository_blame(repository, NULL,
+                                FAIL(STATUS_NOT_FOUND, "it is not in %s; unset HF_HUB_OFFLINE to ask the hub",
+                                     repository->settings.cache));
+    TRY(repository_reset(repository, commit));
+    return store_list_snapshot(repository);
+}
+
+Status repository_open_listing(const char *spec, Repository **out) {
+    *out = NULL;
+    Repository *repository = calloc(1, sizeof *repository);
+    if (!repository)
+        return FAIL_NO_MEMORY();
+    Status status = hub_settings_read(spec, &repository->settings);
+    if (status == STATUS_OK)
+        status = list_main_revision(repository);
     if (status == STATUS_OK)
         *out = repository;
     else

@@ -6,6 +6,8 @@
 
 /* Prefers a revision that the cache holds whole; then its `http` is NULL. Writes nothing. */
 Status repository_resolve(const char *spec, const Observer *observer, Repository **out);
+/* Finds the main revision and all of its files, without choosing a model among them. */
+Status repository_open_listing(const char *spec, Repository **out);
 void repository_close(Repository *repository);
 
 /* Needed file number `index`, below json_array_size(repository->needed). */

@@ -2,6 +2,7 @@
  *
  *   hub-driver download SPEC [CANCEL_AT_BYTE]   prints the path; progress goes to stderr
  *   hub-driver choose SPEC                      prints the GGUF's name, if there is one
+ *   hub-driver quants SPEC                      prints each quant's name and bytes
  *   hub-driver read SPEC NAME OFFSET SIZE STEP [THREADS]
  *                                               prints a range of a remote file, read STEP bytes at a time
  *   hub-driver sha256 FILE STEP                 prints the digest */
@@ -59,6 +60,16 @@ static Status choose(const char *spec) {
     puts(gguf_name ? gguf_name : "");
     free(gguf_name);
     folder_close(folder);
+    return STATUS_OK;
+}
+
+static Status print_quants(const char *spec) {
+    HubQuant *quants;
+    size_t count;
+    TRY(hub_list_quants(spec, &quants, &count));
+    for (size_t i = 0; i < count; i++)
+        printf("%s %" PRIu64 "\n", quants[i].name, quants[i].bytes);
+    hub_free_quants(quants, count);
     return STATUS_OK;
 }
 
@@ -132,6 +143,8 @@ static Status run(int count, char **words) {
         return download(words[1], count > 2 ? number(words[2]) : UINT64_MAX);
     if (count == 2 && strcmp(words[0], "choose") == 0)
         return choose(words[1]);
+    if (count == 2 && strcmp(words[0], "quants") == 0)
+        return print_quants(words[1]);
     if (count >= 6 && strcmp(words[0], "read") == 0)
         return read_range(
             words[1], words[2],

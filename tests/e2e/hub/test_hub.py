@@ -165,6 +165,27 @@ def test_a_quant_brings_every_part_and_nothing_else(hub, client):
     assert "name one of: Q8_0, Q4_K_M" in client.error("download", f"{SPEC}:Q4_K")
 
 
+DRAFT_HEADS = {f"{kind}-m-Q8_0.gguf": b"head" for kind in ("mtp", "dflash", "eagle3", "heads/DSpark")}
+
+
+def test_draft_heads_are_not_models_so_a_lone_model_needs_no_quant(hub, client):
+    hub.publish(DRAFT_HEADS | {"m-MXFP4.gguf": noise(1)})
+    assert client.error("download", f"{SPEC}:Q8_0").endswith("name one of: MXFP4")
+    assert contents(client.download().parent) == {"m-MXFP4.gguf": noise(1)}
+
+
+def test_each_listed_quant_selects_its_own_model(hub, client):
+    alike = {"a-Q2_K.gguf": b"1", "b-Q2_K.gguf": b"22", "plain.gguf": b"333"}
+    hub.publish(GGUFS | DRAFT_HEADS | alike)
+    quants = dict(line.split() for line in client.run("quants", f"{SPEC}:ignored").decode().splitlines())
+    assert list(quants) == [*alike, "Q8_0", "Q4_K_M"]
+    assert list(quants.values()) == ["1", "2", "3", "600000", "5000000"]
+    chosen = [client.run("choose", f"{SPEC}:{quant}").decode().strip() for quant in quants]
+    assert chosen == [*alike, min(SPLIT), "m-Q4_K_M.gguf"]
+    client.download(f"{SPEC}:Q8_0")
+    assert client.run("quants", SPEC, HF_HUB_OFFLINE="1") == b"Q8_0 600000\n"
+
+
 def test_a_gguf_named_in_full_needs_no_listing(hub, client):
     hub.publish(GGUFS)
     hub.fail("/api/models/", times=ALWAYS, status=501)
