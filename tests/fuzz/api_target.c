@@ -2,7 +2,9 @@
 #include <stdlib.h>
 
 #include "io/base/basics.h"
-#include "runtime/programs/serve/api/reply.h"
+#include "runtime/programs/serve/api/body.h"
+#include "runtime/programs/serve/api/prompt_list.h"
+#include "runtime/programs/serve/api/tokenizing.h"
 #include "tests/fuzz/fuzz.h"
 
 static void answer(const Api *api, const Request *request) {
@@ -15,19 +17,53 @@ static void answer(const Api *api, const Request *request) {
     offload_turn_destroy(turn);
     free(text);
 
-    Reply reply = {.api = api, .request = request, .vocab = vocab, .model = "model"};
+    PromptList prompts = {0};
+    Problem problem = {0};
+    bool plain = request->prompts && prompt_list_fill(&prompts, request, &problem);
+    PlainPrompt prompt =
+        plain ? prompt_list_get(&prompts, request->prompt_count - 1) : (PlainPrompt){.text = ""};
+    Reply reply = {.api = api,
+                   .request = request,
+                   .vocab = vocab,
+                   .model = "model",
+                   .prompt = prompt.tokens,
+                   .outcome.prompt_tokens = prompt.count};
     reply_begin(&reply);
-    reply_add(&reply, &(ReplyPiece){PIECE_CALL, "{}", 2, "weather"});
+    if (request->echo)
+        reply_echo(&reply, prompt.text, prompt.length);
+    for (size_t i = 0; request->logprobs && i < prompt.count; i++) {
+        TokenValue entry = {.token = prompt.tokens[i]};
+        reply_add(&reply,
+                  &(ReplyPiece){.kind = PIECE_LOGPROBS, .data = (char *)&entry, .length = sizeof entry});
+    }
+    reply_add(&reply, &(ReplyPiece){.kind = PIECE_CALL, .data = "{}", .length = 2, .name = "weather"});
     reply_end(&reply);
+    if (!reply_is_last_choice(&reply)) {
+        reply_next_choice(&reply, prompt.tokens, prompt.count);
+        reply_end(&reply);
+    }
     REQUIRE(reply_is_sound(&reply));
+    reply_release(&reply);
+    prompt_list_free(&prompts);
+}
+
+static void answer_tokenizing(TokenizingRoute *route, const RequestRules *rules, const Blob *body) {
+    Request request = {.rules = rules};
+    Reply reply = {.request = &request};
+    request.body = body_parse(body->data, body->length, rules->tree_bytes, &request.problem);
+    if (request.body)
+        route(&request, &reply);
+    REQUIRE(reply_is_sound(&reply));
+    json_decref(request.body);
     reply_release(&reply);
 }
 
-/* A byte that chooses the API, a NUL, and the body. */
+/* A digit that chooses the API, a NUL, and the body. */
 void fuzz_api(Span input) {
-    static const Api *const apis[] = {&chat_api, &completions_api, &messages_api, &responses_api};
+    static const Api *const apis[] = {&chat_api, &completions_api, &messages_api, &responses_api,
+                                      &llama_cpp_api};
     Span choice = take_part(&input);
-    const Api *api = apis[choice.length ? (uint8_t)*choice.data % COUNT_OF(apis) : 0];
+    const Api *api = apis[choice.length ? (uint8_t)(*choice.data - '0') % COUNT_OF(apis) : 0];
     RequestRules rules = {.tree_bytes = MIB,
                           .text_bytes = MIB,
                           .context = 256,
@@ -38,6 +74,10 @@ void fuzz_api(Span input) {
     Blob body = {0};
     Request request = {0};
     blob_add(&body, input.data, input.length);
+    if (api == &llama_cpp_api) {
+        answer_tokenizing(tokenizing_encode, &rules, &body);
+        answer_tokenizing(tokenizing_decode, &rules, &body);
+    }
     if (request_read(&request, api->read, &rules, &body)) {
         answer(api, &request);
     } else {

@@ -208,6 +208,9 @@ class Seeds:
         yield parts("0", {"messages": [{"role": "user", "name": "A", "content": [file]}], "functions": [FUNCTION]})
         yield parts("0", QUESTION | {"guided_choice": ["a", "b"], "logit_bias": [["a", False], [5, 1]]})
         yield from (parts("1", sampling | {"prompt": prompt, "logprobs": 1}) for prompt in ("Hi", [1, 2]))
+        yield parts("1", {"prompt": ["Hi é", [1, "a"]], "n": 2, "echo": True, "logprobs": 1, "max_tokens": 0})
+        yield parts("4", sampling | {"prompt": [1, "a"], "n_cmpl": 2, "n_probs": 1, "return_progress": True})
+        yield parts("4", {"content": "Hi é", "with_pieces": True, "add_special": True, "tokens": [1, 200]})
         use = {"type": "tool_use", "id": "c", "name": "weather", "input": {"city": "Oslo"}}
         yield parts("2", sampling | {
             "system": [{"type": "text", "text": "Be brief."}],

@@ -3,22 +3,26 @@ page_source = custom_target('server-page', input: 'http/page.html', output: 'pag
 
 # From a request's bytes to its prompt, and from pieces to a reply's bytes: none of it needs a socket.
 api_sources = files(
-  'api/anthropic.c',
   'api/blob.c',
   'api/body.c',
   'api/file_parts.c',
+  'api/logprobs.c',
   'api/messages.c',
-  'api/openai_read.c',
-  'api/openai_write.c',
   'api/problem.c',
+  'api/prompt_list.c',
+  'api/protocols/anthropic.c',
+  'api/protocols/llama_cpp.c',
+  'api/protocols/openai_read.c',
+  'api/protocols/openai_write.c',
+  'api/protocols/responses_read.c',
+  'api/protocols/responses_write.c',
   'api/reply.c',
   'api/request.c',
   'api/request_constraints.c',
   'api/request_sampling.c',
   'api/request_tools.c',
-  'api/responses_read.c',
-  'api/responses_write.c',
   'api/spill.c',
+  'api/tokenizing.c',
 )
 serve_sources = [page_source, files(
   'serve.c',

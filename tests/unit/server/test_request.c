@@ -30,6 +30,8 @@ static const struct {
      " 'chat_template_kwargs': {'x': 1}}"},
     {&completions_api, "{'prompt': [[1, 2]], 'logprobs': 2, 'stop': ['s'], 'max_tokens': 3}",
      "{'stop': ['s']}"},
+    {&llama_cpp_api, "{'prompt': ['a', [1, 'b']], 'n_cmpl': 2, 'n_probs': 2, 'n_predict': 0, 'stop': ['s']}",
+     "{'stop': ['s']}"},
     {&messages_api,
      "{'system': 'x-anthropic-billing-header: cch=1;\\ns', 'messages': [{'role': 'assistant', 'content':"
      " [{'type': 'redacted_thinking'}, {'type': 'tool_use', 'id': 'c', 'name': 'f', 'input': {'k': 1}}]},"
@@ -131,7 +133,8 @@ static void a_body_cut_anywhere_is_refused(void **state) {
         Request request;
         assert_int_equal(request_read(&request, completions_api.read, &rules, &text), length == strlen(body));
         if (length == strlen(body))
-            assert_string_equal(json_string_value(request.prompt), "\xf0\x9f\x99\x82\xef\xbf\xbd\\");
+            assert_string_equal(json_string_value(json_array_get(request.prompts, 0)),
+                                "\xf0\x9f\x99\x82\xef\xbf\xbd\\");
         request_clear(&request);
     }
 }

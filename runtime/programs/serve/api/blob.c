@@ -125,3 +125,10 @@ json_t *lossy_string(const char *text, size_t length) {
     free(mended);
     return string;
 }
+
+json_t *byte_array(const char *bytes, size_t length) {
+    json_t *values = json_array();
+    for (size_t i = 0; i < length; i++)
+        json_array_append_new(values, json_integer((unsigned char)bytes[i]));
+    return values;
+}

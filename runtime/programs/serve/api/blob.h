@@ -6,6 +6,7 @@
 #include <jansson.h>
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 /* There is no limit until this is called. */
 void allowance_set(size_t bytes);
@@ -32,7 +33,18 @@ void blob_add_open_object(Blob *blob, json_t *object);
 void blob_add_member(Blob *blob, const char *name, json_t *value);
 void blob_free(Blob *blob);
 
+/* These are for a buffer that holds token ids. */
+static inline const int32_t *blob_tokens(const Blob *blob) {
+    return (const int32_t *)(const void *)blob->data;
+}
+
+static inline size_t blob_token_count(const Blob *blob) {
+    return blob->length / sizeof(int32_t);
+}
+
 /* A JSON string. If the text is not UTF-8, each of its bytes beyond ASCII becomes U+FFFD. */
 json_t *lossy_string(const char *text, size_t length);
+/* Returns a JSON array with a number for each byte. */
+json_t *byte_array(const char *bytes, size_t length);
 
 #endif

@@ -30,6 +30,18 @@ bool problem_no_memory(Problem *problem) {
                        "the memory for requests in flight is used up; try again, or raise --max-body");
 }
 
+bool problem_check_prompt(Problem *problem, size_t tokens, size_t context) {
+    if (tokens >= context)
+        return problem_too_long(problem, tokens, context - 1);
+    return tokens > 0 || problem_set(problem, PROBLEM_INVALID, "the prompt has no tokens");
+}
+
+bool problem_check(Problem *problem, offload_status status) {
+    if (status == OFFLOAD_NO_MEMORY)
+        return problem_no_memory(problem);
+    return status == OFFLOAD_OK || problem_set(problem, PROBLEM_INVALID, "%s", offload_last_error());
+}
+
 const ProblemNames *problem_names(const Problem *problem) {
     static const char invalid[] = "invalid_request_error";
     static const ProblemNames names[] = {

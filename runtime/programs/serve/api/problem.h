@@ -5,6 +5,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "runtime/offload.h"
+
 typedef enum {
     PROBLEM_NONE,
     PROBLEM_INVALID,
@@ -37,6 +39,10 @@ bool problem_set(Problem *problem, ProblemKind kind, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 bool problem_too_long(Problem *problem, size_t tokens, size_t most_tokens);
 bool problem_no_memory(Problem *problem);
+/* Returns whether a prompt has tokens, and leaves room in the context for one more. */
+bool problem_check_prompt(Problem *problem, size_t tokens, size_t context);
+/* Returns whether a call of the library succeeded. If not, the request is to blame, unless memory ran out. */
+bool problem_check(Problem *problem, offload_status status);
 
 const ProblemNames *problem_names(const Problem *problem);
 

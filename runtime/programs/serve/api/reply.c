@@ -32,8 +32,8 @@ const ReplyBlock *reply_block(const Reply *reply, size_t index) {
 }
 
 bool reply_is_sound(const Reply *reply) {
-    bool failed =
-        reply->text.failed || reply->blocks.failed || reply->stop_string.failed || reply->out.failed;
+    bool failed = reply->text.failed || reply->blocks.failed || reply->stop_string.failed ||
+                  reply->tokens.failed || reply->out.failed;
     for (size_t i = 0; i < LOGPROB_COLUMNS; i++)
         failed |= reply->logprobs[i].failed;
     return !failed;
@@ -76,7 +76,11 @@ static void add_to_blocks(Reply *reply, const ReplyPiece *piece) {
 void reply_add(Reply *reply, const ReplyPiece *piece) {
     switch (piece->kind) {
     case PIECE_STOP_STRING: blob_add(&reply->stop_string, piece->data, piece->length); break;
-    case PIECE_LOGPROBS: reply->api->add_logprobs(reply, piece); break;
+    case PIECE_TOKEN: blob_add(&reply->tokens, piece->data, piece->length); break;
+    case PIECE_LOGPROBS:
+        reply->api->add_logprobs(reply, piece);
+        reply->logprob_count++;
+        break;
     case PIECE_TIMINGS: memcpy(&reply->outcome, piece->data, sizeof reply->outcome); break;
     case PIECE_PROGRESS:
         memcpy(&reply->outcome, piece->data, sizeof reply->outcome);
@@ -86,9 +90,39 @@ void reply_add(Reply *reply, const ReplyPiece *piece) {
     }
 }
 
+void reply_echo(Reply *reply, const char *text, size_t length) {
+    reply_add(reply, &(ReplyPiece){.kind = PIECE_TEXT, .data = text, .length = length});
+    reply->echo_bytes = reply_is_sound(reply) ? length : 0;
+}
+
+bool reply_is_last_choice(const Reply *reply) {
+    return reply->choice + 1 == reply->request->prompt_count * reply->request->choices_per_prompt;
+}
+
+void reply_spill_if_long(Reply *reply) {
+    if (!reply->request->stream && reply->out.length > SPILL_BYTES)
+        spill(&reply->out, &reply->earlier_out);
+}
+
+static void add_to_totals(Reply *reply) {
+    const Outcome *outcome = &reply->outcome;
+    if (reply->choice == 0)
+        reply->first = *outcome;
+    if (reply->choice % reply->request->choices_per_prompt == 0) {
+        reply->totals.prompt_tokens += outcome->prompt_tokens;
+        reply->totals.cached_tokens += outcome->cached_tokens;
+    }
+    reply->totals.generated_tokens += outcome->generated_tokens;
+    reply->totals.reasoning_tokens += outcome->reasoning_tokens;
+}
+
 void reply_end(Reply *reply) {
     close_block(reply);
-    (reply->request->stream ? reply->api->end : reply->api->write_whole)(reply);
+    add_to_totals(reply);
+    if (reply->request->stream)
+        reply->api->end(reply);
+    else
+        reply->api->write_whole(reply);
 }
 
 void reply_fail(Reply *reply, const Problem *problem) {
@@ -103,17 +137,35 @@ static void close_spilled(FILE **file) {
     *file = NULL;
 }
 
-void reply_release(Reply *reply) {
+static void clear_choice(Reply *reply) {
     blob_free(&reply->text);
     blob_free(&reply->blocks);
     blob_free(&reply->stop_string);
-    blob_free(&reply->out);
-    close_spilled(&reply->earlier_out);
+    blob_free(&reply->tokens);
     for (size_t i = 0; i < LOGPROB_COLUMNS; i++) {
         blob_free(&reply->logprobs[i]);
         close_spilled(&reply->earlier_logprobs[i]);
     }
     reply->block_open = false;
+    reply->calls = 0;
+    reply->logprob_count = reply->logprob_offset = 0;
+    reply->echo_bytes = reply->echo_offset = 0;
+}
+
+void reply_next_choice(Reply *reply, const int32_t *prompt, size_t count) {
+    clear_choice(reply);
+    reply_spill_if_long(reply);
+    reply->choice++;
+    reply->prompt = prompt;
+    reply->outcome = (Outcome){.prompt_tokens = count};
+    if (reply->request->stream && reply->api->begin)
+        reply->api->begin(reply);
+}
+
+void reply_release(Reply *reply) {
+    clear_choice(reply);
+    blob_free(&reply->out);
+    close_spilled(&reply->earlier_out);
 }
 
 const char *reply_block_name(const Reply *reply, size_t index) {

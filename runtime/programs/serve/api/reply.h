@@ -14,6 +14,7 @@ typedef enum {
     PIECE_CALL, /* the arguments */
     PIECE_STOP_STRING,
     PIECE_LOGPROBS, /* a token and then the likeliest ones, each a TokenValue */
+    PIECE_TOKEN,    /* the id of a generated token, as int32_t */
     PIECE_PROGRESS, /* the Outcome so far, while the prompt is computed */
     PIECE_TIMINGS,  /* the Outcome so far, before each token's text */
 } PieceKind;
@@ -55,20 +56,31 @@ typedef struct {
     const char *model;
     char id[ID_BYTES];
     json_int_t created;
+    Outcome first;  /* of the first choice, once that has ended */
+    Outcome totals; /* the token counts of the choices that have ended, with each prompt counted once */
+
+    /* The members from here to `logprob_offset` belong to the choice that is being generated. */
+    uint32_t choice;
+    const int32_t *prompt;
     Outcome outcome; /* until the end, only prompt_tokens is sure to be set */
 
     Blob text, blocks, stop_string;
+    Blob tokens;     /* of int32_t: the generated ids that are not yet sent */
     bool block_open; /* the last one */
     size_t calls;
     Blob logprobs[LOGPROB_COLUMNS];          /* JSON values and commas, not yet sent */
     FILE *earlier_logprobs[LOGPROB_COLUMNS]; /* what precedes those in a long reply that is not streamed */
-    size_t logprob_offset;
+    size_t logprob_count;                    /* tokens that the columns have been given */
+    size_t echo_bytes, echo_offset; /* the length of the echoed prompt, and where its next token begins */
+    size_t logprob_offset;          /* where the next token begins in the text, in characters */
+
     json_int_t events; /* sent so far */
     Blob out;          /* for the client */
     FILE *earlier_out; /* likewise */
 } Reply;
 
-/* The writers add to reply->out. Those from `begin` to `fail` are for streams. */
+/* The writers add to reply->out. `write_whole`, or `begin` and `end` in a stream, are called for each choice.
+ */
 struct Api {
     RequestReader *read;
     json_t *(*error)(const Problem *problem);
@@ -76,6 +88,7 @@ struct Api {
     void (*add_logprobs)(Reply *reply, const ReplyPiece *piece);
     void (*write_whole)(Reply *reply);
 
+    /* The rest are for streams. */
     void (*begin)(Reply *reply);
     void (*open_block)(Reply *reply, size_t index);
     void (*add_to_block)(Reply *reply, size_t index, const char *text, size_t length);
@@ -86,19 +99,27 @@ struct Api {
     void (*fail)(Reply *reply, const Problem *problem);
 };
 
-extern const Api chat_api, completions_api, messages_api, responses_api;
+extern const Api chat_api, completions_api, llama_cpp_api, messages_api, responses_api;
 
-/* Fill in the members up to `model`, and the prompt's length, first. */
+/* Begins the reply and its first choice. Fill in the members up to `model`, `prompt` and the prompt's length
+ * first. */
 void reply_begin(Reply *reply);
+/* Begins the next choice, after reply_end. */
+void reply_next_choice(Reply *reply, const int32_t *prompt, size_t count);
+/* Makes the prompt's text the beginning of the choice. */
+void reply_echo(Reply *reply, const char *text, size_t length);
 void reply_add(Reply *reply, const ReplyPiece *piece);
 /* Returns false if memory ran out at any point. */
 bool reply_is_sound(const Reply *reply);
-/* Set the outcome first. */
+/* Ends the choice, and with the last one the reply. Set the outcome first. */
 void reply_end(Reply *reply);
 /* Ends a stream with an error. */
 void reply_fail(Reply *reply, const Problem *problem);
 void reply_release(Reply *reply);
 
+bool reply_is_last_choice(const Reply *reply);
+/* Moves a long response that is not streamed out of the memory for requests, to `earlier_out`. */
+void reply_spill_if_long(Reply *reply);
 size_t reply_block_count(const Reply *reply);
 const ReplyBlock *reply_block(const Reply *reply, size_t index);
 const char *reply_block_name(const Reply *reply, size_t index);

@@ -102,10 +102,65 @@ void request_set(Request *request, const char *name, json_t *value) {
 /* llama.cpp's clients send -1 for no limit. */
 void request_read_max_tokens(Request *request, const char *name) {
     double limit = number_field(request, request->body, name, -1, DBL_MAX, -1);
-    if (limit >= 1)
+    if (limit == 0 || limit >= 1)
         request->max_tokens = saturate(limit);
     else if (limit != -1)
-        REQUEST_REFUSE(request, "'%s' must be at least 1", name);
+        REQUEST_REFUSE(request, "'%s' must be a whole number, or -1 for no limit", name);
+}
+
+static bool holds_an_id(const json_t *list) {
+    for (size_t i = 0; i < json_array_size(list); i++)
+        if (json_is_integer(json_array_get(list, i)))
+            return true;
+    return false;
+}
+
+/* Returns whether the prompt is well formed, and adds the length of its text to *text_bytes. */
+static bool check_prompt(const Request *request, const json_t *prompt, size_t *text_bytes) {
+    *text_bytes += json_string_length(prompt);
+    for (size_t i = 0; i < json_array_size(prompt); i++) {
+        const json_t *part = json_array_get(prompt, i);
+        *text_bytes += json_string_length(part);
+        if (!json_is_string(part) && !request_is_token(request, part))
+            return false;
+    }
+    return json_is_string(prompt) || json_array_size(prompt) > 0;
+}
+
+bool request_is_token(const Request *request, const json_t *value) {
+    return json_is_integer(value) && json_integer_value(value) >= 0 &&
+           json_integer_value(value) < request->rules->vocab_size;
+}
+
+void request_read_prompts(Request *request) {
+    json_t *given = field(request, request->body, "prompt");
+    /* As in llama.cpp, a list with a token id in it is a single prompt, whatever else it holds. */
+    bool is_list = json_array_size(given) > 0 && !holds_an_id(given);
+    request->prompts = is_list ? json_incref(given) : json_pack("[O?]", given);
+    request->prompt_count = (uint32_t)json_array_size(request->prompts);
+    if (!request->prompts)
+        problem_no_memory(&request->problem);
+    if (request->prompt_count > MAX_PROMPTS)
+        REQUEST_REFUSE(request, "'prompt' may list at most %d prompts", MAX_PROMPTS);
+    size_t text_bytes = 0;
+    for (size_t i = 0; i < request->prompt_count; i++)
+        if (!check_prompt(request, json_array_get(request->prompts, i), &text_bytes))
+            REQUEST_REFUSE(
+                request, "'prompt' must be a string, an array of token ids from 0 to %u, or a list of those",
+                request->rules->vocab_size - 1);
+    if (text_bytes <= request->rules->text_bytes)
+        return;
+    if (request->prompt_count == 1)
+        request_refuse_text(request, text_bytes);
+    problem_set(&request->problem, PROBLEM_TOO_LARGE,
+                "the prompts have more than %zu bytes of text; send fewer at once, or raise --max-body",
+                request->rules->text_bytes);
+}
+
+void request_read_choices(Request *request) {
+    double count = number_field(request, request->body, "n", 1, MAX_CHOICES, 1);
+    count = number_field(request, request->body, "n_cmpl", 1, MAX_CHOICES, count);
+    request->choices_per_prompt = (uint32_t)count;
 }
 
 void request_read_stop(Request *request, const char *name) {
@@ -189,11 +244,10 @@ static void read_body(Request *request, RequestReader *read) {
     read(request);
     message_end(request);
     read_common(request);
-    if (!request->prompt && json_array_size(json_object_get(request->turn, "messages")) == 0)
+    if (!request->prompts && json_array_size(json_object_get(request->turn, "messages")) == 0)
         REQUEST_REFUSE(request, "the request has no messages");
-    uint32_t most = request->rules->max_tokens ? request->rules->max_tokens : INT32_MAX;
-    if (request->max_tokens == 0 || request->max_tokens > most)
-        request->max_tokens = most;
+    if (request->rules->max_tokens > 0 && request->max_tokens > request->rules->max_tokens)
+        request->max_tokens = request->rules->max_tokens;
     const char *name;
     json_t *value;
     json_object_foreach(request->unread, name, value) {
@@ -203,7 +257,11 @@ static void read_body(Request *request, RequestReader *read) {
 }
 
 bool request_read(Request *request, RequestReader *read, const RequestRules *rules, Blob *text) {
-    *request = (Request){.rules = rules, .sampling = rules->sampling};
+    *request = (Request){.rules = rules,
+                         .sampling = rules->sampling,
+                         .max_tokens = INT32_MAX,
+                         .prompt_count = 1,
+                         .choices_per_prompt = 1};
     request->body = body_parse(text->data, text->length, rules->tree_bytes, &request->problem);
     blob_free(text);
     if (!request->body)
@@ -224,7 +282,7 @@ bool request_read(Request *request, RequestReader *read, const RequestRules *rul
 
 void request_clear(Request *request) {
     json_decref(request->turn);
-    json_decref(request->prompt);
+    json_decref(request->prompts);
     json_decref(request->tool_origins);
     blob_free(&request->biases);
     *request = (Request){0};

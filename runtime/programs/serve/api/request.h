@@ -8,7 +8,8 @@
 #include "runtime/programs/serve/api/blob.h"
 #include "runtime/programs/serve/api/problem.h"
 
-enum { MAX_TOP_LOGPROBS = 20, MAX_LOGIT_BIASES = 1024 };
+/* MAX_TOP_LOGPROBS and MAX_CHOICES are OpenAI's limits. MAX_PROMPTS bounds how long one request can run. */
+enum { MAX_TOP_LOGPROBS = 20, MAX_CHOICES = 128, MAX_PROMPTS = 2048, MAX_LOGIT_BIASES = 1024 };
 
 /* A token with its bias or its log probability. */
 typedef offload_logit_bias TokenValue;
@@ -28,13 +29,17 @@ typedef struct {
 typedef struct {
     const RequestRules *rules;
     Problem problem;
-    json_t *turn;         /* as offload_turn_create takes it; every message's content is a string */
-    json_t *prompt;       /* in place of messages: a string, or an array of ids */
+    json_t *turn;    /* as offload_turn_create takes it; every message's content is a string */
+    json_t *prompts; /* in place of messages: a list of prompts, each a string or a list of ids and strings */
     json_t *tool_origins; /* by the name that the model sees, of the tools that the API knows otherwise */
     offload_sampling sampling;
-    Blob biases; /* of TokenValue */
-    uint32_t max_tokens, top_logprobs;
+    Blob biases;         /* of TokenValue */
+    uint32_t max_tokens; /* with 0, the prompt is computed and nothing is generated */
+    uint32_t top_logprobs;
+    uint32_t prompt_count, choices_per_prompt;
     bool stream, stream_usage, logprobs;
+    bool echo;                               /* a choice begins with its prompt */
+    bool return_tokens;                      /* the client wants the ids of the generated tokens */
     bool return_progress, timings_per_token; /* llama.cpp's additions to a stream */
     bool reasoning_as_summary;
     bool legacy_functions; /* the client offered "functions", and expects a "function_call" */
@@ -53,6 +58,11 @@ typedef void RequestReader(Request *request);
 bool request_read(Request *request, RequestReader *read, const RequestRules *rules, Blob *text);
 void request_clear(Request *request);
 
+/* Returns whether the client wants the log probability of each token of the prompt. */
+static inline bool request_scores_prompt(const Request *request) {
+    return request->echo && request->logprobs;
+}
+
 /* ---- For readers. After a problem these do nothing harmful, so a reader need not check each. ---- */
 
 #define REQUEST_REFUSE(request, ...) problem_set(&(request)->problem, PROBLEM_INVALID, __VA_ARGS__)
@@ -67,6 +77,9 @@ const char *text_field(Request *request, const json_t *object, const char *name)
 bool flag_field(Request *request, const json_t *object, const char *name);
 double number_field(Request *request, const json_t *object, const char *name, double least, double most,
                     double fallback);
+/* Returns whether the value is an id in the model's vocabulary. */
+bool request_is_token(const Request *request, const json_t *value);
+/* Converts a count that is not negative, limiting it to INT32_MAX. */
 static inline uint32_t saturate(double count) {
     return count < INT32_MAX ? (uint32_t)count : INT32_MAX;
 }
@@ -78,6 +91,10 @@ void request_note_ignored(const char *what, const char *name);
 void request_set(Request *request, const char *name, json_t *value);
 void request_read_max_tokens(Request *request, const char *name);
 void request_read_stop(Request *request, const char *name);
+/* Reads "prompt", which holds one prompt or a list of them. */
+void request_read_prompts(Request *request);
+/* Reads how many choices each prompt gets, from "n" or llama.cpp's "n_cmpl". */
+void request_read_choices(Request *request);
 /* Reads "return_progress" and "timings_per_token", which count only in a stream. */
 void request_read_progress(Request *request);
 

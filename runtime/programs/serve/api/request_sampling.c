@@ -107,6 +107,22 @@ void request_read_sampling(Request *request) {
     read_biases(request);
 }
 
+offload_sampling request_choice_sampling(const Request *request, uint32_t choice) {
+    offload_sampling sampling = request->sampling;
+    sampling.seed += choice % request->choices_per_prompt;
+    return sampling;
+}
+
+json_t *sampling_settings(const offload_sampling *sampling, uint32_t max_tokens) {
+    json_int_t limit = max_tokens == INT32_MAX ? -1 : (json_int_t)max_tokens;
+    return json_pack("{s:f,s:I,s:f,s:f,s:I,s:f,s:f,s:f,s:b,s:I,s:I}", "temperature", sampling->temperature,
+                     "top_k", (json_int_t)sampling->top_k, "top_p", sampling->top_p, "min_p", sampling->min_p,
+                     "repeat_last_n", (json_int_t)sampling->penalty_window, "repeat_penalty",
+                     sampling->repeat_penalty, "presence_penalty", sampling->presence_penalty,
+                     "frequency_penalty", sampling->frequency_penalty, "ignore_eos", sampling->ignore_end,
+                     "n_predict", limit, "max_tokens", limit);
+}
+
 /* A number in this range changes nothing. Nor does an empty text, list or object; true and false count as 1
  * and 0. */
 typedef struct {
@@ -131,6 +147,7 @@ static const Unsupported UNSUPPORTED[] = {
     {"n_cmpl", 1, 1},
     {"t_max_predict_ms", -INFINITY, 0},
     {"lora", 0, 0},
+    {"post_sampling_probs", 0, 0},
     {"grammar_lazy", 0, 0},
     {"grammar_triggers", 0, 0},
     /* vLLM's */
@@ -174,8 +191,10 @@ static bool ends_with_reply(const Request *request) {
 
 void request_refuse_unsupported(Request *request) {
     const json_t *body = request->body;
-    for (const Unsupported *member = UNSUPPORTED; member < UNSUPPORTED + sizeof UNSUPPORTED / sizeof *member;
-         member++) {
+    for (const Unsupported *member = UNSUPPORTED; member < UNSUPPORTED + COUNT_OF(UNSUPPORTED); member++) {
+        /* A member that the API's reader has taken is one that this API implements. */
+        if (!json_object_get(request->unread, member->name))
+            continue;
         const json_t *value = field(request, body, member->name);
         if (value && !changes_nothing(value, member))
             REQUEST_REFUSE(request, "'%s' is not supported, and would change the answer; leave it out",

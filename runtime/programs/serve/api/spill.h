@@ -6,6 +6,10 @@
 
 #include "runtime/programs/serve/api/blob.h"
 
+/* A buffer is spilled once it is longer than this: a smaller limit would save memory, and write more often.
+ */
+enum { SPILL_BYTES = 32 << 10 };
+
 /* Moves the buffer's bytes to the end of *file, which is created if it is NULL. They stay if it cannot be. */
 void spill(Blob *blob, FILE **file);
 /* The same, and then appends all of `more`. */

@@ -5,29 +5,40 @@
 #include <time.h>
 #include <xxhash.h>
 
+#include "runtime/programs/serve/api/body.h"
 #include "runtime/programs/serve/api/messages.h"
 #include "runtime/programs/serve/prefix_cache/history.h"
 
+/* A generous estimate of the JSON tree that one entry of a request's tool_origins holds. */
 enum { TOOL_ORIGIN_BYTES = 1536 };
 
-static bool check(Exchange *exchange, offload_status status) {
-    if (status == OFFLOAD_NO_MEMORY)
-        return problem_no_memory(&exchange->problem);
-    return status == OFFLOAD_OK ||
-           problem_set(&exchange->problem, PROBLEM_INVALID, "%s", offload_last_error());
-}
-
-static bool create_turn(Exchange *exchange) {
+/* Call it with the `preparing` lock. */
+static bool create_turn(Exchange *exchange, const char *text) {
     const Service *service = exchange->service;
     Job *job = &exchange->job;
+    offload_turn_options options = {.size = sizeof options,
+                                    .request = text,
+                                    .chat_template = service->chat_template,
+                                    .time = exchange->time};
+    offload_turn_destroy(job->turn);
+    if (!problem_check(&exchange->problem, offload_turn_create(service->vocab, &options, &job->turn)))
+        return false;
+    job->prompt = offload_turn_prompt(job->turn, &job->prompt_count);
+    return true;
+}
+
+static bool has_several_choices(const Request *request) {
+    return request->prompt_count > 1 || request->choices_per_prompt > 1;
+}
+
+static bool create_first_turn(Exchange *exchange) {
     char *text = json_dumps(exchange->request.turn, JSON_COMPACT);
-    offload_turn_options options = {
-        .size = sizeof options, .request = text, .chat_template = service->chat_template, .time = time(NULL)};
-    bool made =
-        check(exchange, text ? offload_turn_create(service->vocab, &options, &job->turn) : OFFLOAD_NO_MEMORY);
+    exchange->turn_text.length = 0;
+    if (text && has_several_choices(&exchange->request))
+        blob_add_text(&exchange->turn_text, text);
+    bool made = text && !exchange->turn_text.failed ? create_turn(exchange, text)
+                                                    : problem_no_memory(&exchange->problem);
     free(text);
-    if (made)
-        job->prompt = offload_turn_prompt(job->turn, &job->prompt_count);
     return made;
 }
 
@@ -40,45 +51,41 @@ static bool make_turn(Exchange *exchange) {
         exchange->problem = request->problem;
         return false;
     }
+    exchange->time = time(NULL);
+    if (exchange->as_sent)
+        return create_first_turn(exchange);
     const char *template = service->chat_template ? service->chat_template : "";
     exchange->remember = history_gets_new_message(request);
     exchange->conversation = history_recall(service->store, XXH3_64bits(template, strlen(template)), request);
-    if (!create_turn(exchange))
+    if (!create_first_turn(exchange))
         return false;
     /* Reasoning that the client dropped must not take the room of the reply, whose limit may be unknown. */
     size_t context = service->rules.context;
     size_t reply_room = request->max_tokens < context ? request->max_tokens : context / 2;
     if (exchange->job.prompt_count + reply_room <= context || !history_forget_reasoning(request))
         return true;
-    offload_turn_destroy(exchange->job.turn);
-    exchange->job.turn = NULL;
-    return create_turn(exchange);
+    return create_first_turn(exchange);
 }
 
-static bool make_plain_prompt(Exchange *exchange) {
-    const json_t *prompt = exchange->request.prompt;
-    Job *job = &exchange->job;
-    if (json_is_string(prompt)) {
-        unsigned flags = OFFLOAD_TOKENIZE_ADD_ENDS | OFFLOAD_TOKENIZE_PARSE_CONTROL;
-        if (!check(exchange, offload_tokenize(exchange->service->vocab, json_string_value(prompt),
-                                              json_string_length(prompt), flags, &exchange->own_prompt,
-                                              &job->prompt_count)))
-            return false;
-    } else {
-        job->prompt_count = json_array_size(prompt);
-        if (!(exchange->own_prompt = malloc(job->prompt_count * sizeof(int32_t))))
-            return problem_no_memory(&exchange->problem);
-        for (size_t i = 0; i < job->prompt_count; i++)
-            exchange->own_prompt[i] = (int32_t)json_integer_value(json_array_get(prompt, i));
-    }
-    job->prompt = exchange->own_prompt;
-    return true;
+static bool has_plain_prompts(const Exchange *exchange) {
+    return exchange->prompts.ends.length > 0;
+}
+
+static PlainPrompt plain_prompt(const Exchange *exchange, uint32_t choice) {
+    return prompt_list_get(&exchange->prompts, choice / exchange->request.choices_per_prompt);
+}
+
+/* Gives the job the choice's prompt, unless its turn has done so. */
+static void choose_prompt(Exchange *exchange, uint32_t choice) {
+    if (!has_plain_prompts(exchange))
+        return;
+    PlainPrompt prompt = plain_prompt(exchange, choice);
+    exchange->job.prompt = prompt.tokens;
+    exchange->job.prompt_count = prompt.count;
 }
 
 static bool charge(Exchange *exchange) {
-    const Job *job = &exchange->job;
-    size_t bytes = offload_turn_memory(job->turn) +
-                   (exchange->own_prompt ? job->prompt_count * sizeof(int32_t) : 0) +
+    size_t bytes = offload_turn_memory(exchange->job.turn) +
                    json_object_size(exchange->request.tool_origins) * TOOL_ORIGIN_BYTES;
     if (bytes > allowance_total())
         return problem_set(
@@ -94,9 +101,10 @@ static bool charge(Exchange *exchange) {
 
 static void drop_prompt(Exchange *exchange) {
     offload_turn_destroy(exchange->job.turn);
-    free(exchange->own_prompt);
     exchange->job.turn = NULL;
-    exchange->job.prompt = exchange->own_prompt = NULL;
+    exchange->job.prompt = NULL;
+    prompt_list_free(&exchange->prompts);
+    blob_free(&exchange->turn_text);
 }
 
 bool exchange_prepare(Exchange *exchange) {
@@ -105,16 +113,36 @@ bool exchange_prepare(Exchange *exchange) {
     pthread_mutex_lock(&service->preparing);
     bool ready = request_read(request, exchange->api->read, &service->rules, &exchange->body);
     exchange->problem = request->problem;
-    ready = ready && make_turn(exchange) && (!request->prompt || make_plain_prompt(exchange));
+    ready = ready && make_turn(exchange) && prompt_list_fill(&exchange->prompts, request, &exchange->problem);
+    if (ready)
+        choose_prompt(exchange, 0);
+    /* A prompt that is too long is still counted, but is not kept. */
     bool fits = exchange->job.prompt_count < service->rules.context;
     ready = ready && (!fits || charge(exchange));
     if (!ready || !fits)
         drop_prompt(exchange);
     json_decref(request->turn);
-    json_decref(request->prompt);
-    request->turn = request->prompt = NULL;
+    json_decref(request->prompts);
+    request->turn = request->prompts = NULL;
     pthread_mutex_unlock(&service->preparing);
     return ready;
+}
+
+void exchange_answer_tokenizing(Exchange *exchange, TokenizingRoute *route) {
+    Service *service = exchange->service;
+    Request *request = &exchange->request;
+    request->rules = &service->rules;
+    exchange->reply.request = request;
+    pthread_mutex_lock(&service->preparing);
+    request->body =
+        body_parse(exchange->body.data, exchange->body.length, service->rules.tree_bytes, &request->problem);
+    blob_free(&exchange->body);
+    if (request->body)
+        route(request, &exchange->reply);
+    json_decref(request->body);
+    request->body = NULL;
+    pthread_mutex_unlock(&service->preparing);
+    exchange->problem = request->problem;
 }
 
 static void end_with_problem(Exchange *exchange) {
@@ -123,37 +151,69 @@ static void end_with_problem(Exchange *exchange) {
         reply_fail(&exchange->reply, &exchange->problem);
 }
 
+static void echo_if_asked(Exchange *exchange) {
+    if (!exchange->request.echo)
+        return;
+    PlainPrompt prompt = plain_prompt(exchange, exchange->reply.choice);
+    reply_echo(&exchange->reply, prompt.text, prompt.length);
+}
+
 bool exchange_start(Exchange *exchange) {
     Service *service = exchange->service;
     Problem *problem = &exchange->problem;
     Job *job = &exchange->job;
     job->request = &exchange->request;
-    if (job->prompt_count >= service->rules.context)
-        problem_too_long(problem, job->prompt_count, service->rules.context - 1);
-    if (job->prompt_count == 0)
-        problem_set(problem, PROBLEM_INVALID, "the prompt has no tokens");
-    exchange->submitted = problem->kind == PROBLEM_NONE && queue_submit(&service->queue, job, problem);
-    if (!exchange->submitted &&
-        !(problem->kind == PROBLEM_TOO_LONG && exchange->api->streams_overflow && exchange->request.stream))
+    job->more_choices = has_several_choices(&exchange->request);
+    exchange->submitted = problem->kind == PROBLEM_NONE &&
+                          problem_check_prompt(problem, job->prompt_count, service->rules.context) &&
+                          queue_submit(&service->queue, job, problem);
+    bool streams_problem =
+        problem->kind == PROBLEM_TOO_LONG && exchange->api->streams_overflow && exchange->request.stream;
+    if (!exchange->submitted && !streams_problem)
         return false;
-    exchange->reply = (Reply){exchange->api, &exchange->request, service->vocab, service->model,
+    exchange->reply = (Reply){.api = exchange->api,
+                              .request = &exchange->request,
+                              .vocab = service->vocab,
+                              .model = service->model,
+                              .prompt = job->prompt,
                               .outcome.prompt_tokens = job->prompt_count};
     reply_begin(&exchange->reply);
-    if (!exchange->submitted)
+    if (exchange->submitted)
+        echo_if_asked(exchange);
+    else
         end_with_problem(exchange);
     return true;
 }
 
+/* A turn reads one reply, so each choice needs a new one. It takes the place of the last in the allowance. */
+static void start_next_choice(Exchange *exchange) {
+    Service *service = exchange->service;
+    Job *job = &exchange->job;
+    Reply *reply = &exchange->reply;
+    pthread_mutex_lock(&service->preparing);
+    bool made = create_turn(exchange, exchange->turn_text.data);
+    pthread_mutex_unlock(&service->preparing);
+    if (!made)
+        return;
+    choose_prompt(exchange, reply->choice + 1);
+    reply_next_choice(reply, job->prompt, job->prompt_count);
+    echo_if_asked(exchange);
+    queue_submit_next(&service->queue, job, !reply_is_last_choice(reply), &exchange->problem);
+}
+
 /* The note is written before the client can know that the reply is over, and so before its next request. */
-static void end_with_reply(Exchange *exchange) {
+static void end_choice(Exchange *exchange) {
     const Job *job = &exchange->job;
-    exchange->reply.outcome = job->outcome;
+    Reply *reply = &exchange->reply;
+    reply->outcome = job->outcome;
     if (exchange->remember && !job->generated.failed)
-        history_remember(exchange->service->store, exchange->conversation, &exchange->reply,
-                         (const int32_t *)(void *)job->generated.data,
-                         job->generated.length / sizeof(int32_t));
-    reply_end(&exchange->reply);
-    exchange->over = true;
+        history_remember(exchange->service->store, exchange->conversation, reply,
+                         blob_tokens(&job->generated), blob_token_count(&job->generated));
+    reply_end(reply);
+    if (reply_is_last_choice(reply))
+        exchange->over = true;
+    else if (reply_is_sound(reply))
+        start_next_choice(exchange);
 }
 
 void exchange_advance(Exchange *exchange, double seconds) {
@@ -161,7 +221,7 @@ void exchange_advance(Exchange *exchange, double seconds) {
     if (done)
         exchange->problem = exchange->job.problem;
     if (done && exchange->problem.kind == PROBLEM_NONE && reply_is_sound(&exchange->reply))
-        end_with_reply(exchange);
+        end_choice(exchange);
     if (!reply_is_sound(&exchange->reply))
         problem_no_memory(&exchange->problem);
     if (exchange->problem.kind != PROBLEM_NONE)

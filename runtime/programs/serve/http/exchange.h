@@ -2,6 +2,8 @@
 #ifndef RUNTIME_PROGRAMS_SERVE_HTTP_EXCHANGE_H
 #define RUNTIME_PROGRAMS_SERVE_HTTP_EXCHANGE_H
 
+#include "runtime/programs/serve/api/prompt_list.h"
+#include "runtime/programs/serve/api/tokenizing.h"
 #include "runtime/programs/serve/prefix_cache/store.h"
 #include "runtime/programs/serve/scheduler/queue.h"
 #include "runtime/programs/serve/scheduler/status.h"
@@ -28,14 +30,19 @@ typedef struct {
     Job job;
     Reply reply;
 
-    int32_t *own_prompt; /* where the turn has none */
-    size_t charged;      /* to the allowance, for the turn and the prompt */
+    PromptList prompts; /* empty for a chat, whose turn holds the prompt */
+    Blob turn_text;     /* the turn's request, kept while further choices need turns of their own */
+    int64_t time;       /* for the template, so that every choice has the same prompt */
+    size_t charged;     /* to the allowance, for the turn */
     uint64_t conversation;
+    bool as_sent; /* set it before exchange_prepare to keep remembered replies out of the prompt */
     bool remember, submitted, over;
 } Exchange;
 
 /* Reads the body and makes the prompt. */
 bool exchange_prepare(Exchange *exchange);
+/* Answers a request that needs only the vocabulary, in reply.out, or sets the problem. */
+void exchange_answer_tokenizing(Exchange *exchange, TokenizingRoute *route);
 /* Queues the job, and writes a stream's opening to reply.out. False if the problem is to be the response. */
 bool exchange_start(Exchange *exchange);
 /* Waits a while for more of reply.out, and sets `over` at its end. Only a stream words its own problem. */

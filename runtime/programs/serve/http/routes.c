@@ -49,12 +49,39 @@ static void answer_count(Exchange *exchange, Blob *out) {
         blob_add_json(out, json_pack("{s:I}", "input_tokens", (json_int_t)exchange->job.prompt_count));
 }
 
+static void answer_tokenize(Exchange *exchange, Blob *out) {
+    (void)out;
+    exchange_answer_tokenizing(exchange, tokenizing_encode);
+}
+
+static void answer_detokenize(Exchange *exchange, Blob *out) {
+    (void)out;
+    exchange_answer_tokenizing(exchange, tokenizing_decode);
+}
+
+static void answer_template(Exchange *exchange, Blob *out) {
+    Service *service = exchange->service;
+    const Job *job = &exchange->job;
+    exchange->as_sent = true;
+    if (!exchange_prepare(exchange) ||
+        !problem_check_prompt(&exchange->problem, job->prompt_count, service->rules.context))
+        return;
+    pthread_mutex_lock(&service->preparing);
+    blob_add_json(out, json_pack("{s:o}", "prompt",
+                                 tokenizing_prompt_string(service->vocab, job->prompt, job->prompt_count)));
+    pthread_mutex_unlock(&service->preparing);
+}
+
 static const Route routes[] = {
     {"/chat/completions", .api = &chat_api},
     {"/completions", .api = &completions_api},
     {"/responses", .api = &responses_api},
     {"/messages", .api = &messages_api},
     {"/messages/count_tokens", .api = &messages_api, .answer = answer_count},
+    {"/completion", .api = &llama_cpp_api},
+    {"/tokenize", .api = &llama_cpp_api, .answer = answer_tokenize},
+    {"/detokenize", .api = &llama_cpp_api, .answer = answer_detokenize},
+    {"/apply-template", .api = &chat_api, .answer = answer_template},
     {"/models", .answer = answer_models},
     {"/models/*", .answer = answer_model},
     {"/health", .answer = answer_health, .keyless = true},

@@ -38,14 +38,37 @@ static void show_progress(void *user, offload_stage stage, uint64_t done, uint64
     metrics_publish(engine->metrics, engine->model, &engine->totals, false);
 }
 
+static void score_logits(void *user, const float *logits) {
+    Conversation *conversation = user;
+    if (!conversation->in_prefill)
+        return;
+    conversation->logits_length++;
+    generate_score_prompt_token(conversation, conversation->logits_length, logits);
+}
+
+offload_status engine_renew_session(Conversation *conversation, bool scoring) {
+    offload_session_options options = {.size = sizeof options,
+                                       .progress = show_progress,
+                                       .cancel = is_cancelled,
+                                       .logits = scoring ? score_logits : NULL,
+                                       .user = conversation};
+    offload_session *session;
+    offload_status status = offload_session_create(conversation->engine->model, &options, &session);
+    if (status != OFFLOAD_OK)
+        return status;
+    saving_stop(conversation);
+    offload_session_destroy(conversation->session);
+    conversation->session = session;
+    conversation->scoring = scoring;
+    return OFFLOAD_OK;
+}
+
 static int open_conversation(Engine *engine, Conversation *conversation) {
-    *conversation =
-        (Conversation){engine, .tokens = malloc(engine->info.context * sizeof *conversation->tokens)};
-    offload_session_options options = {
-        .size = sizeof options, .progress = show_progress, .cancel = is_cancelled, .user = conversation};
-    return conversation->tokens
-               ? console_check(offload_session_create(engine->model, &options, &conversation->session))
-               : CONSOLE_FAIL("out of memory");
+    *conversation = (Conversation){.engine = engine,
+                                   .tokens = malloc(engine->info.context * sizeof *conversation->tokens)};
+    if (!conversation->tokens)
+        return CONSOLE_FAIL("out of memory");
+    return console_check(engine_renew_session(conversation, false));
 }
 
 int engine_open(Engine *engine) {
@@ -202,6 +225,7 @@ static void settle(Engine *engine, Conversation *const *conversations, size_t co
 static void prefill_chunk(Conversation *conversation) {
     size_t length = offload_session_length(conversation->session);
     size_t stop = prefix_next_stop(conversation);
+    conversation->logits_length = length;
     conversation->in_prefill = true;
     offload_status status =
         offload_session_prefill(conversation->session, conversation->tokens + length, stop - length);
@@ -211,7 +235,7 @@ static void prefill_chunk(Conversation *conversation) {
         console_end_progress();
     if (status == OFFLOAD_OK)
         prefix_passed(conversation);
-    if (status == OFFLOAD_OK && work_left(conversation) == 0)
+    if (status == OFFLOAD_OK && work_left(conversation) == 0 && conversation->limit > 0)
         status = offload_reply_advance(&conversation->reply, 1);
     settle(conversation->engine, &conversation, 1, status);
 }

@@ -26,6 +26,9 @@ typedef struct {
     size_t checkpointed;     /* the length at the last one */
     bool parked;             /* its state is in the store, because the context ran out */
     unsigned long parked_at; /* the engine's count of finished jobs then */
+    bool scoring;            /* the session computes logits after every token, for the job's `echo` */
+    size_t scored;           /* the prompt's first tokens that need no log probability, or have got theirs */
+    size_t logits_length;    /* in a prefill that scores: how many tokens the latest logits follow */
     bool in_prefill;         /* the session's callbacks are about the job's prompt */
     double started;          /* when the job left the queue */
     double progress_sent;    /* when its client was last told how far the prompt is */
@@ -54,6 +57,9 @@ struct Engine {
 
 /* Fill in the members up to `store` first. These return an exit status. */
 int engine_open(Engine *engine);
+/* Replaces a conversation's session by an empty one, which with `scoring` computes the logits after every
+ * token. That would slow other prompts down, and is fixed when a session is created. */
+offload_status engine_renew_session(Conversation *conversation, bool scoring);
 /* Until a signal comes. */
 void engine_run(Engine *engine);
 /* With `save`, the conversations go to the store first. */

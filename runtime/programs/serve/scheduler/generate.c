@@ -5,6 +5,7 @@
 
 #include "io/base/basics.h"
 #include "runtime/programs/common/console.h"
+#include "runtime/programs/serve/api/request_sampling.h"
 #include "runtime/programs/serve/scheduler/prefix.h"
 
 /* The least time between two reports of a prompt's progress. It is often enough for a progress bar. */
@@ -17,7 +18,7 @@ static void log_end(const Conversation *conversation) {
     const Outcome *outcome = &job->outcome;
     if (job->problem.kind != PROBLEM_NONE)
         console_say("request %lu: %s", job->number, job->problem.text);
-    else if (outcome->generated_tokens == 0)
+    else if (outcome->generated_tokens == 0 && job->cancelled)
         console_say("request %lu: cancelled after %zu of %zu prompt tokens", job->number,
                     offload_session_length(conversation->session), job->prompt_count);
     else
@@ -43,6 +44,10 @@ void generate_end(Conversation *conversation) {
     conversation->job = NULL;
     conversation->parked = false;
     conversation->unsaved = true;
+    /* An evaluation scores thousands of prompts, which are not worth saving. If this fails, later prompts are
+     * only slower. */
+    if (conversation->scoring)
+        engine_renew_session(conversation, false);
     metrics_publish(engine->metrics, engine->model, &engine->totals, true);
     queue_finish(engine->queue, job);
 }
@@ -110,6 +115,22 @@ static void deliver_logprobs(Conversation *conversation, int32_t token, const fl
             &(ReplyPiece){PIECE_LOGPROBS, (const char *)entries, .length = count * sizeof *entries});
 }
 
+void generate_score_prompt_token(Conversation *conversation, size_t position, const float *logits) {
+    /* A chunk that was interrupted gives some logits twice. */
+    if (position != conversation->scored || position >= conversation->prompt_count)
+        return;
+    deliver_logprobs(conversation, conversation->tokens[position], logits);
+    conversation->scored++;
+}
+
+/* The session is empty here, since none of the prompt's tokens has been scored. */
+static offload_status begin_scoring(Conversation *conversation) {
+    TokenValue first = {.token = conversation->tokens[0]};
+    deliver(conversation,
+            &(ReplyPiece){.kind = PIECE_LOGPROBS, .data = (const char *)&first, .length = sizeof first});
+    return engine_renew_session(conversation, true);
+}
+
 static void take_token(void *user, int32_t token, const float *logits) {
     Conversation *conversation = user;
     Job *job = conversation->job;
@@ -124,7 +145,13 @@ static void take_token(void *user, int32_t token, const float *logits) {
     conversation->engine->totals.generated_tokens++;
     conversation->count++;
     blob_add(&job->generated, &token, sizeof token);
-    if (job->request->logprobs && !offload_model_is_end(conversation->engine->model, token))
+    if (job->request->return_tokens)
+        deliver(conversation,
+                &(ReplyPiece){.kind = PIECE_TOKEN, .data = (const char *)&token, .length = sizeof token});
+    /* An end token is no part of the text. After an echo it is listed all the same, because evaluation tools
+     * ask for one token and drop the last entry to get the prompt's. */
+    bool listed = job->request->echo || !offload_model_is_end(conversation->engine->model, token);
+    if (job->request->logprobs && listed)
         deliver_logprobs(conversation, token, logits);
 }
 
@@ -168,6 +195,8 @@ void generate_start(Conversation *conversation, Job *job) {
     conversation->job = job;
     conversation->started = clock_seconds();
     conversation->limit = job->request->max_tokens < room ? job->request->max_tokens : room;
+    bool scores = request_scores_prompt(job->request);
+    conversation->scored = scores ? 1 : job->prompt_count;
     prefix_attach(conversation, job->prompt, job->prompt_count);
     conversation->prompt_count = job->prompt_count;
     size_t lasting = offload_turn_lasting_tokens(job->turn);
@@ -180,8 +209,9 @@ void generate_start(Conversation *conversation, Job *job) {
         deliver_outcome(conversation, PIECE_PROGRESS);
     engine->totals.prompt_tokens += job->outcome.prompt_tokens;
     engine->totals.cached_tokens += job->outcome.cached_tokens;
-    if (offload_sampler_create(engine->model, &job->request->sampling, &conversation->sampler) !=
-            OFFLOAD_OK ||
+    offload_sampling sampling = request_choice_sampling(job->request, job->choice);
+    if ((scores && begin_scoring(conversation) != OFFLOAD_OK) ||
+        offload_sampler_create(engine->model, &sampling, &conversation->sampler) != OFFLOAD_OK ||
         create_reply(conversation) != OFFLOAD_OK) {
         generate_fail(conversation);
         return;
@@ -194,6 +224,10 @@ void generate_end_if_over(Conversation *conversation) {
     Job *job = conversation->job;
     offload_reply_state state = offload_reply_get_state(conversation->reply);
     offload_status status = offload_reply_status(conversation->reply);
+    /* The library takes a limit of 0 for none, so such a reply is never advanced, and ends with its prompt.
+     */
+    if (conversation->limit == 0 && offload_session_length(conversation->session) == job->prompt_count)
+        state = OFFLOAD_REPLY_CUT;
     if (state == OFFLOAD_REPLY_CUT)
         job->outcome.finish =
             conversation->limit < job->request->max_tokens ? FINISH_CONTEXT_FULL : FINISH_LENGTH;

@@ -7,6 +7,9 @@
 void generate_start(Conversation *conversation, Job *job);
 /* Records that this many tokens of the prompt are computed, and tells a client that has asked to know. */
 void generate_note_progress(Conversation *conversation, size_t processed);
+/* Delivers the log probability of the prompt's token at `position`, from the logits of the token before it.
+ */
+void generate_score_prompt_token(Conversation *conversation, size_t position, const float *logits);
 /* Call it after the reply has advanced. */
 void generate_end_if_over(Conversation *conversation);
 /* Gives the job back, as failed if its problem is set. */

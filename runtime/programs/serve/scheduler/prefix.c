@@ -223,18 +223,20 @@ static void log_reuse(const PrefixSearch *search, const Conversation *conversati
                     excerpt_length(nearest->common, search->count));
     }
     console_say("request %lu: reusing %zu of %zu prompt tokens%s%s", conversation->job->number,
-                offload_session_length(conversation->session), search->count,
+                offload_session_length(conversation->session), conversation->count,
                 restored ? " from a saved state" : "", line.data ? line.data : "");
     blob_free(&line);
 }
 
 void prefix_attach(Conversation *conversation, const int32_t *tokens, size_t count) {
     Engine *engine = conversation->engine;
-    PrefixSearch search = {engine, tokens, .count = count};
+    /* No logits are stored, so a token that must yet be scored needs the one before it to be computed. */
+    size_t searched = conversation->scored < conversation->job->prompt_count ? conversation->scored : count;
+    PrefixSearch search = {.engine = engine, .tokens = tokens, .count = searched};
     if (engine->info.forgets)
         search.checkpoint_count =
-            store_match(engine->store, STORED_CHECKPOINT, tokens, count - 1, search.checkpoints);
-    PrefixMatch own = match_conversation(conversation, tokens, count);
+            store_match(engine->store, STORED_CHECKPOINT, tokens, searched - 1, search.checkpoints);
+    PrefixMatch own = match_conversation(conversation, tokens, searched);
     PrefixMatch state = find_state(&search, conversation, reusable(&search, &own, conversation->session));
     /* Opened first, because saving may remove it to make room. */
     FILE *file = state.count > 0 ? store_read(engine->store, state.id) : NULL;
@@ -246,10 +248,10 @@ void prefix_attach(Conversation *conversation, const int32_t *tokens, size_t cou
     if (restored)
         offload_session_set_tokens(conversation->session, tokens,
                                    offload_session_length(conversation->session));
-    log_reuse(&search, conversation, restored);
 
     memmove(conversation->tokens, tokens, count * sizeof *tokens);
     conversation->count = count;
+    log_reuse(&search, conversation, restored);
     conversation->checkpointed = offload_session_length(conversation->session);
     /* What two prompts share, a third is likely to: typically the system prompt. */
     conversation->fork =
@@ -274,7 +276,8 @@ void prefix_passed(Conversation *conversation) {
     size_t length = offload_session_length(conversation->session);
     bool due = is_checkpoint_place(conversation, length) ||
                length >= conversation->checkpointed + CHECKPOINT_SPACING;
-    if (!conversation->engine->info.forgets || !due || length < LEAST_GAIN || length == conversation->count)
+    if (!conversation->engine->info.forgets || !due || conversation->scoring || length < LEAST_GAIN ||
+        length == conversation->count)
         return;
     StateRecord record = {STORED_CHECKPOINT, prefix_key(conversation, length), conversation->tokens,
                           .count = length};

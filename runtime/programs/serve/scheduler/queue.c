@@ -55,15 +55,29 @@ static Job *unlink_job(Queue *queue, Job **link) {
     return job;
 }
 
+static void append_job(Queue *queue, Job *job) {
+    *find_link(queue, NULL) = job;
+    job->next = NULL;
+    queue->waiting++;
+    pthread_cond_signal(&queue->changed);
+}
+
+static void mark_done(Queue *queue, Job *job) {
+    job->done = true;
+    if (job->more_choices)
+        queue->between_choices++;
+    pthread_cond_signal(&job->changed);
+}
+
 bool queue_submit(Queue *queue, Job *job, Problem *problem) {
     pthread_mutex_lock(&queue->lock);
-    bool accepted = !queue->closed && queue->waiting + queue->running < queue->capacity;
+    bool accepted =
+        !queue->closed && queue->waiting + queue->running + queue->between_choices < queue->capacity;
     if (accepted) {
         init_condition(&job->changed);
-        job->number = ++queue->submitted;
-        *find_link(queue, NULL) = job;
-        queue->waiting++;
-        pthread_cond_signal(&queue->changed);
+        queue->submitted++;
+        job->number = queue->submitted;
+        append_job(queue, job);
     } else if (queue->closed) {
         problem_set(problem, PROBLEM_UNAVAILABLE, "the server is shutting down");
     } else {
@@ -73,6 +87,23 @@ bool queue_submit(Queue *queue, Job *job, Problem *problem) {
     }
     pthread_mutex_unlock(&queue->lock);
     return accepted;
+}
+
+bool queue_submit_next(Queue *queue, Job *job, bool more_choices, Problem *problem) {
+    blob_free(&job->generated);
+    pthread_mutex_lock(&queue->lock);
+    bool accepted = !queue->closed;
+    if (accepted) {
+        queue->between_choices--;
+        job->choice++;
+        job->more_choices = more_choices;
+        job->done = false;
+        job->overtaken = 0;
+        job->outcome = (Outcome){0};
+        append_job(queue, job);
+    }
+    pthread_mutex_unlock(&queue->lock);
+    return accepted || problem_set(problem, PROBLEM_UNAVAILABLE, "the server is shutting down");
 }
 
 bool queue_receive(Queue *queue, Job *job, double seconds, Reply *reply) {
@@ -99,9 +130,11 @@ void queue_withdraw(Queue *queue, Job *job) {
     pthread_mutex_lock(&queue->lock);
     Job **link = find_link(queue, job);
     if (*link)
-        unlink_job(queue, link)->done = true;
+        mark_done(queue, unlink_job(queue, link));
     while (!job->done)
         pthread_cond_wait(&job->changed, &queue->lock);
+    if (job->more_choices)
+        queue->between_choices--;
     pthread_mutex_unlock(&queue->lock);
     pthread_cond_destroy(&job->changed);
     blob_free(&job->pieces);
@@ -146,15 +179,10 @@ bool queue_deliver(Queue *queue, Job *job, const ReplyPiece *piece) {
     return room;
 }
 
-static void mark_done(Job *job) {
-    job->done = true;
-    pthread_cond_signal(&job->changed);
-}
-
 void queue_finish(Queue *queue, Job *job) {
     pthread_mutex_lock(&queue->lock);
     queue->running--;
-    mark_done(job);
+    mark_done(queue, job);
     pthread_mutex_unlock(&queue->lock);
 }
 
@@ -164,7 +192,7 @@ void queue_fail_waiting(Queue *queue, const Problem *problem, bool closing) {
     while (queue->first) {
         Job *job = unlink_job(queue, &queue->first);
         job->problem = *problem;
-        mark_done(job);
+        mark_done(queue, job);
     }
     pthread_mutex_unlock(&queue->lock);
 }

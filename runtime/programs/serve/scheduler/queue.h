@@ -15,6 +15,8 @@ struct Job {
     offload_turn *turn;
     const int32_t *prompt;
     size_t prompt_count;
+    uint32_t choice;   /* the job is submitted once for each of the request's choices */
+    bool more_choices; /* if set, the request keeps its place in the queue's capacity after this choice */
     unsigned long number;
     atomic_bool cancelled;
 
@@ -35,7 +37,9 @@ typedef struct {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     Job *first;
-    size_t waiting, running, capacity; /* `capacity` is for both together */
+    size_t waiting, running;
+    size_t between_choices; /* requests whose next choice is about to be submitted */
+    size_t capacity;        /* for those three together */
     unsigned long submitted, refused;
     bool closed;
 } Queue;
@@ -51,6 +55,9 @@ QueueCounts queue_counts(Queue *queue);
 /* ---- For connections ---- */
 
 bool queue_submit(Queue *queue, Job *job, Problem *problem);
+/* Submits a job that is done and had `more_choices` again, once its prompt and turn are the next choice's. It
+ * fails only if the server is shutting down. */
+bool queue_submit_next(Queue *queue, Job *job, bool more_choices, Problem *problem);
 /* Waits a while for pieces and adds them to the reply. Returns true once the job is done. */
 bool queue_receive(Queue *queue, Job *job, double seconds, Reply *reply);
 /* For every job that was submitted: cancels it, and waits until the engine has let go. */

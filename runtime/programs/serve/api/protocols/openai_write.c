@@ -1,12 +1,8 @@
 /* Replies of /v1/chat/completions and /v1/completions. */
-#include <math.h>
 #include <string.h>
 
-#include "runtime/programs/serve/api/openai.h"
-
-#define LEAST_LOGPROB (-9999.0) /* JSON has no infinity */
-
-enum { MOST_COLUMN_BYTES = 32 << 10 };
+#include "runtime/programs/serve/api/logprobs.h"
+#include "runtime/programs/serve/api/protocols/openai.h"
 
 json_t *openai_error(const Problem *problem) {
     const ProblemNames *names = problem_names(problem);
@@ -19,70 +15,6 @@ static bool is_chat(const Reply *reply) {
     return reply->api == &chat_api;
 }
 
-/* ---- Log probabilities are kept as text, which is far smaller than their tree. ---- */
-
-static TokenValue logprob_at(const ReplyPiece *piece, size_t index) {
-    TokenValue entry;
-    memcpy(&entry, piece->data + index * sizeof entry, sizeof entry);
-    entry.value = fmaxf(entry.value, LEAST_LOGPROB);
-    return entry;
-}
-
-static json_t *token_text(const Reply *reply, int32_t token) {
-    size_t length;
-    const char *bytes = offload_token_bytes(reply->vocab, token, &length);
-    return lossy_string(bytes, length);
-}
-
-static void add_to_column(Reply *reply, size_t index, json_t *value) {
-    Blob *column = &reply->logprobs[index];
-    if (column->length > 0)
-        blob_add_text(column, ",");
-    if (column->length > MOST_COLUMN_BYTES && !reply->request->stream)
-        spill(column, &reply->earlier_logprobs[index]);
-    blob_add_json(column, value);
-}
-
-static json_t *chat_logprob(const Reply *reply, TokenValue entry) {
-    size_t length;
-    const char *bytes = offload_token_bytes(reply->vocab, entry.token, &length);
-    json_t *values = json_array();
-    for (size_t i = 0; i < length; i++)
-        json_array_append_new(values, json_integer((unsigned char)bytes[i]));
-    return json_pack("{s:o,s:f,s:o}", "token", lossy_string(bytes, length), "logprob", entry.value, "bytes",
-                     values);
-}
-
-static void add_chat_logprobs(Reply *reply, const ReplyPiece *piece) {
-    json_t *entry = chat_logprob(reply, logprob_at(piece, 0)), *top = json_array();
-    for (size_t i = 1; i < piece->length / sizeof(TokenValue); i++)
-        json_array_append_new(top, chat_logprob(reply, logprob_at(piece, i)));
-    json_object_set_new(entry, "top_logprobs", top);
-    add_to_column(reply, 0, entry);
-}
-
-static size_t character_count(const json_t *text) {
-    size_t count = 0;
-    for (size_t i = 0; i < json_string_length(text); i++)
-        count += (json_string_value(text)[i] & 0xc0) != 0x80;
-    return count;
-}
-
-static void add_completion_logprobs(Reply *reply, const ReplyPiece *piece) {
-    json_t *top = json_object(), *chosen = token_text(reply, logprob_at(piece, 0).token);
-    for (size_t i = 1; i < piece->length / sizeof(TokenValue); i++) {
-        json_t *text = token_text(reply, logprob_at(piece, i).token);
-        if (!json_object_get(top, json_string_value(text))) /* parts of characters all read alike */
-            json_object_set_new(top, json_string_value(text), json_real(logprob_at(piece, i).value));
-        json_decref(text);
-    }
-    add_to_column(reply, 3, json_integer((json_int_t)reply->logprob_offset));
-    reply->logprob_offset += character_count(chosen);
-    add_to_column(reply, 0, chosen);
-    add_to_column(reply, 1, json_real(logprob_at(piece, 0).value));
-    add_to_column(reply, 2, top);
-}
-
 static void write_logprobs(Reply *reply) {
     static const char *const chat[LOGPROB_COLUMNS] = {"content"};
     static const char *const completion[] = {"tokens", "token_logprobs", "top_logprobs", "text_offset"};
@@ -92,16 +24,11 @@ static void write_logprobs(Reply *reply) {
         return;
     }
     for (size_t i = 0; i < LOGPROB_COLUMNS && names[i]; i++) {
-        blob_printf(&reply->out, "%s\"%s\":[", i ? "]," : "{", names[i]);
-        if (reply->earlier_logprobs[i])
-            spill_with(&reply->out, reply->earlier_logprobs[i], &reply->earlier_out);
-        blob_add(&reply->out, reply->logprobs[i].data, reply->logprobs[i].length);
-        reply->logprobs[i].length = 0;
+        blob_printf(&reply->out, "%s\"%s\":", i == 0 ? "{" : ",", names[i]);
+        logprobs_write_column(reply, i);
     }
-    blob_add_text(&reply->out, "]}");
+    blob_add_text(&reply->out, "}");
 }
-
-/* ---- Whole replies and chunks ---- */
 
 static json_t *usage(const Outcome *outcome) {
     json_int_t prompt = outcome->prompt_tokens, generated = outcome->generated_tokens;
@@ -135,19 +62,25 @@ static void write_choice(Reply *reply, json_t *content, const char *finish) {
     const char *member = "text";
     if (is_chat(reply))
         member = reply->request->stream ? "delta" : "message";
-    blob_add_open_object(&reply->out,
-                         json_pack("{s:i,s:o,s:s?}", "index", 0, member, content, "finish_reason", finish));
+    blob_add_open_object(&reply->out, json_pack("{s:i,s:o,s:s?}", "index", (int)reply->choice, member,
+                                                content, "finish_reason", finish));
     blob_add_text(&reply->out, ",\"logprobs\":");
     write_logprobs(reply);
     blob_add_text(&reply->out, "}");
 }
 
+/* Adds one choice to a response that is not streamed. */
 static void write_whole(Reply *reply, json_t *content) {
-    open_object(reply);
+    if (reply->choice == 0)
+        open_object(reply);
+    else
+        blob_add_text(&reply->out, ",");
     write_choice(reply, content, finish_reason(reply));
+    if (!reply_is_last_choice(reply))
+        return;
     blob_add_text(&reply->out, "]");
-    blob_add_member(&reply->out, "usage", usage(&reply->outcome));
-    blob_add_member(&reply->out, "timings", outcome_timings(&reply->outcome));
+    blob_add_member(&reply->out, "usage", usage(&reply->totals));
+    blob_add_member(&reply->out, "timings", outcome_timings(&reply->first));
     blob_add_text(&reply->out, "}");
 }
 
@@ -243,8 +176,8 @@ static void send_usage(Reply *reply) {
     blob_add_text(&reply->out, "data: ");
     open_object(reply);
     blob_add_text(&reply->out, "]");
-    blob_add_member(&reply->out, "usage", usage(&reply->outcome));
-    blob_add_member(&reply->out, "timings", outcome_timings(&reply->outcome));
+    blob_add_member(&reply->out, "usage", usage(&reply->totals));
+    blob_add_member(&reply->out, "timings", outcome_timings(&reply->first));
     close_chunk(reply);
 }
 
@@ -254,6 +187,8 @@ static void heartbeat(Reply *reply) {
 
 static void end(Reply *reply) {
     send_chunk(reply, empty_content(reply), finish_reason(reply));
+    if (!reply_is_last_choice(reply))
+        return;
     if (reply->request->stream_usage)
         send_usage(reply);
     blob_add_text(&reply->out, "data: [DONE]\n\n");
@@ -267,7 +202,7 @@ static void fail(Reply *reply, const Problem *problem) {
 
 const Api chat_api = {.read = openai_read_chat,
                       .error = openai_error,
-                      .add_logprobs = add_chat_logprobs,
+                      .add_logprobs = logprobs_add_chat,
                       .write_whole = write_whole_chat,
                       .begin = begin,
                       .add_to_block = add_to_block,
@@ -278,7 +213,7 @@ const Api chat_api = {.read = openai_read_chat,
 
 const Api completions_api = {.read = openai_read_completion,
                              .error = openai_error,
-                             .add_logprobs = add_completion_logprobs,
+                             .add_logprobs = logprobs_add_completion,
                              .write_whole = write_whole_completion,
                              .begin = begin,
                              .add_to_block = add_to_block,

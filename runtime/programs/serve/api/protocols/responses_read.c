@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "runtime/programs/serve/api/messages.h"
-#include "runtime/programs/serve/api/openai.h"
+#include "runtime/programs/serve/api/protocols/openai.h"
 #include "runtime/programs/serve/api/request_constraints.h"
 #include "runtime/programs/serve/api/request_tools.h"
 

@@ -2,15 +2,15 @@
 #include <string.h>
 
 #include "runtime/programs/serve/api/messages.h"
-#include "runtime/programs/serve/api/openai.h"
+#include "runtime/programs/serve/api/protocols/openai.h"
 #include "runtime/programs/serve/api/request_constraints.h"
 #include "runtime/programs/serve/api/request_tools.h"
 
 static void read_shared(Request *request) {
     const json_t *body = request->body;
-    if (number_field(request, body, "n", 1, 128, 1) > 1 ||
-        number_field(request, body, "best_of", 1, 128, 1) > 1)
-        REQUEST_REFUSE(request, "'n' and 'best_of' must be 1; send a request for each choice");
+    request_read_choices(request);
+    if (number_field(request, body, "best_of", 1, MAX_CHOICES, 1) > request->choices_per_prompt)
+        REQUEST_REFUSE(request, "'best_of' above 'n' is not supported; ask for that many choices with 'n'");
     request->stream_usage =
         flag_field(request, typed_field(request, body, "stream_options", JSON_OBJECT), "include_usage");
     request_read_progress(request);
@@ -120,30 +120,13 @@ void openai_read_chat(Request *request) {
     request->top_logprobs = (uint32_t)number_field(request, body, "top_logprobs", 0, MAX_TOP_LOGPROBS, 0);
 }
 
-static void read_prompt(Request *request) {
-    json_t *prompt = field(request, request->body, "prompt");
-    if (json_array_size(prompt) == 1 && !json_is_integer(json_array_get(prompt, 0)))
-        prompt = json_array_get(prompt, 0);
-    bool valid = json_is_string(prompt) || json_array_size(prompt) > 0;
-    for (size_t i = 0; i < json_array_size(prompt); i++) {
-        const json_t *id = json_array_get(prompt, i);
-        valid &= json_is_integer(id) && json_integer_value(id) >= 0 &&
-                 json_integer_value(id) < request->rules->vocab_size;
-    }
-    if (!valid)
-        REQUEST_REFUSE(request, "'prompt' must be one string, or one array of token ids from 0 to %u",
-                       request->rules->vocab_size - 1);
-    if (json_string_length(prompt) > request->rules->text_bytes)
-        request_refuse_text(request, json_string_length(prompt));
-    request->prompt = json_incref(prompt);
-}
-
 void openai_read_completion(Request *request) {
     const json_t *body = request->body;
-    read_prompt(request);
+    request_read_prompts(request);
     read_shared(request);
-    if (flag_field(request, body, "echo") || *text_field(request, body, "suffix"))
-        REQUEST_REFUSE(request, "'echo' and 'suffix' are not supported");
+    request->echo = flag_field(request, body, "echo");
+    if (*text_field(request, body, "suffix"))
+        REQUEST_REFUSE(request, "'suffix' is not supported");
     double top = json_is_false(field(request, body, "logprobs"))
                      ? -1
                      : number_field(request, body, "logprobs", 0, MAX_TOP_LOGPROBS, -1);

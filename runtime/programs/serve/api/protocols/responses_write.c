@@ -1,7 +1,7 @@
 /* Replies of /v1/responses: each block is an output item. */
 #include <string.h>
 
-#include "runtime/programs/serve/api/openai.h"
+#include "runtime/programs/serve/api/protocols/openai.h"
 
 /* How one kind of item is spelled. */
 typedef struct {
