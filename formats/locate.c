@@ -3,10 +3,22 @@
 #include <stdlib.h>
 
 #include "formats/hub/hub.h"
+#include "formats/ollama_store.h"
+
+/* Opens a model that is on this machine: a path, or a name in Ollama's store. */
+static Status open_local(const char *name, SourceScope scope, ModelSource **source) {
+    if (!ollama_is_spec(name))
+        return source_open(name, scope, source);
+    char *path;
+    TRY(ollama_find_gguf(name, &path));
+    Status status = source_open(path, scope, source);
+    free(path);
+    return status;
+}
 
 Status locate_whole(const char *name, const Observer *observer, ModelSource **source) {
     if (!hub_is_spec(name))
-        return source_open(name, SOURCE_WHOLE, source);
+        return open_local(name, SOURCE_WHOLE, source);
     char *path;
     TRY(hub_download(name, observer, &path));
     Status status = source_open(path, SOURCE_WHOLE, source);
@@ -16,7 +28,7 @@ Status locate_whole(const char *name, const Observer *observer, ModelSource **so
 
 Status locate_headers(const char *name, SourceScope scope, ModelSource **source) {
     if (!hub_is_spec(name))
-        return source_open(name, scope, source);
+        return open_local(name, scope, source);
     Folder *folder;
     char *gguf_name;
     TRY(hub_open_remote(name, &folder, &gguf_name));
@@ -39,7 +51,7 @@ Status locate_copies(const char *name, const char *const *mirrors, const char *p
 Status locate_mirrored(const char *name, const char *const *mirrors, ModelSource **source) {
     const char *paths[MAX_COPIES];
     size_t count;
-    if (hub_is_spec(name))
+    if (hub_is_spec(name) || ollama_is_spec(name))
         return FAIL(STATUS_INVALID, "%s: only packs can be mirrored; make them with offload-pack --mirror",
                     name);
     TRY(locate_copies(name, mirrors, paths, &count));

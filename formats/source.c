@@ -9,6 +9,7 @@
 
 #include "formats/assumed.h"
 #include "formats/gguf/gguf.h"
+#include "formats/gguf/layouts.h"
 #include "formats/json.h"
 #include "formats/pack/pack.h"
 #include "formats/safetensors/safetensors.h"
@@ -99,8 +100,16 @@ static Status index_tensors(ModelSource *source) {
     return STATUS_OK;
 }
 
+static Status restore_plain_layout(ModelSource *source) {
+    TRY(gguf_undo_ollama_layout(source));
+    TRY(index_tensors(source));
+    return gguf_split_stacked_matrices(source);
+}
+
 /* Hands over a source that has been read, or closes one that could not be. */
 static Status finish_opening(ModelSource *source, Status status, ModelSource **out) {
+    if (status == STATUS_OK && source->naming == NAMING_GGUF)
+        status = restore_plain_layout(source);
     if (status == STATUS_OK)
         status = index_tensors(source);
     if (status == STATUS_OK)
@@ -149,16 +158,23 @@ Status source_open(const char *path, SourceScope scope, ModelSource **source) {
     return status == STATUS_OK ? source_open_in(folder, name, scope, source) : status;
 }
 
+void source_free_tensors(ModelSource *source) {
+    for (size_t i = 0; i < source->tensor_count; i++)
+        free(source->tensors[i].name);
+    free(source->tensors);
+    source->tensors = NULL;
+    source->tensor_count = 0;
+    source->tensor_capacity = 0;
+}
+
 void source_close(ModelSource *source) {
     if (!source)
         return;
-    for (size_t i = 0; i < source->tensor_count; i++)
-        free(source->tensors[i].name);
+    source_free_tensors(source);
     for (size_t i = 0; i < source->file_count; i++)
         file_close(source->files[i]);
     folder_close(source->folder);
     json_decref(source->config);
-    free(source->tensors);
     free(source->files);
     free(source->path);
     free(source);

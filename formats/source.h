@@ -64,6 +64,8 @@ Status source_fingerprint(const ModelSource *source, uint64_t *fingerprint);
 Status source_add_file(ModelSource *source, const char *name, File **file);
 /* Copies the tensor and its name. Refuses one that lies outside its file. */
 Status source_add_tensor(ModelSource *source, const Tensor *tensor);
+/* Frees the list of tensors, and leaves it empty. */
+void source_free_tensors(ModelSource *source);
 /* The error for a file that is not `expected`, saying what it looks like instead. */
 Status source_fail_wrong_kind(const File *file, const char *expected);
 /* The bytes of a tensor of this type and shape, or 0 for an unknown type. False if the shape is impossible.

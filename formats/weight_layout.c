@@ -45,11 +45,27 @@ static bool stands_alone(const Tensor *tensor) {
     return type_from_name(tensor->type, &type);
 }
 
+/* The shards TABLE.shard_N of an FP8 table share the one scale TABLE.weight_scale. */
+static const Tensor *find_scale_of_shards(const ModelSource *source, const char *name) {
+    const char *shard = strstr(name, ".shard_");
+    if (!shard)
+        return NULL;
+    char table[256];
+    snprintf(table, sizeof table, "%.*s", (int)(shard - name), name);
+    const Tensor *scale = find_first(source, table, scale_suffixes);
+    for (uint32_t i = 0; scale && i < scale->rank; i++)
+        if (scale->shape[i] != 1)
+            return NULL;
+    return scale;
+}
+
 WeightTensors weight_tensors_find(const ModelSource *source, const char *name) {
     WeightTensors tensors = {.planes = {find_first(source, name, code_suffixes)}};
     if (!tensors.planes[PLANE_CODES] || stands_alone(tensors.planes[PLANE_CODES]))
         return tensors;
     tensors.planes[PLANE_SCALES] = find_first(source, name, scale_suffixes);
+    if (!tensors.planes[PLANE_SCALES])
+        tensors.planes[PLANE_SCALES] = find_scale_of_shards(source, name);
     tensors.planes[PLANE_BIASES] = find_suffixed(source, name, ".biases");
     for (size_t i = 0; i < COUNT_OF(refusals) && !tensors.refused; i++) {
         tensors.refused = find_suffixed(source, name, refusals[i].suffix);

@@ -68,10 +68,14 @@ void config_refuse(NetworkBuilder *builder, const char *keys);
 /* ---- Tensors, named without their layer's prefix and without ".weight". '#' stands for an expert, and
  * "model." for the prefix that the source has. ---- */
 
+#define EMBEDDING_NAMES "token_embd|model.embed_tokens|model.embed|model.embedding"
+#define HEAD_NAMES "output|lm_head|language_model.lm_head|head"
 #define PREDICTION_LAYER_KEYS "num_nextn_predict_layers|nextn_predict_layers|num_mtp_layers|num_mtp_modules"
 
 /* Finds the prefix. Passes over the towers of a multimodal model, and a module for multi-token prediction. */
 void weights_find_language_model(NetworkBuilder *builder);
+/* Refuses a file that holds only a draft head, which guesses tokens for another model. */
+void weights_refuse_draft_head(NetworkBuilder *builder);
 /* Skips a layer if its own tensors show that it is for multi-token prediction. Returns true for such a layer
  * and for one with no tensors, and false for an ordinary layer. */
 bool weights_skip_prediction_layer(NetworkBuilder *builder, uint32_t layer);
@@ -79,6 +83,8 @@ bool weights_skip_prediction_layer(NetworkBuilder *builder, uint32_t layer);
 void weights_skip(NetworkBuilder *builder, const char *names);
 /* Refuses a method that is not supported, and passes over the scales of activations. */
 void weights_check_quantisation(NetworkBuilder *builder);
+/* Fails because none of `names` exists, and tells an incomplete model from a layout that is not supported. */
+void weights_fail_missing(NetworkBuilder *builder, const char *names, const char *full_name);
 bool weights_exist(const NetworkBuilder *builder, const char *names);
 /* Returns the first dimension, or 0 if there is no such tensor. */
 uint32_t weights_row_count(const NetworkBuilder *builder, const char *names);

@@ -1,5 +1,6 @@
 sources += files(
   'builder.c',
   'config.c',
+  'missing.c',
   'weights.c',
 )

@@ -70,8 +70,8 @@ static TensorMatch require(NetworkBuilder *builder, const char *names, uint32_t 
     if (match.tensor)
         return match;
     const char *name = builder_reads_gguf(builder) || !strchr(names, '|') ? names : strchr(names, '|') + 1;
-    builder_fail(builder, STATUS_DAMAGED, "the tensor %s is missing; the model is incomplete",
-                 full_name(builder, name, strcspn(name, "|"), expert, ".weight").text);
+    weights_fail_missing(builder, names,
+                         full_name(builder, name, strcspn(name, "|"), expert, ".weight").text);
     return match;
 }
 

@@ -4,8 +4,6 @@
 
 #include "runtime/builder/builder.h"
 
-#define EMBEDDING_NAMES "token_embd|model.embed_tokens|model.embed|model.embedding"
-
 /* `tied` is the output head's matrix if the two are one. Otherwise the table stays on disk, and each
  * token's row is read when it is needed. */
 const Layer *embedding_create(NetworkBuilder *builder, uint32_t width, float scale, const Matrix *tied);

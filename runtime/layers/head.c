@@ -4,8 +4,6 @@
 
 #include "runtime/layers/embedding.h"
 
-#define HEAD_NAMES "output|lm_head|language_model.lm_head|head"
-
 /* Logits are computed for this many rows at a time. More would read the weights less often, but each row
  * takes a float of scratch for every token of the vocabulary. */
 enum { GROUP_TOKENS = 16 };

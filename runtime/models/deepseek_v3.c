@@ -1,4 +1,5 @@
-/* DeepSeek-V3 and Kimi K2: as DeepSeek-V2, with sigmoid scores and a bias that balances the experts. */
+/* DeepSeek-V3, Kimi K2 and GLM-4.7-Flash: as DeepSeek-V2, with sigmoid scores and a bias that balances the
+ * experts. */
 #include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 

@@ -52,10 +52,17 @@ static const Layer *create_experts(NetworkBuilder *builder, const Decoder *share
     uint32_t first_scored =
         config_value(builder, hashed_layers) ? config_count_or(builder, hashed_layers, 0) : 3;
     bool routes_by_table = kind ? strcmp(kind, "hash_moe") == 0 : (uint32_t)builder->layer < first_scored;
+    const char *bias = "exp_probs_b.bias|ffn.gate.bias|exp_probs_b";
     if (routes_by_table)
         decoder.moe.table_names = "ffn_gate_tid2eid|ffn.gate.tid2eid";
     else
-        decoder.moe.bias_names = "exp_probs_b.bias|ffn.gate.bias|exp_probs_b";
+        decoder.moe.bias_names = bias;
+    /* A model that reads images has a second routing bias for their tokens. It also stores the first bias in
+     * layers that route text by the table, where nothing reads it. */
+    const char *image_bias = "exp_probs_b_vl.bias|ffn.gate.bias_vl";
+    weights_skip(builder, image_bias);
+    if (routes_by_table && weights_exist(builder, image_bias))
+        weights_skip(builder, bias);
     float limit = config_real_or(builder, "swiglu_limit|swiglu_clamp_exp", 10);
     decoder.moe.activation.limit = limit;
     decoder.shared_expert.activation.limit = config_real_or(builder, "swiglu_clamp_shexp", limit);

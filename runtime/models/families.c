@@ -31,7 +31,7 @@ static const Family families[] = {
     {.model_type = "deepseek_v3",
      .gguf_architecture = "deepseek2",
      .build = build_deepseek_v3,
-     .other_types = "kimi_k2 kimi_k25 ",
+     .other_types = "kimi_k2 kimi_k25 glm4_moe_lite ",
      .claims_gguf = has_routing_bias},
     {.model_type = "deepseek_v32", .gguf_architecture = "deepseek32", .build = build_deepseek_v32},
     {.model_type = "deepseek_v4", .gguf_architecture = "deepseek4", .build = build_deepseek_v4},
@@ -56,6 +56,11 @@ static const Family families[] = {
      .other_types = "muse_glimmer_text "},
     {.model_type = "olmoe", .gguf_architecture = "olmoe", .build = build_olmoe},
     {.model_type = "qwen2_moe", .gguf_architecture = "qwen2moe", .build = build_qwen2_moe},
+    {.model_type = "qwen3", .gguf_architecture = "qwen3", .build = build_qwen3},
+    {.model_type = "qwen3_5",
+     .gguf_architecture = "qwen35",
+     .build = build_qwen3_5,
+     .other_types = "qwen3_5_text "},
     {.model_type = "qwen3_5_moe",
      .gguf_architecture = "qwen35moe",
      .build = build_qwen3_5_moe,
@@ -108,6 +113,9 @@ static void refuse_architecture(NetworkBuilder *builder) {
 static void family_build(NetworkBuilder *builder) {
     const char *key = builder_reads_gguf(builder) ? "general.architecture" : "model_type";
     builder->architecture = json_string_value(json_object_get(builder->source->config, key));
+    weights_refuse_draft_head(builder);
+    if (!builder_ok(builder))
+        return;
     if (!builder->architecture) {
         builder_fail(builder, STATUS_DAMAGED, "its config has no %s, so its family is unknown", key);
         return;

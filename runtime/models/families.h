@@ -23,6 +23,8 @@ void build_mixtral(NetworkBuilder *builder);
 void build_muse_glimmer(NetworkBuilder *builder);
 void build_olmoe(NetworkBuilder *builder);
 void build_qwen2_moe(NetworkBuilder *builder);
+void build_qwen3(NetworkBuilder *builder);
+void build_qwen3_5(NetworkBuilder *builder);
 void build_qwen3_5_moe(NetworkBuilder *builder);
 void build_qwen3_moe(NetworkBuilder *builder);
 void build_qwen3_next(NetworkBuilder *builder);

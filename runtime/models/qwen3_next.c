@@ -14,6 +14,7 @@ static const Layer *create_mixer(NetworkBuilder *builder, const Decoder *decoder
 
 void build_qwen3_next(NetworkBuilder *builder) {
     Decoder decoder = qwen_hybrid_read(builder, 0.25f);
+    qwen_hybrid_read_experts(builder, &decoder);
     decoder.create_mixer = create_mixer;
     decoder_build(builder, &decoder);
 }

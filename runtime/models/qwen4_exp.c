@@ -77,6 +77,7 @@ static void add_layer(NetworkBuilder *builder, const Decoder *decoder) {
 
 void build_qwen4_exp(NetworkBuilder *builder) {
     Decoder decoder = qwen_hybrid_read(builder, 1);
+    qwen_hybrid_read_experts(builder, &decoder);
     Qwen4 model = {.streams = {.streams = config_count_or(builder, "hc_count|hyper_connection.count", 4),
                                .width = decoder.width,
                                .rank = config_count_or(builder, "hc_lowrank|hyper_connection.low_rank", 320),

@@ -127,7 +127,7 @@ void routing_init(RoutingLayer *routing, NetworkBuilder *builder, const MoeSpec 
     /* No router has both kinds of bias, and DeepSeek-V4 gives the first kind the other's usual name. */
     if (spec->bias_names)
         weights_host_vector(builder, spec->bias_names, router->experts, &router->bias);
-    else
+    else if (!spec->table_names)
         weights_bias(builder, spec->router_names, router->experts, &routing->scorer.bias);
     if (spec->scale_names)
         weights_host_vector(builder, spec->scale_names, router->experts, &router->expert_scales);

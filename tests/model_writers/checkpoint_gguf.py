@@ -18,6 +18,7 @@ ARCHITECTURES = {
     "llama": "llama",
     "mixtral": "llama",
     "qwen2_moe": "qwen2moe",
+    "qwen3": "qwen3",
     "qwen3_moe": "qwen3moe",
     "olmoe": "olmoe",
     "granitemoe": "granitemoe",

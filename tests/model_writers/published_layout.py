@@ -17,7 +17,7 @@ from safetensors.torch import load_file, save_file
 Config = dict[str, Any]
 Tensors = dict[str, torch.Tensor]
 
-WRAPPED = {"gemma4_text", "qwen3_5_moe_text", "qwen4_exp_text"}
+WRAPPED = {"gemma4_text", "qwen3_5_text", "qwen3_5_moe_text", "qwen4_exp_text"}
 KEEPS_ROPE_PARAMETERS = WRAPPED | {"glm_moe_dsa", "muse_glimmer"}
 RENAMES = {
     "deepseek_v4": [
@@ -98,13 +98,13 @@ def respell(source: Path, out: Path) -> None:
     tensors = load_file(source / "model.safetensors")
     for pattern, replacement in RENAMES.get(config["model_type"], []):
         tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
-    if config["model_type"] in WRAPPED:
+    if config["model_type"] in WRAPPED and "num_experts" in config:
         fuse_experts(tensors, config["num_experts"])
     out.mkdir(parents=True, exist_ok=True)
     save_file(tensors, out / "model.safetensors", metadata={"format": "pt"})
     (out / "config.json").write_text(json.dumps(respell_config(config), indent=2) + "\n")
-    for name in ("reference.json", "reference.f32"):
-        shutil.copyfile(source / name, out / name)
+    for reference in source.glob("reference.*"):
+        shutil.copyfile(reference, out / reference.name)
 
 
 if __name__ == "__main__":

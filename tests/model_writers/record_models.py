@@ -40,6 +40,8 @@ SEEDS = {
     "glm_moe_dsa": 31,
     "deepseek_v32": 49,
     "muse_glimmer": 5,
+    "qwen3": 53,
+    "qwen3_5": 18,
 }
 # K-quants need rows of 256 values.
 WIDE = {

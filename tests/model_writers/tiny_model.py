@@ -39,8 +39,10 @@ FAMILIES = [
     "glm_moe_dsa",
     "deepseek_v32",
     "muse_glimmer",
+    "qwen3",
+    "qwen3_5",
 ]
-TEXT_TOWERS = {"gemma4", "qwen3_5_moe", "qwen4_exp"}  # their model_type ends in "_text"
+TEXT_TOWERS = {"gemma4", "qwen3_5", "qwen3_5_moe", "qwen4_exp"}  # their model_type ends in "_text"
 TOKENS = 96
 EOS = 2
 MIN_MARGIN = 5e-5  # least relative gap at any top-k cut, so that rounding cannot change a choice
@@ -129,6 +131,8 @@ def settings(family: str, rng: random.Random, odd: bool) -> Config:
             return base | square | local
         case "qwen2_moe":
             return base | square | qwen | dict(shared_expert_intermediate_size=96, norm_topk_prob=False)
+        case "qwen3":
+            return base | dict(tie_word_embeddings=odd)
         case "qwen3_moe":
             return base | qwen | dict(norm_topk_prob=True)
         case "olmoe":
@@ -205,6 +209,9 @@ def settings(family: str, rng: random.Random, odd: bool) -> Config:
             )
         case "qwen3_next":
             return base | delta | dict(full_attention_interval=period)
+        case "qwen3_5":
+            dense = {key: value for key, value in delta.items() if key not in qwen and "expert" not in key}
+            return base | dense | mrope | dict(full_attention_interval=period, tie_word_embeddings=odd)
         case "qwen3_5_moe":
             return base | delta | mrope | dict(full_attention_interval=period)
         case "qwen4_exp":

@@ -2,7 +2,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "runtime/layers/embedding.h"
 #include "runtime/models/common/decoder.h"
 
 static void check_activation(NetworkBuilder *builder, ActivationFunction expected) {

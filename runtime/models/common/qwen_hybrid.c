@@ -1,13 +1,23 @@
 #include "runtime/models/common/qwen_hybrid.h"
 
+#include <stdio.h>
 #include <string.h>
 
+/* MLX has its own names for experts. It also stores a convolution as channels x taps x 1, where PyTorch has
+ * channels x 1 x taps, and that is all that marks a dense model. */
+static bool is_mlx_conversion(const NetworkBuilder *builder) {
+    char name[96];
+    snprintf(name, sizeof name, "%slayers.0.linear_attn.conv1d.weight", builder->prefix);
+    const Tensor *convolution = source_tensor(builder->source, name);
+    if (convolution && convolution->rank == 3 && convolution->shape[1] > 1)
+        return true;
+    return weights_exist(builder, "model.layers.0.mlp.switch_mlp.up_proj");
+}
+
 /* The original checkpoints store each norm's weights minus 1. The converters to GGUF and to MLX have added
- * the 1 already. An MLX conversion is recognised by its names for the experts. */
+ * the 1 already. */
 static float norm_offset(const NetworkBuilder *builder) {
-    bool converted =
-        builder_reads_gguf(builder) || weights_exist(builder, "model.layers.0.mlp.switch_mlp.up_proj");
-    return converted ? 0 : 1;
+    return builder_reads_gguf(builder) || is_mlx_conversion(builder) ? 0 : 1;
 }
 
 Decoder qwen_hybrid_read(NetworkBuilder *builder, float rotated_share) {
@@ -23,10 +33,13 @@ Decoder qwen_hybrid_read(NetworkBuilder *builder, float rotated_share) {
     decoder.attention.norm_offset = decoder.norm_offset;
     decoder.attention.qk_norm = QK_NORM_PER_HEAD;
     decoder.attention.gate = GATE_WITH_QUERIES;
-    decoder_read_experts(builder, &decoder,
-                         config_flag_or(builder, "norm_topk_prob|expert_weights_norm", true));
-    decoder.shared_expert.names = &gated_shared_expert_names;
     return decoder;
+}
+
+void qwen_hybrid_read_experts(NetworkBuilder *builder, Decoder *decoder) {
+    bool renormalise = config_flag_or(builder, "norm_topk_prob|expert_weights_norm|norm_top_k_prob", true);
+    decoder_read_experts(builder, decoder, renormalise);
+    decoder->shared_expert.names = &gated_shared_expert_names;
 }
 
 DeltaSpec qwen_hybrid_read_delta(NetworkBuilder *builder, const Decoder *decoder) {

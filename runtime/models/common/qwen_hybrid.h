@@ -7,6 +7,8 @@
 #include "runtime/models/common/decoder.h"
 
 Decoder qwen_hybrid_read(NetworkBuilder *builder, float rotated_share);
+/* Sets the routed experts and the shared one, which a dense model lacks. */
+void qwen_hybrid_read_experts(NetworkBuilder *builder, Decoder *decoder);
 DeltaSpec qwen_hybrid_read_delta(NetworkBuilder *builder, const Decoder *decoder);
 /* Whether the current layer has Gated DeltaNet. `other_kind` is what layer_types may call the rest, besides
  * "full_attention". */

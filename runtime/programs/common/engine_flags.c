@@ -49,7 +49,7 @@ const char *flag_mirror(const Flag *flag, const char *text, void *to) {
 
 static const Flag flags[] = {
     {"-m, --model", "MODEL", parse_model, offsetof(EngineFlags, model),
-     "a GGUF, a pack, a Hugging Face folder, or hf:OWNER/NAME[:QUANT]"},
+     "a GGUF, a pack, a Hugging Face folder, hf:OWNER/NAME[:QUANT], or ollama:NAME:TAG"},
     {"--mirror", "PATH", flag_mirror, offsetof(EngineFlags, mirrors),
      "a copy of the pack on another disk; may be repeated"},
     {"--mem", "SIZE", flag_size, OPTION(memory_bytes),

@@ -69,7 +69,7 @@ static Spelling spell(Span text, json_int_t type) {
     }
 }
 
-static Status read_tokens(Tokenizer *tokenizer, const json_t *metadata) {
+static Status read_tokens(Tokenizer *tokenizer, const json_t *metadata, bool is_gemma4) {
     const json_t *tokens = get(metadata, "tokens");
     const json_t *types = get(metadata, "token_type");
     size_t count = json_array_size(tokens);
@@ -89,7 +89,8 @@ static Status read_tokens(Tokenizer *tokenizer, const json_t *metadata) {
         spellings[id] = spell(span_of_json(json_array_get(tokens, id)), type);
         if (tokenizer_reads_bytes(tokenizer))
             spellings[id].traits &= ~TOKEN_BYTE;
-        else if (!types)
+        else if (!types ||
+                 (is_gemma4 && type == GGUF_NORMAL)) /* Ollama does not mark Gemma 4's byte tokens */
             spellings[id].traits |= TOKEN_BYTE;
     }
     Status status = vocabulary_build(tokenizer, spellings, count);
@@ -121,8 +122,9 @@ static Status read_scores(Tokenizer *tokenizer, const json_t *scores) {
 static Status read_tokenizer(Tokenizer *tokenizer, const json_t *metadata, const char *model) {
     bool wants_bos = false;
     bool scored = strcmp(model, "llama") == 0;
+    bool is_gemma4 = strcmp(model, "gemma4") == 0;
     TRY(set_up_pipeline(tokenizer, metadata, model, &wants_bos));
-    TRY(read_tokens(tokenizer, metadata));
+    TRY(read_tokens(tokenizer, metadata, is_gemma4));
     TRY(scored ? read_scores(tokenizer, get(metadata, "scores"))
                : merges_build(tokenizer, get(metadata, "merges")));
 
@@ -136,7 +138,9 @@ static Status read_tokenizer(Tokenizer *tokenizer, const json_t *metadata, const
     const json_t *ends = get(metadata, "eos_token_ids");
     for (size_t i = 0; i < json_array_size(ends); i++)
         vocabulary_mark_end(tokenizer, json_array_get(ends, i));
-    if (tokenizer->bos != NO_TOKEN && get_flag(metadata, "add_bos_token", wants_bos))
+    /* Gemma 4 needs its BOS, but early GGUFs have the flag off. llama.cpp overrides it too. */
+    bool adds_bos = is_gemma4 || get_flag(metadata, "add_bos_token", wants_bos);
+    if (tokenizer->bos != NO_TOKEN && adds_bos)
         tokenizer->before = (Affix){{tokenizer->bos}, 1};
     if (tokenizer->eos != NO_TOKEN && get_flag(metadata, "add_eos_token", false))
         tokenizer->after = (Affix){{tokenizer->eos}, 1};

@@ -13,6 +13,7 @@
 #define GPT2 "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+|" SYMBOLS "|\\s+(?!\\S)|\\s+"
 #define GPT4(digits) CONTRACTION "|" LEAD "\\p{L}+|" digits "|" SYMBOLS "[\\r\\n]*|" SPACES
 #define QWEN35 CONTRACTION "|" LEAD "[\\p{L}\\p{M}]+|\\p{N}| ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|" SPACES
+#define SEED_CODER CONTRACTION "|" LEAD "\\p{L}+|\\p{N}|" SYMBOLS "|" SPACES
 #define BAILING CONTRACTION "|" LEAD "\\p{L}+|\\p{N}|" SYMBOLS "[\\r\\n]*|\\s*[\\r\\n]|\\s+(?!\\S)|\\s+"
 
 /* Words that end where lower case turns to upper. */
@@ -50,21 +51,23 @@ typedef struct {
 static const Preset PRESETS[] = {
     {"default", 0, {"[\\p{P}$+<=>^~|]+", GPT2, "\\p{N}+", "[0-9]{3}"}},
     {"falcon", 0, {"[\\p{P}$+<=>^~|`]+", GPT2, "[0-9]{3}"}},
-    {"gpt-2 phi-2 jais gigachat mellum exaone4 trillion granite-docling", 0, {GPT2}},
+    {"gpt-2 phi-2 jais gigachat a.x-4.0 mellum exaone4 trillion granite-docling", 0, {GPT2}},
     {"olmo mpt", NFC, {GPT2}},
     {"starcoder refact smollm codeshell exaone minerva-7b mellum2", 0, {DIGIT, GPT2}},
     {"command-r", NFC, {DIGIT, GPT2}},
-    {"llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2", WHOLE_WORDS | WANTS_BOS, {GPT4(DIGITS_3)}},
+    {"llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2 midm-2.0", WHOLE_WORDS | WANTS_BOS, {GPT4(DIGITS_3)}},
     {"dbrx smaug-bpe", 0, {GPT4(DIGITS_3)}},
-    {"glm4 chatglm-bpe", WHOLE_WORDS, {GPT4(DIGITS_3)}},
+    {"glm4 glm5 chatglm-bpe", WHOLE_WORDS, {GPT4(DIGITS_3)}},
     {"qwen2 deepseek-r1-qwen", NFC, {GPT4(DIGIT)}},
-    {"stablelm2 hunyuan grok-2 solar-open", 0, {GPT4(DIGIT)}},
+    {"stablelm2 hunyuan grok-2 solar-open kormo megrez", 0, {GPT4(DIGIT)}},
     {"qwen35", NFC, {QWEN35}},
     {"bailingmoe bailingmoe2 llada-moe", NFC, {BAILING}},
-    {"gpt-4o llama4", WHOLE_WORDS, {GPT4O}},
+    {"gpt-4o llama4 kanana2", WHOLE_WORDS, {GPT4O}},
     {"minimax-m2", NFC, {GPT4O}},
-    {"tekken", WHOLE_WORDS | WANTS_BOS, {TEKKEN}},
+    {"tekken pixtral", WHOLE_WORDS | WANTS_BOS, {TEKKEN}},
     {"kimi-k2", WHOLE_WORDS, {KIMI}},
+    {"minicpm5", WHOLE_WORDS, {DIGITS_3, GPT4("\\p{N}+")}},
+    {"seed-coder", 0, {SEED_CODER}},
     {"deepseek-llm",
      0,
      {"[\\r\\n]", DEEPSEEK_LETTERS, DEEPSEEK_SYMBOLS, "(?<!\\s)\\s++$", DEEPSEEK_CJK, "\\p{N}+"}},

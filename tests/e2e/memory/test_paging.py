@@ -10,7 +10,7 @@ import pytest
 from fault_support import restricted
 from support import QUANTISED, RECORDED, evaluate, execute, id_list, offload_run
 
-DENSE = ["llama", "muse_glimmer"]
+DENSE = ["llama", "muse_glimmer", "qwen3", "qwen3_5"]
 GENERATE = ("-n", 24, "-b", 40)
 SETTINGS = [
     ("--cache-slots", 4, "--prefetch", "on", "-t", 3),

@@ -25,7 +25,7 @@ def test_a_checkpoint_and_its_pack(tmp_path, recorded_model, name):
     check(tmp_path, moved(reference, make_pack(reference.model, tmp_path / "model.pack")), *FEW_SLOTS)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3"])
 def test_a_gguf_and_its_pack(tmp_path, recorded_gguf, family):
     check_gguf(tmp_path, recorded_gguf(family))
 

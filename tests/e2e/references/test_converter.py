@@ -1,0 +1,82 @@
+"""Every family as llama.cpp's own converter writes it, against the logits that transformers recorded."""
+
+import json
+
+import gguf
+import numpy as np
+import pytest
+import quantised_layouts
+import safetensors.numpy
+import torch
+from converted_gguf import Converter
+from family_support import EXACT, FEW_SLOTS, assert_refused, check, edit, moved, publish
+from pack_support import make_pack
+from source_packages import llama_cpp
+from support import QUANTISED, RECORDED, assert_rows_close, evaluate, row_errors
+
+FAMILIES = [name for name in RECORDED if name not in (QUANTISED, "deepseek_v4")]
+
+
+@pytest.fixture(scope="module")
+def converter():
+    return Converter(llama_cpp())
+
+
+def tensor_names(model):
+    return {tensor.name.split(".", 2)[-1] for tensor in gguf.GGUFReader(model).tensors}
+
+
+def with_fp4_experts(tensors):
+    """The recorded matrices hold -1, 0 and 1 times a power of two, so FP4 stores them without loss."""
+    for name in [name for name in tensors if ".experts." in name]:
+        groups = tensors[name].unflatten(-1, (-1, 32))
+        codes = 2 * (groups != 0) + 8 * (groups < 0)  # In E2M1, 2 stands for 1.0, and 8 is the sign.
+        tensors[name] = quantised_layouts.pack(codes, 4, torch.int8)
+        tensors[name.removesuffix("weight") + "scale"] = groups.abs().amax(-1).to(torch.float8_e8m0fnu)
+    return tensors
+
+
+def test_deepseek_v4(tmp_path, recorded_model, converter):
+    """The converter takes its experts only in FP4. They multiply activations of 8 bits, so the logits are rounded."""
+    published = edit(tmp_path, publish(tmp_path, recorded_model("deepseek_v4")), with_fp4_experts)
+    model = converter.convert(published.model, tmp_path / "model.gguf")
+    assert_rows_close(row_errors(evaluate(tmp_path, model, published.tokens, *EXACT).logits, published.logits), 0.1)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_plain_and_fused(tmp_path, recorded_model, converter, family):
+    published = publish(tmp_path, recorded_model(family))
+    if family == "gemma4":  # Its converter cuts the embeddings to the size of this vocabulary.
+        vocabulary = {"model": {"vocab": list(range(published.logits.shape[1]))}, "added_tokens": []}
+        (published.model / "tokenizer.json").write_text(json.dumps(vocabulary))
+    check(tmp_path, moved(published, converter.convert(published.model, tmp_path / "plain.gguf")))
+    fused = converter.convert(published.model, tmp_path / "fused.gguf", fused=True)
+    check(tmp_path, moved(published, fused), *FEW_SLOTS)
+
+
+@pytest.mark.parametrize(
+    "family, stacked", [("qwen2_moe", "attn_qkv.bias"), ("qwen4_exp", "hc_attn_down_inject.weight")]
+)
+def test_stacked_matrices_quantised_and_packed(tmp_path, recorded_model, converter, family, stacked):
+    published = publish(tmp_path, recorded_model(family))
+    model = converter.convert(published.model, tmp_path / "model.gguf", "MOSTLY_Q8_0", fused=True)
+    assert stacked in tensor_names(model)
+    logits = evaluate(tmp_path, model, published.tokens).logits
+    assert_rows_close(row_errors(logits, published.logits), 0.3)
+    pack = make_pack(model, tmp_path / "model.pack")
+    assert np.array_equal(evaluate(tmp_path, pack, published.tokens).logits, logits)
+
+
+def test_a_prediction_layer_is_passed_over_and_alone_is_called_a_draft_head(tmp_path, recorded_model, converter):
+    published = publish(tmp_path, recorded_model("qwen3_5"))
+    tensors = safetensors.numpy.load_file(published.model / "model.safetensors")
+    norm = tensors["model.language_model.norm.weight"]
+    layer = next(name for name in tensors if "q_proj" in name).partition("self_attn")[0]
+    head = {name.replace(layer, "mtp.layers.0."): tensors[name] for name in tensors if name.startswith(layer)}
+    head |= {f"mtp.{name}.weight": norm for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    head["mtp.fc.weight"] = np.ones((len(norm), 2 * len(norm)), np.float32)
+    both = edit(tmp_path, published, arrays=lambda tensors: tensors | head, mtp_num_hidden_layers=1)
+    whole = converter.convert(both.model, tmp_path / "whole.gguf", mtp="with")
+    assert "nextn.eh_proj.weight" in tensor_names(whole)
+    check(tmp_path, moved(both, whole))
+    assert_refused(moved(both, converter.convert(both.model, tmp_path / "mtp.gguf", mtp="only")), "draft head")
