@@ -63,7 +63,7 @@ static Status report_rates(const GpuReport *report, const char *kernel, uint32_t
 
 static Status check_kernel(const GpuReport *report, const KernelCheck *check) {
     Difference difference;
-    TRY(check_run((TwinDevices){report->cpu, report->timer.gpu}, check, &difference));
+    TRY(check_run((DevicePair){report->cpu, report->timer.gpu}, check, &difference));
     if (difference.text[0] != '\0')
         return FAIL(STATUS_INVALID, "the GPU gets %s wrong for %s: %s", check_kind_name(check->kind),
                     check_shape_text(check).text, difference.text);

@@ -117,7 +117,7 @@ static const void *setting_of(const KernelCheck *check) {
     return &check->rows;
 }
 
-Status check_run(TwinDevices devices, const KernelCheck *check, Difference *difference) {
+Status check_run(DevicePair devices, const KernelCheck *check, Difference *difference) {
     const KindTraits *traits = &KINDS[check->kind];
     Comparison comparison = {.tolerance = tolerance_of(check), .draws = 1};
     if (cache_of(check))

@@ -49,7 +49,7 @@ ShapeText check_shape_text(const KernelCheck *check);
 
 /* Runs the check's tests until one finds a difference, which is not a failure (see harness_compare). The CPU
  * may be at any level. */
-Status check_run(TwinDevices devices, const KernelCheck *check, Difference *difference);
+Status check_run(DevicePair devices, const KernelCheck *check, Difference *difference);
 /* Measures the GPU's time for one call with this many tokens, from an idle queue. */
 Status check_time(Gpu *gpu, const KernelCheck *check, uint32_t tokens, double *seconds);
 

@@ -330,8 +330,8 @@ static Status compare_buffers(const Harness *cpu, const Harness *gpu, double tol
     return STATUS_OK;
 }
 
-static Status compare_draw(TwinDevices devices, KernelTest *kernel_test, const void *setting,
-                           double tolerance, uint64_t seed, Difference *difference) {
+static Status compare_draw(DevicePair devices, KernelTest *kernel_test, const void *setting, double tolerance,
+                           uint64_t seed, Difference *difference) {
     Harness cpu = {.device = devices.cpu, .seed = seed};
     Harness gpu = {.device = &devices.gpu->device, .gpu = devices.gpu, .seed = seed};
     difference->text[0] = '\0';
@@ -346,7 +346,7 @@ static Status compare_draw(TwinDevices devices, KernelTest *kernel_test, const v
     return status;
 }
 
-Status harness_compare(TwinDevices devices, KernelTest *kernel_test, const void *setting,
+Status harness_compare(DevicePair devices, KernelTest *kernel_test, const void *setting,
                        Comparison comparison, Difference *difference) {
     for (uint32_t draw = 0; draw < comparison.draws; draw++) {
         TRY(compare_draw(devices, kernel_test, setting, comparison.tolerance, comparison.seed + draw,

@@ -15,7 +15,7 @@
 typedef struct {
     Device *cpu;
     Gpu *gpu;
-} TwinDevices;
+} DevicePair;
 
 /* The state of one run of a test on one device. */
 typedef struct Harness Harness;
@@ -42,7 +42,7 @@ static inline uint32_t harness_cache_draws(KvType type) {
 
 /* Runs the test on both devices and compares their buffers. A difference is not a failure: the status only
  * tells of refused memory, or of a GPU that has failed. */
-Status harness_compare(TwinDevices devices, KernelTest *kernel_test, const void *setting,
+Status harness_compare(DevicePair devices, KernelTest *kernel_test, const void *setting,
                        Comparison comparison, Difference *difference);
 /* Runs the test on the GPU alone. `seconds` receives the GPU's time from harness_start_clock to the test's
  * end. */

@@ -106,7 +106,7 @@ static Status run_need(const offload_model *model, const Need *need, Difference 
         check.product.gate.rows = min_u64(check.product.gate.rows, check.product.weights.rows);
         check.product.gate.scaling.skipped_rows = 0;
     }
-    return check_run((TwinDevices){.cpu = model->device, .gpu = model->gpu}, &check, difference);
+    return check_run((DevicePair){.cpu = model->device, .gpu = model->gpu}, &check, difference);
 }
 
 /* Under "auto" this is a note, and the test goes on. A GPU that was named is refused. */

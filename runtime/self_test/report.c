@@ -26,7 +26,7 @@ enum {
 #define SECONDS_FOR_EACH_RATE 0.15
 
 typedef struct {
-    TwinDevices devices;
+    DevicePair devices;
     const Observer *observer;
     GpuTimer timer;
     double deadline;

@@ -48,7 +48,7 @@ void check_devices_agree(KernelTest *kernel_test, const void *setting, double to
         assert_ok(cpu_device_create(&(CpuOptions){CPU_REFERENCE, 1, MAX_COLUMNS}, &cpu));
     Difference difference;
     Comparison comparison = {.tolerance = tolerance, .seed = ++tests_run, .draws = draws};
-    assert_ok(harness_compare((TwinDevices){cpu, test_gpu()}, kernel_test, setting, comparison, &difference));
+    assert_ok(harness_compare((DevicePair){cpu, test_gpu()}, kernel_test, setting, comparison, &difference));
     if (difference.text[0] != '\0') {
         print_error("%s\n", difference.text);
         _fail(file, line);

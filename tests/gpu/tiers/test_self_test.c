@@ -201,7 +201,7 @@ static void without_a_cache_folder_the_test_still_runs(void **state) {
 static void the_checks_without_a_model_reach_every_kernel(void **state) {
     (void)state;
     need_simulator();
-    TwinDevices devices = {.gpu = open_gpu_or_skip()};
+    DevicePair devices = {.gpu = open_gpu_or_skip()};
     assert_ok(cpu_device_create(&(CpuOptions){cpu_level_best(), 1, 4096}, &devices.cpu));
     KernelCheck check;
     for (size_t i = 0; check_of_every_kernel(i, &check); i++) {
