@@ -6,7 +6,7 @@
 
 #include "io/base/basics.h"
 
-enum { USUAL_TILE = 128, NVFP4_GROUP = 16 };
+enum { USUAL_TILE = 128 };
 
 #define REMEDY "use a GGUF, or a BF16, FP8, MXFP4, symmetric int4 or MLX 4- or 8-bit version of the model"
 
@@ -42,7 +42,7 @@ static const Tensor *find_first(const ModelSource *source, const char *name, con
 
 static bool stands_alone(const Tensor *tensor) {
     WeightType type;
-    return type_from_name(tensor->type, &type);
+    return type_from_name(tensor->type, &type) && type != TYPE_F8_E4M3;
 }
 
 /* The shards TABLE.shard_N of an FP8 table share the one scale TABLE.weight_scale. */

@@ -44,7 +44,7 @@ level_flags = {
 }
 simd_sources = files(
   'simd/attention.c', 'simd/block_products.c', 'simd/codebook_products.c', 'simd/float_products.c',
-  'simd/kv_codes.c', 'simd/level.c', 'simd/panel.c',
+  'simd/kv_codes.c', 'simd/level.c', 'simd/nvfp4_products.c', 'simd/panel.c',
   'simd/planar_products.c', 'simd/quantised_products.c', 'simd/recurrent.c', 'simd/rows.c',
 )
 # Unrolled and instrumented, these files take minutes to compile.

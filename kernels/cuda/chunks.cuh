@@ -121,6 +121,50 @@ UNPACKER(TYPE_IQ4_NL) {
     return chunk;
 }
 
+/* Blocks of 64, of which a chunk is half `index % 2` */
+
+UNPACKER(TYPE_Q2_0) {
+    const uint8_t *block = row.codes + index / 2 * (uint32_t)sizeof(BlockQ2_0);
+    Words<2> pairs = load_words<8, 2>(block + offsetof(BlockQ2_0, pairs) + index % 2 * 8);
+    Chunk chunk;
+    UNROLL
+    for (int i = 0; i < 8; i++) {
+        uint32_t codes = byte_at(pairs, i);
+        codes |= codes << 12;
+        chunk.codes[i] = (codes | codes << 6) & LOW_PAIRS;
+    }
+    float scale = half_value(load_16(block));
+    chunk.set_factors(scale, scale);
+    return chunk;
+}
+
+/* Returns the factor for Fp4Levels, which are doubled, of a group whose scale is this E4M3 number. */
+INLINE float nvfp4_factor(uint32_t scale) {
+    return half_value(halves_of_e4m3(scale << 8)) * 128;
+}
+
+UNPACKER(TYPE_NVFP4) {
+    const uint8_t *block = row.codes + index / 2 * (uint32_t)sizeof(BlockNVFP4);
+    Words<4> nibbles = load_words<16, 4>(block + offsetof(BlockNVFP4, nibbles) + index % 2 * 16);
+    uint32_t scales = load_16(block + index % 2 * 2);
+    Chunk chunk;
+    UNROLL
+    for (int i = 0; i < 4; i++) {
+        uint32_t first = Fp4Levels::of(nibbles[i]);
+        uint32_t second = Fp4Levels::of(nibbles[i] >> 16);
+        int word = i / 2 * 4 + i % 2;
+        chunk.codes[word] = __byte_perm(first, second, 0x6420);
+        chunk.codes[word + 2] = __byte_perm(first, second, 0x7531);
+    }
+    UNROLL
+    for (int i = 0; i < 2; i++) {
+        uint32_t scale = scales >> 8 * i & 255;
+        chunk.scales[i] = scale == NVFP4_ZERO_SCALE ? 0 : nvfp4_factor(scale & 127);
+        chunk.mins[i] = 0;
+    }
+    return chunk;
+}
+
 /* Blocks of 256, of which a chunk is part `index % 8` */
 
 /* The address of a field of the block that holds chunk `index`. */
@@ -257,13 +301,39 @@ UNPACKER(TYPE_AFFINE8) {
     return chunk;
 }
 
-UNPACKER(TYPE_FP4) {
+/* Takes sixteen bytes that each hold two consecutive E2M1 numbers. */
+INLINE void look_up_fp4(Chunk &chunk, const WeightRow &row, uint32_t index) {
     Words<4> words = load_words<16, 16>(row.codes + 16 * index);
-    Chunk chunk;
     UNROLL
     for (int i = 0; i < 8; i++)
         chunk.codes[i] = Fp4Levels::of(words[i / 2] >> i % 2 * 16);
+}
+
+UNPACKER(TYPE_FP4) {
+    Chunk chunk;
+    look_up_fp4(chunk, row, index);
     chunk.set_factors(tile_number(row, row.scales, index * CHUNK) / 2, 0);
+    return chunk;
+}
+
+UNPACKER(TYPE_NVFP4_SCALED) {
+    Chunk chunk = unpack<TYPE_NVFP4>(row, index);
+    float tensor_scale = row_scale(row);
+    chunk.scales[0] *= tensor_scale;
+    chunk.scales[1] *= tensor_scale;
+    return chunk;
+}
+
+UNPACKER(TYPE_NVFP4_PLANAR) {
+    Chunk chunk;
+    look_up_fp4(chunk, row, index);
+    float tensor_scale = row_scale(row);
+    UNROLL
+    for (int i = 0; i < 2; i++) {
+        uint32_t scale = load_8(row.biases + 2 * index + i);
+        chunk.scales[i] = has_e4m3_nan(scale) ? NAN : nvfp4_factor(scale) * tensor_scale;
+        chunk.mins[i] = 0;
+    }
     return chunk;
 }
 

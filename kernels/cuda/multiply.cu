@@ -34,7 +34,7 @@ static Weights describe(Cuda *cuda, const Matrix *matrix) {
     weights.type = matrix->type;
     for (uint32_t i = 0; i < traits->plane_count; i++) {
         Plane plane = matrix->planes[i];
-        size_t unit = i == PLANE_CODES ? traits->block_bytes : scale_bytes(matrix->scaling.type);
+        size_t unit = matrix_plane_unit(matrix, i);
         if (!is_aligned(plane, min_u64(unit & -unit, GPU_ALIGNMENT)) || plane.row_stride > UINT32_MAX)
             cuda_fail(cuda, "a matrix of type %s is misaligned", traits->name);
         weights.planes[i] = in_vram<const uint8_t>(cuda, plane.data);
@@ -46,8 +46,9 @@ static Weights describe(Cuda *cuda, const Matrix *matrix) {
         weights.row_shift = matrix->scaling.row_shift;
         weights.column_shift = matrix->scaling.column_shift;
     }
-    weights.whole_octets = matrix->columns % 8 == 0 &&
-                           is_aligned(matrix->planes[PLANE_CODES], matrix->type == TYPE_FP8 ? 8 : 16);
+    size_t octet_alignment = traits->block_bytes == 1 ? 8 : 16;
+    weights.whole_octets =
+        matrix->columns % 8 == 0 && is_aligned(matrix->planes[PLANE_CODES], octet_alignment);
     return weights;
 }
 

@@ -10,6 +10,18 @@ static float half_value(Half half) {
     return float_from_half(load_u16(&half));
 }
 
+/* Converts by way of a half: the same exponent and mantissa bits in a half give a number 256 times smaller.
+ */
+static float e4m3_magnitude(uint8_t bits) {
+    return float_from_half((uint16_t)((bits & 127) << 7)) * 256;
+}
+
+static float float_from_e4m3(uint8_t bits) {
+    if ((bits & 127) == 127)
+        return NAN;
+    return bits & 128 ? -e4m3_magnitude(bits) : e4m3_magnitude(bits);
+}
+
 /* Each unpack_TYPE function fills `group` with the sixteen weights of a block that start at index * GROUP.
  * kernels/types/blocks.h describes the layouts. */
 
@@ -113,6 +125,13 @@ static void unpack_q3_k(const void *data, int index, Group *group) {
         group->codes[i] = k_pair(block->pairs, at) + field(block->high_bits + at % 32, 1, at / 32) * 4 - 4;
 }
 
+static void unpack_q2_0(const void *data, int index, Group *group) {
+    const BlockQ2_0 *block = data;
+    group->scale = half_value(block->scale);
+    for (int i = 0; i < GROUP; i++)
+        group->codes[i] = field(block->pairs, 2, index * GROUP + i) - 1;
+}
+
 static const int fp4_levels[] = {FP4_LEVELS}, iq4_levels[] = {IQ4_LEVELS};
 
 static void look_up_nibbles(const int *levels, const uint8_t *nibbles, int half, Group *group) {
@@ -124,6 +143,14 @@ static void unpack_mxfp4(const void *data, int index, Group *group) {
     const BlockMXFP4 *block = data;
     group->scale = block->exponent ? power_of_two(block->exponent - 1) : power_of_two(0) / 2;
     look_up_nibbles(fp4_levels, block->nibbles, index, group);
+}
+
+static void unpack_nvfp4(const void *data, int index, Group *group) {
+    const BlockNVFP4 *block = data;
+    uint8_t scale = block->group_scales[index];
+    group->scale = scale == NVFP4_ZERO_SCALE ? 0 : e4m3_magnitude(scale) / 2;
+    for (int i = 0; i < GROUP; i++)
+        group->codes[i] = fp4_levels[field(block->nibbles[index] + i % 8, 4, i / 8)];
 }
 
 static void unpack_iq4_nl(const void *data, int index, Group *group) {
@@ -231,13 +258,14 @@ static void unpack_iq1_s(const void *data, int index, Group *group) {
 }
 
 static void (*const unpackers[TYPE_COUNT])(const void *block, int index, Group *group) = {
-    [TYPE_Q8_0] = unpack_q8_0,     [TYPE_Q4_0] = unpack_q4_0,     [TYPE_Q5_0] = unpack_q5_0,
-    [TYPE_Q4_K] = unpack_q4_k,     [TYPE_Q5_K] = unpack_q5_k,     [TYPE_Q6_K] = unpack_q6_k,
-    [TYPE_Q4_1] = unpack_q4_1,     [TYPE_Q5_1] = unpack_q5_1,     [TYPE_Q2_K] = unpack_q2_k,
-    [TYPE_Q3_K] = unpack_q3_k,     [TYPE_MXFP4] = unpack_mxfp4,   [TYPE_IQ4_NL] = unpack_iq4_nl,
-    [TYPE_IQ4_XS] = unpack_iq4_xs, [TYPE_IQ3_S] = unpack_iq3_s,   [TYPE_IQ3_XXS] = unpack_iq3_xxs,
-    [TYPE_IQ2_S] = unpack_iq2_s,   [TYPE_IQ2_XS] = unpack_iq2_xs, [TYPE_IQ2_XXS] = unpack_iq2_xxs,
-    [TYPE_IQ1_M] = unpack_iq1_m,   [TYPE_IQ1_S] = unpack_iq1_s,
+    [TYPE_Q8_0] = unpack_q8_0,     [TYPE_Q4_0] = unpack_q4_0,          [TYPE_Q5_0] = unpack_q5_0,
+    [TYPE_Q4_K] = unpack_q4_k,     [TYPE_Q5_K] = unpack_q5_k,          [TYPE_Q6_K] = unpack_q6_k,
+    [TYPE_Q4_1] = unpack_q4_1,     [TYPE_Q5_1] = unpack_q5_1,          [TYPE_Q2_K] = unpack_q2_k,
+    [TYPE_Q3_K] = unpack_q3_k,     [TYPE_MXFP4] = unpack_mxfp4,        [TYPE_IQ4_NL] = unpack_iq4_nl,
+    [TYPE_IQ4_XS] = unpack_iq4_xs, [TYPE_IQ3_S] = unpack_iq3_s,        [TYPE_IQ3_XXS] = unpack_iq3_xxs,
+    [TYPE_IQ2_S] = unpack_iq2_s,   [TYPE_IQ2_XS] = unpack_iq2_xs,      [TYPE_IQ2_XXS] = unpack_iq2_xxs,
+    [TYPE_IQ1_M] = unpack_iq1_m,   [TYPE_IQ1_S] = unpack_iq1_s,        [TYPE_Q2_0] = unpack_q2_0,
+    [TYPE_NVFP4] = unpack_nvfp4,   [TYPE_NVFP4_SCALED] = unpack_nvfp4,
 };
 
 /* Returns the scale or the bias that serves one weight. */
@@ -264,10 +292,16 @@ static Group planar_group(const Matrix *matrix, size_t row, uint32_t column) {
     return group;
 }
 
-Group matrix_group(const Matrix *matrix, size_t row, uint32_t column) {
+static Group planar_nvfp4_group(const Matrix *matrix, size_t row, uint32_t column) {
+    Plane scales = matrix->planes[PLANE_GROUP_SCALES];
+    Group group = {.scale = float_from_e4m3(scales.data[row * scales.row_stride + column / NVFP4_GROUP]) / 2};
+    for (int i = 0; i < GROUP; i++)
+        group.codes[i] = fp4_levels[field(matrix_row(matrix, row) + column / 2, 4, i)];
+    return group;
+}
+
+static Group block_group(const Matrix *matrix, size_t row, uint32_t column) {
     const TypeTraits *traits = type_traits(matrix->type);
-    if (traits->plane_count > 1)
-        return planar_group(matrix, row, column);
     const uint8_t *block =
         matrix_row(matrix, row) + (size_t)(column / traits->block_values) * traits->block_bytes;
     Group group = {.min = 0};
@@ -275,17 +309,23 @@ Group matrix_group(const Matrix *matrix, size_t row, uint32_t column) {
     return group;
 }
 
-/* Converts by way of a half: the same exponent and mantissa bits in a half give a number 256 times smaller.
- * Only the NaN needs care. */
-static float float_from_e4m3(uint8_t bits) {
-    return (bits & 127) == 127 ? NAN
-                               : float_from_half((uint16_t)((bits & 128) << 8 | (bits & 127) << 7)) * 256;
+Group matrix_group(const Matrix *matrix, size_t row, uint32_t column) {
+    if (type_traits(matrix->type)->plane_count == 1)
+        return block_group(matrix, row, column);
+    if (!type_scales_whole_rows(matrix->type))
+        return planar_group(matrix, row, column);
+    Group group = matrix->type == TYPE_NVFP4_PLANAR ? planar_nvfp4_group(matrix, row, column)
+                                                    : block_group(matrix, row, column);
+    group.scale *= tile_value(matrix, PLANE_SCALES, row, column);
+    return group;
 }
 
 float matrix_float(const Matrix *matrix, size_t row, size_t column) {
     const uint8_t *values = matrix_row(matrix, row);
     if (matrix->type == TYPE_FP8)
         return float_from_e4m3(values[column]) * tile_value(matrix, PLANE_SCALES, row, column);
+    if (matrix->type == TYPE_F8_E4M3)
+        return float_from_e4m3(values[column]);
     if (matrix->type == TYPE_F32)
         return scale_at(SCALE_F32, values, column);
     return scale_at(matrix->type == TYPE_F16 ? SCALE_F16 : SCALE_BF16, values, column);

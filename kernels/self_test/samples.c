@@ -27,6 +27,7 @@ static const struct {
     [TYPE_IQ2_XS] = {0, 1},
     [TYPE_IQ2_XXS] = {0, 1},
     [TYPE_IQ1_S] = {0, 1},
+    [TYPE_Q2_0] = {0, 1},
 };
 
 static uint32_t sample_bits(uint64_t *seed) {
@@ -46,6 +47,8 @@ void sample_floats(uint64_t *seed, float *values, size_t count) {
 
 static void sample_number(uint64_t *seed, ScaleType type, float largest, uint8_t *to) {
     float value = sample_float(seed) * largest;
+    if (type == SCALE_F32_INVERSE)
+        value = 1 / value;
     uint32_t bits = load_u32(&value);
     if (type == SCALE_F16)
         bits = half_from_float(value);
@@ -56,6 +59,11 @@ static void sample_number(uint64_t *seed, ScaleType type, float largest, uint8_t
     memcpy(to, &bits, scale_bytes(type));
 }
 
+/* Returns an E4M3 code as it is, unless it is the NaN. */
+static uint8_t finite_e4m3(uint8_t code) {
+    return (code & 127) == 127 ? code ^ 1 : code;
+}
+
 static void sample_block_scales(uint64_t *seed, WeightType type, uint8_t *block) {
     float largest = 1.f / 16 / (float)type_traits(type)->block_values;
     for (size_t i = 0; i < SCALES[type].count; i++)
@@ -64,9 +72,15 @@ static void sample_block_scales(uint64_t *seed, WeightType type, uint8_t *block)
         sample_number(seed, type == TYPE_F32 ? SCALE_F32 : SCALE_BF16, largest, block);
     if (type == TYPE_MXFP4)
         sample_number(seed, SCALE_E8M0, largest, block);
-    /* This code is FP8's NaN. */
-    if (type == TYPE_FP8 && (*block & 127) == 127)
-        *block ^= 1;
+    if (type == TYPE_FP8)
+        *block = finite_e4m3(*block);
+    /* These two have no scale to make their weights small, so the top bits of their exponents are cleared. */
+    if (type == TYPE_F8_E4M3)
+        *block &= 0x9f;
+    if (type == TYPE_NVFP4)
+        memcpy(block, &(uint32_t){sample_bits(seed) & 0x0f0f0f0f}, sizeof(uint32_t));
+    if (type == TYPE_NVFP4_SCALED)
+        memcpy(block, &(uint32_t){sample_bits(seed)}, sizeof(uint32_t));
     if (type == TYPE_IQ1_M) {
         /* The top nibble of the scale: either sign, and a modest exponent. */
         uint8_t *top = &((BlockIQ1_M *)block)->words[3][1];
@@ -81,14 +95,16 @@ static uint8_t *plane_row(const Matrix *matrix, uint32_t plane, size_t row) {
 void sample_scales(uint64_t *seed, const Matrix *matrix) {
     const TypeTraits *traits = type_traits(matrix->type);
     for (uint32_t plane = 0; plane < traits->plane_count; plane++) {
-        size_t step = plane == PLANE_CODES ? traits->block_bytes : scale_bytes(matrix->scaling.type);
+        size_t step = matrix_plane_unit(matrix, plane);
         size_t bytes = matrix_plane_row_bytes(matrix, plane);
         for (size_t row = 0; row < matrix_plane_rows(matrix, plane); row++) {
             for (size_t at = 0; at < bytes; at += step) {
                 if (plane == PLANE_CODES)
                     sample_block_scales(seed, matrix->type, plane_row(matrix, plane, row) + at);
-                else
+                else if (plane_is_tiled(matrix->type, plane))
                     sample_number(seed, matrix->scaling.type, 0x1p-10f, plane_row(matrix, plane, row) + at);
+                else
+                    plane_row(matrix, plane, row)[at] = finite_e4m3((uint8_t)sample_bits(seed));
             }
         }
     }
@@ -109,6 +125,10 @@ Matrix sample_shape(WeightType type, size_t rows, size_t columns) {
         [TYPE_INT4] = {.type = SCALE_BF16, .column_shift = 5},
         [TYPE_FP4] = {.type = SCALE_E8M0, .column_shift = 5},
         [TYPE_FP8] = {.type = SCALE_F32, .row_shift = 7, .column_shift = 7},
+        [TYPE_NVFP4_SCALED] = {.type = SCALE_F32, .row_shift = WHOLE_SHIFT, .column_shift = WHOLE_SHIFT},
+        [TYPE_NVFP4_PLANAR] = {.type = SCALE_F32_INVERSE,
+                               .row_shift = WHOLE_SHIFT,
+                               .column_shift = WHOLE_SHIFT},
     };
     return (Matrix){
         .type = type, .rows = (uint32_t)rows, .columns = (uint32_t)columns, .scaling = usual[type]};

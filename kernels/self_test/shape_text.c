@@ -19,8 +19,11 @@ static void append_if(ShapeText *shape, bool condition, const char *words) {
 }
 
 static void describe_type(ShapeText *shape, const Matrix *matrix) {
-    static const char *const scale_names[] = {
-        [SCALE_F32] = "F32", [SCALE_F16] = "F16", [SCALE_BF16] = "BF16", [SCALE_E8M0] = "E8M0"};
+    static const char *const scale_names[] = {[SCALE_F32] = "F32",
+                                              [SCALE_F16] = "F16",
+                                              [SCALE_BF16] = "BF16",
+                                              [SCALE_E8M0] = "E8M0",
+                                              [SCALE_F32_INVERSE] = "inverse F32"};
     append(shape, "%s", type_traits(matrix->type)->name);
     if (type_traits(matrix->type)->plane_count > 1)
         append(shape, " (%s scales for %u x %u)", scale_names[matrix->scaling.type],

@@ -8,6 +8,7 @@
     X(TYPE_Q4_1, q4_1, 8 * sizeof(BlockQ4_1), 4, SHAPE_NARROW)                                               \
     X(TYPE_Q5_1, q5_1, 8 * sizeof(BlockQ5_1), 5, SHAPE_NARROW)                                               \
     X(TYPE_MXFP4, mxfp4, 8 * sizeof(BlockMXFP4), 5, SHAPE_NARROW)                                            \
+    X(TYPE_Q2_0, q2_0, 4 * sizeof(BlockQ2_0), 4, SHAPE_NARROW)                                               \
     X(TYPE_IQ4_NL, iq4_nl, 8 * sizeof(BlockIQ4_NL), 8, SHAPE_NARROW)                                         \
     X(TYPE_IQ4_XS, iq4_xs, sizeof(BlockIQ4_XS), 8, SHAPE_WIDE)                                               \
     X(TYPE_Q2_K, q2_k, sizeof(BlockQ2_K), 4, SHAPE_SIXTEENS_WITH_MINS)                                       \
@@ -59,6 +60,23 @@ INLINE Floats factors_mxfp4(const uint8_t *strip, int part) {
     /* The exponent byte moves into a float's exponent field. */
     return with_offset((Floats)(factor_words(strip, sizeof(BlockMXFP4), part) << 24 >> 1), 0.5f,
                        FP4_CODE_OFFSET);
+}
+
+/* Each lane takes one byte, and moves its four bit pairs to the bottoms of its four bytes. */
+INLINE Words codes_q2_0(const uint8_t *strip, int at) {
+    const uint8_t *pairs = strip + at / 64 * sizeof(BlockQ2_0) + offsetof(BlockQ2_0, pairs);
+    Words codes = lanes_pick(pairs, run_numbers(at % 64, 4));
+    codes |= codes << 12;
+    return (codes | codes << 6) & 3 * EACH_BYTE;
+}
+
+/* A block's scale serves two groups of 32. The codes exceed their values by 1, so it is their min as well. */
+INLINE Floats factors_q2_0(const uint8_t *strip, int part) {
+    FourWords doubled = {0};
+    UNROLL
+    for (int i = 0; i < 4; i++)
+        doubled[i] = load_u16(strip + i * sizeof(BlockQ2_0)) * 0x10001u;
+    return floats_double_f16((EightHalves)doubled, part);
 }
 
 INLINE Words codes_iq4_nl(const uint8_t *strip, int at) {

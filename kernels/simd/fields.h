@@ -6,6 +6,8 @@
 
 #define EACH_BYTE 0x01010101u
 
+typedef uint32_t FourWords __attribute__((vector_size(16)));
+
 /* Returns the number of the factor that each lane of vector `part` holds. */
 INLINE Words factor_numbers(int part) {
     return (Words)lane_numbers() + (uint32_t)(part * LANES);

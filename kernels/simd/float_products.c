@@ -292,6 +292,26 @@ INLINE void gemm(WeightType type, const Tile *tile) {
     }
 FLOAT_TYPES(DEFINE_KERNELS)
 
+/* Runs one of FP8's kernels on weights that have no scale, by giving them a scale of 1. */
+static void run_with_unit_scale(void (*kernel)(const Tile *tile), const Tile *tile) {
+    static const float one = 1;
+    Matrix matrix = *tile->matrix;
+    matrix.type = TYPE_FP8;
+    matrix.planes[PLANE_SCALES] = (Plane){.data = (const uint8_t *)&one};
+    matrix.scaling = (Scaling){.type = SCALE_F32, .row_shift = WHOLE_SHIFT, .column_shift = WHOLE_SHIFT};
+    Tile scaled = *tile;
+    scaled.matrix = &matrix;
+    kernel(&scaled);
+}
+
+static void stream_f8_e4m3(const Tile *tile) {
+    run_with_unit_scale(stream_fp8, tile);
+}
+
+static void gemm_f8_e4m3(const Tile *tile) {
+    run_with_unit_scale(gemm_fp8, tile);
+}
+
 /* Returns the fewest tokens for which `gemm` beats `stream`, which converts the weights again for every
  * STREAM_TOKENS tokens. FP8 costs more to convert, so its threshold is lower. */
 static uint32_t gemm_tokens(WeightType type) {
@@ -305,4 +325,6 @@ void LEVEL_NAME(fill_float_products)(Kernels *kernels) {
     kernels->products[type] =                                                                                \
         (ProductKernels){.stream = stream_##name, .gemm = gemm_##name, .gemm_tokens = gemm_tokens(type)};
     FLOAT_TYPES(SET_KERNELS)
+    kernels->products[TYPE_F8_E4M3] = (ProductKernels){
+        .stream = stream_f8_e4m3, .gemm = gemm_f8_e4m3, .gemm_tokens = gemm_tokens(TYPE_FP8)};
 }

@@ -44,6 +44,7 @@ void LEVEL_NAME(kernels_fill)(Kernels *kernels) {
     LEVEL_NAME(fill_block_products)(kernels);
     LEVEL_NAME(fill_codebook_products)(kernels);
     LEVEL_NAME(fill_float_products)(kernels);
+    LEVEL_NAME(fill_nvfp4_products)(kernels);
     LEVEL_NAME(fill_planar_products)(kernels);
     LEVEL_NAME(fill_quantised_products)(kernels);
     LEVEL_NAME(fill_recurrent)(kernels);

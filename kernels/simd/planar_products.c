@@ -18,11 +18,6 @@ enum {
     SCALES_REACH = 64,
 };
 
-INLINE Words codes_of_nibbles(const uint8_t *strip, int at) {
-    Words bytes = bytes_widen(strip + at / 2);
-    return (bytes | bytes << 4) & LOW_NIBBLES;
-}
-
 INLINE Words codes_of_bytes(const uint8_t *strip, int at) {
     return words_load(strip + at) ^ (128 - BYTE_CODE_OFFSET) * 0x01010101u;
 }

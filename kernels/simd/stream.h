@@ -91,6 +91,11 @@ INLINE void stream_block(Format format, RowSums *sums, const uint8_t *weights, c
     stream_strip(format, sums, codes, factors, input);
 }
 
+/* Returns whether a type's blocks are shorter than a strip. */
+INLINE bool may_end_inside_strip(Format format) {
+    return format.shape == SHAPE_NARROW || format.type == TYPE_NVFP4;
+}
+
 INLINE void stream_blocks(Format format, const Tile *tile) {
     size_t strips = tile->matrix->columns / STRIP_VALUES;
     size_t tail_bytes = tile->matrix->columns % STRIP_VALUES * format.strip_bytes / STRIP_VALUES;
@@ -105,7 +110,7 @@ INLINE void stream_blocks(Format format, const Tile *tile) {
                     prefetch_near(weights, STREAM_AHEAD + line);
                 stream_block(format, &sums, weights, weights, input + s);
             }
-            if (format.shape == SHAPE_NARROW && tail_bytes) {
+            if (may_end_inside_strip(format) && tail_bytes) {
                 for (size_t line = 0; line < tail_bytes; line += CACHE_LINE)
                     prefetch_near(weights, STREAM_AHEAD + line);
                 weights = pad_strip(tile->workspace, weights, tail_bytes);

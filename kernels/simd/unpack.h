@@ -72,6 +72,12 @@ INLINE Words block_nibbles(const uint8_t *first, size_t block_bytes, int at) {
     return bytes_of_doubled_runs(first, block_bytes, at) >> (run_numbers(at, 16) % 2 * 4) & LOW_NIBBLES;
 }
 
+/* Returns codes that are stored as consecutive nibbles, the low one first. */
+INLINE Words codes_of_nibbles(const uint8_t *strip, int at) {
+    Words bytes = bytes_widen(strip + at / 2);
+    return (bytes | bytes << 4) & LOW_NIBBLES;
+}
+
 /* Returns the factors of blocks that start with their scale, and whose codes exceed their values by
  * `offset`. */
 INLINE Floats block_factors(const uint8_t *strip, size_t block_bytes, int part, int offset) {

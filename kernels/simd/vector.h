@@ -241,6 +241,7 @@ void LEVEL_NAME(fill_attention)(Kernels *kernels);
 void LEVEL_NAME(fill_block_products)(Kernels *kernels);
 void LEVEL_NAME(fill_codebook_products)(Kernels *kernels);
 void LEVEL_NAME(fill_float_products)(Kernels *kernels);
+void LEVEL_NAME(fill_nvfp4_products)(Kernels *kernels);
 void LEVEL_NAME(fill_planar_products)(Kernels *kernels);
 void LEVEL_NAME(fill_quantised_products)(Kernels *kernels);
 void LEVEL_NAME(fill_recurrent)(Kernels *kernels);

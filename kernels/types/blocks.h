@@ -95,6 +95,22 @@ typedef struct {
     uint8_t nibbles[16];
 } BlockMXFP4;
 
+/* value = scale * (code - 1). A byte holds four consecutive codes, the first in its lowest bits. */
+typedef struct {
+    Half scale;
+    uint8_t pairs[16];
+} BlockQ2_0;
+
+/* Four groups of 16: value = group scale * an E2M1 number. Of a group's eight bytes, the low nibbles hold the
+ * first eight codes. A scale is an E4M3 number. As in llama.cpp, its sign is ignored and none is a NaN:
+ * NVFP4_ZERO_SCALE stands for 0. */
+typedef struct {
+    uint8_t group_scales[4];
+    uint8_t nibbles[4][8];
+} BlockNVFP4;
+
+enum { NVFP4_ZERO_SCALE = 0x7f };
+
 /* value = scale * IQ4_LEVELS[code] */
 typedef BlockQ4_0 BlockIQ4_NL;
 
@@ -178,6 +194,8 @@ _Static_assert(sizeof(BlockQ5_1) == 24, "Q5_1 block size");
 _Static_assert(sizeof(BlockQ2_K) == 84, "Q2_K block size");
 _Static_assert(sizeof(BlockQ3_K) == 110, "Q3_K block size");
 _Static_assert(sizeof(BlockMXFP4) == 17, "MXFP4 block size");
+_Static_assert(sizeof(BlockQ2_0) == 18, "Q2_0 block size");
+_Static_assert(sizeof(BlockNVFP4) == 36, "NVFP4 block size");
 _Static_assert(sizeof(BlockIQ4_XS) == 136, "IQ4_XS block size");
 _Static_assert(sizeof(BlockIQ3_S) == 110, "IQ3_S block size");
 _Static_assert(sizeof(BlockIQ3_XXS) == 98, "IQ3_XXS block size");
@@ -234,6 +252,8 @@ static inline float scale_at(ScaleType type, const uint8_t *values, size_t index
         return *at == 255 ? NAN : power_of_two(*at);
     if (type == SCALE_F16)
         return float_from_half(load_u16(at));
+    if (type == SCALE_F32_INVERSE)
+        return 1 / float_from_bits(load_u32(at));
     return float_from_bits(type == SCALE_F32 ? load_u32(at) : (uint32_t)load_u16(at) << 16);
 }
 

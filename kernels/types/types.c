@@ -41,11 +41,16 @@ static const struct {
     [TYPE_IQ2_XXS] = TYPE_ROW("IQ2_XXS", 256, sizeof(BlockIQ2_XXS), 1, ENCODING_WIDE),
     [TYPE_IQ1_M] = TYPE_ROW("IQ1_M", 256, sizeof(BlockIQ1_M), 1, ENCODING_WIDE),
     [TYPE_IQ1_S] = TYPE_ROW("IQ1_S", 256, sizeof(BlockIQ1_S), 1, ENCODING_WIDE),
+    [TYPE_Q2_0] = TYPE_ROW("Q2_0", 64, sizeof(BlockQ2_0), 1, ENCODING_NARROW),
+    [TYPE_NVFP4] = TYPE_ROW("NVFP4", 64, sizeof(BlockNVFP4), 1, ENCODING_WIDE),
+    [TYPE_F8_E4M3] = TYPE_ROW("F8_E4M3", 1, 1, 1, ENCODING_NONE),
     [TYPE_AFFINE4] = TYPE_ROW("AFFINE4", 32, 16, 3, ENCODING_NARROW),
     [TYPE_AFFINE8] = TYPE_ROW("AFFINE8", 32, 32, 3, ENCODING_NARROW),
     [TYPE_INT4] = TYPE_ROW("INT4", 32, 16, 2, ENCODING_NARROW),
     [TYPE_FP4] = TYPE_ROW("FP4", 32, 16, 2, ENCODING_NARROW),
     [TYPE_FP8] = TYPE_ROW("FP8", 1, 1, 2, ENCODING_NONE),
+    [TYPE_NVFP4_SCALED] = TYPE_ROW("NVFP4_SCALED", 64, sizeof(BlockNVFP4), 2, ENCODING_WIDE),
+    [TYPE_NVFP4_PLANAR] = TYPE_ROW("NVFP4_PLANAR", 32, 16, 3, ENCODING_WIDE),
 };
 
 const TypeTraits *type_traits(WeightType type) {
@@ -71,14 +76,24 @@ size_t type_row_bytes(WeightType type, size_t columns) {
 }
 
 size_t matrix_plane_rows(const Matrix *matrix, uint32_t plane) {
-    return plane == PLANE_CODES ? matrix->rows : scaling_row(matrix->scaling, matrix->rows - 1) + 1;
+    if (!plane_is_tiled(matrix->type, plane))
+        return matrix->rows;
+    return scaling_row(matrix->scaling, matrix->rows - 1) + 1;
 }
 
 size_t matrix_plane_row_bytes(const Matrix *matrix, uint32_t plane) {
     if (plane == PLANE_CODES)
         return type_row_bytes(matrix->type, matrix->columns);
+    if (!plane_is_tiled(matrix->type, plane))
+        return matrix->columns / NVFP4_GROUP;
     return divide_up(matrix->columns, (size_t)1 << matrix->scaling.column_shift) *
            scale_bytes(matrix->scaling.type);
+}
+
+size_t matrix_plane_unit(const Matrix *matrix, uint32_t plane) {
+    if (plane == PLANE_CODES)
+        return types[matrix->type].traits.block_bytes;
+    return plane_is_tiled(matrix->type, plane) ? scale_bytes(matrix->scaling.type) : 1;
 }
 
 size_t matrix_bytes(const Matrix *matrix) {
@@ -93,7 +108,8 @@ Matrix matrix_rows(const Matrix *matrix, size_t first, size_t count) {
     part.rows = (uint32_t)count;
     part.planes[PLANE_CODES].data += first * part.planes[PLANE_CODES].row_stride;
     for (uint32_t plane = PLANE_SCALES; plane < types[matrix->type].traits.plane_count; plane++) {
-        part.planes[plane].data += scaling_row(matrix->scaling, first) * part.planes[plane].row_stride;
+        size_t row = plane_is_tiled(matrix->type, plane) ? scaling_row(matrix->scaling, first) : first;
+        part.planes[plane].data += row * part.planes[plane].row_stride;
         part.scaling.skipped_rows =
             (first + matrix->scaling.skipped_rows) % ((size_t)1 << matrix->scaling.row_shift);
     }

@@ -31,12 +31,18 @@ typedef enum {
     TYPE_IQ2_XXS,
     TYPE_IQ1_M,
     TYPE_IQ1_S,
+    TYPE_Q2_0,
+    TYPE_NVFP4,
+    TYPE_F8_E4M3, /* an E4M3 number with no scale */
     /* These keep their scales in a plane of their own. Nibbles follow each other, the low one first. */
     TYPE_AFFINE4, /* value = scale * code + bias */
     TYPE_AFFINE8,
     TYPE_INT4, /* value = scale * (code - 8) */
     TYPE_FP4,  /* value = scale * an E2M1 number */
     TYPE_FP8,  /* value = scale * an E4M3 number */
+    /* These are NVFP4 with a scale for the whole tensor, which is in PLANE_SCALES. */
+    TYPE_NVFP4_SCALED, /* value = scale * a value of TYPE_NVFP4 */
+    TYPE_NVFP4_PLANAR, /* value = scale * an E4M3 number for each 16 weights * an E2M1 number */
     TYPE_COUNT,
 } WeightType;
 
@@ -53,15 +59,29 @@ bool type_from_name(const char *name, WeightType *type);
 size_t type_row_bytes(WeightType type, size_t columns);
 
 /* A plane is one of the arrays that a matrix is stored in. Block types keep everything in the first; other
- * layouts store scales and biases apart. */
-enum { PLANE_CODES, PLANE_SCALES, PLANE_BIASES, PLANE_COUNT };
+ * layouts store scales and biases apart. TYPE_NVFP4_PLANAR has no biases. Its third plane instead has a row
+ * for each row of weights, with a byte for each NVFP4_GROUP of them. */
+enum { PLANE_CODES, PLANE_SCALES, PLANE_BIASES, PLANE_COUNT, PLANE_GROUP_SCALES = PLANE_BIASES };
+enum { NVFP4_GROUP = 16 };
+
+/* Returns whether a plane covers the matrix as its Scaling says. Any other has a row for each row of weights.
+ */
+static inline bool plane_is_tiled(WeightType type, uint32_t plane) {
+    return plane == PLANE_SCALES || (plane == PLANE_BIASES && type != TYPE_NVFP4_PLANAR);
+}
+
+/* Returns whether a type's scale must serve whole rows, so that its column_shift is WHOLE_SHIFT. */
+static inline bool type_scales_whole_rows(WeightType type) {
+    return type == TYPE_NVFP4_SCALED || type == TYPE_NVFP4_PLANAR;
+}
 
 typedef struct {
     const uint8_t *data; /* any alignment; NULL if the type has no such plane */
     size_t row_stride;   /* in bytes */
 } Plane;
 
-typedef enum { SCALE_F32, SCALE_F16, SCALE_BF16, SCALE_E8M0 } ScaleType;
+/* SCALE_F32_INVERSE is a float that holds one over the scale. Only types that scale whole rows take it. */
+typedef enum { SCALE_F32, SCALE_F16, SCALE_BF16, SCALE_E8M0, SCALE_F32_INVERSE } ScaleType;
 
 /* A scale serves at least 2^LEAST_COLUMN_SHIFT columns. A shift of WHOLE_SHIFT covers any row or column. */
 enum { LEAST_COLUMN_SHIFT = 5, WHOLE_SHIFT = 31 };
@@ -84,7 +104,7 @@ typedef struct {
 } Matrix;
 
 static inline size_t scale_bytes(ScaleType type) {
-    if (type == SCALE_F32)
+    if (type == SCALE_F32 || type == SCALE_F32_INVERSE)
         return 4;
     return type == SCALE_E8M0 ? 1 : 2;
 }
@@ -97,6 +117,8 @@ static inline size_t scaling_row(Scaling scaling, size_t row) {
 /* These need only the matrix's type, shape and scaling. */
 size_t matrix_plane_rows(const Matrix *matrix, uint32_t plane);
 size_t matrix_plane_row_bytes(const Matrix *matrix, uint32_t plane);
+/* Returns the bytes of one element of a plane: a block of codes, or a scale. */
+size_t matrix_plane_unit(const Matrix *matrix, uint32_t plane);
 size_t matrix_bytes(const Matrix *matrix);
 /* Points the planes at matrix_bytes of memory, one after another. */
 void matrix_place(Matrix *matrix, const uint8_t *data);

@@ -11,6 +11,8 @@ from support import BUILD, execute
 DRIVER = BUILD / "tests/drivers/decode-driver"
 TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q5_0", "Q4_K", "Q5_K", "Q6_K", "Q4_1", "Q5_1", "Q2_K", "Q3_K", "MXFP4"]
 TYPES += ["IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"]
+# These are checked against the newer package in llama.cpp's source, by references/test_types_llama_cpp.py.
+NEWER_TYPES = ["Q2_0", "NVFP4", "F8_E4M3"]
 
 
 def bench(*arguments):
@@ -18,7 +20,7 @@ def bench(*arguments):
 
 
 def test_every_type_is_checked():
-    assert subprocess.check_output([DRIVER], text=True).split() == TYPES
+    assert subprocess.check_output([DRIVER], text=True).split() == TYPES + NEWER_TYPES
 
 
 @pytest.mark.parametrize("name", TYPES)

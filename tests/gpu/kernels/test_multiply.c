@@ -79,6 +79,15 @@ static void every_scaling(void **state) {
             check_exact(shape, 9);
         }
     }
+    for (WeightType type = TYPE_NVFP4_SCALED; type <= TYPE_NVFP4_PLANAR; type++) {
+        for (ScaleType scale = SCALE_F32; scale <= SCALE_F32_INVERSE; scale++) {
+            Matrix shape = sample_shape(type, 13, 192);
+            shape.scaling =
+                (Scaling){.type = scale, .row_shift = 2, .column_shift = WHOLE_SHIFT, .skipped_rows = 3};
+            check_exact(shape, 1);
+            check_exact(shape, 9);
+        }
+    }
 }
 
 /* Magnitudes vary from one run of 32 to the next. The whole is far outside a half's range, above or below. */

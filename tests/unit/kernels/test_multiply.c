@@ -176,7 +176,12 @@ static void damage_reaches_the_output(CpuLevel level) {
     enum { ROWS = 5, COLUMNS = 256, TOKENS = 6, BAD_ROW = 3 };
     Device *device = open_device(level, 1);
     for (WeightType type = 0; type < TYPE_COUNT; type++) {
-        Matrix weights = random_matrix(type, ROWS, COLUMNS);
+        Matrix shape = sample_shape(type, ROWS, COLUMNS);
+        if (type_scales_whole_rows(type))
+            shape.scaling.row_shift = 0;
+        Matrix weights = random_scaled_matrix(shape);
+        /* Whatever its bytes, a block of NVFP4 is finite. */
+        bool can_be_damaged = type != TYPE_NVFP4;
         /* Integer codes cannot be wrong; their scales can. */
         bool apart = type_traits(type)->plane_count > 1 && type != TYPE_FP8;
         Plane plane = weights.planes[apart ? PLANE_SCALES : PLANE_CODES];
@@ -190,7 +195,8 @@ static void damage_reaches_the_output(CpuLevel level) {
             device->ops->multiply(device, &input, &product, 1);
             for (size_t t = 0; t < tokens; t++)
                 for (size_t r = 0; r < ROWS; r++)
-                    assert_int_equal(!isfinite(row_of(product.out, t)[r]), t < 2 || r == BAD_ROW);
+                    assert_int_equal(!isfinite(row_of(product.out, t)[r]),
+                                     t < 2 || (can_be_damaged && r == BAD_ROW));
         }
     }
 }

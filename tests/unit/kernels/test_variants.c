@@ -75,6 +75,8 @@ static void products_match_under_every_scaling(CpuLevel level) {
             uint32_t row_shift = row_shifts[(i + i / 4) % 4];
             matrix.scaling =
                 (Scaling){i % 4, row_shift, column_shifts[i / 4], row_shift ? 123 % (1u << row_shift) : 0};
+            if (type_scales_whole_rows(type))
+                matrix.scaling.column_shift = WHOLE_SHIFT;
             matrix = random_scaled_matrix(matrix);
             const void *inputs[] = {input_for(&matrix, random_floats(matrix.columns)),
                                     input_for(&matrix, random_floats(matrix.columns))};
@@ -94,7 +96,7 @@ static void no_type_falls_back_to_the_reference(CpuLevel level) {
 
 /* Narrow sums overflow only when the largest codes meet the largest inputs. */
 static void products_survive_extreme_codes(CpuLevel level) {
-    static const uint8_t fills[] = {0xff, 0x80, 0x7f};
+    static const uint8_t fills[] = {0xff, 0x80, 0x7f, 0x77};
     float values[2][STRIP_VALUES];
     for (size_t i = 0; i < STRIP_VALUES; i++) {
         values[0][i] = 1;
@@ -105,6 +107,10 @@ static void products_survive_extreme_codes(CpuLevel level) {
             Matrix matrix = sample_shape(type, 2, STRIP_VALUES);
             matrix_place(&matrix, memset(guarded(matrix_bytes(&matrix)), fills[i], matrix_bytes(&matrix)));
             sample_scales(&(uint64_t){i}, &matrix);
+            /* In NVFP4 these two fills add up to zero, beside which any rounding is infinitely large. */
+            bool is_nvfp4 = type == TYPE_NVFP4 || type_scales_whole_rows(type);
+            if (is_nvfp4 && (fills[i] == 0x80 || fills[i] == 0x7f))
+                continue;
             const void *inputs[] = {input_for(&matrix, values[0]), input_for(&matrix, values[1])};
             /* Where an offset cancels most of each code, rounding counts for more. */
             compare_products(level, &matrix, inputs, 2, 1e-3);
