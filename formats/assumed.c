@@ -24,6 +24,8 @@ enum { GROUP_OF_32 = 5, TILE_OF_128 = 7 };
 
 static const Storage fp4 = {TYPE_FP4, {SCALE_E8M0, 0, GROUP_OF_32, 0}};
 static const Storage int4 = {TYPE_INT4, {SCALE_BF16, 0, GROUP_OF_32, 0}};
+static const Storage nvfp4 = {TYPE_NVFP4_PLANAR,
+                              {.type = SCALE_F32, .row_shift = WHOLE_SHIFT, .column_shift = WHOLE_SHIFT}};
 static const Storage fp8 = {TYPE_FP8, {SCALE_F32, TILE_OF_128, TILE_OF_128, 0}};
 
 static const json_t *setting(const json_t *config, const char *key) {
@@ -61,6 +63,9 @@ static Status read_assumption(const ModelSource *source, Assumption *assumption)
     else if (says(quantisation, "quant_method", "mxfp4") || says(weights, "mode", "mxfp4") ||
              says(quantisation, "format", "mxfp4-pack-quantized"))
         experts = fp4;
+    else if (says(quantisation, "quant_algo", "NVFP4") ||
+             says(quantisation, "format", "nvfp4-pack-quantized"))
+        experts = nvfp4;
     else if (bits == 4 && says(weights, "type", "int"))
         experts = int4;
     else if (mlx_bits == 4 || mlx_bits == 8)

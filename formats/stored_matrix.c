@@ -63,7 +63,7 @@ static uint64_t scale_row(const StoredMatrix *matrix, uint64_t row) {
 }
 
 static uint64_t plane_row(const StoredMatrix *matrix, uint32_t plane, uint64_t row) {
-    return plane == PLANE_CODES ? row : scale_row(matrix, row);
+    return plane_is_tiled(matrix->type, plane) ? scale_row(matrix, row) : row;
 }
 
 static uint64_t plane_row_bytes(const StoredMatrix *matrix, uint32_t plane) {
@@ -78,7 +78,8 @@ StoredMatrix stored_matrix_rows(const StoredMatrix *matrix, uint64_t first, uint
         part.planes[i].offset += start * row_bytes;
         part.planes[i].length = (plane_row(matrix, i, first + count - 1) + 1 - start) * row_bytes;
     }
-    if (part.plane_count > 1)
+    /* A scale that serves every row does so wherever they are cut. */
+    if (part.plane_count > 1 && part.scaling.row_shift != WHOLE_SHIFT)
         part.scaling.skipped_rows = (first % matrix->height + matrix->scaling.skipped_rows) %
                                     ((uint64_t)1 << matrix->scaling.row_shift);
     return part;

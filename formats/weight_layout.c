@@ -8,12 +8,16 @@
 
 enum { USUAL_TILE = 128 };
 
-#define REMEDY "use a GGUF, or a BF16, FP8, MXFP4, symmetric int4 or MLX 4- or 8-bit version of the model"
+#define REMEDY                                                                                               \
+    "use a GGUF, or a BF16, FP8, MXFP4, NVFP4, symmetric int4 or MLX 4- or 8-bit version of the model"
 
 /* Newer checkpoints give stacked experts no suffix. */
 static const char *const code_suffixes[] = {".weight", "", ".weight_packed", "_blocks", ".qweight", NULL};
 static const char *const scale_suffixes[] = {".weight_scale_inv", ".weight_scale", ".scales", ".scale",
                                              "_scale_inv",        "_scales",       "_scale",  NULL};
+/* NVFP4's scale for a whole tensor. ModelOpt stores the scale, and compressed-tensors its inverse. */
+#define INVERSE_SCALE_SUFFIX ".weight_global_scale"
+static const char *const tensor_scale_suffixes[] = {".weight_scale_2", INVERSE_SCALE_SUFFIX, NULL};
 
 static const struct {
     const char *suffix, *method;
@@ -21,8 +25,6 @@ static const struct {
     {".qweight", "AWQ or GPTQ"},
     {".weight.absmax", "bitsandbytes"},
     {".SCB", "bitsandbytes"},
-    {".weight_global_scale", "NVFP4"},
-    {".weight_scale_2", "NVFP4"},
     {".weight_zero_point", "asymmetric quantisation (zero points)"},
     {".weight_g_idx", "quantisation with reordered columns (g_idx)"},
 };
@@ -38,6 +40,15 @@ static const Tensor *find_first(const ModelSource *source, const char *name, con
     for (; !tensor && *suffixes; suffixes++)
         tensor = find_suffixed(source, name, *suffixes);
     return tensor;
+}
+
+static bool has_type(const Tensor *tensor, const char *type) {
+    return strcmp(tensor->type, type) == 0;
+}
+
+static bool ends_with(const char *text, const char *end) {
+    size_t length = strlen(text), end_length = strlen(end);
+    return length >= end_length && strcmp(text + length - end_length, end) == 0;
 }
 
 static bool stands_alone(const Tensor *tensor) {
@@ -59,14 +70,35 @@ static const Tensor *find_scale_of_shards(const ModelSource *source, const char 
     return scale;
 }
 
+/* Finds the ".scale" that a GGUF may have beside NVFP4 or F8_E4M3 weights. Gemma 4's down projections have
+ * one in every type, into which the converter folds the router's factors, so that family's router applies it.
+ */
+static const Tensor *find_gguf_scale(const ModelSource *source, const char *name, const Tensor *codes) {
+    const char *architecture = json_string_value(json_object_get(source->config, "general.architecture"));
+    if (architecture && strcmp(architecture, "gemma4") == 0 && ends_with(name, "ffn_down_exps"))
+        return NULL;
+    return has_type(codes, "NVFP4") || has_type(codes, "F8_E4M3") ? find_suffixed(source, name, ".scale")
+                                                                  : NULL;
+}
+
 WeightTensors weight_tensors_find(const ModelSource *source, const char *name) {
     WeightTensors tensors = {.planes = {find_first(source, name, code_suffixes)}};
+    if (tensors.planes[PLANE_CODES] && source->naming == NAMING_GGUF) {
+        tensors.planes[PLANE_SCALES] = find_gguf_scale(source, name, tensors.planes[PLANE_CODES]);
+        return tensors;
+    }
     if (!tensors.planes[PLANE_CODES] || stands_alone(tensors.planes[PLANE_CODES]))
         return tensors;
     tensors.planes[PLANE_SCALES] = find_first(source, name, scale_suffixes);
     if (!tensors.planes[PLANE_SCALES])
         tensors.planes[PLANE_SCALES] = find_scale_of_shards(source, name);
     tensors.planes[PLANE_BIASES] = find_suffixed(source, name, ".biases");
+    const Tensor *tensor_scale = find_first(source, name, tensor_scale_suffixes);
+    if (tensor_scale && tensors.planes[PLANE_SCALES]) {
+        tensors.has_group_scales = true;
+        tensors.planes[PLANE_GROUP_SCALES] = tensors.planes[PLANE_SCALES];
+        tensors.planes[PLANE_SCALES] = tensor_scale;
+    }
     for (size_t i = 0; i < COUNT_OF(refusals) && !tensors.refused; i++) {
         tensors.refused = find_suffixed(source, name, refusals[i].suffix);
         tensors.refused_method = refusals[i].method;
@@ -77,15 +109,6 @@ WeightTensors weight_tensors_find(const ModelSource *source, const char *name) {
 static Status refuse(const Tensor *tensor, const char *method) {
     return FAIL(STATUS_UNSUPPORTED, "%s: the tensor %s belongs to %s, which is not supported; " REMEDY,
                 tensor->data.file->path, tensor->name, method);
-}
-
-static bool has_type(const Tensor *tensor, const char *type) {
-    return strcmp(tensor->type, type) == 0;
-}
-
-static bool ends_with(const char *text, const char *end) {
-    size_t length = strlen(text), end_length = strlen(end);
-    return length >= end_length && strcmp(text + length - end_length, end) == 0;
 }
 
 static uint64_t last_dimension(const Tensor *tensor) {
@@ -210,7 +233,7 @@ static Status read_tiles(const ModelSource *source, const Tensor *scales, bool s
                     " x %u weights, which the model's config asks for",
                     scales->data.file->path, scales->name, matrix->height, matrix->columns);
     if (matrix->type == TYPE_FP4 && columns == NVFP4_GROUP)
-        return refuse(scales, "NVFP4");
+        return refuse(scales, "MLX's form of NVFP4");
     if ((rows & (rows - 1)) || (columns & (columns - 1)) || columns >> LEAST_COLUMN_SHIFT == 0) {
         char method[96];
         snprintf(method, sizeof method, "quantisation in groups of %" PRIu64 " x %" PRIu64, rows, columns);
@@ -232,10 +255,62 @@ static Status check_biases(const WeightTensors *tensors, const StoredMatrix *mat
     return tensor_check_shape(biases, scales->shape, scales->rank);
 }
 
+/* Adds the plane of a scale that serves a whole tensor, or a whole matrix of a stack. */
+static Status add_tensor_scale(const Tensor *scale, StoredMatrix *matrix) {
+    if (!has_type(scale, "F32"))
+        return FAIL(STATUS_UNSUPPORTED, "%s: the tensor %s has the type %s, and must be F32",
+                    scale->data.file->path, scale->name, scale->type);
+    if (scale->data.length == sizeof(float))
+        matrix->height = matrix->rows;
+    TRY(tensor_check_shape(scale, &(uint64_t){matrix->rows / matrix->height}, 1));
+    matrix->scaling =
+        (Scaling){.type = ends_with(scale->name, INVERSE_SCALE_SUFFIX) ? SCALE_F32_INVERSE : SCALE_F32,
+                  .row_shift = WHOLE_SHIFT,
+                  .column_shift = WHOLE_SHIFT};
+    matrix->plane_count = type_traits(matrix->type)->plane_count;
+    matrix->planes[PLANE_SCALES] = scale->data;
+    return STATUS_OK;
+}
+
+/* The converter leaves out a scale that is 1. */
+static Status describe_gguf(const WeightTensors *tensors, const uint64_t *shape, uint32_t rank,
+                            StoredMatrix *matrix) {
+    StoredMatrix found;
+    TRY(stored_matrix_of(tensors->planes[PLANE_CODES], shape, rank, &found));
+    if (tensors->planes[PLANE_SCALES]) {
+        found.type = found.type == TYPE_NVFP4 ? TYPE_NVFP4_SCALED : TYPE_FP8;
+        TRY(add_tensor_scale(tensors->planes[PLANE_SCALES], &found));
+    }
+    *matrix = found;
+    return STATUS_OK;
+}
+
+/* `found` has the matrix's shape. */
+static Status describe_nvfp4(const WeightTensors *tensors, const uint64_t *shape, uint32_t rank,
+                             StoredMatrix found, StoredMatrix *matrix) {
+    const Tensor *codes = tensors->planes[PLANE_CODES];
+    const Tensor *group_scales = tensors->planes[PLANE_GROUP_SCALES];
+    if (!has_type(codes, "U8") || !has_type(group_scales, "F8_E4M3"))
+        return refuse(group_scales, "a quantisation with two levels of scales other than NVFP4");
+    found.type = TYPE_NVFP4_PLANAR;
+    TRY(check_codes(codes, shape, rank, &found));
+    uint64_t groups[MAX_TENSOR_RANK];
+    memcpy(groups, shape, rank * sizeof *shape);
+    groups[rank - 1] /= NVFP4_GROUP;
+    TRY(tensor_check_shape(group_scales, groups, rank));
+    TRY(add_tensor_scale(tensors->planes[PLANE_SCALES], &found));
+    found.planes[PLANE_CODES] = codes->data;
+    found.planes[PLANE_GROUP_SCALES] = group_scales->data;
+    *matrix = found;
+    return STATUS_OK;
+}
+
 Status weight_tensors_describe(const ModelSource *source, const WeightTensors *tensors, const uint64_t *shape,
                                uint32_t rank, StoredMatrix *matrix) {
     const Tensor *codes = tensors->planes[PLANE_CODES], *scales = tensors->planes[PLANE_SCALES];
     *matrix = (StoredMatrix){0};
+    if (source->naming == NAMING_GGUF)
+        return describe_gguf(tensors, shape, rank, matrix);
     if (tensors->refused)
         return refuse(tensors->refused, tensors->refused_method);
     if (!scales && (has_type(codes, "F8_E4M3") || has_type(codes, "U32") ||
@@ -250,6 +325,8 @@ Status weight_tensors_describe(const ModelSource *source, const WeightTensors *t
         .columns = (uint32_t)shape[rank - 1], .height = rank > 1 ? shape[rank - 2] : 1, .rows = 1};
     for (uint32_t i = 0; i + 1 < rank; i++)
         found.rows *= shape[i];
+    if (tensors->has_group_scales)
+        return describe_nvfp4(tensors, shape, rank, found, matrix);
     TRY(read_scale_type(scales, &found.scaling.type));
     TRY(read_type(tensors, &found));
     found.plane_count = type_traits(found.type)->plane_count;
@@ -290,7 +367,7 @@ bool weight_layout_ignores(const Tensor *tensor) {
     /* All but the first serve quantised activations or KV caches. */
     static const char *const endings[] = {".weight_shape",     "input_scale",      "input_scale_ub",
                                           ".input_zero_point", "activation_scale", ".k_scale",
-                                          ".v_scale",          ".kv_scale"};
+                                          ".v_scale",          ".kv_scale",        "input_global_scale"};
     for (size_t i = 0; i < COUNT_OF(endings); i++)
         if (ends_with(tensor->name, endings[i]))
             return true;

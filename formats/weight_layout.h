@@ -9,6 +9,7 @@ typedef struct {
     const Tensor *planes[PLANE_COUNT]; /* the codes are NULL if there is no such matrix */
     const Tensor *refused;             /* one that shows a method which is not supported */
     const char *refused_method;
+    bool has_group_scales; /* NVFP4 in a checkpoint, whose third plane is PLANE_GROUP_SCALES */
 } WeightTensors;
 
 /* `name` lacks ".weight", or whatever the layout has in its place. */

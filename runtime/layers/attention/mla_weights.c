@@ -18,7 +18,7 @@ static WeightType derived_type(const NetworkBuilder *builder, WeightType stored,
         return stored;
     if (stored == TYPE_F32 || builder->kv_type == KV_F32)
         return TYPE_F32;
-    return stored == TYPE_FP8 || columns % BAND != 0 ? TYPE_F16 : TYPE_Q8_0;
+    return stored == TYPE_FP8 || stored == TYPE_F8_E4M3 || columns % BAND != 0 ? TYPE_F16 : TYPE_Q8_0;
 }
 
 static void encode(WeightType type, const float *values, size_t count, uint8_t *to) {

@@ -189,7 +189,14 @@ NVFP4 = {".weight": zeros(128, torch.uint8), ".weight_scale": zeros(16, torch.fl
         (INT4 | {".weight_g_idx": zeros(2, torch.int32)}, None, "reordered"),
         (INT4 | {".weight_packed": zeros(64, torch.int32)}, None, "8-bit"),
         (INT4, {"transform_config": {"config_groups": {}}}, "transform_config"),
-        (NVFP4 | {".weight_scale_2": torch.tensor(1.0)}, {"quant_method": "modelopt"}, "NVFP4"),
+        (NVFP4 | {".weight_scale_2": torch.ones(2)}, None, "weight_scale_2 is 2"),
+        (NVFP4 | {".weight_scale_2": torch.tensor(1.0).half()}, None, "must be F32"),
+        (NVFP4 | {".weight_scale_2": torch.tensor(1.0), ".weight_scale": zeros(2, torch.float)}, None, "two levels"),
+        (
+            NVFP4 | {".weight_scale_2": torch.tensor(1.0), ".weight_scale": zeros(8, torch.float8_e4m3fn)},
+            None,
+            "128 x 8",
+        ),
         (NVFP4, None, "F8_E4M3 scales"),
         (E4M3, FP8, "no scales"),
         (E4M3 | {".weight_scale_inv": zeros(3, torch.float, rows=1)}, FP8, "shape of the scales"),
@@ -250,7 +257,8 @@ def gguf_shapes():
 
 def test_a_gguf_of_many_types_gives_the_logits_of_its_dequantised_twin(tmp_path):
     names = subprocess.check_output([BUILD / "tests/drivers/decode-driver"], text=True).split()
-    kinds = [gguf.GGMLQuantizationType[name] for name in names if "F16" not in name and name != "F32"]
+    names = names[names.index("Q8_0") : names.index("Q2_0")]  # the later ones are in test_types_llama_cpp.py
+    kinds = [gguf.GGMLQuantizationType[name] for name in names]
     random, quantised, plain = np.random.default_rng(0), {}, {}
     for (name, shape), kind in zip(gguf_shapes().items(), reversed(kinds), strict=False):
         blocks, values = random_blocks(random, kind, shape)
