@@ -14,8 +14,8 @@ BOOKS = {
 PACKED = ("iq2_xxs", "iq3_xxs", "iq3_s")
 NAMES = ", ".join("abcdefghijklmnop")
 HEAD = f"""\
-/* Written by tests/model_writers/codebooks.py. The codebooks are part of the GGUF format; their values come from
- * the gguf package (MIT licence, Copyright (c) 2023 Georgi Gerganov).
+/* Written by tests/model_writers/codebooks.py. The codebooks are part of the GGUF format; their values come
+ * from the gguf package (MIT licence, Copyright (c) 2023 Georgi Gerganov).
  *
  * An entry is four hex digits, which hold the number of each value's level, lowest bits first. */
 #include "kernels/types/codebooks.h"
