@@ -5,12 +5,14 @@
 
 #include "formats/stored_matrix.h"
 
-/* Checkpoints quantise the first of these, or the first two. */
+/* What a tensor is for, which decides its type. Checkpoints quantise the experts, and perhaps the dense
+ * layers. */
 typedef enum { ASSUMED_EXPERT, ASSUMED_DENSE, ASSUMED_PLAIN, ASSUMED_INTEGERS, ASSUMED_ROLES } AssumedRole;
 
-/* For a source that has its config and no files. */
+/* Gives the stand-in file to a source that has its config and no files. */
 Status assumed_weights_start(ModelSource *source);
-/* As stored_matrix_of. Each call adds a tensor to the end of the file. */
+/* Describes a matrix of this role and shape, as stored_matrix_of would. Each call adds a tensor to the end of
+ * the file. */
 Status assumed_matrix(const ModelSource *source, AssumedRole role, const uint64_t *shape, uint32_t rank,
                       StoredMatrix *matrix);
 /* Tells the user which types were assumed. */

@@ -7,9 +7,9 @@
 #include "io/base/json.h"
 #include "io/folder.h"
 
-/* The file must hold an object, which the caller releases. */
+/* Parses a file, which must hold an object. The caller releases it. */
 Status json_read_file(const File *file, json_t **json);
-/* STATUS_NOT_FOUND if the folder has no such file. */
+/* Does the same for a file of a folder. Returns STATUS_NOT_FOUND if there is no such file. */
 Status json_read_named(Folder *folder, const char *name, json_t **json);
 
 #endif

@@ -40,10 +40,12 @@ Status locate_headers(const char *name, SourceScope scope, ModelSource **source)
 Status locate_copies(const char *name, const char *const *mirrors, const char *paths[MAX_COPIES],
                      size_t *count) {
     paths[0] = name;
-    for (*count = 1; mirrors && *mirrors; mirrors++) {
+    *count = 1;
+    for (; mirrors && *mirrors; mirrors++) {
         if (*count == MAX_COPIES)
             return FAIL(STATUS_INVALID, "a pack can have at most %d mirrors", MAX_COPIES - 1);
-        paths[(*count)++] = *mirrors;
+        paths[*count] = *mirrors;
+        *count += 1;
     }
     return STATUS_OK;
 }

@@ -1,4 +1,4 @@
-/* Opens a model by any name that the user may give. */
+/* Opens a model by any name that the user may give: a path, "hf:..." or "ollama:...". */
 #ifndef FORMATS_LOCATE_H
 #define FORMATS_LOCATE_H
 
@@ -6,13 +6,14 @@
 #include "io/base/report.h"
 #include "io/mirrors.h"
 
-/* Downloads an hf: model first. */
+/* Opens a model in order to run it. An hf: model is downloaded first. */
 Status locate_whole(const char *name, const Observer *observer, ModelSource **source);
-/* Reads an hf: model's headers where they lie. */
+/* Opens a model without downloading it. The files of an hf: model are read from the hub as they are needed.
+ */
 Status locate_headers(const char *name, SourceScope scope, ModelSource **source);
-/* A pack and its mirrors, a list that ends with NULL. */
+/* Opens a pack together with its mirrors, whose list ends with NULL. */
 Status locate_mirrored(const char *name, const char *const *mirrors, ModelSource **source);
-/* Puts the same into one list. `mirrors` may be NULL. */
+/* Puts a pack's path and those of its mirrors into one list. `mirrors` may be NULL. */
 Status locate_copies(const char *name, const char *const *mirrors, const char *paths[MAX_COPIES],
                      size_t *count);
 

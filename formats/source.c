@@ -16,13 +16,20 @@
 #include "io/base/basics.h"
 #include "kernels/types/types.h"
 
-enum { SNIFF_BYTES = 64, SAMPLED_TENSORS = 64, SAMPLE_BYTES = 256 };
+/* A file's kind is recognised from this many of its first bytes. */
+enum { SNIFF_BYTES = 64 };
 
-/* Formats that are one named file, or start from one. */
-static const struct {
+/* A fingerprint reads the start of about this many tensors. Stored files hold fingerprints, so neither number
+ * may change. */
+enum { SAMPLED_TENSORS = 64, SAMPLE_BYTES = 256 };
+
+/* A format whose models are named by a file, and not by a folder. */
+typedef struct {
     const char *magic;
     Status (*read)(ModelSource *source, const char *name, SourceScope scope);
-} file_formats[] = {
+} FileFormat;
+
+static const FileFormat file_formats[] = {
     {GGUF_MAGIC, gguf_read},
     {PACK_MAGIC, pack_read},
     {PACK_UNFINISHED_MAGIC, pack_read},
@@ -42,7 +49,7 @@ Status source_fail_wrong_kind(const File *file, const char *expected) {
         finding = failed_download(head, file->size);
     else if (strncmp(head, GGUF_MAGIC, strlen(GGUF_MAGIC)) == 0)
         finding = "it is a GGUF file";
-    else if (head[8] == '{' || *text == '{')
+    else if (head[8] == '{' || *text == '{') /* safetensors, whose JSON follows its length, or plain JSON */
         finding = "for a Hugging Face model, name its folder";
     return FAIL(STATUS_DAMAGED, "%s: not %s: %s", file->path, expected, finding);
 }
@@ -58,25 +65,39 @@ static Status read_config(ModelSource *source, const File *file) {
     return assumed_weights_start(source);
 }
 
+/* Returns the format whose magic number a file starts with, or NULL. */
+static const FileFormat *find_format(const char *head) {
+    for (size_t i = 0; i < COUNT_OF(file_formats); i++)
+        if (strncmp(head, file_formats[i].magic, strlen(file_formats[i].magic)) == 0)
+            return &file_formats[i];
+    return NULL;
+}
+
+/* Recognises a file's format. A config that is named for a plan has none, and is read here. */
+static Status examine_file(ModelSource *source, const File *file, SourceScope scope,
+                           const FileFormat **format) {
+    source->path = strdup(file->path);
+    if (!source->path)
+        return FAIL_NO_MEMORY();
+    char head[SNIFF_BYTES + 1];
+    TRY(sniff(file, head));
+    *format = find_format(head);
+    if (*format)
+        return STATUS_OK;
+    if (scope == SOURCE_PLAN && is_config(file->path))
+        return read_config(source, file);
+    return source_fail_wrong_kind(file, "a GGUF file or a pack");
+}
+
 static Status read_file_format(ModelSource *source, const char *name, SourceScope scope) {
     File *file;
-    char head[SNIFF_BYTES + 1];
     TRY(folder_open_file(source->folder, name, &file));
-    source->path = strdup(file->path);
-    Status status = source->path ? sniff(file, head) : FAIL_NO_MEMORY();
-    size_t format = 0;
-    while (status == STATUS_OK && format < COUNT_OF(file_formats) &&
-           strncmp(head, file_formats[format].magic, strlen(file_formats[format].magic)) != 0)
-        format++;
-    bool known = format < COUNT_OF(file_formats);
-    if (!known)
-        status = scope == SOURCE_PLAN && is_config(name)
-                     ? read_config(source, file)
-                     : source_fail_wrong_kind(file, "a GGUF file or a pack");
+    const FileFormat *format = NULL;
+    Status status = examine_file(source, file, scope, &format);
     file_close(file);
-    if (status != STATUS_OK || !known)
+    if (status != STATUS_OK || !format)
         return status;
-    return file_formats[format].read(source, name, scope == SOURCE_PLAN ? SOURCE_WHOLE : scope);
+    return format->read(source, name, scope == SOURCE_PLAN ? SOURCE_WHOLE : scope);
 }
 
 static Status read_folder(ModelSource *source, SourceScope scope) {
@@ -88,6 +109,7 @@ static int compare_tensors(const void *a, const void *b) {
     return strcmp(((const Tensor *)a)->name, ((const Tensor *)b)->name);
 }
 
+/* Sorts the tensors by name, for source_tensor, and refuses a name that occurs twice. */
 static Status index_tensors(ModelSource *source) {
     if (source->tensor_count == 0)
         return STATUS_OK;
@@ -100,6 +122,7 @@ static Status index_tensors(ModelSource *source) {
     return STATUS_OK;
 }
 
+/* Undoes what a converter to GGUF did to the names, keys and matrices. */
 static Status restore_plain_layout(ModelSource *source) {
     TRY(gguf_undo_ollama_layout(source));
     TRY(index_tensors(source));
@@ -122,8 +145,9 @@ static Status finish_opening(ModelSource *source, Status status, ModelSource **o
 Status source_open_copies(const char *const *paths, size_t count, SourceScope scope, ModelSource **out) {
     *out = NULL;
     ModelSource *source = calloc(1, sizeof *source);
-    return source ? finish_opening(source, pack_read_copies(source, paths, count, scope), out)
-                  : FAIL_NO_MEMORY();
+    if (!source)
+        return FAIL_NO_MEMORY();
+    return finish_opening(source, pack_read_copies(source, paths, count, scope), out);
 }
 
 Status source_open_in(Folder *folder, const char *name, SourceScope scope, ModelSource **out) {
@@ -134,8 +158,8 @@ Status source_open_in(Folder *folder, const char *name, SourceScope scope, Model
         return FAIL_NO_MEMORY();
     }
     source->folder = folder;
-    return finish_opening(source, name ? read_file_format(source, name, scope) : read_folder(source, scope),
-                          out);
+    Status status = name ? read_file_format(source, name, scope) : read_folder(source, scope);
+    return finish_opening(source, status, out);
 }
 
 Status source_open(const char *path, SourceScope scope, ModelSource **source) {
@@ -190,7 +214,9 @@ const Tensor *source_tensor(const ModelSource *source, const char *name) {
 Status source_fingerprint(const ModelSource *source, uint64_t *fingerprint) {
     size_t step = source->tensor_count / SAMPLED_TENSORS + 1;
     *fingerprint = source->stated_fingerprint;
-    for (size_t i = 0; !pack_segments(source) && i < source->tensor_count; i++) {
+    if (pack_segments(source))
+        return STATUS_OK;
+    for (size_t i = 0; i < source->tensor_count; i++) {
         const Tensor *tensor = &source->tensors[i];
         uint8_t sample[SAMPLE_BYTES];
         size_t size = i % step == 0 ? min_u64(sizeof sample, tensor->data.length) : 0;
@@ -207,7 +233,8 @@ Status source_add_file(ModelSource *source, const char *name, File **file) {
         return FAIL_NO_MEMORY();
     source->files = files;
     TRY(folder_open_file(source->folder, name, file));
-    files[source->file_count++] = *file;
+    files[source->file_count] = *file;
+    source->file_count++;
     return STATUS_OK;
 }
 
@@ -229,13 +256,14 @@ Status source_add_tensor(ModelSource *source, const Tensor *tensor) {
     }
     Tensor *copy = &source->tensors[source->tensor_count];
     *copy = *tensor;
-    if (!(copy->name = strdup(tensor->name)))
+    copy->name = strdup(tensor->name);
+    if (!copy->name)
         return FAIL_NO_MEMORY();
     source->tensor_count++;
     return STATUS_OK;
 }
 
-/* Types that hold one value in a whole number of bytes, and have no kernel of their own. */
+/* Returns the bytes of one value, for the plain types that need no kernel. Returns 0 for any other type. */
 static uint32_t scalar_bytes(const char *type) {
     static const struct {
         const char *name;

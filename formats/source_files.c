@@ -1,4 +1,4 @@
-/* Which files make up a model. */
+/* Knows which files make up a model, so that they can be copied into a pack and are never overwritten. */
 #include <sys/stat.h>
 
 #include "formats/source.h"
@@ -22,7 +22,8 @@ static bool is_same_file(const File *file, const struct stat *other) {
     return fstat(file->fd, &own) == 0 && own.st_dev == other->st_dev && own.st_ino == other->st_ino;
 }
 
-static bool folder_has_as(Folder *folder, const char *name, const struct stat *other) {
+/* Returns whether the folder's file `name` is the file that `other` describes. */
+static bool folder_file_is(Folder *folder, const char *name, const struct stat *other) {
     File *file;
     bool same = folder_open_file(folder, name, &file) == STATUS_OK && is_same_file(file, other);
     file_close(file);
@@ -39,7 +40,7 @@ bool source_has_file(const ModelSource *source, int descriptor) {
     if (source->naming == NAMING_GGUF)
         return false;
     for (const char *const *name = FOLDER_FILES; *name; name++)
-        if (folder_has_as(source->folder, *name, &other))
+        if (folder_file_is(source->folder, *name, &other))
             return true;
-    return folder_has_as(source->folder, "model.safetensors.index.json", &other);
+    return folder_file_is(source->folder, "model.safetensors.index.json", &other);
 }

@@ -16,16 +16,21 @@ static DimensionsText shape_text(const uint64_t *shape, uint32_t rank) {
     return out;
 }
 
+/* Compares two shapes, leaving out the dimensions of 1 in both. */
 static bool has_shape(const Tensor *tensor, const uint64_t *shape, uint32_t rank) {
-    for (uint32_t i = 0, j = 0;; i++, j++) {
-        while (i < tensor->rank && tensor->shape[i] == 1)
-            i++;
-        while (j < rank && shape[j] == 1)
-            j++;
-        if (i == tensor->rank || j == rank)
-            return i == tensor->rank && j == rank;
-        if (tensor->shape[i] != shape[j])
+    uint32_t stored = 0;
+    uint32_t wanted = 0;
+    while (true) {
+        while (stored < tensor->rank && tensor->shape[stored] == 1)
+            stored++;
+        while (wanted < rank && shape[wanted] == 1)
+            wanted++;
+        if (stored == tensor->rank || wanted == rank)
+            return stored == tensor->rank && wanted == rank;
+        if (tensor->shape[stored] != shape[wanted])
             return false;
+        stored++;
+        wanted++;
     }
 }
 
@@ -57,6 +62,8 @@ Status stored_matrix_of(const Tensor *tensor, const uint64_t *shape, uint32_t ra
     return STATUS_OK;
 }
 
+/* Returns the row of scales that serves a row of weights. Each matrix of a stack has its own rows of scales.
+ */
 static uint64_t scale_row(const StoredMatrix *matrix, uint64_t row) {
     uint64_t per_matrix = scaling_row(matrix->scaling, matrix->height - 1) + 1;
     return row / matrix->height * per_matrix + scaling_row(matrix->scaling, row % matrix->height);
@@ -72,9 +79,11 @@ static uint64_t plane_row_bytes(const StoredMatrix *matrix, uint32_t plane) {
 
 StoredMatrix stored_matrix_rows(const StoredMatrix *matrix, uint64_t first, uint64_t count) {
     StoredMatrix part = *matrix;
-    part.rows = part.height = count;
+    part.rows = count;
+    part.height = count;
     for (uint32_t i = 0; i < part.plane_count; i++) {
-        uint64_t row_bytes = plane_row_bytes(matrix, i), start = plane_row(matrix, i, first);
+        uint64_t row_bytes = plane_row_bytes(matrix, i);
+        uint64_t start = plane_row(matrix, i, first);
         part.planes[i].offset += start * row_bytes;
         part.planes[i].length = (plane_row(matrix, i, first + count - 1) + 1 - start) * row_bytes;
     }

@@ -18,13 +18,14 @@ typedef struct {
 /* Refuses any shape other than `shape`, outermost first. Dimensions of 1 are ignored, as GGUF writers
  * drop them. */
 Status tensor_check_shape(const Tensor *tensor, const uint64_t *shape, uint32_t rank);
-/* For weights that are one tensor; weight_layout.h knows the others. Refuses a type that has no kernel,
- * and another shape. */
+/* Describes weights that are stored as one tensor; weight_layout.h knows the other layouts. Refuses a type
+ * that has no kernel, and another shape. */
 Status stored_matrix_of(const Tensor *tensor, const uint64_t *shape, uint32_t rank, StoredMatrix *matrix);
-/* With several planes, the rows lie within one matrix of the stack. */
+/* Returns some rows as a matrix of their own. If there are several planes, the rows must lie within one
+ * matrix of the stack. */
 StoredMatrix stored_matrix_rows(const StoredMatrix *matrix, uint64_t first, uint64_t count);
 uint64_t stored_matrix_bytes(const StoredMatrix *matrix);
-/* The matrix once its planes have been read to these addresses. */
+/* Returns the matrix as the kernels take it, once its planes have been read to these addresses. */
 Matrix stored_matrix_at(const StoredMatrix *stored, const uint8_t *const *planes);
 
 #endif

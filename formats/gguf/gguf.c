@@ -10,6 +10,7 @@ static json_int_t integer(const json_t *metadata, const char *key) {
     return json_integer_value(json_object_get(metadata, key));
 }
 
+/* Checks that a file is the part that its name says, of the same model as the `first` part. */
 static Status check_part(const File *file, const json_t *metadata, const json_t *first, unsigned part,
                          unsigned count) {
     if (integer(metadata, "split.no") == part && integer(metadata, "split.count") == count &&
@@ -39,6 +40,7 @@ static Status read_part(ModelSource *source, const GgufName *names, unsigned par
 }
 
 static Status read_parts(ModelSource *source, const GgufName *names, SourceScope scope) {
+    /* All metadata is in the first part. */
     if (scope == SOURCE_VOCABULARY)
         return read_part(source, names, 0, scope);
     for (unsigned part = 0; part < names->part_count; part++)

@@ -1,4 +1,4 @@
-/* GGUF versions 2 and 3, little-endian, in one file or split into numbered parts. */
+/* Reads GGUF versions 2 and 3, little-endian, in one file or split into numbered parts. */
 #ifndef FORMATS_GGUF_GGUF_H
 #define FORMATS_GGUF_GGUF_H
 

@@ -10,16 +10,17 @@
 #include "io/base/basics.h"
 
 enum {
-    WINDOW_BYTES = 1 << 20,
+    WINDOW_BYTES = 1 << 20, /* the header is read in pieces of this size, since its length is not stated */
     MAX_STRING_BYTES = 64 << 20, /* some files embed a whole tokenizer.json */
     MAX_NAME_BYTES = 1024,
     MAX_VALUES = 4 << 20, /* four arrays for the largest vocabulary take about a million */
     MAX_TENSORS = 1 << 20,
     MAX_NESTING = 4,
-    LEAST_TENSOR_BYTES = 24,
+    LEAST_TENSOR_BYTES = 24, /* the entry of a tensor with no name and no dimensions */
     DEFAULT_ALIGNMENT = 32,
 };
 
+/* The types of metadata values, in the order of their numbers in the file. */
 typedef enum {
     U8,
     I8,
@@ -37,7 +38,7 @@ typedef enum {
     VALUE_KINDS
 } GgufValueKind;
 
-/* For strings and arrays, the bytes of an empty one. */
+/* The bytes of a value of each kind. A string or an array has at least this many. */
 static const uint8_t value_bytes[VALUE_KINDS] = {1, 1, 2, 2, 4, 4, 4, 1, 8, 12, 8, 8, 8};
 
 static const char *const tensor_types[] = {
@@ -51,8 +52,8 @@ static const char *const tensor_types[] = {
 
 typedef struct {
     File *file;
-    uint64_t at;
-    uint64_t window_start, window_end;
+    uint64_t at;                       /* the offset of the next byte to read */
+    uint64_t window_start, window_end; /* the part of the file that `window` holds */
     uint8_t *window;
     char *text; /* the last string read */
     size_t text_capacity;
@@ -119,6 +120,7 @@ static Status read_kind(HeaderReader *reader, GgufValueKind *kind) {
     return STATUS_OK;
 }
 
+/* Converts a number or a flag. JSON has no infinities or NaNs, so those become null. */
 static json_t *number_value(GgufValueKind kind, uint64_t bits) {
     float single;
     double real;
@@ -127,7 +129,10 @@ static json_t *number_value(GgufValueKind kind, uint64_t bits) {
     case I16: return json_integer((int16_t)bits);
     case I32: return json_integer((int32_t)bits);
     case BOOL: return json_boolean(bits);
-    case F32: memcpy(&single, &bits, sizeof single), real = single; break;
+    case F32:
+        memcpy(&single, &bits, sizeof single);
+        real = single;
+        break;
     case F64: memcpy(&real, &bits, sizeof real); break;
     default: return json_integer((json_int_t)bits);
     }
@@ -138,8 +143,9 @@ static json_t *number_value(GgufValueKind kind, uint64_t bits) {
 static Status read_value(HeaderReader *reader, GgufValueKind kind, unsigned depth, json_t **value) {
     uint64_t number;
     *value = NULL;
-    if (reader->values_left-- == 0 || depth > MAX_NESTING)
+    if (reader->values_left == 0 || depth > MAX_NESTING)
         return fail_damaged(reader, "it has too many values");
+    reader->values_left--;
     if (kind == STRING) {
         TRY(read_string(reader, MAX_STRING_BYTES, &number));
         *value = json_stringn_nocheck(reader->text, number);
@@ -150,7 +156,8 @@ static Status read_value(HeaderReader *reader, GgufValueKind kind, unsigned dept
         TRY(read_kind(reader, &kind));
         TRY(read_unsigned(reader, 8, &number));
         TRY(check_count(reader, number, value_bytes[kind], MAX_VALUES));
-        for (*value = json_array(); *value && number > 0; number--) {
+        *value = json_array();
+        for (uint64_t i = 0; *value && i < number; i++) {
             json_t *element;
             Status status = read_value(reader, kind, depth + 1, &element);
             if (json_array_append_new(*value, element) != 0 && status == STATUS_OK)
@@ -177,7 +184,8 @@ static Status read_entry(HeaderReader *reader, json_t *metadata) {
     return status;
 }
 
-/* The tensor's name is borrowed from the reader, and its offset counts from the start of the data. */
+/* Reads one entry of the list of tensors. The name is borrowed from the reader, and its offset counts from
+ * the start of the data. */
 static Status read_tensor(HeaderReader *reader, Tensor *tensor) {
     uint64_t number;
     TRY(read_string(reader, MAX_NAME_BYTES, &number));
@@ -185,6 +193,7 @@ static Status read_tensor(HeaderReader *reader, Tensor *tensor) {
     if (number > MAX_TENSOR_RANK)
         return fail_damaged(reader, "a tensor has too many dimensions");
     *tensor = (Tensor){.name = reader->text, .rank = (uint32_t)number, .data.file = reader->file};
+    /* GGUF lists the innermost dimension first. */
     for (uint32_t i = tensor->rank; i > 0; i--)
         TRY(read_unsigned(reader, 8, &tensor->shape[i - 1]));
     TRY(read_unsigned(reader, 4, &number));
@@ -213,6 +222,7 @@ static Status read_tensors(HeaderReader *reader, uint64_t count, const json_t *m
         TRY(read_tensor(reader, &tensor));
     uint64_t data_start = round_up(reader->at, (uint64_t)alignment);
     reader->at = list_start;
+    /* If the window has moved past the list's start, this makes the next read fill it again. */
     if (list_start < reader->window_start)
         reader->window_end = list_start;
     for (uint64_t i = 0; i < count; i++) {
@@ -233,6 +243,7 @@ static Status read_version(HeaderReader *reader) {
     if (memcmp(magic, GGUF_MAGIC, sizeof magic) != 0)
         return source_fail_wrong_kind(reader->file, "a GGUF file");
     TRY(read_unsigned(reader, 4, &version));
+    /* In the other byte order, a small version has only its highest byte set. */
     if (version != 0 && version % (1 << 24) == 0)
         return FAIL(STATUS_UNSUPPORTED, "%s: a big-endian GGUF is not supported; use the little-endian file",
                     reader->file->path);
@@ -244,7 +255,8 @@ static Status read_version(HeaderReader *reader) {
 }
 
 static Status read_header(HeaderReader *reader, ModelSource *source, json_t *metadata) {
-    uint64_t tensors, entries;
+    uint64_t tensors;
+    uint64_t entries;
     TRY(read_version(reader));
     TRY(read_unsigned(reader, 8, &tensors));
     TRY(read_unsigned(reader, 8, &entries));

@@ -1,4 +1,4 @@
-/* The header of one GGUF file: its metadata, then its list of tensors. */
+/* Reads the header of one GGUF file: its metadata, then its list of tensors. */
 #ifndef FORMATS_GGUF_HEADER_H
 #define FORMATS_GGUF_HEADER_H
 

@@ -10,6 +10,7 @@
 #define INDEX_NAME "model.safetensors.index.json"
 #define SINGLE_NAME "model.safetensors"
 
+/* A file starts with the length of its JSON header. The limit on that is the safetensors library's. */
 enum { LENGTH_BYTES = 8, MAX_HEADER_BYTES = 100 * 1000 * 1000 };
 
 static bool read_size(const json_t *list, size_t index, uint64_t *size) {
@@ -18,11 +19,14 @@ static bool read_size(const json_t *list, size_t index, uint64_t *size) {
     return json_is_integer(value) && json_integer_value(value) >= 0;
 }
 
+/* Fills a tensor from its entry in the header. Returns false if the entry is malformed or contradicts itself.
+ */
 static bool describe_tensor(const json_t *entry, uint64_t data_start, Tensor *tensor) {
     const char *type = json_string_value(json_object_get(entry, "dtype"));
     const json_t *shape = json_object_get(entry, "shape");
     const json_t *offsets = json_object_get(entry, "data_offsets");
-    uint64_t begin, end, bytes;
+    uint64_t begin;
+    uint64_t end;
     if (!type || !json_is_array(shape) || json_array_size(shape) > MAX_TENSOR_RANK ||
         !read_size(offsets, 0, &begin) || !read_size(offsets, 1, &end) || end < begin)
         return false;
@@ -33,6 +37,7 @@ static bool describe_tensor(const json_t *entry, uint64_t data_start, Tensor *te
             return false;
     tensor->data.offset = data_start + begin;
     tensor->data.length = end - begin;
+    uint64_t bytes;
     return tensor_bytes(tensor, &bytes) && (bytes == 0 || bytes == end - begin);
 }
 
@@ -83,6 +88,8 @@ static Status read_shard(ModelSource *source, const char *name) {
     return status;
 }
 
+/* Reads each shard that the index names. `seen` is an empty object, which is used as the set of those read.
+ */
 static Status read_indexed_shards(ModelSource *source, json_t *weight_map, json_t *seen) {
     const char *tensor;
     json_t *shard;

@@ -1,4 +1,4 @@
-/* A Hugging Face folder: config.json, and model.safetensors or the shards that its index names. */
+/* Reads a Hugging Face folder: config.json, and model.safetensors or the shards that its index names. */
 #ifndef FORMATS_SAFETENSORS_SAFETENSORS_H
 #define FORMATS_SAFETENSORS_SAFETENSORS_H
 

@@ -17,8 +17,8 @@ static const char *const towers[] = {
 static const char *const gguf_extras[] = {"v.", "vision_tower.", "a.", "mm.", "mtp."};
 
 /* Parts of the names of draft heads' architectures, in a GGUF or in config.json. */
-static const char *const draft_architectures[] = {"eagle",      "dflash",     "dspark",
-                                                  "-assistant", "_assistant", "_mtp"};
+static const char *const draft_architectures[] = {"eagle3",     "ForCausalLMEagle", "dflash", "dspark",
+                                                  "-assistant", "_assistant",       "_mtp"};
 
 /* A layer for multi-token prediction joins a token's embedding to the model's state, as no other layer does.
  */
