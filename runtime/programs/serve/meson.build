@@ -1,5 +1,23 @@
-page_source = custom_target('server-page', input: 'http/page.html', output: 'page.c', capture: true,
-  command: [find_program('http/embed'), 'server_page', '@INPUT@'])
+# The chat page is compiled into the program, which serves each file as it is.
+page_files = files(
+  'page/api.js',
+  'page/chats.js',
+  'page/conversation.js',
+  'page/dom.js',
+  'page/index.html',
+  'page/layout.css',
+  'page/main.js',
+  'page/markdown.js',
+  'page/markdown_inline.js',
+  'page/message_view.js',
+  'page/messages.css',
+  'page/progress.js',
+  'page/settings.js',
+  'page/status.js',
+  'page/storage.js',
+)
+page_source = custom_target('server-page', input: page_files, output: 'page.c', capture: true,
+  command: [find_program('page/embed'), '@INPUT@'])
 
 # From a request's bytes to its prompt, and from pieces to a reply's bytes: none of it needs a socket.
 api_sources = files(

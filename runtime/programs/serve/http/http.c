@@ -55,8 +55,9 @@ static enum MHD_Result respond(const HttpCall *call, unsigned status, const char
     MHD_add_response_header(response, "Cache-Control", "no-store");
     MHD_add_response_header(response, "X-Content-Type-Options", "nosniff");
     MHD_add_response_header(response, "Content-Security-Policy",
-                            "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
-                            "connect-src 'self'; img-src data:; frame-ancestors 'none'");
+                            "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+                            "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+                            "require-trusted-types-for 'script'; trusted-types 'none'");
     if (status == MHD_HTTP_TOO_MANY_REQUESTS)
         MHD_add_response_header(response, "Retry-After", "5");
     if (status == MHD_HTTP_METHOD_NOT_ALLOWED)
@@ -150,6 +151,10 @@ static enum MHD_Result answer(HttpCall *call) {
     if (call->preflight)
         return respond(call, MHD_HTTP_NO_CONTENT, NULL,
                        MHD_create_response_from_buffer(0, NULL, MHD_RESPMEM_PERSISTENT));
+    if (call->route->file)
+        return respond(call, MHD_HTTP_OK, call->route->content_type,
+                       MHD_create_response_from_buffer(strlen(call->route->file), (void *)call->route->file,
+                                                       MHD_RESPMEM_PERSISTENT));
     if (!call->route->answer)
         return respond_with_reply(call);
     call->route->answer(&call->exchange, &call->exchange.reply.out);

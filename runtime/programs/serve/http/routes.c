@@ -4,13 +4,6 @@
 
 #include "io/base/basics.h"
 
-extern const unsigned char server_page[]; /* page.html */
-
-static void answer_page(Exchange *exchange, Blob *out) {
-    (void)exchange;
-    blob_add_text(out, (const char *)server_page);
-}
-
 static void answer_health(Exchange *exchange, Blob *out) {
     blob_add_json(
         out, json_pack("{s:s,s:b}", "status", "ok", "asleep", metrics_is_asleep(exchange->service->metrics)));
@@ -87,7 +80,6 @@ static const Route routes[] = {
     {"/health", .answer = answer_health, .keyless = true},
     {"/metrics", .answer = answer_metrics, .content_type = "text/plain; version=0.0.4; charset=utf-8"},
     {"/status", .answer = answer_status},
-    {"/", .answer = answer_page, .content_type = "text/html; charset=utf-8", .keyless = true},
 };
 
 /* Clients differ on whether "/v1" belongs in the base URL, so it may come any number of times. */
@@ -99,5 +91,8 @@ const Route *route_find(const char *path) {
         if (strncmp(path, route->path, fixed) == 0 && (route->path[fixed] || !path[fixed]))
             return route;
     }
+    for (const Route *route = page_routes; route->path; route++)
+        if (strcmp(path, route->path) == 0)
+            return route;
     return NULL;
 }

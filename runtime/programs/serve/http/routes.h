@@ -11,7 +11,11 @@ typedef struct {
     void (*answer)(Exchange *exchange, Blob *out);
     const char *content_type; /* NULL for JSON */
     bool keyless;
+    const char *file; /* the whole response, if the route is a file of the chat page */
 } Route;
+
+/* The files of the chat page, ending with a NULL path. The build writes this table with page/embed. */
+extern const Route page_routes[];
 
 const Route *route_find(const char *path);
 
