@@ -19,7 +19,8 @@ enum { LISTING_VERSION = 1, MAX_RECORDED = 256, MAX_FOLDER_DEPTH = 8 };
 
 static Status join_path(const Repository *repository, const char *area, const char *tail,
                         char path[PATH_MAX]) {
-    const char *owner = repository->settings.repository, *slash = strchr(owner, '/');
+    const char *owner = repository->settings.repository;
+    const char *slash = strchr(owner, '/');
     if (snprintf(path, PATH_MAX, "%s/%smodels--%.*s--%s/%s", repository->settings.cache, area,
                  (int)(slash - owner), owner, slash + 1, tail) >= PATH_MAX)
         return FAIL_SYSTEM(ENAMETOOLONG, "%s", path);
@@ -62,7 +63,8 @@ bool store_locate(const Repository *repository, const RepositoryFile *file, char
 /* A holder may remove the lock file as it leaves, and a lock on a removed file guards nothing. Where the
  * file system has no locks, the checksum still guards the content. */
 static bool try_lock(int fd, const char *path) {
-    struct stat held, named;
+    struct stat held;
+    struct stat named;
     if (flock(fd, LOCK_EX | LOCK_NB) != 0)
         return errno != EWOULDBLOCK && errno != EINTR;
     return fstat(fd, &held) == 0 && stat(path, &named) == 0 && held.st_ino == named.st_ino;
@@ -70,7 +72,8 @@ static bool try_lock(int fd, const char *path) {
 
 Status store_lock(const Repository *repository, const RepositoryFile *file, const Observer *observer,
                   int *fd) {
-    char path[PATH_MAX], name[HEADER_WORD_BYTES + 8];
+    char path[PATH_MAX];
+    char name[HEADER_WORD_BYTES + 8];
     snprintf(name, sizeof name, "%s.lock", file->id);
     TRY(join_path(repository, ".locks/", name, path));
     TRY(make_parent_folders(path));
@@ -87,13 +90,26 @@ Status store_lock(const Repository *repository, const RepositoryFile *file, cons
     }
 }
 
+Status store_write_at(int fd, const char *path, uint64_t offset, const void *data, size_t size) {
+    for (size_t done = 0; done < size;) {
+        ssize_t count = pwrite(fd, (const char *)data + done, size - done, (off_t)(offset + done));
+        if (count >= 0)
+            done += (size_t)count;
+        else if (errno != EINTR)
+            return FAIL_SYSTEM(errno, "%s: cannot write", path);
+    }
+    return STATUS_OK;
+}
+
 Status store_link(const Repository *repository, const RepositoryFile *file) {
-    char link[PATH_MAX], blob[PATH_MAX], target[PATH_MAX] = "../../";
+    char link[PATH_MAX];
+    char blob[PATH_MAX];
+    char target[PATH_MAX] = "../../";
     TRY(store_snapshot_path(repository, file->name, link));
     TRY(store_path(repository, blob, "blobs/%s", file->id));
     TRY(make_parent_folders(link));
     char *end = target + strlen(target);
-    for (const char *slash = file->name; (slash = strchr(slash, '/')); slash++)
+    for (const char *slash = strchr(file->name, '/'); slash; slash = strchr(slash + 1, '/'))
         end = stpcpy(end, "../");
     sprintf(end, "blobs/%s", file->id);
     unlink(link);
@@ -164,9 +180,11 @@ static Status add_saved_files(Repository *repository, json_t *files) {
 Status store_load_listing(Repository *repository) {
     char path[PATH_MAX];
     TRY(store_path(repository, path, ".offload/%s.json", repository->commit));
-    json_t *listing, *files;
+    json_t *listing;
+    json_t *files;
     TRY(store_read_json(path, &listing));
-    int version, listed;
+    int version;
+    int listed;
     Status status = FAIL(STATUS_NOT_FOUND, "%s: no usable list of files", path);
     if (json_unpack(listing, "{sisbso}", "version", &version, "listed", &listed, "files", &files) == 0 &&
         version == LISTING_VERSION) {
@@ -186,7 +204,8 @@ static Status add_tree(Repository *repository, const char *path, size_t skip, in
     if (!folder)
         return STATUS_OK;
     Status status = STATUS_OK;
-    for (const struct dirent *entry; status == STATUS_OK && (entry = readdir(folder));) {
+    for (const struct dirent *entry = readdir(folder); entry && status == STATUS_OK;
+         entry = readdir(folder)) {
         char child[PATH_MAX];
         if (is_plain_path(entry->d_name) &&
             snprintf(child, sizeof child, "%s/%s", path, entry->d_name) < PATH_MAX)
@@ -206,11 +225,14 @@ Status store_list_snapshot(Repository *repository) {
 typedef struct {
     char commit[COMMIT_DIGITS + 1];
     time_t saved;
-} Recorded;
+} SavedListing;
 
 static int latest_first(const void *a, const void *b) {
-    time_t first = ((const Recorded *)a)->saved, second = ((const Recorded *)b)->saved;
-    return (first < second) - (first > second);
+    const SavedListing *first = a;
+    const SavedListing *second = b;
+    if (first->saved == second->saved)
+        return 0;
+    return first->saved > second->saved ? -1 : 1;
 }
 
 bool store_try_recorded(Repository *repository, bool (*accept)(Repository *repository, const char *commit)) {
@@ -218,14 +240,17 @@ bool store_try_recorded(Repository *repository, bool (*accept)(Repository *repos
     DIR *folder = store_path(repository, path, ".offload") == STATUS_OK ? opendir(path) : NULL;
     if (!folder)
         return false;
-    Recorded recorded[MAX_RECORDED];
+    SavedListing recorded[MAX_RECORDED];
     size_t count = 0;
-    for (const struct dirent *entry; count < MAX_RECORDED && (entry = readdir(folder));) {
+    for (const struct dirent *entry = readdir(folder); entry && count < MAX_RECORDED;
+         entry = readdir(folder)) {
         struct stat info;
         snprintf(recorded[count].commit, COMMIT_DIGITS + 1, "%.*s", COMMIT_DIGITS, entry->d_name);
-        if (is_hex_word(recorded[count].commit, COMMIT_DIGITS) &&
-            fstatat(dirfd(folder), entry->d_name, &info, 0) == 0)
-            recorded[count++].saved = info.st_mtime;
+        if (!is_hex_word(recorded[count].commit, COMMIT_DIGITS) ||
+            fstatat(dirfd(folder), entry->d_name, &info, 0) != 0)
+            continue;
+        recorded[count].saved = info.st_mtime;
+        count++;
     }
     closedir(folder);
     qsort(recorded, count, sizeof *recorded, latest_first);

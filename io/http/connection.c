@@ -2,6 +2,7 @@
 
 #include <curl/curl.h>
 #include <inttypes.h>
+#include <math.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,8 +14,8 @@ enum {
     CONNECT_SECONDS = 30,
     HURRIED_SECONDS = 10,
     SLOW_NOTE_SECONDS = 15,
-    FIRST_BYTE_SECONDS = 1800, /* a caching mirror may fetch the whole file before it sends any */
-    RECEIVE_BUFFER_BYTES = 512 * 1024,
+    MAX_FIRST_BYTE_SECONDS = 1800,
+    RECEIVE_BUFFER_BYTES = 512 * 1024, /* the most that libcurl 7.81 allows; it saves system calls */
 };
 
 struct Connection {
@@ -25,17 +26,18 @@ struct Connection {
     char curl_error[CURL_ERROR_SIZE];
 };
 
-/* What libcurl's callbacks share. */
+/* The state of one exchange, which libcurl's callbacks share. */
 typedef struct {
     const Connection *connection;
     Transfer *transfer;
     bool ranged, body_started;
     Status status; /* why a callback stopped it */
     double last_activity;
-    uint64_t range_start, range_total;
+    uint64_t range_start, range_total; /* from Content-Range */
+    double rate_limit_seconds;         /* until a used-up rate limit is renewed, or 0 */
 } CurlExchange;
 
-/* The value of the header `line`, if it has this name. */
+/* Returns the value of the header `line` if it has this name, and otherwise NULL. */
 static const char *header_value(const char *line, const char *name) {
     size_t length = strlen(name);
     if (strncasecmp(line, name, length) != 0 || line[length] != ':')
@@ -47,8 +49,10 @@ static const char *header_value(const char *line, const char *name) {
 static void keep_word(char word[HEADER_WORD_BYTES], const char *value) {
     if (!value || *word)
         return;
-    value += strncmp(value, "W/", 2) == 0 ? 2 : 0;
-    value += *value == '"';
+    if (strncmp(value, "W/", 2) == 0)
+        value += 2;
+    if (*value == '"')
+        value++;
     size_t length = strcspn(value, "\" ");
     if (length < HEADER_WORD_BYTES)
         snprintf(word, HEADER_WORD_BYTES, "%.*s", (int)length, value);
@@ -66,9 +70,33 @@ static void keep_next_page(char next_page[URL_BYTES], const char *links) {
         snprintf(next_page, URL_BYTES, "%.*s", (int)strcspn(start + 1, ">"), start + 1);
 }
 
+/* Finds the number in a parameter such as "; t=55". Returns SIZE_UNKNOWN if `key` is not among them. */
+static uint64_t find_parameter(const char *parameters, char key) {
+    uint64_t number = SIZE_UNKNOWN;
+    for (const char *at = strchr(parameters, ';'); at; at = strchr(at + 1, ';')) {
+        const char *name = at + 1 + strspn(at + 1, " ");
+        if (*name != key)
+            continue;
+        keep_number(&number, name + 1 + strspn(name + 1, " ="));
+        if (number != SIZE_UNKNOWN)
+            break;
+    }
+    return number;
+}
+
+/* The hub sends a header such as `RateLimit: "api";r=0;t=55` with every answer: r requests remain, and the
+ * window ends in t seconds. As t is rounded down, one second is added. */
+static void keep_rate_limit(double *seconds, const char *value) {
+    if (!value || find_parameter(value, 'r') != 0)
+        return;
+    uint64_t window_left = find_parameter(value, 't');
+    if (window_left != SIZE_UNKNOWN)
+        *seconds = (double)window_left + 1;
+}
+
 static size_t on_header(char *data, size_t one, size_t size, void *user) {
     CurlExchange *exchange = user;
-    struct Answer *answer = &exchange->transfer->answer;
+    HttpAnswer *answer = &exchange->transfer->answer;
     HttpResponse *response = exchange->transfer->response;
     char line[URL_BYTES] = "";
     size_t length = 0;
@@ -84,12 +112,14 @@ static size_t on_header(char *data, size_t one, size_t size, void *user) {
     keep_number(&response->size, header_value(line, "x-linked-size"));
     keep_number(&answer->content_length, header_value(line, "content-length"));
     keep_next_page(response->next_page, header_value(line, "link"));
+    keep_rate_limit(&exchange->rate_limit_seconds, header_value(line, "ratelimit"));
     const char *value = header_value(line, "content-range");
     if (value && strncasecmp(value, "bytes ", 6) == 0 && strchr(value, '/')) {
         keep_number(&exchange->range_start, value + 6);
         keep_number(&exchange->range_total, strchr(value, '/') + 1);
     }
-    if ((value = header_value(line, "x-error-message")))
+    value = header_value(line, "x-error-message");
+    if (value)
         snprintf(answer->error_text, sizeof answer->error_text, " (%.200s)", value);
     return one * size;
 }
@@ -99,14 +129,18 @@ static Status fail_wrong_size(uint64_t sent, uint64_t promised) {
                 sent, promised);
 }
 
+/* Checks that the body which is about to arrive is the one that was asked for. */
 static Status start_body(const CurlExchange *exchange, long code) {
     Transfer *transfer = exchange->transfer;
     const HttpRequest *request = transfer->request;
     if (code == 206 && (!exchange->ranged || exchange->range_start != transfer->position))
         return FAIL(STATUS_IO, "the server sent another range of bytes than the one asked for");
-    if (code == 200 && exchange->ranged && request->kind == HTTP_RANGE)
+    bool wants_whole_file = transfer->position == 0 && request->end == request->file_size;
+    if (code == 200 && request->kind == HTTP_RANGE && !wants_whole_file) {
+        transfer->response->range_ignored = true;
         return FAIL(STATUS_UNSUPPORTED, "the server ignores Range requests, so the file cannot be read in "
                                         "parts; download the model first");
+    }
     uint64_t total = code == 206 ? exchange->range_total : transfer->answer.content_length;
     if (request->kind != HTTP_WHOLE && total != SIZE_UNKNOWN && total != request->file_size)
         return fail_wrong_size(total, request->file_size);
@@ -140,24 +174,29 @@ static size_t on_body(char *data, size_t one, size_t size, void *user) {
     return exchange->status == STATUS_OK ? one * size : 0;
 }
 
+/* Ends an exchange that has been cancelled, or that has been silent for too long. */
 static Status check_waiting(const CurlExchange *exchange) {
     const Connection *connection = exchange->connection;
     Transfer *transfer = exchange->transfer;
-    bool started = exchange->body_started;
-    double idle = clock_seconds() - exchange->last_activity;
-    double limit = transfer->hurried ? HURRIED_SECONDS
-                   : started         ? connection->settings->stall_seconds
-                                     : FIRST_BYTE_SECONDS;
     TRY(observer_check(connection->observer));
+    double idle = clock_seconds() - exchange->last_activity;
+    double limit =
+        exchange->body_started ? connection->settings->stall_seconds : transfer->first_byte_seconds;
+    if (transfer->hurried)
+        limit = HURRIED_SECONDS;
     if (idle > limit) {
-        transfer->retry = started;
+        transfer->retry = true;
+        /* A caching mirror may fetch the whole file before it sends any, so the next attempt waits longer. */
+        if (!exchange->body_started)
+            transfer->first_byte_seconds = fmax(limit, fmin(2 * limit, MAX_FIRST_BYTE_SECONDS));
         return FAIL(STATUS_IO, "nothing came from %s for %.0f seconds", connection->settings->endpoint,
                     limit);
     }
-    if (idle > SLOW_NOTE_SECONDS && !transfer->noted_slow) {
-        transfer->noted_slow = true;
+    if (idle <= SLOW_NOTE_SECONDS)
+        return STATUS_OK;
+    bool already_noted = atomic_exchange(transfer->noted_slow, true);
+    if (!already_noted)
         report_note("still waiting for %s", connection->settings->endpoint);
-    }
     return STATUS_OK;
 }
 
@@ -166,7 +205,7 @@ static int on_tick(void *user, curl_off_t to_get, curl_off_t got, curl_off_t to_
     CurlExchange *exchange = user;
     if (exchange->status == STATUS_OK)
         exchange->status = check_waiting(exchange);
-    return exchange->status != STATUS_OK;
+    return exchange->status == STATUS_OK ? 0 : 1;
 }
 
 static Status fail_connection(const Connection *connection, Transfer *transfer, CURLcode result) {
@@ -184,13 +223,16 @@ static Status fail_connection(const Connection *connection, Transfer *transfer, 
     case CURLE_COULDNT_RESOLVE_PROXY:
     case CURLE_COULDNT_RESOLVE_HOST:
     case CURLE_COULDNT_CONNECT:
-    case CURLE_OPERATION_TIMEDOUT: transfer->response->unreachable = transfer->retry = true; break;
+    case CURLE_OPERATION_TIMEDOUT:
+        transfer->response->unreachable = true;
+        transfer->retry = true;
+        break;
     default: transfer->retry = true;
     }
     return FAIL(STATUS_IO, "cannot fetch from %s: %s; %s", connection->settings->endpoint, cause, remedy);
 }
 
-/* Whether the scheme, host and port are the endpoint's. */
+/* Returns whether the scheme, host and port are the endpoint's. */
 static bool is_at_hub(const HubSettings *settings, const char *url) {
     const char *host = strstr(settings->endpoint, "//") + 2;
     size_t length = (size_t)(strchrnul(host, '/') - settings->endpoint);
@@ -200,13 +242,12 @@ static bool is_at_hub(const HubSettings *settings, const char *url) {
 Status connection_exchange(Connection *connection, Transfer *transfer, const char *url) {
     CURL *curl = connection->curl;
     const HttpRequest *request = transfer->request;
-    struct Answer *answer = &transfer->answer;
-    *answer = (struct Answer){.at_hub = is_at_hub(connection->settings, url), .content_length = SIZE_UNKNOWN};
+    HttpAnswer *answer = &transfer->answer;
+    *answer = (HttpAnswer){.at_hub = is_at_hub(connection->settings, url), .content_length = SIZE_UNKNOWN};
     CurlExchange exchange = {
         .connection = connection,
         .transfer = transfer,
-        .ranged = (request->kind == HTTP_RESUME || request->kind == HTTP_RANGE) &&
-                  (transfer->position > 0 || request->end < request->file_size),
+        .ranged = request->kind == HTTP_RESUME || request->kind == HTTP_RANGE,
         .last_activity = clock_seconds(),
         .range_start = SIZE_UNKNOWN,
         .range_total = SIZE_UNKNOWN,
@@ -216,7 +257,8 @@ Status connection_exchange(Connection *connection, Transfer *transfer, const cha
     if (curl_easy_setopt(curl, CURLOPT_URL, url) != CURLE_OK ||
         curl_easy_setopt(curl, CURLOPT_RANGE, exchange.ranged ? range : NULL) != CURLE_OK)
         return FAIL_NO_MEMORY();
-    curl_easy_setopt(curl, CURLOPT_HTTPHEADER, answer->at_hub ? connection->authorization : NULL);
+    bool sends_token = answer->at_hub && !transfer->without_token;
+    curl_easy_setopt(curl, CURLOPT_HTTPHEADER, sends_token ? connection->authorization : NULL);
     curl_easy_setopt(curl, request->kind == HTTP_HEAD ? CURLOPT_NOBODY : CURLOPT_HTTPGET, 1L);
     curl_easy_setopt(curl, CURLOPT_HEADERDATA, &exchange);
     curl_easy_setopt(curl, CURLOPT_WRITEDATA, &exchange);
@@ -226,7 +268,8 @@ Status connection_exchange(Connection *connection, Transfer *transfer, const cha
     curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &transfer->response->code);
     curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &answer->redirect);
     curl_easy_getinfo(curl, CURLINFO_RETRY_AFTER, &retry_after);
-    answer->retry_after = (double)retry_after;
+    bool rate_limited = transfer->response->code == 429 && exchange.rate_limit_seconds > 0;
+    answer->wait_seconds = rate_limited ? exchange.rate_limit_seconds : (double)retry_after;
     TRY(exchange.status);
     return result == CURLE_OK ? STATUS_OK : fail_connection(connection, transfer, result);
 }
@@ -256,11 +299,12 @@ static Status configure(Connection *connection) {
     for (size_t i = 0; i < COUNT_OF(texts); i++)
         if (texts[i].value && curl_easy_setopt(curl, texts[i].option, texts[i].value) == CURLE_OUT_OF_MEMORY)
             return FAIL_NO_MEMORY();
+    if (!*settings->token)
+        return STATUS_OK;
     char header[sizeof settings->token + 32];
     snprintf(header, sizeof header, "Authorization: Bearer %s", settings->token);
-    if (*settings->token && !(connection->authorization = curl_slist_append(NULL, header)))
-        return FAIL_NO_MEMORY();
-    return STATUS_OK;
+    connection->authorization = curl_slist_append(NULL, header);
+    return connection->authorization ? STATUS_OK : FAIL_NO_MEMORY();
 }
 
 static CURLcode curl_start_result;
@@ -275,9 +319,10 @@ Status connection_open(const HubSettings *settings, const Observer *observer, Co
     pthread_once(&once, start_curl);
     if (curl_start_result != CURLE_OK)
         return FAIL(STATUS_IO, "libcurl cannot start: %s", curl_easy_strerror(curl_start_result));
-    Connection *connection = *out = malloc(sizeof *connection);
+    Connection *connection = malloc(sizeof *connection);
     if (!connection)
         return FAIL_NO_MEMORY();
+    *out = connection;
     *connection = (Connection){.settings = settings, .observer = observer, .curl = curl_easy_init()};
     return connection->curl ? configure(connection) : FAIL_NO_MEMORY();
 }
@@ -285,7 +330,7 @@ Status connection_open(const HubSettings *settings, const Observer *observer, Co
 void connection_close(Connection *connection) {
     if (!connection)
         return;
-    /* Closing may call back, and the last exchange is gone. */
+    /* libcurl may call on_tick while it closes, with a pointer to an exchange that no longer exists. */
     curl_easy_setopt(connection->curl, CURLOPT_NOPROGRESS, 1L);
     curl_easy_cleanup(connection->curl);
     curl_slist_free_all(connection->authorization);

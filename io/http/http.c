@@ -12,17 +12,25 @@
 
 enum {
     MAX_REDIRECTS = 10,
-    ATTEMPTS = 9,     /* in a row that bring nothing new; the pauses between them add up to a minute */
-    FEW_ATTEMPTS = 3, /* for an optional request, and for a hub that has never answered */
-    MAX_PAUSE_SECONDS = 300,
+    ATTEMPTS = 9,            /* in a row that bring nothing new; the pauses between them add up to a minute */
+    FEW_ATTEMPTS = 3,        /* for a failure that is unlikely to pass: see attempt_limit */
+    MAX_PAUSE_SECONDS = 301, /* the hub's rate limits have windows of five minutes */
     CANCEL_POLL_MICROSECONDS = 50000,
 };
+
+/* What all the connections of one download share, so that the user is told each thing once. */
+typedef struct {
+    atomic_bool ever_answered, noted_slow, noted_token;
+    _Atomic double noted_pause_end; /* by clock_seconds */
+} HubContact;
 
 struct HttpClient {
     const HubSettings *settings;
     const Observer *observer;
     Connection *connection;
-    bool hurried, ever_answered;
+    bool hurried;
+    HubContact *contact; /* points to own_contact in the first client */
+    HubContact own_contact;
 };
 
 Status hub_pause(const Observer *observer, double seconds) {
@@ -34,11 +42,14 @@ Status hub_pause(const Observer *observer, double seconds) {
     return observer_check(observer);
 }
 
+/* Explains an answer with an error code, and decides whether another attempt may help. */
 static Status fail_refusal(const HubSettings *settings, Transfer *transfer) {
-    const char *reason = transfer->response->error_code, *detail = transfer->answer.error_text;
+    const char *reason = transfer->response->error_code;
+    const char *detail = transfer->answer.error_text;
     long code = transfer->response->code;
-    const char *token_remedy = *settings->token ? "check that the access token is valid and may read it"
-                                                : "set HF_TOKEN to an access token that may read it";
+    const char *token_remedy = *settings->token
+                                   ? "check that the access token is valid, has not expired and may read it"
+                                   : "set HF_TOKEN to an access token that may read it";
     if (strcmp(reason, "GatedRepo") == 0)
         return FAIL(STATUS_IO, "the model is gated: accept its terms at %s/%s, and %s", settings->endpoint,
                     settings->repository, token_remedy);
@@ -50,7 +61,8 @@ static Status fail_refusal(const HubSettings *settings, Transfer *transfer) {
                     "%s at %s: HTTP %ld%s; check the name, and if the model is private, %s",
                     code == 403 ? "access denied" : "not found", settings->endpoint, code, detail,
                     token_remedy);
-    transfer->retry = code == 408 || code == 429 || (code >= 500 && code != 501);
+    /* A 403 here is the file server's. Its signed addresses expire, and the next attempt gets a new one. */
+    transfer->retry = code == 403 || code == 408 || code == 429 || (code >= 500 && code != 501);
     return FAIL(STATUS_IO, "%s answered HTTP %ld%s%s",
                 transfer->answer.at_hub ? settings->endpoint : "the file server", code, detail,
                 transfer->retry ? "; try again later" : "");
@@ -75,6 +87,10 @@ static Status finish_answer(const HttpClient *http, Transfer *transfer) {
     return STATUS_OK;
 }
 
+static bool is_web_address(const char *url) {
+    return strncasecmp(url, "https://", 8) == 0 || strncasecmp(url, "http://", 7) == 0;
+}
+
 /* Redirects are followed here, not by libcurl, to decide who sees the token and to read their headers. */
 static Status follow_redirects(HttpClient *http, Transfer *transfer, const char *start) {
     const HttpRequest *request = transfer->request;
@@ -85,7 +101,8 @@ static Status follow_redirects(HttpClient *http, Transfer *transfer, const char 
     transfer->retry = false;
     for (int hop = 0; hop <= MAX_REDIRECTS; hop++) {
         Status status = connection_exchange(http->connection, transfer, url);
-        http->ever_answered |= response->code != 0;
+        if (response->code != 0)
+            atomic_store(&http->contact->ever_answered, true);
         TRY(status);
         const char *target = transfer->answer.redirect;
         if (!target) {
@@ -96,30 +113,73 @@ static Status follow_redirects(HttpClient *http, Transfer *transfer, const char 
         }
         if (request->kind == HTTP_HEAD && *response->id && response->size != SIZE_UNKNOWN)
             return STATUS_OK;
-        if ((strncasecmp(target, "https://", 8) != 0 && strncasecmp(target, "http://", 7) != 0) ||
-            snprintf(url, sizeof url, "%s", target) >= (int)sizeof url)
+        if (!is_web_address(target) || strlen(target) >= sizeof url)
             return FAIL(STATUS_IO, "the server redirects to something that is not a usable web address");
+        snprintf(url, sizeof url, "%s", target);
     }
     return FAIL(STATUS_IO, "the server redirects in a circle");
+}
+
+/* Logins expire, and the hub refuses an expired token even for a model that needs none. */
+static Status ask_with_or_without_token(HttpClient *http, Transfer *transfer) {
+    Status status = follow_redirects(http, transfer, transfer->request->url);
+    bool sent_token = *http->settings->token && transfer->answer.at_hub && !transfer->without_token;
+    if (!sent_token || transfer->response->code != 401)
+        return status;
+    transfer->without_token = true;
+    TRY(follow_redirects(http, transfer, transfer->request->url));
+    bool already_noted = atomic_exchange(&http->contact->noted_token, true);
+    if (!already_noted)
+        report_note("%s refused the access token, which may have expired; going on without it",
+                    http->settings->endpoint);
+    return STATUS_OK;
 }
 
 static Status attempt(HttpClient *http, Transfer *transfer) {
     char *shortcut = transfer->request->shortcut;
     if (shortcut && *shortcut) {
-        if (follow_redirects(http, transfer, shortcut) == STATUS_OK)
+        Status status = follow_redirects(http, transfer, shortcut);
+        if (status == STATUS_OK)
             return STATUS_OK;
-        *shortcut = '\0'; /* signed addresses expire */
+        *shortcut = '\0';
+        /* A refusal probably means that the signed address has expired, so the hub is asked with no pause. */
+        long code = transfer->response->code;
+        bool refused = code >= 400 && code < 500 && code != 429;
+        if (!refused)
+            return status;
     }
-    return follow_redirects(http, transfer, transfer->request->url);
+    return ask_with_or_without_token(http, transfer);
 }
 
-static double pause_before_retry(double asked, int failures) {
-    return fmin(MAX_PAUSE_SECONDS, asked > 0 ? asked : ldexp(0.25, failures - 1));
+/* Returns how many attempts in a row may fail as the last one did. */
+static int attempt_limit(const HttpClient *http, const Transfer *transfer) {
+    long code = transfer->response->code;
+    if (code == 429)
+        return ATTEMPTS;
+    if (code == 403 || transfer->request->optional || !atomic_load(&http->contact->ever_answered))
+        return FEW_ATTEMPTS;
+    return ATTEMPTS;
+}
+
+/* Waits as long as the server asked, or else a quarter of a second that doubles with each failure. */
+static Status pause_before_retry(const HttpClient *http, const Transfer *transfer, int failures) {
+    double asked = transfer->answer.wait_seconds;
+    double seconds = fmin(MAX_PAUSE_SECONDS, asked > 0 ? asked : ldexp(0.25, failures - 1));
+    double now = clock_seconds();
+    if (seconds >= 1 && now >= atomic_load(&http->contact->noted_pause_end)) {
+        atomic_store(&http->contact->noted_pause_end, now + seconds);
+        report_note("retrying in %.0f s: %s", seconds, error_message());
+    }
+    return hub_pause(http->observer, seconds);
 }
 
 Status http_fetch(HttpClient *http, const HttpRequest *request, HttpResponse *response) {
-    Transfer transfer = {
-        .request = request, .response = response, .position = request->offset, .hurried = http->hurried};
+    Transfer transfer = {.request = request,
+                         .response = response,
+                         .position = request->offset,
+                         .first_byte_seconds = http->settings->stall_seconds,
+                         .hurried = http->hurried,
+                         .noted_slow = &http->contact->noted_slow};
     uint64_t furthest = request->offset;
     for (int failures = 1;; failures++) {
         Status status = attempt(http, &transfer);
@@ -131,12 +191,9 @@ Status http_fetch(HttpClient *http, const HttpRequest *request, HttpResponse *re
             furthest = transfer.position;
             failures = 1;
         }
-        if (failures >= (request->optional || !http->ever_answered ? FEW_ATTEMPTS : ATTEMPTS))
+        if (failures >= attempt_limit(http, &transfer))
             return status;
-        double seconds = pause_before_retry(transfer.answer.retry_after, failures);
-        if (seconds >= 1)
-            report_note("retrying in %.0f s: %s", seconds, error_message());
-        TRY(hub_pause(http->observer, seconds));
+        TRY(pause_before_retry(http, &transfer, failures));
     }
 }
 
@@ -184,13 +241,19 @@ Status http_open(const HubSettings *settings, const Observer *observer, HttpClie
     HttpClient *http = malloc(sizeof *http);
     if (!http)
         return FAIL_NO_MEMORY();
-    *http = (HttpClient){.settings = settings, .observer = observer};
+    *http = (HttpClient){.settings = settings, .observer = observer, .contact = &http->own_contact};
     Status status = connection_open(settings, observer, &http->connection);
     if (status == STATUS_OK)
         *out = http;
     else
         http_close(http);
     return status;
+}
+
+Status http_open_another(HttpClient *first, const Observer *observer, HttpClient **out) {
+    TRY(http_open(first->settings, observer, out));
+    (*out)->contact = first->contact;
+    return STATUS_OK;
 }
 
 void http_close(HttpClient *http) {

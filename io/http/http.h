@@ -1,5 +1,5 @@
 /* Requests to the hub: redirects, retries, resuming, and what a refusal means. Connections stay open
- * between requests. One thread at a time may use an Http. */
+ * between requests. One thread at a time may use an HttpClient. */
 #ifndef IO_HTTP_HTTP_H
 #define IO_HTTP_HTTP_H
 
@@ -23,33 +23,37 @@ typedef enum {
 typedef struct {
     HttpKind kind;
     const char *url;
-    uint64_t offset, end, file_size; /* unused by HTTP_HEAD and HTTP_WHOLE */
+    uint64_t offset, end, file_size; /* offset < end; unused by HTTP_HEAD and HTTP_WHOLE */
     /* Gets consecutive pieces, never past `end`. A piece at offset 0 means that the body starts again. */
     Status (*write)(void *user, uint64_t offset, const void *data, size_t size);
     void *user;
     bool optional; /* there is another way if this fails, so retry less */
-    /* NULL, or URL_BYTES that remember where the last redirect led, to go straight there next time. */
+    /* An optional buffer of URL_BYTES. It keeps where the last redirect led, to go straight there next time.
+     */
     char *shortcut;
 } HttpRequest;
 
 /* Filled in on failure too. What the server did not say is empty, or SIZE_UNKNOWN. */
 typedef struct {
-    long code;        /* 0 if no answer came */
-    bool unreachable; /* no connection could be made */
+    long code;          /* 0 if no answer came */
+    bool unreachable;   /* no connection could be made */
+    bool range_ignored; /* an HTTP_RANGE request was answered with the whole file */
     char commit[HEADER_WORD_BYTES], id[HEADER_WORD_BYTES], error_code[HEADER_WORD_BYTES];
     uint64_t size;
     char next_page[URL_BYTES];
 } HttpResponse;
 
-/* The settings and the observer must outlive the Http. */
+/* The settings and the observer must outlive the client. */
 Status http_open(const HubSettings *settings, const Observer *observer, HttpClient **out);
+/* Opens one more connection to the same hub, for another thread. It must be closed before `first`. */
+Status http_open_another(HttpClient *first, const Observer *observer, HttpClient **out);
 void http_close(HttpClient *http);
-/* When hurried, a request gets one attempt and a few seconds: for when the cache would do instead. */
+/* A hurried client gives each request one attempt and a few seconds. Use it where the cache would also do. */
 void http_hurry(HttpClient *http, bool hurried);
 
 /* The error gives the cause and the remedy; the caller puts the model or file before it. */
 Status http_fetch(HttpClient *http, const HttpRequest *request, HttpResponse *response);
-/* An optional HTTP_WHOLE request into memory. The caller frees *text, which is NUL-terminated. */
+/* Makes an optional HTTP_WHOLE request, into memory. The caller frees *text, which is NUL-terminated. */
 Status http_fetch_text(HttpClient *http, const char *url, size_t limit, char **text, HttpResponse *response);
 
 /* Sleeps, unless the observer cancels. */

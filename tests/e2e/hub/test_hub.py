@@ -1,112 +1,31 @@
 """The downloader and the remote folder, against a mock hub and against huggingface_hub's use of the cache."""
 
 import hashlib
-import json
 import os
-import random
 import subprocess
 from pathlib import Path
 
 import huggingface_hub
 import pytest
-from mock_hub import REPOSITORY, MockHub, blob_id
-from support import BUILD
+from hub_client import (
+    ALWAYS,
+    FIRST,
+    GGUFS,
+    INDEX,
+    NEEDED,
+    SAFETENSORS,
+    SECOND,
+    SPEC,
+    SPLIT,
+    Client,
+    contents,
+    index_of,
+    noise,
+    ranges,
+)
+from mock_hub import MockHub, blob_id
 
-DRIVER = BUILD / "tests/drivers/hub-driver"
-SPEC = f"hf:{REPOSITORY}"
-INDEX = "model.safetensors.index.json"
-FIRST, SECOND = "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
-ALWAYS = 1000
-
-
-def noise(seed, size=300_000):
-    return random.Random(seed).randbytes(size)
-
-
-def index_of(*shards):
-    return json.dumps({"weight_map": {f"tensor{i}": shard for i, shard in enumerate(shards)}}).encode()
-
-
-NEEDED = {
-    "config.json": b'{"model_type": "mixtral"}',
-    "generation_config.json": b"",
-    "tokenizer.json": b'{"model": {}}',
-    "chat_template.jinja": b"{{ messages }}",
-    "additional_chat_templates/tool_use.jinja": b"{{ tools }}",
-    INDEX: index_of(FIRST, SECOND, FIRST),
-    FIRST: noise(1),
-    SECOND: noise(2),
-}
-SAFETENSORS = NEEDED | {"README.md": b"hello", "consolidated.safetensors": noise(3), "m-Q8_0.gguf": noise(4)}
-SPLIT = {f"Q8 0/m-Q8_0-0000{part}-of-00002.gguf": noise(part) for part in (1, 2)}
-GGUFS = SPLIT | {"m-Q4_K_M.gguf": noise(5, 5_000_000), "mmproj-Q8_0.gguf": noise(6), "config.json": b"{}"}
-
-
-class Client:
-    """Runs the driver against the mock hub, with a cache of its own."""
-
-    def __init__(self, hub, home):
-        self.cache = home / "hub"
-        self.folder = self.cache / "models--owner--model"
-        self.environment = hub.environment(home)
-
-    def start(self, *words, **variables):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        return subprocess.Popen([DRIVER, *map(str, words)], env=self.environment | variables, **pipes)
-
-    def finish(self, process, status=0):
-        try:
-            output, errors = process.communicate(timeout=120)
-        finally:
-            process.kill()
-        self.errors = errors.decode()
-        assert process.returncode == status, self.errors
-        return output
-
-    def run(self, *words, **variables):
-        return self.finish(self.start(*words, **variables))
-
-    def download(self, spec=SPEC, **variables):
-        return Path(self.run("download", spec, **variables).decode().strip())
-
-    def error(self, *words, **variables):
-        self.finish(self.start(*(words or ("download", SPEC)), **variables), status=1)
-        return self.errors.splitlines()[-1]
-
-    def leave_partial(self, name, data):
-        (self.folder / "blobs").mkdir(parents=True)
-        (self.folder / f"blobs/{blob_id(name, NEEDED[name])}.incomplete").write_bytes(data)
-
-
-def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
-
-
-def ranges(hub, name):
-    return [request.headers.get("Range") for request in hub.file_requests(name)]
-
-
-@pytest.fixture
-def hub():
-    mock = MockHub()
-    mock.publish(SAFETENSORS)
-    yield mock
-    mock.close()
-
-
-@pytest.fixture
-def client(hub, tmp_path):
-    return Client(hub, tmp_path)
-
-
-@pytest.fixture
-def python_download(hub, client, monkeypatch):
-    # It tells the hub from a file server by the host name alone.
-    hub.files_url = hub.files_url.replace("127.0.0.1", "localhost")
-    monkeypatch.setenv("no_proxy", "127.0.0.1,localhost")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    options = {"cache_dir": client.cache, "endpoint": hub.url, "token": False}
-    return lambda name, **more: Path(huggingface_hub.hf_hub_download(REPOSITORY, name, **options, **more))
+WHOLE = "bytes=0-299999"
 
 
 @pytest.mark.parametrize("size", [0, 1, 55, 56, 63, 64, 65, 119, 120, 100_003])
@@ -212,13 +131,19 @@ def test_a_dropped_or_stalled_transfer_goes_on_where_it_stopped(hub, client):
     hub.fail("GET /files/", cut_after=100_000)
     hub.fail("GET /files/", cut_after=50_000, hang=60)
     assert contents(client.download(HF_HUB_DOWNLOAD_TIMEOUT="0.5")) == NEEDED
-    assert ranges(hub, FIRST) == [None, "bytes=100000-299999", "bytes=150000-299999"]
+    assert ranges(hub, FIRST) == [WHOLE, "bytes=100000-299999", "bytes=150000-299999"]
 
 
-def test_the_first_byte_may_take_longer_than_a_stall(hub, client):
-    hub.fail("GET /files/", delay=1.5)
-    assert contents(client.download(HF_HUB_DOWNLOAD_TIMEOUT="0.3")) == NEEDED
-    assert ranges(hub, FIRST) == [None]
+@pytest.mark.parametrize("request_part", ["GET /files/", "/revision/"])
+def test_a_stall_before_the_first_byte_is_retried(hub, client, request_part):
+    hub.fail(request_part, delay=600)
+    assert contents(client.download(HF_HUB_DOWNLOAD_TIMEOUT="0.5")) == NEEDED
+
+
+def test_a_mirror_that_is_always_slow_to_begin_is_given_longer(hub, client):
+    hub.publish({"m.gguf": noise(1)})
+    hub.fail("GET /files/", delay=1.5, times=ALWAYS)
+    assert client.download(HF_HUB_DOWNLOAD_TIMEOUT="0.5").read_bytes() == noise(1)
 
 
 def test_a_busy_server_is_asked_again(hub, client):
@@ -231,28 +156,30 @@ def test_a_busy_server_is_asked_again(hub, client):
 
 def test_a_cancelled_download_is_resumed_by_the_next_run(hub, client):
     hub.fail("GET /files/", delay=0.15, cut_after=100_000, hang=60)
-    assert "cancelled" in client.error("download", SPEC, 1000)
-    (partial,) = (client.folder / "blobs").glob("*.incomplete")
+    assert "cancelled" in client.error("download", SPEC, 100_000)
+    (partial,) = (client.folder / "blobs").glob("*.offload.incomplete")
     kept = partial.stat().st_size
     assert "HF_HUB_OFFLINE" in client.error(HF_HUB_OFFLINE="1")
     assert contents(client.download()) == NEEDED
-    assert ranges(hub, FIRST) == [None, f"bytes={kept}-299999"]
+    assert ranges(hub, FIRST) == [WHOLE, f"bytes={kept}-299999"]
 
 
 @pytest.mark.parametrize(
     ("partial", "ignore_range", "expected"),
     [
         (NEEDED[FIRST], False, []),
-        (NEEDED[FIRST][:1000], True, ["bytes=1000-299999"]),
-        (b"x" * 1000, False, ["bytes=1000-299999", None]),
-        (b"x" * 400_000, False, [None]),
+        (NEEDED[FIRST][:1000], False, ["bytes=1000-299999"]),
+        (NEEDED[FIRST][:1000], True, ["bytes=1000-299999"] * 2),
+        (b"x" * 1000, False, ["bytes=1000-299999", WHOLE]),
+        (b"x" * 400_000, False, [WHOLE]),
     ],
-    ids=["whole", "range ignored", "damaged", "too long"],
+    ids=["whole", "prefix", "range ignored", "damaged", "too long"],
 )
 def test_any_leftover_ends_as_the_right_file(hub, client, partial, ignore_range, expected):
     client.leave_partial(FIRST, partial)
-    hub.fail("GET /files/", ignore_range=ignore_range)
+    hub.fail("GET /files/", ignore_range=ignore_range, times=ALWAYS)
     assert contents(client.download()) == NEEDED
+    assert list(client.folder.rglob("*.incomplete")) == []
     assert ranges(hub, FIRST) == expected
 
 

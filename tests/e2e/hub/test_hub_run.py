@@ -53,7 +53,7 @@ def test_ctrl_c_during_a_stalled_download_keeps_what_came(hub, tmp_path):
     hub.fail("GET /files/", cut_after=100_000, hang=120)
     command = [BUILD / "offload-run", "-m", f"hf:{REPOSITORY}:f32", "--raw", "-p", "abc"]
     with subprocess.Popen(command, env=hub.environment(tmp_path), stdout=subprocess.PIPE) as process:
-        while process.poll() is None and not any(part.stat().st_size for part in tmp_path.rglob("*.incomplete")):
+        while process.poll() is None and not any(part.stat().st_size for part in tmp_path.rglob("*.offload.incomplete")):
             time.sleep(0.01)
         process.send_signal(signal.SIGINT)
         assert process.communicate(timeout=60)[0] == b"" and process.returncode == -signal.SIGINT

@@ -1,8 +1,11 @@
 """A Hugging Face hub on loopback. Like the real one, it serves small files through a relative redirect and
-large ones through a redirect to a file server at another origin. Tests make it misbehave with `fail`."""
+large ones through a redirect to a file server at another origin. The file server's addresses are signed and
+can expire, and it refuses to send a very large file whole. The hub limits the rate of requests, and refuses a token
+that it does not know even for a public model. Tests make it misbehave with `fail`."""
 
 import hashlib
 import json
+import math
 import os
 import ssl
 import threading
@@ -13,6 +16,9 @@ from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 REPOSITORY = "owner/model"
 PAGE_SIZE = 4
+# The real file server's limit is 50 GB: see MAX_HTTP_DOWNLOAD_SIZE in huggingface_hub.
+MAX_ANSWER_BYTES = 64 << 20
+THROTTLE_STEP_BYTES = 64 << 10
 
 
 def is_large(name):
@@ -35,7 +41,7 @@ class Request:
 
 @dataclass
 class Fault:
-    """What happens to the next `times` requests whose "METHOD path" contains `match`."""
+    """What happens to the next `times` requests whose "METHOD path Range" contains `match`."""
 
     match: str
     times: int = 1
@@ -64,10 +70,22 @@ class Handler(BaseHTTPRequestHandler):
         if self.fault.action:
             self.fault.action()
         time.sleep(self.fault.delay)
+        at_file_server = path.startswith("/files/")
+        allowed, self.rate_headers = (True, {}) if at_file_server else self.hub.count_request(path)
         if self.fault.status:
             self.reply(self.fault.status, b"refused", self.fault.headers)
-        elif path.startswith(("/files/", "/api/resolve-cache/")):
-            self.send_file(*path.removeprefix("/api").split("/", 3)[2:])
+        elif not allowed:
+            self.reply(429)
+        elif at_file_server:
+            signature, commit, name = path.split("/", 4)[2:]
+            if int(signature) == self.hub.signature:
+                self.send_file(commit, name)
+            else:
+                self.reply(403, b"Request has expired")
+        elif self.headers["Authorization"] not in (None, f"Bearer {self.hub.token}"):
+            self.reply(401, headers={"X-Error-Message": "Invalid credentials in Authorization header"})
+        elif path.startswith("/api/resolve-cache/"):
+            self.send_file(*path.split("/", 4)[3:])
         elif path.startswith(f"/api/models/{REPOSITORY}") and self.is_allowed(listing=True):
             self.send_listing(path, int(parse_qs(url.query).get("cursor", [0])[0]))
         elif path.startswith(f"/{REPOSITORY}/resolve/") and self.is_allowed(listing=False):
@@ -83,14 +101,23 @@ class Handler(BaseHTTPRequestHandler):
 
     def reply(self, status, body=b"", headers=None):
         self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+        for name, value in {"Content-Length": len(body), **self.rate_headers, **(headers or {})}.items():
             self.send_header(name, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body[: self.fault.cut_after])
+            self.write_body(body[: self.fault.cut_after])
         if self.fault.cut_after is not None:
             time.sleep(self.fault.hang)
             self.close_connection = True
+
+    def write_body(self, body):
+        rate = self.hub.bytes_per_second
+        if rate is None:
+            return self.wfile.write(body)
+        for start in range(0, len(body), THROTTLE_STEP_BYTES):
+            step = body[start : start + THROTTLE_STEP_BYTES]
+            time.sleep(len(step) / rate)
+            self.wfile.write(step)
 
     def send_listing(self, path, cursor):
         if "/tree/" not in path:
@@ -115,7 +142,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
         headers["X-Linked-ETag"] = f'"{blob_id(name, data)}"'
         if is_large(name):
-            headers |= {"X-Linked-Size": len(data), "Location": f"{self.hub.files_url}/files/{commit}/{quote(name)}"}
+            location = f"{self.hub.files_url}/files/{self.hub.signature}/{commit}/{quote(name)}"
+            headers |= {"X-Linked-Size": len(data), "Location": location}
         else:
             headers["Location"] = f"/api/resolve-cache/{commit}/{quote(name)}"
         self.reply(302 if is_large(name) else 307, b"moved", headers)
@@ -125,14 +153,20 @@ class Handler(BaseHTTPRequestHandler):
         headers = {"X-Repo-Commit": commit, "ETag": f'"{"f" * 64 if is_large(name) else blob_id(name, data)}"'}
         if self.fault.corrupt:
             data = data[:-1] + bytes([data[-1] ^ 1])
-        if not self.headers["Range"] or self.fault.ignore_range:
+        if self.fault.ignore_range:
             return self.reply(200, data, headers)
-        first, last = self.headers["Range"].removeprefix("bytes=").split("-")
+        first, last = self.headers.get("Range", "0-").removeprefix("bytes=").split("-")
         first, last = int(first), int(last or len(data) - 1)
+        if self.command == "GET" and last + 1 - first > self.hub.max_answer_bytes:
+            return self.reply(400, b"too large")
+        if not self.headers["Range"]:
+            return self.reply(200, data, headers)
         self.reply(206, data[first : last + 1], headers | {"Content-Range": f"bytes {first}-{last}/{len(data)}"})
 
 
 class Server(ThreadingHTTPServer):
+    request_queue_size = 64
+
     def handle_error(self, request, client_address):
         """Clients hang up in the middle of an answer when they refuse it."""
 
@@ -144,7 +178,14 @@ class MockHub:
         self.access = "public"  # or "private" or "gated"
         self.token = "hf_mock"
         self.listing_overrides = {}
+        self.signature = 0  # raising it makes every address of the file server expire
+        self.max_answer_bytes = MAX_ANSWER_BYTES
+        self.bytes_per_second = None  # of each connection
+        self.request_quota = 100_000  # in one window, for listings and for files apart
+        self.window_seconds = 300
         self.requests = []
+        self.rate_limited = []  # the paths that got 429
+        self._windows = {}
         self._faults = []
         self._lock = threading.Lock()
         self._servers = []
@@ -186,10 +227,27 @@ class MockHub:
         with self._lock:
             self.requests.append(request)
             for fault in self._faults:
-                if fault.times > 0 and fault.match in f"{request.method} {request.path}":
+                if fault.times > 0 and fault.match in f"{request.method} {request.path} {request.headers.get('Range')}":
                     fault.times -= 1
                     return fault
         return Fault("")
+
+    def count_request(self, path):
+        """Returns whether the rate limit allows one more request, and the headers that describe the limit."""
+        kind = "api" if path.startswith("/api/models/") else "resolvers"
+        with self._lock:
+            now = time.monotonic()
+            end, used = self._windows.get(kind, (now, 0))
+            if now >= end:
+                end, used = now + self.window_seconds, 0
+            self._windows[kind] = (end, used + 1)
+            allowed = used < self.request_quota
+            if not allowed:
+                self.rate_limited.append(path)
+        return allowed, {
+            "RateLimit": f'"{kind}";r={max(0, self.request_quota - used - 1)};t={math.floor(end - now)}',
+            "RateLimit-Policy": f'"fixed window";"{kind}";q={self.request_quota};w={self.window_seconds}',
+        }
 
     def file_requests(self, name=""):
         """The GET requests that the file server saw for names that end in `name`."""
