@@ -109,6 +109,13 @@ typedef struct {
     uint64_t caller_bytes; /* of the budget, left for what the caller will allocate later */
     uint64_t vram_bytes;   /* the most to take of the GPU's memory. Default: what is free, less 512 MiB */
     bool no_draft;         /* an offload_reply takes one pass for each token, and drafts nothing */
+    /* These replace the model's own RoPE settings, usually for a longer context. They change the answers, and
+     * the model's state_id. */
+    const char *rope_scaling; /* "none", "linear" or "yarn" */
+    float rope_scale;         /* the factor by which the context grows */
+    float rope_base;
+    uint32_t yarn_original_context; /* the context that the model was trained with */
+    float yarn_beta_fast, yarn_beta_slow;
 } offload_model_options;
 
 /* `name` is a GGUF (any part of a split one), a pack, a Hugging Face folder, or hf:OWNER/NAME[:QUANT], which
@@ -255,9 +262,11 @@ enum { OFFLOAD_MAX_MIRRORS = 7 };
 
 typedef struct {
     size_t size;
-    /* "Q8_0", "Q6_K", "Q5_K", "Q4_K" or "Q4_0", for every matrix but the routers. Default: as they are */
+    /* A mix such as "Q4_K_M" or "Q5_K_M" gives that K type to the routed experts and Q8_0 to the dense
+     * weights. "Q8_0", "Q6_K", "Q5_K", "Q4_K" or "Q4_0" is for every matrix but the routers. Default: as they
+     * are */
     const char *type;
-    const char *expert_type;    /* likewise for the routed experts. Default: `type` */
+    const char *expert_type;    /* one of the plain types, for the routed experts. Default: as `type` says */
     const char *const *mirrors; /* paths of further copies to write, ending with NULL */
     uint32_t threads;           /* Default: the physical cores that the process may use */
     bool zstd;                  /* compress the segments that shrink */

@@ -5,6 +5,7 @@
 #define XXH_STATIC_LINKING_ONLY
 #include <xxhash.h>
 
+#include "runtime/load/rope_overrides.h"
 #include "runtime/session.h"
 
 typedef enum { WHOLE_STATE, CHECKPOINT } StateScope;
@@ -23,7 +24,8 @@ _Static_assert(sizeof(StateHeader) == 40, "the header has no padding");
 
 /* Returns the hash by which a state names its model. The format's two versions differ only in this. */
 static uint64_t model_hash(const offload_model *model, uint32_t version) {
-    return version == 1 ? model->fingerprint : model->identity;
+    /* Version 1's hash leaves the config out, and no state of that version was saved with RoPE overridden. */
+    return version == 1 && !rope_is_overridden(&model->options) ? model->fingerprint : model->identity;
 }
 
 uint64_t session_state_id(const offload_model *model, uint32_t version) {

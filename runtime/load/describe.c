@@ -8,6 +8,7 @@
 #include "io/base/machine.h"
 #include "runtime/load/identity.h"
 #include "runtime/load/pack_checks.h"
+#include "runtime/load/rope_overrides.h"
 #include "runtime/model.h"
 #include "runtime/models/families.h"
 #include "runtime/text/vocab.h"
@@ -54,7 +55,10 @@ static Status check_options(offload_model *model) {
 
 static Status read_description(offload_model *model) {
     ModelSource *source = model->source;
+    TRY(rope_override_config(&model->options, source));
     TRY(network_build(source, kv_types[model->options.kv_type], &model->network));
+    model->network->trained_context =
+        rope_extended_context(&model->options, source, model->network->trained_context);
     if (source->config_only)
         assumed_weights_note(source, model->network->moe.layers > 0);
     TRY(layout_init(&model->layout, model->network->moe, model->network->experts));

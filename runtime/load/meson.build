@@ -5,4 +5,5 @@ sources += files(
   'pack_checks.c',
   'recovery.c',
   'residents.c',
+  'rope_overrides.c',
 )

@@ -2,6 +2,8 @@ common_sources = files(
   'common/console.c',
   'common/engine_flags.c',
   'common/flags.c',
+  'common/llama_flag_table.c',
+  'common/llama_flags.c',
   'common/output_file.c',
   'common/sampling_flags.c',
   'common/text_file.c',

@@ -10,6 +10,7 @@
 typedef struct {
     char model[PATH_MAX];
     offload_model_options options;
+    char device[16]; /* options.device points here after a name such as CUDA1 */
     const char *mirrors[OFFLOAD_MAX_MIRRORS + 1];
 } EngineFlags;
 
@@ -18,7 +19,7 @@ FlagParser flag_mirror;
 
 /* Sets the defaults, with the console's progress and cancel callbacks. */
 FlagTable engine_flags_table(EngineFlags *engine);
-/* After parsing. Returns an exit status. */
+/* Checks the flags together, once all are parsed. Returns an exit status. */
 int engine_flags_finish(const EngineFlags *engine);
 
 #endif

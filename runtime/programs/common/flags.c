@@ -7,12 +7,14 @@
 
 #include "runtime/programs/common/console.h"
 
-enum { HELP_COLUMN = 32 };
+/* In the help, descriptions start at this column and are wrapped to this width. */
+enum { HELP_COLUMN = 32, HELP_WIDTH = 100 };
+enum { MAX_NAME_BYTES = 64 };
 
 const char flag_no_memory[] = "out of memory";
 
-/* The place of the word in a list, or -1. */
-static int find_word(const char *list, const char *separators, const char *word, size_t length) {
+int flag_find_word(const char *list, const char *separators, const char *word) {
+    size_t length = strlen(word);
     for (int index = 0; *list; index++) {
         size_t size = strcspn(list, separators);
         if (size == length && strncmp(list, word, length) == 0)
@@ -23,13 +25,9 @@ static int find_word(const char *list, const char *separators, const char *word,
 }
 
 const char *flag_switch(const Flag *flag, const char *text, void *to) {
-    (void)flag, (void)text;
+    (void)flag;
+    (void)text;
     *(bool *)to = true;
-    return NULL;
-}
-
-const char *flag_ignored(const Flag *flag, const char *text, void *to) {
-    (void)flag, (void)text, (void)to;
     return NULL;
 }
 
@@ -40,11 +38,11 @@ const char *flag_text(const Flag *flag, const char *text, void *to) {
 }
 
 const char *flag_word(const Flag *flag, const char *text, void *to) {
-    return find_word(flag->value, "|", text, strlen(text)) < 0 ? flag->value : flag_text(flag, text, to);
+    return flag_find_word(flag->value, "|", text) < 0 ? flag->value : flag_text(flag, text, to);
 }
 
 const char *flag_choice(const Flag *flag, const char *text, void *to) {
-    int index = find_word(flag->value, "|", text, strlen(text));
+    int index = flag_find_word(flag->value, "|", text);
     memcpy(to, &index, sizeof index);
     return index < 0 ? flag->value : NULL;
 }
@@ -86,7 +84,7 @@ const char *flag_number(const Flag *flag, const char *text, void *to) {
     double number = strtod(text, &end);
     if (end == text || *end || !isfinite(number))
         return "a number";
-    *(FlagNumber *)to = (FlagNumber){true, number};
+    *(FlagNumber *)to = (FlagNumber){.given = true, .value = number};
     return NULL;
 }
 
@@ -99,59 +97,86 @@ bool flag_append(const char **list, size_t most, const char *text) {
     return count < most;
 }
 
-static const Flag *find_flag(const FlagTable *tables, size_t count, const char *name, size_t length,
-                             char **values) {
+BoundFlag flags_find(const FlagTable *tables, size_t count, const char *name) {
     for (const FlagTable *table = tables; table < tables + count; table++)
         for (const Flag *flag = table->flags; flag->names; flag++)
-            if (find_word(flag->names, ", ", name, length) >= 0) {
-                *values = table->values;
-                return flag;
-            }
-    return NULL;
+            if (flag_find_word(flag->names, ", ", name) >= 0)
+                return (BoundFlag){flag, table->values};
+    return (BoundFlag){0};
+}
+
+int flag_store(BoundFlag bound, const char *name, const char *text) {
+    const char *expected = bound.flag->parse(bound.flag, text, (char *)bound.values + bound.flag->offset);
+    if (expected == flag_no_memory)
+        return CONSOLE_FAIL("%s", flag_no_memory);
+    if (expected)
+        return CONSOLE_USAGE("%s takes %s, not '%s'", name, expected, text);
+    return EXIT_DONE;
+}
+
+int flags_refuse_operand(const char *operand) {
+    return CONSOLE_USAGE("unexpected argument '%s'; quote text that has spaces, and see --help", operand);
 }
 
 int flags_parse(int argc, char **argv, const FlagTable *tables, size_t count, Operands operands) {
     size_t taken = 0;
     for (int i = 1; i < argc; i++) {
-        const char *name = argv[i];
-        if (*name != '-') {
+        const char *word = argv[i];
+        if (*word != '-') {
             if (taken == operands.most)
-                return CONSOLE_USAGE("unexpected argument '%s'; quote text that has spaces, and see --help",
-                                     name);
-            operands.list[taken++] = name;
+                return flags_refuse_operand(word);
+            operands.list[taken++] = word;
             continue;
         }
-        int length = (int)strcspn(name, "=");
-        const char *text = name[length] ? name + length + 1 : NULL;
-        char *values;
-        const Flag *flag = find_flag(tables, count, name, (size_t)length, &values);
-        if (!flag)
-            return CONSOLE_USAGE("there is no flag %.*s; see --help", length, name);
-        if (!flag->parse)
-            return CONSOLE_USAGE("%.*s is not supported: %s", length, name, flag->help);
-        if (!flag->value && text)
-            return CONSOLE_USAGE("%.*s takes no value", length, name);
-        if (flag->value && !text && !(text = argv[++i]))
-            return CONSOLE_USAGE("%s needs a value: %s", name, flag->value);
-        const char *expected = flag->parse(flag, text, values + flag->offset);
-        if (expected == flag_no_memory)
-            return CONSOLE_FAIL("%s", flag_no_memory);
-        if (expected)
-            return CONSOLE_USAGE("%.*s takes %s, not '%s'", length, name, expected, text);
+        size_t length = strcspn(word, "=");
+        char name[MAX_NAME_BYTES];
+        snprintf(name, sizeof name, "%.*s", (int)length, word);
+        const char *text = word[length] ? word + length + 1 : NULL;
+        BoundFlag bound = flags_find(tables, count, name);
+        if (!bound.flag)
+            return CONSOLE_USAGE("there is no flag %s; see --help", name);
+        if (!bound.flag->value && text)
+            return CONSOLE_USAGE("%s takes no value", name);
+        if (bound.flag->value && !text) {
+            i++;
+            if (i == argc)
+                return CONSOLE_USAGE("%s needs a value: %s", name, bound.flag->value);
+            text = argv[i];
+        }
+        int status = flag_store(bound, name, text);
+        if (status != EXIT_DONE)
+            return status;
     }
     return EXIT_DONE;
+}
+
+/* Prints a description in the right-hand column. `column` is where the cursor stands. */
+static void print_description(FILE *out, int column, const char *text) {
+    if (column >= HELP_COLUMN) {
+        fputc('\n', out);
+        column = 0;
+    }
+    while (*text) {
+        int length = (int)strlen(text);
+        if (length > HELP_WIDTH - HELP_COLUMN) {
+            const char *space = memrchr(text, ' ', HELP_WIDTH - HELP_COLUMN + 1);
+            length = space ? (int)(space - text) : length;
+        }
+        fprintf(out, "%*s%.*s\n", HELP_COLUMN - column, "", length, text);
+        column = 0;
+        text += length;
+        text += strspn(text, " ");
+    }
 }
 
 void flags_print_help(FILE *out, const FlagTable *tables, size_t count) {
     for (const FlagTable *table = tables; table < tables + count; table++) {
         fprintf(out, "\n%s:\n", table->title);
         for (const Flag *flag = table->flags; flag->names; flag++) {
-            if (!flag->parse || !flag->help)
+            if (!flag->help)
                 continue;
-            int width = fprintf(out, "  %s %s", flag->names, flag->value ? flag->value : "");
-            if (width >= HELP_COLUMN)
-                fputc('\n', out);
-            fprintf(out, "%*s%s\n", width >= HELP_COLUMN ? HELP_COLUMN : HELP_COLUMN - width, "", flag->help);
+            int column = fprintf(out, "  %s %s", flag->names, flag->value ? flag->value : "");
+            print_description(out, column, flag->help);
         }
     }
 }

@@ -11,10 +11,15 @@
 
 static const char *parse_seed(const Flag *flag, const char *text, void *to) {
     (void)flag;
+    Seed *seed = to;
+    if (strcmp(text, "-1") == 0) {
+        *seed = (Seed){0};
+        return NULL;
+    }
     char *end;
     errno = 0;
-    *(Seed *)to = (Seed){strcmp(text, "-1") != 0, strtoull(text, &end, 10)};
-    bool valid = !((Seed *)to)->given || (isdigit((unsigned char)*text) && !*end && errno == 0);
+    *seed = (Seed){.given = true, .value = strtoull(text, &end, 10)};
+    bool valid = isdigit((unsigned char)*text) && !*end && errno == 0;
     return valid ? NULL : "a whole number, or -1 for a random seed";
 }
 
@@ -23,6 +28,11 @@ static const char *parse_whole(const Flag *flag, const char *text, void *to) {
     const char *expected = flag_count(flag, text, &count);
     *(FlagNumber *)to = (FlagNumber){true, count};
     return expected;
+}
+
+/* Model cards often write -1 for no limit, and llama.cpp takes that. */
+static const char *parse_top_k(const Flag *flag, const char *text, void *to) {
+    return parse_whole(flag, strcmp(text, "-1") == 0 ? "0" : text, to);
 }
 
 static const char *parse_share(const Flag *flag, const char *text, void *to) {
@@ -40,24 +50,30 @@ static const char *parse_above_zero(const Flag *flag, const char *text, void *to
 }
 
 static const Flag sampling_flags[] = {
-    {"--temp", "T", parse_not_negative, AT(temperature), "temperature; 0 takes the likeliest token (0.8)"},
-    {"--top-k", "N", parse_whole, AT(top_k), "keep the N likeliest tokens; 0 keeps all (40)"},
-    {"--top-p", "P", parse_share, AT(top_p), "keep the likeliest tokens that add up to P (0.95)"},
-    {"--min-p", "P", parse_share, AT(min_p), "drop tokens below P times the likeliest (0.05)"},
+    {"--temp", "T", parse_not_negative, AT(temperature),
+     "the temperature; 0 always takes the likeliest token (default: 0.8)"},
+    {"--top-k", "N", parse_top_k, AT(top_k), "keep the N likeliest tokens; 0 keeps all (default: 40)"},
+    {"--top-p", "P", parse_share, AT(top_p),
+     "keep the likeliest tokens whose probabilities add up to P (default: 0.95)"},
+    {"--min-p", "P", parse_share, AT(min_p),
+     "drop tokens that are less than P times as likely as the best (default: 0.05)"},
     {"--repeat-penalty", "X", parse_above_zero, AT(repeat_penalty),
-     "divides the logits of recent tokens (1)"},
-    {"--presence-penalty", "X", flag_number, AT(presence_penalty), "is taken from them once (0)"},
-    {"--frequency-penalty", "X", flag_number, AT(frequency_penalty), "is taken from them for each use (0)"},
-    {"--repeat-last-n", "N", parse_whole, AT(penalty_window), "tokens that count as recent (64)"},
-    {"-s, --seed", "N", parse_seed, AT(seed), "makes sampling repeatable (random)"},
+     "make recent tokens less likely by this factor (default: 1, which is off)"},
+    {"--presence-penalty", "X", flag_number, AT(presence_penalty),
+     "subtract X from the logit of each recent token (default: 0)"},
+    {"--frequency-penalty", "X", flag_number, AT(frequency_penalty),
+     "subtract X for each time that a token was used recently (default: 0)"},
+    {"--repeat-last-n", "N", parse_whole, AT(penalty_window),
+     "how many tokens count as recent (default: 64)"},
+    {"-s, --seed", "N", parse_seed, AT(seed), "a seed, which makes sampling repeatable (default: random)"},
     {"--ignore-eos", NULL, flag_switch, AT(ignore_end), "never choose a token that ends the text"},
-    {"--temperature", "T", parse_not_negative, AT(temperature), NULL},
     {0},
 };
 
 FlagTable sampling_flags_table(SamplingFlags *flags) {
     *flags = (SamplingFlags){0};
-    return (FlagTable){"Sampling (a model's own defaults come first)", sampling_flags, flags};
+    return (FlagTable){"Sampling (the defaults apply where the model's files give none)", sampling_flags,
+                       flags};
 }
 
 static double given_or(FlagNumber number, double fallback) {

@@ -18,7 +18,7 @@ typedef struct {
 } SamplingFlags;
 
 FlagTable sampling_flags_table(SamplingFlags *flags);
-/* The model's defaults, changed by the flags. Returns an exit status. */
+/* Fills `sampling` with the model's defaults, as changed by the flags. Returns an exit status. */
 int sampling_flags_apply(const SamplingFlags *flags, const offload_model *model, offload_sampling *sampling);
 
 #endif

@@ -15,16 +15,20 @@ static const char *leave_to_model(json_t *request, const char *name) {
 }
 
 static const char *parse_switch(const Flag *flag, const char *text, void *request) {
-    const char *word, *expected = flag_word(flag, text, &word);
-    if (expected)
-        return expected;
-    return strcmp(word, "auto") == 0
-               ? leave_to_model(request, "enable_thinking")
-               : set_member(request, "enable_thinking", json_boolean(strcmp(word, "on") == 0));
+    if (flag_find_word("auto -1", " ", text) >= 0)
+        return leave_to_model(request, "enable_thinking");
+    if (flag_find_word(FLAG_WORDS_FOR_ON, " ", text) >= 0)
+        return set_member(request, "enable_thinking", json_true());
+    if (flag_find_word(FLAG_WORDS_FOR_OFF, " ", text) >= 0)
+        return set_member(request, "enable_thinking", json_false());
+    return flag->value;
 }
 
 static const char *parse_effort(const Flag *flag, const char *text, void *request) {
-    const char *word, *expected = flag_word(flag, text, &word);
+    if (strcmp(text, "default") == 0)
+        return leave_to_model(request, "reasoning_effort");
+    const char *word;
+    const char *expected = flag_word(flag, text, &word);
     return expected ? expected : set_member(request, "reasoning_effort", json_string(word));
 }
 
@@ -49,11 +53,12 @@ static const char *parse_variables(const Flag *flag, const char *text, void *req
 
 static const Flag flags[] = {
     {"--reasoning", "auto|on|off", parse_switch, 0,
-     "whether the model thinks first (auto: as its template has it)"},
+     "whether the model thinks before it answers (default: auto, as its chat template decides)"},
     {"--reasoning-effort", "none|minimal|low|medium|high|xhigh|max", parse_effort, 0,
-     "for templates that have levels"},
-    {"--reasoning-budget", "N", parse_budget, 0, "tokens after which thinking is ended (no limit)"},
-    {"--chat-template-kwargs", "JSON", parse_variables, 0, "further variables for the template"},
+     "how hard it thinks, for models that have such levels"},
+    {"--reasoning-budget", "N", parse_budget, 0, "end the thinking after N tokens (default: no limit)"},
+    {"--chat-template-kwargs", "JSON", parse_variables, 0,
+     "a JSON object of further variables for the chat template"},
     {0},
 };
 

@@ -84,7 +84,7 @@ static int converse(Chat *chat, LineEditor *editor) {
 }
 
 int run_chat(Run *run) {
-    const char *system = run->flags->system;
+    const char *system = run->prompt.system;
     Chat chat = {run, json_array(), system != NULL, calloc(run->outputs.info.context + 1, sizeof(int32_t))};
     LineEditor *editor = line_editor_create("offload-run");
     int status = editor && chat.messages && chat.fed ? EXIT_DONE : CONSOLE_FAIL("out of memory");

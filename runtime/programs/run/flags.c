@@ -1,6 +1,8 @@
+/* The command line of offload-run. */
 #include <string.h>
 
 #include "io/base/basics.h"
+#include "runtime/programs/common/llama_flags.h"
 #include "runtime/programs/common/thinking_flags.h"
 #include "runtime/programs/run/run.h"
 
@@ -18,27 +20,29 @@ static const char *parse_limit(const Flag *flag, const char *text, void *to) {
 
 static const Flag prompt_flags[] = {
     {"-p, --prompt", "TEXT", flag_text, AT(prompt),
-     "the prompt; without one, read a pipe or chat on a terminal"},
-    {"-f, --file", "FILE", flag_text, AT(prompt_file), "the prompt, exactly as the file has it"},
-    {"--tokens", "1,2,3", flag_text, AT(token_list), "the prompt as token ids, fed as they are"},
-    {"--raw", NULL, flag_switch, AT(raw), "continue the prompt, with no chat template"},
+     "the prompt; without one, it is read from a pipe, or a chat starts on a terminal"},
+    {"-f, --file", "FILE", flag_text, AT(prompt_file), "read the prompt from a file, with its final newline"},
+    {"--tokens", "1,2,3", flag_text, AT(token_list),
+     "give the prompt as token ids, to which nothing is added"},
+    {"--raw", NULL, flag_switch, AT(raw), "continue the prompt as plain text, with no chat template"},
     {"--system", "TEXT", flag_text, AT(system), "a system message"},
+    {"--system-file", "FILE", flag_text, AT(system_file), "read the system message from a file"},
+    {"-i, --interactive", NULL, flag_switch, AT(interactive),
+     "on a terminal, go on to chat after answering the prompt"},
     {"--chat-template-file", "FILE", flag_text, AT(template_file),
-     "a Jinja template in place of the model's"},
+     "use this Jinja chat template in place of the model's"},
     {"-j, --json-schema", "SCHEMA", flag_text, AT(schema),
-     "answer in JSON that fits it; {} allows any value"},
-    {"-jf, --json-schema-file", "FILE", flag_text, AT(schema_file), "the same, from a file"},
+     "answer in JSON that fits this schema; {} allows any value"},
+    {"-jf, --json-schema-file", "FILE", flag_text, AT(schema_file), "read that schema from a file"},
     {"--grammar", "GBNF", flag_text, AT(grammar), "answer in text that this grammar matches"},
-    {"--grammar-file", "FILE", flag_text, AT(grammar_file), "the same, from a file"},
+    {"--grammar-file", "FILE", flag_text, AT(grammar_file), "read that grammar from a file"},
     {"-n, --n-predict", "N", parse_limit, AT(limit),
-     "tokens to generate (until the text or the context ends)"},
+     "the most tokens to generate (default: until the reply or the context ends)"},
+    /* These are llama.cpp's spellings, which the help leaves out. */
     {"-sys, --system-prompt", "TEXT", flag_text, AT(system), NULL},
-    {"--predict", "N", parse_limit, AT(limit), NULL},
-    {"--jinja, -st, --single-turn, --no-display-prompt, --no-warmup", NULL, flag_ignored, 0, NULL},
+    {"-sysf, --system-prompt-file", "FILE", flag_text, AT(system_file), NULL},
     {"-no-cnv, --no-conversation", NULL, flag_switch, AT(raw), NULL},
-    {"-i, --interactive, -cnv, --conversation", .help = "give no prompt, on a terminal"},
-    {"--chat-template", .help = "use --chat-template-file"},
-    {"-a, --alias", .help = "it names a model in a server, and offload-run needs only -m"},
+    {"-cnv, --conversation", NULL, flag_switch, AT(interactive), NULL},
     {0},
 };
 
@@ -48,27 +52,40 @@ static const Flag report_flags[] = {
     {"--self-test", NULL, flag_switch, AT(self_test),
      "check and time the GPU, for a bug report; needs no model"},
     {"--self-test-seconds", "N", flag_positive, AT(self_test_seconds),
-     "time its kernels for at most this long (40)"},
+     "the most seconds that the self-test spends on timing (default: 40)"},
     {"--json", NULL, flag_switch, AT(json), "print the self-test's report as JSON"},
-    {"--stats-json", "FILE", flag_text, AT(stats_path), "speeds, hit rate and memory"},
-    {"--trace-out", "FILE", flag_text, AT(trace_path), "the routing, for offload-bench hits"},
+    {"--stats-json", "FILE", flag_text, AT(stats_path),
+     "write the speeds, the cache's hit rate and the memory used, as JSON"},
+    {"--trace-out", "FILE", flag_text, AT(trace_path),
+     "record which experts each token used, for offload-bench hits"},
     {"--trace-details", NULL, flag_switch, AT(trace_details),
      "add the routers' scores and prefetching's guesses to the trace"},
-    {"--logits-out", "FILE", flag_text, AT(logits_path), "float32 logits, a row for each token fed in"},
-    {"-h, --help", NULL, flag_switch, AT(help), "this text"},
-    {"--version", NULL, flag_switch, AT(version), "the version"},
+    {"--logits-out", "FILE", flag_text, AT(logits_path),
+     "write the logits as float32, a row for each token fed in"},
+    {"-h, --help", NULL, flag_switch, AT(help), "print this help"},
+    {"--version", NULL, flag_switch, AT(version), "print the version"},
     {0},
 };
 
 static void print_help(const FlagTable *tables, size_t count) {
     puts("Usage: offload-run -m MODEL [-p TEXT | -f FILE | --tokens 1,2,3] [FLAG]...\n\n"
          "Generates text with a Mixture-of-Experts model whose experts stay on disk.\n"
-         "The answer goes to stdout; thinking and everything else go to stderr.");
+         "The answer goes to stdout; thinking and everything else go to stderr.\n"
+         "The flags of llama-cli work too, and so do its LLAMA_ARG_ variables.");
     flags_print_help(stdout, tables, count);
     puts("\nExamples:\n"
          "  offload-run -m hf:ibm-granite/granite-3.1-1b-a400m-instruct -p 'Why is the sky blue?'\n"
          "  offload-run -m Qwen3-30B-A3B-Q4_K_M.gguf -f question.txt --mem 4G\n"
          "  offload-run -m hf:Qwen/Qwen3-30B-A3B-GGUF:Q4_K_M --plan");
+}
+
+/* Returns how many of the flags' values are not NULL. */
+static size_t count_given(const char *const *values, size_t count) {
+    size_t given = 0;
+    for (size_t i = 0; i < count; i++)
+        if (values[i])
+            given++;
+    return given;
 }
 
 static int check_self_test(const RunFlags *flags) {
@@ -85,14 +102,20 @@ static int check_combination(const RunFlags *flags) {
     if (flags->json || flags->self_test_seconds)
         return CONSOLE_USAGE(
             "--json and --self-test-seconds go with --self-test; for an answer in JSON, use -j");
-    if (!!flags->prompt + !!flags->prompt_file + !!flags->token_list > 1)
+    const char *prompts[] = {flags->prompt, flags->prompt_file, flags->token_list};
+    if (count_given(prompts, COUNT_OF(prompts)) > 1)
         return CONSOLE_USAGE("give only one of -p, -f and --tokens");
-    if ((flags->system || flags->template_file) && (flags->raw || flags->token_list))
+    if (flags->system && flags->system_file)
+        return CONSOLE_USAGE("give only one of --system and --system-file");
+    if (flags->interactive && (flags->raw || flags->token_list))
+        return CONSOLE_USAGE("-i starts a chat, so it does not go with --raw or --tokens");
+    if ((flags->system || flags->system_file || flags->template_file) && (flags->raw || flags->token_list))
         return CONSOLE_USAGE("--system and --chat-template-file do not go with --raw or --tokens");
     if (json_object_size(flags->request) && (flags->raw || flags->token_list))
         return CONSOLE_USAGE(
             "--chat-template-kwargs and the --reasoning flags do not go with --raw or --tokens");
-    if (!!flags->schema + !!flags->schema_file + !!flags->grammar + !!flags->grammar_file > 1)
+    const char *formats[] = {flags->schema, flags->schema_file, flags->grammar, flags->grammar_file};
+    if (count_given(formats, COUNT_OF(formats)) > 1)
         return CONSOLE_USAGE(
             "give only one of --json-schema, --json-schema-file, --grammar and --grammar-file");
     if (flags->trace_details && !flags->trace_path)
@@ -112,7 +135,7 @@ int run_parse_flags(int argc, char **argv, RunFlags *flags) {
                                 thinking_flags_table(flags->request),
                                 {"Reports", report_flags, flags}};
     size_t count = COUNT_OF(tables);
-    int status = flags_parse(argc, argv, tables, count, NO_OPERANDS);
+    int status = llama_flags_parse(argc, argv, tables, count, LLAMA_CLI);
     if (status != EXIT_DONE)
         return status;
     if (flags->help)

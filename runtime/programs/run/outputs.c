@@ -7,6 +7,7 @@
 static int open_output(const RunFlags *flags, const char *path, Output *output) {
     return output_open(path, output) || output_protect(output, flags->prompt_file, "the prompt's file") ||
            output_protect(output, "-", "the run's input") ||
+           output_protect(output, flags->system_file, "the system message's file") ||
            output_protect(output, flags->schema_file, "the schema's file") ||
            output_protect(output, flags->grammar_file, "the grammar's file") ||
            output_protect(output, flags->template_file, "the chat template's file");
@@ -67,5 +68,9 @@ bool outputs_failed(const Outputs *outputs) {
 
 int outputs_close(Outputs *outputs) {
     free(outputs->details);
-    return output_close(&outputs->logits) | output_close(&outputs->trace) | output_close(&outputs->stats);
+    /* Each is closed even if an earlier one fails. */
+    int logits = output_close(&outputs->logits);
+    int trace = output_close(&outputs->trace);
+    int stats = output_close(&outputs->stats);
+    return logits || trace || stats ? EXIT_FAILED : EXIT_DONE;
 }

@@ -1,3 +1,4 @@
+/* Reads the prompt and what goes with it, and turns it into tokens. */
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,7 +12,9 @@
 /* Spaces separate ids too, so that what --tokenize prints can be given back. */
 static int parse_token_list(const char *list, Prompt *prompt) {
     static const char spaces[] = " \t\r\n";
-    if (!(prompt->tokens = prompt->own_tokens = malloc((strlen(list) / 2 + 1) * sizeof *prompt->tokens)))
+    prompt->own_tokens = malloc((strlen(list) / 2 + 1) * sizeof *prompt->tokens);
+    prompt->tokens = prompt->own_tokens;
+    if (!prompt->tokens)
         return CONSOLE_FAIL("out of memory");
     for (const char *at = list + strspn(list, spaces);;) {
         char *end;
@@ -76,13 +79,16 @@ static int read_file(const RunFlags *flags, const char *path, Prompt *prompt) {
 }
 
 static int read_text(const RunFlags *flags, Prompt *prompt) {
+    bool wants_chat = flags->interactive || (!flags->prompt && !flags->prompt_file);
+    prompt->interactive = wants_chat && isatty(STDIN_FILENO) && !flags->raw && !flags->tokenize;
     if (flags->prompt) {
         prompt->length = strlen(flags->prompt);
-        return (prompt->text = strdup(flags->prompt)) ? EXIT_DONE : CONSOLE_FAIL("out of memory");
+        prompt->text = strdup(flags->prompt);
+        return prompt->text ? EXIT_DONE : CONSOLE_FAIL("out of memory");
     }
     if (flags->prompt_file)
         return read_file(flags, flags->prompt_file, prompt);
-    if ((prompt->interactive = isatty(STDIN_FILENO) && !flags->raw && !flags->tokenize))
+    if (prompt->interactive)
         return EXIT_DONE;
     int status = isatty(STDIN_FILENO) ? EXIT_DONE : read_file(flags, "-", prompt);
     if (status == EXIT_DONE && prompt->length == 0)
@@ -118,6 +124,16 @@ static int read_grammar(const RunFlags *flags, json_t *request) {
     return status;
 }
 
+static int read_system_message(const RunFlags *flags, Prompt *prompt) {
+    size_t length;
+    if (flags->system_file)
+        return text_file_read(flags->system_file, &prompt->system, &length);
+    if (!flags->system)
+        return EXIT_DONE;
+    prompt->system = strdup(flags->system);
+    return prompt->system ? EXIT_DONE : CONSOLE_FAIL("out of memory");
+}
+
 bool prompt_is_constrained(const Prompt *prompt) {
     return json_object_get(prompt->request, "response_format") || json_object_get(prompt->request, "grammar");
 }
@@ -130,6 +146,8 @@ int prompt_read(const RunFlags *flags, Prompt *prompt) {
         status = read_grammar(flags, prompt->request);
     if (status == EXIT_DONE && flags->template_file)
         status = text_file_read(flags->template_file, &prompt->chat_template, &length);
+    if (status == EXIT_DONE)
+        status = read_system_message(flags, prompt);
     if (status != EXIT_DONE)
         return status;
     return flags->token_list ? parse_token_list(flags->token_list, prompt) : read_text(flags, prompt);
@@ -148,7 +166,10 @@ int prompt_start_turn(const Prompt *prompt, const offload_vocab *vocab, json_t *
     char *text =
         !messages || json_object_set(request, "messages", messages) == 0 ? json_dumps(request, 0) : NULL;
     json_decref(request);
-    offload_turn_options options = {sizeof options, text, prompt->chat_template, prompt->time};
+    offload_turn_options options = {.size = sizeof options,
+                                    .request = text,
+                                    .chat_template = prompt->chat_template,
+                                    .time = prompt->time};
     int status =
         text ? console_check(offload_turn_create(vocab, &options, turn)) : CONSOLE_FAIL("out of memory");
     free(text);
@@ -159,10 +180,10 @@ int prompt_start_turn(const Prompt *prompt, const offload_vocab *vocab, json_t *
     return status;
 }
 
-static int tokenize_as_chat(const RunFlags *flags, const offload_vocab *vocab, Prompt *prompt) {
+static int tokenize_as_chat(const offload_vocab *vocab, Prompt *prompt) {
     json_t *messages = json_array();
     int status =
-        (flags->system && prompt_add_message(messages, "system", flags->system, strlen(flags->system))) ||
+        (prompt->system && prompt_add_message(messages, "system", prompt->system, strlen(prompt->system))) ||
         prompt_add_message(messages, "user", prompt->text, prompt->length) ||
         prompt_start_turn(prompt, vocab, messages, &prompt->turn);
     json_decref(messages);
@@ -190,11 +211,11 @@ int prompt_tokenize(const RunFlags *flags, const offload_vocab *vocab, Prompt *p
     if (flags->raw)
         return tokenize_as_text(vocab, prompt);
     if (prompt->chat_template || offload_vocab_has_chat_template(vocab))
-        return prompt->interactive ? EXIT_DONE : tokenize_as_chat(flags, vocab, prompt);
-    if (flags->system || prompt->interactive)
+        return prompt->interactive ? EXIT_DONE : tokenize_as_chat(vocab, prompt);
+    if (prompt->system || prompt->interactive)
         return CONSOLE_FAIL(
             "%s: the model has no chat template, which %s needs; give one with --chat-template-file", model,
-            flags->system ? "--system" : "a conversation");
+            prompt->system ? "--system" : "a conversation");
     console_say("the model has no chat template; using the prompt as it is, as --raw does");
     return tokenize_as_text(vocab, prompt);
 }
@@ -203,6 +224,7 @@ void prompt_release(Prompt *prompt) {
     offload_turn_destroy(prompt->turn);
     offload_vocab_close(prompt->early_vocab);
     free(prompt->text);
+    free(prompt->system);
     free(prompt->chat_template);
     free(prompt->own_tokens);
 }

@@ -12,11 +12,11 @@
 typedef struct {
     EngineFlags engine;
     const char *prompt, *prompt_file, *token_list;
-    const char *system, *template_file;
+    const char *system, *system_file, *template_file;
     const char *schema, *schema_file, *grammar, *grammar_file;
     json_t *request; /* the members of a turn's request that flags set; the caller releases it */
     int64_t limit;   /* of generated tokens; negative for none */
-    bool raw, tokenize, plan, self_test, json, help, version;
+    bool raw, interactive, tokenize, plan, self_test, json, help, version;
     uint32_t self_test_seconds;
     const char *logits_path, *trace_path, *stats_path;
     bool trace_details;
@@ -27,11 +27,11 @@ typedef struct {
 int run_parse_flags(int argc, char **argv, RunFlags *flags);
 
 typedef struct {
-    char *text, *chat_template; /* either may be NULL */
+    char *text, *system, *chat_template; /* any may be NULL */
     size_t length;
     json_t *request;  /* a turn's, but for the messages */
     int64_t time;     /* fixed, so that a date in the template is too */
-    bool interactive; /* there is no prompt: the user will type */
+    bool interactive; /* the user will chat, after `text` if there is one */
 
     offload_vocab *early_vocab; /* for a prompt that is tokenized before the model is opened */
     const int32_t *tokens;

@@ -5,9 +5,12 @@
 
 #include "io/base/basics.h"
 #include "runtime/programs/common/console.h"
+#include "runtime/programs/common/llama_flags.h"
+#include "runtime/programs/common/text_file.h"
 
 #define AT(member) offsetof(ServeFlags, member)
 
+/* Without --max-body, the limit grows with -c, so that a request can fill the context. */
 enum { LEAST_BODY = 64 << 10, DEFAULT_BODY = 8 << 20, LARGEST_BODY = 1 << 30, BODY_BYTES_PER_TOKEN = 128 };
 enum { LONGEST_QUEUE = 1024 };
 
@@ -19,7 +22,10 @@ static const char *parse_port(const Flag *flag, const char *text, void *to) {
     return is_count_within(flag, text, to, 0, UINT16_MAX) ? NULL : "a whole number from 0 to 65535";
 }
 
+/* As in llama.cpp, -1 asks for the default. */
 static const char *parse_parallel(const Flag *flag, const char *text, void *to) {
+    if (strcmp(text, "-1") == 0)
+        text = "1";
     return is_count_within(flag, text, to, 1, OFFLOAD_MAX_BATCH) ? NULL : "a whole number from 1 to 64";
 }
 
@@ -44,53 +50,74 @@ static const char *parse_key(const Flag *flag, const char *text, void *to) {
     return *text ? flag_text(flag, text, to) : "a key that is not empty";
 }
 
+/* Reads llama.cpp's format, which has a key on each line and comments after '#'. */
+static const char *parse_key_file(const Flag *flag, const char *path, void *to) {
+    (void)flag;
+    ServeFlags *flags = to;
+    char *text;
+    size_t length;
+    size_t keys = 0;
+    bool usable = text_file_read(path, &text, &length) == EXIT_DONE;
+    for (char *rest = text; usable && rest;) {
+        const char *line = strsep(&rest, "\r\n");
+        if (*line == '\0' || *line == '#')
+            continue;
+        keys++;
+        usable = strlen(line) < sizeof flags->key_from_file;
+        snprintf(flags->key_from_file, sizeof flags->key_from_file, "%s", line);
+    }
+    free(text);
+    flags->access.key = flags->key_from_file;
+    return usable && keys == 1 ? NULL : "a file with exactly one key, of under 1024 bytes";
+}
+
 static const char *parse_allowed(const Flag *flag, const char *text, void *to) {
     (void)flag;
     return flag_append(to, MAX_ALLOWED, text) ? NULL : "at most 16 names";
 }
 
 static const Flag network_flags[] = {
-    {"--host", "ADDRESS", flag_text, AT(host), "where to listen (127.0.0.1)"},
-    {"--port", "N", parse_port, AT(port), "0 takes any that is free (8080)"},
+    {"--host", "ADDRESS", flag_text, AT(host),
+     "the address to listen on; 0.0.0.0 opens the server to the network (default: 127.0.0.1)"},
+    {"--port", "N", parse_port, AT(port), "the port; 0 takes any that is free (default: 8080)"},
     {"--api-key", "KEY", parse_key, AT(access.key),
-     "that clients must send ($OFFLOAD_API_KEY, $LLAMA_API_KEY, or none)"},
+     "a key that clients must send (default: $OFFLOAD_API_KEY, $LLAMA_API_KEY, or none)"},
+    {"--api-key-file", "FILE", parse_key_file, 0, "read that key from a file"},
     {"--allow-origin", "ORIGIN", parse_allowed, AT(access.origins),
-     "a site whose pages may call the server, or *; may be repeated"},
+     "let this web site's pages call the server (CORS), or * for all; may be repeated"},
     {"--allow-host", "NAME", parse_allowed, AT(access.hosts),
-     "a further Host to accept on loopback; may be repeated"},
+     "on 127.0.0.1, also accept this name in the Host header, as behind a proxy; may be repeated"},
     {"--max-body", "SIZE", parse_body_size, AT(max_body),
-     "of a request; also sizes the memory for requests (8M)"},
-    {"--api-key-file", .help = "set OFFLOAD_API_KEY"},
+     "the largest request; a larger limit sets more memory aside (default: 8M, or more with a large -c)"},
     {0},
 };
 
 static const Flag serving_flags[] = {
     {"-np, --parallel", "N", parse_parallel, AT(engine.options.sessions),
-     "requests answered together; they share -c (1)"},
-    {"--queue", "N", parse_queue, AT(queue), "requests that may wait; more get 429 (32)"},
+     "how many requests are answered at once; they share the context (default: 1)"},
+    {"--queue", "N", parse_queue, AT(queue),
+     "how many requests may wait; further ones get status 429 (default: 32)"},
     {"-n, --n-predict", "N", parse_limit, AT(max_tokens),
-     "the most tokens in a reply (what the context leaves)"},
+     "the most tokens in a reply (default: what the context leaves)"},
     {"--state-dir", "DIR", flag_text, AT(state_folder),
-     "keeps conversations across restarts (they end with the server)"},
-    {"--state-size", "SIZE", flag_size, AT(state_bytes), "the most that they take on disk (16G)"},
+     "keep conversations' KV caches in this folder, so that they survive a restart"},
+    {"--state-size", "SIZE", flag_size, AT(state_bytes),
+     "the most disk space for saved conversations (default: 16G)"},
     {"--sleep-idle-seconds", "S", flag_number, AT(sleep_seconds),
-     "unload the model when idle for so long (never)"},
-    {"-a, --alias", "NAME", flag_text, AT(alias), "the model's name for clients (from its path)"},
+     "unload the model after S seconds without a request (default: never)"},
+    {"-a, --alias", "NAME", flag_text, AT(alias),
+     "the model's name for clients (default: taken from its path)"},
     {"--chat-template-file", "FILE", flag_text, AT(template_file),
-     "a Jinja template in place of the model's"},
-    {"-h, --help", NULL, flag_switch, AT(help), "this text"},
-    {"--version", NULL, flag_switch, AT(version), "the version"},
-    {"--jinja, --metrics, --no-warmup, -cb, --cont-batching, -kvu, --kv-unified", NULL, flag_ignored, 0,
-     NULL},
-    {"--slot-save-path", .help = "use --state-dir"},
-    {"--chat-template", .help = "use --chat-template-file"},
-    {"--reasoning-format", .help = "reasoning always comes apart from the text; leave the flag out"},
+     "use this Jinja chat template in place of the model's"},
+    {"-h, --help", NULL, flag_switch, AT(help), "print this help"},
+    {"--version", NULL, flag_switch, AT(version), "print the version"},
     {0},
 };
 
 static void print_help(const FlagTable *tables, size_t count) {
     puts("Usage: offload-serve -m MODEL [--host 127.0.0.1] [--port 8080] [FLAG]...\n\n"
-         "Serves a model through OpenAI's and Anthropic's APIs, with a chat page at /.");
+         "Serves a model through OpenAI's and Anthropic's APIs, with a chat page at /.\n"
+         "The flags of llama-server work too, and so do its LLAMA_ARG_ variables.");
     flags_print_help(stdout, tables, count);
     puts("\nExamples:\n"
          "  offload-serve -m hf:ibm-granite/granite-3.1-1b-a400m-instruct\n"
@@ -117,14 +144,12 @@ int serve_parse_flags(int argc, char **argv, ServeFlags *flags) {
                                 sampling_flags_table(&flags->sampling)};
     size_t count = COUNT_OF(tables);
     flags->engine.options.sessions = 1;
-    int status = flags_parse(argc, argv, tables, count, NO_OPERANDS);
+    int status = llama_flags_parse(argc, argv, tables, count, LLAMA_SERVER);
     if (status != EXIT_DONE)
         return status;
     uint64_t for_context = (uint64_t)flags->engine.options.context * BODY_BYTES_PER_TOKEN;
     if (flags->max_body == 0)
-        flags->max_body = for_context < DEFAULT_BODY   ? DEFAULT_BODY
-                          : for_context < LARGEST_BODY ? for_context
-                                                       : LARGEST_BODY;
+        flags->max_body = min_u64(max_u64(for_context, DEFAULT_BODY), LARGEST_BODY);
     if (flags->help)
         print_help(tables, count);
     else if (flags->version)

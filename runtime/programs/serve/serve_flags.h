@@ -13,6 +13,7 @@ typedef struct {
     json_t *turn; /* the thinking flags; the caller releases it */
     Access access;
     const char *host, *alias, *state_folder, *template_file;
+    char key_from_file[1024]; /* access.key points here after --api-key-file */
     uint32_t port, queue, max_tokens;
     uint64_t max_body, state_bytes;
     FlagNumber sleep_seconds;

@@ -96,7 +96,7 @@ def test_the_context_bounds_prompt_and_text(recorded_gguf):
         (["--tokens", "1,,2"], 2, "entry 2"),
         (["-p", "text"], 2, "only one of"),
         (["stray"], 2, "stray"),
-        (["-ub", "64"], 2, "use -b"),
+        (["--chat-template", "chatml"], 2, "use --chat-template-file"),
         (["--tokens", "99999"], 1, "outside the model's vocabulary"),
         (["--device", "cuda:99"], 1, "--device cpu"),
         (["--stats-json", "/nonexistent/stats.json"], 1, "/nonexistent/stats.json"),
