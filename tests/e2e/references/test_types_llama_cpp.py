@@ -11,12 +11,13 @@ import pytest
 import torch
 import transformers
 from converted_gguf import Converter
+from family_support import publish
 from gguf_output import finish
 from pack_support import make_pack
 from quantised_layouts import E2M1, LAYOUTS, pack
 from safetensors.torch import load_file
 from source_packages import llama_cpp
-from support import BUILD, evaluate, offload_run, row_errors
+from support import BUILD, assert_rows_close, evaluate, execute, id_list, offload_run, row_errors
 from test_types import QWEN, decode, named, uneven, write
 
 # The experts' rows end inside a strip of 256 weights, as Flash-Next's 640 do.
@@ -27,6 +28,7 @@ METHODS = {
 }
 # Activations are rounded to 8 bits for all but FP8. This bounds an error, as a share of the logits' deviation.
 ROUNDED = 0.12
+SIMULATOR = "tests/gpu/simulator/offload-run-sim"
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +98,7 @@ def quantised_checkpoint(tmp_path, reference, layout, method, chosen=r"_proj"):
 
 
 def check_logits(tmp_path, model, reference, expected, bound):
-    """Checks both kinds of kernel, and that a pack of the model gives the same bits."""
+    """Checks both kinds of kernel, that a pack of the model gives the same bits, and the simulated GPU."""
     tokens = reference.tokens[: len(expected)]
     for chunk in [1, len(tokens)]:
         flags = ["-b", chunk, "--kv-type", "f32", "--cache-slots", 4]
@@ -104,6 +106,13 @@ def check_logits(tmp_path, model, reference, expected, bound):
         assert row_errors(logits, expected).max() < bound * expected.std()
     packed = make_pack(model, tmp_path / f"{model.name}.pack")
     np.testing.assert_array_equal(evaluate(tmp_path, packed, tokens, *flags).logits, logits)
+
+    if not (BUILD / SIMULATOR).exists():
+        pytest.skip("this build has no CUDA simulator")
+    out = tmp_path / "gpu.f32"
+    flags = ["--device", "cuda", "--tokens", id_list(tokens[:2]), "-n", 0, "--no-profile", "--logits-out", out]
+    execute(SIMULATOR, "-m", model, "-c", 64, *flags)
+    assert row_errors(np.fromfile(out, "<f4").reshape(2, -1), expected[:2]).max() < ROUNDED * expected.std()
 
 
 def tensor_types(theirs, model):
@@ -133,6 +142,25 @@ def test_stacked_nvfp4_experts_with_gate_and_up_in_one_matrix(tmp_path, tiny_mod
         tmp_path, reference, lambda w: nvfp4(theirs, w, "modelopt", one_scale), METHODS["modelopt"], r"put_linear"
     )
     check_logits(tmp_path, model, reference, expected, ROUNDED)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "deepseek_v3"])
+def test_nvfp4_in_recurrent_and_latent_layers(tmp_path, tiny_model, theirs, family):
+    """These layers cut, reorder or transpose their matrices, in the converter or as they are loaded."""
+    published = publish(tmp_path, tiny_model(family, hidden_size=192))
+    config = json.loads((published.model / "config.json").read_text())
+    plain = load_file(published.model / "model.safetensors")
+    stored = dict(plain)
+    chosen = [name for name in plain if re.search(r"(_attn\..*proj.*|lm_head)\.weight", name)]
+    chosen = [name for name in chosen if plain[name].shape[-1] % 64 == 0]
+    assert any("linear_attn" in name or "kv_b_proj" in name for name in chosen)
+    for name in chosen:
+        parts, plain[name] = nvfp4(theirs, plain[name].float(), "modelopt")
+        stored |= named(name.removesuffix(".weight"), parts)
+    expected = evaluate(tmp_path, write(tmp_path / "plain", plain, config), published.tokens).logits
+    model = write(tmp_path / "quantised", stored, config | {"quantization_config": METHODS["modelopt"]})
+    for source in [model, theirs.convert(model, tmp_path / "model.gguf")]:
+        assert_rows_close(row_errors(evaluate(tmp_path, source, published.tokens).logits, expected), 0.3)
 
 
 def unscaled_fp8(weight):
