@@ -2,9 +2,16 @@ bench_sources = files(
   'command_line.c',
   'disk.c',
   'gpu/gpu.c',
+  'hits/arc.c',
   'hits/belady.c',
+  'hits/counts.c',
   'hits/hits.c',
+  'hits/key_queues.c',
+  'hits/policies.c',
   'hits/replay.c',
+  'hits/s3_fifo.c',
+  'hits/simulation.c',
+  'hits/slot_cache.c',
   'hits/svg.c',
   'hits/table.c',
   'kernels.c',
@@ -15,3 +22,4 @@ bench_sources = files(
   'speed.c',
   'turns.c',
 )
+install_headers('hits/offload_policy.h')

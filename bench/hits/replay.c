@@ -1,143 +1,110 @@
-#include "bench/hits/replay.h"
-
+/* Reads a trace once, and gives each token to every simulation. Only Belady's rule makes it keep the tokens.
+ */
 #include <stdlib.h>
-#include <string.h>
 
-#include "cache/policy/residency.h"
+#include "bench/hits/belady.h"
+#include "bench/hits/hits.h"
 #include "io/base/basics.h"
 
-/* Reads in flight during prefill; each holds a slot until its expert has been used. */
-enum { PREFILL_DEPTH = 16 };
+typedef struct {
+    const HitReport *report;
+    Sweep *sweep;
+    Simulation **simulations;
+    size_t simulation_count;
+    Recording chunk; /* prompt tokens that have yet to be run */
+    Recording whole;
+    bool keeps_whole;
+    bool has_scores, has_guesses;
+} TraceReplay;
 
-static Status append_token(Recording *recording, const TraceToken *token, size_t *capacity) {
-    size_t ids = (size_t)recording->header.layers * recording->header.top_k;
-    if (recording->tokens == *capacity) {
-        *capacity = *capacity * 2 + 16;
-        uint16_t *routes = reallocarray(recording->routes, *capacity, ids * sizeof *routes);
-        if (!routes)
-            return FAIL_NO_MEMORY();
-        recording->routes = routes;
-        uint8_t *roles = realloc(recording->roles, *capacity);
-        if (!roles)
-            return FAIL_NO_MEMORY();
-        recording->roles = roles;
+static Status create_simulations(TraceReplay *replay, CacheShape shape) {
+    const HitReport *report = replay->report;
+    const Sweep *sweep = replay->sweep;
+    replay->simulations = calloc(report->variant_count * sweep->size_count, sizeof(Simulation *));
+    if (!replay->simulations)
+        return FAIL_NO_MEMORY();
+    for (size_t index = 0; index < report->variant_count; index++) {
+        const PolicyVariant *variant = &report->variants[index];
+        if (variant->policy->method == EVICT_BY_FUTURE) {
+            replay->keeps_whole = true;
+            continue;
+        }
+        size_t together = variant->prefer_cached > 0 ? 1 : sweep->size_count;
+        for (size_t size = 0; size < sweep->size_count; size += together) {
+            Simulation **simulation = &replay->simulations[replay->simulation_count];
+            replay->simulation_count++;
+            TRY(simulation_create(variant, shape, sweep_counts(sweep, index, size), together, simulation));
+        }
     }
-    memcpy(recording->routes + recording->tokens * ids, token->routes, ids * sizeof *token->routes);
-    TokenRole prompt_role = token->starts_conversation ? TOKEN_STARTS_PROMPT : TOKEN_PROMPT;
-    recording->roles[recording->tokens++] = token->prompt ? prompt_role : TOKEN_DECODED;
-    recording->decoded += !token->prompt;
     return STATUS_OK;
 }
 
-Status recording_load(const char *path, Recording *recording) {
-    *recording = (Recording){0};
-    TraceReader *reader;
-    TRY(trace_open(path, &reader));
-    recording->header = *trace_header(reader);
-    size_t capacity = 0;
-    TraceToken token;
-    Status status;
-    while ((status = trace_next(reader, &token)) == STATUS_OK && token.routes)
-        if ((status = append_token(recording, &token, &capacity)) != STATUS_OK)
-            break;
-    trace_close(reader);
-    if (status == STATUS_OK && recording->decoded == 0)
-        return FAIL(STATUS_INVALID,
-                    "%s has no decoded ('d') token, and only those count; record a run that "
-                    "generates some",
-                    path);
-    return status;
+static Status run_pass(const TraceReplay *replay, const TracePass *pass) {
+    for (size_t i = 0; i < replay->simulation_count; i++)
+        TRY(simulation_run(replay->simulations[i], pass));
+    return STATUS_OK;
 }
 
-void recording_free(Recording *recording) {
-    free(recording->routes);
-    free(recording->roles);
+static Status run_chunk(TraceReplay *replay) {
+    TracePass pass = {.routes = replay->chunk.routes, .tokens = (uint32_t)replay->chunk.tokens};
+    replay->chunk.tokens = 0;
+    return pass.tokens > 0 ? run_pass(replay, &pass) : STATUS_OK;
 }
 
-/* A policy knows nothing of the cache, so one serves every size at once. */
-typedef struct {
-    CacheShape shape;
-    Policy *policy;
-    Residency **residencies;
-    HitCounts *tallies;
-    size_t count;
-    double policy_seconds;
-
-    uint16_t *routes; /* of one layer, for a chunk */
-    bool *listed;     /* for each expert; all false between layers */
-    ExpertKey *used, *missing;
-} TraceReplay;
-
-static uint32_t list_used(TraceReplay *replay, uint32_t layer, uint32_t tokens) {
-    ExpertKey first = layer * replay->shape.experts;
-    uint32_t count = 0;
-    for (size_t i = 0; i < (size_t)tokens * replay->shape.top_k; i++) {
-        if (!replay->listed[replay->routes[i]])
-            replay->used[count++] = first + replay->routes[i];
-        replay->listed[replay->routes[i]] = true;
+static Status run_decoded(TraceReplay *replay, const TraceToken *token) {
+    Sweep *sweep = replay->sweep;
+    const TraceHeader *header = &sweep->header;
+    for (size_t layer = 0; layer < header->layers; layer++) {
+        if (token->details[layer].scores)
+            replay->has_scores = true;
+        if (token->details[layer].guess_count > 0)
+            replay->has_guesses = true;
+        for (uint32_t rank = 0; rank < header->top_k; rank++)
+            sweep->popularity[layer * header->experts + token->routes[layer * header->top_k + rank]]++;
     }
-    for (uint32_t i = 0; i < count; i++)
-        replay->listed[replay->used[i] - first] = false;
-    return count;
+    TracePass pass = {
+        .routes = token->routes, .tokens = 1, .details = token->details, .decoded_before = sweep->decoded};
+    sweep->decoded++;
+    return run_pass(replay, &pass);
 }
 
-static bool admit(Residency *residency, uint32_t slots, ExpertKey key) {
-    if (residency_count(residency) == slots) {
-        ExpertKey victim;
-        if (!residency_victim(residency, ANY_GROUP, &victim))
-            return false;
-        residency_remove(residency, victim);
-    }
-    residency_add(residency, key);
-    return true;
-}
-
-/* Pins the hits, starts as many reads as may be in flight, uses the hits, and then starts another read
- * as each one is used. Returns the number of misses. */
-static uint32_t serve_layer(TraceReplay *replay, size_t size, uint32_t used, uint32_t depth) {
-    Residency *residency = replay->residencies[size];
-    uint32_t slots = replay->tallies[size].slots;
-    ExpertKey *missing = replay->missing, *hits = missing + used;
-    uint32_t misses = 0, started = 0;
-    for (uint32_t i = 0; i < used; i++) {
-        if (residency_holds(residency, replay->used[i]))
-            residency_pin(residency, *--hits = replay->used[i], true);
+static Status run_tokens(TraceReplay *replay, TraceReader *reader) {
+    for (;;) {
+        TraceToken token;
+        TRY(trace_next(reader, &token));
+        bool joins_chunk =
+            token.prompt && !token.starts_conversation && replay->chunk.tokens < replay->report->chunk;
+        if (!joins_chunk)
+            TRY(run_chunk(replay));
+        if (!token.routes)
+            return STATUS_OK;
+        replay->sweep->tokens++;
+        if (replay->keeps_whole)
+            TRY(recording_add(&replay->whole, token.routes, token.prompt));
+        if (token.prompt)
+            TRY(recording_add(&replay->chunk, token.routes, true));
         else
-            missing[misses++] = replay->used[i];
+            TRY(run_decoded(replay, &token));
     }
-    for (uint32_t done = 0; done <= misses; done++) {
-        while (started < misses && started - done < depth && admit(residency, slots, missing[started]))
-            started++;
-        for (; hits < missing + used; hits++)
-            residency_pin(residency, *hits, false);
-        if (started == done && done < misses) /* the hits had filled the cache */
-            started += admit(residency, slots, missing[started]);
-        if (done < misses)
-            residency_pin(residency, missing[done], false);
-    }
-    return misses;
 }
 
-static void replay_chunk(TraceReplay *replay, const uint16_t *routes, uint32_t tokens, bool prompt) {
-    CacheShape shape = replay->shape;
-    for (uint32_t layer = 0; layer < shape.layers; layer++) {
-        for (size_t token = 0; token < tokens; token++)
-            memcpy(replay->routes + token * shape.top_k,
-                   routes + (token * shape.layers + layer) * shape.top_k, shape.top_k * sizeof *routes);
-        uint32_t used = list_used(replay, layer, tokens);
-        double start = clock_seconds();
-        policy_observe(replay->policy, layer, replay->routes, tokens);
-        double now = clock_seconds();
-        replay->policy_seconds += now - start;
-        for (size_t size = 0; size < replay->count; size++) {
-            HitCounts *tally = &replay->tallies[size];
-            uint32_t misses = serve_layer(replay, size, used, tokens > 1 ? PREFILL_DEPTH : shape.top_k);
-            *(prompt ? &tally->prompt_misses : &tally->misses) += misses;
-            start = now;
-            now = clock_seconds();
-            tally->cpu_seconds += now - start;
-        }
-    }
+static Status check_contents(const TraceReplay *replay) {
+    const char *path = replay->sweep->path;
+    if (replay->sweep->decoded == 0)
+        return FAIL(STATUS_INVALID,
+                    "%s has no decoded ('d') token, and only those count; record a run that generates some",
+                    path);
+    if (replay->report->prefer_cached && !replay->has_scores)
+        return FAIL(STATUS_INVALID,
+                    "%s has no router scores, which --prefer-cached needs; record it with --trace-details",
+                    path);
+    if (replay->report->prefetch && !replay->has_guesses)
+        return FAIL(
+            STATUS_INVALID,
+            "%s has no guesses, which --prefetch needs; record it with --trace-details --prefetch on, "
+            "and a cache that is smaller than the model",
+            path);
+    return STATUS_OK;
 }
 
 static double thread_seconds(void) {
@@ -146,53 +113,38 @@ static double thread_seconds(void) {
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
-static void replay_tokens(TraceReplay *replay, const Recording *recording, uint32_t chunk) {
-    double wall_start = clock_seconds(), cpu_start = thread_seconds();
-    size_t ids = (size_t)replay->shape.layers * replay->shape.top_k;
-    for (size_t first = 0, end; first < recording->tokens; first = end) {
-        bool prompt = recording->roles[first] != TOKEN_DECODED;
-        end = first + 1;
-        while (prompt && end < recording->tokens && end - first < chunk &&
-               recording->roles[end] == TOKEN_PROMPT)
-            end++;
-        replay_chunk(replay, recording->routes + first * ids, (uint32_t)(end - first), prompt);
-    }
+static Status run_all(TraceReplay *replay, TraceReader *reader) {
+    const HitReport *report = replay->report;
+    Sweep *sweep = replay->sweep;
+    double wall_start = clock_seconds();
+    double cpu_start = thread_seconds();
+    TRY(run_tokens(replay, reader));
+    TRY(check_contents(replay));
     /* The CPU clock is too slow to read at every layer, so wall time is scaled by the share that ran. */
     double running = (thread_seconds() - cpu_start) / (clock_seconds() - wall_start + 1e-9);
-    for (size_t size = 0; size < replay->count; size++) {
-        HitCounts *tally = &replay->tallies[size];
-        tally->cpu_seconds = (tally->cpu_seconds + replay->policy_seconds) * running;
+    for (size_t i = 0; i < report->variant_count * sweep->size_count; i++)
+        sweep->counts[i].cpu_seconds *= running;
+
+    for (size_t index = 0; index < report->variant_count; index++) {
+        const NamedPolicy *policy = report->variants[index].policy;
+        if (policy->method == EVICT_BY_FUTURE)
+            TRY(belady_replay(&replay->whole, policy->by_layer, sweep_counts(sweep, index, 0),
+                              sweep->size_count));
     }
+    return STATUS_OK;
 }
 
-Status replay_policy(const Recording *recording, PolicyKind kind, uint32_t chunk, HitCounts *tallies,
-                     size_t count) {
-    const TraceHeader *header = &recording->header;
-    TraceReplay replay = {
-        .shape = {header->layers, header->experts, header->top_k},
-        .residencies = calloc(count, sizeof(Residency *)),
-        .tallies = tallies,
-        .count = count,
-        .routes = calloc(min_u64(chunk, recording->tokens) * header->top_k, sizeof(uint16_t)),
-        .listed = calloc(header->experts, sizeof(bool)),
-        .used = calloc(header->experts, sizeof(ExpertKey)),
-        .missing = calloc(header->experts, sizeof(ExpertKey)),
-    };
-    Status status = replay.residencies && replay.routes && replay.listed && replay.used && replay.missing
-                        ? policy_create(kind, replay.shape, 1, &replay.policy)
-                        : FAIL_NO_MEMORY();
-    for (size_t size = 0; status == STATUS_OK && size < count; size++)
-        status = residency_create(replay.policy, NULL, &replay.residencies[size]);
+Status hits_replay(const HitReport *report, TraceReader *reader, Sweep *sweep) {
+    const TraceHeader *header = &sweep->header;
+    CacheShape shape = {.layers = header->layers, .experts = header->experts, .top_k = header->top_k};
+    TraceReplay replay = {.report = report, .sweep = sweep, .chunk.shape = shape, .whole.shape = shape};
+    Status status = create_simulations(&replay, shape);
     if (status == STATUS_OK)
-        replay_tokens(&replay, recording, chunk);
-
-    for (size_t size = 0; replay.residencies && size < count; size++)
-        residency_destroy(replay.residencies[size]);
-    policy_destroy(replay.policy);
-    free(replay.residencies);
-    free(replay.routes);
-    free(replay.listed);
-    free(replay.used);
-    free(replay.missing);
+        status = run_all(&replay, reader);
+    for (size_t i = 0; i < replay.simulation_count; i++)
+        simulation_destroy(replay.simulations[i]);
+    free(replay.simulations);
+    recording_free(&replay.chunk);
+    recording_free(&replay.whole);
     return status;
 }

@@ -1,33 +1,67 @@
-/* Hit rate against cache size. The size axis is logarithmic, since small caches are where policies
- * differ. Curves differ in dash as well as colour, and each is named where it starts. */
+/* Draws the charts of `offload-bench hits`. Each is a panel of curves against an axis from 0 to 100%, with a
+ * legend beside it. Curves differ in dash as well as colour. */
+#include <inttypes.h>
 #include <math.h>
-#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <utf8proc.h>
 
 #include "bench/hits/hits.h"
+#include "io/base/basics.h"
 
+/* All are in pixels. */
 enum {
-    WIDTH = 760,
     PANEL_HEIGHT = 440,
     CAPTION_HEIGHT = 22,
     LEFT = 64,
-    FIRST_X = LEFT + 84, /* the curves' names lie between the axis and their first points */
-    RIGHT = WIDTH - 32,
+    RIGHT = 640,
     TOP = 68,
     BOTTOM = PANEL_HEIGHT - 70,
-    LABEL_HEIGHT = 16,
+    INSET = 16, /* between the plot's sides and the curves' ends */
     TICK_WIDTH = 44,
+    LEGEND_LINE = RIGHT + 16,
+    LEGEND_TEXT = LEGEND_LINE + 38,
+    LEGEND_ROW = 19,
+    LETTER_WIDTH = 8, /* a little more than the font's mean */
 };
 
-static const struct {
+/* A curve with more points than this has no dots on them. */
+enum { MOST_DOTS = 16 };
+
+static const char *const COLOURS[] = {"#0b62c4", "#c8500a", "#1a7f56", "#8250df",
+                                      "#bf3989", "#9a6700", "#1b9aaa"};
+static const char *const DASHES[] = {"none", "none", "2 4", "10 3", "8 3 2 3"};
+
+typedef struct {
     const char *colour, *dashes;
     double width;
-} STYLES[RULE_COUNT] = {
-    [RULE_LFU] = {"#0b62c4", "none", 3},
-    [RULE_LRU] = {"#c8500a", "none", 1.75},
-    [RULE_LFU_PLAIN] = {"#1a7f56", "2 4", 1.75},
-    [RULE_BELADY] = {"#57606a", "7 5", 1.75},
-};
+} CurveStyle;
+
+static const CurveStyle BOUND_STYLE = {.colour = "#57606a", .dashes = "7 5", .width = 1.75};
+
+/* The first curve is the boldest. */
+static CurveStyle numbered_style(size_t index) {
+    return (CurveStyle){.colour = COLOURS[index % COUNT_OF(COLOURS)],
+                        .dashes = DASHES[index % COUNT_OF(DASHES)],
+                        .width = index == 0 ? 3 : 1.75};
+}
+
+static CurveStyle variant_style(const HitReport *report, size_t index) {
+    return &report->variants[index] == report->belady ? BOUND_STYLE : numbered_style(index);
+}
+
+/* Both run from 0 to 1 across the plot. */
+typedef struct {
+    double x, y;
+} ChartPoint;
+
+typedef struct {
+    FILE *out;
+    const HitReport *report;
+    const Sweep *sweep;
+    size_t size;        /* which of the sweep's sizes the panel shows, if it shows only one */
+    ChartPoint *points; /* room for the longest curve */
+} ChartPanel;
 
 static void write_escaped(FILE *out, const char *text) {
     while (*text) {
@@ -43,104 +77,322 @@ static void write_escaped(FILE *out, const char *text) {
     }
 }
 
-static double x_of(const Sweep *sweep, size_t size) {
-    double first = sweep_share(sweep, 0), last = sweep_share(sweep, sweep->size_count - 1);
-    if (sweep->size_count == 1)
-        return (FIRST_X + RIGHT) / 2.0;
-    return FIRST_X + (RIGHT - FIRST_X) * log(sweep_share(sweep, size) / first) / log(last / first);
+static double pixel_x(double x) {
+    return LEFT + INSET + (RIGHT - LEFT - 2 * INSET) * x;
 }
 
-static double y_of(double hit_rate) {
-    return BOTTOM - (BOTTOM - TOP) * hit_rate;
+static double pixel_y(double y) {
+    return BOTTOM - (BOTTOM - TOP) * y;
 }
 
-static void draw_titles(FILE *out, const Sweep *sweep) {
+/* Returns where a value lies on an axis from 0 to `last`. An axis with only one value has it in the middle.
+ */
+static double along(double value, double last) {
+    return last > 0 ? value / last : 0.5;
+}
+
+static void draw_frame(const ChartPanel *panel, const char *title, const char *axis_title) {
+    FILE *out = panel->out;
+    const Sweep *sweep = panel->sweep;
     const TraceHeader *header = &sweep->header;
-    fputs("<text x='20' y='28' font-size='17' font-weight='bold' fill='#1f2328'>Expert cache hit rate: ",
-          out);
+    fprintf(out, "<text x='20' y='28' font-size='17' font-weight='bold' fill='#1f2328'>%s: ", title);
     write_escaped(out, header->model);
     fputs("</text>\n<text x='20' y='47'>", out);
     write_escaped(out, sweep->name);
-    fprintf(out, ": %zu tokens, %u layers choosing %u of %u experts, no prefetch</text>\n", sweep->decoded,
-            header->layers, header->top_k, header->experts);
-    fprintf(out,
-            "<text x='%d' y='%d' text-anchor='middle'>Cache size: share of all experts, and slots</text>\n",
-            (LEFT + RIGHT) / 2, BOTTOM + 56);
-}
-
-static void draw_axes(FILE *out, const Sweep *sweep) {
+    fprintf(out, ": %" PRIu64 " tokens, %u layers choosing %u of %u experts", sweep->decoded, header->layers,
+            header->top_k, header->experts);
+    if (sweep->counts[0].vram_slots > 0)
+        fprintf(out, ", %u more slots in VRAM", sweep->counts[0].vram_slots);
+    if (panel->report->prefer_cached)
+        fputs("; +prefer is simulated", out);
+    fprintf(out, "</text>\n<text x='%d' y='%d' text-anchor='middle'>%s</text>\n", (LEFT + RIGHT) / 2,
+            BOTTOM + 56, axis_title);
     for (int percent = 0; percent <= 100; percent += 20) {
-        double y = y_of(percent / 100.0);
+        double y = pixel_y(percent / 100.0);
         fprintf(out, "<path d='M%d %.1fH%d' stroke='%s'/>\n", LEFT, y, RIGHT,
                 percent ? "#e6e9ed" : "#8c959f");
         fprintf(out, "<text x='%d' y='%.1f' text-anchor='end'>%d%%</text>\n", LEFT - 8, y + 4, percent);
     }
+}
+
+static void draw_tick(FILE *out, double x, double value, const char *unit) {
+    fprintf(out, "<path d='M%.1f %dv5' stroke='#8c959f'/>\n", pixel_x(x), BOTTOM);
+    fprintf(out, "<text x='%.1f' y='%d' text-anchor='middle' fill='#1f2328'>%.10g%s</text>\n", pixel_x(x),
+            BOTTOM + 19, value, unit);
+}
+
+/* Marks an axis from 0 to `last` in round steps. */
+static void draw_round_ticks(FILE *out, uint64_t last, const char *unit) {
+    enum { MOST_STEPS = 8 };
+    uint64_t power = 1;
+    while (last > 5 * power * MOST_STEPS)
+        power *= 10;
+    uint64_t step = 5 * power;
+    if (last <= power * MOST_STEPS)
+        step = power;
+    else if (last <= 2 * power * MOST_STEPS)
+        step = 2 * power;
+    for (uint64_t value = 0; value <= last; value += step)
+        draw_tick(out, along((double)value, (double)last), (double)value, unit);
+}
+
+static void write_stroke(FILE *out, CurveStyle style) {
+    fprintf(out,
+            " fill='none' stroke='%s' stroke-width='%g' stroke-dasharray='%s' stroke-linejoin='round'/>\n",
+            style.colour, style.width, style.dashes);
+}
+
+/* Draws the panel's first `count` points. */
+static void draw_curve(const ChartPanel *panel, size_t count, CurveStyle style) {
+    const ChartPoint *points = panel->points;
+    fputs("<polyline points='", panel->out);
+    for (size_t i = 0; i < count; i++)
+        fprintf(panel->out, "%s%.1f,%.1f", i > 0 ? " " : "", pixel_x(points[i].x), pixel_y(points[i].y));
+    fputc('\'', panel->out);
+    write_stroke(panel->out, style);
+    for (size_t i = 0; count <= MOST_DOTS && i < count; i++)
+        fprintf(panel->out, "<circle cx='%.1f' cy='%.1f' r='%g' fill='%s'/>\n", pixel_x(points[i].x),
+                pixel_y(points[i].y), style.width + 0.75, style.colour);
+}
+
+static void draw_legend_row(FILE *out, size_t row, size_t rows, const char *label, CurveStyle style) {
+    double y = TOP + (double)row * fmin(LEGEND_ROW, (double)(PANEL_HEIGHT - TOP) / (double)rows);
+    fprintf(out, "<path d='M%d %.1fh30'", LEGEND_LINE, y);
+    write_stroke(out, style);
+    fprintf(out, "<text x='%d' y='%.1f' font-weight='bold' fill='%s'>", LEGEND_TEXT, y + 4, style.colour);
+    write_escaped(out, label);
+    fputs("</text>\n", out);
+}
+
+/* Draws a curve for each variant, the first on top. `plot` fills in the panel's points, and returns how many.
+ */
+static void draw_variants(const ChartPanel *panel, size_t (*plot)(const ChartPanel *, size_t variant)) {
+    const HitReport *report = panel->report;
+    for (size_t left = report->shown_count; left > 0; left--) {
+        size_t index = left - 1;
+        CurveStyle style = variant_style(report, index);
+        draw_curve(panel, plot(panel, index), style);
+        draw_legend_row(panel->out, index, report->shown_count, report->variants[index].label, style);
+    }
+}
+
+/* ---- Hit rate against cache size ---- */
+
+/* The axis is logarithmic, since small caches are where policies differ. */
+static double size_position(const Sweep *sweep, size_t size) {
+    double first = sweep_share(sweep, 0);
+    return along(log(sweep_share(sweep, size) / first),
+                 log(sweep_share(sweep, sweep->size_count - 1) / first));
+}
+
+static size_t plot_sizes(const ChartPanel *panel, size_t variant) {
+    const Sweep *sweep = panel->sweep;
+    for (size_t size = 0; size < sweep->size_count; size++)
+        panel->points[size] = (ChartPoint){size_position(sweep, size),
+                                           counts_hit_rate(&sweep_counts(sweep, variant, size)->total)};
+    return sweep->size_count;
+}
+
+static void draw_sizes(const ChartPanel *panel) {
+    const Sweep *sweep = panel->sweep;
+    draw_frame(panel, "Expert cache hit rate", "Cache size: share of all experts, and slots");
     double free_from = 0;
     for (size_t size = 0; size < sweep->size_count; size++) {
-        double x = x_of(sweep, size), percent = 100 * sweep_share(sweep, size);
-        if (x < free_from)
+        double x = size_position(sweep, size);
+        if (pixel_x(x) < free_from)
             continue;
-        free_from = x + TICK_WIDTH;
-        fprintf(out, "<path d='M%.1f %dv5' stroke='#8c959f'/>\n", x, BOTTOM);
-        fprintf(out, "<text x='%.1f' y='%d' text-anchor='middle' fill='#1f2328'>%.*g%%</text>\n", x,
-                BOTTOM + 19, percent < 10 ? 2 : 3, percent);
-        fprintf(out, "<text x='%.1f' y='%d' text-anchor='middle' font-size='11'>%u</text>\n", x, BOTTOM + 34,
-                sweep->tallies[RULE_LRU][size].slots);
+        free_from = pixel_x(x) + TICK_WIDTH;
+        draw_tick(panel->out, x, round(1000 * sweep_share(sweep, size)) / 10, "%");
+        fprintf(panel->out, "<text x='%.1f' y='%d' text-anchor='middle' font-size='11'>%u</text>\n",
+                pixel_x(x), BOTTOM + 34, sweep_counts(sweep, 0, size)->slots);
     }
+    draw_variants(panel, plot_sizes);
 }
 
-static void draw_curve(FILE *out, const Sweep *sweep, ReplayPolicy rule) {
-    fprintf(out, "<polyline fill='none' stroke='%s' stroke-width='%g' stroke-dasharray='%s' points='",
-            STYLES[rule].colour, STYLES[rule].width, STYLES[rule].dashes);
-    for (size_t size = 0; size < sweep->size_count; size++)
-        fprintf(out, "%s%.1f,%.1f", size ? " " : "", x_of(sweep, size),
-                y_of(sweep_hit_rate(sweep, rule, size)));
-    fputs("'/>\n", out);
-    for (size_t size = 0; size < sweep->size_count; size++)
-        fprintf(out, "<circle cx='%.1f' cy='%.1f' r='%g' fill='%s'/>\n", x_of(sweep, size),
-                y_of(sweep_hit_rate(sweep, rule, size)), STYLES[rule].width + 0.75, STYLES[rule].colour);
+/* ---- Hit rate by layer, and over time ---- */
+
+static void draw_frame_of_size(const ChartPanel *panel, const char *subject, const char *axis_title) {
+    char title[96];
+    snprintf(title, sizeof title, "Hit rate %s with %u slots (%.3g%%)", subject,
+             sweep_counts(panel->sweep, 0, panel->size)->slots, 100 * sweep_share(panel->sweep, panel->size));
+    draw_frame(panel, title, axis_title);
 }
 
-/* From the lowest curve up, each name is pushed clear of the one below and leaves room for the rest. */
-static void draw_names(FILE *out, const HitReport *report, const Sweep *sweep) {
-    bool named[RULE_COUNT] = {false};
-    double lowest_free = BOTTOM - 4;
-    for (size_t left = report->rule_count; left-- > 0;) {
-        ReplayPolicy lowest = RULE_LFU;
-        double y = -INFINITY;
-        for (size_t i = 0; i < report->rule_count; i++) {
-            ReplayPolicy rule = report->rules[i];
-            double start = y_of(sweep_hit_rate(sweep, rule, 0)) + 4;
-            if (!named[rule] && start > y) {
-                lowest = rule;
-                y = start;
-            }
+static size_t plot_layers(const ChartPanel *panel, size_t variant) {
+    const HitCounts *counts = sweep_counts(panel->sweep, variant, panel->size);
+    uint32_t layers = panel->sweep->header.layers;
+    for (uint32_t layer = 0; layer < layers; layer++)
+        panel->points[layer] =
+            (ChartPoint){along(layer, layers - 1), counts_hit_rate(&counts->layers[layer])};
+    return layers;
+}
+
+static void draw_layers(const ChartPanel *panel) {
+    draw_frame_of_size(panel, "by layer", "MoE layer");
+    draw_round_ticks(panel->out, panel->sweep->header.layers - 1, "");
+    draw_variants(panel, plot_layers);
+}
+
+/* Each point stands at the middle of its period. */
+static size_t plot_time(const ChartPanel *panel, size_t variant) {
+    const HitCounts *counts = sweep_counts(panel->sweep, variant, panel->size);
+    uint64_t decoded = panel->sweep->decoded;
+    size_t periods = divide_up(decoded, counts->period_tokens);
+    for (size_t period = 0; period < periods; period++) {
+        uint64_t start = period * counts->period_tokens;
+        uint64_t end = min_u64(start + counts->period_tokens, decoded);
+        panel->points[period] = (ChartPoint){along((double)(start + end) / 2, (double)decoded),
+                                             counts_hit_rate(&counts->periods[period])};
+    }
+    return periods;
+}
+
+static void draw_time(const ChartPanel *panel) {
+    char axis_title[64];
+    snprintf(axis_title, sizeof axis_title, "Decoded tokens, %" PRIu64 " to a point",
+             panel->sweep->counts[0].period_tokens);
+    draw_frame_of_size(panel, "over time", axis_title);
+    draw_round_ticks(panel->out, panel->sweep->decoded, "");
+    draw_variants(panel, plot_time);
+}
+
+/* ---- Popularity ---- */
+
+enum { POPULARITY_STEPS = 100 };
+static const char LONGEST_POPULARITY_LABEL[] = "most skewed: layer 1023";
+
+static int compare_descending(const void *first, const void *second) {
+    uint64_t a = *(const uint64_t *)first;
+    uint64_t b = *(const uint64_t *)second;
+    if (a == b)
+        return 0;
+    return a > b ? -1 : 1;
+}
+
+/* Plots the share of all uses that goes to the most used experts, against their share of the experts.
+ * `sorted` is scratch for `count` values. Returns the area under the curve, which is larger the more skewed
+ * the use is. */
+static double plot_popularity(const ChartPanel *panel, const uint64_t *uses, size_t count, uint64_t *sorted) {
+    memcpy(sorted, uses, count * sizeof *uses);
+    qsort(sorted, count, sizeof *sorted, compare_descending);
+    uint64_t total = 0;
+    for (size_t i = 0; i < count; i++)
+        total += sorted[i];
+    double area = 0;
+    uint64_t covered = 0;
+    size_t taken = 0;
+    for (size_t step = 0; step <= POPULARITY_STEPS; step++) {
+        for (; taken < count * step / POPULARITY_STEPS; taken++)
+            covered += sorted[taken];
+        panel->points[step] = (ChartPoint){(double)taken / (double)count, (double)covered / (double)total};
+        area += panel->points[step].y / POPULARITY_STEPS;
+    }
+    return area;
+}
+
+static Status draw_popularity(const ChartPanel *panel) {
+    const Sweep *sweep = panel->sweep;
+    size_t experts = sweep->header.experts;
+    size_t keys = sweep->header.layers * experts;
+    uint64_t *sorted = calloc(keys, sizeof *sorted);
+    if (!sorted)
+        return FAIL_NO_MEMORY();
+    draw_frame(panel, "Share of uses that go to the most popular experts",
+               "Share of the experts, most used first");
+    draw_round_ticks(panel->out, 100, "%");
+
+    uint32_t most_skewed = 0;
+    uint32_t most_even = 0;
+    double largest_area = 0;
+    double smallest_area = INFINITY;
+    for (uint32_t layer = 0; layer < sweep->header.layers; layer++) {
+        double area = plot_popularity(panel, sweep->popularity + layer * experts, experts, sorted);
+        if (area > largest_area)
+            most_skewed = layer;
+        if (area < smallest_area)
+            most_even = layer;
+        largest_area = fmax(largest_area, area);
+        smallest_area = fmin(smallest_area, area);
+    }
+
+    struct {
+        const uint64_t *uses;
+        size_t count;
+        char label[32];
+    } curves[] = {{.uses = sweep->popularity, .count = keys, .label = "whole model"},
+                  {.uses = sweep->popularity + most_skewed * experts, .count = experts},
+                  {.uses = sweep->popularity + most_even * experts, .count = experts}};
+    snprintf(curves[1].label, sizeof curves[1].label, "most skewed: layer %u", most_skewed);
+    snprintf(curves[2].label, sizeof curves[2].label, "most even: layer %u", most_even);
+    size_t rows = COUNT_OF(curves) + 1;
+    for (size_t i = 0; i < COUNT_OF(curves); i++) {
+        plot_popularity(panel, curves[i].uses, curves[i].count, sorted);
+        draw_curve(panel, POPULARITY_STEPS + 1, numbered_style(i));
+        draw_legend_row(panel->out, i, rows, curves[i].label, numbered_style(i));
+    }
+    fprintf(panel->out, "<path d='M%.1f %dL%.1f %d'", pixel_x(0), BOTTOM, pixel_x(1), TOP);
+    write_stroke(panel->out, BOUND_STYLE);
+    draw_legend_row(panel->out, rows - 1, rows, "equal use", BOUND_STYLE);
+    free(sorted);
+    return STATUS_OK;
+}
+
+/* ---- The whole picture ---- */
+
+static size_t panels_of(const Sweep *sweep, ChartKind kind) {
+    return kind == CHART_LAYERS || kind == CHART_TIME ? sweep->size_count : 1;
+}
+
+static Status draw_panel(ChartPanel panel, ChartKind kind, size_t position) {
+    size_t most_points =
+        max_u64(max_u64(MOST_SIZES, MOST_PERIODS), max_u64(POPULARITY_STEPS + 1, panel.sweep->header.layers));
+    panel.points = calloc(most_points, sizeof *panel.points);
+    if (!panel.points)
+        return FAIL_NO_MEMORY();
+    Status status = STATUS_OK;
+    fprintf(panel.out, "<g transform='translate(0 %zu)'>\n", position * PANEL_HEIGHT);
+    if (kind == CHART_SIZES)
+        draw_sizes(&panel);
+    else if (kind == CHART_LAYERS)
+        draw_layers(&panel);
+    else if (kind == CHART_TIME)
+        draw_time(&panel);
+    else
+        status = draw_popularity(&panel);
+    fputs("</g>\n", panel.out);
+    free(panel.points);
+    return status;
+}
+
+static size_t longest_label(const HitReport *report, ChartKind kind) {
+    if (kind == CHART_POPULARITY)
+        return strlen(LONGEST_POPULARITY_LABEL);
+    size_t longest = 0;
+    for (size_t index = 0; index < report->shown_count; index++)
+        longest = max_u64(longest, strlen(report->variants[index].label));
+    return longest;
+}
+
+Status hits_draw_svg(const HitReport *report, ChartKind kind, const char *caption, FILE *out) {
+    size_t width = LEGEND_TEXT + (longest_label(report, kind) + 1) * LETTER_WIDTH;
+    size_t height = caption ? CAPTION_HEIGHT : 0;
+    for (size_t i = 0; i < report->sweep_count; i++)
+        height += panels_of(&report->sweeps[i], kind) * PANEL_HEIGHT;
+    fprintf(
+        out,
+        "<svg xmlns='http://www.w3.org/2000/svg' width='%zu' height='%zu' viewBox='0 0 %zu %zu' role='img' "
+        "font-family='Helvetica, Arial, sans-serif' font-size='13' fill='#57606a'>\n"
+        "<title>%s</title>\n"
+        "<rect width='100%%' height='100%%' fill='#fff'/>\n",
+        width, height, width, height,
+        kind == CHART_POPULARITY ? "Expert popularity" : "Expert cache hit rate");
+    size_t position = 0;
+    for (const Sweep *sweep = report->sweeps; sweep < report->sweeps + report->sweep_count; sweep++) {
+        for (size_t size = 0; size < panels_of(sweep, kind); size++) {
+            TRY(draw_panel((ChartPanel){.out = out, .report = report, .sweep = sweep, .size = size}, kind,
+                           position));
+            position++;
         }
-        named[lowest] = true;
-        y = fmin(fmax(y, TOP + 4 + (double)left * LABEL_HEIGHT), lowest_free);
-        lowest_free = y - LABEL_HEIGHT;
-        fprintf(out, "<text x='%.1f' y='%.1f' text-anchor='end' font-weight='bold' fill='%s'>%s</text>\n",
-                x_of(sweep, 0) - 10, y, STYLES[lowest].colour, RULE_NAMES[lowest]);
-    }
-}
-
-void hits_draw_svg(const HitReport *report, const char *caption, FILE *out) {
-    size_t height = report->sweep_count * PANEL_HEIGHT + (caption ? CAPTION_HEIGHT : 0);
-    fprintf(out,
-            "<svg xmlns='http://www.w3.org/2000/svg' width='%d' height='%zu' viewBox='0 0 %d %zu' role='img' "
-            "font-family='Helvetica, Arial, sans-serif' font-size='13' fill='#57606a'>\n"
-            "<title>Expert cache hit rate against cache size</title>\n"
-            "<rect width='100%%' height='100%%' fill='#fff'/>\n",
-            WIDTH, height, WIDTH, height);
-    for (size_t panel = 0; panel < report->sweep_count; panel++) {
-        const Sweep *sweep = &report->sweeps[panel];
-        fprintf(out, "<g transform='translate(0 %zu)'>\n", panel * PANEL_HEIGHT);
-        draw_titles(out, sweep);
-        draw_axes(out, sweep);
-        for (size_t i = report->rule_count; i-- > 0;)
-            draw_curve(out, sweep, report->rules[i]);
-        draw_names(out, report, sweep);
-        fputs("</g>\n", out);
     }
     if (caption) {
         fprintf(out, "<text x='20' y='%zu' font-size='11'>", height - 12);
@@ -148,4 +400,5 @@ void hits_draw_svg(const HitReport *report, const char *caption, FILE *out) {
         fputs("</text>\n", out);
     }
     fputs("</svg>\n", out);
+    return STATUS_OK;
 }

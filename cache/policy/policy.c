@@ -136,6 +136,16 @@ static ReusePredictor *predictor_of_sequence(const Policy *policy, uint32_t sequ
     return policy->texts[policy->pass_texts[sequence].text].predictor;
 }
 
+/* Moves each of a layer's scores towards 1 if the token chose the expert, and otherwise towards 0. */
+static void age_scores(CacheShape shape, double *scores, const uint16_t *routes) {
+    /* This keeps an idle expert's score from decaying into slow subnormal numbers. */
+    const double least_gain = 1e-300;
+    for (uint32_t expert = 0; expert < shape.experts; expert++)
+        scores[expert] = scores[expert] * (1 - AGING_RATE) + least_gain;
+    for (uint32_t rank = 0; rank < shape.top_k; rank++)
+        scores[routes[rank]] += AGING_RATE;
+}
+
 void policy_observe(Policy *policy, uint32_t layer, const uint16_t *routes, uint32_t tokens) {
     if (!tokens)
         return;
@@ -150,6 +160,11 @@ void policy_observe(Policy *policy, uint32_t layer, const uint16_t *routes, uint
     }
     LayerWorth *worth = &policy->layers[layer];
     worth->revision++;
+    if (policy->kind == POLICY_LFU_AGED) {
+        for (size_t token = 0; token < tokens; token++)
+            age_scores(policy->shape, worth->scores, routes + token * policy->shape.top_k);
+        return;
+    }
     for (size_t i = 0; i < (size_t)tokens * policy->shape.top_k; i++) {
         double *score = &worth->scores[routes[i]];
         if (policy->kind == POLICY_LRU) {

@@ -21,7 +21,11 @@ typedef enum {
     POLICY_LFU,       /* the default: aged frequency, corrected by the reuse predictor */
     POLICY_LRU,       /* the time of the last use */
     POLICY_LFU_PLAIN, /* the number of uses */
+    POLICY_LFU_AGED,  /* aged frequency alone */
 } PolicyKind;
+
+/* The share of an aged frequency that each token replaces, which gives a half-life of 12 tokens. */
+#define AGING_RATE 0.056f
 
 typedef struct Policy Policy;
 
