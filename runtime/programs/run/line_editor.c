@@ -4,10 +4,18 @@
 #include <locale.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
+#include <wchar.h>
 
 #include "runtime/programs/common/console.h"
 
 enum { HISTORY_ENTRIES = 1000 };
+
+/* With bracketed paste on, a terminal sends these two marks around whatever is pasted. */
+#define BRACKETED_PASTE_ON "\033[?2004h"
+#define BRACKETED_PASTE_OFF "\033[?2004l"
+#define PASTE_START "\033[200~"
+#define PASTE_END L"\033[201~"
 
 struct LineEditor {
     EditLine *line;
@@ -22,13 +30,53 @@ static const char *prompt(EditLine *line) {
     return editor->length ? ". " : "> ";
 }
 
+static void tell_terminal(const char *sequence) {
+    if (isatty(STDERR_FILENO))
+        fputs(sequence, stderr);
+}
+
+static void insert_character(EditLine *line, wchar_t character) {
+    const wchar_t text[] = {character, L'\0'};
+    el_winsertstr(line, text);
+}
+
+/* libedit calls this at PASTE_START. It inserts all up to PASTE_END as text, so that a newline sends nothing
+ * and no character acts as an editing key. */
+static unsigned char insert_paste(EditLine *line, wint_t key) {
+    (void)key;
+    size_t matched = 0; /* characters of PASTE_END that have just been read */
+    bool after_line_feed = false;
+    while (matched < wcslen(PASTE_END)) {
+        wchar_t character;
+        if (el_wgetc(line, &character) != 1)
+            return CC_EOF;
+        if (character != PASTE_END[matched]) {
+            for (size_t i = 0; i < matched; i++)
+                insert_character(line, PASTE_END[i]);
+            matched = 0;
+        }
+        /* libedit has the terminal swap CR and LF, so a pasted CR LF arrives as LF CR. */
+        if (character == PASTE_END[matched])
+            matched++;
+        else if (character != L'\r')
+            insert_character(line, character);
+        else if (!after_line_feed)
+            insert_character(line, L'\n');
+        after_line_feed = character == L'\n';
+    }
+    return CC_REFRESH;
+}
+
 LineEditor *line_editor_create(const char *program) {
     /* libedit drops what its locale cannot spell, and models read UTF-8. */
     if (!setlocale(LC_CTYPE, "") || MB_CUR_MAX == 1)
         setlocale(LC_CTYPE, "C.UTF-8");
     LineEditor *editor = calloc(1, sizeof *editor);
-    if (!editor || !(editor->line = el_init(program, stdin, stderr, stderr)) ||
-        !(editor->history = history_init())) {
+    if (!editor)
+        return NULL;
+    editor->line = el_init(program, stdin, stderr, stderr);
+    editor->history = history_init();
+    if (!editor->line || !editor->history) {
         line_editor_destroy(editor);
         return NULL;
     }
@@ -38,12 +86,16 @@ LineEditor *line_editor_create(const char *program) {
     el_set(editor->line, EL_EDITOR, "emacs");
     el_set(editor->line, EL_HIST, history, editor->history);
     el_set(editor->line, EL_SIGNAL, 1);
+    el_wset(editor->line, EL_ADDFN, L"insert-paste", L"Insert pasted text", insert_paste);
+    el_set(editor->line, EL_BIND, PASTE_START, "insert-paste", NULL);
+    el_set(editor->line, EL_BIND, "^I", "ed-insert", NULL);
     return editor;
 }
 
 void line_editor_destroy(LineEditor *editor) {
     if (!editor)
         return;
+    tell_terminal(BRACKETED_PASTE_OFF);
     if (editor->line)
         el_end(editor->line);
     if (editor->history)
@@ -52,7 +104,7 @@ void line_editor_destroy(LineEditor *editor) {
     free(editor);
 }
 
-/* Adds a line to the entry. False if there was none. */
+/* Adds a line to the entry. Returns false if there was none. */
 static bool read_line(LineEditor *editor, bool *continued) {
     int count;
     const char *line = el_gets(editor->line, &count);
@@ -60,7 +112,8 @@ static bool read_line(LineEditor *editor, bool *continued) {
     char *entry = length ? realloc(editor->entry, editor->length + length + 1) : NULL;
     if (!entry)
         return false;
-    length -= line[length - 1] == '\n';
+    if (line[length - 1] == '\n')
+        length--;
     *continued = length && line[length - 1] == '\\';
     editor->entry = entry;
     memcpy(entry + editor->length, line, length);
@@ -72,10 +125,14 @@ static bool read_line(LineEditor *editor, bool *continued) {
 }
 
 const char *line_editor_read(LineEditor *editor) {
-    bool continued = true, read = true;
+    bool continued = true;
+    bool read = true;
     if (!console_forgive_interrupt())
         return NULL;
-    for (editor->length = 0; read && continued;)
+    /* It stays on during a reply, for text that is pasted early. A shell turns it off after Ctrl-Z. */
+    tell_terminal(BRACKETED_PASTE_ON);
+    editor->length = 0;
+    while (read && continued)
         read = read_line(editor, &continued);
     if (!read) {
         fputc('\n', stderr);

@@ -4,11 +4,12 @@
 
 typedef struct LineEditor LineEditor;
 
-/* NULL if there is no memory. */
+/* Returns NULL if there is no memory. */
 LineEditor *line_editor_create(const char *program);
 void line_editor_destroy(LineEditor *editor);
-/* One entry, without its final newline; a backslash at the end of a line continues it. It is empty after
- * Ctrl-C, NULL at the end of the input or after SIGTERM, and lasts until the next call. */
+/* Returns one entry, without its final newline. It may have several lines, which were pasted or joined by a
+ * backslash at the end of a line. It is empty after Ctrl-C, NULL at the end of the input or after SIGTERM,
+ * and lasts until the next call. */
 const char *line_editor_read(LineEditor *editor);
 
 #endif

@@ -43,21 +43,27 @@ typedef struct {
     bool planned;
 } LengthCheck;
 
-/* Tokenizing takes many times a text's size, so a text is counted piece by piece as it is read. */
-static int check_length(void *user, const char *piece, size_t length) {
+int prompt_count_piece(const offload_vocab *vocab, const char *piece, size_t length, size_t *least_tokens) {
     /* The cut between two pieces can add a few tokens that the whole text would not have. */
     enum { TOKENS_OF_A_CUT = 32 };
-    LengthCheck *check = user;
-    const EngineFlags *engine = &check->flags->engine;
     int32_t *tokens;
     size_t count;
-    if (prompt_open_vocab(check->flags, check->prompt) ||
-        console_check(offload_tokenize(check->prompt->early_vocab, piece, length,
-                                       OFFLOAD_TOKENIZE_PARSE_CONTROL, &tokens, &count)))
+    if (console_check(
+            offload_tokenize(vocab, piece, length, OFFLOAD_TOKENIZE_PARSE_CONTROL, &tokens, &count)))
         return EXIT_FAILED;
     offload_free(tokens);
+    *least_tokens += count > TOKENS_OF_A_CUT ? count - TOKENS_OF_A_CUT : 0;
+    return EXIT_DONE;
+}
+
+/* Tokenizing takes many times a text's size, so a text is counted piece by piece as it is read. */
+static int check_length(void *user, const char *piece, size_t length) {
+    LengthCheck *check = user;
+    const EngineFlags *engine = &check->flags->engine;
+    if (prompt_open_vocab(check->flags, check->prompt) ||
+        prompt_count_piece(check->prompt->early_vocab, piece, length, &check->least_tokens))
+        return EXIT_FAILED;
     check->bytes += length;
-    check->least_tokens += count > TOKENS_OF_A_CUT ? count - TOKENS_OF_A_CUT : 0;
     uint32_t context = engine->options.context ? engine->options.context : OFFLOAD_MAX_DEFAULT_CONTEXT;
     if (check->least_tokens > context)
         return CONSOLE_FAIL(
@@ -153,7 +159,7 @@ int prompt_read(const RunFlags *flags, Prompt *prompt) {
     return flags->token_list ? parse_token_list(flags->token_list, prompt) : read_text(flags, prompt);
 }
 
-int prompt_add_message(json_t *messages, const char *role, const char *text, size_t length) {
+static int add_message(json_t *messages, const char *role, const char *text, size_t length) {
     json_t *message = json_pack("{s:s, s:s%}", "role", role, "content", text, length);
     return json_array_append_new(messages, message) == 0
                ? EXIT_DONE
@@ -183,8 +189,8 @@ int prompt_start_turn(const Prompt *prompt, const offload_vocab *vocab, json_t *
 static int tokenize_as_chat(const offload_vocab *vocab, Prompt *prompt) {
     json_t *messages = json_array();
     int status =
-        (prompt->system && prompt_add_message(messages, "system", prompt->system, strlen(prompt->system))) ||
-        prompt_add_message(messages, "user", prompt->text, prompt->length) ||
+        (prompt->system && add_message(messages, "system", prompt->system, strlen(prompt->system))) ||
+        add_message(messages, "user", prompt->text, prompt->length) ||
         prompt_start_turn(prompt, vocab, messages, &prompt->turn);
     json_decref(messages);
     if (status == EXIT_DONE)

@@ -5,8 +5,8 @@
 
 /* The answer goes to stdout alone, so that it can be piped. */
 typedef struct {
-    FILE *stream; /* that has a line open, or NULL */
-    bool dim;
+    FILE *stream; /* the stream whose last line is unfinished, or NULL */
+    bool dim;     /* thinking is printed in a dim colour */
     const Run *run;
     bool prints_ids;
     size_t count; /* of tokens */
@@ -46,7 +46,7 @@ static void take_token(void *user, int32_t token, const float *logits) {
               (size_t)snprintf(text, sizeof text, printer->stream ? " %d" : "%d", token));
 }
 
-/* Returns how the reply ended in `state`. */
+/* Runs a reply to its end, and stores how it ended in `state`. */
 static offload_status generate(Run *run, const offload_reply_options *options, offload_reply_state *state) {
     offload_reply *reply;
     offload_status status = offload_reply_create(options, &reply);
@@ -61,6 +61,15 @@ static offload_status generate(Run *run, const offload_reply_options *options, o
         status = offload_reply_status(reply);
     offload_reply_destroy(reply);
     return status;
+}
+
+/* Returns what stopped a reply before the model ended it, or NULL. */
+static const char *cause_of_cut(offload_status status, offload_reply_state state) {
+    if (status == OFFLOAD_CANCELLED)
+        return "Ctrl-C";
+    if (status == OFFLOAD_CONTEXT_FULL)
+        return "the end of the context";
+    return state == OFFLOAD_REPLY_CUT ? "-n" : NULL;
 }
 
 offload_status run_prefill(Run *run, const int32_t *tokens, size_t count) {
@@ -92,6 +101,7 @@ offload_status run_reply(Run *run, offload_turn *turn, int32_t *tokens, size_t *
     run->cut_short = prompt_is_constrained(&run->prompt) && state != OFFLOAD_REPLY_ENDED && out_of_tokens;
     if (run->cut_short && run->prompt.interactive)
         console_say(CUT_SHORT);
+    run->cut_by = cause_of_cut(status, state);
     run->generated += *count;
     /* The context may have shrunk, if the GPU has failed. */
     offload_model_get_info(run->model, &run->outputs.info);

@@ -5,8 +5,9 @@
 #include "io/base/basics.h"
 #include "runtime/programs/run/run.h"
 
+/* A longer prompt is tokenized before the model is opened. */
 enum { LONG_TEXT_BYTES = 16 << 10 };
-/* Kept out of the plan, for what is allocated once the model is open. */
+/* These parts of the budget are set aside for what this program allocates once the model is open. */
 enum { GRAMMAR_BYTES = 16 << 20, CONVERSATION_BYTES = 16 << 20 };
 
 static int tokenize_without_model(Run *run) {
@@ -57,9 +58,12 @@ static int answer(Run *run) {
 static int run_model(Run *run) {
     console_catch_interrupts();
     int status = outputs_open(run->flags, &run->outputs);
-    status = status ? status : prepare(run);
-    status = status ? status : run->prompt.interactive ? run_chat(run) : answer(run);
-    status = status ? status : outputs_report(&run->outputs, run->model, run->load_seconds, run->generated);
+    if (status == EXIT_DONE)
+        status = prepare(run);
+    if (status == EXIT_DONE)
+        status = run->prompt.interactive ? run_chat(run) : answer(run);
+    if (status == EXIT_DONE)
+        status = outputs_report(&run->outputs, run->model, run->load_seconds, run->generated);
     if (status == EXIT_DONE && run->cut_short && !run->prompt.interactive)
         status = CONSOLE_FAIL(CUT_SHORT);
     return outputs_close(&run->outputs) == EXIT_DONE ? status : EXIT_FAILED;
@@ -77,7 +81,8 @@ static int print_token_ids(Run *run) {
 static int run_prompt(const RunFlags *flags) {
     Run run = {.flags = flags};
     int status = prompt_read(flags, &run.prompt);
-    status = status ? status : flags->tokenize ? print_token_ids(&run) : run_model(&run);
+    if (status == EXIT_DONE)
+        status = flags->tokenize ? print_token_ids(&run) : run_model(&run);
     offload_sampler_destroy(run.sampler);
     prompt_release(&run.prompt);
     offload_session_destroy(run.session);

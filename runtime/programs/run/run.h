@@ -23,14 +23,14 @@ typedef struct {
     SamplingFlags sampling;
 } RunFlags;
 
-/* Answers --help and --version itself. */
+/* Parses the command line, and prints the help or the version if they are asked for. */
 int run_parse_flags(int argc, char **argv, RunFlags *flags);
 
 typedef struct {
     char *text, *system, *chat_template; /* any may be NULL */
     size_t length;
-    json_t *request;  /* a turn's, but for the messages */
-    int64_t time;     /* fixed, so that a date in the template is too */
+    json_t *request;  /* the request of each turn, without its messages */
+    int64_t time;     /* fixed at the start, so that a date in the template never changes the prompt */
     bool interactive; /* the user will chat, after `text` if there is one */
 
     offload_vocab *early_vocab; /* for a prompt that is tokenized before the model is opened */
@@ -46,9 +46,10 @@ int prompt_read(const RunFlags *flags, Prompt *prompt);
 int prompt_open_vocab(const RunFlags *flags, Prompt *prompt);
 /* Fills the tokens and the turn, unless that is done. `vocab` may be NULL, and must outlive the prompt. */
 int prompt_tokenize(const RunFlags *flags, const offload_vocab *vocab, Prompt *prompt);
+/* Adds to `least_tokens` a lower bound on the tokens of one piece of a longer text. */
+int prompt_count_piece(const offload_vocab *vocab, const char *piece, size_t length, size_t *least_tokens);
 /* Whether the answer must follow a schema or a grammar. */
 bool prompt_is_constrained(const Prompt *prompt);
-int prompt_add_message(json_t *messages, const char *role, const char *text, size_t length);
 /* `messages` is NULL for a turn that continues raw text. */
 int prompt_start_turn(const Prompt *prompt, const offload_vocab *vocab, json_t *messages,
                       offload_turn **turn);
@@ -80,14 +81,15 @@ typedef struct {
     offload_sampler *sampler;
     double load_seconds;
     uint64_t generated;
-    bool cut_short; /* the last reply had a schema or a grammar to follow, and did not reach its end */
+    bool cut_short;     /* the last reply had a schema or a grammar to follow, and did not reach its end */
+    const char *cut_by; /* what stopped the last reply before the model ended it, or NULL */
 } Run;
 
 #define CUT_SHORT "the answer was cut short, and is not whole; raise -n or -c"
 
 offload_status run_prefill(Run *run, const int32_t *tokens, size_t count);
-/* Generates and prints a reply; as ids if there is no turn. `tokens` are the session's, with room for one
- * more than the context, and get the reply's `count` after them. */
+/* Generates and prints a reply, as ids if there is no turn. `tokens` holds the session's tokens, with room
+ * for one more than the context. The reply's tokens are added to it, and `count` receives their number. */
 offload_status run_reply(Run *run, offload_turn *turn, int32_t *tokens, size_t *count);
 int run_chat(Run *run);
 int run_plan(const EngineFlags *engine);

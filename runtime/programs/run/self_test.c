@@ -9,7 +9,7 @@ static const char *text_in(const json_t *object, const char *key) {
     return json_string_value(json_object_get(object, key));
 }
 
-/* 0 for a figure that is null or absent. */
+/* Returns 0 for a figure that is null or absent. */
 static double number_in(const json_t *object, const char *key) {
     return json_number_value(json_object_get(object, key));
 }

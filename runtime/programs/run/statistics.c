@@ -18,7 +18,7 @@ static json_t *count(uint64_t value) {
     return json_integer((json_int_t)value);
 }
 
-/* Over the whole run. Null unless the model is a pack. */
+/* Returns the figures of a pack's checks over the whole run, or null if the model is no pack. */
 static json_t *pack_stats(const offload_model *model) {
     offload_pack_stats stats = {.size = sizeof stats};
     if (offload_model_get_pack_stats(model, &stats) != OFFLOAD_OK || stats.copies == 0)
@@ -44,7 +44,7 @@ static json_t *gpu_phase_stats(const offload_stats *stats) {
                      count(stats->bytes_to_gpu), "bytes_from_gpu", count(stats->bytes_from_gpu));
 }
 
-/* Null unless a GPU is in use. */
+/* Returns the GPU's figures, or null if none is in use. */
 static json_t *gpu_stats(const offload_model_info *info, const offload_stats *prefill,
                          const offload_stats *decode) {
     if (info->gpu_layers == 0)
@@ -106,7 +106,8 @@ static int write_stats(const Outputs *outputs, const offload_model *model, const
     json_t *object = json_object();
     bool failed = false;
     for (size_t i = 0; i < COUNT_OF(fields); i++)
-        failed |= json_object_set_new(object, fields[i].key, fields[i].value) != 0;
+        if (json_object_set_new(object, fields[i].key, fields[i].value) != 0)
+            failed = true;
     failed = failed ||
              json_dumpf(object, outputs->stats.stream, JSON_INDENT(2) | JSON_REAL_PRECISION(9)) != 0 ||
              fputc('\n', outputs->stats.stream) == EOF;
@@ -115,7 +116,8 @@ static int write_stats(const Outputs *outputs, const offload_model *model, const
 }
 
 int outputs_report(Outputs *outputs, const offload_model *model, double load_seconds, uint64_t generated) {
-    offload_stats prefill = {.size = sizeof prefill}, decode = {.size = sizeof decode};
+    offload_stats prefill = {.size = sizeof prefill};
+    offload_stats decode = {.size = sizeof decode};
     offload_model_get_info(model, &outputs->info); /* direct reads may have been refused since the start */
     offload_model_get_stats(model, OFFLOAD_PHASE_PREFILL, &prefill);
     offload_model_get_stats(model, OFFLOAD_PHASE_DECODE, &decode);

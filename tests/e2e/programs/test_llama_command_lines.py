@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import shutil
+import socket
 
 import numpy as np
 import pytest
@@ -94,10 +95,25 @@ def test_variables_never_leave_a_server_more_open(demo_model, tmp_path):
         assert name in execute("offload-serve", "-m", demo_model, env=environment, expect=2, timeout=60).stderr
 
 
-def test_a_file_of_a_repository(tmp_path):
-    environment = os.environ | {"HF_HOME": str(tmp_path), "HF_HUB_OFFLINE": "1"}
-    said = offload_run("-hff", "m.gguf", "-hf", "a/b:Q8_0", "--offline", "-p", "a", env=environment, expect=1).stderr
-    assert "a/b:m.gguf" in said
+def test_a_file_of_a_repository_without_asking_the_hub(demo_model, tmp_path):
+    repository, commit = tmp_path / "hub/models--a--b", "c" * 40
+    (repository / "snapshots" / commit).mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    shutil.copy(demo_model, repository / "snapshots" / commit / "wanted.gguf")
+    (repository / "snapshots" / commit / "other-Q8_0.gguf").write_text("no model")
+    with socket.create_server(("127.0.0.1", 0)) as hub:
+        endpoint = f"http://127.0.0.1:{hub.getsockname()[1]}"
+        environment = os.environ | {
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_HUB_OFFLINE": "0",
+            "HF_ENDPOINT": endpoint,
+        }
+        flags = ("-hff", "wanted.gguf", "-hf", "a/b:Q8_0", "--offline", "--raw", "-p", "a", "-n", 2, "--temp", 0)
+        assert offload_run(*flags, env=environment, timeout=60).stdout == "bc\n"
+        hub.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            hub.accept()
     assert "name it with -hf" in offload_run("-hff", "m.gguf", "-m", "x", "-p", "a", expect=2).stderr
 
 

@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import select
 import shutil
 import signal
@@ -106,6 +107,7 @@ def test_ctrl_c_stops_the_reply_and_keeps_the_conversation(demo_model, tmp_path)
         assert terminal.said.startswith(start)
         os.write(terminal.keyboard, CTRL_C.encode())
         terminal.wait_for_prompt()
+        assert b"cut short by Ctrl-C" in terminal.screen
     assert terminal.leave()["prompt_tokens"] == len("[user]a[user]k") + 1
 
 
@@ -121,6 +123,63 @@ def test_a_model_that_cannot_go_back_reads_each_token_once(recorded_model, tmp_p
     terminal.type("/clear\n")
     assert terminal.type("one\n") == first
     assert terminal.leave()["prompt_tokens"] == 3 * len("[user]one") + 1
+
+
+def test_a_paste_is_one_message(demo_model, tmp_path):
+    # The model says "y" if the message arrived exactly, and otherwise "n".
+    text = "/* é */\n\tone\x1b[20x\n\nthree\nfour\tend"
+    template = "{{ 'x' if messages[-1].content == wanted else 'm' }}"
+    flags = ("-n", 1, "--chat-template-kwargs", json.dumps({"wanted": text}))
+    terminal = Terminal(tmp_path, demo_model, *flags, template=template)
+    assert b"\x1b[?2004h" in terminal.screen
+    assert terminal.type("\x1b[200~/* é */\r\tone\x1b[20x\r\rthree\r\nfour\x1b[201~\tend\n") == "y\n"
+    assert terminal.type("/clear\n") == "" and terminal.type("other\n") == "n\n"
+    assert terminal.leave()["generated_tokens"] == 2 and b"\x1b[?2004l" in terminal.screen
+
+
+def context_used(terminal):
+    return int(re.search(rb"context (\d+) of", terminal.screen)[1])
+
+
+def test_commands(demo_model, tmp_path):
+    terminal = Terminal(tmp_path, demo_model, "-n", 2, "-c", 999)
+    for line, words in (
+        ("/help", b"/regen"),
+        ("/hlep", b"no command"),
+        ("/regen", b"no reply"),
+        ("/bye now", b"nothing"),
+    ):
+        assert terminal.type(f"{line}\n") == "" and words in terminal.screen
+    assert terminal.type("/usr/a\n") == "bc\n"
+    assert re.search(
+        rb"\[cut short by -n: 2 tokens at [\d.]+ tok/s, \d+% cache hits, context 14 of 999]", terminal.screen
+    )
+    assert terminal.type("/regen\n") == "bc\n" and context_used(terminal) == 14
+
+    terminal.type("/system be brief\n")
+    assert terminal.type("/system\n") == "" and b": be brief" in terminal.screen
+    assert terminal.type("/regen\n") == "bc\n" and context_used(terminal) == 14 + len("[system]be brief")
+    terminal.type('/system ""\n')
+    assert terminal.type("/regen\n") == "bc\n" and context_used(terminal) == 14
+    terminal.leave("/bye\n")
+
+
+def test_read_attaches_a_file_to_the_next_message(demo_model, tmp_path):
+    for name, content in ("text", b"notes"), ("binary", b"ab\xff"), ("long", b"a" * 200_000):
+        (tmp_path / name).write_bytes(content)
+    terminal = Terminal(tmp_path, demo_model, "-n", 1, "-c", 999)
+    for name, words in ("absent", b"cannot open"), ("binary", b"not text"), ("long", b"not fit"), ("text ", b"will go"):
+        assert terminal.type(f"/read {tmp_path / name}\n") == "" and words in terminal.screen
+    first = len(f"[user]{tmp_path}/text:\nnotes\n\nab")
+    assert terminal.type("a\n") == "b\n" and context_used(terminal) == first
+    assert terminal.type("k\n") == "l\n" and context_used(terminal) < first + len("[assistant][user]kl") + 1
+    terminal.leave()
+
+
+def test_a_prompt_can_open_a_chat(demo_model, tmp_path):
+    terminal = Terminal(tmp_path, demo_model, "-n", 2, "-cnv", "-p", "a")
+    assert terminal.said == b"bc\n" and terminal.type("k\n") == "lm\n"
+    terminal.leave()
 
 
 def test_sigterm_ends_a_conversation(demo_model, tmp_path):

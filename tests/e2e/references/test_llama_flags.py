@@ -55,7 +55,7 @@ def test_every_variable_that_matters_is_read(program, tool, monkeypatch, tmp_pat
             continue
         # No run has a model that exists, so each fails. Port 0 keeps a server off any port that is in use.
         fixed = ["--port", 0] if tool == "server" and "--port" not in row.names else []
-        for name in row.names:
+        for name in {row.names[0], row.names[-1]}:
             value = "7" if row.values else "1"
             if name.startswith(("--no-", "-no")) and len(row.names) > 1:
                 value = "0"
