@@ -10,6 +10,18 @@
 
 static const WeightType offered_types[] = {TYPE_Q8_0, TYPE_Q6_K, TYPE_Q5_K, TYPE_Q4_K, TYPE_Q4_0};
 
+/* Dense weights are a small part of a Mixture-of-Experts model, and every token passes through them. So these
+ * mixes, which are named after llama.cpp's, keep them in Q8_0 and give the smaller type only to the experts.
+ */
+static const struct {
+    const char *name;
+    WeightType experts;
+} mixes[] = {{"Q4_K_M", TYPE_Q4_K},
+             {"Q4_K_S", TYPE_Q4_K},
+             {"Q5_K_M", TYPE_Q5_K},
+             {"Q5_K_S", TYPE_Q5_K},
+             {"Q6_K_M", TYPE_Q6_K}};
+
 /* A user's options, and an observer that reports all progress to them as one stage. */
 typedef struct {
     offload_pack_options options;
@@ -51,7 +63,21 @@ static Status choose_type(const char *name, WeightType *type) {
         if (strcasecmp(name, type_traits(offered_types[i])->name) == 0)
             *type = offered_types[i];
     if (name && *type == TYPE_COUNT)
-        return FAIL(STATUS_INVALID, "cannot quantise to '%s'; use Q8_0, Q6_K, Q5_K, Q4_K or Q4_0", name);
+        return FAIL(STATUS_INVALID,
+                    "cannot quantise to '%s'; use Q8_0, Q6_K, Q5_K, Q4_K or Q4_0, or for the whole model a "
+                    "mix such as Q4_K_M",
+                    name);
+    return STATUS_OK;
+}
+
+static Status choose_model_types(const char *name, PackTypes *types) {
+    for (size_t i = 0; name && i < COUNT_OF(mixes); i++)
+        if (strcasecmp(name, mixes[i].name) == 0) {
+            *types = (PackTypes){.dense = TYPE_Q8_0, .experts = mixes[i].experts};
+            return STATUS_OK;
+        }
+    TRY(choose_type(name, &types->dense));
+    types->experts = types->dense;
     return STATUS_OK;
 }
 
@@ -67,8 +93,9 @@ static Status create(const char *source, const char *path, const offload_pack_op
                            .threads = options->threads,
                            .observer = &call.observer};
     TRY(locate_copies(path, options->mirrors, paths, &request.path_count));
-    TRY(choose_type(options->type, &request.types.dense));
-    TRY(choose_type(options->expert_type ? options->expert_type : options->type, &request.types.experts));
+    TRY(choose_model_types(options->type, &request.types));
+    if (options->expert_type)
+        TRY(choose_type(options->expert_type, &request.types.experts));
     PackSummary summary;
     TRY(pack_create(&request, &summary));
     return export_info(&summary, info);

@@ -1,6 +1,5 @@
 /* offload-pack: makes a pack, or verifies one. */
-#include <string.h>
-#include <strings.h>
+#include <ctype.h>
 
 #include "io/base/basics.h"
 #include "io/base/report.h"
@@ -8,6 +7,7 @@
 #include "runtime/programs/common/engine_flags.h"
 
 #define TYPE_NAMES "Q8_0|Q6_K|Q5_K|Q4_K|Q4_0"
+#define MIX_NAMES "Q4_K_M|Q5_K_M|Q6_K_M|Q4_K_S|Q5_K_S"
 #define AT(member) offsetof(PackFlags, member)
 
 typedef struct {
@@ -17,26 +17,27 @@ typedef struct {
     bool verify, help, version;
 } PackFlags;
 
+/* Takes one of the flag's choices, in upper or lower case. */
 static const char *parse_type(const Flag *flag, const char *text, void *to) {
-    size_t length = strlen(text);
-    for (const char *name = flag->value; *name; name += *name == '|') {
-        if (strcspn(name, "|") == length && strncasecmp(name, text, length) == 0)
-            return flag_text(flag, text, to);
-        name += strcspn(name, "|");
-    }
-    return flag->value;
+    char upper[16] = "";
+    for (size_t i = 0; text[i] && i + 1 < sizeof upper; i++)
+        upper[i] = (char)toupper((unsigned char)text[i]);
+    return flag_find_word(flag->value, "|", upper) >= 0 ? flag_text(flag, text, to) : flag->value;
 }
 
 static const Flag pack_flags[] = {
     {"-o, --output", "OUT", flag_text, AT(output), "the pack to write"},
-    {"--type", TYPE_NAMES, parse_type, AT(options.type),
-     "quantise every matrix but the routers (keep the source's types)"},
+    {"--type", MIX_NAMES "|" TYPE_NAMES, parse_type, AT(options.type),
+     "quantise the model. Q4_K_M and the other mixes give that K type to the experts, and keep the dense "
+     "weights in Q8_0. A plain type such as Q4_K is for the dense weights too, which saves little and costs "
+     "quality (default: keep the source's types)"},
     {"--expert-type", TYPE_NAMES, parse_type, AT(options.expert_type),
-     "quantise the routed experts (as --type)"},
-    {"--zstd", NULL, flag_switch, AT(options.zstd), "compress the segments that shrink"},
+     "the type of the routed experts alone (default: as --type says)"},
+    {"--zstd", NULL, flag_switch, AT(options.zstd), "compress the pack without loss, where that saves space"},
     {"--mirror", "PATH", flag_mirror, AT(mirrors),
      "also write a copy here, for another disk; may be repeated"},
-    {"-t, --threads", "N", flag_count, AT(options.threads), "threads (the physical cores)"},
+    {"-t, --threads", "N", flag_count, AT(options.threads),
+     "the number of threads (default: one for each physical core)"},
     {"--verify", NULL, flag_switch, AT(verify), "check every byte of PACK, and of each --mirror"},
     {"-h, --help", NULL, flag_switch, AT(help), "print this help"},
     {"--version", NULL, flag_switch, AT(version), "print the version"},
@@ -71,7 +72,8 @@ static int verify_copy(const char *path, const offload_pack_options *options) {
 static int verify(const PackFlags *flags) {
     int status = verify_copy(flags->source, &flags->options);
     for (const char *const *mirror = flags->mirrors; *mirror && !console_interrupted(NULL); mirror++)
-        status |= verify_copy(*mirror, &flags->options);
+        if (verify_copy(*mirror, &flags->options) != EXIT_DONE)
+            status = EXIT_FAILED;
     return status;
 }
 
@@ -80,14 +82,16 @@ static int dispatch(PackFlags *flags, const FlagTable *table) {
     if (flags->help) {
         puts("Usage: offload-pack SOURCE -o OUT [flags]\n"
              "       offload-pack --verify PACK\n\n"
-             "Turns a model into one checksummed file with a contiguous record for each expert. SOURCE is a "
-             "GGUF,\n"
-             "a Hugging Face folder, a pack, or hf:OWNER/NAME[:QUANT], which is packed as it downloads.\n"
-             "After an interruption, the same command resumes.");
+             "Turns a model into a pack: one file with checksums, in which each expert's weights lie "
+             "together.\n"
+             "It can quantise the model on the way, as llama-quantize does. You need no pack to run a GGUF.\n"
+             "SOURCE is a GGUF, a Hugging Face folder, a pack, or hf:OWNER/NAME[:QUANT], which is packed as "
+             "it\n"
+             "downloads. After an interruption, the same command resumes.");
         flags_print_help(stdout, table, 1);
         puts("\nExamples:\n"
              "  offload-pack Qwen3-30B-A3B-Q4_K_M.gguf -o qwen.pack\n"
-             "  offload-pack hf:Qwen/Qwen3-30B-A3B -o qwen.pack --type Q8_0 --expert-type Q4_K\n"
+             "  offload-pack hf:Qwen/Qwen3-30B-A3B -o qwen.pack --type Q4_K_M\n"
              "  offload-pack --verify qwen.pack");
         return EXIT_DONE;
     }
@@ -109,7 +113,7 @@ int main(int argc, char **argv) {
     PackFlags flags = {.options = {.size = sizeof flags.options,
                                    .progress = console_progress,
                                    .cancel = console_interrupted}};
-    const FlagTable table = {"Flags (defaults in brackets)", pack_flags, &flags};
+    const FlagTable table = {"Flags", pack_flags, &flags};
     console_start("offload-pack");
     int status = flags_parse(argc, argv, &table, 1, (Operands){&flags.source, 1});
     status = console_finish(status ? status : dispatch(&flags, &table));

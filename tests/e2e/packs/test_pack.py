@@ -165,6 +165,17 @@ def test_expert_type_applies_to_stacked_experts_alone(tmp_path, recorded_gguf):
     assert types == ["Q8_0", "Q4_0", "F32"]
 
 
+@pytest.mark.parametrize(
+    ("flags", "experts"), [(["Q4_K_M"], "Q4_K"), (["q5_k_s"], "Q5_K"), (["Q6_K_M", "--expert-type", "Q4_0"], "Q4_0")]
+)
+def test_a_mix_keeps_dense_weights_at_8_bits(tmp_path, recorded_model, flags, experts):
+    source = recorded_model(QUANTISED).model
+    mix = make_pack(source, tmp_path / "mix.pack", "--type", *flags)
+    spelled_out = make_pack(source, tmp_path / "both.pack", "--type", "Q8_0", "--expert-type", experts)
+    assert mix.read_bytes() == spelled_out.read_bytes()
+    assert {"Q8_0", experts} <= {tensor.type for tensor in Pack(mix).tensors.values()}
+
+
 def test_a_weight_that_is_not_finite_is_not_quantised(tmp_path, recorded_gguf):
     source = shutil.copy(recorded_gguf("mixtral").model, tmp_path / "nan.gguf")
     writable = gguf.GGUFReader(source, "r+")
