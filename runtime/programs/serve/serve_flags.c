@@ -76,6 +76,14 @@ static const char *parse_allowed(const Flag *flag, const char *text, void *to) {
     return flag_append(to, MAX_ALLOWED, text) ? NULL : "at most 16 names";
 }
 
+static const char *parse_added_model(const Flag *flag, const char *text, void *to) {
+    (void)flag;
+    const char *equals = strchr(text, '=');
+    if (!equals || equals == text || equals[1] == '\0')
+        return "NAME=MODEL";
+    return flag_append(to, MAX_ADDED_MODELS, text) ? NULL : "at most 64 models";
+}
+
 static const Flag network_flags[] = {
     {"--host", "ADDRESS", flag_text, AT(host),
      "the address to listen on; 0.0.0.0 opens the server to the network (default: 127.0.0.1)"},
@@ -107,6 +115,12 @@ static const Flag serving_flags[] = {
      "unload the model after S seconds without a request (default: never)"},
     {"-a, --alias", "NAME", flag_text, AT(alias),
      "the model's name for clients (default: taken from its path)"},
+    {"--models-dir", "DIR", flag_text, AT(models_folder),
+     "offer every model in this folder; a request chooses one by its name"},
+    {"--add-model", "NAME=MODEL", parse_added_model, AT(added_models),
+     "offer a further model under this name; may be repeated"},
+    {"--trace-out", "FILE", flag_text, AT(trace_path),
+     "record which experts each token uses, for offload-bench hits"},
     {"--chat-template-file", "FILE", flag_text, AT(template_file),
      "use this Jinja chat template in place of the model's"},
     {"-h, --help", NULL, flag_switch, AT(help), "print this help"},
@@ -154,7 +168,7 @@ int serve_parse_flags(int argc, char **argv, ServeFlags *flags) {
         print_help(tables, count);
     else if (flags->version)
         printf("offload-serve %s\n", offload_version());
-    else
+    else if (flags->engine.model[0] != '\0' || (!flags->models_folder && !flags->added_models[0]))
         status = engine_flags_finish(&flags->engine);
     return status;
 }

@@ -7,6 +7,8 @@
 #include "runtime/programs/common/thinking_flags.h"
 #include "runtime/programs/serve/http/access.h"
 
+enum { MAX_ADDED_MODELS = 64 };
+
 typedef struct {
     EngineFlags engine;
     SamplingFlags sampling;
@@ -14,6 +16,8 @@ typedef struct {
     Access access;
     const char *host, *alias, *state_folder, *template_file;
     char key_from_file[1024]; /* access.key points here after --api-key-file */
+    const char *models_folder, *trace_path;
+    const char *added_models[MAX_ADDED_MODELS + 1]; /* each is NAME=MODEL, and NULL ends the list */
     uint32_t port, queue, max_tokens;
     uint64_t max_body, state_bytes;
     FlagNumber sleep_seconds;

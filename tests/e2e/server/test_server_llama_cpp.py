@@ -121,3 +121,20 @@ def test_apply_template_shows_only_what_the_client_sent(server):
     messages = [question, {"role": "assistant", "content": "It is four."}, user("Sure?")]
     turns = "".join(f"<|im_start|>{message['role']}\n{message['content']}<|im_end|>\n" for message in messages)
     assert server.json("/apply-template", {"messages": messages}) == {"prompt": turns + "<|im_start|>assistant\n"}
+
+
+def test_props(model):
+    with Server(model.parent, model, "-c", 512, "-np", 2, "--temp", 0.5, "-n", 9) as server:
+        props = server.json("/props")
+    defaults = props["default_generation_settings"]
+    assert (defaults["n_ctx"], defaults["params"]["temperature"], defaults["params"]["n_predict"]) == (512, 0.5, 9)
+    assert (props["total_slots"], props["model_alias"], props["model_path"]) == (2, "scripted", str(model))
+
+
+def test_these_routes_need_the_key(model):
+    body = {"prompt": "a", "content": "a", "tokens": [1], "messages": [user("a")]}
+    routes = {"/props": None} | dict.fromkeys(["/completion", "/tokenize", "/detokenize", "/apply-template"], body)
+    with Server(model.parent, model, "-c", 512, "--api-key", "secret") as server:
+        for path, sent in routes.items():
+            assert server.request(path, sent).status == 401
+            assert server.request(path, sent, {"Authorization": "Bearer secret"}).status == 200

@@ -44,7 +44,8 @@ class Server:
 
         environment = os.environ | {"XDG_CACHE_HOME": str(self.cache), "HF_HOME": HF_HOME, "OFFLOAD_API_KEY": ""}
         environment |= {"LLAMA_API_KEY": ""} | (variables or {})
-        command = [*under, *EMULATOR, BUILD / program, *map(str, ["-m", model, "--port", 0, "-t", 1, *flags])]
+        named = ["-m", model] if model else []
+        command = [*under, *EMULATOR, BUILD / program, *map(str, [*named, "--port", 0, "-t", 1, *flags])]
         with (self.folder / "log").open("w") as log:
             self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=log, env=environment)
         try:

@@ -30,6 +30,10 @@ bool problem_no_memory(Problem *problem) {
                        "the memory for requests in flight is used up; try again, or raise --max-body");
 }
 
+bool problem_shutting_down(Problem *problem) {
+    return problem_set(problem, PROBLEM_UNAVAILABLE, "the server is shutting down");
+}
+
 bool problem_check_prompt(Problem *problem, size_t tokens, size_t context) {
     if (tokens >= context)
         return problem_too_long(problem, tokens, context - 1);
@@ -51,6 +55,7 @@ const ProblemNames *problem_names(const Problem *problem) {
         [PROBLEM_UNAUTHORIZED] = {401, invalid, "invalid_api_key", "authentication_error"},
         [PROBLEM_FORBIDDEN] = {403, invalid, NULL, "permission_error"},
         [PROBLEM_NOT_FOUND] = {404, invalid, NULL, "not_found_error"},
+        [PROBLEM_NO_SUCH_MODEL] = {404, invalid, "model_not_found", "not_found_error"},
         [PROBLEM_WRONG_METHOD] = {405, invalid, NULL, invalid},
         [PROBLEM_TOO_LARGE] = {413, invalid, "request_too_large", "request_too_large"},
         [PROBLEM_UNFIT] = {422, invalid, "constraint_violated", invalid},

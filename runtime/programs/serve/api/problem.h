@@ -14,6 +14,7 @@ typedef enum {
     PROBLEM_UNAUTHORIZED,
     PROBLEM_FORBIDDEN,
     PROBLEM_NOT_FOUND,
+    PROBLEM_NO_SUCH_MODEL,
     PROBLEM_WRONG_METHOD,
     PROBLEM_TOO_LARGE,
     PROBLEM_UNFIT, /* what the model wrote breaks the schema or the grammar */
@@ -39,6 +40,7 @@ bool problem_set(Problem *problem, ProblemKind kind, const char *format, ...)
     __attribute__((format(printf, 3, 4)));
 bool problem_too_long(Problem *problem, size_t tokens, size_t most_tokens);
 bool problem_no_memory(Problem *problem);
+bool problem_shutting_down(Problem *problem);
 /* Returns whether a prompt has tokens, and leaves room in the context for one more. */
 bool problem_check_prompt(Problem *problem, size_t tokens, size_t context);
 /* Returns whether a call of the library succeeded. If not, the request is to blame, unless memory ran out. */

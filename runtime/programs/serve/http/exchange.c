@@ -12,6 +12,70 @@
 /* A generous estimate of the JSON tree that one entry of a request's tool_origins holds. */
 enum { TOOL_ORIGIN_BYTES = 1536 };
 
+ServedModel *exchange_find_model(Exchange *exchange, const char *name, size_t length) {
+    const Catalog *catalog = &exchange->service->catalog;
+    ServedModel *model = catalog->count == 1 ? catalog->models : catalog_find(catalog, name, length);
+    if (model)
+        return model;
+    /* The message has a fixed size, so a long list of names is cut. */
+    char names[sizeof exchange->problem.text * 2 / 3] = "";
+    size_t listed = 0;
+    for (size_t used = 0; listed < catalog->count; listed++) {
+        const char *next = catalog->models[listed].name;
+        if (used + strlen(", ") + strlen(next) >= sizeof names)
+            break;
+        used += (size_t)snprintf(names + used, sizeof names - used, "%s%s", listed > 0 ? ", " : "", next);
+    }
+    problem_set(&exchange->problem, PROBLEM_NO_SUCH_MODEL, "there is no model '%.80s'; the models are %s%s",
+                name, names, listed < catalog->count ? " and more, which /v1/models lists" : "");
+    return NULL;
+}
+
+/* The body is parsed here for its "model", and again once that is loaded. Keeping the tree meanwhile would
+ * take memory that is not in the budget. */
+static ServedModel *model_of_body(Exchange *exchange) {
+    Service *service = exchange->service;
+    if (service->catalog.count == 1)
+        return service->catalog.models;
+    pthread_mutex_lock(&service->preparing);
+    json_t *body =
+        body_parse(exchange->body.data, exchange->body.length, service->max_body, &exchange->problem);
+    const json_t *name = json_object_get(body, "model");
+    ServedModel *model = NULL;
+    if (json_string_length(name) > 0)
+        model = exchange_find_model(exchange, json_string_value(name), json_string_length(name));
+    else if (name && !json_is_null(name) && !json_is_string(name))
+        problem_set(&exchange->problem, PROBLEM_INVALID, "'model' must be a string");
+    else if (body)
+        model = service->catalog.models;
+    json_decref(body);
+    pthread_mutex_unlock(&service->preparing);
+    return model;
+}
+
+/* A client that only asks about the server should not cause a switch, unless it names a model. */
+static ServedModel *model_of_url(Exchange *exchange) {
+    Service *service = exchange->service;
+    if (exchange->named_in_url)
+        return exchange_find_model(exchange, exchange->named_in_url, strlen(exchange->named_in_url));
+    ServedModel *latest = model_switch_latest(&service->model_switch);
+    return latest ? latest : service->catalog.models;
+}
+
+bool exchange_claim_model(Exchange *exchange, bool has_body) {
+    ServedModel *model = has_body ? model_of_body(exchange) : model_of_url(exchange);
+    if (model)
+        model_switch_claim(&exchange->service->model_switch, &exchange->claim, model);
+    return model != NULL;
+}
+
+bool exchange_await_model(Exchange *exchange, double seconds) {
+    ClaimState state = model_switch_await(&exchange->service->model_switch, &exchange->claim, seconds);
+    if (state == CLAIM_FAILED)
+        exchange->problem = exchange->claim.problem;
+    return state != CLAIM_WAITING;
+}
+
 /* Call it with the `preparing` lock. */
 static bool create_turn(Exchange *exchange, const char *text) {
     const Service *service = exchange->service;
@@ -226,13 +290,22 @@ void exchange_advance(Exchange *exchange, double seconds) {
         problem_no_memory(&exchange->problem);
     if (exchange->problem.kind != PROBLEM_NONE)
         end_with_problem(exchange);
+    if (exchange->over)
+        exchange_leave_model(exchange);
+}
+
+void exchange_leave_model(Exchange *exchange) {
+    if (exchange->submitted)
+        queue_withdraw(&exchange->service->queue, &exchange->job);
+    exchange->submitted = false;
+    drop_prompt(exchange);
+    allowance_give_back(exchange->charged);
+    exchange->charged = 0;
+    model_switch_release(&exchange->service->model_switch, &exchange->claim);
 }
 
 void exchange_release(Exchange *exchange) {
-    if (exchange->submitted)
-        queue_withdraw(&exchange->service->queue, &exchange->job);
-    drop_prompt(exchange);
-    allowance_give_back(exchange->charged);
+    exchange_leave_model(exchange);
     reply_release(&exchange->reply);
     request_clear(&exchange->request);
     blob_free(&exchange->body);

@@ -14,7 +14,7 @@
 #define HEARTBEAT_SECONDS 2.0
 #define FAREWELL_SECONDS 1.0
 
-enum { SILENCE_SECONDS = 120, BUFFER_BYTES = 32 << 10, STREAM_BLOCK_BYTES = 4 << 10 };
+enum { NO_TIMEOUT = 0, SILENCE_SECONDS = 120, BUFFER_BYTES = 32 << 10, STREAM_BLOCK_BYTES = 4 << 10 };
 /* The library counts a connection until its thread has ended. */
 enum { CLOSING_CONNECTIONS = 256 };
 /* Just too small for the kernel to back it with a huge page. */
@@ -128,6 +128,11 @@ static ssize_t read_stream(void *user, uint64_t position, char *to, size_t room)
     return (ssize_t)length;
 }
 
+/* The time that the model takes must not count as the client's silence. */
+static void set_timeout(const HttpCall *call, unsigned seconds) {
+    MHD_set_connection_option(call->connection, MHD_CONNECTION_OPTION_TIMEOUT, seconds);
+}
+
 static enum MHD_Result respond_with_reply(HttpCall *call) {
     Exchange *exchange = &call->exchange;
     exchange_prepare(exchange);
@@ -137,16 +142,29 @@ static enum MHD_Result respond_with_reply(HttpCall *call) {
         return respond(
             call, MHD_HTTP_OK, "text/event-stream",
             MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_BLOCK_BYTES, read_stream, call, NULL));
-    /* The time that the model takes is not the client's silence. */
-    MHD_set_connection_option(call->connection, MHD_CONNECTION_OPTION_TIMEOUT, 0U);
+    set_timeout(call, NO_TIMEOUT);
     while (!exchange->over && !has_hung_up(call))
         exchange_advance(exchange, WATCH_SECONDS);
-    MHD_set_connection_option(call->connection, MHD_CONNECTION_OPTION_TIMEOUT, (unsigned)SILENCE_SECONDS);
+    set_timeout(call, SILENCE_SECONDS);
     return exchange->over ? respond_with_output(call) : MHD_NO;
 }
 
+/* Returns false if the client hung up first. A failure is left in the exchange's problem. */
+static bool wait_for_model(HttpCall *call) {
+    Exchange *exchange = &call->exchange;
+    if (!exchange_claim_model(exchange, call->route->api != NULL) || exchange_await_model(exchange, 0))
+        return true;
+    set_timeout(call, NO_TIMEOUT);
+    while (!exchange_await_model(exchange, WATCH_SECONDS))
+        if (has_hung_up(call))
+            return false;
+    set_timeout(call, SILENCE_SECONDS);
+    return true;
+}
+
 static enum MHD_Result answer(HttpCall *call) {
-    if (call->exchange.problem.kind != PROBLEM_NONE)
+    Exchange *exchange = &call->exchange;
+    if (exchange->problem.kind != PROBLEM_NONE)
         return respond_with_problem(call);
     if (call->preflight)
         return respond(call, MHD_HTTP_NO_CONTENT, NULL,
@@ -155,27 +173,50 @@ static enum MHD_Result answer(HttpCall *call) {
         return respond(call, MHD_HTTP_OK, call->route->content_type,
                        MHD_create_response_from_buffer(strlen(call->route->file), (void *)call->route->file,
                                                        MHD_RESPMEM_PERSISTENT));
-    if (!call->route->answer)
+    const Route *route = call->route;
+    if ((route->api || route->needs_model) && !wait_for_model(call))
+        return MHD_NO;
+    if (exchange->problem.kind != PROBLEM_NONE)
+        return respond_with_problem(call);
+    if (!route->answer)
         return respond_with_reply(call);
-    call->route->answer(&call->exchange, &call->exchange.reply.out);
+    route->answer(exchange, &exchange->reply.out);
+    exchange_leave_model(exchange);
     return respond_with_output(call);
 }
 
+/* Returns the API that reads the body and words errors. A route with no body guesses from the headers. */
+static const Api *choose_api(const HttpCall *call) {
+    if (call->route && call->route->api)
+        return call->route->api;
+    return header(call, "anthropic-version") ? &messages_api : &chat_api;
+}
+
+static bool takes_method(const Route *route, const char *method) {
+    if (route->api)
+        return strcmp(method, "POST") == 0;
+    return strcmp(method, "GET") == 0 || strcmp(method, "HEAD") == 0;
+}
+
+/* Finds the route, and checks all that can be checked from the headers. */
 static bool admit(HttpCall *call, const char *path, const char *method) {
     const Access *access = &call->http->access;
-    const Route *route = call->route = route_find(path);
-    Problem *problem = &call->exchange.problem;
-    call->exchange.api = route && route->api                 ? route->api
-                         : header(call, "anthropic-version") ? &messages_api
-                                                             : &chat_api;
+    Exchange *exchange = &call->exchange;
+    Problem *problem = &exchange->problem;
+    const Route *route = route_find(path, &exchange->named_in_url);
+    if (!exchange->named_in_url)
+        exchange->named_in_url =
+            MHD_lookup_connection_value(call->connection, MHD_GET_ARGUMENT_KIND, "model");
+    call->route = route;
     call->preflight = strcmp(method, "OPTIONS") == 0;
+    exchange->api = choose_api(call);
     if (!access_check_site(access, header(call, "Host"), header(call, "Origin"), problem))
         return false;
     if (!route)
         return problem_set(problem, PROBLEM_NOT_FOUND, "there is nothing at %.200s", path);
     if (call->preflight)
         return true;
-    if (route->api ? strcmp(method, "POST") != 0 : strcmp(method, "GET") != 0 && strcmp(method, "HEAD") != 0)
+    if (!takes_method(route, method))
         return problem_set(problem, PROBLEM_WRONG_METHOD, "%.200s takes %s", path,
                            route->api ? "POST" : "GET");
     return route->keyless ||
@@ -183,9 +224,10 @@ static bool admit(HttpCall *call, const char *path, const char *method) {
 }
 
 static bool check_size(HttpCall *call, uint64_t size) {
-    return size <= call->http->max_body ||
+    return size <= call->exchange.service->max_body ||
            problem_set(&call->exchange.problem, PROBLEM_TOO_LARGE,
-                       "the body is larger than %zu bytes; raise --max-body", call->http->max_body);
+                       "the body is larger than %zu bytes; raise --max-body",
+                       call->exchange.service->max_body);
 }
 
 static enum MHD_Result begin_call(HttpCall *call, const char *path, const char *method) {

@@ -11,7 +11,6 @@ enum { CONNECTION_BYTES = 96 << 10 };
 
 typedef struct {
     Access access;
-    size_t max_body;
     Connections connections;
     Service *service;
 

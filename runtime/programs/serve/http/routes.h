@@ -11,12 +11,14 @@ typedef struct {
     void (*answer)(Exchange *exchange, Blob *out);
     const char *content_type; /* NULL for JSON */
     bool keyless;
+    bool needs_model; /* though it takes no body. Every route that takes one does */
     const char *file; /* the whole response, if the route is a file of the chat page */
 } Route;
 
 /* The files of the chat page, ending with a NULL path. The build writes this table with page/embed. */
 extern const Route page_routes[];
 
-const Route *route_find(const char *path);
+/* Returns NULL if there is none. *rest receives what a '*' stood for, or NULL. */
+const Route *route_find(const char *path, const char **rest);
 
 #endif

@@ -5,6 +5,7 @@
 
 #include "io/base/basics.h"
 #include "runtime/programs/common/console.h"
+#include "runtime/programs/common/trace_output.h"
 #include "runtime/programs/serve/scheduler/generate.h"
 #include "runtime/programs/serve/scheduler/prefix.h"
 #include "runtime/programs/serve/scheduler/saving.h"
@@ -46,11 +47,17 @@ static void score_logits(void *user, const float *logits) {
     generate_score_prompt_token(conversation, conversation->logits_length, logits);
 }
 
+static void record_routing(void *user, offload_phase phase, const uint16_t *experts) {
+    const Conversation *conversation = user;
+    trace_output_add(conversation->engine->trace, &conversation->engine->info, phase, experts);
+}
+
 offload_status engine_renew_session(Conversation *conversation, bool scoring) {
     offload_session_options options = {.size = sizeof options,
                                        .progress = show_progress,
                                        .cancel = is_cancelled,
                                        .logits = scoring ? score_logits : NULL,
+                                       .routing = conversation->engine->trace ? record_routing : NULL,
                                        .user = conversation};
     offload_session *session;
     offload_status status = offload_session_create(conversation->engine->model, &options, &session);
@@ -73,7 +80,7 @@ static int open_conversation(Engine *engine, Conversation *conversation) {
 
 int engine_open(Engine *engine) {
     engine->info = (offload_model_info){.size = sizeof engine->info};
-    int status = console_check(offload_model_open(engine->model_name, &engine->options, &engine->model)) ||
+    int status = console_check(offload_model_open(engine->model_path, &engine->options, &engine->model)) ||
                  console_check(offload_model_get_info(engine->model, &engine->info));
     while (status == EXIT_DONE && engine->conversation_count < engine->options.sessions)
         status = open_conversation(engine, &engine->conversations[engine->conversation_count++]);
@@ -100,12 +107,11 @@ void engine_close(Engine *engine, bool save) {
     engine->model = NULL;
 }
 
-static void fall_asleep(Engine *engine) {
+void engine_unload(Engine *engine) {
     metrics_publish(engine->metrics, engine->model, &engine->totals, true);
     engine_close(engine, true);
     malloc_trim(0);
     metrics_publish(engine->metrics, NULL, &engine->totals, true);
-    console_say("asleep until the next request");
 }
 
 static void wake(Engine *engine) {
@@ -292,23 +298,18 @@ static void wait_idle(Engine *engine) {
             wake(engine);
     } else if (engine->model && engine->sleep_seconds > 0 &&
                clock_seconds() - engine->idle_since >= engine->sleep_seconds) {
-        fall_asleep(engine);
+        engine_unload(engine);
+        console_say("asleep until the next request");
     } else if (engine->model) {
         metrics_publish(engine->metrics, engine->model, &engine->totals,
                         false); /* the profile fills the cache */
     }
 }
 
-void engine_run(Engine *engine) {
-    while (!console_interrupted(NULL)) {
-        bool working = engine->model && admit(engine);
-        if (working)
-            step(engine);
-        if (!saving_step(engine) && !working)
-            wait_idle(engine);
-    }
+static void fail_all_requests(Engine *engine) {
     Problem problem = {0};
-    problem_set(&problem, PROBLEM_UNAVAILABLE, "the server is shutting down");
+    problem_shutting_down(&problem);
+    model_switch_close(engine->model_switch);
     queue_fail_waiting(engine->queue, &problem, true);
     FOR_EACH_CONVERSATION(conversation, engine) {
         if (conversation->job) {
@@ -316,4 +317,19 @@ void engine_run(Engine *engine) {
             generate_end(conversation);
         }
     }
+}
+
+ServedModel *engine_run(Engine *engine) {
+    while (!console_interrupted(NULL)) {
+        ServedModel *next = model_switch_begin(engine->model_switch);
+        if (next)
+            return next;
+        bool working = engine->model && admit(engine);
+        if (working)
+            step(engine);
+        if (!saving_step(engine) && !working)
+            wait_idle(engine);
+    }
+    fail_all_requests(engine);
+    return NULL;
 }

@@ -2,8 +2,9 @@
 #ifndef RUNTIME_PROGRAMS_SERVE_SCHEDULER_ENGINE_H
 #define RUNTIME_PROGRAMS_SERVE_SCHEDULER_ENGINE_H
 
+#include "runtime/programs/common/output_file.h"
 #include "runtime/programs/serve/prefix_cache/store.h"
-#include "runtime/programs/serve/scheduler/queue.h"
+#include "runtime/programs/serve/scheduler/model_switch.h"
 #include "runtime/programs/serve/scheduler/status.h"
 
 typedef struct Engine Engine;
@@ -35,13 +36,15 @@ typedef struct {
 } Conversation;
 
 struct Engine {
-    const char *model_name;
+    const char *model_path;
     offload_model_options options;
     double sleep_seconds; /* 0: never */
     Queue *queue;
+    ModelSwitch *model_switch;
     Store *store;
     MetricsSnapshot *metrics;
     const offload_vocab *vocab;
+    Output *trace;   /* of --trace-out, or NULL */
     bool saves_idle; /* the store outlives the process */
 
     offload_model *model; /* NULL while it sleeps */
@@ -55,13 +58,17 @@ struct Engine {
     StateWriting writing;
 };
 
-/* Fill in the members up to `store` first. These return an exit status. */
+/* Loads the model and returns an exit status. Fill in the members before `model` first; `vocab` may follow.
+ */
 int engine_open(Engine *engine);
 /* Replaces a conversation's session by an empty one, which with `scoring` computes the logits after every
  * token. That would slow other prompts down, and is fixed when a session is created. */
 offload_status engine_renew_session(Conversation *conversation, bool scoring);
-/* Until a signal comes. */
-void engine_run(Engine *engine);
+/* Answers requests until another model is wanted, and returns that one. The caller loads it and calls
+ * model_switch_end. After a signal, it fails all requests and returns NULL. */
+ServedModel *engine_run(Engine *engine);
+/* Saves the conversations, and gives the model's memory back to the system. */
+void engine_unload(Engine *engine);
 /* With `save`, the conversations go to the store first. */
 void engine_close(Engine *engine, bool save);
 

@@ -29,11 +29,18 @@ static void log_end(const Conversation *conversation) {
                     console_duration(outcome->reply_seconds).text);
 }
 
+/* The trace is whole after each request, so it can be replayed while the server runs. */
+static void flush_trace(const Output *trace) {
+    if (trace && (fflush(trace->stream) != 0 || ferror(trace->stream)))
+        console_say("%s: cannot write all of the trace; is the disk full?", trace->path);
+}
+
 void generate_end(Conversation *conversation) {
     Engine *engine = conversation->engine;
     Job *job = conversation->job;
     conversation->used = engine->idle_since = clock_seconds();
     log_end(conversation);
+    flush_trace(engine->trace);
     engine->totals.finished++;
     engine->totals.failed += job->problem.kind != PROBLEM_NONE;
     engine->totals.cancelled += job->cancelled;

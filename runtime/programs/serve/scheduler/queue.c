@@ -11,7 +11,7 @@ typedef struct {
     size_t name_bytes, length;
 } PieceHeader;
 
-static void init_condition(pthread_cond_t *condition) {
+void condition_init(pthread_cond_t *condition) {
     pthread_condattr_t attributes;
     pthread_condattr_init(&attributes);
     pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
@@ -19,18 +19,18 @@ static void init_condition(pthread_cond_t *condition) {
     pthread_condattr_destroy(&attributes);
 }
 
-static void wait_for(Queue *queue, pthread_cond_t *condition, double seconds) {
+void condition_wait(pthread_cond_t *condition, pthread_mutex_t *lock, double seconds) {
     struct timespec until;
     clock_gettime(CLOCK_MONOTONIC, &until);
     int64_t nanoseconds = until.tv_nsec + (int64_t)(seconds * 1e9);
     until.tv_sec += nanoseconds / 1000000000;
     until.tv_nsec = nanoseconds % 1000000000;
-    pthread_cond_timedwait(condition, &queue->lock, &until);
+    pthread_cond_timedwait(condition, lock, &until);
 }
 
 void queue_init(Queue *queue, size_t capacity) {
     *queue = (Queue){.lock = PTHREAD_MUTEX_INITIALIZER, .capacity = capacity};
-    init_condition(&queue->changed);
+    condition_init(&queue->changed);
 }
 
 QueueCounts queue_counts(Queue *queue) {
@@ -74,12 +74,12 @@ bool queue_submit(Queue *queue, Job *job, Problem *problem) {
     bool accepted =
         !queue->closed && queue->waiting + queue->running + queue->between_choices < queue->capacity;
     if (accepted) {
-        init_condition(&job->changed);
+        condition_init(&job->changed);
         queue->submitted++;
         job->number = queue->submitted;
         append_job(queue, job);
     } else if (queue->closed) {
-        problem_set(problem, PROBLEM_UNAVAILABLE, "the server is shutting down");
+        problem_shutting_down(problem);
     } else {
         queue->refused++;
         problem_set(problem, PROBLEM_BUSY, "the queue is full, with %zu requests under way; try again later",
@@ -103,13 +103,13 @@ bool queue_submit_next(Queue *queue, Job *job, bool more_choices, Problem *probl
         append_job(queue, job);
     }
     pthread_mutex_unlock(&queue->lock);
-    return accepted || problem_set(problem, PROBLEM_UNAVAILABLE, "the server is shutting down");
+    return accepted || problem_shutting_down(problem);
 }
 
 bool queue_receive(Queue *queue, Job *job, double seconds, Reply *reply) {
     pthread_mutex_lock(&queue->lock);
     if (!job->done && job->pieces.length == 0)
-        wait_for(queue, &job->changed, seconds);
+        condition_wait(&job->changed, &queue->lock, seconds);
     Blob pieces = job->pieces;
     job->pieces = (Blob){0};
     bool done = job->done;
@@ -141,6 +141,12 @@ void queue_withdraw(Queue *queue, Job *job) {
     blob_free(&job->generated);
 }
 
+void queue_wake_engine(Queue *queue) {
+    pthread_mutex_lock(&queue->lock);
+    pthread_cond_signal(&queue->changed);
+    pthread_mutex_unlock(&queue->lock);
+}
+
 Job *queue_take(Queue *queue, JobFits *fits, void *user) {
     pthread_mutex_lock(&queue->lock);
     Job *job = queue->first;
@@ -159,7 +165,7 @@ Job *queue_take(Queue *queue, JobFits *fits, void *user) {
 bool queue_await(Queue *queue, double seconds) {
     pthread_mutex_lock(&queue->lock);
     if (!queue->first)
-        wait_for(queue, &queue->changed, seconds);
+        condition_wait(&queue->changed, &queue->lock, seconds);
     bool any = queue->first;
     pthread_mutex_unlock(&queue->lock);
     return any;

@@ -49,6 +49,10 @@ typedef struct {
     unsigned long submitted, refused;
 } QueueCounts;
 
+/* A condition variable whose timeouts follow the monotonic clock, so that setting the time does no harm. */
+void condition_init(pthread_cond_t *condition);
+void condition_wait(pthread_cond_t *condition, pthread_mutex_t *lock, double seconds);
+
 void queue_init(Queue *queue, size_t capacity);
 QueueCounts queue_counts(Queue *queue);
 
@@ -62,6 +66,8 @@ bool queue_submit_next(Queue *queue, Job *job, bool more_choices, Problem *probl
 bool queue_receive(Queue *queue, Job *job, double seconds, Reply *reply);
 /* For every job that was submitted: cancels it, and waits until the engine has let go. */
 void queue_withdraw(Queue *queue, Job *job);
+/* Ends a queue_await early. */
+void queue_wake_engine(Queue *queue);
 
 /* ---- For the engine ---- */
 

@@ -8,7 +8,7 @@
 
 #define PUBLISH_SECONDS 0.25
 
-/* The model's own counts, which start again whenever it wakes. */
+/* The model's own counts, which start again whenever a model is loaded. */
 typedef struct {
     double tokens, seconds, hits, prefetched, misses, bytes_read, disk_wait_seconds, drafted_tokens,
         accepted_tokens;
@@ -16,13 +16,14 @@ typedef struct {
 
 struct MetricsSnapshot {
     pthread_mutex_t lock;
+    const char *model_name; /* of the model that was loaded last, or NULL */
     offload_model_info info;
     double published; /* only the engine's thread uses it */
     Totals totals;
-    PhaseCounts phases[2], before_waking[2];
+    PhaseCounts phases[2], before_loading[2];
     bool asleep;
     size_t expert_count;
-    uint8_t tiers[]; /* followed by as many that only the engine's thread uses */
+    uint8_t *tiers; /* followed by as many that only the engine's thread uses */
 };
 
 typedef struct {
@@ -32,19 +33,34 @@ typedef struct {
 
 typedef void FigureWriter(Blob *out, const Figure *figure);
 
-MetricsSnapshot *metrics_create(const offload_model_info *info) {
-    size_t expert_count = (size_t)info->moe_layers * info->experts;
-    MetricsSnapshot *metrics = calloc(1, sizeof *metrics + 2 * expert_count);
+MetricsSnapshot *metrics_create(void) {
+    MetricsSnapshot *metrics = calloc(1, sizeof *metrics);
     if (metrics) {
         pthread_mutex_init(&metrics->lock, NULL);
-        metrics->info = *info;
-        metrics->expert_count = expert_count;
+        metrics->asleep = true;
     }
     return metrics;
 }
 
 void metrics_destroy(MetricsSnapshot *metrics) {
+    if (metrics)
+        free(metrics->tiers);
     free(metrics);
+}
+
+bool metrics_set_model(MetricsSnapshot *metrics, const char *name, const offload_model_info *info) {
+    size_t expert_count = (size_t)info->moe_layers * info->experts;
+    uint8_t *tiers = calloc(2, max_u64(expert_count, 1));
+    if (!tiers)
+        return false;
+    pthread_mutex_lock(&metrics->lock);
+    free(metrics->tiers);
+    metrics->tiers = tiers;
+    metrics->expert_count = expert_count;
+    metrics->model_name = name;
+    metrics->info = *info;
+    pthread_mutex_unlock(&metrics->lock);
+    return true;
 }
 
 static PhaseCounts count_phase(const offload_model *model, offload_phase phase, PhaseCounts counts) {
@@ -64,10 +80,10 @@ static PhaseCounts count_phase(const offload_model *model, offload_phase phase, 
 
 void metrics_publish(MetricsSnapshot *metrics, offload_model *model, const Totals *totals, bool now) {
     double time = clock_seconds();
-    if (!now && time - metrics->published < PUBLISH_SECONDS)
+    if (!metrics->tiers || (!now && time - metrics->published < PUBLISH_SECONDS))
         return;
     metrics->published = time;
-    /* This takes the model's lock, which a pass holds while it publishes, so the board's must not be held
+    /* This takes the model's lock, which a pass holds while it publishes, so the snapshot's must not be held
      * yet. */
     uint8_t *tiers = metrics->tiers + metrics->expert_count;
     if (!model || offload_model_get_tiers(model, tiers, metrics->expert_count) != OFFLOAD_OK)
@@ -79,9 +95,9 @@ void metrics_publish(MetricsSnapshot *metrics, offload_model *model, const Total
         offload_model_get_info(model, &metrics->info);
     for (offload_phase phase = OFFLOAD_PHASE_PREFILL; phase <= OFFLOAD_PHASE_DECODE; phase++)
         if (model)
-            metrics->phases[phase] = count_phase(model, phase, metrics->before_waking[phase]);
+            metrics->phases[phase] = count_phase(model, phase, metrics->before_loading[phase]);
         else
-            metrics->before_waking[phase] = metrics->phases[phase];
+            metrics->before_loading[phase] = metrics->phases[phase];
     memcpy(metrics->tiers, tiers, metrics->expert_count);
     pthread_mutex_unlock(&metrics->lock);
 }
@@ -161,14 +177,15 @@ static void write_member(Blob *out, const Figure *figure) {
     blob_printf(out, ",\"%s\":%.15g", figure->name, figure->value);
 }
 
-void metrics_write_status(MetricsSnapshot *metrics, Queue *queue, const char *model, Blob *out) {
+void metrics_write_status(MetricsSnapshot *metrics, Queue *queue, Blob *out) {
     QueueCounts counts = queue_counts(queue);
     const offload_model_info *info = &metrics->info;
     pthread_mutex_lock(&metrics->lock);
-    blob_add_open_object(
-        out, json_pack("{s:s,s:s,s:s,s:s?,s:I,s:I,s:I}", "model", model, "family", info->family, "device",
-                       info->device, "gpu_fallback", info->gpu_fallback, "context", (json_int_t)info->context,
-                       "moe_layers", (json_int_t)info->moe_layers, "experts", (json_int_t)info->experts));
+    blob_add_open_object(out,
+                         json_pack("{s:s?,s:s?,s:s?,s:s?,s:I,s:I,s:I}", "model", metrics->model_name,
+                                   "family", info->family, "device", info->device ? info->device : "none", "gpu_fallback",
+                                   info->gpu_fallback, "context", (json_int_t)info->context, "moe_layers",
+                                   (json_int_t)info->moe_layers, "experts", (json_int_t)info->experts));
     write_figures(metrics, counts, write_member, out);
     blob_add_text(out, ",\"tiers\":\"");
     for (size_t i = 0; i < metrics->expert_count; i++)

@@ -13,16 +13,19 @@ typedef struct {
 
 typedef struct MetricsSnapshot MetricsSnapshot;
 
-MetricsSnapshot *metrics_create(const offload_model_info *info);
+MetricsSnapshot *metrics_create(void);
 void metrics_destroy(MetricsSnapshot *metrics);
-/* From the engine's thread; `model` is NULL once it is closed. Unless `now`, it does so a few times a second.
- */
+/* Call it from the engine's thread when another model has been loaded. The name must outlive the snapshot.
+ * Returns false if memory ran out. */
+bool metrics_set_model(MetricsSnapshot *metrics, const char *name, const offload_model_info *info);
+/* Updates the figures from the engine's thread. `model` is NULL once it is closed. Unless `now` is set, calls
+ * beyond a few a second do nothing. */
 void metrics_publish(MetricsSnapshot *metrics, offload_model *model, const Totals *totals, bool now);
 
 bool metrics_is_asleep(MetricsSnapshot *metrics);
 /* In Prometheus's text format. */
 void metrics_write_metrics(MetricsSnapshot *metrics, Queue *queue, Blob *out);
 /* The same figures as JSON, with where each expert is. */
-void metrics_write_status(MetricsSnapshot *metrics, Queue *queue, const char *model, Blob *out);
+void metrics_write_status(MetricsSnapshot *metrics, Queue *queue, Blob *out);
 
 #endif

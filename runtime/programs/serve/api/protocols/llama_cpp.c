@@ -23,6 +23,7 @@ static const char *error_type(ProblemKind kind) {
     case PROBLEM_TOO_LONG: return "exceed_context_size_error";
     case PROBLEM_UNAUTHORIZED: return "authentication_error";
     case PROBLEM_FORBIDDEN: return "permission_error";
+    case PROBLEM_NO_SUCH_MODEL:
     case PROBLEM_NOT_FOUND: return "not_found_error";
     case PROBLEM_FAILED: return "server_error";
     case PROBLEM_BUSY:
