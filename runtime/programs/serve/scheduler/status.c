@@ -181,11 +181,11 @@ void metrics_write_status(MetricsSnapshot *metrics, Queue *queue, Blob *out) {
     QueueCounts counts = queue_counts(queue);
     const offload_model_info *info = &metrics->info;
     pthread_mutex_lock(&metrics->lock);
-    blob_add_open_object(out,
-                         json_pack("{s:s?,s:s?,s:s?,s:s?,s:I,s:I,s:I}", "model", metrics->model_name,
-                                   "family", info->family, "device", info->device ? info->device : "none", "gpu_fallback",
-                                   info->gpu_fallback, "context", (json_int_t)info->context, "moe_layers",
-                                   (json_int_t)info->moe_layers, "experts", (json_int_t)info->experts));
+    blob_add_open_object(
+        out, json_pack("{s:s?,s:s?,s:s?,s:s?,s:I,s:I,s:I}", "model", metrics->model_name, "family",
+                       info->family, "device", info->device ? info->device : "none", "gpu_fallback",
+                       info->gpu_fallback, "context", (json_int_t)info->context, "moe_layers",
+                       (json_int_t)info->moe_layers, "experts", (json_int_t)info->experts));
     write_figures(metrics, counts, write_member, out);
     blob_add_text(out, ",\"tiers\":\"");
     for (size_t i = 0; i < metrics->expert_count; i++)
