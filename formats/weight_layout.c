@@ -6,12 +6,14 @@
 
 #include "io/base/basics.h"
 
+/* The side of FP8's tiles where a config does not state it. DeepSeek-V3 set this size. */
 enum { USUAL_TILE = 128 };
 
 #define REMEDY                                                                                               \
     "use a GGUF, or a BF16, FP8, MXFP4, NVFP4, symmetric int4 or MLX 4- or 8-bit version of the model"
 
-/* Newer checkpoints give stacked experts no suffix. */
+/* The endings of the tensors that hold a matrix's codes and its scales. Newer checkpoints give stacked
+ * experts no suffix. */
 static const char *const code_suffixes[] = {".weight", "", ".weight_packed", "_blocks", ".qweight", NULL};
 static const char *const scale_suffixes[] = {".weight_scale_inv", ".weight_scale", ".scales", ".scale",
                                              "_scale_inv",        "_scales",       "_scale",  NULL};
@@ -19,6 +21,7 @@ static const char *const scale_suffixes[] = {".weight_scale_inv", ".weight_scale
 #define INVERSE_SCALE_SUFFIX ".weight_global_scale"
 static const char *const tensor_scale_suffixes[] = {".weight_scale_2", INVERSE_SCALE_SUFFIX, NULL};
 
+/* Tensors that show a method of quantisation which is not supported. */
 static const struct {
     const char *suffix, *method;
 } refusals[] = {
@@ -47,10 +50,12 @@ static bool has_type(const Tensor *tensor, const char *type) {
 }
 
 static bool ends_with(const char *text, const char *end) {
-    size_t length = strlen(text), end_length = strlen(end);
+    size_t length = strlen(text);
+    size_t end_length = strlen(end);
     return length >= end_length && strcmp(text + length - end_length, end) == 0;
 }
 
+/* Returns whether a tensor's type gives its values with no scales beside it. */
 static bool stands_alone(const Tensor *tensor) {
     WeightType type;
     return type_from_name(tensor->type, &type) && type != TYPE_F8_E4M3;
@@ -134,16 +139,24 @@ static Status read_scale_type(const Tensor *scales, ScaleType *type) {
     return refuse(scales, method);
 }
 
-/* Where codes are packed into words, only the length of a row tells how many bits they have. */
+/* Where codes are packed into words, only the length of a row tells how many bits they have. If it tells
+ * nothing, this returns 4, and check_codes finds any mismatch. */
+static uint64_t bits_of_code(const Tensor *codes, uint32_t bits_of_unit, uint32_t columns) {
+    uint64_t row_bits = last_dimension(codes) * bits_of_unit;
+    uint64_t bits = row_bits / columns;
+    if (ends_with(codes->name, "_blocks") || row_bits % columns != 0 || bits < 1 || bits > 8)
+        return 4;
+    return bits;
+}
+
+/* Sets the matrix's type from its codes. The type of its scales must be set already. */
 static Status read_type(const WeightTensors *tensors, StoredMatrix *matrix) {
     const Tensor *codes = tensors->planes[PLANE_CODES];
-    bool mlx = has_type(codes, "U32"), in_words = mlx || has_type(codes, "I32");
+    bool mlx = has_type(codes, "U32");
+    bool in_words = mlx || has_type(codes, "I32");
     bool in_bytes = has_type(codes, "U8") || has_type(codes, "I8");
     bool powers = matrix->scaling.type == SCALE_E8M0;
-    uint64_t bits = 4, row_bits = last_dimension(codes) * (in_words ? 32 : 8);
-    if (row_bits % matrix->columns == 0 && row_bits / matrix->columns - 1 < 8 &&
-        !ends_with(codes->name, "_blocks"))
-        bits = row_bits / matrix->columns;
+    uint64_t bits = bits_of_code(codes, in_words ? 32 : 8, matrix->columns);
     if (has_type(codes, "F8_E4M3") || (mlx && powers && bits == 8)) {
         matrix->type = TYPE_FP8;
     } else if ((mlx || in_bytes) && powers && bits == 4) {
@@ -163,6 +176,7 @@ static Status read_type(const WeightTensors *tensors, StoredMatrix *matrix) {
     return STATUS_OK;
 }
 
+/* Checks that the codes have the shape that the matrix has once its values are packed. */
 static Status check_codes(const Tensor *codes, const uint64_t *shape, uint32_t rank,
                           const StoredMatrix *matrix) {
     const TypeTraits *traits = type_traits(matrix->type);
@@ -172,9 +186,13 @@ static Status check_codes(const Tensor *codes, const uint64_t *shape, uint32_t r
         return refuse(codes, "quantisation of rows that are no multiple of 32");
     uint64_t packed[MAX_TENSOR_RANK + 1];
     memcpy(packed, shape, rank * sizeof *shape);
-    packed[rank] = ends_with(codes->name, "_blocks") ? traits->block_bytes : 1;
-    packed[rank - 1] = row_bytes / unit / packed[rank];
-    return tensor_check_shape(codes, packed, rank + (packed[rank] > 1));
+    packed[rank - 1] = row_bytes / unit;
+    if (!ends_with(codes->name, "_blocks") || traits->block_bytes == 1)
+        return tensor_check_shape(codes, packed, rank);
+    /* gpt-oss gives the bytes of a block a dimension of their own. */
+    packed[rank - 1] /= traits->block_bytes;
+    packed[rank] = traits->block_bytes;
+    return tensor_check_shape(codes, packed, rank + 1);
 }
 
 const json_t *weight_layout_config(const ModelSource *source) {
@@ -183,7 +201,7 @@ const json_t *weight_layout_config(const ModelSource *source) {
     return json_is_object(inner) ? inner : json_object_get(source->config, "quantization_config");
 }
 
-/* A side of FP8's tiles, or 0 if the config makes no sense. */
+/* Returns a side of FP8's tiles, or 0 if the config makes no sense. */
 static uint64_t configured_tile(const ModelSource *source, size_t axis) {
     const json_t *config = weight_layout_config(source);
     const json_t *sides = json_object_get(config, "weight_block_size");
@@ -199,7 +217,7 @@ static uint64_t configured_tile(const ModelSource *source, size_t axis) {
     return side > 0 && side < (json_int_t)1 << WHOLE_SHIFT ? (uint64_t)side : 0;
 }
 
-/* The side of the tiles of which `count` cover `length`; 0 if there is none. */
+/* Returns the side of a tile, given that `count` tiles cover `length`. Returns 0 if no side fits. */
 static uint64_t tile_side(uint64_t length, uint64_t count, uint64_t configured) {
     if (count == 1)
         return (uint64_t)1 << WHOLE_SHIFT;
@@ -208,25 +226,43 @@ static uint64_t tile_side(uint64_t length, uint64_t count, uint64_t configured) 
     return count && length % count == 0 ? length / count : 0;
 }
 
+/* The weights that one scale serves. */
+typedef struct {
+    uint64_t rows, columns;
+} ScaleTile;
+
+/* Works out the tile from the shape of the scales. A side is 0 if that shape does not fit the matrix. */
+static ScaleTile find_tile(const ModelSource *source, const Tensor *scales, bool stacked,
+                           const StoredMatrix *matrix) {
+    const ScaleTile none = {0};
+    uint32_t first_axis = stacked ? 1 : 0; /* of the scales of one matrix */
+    if (scales->rank < first_axis || scales->rank > first_axis + 2)
+        return none;
+    if (stacked && scales->shape[0] != matrix->rows / matrix->height)
+        return none;
+    uint64_t down = scales->rank > first_axis ? scales->shape[first_axis] : 1;
+    uint64_t across = scales->rank > first_axis + 1 ? last_dimension(scales) : 1;
+    bool fp8 = matrix->type == TYPE_FP8;
+    ScaleTile configured = {.rows = configured_tile(source, 0), .columns = configured_tile(source, 1)};
+
+    if (down == matrix->height)
+        return (ScaleTile){.rows = 1,
+                           .columns = tile_side(matrix->columns, across, fp8 ? configured.columns : 0)};
+    if (down == 1 && across == 1)
+        return (ScaleTile){.rows = (uint64_t)1 << WHOLE_SHIFT, .columns = (uint64_t)1 << WHOLE_SHIFT};
+    if (fp8 && configured.rows > 0 && configured.columns > 0 &&
+        down == divide_up(matrix->height, configured.rows) &&
+        across == divide_up(matrix->columns, configured.columns))
+        return configured;
+    return none;
+}
+
+/* Sets how the scales cover the matrix. The kernels need tiles whose sides are powers of two. */
 static Status read_tiles(const ModelSource *source, const Tensor *scales, bool stacked,
                          StoredMatrix *matrix) {
-    uint32_t rank = scales->rank - stacked;
-    bool fp8 = matrix->type == TYPE_FP8;
-    uint64_t rows = 0, columns = 0;
-    if (rank <= 2 && (!stacked || scales->shape[0] == matrix->rows / matrix->height)) {
-        uint64_t down = rank > 0 ? scales->shape[stacked] : 1, across = rank > 1 ? last_dimension(scales) : 1;
-        uint64_t tall = configured_tile(source, 0), wide = configured_tile(source, 1);
-        if (down == matrix->height) {
-            rows = 1;
-            columns = tile_side(matrix->columns, across, fp8 ? wide : 0);
-        } else if (down == 1 && across == 1) {
-            rows = columns = tile_side(1, 1, 0);
-        } else if (fp8 && tall && wide && down == divide_up(matrix->height, tall) &&
-                   across == divide_up(matrix->columns, wide)) {
-            rows = tall;
-            columns = wide;
-        }
-    }
+    ScaleTile tile = find_tile(source, scales, stacked, matrix);
+    uint64_t rows = tile.rows;
+    uint64_t columns = tile.columns;
     if (rows == 0 || columns == 0)
         return FAIL(STATUS_DAMAGED,
                     "%s: the tensor %s does not have the shape of the scales of %" PRIu64
@@ -245,7 +281,8 @@ static Status read_tiles(const ModelSource *source, const Tensor *scales, bool s
 }
 
 static Status check_biases(const WeightTensors *tensors, const StoredMatrix *matrix) {
-    const Tensor *scales = tensors->planes[PLANE_SCALES], *biases = tensors->planes[PLANE_BIASES];
+    const Tensor *scales = tensors->planes[PLANE_SCALES];
+    const Tensor *biases = tensors->planes[PLANE_BIASES];
     if (matrix->plane_count <= PLANE_BIASES)
         return biases ? refuse(biases, "a biased form of its quantisation") : STATUS_OK;
     if (!biases || !has_type(biases, scales->type))
@@ -272,7 +309,7 @@ static Status add_tensor_scale(const Tensor *scale, StoredMatrix *matrix) {
     return STATUS_OK;
 }
 
-/* The converter leaves out a scale that is 1. */
+/* Describes a GGUF's matrix, with its scale if it has one. The converter leaves out a scale that is 1. */
 static Status describe_gguf(const WeightTensors *tensors, const uint64_t *shape, uint32_t rank,
                             StoredMatrix *matrix) {
     StoredMatrix found;
@@ -285,7 +322,7 @@ static Status describe_gguf(const WeightTensors *tensors, const uint64_t *shape,
     return STATUS_OK;
 }
 
-/* `found` has the matrix's shape. */
+/* Describes NVFP4 in a checkpoint. `found` already has the matrix's shape. */
 static Status describe_nvfp4(const WeightTensors *tensors, const uint64_t *shape, uint32_t rank,
                              StoredMatrix found, StoredMatrix *matrix) {
     const Tensor *codes = tensors->planes[PLANE_CODES];
@@ -307,7 +344,8 @@ static Status describe_nvfp4(const WeightTensors *tensors, const uint64_t *shape
 
 Status weight_tensors_describe(const ModelSource *source, const WeightTensors *tensors, const uint64_t *shape,
                                uint32_t rank, StoredMatrix *matrix) {
-    const Tensor *codes = tensors->planes[PLANE_CODES], *scales = tensors->planes[PLANE_SCALES];
+    const Tensor *codes = tensors->planes[PLANE_CODES];
+    const Tensor *scales = tensors->planes[PLANE_SCALES];
     *matrix = (StoredMatrix){0};
     if (source->naming == NAMING_GGUF)
         return describe_gguf(tensors, shape, rank, matrix);
@@ -339,6 +377,7 @@ Status weight_tensors_describe(const ModelSource *source, const WeightTensors *t
     return STATUS_OK;
 }
 
+/* Refuses a method that the config names, and cites a quantised tensor if there is one. */
 static Status refuse_model(const ModelSource *source, const char *method) {
     for (size_t i = 0; i < source->tensor_count; i++)
         if (!stands_alone(&source->tensors[i]))
@@ -349,18 +388,19 @@ static Status refuse_model(const ModelSource *source, const char *method) {
 }
 
 Status weight_layout_check_config(const ModelSource *source) {
-    /* MLX names no method. */
     static const char *const known[] = {"fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors", "modelopt"};
     const json_t *config = weight_layout_config(source);
     if (json_object_size(json_object_get(config, "transform_config")) > 0)
         return refuse_model(source, "quantisation of rotated weights (transform_config)");
     const char *method = json_string_value(json_object_get(config, "quant_method"));
-    for (size_t i = 0; method && i < COUNT_OF(known); i++)
+    if (!method) /* MLX names none. */
+        return STATUS_OK;
+    for (size_t i = 0; i < COUNT_OF(known); i++)
         if (strcmp(method, known[i]) == 0)
             return STATUS_OK;
     char text[96];
-    snprintf(text, sizeof text, "the quantisation method '%.64s'", method ? method : "");
-    return method ? refuse_model(source, text) : STATUS_OK;
+    snprintf(text, sizeof text, "the quantisation method '%.64s'", method);
+    return refuse_model(source, text);
 }
 
 bool weight_layout_ignores(const Tensor *tensor) {

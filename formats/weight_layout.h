@@ -12,17 +12,18 @@ typedef struct {
     bool has_group_scales; /* NVFP4 in a checkpoint, whose third plane is PLANE_GROUP_SCALES */
 } WeightTensors;
 
-/* `name` lacks ".weight", or whatever the layout has in its place. */
+/* Finds the tensors of one matrix. `name` lacks ".weight", or whatever the layout has in its place. */
 WeightTensors weight_tensors_find(const ModelSource *source, const char *name);
-/* As stored_matrix_of, for any layout. `shape` counts values, however they are packed. */
+/* Describes the matrix as stored_matrix_of does, for any layout. `shape` counts values, however they are
+ * packed. */
 Status weight_tensors_describe(const ModelSource *source, const WeightTensors *tensors, const uint64_t *shape,
                                uint32_t rank, StoredMatrix *matrix);
 
-/* The config's quantization_config, or that of its text model. NULL if there is none. */
+/* Returns the config's quantization_config, or that of its text model, or NULL. */
 const json_t *weight_layout_config(const ModelSource *source);
 /* Refuses a config that names a method of quantisation which is not supported. */
 Status weight_layout_check_config(const ModelSource *source);
-/* Whether a tensor comes with quantised weights, but has no part in their values. */
+/* Returns whether a tensor comes with quantised weights, but has no part in their values. */
 bool weight_layout_ignores(const Tensor *tensor);
 
 #endif

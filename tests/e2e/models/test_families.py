@@ -31,7 +31,7 @@ def test_converted_gguf(tmp_path, gguf_fixture, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, "qwen3", "qwen3_5"])
 def test_checkpoint(tmp_path, tiny_model, family, seed):
     check_checkpoint(tmp_path, tiny_model(family, seed))
 

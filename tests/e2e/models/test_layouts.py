@@ -191,21 +191,3 @@ def test_a_stacked_matrix_with_too_few_rows(tmp_path, recorded_gguf):
 def test_a_draft_head_is_named_as_one(tmp_path, recorded_model, recorded_gguf):
     assert_refused(edit(tmp_path, recorded_model("llama"), architectures=["LlamaForCausalLMEagle3"]), "draft head")
     assert_refused(as_ollama_writes_it(tmp_path, recorded_gguf("qwen3"), "dflash", {}, dict), "draft head")
-
-
-@pytest.mark.reference
-def test_qwen4_in_fp8_with_one_scale_for_all_shards(tmp_path, recorded_model):
-    """The recorded matrices hold -1, 0 and 1 times a power of two, so FP8 stores them without loss."""
-    import torch
-
-    def quantise(tensors):
-        for name in [name for name in tensors if ".shard_" in name or name.endswith("_proj.weight")]:
-            values = tensors[name]
-            scale = torch.tensor(2.0**-6)
-            tensors[name] = (values / scale).to(torch.float8_e4m3fn)
-            assert torch.equal(tensors[name].float() * scale, values)
-            tensors[re.sub(r"\.shard_\d+", "", name) + "_scale"] = scale
-        return tensors
-
-    quantised = edit(tmp_path, recorded_model("qwen4_exp"), quantise, quantization_config={"quant_method": "fp8"})
-    check_gguf(tmp_path, quantised)

@@ -1,6 +1,7 @@
 """Every family as llama.cpp's own converter writes it, against the logits that transformers recorded."""
 
 import json
+import re
 
 import gguf
 import numpy as np
@@ -9,7 +10,7 @@ import quantised_layouts
 import safetensors.numpy
 import torch
 from converted_gguf import Converter
-from family_support import EXACT, FEW_SLOTS, assert_refused, check, edit, moved, publish
+from family_support import EXACT, FEW_SLOTS, assert_refused, check, check_gguf, edit, moved, publish
 from pack_support import make_pack
 from source_packages import llama_cpp
 from support import QUANTISED, RECORDED, assert_rows_close, evaluate, row_errors
@@ -80,3 +81,22 @@ def test_a_prediction_layer_is_passed_over_and_alone_is_called_a_draft_head(tmp_
     assert "nextn.eh_proj.weight" in tensor_names(whole)
     check(tmp_path, moved(both, whole))
     assert_refused(moved(both, converter.convert(both.model, tmp_path / "mtp.gguf", mtp="only")), "draft head")
+
+
+def test_qwen4_in_fp8_with_one_scale_for_all_shards(tmp_path, recorded_model, converter):
+    """The recorded matrices hold -1, 0 and 1 times a power of two, so FP8 stores them without loss."""
+
+    def quantise(tensors):
+        for name in [name for name in tensors if ".shard_" in name or re.search(r"\.[qkvo]_proj\.weight", name)]:
+            values, scale = tensors[name], torch.tensor(2.0**-6)
+            tensors[name] = (values / scale).to(torch.float8_e4m3fn)
+            assert torch.equal(tensors[name].float() * scale, values)
+            tensors[re.sub(r"\.shard_\d+", "", name) + "_scale"] = scale
+        return tensors
+
+    published = publish(tmp_path, recorded_model("qwen4_exp"))
+    quantised = edit(tmp_path, published, quantise, quantization_config={"quant_method": "modelopt"})
+    check_gguf(tmp_path, quantised)
+    model = converter.convert(quantised.model, tmp_path / "model.gguf", "GUESSED")
+    assert b"per_layer_token_embd.scale" in model.read_bytes()
+    assert_rows_close(row_errors(evaluate(tmp_path, model, published.tokens, *EXACT).logits, published.logits), 0.01)
