@@ -111,6 +111,9 @@ offload_status offload_pack_verify(const char *path, const offload_pack_options 
     PackCall call;
     PackSummary summary;
     Status status = begin_call(&call, options, OFFLOAD_STAGE_VERIFY);
-    status = status ? status : pack_verify(path, call.options.threads, &call.observer, &summary);
-    return public_status(status ? status : export_info(&summary, info));
+    if (status == STATUS_OK)
+        status = pack_verify(path, call.options.threads, &call.observer, &summary);
+    if (status == STATUS_OK)
+        status = export_info(&summary, info);
+    return public_status(status);
 }

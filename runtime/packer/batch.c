@@ -8,15 +8,15 @@
 #include "kernels/types/quantize.h"
 
 enum {
-    MAX_ENTRIES = 8192,
-    BRIDGED_GAP = 256, /* the padding between tensors is read along with them */
+    MAX_ENTRIES = 8192, /* bounds the bookkeeping of a batch of very short segments */
+    BRIDGED_GAP = 256,  /* the padding between tensors is read along with them */
     /* Weights have no repeats to find, so higher levels only cost time. */
     ZSTD_LEVEL = 1,
 };
 
 struct PlaneRead {
     Extent extent;
-    const uint8_t **lands_at;
+    const uint8_t **lands_at; /* receives the address of its bytes in the buffer */
 };
 
 static size_t input_room(const Task *task) {
@@ -45,7 +45,8 @@ void batch_release(WriteBatch *batch) {
 }
 
 void batch_take(WriteBatch *batch, const Task *tasks, size_t count) {
-    size_t input = 0, output = 0;
+    size_t input = 0;
+    size_t output = 0;
     for (batch->count = 0; batch->count < min_u64(count, MAX_ENTRIES); batch->count++) {
         const Task *task = &tasks[batch->count];
         uint8_t *stored = batch->output.data + output;
@@ -58,12 +59,10 @@ void batch_take(WriteBatch *batch, const Task *tasks, size_t count) {
 }
 
 static int compare_reads(const void *a, const void *b) {
-    const Extent *first = &((const PlaneRead *)a)->extent, *second = &((const PlaneRead *)b)->extent;
-    if (first->file != second->file)
-        return (uintptr_t)first->file < (uintptr_t)second->file ? -1 : 1;
-    return (first->offset > second->offset) - (first->offset < second->offset);
+    return compare_extents(&((const PlaneRead *)a)->extent, &((const PlaneRead *)b)->extent);
 }
 
+/* Reads planes that are sorted by place, joining neighbours into one read. */
 static Status read_planes(const PlaneRead *read, const PlaneRead *end, uint8_t *buffer) {
     while (read < end) {
         Extent run = read->extent;
@@ -97,63 +96,72 @@ Status batch_read(WriteBatch *batch, DigestCheck *digests) {
     return STATUS_OK;
 }
 
-Status workbench_init(Workbench *bench, uint32_t max_columns, uint32_t longest_segment, bool compress) {
+Status segment_scratch_init(SegmentScratch *scratch, uint32_t max_columns, uint32_t longest_segment,
+                            bool compress) {
     /* No type that we quantise to takes two bytes a value. */
-    *bench = (Workbench){.values = calloc(max_columns + 1, sizeof(float)), .row = calloc(max_columns + 1, 2)};
-    if (!bench->values || !bench->row)
+    *scratch =
+        (SegmentScratch){.values = calloc(max_columns + 1, sizeof(float)), .row = calloc(max_columns + 1, 2)};
+    if (!scratch->values || !scratch->row)
         return FAIL_NO_MEMORY();
     if (!compress)
         return STATUS_OK;
-    bench->compressor = ZSTD_createCCtx();
-    bench->compressed = malloc(ZSTD_compressBound(longest_segment));
-    return bench->compressor && bench->compressed ? STATUS_OK : FAIL_NO_MEMORY();
+    scratch->compressor = ZSTD_createCCtx();
+    scratch->compressed = malloc(ZSTD_compressBound(longest_segment));
+    return scratch->compressor && scratch->compressed ? STATUS_OK : FAIL_NO_MEMORY();
 }
 
-void workbench_release(Workbench *bench) {
-    ZSTD_freeCCtx(bench->compressor);
-    free(bench->compressed);
-    free(bench->values);
-    free(bench->row);
-    *bench = (Workbench){0};
+void segment_scratch_release(SegmentScratch *scratch) {
+    ZSTD_freeCCtx(scratch->compressor);
+    free(scratch->compressed);
+    free(scratch->values);
+    free(scratch->row);
+    *scratch = (SegmentScratch){0};
 }
 
-static void quantize_entry(BatchEntry *entry, const Workbench *bench) {
+/* A segment may begin and end within a row, so whole rows are quantised and only its own bytes are kept. */
+static void quantize_entry(BatchEntry *entry, const SegmentScratch *scratch) {
     const Item *item = entry->task->item;
     StoredMatrix input = task_input(entry->task);
     Matrix matrix = stored_matrix_at(&input, entry->planes);
-    size_t row_bytes = item_row_bytes(item), skip = entry->task->begin % row_bytes;
-    for (size_t row = 0, done = 0; row < matrix.rows; row++, skip = 0) {
-        matrix_decode_row(&matrix, row, bench->values);
+    size_t row_bytes = item_row_bytes(item);
+    size_t done = 0;
+    for (size_t row = 0; row < matrix.rows; row++) {
+        size_t skip = row == 0 ? entry->task->begin % row_bytes : 0;
+        matrix_decode_row(&matrix, row, scratch->values);
+        /* The loop has no branch, so that the compiler can vectorise it. */
         int not_finite = 0;
         for (size_t i = 0; i < matrix.columns; i++)
-            not_finite |= !isfinite(bench->values[i]);
-        entry->not_finite |= not_finite;
-        quantize_row(item->type, bench->values, matrix.columns, bench->row);
+            not_finite |= !isfinite(scratch->values[i]);
+        if (not_finite)
+            entry->not_finite = true;
+        quantize_row(item->type, scratch->values, matrix.columns, scratch->row);
         size_t step = min_u64(row_bytes - skip, entry->record.length - done);
-        memcpy(entry->stored + done, bench->row + skip, step);
+        memcpy(entry->stored + done, scratch->row + skip, step);
         done += step;
     }
 }
 
-static void compress_entry(BatchEntry *entry, const Workbench *bench) {
+/* Keeps the compressed form only if it takes fewer blocks on disk. */
+static void compress_entry(BatchEntry *entry, const SegmentScratch *scratch) {
     PackSegment *record = &entry->record;
-    size_t size = ZSTD_compressCCtx(bench->compressor, bench->compressed, ZSTD_compressBound(record->length),
-                                    entry->stored, record->length, ZSTD_LEVEL);
+    size_t size =
+        ZSTD_compressCCtx(scratch->compressor, scratch->compressed, ZSTD_compressBound(record->length),
+                          entry->stored, record->length, ZSTD_LEVEL);
     if (ZSTD_isError(size) || divide_up(size, PACK_BLOCK) >= divide_up(record->length, PACK_BLOCK))
         return;
-    memcpy(entry->stored, bench->compressed, size);
+    memcpy(entry->stored, scratch->compressed, size);
     record->stored_length = (uint32_t)size;
     record->codec = CODEC_ZSTD;
 }
 
-void batch_entry_make(BatchEntry *entry, const Workbench *bench) {
+void batch_entry_make(BatchEntry *entry, const SegmentScratch *scratch) {
     PackSegment *record = &entry->record;
     if (entry->task->item->converted)
-        quantize_entry(entry, bench);
+        quantize_entry(entry, scratch);
     else
         memcpy(entry->stored, entry->planes[0], record->length);
-    if (bench->compressor)
-        compress_entry(entry, bench);
+    if (scratch->compressor)
+        compress_entry(entry, scratch);
     memset(entry->stored + record->stored_length, 0,
            round_up(record->stored_length, PACK_BLOCK) - record->stored_length);
     record->checksum = segment_checksum(entry->stored, record->stored_length);

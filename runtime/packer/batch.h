@@ -1,4 +1,5 @@
-/* A run of consecutive tasks on its way from the source's bytes to finished segments. */
+/* A batch is a run of consecutive tasks. Their bytes are read from the source together, turned into segments,
+ * and written together. */
 #ifndef RUNTIME_PACKER_BATCH_H
 #define RUNTIME_PACKER_BATCH_H
 
@@ -30,19 +31,20 @@ typedef struct {
     uint8_t *row;
     struct ZSTD_CCtx_s *compressor; /* NULL for none */
     uint8_t *compressed;
-} Workbench;
+} SegmentScratch;
 
-/* With room for about `bytes` of input and of output, and for any one task. Release it on failure too. */
+/* Makes room for about `bytes` of input and of output, and for any one task. Release it on failure too. */
 Status batch_init(WriteBatch *batch, const PackLayout *layout, size_t bytes);
 void batch_release(WriteBatch *batch);
 /* Takes as many of the tasks as fit. */
 void batch_take(WriteBatch *batch, const Task *tasks, size_t count);
-/* In as few reads as possible, since each may be a request to a server. */
+/* Reads the input in as few reads as possible, since each may be a request to a server. */
 Status batch_read(WriteBatch *batch, DigestCheck *digests);
 
-Status workbench_init(Workbench *bench, uint32_t max_columns, uint32_t longest_segment, bool compress);
-void workbench_release(Workbench *bench);
-/* Copies or quantises, compresses and sums one segment. */
-void batch_entry_make(BatchEntry *entry, const Workbench *bench);
+Status segment_scratch_init(SegmentScratch *scratch, uint32_t max_columns, uint32_t longest_segment,
+                            bool compress);
+void segment_scratch_release(SegmentScratch *scratch);
+/* Copies or quantises, compresses and checksums one segment. */
+void batch_entry_make(BatchEntry *entry, const SegmentScratch *scratch);
 
 #endif

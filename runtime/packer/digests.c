@@ -48,7 +48,8 @@ static Status finish_files_before(DigestCheck *check, uint64_t file_rank) {
         TRY(read_up_to(check, file, file->size));
         sha256_finish(&check->hash, found.hex);
         sha256_start(&check->hash);
-        if ((check->mismatch = strcmp(found.hex, expected) != 0))
+        check->mismatch = strcmp(found.hex, expected) != 0;
+        if (check->mismatch)
             return FAIL(
                 STATUS_DAMAGED,
                 "%s: the download does not match the hub's SHA-256; run the command again, and check any "

@@ -17,7 +17,7 @@ typedef struct {
     Digest *expected; /* by file rank; NULL if nothing is checked */
     uint64_t file_rank;
     Sha256 hash;
-    bool mismatch; /* so nothing that was made from this source can be kept */
+    bool mismatch; /* a file has failed, so nothing made from this source can be kept */
 } DigestCheck;
 
 void digests_restore(DigestCheck *check, const DigestProgress *progress);

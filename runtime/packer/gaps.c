@@ -3,7 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* What lies behind the moved segments is freed this many times, so the disk never holds much twice. */
+/* The space that moved segments have left is given back to the file system this many times during the pass,
+ * so that the disk never holds much of the pack twice. */
 enum { DISCARDS = 32 };
 
 typedef struct {
@@ -12,14 +13,14 @@ typedef struct {
     uint8_t *buffer;
     uint64_t end;          /* of the segments that are in place */
     uint64_t discarded_to; /* in the file */
-    bool moving;           /* past all that an earlier run may have moved */
-} Mover;
+    bool moving;           /* a segment was out of place, so no earlier run got further than here */
+} SegmentMover;
 
-static Status move_segment(Mover *mover, const Task *task) {
+static Status move_segment(SegmentMover *mover, const Task *task) {
     const OutputCopy *first = &mover->output->copies[0];
-    PackSegment from, to;
+    PackSegment from;
     memcpy(&from, mover->layout->index + task->index_offset, sizeof from);
-    to = from;
+    PackSegment to = from;
     to.offset = mover->end;
     size_t room = round_up(to.stored_length, PACK_BLOCK);
     mover->moving = mover->moving || !pack_output_holds(mover->output, &to, mover->buffer);
@@ -37,7 +38,7 @@ static Status move_segment(Mover *mover, const Task *task) {
     return STATUS_OK;
 }
 
-static Status discard_up_to(Mover *mover, uint64_t offset) {
+static Status discard_up_to(SegmentMover *mover, uint64_t offset) {
     if (!mover->moving || offset - mover->discarded_to < mover->layout->plain_bytes / DISCARDS)
         return STATUS_OK;
     TRY(pack_output_sync(mover->output));
@@ -46,7 +47,7 @@ static Status discard_up_to(Mover *mover, uint64_t offset) {
     return STATUS_OK;
 }
 
-static Status move_segments(Mover *mover, const Observer *observer) {
+static Status move_segments(SegmentMover *mover, const Observer *observer) {
     const PackLayout *layout = mover->layout;
     for (const Task *task = layout->tasks; task < layout->tasks + layout->task_count; task++) {
         observer_progress(observer, STAGE_LOAD, task->record.offset, layout->plain_bytes);
@@ -59,8 +60,10 @@ static Status move_segments(Mover *mover, const Observer *observer) {
 }
 
 Status gaps_close(PackOutput *output, PackLayout *layout, const Observer *observer) {
-    Mover mover = {output, layout, malloc(layout->longest_segment + PACK_BLOCK),
-                   .end = pack_data_start(layout->index_bytes)};
+    SegmentMover mover = {.output = output,
+                          .layout = layout,
+                          .buffer = malloc(layout->longest_segment + PACK_BLOCK),
+                          .end = pack_data_start(layout->index_bytes)};
     pack_layout_follow_pack(layout);
     Status status = mover.buffer ? move_segments(&mover, observer) : FAIL_NO_MEMORY();
     free(mover.buffer);

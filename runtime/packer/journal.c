@@ -20,7 +20,8 @@ static void count_segment(Journal *journal, const Task *task, const PackSegment 
     memcpy(journal->layout->index + task->index_offset, record, sizeof *record);
     journal->stored_bytes += round_up(record->stored_length, PACK_BLOCK);
     journal->done_bytes += round_up(record->length, PACK_BLOCK);
-    journal->compressed_segments += record->codec != CODEC_NONE;
+    if (record->codec != CODEC_NONE)
+        journal->compressed_segments++;
     journal->state.tasks_done++;
 }
 
@@ -54,7 +55,7 @@ Status journal_checkpoint(Journal *journal) {
     return write_state(journal);
 }
 
-/* The least advanced of the copies' checkpoints; false unless all are of this job. */
+/* Finds the least advanced of the copies' checkpoints. Returns false unless all belong to this job. */
 static bool find_checkpoint(const Journal *journal, uint64_t job, Checkpoint *least) {
     *least = (Checkpoint){.tasks_done = UINT64_MAX};
     for (uint32_t i = 0; i < journal->output.count; i++) {
@@ -68,8 +69,11 @@ static bool find_checkpoint(const Journal *journal, uint64_t job, Checkpoint *le
     return least->tasks_done <= journal->layout->task_count;
 }
 
+/* Counts a segment that an earlier run wrote as done. With `check`, it must read back intact from every copy.
+ */
 static bool adopt_segment(Journal *journal, const Task *task, bool check, uint8_t *buffer) {
-    PackSegment stated, record = task->record;
+    PackSegment stated;
+    PackSegment record = task->record;
     if (file_read(&journal->output.copies[0].file, PACK_BLOCK + task->index_offset, &stated, sizeof stated))
         return false;
     record.offset = next_offset(journal, task);
@@ -82,7 +86,7 @@ static bool adopt_segment(Journal *journal, const Task *task, bool check, uint8_
     return true;
 }
 
-/* Stops at the first segment that is not as the checkpoint says. */
+/* Adopts the first `count` segments, but stops at the first that is not as the checkpoint says. */
 static Status adopt_segments(Journal *journal, uint64_t count, const Observer *observer) {
     uint8_t *buffer = malloc(journal->layout->longest_segment + PACK_BLOCK);
     Status status = buffer ? STATUS_OK : FAIL_NO_MEMORY();
@@ -113,20 +117,24 @@ Status journal_start(Journal *journal, uint64_t job, const Observer *observer) {
     } else if (first->size > 0) {
         report_note("%s: left by a run with another source or other options; starting again", first->path);
     }
-    journal->state.tasks_done = journal->stored_bytes = journal->done_bytes = journal->compressed_segments =
-        0;
+    journal->state.tasks_done = 0;
+    journal->stored_bytes = 0;
+    journal->done_bytes = 0;
+    journal->compressed_segments = 0;
     TRY(pack_output_truncate(&journal->output, 0));
     return write_state(journal);
 }
 
 /* Writes the entries from *next on that follow each other in memory as in the file. */
 static Status write_run(Journal *journal, const WriteBatch *batch, size_t *next) {
-    const BatchEntry *first = &batch->entries[*next], *entry = first;
+    const BatchEntry *first = &batch->entries[*next];
+    const BatchEntry *entry = first;
     size_t size = 0;
-    do
-        size += round_up(entry++->record.stored_length, PACK_BLOCK);
     while (entry < batch->entries + batch->count && entry->stored == first->stored + size &&
-           entry->record.offset == first->record.offset + size);
+           entry->record.offset == first->record.offset + size) {
+        size += round_up(entry->record.stored_length, PACK_BLOCK);
+        entry++;
+    }
     *next = (size_t)(entry - batch->entries);
     return pack_output_write(&journal->output, first->record.offset, first->stored, size);
 }

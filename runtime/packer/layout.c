@@ -10,11 +10,12 @@
 #define LEAST_TABLE_SEGMENT_BYTES (16 * KIB)
 enum { WANTED_SEGMENTS = 1 << 17, WANTED_TABLE_SEGMENTS = 1 << 16 };
 
-/* Goes through the contents twice: first only counting, while the layout has no memory. */
+/* The contents are cut twice. The first time the layout has no memory, and tasks and bytes are only counted.
+ */
 typedef struct {
     PackLayout *layout;
     uint64_t segment_bytes;
-    const Share *share, *shares_end;
+    const ItemPart *part, *parts_end;
 } SegmentCutter;
 
 static uint64_t segment_bytes_for(uint64_t total, uint64_t least, uint64_t wanted_segments) {
@@ -31,26 +32,28 @@ static void append(PackLayout *layout, const void *data, size_t size) {
 }
 
 static uint64_t task_rank(const Task *task) {
-    return task->share ? task->share->rank : 0;
+    return task->part ? task->part->rank : 0;
 }
 
-/* Only the last segment ends within a block, so a read of the whole range needs no copying. */
+/* Cuts the bytes from task.begin to `end` into segments of about equal length. Only the last one ends within
+ * a block, so a read of the whole range needs no copying. */
 static Status cut_range(SegmentCutter *cutter, Task task, uint64_t end) {
     PackLayout *layout = cutter->layout;
     const Item *item = task.item;
-    if (item->converted && !task.share && task.begin < end)
+    if (item->converted && !task.part && task.begin < end)
         return FAIL(STATUS_UNSUPPORTED, "%s: the tensor %s is used only in part, and cannot be quantised",
                     item->data.file->path, item->name);
     uint64_t limit = item->read_whole
                          ? cutter->segment_bytes
                          : segment_bytes_for(item->length, LEAST_TABLE_SEGMENT_BYTES, WANTED_TABLE_SEGMENTS);
-    bool in_record = task.share && task.share->rank > 0;
-    task.record.layer = in_record ? task.share->layer : PACK_NO_EXPERT;
-    task.record.expert = in_record ? task.share->expert : PACK_NO_EXPERT;
+    bool in_record = task.part && task.part->rank > 0;
+    task.record.layer = in_record ? task.part->layer : PACK_NO_EXPERT;
+    task.record.expert = in_record ? task.part->expert : PACK_NO_EXPERT;
     for (; task.begin < end; task.begin += task.record.length) {
         uint64_t left = end - task.begin;
-        task.record.length = task.record.stored_length =
-            (uint32_t)min_u64(round_up(divide_up(left, divide_up(left, limit)), PACK_BLOCK), left);
+        uint64_t segments_left = divide_up(left, limit);
+        task.record.length = (uint32_t)min_u64(round_up(divide_up(left, segments_left), PACK_BLOCK), left);
+        task.record.stored_length = task.record.length;
         task.index_offset = layout->index_bytes;
         if (layout->tasks)
             layout->tasks[layout->task_count] = task;
@@ -63,20 +66,22 @@ static Status cut_range(SegmentCutter *cutter, Task task, uint64_t end) {
 
 static Status cut_item(SegmentCutter *cutter, const Item *item) {
     uint64_t at = 0;
-    for (; cutter->share < cutter->shares_end && cutter->share->item <= item; cutter->share++) {
-        const Share *share = cutter->share;
-        if (share->item != item)
+    for (; cutter->part < cutter->parts_end && cutter->part->item <= item; cutter->part++) {
+        const ItemPart *part = cutter->part;
+        if (part->item != item)
             continue;
-        TRY(cut_range(cutter, (Task){item, .begin = at}, share->begin));
+        TRY(cut_range(cutter, (Task){.item = item, .begin = at}, part->begin));
         /* Scales that two matrices have in common stay with the first. */
-        TRY(cut_range(cutter, (Task){item, share, .begin = max_u64(share->begin, at)}, share->end));
-        at = max_u64(share->end, at);
+        TRY(cut_range(cutter, (Task){.item = item, .part = part, .begin = max_u64(part->begin, at)},
+                      part->end));
+        at = max_u64(part->end, at);
     }
-    return cut_range(cutter, (Task){item, .begin = at}, item->length);
+    return cut_range(cutter, (Task){.item = item, .begin = at}, item->length);
 }
 
-/* A source may keep several values in an element, or a row in several dimensions, and says so in the
- * name. Returns how much of the name is still true. */
+/* Gives a converted tensor its new shape and type. A source may keep several values in an element, or a row
+ * in several dimensions, and says so at the end of the name. Returns the length of the name without that
+ * ending. */
 static size_t describe_converted(const Item *item, Tensor *tensor) {
     static const char *const endings[] = {"_packed", "_blocks"};
     uint32_t rank = 1;
@@ -96,7 +101,8 @@ static Status add_entry(SegmentCutter *cutter, const Item *item) {
     PackLayout *layout = cutter->layout;
     Tensor tensor = item->tensor ? *item->tensor : (Tensor){0};
     size_t name_bytes = item->converted ? describe_converted(item, &tensor) : strlen(item->name);
-    size_t start = layout->index_bytes, first_task = layout->task_count;
+    size_t start = layout->index_bytes;
+    size_t first_task = layout->task_count;
     if (name_bytes > UINT16_MAX)
         return FAIL(STATUS_UNSUPPORTED, "%s: a name is too long for a pack: %.60s...", item->data.file->path,
                     item->name);
@@ -119,31 +125,32 @@ static Status add_entries(const Contents *contents, PackLayout *layout) {
     uint64_t total = 0;
     for (size_t i = 0; i < contents->item_count; i++)
         total += contents->items[i].length;
-    SegmentCutter cutter = {layout, segment_bytes_for(total, LEAST_SEGMENT_BYTES, WANTED_SEGMENTS),
-                            contents->shares, contents->shares + contents->share_count};
+    SegmentCutter cutter = {.layout = layout,
+                            .segment_bytes = segment_bytes_for(total, LEAST_SEGMENT_BYTES, WANTED_SEGMENTS),
+                            .part = contents->parts,
+                            .parts_end = contents->parts + contents->part_count};
     for (size_t i = 0; i < contents->item_count; i++)
         if (!contents->items[i].dropped)
             TRY(add_entry(&cutter, &contents->items[i]));
     return STATUS_OK;
 }
 
-static int compare(uint64_t first, uint64_t second) {
-    return (first > second) - (first < second);
-}
-
 static int compare_in_pack(const void *a, const void *b) {
-    const Task *first = a, *second = b;
-    int by_rank = compare(task_rank(first), task_rank(second));
-    return by_rank ? by_rank : compare(first->index_offset, second->index_offset);
+    const Task *first = a;
+    const Task *second = b;
+    if (task_rank(first) != task_rank(second))
+        return compare_numbers(task_rank(first), task_rank(second));
+    return compare_numbers(first->index_offset, second->index_offset);
 }
 
 static int compare_in_source(const void *a, const void *b) {
-    const Item *first = ((const Task *)a)->item, *second = ((const Task *)b)->item;
-    if (first->file_rank != second->file_rank)
-        return compare(first->file_rank, second->file_rank);
-    return first->data.offset != second->data.offset
-               ? compare(first->data.offset, second->data.offset)
-               : compare(((const Task *)a)->index_offset, ((const Task *)b)->index_offset);
+    const Task *first = a;
+    const Task *second = b;
+    if (first->item->file_rank != second->item->file_rank)
+        return compare_numbers(first->item->file_rank, second->item->file_rank);
+    if (first->item->data.offset != second->item->data.offset)
+        return compare_numbers(first->item->data.offset, second->item->data.offset);
+    return compare_numbers(first->index_offset, second->index_offset);
 }
 
 Status pack_layout_make(const Contents *contents, PackLayout *layout) {
@@ -183,10 +190,12 @@ void pack_layout_release(PackLayout *layout) {
 StoredMatrix task_input(const Task *task) {
     const Item *item = task->item;
     if (!item->converted)
-        return (StoredMatrix){
-            .plane_count = 1,
-            .planes = {{item->data.file, item->data.offset + task->begin, task->record.length}}};
-    uint64_t begin = task->begin - task->share->begin, first = begin / item_row_bytes(item);
-    return stored_matrix_rows(&task->share->matrix, first,
+        return (StoredMatrix){.plane_count = 1,
+                              .planes = {{.file = item->data.file,
+                                          .offset = item->data.offset + task->begin,
+                                          .length = task->record.length}}};
+    uint64_t begin = task->begin - task->part->begin;
+    uint64_t first = begin / item_row_bytes(item);
+    return stored_matrix_rows(&task->part->matrix, first,
                               divide_up(begin + task->record.length, item_row_bytes(item)) - first);
 }

@@ -8,10 +8,10 @@
 /* One segment to be made. */
 typedef struct {
     const Item *item;
-    const Share *share;  /* NULL for bytes that are in none */
-    uint64_t begin;      /* in the pack's form of the item */
-    size_t index_offset; /* of its record */
-    PackSegment record;  /* as it would be if nothing were compressed, and without its checksum */
+    const ItemPart *part; /* NULL for bytes that are in none */
+    uint64_t begin;       /* in the pack's form of the item */
+    size_t index_offset;  /* of its record */
+    PackSegment record;   /* as it would be if nothing were compressed, and without its checksum */
 } Task;
 
 typedef struct {
@@ -23,14 +23,16 @@ typedef struct {
     uint64_t plain_bytes; /* of the file, if nothing is compressed */
 } PackLayout;
 
-/* Release the layout on failure too. */
+/* The caller releases the layout, on failure too. */
 Status pack_layout_make(const Contents *contents, PackLayout *layout);
-/* These order the tasks as they are at first, or so that they go once through each of the source's files. */
+/* These sort the tasks in the order of the pack's file, which they have at first, or of the source's files.
+ */
 void pack_layout_follow_pack(PackLayout *layout);
 void pack_layout_follow_source(PackLayout *layout);
 void pack_layout_release(PackLayout *layout);
 
-/* What a task reads: the whole rows around its bytes if it converts, else one plane of just its bytes. */
+/* Returns what a task reads. If it quantises, that is the whole rows around its bytes; otherwise it is one
+ * plane of just those bytes. */
 StoredMatrix task_input(const Task *task);
 
 #endif

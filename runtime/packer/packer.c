@@ -16,11 +16,12 @@
 #include "runtime/packer/journal.h"
 #include "runtime/text/vocab.h"
 
-/* Six buffers of a batch and the threads' workbenches stay well under 1 GiB. */
+/* These limits keep the three batches' buffers and the threads' scratch memory well under 1 GiB. Even a small
+ * model is cut into LEAST_BATCHES, so that an interrupted run has checkpoints to resume from. */
 enum { STAGES = 3, MAX_PACK_THREADS = 128, LEAST_BATCHES = 32 };
 #define BATCH_BYTES_PER_THREAD (8 * MIB)
 #define MOST_BATCH_BYTES (64 * MIB)
-#define MOST_WORKBENCH_BYTES (256 * MIB)
+#define MOST_SCRATCH_BYTES (256 * MIB)
 #define COMPRESSOR_BYTES (2 * MIB)
 
 typedef struct {
@@ -32,11 +33,11 @@ typedef struct {
     DigestCheck digests;
     Journal journal;
     PackHeader header;
-    bool started;  /* the partial files are this job's */
-    bool hopeless; /* a second run would gain nothing from them */
+    bool started;       /* the partial files are this job's */
+    bool cannot_resume; /* the failure has made the partial files useless */
 
     Pool *pool;
-    Workbench benches[MAX_PACK_THREADS];
+    SegmentScratch scratch[MAX_PACK_THREADS];
     WriteBatch batches[STAGES];
     WriteBatch *making;
 } Packer;
@@ -50,26 +51,29 @@ typedef struct {
     bool threaded;
     Status status;
     char message[1024];
-} Errand;
+} BatchTransfer;
 
-static void *run_errand(void *argument) {
-    Errand *errand = argument;
-    if ((errand->status = errand->run(errand->packer, errand->batch)) != STATUS_OK)
-        snprintf(errand->message, sizeof errand->message, "%s", error_message());
+static void *run_transfer(void *argument) {
+    BatchTransfer *transfer = argument;
+    transfer->status = transfer->run(transfer->packer, transfer->batch);
+    /* Each thread has its own error message, so this one has to be carried back. */
+    if (transfer->status != STATUS_OK)
+        snprintf(transfer->message, sizeof transfer->message, "%s", error_message());
     return NULL;
 }
 
-static void errand_start(Errand *errand) {
-    if (errand->batch->count == 0)
+static void transfer_start(BatchTransfer *transfer) {
+    if (transfer->batch->count == 0)
         return;
-    if (!(errand->threaded = pthread_create(&errand->thread, NULL, run_errand, errand) == 0))
-        run_errand(errand);
+    transfer->threaded = pthread_create(&transfer->thread, NULL, run_transfer, transfer) == 0;
+    if (!transfer->threaded)
+        run_transfer(transfer);
 }
 
-static Status errand_finish(Errand *errand) {
-    if (errand->threaded)
-        pthread_join(errand->thread, NULL);
-    return errand->status == STATUS_OK ? STATUS_OK : FAIL(errand->status, "%s", errand->message);
+static Status transfer_finish(BatchTransfer *transfer) {
+    if (transfer->threaded)
+        pthread_join(transfer->thread, NULL);
+    return transfer->status == STATUS_OK ? STATUS_OK : FAIL(transfer->status, "%s", transfer->message);
 }
 
 static Status read_batch(Packer *packer, WriteBatch *batch) {
@@ -82,36 +86,43 @@ static Status write_batch(Packer *packer, WriteBatch *batch) {
 
 static void make_segment(const void *context, size_t piece, uint32_t thread) {
     const Packer *packer = context;
-    batch_entry_make(&packer->making->entries[piece], &packer->benches[thread]);
+    batch_entry_make(&packer->making->entries[piece], &packer->scratch[thread]);
 }
 
 static Status check_finite(Packer *packer, const WriteBatch *batch) {
     for (const BatchEntry *entry = batch->entries; entry < batch->entries + batch->count; entry++)
-        if ((packer->hopeless = entry->not_finite))
+        if (entry->not_finite) {
+            packer->cannot_resume = true;
             return FAIL(
                 STATUS_DAMAGED,
                 "%s: the tensor %s holds values that are not finite, which cannot be quantised; fetch the "
                 "model again",
                 entry->task->item->data.file->path, entry->task->item->name);
+        }
     return STATUS_OK;
 }
 
 static Status run_stages(Packer *packer, WriteBatch *to_read, WriteBatch *to_make, WriteBatch *to_write) {
-    Errand reading = {read_batch, packer, .batch = to_read},
-           writing = {write_batch, packer, .batch = to_write};
-    errand_start(&reading);
-    errand_start(&writing);
+    BatchTransfer reading = {.run = read_batch, .packer = packer, .batch = to_read};
+    BatchTransfer writing = {.run = write_batch, .packer = packer, .batch = to_write};
+    transfer_start(&reading);
+    transfer_start(&writing);
     packer->making = to_make;
     pool_run(packer->pool, &(ParallelJob){make_segment, packer, .pieces = to_make->count});
-    Status written = errand_finish(&writing), read = errand_finish(&reading);
-    return read ? read : written ? written : check_finite(packer, to_make);
+    /* Both threads must have ended before any failure is returned. */
+    Status written = transfer_finish(&writing);
+    Status read = transfer_finish(&reading);
+    TRY(read);
+    TRY(written);
+    return check_finite(packer, to_make);
 }
 
 static Status run_batches(Packer *packer) {
     const PackLayout *layout = &packer->layout;
     const Journal *journal = &packer->journal;
     uint64_t total = layout->plain_bytes - pack_data_start(layout->index_bytes);
-    for (size_t step = 0, next = journal->state.tasks_done;; step++) {
+    size_t next = journal->state.tasks_done;
+    for (size_t step = 0;; step++) {
         observer_progress(packer->request->observer, STAGE_LOAD, journal->done_bytes, total);
         if (journal->state.tasks_done == layout->task_count)
             return digests_finish(&packer->digests);
@@ -127,13 +138,13 @@ static Status run_batches(Packer *packer) {
 static Status create_workers(Packer *packer) {
     const PackRequest *request = packer->request;
     const PackLayout *layout = &packer->layout;
-    uint64_t bench_bytes = packer->contents.max_columns * 2 * sizeof(float) +
-                           (request->compress ? layout->longest_segment + COMPRESSOR_BYTES : 1);
+    uint64_t scratch_bytes = packer->contents.max_columns * 2 * sizeof(float) +
+                             (request->compress ? layout->longest_segment + COMPRESSOR_BYTES : 1);
     uint32_t threads =
-        max_u64(min_u64(min_u64(request->threads, MAX_PACK_THREADS), MOST_WORKBENCH_BYTES / bench_bytes), 1);
+        max_u64(min_u64(min_u64(request->threads, MAX_PACK_THREADS), MOST_SCRATCH_BYTES / scratch_bytes), 1);
     for (uint32_t i = 0; i < threads; i++)
-        TRY(workbench_init(&packer->benches[i], packer->contents.max_columns, layout->longest_segment,
-                           request->compress));
+        TRY(segment_scratch_init(&packer->scratch[i], packer->contents.max_columns, layout->longest_segment,
+                                 request->compress));
     uint64_t batch_bytes = min_u64(min_u64(threads * BATCH_BYTES_PER_THREAD, MOST_BATCH_BYTES),
                                    layout->plain_bytes / LEAST_BATCHES);
     for (size_t i = 0; i < STAGES; i++)
@@ -141,7 +152,8 @@ static Status create_workers(Packer *packer) {
     return pool_create(threads, &packer->pool);
 }
 
-/* The network tells which bytes are whose. A model that could not be run is refused here, not later. */
+/* Builds the network, which tells which bytes belong to which expert. That also refuses a model that could
+ * not be run, before any time is spent on it. */
 static Status describe_source(Packer *packer) {
     Network *network;
     offload_vocab *vocab;
@@ -168,11 +180,13 @@ static Status describe_source(Packer *packer) {
 /* A SHA-256 needs each file in order, so the segments are made in the source's order and not the pack's. */
 static Status plan_download(Packer *packer) {
     const ModelSource *source = packer->source;
-    if (!(packer->stated_digests = calloc(source->file_count, sizeof(Digest))))
+    packer->stated_digests = calloc(source->file_count, sizeof(Digest));
+    if (!packer->stated_digests)
         return FAIL_NO_MEMORY();
     bool downloads = false;
     for (size_t i = 0; i < source->file_count; i++)
-        downloads |= source->files[i]->remote != NULL;
+        if (source->files[i]->remote)
+            downloads = true;
     packer->digests.source = source;
     if (!downloads)
         return STATUS_OK;
@@ -186,7 +200,8 @@ static Status plan_download(Packer *packer) {
     return STATUS_OK;
 }
 
-/* Changes with anything that could change the pack's bytes or their order. */
+/* Returns a hash of all that decides the pack's bytes and their order. A run resumes only from a partial file
+ * with the same hash. */
 static uint64_t identify_job(const Packer *packer) {
     const SegmentMap *map = pack_segments(packer->source);
     uint64_t job = XXH3_64bits_withSeed(OFFLOAD_VERSION, sizeof OFFLOAD_VERSION, packer->request->compress);
@@ -212,7 +227,7 @@ static Placing choose_placing(const Packer *packer) {
 static Status close_gaps(Packer *packer) {
     TRY(journal_checkpoint(&packer->journal));
     Status status = gaps_close(&packer->journal.output, &packer->layout, packer->request->observer);
-    packer->hopeless = status == STATUS_DAMAGED;
+    packer->cannot_resume = status == STATUS_DAMAGED;
     return status;
 }
 
@@ -240,7 +255,7 @@ static Status pack(Packer *packer) {
 /* Leaves the partial files for a second run if they are of any use to it. */
 static void leave_unfinished(Packer *packer) {
     Journal *journal = &packer->journal;
-    bool useful = journal->state.tasks_done > 0 && !packer->hopeless && !packer->digests.mismatch;
+    bool useful = journal->state.tasks_done > 0 && !packer->cannot_resume && !packer->digests.mismatch;
     if (packer->started && useful && journal->output.count > 0) {
         char message[1024];
         snprintf(message, sizeof message, "%s", error_message());
@@ -258,15 +273,16 @@ Status pack_create(const PackRequest *request, PackSummary *summary) {
     Status status = pack(packer);
     if (status != STATUS_OK)
         leave_unfinished(packer);
-    *summary = (PackSummary){packer->header.file_bytes, 0, packer->layout.task_count,
-                             packer->journal.compressed_segments};
+    *summary = (PackSummary){.file_bytes = packer->header.file_bytes,
+                             .segments = packer->layout.task_count,
+                             .compressed_segments = packer->journal.compressed_segments};
     for (size_t i = 0; i < packer->layout.task_count; i++)
         summary->content_bytes += packer->layout.tasks[i].record.length;
     pool_destroy(packer->pool);
     for (size_t i = 0; i < STAGES; i++)
         batch_release(&packer->batches[i]);
     for (size_t i = 0; i < MAX_PACK_THREADS; i++)
-        workbench_release(&packer->benches[i]);
+        segment_scratch_release(&packer->scratch[i]);
     free(packer->stated_digests);
     pack_layout_release(&packer->layout);
     contents_release(&packer->contents);

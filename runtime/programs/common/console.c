@@ -12,6 +12,7 @@
 #include "io/base/basics.h"
 #include "io/base/report.h"
 
+/* The seconds between two reports of progress. */
 #define TERMINAL_INTERVAL 0.2
 #define LOG_INTERVAL 5.0
 
@@ -28,7 +29,7 @@ static struct {
 ConsoleText console_duration(double seconds) {
     ConsoleText duration;
     if (seconds < 120)
-        snprintf(duration.text, sizeof duration.text, "%.*f s", seconds < 10, seconds);
+        snprintf(duration.text, sizeof duration.text, "%.*f s", seconds < 10 ? 1 : 0, seconds);
     else if (seconds < 7200)
         snprintf(duration.text, sizeof duration.text, "%.1f min", seconds / 60);
     else
@@ -66,8 +67,9 @@ static void say_note(void *user, const char *line) {
     console_say("%s", line);
 }
 
-/* Otherwise the next file to be opened would take the number, and get the text that was meant for it. Each
- * is opened the wrong way round, so that using it still fails. */
+/* Opens /dev/null in place of any standard stream that is closed. Otherwise the next file to be opened would
+ * take its number, and get the text that was meant for it. Each is opened the wrong way round, so that using
+ * it still fails. */
 static void occupy_closed_streams(void) {
     for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
         if (fcntl(fd, F_GETFD) < 0)
@@ -121,7 +123,8 @@ void console_progress(void *user, offload_stage stage, uint64_t done, uint64_t t
         progress.running = true;
         progress.stage = stage;
         progress.first_done = done; /* a resumed download does not start from 0 */
-        progress.started = progress.shown = now;
+        progress.started = now;
+        progress.shown = now;
     } else if (done > progress.first_done && now - progress.shown >= TERMINAL_INTERVAL) {
         bool terminal = isatty(STDERR_FILENO);
         if (!terminal && now - progress.shown < LOG_INTERVAL)

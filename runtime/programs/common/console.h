@@ -8,14 +8,14 @@ enum { EXIT_DONE, EXIT_FAILED, EXIT_USAGE };
 
 /* Routes the library's notes through the console, and turns a closed pipe into a write error. */
 void console_start(const char *program);
-/* One line, after the program's name. */
+/* Prints one line, after the program's name. */
 void console_say(const char *format, ...) __attribute__((format(printf, 1, 2)));
-/* These say the line, and are the exit status that goes with it. */
+/* These print the line, and evaluate to the exit status that goes with it. */
 #define CONSOLE_FAIL(...) (console_say(__VA_ARGS__), EXIT_FAILED)
 #define CONSOLE_USAGE(...) (console_say(__VA_ARGS__), EXIT_USAGE)
-/* The exit status for a library call's result, having said what failed. */
+/* Returns the exit status for a library call's result, having said what failed. */
 int console_check(offload_status status);
-/* `status`, unless stdout has not taken all that was printed. */
+/* Flushes stdout. Returns `status`, or EXIT_FAILED if some output could not be written. */
 int console_finish(int status);
 
 /* A terminal gets one line that updates; a log gets a line every few seconds. */
@@ -25,12 +25,12 @@ void console_end_progress(void);
 /* From now on the first Ctrl-C or SIGTERM only makes console_interrupted true. */
 void console_catch_interrupts(void);
 offload_cancel_fn console_interrupted;
-/* Forgets a Ctrl-C, and catches the next. False if a SIGTERM has come, which stays. */
+/* Forgets a Ctrl-C, and catches the next. Returns false after a SIGTERM or SIGHUP, which is not forgotten. */
 bool console_forgive_interrupt(void);
 /* Dies of the signal that was caught, if there was one, so that a shell sees why. */
 void console_honour_interrupt(void);
 
-/* A time such as "1.5 min". Use as console_duration(seconds).text within one expression. */
+/* Holds a time such as "1.5 min". Use as console_duration(seconds).text within one expression. */
 typedef struct {
     char text[32];
 } ConsoleText;

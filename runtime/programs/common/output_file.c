@@ -10,7 +10,8 @@
 
 #include "runtime/programs/common/console.h"
 
-/* A slip of the hand must not cost a download of many gigabytes. */
+/* Whether the file starts like a GGUF, a pack or a safetensors file. A slip of the hand must not cost a
+ * download of many gigabytes. */
 static bool holds_a_model(const char *path) {
     struct stat info;
     char head[10];
@@ -28,8 +29,8 @@ static bool is_same_file(int descriptor, const struct stat *other) {
     return fstat(descriptor, &own) == 0 && own.st_dev == other->st_dev && own.st_ino == other->st_ino;
 }
 
-/* The descriptor through which the parent lets us write to this file, or -1. Opening /dev/stdout anew would
- * give a position of its own, at the start of whatever the shell has pointed it at. All of our own are
+/* Returns the descriptor through which the parent lets us write to this file, or -1. Opening /dev/stdout anew
+ * would give a position of its own, at the start of whatever the shell has pointed it at. All of our own are
  * close-on-exec. */
 static int find_inherited(const char *path) {
     struct stat wanted;
@@ -57,8 +58,10 @@ int output_open(const char *path, Output *output) {
     output->created = access(path, F_OK) != 0;
     int descriptor = inherited >= 0 ? fcntl(inherited, F_DUPFD_CLOEXEC, 0)
                                     : open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
-    struct stat info;
-    if (descriptor < 0 || fstat(descriptor, &info) != 0 || !(output->stream = fdopen(descriptor, "wb")))
+    struct stat info = {0};
+    if (descriptor >= 0 && fstat(descriptor, &info) == 0)
+        output->stream = fdopen(descriptor, "wb");
+    if (!output->stream)
         return CONSOLE_FAIL("%s: cannot write: %s", path, strerror(errno));
     output->replaces = inherited < 0 && S_ISREG(info.st_mode);
     return EXIT_DONE;

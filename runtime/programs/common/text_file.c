@@ -46,7 +46,8 @@ static int choose_encoding(TextReader *reader) {
 
 /* A character that the block cuts in two waits for the next block. */
 static int convert_block(TextReader *reader, size_t room) {
-    char *from = reader->block, *to = reader->text + reader->length;
+    char *from = reader->block;
+    char *to = reader->text + reader->length;
     size_t left = reader->held;
     bool failed = iconv(reader->converter, &from, &left, &to, &room) == (size_t)-1 &&
                   (errno != EINVAL || feof(reader->stream));
@@ -67,6 +68,7 @@ static int read_block(TextReader *reader) {
                             MAX_TEXT_BYTES >> 20);
     if (!reader->text && choose_encoding(reader) != EXIT_DONE)
         return EXIT_FAILED;
+    /* Two bytes of UTF-16 become at most three of UTF-8. */
     size_t room = 2 * reader->held;
     char *larger = realloc(reader->text, reader->length + room + 1);
     if (!larger)

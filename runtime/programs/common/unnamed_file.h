@@ -8,9 +8,10 @@
 /* Makes the folder and its parents, for their owner alone. Returns a descriptor of it, or -1 with errno set.
  */
 int private_folder_open(const char *path);
-/* Where they lie: under the user's cache, because /tmp is often memory. Returns a descriptor likewise. */
+/* Opens the folder of the unnamed files likewise, and stores its path. It is in the user's cache, because
+ * /tmp is often memory. */
 int unnamed_files_folder(char path[PATH_MAX]);
-/* A descriptor for reading and writing, or -1 with errno set. */
+/* Returns a descriptor for reading and writing, or -1 with errno set. */
 int unnamed_file_create(void);
 
 #endif
