@@ -183,21 +183,65 @@ OFFLOAD_API bool offload_model_has_file(const offload_model *model, int descript
 /* Whether the token ends a text or a turn. */
 OFFLOAD_API bool offload_model_is_end(const offload_model *model, int32_t token);
 
-/* Speeds expected from a short probe of this machine's disk and kernels. */
+/* The speeds to expect of a model. The strings are static, except for `quant`, which the plan owns. */
 typedef struct {
     size_t size;
     double disk_bytes_per_second;
-    double hit_rate; /* assumed, from the share of the experts that fits */
+    double hit_rate; /* the share of expert uses that need no read from disk */
     uint64_t active_bytes_per_token, read_bytes_per_token;
-    double decode_tokens_per_second;
+    double decode_tokens_per_second;                  /* 0 for an alternative that cannot run */
     double short_prompt_seconds, long_prompt_seconds; /* for 500 and 20,000 tokens, from a cold cache */
-    bool disk_measured;                               /* otherwise its rate is assumed */
+    bool disk_measured;                               /* otherwise its rate is given or assumed */
+
+    const char *hit_rate_source; /* "trace", "profile", "measured" or "shape"; NULL for a dense model */
+    const char *hit_rate_model;  /* the model of the same shape whose curve was used, or NULL */
+    double vram_hit_rate;        /* the share of expert uses that find the expert in VRAM */
+    /* The range of an estimated hit rate, and the tokens a second at its ends. */
+    double hit_rate_low, hit_rate_high, decode_low, decode_high;
+
+    /* The time that a decoded token takes of each part. They overlap a little. */
+    double disk_seconds, cpu_seconds, gpu_seconds;
+    const char *bottleneck; /* the longest of them: "disk", "cpu" or "gpu" */
+
+    /* The machine. Each origin is "given", "measured", "assumed" or "modelled"; NULL without a GPU. */
+    uint64_t memory_bytes, vram_bytes;
+    double ram_bytes_per_second, gpu_bytes_per_second;
+    const char *disk_origin, *ram_origin, *gpu_origin;
+
+    /* What an alternative changes: "ram", "vram", "disk", "type" (of a config), "expert_type" or
+     * "repository_quant". An alternative has no times for prompts. */
+    const char *change;  /* NULL for the model and the machine as they were asked for */
+    const char *quant;   /* the name of the quantisation, or of the experts' type */
+    uint64_t file_bytes; /* of the model; 0 where only the machine changes */
 } offload_forecast;
 
 /* What offload_model_open would choose, from the model's headers alone: nothing is loaded or downloaded.
- * `forecast` may be NULL, which skips the probe. */
+ * `forecast` may be NULL, which skips the short probe of this machine's disk and CPU. */
 OFFLOAD_API offload_status offload_model_plan(const char *name, const offload_model_options *options,
                                               offload_model_info *info, offload_forecast *forecast);
+
+typedef struct offload_plan offload_plan; /* a planned model, its forecast, and those of alternatives */
+
+typedef struct {
+    size_t size;
+    const char *type;  /* a GGUF quantisation, such as "Q4_K_M", for a model that is only a config */
+    const char *trace; /* the path of a routing trace of this model, to take the hit rate from */
+    /* The speeds of another machine. Default: this one's. The GPU's is the bandwidth of its VRAM. */
+    double disk_bytes_per_second, ram_bytes_per_second, gpu_bytes_per_second;
+} offload_plan_options;
+
+/* As offload_model_plan, but for any machine: `vram_bytes` is for a modelled GPU if there is none, or if its
+ * speed is given. Either options may be NULL. */
+OFFLOAD_API offload_status offload_plan_create(const char *name, const offload_model_options *model_options,
+                                               const offload_plan_options *options, offload_plan **plan);
+OFFLOAD_API void offload_plan_destroy(offload_plan *plan);
+/* The plan owns the model. It is not loaded, and serves only offload_model_get_info and _has_file. */
+OFFLOAD_API const offload_model *offload_plan_model(const offload_plan *plan);
+/* Forecast 0 is for what was asked. Each of the others changes one thing that might help. An hf: repository
+ * that is named without a quant has one for each of its quants. */
+OFFLOAD_API size_t offload_plan_forecast_count(const offload_plan *plan);
+OFFLOAD_API offload_status offload_plan_get_forecast(const offload_plan *plan, size_t index,
+                                                     offload_forecast *forecast);
 
 typedef enum { OFFLOAD_PHASE_PREFILL, OFFLOAD_PHASE_DECODE } offload_phase;
 

@@ -150,7 +150,7 @@ Status model_plan_for_cpu(offload_model *model, PlanWishes wishes) {
 /* Plans RAM, and then the GPU's arena, once the layers have been placed. */
 static Status plan_host_and_arenas(offload_model *model, PlanWishes wishes) {
     PlanFacts facts = model->facts;
-    facts.program_bytes += model->gpu_plan.books_bytes;
+    facts.program_bytes += model->gpu_plan.metadata_bytes;
     uint64_t shared_bytes = has_unified_memory(model) ? model->gpu_plan.budget : 0;
     facts.program_bytes += shared_bytes;
     TRY(plan_make(&facts, wishes, &model->plan));

@@ -6,16 +6,20 @@
 
 enum {
     USEFUL_CHUNK = 64,           /* a default context leaves room for a chunk of this size */
-    SLABS_FOR_EACH_SPARED = 100, /* optional weights may take one in so many from the slots */
+    SLABS_FOR_EACH_SPARED = 100, /* optional weights may take one in this many of the slots' slabs */
 };
 
+/* The default budget leaves other programs a tenth of the available memory, and at least this much. */
 #define LEAST_HEADROOM (512 * MIB)
 /* An explicit slot count may take the default budget this close to the available memory. */
 #define SLOTS_HEADROOM (256 * MIB)
 /* The process's own size differs a little from run to run. */
 #define RUN_TO_RUN_MARGIN MIB
+/* Smaller slabs are shared out more finely, so a later candidate has to hold this many times more experts. */
+#define LEAST_SLAB_GAIN 1.002
 
-/* What lies outside the arena, apart from the weights: the program, the cache's books and the sessions'. */
+/* Returns the bytes outside the arena, apart from the weights: the program itself, and the metadata of the
+ * cache and of the sessions. */
 static uint64_t program_bytes(SlabSizing sizing, PlanWishes wishes, uint64_t slabs) {
     const PlanFacts *facts = sizing.facts;
     uint64_t bytes = facts->program_bytes + slabs * sizeof(uint64_t);
@@ -26,7 +30,8 @@ static uint64_t program_bytes(SlabSizing sizing, PlanWishes wishes, uint64_t sla
     if (facts->keeps_tokens)
         bytes += (uint64_t)sizing.sessions * longest_context(facts, wishes) * sizeof(int32_t);
     if (facts->layout->class_count > 0)
-        bytes += expert_cache_bytes(facts->layout, (ArenaShape){sizing.slab_bytes, .slabs = (uint32_t)slabs},
+        bytes += expert_cache_bytes(facts->layout,
+                                    (ArenaShape){.slab_bytes = sizing.slab_bytes, .slabs = (uint32_t)slabs},
                                     facts->policy, facts->sessions);
     return bytes;
 }
@@ -36,11 +41,13 @@ static uint64_t budget_for_slabs(SlabSizing sizing, PlanWishes wishes, uint64_t 
            slabs * sizing.slab_bytes;
 }
 
+/* The inverse of budget_for_slabs, which grows by the same amount for every slab. */
 static uint64_t slabs_in_budget(SlabSizing sizing, PlanWishes wishes, uint64_t budget) {
     uint64_t base = budget_for_slabs(sizing, wishes, 0);
     return min_u64(subtract(budget, base) / (budget_for_slabs(sizing, wishes, 1) - base), UINT32_MAX);
 }
 
+/* Returns the slabs for the shortest context, the shortest chunk and one token's experts of one layer. */
 static uint64_t least_slabs(SlabSizing sizing, PlanWishes wishes) {
     ArenaShape shape = sizing_shape(sizing, shortest_context(sizing.facts, wishes),
                                     min_u64(max_u64(wishes.chunk, 1), longest_context(sizing.facts, wishes)));
@@ -48,20 +55,23 @@ static uint64_t least_slabs(SlabSizing sizing, PlanWishes wishes) {
            sizing_slot_slabs(sizing, sizing.facts->layout->shape.top_k);
 }
 
-/* The slab size that the size classes fill with the least waste. */
+/* Returns the slab size with which the budget holds the most experts. A slab holds a whole number of slots of
+ * one size class, so other sizes waste more. */
 static SlabSizing best_sizing(const PlanFacts *facts, PlanWishes wishes, uint64_t budget) {
     const ExpertLayout *layout = facts->layout;
-    SlabSizing finest = sizing_finest(facts, ON_CPU), best = finest, sizing;
+    SlabSizing finest = sizing_finest(facts, ON_CPU);
+    SlabSizing best = finest;
+    SlabSizing sizing;
     double best_share = 0;
     for (uint32_t i = 0; sizing_candidate(finest, i, &sizing); i++) {
-        uint64_t slabs = slabs_in_budget(sizing, wishes, budget),
-                 all = sizing_slot_slabs(sizing, layout_expert_count(layout));
+        uint64_t slabs = slabs_in_budget(sizing, wishes, budget);
+        uint64_t all = sizing_slot_slabs(sizing, layout_expert_count(layout));
         if (sizing.slab_bytes > finest.slab_bytes &&
             (min_u64(slabs, all) < LEAST_SLABS || slabs < 2 * least_slabs(sizing, wishes)))
             continue;
         /* Scratch and states each leave one slab partly empty. */
         double share = (double)subtract(slabs, 2) / (double)all;
-        if (share > best_share * 1.002) {
+        if (share > best_share * LEAST_SLAB_GAIN) {
             best = sizing;
             best_share = share;
         }
@@ -79,12 +89,13 @@ static Status refuse_budget(const PlanFacts *facts, PlanWishes wishes, uint64_t 
                 wishes.context || wishes.chunk ? "; a smaller -c or -b may need less" : "");
 }
 
+/* Chooses the context and then the chunk, each as long as the arena allows, unless it was asked for. */
 static void choose_lengths(SlabSizing sizing, PlanWishes wishes, uint64_t slabs, Plan *plan) {
     uint64_t spare = slabs - sizing_slot_slabs(sizing, sizing.facts->layout->shape.top_k);
     uint32_t longest = longest_context(sizing.facts, wishes);
     uint64_t for_states = subtract(
         spare, sizing_scratch_slabs(sizing, min_u64(wishes.chunk ? wishes.chunk : USEFUL_CHUNK, longest)));
-    for_states = min_u64(for_states, plan->budget / 4 / sizing.slab_bytes);
+    for_states = min_u64(for_states, plan->budget / CONTEXT_SHARE / sizing.slab_bytes);
     plan->context = sizing_most_tokens(sizing, sizing_state_slabs, for_states,
                                        shortest_context(sizing.facts, wishes), longest);
     plan->context = sizing_most_tokens(sizing, sizing_state_and_saving_slabs, spare,
@@ -99,6 +110,7 @@ static void choose_lengths(SlabSizing sizing, PlanWishes wishes, uint64_t slabs,
                                                     min_u64(largest, plan->context));
 }
 
+/* Sets the number of slots, of which the budget holds `most`. */
 static Status choose_slots(const PlanFacts *facts, PlanWishes wishes, uint32_t most, Plan *plan) {
     uint32_t least = facts->layout->shape.top_k;
     plan->slots = wishes.slots ? min_u64(wishes.slots, most) : most;
@@ -107,8 +119,7 @@ static Status choose_slots(const PlanFacts *facts, PlanWishes wishes, uint32_t m
     if (wishes.slots < least || (wishes.slots > most && wishes.budget))
         return FAIL(wishes.slots < least ? STATUS_INVALID : STATUS_NO_MEMORY,
                     "%s: --cache-slots must be from %u to %u: a token uses %u experts in each layer, and a "
-                    "budget of %s "
-                    "holds %u",
+                    "budget of %s holds %u",
                     facts->model_path, least, most, least, size_text(plan->budget).text, most);
     if (wishes.slots > most)
         report_note("%u cache slots do not fit in the %s that are free; using %u", wishes.slots,
@@ -132,7 +143,7 @@ Status plan_make(const PlanFacts *facts, PlanWishes wishes, Plan *plan) {
     SlabSizing finest = sizing_finest(facts, ON_CPU);
     uint64_t least =
         max_u64(budget_for_slabs(finest, wishes, least_slabs(finest, wishes)), facts->peak_bytes);
-    /* The GPU's weights pass through before the arena is touched. */
+    /* The GPU's weights pass through RAM while loading, before any of the arena is in use. */
     least = max_u64(least, budget_for_slabs(finest, wishes, 0) + network_staging_bytes(facts->network));
     if (plan->budget < least)
         return refuse_budget(facts, wishes, plan->budget, least);
@@ -144,6 +155,7 @@ Status plan_make(const PlanFacts *facts, PlanWishes wishes, Plan *plan) {
     uint32_t wanted_slots = wishes.slots ? wishes.slots : layout_expert_count(facts->layout);
     uint64_t useful_slabs = (uint64_t)plan->arena.scratch_slabs + plan->arena.state_slabs +
                             layout_slabs_for_any_slots(facts->layout, sizing.slab_bytes, wanted_slots);
+    /* A default budget grows to hold the slots that were asked for. */
     if (wishes.slots && !wishes.budget && useful_slabs > slabs) {
         uint64_t most = subtract(facts->available, SLOTS_HEADROOM);
         plan->budget = min_u64(budget_for_slabs(sizing, wishes, useful_slabs), most);
@@ -158,7 +170,8 @@ Status plan_make(const PlanFacts *facts, PlanWishes wishes, Plan *plan) {
 bool plan_spare(const PlanFacts *facts, PlanWishes wishes, uint64_t bytes, Plan *plan) {
     SlabSizing sizing = sizing_finest(facts, ON_CPU);
     sizing.slab_bytes = plan->arena.slab_bytes;
-    uint64_t slabs = plan->arena.slabs, needed = budget_for_slabs(sizing, wishes, slabs) + bytes;
+    uint64_t slabs = plan->arena.slabs;
+    uint64_t needed = budget_for_slabs(sizing, wishes, slabs) + bytes;
     uint64_t given_up = divide_up(subtract(needed, plan->budget), sizing.slab_bytes);
     if (given_up == 0)
         return true;

@@ -14,11 +14,13 @@ enum {
 /* Enough for one upload to keep a bus busy for a millisecond or more. */
 #define UPLOAD_BYTES (32 * MIB)
 
+/* A layer's `operations` has a bit for each entry of DeviceOps that it needs, so the table is read as an
+ * array. */
 static const char *missing_operation(const Network *network, const Gpu *gpu, int layer) {
     void (*table[OPERATION_COUNT])(void);
     memcpy(table, gpu->device.ops, sizeof table);
     for (size_t i = 0; i < OPERATION_COUNT; i++)
-        if (network->placements[layer + 1].operations >> i & 1 && !table[i])
+        if ((network->placements[layer + 1].operations >> i & 1) && !table[i])
             return network->operation_names[i];
     return NULL;
 }
@@ -42,13 +44,16 @@ static const char *missing_expert_type(const Network *network, const Gpu *gpu) {
 }
 
 static void place_all_that_can_run(Network *network, const Gpu *gpu, GpuPlan *plan) {
-    plan->layers = plan->unsupported_layers = plan->failed_layers = 0;
-    for (int layer = -1; layer < (int)network->layer_count; layer++) {
+    plan->layers = 0;
+    plan->unsupported_layers = 0;
+    plan->failed_layers = 0;
+    for (int layer = NO_LAYER; layer < (int)network->layer_count; layer++) {
         Placement *placement = &network->placements[layer + 1];
         const char *missing = gpu_missing_kernel(network, gpu, layer);
         placement->place = missing || placement->failed_kernel ? ON_CPU : ON_GPU;
-        plan->unsupported = plan->unsupported ? plan->unsupported : missing;
-        if (layer < 0)
+        if (!plan->unsupported)
+            plan->unsupported = missing;
+        if (layer == NO_LAYER)
             continue;
         if (missing)
             plan->unsupported_layers++;
@@ -59,10 +64,11 @@ static void place_all_that_can_run(Network *network, const Gpu *gpu, GpuPlan *pl
     }
 }
 
-static uint32_t layers_with_gpu_experts(const Network *network) {
+uint32_t layers_with_gpu_experts(const Network *network) {
     uint32_t count = 0;
     for (uint32_t i = 0; i < network->moe.layers && !network->experts_on_cpu; i++)
-        count += network_place(network, network->expert_layers[i]) == ON_GPU;
+        if (network_place(network, network->expert_layers[i]) == ON_GPU)
+            count++;
     return count;
 }
 
@@ -85,17 +91,17 @@ static uint64_t size_placement(const PlanFacts *facts, PlanWishes *wishes, GpuPl
         plan->upload_experts = min_u64(max_u64(fit, 1), MAX_ARRIVALS);
     }
     plan->upload_bytes = vram_cache_upload_bytes(facts->layout, plan->upload_experts);
-    wishes->most_context = 0;
+    wishes->most_context = 0; /* longest_context must not see the limit of an earlier placement */
     wishes->most_context =
-        sizing_most_tokens(sizing, sizing_state_slabs, plan->budget / 4 / sizing.slab_bytes,
+        sizing_most_tokens(sizing, sizing_state_slabs, plan->budget / CONTEXT_SHARE / sizing.slab_bytes,
                            shortest_context(facts, *wishes), longest_context(facts, *wishes));
     wishes->most_chunk = min_u64(wishes->chunk ? wishes->chunk : USEFUL_CHUNK, wishes->most_context);
     return plan->dense_bytes + plan->upload_bytes +
            reserved_slabs(sizing_shape(sizing, wishes->most_context, wishes->most_chunk)) * sizing.slab_bytes;
 }
 
-/* The first layers go to the CPU, so that the stream crosses the bus once each way. Returns the least budget
- * of the last placement tried. */
+/* Moves layers to the CPU until the rest fit. It takes them from the start, so that activations cross the bus
+ * only once each way. Returns the least budget of the last placement tried. */
 static uint64_t shed_layers(Network *network, const PlanFacts *facts, PlanWishes *wishes, GpuPlan *plan) {
     uint64_t least = size_placement(facts, wishes, plan);
     for (int layer = 0; least > plan->budget && plan->layers > 1; layer++) {
@@ -108,11 +114,11 @@ static uint64_t shed_layers(Network *network, const PlanFacts *facts, PlanWishes
     return least;
 }
 
-/* Half the arena stays with the slots, as in RAM. */
+/* Lets the default chunk grow into the VRAM that is left. Half the arena stays with the slots, as in RAM. */
 static void raise_chunk(const PlanFacts *facts, PlanWishes *wishes, const GpuPlan *plan) {
     SlabSizing sizing = sizing_finest(facts, ON_GPU);
-    uint64_t slabs = arena_slabs(sizing, plan),
-             spare = slabs - sizing_state_slabs(sizing, wishes->most_context);
+    uint64_t slabs = arena_slabs(sizing, plan);
+    uint64_t spare = slabs - sizing_state_slabs(sizing, wishes->most_context);
     if (!wishes->chunk)
         wishes->most_chunk = sizing_most_tokens(
             sizing, sizing_scratch_slabs, plan->upload_experts ? min_u64(spare, slabs / 2) : spare,
@@ -132,8 +138,9 @@ Status plan_gpu_layers(Network *network, const PlanFacts *facts, GpuWishes gpu_w
                     facts->model_path, plan->unsupported);
     uint64_t least = shed_layers(network, facts, wishes, plan);
     if (least > plan->budget) {
+        /* Not one layer fits beside the head, so try again with the head on the CPU. */
         place_all_that_can_run(network, facts->gpu, plan);
-        network->placements[0].place = ON_CPU;
+        network->placements[NO_LAYER + 1].place = ON_CPU;
         least = shed_layers(network, facts, wishes, plan);
     }
     if (least > plan->budget)
@@ -141,16 +148,18 @@ Status plan_gpu_layers(Network *network, const PlanFacts *facts, GpuWishes gpu_w
                     size_text(plan->budget).text, facts->model_path, size_text(least).text);
     raise_chunk(facts, wishes, plan);
     SlabSizing sizing = sizing_finest(facts, ON_GPU);
-    ArenaShape most = {sizing.slab_bytes, .slabs = (uint32_t)arena_slabs(sizing, plan)};
-    plan->books_bytes = most.slabs * sizeof(uint64_t);
+    ArenaShape most = {.slab_bytes = sizing.slab_bytes, .slabs = (uint32_t)arena_slabs(sizing, plan)};
+    plan->metadata_bytes = most.slabs * sizeof(uint64_t);
     if (plan->upload_experts > 0)
-        plan->books_bytes +=
+        plan->metadata_bytes +=
             vram_cache_bytes(facts->layout, most) + spot_check_bytes(network, facts->layout, facts->device);
     return STATUS_OK;
 }
 
 void plan_gpu_arena(const PlanFacts *facts, const Plan *host, GpuPlan *plan) {
-    SlabSizing finest = sizing_finest(facts, ON_GPU), best = finest, sizing;
+    SlabSizing finest = sizing_finest(facts, ON_GPU);
+    SlabSizing best = finest;
+    SlabSizing sizing;
     uint32_t experts = layers_with_gpu_experts(facts->network) * facts->layout->shape.experts;
     plan->slots = experts ? sizing_most_slots(finest, arena_slabs(finest, plan)) : 0;
     for (uint32_t i = 0; plan->slots < experts && sizing_candidate(finest, i, &sizing); i++) {

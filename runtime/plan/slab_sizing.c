@@ -5,7 +5,7 @@
 
 enum { MIN_DEFAULT_CONTEXT = 256, MAX_SLOTS_PER_SLAB = 32 };
 
-/* 0 for a state that lives in the other arena. */
+/* Returns the size of a page of the layer's state, or 0 if that state lives in the other arena. */
 static size_t page_bytes(SlabSizing sizing, uint32_t index) {
     const Layer *layer = sizing.facts->network->stateful[index];
     if (network_state_place(sizing.facts->network, index) != sizing.place)
@@ -21,7 +21,8 @@ static size_t largest_page(SlabSizing sizing) {
     return largest;
 }
 
-/* Of a context that the sessions share in any way: each may leave its last page nearly empty. */
+/* Returns the pages that a context needs however the sessions divide it. Each of them may leave its last page
+ * nearly empty. */
 static uint64_t page_count(SlabSizing sizing, const Layer *layer, uint32_t context) {
     uint64_t alone = layer->state->page_count(layer, context);
     if (sizing.sessions == 1)
@@ -31,7 +32,9 @@ static uint64_t page_count(SlabSizing sizing, const Layer *layer, uint32_t conte
 }
 
 uint64_t sizing_state_slabs(SlabSizing sizing, uint32_t context) {
-    uint64_t pages = 0, bytes = 0, largest = largest_page(sizing);
+    uint64_t pages = 0;
+    uint64_t bytes = 0;
+    uint64_t largest = largest_page(sizing);
     for (uint32_t i = 0; i < sizing.facts->network->stateful_count; i++) {
         uint64_t count =
             page_bytes(sizing, i) ? page_count(sizing, sizing.facts->network->stateful[i], context) : 0;
@@ -104,7 +107,7 @@ uint32_t sizing_most_slots(SlabSizing sizing, uint64_t slabs) {
 }
 
 SlabSizing sizing_finest(const PlanFacts *facts, Place place) {
-    SlabSizing sizing = {facts, place, .sessions = max_u64(facts->sessions, 1)};
+    SlabSizing sizing = {.facts = facts, .place = place, .sessions = max_u64(facts->sessions, 1)};
     sizing.slab_bytes =
         round_up(max_u64(facts->layout->largest_slot, largest_page(sizing)), DIRECT_ALIGNMENT);
     return sizing;

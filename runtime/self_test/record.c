@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <link.h>
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/file.h>
@@ -15,6 +16,9 @@
 
 static const char PASSED[] = "passed\n";
 static const char TESTING[] = "testing\n";
+
+/* Stands for the speeds in the name of their file. A model is known by a hash, which will not be this. */
+enum { SPEEDS_SUBJECT = 1 };
 
 /* Hashes the size and the time of the program or library that holds this address. A new build or a new driver
  * changes them, even where its version stays the same. */
@@ -81,4 +85,30 @@ void test_record_close(TestRecord *record, bool passed) {
     if (record->fd >= 0)
         close(record->fd);
     *record = (TestRecord){.fd = -1};
+}
+
+static bool all_measured(GpuSpeeds speeds) {
+    return isfinite(speeds.vram + speeds.bus + speeds.launch_seconds) && speeds.vram > 0 && speeds.bus > 0 &&
+           speeds.launch_seconds > 0;
+}
+
+/* Only this build reads the file, so it holds the struct as it lies in memory. */
+void gpu_speeds_save(const GpuCard *card, GpuSpeeds speeds) {
+    char path[PATH_MAX];
+    if (all_measured(speeds) && find_path(card, SPEEDS_SUBJECT, path) &&
+        make_parent_folders(path) == STATUS_OK)
+        (void)file_replace(path, &speeds, sizeof speeds);
+}
+
+bool gpu_speeds_load(const GpuCard *card, GpuSpeeds *speeds) {
+    char path[PATH_MAX];
+    File *file;
+    if (!find_path(card, SPEEDS_SUBJECT, path) || file_open(path, &file) != STATUS_OK)
+        return false;
+    GpuSpeeds saved;
+    bool sound = file_read(file, 0, &saved, sizeof saved) == STATUS_OK && all_measured(saved);
+    file_close(file);
+    if (sound)
+        *speeds = saved;
+    return sound;
 }

@@ -24,4 +24,15 @@ void test_record_begin(TestRecord *record);
 /* A test that did not pass is forgotten, so that it runs again. */
 void test_record_close(TestRecord *record, bool passed);
 
+/* What the self-test measured of a card, as far as a forecast needs it. */
+typedef struct {
+    double vram, bus; /* bytes a second */
+    double launch_seconds;
+} GpuSpeeds;
+
+/* The speeds are kept beside the records, likewise for one card, driver and build. Saving passes over speeds
+ * that could not all be measured. Loading returns false, and changes nothing, if there are none. */
+void gpu_speeds_save(const GpuCard *card, GpuSpeeds speeds);
+bool gpu_speeds_load(const GpuCard *card, GpuSpeeds *speeds);
+
 #endif

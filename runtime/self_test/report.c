@@ -77,6 +77,9 @@ static Status measure_costs(SelfTest *test) {
     double vram_rate;
     TRY(gpu_time_memory(&test->timer, &vram_rate));
     TRY(gpu_measure_costs(&test->timer, &costs));
+    gpu_speeds_save(
+        &test->devices.gpu->card,
+        (GpuSpeeds){.vram = vram_rate, .bus = costs.to_gpu_rate, .launch_seconds = costs.launch_seconds});
     return set(test->report, "costs",
                json_pack("{so so so so so so so so so}", "launch_s", figure(costs.launch_seconds),
                          "shortest_kernel_s", figure(costs.kernel_seconds), "sync_s",

@@ -47,7 +47,6 @@ static const Flag prompt_flags[] = {
 };
 
 static const Flag report_flags[] = {
-    {"--plan", NULL, flag_switch, AT(plan), "print the memory plan and the expected speed; run nothing"},
     {"--tokenize", NULL, flag_switch, AT(tokenize), "print the prompt's token ids; needs only a vocabulary"},
     {"--self-test", NULL, flag_switch, AT(self_test),
      "check and time the GPU, for a bug report; needs no model"},
@@ -90,13 +89,15 @@ static size_t count_given(const char *const *values, size_t count) {
 
 static int check_self_test(const RunFlags *flags) {
     if (flags->engine.model[0] != '\0' || flags->prompt || flags->prompt_file || flags->token_list ||
-        flags->plan || flags->tokenize)
+        flags->plan.wanted || flags->tokenize)
         return CONSOLE_USAGE(
             "--self-test takes no model, prompt, --plan or --tokenize; a model's own test runs as it loads");
     return EXIT_DONE;
 }
 
 static int check_combination(const RunFlags *flags) {
+    if (plan_flags_finish(&flags->plan) != EXIT_DONE)
+        return EXIT_USAGE;
     if (flags->self_test)
         return check_self_test(flags);
     if (flags->json || flags->self_test_seconds)
@@ -120,7 +121,7 @@ static int check_combination(const RunFlags *flags) {
             "give only one of --json-schema, --json-schema-file, --grammar and --grammar-file");
     if (flags->trace_details && !flags->trace_path)
         return CONSOLE_USAGE("--trace-details goes with --trace-out");
-    if (flags->plan && flags->tokenize)
+    if (flags->plan.wanted && flags->tokenize)
         return CONSOLE_USAGE("give only one of --plan and --tokenize");
     return engine_flags_finish(&flags->engine);
 }
@@ -129,11 +130,9 @@ int run_parse_flags(int argc, char **argv, RunFlags *flags) {
     *flags = (RunFlags){.limit = -1, .request = json_object()};
     if (!flags->request)
         return CONSOLE_FAIL("out of memory");
-    const FlagTable tables[] = {engine_flags_table(&flags->engine),
-                                {"Prompt", prompt_flags, flags},
-                                sampling_flags_table(&flags->sampling),
-                                thinking_flags_table(flags->request),
-                                {"Reports", report_flags, flags}};
+    const FlagTable tables[] = {engine_flags_table(&flags->engine),     {"Prompt", prompt_flags, flags},
+                                sampling_flags_table(&flags->sampling), thinking_flags_table(flags->request),
+                                plan_flags_table(&flags->plan),         {"Reports", report_flags, flags}};
     size_t count = COUNT_OF(tables);
     int status = llama_flags_parse(argc, argv, tables, count, LLAMA_CLI);
     if (status != EXIT_DONE)

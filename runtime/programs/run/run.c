@@ -93,7 +93,9 @@ static int run_prompt(const RunFlags *flags) {
 static int run_command(const RunFlags *flags) {
     if (flags->self_test)
         return run_self_test(flags);
-    return flags->plan ? run_plan(&flags->engine) : run_prompt(flags);
+    if (flags->plan.wanted)
+        return plan_run(&flags->plan, flags->engine.model, &flags->engine.options, flags->stats_path);
+    return run_prompt(flags);
 }
 
 int main(int argc, char **argv) {

@@ -7,6 +7,7 @@
 #include "runtime/programs/common/console.h"
 #include "runtime/programs/common/engine_flags.h"
 #include "runtime/programs/common/output_file.h"
+#include "runtime/programs/common/plan.h"
 #include "runtime/programs/common/sampling_flags.h"
 
 typedef struct {
@@ -16,11 +17,12 @@ typedef struct {
     const char *schema, *schema_file, *grammar, *grammar_file;
     json_t *request; /* the members of a turn's request that flags set; the caller releases it */
     int64_t limit;   /* of generated tokens; negative for none */
-    bool raw, interactive, tokenize, plan, self_test, json, help, version;
+    bool raw, interactive, tokenize, self_test, json, help, version;
     uint32_t self_test_seconds;
     const char *logits_path, *trace_path, *stats_path;
     bool trace_details;
     SamplingFlags sampling;
+    PlanFlags plan;
 } RunFlags;
 
 /* Parses the command line, and prints the help or the version if they are asked for. */
@@ -92,7 +94,6 @@ offload_status run_prefill(Run *run, const int32_t *tokens, size_t count);
  * for one more than the context. The reply's tokens are added to it, and `count` receives their number. */
 offload_status run_reply(Run *run, offload_turn *turn, int32_t *tokens, size_t *count);
 int run_chat(Run *run);
-int run_plan(const EngineFlags *engine);
 int run_self_test(const RunFlags *flags);
 
 #endif

@@ -240,6 +240,13 @@ static int serve(const ServeFlags *flags) {
     return console_interrupted(NULL) ? EXIT_DONE : status;
 }
 
+/* The plan leaves the server the same memory for requests that serving would. */
+static int print_plan(const ServeFlags *flags) {
+    offload_model_options options = flags->engine.options;
+    options.caller_bytes = server_bytes(flags);
+    return plan_run(&flags->plan, flags->engine.model, &options, flags->plan_json_path);
+}
+
 int main(int argc, char **argv) {
     /* Otherwise each thread has a heap of its own, and each keeps what its largest request took. */
     mallopt(M_ARENA_MAX, 1);
@@ -248,7 +255,7 @@ int main(int argc, char **argv) {
     ServeFlags flags;
     int status = serve_parse_flags(argc, argv, &flags);
     if (status == EXIT_DONE && !flags.help && !flags.version)
-        status = serve(&flags);
+        status = flags.plan.wanted ? print_plan(&flags) : serve(&flags);
     json_decref(flags.turn);
     return console_finish(status);
 }

@@ -123,6 +123,7 @@ static const Flag serving_flags[] = {
      "record which experts each token uses, for offload-bench hits"},
     {"--chat-template-file", "FILE", flag_text, AT(template_file),
      "use this Jinja chat template in place of the model's"},
+    {"--stats-json", "FILE", flag_text, AT(plan_json_path), "with --plan, write the plan as JSON"},
     {"-h, --help", NULL, flag_switch, AT(help), "print this help"},
     {"--version", NULL, flag_switch, AT(version), "print the version"},
     {0},
@@ -151,11 +152,9 @@ int serve_parse_flags(int argc, char **argv, ServeFlags *flags) {
                           .state_bytes = UINT64_C(16) << 30};
     if (!flags->turn)
         return CONSOLE_FAIL("out of memory");
-    const FlagTable tables[] = {engine_flags_table(&flags->engine),
-                                {"Network", network_flags, flags},
-                                {"Serving", serving_flags, flags},
-                                thinking_flags_table(flags->turn),
-                                sampling_flags_table(&flags->sampling)};
+    const FlagTable tables[] = {engine_flags_table(&flags->engine), {"Network", network_flags, flags},
+                                {"Serving", serving_flags, flags},  plan_flags_table(&flags->plan),
+                                thinking_flags_table(flags->turn),  sampling_flags_table(&flags->sampling)};
     size_t count = COUNT_OF(tables);
     flags->engine.options.sessions = 1;
     int status = llama_flags_parse(argc, argv, tables, count, LLAMA_SERVER);
@@ -168,7 +167,12 @@ int serve_parse_flags(int argc, char **argv, ServeFlags *flags) {
         print_help(tables, count);
     else if (flags->version)
         printf("offload-serve %s\n", offload_version());
-    else if (flags->engine.model[0] != '\0' || (!flags->models_folder && !flags->added_models[0]))
+    else if (flags->plan_json_path && !flags->plan.wanted)
+        status = CONSOLE_USAGE("--stats-json goes with --plan; a running server has /metrics");
+    else if (plan_flags_finish(&flags->plan) != EXIT_DONE)
+        status = EXIT_USAGE;
+    else if (flags->plan.wanted || flags->engine.model[0] != '\0' ||
+             (!flags->models_folder && !flags->added_models[0]))
         status = engine_flags_finish(&flags->engine);
     return status;
 }

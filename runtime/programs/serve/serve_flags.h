@@ -3,6 +3,7 @@
 #define RUNTIME_PROGRAMS_SERVE_SERVE_FLAGS_H
 
 #include "runtime/programs/common/engine_flags.h"
+#include "runtime/programs/common/plan.h"
 #include "runtime/programs/common/sampling_flags.h"
 #include "runtime/programs/common/thinking_flags.h"
 #include "runtime/programs/serve/http/access.h"
@@ -12,6 +13,8 @@ enum { MAX_ADDED_MODELS = 64 };
 typedef struct {
     EngineFlags engine;
     SamplingFlags sampling;
+    PlanFlags plan;
+    const char *plan_json_path;
     json_t *turn; /* the thinking flags; the caller releases it */
     Access access;
     const char *host, *alias, *state_folder, *template_file;

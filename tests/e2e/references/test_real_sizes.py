@@ -83,7 +83,7 @@ def test_the_other_configs_are_planned_or_refused_by_name():
         if "Kimi-K3" in path.name:
             assert "'kimi_k3' is not supported" in plan(path, expect=1).stderr
         else:
-            assert "tokens a second" in plan(path, "--mem", "192G").stdout
+            assert "  generation  " in plan(path, "--mem", "192G").stdout
 
 
 @pytest.mark.slow
