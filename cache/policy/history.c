@@ -10,6 +10,18 @@ enum { WORDS = 16, WORD_BITS = 16, GROUP = WORDS * WORD_BITS, ROW_WORDS = HISTOR
  * likeness stays under 2^14 and the lead-up under 2^15. */
 enum { LAYER_FADE = 5, TOKEN_FADE = 1, MOST_RANKS = 16 };
 
+/* The weights below are among the parameters that were chosen on the traces named in docs/guide/hit-rates.md.
+ *
+ * To share a rare expert says more than to share a common one. Its rarity is LEAST_RARITY, plus
+ * RARITY_PER_OCTAVE for each halving of its usage. The usage is first mapped onto the range from LEAST_USAGE
+ * to 1, to bound that. */
+static const float LEAST_RARITY = 2;
+static const float RARITY_PER_OCTAVE = 4;
+static const float LEAST_USAGE = 0.01f;
+static const float USAGE_RANGE = 0.99f;
+/* To share a favoured expert also says more. The weight falls by RANK_WEIGHT_FALL over the ranks. */
+static const float FIRST_RANK_WEIGHT = 1.4f;
+static const float RANK_WEIGHT_FALL = 0.8f;
 /* How much the lead-up counts beside the token's own likeness. */
 static const float LEAD_UP_WEIGHT = 0.7f;
 
@@ -96,9 +108,10 @@ INLINED void compare(const History *history, const uint16_t *routes, const float
     Words weights[MOST_RANKS];
     likeness->own -= likeness->own >> LAYER_FADE;
     for (uint32_t rank = 0; rank < ranks; rank++) {
-        /* To share a rare or a favoured expert says more than to share another. */
-        float rarity = 2 - 4 * lanes_log2(lanes_of(usage[routes[rank]] * 0.99f + 0.01f))[0];
-        uint16_t weight = (uint16_t)(rarity * (1.4f - 0.8f * (float)rank / (float)ranks));
+        float octaves = lanes_log2(lanes_of(usage[routes[rank]] * USAGE_RANGE + LEAST_USAGE))[0];
+        float rarity = LEAST_RARITY - RARITY_PER_OCTAVE * octaves;
+        uint16_t weight =
+            (uint16_t)(rarity * (FIRST_RANK_WEIGHT - RANK_WEIGHT_FALL * (float)rank / (float)ranks));
         rows[rank] = (const Words *)users_of(history, routes[rank]);
         weights[rank] = (Words){0} + weight;
         likeness->own += weight;
@@ -177,6 +190,7 @@ void history_finish_chunk(History *history) {
 
 /* Votes are counted in integers, which add up in memory much faster than floats do. */
 WIDE void history_vote(const History *history, VoteQuery query, Lanes *votes) {
+    /* A neighbour with less than 2% of the best one's weight is skipped, to save time. */
     enum { FULL_WEIGHT = 1 << 16, NEGLIGIBLE = FULL_WEIGHT / 50 };
     uint32_t top_k = history->shape.top_k;
     uint32_t blocks = (uint32_t)divide_up(history->shape.experts, LANES);

@@ -6,13 +6,30 @@
 /* Log odds span ten times the range of the other inputs. */
 static const float LOG_ODDS_GAIN = 0.2f;
 
+/* The rate starts high, to learn quickly, and its extra part has halved after RATE_HALVING_STEPS. It settles
+ * low enough to average out noise, and high enough to follow a change. These are among the parameters that
+ * were chosen on the traces named in docs/guide/hit-rates.md. */
+static const float FINAL_RATE = 0.002f;
+static const float EXTRA_RATE = 0.02f;
+static const float RATE_HALVING_STEPS = 500;
+
+/* These are the shares of Adam's two running means that a step replaces. A larger share reacts sooner, and is
+ * noisier. The second mean starts as a plain mean, by adding the rest of 1 over the number of steps. */
+static const float MOMENTUM_SHARE = 0.2f;
+static const float SECOND_MOMENT_SHARE = 0.002f;
+static const float SECOND_MOMENT_REST = 0.998f;
+/* This keeps a weight whose gradients are tiny from taking full steps on noise. */
+static const float ADAM_EPSILON = 1e-4f;
+/* This keeps an unused input's means from decaying into slow subnormal numbers. */
+static const float LEAST_SLOPE = 1e-12f;
+
 void learner_init(Learner *learner, uint32_t inputs) {
     *learner = (Learner){.inputs = inputs};
     /* Hidden units must differ from the start, or they would all learn the same. */
     uint32_t noise = 1;
     for (uint32_t input = 0; input < inputs; input++) {
         for (int unit = OUTPUTS; unit < UNITS; unit++) {
-            noise = noise * 1664525 + 1013904223;
+            noise = next_noise(noise);
             learner->weights.from_input[input][unit] = (float)(noise >> 16) / 65536 - 0.5f;
         }
     }
@@ -52,11 +69,10 @@ WIDE void learner_predict(const Learner *learner, const Lanes *inputs, Lanes cha
  * mean. */
 INLINED void descend(float *weight, float *momentum, float *second_moment, Lanes slopes, float rate,
                      float fresh) {
-    /* The addend keeps an unused input's means from decaying into slow subnormal numbers. */
-    float slope = lanes_sum(slopes) + 1e-12f;
-    *momentum += (slope - *momentum) * 0.2f;
+    float slope = lanes_sum(slopes) + LEAST_SLOPE;
+    *momentum += (slope - *momentum) * MOMENTUM_SHARE;
     *second_moment += (slope * slope - *second_moment) * fresh;
-    *weight -= rate * *momentum / (sqrtf(*second_moment) + 1e-4f);
+    *weight -= rate * *momentum / (sqrtf(*second_moment) + ADAM_EPSILON);
 }
 
 WIDE void learner_train(Learner *learner, const Lanes *inputs, uint32_t blocks,
@@ -92,11 +108,9 @@ WIDE void learner_train(Learner *learner, const Lanes *inputs, uint32_t blocks,
 
     if (learner->steps < UINT32_MAX)
         learner->steps++;
-    /* The rate starts high, to learn quickly. It settles low enough to average out noise, and high enough to
-     * follow a change. */
     float steps = (float)learner->steps;
-    float rate = 0.002f + 0.02f / (1 + steps / 500);
-    float fresh = 0.002f + 0.998f / steps;
+    float rate = FINAL_RATE + EXTRA_RATE / (1 + steps / RATE_HALVING_STEPS);
+    float fresh = SECOND_MOMENT_SHARE + SECOND_MOMENT_REST / steps;
     for (uint32_t input = 0; input < learner->inputs; input++)
         for (int unit = 0; unit < UNITS; unit++)
             descend(&weights->from_input[input][unit], &momentum->from_input[input][unit],

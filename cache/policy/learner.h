@@ -7,6 +7,12 @@
 
 enum { MOST_INPUTS = 20, HIDDEN_UNITS = 8, OUTPUTS = 2, UNITS = HIDDEN_UNITS + OUTPUTS };
 
+/* Steps a linear congruential generator, with the constants of Numerical Recipes. Use only the upper 16 bits.
+ */
+static inline uint32_t next_noise(uint32_t noise) {
+    return noise * 1664525 + 1013904223;
+}
+
 /* The outputs are units too, so they see the inputs directly as well as through the hidden units. */
 typedef struct {
     float from_input[MOST_INPUTS][UNITS];

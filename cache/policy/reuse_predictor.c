@@ -10,9 +10,12 @@
 #include "cache/policy/history.h"
 #include "cache/policy/learner.h"
 
+/* The numbers in this file are one set for all models, chosen on the traces that docs/guide/hit-rates.md
+ * names. After changing one, compare its table of results with `offload-bench hits`. */
+
 /* Use is averaged with half-lives of about 3, 12, 70 and 1,000 tokens. */
 enum { RATE_COUNT = 4, AGED = 1, LONG_RUN = 3 };
-static const float RATES[RATE_COUNT] = {0.2f, 0.056f, 0.01f, 0.0007f};
+static const float RATES[RATE_COUNT] = {0.2f, AGING_RATE, 0.01f, 0.0007f};
 
 /* The votes ask what came next after many similar tokens, what came next after the most similar ones, and
  * what came two, and three or four, tokens later. */
@@ -50,6 +53,53 @@ enum {
     /* Beyond so many, experts share the rows of `follows`, so that its size stops growing as a square. */
     MOST_ROWS = 512,
 };
+
+/* This keeps an idle expert's average from decaying into slow subnormal numbers. */
+static const float LEAST_USE = 1e-9f;
+
+/* The aged frequency blends two of the averages, and has a floor so that its logarithm is finite. */
+static const float AGED_SHARE = 0.9f;
+static const float LONG_RUN_SHARE = 0.1f;
+static const float LEAST_FREQUENCY = 1e-4f;
+/* Before the learner corrects it, the chance of use by the next token blends that with the use by this token.
+ */
+static const float NEXT_FREQUENCY_SHARE = 0.8f;
+static const float NEXT_USED_SHARE = 0.2f;
+/* A near miss starts out as about a third of a use. The learner finds out what it is really worth. */
+static const float NEAR_MISS_SHARE = 0.07f;
+
+/* Each token keeps FOLLOWS_KEPT of an entry of `follows`, and adds its error times FOLLOWS_STEP. So entries
+ * settle within FOLLOWS_STEP / (1 - FOLLOWS_KEPT), which fits 16 bits. */
+static const float FOLLOWS_STEP = 160;
+static const float FOLLOWS_KEPT = 0.995f;
+
+/* These bring the inputs to about the range from -1 to 1, so that one learning rate suits all of them. The
+ * quick averages go through a square root. The slow ones and the votes go through a logarithm, whose floor
+ * says how small a share can still be told from 0. */
+static const float ROOT_SCALE = 2;
+static const float ROOT_OFFSET = 0.4f;
+static const float LOG_SCALE = 0.3f;
+static const float LOG_OFFSET = 1.1f;
+static const float USAGE_FLOOR = 0.002f;
+static const float VOTE_FLOOR = 0.01f;
+static const float FOLLOWS_SCALE = 1 / 2048.0f;
+
+/* Earlier near misses are summed with a half-life of about four tokens, and a sum below the least becomes 0.
+ */
+static const float NEAR_MISSES_KEPT = 0.85f;
+static const float NEAR_MISS_ADDED = 0.3f;
+static const float LEAST_NEAR_MISSES = 1e-4f;
+
+/* LATER is the chance for each token after the next. Its target blends the two estimates of one token later,
+ * so it looks about three tokens ahead. Its errors weigh LATER_WEIGHT times as much as those of NEXT. */
+static const float LATER_FROM_NEXT = 0.35f;
+static const float LATER_FROM_LATER = 0.65f;
+static const float LATER_WEIGHT = 4;
+/* An expert that the next token passes over is assumed to hold its slot for this many more. */
+static const float EXTRA_TOKENS_HELD = 2;
+/* This many tokens are added to the wait until a layer next runs. The fewer, the more the nearest layers'
+ * experts are favoured. */
+static const float COMMON_WAIT = 0.4f;
 
 typedef int16_t ShortLanes __attribute__((vector_size(2 * LANES), aligned(2 * LANES)));
 
@@ -153,10 +203,9 @@ INLINED void mark_used(ReusePredictor *self, const uint16_t *routes) {
         ((float *)self->used)[routes[rank]] = 1;
 }
 
-/* The addend keeps an idle expert's average from decaying into slow subnormal numbers. */
 INLINED void average_in(const ReusePredictor *self, Lanes *usage, float rate) {
     for (uint32_t block = 0; block < self->blocks; block++)
-        usage[block] += (self->used[block] + 1e-9f - usage[block]) * rate;
+        usage[block] += (self->used[block] + LEAST_USE - usage[block]) * rate;
 }
 
 /* Until there are enough tokens for its half-life, each average is a plain mean. */
@@ -168,20 +217,17 @@ INLINED void count_use(ReusePredictor *self, PredictorLayer *layer) {
 }
 
 INLINED Lanes aged_frequency(Lanes aged, Lanes long_run) {
-    return aged * 0.9f + long_run * 0.1f + 1e-4f;
+    return aged * AGED_SHARE + long_run * LONG_RUN_SHARE + LEAST_FREQUENCY;
 }
 
 INLINED void learn_what_follows(ReusePredictor *self, PredictorLayer *layer) {
-    /* Entries settle within step / (1 - kept), which fits 16 bits. */
-    const float step = 160;
-    const float kept = 0.995f;
     for (uint32_t block = 0; block < self->blocks; block++)
-        self->scratch[block] = (self->used[block] - layer->chances[block * OUTPUTS + NEXT]) * step;
+        self->scratch[block] = (self->used[block] - layer->chances[block * OUTPUTS + NEXT]) * FOLLOWS_STEP;
     for (uint32_t rank = 0; rank < self->shape.top_k; rank++) {
         ShortLanes *row = follows_row(self, layer, layer->routes[rank]);
         for (uint32_t block = 0; block < self->blocks; block++) {
             Lanes entry = __builtin_convertvector(__builtin_convertvector(row[block], LaneBits), Lanes);
-            entry = entry * kept + self->scratch[block];
+            entry = entry * FOLLOWS_KEPT + self->scratch[block];
             row[block] = __builtin_convertvector(__builtin_convertvector(entry, LaneBits), ShortLanes);
         }
     }
@@ -189,7 +235,7 @@ INLINED void learn_what_follows(ReusePredictor *self, PredictorLayer *layer) {
 
 /* Spreads small shares out over about -1 to 1. */
 INLINED Lanes stretch(Lanes share, float least) {
-    return lanes_log2(share + least) * 0.3f + 1.1f;
+    return lanes_log2(share + least) * LOG_SCALE + LOG_OFFSET;
 }
 
 /* Fills in the layer's inputs; those of the last token are in old_inputs. */
@@ -203,29 +249,30 @@ INLINED void describe_experts(ReusePredictor *self, uint32_t index, const uint16
         const Lanes *old = self->old_inputs + block * INPUT_COUNT;
         const Lanes *usage = layer->usage + block;
         Lanes aged = aged_frequency(usage[AGED * blocks], usage[LONG_RUN * blocks]);
-        inputs[NEXT] = lanes_log2(aged * 0.8f + used * 0.2f);
+        inputs[NEXT] = lanes_log2(aged * NEXT_FREQUENCY_SHARE + used * NEXT_USED_SHARE);
         inputs[LATER] = lanes_log2(aged);
         inputs[IN_ONE] = lanes_of(1);
         inputs[IN_USED] = used;
         inputs[IN_RANK] = inputs[IN_NEAR_MISS] = lanes_of(0);
         for (int rate = 0; rate < RATE_COUNT; rate++)
-            inputs[IN_USAGE + rate] = rate <= AGED ? lanes_root(usage[rate * blocks]) * 2 - 0.4f
-                                                   : stretch(usage[rate * blocks], 0.002f);
+            inputs[IN_USAGE + rate] = rate <= AGED
+                                          ? lanes_root(usage[rate * blocks]) * ROOT_SCALE - ROOT_OFFSET
+                                          : stretch(usage[rate * blocks], USAGE_FLOOR);
         inputs[IN_DEPTH] = lanes_of(2.0f * (float)index / (float)self->shape.layers - 1);
-        Lanes near = old[IN_NEAR_MISSES_BEFORE] * 0.85f + old[IN_NEAR_MISS] * 0.3f;
-        inputs[IN_NEAR_MISSES_BEFORE] = lanes_gate(near, near - 1e-4f);
+        Lanes near = old[IN_NEAR_MISSES_BEFORE] * NEAR_MISSES_KEPT + old[IN_NEAR_MISS] * NEAR_MISS_ADDED;
+        inputs[IN_NEAR_MISSES_BEFORE] = lanes_gate(near, near - LEAST_NEAR_MISSES);
 
         LaneBits follows = {0};
         for (uint32_t rank = 0; rank < top_k; rank++)
             follows += __builtin_convertvector(follows_row(self, layer, routes[rank])[block], LaneBits);
-        inputs[IN_FOLLOWS] = __builtin_convertvector(follows, Lanes) * (1 / 2048.0f);
+        inputs[IN_FOLLOWS] = __builtin_convertvector(follows, Lanes) * FOLLOWS_SCALE;
     }
     for (uint32_t rank = 0; rank < top_k; rank++)
         *input_at(layer, routes[rank], IN_RANK) = 1 - 2.0f * (float)rank / (float)top_k;
     for (int query = 0; query < VOTE_COUNT; query++) {
         history_vote(&self->history, VOTE_QUERIES[query], self->scratch);
         for (uint32_t block = 0; block < blocks; block++)
-            layer->inputs[block * INPUT_COUNT + IN_VOTES + query] = stretch(self->scratch[block], 0.01f);
+            layer->inputs[block * INPUT_COUNT + IN_VOTES + query] = stretch(self->scratch[block], VOTE_FLOOR);
     }
 }
 
@@ -250,7 +297,7 @@ INLINED void predict(ReusePredictor *self, uint32_t index, uint32_t block) {
     Lanes *chances = layer->chances + block * OUTPUTS;
     learner_predict(self->learner, layer->inputs + block * INPUT_COUNT, chances);
     Lanes next = chances[NEXT];
-    Lanes extra_tokens = (1 - next) * 2;
+    Lanes extra_tokens = (1 - next) * EXTRA_TOKENS_HELD;
     publish(self, index, block, lanes_max(next, (next + extra_tokens * chances[LATER]) / (1 + extra_tokens)));
 }
 
@@ -262,13 +309,14 @@ INLINED void train(ReusePredictor *self, const PredictorLayer *layer) {
         Lanes real = self->real[block];
         TrainingTarget *targets = self->targets + block * OUTPUTS;
         targets[NEXT] = (TrainingTarget){used, real};
-        targets[LATER] = (TrainingTarget){chances[NEXT] * 0.35f + chances[LATER] * 0.65f, (real - used) * 4};
+        targets[LATER] = (TrainingTarget){chances[NEXT] * LATER_FROM_NEXT + chances[LATER] * LATER_FROM_LATER,
+                                          (real - used) * LATER_WEIGHT};
     }
     learner_train(self->learner, self->old_inputs, self->blocks, self->targets);
 }
 
 static bool should_train(ReusePredictor *self) {
-    self->noise = self->noise * 1664525 + 1013904223;
+    self->noise = next_noise(self->noise);
     return self->learner->steps < EAGER_STEPS || (self->noise >> 16) % TRAIN_EVERY == 0;
 }
 
@@ -321,7 +369,7 @@ void predictor_observe(ReusePredictor *predictor, uint32_t layer, const uint16_t
      * the tokens after that, which every expert waits for alike. */
     for (uint32_t index = 0; index < layers; index++) {
         uint32_t wait = index > layer ? index - layer : index + layers - layer;
-        predictor->worth[index].scale = (float)layers / ((float)wait + 0.4f * (float)layers);
+        predictor->worth[index].scale = (float)layers / ((float)wait + COMMON_WAIT * (float)layers);
     }
 }
 
@@ -331,9 +379,8 @@ WIDE void predictor_near_misses(ReusePredictor *predictor, uint32_t layer, const
     for (uint32_t i = 0; state->predicted && i < count; i++) {
         uint16_t expert = guesses[i].expert;
         float weight = clamp_share(guesses[i].weight);
-        /* It starts out as a third of a use; the learner finds out what it is really worth. */
         float *log_odds = input_at(state, expert, NEXT);
-        *log_odds = lanes_log2(lanes_exp2(lanes_of(*log_odds)) + weight * 0.07f)[0];
+        *log_odds = lanes_log2(lanes_exp2(lanes_of(*log_odds)) + weight * NEAR_MISS_SHARE)[0];
         *input_at(state, expert, IN_NEAR_MISS) = weight;
         predict(predictor, layer, expert / LANES);
     }
