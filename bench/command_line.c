@@ -15,13 +15,22 @@ static int parse_tables(int argc, char **argv, Command command, const FlagTable 
 }
 
 int parse_command(int argc, char **argv, Command command) {
-    return parse_tables(argc, argv, command, &(FlagTable){"Flags", command.flags, command.values}, 1);
+    FlagTable table = {.title = "Flags", .flags = command.flags, .values = command.values};
+    return parse_tables(argc, argv, command, &table, 1);
 }
 
 int parse_with_engine(int argc, char **argv, Command command, EngineFlags *engine) {
-    const FlagTable tables[] = {{"Flags", command.flags, command.values}, engine_flags_table(engine)};
+    const FlagTable tables[] = {{.title = "Flags", .flags = command.flags, .values = command.values},
+                                engine_flags_table(engine)};
     engine->options.no_profile = true;
     return parse_tables(argc, argv, command, tables, 2);
+}
+
+int parse_with_model(int argc, char **argv, Command command, EngineFlags *engine) {
+    int status = parse_with_engine(argc, argv, command, engine);
+    if (status != EXIT_DONE || *command.help)
+        return status;
+    return engine_flags_finish(engine);
 }
 
 int tokenize_raw(const offload_model *model, const char *text, const char *path, int32_t **tokens,

@@ -1,4 +1,4 @@
-/* offload-bench disk: how fast a file gives up expert-sized pieces, and one run's reads on their own. */
+/* offload-bench disk: times random reads of about an expert's size, or the reads of a recorded run. */
 #include <string.h>
 
 #include "bench/command_line.h"
@@ -9,6 +9,7 @@
 #include "io/queue/queue.h"
 
 enum { MAX_DEPTH = 32 };
+#define DEFAULT_SECONDS 0.25
 
 static const uint32_t read_sizes[] = {128 << 10, 512 << 10, 1 << 20, 4 << 20};
 static const uint32_t depths[] = {1, 2, 4, 8, 16, MAX_DEPTH};
@@ -20,9 +21,10 @@ typedef struct {
 } DiskFlags;
 
 static const Flag flags[] = {
-    {"--seconds", "S", flag_number, offsetof(DiskFlags, seconds), "for each size and depth (0.25)"},
+    {"--seconds", "S", flag_number, offsetof(DiskFlags, seconds),
+     "time to spend on each size and depth (0.25)"},
     {"--replay", "TRACE", flag_text, offsetof(DiskFlags, trace),
-     "read what that run read; FILE is its model"},
+     "repeat the reads of a recorded run; FILE is its model"},
     {"--json", NULL, flag_switch, offsetof(DiskFlags, json), "print JSON"},
     {"-h, --help", NULL, flag_switch, offsetof(DiskFlags, help), "this text"},
     {0},
@@ -52,8 +54,9 @@ static void read_somewhere(ReadStream *stream, ReadRequest *request) {
 static void read_again(ReadRequest *request) {
     ReadStream *stream = request->user;
     stream->bytes += request->extent.length;
-    if (stream->status == STATUS_OK && (stream->status = read_request_status(request)) == STATUS_OK &&
-        clock_seconds() < stream->deadline)
+    if (stream->status == STATUS_OK)
+        stream->status = read_request_status(request);
+    if (stream->status == STATUS_OK && clock_seconds() < stream->deadline)
         read_somewhere(stream, request);
 }
 
@@ -63,9 +66,9 @@ static Status time_reads(File *file, ReadQueueOptions options, Region buffer, do
     ReadRequest requests[MAX_DEPTH];
     TRY(read_queue_create(options, &stream.queue));
     for (size_t i = 0; i < options.depth; i++) {
-        requests[i] = (ReadRequest){{file, 0, options.piece_bytes},
-                                    buffer.data + i * options.piece_bytes,
-                                    read_again,
+        requests[i] = (ReadRequest){.extent = {.file = file, .length = options.piece_bytes},
+                                    .buffer = buffer.data + i * options.piece_bytes,
+                                    .done = read_again,
                                     .user = &stream};
         read_somewhere(&stream, &requests[i]);
     }
@@ -76,14 +79,15 @@ static Status time_reads(File *file, ReadQueueOptions options, Region buffer, do
     return stream.status;
 }
 
-/* Prints the table, or with `rows` appends to that. */
+/* Times each read size at each depth. The results go to `rows`, or are printed if that is NULL. */
 static Status sweep(File *file, ReadMethod method, Region buffer, double seconds, json_t *rows) {
     const char *name = method == READ_URING ? "uring" : "threads";
     for (size_t s = 0; s < COUNT_OF(read_sizes) && read_sizes[s] <= file->size; s++) {
         double rates[COUNT_OF(depths)];
         for (size_t d = 0; d < COUNT_OF(depths); d++)
-            TRY(time_reads(file, (ReadQueueOptions){method, depths[d], read_sizes[s]}, buffer, seconds,
-                           &rates[d]));
+            TRY(time_reads(
+                file, (ReadQueueOptions){.method = method, .depth = depths[d], .piece_bytes = read_sizes[s]},
+                buffer, seconds, &rates[d]));
         if (!rows)
             printf("%-8s %5u KiB", name, read_sizes[s] >> 10);
         for (size_t d = 0; d < COUNT_OF(depths); d++) {
@@ -131,7 +135,7 @@ static int measure_file(const EngineFlags *engine, const DiskFlags *own) {
     Status status = file_open(engine->model, &file);
     if (status == STATUS_OK)
         status = sweep_methods(file, (ReadMethod)engine->options.io,
-                               own->seconds.given ? own->seconds.value : 0.25, rows);
+                               own->seconds.given ? own->seconds.value : DEFAULT_SECONDS, rows);
     file_close(file);
     if (status == STATUS_OK)
         return own->json ? output_json(rows) : EXIT_DONE;
@@ -197,7 +201,9 @@ int bench_disk(int argc, char **argv) {
     DiskFlags own = {0};
     EngineFlags engine;
     const char *path = NULL;
-    int status = parse_with_engine(argc, argv, (Command){usage, flags, &own, &own.help, {&path, 1}}, &engine);
+    Command command = {
+        .usage = usage, .flags = flags, .values = &own, .help = &own.help, .operands = {&path, 1}};
+    int status = parse_with_engine(argc, argv, command, &engine);
     if (status != EXIT_DONE || own.help)
         return status;
     if (path)

@@ -14,7 +14,7 @@ static const char usage[] =
     "Usage: offload-bench kernels [FLAG]...\n\n"
     "Checks each CPU kernel against the reference, then times it on data that comes from RAM.";
 
-/* Several times a last-level cache. */
+/* The timed data fills this much, which is several times a last-level cache, so that it comes from RAM. */
 #define RING_BYTES (256 * MIB)
 
 typedef struct {
@@ -31,16 +31,18 @@ static const char *flag_level(const Flag *flag, const char *name, void *to) {
 
 static const Flag flags[] = {
     {"--cpu-level", "reference|avx2|avx512|neon", flag_level, offsetof(KernelOptions, level),
-     "(each vector level that runs here)"},
+     "the instruction set (each vector level that runs here)"},
     {"--kernel", "NAME", flag_text, offsetof(KernelOptions, kernel),
      "a weight type such as Q4_K, or attention (all)"},
-    {"--rows", "N", flag_positive, offsetof(KernelOptions, rows), "of the weights (2048)"},
-    {"--columns", "N", flag_positive, offsetof(KernelOptions, columns), "of the weights (2048)"},
-    {"--tokens", "N", flag_positive, offsetof(KernelOptions, tokens), "(1, 32 and 512)"},
-    {"-c, --context", "N", flag_positive, offsetof(KernelOptions, context), "for attention (512 and 8192)"},
-    {"-t, --threads", "N", flag_positive, offsetof(KernelOptions, threads), "(the physical cores)"},
+    {"--rows", "N", flag_positive, offsetof(KernelOptions, rows), "rows of the weight matrix (2048)"},
+    {"--columns", "N", flag_positive, offsetof(KernelOptions, columns),
+     "columns of the weight matrix (2048)"},
+    {"--tokens", "N", flag_positive, offsetof(KernelOptions, tokens), "tokens in a call (1, 32 and 512)"},
+    {"-c, --context", "N", flag_positive, offsetof(KernelOptions, context),
+     "the context length for attention (512 and 8192)"},
+    {"-t, --threads", "N", flag_positive, offsetof(KernelOptions, threads), "threads (the physical cores)"},
     {"--milliseconds", "N", flag_positive, offsetof(KernelOptions, milliseconds),
-     "to spend on each figure; the fastest call counts (100)"},
+     "time to spend on each figure; the fastest call counts (100)"},
     {"--json", NULL, flag_switch, offsetof(KernelOptions, json), "print JSON"},
     {"-h, --help", NULL, flag_switch, offsetof(KernelOptions, help), "this text"},
     {0},
@@ -130,8 +132,9 @@ static Status report_attention(const KernelReport *report, uint32_t context, uin
 }
 
 static Status report_level(const KernelOptions *options, const TimingSetup *setup, json_t *results) {
-    static const uint32_t TOKENS[] = {1, 32, 512}, CONTEXTS[] = {512, 8192};
-    KernelReport report = {options, setup, .results = results};
+    static const uint32_t TOKENS[] = {1, 32, 512};
+    static const uint32_t CONTEXTS[] = {512, 8192};
+    KernelReport report = {.options = options, .setup = setup, .results = results};
     TRY(time_limits(setup, &report.limits));
     if (!options->json) {
         printf("%s, -t %u", cpu_level_name(setup->level), setup->threads);
@@ -151,6 +154,7 @@ static Status report_level(const KernelOptions *options, const TimingSetup *setu
     return STATUS_OK;
 }
 
+/* Unless a level is named, the slow reference level is timed only where there is no other. */
 static bool is_timed(const KernelOptions *options, CpuLevel level) {
     if (options->level != CPU_LEVEL_COUNT)
         return level == options->level;
@@ -161,8 +165,10 @@ static Status run(const KernelOptions *options) {
     if (options->level != CPU_LEVEL_COUNT && !cpu_level_available(options->level))
         return FAIL(STATUS_UNSUPPORTED, "this processor cannot run the CPU level %s: its best is %s",
                     cpu_level_name(options->level), cpu_level_name(cpu_level_best()));
-    TimingSetup setup = {0, options->threads, options->milliseconds / 1e3, aligned_alloc(2 * MIB, RING_BYTES),
-                         RING_BYTES};
+    TimingSetup setup = {.threads = options->threads,
+                         .seconds = options->milliseconds / 1e3,
+                         .ring = aligned_alloc(2 * MIB, RING_BYTES),
+                         .ring_bytes = RING_BYTES};
     json_t *results = json_array();
     Status status = setup.ring && results ? STATUS_OK : FAIL_NO_MEMORY();
     if (status == STATUS_OK) {
@@ -182,10 +188,17 @@ static Status run(const KernelOptions *options) {
 }
 
 int bench_kernels(int argc, char **argv) {
-    KernelOptions options = {CPU_LEVEL_COUNT, .rows = 2048, .columns = 2048,
-                             .threads = machine_default_threads(), .milliseconds = 100};
-    int status = parse_command(argc, argv, (Command){usage, flags, &options, &options.help, NO_OPERANDS});
-    if (status != EXIT_DONE || options.help || (status = check_options(&options)) != EXIT_DONE)
+    KernelOptions options = {.level = CPU_LEVEL_COUNT,
+                             .rows = 2048,
+                             .columns = 2048,
+                             .threads = machine_default_threads(),
+                             .milliseconds = 100};
+    Command command = {.usage = usage, .flags = flags, .values = &options, .help = &options.help};
+    int status = parse_command(argc, argv, command);
+    if (status != EXIT_DONE || options.help)
+        return status;
+    status = check_options(&options);
+    if (status != EXIT_DONE)
         return status;
     return run(&options) == STATUS_OK ? EXIT_DONE : CONSOLE_FAIL("%s", error_message());
 }

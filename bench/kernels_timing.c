@@ -10,11 +10,15 @@
 #include "kernels/self_test/samples.h"
 
 enum { QUERY_HEADS = 32, KV_HEADS = 4, HEAD_SIZE = 128, QUERY_COLUMNS = QUERY_HEADS * HEAD_SIZE };
-/* Few tokens meet several matrices in one call, as they meet several experts. */
-enum { FEW_TOKENS = 64, MAX_PRODUCTS = 8, CHECKED_ROWS = 64, CHECKED_TOKENS = 8 };
+/* A call with few tokens multiplies several matrices, as decoding does with a layer's experts. */
+enum { FEW_TOKENS = 64, MAX_PRODUCTS = 8 };
+/* Only so much of a result is compared with the reference, which is slow. */
+enum { CHECKED_ROWS = 64, CHECKED_TOKENS = 8 };
 
 static double fastest_call(const TimingSetup *setup, void (*call)(void *context), void *context) {
-    double best = INFINITY, start = clock_seconds(), deadline = start + setup->seconds;
+    double best = INFINITY;
+    double start = clock_seconds();
+    double deadline = start + setup->seconds;
     do {
         call(context);
         double end = clock_seconds();
@@ -35,12 +39,14 @@ typedef struct {
 enum { LIMIT_ROUNDS = 4096, LIMIT_PIECE_BYTES = 64 << 10, LIMIT_PIECES = 512 };
 
 static void float_piece(const void *context, size_t piece, uint32_t thread) {
-    (void)piece, (void)thread;
+    (void)piece;
+    (void)thread;
     ((const LimitRun *)context)->ceilings.floats(LIMIT_ROUNDS);
 }
 
 static void integer_piece(const void *context, size_t piece, uint32_t thread) {
-    (void)piece, (void)thread;
+    (void)piece;
+    (void)thread;
     ((const LimitRun *)context)->ceilings.integers(LIMIT_ROUNDS);
 }
 
@@ -58,14 +64,14 @@ static void call_limit(void *context) {
 }
 
 static double pieces_per_second(LimitRun *run, void (*piece)(const void *, size_t, uint32_t)) {
-    run->job = (ParallelJob){piece, run, .pieces = LIMIT_PIECES};
+    run->job = (ParallelJob){.run = piece, .context = run, .pieces = LIMIT_PIECES};
     return LIMIT_PIECES / fastest_call(run->setup, call_limit, run);
 }
 
 Status time_limits(const TimingSetup *setup, MachineLimits *limits) {
     Kernels kernels;
     kernels_init(&kernels, setup->level);
-    LimitRun run = {setup, .ceilings = kernels.ceilings};
+    LimitRun run = {.setup = setup, .ceilings = kernels.ceilings};
     *limits = (MachineLimits){0};
     if (!run.ceilings.read)
         return STATUS_OK;
@@ -98,8 +104,10 @@ static Status trial_open(Trial *trial, size_t in_values, size_t out_values) {
     if (trial->copy_bytes > setup->ring_bytes / MAX_PRODUCTS)
         return FAIL(STATUS_INVALID, "%zu bytes of weights or KV cache are too many to time: at most %zu fit",
                     trial->copy_bytes, setup->ring_bytes / MAX_PRODUCTS);
-    TRY(cpu_device_create(&(CpuOptions){setup->level, setup->threads, UINT32_MAX}, &trial->device));
-    TRY(cpu_device_create(&(CpuOptions){CPU_REFERENCE, setup->threads, UINT32_MAX}, &trial->reference));
+    CpuOptions options = {.level = setup->level, .threads = setup->threads, .max_columns = UINT32_MAX};
+    TRY(cpu_device_create(&options, &trial->device));
+    options.level = CPU_REFERENCE;
+    TRY(cpu_device_create(&options, &trial->reference));
     trial->in = allocate(in_values * sizeof(float));
     trial->out = allocate(out_values * sizeof(float));
     trial->expected = allocate(out_values * sizeof(float));
@@ -127,8 +135,10 @@ static void trial_fill_ring(const Trial *trial) {
 }
 
 static uint8_t *trial_next_copy(Trial *trial) {
-    return trial->setup->ring +
-           trial->next_copy++ % (trial->setup->ring_bytes / trial->copy_bytes) * trial->copy_bytes;
+    size_t copies = trial->setup->ring_bytes / trial->copy_bytes;
+    size_t copy = trial->next_copy % copies;
+    trial->next_copy++;
+    return trial->setup->ring + copy * trial->copy_bytes;
 }
 
 static Status trial_compare(const Trial *trial, const char *kernel, size_t count) {
@@ -192,8 +202,12 @@ static Status measure_products(ProductTrial *run, Rates *rates) {
 Status time_product(const TimingSetup *setup, WeightType type, uint32_t rows, uint32_t columns,
                     uint32_t tokens, Rates *rates) {
     Matrix shape = sample_shape(type, rows, columns);
-    ProductTrial run = {{setup, .copy_bytes = matrix_bytes(&shape)}, type, rows, columns, tokens,
-                        tokens <= FEW_TOKENS ? MAX_PRODUCTS : 1};
+    ProductTrial run = {.trial = {.setup = setup, .copy_bytes = matrix_bytes(&shape)},
+                        .type = type,
+                        .rows = rows,
+                        .columns = columns,
+                        .tokens = tokens,
+                        .products = tokens <= FEW_TOKENS ? MAX_PRODUCTS : 1};
     Status status = measure_products(&run, rates);
     trial_close(&run.trial);
     return status;
@@ -253,6 +267,8 @@ static Status measure_attention(AttentionTrial *run, Rates *rates) {
     TRY(trial_compare(trial, "attention", (size_t)checked * QUERY_COLUMNS));
 
     double per_second = 1 / fastest_call(trial->setup, call_attention, run);
+    /* Each pair of a query and a key costs a multiply and an add for the score, and the same for the value.
+     */
     double pairs = run->tokens * (run->context - (run->tokens - 1) / 2.0);
     *rates = (Rates){.bytes_per_second = per_second * (double)trial->copy_bytes,
                      .operations_per_second = per_second * pairs * 4 * QUERY_COLUMNS};
@@ -262,7 +278,10 @@ static Status measure_attention(AttentionTrial *run, Rates *rates) {
 Status time_attention(const TimingSetup *setup, KvType type, uint32_t context, uint32_t tokens,
                       Rates *rates) {
     AttentionTrial run = {
-        {.setup = setup}, {type, KV_HEADS, HEAD_SIZE, HEAD_SIZE, .pages = NULL}, context, tokens};
+        .trial.setup = setup,
+        .cache = {.type = type, .heads = KV_HEADS, .key_size = HEAD_SIZE, .value_size = HEAD_SIZE},
+        .context = context,
+        .tokens = tokens};
     Status status = measure_attention(&run, rates);
     trial_close(&run.trial);
     return status;

@@ -18,12 +18,13 @@ typedef struct {
     double ram_bytes_per_second, float_operations_per_second, integer_operations_per_second;
 } MachineLimits;
 
-/* The reference level has no limits of its own: they come back as zeros. */
+/* Measures how fast this level can read RAM and multiply. For the reference level, all are zero. */
 Status time_limits(const TimingSetup *setup, MachineLimits *limits);
-/* The bytes are the weights'. */
+/* Times a matrix product. The rate of bytes counts the weights. */
 Status time_product(const TimingSetup *setup, WeightType type, uint32_t rows, uint32_t columns,
                     uint32_t tokens, Rates *rates);
-/* The last `tokens` of a context, with 32 query heads and 4 KV heads of 128. The bytes are the cache's. */
+/* Times attention for the last `tokens` of a context, with 32 query heads and 4 KV heads of size 128. The
+ * rate of bytes counts the KV cache. */
 Status time_attention(const TimingSetup *setup, KvType type, uint32_t context, uint32_t tokens, Rates *rates);
 
 #endif

@@ -1,3 +1,4 @@
+/* offload-bench: finds the command that the first argument names, and runs it. */
 #include <stdio.h>
 #include <string.h>
 
@@ -9,13 +10,13 @@ static const struct {
     int (*run)(int argc, char **argv);
     const char *summary;
 } COMMANDS[] = {
-    {"hits", bench_hits, "replay routing traces and compare cache sizes and policies"},
-    {"kernels", bench_kernels, "time the CPU kernels beside the limits of the machine"},
-    {"gpu", bench_gpu, "time the GPU kernels beside the bandwidth of its memory"},
-    {"disk", bench_disk, "measure a disk's direct reads, or replay a run's reads with no arithmetic"},
-    {"speed", bench_speed, "time prefill and decoding, and show where a token's time goes"},
+    {"hits", bench_hits, "compare cache sizes and eviction policies on a recorded run"},
+    {"kernels", bench_kernels, "compare the CPU kernels' speed with what the RAM and cores allow"},
+    {"gpu", bench_gpu, "compare the GPU kernels' speed with its memory bandwidth"},
+    {"disk", bench_disk, "measure how fast a disk reads, at random or as a recorded run did"},
+    {"speed", bench_speed, "time prompt processing and generation, and show where a token's time goes"},
     {"turns", bench_turns, "time a long prompt and the shorter turns after it"},
-    {"perplexity", bench_perplexity, "score a text, to see what a quantisation or KV type loses"},
+    {"perplexity", bench_perplexity, "measure what a quantisation or KV cache type costs in quality"},
 };
 
 static void print_usage(FILE *out) {
@@ -24,7 +25,7 @@ static void print_usage(FILE *out) {
         fprintf(out, "  %-11s %s\n", COMMANDS[i].name, COMMANDS[i].summary);
     fputs("\n'offload-bench COMMAND --help' describes one; --version prints the version.\n"
           "\nExamples:\n"
-          "  offload-bench hits run.trace --slots 10%,25%,1000 --svg hits.svg\n"
+          "  offload-bench hits run.trace --slots 10%,25%,2G --svg hits.svg\n"
           "  offload-bench disk model.gguf\n"
           "  offload-bench speed -m model.gguf -f prompt.txt --mem 4G\n",
           out);

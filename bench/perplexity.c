@@ -33,9 +33,12 @@ typedef struct {
     double loss, loss_squares;
 } Score;
 
+/* Adds the cross-entropy of the token that really came next, if that lies in the second half of the window.
+ */
 static void score_next_token(void *user, const float *logits) {
     Score *score = user;
-    uint32_t next = ++score->position;
+    score->position++;
+    uint32_t next = score->position;
     if (next < score->info.context / 2 || next == score->info.context)
         return;
     float best = logits[0];
@@ -52,11 +55,13 @@ static void score_next_token(void *user, const float *logits) {
 
 static int score_windows(offload_session *session, const int32_t *tokens, size_t count, uint32_t most,
                          Score *score) {
-    size_t length = score->info.context, windows = count / length;
+    size_t length = score->info.context;
+    size_t windows = count / length;
     if (windows == 0 || length < 2)
         return CONSOLE_FAIL("the text has %zu tokens, too few for a window of %zu; give more, or change -c",
                             count, length);
-    windows = most > 0 && most < windows ? most : windows;
+    if (most > 0 && most < windows)
+        windows = most;
     for (size_t i = 0; i < windows; i++) {
         console_progress(NULL, OFFLOAD_STAGE_PREFILL, i * length, windows * length);
         score->window = tokens + i * length;
@@ -70,7 +75,8 @@ static int score_windows(offload_session *session, const int32_t *tokens, size_t
 }
 
 static int print_score(const Score *score, bool json) {
-    double count = (double)score->scored, mean = score->loss / count;
+    double count = (double)score->scored;
+    double mean = score->loss / count;
     double error = exp(mean) * sqrt(fmax(score->loss_squares / count - mean * mean, 0) / count);
     if (json)
         return output_json(json_pack("{s:f,s:f,s:I}", "perplexity", exp(mean), "standard_error", error,
@@ -82,9 +88,9 @@ static int print_score(const Score *score, bool json) {
 int bench_perplexity(int argc, char **argv) {
     PerplexityFlags own = {0};
     EngineFlags engine;
-    int status =
-        parse_with_engine(argc, argv, (Command){usage, flags, &own, &own.help, NO_OPERANDS}, &engine);
-    if (status != EXIT_DONE || own.help || (status = engine_flags_finish(&engine)) != EXIT_DONE)
+    Command command = {.usage = usage, .flags = flags, .values = &own, .help = &own.help};
+    int status = parse_with_model(argc, argv, command, &engine);
+    if (status != EXIT_DONE || own.help)
         return status;
     if (!own.file)
         return CONSOLE_USAGE("name a text with -f");

@@ -14,6 +14,7 @@ int read_replay_open(const EngineFlags *engine, ReadReplay *replay) {
     if (console_check(offload_model_open(engine->model, &engine->options, &replay->model)) ||
         console_check(offload_model_get_info(replay->model, &replay->info)))
         return EXIT_FAILED;
+    /* The extra entry keeps the size above 0 for a dense model. */
     replay->chunk = calloc(replay->info.chunk * token_routes(replay) + 1, sizeof *replay->chunk);
     return replay->chunk ? EXIT_DONE : CONSOLE_FAIL("out of memory");
 }
@@ -21,9 +22,10 @@ int read_replay_open(const EngineFlags *engine, ReadReplay *replay) {
 static int read_chunk(ReadReplay *replay) {
     uint32_t tokens = replay->chunk_tokens;
     replay->chunk_tokens = 0;
-    return tokens ? console_check(offload_model_replay_reads(replay->model, OFFLOAD_PHASE_PREFILL,
-                                                             replay->chunk, tokens))
-                  : EXIT_DONE;
+    if (tokens == 0)
+        return EXIT_DONE;
+    return console_check(
+        offload_model_replay_reads(replay->model, OFFLOAD_PHASE_PREFILL, replay->chunk, tokens));
 }
 
 int read_replay_add(ReadReplay *replay, offload_phase phase, const uint16_t *routes) {
@@ -32,7 +34,8 @@ int read_replay_add(ReadReplay *replay, offload_phase phase, const uint16_t *rou
                console_check(offload_model_replay_reads(replay->model, phase, routes, 1));
     memcpy(replay->chunk + replay->chunk_tokens * token_routes(replay), routes,
            token_routes(replay) * sizeof *routes);
-    return ++replay->chunk_tokens == replay->info.chunk ? read_chunk(replay) : EXIT_DONE;
+    replay->chunk_tokens++;
+    return replay->chunk_tokens == replay->info.chunk ? read_chunk(replay) : EXIT_DONE;
 }
 
 int read_replay_finish(ReadReplay *replay, offload_stats stats[2]) {

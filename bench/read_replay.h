@@ -1,4 +1,5 @@
-/* Reads what a run with a given routing would, with no arithmetic: the disk's limit on its speed. */
+/* Reads the experts that a run with a given routing would, and computes nothing. The time that this takes is
+ * the disk's limit on the run's speed. */
 #ifndef BENCH_READ_REPLAY_H
 #define BENCH_READ_REPLAY_H
 
@@ -13,9 +14,9 @@ typedef struct {
 
 /* These return an exit status. */
 int read_replay_open(const EngineFlags *engine, ReadReplay *replay);
-/* routes: MoE layers x top-k of one token */
+/* Adds one token, whose routes are MoE layers x top-k. Prompt tokens wait until they fill a chunk. */
 int read_replay_add(ReadReplay *replay, offload_phase phase, const uint16_t *routes);
-/* stats: one for each phase */
+/* Reads what is still waiting, and gives the statistics of each phase. */
 int read_replay_finish(ReadReplay *replay, offload_stats stats[2]);
 void read_replay_close(ReadReplay *replay);
 

@@ -9,7 +9,10 @@
 #include "io/base/basics.h"
 #include "io/base/report.h"
 
+/* The last REPEATED_TOKENS are decoded again to time the arithmetic alone, each until it reads nothing or has
+ * been repeated MAX_REPEATS times. More would give a steadier figure and take longer. */
 enum { REPEATED_TOKENS = 12, MAX_REPEATS = 3 };
+/* If the machine's speed changed by more than this during the benchmark, the report says so. */
 #define NOTABLE_DRIFT 0.05
 
 typedef struct {
@@ -21,7 +24,7 @@ typedef struct {
 static const Flag flags[] = {
     {"-p, --prompt", "TEXT", flag_text, offsetof(SpeedFlags, prompt),
      "the prompt, used with no chat template"},
-    {"-f, --file", "FILE", flag_text, offsetof(SpeedFlags, prompt_file), "the same from a file"},
+    {"-f, --file", "FILE", flag_text, offsetof(SpeedFlags, prompt_file), "read the prompt from a file"},
     {"-n, --n-predict", "N", flag_count, offsetof(SpeedFlags, count), "tokens to decode, greedily (64)"},
     {"--json", NULL, flag_switch, offsetof(SpeedFlags, json), "print JSON"},
     {"-h, --help", NULL, flag_switch, offsetof(SpeedFlags, help), "this text"},
@@ -53,9 +56,11 @@ static size_t token_routes(const Speed *speed) {
 static void keep_routes(void *user, offload_phase phase, const uint16_t *experts) {
     (void)phase;
     Speed *speed = user;
-    if (speed->routed < speed->token_count)
-        memcpy(speed->routes + speed->routed++ * token_routes(speed), experts,
-               token_routes(speed) * sizeof *experts);
+    if (speed->routed == speed->token_count)
+        return;
+    memcpy(speed->routes + speed->routed * token_routes(speed), experts,
+           token_routes(speed) * sizeof *experts);
+    speed->routed++;
 }
 
 static offload_stats stats_of(const offload_model *model, offload_phase phase) {
@@ -80,12 +85,14 @@ static offload_status time_run(Speed *speed, offload_model *model, offload_sessi
     offload_sampler *sampler;
     offload_sampling greedy = {.size = sizeof greedy, .repeat_penalty = 1, .ignore_end = true};
     offload_status status = offload_sampler_create(model, &greedy, &sampler);
-    status = status ? status : offload_session_prefill(session, speed->tokens, speed->prompt_count);
+    if (status == OFFLOAD_OK)
+        status = offload_session_prefill(session, speed->tokens, speed->prompt_count);
     for (size_t i = speed->prompt_count; status == OFFLOAD_OK && i < speed->token_count; i++) {
         speed->tokens[i] = offload_sampler_sample(sampler, offload_session_logits(session));
         if (i == first_repeated(speed))
             status = offload_session_write_checkpoint(session, write_file, speed->checkpoint);
-        status = status ? status : offload_session_decode(session, speed->tokens[i]);
+        if (status == OFFLOAD_OK)
+            status = offload_session_decode(session, speed->tokens[i]);
     }
     offload_sampler_destroy(sampler);
     speed->stats[OFFLOAD_PHASE_PREFILL] = stats_of(model, OFFLOAD_PHASE_PREFILL);
@@ -102,7 +109,8 @@ static offload_status time_cached_token(Speed *speed, offload_model *model, offl
         offload_status status = fseek(speed->checkpoint, 0, SEEK_SET) == 0
                                     ? offload_session_read_checkpoint(session, read_file, speed->checkpoint)
                                     : OFFLOAD_IO_ERROR;
-        status = status ? status : offload_session_decode(session, token);
+        if (status == OFFLOAD_OK)
+            status = offload_session_decode(session, token);
         offload_stats after = stats_of(model, OFFLOAD_PHASE_DECODE);
         if (status == OFFLOAD_OK && after.bytes_read > before.bytes_read && repeat < MAX_REPEATS)
             continue;
@@ -128,13 +136,15 @@ static int make_room(Speed *speed, uint32_t decoded) {
         return CONSOLE_FAIL("%zu tokens do not fit in the context of %u; raise -c", speed->token_count,
                             speed->info.context);
     int32_t *tokens = realloc(speed->tokens, speed->token_count * sizeof *tokens);
-    speed->tokens = tokens ? tokens : speed->tokens;
+    if (tokens)
+        speed->tokens = tokens;
     speed->routes = calloc(speed->token_count * token_routes(speed) + 1, sizeof *speed->routes);
     return tokens && speed->routes ? EXIT_DONE : CONSOLE_FAIL("out of memory");
 }
 
 static int run_model(const EngineFlags *engine, const SpeedFlags *own, Speed *speed) {
-    if (!(speed->checkpoint = tmpfile()))
+    speed->checkpoint = tmpfile();
+    if (!speed->checkpoint)
         return CONSOLE_FAIL("cannot create a temporary file for a checkpoint");
     offload_model *model;
     offload_session *session = NULL;
@@ -152,7 +162,8 @@ static int run_model(const EngineFlags *engine, const SpeedFlags *own, Speed *sp
     return status;
 }
 
-/* A token cannot read ahead for the next, so each has a limit of its own. */
+/* Times one decoded token's reads, and adds to the limit whatever they take beyond its arithmetic. A token
+ * cannot read ahead for the next, so each has a limit of its own. */
 static int replay_decoded(Speed *speed, ReadReplay *replay, size_t position) {
     double before = stats_of(replay->model, OFFLOAD_PHASE_DECODE).seconds;
     int status =
@@ -163,7 +174,7 @@ static int replay_decoded(Speed *speed, ReadReplay *replay, size_t position) {
     return status;
 }
 
-/* In a cache of the same size, from the same cold start. */
+/* Repeats the run's reads alone, in a cache of the same size and from the same cold start. */
 static int run_reads(EngineFlags engine, Speed *speed) {
     speed->limit_seconds = speed->compute_seconds;
     if (speed->stats[OFFLOAD_PHASE_DECODE].bytes_read == 0)
@@ -171,7 +182,7 @@ static int run_reads(EngineFlags engine, Speed *speed) {
     engine.options.device = speed->info.device;
     engine.options.context = speed->info.context;
     engine.options.chunk = speed->info.chunk;
-    /* The allocator may still hold the first model's books. */
+    /* The budget is raised because malloc may not have given back the first model's metadata. */
     engine.options.memory_bytes = speed->info.memory_bytes + speed->info.program_bytes + 8 * MIB;
     engine.options.cache_slots = speed->info.cache_slots;
     ReadReplay replay;
@@ -180,7 +191,8 @@ static int run_reads(EngineFlags engine, Speed *speed) {
         status = i < speed->prompt_count ? read_replay_add(&replay, OFFLOAD_PHASE_PREFILL,
                                                            speed->routes + i * token_routes(speed))
                                          : replay_decoded(speed, &replay, i);
-    status = status ? status : read_replay_finish(&replay, speed->reads);
+    if (status == EXIT_DONE)
+        status = read_replay_finish(&replay, speed->reads);
     read_replay_close(&replay);
     return status;
 }
@@ -189,14 +201,17 @@ enum { PARTS = 7 };
 static const char *const part_names[PARTS] = {"disk_wait", "attention", "dense", "experts",
                                               "head",      "routing",   "idle"};
 
-/* Milliseconds a token. What no layer accounts for, such as submitting reads, counts as idle. */
+/* Divides a token's milliseconds among the parts. What no layer accounts for, such as submitting reads,
+ * counts as idle. */
 static void split_time(const offload_stats *stats, double parts[PARTS]) {
     const double seconds[PARTS - 1] = {stats->disk_wait_seconds, stats->attention_seconds,
                                        stats->dense_seconds,     stats->expert_seconds,
                                        stats->head_seconds,      stats->routing_seconds};
     parts[PARTS - 1] = 1e3 * stats->seconds / (double)stats->tokens;
-    for (size_t i = 0; i + 1 < PARTS; i++)
-        parts[PARTS - 1] -= parts[i] = 1e3 * seconds[i] / (double)stats->tokens;
+    for (size_t i = 0; i + 1 < PARTS; i++) {
+        parts[i] = 1e3 * seconds[i] / (double)stats->tokens;
+        parts[PARTS - 1] -= parts[i];
+    }
 }
 
 static json_t *parts_json(const offload_stats *stats) {
@@ -218,8 +233,9 @@ static void print_parts(const char *phase, const offload_stats *stats) {
     putchar('\n');
 }
 
-/* The head is the same work in the run as in the measure of its limit, and the disk is idle during both. So
- * any difference is the machine's. */
+/* Returns how much slower the machine was while the arithmetic was timed alone than during the run. The
+ * output head does the same work both times, with the disk idle, so any change in its time is the machine's.
+ */
 static double drift_of(const Speed *speed) {
     const offload_stats *decode = &speed->stats[OFFLOAD_PHASE_DECODE];
     return decode->head_seconds > 0 ? speed->head_seconds * (double)decode->tokens / decode->head_seconds - 1
@@ -227,11 +243,13 @@ static double drift_of(const Speed *speed) {
 }
 
 static int print_speed(const Speed *speed, bool json) {
-    const offload_stats *prefill = &speed->stats[OFFLOAD_PHASE_PREFILL],
-                        *decode = &speed->stats[OFFLOAD_PHASE_DECODE];
+    const offload_stats *prefill = &speed->stats[OFFLOAD_PHASE_PREFILL];
+    const offload_stats *decode = &speed->stats[OFFLOAD_PHASE_DECODE];
     const offload_stats *reads = &speed->reads[OFFLOAD_PHASE_DECODE];
-    double tokens = (double)decode->tokens, read_seconds = reads->seconds / tokens;
-    double share = speed->limit_seconds * tokens / decode->seconds, drift = drift_of(speed);
+    double tokens = (double)decode->tokens;
+    double read_seconds = reads->seconds / tokens;
+    double share = speed->limit_seconds * tokens / decode->seconds;
+    double drift = drift_of(speed);
     double disk_rate = reads->bytes_read ? (double)reads->bytes_read / reads->seconds : 0;
     double hit_rate =
         (double)decode->hits / fmax((double)(decode->hits + decode->prefetched + decode->misses), 1);
@@ -267,9 +285,9 @@ static int print_speed(const Speed *speed, bool json) {
 int bench_speed(int argc, char **argv) {
     SpeedFlags own = {.count = 64};
     EngineFlags engine;
-    int status =
-        parse_with_engine(argc, argv, (Command){usage, flags, &own, &own.help, NO_OPERANDS}, &engine);
-    if (status != EXIT_DONE || own.help || (status = engine_flags_finish(&engine)) != EXIT_DONE)
+    Command command = {.usage = usage, .flags = flags, .values = &own, .help = &own.help};
+    int status = parse_with_model(argc, argv, command, &engine);
+    if (status != EXIT_DONE || own.help)
         return status;
     if (!own.prompt == !own.prompt_file || own.count == 0)
         return CONSOLE_USAGE("give a prompt with either -p or -f, and decode at least one token");

@@ -15,14 +15,15 @@ static const Flag flags[] = {
     {"--first", "N", flag_count, offsetof(TurnFlags, first), "tokens of the first prompt (20000)"},
     {"--later", "N", flag_count, offsetof(TurnFlags, later), "tokens of each later one (500)"},
     {"-n, --n-predict", "N", flag_count, offsetof(TurnFlags, reply), "tokens to decode after each (64)"},
-    {"--turns", "N", flag_count, offsetof(TurnFlags, turns), "prompts in all (4)"},
+    {"--turns", "N", flag_count, offsetof(TurnFlags, turns), "the number of prompts (4)"},
     {"--json", NULL, flag_switch, offsetof(TurnFlags, json), "print JSON"},
     {"-h, --help", NULL, flag_switch, offsetof(TurnFlags, help), "this text"},
     {0},
 };
 
-static const char usage[] = "Usage: offload-bench turns -m MODEL -f FILE [FLAG]...\n\n"
-                            "Times each turn of a conversation. Prompts and replies all follow the text.";
+static const char usage[] =
+    "Usage: offload-bench turns -m MODEL -f FILE [FLAG]...\n\n"
+    "Times each turn of a conversation. Its prompts and replies are all taken from the text.";
 
 typedef struct {
     const TurnFlags *flags;
@@ -40,9 +41,11 @@ static int take_turn(BenchConversation *talk, uint32_t prompt) {
     talk->position += prompt;
     double prefilled = clock_seconds();
     for (uint32_t i = 0; i < talk->flags->reply; i++)
-        if (console_check(offload_session_decode(talk->session, talk->tokens[talk->position++])))
+        if (console_check(offload_session_decode(talk->session, talk->tokens[talk->position + i])))
             return EXIT_FAILED;
-    double wait = prefilled - start, decode_rate = talk->flags->reply / (clock_seconds() - prefilled);
+    talk->position += talk->flags->reply;
+    double wait = prefilled - start;
+    double decode_rate = talk->flags->reply / (clock_seconds() - prefilled);
     if (!talk->results) {
         printf("%u tokens after %zu: %.2f s, %.1f tok/s; decode %.1f tok/s\n", prompt, context, wait,
                prompt / wait, decode_rate);
@@ -54,6 +57,7 @@ static int take_turn(BenchConversation *talk, uint32_t prompt) {
     return json_array_append_new(talk->results, result) == 0 ? EXIT_DONE : CONSOLE_FAIL("out of memory");
 }
 
+/* Lengthens the text's `count` tokens to `wanted` by repeating them. */
 static int repeat_text(BenchConversation *talk, size_t count, size_t wanted) {
     if (count == 0)
         return CONSOLE_FAIL("%s holds no text", talk->flags->file);
@@ -69,18 +73,19 @@ static int repeat_text(BenchConversation *talk, size_t count, size_t wanted) {
 int bench_turns(int argc, char **argv) {
     TurnFlags own = {.first = 20000, .later = 500, .reply = 64, .turns = 4};
     EngineFlags engine;
-    int status =
-        parse_with_engine(argc, argv, (Command){usage, flags, &own, &own.help, NO_OPERANDS}, &engine);
-    if (status != EXIT_DONE || own.help || (status = engine_flags_finish(&engine)) != EXIT_DONE)
+    Command command = {.usage = usage, .flags = flags, .values = &own, .help = &own.help};
+    int status = parse_with_model(argc, argv, command, &engine);
+    if (status != EXIT_DONE || own.help)
         return status;
     if (!own.file || !own.first || !own.later || !own.reply || !own.turns)
         return CONSOLE_USAGE("name a text with -f, and give no count of 0");
     double total = (double)own.first - own.later + own.turns * ((double)own.later + own.reply);
     if (total > (engine.options.context ? engine.options.context : UINT32_MAX))
         return CONSOLE_USAGE("the %.0f tokens of these turns do not fit in the context", total);
-    engine.options.context = engine.options.context ? engine.options.context : (uint32_t)total;
+    if (engine.options.context == 0)
+        engine.options.context = (uint32_t)total;
 
-    BenchConversation talk = {&own, .results = own.json ? json_array() : NULL};
+    BenchConversation talk = {.flags = &own, .results = own.json ? json_array() : NULL};
     offload_session_options options = {.size = sizeof options};
     offload_model *model;
     size_t count = 0;
