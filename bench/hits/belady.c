@@ -143,7 +143,7 @@ static void replay_tier(const Recording *recording, BeladyPool *pool, bool by_la
     CacheShape shape = recording->shape;
     uint32_t slots = vram ? counts->vram_slots : counts->vram_slots + counts->slots;
     uint32_t pools = by_layer ? shape.layers : 1;
-    uint32_t layers_per_pool = shape.layers / pools;
+    uint32_t layers_per_pool = by_layer ? 1 : shape.layers;
     for (uint32_t index = 0; index < pools; index++) {
         memset(pool->set.levels[0], 0, pool->set.word_count * sizeof(uint64_t));
         pool->slots = slots_of_pool(slots, pools, index);

@@ -1,6 +1,7 @@
 /* The command line of `offload-bench hits`. */
 #include "bench/hits/hits.h"
 
+#include <assert.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -244,6 +245,7 @@ static Status create_counts(const HitsRun *run, Sweep *sweep) {
 
     size_t layers = sweep->header.layers;
     size_t count = run->report.variant_count * sweep->size_count;
+    assert(count > 0);
     sweep->counts = calloc(count, sizeof *sweep->counts);
     sweep->layer_counts = calloc(count * layers, sizeof *sweep->layer_counts);
     sweep->popularity = calloc(layers * sweep->header.experts, sizeof *sweep->popularity);

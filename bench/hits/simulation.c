@@ -175,7 +175,7 @@ static void teach_policy(Simulation *self, uint32_t layer, uint32_t tokens, cons
         return;
     ExpertGuess near_misses[TRACE_MOST_EXTRAS];
     uint32_t count = 0;
-    for (uint32_t i = 0; i < detail->runner_up_count; i++)
+    for (uint32_t i = 0; detail->scores && i < detail->runner_up_count; i++)
         if (!self->is_used[detail->runners_up[i]])
             near_misses[count++] =
                 (ExpertGuess){detail->runners_up[i], detail->scores[self->shape.top_k + i]};

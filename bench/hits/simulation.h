@@ -29,8 +29,8 @@ typedef struct Simulation Simulation;
  * variant that prefers cached experts routes differently at each size, so it takes only one. Destroy the
  * simulation even after a failure. */
 Status simulation_create(const PolicyVariant *variant, CacheShape shape, HitCounts *counts, size_t count,
-                         Simulation **simulation);
-Status simulation_run(Simulation *simulation, const TracePass *pass);
-void simulation_destroy(Simulation *simulation);
+                         Simulation **out);
+Status simulation_run(Simulation *self, const TracePass *pass);
+void simulation_destroy(Simulation *self);
 
 #endif

@@ -11,7 +11,7 @@ typedef struct SlotCache SlotCache;
 /* `worth` is for a policy that evicts by worth, and is otherwise NULL. The caller keeps it up to date. Both
  * policies must outlive the cache. Destroy the cache even after a failure. */
 Status slot_cache_create(const NamedPolicy *policy, const Policy *worth, CacheShape shape, uint32_t slots,
-                         SlotCache **cache);
+                         SlotCache **out);
 void slot_cache_destroy(SlotCache *cache);
 
 bool slot_cache_holds(const SlotCache *cache, ExpertKey key);

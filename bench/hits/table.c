@@ -70,11 +70,10 @@ static HitFigures find_figures(const HitReport *report, const Sweep *sweep, size
 /* ---- The table ---- */
 
 typedef struct {
-    bool shown;
-    const char *title;
+    const char *title, *unit;
     double value;
     int decimals;
-    const char *unit;
+    bool shown;
 } TableCell;
 
 /* Prints the figures of one row, or with `titles` their columns' titles. */
@@ -82,16 +81,40 @@ static void print_cells(const HitReport *report, const Sweep *sweep, HitFigures 
     bool has_vram = sweep->counts[0].vram_slots > 0;
     bool has_bytes = sweep->expert_bytes != NULL;
     const TableCell cells[] = {
-        {true, "hit rate", 100 * figures.hit_rate, 1, "%"},
-        {has_vram, "in VRAM", 100 * figures.vram_hit_rate, 1, "%"},
-        {true, "misses/token", figures.misses, 1, ""},
-        {report->prefetch, "prefetched", figures.prefetched, 1, ""},
-        {report->prefetch, "wasted", figures.wasted, 1, ""},
-        {report->prefer_cached, "swapped", 100 * figures.swapped_share, 1, "%"},
-        {has_bytes, "MB/token", figures.bytes / 1e6, 1, ""},
-        {has_bytes, "tokens/s", figures.tokens_per_second, 2, ""},
-        {report->belady != NULL, "gap closed", 100 * figures.gap_closed, 0, "%"},
-        {true, "CPU/token", figures.cpu_microseconds, 0, " us"},
+        {.title = "hit rate", .value = 100 * figures.hit_rate, .decimals = 1, .unit = "%", .shown = true},
+        {.title = "in VRAM",
+         .value = 100 * figures.vram_hit_rate,
+         .decimals = 1,
+         .unit = "%",
+         .shown = has_vram},
+        {.title = "misses/token", .value = figures.misses, .decimals = 1, .unit = "", .shown = true},
+        {.title = "prefetched",
+         .value = figures.prefetched,
+         .decimals = 1,
+         .unit = "",
+         .shown = report->prefetch},
+        {.title = "wasted", .value = figures.wasted, .decimals = 1, .unit = "", .shown = report->prefetch},
+        {.title = "swapped",
+         .value = 100 * figures.swapped_share,
+         .decimals = 1,
+         .unit = "%",
+         .shown = report->prefer_cached},
+        {.title = "MB/token", .value = figures.bytes / 1e6, .decimals = 1, .unit = "", .shown = has_bytes},
+        {.title = "tokens/s",
+         .value = figures.tokens_per_second,
+         .decimals = 2,
+         .unit = "",
+         .shown = has_bytes},
+        {.title = "gap closed",
+         .value = 100 * figures.gap_closed,
+         .decimals = 0,
+         .unit = "%",
+         .shown = report->belady != NULL},
+        {.title = "CPU/token",
+         .value = figures.cpu_microseconds,
+         .decimals = 0,
+         .unit = " us",
+         .shown = true},
     };
     for (const TableCell *cell = cells; cell < cells + COUNT_OF(cells); cell++) {
         char text[32] = "-";
