@@ -12,35 +12,43 @@
 #include "runtime/programs/serve/scheduler/engine.h"
 #include "runtime/programs/serve/serve_flags.h"
 
-/* Beyond those of jobs: for refusals, health checks and idle clients. */
+/* Connections beyond those of queued requests, for refusals, health checks and idle clients. */
 enum { SPARE_CONNECTIONS = 48 };
+/* Text may take this fraction of --max-body, since tokenizing needs many times its size. Images take the
+ * rest. */
 enum { BODY_BYTES_PER_TEXT_BYTE = 8 };
-/* Preparing a request takes the most while its body is parsed, or else while its text is tokenized. */
+/* Preparing a request takes up to this many times --max-body, while its body is parsed or its text is
+ * tokenized. */
 enum { PREPARING_BODIES = 5 };
-/* The library allocates these at the first constrained request: for a vocabulary of 262,144, and a sampler.
- */
+/* The library allocates these at the first constrained request: an index of a vocabulary of up to 262,144
+ * tokens, and the state of each sampler. */
 enum { TOKEN_INDEX_BYTES = 8 << 20, CONSTRAINT_BYTES = 2560 << 10 };
-enum { FIXED_BYTES = 3 << 20, MAPPED_FROM_BYTES = 64 << 10 };
+/* These cover the rest: what the server holds whatever its flags, and the least that a queued request holds.
+ */
+enum { FIXED_BYTES = 3 << 20, QUEUED_REQUEST_BYTES = 32 << 10 };
+/* Allocations from this size up are mapped, so that freeing them returns the memory to the system. */
+enum { MAPPED_FROM_BYTES = 64 << 10 };
 
 typedef struct {
     const ServeFlags *flags;
     HttpServer http;
     Service service;
     Engine engine;
-    offload_vocab *own_vocab; /* one that outlasts the model's sleep */
+    offload_vocab *own_vocab; /* with --sleep-idle-seconds, a copy that stays while the model is unloaded */
     char *chat_template;
     Output trace;
 } Server;
 
 static size_t allowance_bytes(const ServeFlags *flags) {
-    return flags->max_body * 3 / 2 + (size_t)(flags->queue + flags->engine.options.sessions) * (32 << 10);
+    return flags->max_body * 3 / 2 +
+           (size_t)(flags->queue + flags->engine.options.sessions) * QUEUED_REQUEST_BYTES;
 }
 
 static unsigned connection_limit(const ServeFlags *flags) {
     return flags->engine.options.sessions + flags->queue + SPARE_CONNECTIONS;
 }
 
-/* All that the server allocates once the model is open. */
+/* Returns the most that the server allocates once the model is open. It is set aside in the budget. */
 static uint64_t server_bytes(const ServeFlags *flags) {
     const offload_model_options *options = &flags->engine.options;
     uint64_t context = options->context ? options->context : OFFLOAD_MAX_DEFAULT_CONTEXT;

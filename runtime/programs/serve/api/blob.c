@@ -99,8 +99,10 @@ void blob_add_json(Blob *blob, json_t *value) {
 
 void blob_add_open_object(Blob *blob, json_t *object) {
     blob_add_json(blob, object);
-    if (!blob->failed)
-        blob->data[--blob->length] = '\0';
+    if (blob->failed)
+        return;
+    blob->length--;
+    blob->data[blob->length] = '\0';
 }
 
 void blob_add_member(Blob *blob, const char *name, json_t *value) {
@@ -118,10 +120,16 @@ json_t *lossy_string(const char *text, size_t length) {
     json_t *string = json_stringn(length ? text : "", length);
     if (string || length == 0)
         return string;
-    char *mended = malloc(3 * length), *end = mended;
-    for (size_t i = 0; mended && i < length; i++)
-        end = text[i] & 0x80 ? mempcpy(end, "\xef\xbf\xbd", 3) : mempcpy(end, text + i, 1);
-    string = mended ? json_stringn(mended, (size_t)(end - mended)) : NULL;
+    static const char replacement[] = "\xef\xbf\xbd";
+    char *mended = malloc(strlen(replacement) * length);
+    if (!mended)
+        return NULL;
+    char *end = mended;
+    for (size_t i = 0; i < length; i++) {
+        bool is_ascii = (text[i] & 0x80) == 0;
+        end = is_ascii ? mempcpy(end, text + i, 1) : mempcpy(end, replacement, strlen(replacement));
+    }
+    string = json_stringn(mended, (size_t)(end - mended));
     free(mended);
     return string;
 }

@@ -8,7 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* There is no limit until this is called. */
+/* Sets the size of the allowance. There is no limit until this is called. */
 void allowance_set(size_t bytes);
 size_t allowance_total(void);
 bool allowance_take(size_t bytes);
@@ -27,7 +27,7 @@ void blob_add_text(Blob *blob, const char *text);
 void blob_printf(Blob *blob, const char *format, ...) __attribute__((format(printf, 2, 3)));
 /* These take over the reference. NULL, from a constructor that failed, fails the buffer. */
 void blob_add_json(Blob *blob, json_t *value);
-/* An object without its closing brace, so that members which are already text can follow. */
+/* Adds an object without its closing brace, so that members which are already text can follow. */
 void blob_add_open_object(Blob *blob, json_t *object);
 /* Adds a comma and one more member to such an object. The name must need no escapes. */
 void blob_add_member(Blob *blob, const char *name, json_t *value);
@@ -42,7 +42,7 @@ static inline size_t blob_token_count(const Blob *blob) {
     return blob->length / sizeof(int32_t);
 }
 
-/* A JSON string. If the text is not UTF-8, each of its bytes beyond ASCII becomes U+FFFD. */
+/* Returns a JSON string. If the text is not UTF-8, each of its bytes beyond ASCII becomes U+FFFD. */
 json_t *lossy_string(const char *text, size_t length);
 /* Returns a JSON array with a number for each byte. */
 json_t *byte_array(const char *bytes, size_t length);

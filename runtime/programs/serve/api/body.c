@@ -5,7 +5,7 @@
 #include "io/base/json.h"
 #include "runtime/programs/serve/api/blob.h"
 
-/* What jansson allocates for each, rounded up. */
+/* These are the bytes that jansson allocates for each part of a tree, rounded up. */
 enum { VALUE_BYTES = 96, OBJECT_BYTES = 224, ARRAY_BYTES = 128, MEMBER_BYTES = 112 };
 
 static size_t tree_cost(char c) {

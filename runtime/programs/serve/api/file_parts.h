@@ -11,7 +11,7 @@ typedef struct {
     size_t length;
 } TextPart;
 
-/* False for any other part, and after a problem. */
+/* Decodes a part that is a text file. Returns false for any other part, and after a problem. */
 bool file_part_read(Request *request, const json_t *part, TextPart *file);
 
 #endif

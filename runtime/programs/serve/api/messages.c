@@ -9,7 +9,8 @@
 enum { TYPICAL_TOKEN_BYTES = 4 };
 
 bool request_refuse_text(Request *request, size_t bytes) {
-    size_t estimate = bytes / TYPICAL_TOKEN_BYTES, context = request->rules->context;
+    size_t estimate = bytes / TYPICAL_TOKEN_BYTES;
+    size_t context = request->rules->context;
     if (estimate > context)
         return problem_too_long(&request->problem, estimate, context - 1);
     return problem_set(&request->problem, PROBLEM_TOO_LARGE,
@@ -124,14 +125,16 @@ static bool is_usable(const json_t *part) {
     const char *type = json_string_value(json_object_get(part, "type"));
     bool usable = content_part_text(part) || json_object_get(part, "content");
     for (size_t i = 0; type && i < COUNT_OF(kinds); i++)
-        usable |= strstr(type, kinds[i]) != NULL;
+        if (strstr(type, kinds[i]))
+            usable = true;
     return usable;
 }
 
 void message_check_content(Request *request, const char *role, const json_t *content) {
     bool usable = content && !json_is_array(content) && is_usable(content);
     for (size_t i = 0; i < json_array_size(content); i++)
-        usable |= is_usable(json_array_get(content, i));
+        if (is_usable(json_array_get(content, i)))
+            usable = true;
     /* A reply may be only calls, and a tool may have nothing to say. */
     if (!usable &&
         (strcmp(role, "user") == 0 || strcmp(role, "system") == 0 || strcmp(role, "developer") == 0))

@@ -5,7 +5,7 @@
 #include "runtime/programs/serve/api/request.h"
 
 void message_start(Request *request, const char *role);
-/* Starts one only if the current one has another role. */
+/* Starts a message only if the current one has another role. */
 void message_continue(Request *request, const char *role);
 void message_start_result(Request *request, json_t *call_id);
 void message_set_name(Request *request, json_t *name);
@@ -13,13 +13,14 @@ void message_end(Request *request);
 
 /* Refuses a message of the user or the system that says nothing. */
 void message_check_content(Request *request, const char *role, const json_t *content);
-/* A string, one part, or an array of parts. What is not text becomes a placeholder. NULL adds nothing. */
+/* Adds a string, one part, or an array of parts. What is not text becomes a placeholder. NULL adds nothing.
+ */
 void message_add_content(Request *request, const json_t *content);
 void message_add_reasoning(Request *request, const json_t *text);
 /* The arguments are an object, or its text. */
 void message_add_call(Request *request, json_t *id, const char *name, json_t *arguments);
 
-/* For text that is not worth tokenizing to learn that it overflows the context. Returns false. */
+/* Refuses text that is too long to be worth tokenizing, with an estimate of its tokens. Returns false. */
 bool request_refuse_text(Request *request, size_t bytes);
 
 #endif

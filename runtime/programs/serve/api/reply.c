@@ -2,7 +2,6 @@
 
 #include <inttypes.h>
 #include <string.h>
-#include <sys/random.h>
 #include <time.h>
 
 #include "io/base/basics.h"
@@ -10,10 +9,7 @@
 #include "runtime/programs/serve/api/body.h"
 
 void reply_begin(Reply *reply) {
-    uint64_t unique;
-    if (getrandom(&unique, sizeof unique, 0) != sizeof unique)
-        unique = (uint64_t)(clock_seconds() * 1e9);
-    snprintf(reply->id, sizeof reply->id, "%016" PRIx64, unique);
+    snprintf(reply->id, sizeof reply->id, "%016" PRIx64, request_random_number());
     reply->created = time(NULL);
     if (reply->request->stream && reply->api->begin)
         reply->api->begin(reply);
@@ -35,7 +31,7 @@ bool reply_is_sound(const Reply *reply) {
     bool failed = reply->text.failed || reply->blocks.failed || reply->stop_string.failed ||
                   reply->tokens.failed || reply->out.failed;
     for (size_t i = 0; i < LOGPROB_COLUMNS; i++)
-        failed |= reply->logprobs[i].failed;
+        failed = failed || reply->logprobs[i].failed;
     return !failed;
 }
 
@@ -47,14 +43,16 @@ static void close_block(Reply *reply) {
 
 static void open_block(Reply *reply, const ReplyPiece *piece) {
     close_block(reply);
-    ReplyBlock block = {piece->kind, .name_at = reply->text.length};
-    blob_add(&reply->text, piece->name ? piece->name : "", piece->name ? strlen(piece->name) + 1 : 1);
+    ReplyBlock block = {.kind = piece->kind, .name_at = reply->text.length};
+    const char *name = piece->name ? piece->name : "";
+    blob_add(&reply->text, name, strlen(name) + 1);
     block.at = reply->text.length;
     blob_add(&reply->blocks, &block, sizeof block);
     if (!reply_is_sound(reply))
         return;
     reply->block_open = true;
-    reply->calls += piece->kind == PIECE_CALL;
+    if (piece->kind == PIECE_CALL)
+        reply->calls++;
     if (reply->request->stream && reply->api->open_block)
         reply->api->open_block(reply, reply_block_count(reply) - 1);
 }

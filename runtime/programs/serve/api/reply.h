@@ -27,7 +27,7 @@ typedef struct {
     const char *name; /* of the tool */
 } ReplyPiece;
 
-/* A run of text or of reasoning, or one call. Its strings lie in the reply's `text`. */
+/* A block is a run of text or of reasoning, or one call. Its strings lie in the reply's `text`. */
 typedef struct {
     PieceKind kind;
     size_t name_at, at, length;
@@ -66,7 +66,7 @@ typedef struct {
 
     Blob text, blocks, stop_string;
     Blob tokens;     /* of int32_t: the generated ids that are not yet sent */
-    bool block_open; /* the last one */
+    bool block_open; /* the last block may still grow */
     size_t calls;
     Blob logprobs[LOGPROB_COLUMNS];          /* JSON values and commas, not yet sent */
     FILE *earlier_logprobs[LOGPROB_COLUMNS]; /* what precedes those in a long reply that is not streamed */
@@ -76,7 +76,7 @@ typedef struct {
 
     json_int_t events; /* sent so far */
     Blob out;          /* for the client */
-    FILE *earlier_out; /* likewise */
+    FILE *earlier_out; /* what precedes `out` in a long response that is not streamed */
 } Reply;
 
 /* The writers add to reply->out. `write_whole`, or `begin` and `end` in a stream, are called for each choice.
@@ -124,16 +124,16 @@ size_t reply_block_count(const Reply *reply);
 const ReplyBlock *reply_block(const Reply *reply, size_t index);
 const char *reply_block_name(const Reply *reply, size_t index);
 json_t *reply_block_text(const Reply *reply, size_t index);
-/* A call's arguments as an object. */
+/* Returns a call's arguments as an object. */
 json_t *reply_block_arguments(const Reply *reply, size_t index);
-/* The call's entry in the request's tool_origins, or NULL. */
+/* Returns the call's entry in the request's tool_origins, or NULL. */
 json_t *reply_block_origin(const Reply *reply, size_t index);
 bool reply_block_is_custom(const Reply *reply, size_t index);
-/* The free text of a custom tool's call; of any other block, its own text. */
+/* Returns the free text of a custom tool's call, and of any other block its own text. */
 json_t *reply_block_input(const Reply *reply, size_t index);
-/* Such as "call_" and something unique. */
+/* Returns an id for the block: a prefix such as "call_", and then something unique. */
 json_t *reply_block_id(const Reply *reply, size_t index, const char *prefix);
-/* All blocks of one kind, as one string. */
+/* Returns all blocks of one kind, joined into one string. */
 json_t *reply_joined_text(const Reply *reply, PieceKind kind);
 /* Return llama.cpp's "timings" and "prompt_progress" objects. */
 json_t *outcome_timings(const Outcome *outcome);

@@ -5,7 +5,9 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/random.h>
 
+#include "io/base/basics.h"
 #include "io/base/big_integer.h"
 #include "runtime/programs/common/console.h"
 #include "runtime/programs/serve/api/body.h"
@@ -65,8 +67,10 @@ double number_field(Request *request, const json_t *object, const char *name, do
                     double fallback) {
     const json_t *number = typed_field(request, object, name, JSON_REAL);
     double value = json_number_value(number);
-    if (!number || (value >= least && value <= most))
-        return number ? value : fallback;
+    if (!number)
+        return fallback;
+    if (value >= least && value <= most)
+        return value;
     if (most == DBL_MAX)
         REQUEST_REFUSE(request, "'%s' must be at least %g, not %g", name, least, value);
     else
@@ -92,6 +96,12 @@ void request_note_ignored(const char *what, const char *name) {
         console_say("ignoring %s, here and in later requests", note);
     }
     pthread_mutex_unlock(&lock);
+}
+
+uint64_t request_random_number(void) {
+    uint64_t number;
+    ssize_t filled = getrandom(&number, sizeof number, 0);
+    return filled == sizeof number ? number : (uint64_t)(clock_seconds() * 1e9);
 }
 
 void request_set(Request *request, const char *name, json_t *value) {
@@ -181,7 +191,7 @@ static void read_thinking_budget(Request *request, const json_t *object, const c
         json_object_del(request->turn, "thinking_budget");
 }
 
-/* It overrides a flag, however that was spelled. */
+/* Turns thinking on or off, overriding any flag: that may have been given as a template variable too. */
 static void set_thinking(Request *request, bool on) {
     json_t *variables = json_object_get(request->turn, "chat_template_kwargs");
     json_object_del(variables, "enable_thinking");
@@ -206,7 +216,8 @@ static void read_thinking(Request *request) {
 
 /* Variables named "..._token" may spell control tokens, so they are not a client's to set. */
 static void read_template_variables(Request *request) {
-    json_t *given = typed_field(request, request->body, "chat_template_kwargs", JSON_OBJECT), *value;
+    json_t *given = typed_field(request, request->body, "chat_template_kwargs", JSON_OBJECT);
+    json_t *value;
     if (!given)
         return;
     json_t *merged = json_object();
@@ -222,7 +233,7 @@ static void read_template_variables(Request *request) {
     request_set(request, "chat_template_kwargs", merged);
 }
 
-/* Members that only some APIs define, but that mean the same in all. */
+/* Reads the members that only some APIs define, but that mean the same in all. */
 static void read_common(Request *request) {
     const json_t *body = request->body;
     field(request, body, "model");

@@ -14,7 +14,7 @@ enum { MAX_TOP_LOGPROBS = 20, MAX_CHOICES = 128, MAX_PROMPTS = 2048, MAX_LOGIT_B
 /* A token with its bias or its log probability. */
 typedef offload_logit_bias TokenValue;
 
-/* The same for every request. */
+/* The limits and defaults that are the same for every request to a model. */
 typedef struct {
     size_t tree_bytes; /* see body_parse */
     size_t text_bytes; /* of messages and tools; more counts as too long for the context */
@@ -44,7 +44,7 @@ typedef struct {
     bool reasoning_as_summary;
     bool legacy_functions; /* the client offered "functions", and expects a "function_call" */
 
-    /* Only while it is being read. */
+    /* These are used only while the request is being read. */
     json_t *body, *unread;
     json_t *message;  /* the one being added to */
     MessageRole role; /* of that message */
@@ -67,12 +67,14 @@ static inline bool request_scores_prompt(const Request *request) {
 
 #define REQUEST_REFUSE(request, ...) problem_set(&(request)->problem, PROBLEM_INVALID, __VA_ARGS__)
 
-/* A member, or NULL if it is absent or null. The body's members that no reader asks for are logged. */
+/* Returns a member, or NULL if it is absent or null. The body's members that no reader asks for are logged.
+ */
 json_t *field(Request *request, const json_t *object, const char *name);
-/* Likewise, and another type is a problem. JSON_TRUE stands for booleans and JSON_REAL for numbers. */
+/* Does the same, and refuses a value of another type. JSON_TRUE stands for booleans and JSON_REAL for
+ * numbers. */
 json_t *typed_field(Request *request, const json_t *object, const char *name, json_type type);
 json_t *required_field(Request *request, const json_t *object, const char *name, json_type type);
-/* "" if it is absent. */
+/* Returns "" if the member is absent. */
 const char *text_field(Request *request, const json_t *object, const char *name);
 bool flag_field(Request *request, const json_t *object, const char *name);
 double number_field(Request *request, const json_t *object, const char *name, double least, double most,
@@ -84,8 +86,11 @@ static inline uint32_t saturate(double count) {
     return count < INT32_MAX ? (uint32_t)count : INT32_MAX;
 }
 
-/* Says once in the server's life that something is ignored. */
+/* Logs that something is ignored, once in the server's life. */
 void request_note_ignored(const char *what, const char *name);
+
+/* Returns a random number for a seed or an id. It comes from the clock if the system has none to give. */
+uint64_t request_random_number(void);
 
 /* Sets a member of the turn and takes over the reference. NULL is skipped. */
 void request_set(Request *request, const char *name, json_t *value);

@@ -71,7 +71,7 @@ static void read_choices(Request *request, const json_t *object, const char *nam
     Blob grammar = {0};
     bool valid = json_array_size(choices) > 0;
     for (size_t i = 0; i < json_array_size(choices); i++) {
-        valid &= json_is_string(json_array_get(choices, i));
+        valid = valid && json_is_string(json_array_get(choices, i));
         blob_add_text(&grammar, i == 0 ? "root ::= " : " | ");
         add_literal(&grammar, json_array_get(choices, i));
     }

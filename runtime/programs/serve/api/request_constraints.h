@@ -4,9 +4,9 @@
 
 #include "runtime/programs/serve/api/request.h"
 
-/* A format whose name and schema lie beside its type. NULL is skipped. */
+/* Reads a response format, whose schema lies beside its type or under "json_schema". NULL is skipped. */
 void request_read_format(Request *request, const json_t *format);
-/* llama.cpp's and vLLM's members. Call it after the API's own format has been read. */
+/* Reads llama.cpp's and vLLM's members. Call it after the API's own format has been read. */
 void request_read_constraints(Request *request);
 
 #endif

@@ -4,12 +4,12 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
 
 #include "io/base/basics.h"
 #include "runtime/programs/common/console.h"
 
-/* It stays finite, so that a grammar can still take a banned token where there is no other. */
+/* The bias of a banned token is finite, so that a grammar can still take that token where there is no other.
+ */
 #define BANNED_BIAS (-1e30f)
 
 static void read_seed(Request *request) {
@@ -19,8 +19,8 @@ static void read_seed(Request *request) {
         memcpy(to, &(double){json_real_value(seed)}, sizeof *to);
     else if (seed && json_integer_value(seed) != -1)
         *to = (uint64_t)json_integer_value(seed);
-    else if ((seed || !request->rules->fixed_seed) && getrandom(to, sizeof *to, 0) != sizeof *to)
-        *to += (uint64_t)(clock_seconds() * 1e9);
+    else if (seed || !request->rules->fixed_seed)
+        *to = request_random_number();
 }
 
 static void read_float(Request *request, const char *name, double least, double most, float *value) {

@@ -12,7 +12,7 @@ enum { SPILL_BYTES = 32 << 10 };
 
 /* Moves the buffer's bytes to the end of *file, which is created if it is NULL. They stay if it cannot be. */
 void spill(Blob *blob, FILE **file);
-/* The same, and then appends all of `more`. */
+/* Spills the buffer, and then appends all of the file `more` to *file. */
 void spill_with(Blob *blob, FILE *more, FILE **file);
 
 #endif

@@ -45,9 +45,11 @@ bool access_check_site(const Access *access, const char *host, const char *origi
     return true;
 }
 
-/* Its time depends on the length of what was given, and not on where that differs. */
+/* Compares in a time that depends on the length of what was given, and not on where that differs from the
+ * key. */
 static bool is_key(const char *key, const char *given) {
-    size_t key_length = strlen(key), length = strlen(given);
+    size_t key_length = strlen(key);
+    size_t length = strlen(given);
     volatile size_t difference = key_length ^ length;
     for (size_t i = 0; i < length; i++)
         difference |= (unsigned char)(given[i] ^ key[i % key_length]);

@@ -8,15 +8,15 @@ enum { MAX_ALLOWED = 16 };
 
 typedef struct {
     const char *key; /* NULL: none is needed */
-    bool loopback;   /* it listens only there */
-    /* Further ones. Each list ends with NULL. */
+    bool loopback;   /* the server listens only on a loopback address */
+    /* The hosts and origins that flags allow. Each list ends with NULL. */
     const char *hosts[MAX_ALLOWED + 1], *origins[MAX_ALLOWED + 1];
 } Access;
 
 /* These take the values of headers, which are NULL where absent. */
 bool access_check_site(const Access *access, const char *host, const char *origin, Problem *problem);
 bool access_check_key(const Access *access, const char *authorization, const char *api_key, Problem *problem);
-/* Whether the origin was allowed by name, and so is to be told that it may read the response. */
+/* Returns whether --allow-origin covers the origin, which then gets CORS headers. */
 bool access_shares_with(const Access *access, const char *origin);
 
 #endif

@@ -13,13 +13,16 @@ struct ClientConnection {
     double idle_since;
 };
 
-/* If all the others are busy, this is the newest one. Its thread sees the end of its input, and leaves. */
+/* Closes the connection that has been idle longest, if there are too many. If all the others are busy, that
+ * is the newest one. Its thread sees the end of its input, and leaves. */
 static void close_one_too_many(const Connections *connections) {
     ClientConnection *longest_idle = NULL;
     unsigned count = 0;
     for (ClientConnection *each = connections->first; each; each = each->next) {
-        count += !each->closing;
-        if (!each->closing && !each->busy && (!longest_idle || each->idle_since < longest_idle->idle_since))
+        if (each->closing)
+            continue;
+        count++;
+        if (!each->busy && (!longest_idle || each->idle_since < longest_idle->idle_since))
             longest_idle = each;
     }
     if (count <= connections->most || !longest_idle)
@@ -33,7 +36,8 @@ ClientConnection *connections_add(Connections *connections, int socket) {
     if (!connection)
         return NULL;
     pthread_mutex_lock(&connections->lock);
-    *connection = (ClientConnection){connections->first, socket, .idle_since = clock_seconds()};
+    *connection =
+        (ClientConnection){.next = connections->first, .socket = socket, .idle_since = clock_seconds()};
     connections->first = connection;
     close_one_too_many(connections);
     pthread_mutex_unlock(&connections->lock);

@@ -14,7 +14,8 @@ typedef struct {
     ClientConnection *first;
 } Connections;
 
-/* NULL if memory ran out, which the other calls accept. Remove a connection before closing its socket. */
+/* Returns NULL if memory ran out, which the other calls accept. Remove a connection before closing its
+ * socket. */
 ClientConnection *connections_add(Connections *connections, int socket);
 void connections_remove(Connections *connections, ClientConnection *connection);
 void connections_set_busy(Connections *connections, ClientConnection *connection, bool busy);

@@ -1,4 +1,4 @@
-/* One request from its body to the end of its reply, with no knowledge of sockets. */
+/* An exchange takes one request from its body to the end of its reply. It knows nothing of sockets. */
 #ifndef RUNTIME_PROGRAMS_SERVE_HTTP_EXCHANGE_H
 #define RUNTIME_PROGRAMS_SERVE_HTTP_EXCHANGE_H
 

@@ -10,14 +10,14 @@
 #include "runtime/programs/common/console.h"
 #include "runtime/programs/serve/http/routes.h"
 
-#define WATCH_SECONDS 0.1
-#define HEARTBEAT_SECONDS 2.0
-#define FAREWELL_SECONDS 1.0
+#define WATCH_SECONDS 0.1     /* between checks that a waiting client is still there */
+#define HEARTBEAT_SECONDS 2.0 /* of silence, after which a stream sends an empty event */
+#define FAREWELL_SECONDS 1.0  /* that the last responses get to leave at shutdown */
 
 enum { NO_TIMEOUT = 0, SILENCE_SECONDS = 120, BUFFER_BYTES = 32 << 10, STREAM_BLOCK_BYTES = 4 << 10 };
-/* The library counts a connection until its thread has ended. */
+/* libmicrohttpd counts a connection until its thread has ended, so its own limit needs this many to spare. */
 enum { CLOSING_CONNECTIONS = 256 };
-/* Just too small for the kernel to back it with a huge page. */
+/* A stack of this size is just too small for the kernel to back it with a huge page. */
 enum { STACK_BYTES = 1920 << 10 };
 /* A refused body is read and dropped, since a client that is still sending would miss the refusal. */
 enum { MAX_DROPPED_BYTES = 64 << 20 };
@@ -36,7 +36,8 @@ static const char *header(const HttpCall *call, const char *name) {
 }
 
 static void add_sharing_headers(const HttpCall *call, struct MHD_Response *response) {
-    const char *origin = header(call, "Origin"), *wanted = header(call, "Access-Control-Request-Headers");
+    const char *origin = header(call, "Origin");
+    const char *wanted = header(call, "Access-Control-Request-Headers");
     if (!access_shares_with(&call->http->access, origin))
         return;
     MHD_add_response_header(response, "Access-Control-Allow-Origin", origin);
@@ -70,7 +71,7 @@ static enum MHD_Result respond(const HttpCall *call, unsigned status, const char
     return result;
 }
 
-/* Outside the allowance, which may be the very problem. */
+/* The error is written outside the allowance for requests, since a full allowance may be the very problem. */
 static enum MHD_Result respond_with_problem(const HttpCall *call) {
     const Problem *problem = &call->exchange.problem;
     json_t *error = call->exchange.api->error(problem);
@@ -267,7 +268,7 @@ static void note_connection(void *user, struct MHD_Connection *connection, void 
         connections_remove(&http->connections, *context);
 }
 
-/* Called once with the headers, then with each part of the body, then with none. */
+/* libmicrohttpd calls this once with the headers, then with each part of the body, then with none. */
 static enum MHD_Result handle(void *user, struct MHD_Connection *connection, const char *path,
                               const char *method, const char *version, const char *upload,
                               size_t *upload_size, void **state) {
@@ -275,9 +276,11 @@ static enum MHD_Result handle(void *user, struct MHD_Connection *connection, con
     HttpServer *http = user;
     HttpCall *call = *state;
     if (!call) {
-        if (!(*state = call = malloc(sizeof *call)))
+        call = malloc(sizeof *call);
+        if (!call)
             return MHD_NO;
-        *call = (HttpCall){http, connection, .exchange.service = http->service};
+        *state = call;
+        *call = (HttpCall){.http = http, .connection = connection, .exchange.service = http->service};
         http->calls++;
         set_busy(http, connection, true);
         return begin_call(call, path, method);
@@ -308,7 +311,7 @@ int http_start(HttpServer *http) {
         http->connections.most + CLOSING_CONNECTIONS, MHD_OPTION_CONNECTION_TIMEOUT,
         (unsigned)SILENCE_SECONDS, MHD_OPTION_CONNECTION_MEMORY_LIMIT, (size_t)BUFFER_BYTES,
         MHD_OPTION_THREAD_STACK_SIZE, (size_t)STACK_BYTES, MHD_OPTION_END);
-    http->listener = -1; /* the daemon's now */
+    http->listener = -1; /* libmicrohttpd closes it */
     return http->daemon ? EXIT_DONE : CONSOLE_FAIL("libmicrohttpd cannot start at %s", http->url);
 }
 

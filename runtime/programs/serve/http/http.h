@@ -6,7 +6,7 @@
 #include "runtime/programs/serve/http/connections.h"
 #include "runtime/programs/serve/http/exchange.h"
 
-/* A thread's stack as far as it is used, and libmicrohttpd's buffer. */
+/* The memory of one connection: its thread's stack as far as that is used, and libmicrohttpd's buffer. */
 enum { CONNECTION_BYTES = 96 << 10 };
 
 typedef struct {
@@ -20,10 +20,10 @@ typedef struct {
     atomic_int calls; /* in flight */
 } HttpServer;
 
-/* These return an exit status. Connections wait from the first until the second. */
+/* These return an exit status. Clients that connect after the first call wait until the second. */
 int http_listen(HttpServer *http, const char *host, unsigned port);
 int http_start(HttpServer *http);
-/* Once no job can be running. Gives the last responses a moment to leave. */
+/* Stops serving, after giving the last responses a moment to leave. No job may be running. */
 void http_stop(HttpServer *http);
 
 #endif

@@ -1,3 +1,4 @@
+/* Opens the listening socket, before the model is loaded, so that a port which is taken fails at once. */
 #include <errno.h>
 #include <netdb.h>
 #include <netinet/in.h>
@@ -29,7 +30,8 @@ static int listen_at(const struct addrinfo *place) {
 static int describe_listener(HttpServer *http) {
     ListenAddress address = {0};
     socklen_t length = sizeof address;
-    char host[INET6_ADDRSTRLEN + 32], port[8];
+    char host[INET6_ADDRSTRLEN + 32];
+    char port[8];
     if (getsockname(http->listener, &address.any, &length) != 0 ||
         getnameinfo(&address.any, length, host, sizeof host, port, sizeof port,
                     NI_NUMERICHOST | NI_NUMERICSERV) != 0)
@@ -46,7 +48,8 @@ static int describe_listener(HttpServer *http) {
 int http_listen(HttpServer *http, const char *host, unsigned port) {
     char service[16];
     snprintf(service, sizeof service, "%u", port);
-    struct addrinfo *places, hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
+    struct addrinfo *places;
+    struct addrinfo hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
     int failure = getaddrinfo(host, service, &hints, &places);
     if (failure)
         return CONSOLE_FAIL("cannot listen on %s: %s", host, gai_strerror(failure));

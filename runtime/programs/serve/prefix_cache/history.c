@@ -30,7 +30,8 @@ static uint64_t hash_value(uint64_t hash, const json_t *value) {
     return hash;
 }
 
-/* They also parse a call's arguments and print them again in their own way. */
+/* Clients parse a call's arguments and print them again in their own way, so the hash is of the parsed value.
+ */
 static uint64_t hash_call(uint64_t hash, const char *name, const json_t *arguments) {
     json_t *parsed = json_is_string(arguments)
                          ? body_load(json_string_value(arguments), json_string_length(arguments))
@@ -61,18 +62,19 @@ static bool is_reply(const json_t *message) {
     return message && strcmp(json_string_value(json_object_get(message, "role")), "assistant") == 0;
 }
 
-/* Reasoning that the client dropped comes back where the template has a place for it. Reasoning that it
- * changed stays as the client has it. */
+/* Gives a message its remembered tokens if they fit in `room`, and returns their count. Reasoning that the
+ * client dropped comes back where the template has a place for it. Reasoning that it changed stays as the
+ * client has it. */
 static size_t recall_reply(Store *store, uint64_t key, json_t *message, size_t room) {
     const json_t *reasoning = json_object_get(message, "reasoning_content");
     Blob note = {0};
     uint64_t reasoning_hash;
     bool known = store_read_note(store, key, &reasoning_hash, &note) &&
                  (!reasoning || hash_text(0, reasoning) == reasoning_hash);
-    size_t count = known && note.length / sizeof(int32_t) <= room ? note.length / sizeof(int32_t) : 0;
+    size_t count = known && blob_token_count(&note) <= room ? blob_token_count(&note) : 0;
     json_t *tokens = json_array();
     for (size_t i = 0; i < count; i++)
-        json_array_append_new(tokens, json_integer(((const int32_t *)(void *)note.data)[i]));
+        json_array_append_new(tokens, json_integer(blob_tokens(&note)[i]));
     if (count > 0 && json_array_size(tokens) == count) {
         json_object_set(message, "tokens", tokens);
         json_object_set_new(message, BRINGS_REASONING,
@@ -107,8 +109,10 @@ bool history_forget_reasoning(Request *request) {
     bool any = false;
     for (size_t i = 0; i < json_array_size(messages_of(request)); i++) {
         json_t *message = json_array_get(messages_of(request), i);
-        if (json_is_true(json_object_get(message, BRINGS_REASONING)))
-            any |= json_object_del(message, "tokens") == 0;
+        if (json_is_true(json_object_get(message, BRINGS_REASONING))) {
+            json_object_del(message, "tokens");
+            any = true;
+        }
     }
     return any;
 }
@@ -135,7 +139,13 @@ void history_remember(Store *store, uint64_t conversation, const Reply *reply, c
     /* Tokens that run into a stop string, or break off while thinking, are not the message. */
     Finish finish = reply->outcome.finish;
     if (message && reasoning && (finish == FINISH_END || (finish_cuts_short(finish) && !silent)))
-        store_write(store, &(StateRecord){STORED_NOTE, key, tokens, count, hash_text(0, reasoning)}, NULL);
+        store_write(store,
+                    &(StateRecord){.kind = STORED_NOTE,
+                                   .key = key,
+                                   .tokens = tokens,
+                                   .count = count,
+                                   .detail = hash_text(0, reasoning)},
+                    NULL);
     json_decref(message);
     json_decref(reasoning);
 }

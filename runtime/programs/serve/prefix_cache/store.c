@@ -35,13 +35,15 @@ struct Store {
 
 Store *store_open(const char *path, uint64_t limit) {
     Store *store = malloc(sizeof *store);
-    StoreFiles *files = !store ? NULL : path ? store_files_in_folder(path) : store_files_unnamed();
+    StoreFiles *files = NULL;
+    if (store)
+        files = path ? store_files_in_folder(path) : store_files_unnamed();
     if (!files) {
         console_say("out of memory");
         free(store);
         return NULL;
     }
-    *store = (Store){files, limit, .lock = PTHREAD_MUTEX_INITIALIZER};
+    *store = (Store){.files = files, .limit = limit, .lock = PTHREAD_MUTEX_INITIALIZER};
     if (files->folder >= 0 && access(files->path, W_OK) == 0)
         return store;
     console_say("%s: cannot keep conversations there: %s; name a writable folder with --state-dir",
@@ -95,7 +97,12 @@ static bool read_bytes(void *file, void *bytes, size_t size) {
 }
 
 static bool write_tokens(const Store *store, const StateRecord *record, FILE *file) {
-    Header header = {MAGIC, VERSION, (uint32_t)record->count, store->model, record->key, record->detail, 0};
+    Header header = {.magic = MAGIC,
+                     .version = VERSION,
+                     .count = (uint32_t)record->count,
+                     .model = store->model,
+                     .key = record->key,
+                     .detail = record->detail};
     header.checksum = header_checksum(&header);
     for (size_t done = 0; done < record->count; done += BLOCK_TOKENS)
         header.checksum =
@@ -106,13 +113,16 @@ static bool write_tokens(const Store *store, const StateRecord *record, FILE *fi
 
 static bool make_room(Store *store, StoredKind kind, uint64_t bytes) {
     pthread_mutex_lock(&store->lock);
-    bool room = (kind == STORED_NOTE && store->notes_written++ % NOTES_BETWEEN_COUNTS != 0) ||
-                store_files_make_room(store->files, store->limit, kind, bytes);
+    /* Notes are tiny and frequent, so the files are not listed for each of them. */
+    bool skip = kind == STORED_NOTE && store->notes_written % NOTES_BETWEEN_COUNTS != 0;
+    if (kind == STORED_NOTE)
+        store->notes_written++;
+    bool room = skip || store_files_make_room(store->files, store->limit, kind, bytes);
     pthread_mutex_unlock(&store->lock);
     return room;
 }
 
-/* A file gets its own name only once it is whole. */
+/* Closes a file. It gets its own name only if it is whole, and is removed otherwise. */
 static bool end_file(StateWriting *writing, bool whole) {
     StoreFiles *files = writing->store->files;
     offload_state_writer_destroy(writing->writer);
@@ -130,8 +140,9 @@ static bool begin_file(Store *store, const StateRecord *record, size_t session_b
                              sizeof(Header) + record->count * sizeof *record->tokens + session_bytes))
         return false;
     uint64_t unique = record->key ^ (uint64_t)gettid() ^ (uint64_t)record->kind << 32;
-    *writing = (StateWriting){
-        store, {record->kind, store->model, record->key}, .partial = {STORED_PARTIAL, store->model, unique}};
+    *writing = (StateWriting){.store = store,
+                              .id = {.kind = record->kind, .model = store->model, .key = record->key},
+                              .partial = {.kind = STORED_PARTIAL, .model = store->model, .key = unique}};
     writing->file = stream_of(store->files->ops->create(store->files, writing->partial), "wb");
     return (writing->file && write_tokens(store, record, writing->file)) || end_file(writing, false);
 }
@@ -193,7 +204,8 @@ static void compare(FILE *file, const int32_t *tokens, size_t count, PrefixMatch
     size_t most = count < match->count ? count : match->count;
     for (bool same = true; same && match->common < most;) {
         int32_t block[BLOCK_TOKENS];
-        size_t length = fread(block, sizeof *block, block_length(most, match->common), file), i = 0;
+        size_t length = fread(block, sizeof *block, block_length(most, match->common), file);
+        size_t i = 0;
         while (i < length && block[i] == tokens[match->common + i])
             i++;
         match->common += i;
@@ -211,14 +223,16 @@ size_t store_match(Store *store, StoredKind kind, const int32_t *tokens, size_t 
     size_t found = 0;
     for (size_t i = 0; i < files && found < STORE_MAX_STATES; i++) {
         StoredId id = listed[i].id;
-        /* To settle the doubt, a session must be able to go back a few tokens. */
+        /* To check whose a version 1 state is, a session must be able to go back a few tokens. */
         bool doubtful = id.model == store->version_1_model && !store->forgets;
         Header header;
         FILE *file = id.model == store->model || doubtful ? open_record(store, id, &header) : NULL;
         if (!file)
             continue;
-        matches[found] = (PrefixMatch){id, doubtful, header.detail, .count = header.count};
-        compare(file, tokens, count, &matches[found++]);
+        matches[found] =
+            (PrefixMatch){.id = id, .doubtful = doubtful, .detail = header.detail, .count = header.count};
+        compare(file, tokens, count, &matches[found]);
+        found++;
         fclose(file);
     }
     return found;
@@ -259,9 +273,12 @@ bool store_read_note(Store *store, uint64_t key, uint64_t *detail, Blob *tokens)
     if (!store)
         return false;
     Header header;
-    FILE *file = read_record(store, (StoredId){STORED_NOTE, store->model, key}, &header, tokens);
-    if (!file && tokens->length == 0)
-        file = read_record(store, (StoredId){STORED_NOTE, store->version_1_model, key}, &header, tokens);
+    StoredId id = {.kind = STORED_NOTE, .model = store->model, .key = key};
+    FILE *file = read_record(store, id, &header, tokens);
+    if (!file && tokens->length == 0) {
+        id.model = store->version_1_model;
+        file = read_record(store, id, &header, tokens);
+    }
     if (!file)
         return false;
     fclose(file);
@@ -272,9 +289,9 @@ bool store_read_note(Store *store, uint64_t key, uint64_t *detail, Blob *tokens)
 bool store_load(Store *store, StoredId id, FILE *file, offload_session *session) {
     if (!file)
         return false;
-    offload_status status =
-        (id.kind == STORED_STATE ? offload_session_read : offload_session_read_checkpoint)(session,
-                                                                                           read_bytes, file);
+    offload_status status = id.kind == STORED_STATE
+                                ? offload_session_read(session, read_bytes, file)
+                                : offload_session_read_checkpoint(session, read_bytes, file);
     /* A GPU that fails gives the same status as a file that cannot be read, and the file is then sound. */
     bool unreadable = ferror(file) || feof(file);
     fclose(file);

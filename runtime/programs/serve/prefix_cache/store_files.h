@@ -1,5 +1,5 @@
-/* Where the store's files lie: in a folder that the user named, or with no names at all. Any thread may call.
- */
+/* The two places where the store's files can lie: in a folder that the user named, or with no names at all.
+ * Any thread may call these functions. */
 #ifndef RUNTIME_PROGRAMS_SERVE_PREFIX_CACHE_STORE_FILES_H
 #define RUNTIME_PROGRAMS_SERVE_PREFIX_CACHE_STORE_FILES_H
 
@@ -36,7 +36,7 @@ struct StoreFiles {
     size_t most_notes;
 };
 
-/* NULL if memory ran out. `folder` is -1, with errno set, if it cannot be used. */
+/* These return NULL if memory ran out. `folder` is -1, with errno set, if it cannot be used. */
 StoreFiles *store_files_in_folder(const char *path);
 StoreFiles *store_files_unnamed(void);
 
@@ -47,8 +47,9 @@ typedef struct {
 StoredName stored_name(StoredId id);
 
 static inline Listed listed_file(StoredId id, const struct stat *facts) {
-    return (Listed){id, (uint64_t)facts->st_size,
-                    (double)facts->st_mtim.tv_sec + 1e-9 * (double)facts->st_mtim.tv_nsec};
+    return (Listed){.id = id,
+                    .bytes = (uint64_t)facts->st_size,
+                    .used = (double)facts->st_mtim.tv_sec + 1e-9 * (double)facts->st_mtim.tv_nsec};
 }
 
 /* Removes what was used longest ago, to make room for one more file within `limit` bytes. Returns false,

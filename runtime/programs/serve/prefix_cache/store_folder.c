@@ -38,7 +38,8 @@ static bool remove_file(StoreFiles *files, StoredId id) {
 static bool read_name(const char *name, StoredKind kind, StoredId *id) {
     if (strlen(name) <= (size_t)2 * ID_DIGITS)
         return false;
-    *id = (StoredId){kind, strtoull(name, NULL, 16), strtoull(name + ID_DIGITS + 1, NULL, 16)};
+    *id = (StoredId){
+        .kind = kind, .model = strtoull(name, NULL, 16), .key = strtoull(name + ID_DIGITS + 1, NULL, 16)};
     return strcmp(stored_name(*id).text, name) == 0;
 }
 
@@ -51,7 +52,7 @@ static size_t list_files(StoreFiles *files, StoredKind kind, Listed *listed, siz
         return 0;
     }
     size_t count = 0;
-    for (const struct dirent *entry; count < most && (entry = readdir(list));) {
+    for (const struct dirent *entry = readdir(list); entry && count < most; entry = readdir(list)) {
         StoredId id;
         struct stat facts;
         if (read_name(entry->d_name, kind, &id) &&
@@ -67,11 +68,16 @@ static void release(StoreFiles *files) {
 }
 
 StoreFiles *store_files_in_folder(const char *path) {
-    static const StoreFileOps ops = {create_file, open_file, rename_file, remove_file, list_files, release};
+    static const StoreFileOps ops = {.create = create_file,
+                                     .open = open_file,
+                                     .rename = rename_file,
+                                     .remove = remove_file,
+                                     .list = list_files,
+                                     .release = release};
     StoreFiles *files = malloc(sizeof *files);
     if (!files)
         return NULL;
-    *files = (StoreFiles){&ops, .most_notes = MAX_NOTES};
+    *files = (StoreFiles){.ops = &ops, .most_notes = MAX_NOTES};
     snprintf(files->path, sizeof files->path, "%s", path);
     files->folder = private_folder_open(files->path);
     return files;

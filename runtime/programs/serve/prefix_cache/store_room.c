@@ -8,15 +8,23 @@
 #include "runtime/programs/common/console.h"
 #include "runtime/programs/serve/prefix_cache/store_files.h"
 
+/* The store leaves this much of the disk free for everything else. */
 #define DISK_RESERVE (256 * MIB)
 
 enum { MAX_LISTED = 2 * MAX_NOTES, ABANDONED_SECONDS = 3600 };
 
-/* Notes come last: each is tiny, and the states are of little use without them. */
+/* Orders files for removal, the least recently used first. Notes come last: each is tiny, and the states are
+ * of little use without them. */
 static int compare_worth(const void *left, const void *right) {
-    const Listed *a = left, *b = right;
-    int notes = (a->id.kind == STORED_NOTE) - (b->id.kind == STORED_NOTE);
-    return notes ? notes : (a->used > b->used) - (a->used < b->used);
+    const Listed *a = left;
+    const Listed *b = right;
+    bool a_is_note = a->id.kind == STORED_NOTE;
+    bool b_is_note = b->id.kind == STORED_NOTE;
+    if (a_is_note != b_is_note)
+        return a_is_note ? 1 : -1;
+    if (a->used == b->used)
+        return 0;
+    return a->used < b->used ? -1 : 1;
 }
 
 static uint64_t usable_bytes(const StoreFiles *files, uint64_t limit, uint64_t held) {
@@ -37,7 +45,8 @@ static void remove_abandoned(StoreFiles *files, Listed *listed) {
 static bool remove_least_used(StoreFiles *files, Listed *listed, uint64_t limit, StoredKind kind,
                               uint64_t bytes) {
     const size_t most[] = {STORE_MAX_STATES, STORE_MAX_STATES, files->most_notes, MAX_LISTED};
-    size_t count = 0, counts[STORED_KINDS];
+    size_t count = 0;
+    size_t counts[STORED_KINDS];
     for (StoredKind each = 0; each < STORED_KINDS; each++) {
         counts[each] = files->ops->list(files, each, listed + count, MAX_LISTED - count);
         count += counts[each];

@@ -122,12 +122,17 @@ static size_t affordable_notes(void) {
 }
 
 StoreFiles *store_files_unnamed(void) {
-    static const StoreFileOps ops = {create_file, open_file, rename_file, remove_file, list_files, release};
+    static const StoreFileOps ops = {.create = create_file,
+                                     .open = open_file,
+                                     .rename = rename_file,
+                                     .remove = remove_file,
+                                     .list = list_files,
+                                     .release = release};
     Table *table = calloc(1, sizeof *table);
     if (!table)
         return NULL;
     pthread_mutex_init(&table->lock, NULL);
-    table->files = (StoreFiles){&ops, .most_notes = affordable_notes()};
+    table->files = (StoreFiles){.ops = &ops, .most_notes = affordable_notes()};
     table->files.folder = unnamed_files_folder(table->files.path);
     return &table->files;
 }

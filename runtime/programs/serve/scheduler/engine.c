@@ -10,9 +10,11 @@
 #include "runtime/programs/serve/scheduler/prefix.h"
 #include "runtime/programs/serve/scheduler/saving.h"
 
+/* The longest that an idle engine takes to notice a signal. */
 #define SIGNAL_POLL_SECONDS 0.2
 
-/* A job starts beside others only if the context leaves its reply this much. */
+/* A job starts beside others only if the context leaves its reply this many tokens. More would make jobs wait
+ * sooner, and fewer would park them more often. */
 enum { REPLY_ROOM = 256 };
 
 #define FOR_EACH_CONVERSATION(conversation, engine)                                                          \
@@ -82,8 +84,10 @@ int engine_open(Engine *engine) {
     engine->info = (offload_model_info){.size = sizeof engine->info};
     int status = console_check(offload_model_open(engine->model_path, &engine->options, &engine->model)) ||
                  console_check(offload_model_get_info(engine->model, &engine->info));
-    while (status == EXIT_DONE && engine->conversation_count < engine->options.sessions)
-        status = open_conversation(engine, &engine->conversations[engine->conversation_count++]);
+    while (status == EXIT_DONE && engine->conversation_count < engine->options.sessions) {
+        status = open_conversation(engine, &engine->conversations[engine->conversation_count]);
+        engine->conversation_count++;
+    }
     if (status != EXIT_DONE) {
         engine_close(engine, false);
         return status;
@@ -114,6 +118,7 @@ void engine_unload(Engine *engine) {
     metrics_publish(engine->metrics, NULL, &engine->totals, true);
 }
 
+/* Loads the model again after a sleep. Requests were tokenized for it, so it must be the very same model. */
 static void wake(Engine *engine) {
     console_say("waking");
     uint64_t state_id = engine->info.state_id;
@@ -146,34 +151,37 @@ static bool is_decoding(const Conversation *conversation) {
            work_left(conversation) <= OFFLOAD_MAX_BATCH;
 }
 
-static size_t share_wanted(size_t tokens, const Job *job) {
+/* Returns the tokens that a job has, plus some room for the rest of its reply. */
+static size_t context_wanted(size_t tokens, const Job *job) {
     size_t left = job->request->max_tokens - job->outcome.generated_tokens;
     return tokens + (left < REPLY_ROOM ? left : REPLY_ROOM);
 }
 
-/* The seats share one context. Idle ones do not count, since they can be evicted. */
-static size_t share_taken(Engine *engine) {
+/* Returns how many tokens of the shared context the running jobs need. Idle conversations do not count, since
+ * they can be evicted. */
+static size_t context_taken(Engine *engine) {
     size_t taken = 0;
     FOR_EACH_CONVERSATION(conversation, engine) {
         if (is_running(conversation))
-            taken += share_wanted(conversation->count, conversation->job);
+            taken += context_wanted(conversation->count, conversation->job);
     }
     return taken;
 }
 
 static bool has_room(Engine *engine, size_t tokens, const Job *job) {
-    size_t taken = share_taken(engine);
-    return taken == 0 || taken + share_wanted(tokens, job) <= engine->info.context;
+    size_t taken = context_taken(engine);
+    return taken == 0 || taken + context_wanted(tokens, job) <= engine->info.context;
 }
 
 static bool job_fits(void *engine, const Job *job) {
     if (!has_room(engine, job->prompt_count, job))
         return false;
-    bool others_run = share_taken(engine) > 0;
+    bool others_run = context_taken(engine) > 0;
     return !others_run ||
-           !prefix_must_wait(engine, job->prompt, job->prompt_count, share_wanted(job->prompt_count, job));
+           !prefix_must_wait(engine, job->prompt, job->prompt_count, context_wanted(job->prompt_count, job));
 }
 
+/* Ends cancelled jobs, resumes parked ones and starts waiting ones. Returns whether any job is running. */
 static bool admit(Engine *engine) {
     size_t idle = 0;
     bool parked = false;
@@ -183,28 +191,38 @@ static bool admit(Engine *engine) {
     }
     FOR_EACH_CONVERSATION(conversation, engine) {
         if (conversation->job && conversation->parked &&
-            (conversation->parked_at < engine->totals.finished || share_taken(engine) == 0) &&
+            (conversation->parked_at < engine->totals.finished || context_taken(engine) == 0) &&
             has_room(engine, conversation->count, conversation->job)) {
             conversation->parked = false;
             prefix_attach(conversation, conversation->tokens, conversation->count);
         }
-        parked |= conversation->parked;
-        idle += !conversation->job;
+        if (conversation->parked)
+            parked = true;
+        if (!conversation->job)
+            idle++;
     }
-    for (Job *job; !parked && idle > 0 && (job = queue_take(engine->queue, job_fits, engine)); idle--)
+    /* New jobs would take the room that a parked one is waiting for. */
+    for (; !parked && idle > 0; idle--) {
+        Job *job = queue_take(engine->queue, job_fits, engine);
+        if (!job)
+            break;
         generate_start(prefix_choose_conversation(engine, job->prompt, job->prompt_count), job);
-    return share_taken(engine) > 0;
+    }
+    return context_taken(engine) > 0;
 }
 
-/* When the context is full: an idle conversation goes to the store, or else the youngest job waits there. */
+/* Makes room in a full context, and returns whether it could. An idle conversation goes to the store, or else
+ * the youngest job is parked: it waits there until another has finished. */
 static bool free_some_context(Engine *engine) {
     if (prefix_evict_idle(engine))
         return true;
     Conversation *youngest = NULL;
     size_t running = 0;
     FOR_EACH_CONVERSATION(conversation, engine) {
-        running += is_running(conversation);
-        if (is_running(conversation) && (!youngest || conversation->job->number > youngest->job->number))
+        if (!is_running(conversation))
+            continue;
+        running++;
+        if (!youngest || conversation->job->number > youngest->job->number)
             youngest = conversation;
     }
     if (!youngest || running < 2)
@@ -217,8 +235,10 @@ static bool free_some_context(Engine *engine) {
     return true;
 }
 
-/* After a cancel or a full context, the next step tries again. */
-static void settle(Engine *engine, Conversation *const *conversations, size_t count, offload_status status) {
+/* Ends the jobs that are over after a pass, or fails them all if it failed. After a cancel, or a full context
+ * in which room could be made, the next step tries again. */
+static void finish_pass(Engine *engine, Conversation *const *conversations, size_t count,
+                        offload_status status) {
     bool can_go_on = status == OFFLOAD_OK || status == OFFLOAD_CANCELLED ||
                      (status == OFFLOAD_CONTEXT_FULL && free_some_context(engine));
     for (size_t i = 0; i < count; i++)
@@ -243,7 +263,7 @@ static void prefill_chunk(Conversation *conversation) {
         prefix_passed(conversation);
     if (status == OFFLOAD_OK && work_left(conversation) == 0 && conversation->limit > 0)
         status = offload_reply_advance(&conversation->reply, 1);
-    settle(conversation->engine, &conversation, 1, status);
+    finish_pass(conversation->engine, &conversation, 1, status);
 }
 
 static offload_status decode_together(Engine *engine, Conversation *const *conversations, size_t count) {
@@ -259,18 +279,20 @@ static offload_status decode_together(Engine *engine, Conversation *const *conve
 static void decode_batch(Engine *engine, Conversation *const *conversations, size_t count) {
     offload_status status = decode_together(engine, conversations, count);
     if (count == 1 || status == OFFLOAD_OK || status == OFFLOAD_CANCELLED || status == OFFLOAD_CONTEXT_FULL) {
-        settle(engine, conversations, count, status);
+        finish_pass(engine, conversations, count, status);
         return;
     }
     /* The fault may be one sequence's alone, such as a logit that is not finite. */
     for (size_t i = 0; i < count; i++)
         if (is_decoding(conversations[i]))
-            settle(engine, &conversations[i], 1, decode_together(engine, &conversations[i], 1));
+            finish_pass(engine, &conversations[i], 1, decode_together(engine, &conversations[i], 1));
 }
 
-/* Prompts and replies get equal time, and of the prompts the shortest goes first. */
+/* Runs one pass: a chunk of a prompt, or a token for every reply. The two kinds get equal time, and of the
+ * prompts the shortest goes first. */
 static void step(Engine *engine) {
-    Conversation *decoding[OFFLOAD_MAX_BATCH], *prefilling = NULL;
+    Conversation *decoding[OFFLOAD_MAX_BATCH];
+    Conversation *prefilling = NULL;
     size_t count = 0;
     FOR_EACH_CONVERSATION(conversation, engine) {
         if (is_decoding(conversation))
@@ -301,8 +323,8 @@ static void wait_idle(Engine *engine) {
         engine_unload(engine);
         console_say("asleep until the next request");
     } else if (engine->model) {
-        metrics_publish(engine->metrics, engine->model, &engine->totals,
-                        false); /* the profile fills the cache */
+        /* The expert cache may be filling from the usage profile meanwhile. */
+        metrics_publish(engine->metrics, engine->model, &engine->totals, false);
     }
 }
 

@@ -1,4 +1,5 @@
-/* The one thread that uses the model. Each of its seats holds a conversation, during a job and after it. */
+/* The engine is the one thread that uses the model. It has a Conversation for each of --parallel: a session
+ * and its tokens, which stay after a job has ended so that the next job can reuse them. */
 #ifndef RUNTIME_PROGRAMS_SERVE_SCHEDULER_ENGINE_H
 #define RUNTIME_PROGRAMS_SERVE_SCHEDULER_ENGINE_H
 
@@ -12,21 +13,22 @@ typedef struct Engine Engine;
 typedef struct {
     Engine *engine;
     offload_session *session;
-    int32_t *tokens; /* [context] the session holds the first ones, and the rest are its next work */
+    int32_t *tokens; /* has room for the context; the session holds the first ones, and the rest are its next
+                        work */
     size_t count, prompt_count;
-    size_t lasting; /* the prompt's tokens that a later turn, or the same request, can start from */
-    double used;
+    size_t lasting;  /* the prompt's tokens that a later turn, or the same request, can start from */
+    double used;     /* when its last job ended */
     bool unsaved;    /* a job has changed it since it last went to the store */
-    bool in_the_way; /* a job is waiting for it to be saved */
+    bool blocks_job; /* a waiting job needs it to be saved first */
 
     Job *job; /* NULL while it is idle */
     offload_sampler *sampler;
     offload_reply *reply;
-    size_t limit;            /* of the job's reply */
+    size_t limit;            /* the most tokens of the job's reply */
     size_t fork;             /* where the prompt left another, if that deserves a checkpoint; or 0 */
-    size_t checkpointed;     /* the length at the last one */
+    size_t checkpointed;     /* the session's length at the last checkpoint */
     bool parked;             /* its state is in the store, because the context ran out */
-    unsigned long parked_at; /* the engine's count of finished jobs then */
+    unsigned long parked_at; /* the engine's count of finished jobs when it was parked */
     bool scoring;            /* the session computes logits after every token, for the job's `echo` */
     size_t scored;           /* the prompt's first tokens that need no log probability, or have got theirs */
     size_t logits_length;    /* in a prefill that scores: how many tokens the latest logits follow */
@@ -45,9 +47,9 @@ struct Engine {
     MetricsSnapshot *metrics;
     const offload_vocab *vocab;
     Output *trace;   /* of --trace-out, or NULL */
-    bool saves_idle; /* the store outlives the process */
+    bool saves_idle; /* idle conversations are saved, because the store outlives the process */
 
-    offload_model *model; /* NULL while it sleeps */
+    offload_model *model; /* NULL while the server sleeps, and while no model is loaded */
     offload_model_info info;
     Conversation conversations[OFFLOAD_MAX_BATCH];
     size_t conversation_count;
@@ -69,7 +71,7 @@ offload_status engine_renew_session(Conversation *conversation, bool scoring);
 ServedModel *engine_run(Engine *engine);
 /* Saves the conversations, and gives the model's memory back to the system. */
 void engine_unload(Engine *engine);
-/* With `save`, the conversations go to the store first. */
+/* Closes the model. With `save`, the conversations go to the store first. */
 void engine_close(Engine *engine, bool save);
 
 #endif

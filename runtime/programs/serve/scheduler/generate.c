@@ -42,8 +42,10 @@ void generate_end(Conversation *conversation) {
     log_end(conversation);
     flush_trace(engine->trace);
     engine->totals.finished++;
-    engine->totals.failed += job->problem.kind != PROBLEM_NONE;
-    engine->totals.cancelled += job->cancelled;
+    if (job->problem.kind != PROBLEM_NONE)
+        engine->totals.failed++;
+    if (job->cancelled)
+        engine->totals.cancelled++;
     offload_reply_destroy(conversation->reply);
     conversation->reply = NULL;
     offload_sampler_destroy(conversation->sampler);
@@ -92,13 +94,15 @@ void generate_note_progress(Conversation *conversation, size_t processed) {
     }
 }
 
-/* Keeps `top` sorted, likeliest first. */
+/* Fills `top` with the `wanted` likeliest tokens, the likeliest first, and returns how many there are. */
 static size_t find_likeliest(const float *logits, uint32_t count, TokenValue *top, size_t wanted) {
     size_t found = 0;
     for (uint32_t token = 0; token < count; token++) {
         if (found == wanted && logits[token] <= top[found - 1].value)
             continue;
-        size_t place = found < wanted ? found++ : found - 1;
+        if (found < wanted)
+            found++;
+        size_t place = found - 1;
         for (; place > 0 && top[place - 1].value < logits[token]; place--)
             top[place] = top[place - 1];
         top[place] = (TokenValue){(int32_t)token, logits[token]};
@@ -106,20 +110,23 @@ static size_t find_likeliest(const float *logits, uint32_t count, TokenValue *to
     return found;
 }
 
-/* Of the model's own distribution, before biases, penalties and temperature. */
+/* Delivers a token's log probability and the likeliest tokens'. They are the model's own, before biases,
+ * penalties and temperature. */
 static void deliver_logprobs(Conversation *conversation, int32_t token, const float *logits) {
     uint32_t vocab_size = conversation->engine->info.vocab_size;
     size_t wanted = conversation->job->request->top_logprobs;
     TokenValue entries[1 + MAX_TOP_LOGPROBS] = {{token, logits[token]}};
     size_t found = find_likeliest(logits, vocab_size, entries + 1, wanted ? wanted : 1);
     size_t count = 1 + (wanted ? found : 0);
-    double largest = entries[1].value, sum = 0;
+    double largest = entries[1].value;
+    double sum = 0;
     for (uint32_t i = 0; i < vocab_size; i++)
         sum += expf(logits[i] - (float)largest);
     for (size_t i = 0; i < count; i++)
         entries[i].value = (float)(entries[i].value - largest - log(sum));
-    deliver(conversation,
-            &(ReplyPiece){PIECE_LOGPROBS, (const char *)entries, .length = count * sizeof *entries});
+    deliver(conversation, &(ReplyPiece){.kind = PIECE_LOGPROBS,
+                                        .data = (const char *)entries,
+                                        .length = count * sizeof *entries});
 }
 
 void generate_score_prompt_token(Conversation *conversation, size_t position, const float *logits) {
@@ -170,7 +177,10 @@ static void take_event(void *user, const offload_event *event) {
     Conversation *conversation = user;
     Outcome *outcome = &conversation->job->outcome;
     if (event->kind != OFFLOAD_EVENT_END && !event->cuts_short)
-        deliver(conversation, &(ReplyPiece){kinds[event->kind], event->text, event->length, event->name});
+        deliver(conversation, &(ReplyPiece){.kind = kinds[event->kind],
+                                            .data = event->text,
+                                            .length = event->length,
+                                            .name = event->name});
     if (event->kind == OFFLOAD_EVENT_REASONING)
         outcome->reasoning_tokens = outcome->generated_tokens;
     if (event->kind == OFFLOAD_EVENT_STOP)

@@ -10,7 +10,8 @@
 
 /* Moving a token's state to or from the disk is some hundred times cheaper than computing it. */
 enum { TOKENS_MOVED_PER_GAIN = 64 };
-/* A checkpoint in mid-chunk costs a second pass over the experts. */
+/* A checkpoint in the middle of a chunk costs a second pass over the experts, so a fork gets one only if it
+ * saves this many tokens. Closer spacing would recompute less after an edit, and write more. */
 enum { LEAST_FORK_GAIN = 128, CHECKPOINT_SPACING = 2048 };
 
 typedef struct {
@@ -19,7 +20,7 @@ typedef struct {
     size_t count;
     PrefixMatch checkpoints[STORE_MAX_STATES];
     size_t checkpoint_count;
-    PrefixMatch nearest; /* of all that was looked at, for the log */
+    PrefixMatch nearest; /* the longest match of all that were looked at */
 } PrefixSearch;
 
 static bool worth_moving(size_t gain, size_t moved) {
@@ -30,7 +31,8 @@ static size_t excerpt_length(size_t from, size_t count) {
     return count - from < EXCERPT_TOKENS ? count - from : EXCERPT_TOKENS;
 }
 
-/* The last token is left out, since it must be computed for its logits. */
+/* Compares a conversation with a prompt. The last token is left out, since it must be computed for its
+ * logits. */
 static PrefixMatch match_conversation(const Conversation *conversation, const int32_t *tokens, size_t count) {
     PrefixMatch match = {.detail = conversation->lasting + 1,
                          .count = offload_session_length(conversation->session)};
@@ -47,6 +49,7 @@ bool prefix_continues(const PrefixMatch *match) {
     return match->common + 1 >= match->detail || match->common == match->count;
 }
 
+/* Returns whether taking the prompt would overwrite a different conversation that is worth saving. */
 static bool loses_conversation(const PrefixMatch *match) {
     return !prefix_continues(match) && worth_moving(match->count - match->common, match->count);
 }
@@ -93,6 +96,7 @@ Conversation *prefix_choose_conversation(Engine *engine, const int32_t *tokens, 
     return best;
 }
 
+/* Returns the longest checkpoint that is a prefix of the prompt and has at most `length` tokens, or NULL. */
 static const PrefixMatch *checkpoint_within(const PrefixSearch *search, size_t length) {
     const PrefixMatch *best = NULL;
     for (const PrefixMatch *match = search->checkpoints;
@@ -102,13 +106,16 @@ static const PrefixMatch *checkpoint_within(const PrefixSearch *search, size_t l
     return best;
 }
 
-/* How many tokens a session that matches so can keep. `session` is NULL if it is only in the store. */
+/* Returns how many tokens can be reused from a matching state, by truncating it or by a checkpoint. `session`
+ * is NULL if the state is only in the store. */
 static size_t reusable(PrefixSearch *search, const PrefixMatch *match, const offload_session *session) {
     if (match->common > search->nearest.common || search->nearest.count == 0)
         search->nearest = *match;
-    size_t kept = session ? offload_session_can_keep(session, match->common)
-                  : !search->engine->info.forgets || match->common == match->count ? match->common
-                                                                                   : 0;
+    size_t kept = 0;
+    if (session)
+        kept = offload_session_can_keep(session, match->common);
+    else if (!search->engine->info.forgets || match->common == match->count)
+        kept = match->common;
     const PrefixMatch *checkpoint = checkpoint_within(search, match->common);
     return checkpoint && checkpoint->count > kept ? checkpoint->count : kept;
 }
@@ -131,7 +138,8 @@ static size_t search_store(PrefixSearch *search, size_t at_hand, PrefixMatch *be
     return most;
 }
 
-/* Another seat's prefix travels through the store too. */
+/* Returns the stored state to start from, or a match with no tokens. If another conversation has a longer
+ * prefix, that is saved first, since a state moves between sessions only through the store. */
 static PrefixMatch find_state(PrefixSearch *search, const Conversation *conversation, size_t at_hand) {
     Engine *engine = search->engine;
     PrefixMatch best = {0};
@@ -168,8 +176,10 @@ bool prefix_must_wait(Engine *engine, const int32_t *tokens, size_t count, size_
         PrefixMatch match = match_conversation(other, tokens, count);
         bool lends_prefix =
             match.common > own.common && worth_moving(match.common - own.common, 2 * match.count);
-        if (crowded || lends_prefix)
-            waits |= saving_ask_for(other);
+        if (!crowded && !lends_prefix)
+            continue;
+        if (saving_ask_for(other))
+            waits = true;
     }
     return waits;
 }
@@ -189,6 +199,8 @@ static bool restore(Conversation *conversation, const PrefixMatch *state, FILE *
     return true;
 }
 
+/* Takes the session back to its first `common` tokens, or as near to that as the model and its checkpoints
+ * allow. */
 static void rewind_to(const PrefixSearch *search, Conversation *conversation, size_t common) {
     Store *store = search->engine->store;
     const PrefixMatch *checkpoint = checkpoint_within(search, common);
@@ -264,7 +276,8 @@ static bool is_checkpoint_place(const Conversation *conversation, size_t length)
 
 size_t prefix_next_stop(const Conversation *conversation) {
     const Engine *engine = conversation->engine;
-    size_t length = offload_session_length(conversation->session), stop = length + 1;
+    size_t length = offload_session_length(conversation->session);
+    size_t stop = length + 1;
     bool checkpoints = engine->info.forgets && engine->store;
     while (stop < conversation->count && stop - length < engine->info.chunk &&
            !(checkpoints && is_checkpoint_place(conversation, stop)))
@@ -279,7 +292,9 @@ void prefix_passed(Conversation *conversation) {
     if (!conversation->engine->info.forgets || !due || conversation->scoring || length < LEAST_GAIN ||
         length == conversation->count)
         return;
-    StateRecord record = {STORED_CHECKPOINT, prefix_key(conversation, length), conversation->tokens,
+    StateRecord record = {.kind = STORED_CHECKPOINT,
+                          .key = prefix_key(conversation, length),
+                          .tokens = conversation->tokens,
                           .count = length};
     store_write(conversation->engine->store, &record, conversation->session);
     conversation->checkpointed = length;

@@ -1,33 +1,36 @@
-/* Never computing a prefix twice: which seat takes a prompt, what it starts from, and what is saved first. */
+/* Reuses computed prefixes: chooses the conversation that takes a prompt, the state that it starts from, and
+ * what must be saved first. */
 #ifndef RUNTIME_PROGRAMS_SERVE_SCHEDULER_PREFIX_H
 #define RUNTIME_PROGRAMS_SERVE_SCHEDULER_PREFIX_H
 
 #include "runtime/programs/serve/scheduler/engine.h"
 
-/* Fewer tokens are not worth a file. */
+/* Fewer tokens than this are computed again, and never saved or restored. */
 enum { LEAST_GAIN = 16 };
 
-/* Whether the tokens that were compared are a later turn of the matched conversation. */
+/* Returns whether the tokens that were compared are a later turn of the matched conversation. */
 bool prefix_continues(const PrefixMatch *match);
-/* The store's key for the seat's first tokens. */
+/* Returns the store's key for the conversation's first `length` tokens. */
 uint64_t prefix_key(const Conversation *conversation, size_t length);
 
-/* At least one seat must be idle. */
+/* Returns the idle conversation that shares most with the prompt, or else the one that was used longest ago.
+ * At least one must be idle. */
 Conversation *prefix_choose_conversation(Engine *engine, const int32_t *tokens, size_t count);
-/* Gives the seat these tokens, and its session as many of them as can be had without computing, short of the
- * last. Logs how many that is. */
+/* Gives the conversation these tokens, and its session as many of them as can be had without computing. The
+ * last is always left to compute, for its logits. Logs how many are reused. */
 void prefix_attach(Conversation *conversation, const int32_t *tokens, size_t count);
-/* Where the seat's next pass over its prompt should end. */
+/* Returns the length at which the next pass over the conversation's prompt should end. */
 size_t prefix_next_stop(const Conversation *conversation);
-/* After that pass. Takes a checkpoint if the model needs them and one is due. */
+/* Takes a checkpoint after that pass, if the model needs them and one is due. */
 void prefix_passed(Conversation *conversation);
 
-/* Saves the seat's conversation and frees its share of the context. */
+/* Saves the conversation and frees its share of the context. */
 void prefix_evict(Conversation *conversation);
-/* Evicts the idle seat that was used longest ago. Returns false if none holds anything. */
+/* Evicts the idle conversation that was used longest ago. Returns false if none holds anything. */
 bool prefix_evict_idle(Engine *engine);
-/* Whether starting this prompt, which needs `room` tokens of the context, would save an idle conversation all
- * at once. If so, its saving in steps has been asked for. Some seat must be idle. */
+/* Returns whether starting this prompt, which needs `room` tokens of the context, would stall running replies
+ * by saving an idle conversation all at once. If so, it has that saved in steps. Some conversation must be
+ * idle. */
 bool prefix_must_wait(Engine *engine, const int32_t *tokens, size_t count, size_t room);
 
 #endif

@@ -3,9 +3,11 @@
 #include <string.h>
 #include <time.h>
 
+/* How often smaller jobs may pass one that does not fit. More would use the context better, and delay it
+ * longer. */
 enum { MAX_OVERTAKEN = 8 };
 
-/* Followed by the name with its NUL, and the data. */
+/* In a job's `pieces`, each header is followed by the name with its NUL, and then by the data. */
 typedef struct {
     PieceKind kind;
     size_t name_bytes, length;
@@ -35,12 +37,15 @@ void queue_init(Queue *queue, size_t capacity) {
 
 QueueCounts queue_counts(Queue *queue) {
     pthread_mutex_lock(&queue->lock);
-    QueueCounts counts = {queue->waiting, queue->running, queue->submitted, queue->refused};
+    QueueCounts counts = {.waiting = queue->waiting,
+                          .running = queue->running,
+                          .submitted = queue->submitted,
+                          .refused = queue->refused};
     pthread_mutex_unlock(&queue->lock);
     return counts;
 }
 
-/* The link that points to the job, or else the last. */
+/* Returns the link that points to the job, or the last link if it is not waiting. */
 static Job **find_link(Queue *queue, const Job *job) {
     Job **link = &queue->first;
     while (*link && *link != job)
@@ -118,7 +123,10 @@ bool queue_receive(Queue *queue, Job *job, double seconds, Reply *reply) {
         PieceHeader header;
         memcpy(&header, pieces.data + at, sizeof header);
         const char *name = pieces.data + at + sizeof header;
-        reply_add(reply, &(ReplyPiece){header.kind, name + header.name_bytes, header.length, name});
+        reply_add(reply, &(ReplyPiece){.kind = header.kind,
+                                       .data = name + header.name_bytes,
+                                       .length = header.length,
+                                       .name = name});
         at += sizeof header + header.name_bytes + header.length;
     }
     blob_free(&pieces);
@@ -173,7 +181,7 @@ bool queue_await(Queue *queue, double seconds) {
 
 bool queue_deliver(Queue *queue, Job *job, const ReplyPiece *piece) {
     const char *name = piece->name ? piece->name : "";
-    PieceHeader header = {piece->kind, strlen(name) + 1, piece->length};
+    PieceHeader header = {.kind = piece->kind, .name_bytes = strlen(name) + 1, .length = piece->length};
     pthread_mutex_lock(&queue->lock);
     bool room =
         blob_reserve(&job->pieces, job->pieces.length + sizeof header + header.name_bytes + header.length);
@@ -194,7 +202,8 @@ void queue_finish(Queue *queue, Job *job) {
 
 void queue_fail_waiting(Queue *queue, const Problem *problem, bool closing) {
     pthread_mutex_lock(&queue->lock);
-    queue->closed |= closing;
+    if (closing)
+        queue->closed = true;
     while (queue->first) {
         Job *job = unlink_job(queue, &queue->first);
         job->problem = *problem;

@@ -1,5 +1,5 @@
-/* Where connections hand jobs to the engine and get their replies back. A job belongs to its connection;
- * the engine borrows it from queue_take until queue_finish. */
+/* The queue through which connections hand jobs to the engine and get their replies back. A job belongs to
+ * its connection; the engine borrows it from queue_take until queue_finish. */
 #ifndef RUNTIME_PROGRAMS_SERVE_SCHEDULER_QUEUE_H
 #define RUNTIME_PROGRAMS_SERVE_SCHEDULER_QUEUE_H
 
@@ -20,12 +20,12 @@ struct Job {
     unsigned long number;
     atomic_bool cancelled;
 
-    /* The engine's to write, and the connection's to read once the job is done. */
+    /* The engine writes these, and the connection reads them once the job is done. */
     Outcome outcome;
     Problem problem;
     Blob generated; /* of int32_t */
 
-    /* Under the queue's lock. */
+    /* These are under the queue's lock. */
     Blob pieces;
     bool done;
     unsigned overtaken;
@@ -64,7 +64,7 @@ bool queue_submit(Queue *queue, Job *job, Problem *problem);
 bool queue_submit_next(Queue *queue, Job *job, bool more_choices, Problem *problem);
 /* Waits a while for pieces and adds them to the reply. Returns true once the job is done. */
 bool queue_receive(Queue *queue, Job *job, double seconds, Reply *reply);
-/* For every job that was submitted: cancels it, and waits until the engine has let go. */
+/* Cancels the job, and waits until the engine has let go of it. Call it for every job that was submitted. */
 void queue_withdraw(Queue *queue, Job *job);
 /* Ends a queue_await early. */
 void queue_wake_engine(Queue *queue);
@@ -73,11 +73,12 @@ void queue_wake_engine(Queue *queue);
 
 typedef bool JobFits(void *user, const Job *job);
 
-/* The first waiting job that fits, or NULL. One that does not is overtaken only a few times. */
+/* Takes the first waiting job that fits, or returns NULL. A job that does not fit is overtaken only a few
+ * times. */
 Job *queue_take(Queue *queue, JobFits *fits, void *user);
-/* Returns whether a job is waiting. */
+/* Waits a while for a job, and returns whether one is waiting. */
 bool queue_await(Queue *queue, double seconds);
-/* Returns false if there is no memory for it. */
+/* Passes a piece of the reply to the connection. Returns false if there is no memory for it. */
 bool queue_deliver(Queue *queue, Job *job, const ReplyPiece *piece);
 void queue_finish(Queue *queue, Job *job);
 /* Fails the waiting jobs, and with `closing` refuses later ones. */

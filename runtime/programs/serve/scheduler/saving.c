@@ -13,7 +13,7 @@ static size_t match_saved(const Conversation *conversation, PrefixMatch saved[ST
                        offload_session_length(conversation->session), saved);
 }
 
-/* False if there is no need, or no way. */
+/* Starts to write the state. Returns false if it is too short, is stored already, or cannot be written. */
 static bool begin(const Conversation *conversation, StateWriting *writing) {
     size_t length = offload_session_length(conversation->session);
     if (length < LEAST_GAIN)
@@ -23,8 +23,11 @@ static bool begin(const Conversation *conversation, StateWriting *writing) {
     for (size_t i = 0; i < count; i++)
         if (!saved[i].doubtful && saved[i].common == length && saved[i].count == length)
             return false;
-    StateRecord record = {STORED_STATE, prefix_key(conversation, length), conversation->tokens, length,
-                          conversation->lasting + 1};
+    StateRecord record = {.kind = STORED_STATE,
+                          .key = prefix_key(conversation, length),
+                          .tokens = conversation->tokens,
+                          .count = length,
+                          .detail = conversation->lasting + 1};
     return store_begin_state(conversation->engine->store, &record, conversation->session, writing);
 }
 
@@ -50,7 +53,7 @@ static bool advance(const Conversation *conversation, StateWriting *writing) {
 void saving_save_now(Conversation *conversation) {
     Engine *engine = conversation->engine;
     StateWriting writing = engine->writing;
-    conversation->unsaved = conversation->in_the_way = false;
+    conversation->unsaved = conversation->blocks_job = false;
     if (engine->being_saved == conversation)
         engine->being_saved = NULL;
     else if (!begin(conversation, &writing))
@@ -63,13 +66,13 @@ static bool is_due(const Conversation *conversation) {
     if (conversation->job || !conversation->unsaved)
         return false;
     double idle = clock_seconds() - conversation->used;
-    return conversation->in_the_way ||
+    return conversation->blocks_job ||
            (conversation->engine->saves_idle && idle >= LEAST_IDLE_SECONDS &&
             idle * BYTES_PER_IDLE_SECOND >= (double)offload_session_state_size(conversation->session));
 }
 
 bool saving_ask_for(Conversation *conversation) {
-    conversation->in_the_way = conversation->unsaved;
+    conversation->blocks_job = conversation->unsaved;
     return conversation->unsaved || conversation->engine->being_saved == conversation;
 }
 
@@ -78,7 +81,7 @@ bool saving_step(Engine *engine) {
          conversation < engine->conversations + engine->conversation_count; conversation++) {
         if (engine->being_saved || !is_due(conversation))
             continue;
-        conversation->unsaved = conversation->in_the_way = false;
+        conversation->unsaved = conversation->blocks_job = false;
         if (begin(conversation, &engine->writing))
             engine->being_saved = conversation;
     }

@@ -9,7 +9,8 @@
 #include "runtime/programs/common/console.h"
 
 enum { RECOMPUTED_TOKENS = 32 };
-/* Of the logits' spread. Rounding may exceed it in a quantised model, which then only costs time. */
+/* The largest difference, as a share of the logits' spread. Rounding may exceed it in a quantised model,
+ * which then only costs time. */
 #define TOLERANCE 0.02
 
 static const float *compute_again(const Conversation *conversation, const int32_t *tokens, size_t count,

@@ -23,7 +23,7 @@ struct MetricsSnapshot {
     PhaseCounts phases[2], before_loading[2];
     bool asleep;
     size_t expert_count;
-    uint8_t *tiers; /* followed by as many that only the engine's thread uses */
+    uint8_t *tiers; /* [2 x expert_count]; the second half is scratch for the engine's thread */
 };
 
 typedef struct {
@@ -112,15 +112,16 @@ bool metrics_is_asleep(MetricsSnapshot *metrics) {
 static double count_tier(const MetricsSnapshot *metrics, offload_tier tier) {
     size_t count = 0;
     for (size_t i = 0; i < metrics->expert_count; i++)
-        count += metrics->tiers[i] == tier;
+        if (metrics->tiers[i] == tier)
+            count++;
     return (double)count;
 }
 
-/* Under the lock. */
+/* Call it with the lock held. */
 static void write_figures(const MetricsSnapshot *metrics, QueueCounts queue, FigureWriter *write, Blob *out) {
     const Totals *totals = &metrics->totals;
-    const PhaseCounts *prefill = &metrics->phases[OFFLOAD_PHASE_PREFILL],
-                      *decode = &metrics->phases[OFFLOAD_PHASE_DECODE];
+    const PhaseCounts *prefill = &metrics->phases[OFFLOAD_PHASE_PREFILL];
+    const PhaseCounts *decode = &metrics->phases[OFFLOAD_PHASE_DECODE];
     const Figure figures[] = {
         {"requests_total", "Requests that entered the queue", queue.submitted},
         {"requests_refused_total", "Requests that found the queue full", queue.refused},
@@ -189,7 +190,7 @@ void metrics_write_status(MetricsSnapshot *metrics, Queue *queue, Blob *out) {
     write_figures(metrics, counts, write_member, out);
     blob_add_text(out, ",\"tiers\":\"");
     for (size_t i = 0; i < metrics->expert_count; i++)
-        blob_add(out, &(char){(char)('0' + metrics->tiers[i])}, 1);
+        blob_printf(out, "%u", metrics->tiers[i]);
     pthread_mutex_unlock(&metrics->lock);
     blob_add_text(out, "\"}");
 }

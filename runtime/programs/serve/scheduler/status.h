@@ -1,12 +1,13 @@
-/* The figures that the engine posts, so that any connection can report them while the model is busy. */
+/* A snapshot of the figures for /metrics and /status. The engine updates it, so that any connection can
+ * report them while the model is busy. */
 #ifndef RUNTIME_PROGRAMS_SERVE_SCHEDULER_STATUS_H
 #define RUNTIME_PROGRAMS_SERVE_SCHEDULER_STATUS_H
 
 #include "runtime/programs/serve/scheduler/queue.h"
 
-/* Since the server started. */
+/* These count from the start of the server. */
 typedef struct {
-    uint64_t finished, failed, cancelled; /* jobs; the first counts all */
+    uint64_t finished, failed, cancelled; /* jobs; `finished` includes the other two */
     uint64_t prompt_tokens, cached_tokens, generated_tokens, batches;
     uint64_t states_saved, states_restored;
 } Totals;
@@ -23,9 +24,9 @@ bool metrics_set_model(MetricsSnapshot *metrics, const char *name, const offload
 void metrics_publish(MetricsSnapshot *metrics, offload_model *model, const Totals *totals, bool now);
 
 bool metrics_is_asleep(MetricsSnapshot *metrics);
-/* In Prometheus's text format. */
+/* Writes the figures in Prometheus's text format. */
 void metrics_write_metrics(MetricsSnapshot *metrics, Queue *queue, Blob *out);
-/* The same figures as JSON, with where each expert is. */
+/* Writes the same figures as JSON, and where each expert is. */
 void metrics_write_status(MetricsSnapshot *metrics, Queue *queue, Blob *out);
 
 #endif

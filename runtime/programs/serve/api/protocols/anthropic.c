@@ -36,7 +36,7 @@ static void read_block(Request *request, const char *role, const json_t *block) 
         message_add_content(request, block);
 }
 
-/* Neighbours with one role are a single turn in this API. */
+/* Messages in a row that have one role are a single turn in this API. */
 static void read_message(Request *request, const json_t *message) {
     const char *role = text_field(request, message, "role");
     const json_t *content = field(request, message, "content");
@@ -70,7 +70,8 @@ static void read_tools(Request *request) {
 }
 
 static void read_request(Request *request) {
-    const json_t *body = request->body, *system = field(request, body, "system");
+    const json_t *body = request->body;
+    const json_t *system = field(request, body, "system");
     if (json_string_length(system) > 0 || json_array_size(system) > 0) {
         message_start(request, "system");
         message_add_content(request, system);
@@ -114,14 +115,18 @@ static json_t *usage(const Outcome *outcome) {
                      (json_int_t)outcome->generated_tokens);
 }
 
+static const char *stop_reason(const Reply *reply) {
+    switch (reply->outcome.finish) {
+    case FINISH_LENGTH: return "max_tokens";
+    case FINISH_CONTEXT_FULL: return "model_context_window_exceeded";
+    case FINISH_STOP_STRING: return "stop_sequence";
+    default: return reply->calls > 0 ? "tool_use" : "end_turn";
+    }
+}
+
 static json_t *ending(const Reply *reply) {
-    Finish finish = reply->outcome.finish;
-    const char *reason = finish == FINISH_LENGTH         ? "max_tokens"
-                         : finish == FINISH_CONTEXT_FULL ? "model_context_window_exceeded"
-                         : finish == FINISH_STOP_STRING  ? "stop_sequence"
-                         : reply->calls > 0              ? "tool_use"
-                                                         : "end_turn";
-    return json_pack("{s:s,s:s?}", "stop_reason", reason, "stop_sequence", reply->stop_string.data);
+    return json_pack("{s:s,s:s?}", "stop_reason", stop_reason(reply), "stop_sequence",
+                     reply->stop_string.data);
 }
 
 static json_t *message(const Reply *reply, json_t *content) {
@@ -146,13 +151,15 @@ static json_t *content_block(const Reply *reply, size_t index, bool whole) {
 static void write_whole(Reply *reply) {
     json_t *content = json_array();
     for (size_t i = 0; i < reply_block_count(reply); i++)
-        reply->out.failed |= json_array_append_new(content, content_block(reply, i, true)) != 0;
+        if (json_array_append_new(content, content_block(reply, i, true)) != 0)
+            reply->out.failed = true;
     json_t *whole = message(reply, content);
     json_object_update_new(whole, ending(reply));
     blob_add_json(&reply->out, whole);
-    if (!reply->out.failed)
-        reply->out.data[reply->out.length = big_integers_unquote(reply->out.data, NULL, reply->out.length)] =
-            '\0';
+    if (reply->out.failed)
+        return;
+    reply->out.length = big_integers_unquote(reply->out.data, NULL, reply->out.length);
+    reply->out.data[reply->out.length] = '\0';
 }
 
 static void begin(Reply *reply) {
@@ -189,7 +196,7 @@ static void close_block(Reply *reply, size_t index) {
 static void heartbeat(Reply *reply) {
     reply_send_event(reply, json_pack("{s:s}", "type", "ping"));
     PieceKind kind = reply->block_open ? reply_block(reply, reply_block_count(reply) - 1)->kind : PIECE_TEXT;
-    reply_add(reply, &(ReplyPiece){kind, .data = ""});
+    reply_add(reply, &(ReplyPiece){.kind = kind, .data = ""});
 }
 
 static void end(Reply *reply) {

@@ -111,7 +111,8 @@ static void read_tools(Request *request) {
 }
 
 void openai_read_chat(Request *request) {
-    const json_t *body = request->body, *messages = required_field(request, body, "messages", JSON_ARRAY);
+    const json_t *body = request->body;
+    const json_t *messages = required_field(request, body, "messages", JSON_ARRAY);
     for (size_t i = 0; i < json_array_size(messages); i++)
         read_message(request, json_array_get(messages, i));
     read_tools(request);

@@ -31,7 +31,8 @@ static void write_logprobs(Reply *reply) {
 }
 
 static json_t *usage(const Outcome *outcome) {
-    json_int_t prompt = outcome->prompt_tokens, generated = outcome->generated_tokens;
+    json_int_t prompt = outcome->prompt_tokens;
+    json_int_t generated = outcome->generated_tokens;
     return json_pack("{s:I,s:I,s:I,s:{s:I},s:{s:I}}", "prompt_tokens", prompt, "completion_tokens", generated,
                      "total_tokens", prompt + generated, "prompt_tokens_details", "cached_tokens",
                      (json_int_t)outcome->cached_tokens, "completion_tokens_details", "reasoning_tokens",
@@ -118,7 +119,8 @@ static json_t *tool_call(const Reply *reply, size_t index) {
 static void write_whole_chat(Reply *reply) {
     json_t *message =
         json_pack("{s:s,s:o}", "role", "assistant", "content", reply_joined_text(reply, PIECE_TEXT));
-    json_t *calls = json_array(), *reasoning = reply_joined_text(reply, PIECE_REASONING);
+    json_t *calls = json_array();
+    json_t *reasoning = reply_joined_text(reply, PIECE_REASONING);
     for (size_t i = 0; i < reply_block_count(reply); i++)
         if (reply_block(reply, i)->kind == PIECE_CALL)
             json_array_append_new(calls, tool_call(reply, i));
@@ -130,7 +132,8 @@ static void write_whole_chat(Reply *reply) {
         json_object_set(message, "tool_calls", calls);
     if (reply->calls > 0 && json_string_length(json_object_get(message, "content")) == 0)
         json_object_set_new(message, "content", json_null());
-    reply->out.failed |= !reasoning;
+    if (!reasoning)
+        reply->out.failed = true;
     json_decref(calls);
     json_decref(reasoning);
     write_whole(reply, message);

@@ -95,9 +95,13 @@ static void read_call(Request *request, const json_t *item, bool custom) {
 
 /* The reasoning, text and calls of one reply are separate items. */
 static void read_item(Request *request, const json_t *item) {
-    const char *type = text_field(request, item, "type"), *role = text_field(request, item, "role");
+    const char *type = text_field(request, item, "type");
+    const char *role = text_field(request, item, "role");
     if (strcmp(type, "message") == 0 || (!*type && (*role || !field(request, item, "id")))) {
-        (strcmp(role, "assistant") == 0 ? message_continue : message_start)(request, role);
+        if (strcmp(role, "assistant") == 0)
+            message_continue(request, role);
+        else
+            message_start(request, role);
         message_check_content(request, role, field(request, item, "content"));
         message_add_content(request, field(request, item, "content"));
     } else if (strcmp(type, "reasoning") == 0) {
@@ -118,7 +122,8 @@ static void read_item(Request *request, const json_t *item) {
 }
 
 void openai_read_response(Request *request) {
-    const json_t *body = request->body, *input = field(request, body, "input");
+    const json_t *body = request->body;
+    const json_t *input = field(request, body, "input");
     if (field(request, body, "previous_response_id") || field(request, body, "conversation") ||
         field(request, body, "prompt"))
         REQUEST_REFUSE(request, "this server is stateless: send the whole conversation as 'input', without "

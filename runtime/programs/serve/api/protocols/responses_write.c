@@ -11,21 +11,37 @@ typedef struct {
     const char *text_event, *text_member;
 } ItemForm;
 
-static const ItemForm message_form = {"message",      "msg_",          "content",     "output_text",
-                                      "content_part", "content_index", "output_text", "text"};
-static const ItemForm reasoning_form = {"reasoning",    "rs_",           "content",        "reasoning_text",
-                                        "content_part", "content_index", "reasoning_text", "text"};
-static const ItemForm summary_form = {"reasoning",
-                                      "rs_",
-                                      "summary",
-                                      "summary_text",
-                                      "reasoning_summary_part",
-                                      "summary_index",
-                                      "reasoning_summary_text",
-                                      "text"};
-static const ItemForm function_form = {"function_call", "fc_", .text_event = "function_call_arguments",
+static const ItemForm message_form = {.type = "message",
+                                      .id_prefix = "msg_",
+                                      .list = "content",
+                                      .part = "output_text",
+                                      .part_event = "content_part",
+                                      .part_index = "content_index",
+                                      .text_event = "output_text",
+                                      .text_member = "text"};
+static const ItemForm reasoning_form = {.type = "reasoning",
+                                        .id_prefix = "rs_",
+                                        .list = "content",
+                                        .part = "reasoning_text",
+                                        .part_event = "content_part",
+                                        .part_index = "content_index",
+                                        .text_event = "reasoning_text",
+                                        .text_member = "text"};
+static const ItemForm summary_form = {.type = "reasoning",
+                                      .id_prefix = "rs_",
+                                      .list = "summary",
+                                      .part = "summary_text",
+                                      .part_event = "reasoning_summary_part",
+                                      .part_index = "summary_index",
+                                      .text_event = "reasoning_summary_text",
+                                      .text_member = "text"};
+static const ItemForm function_form = {.type = "function_call",
+                                       .id_prefix = "fc_",
+                                       .text_event = "function_call_arguments",
                                        .text_member = "arguments"};
-static const ItemForm custom_form = {"custom_tool_call", "ctc_", .text_event = "custom_tool_call_input",
+static const ItemForm custom_form = {.type = "custom_tool_call",
+                                     .id_prefix = "ctc_",
+                                     .text_event = "custom_tool_call_input",
                                      .text_member = "input"};
 
 static const ItemForm *form_of(const Reply *reply, size_t index) {
@@ -74,7 +90,8 @@ static json_t *response(const Reply *reply, const char *status) {
 }
 
 static json_t *usage(const Outcome *outcome) {
-    json_int_t prompt = outcome->prompt_tokens, generated = outcome->generated_tokens;
+    json_int_t prompt = outcome->prompt_tokens;
+    json_int_t generated = outcome->generated_tokens;
     return json_pack("{s:I,s:{s:I,s:i},s:I,s:{s:I},s:I}", "input_tokens", prompt, "input_tokens_details",
                      "cached_tokens", (json_int_t)outcome->cached_tokens, "cache_write_tokens", 0,
                      "output_tokens", generated, "output_tokens_details", "reasoning_tokens",
@@ -90,8 +107,8 @@ static const char *final_status(const Reply *reply) {
 static json_t *final_response(Reply *reply) {
     json_t *whole = response(reply, final_status(reply));
     for (size_t i = 0; i < reply_block_count(reply); i++)
-        reply->out.failed |=
-            json_array_append_new(json_object_get(whole, "output"), item(reply, i, true)) != 0;
+        if (json_array_append_new(json_object_get(whole, "output"), item(reply, i, true)) != 0)
+            reply->out.failed = true;
     json_object_set_new(whole, "usage", usage(&reply->outcome));
     if (reply->outcome.finish == FINISH_LENGTH)
         json_object_set_new(whole, "incomplete_details", json_pack("{s:s}", "reason", "max_output_tokens"));
@@ -107,11 +124,12 @@ static void write_whole(Reply *reply) {
     blob_add_json(&reply->out, final_response(reply));
 }
 
-/* The event "response.SUBJECT.STEP", with these members. */
+/* Sends the event "response.SUBJECT.STEP" with these members, and takes over their reference. */
 static void send(Reply *reply, const char *subject, const char *step, json_t *members) {
     json_t *event = json_pack("{s:s+++,s:I}", "type", "response.", subject, *step ? "." : "", step,
                               "sequence_number", reply->events);
-    reply->out.failed |= json_object_update_new(event, members) != 0;
+    if (json_object_update_new(event, members) != 0)
+        reply->out.failed = true;
     reply_send_event(reply, event);
 }
 
