@@ -94,6 +94,8 @@ static const Flag flags[] = {
     {"-m, --model", "MODEL", parse_model, offsetof(EngineFlags, model),
      "the model: a GGUF file, a pack from offload-pack, a Hugging Face folder, hf:OWNER/NAME[:QUANT] to "
      "download one, or ollama:NAME:TAG"},
+    {"-hf, -hfr, --hf-repo", "OWNER/NAME[:QUANT]", parse_model, offsetof(EngineFlags, model),
+     "the same as -m hf:OWNER/NAME[:QUANT]"},
     {"--mirror", "PATH", flag_mirror, offsetof(EngineFlags, mirrors),
      "also read from this copy of the pack, on another disk; may be repeated"},
     {"--mem", "SIZE", flag_size, OPTION(memory_bytes),
@@ -145,7 +147,6 @@ static const Flag flags[] = {
      "YaRN fully stretches those that turn fewer than X times (default: the model's, or 1)"},
 
     /* These are llama.cpp's spellings, which the help leaves out. */
-    {"-hf, -hfr, --hf-repo", "OWNER/NAME[:QUANT]", parse_model, offsetof(EngineFlags, model), NULL},
     {"-ngl, --gpu-layers, --n-gpu-layers", "N", parse_gpu_layers, OPTION(device), NULL},
     {"--rope-freq-scale", "X", parse_frequency_scale, OPTION(rope_scale), NULL},
     {0},

@@ -260,7 +260,9 @@ static bool read_variable(const LlamaFlag *row, Argument *argument) {
         return is_negative;
     snprintf(argument->name, sizeof argument->name, "LLAMA_ARG_%s", row->variable);
     const char *value = getenv(argument->name);
-    if (!value || !*value)
+    /* An empty variable counts as unset. The key's file is an exception: llama.cpp fails on it, and to start
+     * without a key would leave the server open. */
+    if (!value || (!*value && strcmp(row->variable, "API_KEY_FILE") != 0))
         return false;
     if (row->values == 0)
         return is_listed(is_negative ? FLAG_WORDS_FOR_OFF : FLAG_WORDS_FOR_ON, value);
@@ -268,20 +270,28 @@ static bool read_variable(const LlamaFlag *row, Argument *argument) {
     return true;
 }
 
-/* The variables say how to run a model, so they must not get in the way of a command that runs none. */
-static bool runs_no_model(const LlamaParser *parser) {
+static bool has_any_flag(const LlamaParser *parser, const char *names) {
     for (size_t i = 0; i < parser->argument_count; i++)
-        if (is_listed("-h --help --usage --version --self-test -cl --cache-list --cache-remove",
-                      parser->arguments[i].name))
+        if (is_listed(names, parser->arguments[i].name))
             return true;
     return false;
+}
+
+/* A variable must not get in the way of a command that has no use for it: one that runs no model, or one that
+ * uses no chat template. */
+static bool is_of_use(const LlamaParser *parser, const LlamaFlag *row) {
+    if (!belongs_here(parser, row) ||
+        has_any_flag(parser, "-h --help --usage --version --self-test -cl --cache-list --cache-remove"))
+        return false;
+    bool is_for_templates = strstr(row->names, "--reasoning") || strstr(row->names, "--chat-template");
+    return !is_for_templates || !has_any_flag(parser, "--raw --tokens -no-cnv --no-conversation");
 }
 
 static int apply_environment(LlamaParser *parser) {
     int status = EXIT_DONE;
     for (const LlamaFlag *row = llama_flag_table; row->names && status == EXIT_DONE; row++) {
         Argument argument = {.llama = row};
-        if (!row->variable || !belongs_here(parser, row) || !read_variable(row, &argument) ||
+        if (!row->variable || !is_of_use(parser, row) || !read_variable(row, &argument) ||
             is_overridden(parser, row))
             continue;
         if (row->treatment == LLAMA_MAPPED)
@@ -328,7 +338,7 @@ int llama_flags_parse(int argc, char **argv, const FlagTable *tables, size_t cou
         return CONSOLE_FAIL("out of memory");
     int status = split_command_line(&parser, argc, argv);
     /* The last value of a flag wins, so the environment goes first. */
-    if (status == EXIT_DONE && !runs_no_model(&parser))
+    if (status == EXIT_DONE)
         status = apply_environment(&parser);
     for (size_t i = 0; i < parser.argument_count && status == EXIT_DONE; i++)
         status = apply(&parser, &parser.arguments[i]);

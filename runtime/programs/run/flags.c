@@ -1,4 +1,7 @@
 /* The command line of offload-run. */
+#include <ctype.h>
+#include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "io/base/basics.h"
@@ -15,6 +18,32 @@ static const char *parse_limit(const Flag *flag, const char *text, void *to) {
     if (!none && flag_count(flag, text, &count))
         return "a whole number, or -1 for no limit";
     *(int64_t *)to = none ? -1 : (int64_t)count;
+    return NULL;
+}
+
+static const char *parse_stop_string(const Flag *flag, const char *text, void *to) {
+    (void)flag;
+    return *text && flag_append(to, MAX_STOP_STRINGS, text) ? NULL : "at most 16 texts that are not empty";
+}
+
+static const char *parse_bias(const Flag *flag, const char *text, void *to) {
+    (void)flag;
+    /* This stands in for -inf. It is finite, so that the sampler still works if every token has it. */
+    const float never = -1e30f;
+    const char *expected = "a token's id and a bias, such as 15043+1.5 or 15043-inf";
+    RunFlags *flags = to;
+    char *sign;
+    long long token = strtoll(text, &sign, 10);
+    if (!isdigit((unsigned char)*text) || token > INT32_MAX || (*sign != '+' && *sign != '-'))
+        return expected;
+    char *end;
+    float bias = strtof(sign, &end);
+    if (*end || isnan(bias) || bias == INFINITY)
+        return expected;
+    if (flags->bias_count == MAX_BIAS_FLAGS)
+        return "at most 256 tokens";
+    flags->biases[flags->bias_count++] =
+        (offload_logit_bias){.token = (int32_t)token, .value = fmaxf(bias, never)};
     return NULL;
 }
 
@@ -38,6 +67,10 @@ static const Flag prompt_flags[] = {
     {"--grammar-file", "FILE", flag_text, AT(grammar_file), "read that grammar from a file"},
     {"-n, --n-predict", "N", parse_limit, AT(limit),
      "the most tokens to generate (default: until the reply or the context ends)"},
+    {"-r, --reverse-prompt", "TEXT", parse_stop_string, AT(stop_strings),
+     "end the reply where this text appears, and leave it out; may be repeated"},
+    {"-l, --logit-bias", "ID+BIAS", parse_bias, 0,
+     "add to a token's logit, as in 15043+1.5, or 15043-inf to ban it; may be repeated"},
     /* These are llama.cpp's spellings, which the help leaves out. */
     {"-sys, --system-prompt", "TEXT", flag_text, AT(system), NULL},
     {"-sysf, --system-prompt-file", "FILE", flag_text, AT(system_file), NULL},

@@ -140,6 +140,16 @@ static int read_system_message(const RunFlags *flags, Prompt *prompt) {
     return prompt->system ? EXIT_DONE : CONSOLE_FAIL("out of memory");
 }
 
+static int add_stop_strings(const RunFlags *flags, json_t *request) {
+    json_t *list = json_array();
+    if (json_object_set_new(request, "stop", list) != 0)
+        return CONSOLE_FAIL("out of memory");
+    for (const char *const *text = flags->stop_strings; *text; text++)
+        if (json_array_append_new(list, json_string(*text)) != 0)
+            return CONSOLE_USAGE("the text of -r is not valid UTF-8");
+    return EXIT_DONE;
+}
+
 bool prompt_is_constrained(const Prompt *prompt) {
     return json_object_get(prompt->request, "response_format") || json_object_get(prompt->request, "grammar");
 }
@@ -152,6 +162,8 @@ int prompt_read(const RunFlags *flags, Prompt *prompt) {
         status = read_grammar(flags, prompt->request);
     if (status == EXIT_DONE && flags->template_file)
         status = text_file_read(flags->template_file, &prompt->chat_template, &length);
+    if (status == EXIT_DONE && flags->stop_strings[0])
+        status = add_stop_strings(flags, prompt->request);
     if (status == EXIT_DONE)
         status = read_system_message(flags, prompt);
     if (status != EXIT_DONE)

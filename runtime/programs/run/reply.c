@@ -89,6 +89,8 @@ offload_status run_reply(Run *run, offload_turn *turn, int32_t *tokens, size_t *
                                      .tokens = tokens,
                                      .prompt_count = offload_session_length(run->session),
                                      .max_tokens = run->flags->limit < 0 ? 0 : (size_t)run->flags->limit,
+                                     .biases = run->flags->biases,
+                                     .bias_count = run->flags->bias_count,
                                      .on_token = take_token,
                                      .on_event = print_event,
                                      .user = &printer};

@@ -10,6 +10,8 @@
 #include "runtime/programs/common/plan.h"
 #include "runtime/programs/common/sampling_flags.h"
 
+enum { MAX_STOP_STRINGS = 16, MAX_BIAS_FLAGS = 256 };
+
 typedef struct {
     EngineFlags engine;
     const char *prompt, *prompt_file, *token_list;
@@ -22,6 +24,9 @@ typedef struct {
     const char *logits_path, *trace_path, *stats_path;
     bool trace_details;
     SamplingFlags sampling;
+    const char *stop_strings[MAX_STOP_STRINGS + 1]; /* ends with NULL */
+    offload_logit_bias biases[MAX_BIAS_FLAGS];
+    size_t bias_count;
     PlanFlags plan;
 } RunFlags;
 

@@ -69,6 +69,7 @@ def test_the_command_line_wins_over_variables(demo_model):
     assert "LLAMA_ARG_CONTEXT_SHIFT is not" in run(demo_model, LLAMA_ARG_CONTEXT_SHIFT="1", expect=2).stderr
     run(demo_model, "-n", 1, "--no-context-shift", LLAMA_ARG_CONTEXT_SHIFT="1")
     run(demo_model, "-n", 1, LLAMA_ARG_CONTEXT_SHIFT="false")
+    run(demo_model, "-n", 1, LLAMA_ARG_REASONING="off")
     offload_run("--help", env=os.environ | {"LLAMA_ARG_THREADS": "wrong"})
 
 
@@ -90,8 +91,8 @@ def test_variables_never_leave_a_server_more_open(demo_model, tmp_path):
     with Server(tmp_path, demo_model, "--host", "127.0.0.1", variables={"LLAMA_ARG_HOST": "not an address"}):
         pass
     (tmp_path / "empty").write_text("# no key\n")
-    for name, value in ("API_KEY_FILE", "empty"), ("API_KEY_FILE", "absent"), ("SSL_KEY_FILE", "keys"):
-        environment = os.environ | {f"LLAMA_ARG_{name}": str(tmp_path / value)}
+    for name, value in ("API_KEY_FILE", tmp_path / "empty"), ("API_KEY_FILE", ""), ("SSL_KEY_FILE", tmp_path / "keys"):
+        environment = os.environ | {f"LLAMA_ARG_{name}": str(value)}
         assert name in execute("offload-serve", "-m", demo_model, env=environment, expect=2, timeout=60).stderr
 
 
@@ -115,6 +116,14 @@ def test_a_file_of_a_repository_without_asking_the_hub(demo_model, tmp_path):
         with pytest.raises(BlockingIOError):
             hub.accept()
     assert "name it with -hf" in offload_run("-hff", "m.gguf", "-m", "x", "-p", "a", expect=2).stderr
+
+
+def test_stop_strings_and_biases(demo_model):
+    assert run(demo_model, "-n", 9, "-r", "zz", "--reverse-prompt", "ef").stdout == "bcd\n"
+    assert run(demo_model, "-n", 2, "-l", f"{ord('x')}+1000").stdout == "xx\n"
+    assert "b" not in run(demo_model, "-n", 1, "-l", f"{ord('b')}-inf", "-l", f"{ord('k')}+1").stdout
+    assert "15043+1.5" in run(demo_model, "-l", "98", expect=2).stderr
+    assert "99999" in run(demo_model, "-n", 1, "-l", "99999+1", expect=1).stderr
 
 
 def test_a_system_message_from_a_file(demo_model, tmp_path):
