@@ -14,7 +14,9 @@ enum { TOOL_ORIGIN_BYTES = 1536 };
 
 ServedModel *exchange_find_model(Exchange *exchange, const char *name, size_t length) {
     const Catalog *catalog = &exchange->service->catalog;
-    ServedModel *model = catalog->count == 1 ? catalog->models : catalog_find(catalog, name, length);
+    if (catalog->count == 1)
+        return catalog->models;
+    ServedModel *model = catalog_find(catalog, name, length);
     if (model)
         return model;
     /* The message has a fixed size, so a long list of names is cut. */
