@@ -19,7 +19,6 @@ from pathlib import Path
 
 import numpy as np
 import zstandard
-from numpy.typing import NDArray
 
 BENCH = Path(__file__).resolve().parents[2] / "build/offload-bench"
 PERCENTS = [1, 2, 5, 10, 15, 25, 35, 50, 75]
@@ -27,8 +26,6 @@ PERCENTS = [1, 2, 5, 10, 15, 25, 35, 50, 75]
 FITTED_PERCENTS = [2, 5, 10, 15, 25, 35, 50]
 # A trace's header does not say this.
 MODELS_WITH_SHARED_EXPERTS = {"DeepSeek-V2-Lite", "Kimi-Linear-48B-A3B", "Qwen1.5-MoE-A2.7B"}
-
-Vector = NDArray[np.float64]
 
 
 @dataclass
@@ -86,20 +83,21 @@ def profile_features(trace: Trace, percent: int) -> list[float]:
     return [*shape_features(trace, percent), log_odds(trace.popular_shares[percent])]
 
 
-def fit(traces: list[Trace], features: Features) -> Vector:
+def fit(traces: list[Trace], features: Features) -> list[float]:
     inputs = [features(trace, percent) for trace in traces for percent in FITTED_PERCENTS]
     outputs = [log_odds(trace.hit_rates[percent]) for trace in traces for percent in FITTED_PERCENTS]
-    return np.asarray(np.linalg.lstsq(np.array(inputs), np.array(outputs), rcond=None)[0], dtype=np.float64)
+    return list(np.linalg.lstsq(np.array(inputs), np.array(outputs), rcond=None)[0])
 
 
-def held_out_errors(trace: Trace, traces: list[Trace], features: Features) -> tuple[Vector, Vector]:
+def held_out_errors(trace: Trace, traces: list[Trace], features: Features) -> tuple[list[float], list[float]]:
     """Returns the estimate less the truth at each fitted size, in percentage points and in log-odds."""
     weights = fit([other for other in traces if other.model != trace.model], features)
     estimates = np.array([features(trace, percent) for percent in FITTED_PERCENTS]) @ weights
     if features is profile_features:  # --plan expects no less than the most used experts alone would give
         estimates = np.maximum(estimates, [log_odds(trace.popular_shares[percent]) for percent in FITTED_PERCENTS])
     truths = [trace.hit_rates[percent] for percent in FITTED_PERCENTS]
-    return 100 * (1 / (1 + np.exp(-estimates)) - truths), estimates - [log_odds(truth) for truth in truths]
+    points = 100 * (1 / (1 + np.exp(-estimates)) - truths)
+    return list(points), list(estimates - [log_odds(truth) for truth in truths])
 
 
 def margin(traces: list[Trace], features: Features) -> float:
