@@ -1,14 +1,21 @@
 #include "formats/locate.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
-#include "formats/hub/hub.h"
 #include "formats/ollama_store.h"
+
+static Status open_path(const char *path, SourceScope scope, ModelSource **source) {
+    Status status = source_open(path, scope, source);
+    if (status == STATUS_NOT_FOUND && hub_resembles_repository(path) && access(path, F_OK) != 0)
+        error_set("%s; for the model of that name on Hugging Face, write hf:%s", error_message(), path);
+    return status;
+}
 
 /* Opens a model that is on this machine: a path, or a name in Ollama's store. */
 static Status open_local(const char *name, SourceScope scope, ModelSource **source) {
     if (!ollama_is_spec(name))
-        return source_open(name, scope, source);
+        return open_path(name, scope, source);
     char *path;
     TRY(ollama_find_gguf(name, &path));
     Status status = source_open(path, scope, source);
@@ -33,6 +40,15 @@ Status locate_headers(const char *name, SourceScope scope, ModelSource **source)
     char *gguf_name;
     TRY(hub_open_remote(name, &folder, &gguf_name));
     Status status = source_open_in(folder, gguf_name, scope, source);
+    free(gguf_name);
+    return status;
+}
+
+Status locate_preview(const char *spec, HubPreview *preview, ModelSource **source) {
+    Folder *folder;
+    char *gguf_name;
+    TRY(hub_open_preview(spec, preview, &folder, &gguf_name));
+    Status status = source_open_in(folder, gguf_name, SOURCE_WHOLE, source);
     free(gguf_name);
     return status;
 }

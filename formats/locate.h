@@ -2,6 +2,7 @@
 #ifndef FORMATS_LOCATE_H
 #define FORMATS_LOCATE_H
 
+#include "formats/hub/hub.h"
 #include "formats/source.h"
 #include "io/base/report.h"
 #include "io/mirrors.h"
@@ -16,5 +17,7 @@ Status locate_mirrored(const char *name, const char *const *mirrors, ModelSource
 /* Puts a pack's path and those of its mirrors into one list. `mirrors` may be NULL. */
 Status locate_copies(const char *name, const char *const *mirrors, const char *paths[MAX_COPIES],
                      size_t *count);
+/* Reads the headers of an hf: model that is about to be downloaded. `preview` must outlive the source. */
+Status locate_preview(const char *spec, HubPreview *preview, ModelSource **source);
 
 #endif

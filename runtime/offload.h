@@ -285,6 +285,15 @@ OFFLOAD_API uint64_t offload_peak_memory_bytes(void);
 OFFLOAD_API offload_status offload_model_replay_reads(offload_model *model, offload_phase phase,
                                                       const uint16_t *routes, uint32_t tokens);
 
+/* ---- Downloads ---- */
+
+/* Calls `visit` for each download in the Hugging Face cache. `name` lasts until `visit` returns. */
+OFFLOAD_API offload_status offload_download_list(void (*visit)(void *user, const char *name, uint64_t bytes),
+                                                 void *user);
+/* Deletes the download that offload_download_list gives this name, and nothing that another one uses. If the
+ * name does not stand for exactly one, it deletes nothing and returns OFFLOAD_NOT_FOUND. */
+OFFLOAD_API offload_status offload_download_remove(const char *name, uint64_t *freed_bytes);
+
 /* ---- The GPU ---- */
 
 typedef struct {

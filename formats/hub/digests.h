@@ -9,8 +9,8 @@ typedef struct {
     char hex[SHA256_HEX_DIGITS + 1];
 } Digest;
 
-/* For files of the folder that hub_open_remote gave for `spec`. A digest is empty where the hub states
- * none, and for a file in the cache, which was checked when it came. */
+/* Finds the digests of files in the folder that hub_open_remote gave for `spec`. A digest is empty where the
+ * hub states none, and for a file in the cache, which was checked when it came. */
 Status hub_find_digests(const char *spec, const Folder *folder, File *const *files, size_t count,
                         Digest *digests);
 

@@ -15,9 +15,9 @@ typedef struct {
     unsigned part, part_count;
 } GgufName;
 
-/* False if the name does not end in .gguf. */
+/* Returns false if the name does not end in .gguf. */
 bool gguf_name_parse(const char *name, GgufName *parsed);
-/* The name of another part of the same split model. */
+/* Writes the name of another part of the same split model. */
 void gguf_part_name(const GgufName *split, unsigned part, char *name, size_t size);
 
 /* Picks, among a repository's file names, the first part of the model that `quant` means: a type such as

@@ -18,9 +18,10 @@ enum { MIN_WINDOW_BYTES = 64 << 10, MAX_WINDOW_BYTES = 2 << 20 };
 typedef struct {
     Folder folder;
     Repository *repository;
+    HubPreview *preview; /* may be NULL */
     pthread_mutex_t lock;
-    size_t users;
-    Extent held; /* what the window holds */
+    size_t users; /* the folder itself, and its open files */
+    Extent held;  /* what the window holds */
     uint8_t *window;
     char path[256];
 } RemoteFolder;
@@ -37,11 +38,13 @@ typedef struct {
     uint64_t offset;
 } Destination;
 
+/* Notes that the folder, or the file `closing`, is no longer used. The last user frees the folder. */
 static void release(RemoteFolder *remote, const File *closing) {
     pthread_mutex_lock(&remote->lock);
     if (remote->held.file == closing)
         remote->held = (Extent){0};
-    bool last = --remote->users == 0;
+    remote->users--;
+    bool last = remote->users == 0;
     pthread_mutex_unlock(&remote->lock);
     if (!last)
         return;
@@ -70,6 +73,8 @@ static Status fetch_range(const File *file, uint64_t offset, void *data, size_t 
                            .user = &destination,
                            .shortcut = state->shortcut};
     Status status = http_fetch(state->folder->repository->http, &request, &response);
+    if (response.range_ignored && state->folder->preview)
+        state->folder->preview->range_ignored = true;
     if (status != STATUS_OK)
         error_prefix("%s", file->path);
     return status;
@@ -84,7 +89,8 @@ static Status read_through_window(RemoteFolder *remote, const File *file, uint64
             if (size >= MAX_WINDOW_BYTES)
                 return fetch_range(file, offset, data, size);
             /* The window doubles for as long as reading goes straight on. */
-            uint64_t ahead = same_file && offset == held->offset + held->length ? 2 * held->length : 0;
+            bool sequential = same_file && offset == held->offset + held->length;
+            uint64_t ahead = sequential ? 2 * held->length : 0;
             ahead = min_u64(max_u64(ahead, max_u64(size, MIN_WINDOW_BYTES)), MAX_WINDOW_BYTES);
             ahead = min_u64(ahead, file->size - offset);
             *held = (Extent){0};
@@ -93,7 +99,9 @@ static Status read_through_window(RemoteFolder *remote, const File *file, uint64
         }
         size_t step = min_u64(size, held->offset + held->length - offset);
         memcpy(data, remote->window + (offset - held->offset), step);
-        data += step, offset += step, size -= step;
+        data += step;
+        offset += step;
+        size -= step;
     }
     return STATUS_OK;
 }
@@ -174,7 +182,7 @@ static void close_folder(Folder *folder) {
 }
 
 /* On success the folder owns the repository. */
-static Status open_remote_folder(Repository *repository, Folder **folder) {
+static Status open_remote_folder(Repository *repository, HubPreview *preview, Folder **folder) {
     RemoteFolder *remote = malloc(sizeof *remote);
     uint8_t *window = malloc(MAX_WINDOW_BYTES);
     if (!remote || !window) {
@@ -185,6 +193,7 @@ static Status open_remote_folder(Repository *repository, Folder **folder) {
     *remote = (RemoteFolder){
         .folder = {.path = remote->path, .open_file = open_in_folder, .close = close_folder},
         .repository = repository,
+        .preview = preview,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .users = 1,
         .window = window,
@@ -200,13 +209,13 @@ static Status open_snapshot(const Repository *repository, Folder **folder) {
     return folder_open_local(path, folder);
 }
 
-Status hub_open_remote(const char *spec, Folder **folder, char **gguf_name) {
+Status hub_open_preview(const char *spec, HubPreview *preview, Folder **folder, char **gguf_name) {
     Repository *repository;
     *folder = NULL;
     *gguf_name = NULL;
-    TRY(repository_resolve(spec, NULL, &repository));
-    Status status =
-        repository->http ? open_remote_folder(repository, folder) : open_snapshot(repository, folder);
+    TRY(repository_resolve(spec, preview ? preview->observer : NULL, &repository));
+    Status status = repository->http ? open_remote_folder(repository, preview, folder)
+                                     : open_snapshot(repository, folder);
     if (status == STATUS_OK) {
         *gguf_name = repository->gguf;
         repository->gguf = NULL;
@@ -214,4 +223,8 @@ Status hub_open_remote(const char *spec, Folder **folder, char **gguf_name) {
     if (status != STATUS_OK || !repository->http)
         repository_close(repository);
     return status;
+}
+
+Status hub_open_remote(const char *spec, Folder **folder, char **gguf_name) {
+    return hub_open_preview(spec, NULL, folder, gguf_name);
 }

@@ -49,7 +49,8 @@ Status repository_reset(Repository *repository, const char *commit) {
     repository->files = json_object();
     repository->needed = json_array();
     repository->gguf = NULL;
-    repository->listed = repository->is_main = false;
+    repository->listed = false;
+    repository->is_main = false;
     snprintf(repository->commit, sizeof repository->commit, "%s", commit);
     return repository->files && repository->needed ? STATUS_OK : FAIL_NO_MEMORY();
 }
@@ -73,9 +74,12 @@ Status repository_url(const Repository *repository, const char *name, char url[U
     /* The limits on the endpoint and on a path leave room for every byte to be escaped. */
     url += sprintf(url, "%s/%s/resolve/%s/", repository->settings.endpoint, repository->settings.repository,
                    revision_name(repository));
-    for (; *name; name++)
-        url += strchr(URL_SAFE_CHARACTERS "./", *name) ? sprintf(url, "%c", *name)
-                                                       : sprintf(url, "%%%02X", (uint8_t)*name);
+    for (; *name; name++) {
+        if (strchr(URL_SAFE_CHARACTERS "./", *name))
+            url += sprintf(url, "%c", *name);
+        else
+            url += sprintf(url, "%%%02X", (uint8_t)*name);
+    }
     return STATUS_OK;
 }
 
@@ -89,6 +93,7 @@ static Status pin_commit(Repository *repository, const char *commit) {
     return STATUS_OK;
 }
 
+/* Records one file's size and id, or its absence, from a HEAD request. */
 static Status ask_by_name(Repository *repository, const char *name) {
     char url[URL_BYTES];
     HttpResponse response;
@@ -159,14 +164,17 @@ static Status add_page(Repository *repository, const json_t *page) {
     if (!json_is_array(page))
         return FAIL(STATUS_DAMAGED, "the hub's list of files is not a list");
     for (size_t i = 0; i < json_array_size(page); i++) {
-        json_t *entry = json_array_get(page, i), *large = json_object_get(entry, "lfs");
-        const char *type, *name;
+        json_t *entry = json_array_get(page, i);
+        json_t *large = json_object_get(entry, "lfs");
+        const char *type;
+        const char *name;
         json_int_t size;
-        if (json_unpack(entry, "{sssssI}", "type", &type, "path", &name, "size", &size) == 0 &&
-            strcmp(type, "file") == 0 && is_plain_path(name))
-            TRY(repository_add(
-                repository, name, (uint64_t)size,
-                json_string_value(json_object_get(json_is_object(large) ? large : entry, "oid"))));
+        if (json_unpack(entry, "{sssssI}", "type", &type, "path", &name, "size", &size) != 0)
+            continue;
+        /* A large file's own "oid" is that of the pointer which git keeps in its place. */
+        const char *id = json_string_value(json_object_get(json_is_object(large) ? large : entry, "oid"));
+        if (strcmp(type, "file") == 0 && is_plain_path(name))
+            TRY(repository_add(repository, name, (uint64_t)size, id));
     }
     return STATUS_OK;
 }
@@ -198,17 +206,17 @@ static Status list_files(Repository *repository, HttpResponse *response) {
     return FAIL(STATUS_DAMAGED, "the hub's list of files does not end");
 }
 
-Status repository_list(Repository *repository, const char *landmark) {
+Status repository_list(Repository *repository, const char *expected_file) {
     HttpResponse response;
     Status status = list_files(repository, &response);
     repository->listed = status == STATUS_OK;
-    if (status == STATUS_OK || status == STATUS_CANCELLED || response.unreachable || !landmark)
+    if (status == STATUS_OK || status == STATUS_CANCELLED || response.unreachable || !expected_file)
         return repository_blame(repository, NULL, status);
     char cause[1024];
     snprintf(cause, sizeof cause, "%s", error_message());
     json_object_clear(repository->files);
-    TRY(repository_blame(repository, NULL, ask_by_name(repository, landmark)));
-    return repository_known_file(repository, landmark).name
+    TRY(repository_blame(repository, NULL, ask_by_name(repository, expected_file)));
+    return repository_known_file(repository, expected_file).name
                ? STATUS_OK
                : repository_blame(repository, NULL, FAIL(status, "%s", cause));
 }

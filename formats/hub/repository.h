@@ -32,19 +32,22 @@ Status repository_reset(Repository *repository, const char *commit);
 Status repository_add(Repository *repository, const char *name, uint64_t size, const char *id);
 
 /* Asks the hub for the commit, unless it is set, and for the list of files. Where that fails, but the hub
- * has the file `landmark` (if not NULL), the repository is left unlisted. */
-Status repository_list(Repository *repository, const char *landmark);
+ * has the file `expected_file` (if not NULL), the repository is left unlisted. */
+Status repository_list(Repository *repository, const char *expected_file);
+/* Looks a file up, and asks the hub if it is not known yet. An absent file is no failure. */
 Status repository_find(Repository *repository, const char *name, RepositoryFile *file);
 /* Returns what is already known of a file, without asking the hub. */
 RepositoryFile repository_known_file(const Repository *repository, const char *name);
 /* Lists the names of the known files. The caller frees the array, but not its strings. */
 Status repository_file_names(const Repository *repository, const char ***names, size_t *count);
+/* Writes the address from which the file is fetched. */
 Status repository_url(const Repository *repository, const char *name, char url[URL_BYTES]);
 /* Puts "hf:OWNER/NAME/name" before the message of a failure. `name` may be NULL. */
 Status repository_blame(const Repository *repository, const char *name, Status status);
 
+/* Returns whether the text, which may be NULL, is exactly this many lower-case hexadecimal digits. */
 bool is_hex_word(const char *text, size_t digits);
-/* A relative path with no empty, "." or ".." step and no control character. */
+/* Returns whether the name is a relative path with no empty, "." or ".." step and no control character. */
 bool is_plain_path(const char *name);
 
 #endif

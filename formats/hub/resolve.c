@@ -4,6 +4,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "formats/hub/hub.h"
 #include "formats/hub/quant.h"
 #include "formats/hub/settings.h"
 #include "formats/hub/small_files.h"
@@ -15,7 +16,7 @@
 #define WEIGHTS_NAME "model.safetensors"
 #define INDEX_NAME "model.safetensors.index.json"
 
-/* What a safetensors model is read with, where the repository has it. */
+/* These are fetched with the weights of a safetensors model, if the repository has them. */
 static const char *const companions[] = {
     CONFIG_NAME,
     "generation_config.json",
@@ -28,6 +29,7 @@ static const char *const companions[] = {
     "additional_chat_templates/tool_use.jinja",
 };
 
+/* Adds a file to those that the model needs. One that is absent is an error only if it is `required`. */
 static Status need_file(Repository *repository, const char *name, bool required) {
     RepositoryFile file;
     TRY(repository_find(repository, name, &file));
@@ -75,12 +77,14 @@ static Status collect_shards(json_t *index, json_t *shards) {
 }
 
 static Status need_shards(Repository *repository, const RepositoryFile *index_file) {
-    json_t *index = NULL, *shards = json_object();
+    json_t *index = NULL;
+    json_t *shards = json_object();
     Status status = shards ? load_index(repository, index_file, &index) : FAIL_NO_MEMORY();
     if (status == STATUS_OK)
         status = collect_shards(index, shards);
     json_decref(index);
-    if (repository_blame(repository, INDEX_NAME, status) == STATUS_OK)
+    status = repository_blame(repository, INDEX_NAME, status);
+    if (status == STATUS_OK)
         status = need_file(repository, INDEX_NAME, true);
     for (void *at = json_object_iter(shards); at && status == STATUS_OK;
          at = json_object_iter_next(shards, at))
@@ -95,10 +99,10 @@ static Status choose_gguf(Repository *repository) {
     TRY(repository_file_names(repository, &names, &count));
     const char *name;
     Status status = quant_choose(names, count, repository->settings.quant, &name);
-    if (status == STATUS_OK && !(repository->gguf = strdup(name)))
-        status = FAIL_NO_MEMORY();
     free(names);
-    return repository_blame(repository, NULL, status);
+    TRY(repository_blame(repository, NULL, status));
+    repository->gguf = strdup(name);
+    return repository->gguf ? STATUS_OK : FAIL_NO_MEMORY();
 }
 
 static Status need_gguf(Repository *repository) {
@@ -114,8 +118,12 @@ static Status need_gguf(Repository *repository) {
     return STATUS_OK;
 }
 
+/* Fills `needed`: with a safetensors model if there is one and no quant was named, and otherwise with a GGUF.
+ */
 static Status choose_files(Repository *repository) {
-    RepositoryFile config = {0}, index = {0}, weights = {0};
+    RepositoryFile config = {0};
+    RepositoryFile index = {0};
+    RepositoryFile weights = {0};
     if (!*repository->settings.quant)
         TRY(repository_find(repository, CONFIG_NAME, &config));
     if (config.name)
@@ -144,23 +152,31 @@ static bool load_recorded(Repository *repository, const char *commit) {
     return repository_reset(repository, commit) == STATUS_OK && store_load_listing(repository) == STATUS_OK;
 }
 
+/* Returns whether the cache has the whole model at this commit, going by the saved list of files. */
 static bool use_recorded(Repository *repository, const char *commit) {
     return load_recorded(repository, commit) && has_all_needed(repository);
 }
 
+/* The same for a commit that another program fetched, going by what its snapshot holds. */
 static bool use_snapshot(Repository *repository, const char *commit) {
     return repository_reset(repository, commit) == STATUS_OK &&
            store_list_snapshot(repository) == STATUS_OK && has_all_needed(repository);
 }
 
+/* Chooses the files at `commit`, or at the main branch if that is empty. A commit comes from the cache, which
+ * would do without the hub, so then the requests are hurried. */
 static Status ask_hub(Repository *repository, const char *commit, const Observer *observer) {
     const char *quant = repository->settings.quant;
     GgufName parsed;
-    const char *landmark = !*quant ? CONFIG_NAME : gguf_name_parse(quant, &parsed) ? quant : NULL;
+    const char *expected_file = NULL;
+    if (!*quant)
+        expected_file = CONFIG_NAME;
+    else if (gguf_name_parse(quant, &parsed))
+        expected_file = quant;
     TRY(repository_reset(repository, commit));
     TRY(http_open(&repository->settings, observer, &repository->http));
     http_hurry(repository->http, *commit != '\0');
-    TRY(repository_list(repository, landmark));
+    TRY(repository_list(repository, expected_file));
     TRY(choose_files(repository));
     http_hurry(repository->http, false);
     return STATUS_OK;
@@ -182,7 +198,7 @@ static Status complete_snapshot(Repository *repository, const char *commit, cons
     return use_snapshot(repository, commit) ? STATUS_OK : status;
 }
 
-/* The name of a small file that lies in the snapshot but fails its check, or NULL. */
+/* Returns the name of a small file that lies in the snapshot but fails its check, or NULL. */
 static const char *find_changed_file(Repository *repository) {
     const char *name;
     json_t *entry;
@@ -203,7 +219,8 @@ static Status resolve(Repository *repository, const Observer *observer) {
         bool recorded = load_recorded(repository, commit);
         if (recorded && has_all_needed(repository))
             return STATUS_OK;
-        /* A snapshot knows no ids, so it would accept a file that has just failed its check. */
+        /* This comes before use_snapshot, which knows no ids and would accept a file that failed its check.
+         */
         const char *changed = recorded ? find_changed_file(repository) : NULL;
         if (changed && repository->settings.offline)
             return repository_blame(repository, changed,
@@ -238,6 +255,18 @@ Status repository_resolve(const char *spec, const Observer *observer, Repository
     else
         repository_close(repository);
     return status;
+}
+
+bool hub_is_cached(const char *spec) {
+    Repository *repository = calloc(1, sizeof *repository);
+    if (!repository)
+        return false;
+    Status status = hub_settings_read(spec, &repository->settings);
+    repository->settings.offline = true;
+    if (status == STATUS_OK)
+        status = resolve(repository, NULL);
+    repository_close(repository);
+    return status == STATUS_OK;
 }
 
 static Status list_main_revision(Repository *repository) {

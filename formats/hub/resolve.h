@@ -1,4 +1,4 @@
-/* From hf:OWNER/NAME[:QUANT] to one revision and the files of it that the model needs. */
+/* Finds the revision that a spec stands for, and the files of it that the model needs. */
 #ifndef FORMATS_HUB_RESOLVE_H
 #define FORMATS_HUB_RESOLVE_H
 
@@ -10,7 +10,7 @@ Status repository_resolve(const char *spec, const Observer *observer, Repository
 Status repository_open_listing(const char *spec, Repository **out);
 void repository_close(Repository *repository);
 
-/* Needed file number `index`, below json_array_size(repository->needed). */
+/* Gives one of the needed files. `index` must be below json_array_size(repository->needed). */
 Status repository_needed_file(Repository *repository, size_t index, RepositoryFile *file);
 
 #endif

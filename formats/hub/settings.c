@@ -8,35 +8,10 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "formats/hub/hub.h"
+#include "formats/hub/spec.h"
 #include "io/file.h"
 
-enum { MAX_NAME_LENGTH = 96, DEFAULT_STALL_SECONDS = 60 };
-
-bool hub_is_spec(const char *model) {
-    return strncmp(model, HUB_SPEC_PREFIX, strlen(HUB_SPEC_PREFIX)) == 0;
-}
-
-/* The length of the owner or model name that `text` starts with; 0 if the hub would not allow it. */
-static size_t name_length(const char *text) {
-    size_t length = strspn(text, "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789._-");
-    bool allowed = length <= MAX_NAME_LENGTH && *text != '.' && *text != '-' &&
-                   !memmem(text, length, "--", 2) && !memmem(text, length, "..", 2);
-    return allowed ? length : 0;
-}
-
-static Status parse_spec(const char *spec, HubSettings *settings) {
-    const char *text = hub_is_spec(spec) ? spec + strlen(HUB_SPEC_PREFIX) : "";
-    size_t owner = name_length(text);
-    size_t name = owner && text[owner] == '/' ? name_length(text + owner + 1) : 0;
-    const char *rest = name ? text + owner + 1 + name : text;
-    if (name == 0 || (*rest && (*rest != ':' || !rest[1] || strlen(rest) > sizeof settings->quant)))
-        return FAIL(STATUS_INVALID, "%s: a model on the hub is named hf:OWNER/NAME or hf:OWNER/NAME:QUANT",
-                    spec);
-    memcpy(settings->repository, text, (size_t)(rest - text));
-    snprintf(settings->quant, sizeof settings->quant, "%s", *rest ? rest + 1 : "");
-    return STATUS_OK;
-}
+enum { DEFAULT_STALL_SECONDS = 60 };
 
 /* A variable that is empty counts as unset. */
 static const char *variable_or(const char *name, const char *fallback) {
@@ -44,10 +19,11 @@ static const char *variable_or(const char *name, const char *fallback) {
     return value && *value ? value : fallback;
 }
 
-/* `folder` + `tail`, with a leading ~ expanded, as it is not by env files and service managers. */
+/* Joins `folder` and `tail`. A leading ~ is expanded here, since env files and service managers leave it. */
 static Status expand_path(char path[PATH_MAX], const char *folder, const char *tail) {
     const char *home = "";
-    struct passwd entry, *found = NULL;
+    struct passwd entry;
+    struct passwd *found = NULL;
     char buffer[4096];
     if (folder[0] == '~' && (folder[1] == '/' || folder[1] == '\0')) {
         folder++;
@@ -89,7 +65,8 @@ static Status read_token(HubSettings *settings) {
     const char *token = variable_or("HF_TOKEN", variable_or("HUGGING_FACE_HUB_TOKEN", NULL));
     if (token)
         return keep_token(settings, token, "HF_TOKEN");
-    char path[PATH_MAX], *text;
+    char path[PATH_MAX];
+    char *text;
     File *file;
     /* In a cache that several users share, the token file is often someone else's. */
     if (find_path(path, variable_or("HF_TOKEN_PATH", NULL), "/token") != STATUS_OK ||
@@ -121,6 +98,10 @@ static bool is_true(const char *value) {
            strcasecmp(value, "on") == 0;
 }
 
+Status hub_cache_folder(char path[PATH_MAX]) {
+    return find_path(path, variable_or("HF_HUB_CACHE", variable_or("HUGGINGFACE_HUB_CACHE", NULL)), "/hub");
+}
+
 Status hub_settings_read(const char *spec, HubSettings *settings) {
     double stall_seconds = strtod(variable_or("HF_HUB_DOWNLOAD_TIMEOUT", "0"), NULL);
     *settings = (HubSettings){
@@ -130,9 +111,8 @@ Status hub_settings_read(const char *spec, HubSettings *settings) {
         .stall_seconds = stall_seconds > 0 ? stall_seconds : DEFAULT_STALL_SECONDS,
         .offline = is_true(variable_or("HF_HUB_OFFLINE", "")),
     };
-    TRY(parse_spec(spec, settings));
     TRY(read_endpoint(settings));
-    TRY(find_path(settings->cache, variable_or("HF_HUB_CACHE", variable_or("HUGGINGFACE_HUB_CACHE", NULL)),
-                  "/hub"));
+    TRY(spec_parse(spec, settings));
+    TRY(hub_cache_folder(settings->cache));
     return read_token(settings);
 }

@@ -7,5 +7,7 @@
 #define HUB_SPEC_PREFIX "hf:"
 
 Status hub_settings_read(const char *spec, HubSettings *settings);
+/* Finds the folder that holds the downloads. It may not exist yet. */
+Status hub_cache_folder(char path[PATH_MAX]);
 
 #endif

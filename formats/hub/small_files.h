@@ -8,7 +8,8 @@
 enum { MAX_SMALL_FILE_BYTES = 128 << 20 };
 
 bool is_small_file(const RepositoryFile *file);
-/* Whether the file at `path` has the content that the id names. An id of an unknown kind accepts any. */
+/* Returns whether the file at `path` has the content that the id names. An id of an unknown kind accepts any.
+ */
 bool small_file_is_intact(const RepositoryFile *file, const char *path);
 /* Fetches the whole file into `data`, and again if it arrives damaged. */
 Status small_file_fetch(const Repository *repository, const RepositoryFile *file, void *data);

@@ -16,6 +16,7 @@
 #include "io/file.h"
 
 enum { LISTING_VERSION = 1, MAX_RECORDED = 256, MAX_FOLDER_DEPTH = 8 };
+#define LOCK_POLL_SECONDS 0.1
 
 static Status join_path(const Repository *repository, const char *area, const char *tail,
                         char path[PATH_MAX]) {
@@ -70,24 +71,32 @@ static bool try_lock(int fd, const char *path) {
     return fstat(fd, &held) == 0 && stat(path, &named) == 0 && held.st_ino == named.st_ino;
 }
 
-Status store_lock(const Repository *repository, const RepositoryFile *file, const Observer *observer,
-                  int *fd) {
+Status store_try_lock(const Repository *repository, const char *id, int *fd) {
     char path[PATH_MAX];
     char name[HEADER_WORD_BYTES + 8];
-    snprintf(name, sizeof name, "%s.lock", file->id);
+    snprintf(name, sizeof name, "%s.lock", id);
     TRY(join_path(repository, ".locks/", name, path));
     TRY(make_parent_folders(path));
-    for (uint64_t tries = 0;; tries++) {
-        *fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-        if (*fd < 0)
-            return FAIL_SYSTEM(errno, "%s: cannot create the lock", path);
-        if (try_lock(*fd, path))
-            return STATUS_OK;
+    *fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
+    if (*fd < 0)
+        return FAIL_SYSTEM(errno, "%s: cannot create the lock", path);
+    if (!try_lock(*fd, path)) {
         close(*fd);
-        if (tries == 0)
-            report_note("waiting for another process that is downloading %s", file->name);
-        TRY(hub_pause(observer, 0.1));
+        *fd = -1;
     }
+    return STATUS_OK;
+}
+
+Status store_lock(const Repository *repository, const RepositoryFile *file, const Observer *observer,
+                  int *fd) {
+    TRY(store_try_lock(repository, file->id, fd));
+    if (*fd < 0)
+        report_note("waiting for another process that is downloading %s", file->name);
+    while (*fd < 0) {
+        TRY(hub_pause(observer, LOCK_POLL_SECONDS));
+        TRY(store_try_lock(repository, file->id, fd));
+    }
+    return STATUS_OK;
 }
 
 Status store_write_at(int fd, const char *path, uint64_t offset, const void *data, size_t size) {

@@ -25,6 +25,8 @@ bool store_locate(const Repository *repository, const RepositoryFile *file, char
 /* Waits for any other process that is fetching this blob. Closing *fd releases the lock. */
 Status store_lock(const Repository *repository, const RepositoryFile *file, const Observer *observer,
                   int *fd);
+/* The same without waiting: *fd is -1 if another process holds the lock. */
+Status store_try_lock(const Repository *repository, const char *id, int *fd);
 /* Writes all `size` bytes at `offset`. `path` is for the error message. */
 Status store_write_at(int fd, const char *path, uint64_t offset, const void *data, size_t size);
 /* Enters the file's blob in the snapshot. */

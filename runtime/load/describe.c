@@ -84,17 +84,25 @@ static void enable_direct_reads(const ModelSource *source) {
                     refused->path);
 }
 
-static Status locate(offload_model *model, const char *name, bool download, const Observer *observer) {
+/* How the files of an hf: model are reached. */
+typedef struct {
+    bool download;
+    HubPreview *preview; /* not NULL for the look at its headers that comes before a download */
+} HubAccess;
+
+static Status locate(offload_model *model, const char *name, HubAccess access, const Observer *observer) {
     const char *const *mirrors = model->options.mirrors;
     if (mirrors && *mirrors)
         return locate_mirrored(name, mirrors, &model->source);
-    if (download)
+    if (access.preview)
+        return locate_preview(name, access.preview, &model->source);
+    if (access.download)
         return locate_whole(name, observer, &model->source);
     return locate_headers(name, SOURCE_PLAN, &model->source);
 }
 
 static Status describe(offload_model *model, const char *name, const offload_model_options *options,
-                       bool download) {
+                       HubAccess access) {
     TRY(struct_import(&model->options, sizeof model->options, options, "offload_model_options"));
     TRY(check_options(model));
     TRY(model_open_gpu(model));
@@ -102,7 +110,7 @@ static Status describe(offload_model *model, const char *name, const offload_mod
     UserObserver watcher;
     user_observer_init(&watcher, model->options.progress, model->options.cancel, model->options.user);
     uint64_t earlier_peak = process_peak_resident_bytes();
-    TRY(locate(model, name, download, &watcher.observer));
+    TRY(locate(model, name, access, &watcher.observer));
     TRY(read_description(model));
     enable_direct_reads(model->source);
     model->cpu.max_columns = model->network->max_columns;
@@ -111,16 +119,41 @@ static Status describe(offload_model *model, const char *name, const offload_mod
     return model_make_plan(model, earlier_peak);
 }
 
-Status model_describe(const char *name, const offload_model_options *options, bool download,
-                      offload_model **model) {
+static Status create_described(const char *name, const offload_model_options *options, HubAccess access,
+                               offload_model **model) {
     *model = calloc(1, sizeof **model);
     if (!*model)
         return FAIL_NO_MEMORY();
     (*model)->lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
-    Status status = describe(*model, name, options, download);
+    Status status = describe(*model, name, options, access);
     if (status != STATUS_OK) {
         offload_model_close(*model);
         *model = NULL;
     }
     return status;
+}
+
+/* Describes and plans a model from its headers on the hub, so that one which cannot run is not downloaded. */
+static Status check_before_download(const char *spec, const offload_model_options *options) {
+    offload_model_options imported = {0};
+    TRY(struct_import(&imported, sizeof imported, options, "offload_model_options"));
+    UserObserver watcher;
+    user_observer_init(&watcher, NULL, imported.cancel, imported.user);
+    HubPreview preview = {.observer = &watcher.observer};
+    offload_model *model;
+    Status status = create_described(spec, options, (HubAccess){.preview = &preview}, &model);
+    offload_model_close(model);
+    malloc_trim(0);
+    if (status == STATUS_OK || !preview.range_ignored)
+        return status;
+    report_note("the server ignores Range requests, so the model is checked only after its download");
+    return STATUS_OK;
+}
+
+Status model_describe(const char *name, const offload_model_options *options, bool download,
+                      offload_model **model) {
+    *model = NULL;
+    if (download && hub_is_spec(name) && !hub_is_cached(name))
+        TRY(check_before_download(name, options));
+    return create_described(name, options, (HubAccess){.download = download}, model);
 }

@@ -1,5 +1,6 @@
 sources += files(
   'describe.c',
+  'downloads.c',
   'gpu.c',
   'identity.c',
   'pack_checks.c',

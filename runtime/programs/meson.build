@@ -15,6 +15,7 @@ common_sources = files(
 )
 run_sources = files(
   'run/chat.c',
+  'run/downloads.c',
   'run/flags.c',
   'run/line_editor.c',
   'run/outputs.c',

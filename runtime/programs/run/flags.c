@@ -86,6 +86,8 @@ static const Flag report_flags[] = {
     {"--self-test-seconds", "N", flag_positive, AT(self_test_seconds),
      "the most seconds that the self-test spends on timing (default: 40)"},
     {"--json", NULL, flag_switch, AT(json), "print the self-test's report as JSON"},
+    {"-cl, --cache-list", NULL, flag_switch, AT(cache_list), "list the downloaded models and their sizes"},
+    {"--cache-remove", "NAME", flag_text, AT(cache_remove), "delete the download that the list calls NAME"},
     {"--stats-json", "FILE", flag_text, AT(stats_path),
      "write the speeds, the cache's hit rate and the memory used, as JSON"},
     {"--trace-out", "FILE", flag_text, AT(trace_path),
@@ -128,9 +130,18 @@ static int check_self_test(const RunFlags *flags) {
     return EXIT_DONE;
 }
 
+static int check_downloads(const RunFlags *flags) {
+    bool both = flags->cache_list && flags->cache_remove;
+    if (both || flags->engine.model[0] != '\0' || flags->self_test)
+        return CONSOLE_USAGE("give --cache-list or --cache-remove alone, with no model");
+    return EXIT_DONE;
+}
+
 static int check_combination(const RunFlags *flags) {
     if (plan_flags_finish(&flags->plan) != EXIT_DONE)
         return EXIT_USAGE;
+    if (flags->cache_list || flags->cache_remove)
+        return check_downloads(flags);
     if (flags->self_test)
         return check_self_test(flags);
     if (flags->json || flags->self_test_seconds)

@@ -91,6 +91,8 @@ static int run_prompt(const RunFlags *flags) {
 }
 
 static int run_command(const RunFlags *flags) {
+    if (flags->cache_list || flags->cache_remove)
+        return run_downloads(flags);
     if (flags->self_test)
         return run_self_test(flags);
     if (flags->plan.wanted)

@@ -23,6 +23,8 @@ typedef struct {
     uint32_t self_test_seconds;
     const char *logits_path, *trace_path, *stats_path;
     bool trace_details;
+    bool cache_list;
+    const char *cache_remove;
     SamplingFlags sampling;
     const char *stop_strings[MAX_STOP_STRINGS + 1]; /* ends with NULL */
     offload_logit_bias biases[MAX_BIAS_FLAGS];
@@ -99,6 +101,7 @@ offload_status run_prefill(Run *run, const int32_t *tokens, size_t count);
  * for one more than the context. The reply's tokens are added to it, and `count` receives their number. */
 offload_status run_reply(Run *run, offload_turn *turn, int32_t *tokens, size_t *count);
 int run_chat(Run *run);
+int run_downloads(const RunFlags *flags);
 int run_self_test(const RunFlags *flags);
 
 #endif

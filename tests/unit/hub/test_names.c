@@ -92,6 +92,32 @@ static void model_names_are_checked(void **state) {
         assert_fails(hub_settings_read(wrong[i], &settings), STATUS_INVALID, "hf:OWNER/NAME");
 }
 
+static void an_address_names_a_repository_and_a_quant(void **state) {
+    (void)state;
+    static const char *const cases[][2] = {
+        {"https://huggingface.co/a/b", ""},
+        {"https://hf.co/a/b/", ""},
+        {"https://hf.co/a/b:Q8_0", "Q8_0"},
+        {"hf:https://huggingface.co/a/b/tree/main?not-for-all-audiences=true", ""},
+        {"https://huggingface.co/a/b/tree/main/x/UD-Q2_K_XL", "UD-Q2_K_XL"},
+        {"https://huggingface.co/a/b/blob/main/config.json#L3", ""},
+        {"https://huggingface.co/a/b/resolve/main/my%20model.gguf?download=true", "my model.gguf"},
+        {"https://huggingface.co/a/b/blob/main/Q8/m-00002-of-00003.gguf", "Q8/m-00001-of-00003.gguf"},
+    };
+    static HubSettings settings;
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        assert_ok(hub_settings_read(cases[i][0], &settings));
+        assert_string_equal(settings.repository, "a/b");
+        assert_string_equal(settings.quant, cases[i][1]);
+    }
+    assert_fails(hub_settings_read("https://huggingface.co.invalid/a/b", &settings), STATUS_INVALID,
+                 "not an address at");
+    assert_fails(hub_settings_read("https://huggingface.co/datasets/a/b", &settings), STATUS_INVALID,
+                 "not the address of a model");
+    assert_fails(hub_settings_read("https://huggingface.co/a/b/tree/mainline", &settings), STATUS_UNSUPPORTED,
+                 "only the branch main");
+}
+
 static void the_cache_is_where_huggingface_hub_puts_it(void **state) {
     (void)state;
     /* Each variable overrides those before it. */
@@ -127,6 +153,7 @@ int main(void) {
         cmocka_unit_test(a_long_list_of_choices_is_cut_short),
         cmocka_unit_test(other_parts_are_spelled_as_the_named_one),
         cmocka_unit_test(model_names_are_checked),
+        cmocka_unit_test(an_address_names_a_repository_and_a_quant),
         cmocka_unit_test(the_cache_is_where_huggingface_hub_puts_it),
         cmocka_unit_test(only_plain_paths_are_taken_from_a_server),
     };
