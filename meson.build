@@ -12,17 +12,18 @@ add_project_arguments('-D_GNU_SOURCE', '-D_FILE_OFFSET_BITS=64', '-ffp-contract=
   '-DOFFLOAD_VERSION="@0@"'.format(meson.project_version()), language: 'c')
 root = include_directories('.')
 
+# Ubuntu 22.04 meets every least version in this file.
 libraries = [
   dependency('threads'),
   cc.find_library('m'),
-  dependency('liburing'),
-  dependency('libcurl'),
-  dependency('jansson'),
-  dependency('libpcre2-8'),
-  dependency('libutf8proc'),
-  dependency('libzstd'),
-  dependency('libxxhash'),
-  dependency('nettle'),
+  dependency('liburing', version: '>= 2.0'),
+  dependency('libcurl', version: '>= 7.81'),
+  dependency('jansson', version: '>= 2.13'),
+  dependency('libpcre2-8', version: '>= 10.37'),
+  dependency('libutf8proc', version: '>= 2.4'), # Debian's pkg-config file gives the ABI's version, which is lower
+  dependency('libzstd', version: '>= 1.4.8'),
+  dependency('libxxhash', version: '>= 0.8.1'),
+  dependency('nettle', version: '>= 3.6'),
 ]
 
 # Distributions build libxxhash for SSE2; some add entry points that choose AVX2 or AVX-512 at run time.
@@ -66,11 +67,11 @@ common_library = static_library('programs-common', base_sources, common_sources,
 api_library = static_library('api', api_sources, include_directories: root, dependencies: libraries)
 # Programs are declared here so that they land at the top of the build folder.
 offload_run = executable('offload-run', run_sources, link_with: common_library,
-  dependencies: [public, dependency('jansson'), dependency('libedit')], install: true, install_rpath: library_path)
+  dependencies: [public, dependency('jansson'), dependency('libedit', version: '>= 3.1')], install: true, install_rpath: library_path)
 offload_pack = executable('offload-pack', pack_sources, link_with: common_library, dependencies: [public, dependency('jansson')],
   install: true, install_rpath: library_path)
 offload_serve = executable('offload-serve', serve_sources, link_with: [api_library, common_library],
-  dependencies: [public, dependency('jansson'), dependency('libmicrohttpd'), dependency('libxxhash'), dependency('nettle'),
+  dependencies: [public, dependency('jansson'), dependency('libmicrohttpd', version: '>= 0.9.75'), dependency('libxxhash'), dependency('nettle'),
     dependency('threads'), cc.find_library('m')],
   install: true, install_rpath: library_path)
 offload_bench = executable('offload-bench', bench_sources, link_with: common_library, dependencies: internal,

@@ -4,7 +4,7 @@ if not get_option('tests')
 endif
 
 add_test_setup('cmocka', exe_wrapper: find_program('run_cmocka'), is_default: true)
-cmocka = dependency('cmocka', required: false, disabler: true)
+cmocka = dependency('cmocka', version: '>= 1.1.5', required: false, disabler: true)
 subdir('gpu/simulator')
 subdir('unit')
 subdir('simde')
