@@ -2,7 +2,6 @@ sources += files(
   'api.c',
   'draft_governor.c',
   'memory_watch.c',
-  'expert_sizes.c',
   'model.c',
   'session.c',
   'session_pages.c',

@@ -100,9 +100,6 @@ static Status check_routes(CacheShape shape, const uint16_t *routes, uint32_t to
         if (routes[i] >= shape.experts)
             return FAIL(STATUS_INVALID, "a route names expert %u, but the model has %u", routes[i],
                         shape.experts);
-        for (size_t earlier = i - i % shape.top_k; earlier < i; earlier++)
-            if (routes[earlier] == routes[i])
-                return FAIL(STATUS_INVALID, "a route names expert %u twice", routes[i]);
     }
     return STATUS_OK;
 }

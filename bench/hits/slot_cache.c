@@ -9,8 +9,6 @@
  * many times the victim. */
 #define ANY_GAIN 0.0
 #define ONLY_FREE_SLOTS INFINITY
-/* This is the engine's SWAP_GAIN, for moving an expert to VRAM under the default policy. */
-#define VRAM_GAIN 8.0
 
 /* Slots that some layers share. A policy's callbacks see keys counted from the pool's first. */
 typedef struct {
@@ -245,7 +243,7 @@ Status slot_cache_serve(SlotCache *cache, const ExpertKey *keys, uint32_t count,
 }
 
 UseCounts slot_cache_promote(SlotCache *cache, const ExpertKey *keys, uint32_t count, bool decoding) {
-    double gain = cache->policy->kind == POLICY_LFU ? VRAM_GAIN : 1;
+    double gain = cache->policy->kind == POLICY_LFU ? SWAP_GAIN : 1;
     UseCounts outcome = {.uses = count};
     for (uint32_t i = 0; i < count; i++)
         pin(cache, keys[i]);

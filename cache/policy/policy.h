@@ -29,6 +29,11 @@ typedef enum {
 
 typedef struct Policy Policy;
 
+/* A swap between RAM and VRAM crosses the bus twice. On recorded routing, asking for this gain rather than
+ * for any saves most of the swaps for a few points of VRAM hits. Only the default policy's worths have a
+ * scale. */
+#define SWAP_GAIN 8.0
+
 enum { MAX_TEXTS = 64 };
 
 /* The default policy predicts from what a text has just chosen, so it keeps the history of up to `texts`

@@ -12,10 +12,6 @@
  */
 enum { MAX_BACKGROUND = 4 };
 
-/* A swap crosses the bus twice. On recorded routing, asking for this gain rather than for any saves most of
- * the swaps for a few points of VRAM hits. Only the default policy's worths have a scale. */
-#define SWAP_GAIN 8.0
-
 struct VramCache {
     const ExpertLayout *layout;
     VramOptions options;
