@@ -97,12 +97,12 @@ static bool read_bytes(void *file, void *bytes, size_t size) {
 }
 
 static bool write_tokens(const Store *store, const StateRecord *record, FILE *file) {
-    Header header = {.magic = MAGIC,
-                     .version = VERSION,
+    Header header = {.version = VERSION,
                      .count = (uint32_t)record->count,
                      .model = store->model,
                      .key = record->key,
                      .detail = record->detail};
+    memcpy(header.magic, MAGIC, sizeof header.magic);
     header.checksum = header_checksum(&header);
     for (size_t done = 0; done < record->count; done += BLOCK_TOKENS)
         header.checksum =
