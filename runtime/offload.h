@@ -489,6 +489,11 @@ typedef struct {
 } offload_chat;
 
 OFFLOAD_API bool offload_vocab_has_chat_template(const offload_vocab *vocab);
+/* Returns the Jinja source of the model's own template, or NULL. It lasts as long as the vocabulary. */
+OFFLOAD_API const char *offload_vocab_chat_template(const offload_vocab *vocab);
+/* These return the model's BOS and EOS tokens, or -1 where it has none. */
+OFFLOAD_API int32_t offload_vocab_bos(const offload_vocab *vocab);
+OFFLOAD_API int32_t offload_vocab_eos(const offload_vocab *vocab);
 /* Renders and tokenizes a chat exactly as transformers does. offload_turn_create, by contrast, also repairs
  * messages that a template would refuse or drop. */
 OFFLOAD_API offload_status offload_tokenize_chat(const offload_vocab *vocab, const offload_chat *chat,

@@ -113,6 +113,18 @@ bool offload_vocab_has_chat_template(const offload_vocab *vocab) {
     return vocab && vocab->chat;
 }
 
+const char *offload_vocab_chat_template(const offload_vocab *vocab) {
+    return offload_vocab_has_chat_template(vocab) ? chat_template_source(vocab->chat) : NULL;
+}
+
+int32_t offload_vocab_bos(const offload_vocab *vocab) {
+    return vocab ? tokenizer_bos(vocab->tokenizer) : NO_TOKEN;
+}
+
+int32_t offload_vocab_eos(const offload_vocab *vocab) {
+    return vocab ? tokenizer_eos(vocab->tokenizer) : NO_TOKEN;
+}
+
 static Status tokenize_chat(const offload_vocab *vocab, const offload_chat *given, int32_t **tokens,
                             size_t *count) {
     offload_chat chat;

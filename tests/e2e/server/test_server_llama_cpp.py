@@ -129,6 +129,7 @@ def test_props(model):
     defaults = props["default_generation_settings"]
     assert (defaults["n_ctx"], defaults["params"]["temperature"], defaults["params"]["n_predict"]) == (512, 0.5, 9)
     assert (props["total_slots"], props["model_alias"], props["model_path"]) == (2, "scripted", str(model))
+    assert (props["chat_template"], props["eos_token"]) == (scripted_model.TEMPLATE, "<|im_end|>")
 
 
 def test_these_routes_need_the_key(model):

@@ -55,11 +55,19 @@ static void answer_models(Exchange *exchange, Blob *out) {
     blob_add_text(out, "]}");
 }
 
+/* A token that the model lacks is spelled as the empty string, as in llama.cpp. */
+static json_t *spelling_of(const offload_vocab *vocab, int32_t token) {
+    size_t length = 0;
+    const char *bytes = token < 0 ? "" : offload_token_bytes(vocab, token, &length);
+    return lossy_string(bytes, length);
+}
+
 static void answer_props(Exchange *exchange, Blob *out) {
     Service *service = exchange->service;
     const RequestRules *rules = &service->rules;
     const char *path = exchange->claim.model->path;
-    const char *template = service->chat_template;
+    const char *template =
+        service->chat_template ? service->chat_template : offload_vocab_chat_template(service->vocab);
     json_t *defaults =
         sampling_settings(&rules->sampling, rules->max_tokens > 0 ? rules->max_tokens : INT32_MAX);
     json_object_set_new(defaults, "seed",
@@ -71,6 +79,8 @@ static void answer_props(Exchange *exchange, Blob *out) {
     blob_add_member(out, "model_path", lossy_string(path, strlen(path)));
     if (template)
         blob_add_member(out, "chat_template", lossy_string(template, strlen(template)));
+    blob_add_member(out, "bos_token", spelling_of(service->vocab, offload_vocab_bos(service->vocab)));
+    blob_add_member(out, "eos_token", spelling_of(service->vocab, offload_vocab_eos(service->vocab)));
     blob_add_member(out, "modalities",
                     json_pack("{s:b,s:b,s:b}", "vision", false, "video", false, "audio", false));
     blob_add_member(out, "build_info", json_sprintf("offload %s", offload_version()));
