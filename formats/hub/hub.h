@@ -12,6 +12,9 @@
 bool hub_is_spec(const char *model);
 /* Returns whether the name looks like a spec without its hf:, and not like a file's path. */
 bool hub_resembles_repository(const char *name);
+enum { HUB_BARE_SPEC_BYTES = 256 };
+/* If the name is a spec that leaves the quant open, writes it as hf:OWNER/NAME and returns true. */
+bool hub_names_only_repository(const char *name, char spec[HUB_BARE_SPEC_BYTES]);
 /* Returns whether the cache has all that the model needs to run. It makes no request. */
 bool hub_is_cached(const char *spec);
 

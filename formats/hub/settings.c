@@ -8,6 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "formats/hub/hub.h"
 #include "formats/hub/spec.h"
 #include "io/file.h"
 
@@ -115,4 +116,12 @@ Status hub_settings_read(const char *spec, HubSettings *settings) {
     TRY(spec_parse(spec, settings));
     TRY(hub_cache_folder(settings->cache));
     return read_token(settings);
+}
+
+bool hub_names_only_repository(const char *name, char spec[HUB_BARE_SPEC_BYTES]) {
+    HubSettings settings;
+    if (!hub_is_spec(name) || hub_settings_read(name, &settings) != STATUS_OK || *settings.quant)
+        return false;
+    snprintf(spec, HUB_BARE_SPEC_BYTES, HUB_SPEC_PREFIX "%s", settings.repository);
+    return true;
 }

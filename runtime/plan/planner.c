@@ -129,10 +129,6 @@ static Status open_or_model_gpu(offload_model *model, const offload_plan_options
     return modelled_gpu_create(model->device, &model->gpu);
 }
 
-static bool names_no_quant(const char *name) {
-    return hub_is_spec(name) && !strchr(name + strlen("hf:"), ':');
-}
-
 static Status create_plan(offload_plan *plan, const char *name, const offload_model_options *asked_model,
                           const offload_plan_options *asked_plan) {
     offload_model_options model_options;
@@ -141,8 +137,12 @@ static Status create_plan(offload_plan *plan, const char *name, const offload_mo
     TRY(struct_import(&options, sizeof options, asked_plan, "offload_plan_options"));
     TRY(check_speeds(&options));
     model_options.size = sizeof model_options;
+    char repository[HUB_BARE_SPEC_BYTES];
+    bool lists_quants = hub_names_only_repository(name, repository);
+    if (lists_quants)
+        name = repository;
     /* A model that is in the cache can be planned without the hub, so a failure here loses only the list. */
-    if (names_no_quant(name) && hub_list_quants(name, &plan->quants, &plan->quant_count) != STATUS_OK)
+    if (lists_quants && hub_list_quants(name, &plan->quants, &plan->quant_count) != STATUS_OK)
         report_note("cannot list the repository's quants: %s", error_message());
 
     uint64_t earlier_peak = process_peak_resident_bytes();

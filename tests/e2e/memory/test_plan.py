@@ -158,11 +158,15 @@ def test_a_repository_gets_a_row_for_each_quant(plan, demo_model, tmp_path, name
     try:
         hub.publish(files)
         report = plan(f"hf:{REPOSITORY}", "--device", "cpu", env=hub.environment(tmp_path))
+        by_address = plan(
+            f"{hub.environment(tmp_path)['HF_ENDPOINT']}/{REPOSITORY}", "--device", "cpu", env=hub.environment(tmp_path)
+        )
         named = plan(f"hf:{REPOSITORY}:F32", "--device", "cpu", env=hub.environment(tmp_path))
     finally:
         hub.close()
     quants = {row["quant"]: row for row in rows(report, "repository_quant")}
     assert set(quants) == {*names, "Q2_K"} and not rows(named, "repository_quant")
+    assert {row["quant"] for row in rows(by_address, "repository_quant")} == set(quants)
     assert quants["F32"]["file_bytes"] == demo_model.stat().st_size
     assert quants["F32"]["decode_tok_s"] == pytest.approx(named["decode_tok_s"])
     assert quants["Q2_K"]["decode_tok_s"] is None and "no forecast for Q2_K" in report["notes"]
