@@ -40,6 +40,7 @@ function openEditor(view, message, onEdit) {
     button("Cancel", "cancel", () => view.replaceChildren(...shown)),
   ]));
   box.focus();
+  view.scrollIntoView({block: "nearest"});
 }
 
 // Adds what a message has once it is over: how it ended, its buttons and its speed. `onRegenerate` may be null.

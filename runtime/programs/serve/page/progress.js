@@ -27,7 +27,7 @@ export function showWaiting() {
 // Reports can be minutes apart on a large model, so the time counts down between them.
 export function showProgress({total, cache, processed, time_ms}) {
   const computed = processed - cache;
-  const counts = `Reading the prompt: ${processed.toLocaleString()} of ${total.toLocaleString()} tokens`;
+  const counts = `Prompt: ${processed.toLocaleString()} of ${total.toLocaleString()} tokens`;
   clearInterval(ticker);
   showText("progress-text", counts);
   if (computed <= 0) return;

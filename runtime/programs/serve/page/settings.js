@@ -20,6 +20,7 @@ export function setUpSettings() {
     for (const field of fields) field.value = settings[field.name] ?? "";
     dialog.showModal();
   };
+  byId("cancel-settings").onclick = () => dialog.close();
   form.onsubmit = () => storage.save("settings", Object.fromEntries(new FormData(form)));
   picker.addEventListener("change", () => storage.save("model", picker.value));
 }
