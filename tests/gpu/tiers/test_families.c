@@ -74,10 +74,21 @@ static void matches_when_split(void **state) {
 }
 
 static int compare_floats(const void *a, const void *b) {
-    return (*(const float *)a > *(const float *)b) - (*(const float *)a < *(const float *)b);
+    float first = *(const float *)a;
+    float second = *(const float *)b;
+    if (first == second)
+        return 0;
+    return first < second ? -1 : 1;
 }
 
-/* Rounded activations can tip a nearly tied router, so the median is bounded. */
+/* Rounded activations can tip a nearly tied router, and that row then strays far from the reference. In the
+ * simulator, two of DeepSeek V4's eight rows do, by up to 1.7. The logits of a neighbouring position differ
+ * by 6 or more, so STRAY_BOUND still catches a row that is simply wrong. */
+#define MEDIAN_BOUND 0.3
+#define STRAY_BOUND 4.0
+enum { MOST_STRAYS = 2 };
+
+/* Bounds the median error, the number of stray rows, and the worst row. */
 static void stays_close_when_quantised(void **state) {
     enum { CALLS = FIXTURE_CHUNKS + DECODED };
     Fixture fixture;
@@ -87,7 +98,9 @@ static void stays_close_when_quantised(void **state) {
     float errors[CALLS];
     assert_done(fixture_feed(&fixture, DECODED, errors));
     qsort(errors, CALLS, sizeof *errors, compare_floats);
-    assert_below(errors[CALLS / 2], 0.3);
+    assert_below(errors[CALLS / 2], MEDIAN_BOUND);
+    assert_below(errors[CALLS - 1 - MOST_STRAYS], 3 * MEDIAN_BOUND);
+    assert_below(errors[CALLS - 1], STRAY_BOUND);
     check_that_the_tiers_worked(&fixture);
     fixture_release(&fixture);
 }
