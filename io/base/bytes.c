@@ -1,5 +1,6 @@
 #include "io/base/bytes.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <utf8proc.h>
 
@@ -58,9 +59,7 @@ void bytes_drop_start(Bytes *bytes, size_t count) {
 }
 
 Status bytes_append_replacing(Bytes *bytes, Span text, Span from, Span to) {
-    const char *found;
-    while ((found = memmem(text.data, text.length, from.data, from.length))) {
-        size_t at = (size_t)(found - text.data);
+    for (size_t at = span_find(text, from); at < text.length; at = span_find(text, from)) {
         TRY(bytes_append(bytes, span_slice(text, 0, at)));
         TRY(bytes_append(bytes, to));
         text = span_slice(text, at + from.length, text.length);
@@ -79,11 +78,36 @@ size_t utf8_first(Span text, int32_t *code) {
 }
 
 size_t utf8_valid_length(Span text) {
-    size_t at = 0, step;
-    int32_t code;
-    while ((step = utf8_first(span_slice(text, at, text.length), &code)))
+    size_t at = 0;
+    while (at < text.length) {
+        int32_t code;
+        size_t step = utf8_first(span_from(text, at), &code);
+        if (step == 0)
+            break;
         at += step;
+    }
     return at;
+}
+
+void utf8_copy_escaping(char *to, size_t capacity, Span text) {
+    size_t written = 0;
+    while (text.length > 0) {
+        int32_t code;
+        size_t length = utf8_first(text, &code);
+        Span piece = span_slice(text, 0, length);
+        char escape[sizeof "\\xff"];
+        if (length == 0) {
+            snprintf(escape, sizeof escape, "\\x%02x", (uint8_t)text.data[0]);
+            piece = span_of(escape);
+            length = 1;
+        }
+        if (written + piece.length >= capacity)
+            break;
+        memcpy(to + written, piece.data, piece.length);
+        written += piece.length;
+        text = span_from(text, length);
+    }
+    to[written] = '\0';
 }
 
 Span span_without_bom(Span text) {

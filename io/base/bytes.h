@@ -75,6 +75,8 @@ Status bytes_append_replacing(Bytes *bytes, Span text, Span from, Span to);
 size_t utf8_first(Span text, int32_t *code);
 /* Returns the length of the longest prefix that is valid UTF-8. */
 size_t utf8_valid_length(Span text);
+/* Copies as many whole characters as fit, and a NUL. A byte that is not valid UTF-8 is written as \xNN. */
+void utf8_copy_escaping(char *to, size_t capacity, Span text);
 /* Returns the text without the byte order mark with which some editors open a file in UTF-8. */
 Span span_without_bom(Span text);
 /* Returns iconv's name for the encoding if a file that starts with `head` is in UTF-16, and otherwise NULL.

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "io/base/bytes.h"
 #include "io/base/shortage.h"
 
 enum { MESSAGE_BYTES = 1536 };
@@ -11,14 +12,16 @@ enum { MESSAGE_BYTES = 1536 };
 static _Thread_local char message[MESSAGE_BYTES];
 static _Thread_local uint64_t shortages;
 
-/* Formats into a copy, since the arguments may point into the current message. */
+/* Sets the message, followed by `tail` unless that is NULL. It formats into a copy, since the arguments may
+ * point into the current message. They may also hold a damaged file's bytes, or be cut inside a character, so
+ * the result is made valid UTF-8. */
 __attribute__((format(printf, 2, 0))) static void compose(const char *tail, const char *format,
                                                           va_list args) {
     char text[MESSAGE_BYTES];
     int length = vsnprintf(text, sizeof text, format, args);
     if (tail && length >= 0 && length < MESSAGE_BYTES)
         snprintf(text + length, sizeof text - (size_t)length, ": %.1400s", tail);
-    memcpy(message, text, sizeof message);
+    utf8_copy_escaping(message, sizeof message, span_of(text));
 }
 
 const char *error_message(void) {
@@ -30,7 +33,8 @@ void error_set(const char *format, ...) {
     va_start(args, format);
     compose(NULL, format, args);
     va_end(args);
-    shortages += strncmp(message, "out of memory", strlen("out of memory")) == 0;
+    if (span_starts(span_of(message), span_of("out of memory")))
+        shortage_note();
 }
 
 void error_prefix(const char *format, ...) {
@@ -57,6 +61,7 @@ uint64_t shortage_count(void) {
 }
 
 Status unless_short_of_memory(uint64_t earlier, Status status) {
-    return shortages == earlier || status == STATUS_NO_MEMORY ? status
-                                                              : FAIL(STATUS_NO_MEMORY, "out of memory");
+    if (shortages == earlier || status == STATUS_NO_MEMORY)
+        return status;
+    return FAIL(STATUS_NO_MEMORY, "out of memory");
 }

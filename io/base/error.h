@@ -18,6 +18,7 @@ typedef enum {
 
 #define PRINTF_LIKE(format_index) __attribute__((format(printf, format_index, (format_index) + 1)))
 
+/* Returns the calling thread's message, which is always valid UTF-8. */
 const char *error_message(void);
 void error_set(const char *format, ...) PRINTF_LIKE(1);
 /* Puts "<text>: " before the current message. */

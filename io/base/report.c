@@ -3,15 +3,21 @@
 #include <stdarg.h>
 #include <stdio.h>
 
+#include "io/base/bytes.h"
+
+enum { NOTE_BYTES = 1024 };
+
 static void (*note_handler)(void *user, const char *line);
 static void *note_user;
 
 void report_note(const char *format, ...) {
-    char line[1024];
+    char text[NOTE_BYTES];
     va_list args;
     va_start(args, format);
-    vsnprintf(line, sizeof line, format, args);
+    vsnprintf(text, sizeof text, format, args);
     va_end(args);
+    char line[NOTE_BYTES];
+    utf8_copy_escaping(line, sizeof line, span_of(text));
     if (note_handler)
         note_handler(note_user, line);
     else
@@ -35,12 +41,15 @@ Status observer_check(const Observer *observer) {
 }
 
 SizeText size_text(uint64_t bytes) {
-    static const char *const units[] = {"bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
+    static const struct {
+        const char *name;
+        int decimals;
+    } units[] = {{"bytes", 0}, {"KiB", 1}, {"MiB", 1}, {"GiB", 2}, {"TiB", 2}, {"PiB", 2}, {"EiB", 2}};
     double value = (double)bytes;
     unsigned unit = 0;
     for (; value >= 1024; unit++)
         value /= 1024;
     SizeText size;
-    snprintf(size.text, sizeof size.text, "%.*f %s", unit == 0 ? 0 : unit < 3 ? 1 : 2, value, units[unit]);
+    snprintf(size.text, sizeof size.text, "%.*f %s", units[unit].decimals, value, units[unit].name);
     return size;
 }

@@ -90,6 +90,14 @@ def test_split_gguf(tmp_path, recorded_gguf):
     refusal(parts[0], parts[1], "no such file")
 
 
+def test_bytes_of_a_damaged_header_are_escaped_in_the_message(tmp_path):
+    name = b"caf\xc3\xa9\xff\xc3"
+    key = b"general.architecture"
+    header = struct.pack("<4sIQQQ", b"GGUF", 3, 0, 1, len(key)) + key + struct.pack("<IQ", 8, len(name)) + name
+    (tmp_path / "model.gguf").write_bytes(header.ljust(128, b"\0"))
+    refusal(tmp_path / "model.gguf", r"café\xff\xc3")
+
+
 def check_random_damage(tmp_path, source):
     data, header = source.read_bytes(), int(gguf.GGUFReader(source).data_offset)
     rng = random.Random(0)
@@ -97,7 +105,7 @@ def check_random_damage(tmp_path, source):
         offset = rng.randrange(header if rng.random() < 0.4 else 1600)
         (tmp_path / "model.gguf").write_bytes(patched(data, offset, bytes([rng.choice([0, 1, 127, 255])])))
         flags = ("--tokens", "3,4", "-n", 2, "--no-profile")
-        result = offload_run("-m", tmp_path / "model.gguf", *flags, expect=None, errors="replace")
+        result = offload_run("-m", tmp_path / "model.gguf", *flags, expect=None)
         assert result.returncode in (0, 1), (offset, result.stderr)
 
 

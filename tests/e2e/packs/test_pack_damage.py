@@ -125,7 +125,7 @@ def test_random_indexes_never_crash(path, reference):
         for place in chance.sample(range(BLOCK, BLOCK + pack.index_size), 2):
             raw[place] = chance.choice([0, 1, 255, raw[place] ^ 16])
         path.write_bytes(resealed(raw))
-        assert offload_run("-m", path, "--tokens", "1,2", "-n", 1, expect=None, errors="replace").returncode in (0, 1)
+        assert offload_run("-m", path, "--tokens", "1,2", "-n", 1, expect=None).returncode in (0, 1)
 
 
 def test_mirrors_are_equal_and_share_the_reads(tmp_path, path, mirror, reference):
