@@ -1,3 +1,4 @@
+/* Opens and reads local, remote and segmented files, and replaces a file atomically. */
 #include "io/file.h"
 
 #include <errno.h>
@@ -96,9 +97,10 @@ const char *failed_download(const char *head, uint64_t size) {
     const char *text = head + strspn(head, " \t\r\n");
     if (size == 0)
         return "it is empty; fetch it again";
-    if (strncmp(text, "version https://git-lfs", 23) == 0)
+    if (span_starts(span_of(text), span_of("version https://git-lfs")))
         return "it is a Git LFS pointer; fetch the real file with 'git lfs pull'";
-    if (strncasecmp(text, "<!doctype", 9) == 0 || strncasecmp(text, "<html", 5) == 0)
+    if (strncasecmp(text, "<!doctype", strlen("<!doctype")) == 0 ||
+        strncasecmp(text, "<html", strlen("<html")) == 0)
         return "it is an HTML page, as a failed download leaves; fetch it again";
     return NULL;
 }
@@ -115,7 +117,7 @@ Status file_fail_changed(const File *file) {
                 file->path);
 }
 
-/* As pread, but it tries again after the failures that network file systems have in passing. */
+/* Calls pread, and tries again after the temporary failures that network file systems have. */
 static ssize_t read_patiently(int fd, void *data, size_t size, uint64_t offset) {
     for (int tries = 1;; tries++) {
         ssize_t count = pread(fd, data, size, (off_t)offset);
@@ -149,7 +151,7 @@ Status file_read_aligned(const File *file, uint64_t offset, void *data, size_t s
     return file_read(file, offset, data, size);
 }
 
-/* An empty text is for its reader to judge. */
+/* Refuses what a failed download leaves, and UTF-16. An empty file passes, since some callers accept one. */
 static Status check_text(const File *file, const char *text) {
     const char *finding = file->size > 0 ? failed_download(text, file->size) : NULL;
     /* Only the first two characters are judged, since some small files go on with binary data. */
@@ -168,7 +170,8 @@ Status file_read_all(const File *file, uint64_t limit, char **text) {
         return FAIL_NO_MEMORY();
     data[file->size] = '\0';
     Status status = file_read(file, 0, data, file->size);
-    status = status == STATUS_OK ? check_text(file, data) : status;
+    if (status == STATUS_OK)
+        status = check_text(file, data);
     if (status != STATUS_OK) {
         free(data);
         return status;
@@ -177,6 +180,8 @@ Status file_read_all(const File *file, uint64_t limit, char **text) {
     return STATUS_OK;
 }
 
+/* Tells whether a direct read of one block gives the same bytes as an ordinary read. A file system that lets
+ * a file be opened with O_DIRECT may still fail to read it that way. */
 static bool direct_read_agrees(const File *file, int direct_fd, uint64_t offset) {
     _Alignas(DIRECT_ALIGNMENT) char direct[DIRECT_ALIGNMENT];
     char buffered[DIRECT_ALIGNMENT];
@@ -188,13 +193,16 @@ static bool direct_read_agrees(const File *file, int direct_fd, uint64_t offset)
 static bool enable_direct_in_copies(Copies *copies) {
     bool all = true;
     for (uint32_t i = 0; i < copies->count; i++)
-        all &= file_enable_direct(copies->each[i].file);
+        if (!file_enable_direct(copies->each[i].file))
+            all = false;
     return all;
 }
 
 bool file_enable_direct(File *file) {
-    if (file->segments)
-        return file->direct = enable_direct_in_copies(&file->segments->copies);
+    if (file->segments) {
+        file->direct = enable_direct_in_copies(&file->segments->copies);
+        return file->direct;
+    }
     if (file->direct_fd >= 0 || file->remote || file->size == 0)
         return file->direct;
     /* Read-ahead would fill the page cache with experts that nobody asked for. */
@@ -202,7 +210,9 @@ bool file_enable_direct(File *file) {
     int fd = open(file->path, O_RDONLY | O_CLOEXEC | O_DIRECT);
     if (fd < 0)
         return false;
-    struct stat first, second;
+    /* The path was opened a second time, and may have been given to another file in between. */
+    struct stat first;
+    struct stat second;
     uint64_t last_block = (file->size - 1) / DIRECT_ALIGNMENT;
     bool same_file = fstat(file->fd, &first) == 0 && fstat(fd, &second) == 0 &&
                      first.st_dev == second.st_dev && first.st_ino == second.st_ino;
@@ -228,7 +238,8 @@ Status file_replace(const char *path, const void *data, size_t size) {
     int cause = errno;
     if (fclose(stream) == 0 && written && rename(temporary, path) == 0)
         return STATUS_OK;
-    cause = written ? errno : cause;
+    if (written)
+        cause = errno;
     unlink(temporary);
     return FAIL_SYSTEM(cause, "%s: cannot write", path);
 }

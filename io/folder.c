@@ -1,3 +1,4 @@
+/* Opens files by name in a folder, and implements the kind of folder that is on a local disk. */
 #include "io/folder.h"
 
 #include <stdio.h>

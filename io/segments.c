@@ -1,3 +1,4 @@
+/* Finds, reads, checks and decompresses the segments of a segmented file. */
 #include "io/segments.h"
 
 #include <assert.h>
@@ -12,9 +13,11 @@
 #include <xxh_x86dispatch.h>
 #endif
 
+/* What the memory plan allows for one of zstd's decompression contexts. */
 #define ZSTD_CONTEXT_BYTES (256 * KIB)
 
-/* The library picks its vector width during the first long hash, and takes no lock for that. */
+/* xxHash picks its vector width during the first long hash and takes no lock for that, so one thread makes
+ * such a hash before any other does. */
 static void choose_hash(void) {
     static const uint8_t zeros[1024];
     volatile uint64_t unused = XXH3_64bits(zeros, sizeof zeros);
@@ -26,7 +29,7 @@ __attribute__((target("avx"))) static void zero_upper_halves(void) {
     __builtin_ia32_vzeroupper();
 }
 
-/* The library returns with the upper halves of the vector registers in use, which makes the thread's SSE code
+/* xxHash returns with the upper halves of the vector registers in use, which makes the thread's SSE code
  * up to three times slower on Intel processors. */
 static void release_wide_registers(void) {
     if (__builtin_cpu_supports("avx"))
@@ -66,12 +69,16 @@ Status segments_seal(SegmentMap *map) {
         if (segment->codec != CODEC_NONE)
             map->longest_compressed = max_u64(map->longest_compressed, segment->stored_length);
     }
-    /* Every use of an expert looks up its segments, and a search of all would miss the cache at each step. */
+    /* Every use of an expert looks up its segments, and a binary search of all of them would miss the CPU's
+     * cache at each step. So landmark i records which segment holds byte i * landmark_step, and a search
+     * covers only the segments between two landmarks. */
     map->landmark_step = map->size / (map->count + 1) + 1;
     size_t landmarks = map->size / map->landmark_step + 2;
-    if (!(map->landmarks = malloc(landmarks * sizeof *map->landmarks)))
+    map->landmarks = malloc(landmarks * sizeof *map->landmarks);
+    if (!map->landmarks)
         return FAIL_NO_MEMORY();
-    for (size_t i = 0, at = 0; i < landmarks; i++) {
+    size_t at = 0;
+    for (size_t i = 0; i < landmarks; i++) {
         while (at + 1 < map->count && map->segments[at + 1].start <= i * map->landmark_step)
             at++;
         map->landmarks[i] = (uint32_t)at;
@@ -80,7 +87,10 @@ Status segments_seal(SegmentMap *map) {
 }
 
 void segments_release(SegmentMap *map) {
-    if (!map || --map->users > 0)
+    if (!map)
+        return;
+    map->users--;
+    if (map->users > 0)
         return;
     for (uint32_t i = 0; i < map->copies.count; i++)
         file_close(map->copies.each[i].file);
@@ -91,7 +101,8 @@ void segments_release(SegmentMap *map) {
 
 const Segment *segments_find(const SegmentMap *map, uint64_t at) {
     const uint32_t *landmark = &map->landmarks[at / map->landmark_step];
-    uint32_t low = landmark[0], high = landmark[1];
+    uint32_t low = landmark[0];
+    uint32_t high = landmark[1];
     while (low < high) {
         uint32_t middle = high - (high - low) / 2;
         if (map->segments[middle].start <= at)
@@ -146,9 +157,11 @@ bool segment_unpack(const Segment *segment, uint8_t *data, const Unpacker *unpac
                                segment->stored_length) == segment->length;
 }
 
+/* Reads and unpacks one segment, trying the other copies after a failure. */
 static Status read_segment(Copies *copies, const Segment *segment, uint8_t *buffer,
                            const Unpacker *unpacker) {
-    for (Attempt attempt = copies_choose(copies, segment->stored_length);;) {
+    Attempt attempt = copies_choose(copies, segment->stored_length);
+    for (;;) {
         const File *copy = copies->each[attempt.copy].file;
         Status status = file_read_aligned(copy, segment->offset, buffer, segment_stored_room(segment));
         if (status == STATUS_OK && !segment_unpack(segment, buffer, unpacker))
@@ -168,7 +181,8 @@ Status segments_read(SegmentMap *map, uint64_t start, void *data, size_t size) {
     Status status = buffer ? unpacker_init(&unpacker, map) : FAIL_NO_MEMORY();
     const Segment *segment = segments_find(map, start);
     for (size_t done = 0; status == STATUS_OK && done < size; segment++) {
-        size_t skip = start + done - segment->start, step = min_u64(size - done, segment->length - skip);
+        size_t skip = start + done - segment->start;
+        size_t step = min_u64(size - done, segment->length - skip);
         status = read_segment(&map->copies, segment, buffer, &unpacker);
         if (status == STATUS_OK)
             memcpy((uint8_t *)data + done, buffer + skip, step);

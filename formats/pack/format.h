@@ -8,7 +8,7 @@
 #include "io/segments.h"
 
 #define PACK_MAGIC "OFFLPACK"
-/* In place of the magic until the last byte is on disk. */
+/* Stands in place of the magic until the last byte is on disk. */
 #define PACK_UNFINISHED_MAGIC "OFFLPART"
 /* The attached file that holds a GGUF's metadata. */
 #define PACK_GGUF_HEADER_NAME "header.gguf"
@@ -33,7 +33,7 @@ typedef struct {
     uint64_t checksum; /* of the members above */
 } PackHeader;
 
-/* Followed by its shape, its name and its segments. */
+/* An entry of the index. It is followed by its shape, its name and its segments. */
 typedef struct {
     uint8_t kind, rank;
     uint16_t name_bytes;

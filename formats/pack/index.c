@@ -4,6 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* An index that fails its checksum is read once more, since the fault may lie in the read and not on the
+ * disk. */
+enum { INDEX_READ_TRIES = 2 };
+
 typedef struct {
     const File *file;
     const PackHeader *header;
@@ -73,13 +77,14 @@ static Status parse_segment(IndexParser *parser) {
         stored.offset > header->file_bytes ||
         round_up(stored.stored_length, PACK_BLOCK) > header->file_bytes - stored.offset)
         return fail_damaged(parser->file, "a segment has an impossible offset");
-    parser->index->map->segments[parser->segments_read++] = (Segment){.offset = stored.offset,
-                                                                      .checksum = stored.checksum,
-                                                                      .length = stored.length,
-                                                                      .stored_length = stored.stored_length,
-                                                                      .layer = stored.layer,
-                                                                      .expert = stored.expert,
-                                                                      .codec = (Codec)stored.codec};
+    parser->index->map->segments[parser->segments_read] = (Segment){.offset = stored.offset,
+                                                                    .checksum = stored.checksum,
+                                                                    .length = stored.length,
+                                                                    .stored_length = stored.stored_length,
+                                                                    .layer = stored.layer,
+                                                                    .expert = stored.expert,
+                                                                    .codec = (Codec)stored.codec};
+    parser->segments_read++;
     parser->content_bytes += stored.length;
     return STATUS_OK;
 }
@@ -107,21 +112,29 @@ static Status parse_entry(IndexParser *parser, IndexEntry *entry) {
     return STATUS_OK;
 }
 
-static Status parse_index(const File *file, const PackHeader *header, uint8_t *bytes, PackIndex *index) {
-    for (int tries = 2;; tries--) {
-        if (tries == 0)
-            return fail_damaged(file, "its index does not match its checksum");
+static Status read_index_bytes(const File *file, const PackHeader *header, uint8_t *bytes) {
+    for (int i = 0; i < INDEX_READ_TRIES; i++) {
         TRY(file_read(file, PACK_BLOCK, bytes, header->index_bytes));
         if (segment_checksum(bytes, header->index_bytes) == header->index_checksum)
-            break;
+            return STATUS_OK;
     }
-    /* Each name's NUL takes the place of its entry's fixed part. */
+    return fail_damaged(file, "its index does not match its checksum");
+}
+
+static Status parse_index(const File *file, const PackHeader *header, uint8_t *bytes, PackIndex *index) {
+    TRY(read_index_bytes(file, header, bytes));
+    /* The names and their NULs fit in the index's size, since each entry there also has a fixed part. */
     index->names = calloc(header->index_bytes + 1, 1);
     index->entries = calloc((size_t)header->entry_count + 1, sizeof *index->entries);
     if (!index->names || !index->entries)
         return FAIL_NO_MEMORY();
     TRY(segments_create(header->segment_count, &index->map));
-    IndexParser parser = {file, header, bytes, bytes + header->index_bytes, index, .next_name = index->names};
+    IndexParser parser = {.file = file,
+                          .header = header,
+                          .at = bytes,
+                          .end = bytes + header->index_bytes,
+                          .index = index,
+                          .next_name = index->names};
     for (; index->entry_count < header->entry_count; index->entry_count++)
         TRY(parse_entry(&parser, &index->entries[index->entry_count]));
     if (parser.at != parser.end || parser.segments_read != header->segment_count)

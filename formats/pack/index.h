@@ -18,7 +18,7 @@ typedef struct {
     SegmentMap *map; /* sealed, with no copies yet */
 } PackIndex;
 
-/* Also checks the file's size. */
+/* Reads and checks the header, and checks that the file has the size which the header states. */
 Status pack_read_header(const File *file, PackHeader *header);
 /* On failure there is nothing to release. */
 Status pack_read_index(const File *file, const PackHeader *header, PackIndex *index);

@@ -13,6 +13,7 @@
 
 #define PARTIAL_ENDING ".partial"
 
+/* The unit of st_blocks. */
 enum { STAT_BLOCK_BYTES = 512 };
 
 static bool is_same_file(int fd, const struct stat *other) {
@@ -29,6 +30,7 @@ static bool belongs_to_source(const ModelSource *source, const struct stat *info
     return false;
 }
 
+/* Only a pack or an empty file may be overwritten, and never one that is being packed. */
 static Status check_replaceable(const char *path, const ModelSource *source) {
     struct stat info;
     if (stat(path, &info) != 0)
@@ -51,19 +53,22 @@ static Status check_replaceable(const char *path, const ModelSource *source) {
     return status;
 }
 
-/* Whether the path leads to a partial file that this output has open. */
+/* Tells whether the path leads to a partial file that this output has open. */
 static bool is_taken(const PackOutput *output, const char *path) {
     struct stat info;
-    for (uint32_t i = 0; i < output->count && stat(path, &info) == 0; i++)
+    if (stat(path, &info) != 0)
+        return false;
+    for (uint32_t i = 0; i < output->count; i++)
         if (is_same_file(output->copies[i].file.fd, &info))
             return true;
     return false;
 }
 
 static Status lock_partial(int fd, const OutputCopy *copy, struct stat *info) {
-    /* Some network file systems have no locks. The holder may also have just renamed the file. */
-    if ((flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) || stat(copy->partial, info) != 0 ||
-        !is_same_file(fd, info))
+    /* Only EWOULDBLOCK counts as a failure, since some network file systems have no locks. */
+    bool held_by_other = flock(fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+    /* A process that has just released the lock may have renamed the file since it was opened here. */
+    if (held_by_other || stat(copy->partial, info) != 0 || !is_same_file(fd, info))
         return FAIL(STATUS_IO, "%s: another process is writing this pack; wait for it to end", copy->path);
     return STATUS_OK;
 }
@@ -101,13 +106,17 @@ Status pack_output_open(PackOutput *output, const char *const *paths, size_t cou
     return STATUS_OK;
 }
 
-/* What all the copies on this one's file system still have to take from it. */
+/* Returns the disk space that the copies on this one's file system still need, if each grows to `size`. */
 static uint64_t bytes_to_come(const PackOutput *output, const OutputCopy *copy, uint64_t size) {
-    struct stat ours, other;
+    struct stat ours;
+    if (fstat(copy->file.fd, &ours) != 0)
+        return 0;
     uint64_t bytes = 0;
-    for (uint32_t i = 0; i < output->count && fstat(copy->file.fd, &ours) == 0; i++)
+    for (uint32_t i = 0; i < output->count; i++) {
+        struct stat other;
         if (fstat(output->copies[i].file.fd, &other) == 0 && other.st_dev == ours.st_dev)
-            bytes += size - min_u64(size, (uint64_t)other.st_blocks * STAT_BLOCK_BYTES);
+            bytes += subtract(size, (uint64_t)other.st_blocks * STAT_BLOCK_BYTES);
+    }
     return bytes;
 }
 
@@ -127,7 +136,8 @@ Status pack_output_reserve(PackOutput *output, uint64_t least, uint64_t most) {
             report_note("%s: only %s is free, so the %s to come must compress to fit", copy->path,
                         size_text(spare).text, size_text(wanted).text);
     }
-    /* So that records are contiguous on the disk too. A failure shows again when the bytes are written. */
+    /* Where the size is known, it is allocated at once, so that records are contiguous on the disk too. A
+     * failure is ignored, since it shows again when the bytes are written. */
     for (uint32_t i = 0; least == most && i < output->count; i++)
         fallocate(output->copies[i].file.fd, FALLOC_FL_KEEP_SIZE, 0, (off_t)most);
     return STATUS_OK;
@@ -148,7 +158,7 @@ Status pack_output_write(PackOutput *output, uint64_t offset, const void *data, 
                 return fail_writing(copy);
         }
         copy->file.size = max_u64(copy->file.size, offset + size);
-        /* The disk starts now, and not when the next sync stops everything. */
+        /* This starts the write to the disk now, so that the next sync has little left to wait for. */
         sync_file_range(copy->file.fd, (off_t)offset, (off_t)size, SYNC_FILE_RANGE_WRITE);
     }
     return STATUS_OK;
@@ -193,7 +203,8 @@ bool pack_output_holds(const PackOutput *output, const PackSegment *record, uint
     return true;
 }
 
-/* Not every file system can, and the file is whole under one name or the other. */
+/* Makes a rename durable. A failure is ignored: not every file system can sync a folder, and after a crash
+ * the file is whole under one name or the other. */
 static void sync_folder_of(const char *path) {
     char copy[PATH_MAX];
     snprintf(copy, sizeof copy, "%s", path);

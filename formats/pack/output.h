@@ -27,9 +27,10 @@ Status pack_output_reserve(PackOutput *output, uint64_t least, uint64_t most);
 Status pack_output_write(PackOutput *output, uint64_t offset, const void *data, size_t size);
 Status pack_output_sync(PackOutput *output);
 Status pack_output_truncate(PackOutput *output, uint64_t size);
-/* Gives the range's blocks back to the file system, where it takes them. Its bytes are then unspecified. */
+/* Frees the range's blocks, if the file system supports holes. Its bytes are then unspecified. */
 void pack_output_discard(PackOutput *output, uint64_t offset, uint64_t size);
-/* Whether the segment and its padding are sound in this copy, or in all. They are read into `buffer`. */
+/* These tell whether the segment matches its checksum and its padding is zero, in one copy or in all. The
+ * segment is read into `buffer`. */
 bool output_copy_holds(const OutputCopy *copy, const PackSegment *record, uint8_t *buffer);
 bool pack_output_holds(const PackOutput *output, const PackSegment *record, uint8_t *buffer);
 /* Syncs the copies and gives them their names. */

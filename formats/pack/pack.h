@@ -12,12 +12,12 @@ Status pack_read(ModelSource *source, const char *name, SourceScope scope);
  * long as another can; one that is a different model is refused. */
 Status pack_read_copies(ModelSource *source, const char *const *paths, size_t count, SourceScope scope);
 
-/* NULL unless the source is a pack. */
+/* Returns the source's segments, or NULL unless the source is a pack. */
 static inline SegmentMap *pack_segments(const ModelSource *source) {
     return source->file_count > 0 ? source->files[0]->segments : NULL;
 }
 
-/* The names of a pack's attached files, from 0; NULL after the last. */
+/* Returns the name of an attached file. They are numbered from 0, and NULL follows the last. */
 const char *pack_attached_name(const ModelSource *source, size_t number);
 
 typedef struct {

@@ -1,3 +1,5 @@
+/* Opens a pack, or several copies of one, as a ModelSource. The files that are attached to it, such as
+ * config.json, are presented as a Folder. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,15 +12,15 @@
 
 typedef struct {
     char *name;
-    uint64_t start, size;
-} Attached;
+    uint64_t start, size; /* within the bytes that the segments make up */
+} AttachedEntry;
 
 typedef struct {
     Folder folder;
     char *path;
     SegmentMap *map;
     size_t count;
-    Attached files[];
+    AttachedEntry files[];
 } PackFolder;
 
 typedef struct {
@@ -39,7 +41,7 @@ static void close_attached(File *file) {
 static Status open_attached(Folder *folder, const char *name, File **file) {
     static const RemoteFileOps ops = {read_attached, close_attached};
     const PackFolder *pack = (PackFolder *)folder;
-    const Attached *found = pack->files;
+    const AttachedEntry *found = pack->files;
     while (found < pack->files + pack->count && strcmp(found->name, name) != 0)
         found++;
     if (found == pack->files + pack->count)
@@ -73,15 +75,17 @@ const char *pack_attached_name(const ModelSource *source, size_t number) {
     return number < pack->count ? pack->files[number].name : NULL;
 }
 
+/* Replaces the source's folder with one that holds the pack's attached files. */
 static Status replace_folder(ModelSource *source, const PackIndex *index) {
     size_t count = 0;
     for (size_t i = 0; i < index->entry_count; i++)
-        count += index->entries[i].is_file;
-    PackFolder *pack = calloc(1, sizeof *pack + count * sizeof(Attached));
+        if (index->entries[i].is_file)
+            count++;
+    PackFolder *pack = calloc(1, sizeof *pack + count * sizeof(AttachedEntry));
     if (!pack)
         return FAIL_NO_MEMORY();
     pack->path = strdup(source->path);
-    pack->folder = (Folder){pack->path, open_attached, close_folder};
+    pack->folder = (Folder){.path = pack->path, .open_file = open_attached, .close = close_folder};
     pack->map = index->map;
     pack->map->users++;
     folder_close(source->folder);
@@ -90,9 +94,12 @@ static Status replace_folder(ModelSource *source, const PackIndex *index) {
         if (!entry->is_file)
             continue;
         const Tensor *file = &entry->tensor;
-        pack->files[pack->count] = (Attached){strdup(file->name), file->data.offset, file->data.length};
-        if (!pack->files[pack->count++].name)
+        char *name = strdup(file->name);
+        if (!name)
             return FAIL_NO_MEMORY();
+        pack->files[pack->count] =
+            (AttachedEntry){.name = name, .start = file->data.offset, .size = file->data.length};
+        pack->count++;
     }
     return pack->path ? STATUS_OK : FAIL_NO_MEMORY();
 }
@@ -112,7 +119,8 @@ static Status fill_source(ModelSource *source, const PackHeader *header, const P
                           SourceScope scope) {
     source->naming = header->naming == PACK_NAMING_GGUF ? NAMING_GGUF : NAMING_TRANSFORMERS;
     source->stated_fingerprint = header->fingerprint;
-    if (!(source->files = calloc(1, sizeof *source->files)))
+    source->files = calloc(1, sizeof *source->files);
+    if (!source->files)
         return FAIL_NO_MEMORY();
     TRY(file_open_segmented(source->path, index->map, &source->files[0]));
     source->file_count = 1;
@@ -138,7 +146,8 @@ static bool is_gguf(const File *file) {
     return file_read(file, 0, magic, sizeof magic - 1) == STATUS_OK && strcmp(magic, GGUF_MAGIC) == 0;
 }
 
-/* STATUS_INVALID if the file is no copy at all, rather than a broken one. */
+/* Checks that the file is the same pack as the earlier copies, and reads the index from the first usable one.
+ * Returns STATUS_INVALID if the file is no copy at all, as opposed to a damaged one. */
 static Status check_copy(PackOpening *opening, const File *file, const char *path) {
     PackHeader header;
     if (is_gguf(file))
@@ -151,10 +160,12 @@ static Status check_copy(PackOpening *opening, const File *file, const char *pat
             return FAIL(STATUS_INVALID, "%s: a different pack from %s; a mirror must be an exact copy",
                         file->path, opening->header_path);
         opening->header = header;
-        opening->header_path = opening->header_path ? opening->header_path : path;
+        if (!opening->header_path)
+            opening->header_path = path;
     }
-    return status != STATUS_OK || opening->index.map ? status
-                                                     : pack_read_index(file, &header, &opening->index);
+    if (status != STATUS_OK || opening->index.map)
+        return status;
+    return pack_read_index(file, &header, &opening->index);
 }
 
 /* Takes over the file, on failure too. */
@@ -192,7 +203,8 @@ static Status open_copies(PackOpening *opening, const char *const *paths, size_t
             continue;
         if (status == STATUS_INVALID || status == STATUS_NO_MEMORY)
             return status;
-        if (++unusable == count)
+        unusable++;
+        if (unusable == count)
             return FAIL(status, "%s; no copy of the pack can be used", error_message());
         report_note("%s; carrying on without this copy", error_message());
     }
@@ -205,8 +217,11 @@ static Status open_copies(PackOpening *opening, const char *const *paths, size_t
 Status pack_read_copies(ModelSource *source, const char *const *paths, size_t count, SourceScope scope) {
     PackOpening opening = {0};
     Status status = open_copies(&opening, paths, count);
-    if (status == STATUS_OK && !(source->path = strdup(opening.index.map->copies.each[0].file->path)))
-        status = FAIL_NO_MEMORY();
+    if (status == STATUS_OK) {
+        source->path = strdup(opening.index.map->copies.each[0].file->path);
+        if (!source->path)
+            status = FAIL_NO_MEMORY();
+    }
     if (status == STATUS_OK)
         status = fill_source(source, &opening.header, &opening.index, scope);
     pack_index_release(&opening.index);

@@ -10,7 +10,11 @@
 #include "kernels/cpu/pool.h"
 
 /* Each thread waits for its own reads, so their number is also the depth of the disk's queue. */
-enum { LEAST_THREADS = 8, MOST_THREADS = 32, ROUND_SEGMENTS = 512, MOST_NOTES = 20 };
+enum { LEAST_THREADS = 8, MOST_THREADS = 32 };
+/* Progress is reported, and cancelling noticed, after each round of this many segments. */
+enum { ROUND_SEGMENTS = 512 };
+/* Damaged segments beyond this many are counted but not named. */
+enum { MOST_NOTES = 20 };
 
 typedef struct {
     File *file;
@@ -71,13 +75,18 @@ static void note_damage(const Verifier *verifier, const Segment *segment) {
                     segment->expert, segment->layer);
 }
 
+/* Reads a segment that failed once more, on the calling thread, which also gives that thread the error's
+ * message. */
 static void check_again(Verifier *verifier, const Segment *segment) {
-    if (check_segment(verifier, segment, 0) == STATUS_OK)
+    if (check_segment(verifier, segment, 0) == STATUS_OK) {
         report_note("%s: the bytes at %" PRIu64
                     " were right only on a second read; check the disk and the memory",
                     verifier->file->path, segment->offset);
-    else if (verifier->damaged++ < MOST_NOTES)
+        return;
+    }
+    if (verifier->damaged < MOST_NOTES)
         note_damage(verifier, segment);
+    verifier->damaged++;
 }
 
 static Status check_segments(Verifier *verifier, const Observer *observer) {
@@ -85,7 +94,8 @@ static Status check_segments(Verifier *verifier, const Observer *observer) {
     for (size_t start = 0; start < count; start += ROUND_SEGMENTS) {
         observer_progress(observer, STAGE_LOAD, verifier->order[start]->offset, verifier->file->size);
         TRY(observer_check(observer));
-        ParallelJob job = {check_in_round, verifier, .pieces = min_u64(ROUND_SEGMENTS, count - start)};
+        ParallelJob job = {
+            .run = check_in_round, .context = verifier, .pieces = min_u64(ROUND_SEGMENTS, count - start)};
         verifier->round_start = start;
         pool_run(verifier->pool, &job);
         for (size_t i = 0; i < job.pieces; i++)
@@ -100,22 +110,29 @@ static Status check_segments(Verifier *verifier, const Observer *observer) {
 }
 
 static int compare_offsets(const void *a, const void *b) {
-    uint64_t first = (*(const Segment *const *)a)->offset, second = (*(const Segment *const *)b)->offset;
-    return (first > second) - (first < second);
+    uint64_t first = (*(const Segment *const *)a)->offset;
+    uint64_t second = (*(const Segment *const *)b)->offset;
+    if (first == second)
+        return 0;
+    return first < second ? -1 : 1;
 }
 
-/* A byte that belonged to no segment would be covered by no checksum. */
+/* Checks that the segments fill the file without gaps or overlaps. A byte that belonged to no segment would
+ * be covered by no checksum. */
 static Status check_layout(Verifier *verifier) {
     const SegmentMap *map = verifier->index.map;
-    if (!(verifier->order = calloc(map->count + 1, sizeof *verifier->order)))
+    verifier->order = calloc(map->count + 1, sizeof *verifier->order);
+    if (!verifier->order)
         return FAIL_NO_MEMORY();
     for (size_t i = 0; i < map->count; i++)
         verifier->order[i] = &map->segments[i];
     qsort(verifier->order, map->count, sizeof *verifier->order, compare_offsets);
     uint64_t end = pack_data_start(verifier->header.index_bytes);
     size_t placed = 0;
-    while (placed < map->count && verifier->order[placed]->offset == end)
-        end += segment_stored_room(verifier->order[placed++]);
+    while (placed < map->count && verifier->order[placed]->offset == end) {
+        end += segment_stored_room(verifier->order[placed]);
+        placed++;
+    }
     if (placed < map->count || end != verifier->file->size)
         return FAIL(STATUS_DAMAGED, "%s: damaged: its segments overlap or leave a gap at byte %" PRIu64,
                     verifier->file->path, end);
@@ -142,9 +159,11 @@ Status pack_verify(const char *path, uint32_t threads, const Observer *observer,
     Status status = verify(&verifier, path, min_u64(max_u64(threads, LEAST_THREADS), MOST_THREADS), observer);
     if (status == STATUS_OK) {
         const SegmentMap *map = verifier.index.map;
-        *summary = (PackSummary){verifier.file->size, map->size, map->count, 0};
+        *summary = (PackSummary){
+            .file_bytes = verifier.file->size, .content_bytes = map->size, .segments = map->count};
         for (size_t i = 0; i < map->count; i++)
-            summary->compressed_segments += map->segments[i].codec != CODEC_NONE;
+            if (map->segments[i].codec != CODEC_NONE)
+                summary->compressed_segments++;
     }
     pool_destroy(verifier.pool);
     for (uint32_t i = 0; i < MOST_THREADS; i++)

@@ -20,14 +20,18 @@ static FILE *open_in(const char *folder, const char *name) {
     return snprintf(path, sizeof path, "%s/%s", folder, name) < (int)sizeof path ? fopen(path, "re") : NULL;
 }
 
-/* Skips what does not fit: the overlay mounts of a container make very long lines. */
+/* Reads a line without its newline, or returns false at the end or if `stream` is NULL. The end of a line
+ * that does not fit is skipped: the overlay mounts of a container make very long ones. */
 static bool next_line(FILE *stream, char line[LINE_BYTES]) {
     if (!stream || !fgets(line, LINE_BYTES, stream))
         return false;
     char *end = strchr(line, '\n');
-    if (end)
+    if (end) {
         *end = '\0';
-    for (int skipped = end ? '\n' : 0; skipped != '\n' && skipped != EOF;)
+        return true;
+    }
+    int skipped = getc(stream);
+    while (skipped != '\n' && skipped != EOF)
         skipped = getc(stream);
     return true;
 }
@@ -51,16 +55,19 @@ static void read_small_file(const char *folder, const char *name, char text[SMAL
     text[length > 0 ? length : 0] = '\0';
 }
 
-/* Word `index` of the first line that starts with `key`, counting from there. A missing file or key,
- * "max" and "-1" all give `fallback`. */
+/* Finds the first line that starts with `key`, and returns the number in word `index` after the key. A
+ * missing file or key, "max" and "-1" all give `fallback`. */
 static uint64_t read_word(const char *folder, const char *name, const char *key, int index,
                           uint64_t fallback) {
     char text[SMALL_FILE_BYTES];
     read_small_file(folder, name, text);
-    for (char *lines = text, *line; (line = strsep(&lines, "\n"));) {
+    char *lines = text;
+    while (lines) {
+        char *line = strsep(&lines, "\n");
         if (strncmp(line, key, strlen(key)) != 0)
             continue;
-        char *rest, *word = strtok_r(line + strlen(key), " \t", &rest);
+        char *rest;
+        char *word = strtok_r(line + strlen(key), " \t", &rest);
         for (; word && index > 0; index--)
             word = strtok_r(NULL, " \t", &rest);
         return word && *word >= '0' && *word <= '9' ? strtoull(word, NULL, 10) : fallback;
@@ -72,12 +79,15 @@ static uint64_t read_number(const char *folder, const char *name, const char *ke
     return read_word(folder, name, key, 0, fallback);
 }
 
+/* Tells whether a comma-separated list has the item. */
 static bool list_contains(const char *list, const char *item) {
-    for (; *list; list += *list == ',') {
+    while (*list) {
         size_t length = strcspn(list, ",");
         if (length == strlen(item) && strncmp(list, item, length) == 0)
             return true;
         list += length;
+        if (*list == ',')
+            list++;
     }
     return false;
 }
@@ -96,7 +106,7 @@ static void unescape_octal(char *text) {
     *out = '\0';
 }
 
-/* The process's cgroup in the v1 hierarchy of `controller`, or in the v2 hierarchy for NULL. */
+/* Finds the process's cgroup in the v1 hierarchy of `controller`, or in the v2 hierarchy for NULL. */
 static bool find_own_cgroup(const char *root, const char *controller, char group[PATH_MAX]) {
     FILE *stream = open_in(root, "proc/self/cgroup");
     char line[LINE_BYTES];
@@ -112,16 +122,18 @@ static bool find_own_cgroup(const char *root, const char *controller, char group
     return found;
 }
 
-/* The part of `group` below a mount whose top is the cgroup `top`; NULL if the mount does not show it. */
+/* Returns the part of `group` below a mount whose top is the cgroup `top`, or NULL if the mount does not show
+ * that group. */
 static const char *path_below(const char *top, const char *group) {
     size_t length = strcmp(top, "/") == 0 ? 0 : strlen(top);
     if (strncmp(group, top, length) == 0 && (group[length] == '/' || group[length] == '\0'))
         return strncmp(group + length, "/..", 3) == 0 ? NULL : group + length;
-    /* Mounted outside our cgroup namespace: the way down is hidden, but the top is an ancestor. */
+    /* A top such as "/../.." was mounted outside our cgroup namespace. The path down from it is hidden, but
+     * it is an ancestor, so its own limits apply. */
     return top[strspn(top, "/.")] == '\0' ? "" : NULL;
 }
 
-/* Folders beyond the list's room are passed over. */
+/* Adds a folder to the list, unless the list is full. */
 static void add_folder(Cgroups *cgroups, const char *folder) {
     size_t size = strlen(folder) + 1;
     if (size > sizeof cgroups->folders - cgroups->length)
@@ -130,13 +142,14 @@ static void add_folder(Cgroups *cgroups, const char *folder) {
     cgroups->length += size;
 }
 
+/* Adds the folder `below` a mount, and each of its parents up to the mount itself. */
 static void add_up_to_mount(Cgroups *cgroups, const char *root, const char *mount, const char *below) {
     char folder[PATH_MAX];
     if (snprintf(folder, sizeof folder, "%s%s%s", root, mount, below) >= (int)sizeof folder)
         return;
     char *inside = folder + strlen(root) + strlen(mount);
     add_folder(cgroups, folder);
-    for (char *slash; (slash = strrchr(inside, '/'));) {
+    for (char *slash = strrchr(inside, '/'); slash; slash = strrchr(inside, '/')) {
         *slash = '\0';
         add_folder(cgroups, folder);
     }
@@ -144,17 +157,19 @@ static void add_up_to_mount(Cgroups *cgroups, const char *root, const char *moun
 
 /* Lists the process's cgroup and every ancestor that some mount shows. */
 static void find_cgroups(const char *root, const char *controller, Cgroups *cgroups) {
-    char group[PATH_MAX], line[LINE_BYTES];
+    char group[PATH_MAX];
+    char line[LINE_BYTES];
     cgroups->length = 0;
     if (!find_own_cgroup(root, controller, group))
         return;
     FILE *stream = open_in(root, "proc/self/mountinfo");
     while (next_line(stream, line)) {
-        /* id parent device top mount options [tags] - type source super-options */
-        char *head = line, *tail = strstr(line, " - ");
+        /* The fields are: id parent device top mount options [tags] - type source super-options. */
+        char *head = line;
+        char *tail = strstr(line, " - ");
         if (!tail)
             continue;
-        tail += 3;
+        tail += strlen(" - ");
         const char *type = strsep(&tail, " ");
         strsep(&tail, " ");
         if (!tail || strcmp(type, controller ? "cgroup" : "cgroup2") != 0 ||
@@ -162,7 +177,8 @@ static void find_cgroups(const char *root, const char *controller, Cgroups *cgro
             continue;
         for (int field = 0; field < 3; field++)
             strsep(&head, " ");
-        char *top = strsep(&head, " "), *mount = strsep(&head, " ");
+        char *top = strsep(&head, " ");
+        char *mount = strsep(&head, " ");
         if (!top || !mount)
             continue;
         unescape_octal(top);
@@ -182,25 +198,28 @@ static uint64_t least_over(const Cgroups *cgroups, uint64_t (*measure)(const cha
 }
 
 static uint64_t memory_left(uint64_t limit, uint64_t used, uint64_t reclaimable) {
-    return limit - min_u64(limit, used - min_u64(used, reclaimable));
+    return subtract(limit, subtract(used, reclaimable));
 }
 
-/* The two file lists leave out tmpfs and locked pages, which "file" and "cache" include. */
+/* Only active_file and inactive_file can be reclaimed. The totals "file" and "cache" also count tmpfs and
+ * locked pages. */
 static uint64_t memory_left_v2(const char *folder) {
-    return memory_left(min_u64(read_number(folder, "memory.max", "", UNLIMITED),
-                               read_number(folder, "memory.high", "", UNLIMITED)),
-                       read_number(folder, "memory.current", "", 0),
-                       read_number(folder, "memory.stat", "active_file ", 0) +
-                           read_number(folder, "memory.stat", "inactive_file ", 0));
+    uint64_t limit = min_u64(read_number(folder, "memory.max", "", UNLIMITED),
+                             read_number(folder, "memory.high", "", UNLIMITED));
+    uint64_t used = read_number(folder, "memory.current", "", 0);
+    uint64_t reclaimable = read_number(folder, "memory.stat", "active_file ", 0) +
+                           read_number(folder, "memory.stat", "inactive_file ", 0);
+    return memory_left(limit, used, reclaimable);
 }
 
 /* The hierarchical limit covers ancestors that a container cannot see. */
 static uint64_t memory_left_v1(const char *folder) {
-    return memory_left(min_u64(read_number(folder, "memory.limit_in_bytes", "", UNLIMITED),
-                               read_number(folder, "memory.stat", "hierarchical_memory_limit ", UNLIMITED)),
-                       read_number(folder, "memory.usage_in_bytes", "", 0),
-                       read_number(folder, "memory.stat", "total_active_file ", 0) +
-                           read_number(folder, "memory.stat", "total_inactive_file ", 0));
+    uint64_t limit = min_u64(read_number(folder, "memory.limit_in_bytes", "", UNLIMITED),
+                             read_number(folder, "memory.stat", "hierarchical_memory_limit ", UNLIMITED));
+    uint64_t used = read_number(folder, "memory.usage_in_bytes", "", 0);
+    uint64_t reclaimable = read_number(folder, "memory.stat", "total_active_file ", 0) +
+                           read_number(folder, "memory.stat", "total_inactive_file ", 0);
+    return memory_left(limit, used, reclaimable);
 }
 
 void memory_gauge_init(MemoryGauge *gauge, const char *root) {
@@ -249,10 +268,12 @@ uint32_t machine_default_threads_under(const char *root, const uint16_t *cpus, s
         char name[96];
         snprintf(name, sizeof name, "sys/devices/system/cpu/cpu%u/topology/thread_siblings_list", cpus[i]);
         uint64_t core = read_number(root, name, "", cpus[i]) % MAX_CPUS;
-        cores += !seen[core];
+        if (!seen[core])
+            cores++;
         seen[core] = true;
     }
-    Cgroups v1, v2;
+    Cgroups v1;
+    Cgroups v2;
     find_cgroups(root, "cpu", &v1);
     find_cgroups(root, NULL, &v2);
     uint64_t quota = min_u64(least_over(&v1, cpu_quota_v1), least_over(&v2, cpu_quota_v2));

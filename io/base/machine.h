@@ -5,8 +5,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* How much more the process can take: the least of MemAvailable and of what each cgroup limit above it
- * leaves (v1 and v2, memory.high too). Page cache that can be reclaimed counts as free. */
+/* Returns how much more the process can take: the least of MemAvailable and of what each cgroup limit above
+ * it leaves (v1 and v2, memory.high too). Page cache that can be reclaimed counts as free. */
 uint64_t machine_available_memory(void);
 
 typedef struct {
@@ -24,7 +24,8 @@ typedef struct {
 void memory_gauge_init(MemoryGauge *gauge, const char *root);
 uint64_t memory_gauge_read(const MemoryGauge *gauge);
 
-/* Physical cores within the affinity mask and the cgroup CPU quota; at least 1. */
+/* Returns the number of physical cores within the affinity mask and the cgroup's CPU quota, and at least 1.
+ */
 uint32_t machine_default_threads(void);
 
 /* Both are 0 where /proc is not mounted. The peak is that of this program: ru_maxrss would include

@@ -8,7 +8,9 @@
 #include "io/base/basics.h"
 
 #define HUGE_PAGE (2 * MIB)
+/* A thread takes this much at a time. Progress is reported, and cancelling noticed, between steps. */
 #define POPULATE_STEP (8 * HUGE_PAGE)
+#define SMALLEST_PAGE (4 * KIB)
 
 enum { MAX_POPULATING_THREADS = 8 };
 
@@ -17,6 +19,7 @@ Status region_map(size_t size, Region *region) {
     if (size == 0)
         return STATUS_OK;
     size = round_up(size, (uint64_t)sysconf(_SC_PAGESIZE));
+    /* Huge pages need an aligned start, so this maps one more than needed and trims both ends. */
     uint8_t *start = mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (start == MAP_FAILED)
         return FAIL(STATUS_NO_MEMORY, "the system refused %s of memory; lower --mem or --cache-slots",
@@ -35,11 +38,12 @@ Status region_map(size_t size, Region *region) {
 typedef struct {
     Region part;
     atomic_size_t next;
-} Populating;
+} PopulateJob;
 
-static bool populate_step(Populating *job) {
+/* Touches each page of the next step. Returns false once no step is left. */
+static bool populate_step(PopulateJob *job) {
     size_t start = atomic_fetch_add(&job->next, POPULATE_STEP);
-    for (size_t at = start; at < min_u64(start + POPULATE_STEP, job->part.size); at += 4 * KIB)
+    for (size_t at = start; at < min_u64(start + POPULATE_STEP, job->part.size); at += SMALLEST_PAGE)
         job->part.data[at] = 0;
     return start < job->part.size;
 }
@@ -51,7 +55,7 @@ static void *populate_rest(void *job) {
 }
 
 Status region_populate(Region part, uint32_t threads, const Observer *observer) {
-    Populating job = {.part = part};
+    PopulateJob job = {.part = part};
     pthread_t helpers[MAX_POPULATING_THREADS];
     uint64_t wanted = min_u64(min_u64(threads, MAX_POPULATING_THREADS), part.size / POPULATE_STEP);
     uint32_t started = 0;
@@ -62,9 +66,10 @@ Status region_populate(Region part, uint32_t threads, const Observer *observer) 
         observer_progress(observer, STAGE_LOAD, min_u64(job.next, part.size), part.size);
         status = observer_check(observer);
     }
+    /* After a cancellation, this leaves the other threads no further step to take. */
     job.next = part.size;
-    while (started > 0)
-        pthread_join(helpers[--started], NULL);
+    for (uint32_t i = 0; i < started; i++)
+        pthread_join(helpers[i], NULL);
     return status;
 }
 

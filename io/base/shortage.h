@@ -1,6 +1,7 @@
-/* Counts the calling thread's failed allocations, for code that tries things out and takes a failure for
- * a no. Every error that begins "out of memory" counts, and every allocation of jansson's that fails:
- * jansson reports some as bad syntax, and after others goes on with a character left out. */
+/* Counts the calling thread's failed allocations. Code that probes, such as by rendering a template to see
+ * whether it fails, uses the count to tell a real failure from a lack of memory. Every error that begins "out
+ * of memory" counts. So does every failed allocation in jansson, which reports some as bad syntax, and after
+ * others goes on with a character left out. */
 #ifndef IO_BASE_SHORTAGE_H
 #define IO_BASE_SHORTAGE_H
 

@@ -9,14 +9,15 @@
 
 #include "io/queue/state.h"
 
-/* Segments for each thread in one round. A demand that lands meanwhile waits for the round to end. */
+/* How many segments each thread checks in one round. A demand that lands meanwhile waits for the round to
+ * end, so a round is long only when it checks demands and no other demand is being read. */
 enum { LONG_SHARE = 4, SHORT_SHARE = 1, MAX_CHECKS = 256 };
 
 typedef struct {
     ReadRequest *request;
     const Segment *segment;
     uint8_t *data;
-    bool sound;
+    bool passed;
 } SegmentCheck;
 
 struct SegmentChecker {
@@ -28,7 +29,8 @@ struct SegmentChecker {
 };
 
 Status read_queue_enable_checks(ReadQueue *queue, const SegmentMap *map, Helpers helpers) {
-    helpers.threads = helpers.share ? helpers.threads : 1;
+    if (!helpers.share)
+        helpers.threads = 1;
     SegmentChecker *checker = calloc(1, sizeof(SegmentChecker) + helpers.threads * sizeof(Unpacker));
     if (!checker)
         return FAIL_NO_MEMORY();
@@ -61,7 +63,8 @@ void checks_next_run(ReadRequest *request) {
     request->run = (ReadRun){.offset = segment->offset, .buffer = progress->unread_buffer};
     do {
         request->run.left += segment_stored_room(segment);
-        progress->unread_buffer += segment_room(segment++);
+        progress->unread_buffer += segment_room(segment);
+        segment++;
     } while (segment < progress->end && segment->offset == request->run.offset + request->run.left &&
              progress->unread_buffer == request->run.buffer + request->run.left);
     progress->unread = segment;
@@ -74,7 +77,8 @@ void checks_start_reading(ReadRequest *request) {
 }
 
 Status checks_describe_failure(const ReadRequest *request) {
-    const Segment *segment = request->segments.unchecked, *last = request->segments.end - 1;
+    const Segment *segment = request->segments.unchecked;
+    const Segment *last = request->segments.end - 1;
     const File *copy = request->extent.file->segments->copies.each[request->segments.attempt.copy].file;
     if (request->error == READ_DAMAGED)
         return segment_fail_damaged(segment, copy);
@@ -84,7 +88,8 @@ Status checks_describe_failure(const ReadRequest *request) {
                        (unsigned long long)segment->offset);
 }
 
-/* The queue also moves while its user cleans up after an error, whose message has to survive. */
+/* Notes the failure and chooses the next copy, or returns false if all have been tried. The thread's error
+ * message is put back afterwards, since the queue also runs while its user cleans up after another error. */
 static bool may_try_again(ReadRequest *request) {
     char earlier[2048];
     snprintf(earlier, sizeof earlier, "%s", error_message());
@@ -114,33 +119,40 @@ void checks_receive(ReadQueue *queue, ReadRequest *request) {
     list_append(request->unchecked ? &queue->unchecked[request->urgency] : &queue->finished, request);
 }
 
-/* Segments land on aligned addresses, which leaves a gap after any that ends within a block. The packer
- * cuts so that none of the runtime's own reads has one. */
+/* Moves a request's segments together. They land on aligned addresses, which leaves a gap after any that ends
+ * within a block. The packer cuts segments so that the runtime's own reads have no such gap. */
 static void close_gaps(const ReadRequest *request) {
-    uint8_t *from = request->buffer, *to = from;
-    for (const Segment *segment = segments_find(request->extent.file->segments, request->extent.offset);
-         segment < request->segments.end; from += segment_room(segment), to += segment->length, segment++)
+    uint8_t *from = request->buffer;
+    uint8_t *to = request->buffer;
+    const Segment *first = segments_find(request->extent.file->segments, request->extent.offset);
+    for (const Segment *segment = first; segment < request->segments.end; segment++) {
         if (to != from)
             memmove(to, from, segment->length);
+        from += segment_room(segment);
+        to += segment->length;
+    }
 }
 
+/* Applies a check's result to its request, which finishes after its last segment, or is read again. */
 static void accept_check(ReadQueue *queue, const SegmentCheck *check) {
     ReadRequest *request = check->request;
     SegmentProgress *progress = &request->segments;
-    if (!request->unchecked || check->segment != progress->unchecked) /* an earlier segment did not pass */
+    /* If an earlier segment of the request failed, this one will be read and checked again. */
+    if (!request->unchecked || check->segment != progress->unchecked)
         return;
-    if (check->sound) {
+    if (check->passed) {
         queue->checks.bytes += check->segment->stored_length;
         if (request->urgency == READ_DEMAND)
             queue->checks.demanded_bytes += check->segment->stored_length;
         progress->attempt.failures = 0;
-        progress->unchecked_buffer += segment_room(progress->unchecked++);
+        progress->unchecked_buffer += segment_room(progress->unchecked);
+        progress->unchecked++;
         if (progress->unchecked < progress->end)
             return;
     }
     list_remove(&queue->unchecked[request->urgency], request);
     request->unchecked = false;
-    if (check->sound) {
+    if (check->passed) {
         close_gaps(request);
         list_append(&queue->finished, request);
     } else {
@@ -149,17 +161,22 @@ static void accept_check(ReadQueue *queue, const SegmentCheck *check) {
     }
 }
 
+/* Adds the request's unchecked segments to the round, until that has `limit` checks. */
 static void add_checks(SegmentChecker *checker, ReadRequest *request, size_t limit) {
     uint8_t *data = request->segments.unchecked_buffer;
     for (const Segment *segment = request->segments.unchecked;
-         segment < request->segments.end && checker->count < limit; data += segment_room(segment++))
-        checker->checks[checker->count++] = (SegmentCheck){request, segment, data, false};
+         segment < request->segments.end && checker->count < limit; segment++) {
+        checker->checks[checker->count] =
+            (SegmentCheck){.request = request, .segment = segment, .data = data};
+        checker->count++;
+        data += segment_room(segment);
+    }
 }
 
 static void run_check(const void *context, size_t index, uint32_t thread) {
     SegmentChecker *checker = (SegmentChecker *)context;
     SegmentCheck *check = &checker->checks[index];
-    check->sound = segment_unpack(check->segment, check->data, &checker->unpackers[thread]);
+    check->passed = segment_unpack(check->segment, check->data, &checker->unpackers[thread]);
 }
 
 static void keep_reading(void *checker) {
@@ -177,8 +194,10 @@ void checks_run(ReadQueue *queue) {
          request && checker->count < limit; request = request->next)
         add_checks(checker, request, limit);
     if (checker->helpers.share)
-        checker->helpers.share(checker->helpers.user,
-                               &(SharedWork){run_check, keep_reading, checker, checker->count});
+        checker->helpers.share(checker->helpers.user, &(SharedWork){.run = run_check,
+                                                                    .poll = keep_reading,
+                                                                    .context = checker,
+                                                                    .pieces = checker->count});
     else
         for (size_t i = 0; i < checker->count; i++)
             run_check(checker, i, 0);
@@ -188,6 +207,8 @@ void checks_run(ReadQueue *queue) {
     queue_keep_reading(queue);
     double seconds = clock_seconds() - start;
     queue->checks.seconds += seconds;
-    queue->checks.demanded_seconds += demand ? seconds : 0;
-    queue->checks.idle_disk_seconds += queue->bytes_in_flight == 0 ? seconds : 0;
+    if (demand)
+        queue->checks.demanded_seconds += seconds;
+    if (queue->bytes_in_flight == 0)
+        queue->checks.idle_disk_seconds += seconds;
 }

@@ -1,3 +1,5 @@
+/* Cuts requests into pieces, issues them in order of urgency, and hands back the requests that have finished.
+ * checks.c takes over those of a segmented file once their bytes have landed. */
 #include "io/queue/queue.h"
 
 #include <errno.h>
@@ -9,8 +11,12 @@
 #include "io/queue/state.h"
 
 enum {
+    /* More pieces in flight keep a fast disk busier, and each costs a ReadPiece and an entry of the ring. */
     DEFAULT_DEPTH = 64,
+    /* Larger pieces need fewer calls, but a demand may have to wait behind a hint's piece. */
     DEFAULT_PIECE_BYTES = 2 << 20,
+    /* What the memory plan allows for the part of a reader thread's stack that is touched. */
+    READER_RESIDENT_BYTES = 32 << 10,
 };
 
 size_t read_span_limit(Extent within, uint64_t length) {
@@ -19,7 +25,8 @@ size_t read_span_limit(Extent within, uint64_t length) {
         return round_up(length, DIRECT_ALIGNMENT) + DIRECT_ALIGNMENT;
     /* The worst read from a segment starts at its last byte. */
     size_t limit = 0;
-    for (uint64_t at = within.offset, end = at + within.length; at < end;) {
+    uint64_t end = within.offset + within.length;
+    for (uint64_t at = within.offset; at < end;) {
         const Segment *segment = segments_find(map, at);
         at = min_u64(segment->start + segment->length, end);
         limit = max_u64(limit, segments_span(map, at - 1, min_u64(length, end - (at - 1))));
@@ -65,7 +72,8 @@ Status read_queue_create(ReadQueueOptions options, ReadQueue **queue) {
 }
 
 size_t read_queue_bytes(void) {
-    return sizeof(ReadQueue) + DEFAULT_DEPTH * sizeof(ReadPiece) + READER_THREADS * (32 * KIB);
+    return sizeof(ReadQueue) + DEFAULT_DEPTH * sizeof(ReadPiece) +
+           (size_t)READER_THREADS * READER_RESIDENT_BYTES;
 }
 
 void read_queue_destroy(ReadQueue *queue) {
@@ -90,11 +98,14 @@ double read_queue_busy_seconds(const ReadQueue *queue) {
     return queue->busy_seconds + (queue->bytes_in_flight ? clock_seconds() - queue->busy_since : 0);
 }
 
+/* Sets the first run of bytes that a new request reads. */
 static void plan_reads(ReadRequest *request) {
     Extent extent = request->extent;
     const SegmentMap *map = extent.file->segments;
     if (!map) {
-        request->run = (ReadRun){extent.offset - read_skip(extent), read_span(extent), request->buffer};
+        request->run = (ReadRun){.offset = extent.offset - read_skip(extent),
+                                 .left = read_span(extent),
+                                 .buffer = request->buffer};
         return;
     }
     request->segments = (SegmentProgress){.unchecked = segments_find(map, extent.offset),
@@ -143,8 +154,8 @@ void read_queue_cancel(ReadQueue *queue, ReadRequest *request) {
 
 void read_queue_discard(ReadQueue *queue, ReadRequest *request) {
     read_queue_cancel(queue, request);
-    request->cancelled |=
-        request->extent.file->segments && (request->unchecked || request->pieces_in_flight > 0);
+    if (request->extent.file->segments && (request->unchecked || request->pieces_in_flight > 0))
+        request->cancelled = true;
     if (!request->unchecked)
         return;
     list_remove(&queue->unchecked[request->urgency], request);
@@ -152,7 +163,7 @@ void read_queue_discard(ReadQueue *queue, ReadRequest *request) {
     list_append(&queue->finished, request);
 }
 
-/* NULL for a plain file. */
+/* Returns the copy of a segmented file that the request reads from, or NULL for a plain file. */
 static Copy *copy_in_use(const ReadRequest *request) {
     SegmentMap *map = request->extent.file->segments;
     return map ? &map->copies.each[request->segments.attempt.copy] : NULL;
@@ -160,7 +171,8 @@ static Copy *copy_in_use(const ReadRequest *request) {
 
 static void start_piece(ReadQueue *queue, ReadPiece *piece) {
     Copy *copy = copy_in_use(piece->request);
-    const File *file = piece->file = copy ? copy->file : piece->request->extent.file;
+    piece->file = copy ? copy->file : piece->request->extent.file;
+    const File *file = piece->file;
     if (copy)
         copy_read_started(copy, piece->length, clock_seconds());
     bool direct = file->direct && piece->offset % DIRECT_ALIGNMENT == 0;
@@ -185,22 +197,25 @@ static ReadRequest *next_to_issue(const ReadQueue *queue) {
 }
 
 static void issue_pieces(ReadQueue *queue) {
-    for (ReadRequest *request; (request = next_to_issue(queue));) {
+    for (ReadRequest *request = next_to_issue(queue); request; request = next_to_issue(queue)) {
         const SegmentMap *map = request->extent.file->segments;
         if (map && request->issued == 0)
             request->segments.attempt = copies_choose(&map->copies, request->extent.length);
-        /* Equal pieces, since a small remainder would cost as much latency as a whole one. */
+        /* A run is cut into equal pieces, since a small remainder would cost as much latency as a whole one.
+         */
         ReadRun run = request->run;
-        uint64_t length =
-            round_up(divide_up(run.left, divide_up(run.left, queue->piece_bytes)), DIRECT_ALIGNMENT);
+        uint64_t pieces_left = divide_up(run.left, queue->piece_bytes);
+        uint64_t length = round_up(divide_up(run.left, pieces_left), DIRECT_ALIGNMENT);
         ReadPiece *piece = queue->spare;
         queue->spare = piece->next;
         *piece = (ReadPiece){
             .request = request, .buffer = run.buffer, .offset = run.offset, .length = (uint32_t)length};
-        request->run = (ReadRun){run.offset + length, run.left - length, run.buffer + length};
+        request->run = (ReadRun){
+            .offset = run.offset + length, .left = run.left - length, .buffer = run.buffer + length};
         request->issued += length;
         request->pieces_in_flight++;
-        queue->demand_pieces += request->urgency == READ_DEMAND;
+        if (request->urgency == READ_DEMAND)
+            queue->demand_pieces++;
         if (length == run.left && request->segments.unread != request->segments.end)
             checks_next_run(request);
         else if (length == run.left)
@@ -209,7 +224,8 @@ static void issue_pieces(ReadQueue *queue) {
     }
 }
 
-/* Takes in what a read brought. True if the rest of the piece has to be read again. */
+/* Records the result of a read in its piece and request. Returns true if the rest of the piece has to be read
+ * again. */
 static bool absorb_result(ReadPiece *piece) {
     ReadRequest *request = piece->request;
     File *file = piece->file;
@@ -229,15 +245,21 @@ static bool absorb_result(ReadPiece *piece) {
     if (piece->result == -EINVAL && piece->fd == file->direct_fd) {
         if (file->direct)
             report_note("%s: a direct read was refused; reading through the page cache", file->path);
-        file->direct = request->extent.file->direct = false;
+        file->direct = false;
+        request->extent.file->direct = false;
         return true;
     }
-    if ((piece->result == -EINTR || piece->result == -EAGAIN) && ++piece->retries < MAX_READ_TRIES)
-        return true;
+    if (piece->result == -EINTR || piece->result == -EAGAIN) {
+        piece->retries++;
+        if (piece->retries < MAX_READ_TRIES)
+            return true;
+    }
     request->error = piece->result == 0 ? READ_HIT_END : -piece->result;
     return false;
 }
 
+/* Deals with a piece that the back end has returned. After a request's last piece, the request moves on to
+ * its checks, or is finished. */
 static void end_piece(ReadQueue *queue, ReadPiece *piece) {
     ReadRequest *request = piece->request;
     Copy *copy = copy_in_use(request);
@@ -252,10 +274,12 @@ static void end_piece(ReadQueue *queue, ReadPiece *piece) {
     }
     piece->next = queue->spare;
     queue->spare = piece;
-    queue->demand_pieces -= request->urgency == READ_DEMAND;
+    request->pieces_in_flight--;
+    if (request->urgency == READ_DEMAND)
+        queue->demand_pieces--;
     if (request->error)
         stop_waiting(queue, request);
-    if (--request->pieces_in_flight > 0 || request->waiting)
+    if (request->pieces_in_flight > 0 || request->waiting)
         return;
     if (copy) {
         checks_receive(queue, request);
@@ -268,25 +292,34 @@ static void end_piece(ReadQueue *queue, ReadPiece *piece) {
 }
 
 void queue_keep_reading(ReadQueue *queue) {
-    for (ReadPiece *piece;; end_piece(queue, piece)) {
+    for (;;) {
         issue_pieces(queue);
-        if (queue->bytes_in_flight == 0 || !(piece = queue->backend->reap(queue->backend, false)))
+        if (queue->bytes_in_flight == 0)
             return;
+        ReadPiece *piece = queue->backend->reap(queue->backend, false);
+        if (!piece)
+            return;
+        end_piece(queue, piece);
     }
 }
 
+/* Calls `done` for each finished request, and keeps the disk busy in between. Returns whether there was one.
+ */
 static bool hand_back(ReadQueue *queue) {
-    for (bool came_back = false;; came_back = true) {
+    bool came_back = false;
+    for (;;) {
         queue_keep_reading(queue);
         ReadRequest *request = queue->finished.first;
         if (!request)
             return came_back;
         list_remove(&queue->finished, request);
         request->done(request);
+        came_back = true;
     }
 }
 
-/* False if there is nothing to wait for. */
+/* Runs a round of checks, or else waits for one piece. Returns false if there is nothing to do or wait for.
+ */
 static bool check_or_wait(ReadQueue *queue) {
     if (queue->unchecked[READ_DEMAND].first || queue->unchecked[READ_HINT].first)
         checks_run(queue);
@@ -331,7 +364,8 @@ Status read_request_status(const ReadRequest *request) {
 }
 
 static void count_down(ReadRequest *request) {
-    --*(size_t *)request->user;
+    size_t *pending = request->user;
+    *pending -= 1;
 }
 
 Status read_queue_read_all(ReadQueue *queue, ReadRequest *requests, size_t count) {

@@ -99,8 +99,8 @@ typedef struct {
     uint32_t threads;
 } Helpers;
 
-/* Needed before reading a segmented file. Its requests come back only once they are checked, and the queue
- * makes checks only within read_queue_step, or a read_queue_advance that waits. */
+/* Must be called before reading a segmented file. Its requests come back only once they are checked, and the
+ * queue makes checks only within read_queue_step, or a read_queue_advance that waits. */
 Status read_queue_enable_checks(ReadQueue *queue, const SegmentMap *map, Helpers helpers);
 size_t read_queue_check_bytes(const SegmentMap *map, uint32_t threads);
 
@@ -130,11 +130,11 @@ void read_queue_cancel(ReadQueue *queue, ReadRequest *request);
 /* Cancels a request that nobody wants any more, even if all that it lacks is a check. */
 void read_queue_discard(ReadQueue *queue, ReadRequest *request);
 /* Issues what it can and hands finished requests to their `done`. With `wait` it first waits for one,
- * unless none is outstanding. False if none came back. */
+ * unless none is outstanding. Returns false if none came back. */
 bool read_queue_advance(ReadQueue *queue, bool wait);
 /* Waits as briefly as it can: it runs one round of checks, or else waits until one piece has been read. */
 void read_queue_step(ReadQueue *queue);
-/* Whether a hint submitted now would be issued at once. */
+/* Tells whether a hint submitted now would be issued at once. */
 bool read_queue_has_room_for_hint(const ReadQueue *queue);
 /* Returns the outcome of a request that has come back. */
 Status read_request_status(const ReadRequest *request);
@@ -142,7 +142,7 @@ Status read_request_status(const ReadRequest *request);
 /* Reads them all as demands, and returns the first failure. They need only an extent and a buffer. */
 Status read_queue_read_all(ReadQueue *queue, ReadRequest *requests, size_t count);
 
-/* How long at least one piece has been in flight, as far as the queue could see. */
+/* Returns how long at least one piece has been in flight, as far as the queue could see. */
 double read_queue_busy_seconds(const ReadQueue *queue);
 
 #endif

@@ -1,3 +1,4 @@
+/* The read queue's back end for systems without io_uring: a pool of threads that each call pread. */
 #include <errno.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -10,7 +11,8 @@ typedef struct {
     ReadBackend backend;
     pthread_mutex_t lock;
     pthread_cond_t work_added, work_ended;
-    ReadPiece *todo, **todo_end;
+    ReadPiece *todo,
+        **todo_end;             /* the pieces that no thread has taken yet, and the link at that list's end */
     _Atomic(ReadPiece *) ended; /* changed under the lock; atomic so that a poll can peek without it */
     bool stopping;
     uint32_t thread_count;
@@ -26,7 +28,8 @@ static void *reader_main(void *argument) {
             pthread_cond_wait(&pool->work_added, &pool->lock);
             continue;
         }
-        if (!(pool->todo = piece->next))
+        pool->todo = piece->next;
+        if (!pool->todo)
             pool->todo_end = &pool->todo;
         pthread_mutex_unlock(&pool->lock);
         ssize_t count = pread(piece->fd, piece->buffer, piece->length, (off_t)piece->offset);
@@ -81,20 +84,24 @@ Status thread_backend_create(uint32_t depth, ReadBackend **backend) {
     ThreadBackend *pool = calloc(1, sizeof *pool);
     if (!pool)
         return FAIL_NO_MEMORY();
-    pool->backend = (ReadBackend){"threads", threads_start, threads_reap, threads_destroy};
+    pool->backend = (ReadBackend){
+        .name = "threads", .start = threads_start, .reap = threads_reap, .destroy = threads_destroy};
     pool->todo_end = &pool->todo;
     pthread_mutex_init(&pool->lock, NULL);
     pthread_cond_init(&pool->work_added, NULL);
     pthread_cond_init(&pool->work_ended, NULL);
 
-    /* A stack below the size of a huge page cannot be given one. */
+    /* The stacks are kept smaller than a huge page, so that the kernel cannot back each with a whole one. */
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, READER_STACK_BYTES);
     int failure = 0;
-    while (pool->thread_count < min_u64(depth, READER_THREADS) &&
-           !(failure = pthread_create(&pool->threads[pool->thread_count], &attributes, reader_main, pool)))
+    while (pool->thread_count < min_u64(depth, READER_THREADS)) {
+        failure = pthread_create(&pool->threads[pool->thread_count], &attributes, reader_main, pool);
+        if (failure)
+            break;
         pool->thread_count++;
+    }
     pthread_attr_destroy(&attributes);
     if (pool->thread_count == 0) {
         threads_destroy(&pool->backend);

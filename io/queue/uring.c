@@ -1,3 +1,5 @@
+/* The read queue's back end on io_uring. Pieces are collected as they start, and submitted together when the
+ * queue next asks for one that has ended. */
 #include <errno.h>
 #include <liburing.h>
 #include <sched.h>
@@ -10,8 +12,8 @@ typedef struct {
     ReadBackend backend;
     struct io_uring ring;
     ReadPiece *unsent, **unsent_end; /* started, and not yet known to the kernel */
-    uint32_t sent;
-    bool broken; /* the kernel has refused a submission for good */
+    uint32_t sent;                   /* pieces that the kernel has, and that have not been reaped */
+    bool broken;                     /* the kernel has refused a submission for good */
 } UringBackend;
 
 static void uring_start(ReadBackend *backend, ReadPiece *piece) {
@@ -29,7 +31,8 @@ static void uring_start(ReadBackend *backend, ReadPiece *piece) {
 
 static ReadPiece *take_unsent(UringBackend *uring) {
     ReadPiece *piece = uring->unsent;
-    if (!(uring->unsent = piece->next))
+    uring->unsent = piece->next;
+    if (!uring->unsent)
         uring->unsent_end = &uring->unsent;
     return piece;
 }
@@ -37,35 +40,47 @@ static ReadPiece *take_unsent(UringBackend *uring) {
 static void send_pieces(UringBackend *uring) {
     int count = io_uring_submit(&uring->ring);
     uring->broken = count < 0 && count != -EINTR && count != -EAGAIN && count != -EBUSY;
-    for (; count > 0 && uring->unsent; count--, uring->sent++)
+    for (int i = 0; i < count && uring->unsent; i++) {
         take_unsent(uring);
+        uring->sent++;
+    }
 }
 
-/* So that a ring which stops working gives slow answers, not a hang. */
+/* Reads a piece on the calling thread, so that a ring which stops working slows the program but does not hang
+ * it. */
 static ReadPiece *read_in_place(ReadPiece *piece) {
     ssize_t count = pread(piece->fd, piece->buffer, piece->length, (off_t)piece->offset);
     piece->result = count < 0 ? -errno : (int)count;
     return piece;
 }
 
+/* Returns a piece that the kernel has finished, or NULL if there is none or the wait was interrupted. */
+static ReadPiece *take_completed(UringBackend *uring, bool wait) {
+    if (uring->sent == 0)
+        return NULL;
+    struct io_uring_cqe *completion;
+    int result =
+        wait ? io_uring_wait_cqe(&uring->ring, &completion) : io_uring_peek_cqe(&uring->ring, &completion);
+    if (result != 0)
+        return NULL;
+    ReadPiece *piece = io_uring_cqe_get_data(completion);
+    piece->result = completion->res;
+    io_uring_cqe_seen(&uring->ring, completion);
+    uring->sent--;
+    return piece;
+}
+
 static ReadPiece *uring_reap(ReadBackend *backend, bool wait) {
     UringBackend *uring = (UringBackend *)backend;
-    for (;; sched_yield()) {
+    for (;;) {
         if (uring->unsent && !uring->broken)
             send_pieces(uring);
         if (uring->unsent && uring->broken)
             return read_in_place(take_unsent(uring));
-        struct io_uring_cqe *completion;
-        if (uring->sent > 0 && (wait ? io_uring_wait_cqe(&uring->ring, &completion)
-                                     : io_uring_peek_cqe(&uring->ring, &completion)) == 0) {
-            ReadPiece *piece = io_uring_cqe_get_data(completion);
-            piece->result = completion->res;
-            io_uring_cqe_seen(&uring->ring, completion);
-            uring->sent--;
+        ReadPiece *piece = take_completed(uring, wait);
+        if (piece || !wait)
             return piece;
-        }
-        if (!wait)
-            return NULL;
+        sched_yield();
     }
 }
 
@@ -74,7 +89,8 @@ static void uring_destroy(ReadBackend *backend) {
     free(backend);
 }
 
-/* Also finds a sandbox that allows the set-up call and refuses the rest. */
+/* Tells whether the kernel supports reads on this ring. It also submits an empty operation, since some
+ * sandboxes allow a ring to be set up and refuse the calls that use it. */
 static bool can_read(struct io_uring *ring) {
     struct io_uring_probe *probe = io_uring_get_probe_ring(ring);
     bool supported = probe && io_uring_opcode_supported(probe, IORING_OP_READ);
@@ -96,7 +112,8 @@ Status uring_backend_create(uint32_t depth, ReadBackend **backend) {
         free(uring);
         return FAIL_SYSTEM(-result, "io_uring is unavailable");
     }
-    uring->backend = (ReadBackend){"uring", uring_start, uring_reap, uring_destroy};
+    uring->backend =
+        (ReadBackend){.name = "uring", .start = uring_start, .reap = uring_reap, .destroy = uring_destroy};
     uring->unsent_end = &uring->unsent;
     if (!can_read(&uring->ring)) {
         uring_destroy(&uring->backend);
