@@ -1,3 +1,4 @@
+/* The small calls of offload.h, and the conversions between its types and the internal ones. */
 #include "runtime/api.h"
 
 #include <stdlib.h>
@@ -7,6 +8,7 @@
 #include "io/base/machine.h"
 #include "io/queue/queue.h"
 
+/* These enums are converted by casts. Comparing their last values catches a member added to only one. */
 #define SAME_VALUE(public, internal)                                                                         \
     _Static_assert((int)(public) == (int)(internal), "enums have drifted apart")
 SAME_VALUE(OFFLOAD_CANCELLED, STATUS_CANCELLED);
@@ -14,8 +16,10 @@ SAME_VALUE(OFFLOAD_STAGE_PREFILL, STAGE_PREFILL);
 SAME_VALUE(OFFLOAD_PREFETCH_OFF, PREFETCH_OFF);
 SAME_VALUE(OFFLOAD_IO_THREADS, READ_THREADS);
 
+/* No public struct comes near this, so a larger `size` was never set. */
 enum { MAX_STRUCT_BYTES = 4096 };
 
+/* Reads the `size` with which every public struct begins. */
 static Status read_size(const void *theirs, const char *type, size_t *size) {
     memcpy(size, theirs, sizeof *size);
     if (*size < sizeof *size || *size > MAX_STRUCT_BYTES)
@@ -58,7 +62,11 @@ static bool forward_cancel(void *user) {
 
 void user_observer_init(UserObserver *observer, offload_progress_fn *progress, offload_cancel_fn *cancel,
                         void *user) {
-    *observer = (UserObserver){{forward_progress, forward_cancel, observer}, progress, cancel, user};
+    *observer =
+        (UserObserver){.observer = {.progress = forward_progress, .cancel = forward_cancel, .user = observer},
+                       .progress = progress,
+                       .cancel = cancel,
+                       .user = user};
 }
 
 const char *offload_version(void) {

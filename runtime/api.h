@@ -11,7 +11,7 @@ Status struct_import(void *ours, size_t our_size, const void *theirs, const char
 /* Fills as much of a caller's struct as both know, and zeroes the rest. */
 Status struct_export(void *theirs, const void *ours, size_t our_size, const char *type);
 
-/* An Observer that calls a user's callbacks. It must stay in place. */
+/* An Observer that calls a user's callbacks. It points to itself, so it must not be moved or copied. */
 typedef struct {
     Observer observer;
     offload_progress_fn *progress;

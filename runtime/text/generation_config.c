@@ -16,7 +16,8 @@ typedef struct {
     bool gguf;
 } Settings;
 
-/* A value out of range counts as absent: it is only a default. */
+/* Returns a setting, or `fallback` if it is absent. A value out of range counts as absent and is no error,
+ * since it is only a default. */
 static double setting(Settings settings, const char *gguf_key, const char *json_key, double least,
                       double most, double fallback) {
     const json_t *value = json_object_get(settings.object, settings.gguf ? gguf_key : json_key);
@@ -48,7 +49,7 @@ static void add_end(Generation *generation, json_int_t token, uint32_t vocab_siz
         generation->ends[generation->end_count++] = (int32_t)token;
 }
 
-/* One id, or a list of them. */
+/* Adds the end tokens that a config states, which may be one id or a list of them. */
 static void add_stated_ends(Generation *generation, const json_t *ids, uint32_t vocab_size) {
     if (json_is_integer(ids))
         add_end(generation, json_integer_value(ids), vocab_size);

@@ -13,7 +13,7 @@ typedef struct {
     uint32_t end_count;
 } Generation;
 
-/* `vocab` may be NULL. */
+/* Reads the sampling defaults and the end tokens. If `vocab` is NULL, the end tokens come from the config. */
 Status generation_read(const ModelSource *source, const offload_vocab *vocab, uint32_t vocab_size,
                        Generation *generation);
 bool generation_is_end(const Generation *generation, int32_t token);

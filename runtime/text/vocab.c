@@ -30,7 +30,8 @@ static Status read_vocab(const ModelSource *source, offload_vocab *vocab) {
     if (status == STATUS_OK) {
         status = gguf ? chat_template_from_gguf(source->config, &vocab->chat)
                       : chat_template_from_folder(source->folder, &vocab->chat);
-        status = status == STATUS_NOT_FOUND ? use_builtin_template(source, vocab) : status;
+        if (status == STATUS_NOT_FOUND)
+            status = use_builtin_template(source, vocab);
     }
     if (status != STATUS_OK && gguf)
         error_prefix("%s", source->path);
@@ -157,7 +158,8 @@ offload_status offload_text_stream_create(const offload_vocab *vocab, unsigned f
     *stream = NULL;
     if (!vocab)
         return public_status(fail_without_vocab());
-    if (!(*stream = malloc(sizeof **stream)))
+    *stream = malloc(sizeof **stream);
+    if (!*stream)
         return public_status(FAIL_NO_MEMORY());
     detokenizer_start(&(*stream)->detokenizer, vocab->tokenizer,
                       (flags & OFFLOAD_TEXT_SHOW_CONTROL ? DECODE_SHOW_CONTROL : 0) |

@@ -20,10 +20,11 @@ struct offload_vocab {
 Status vocab_from_source(const ModelSource *source, offload_vocab **vocab);
 /* Refuses NULL, which stands for a model without a vocabulary. */
 Status vocab_check(const offload_vocab *vocab);
-/* The model's template, unless there is a `source`, which is compiled into *custom for the caller to destroy.
- */
+/* Sets *chosen to the model's template. If `source` is given, that is compiled and chosen instead, and the
+ * caller destroys it through *custom. */
 Status vocab_choose_template(const offload_vocab *vocab, const char *source, ChatTemplate **custom,
                              const ChatTemplate **chosen);
+/* Returns the trie of all tokens, building it on the first call. Any thread may call this. */
 Status vocab_trie(const offload_vocab *vocab, const Trie **trie);
 
 #endif

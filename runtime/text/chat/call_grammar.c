@@ -10,7 +10,7 @@ typedef struct {
     Grammar *grammar;
     const ChatRequest *request;
     const Dialect *dialect;
-    bool lenient;
+    bool lenient; /* for calls that the model opened by itself: accept every spelling that the parser does */
     Rule *arguments; /* for each callable tool */
 } CallRules;
 
@@ -45,6 +45,7 @@ static Rule mark(const CallRules *calls, Mark which, Rule name) {
     return rule_mark(calls->grammar, dialect_mark(calls->dialect, which), name, false);
 }
 
+/* Returns a rule for a marker that a lenient grammar may leave out. */
 static Rule mark_if_strict(const CallRules *calls, Mark which) {
     Rule rule = mark(calls, which, RULE_EMPTY);
     return calls->lenient ? rule_optional(calls->grammar, rule) : rule;
@@ -65,6 +66,7 @@ static Rule recipient(const CallRules *calls, Rule name) {
                     mark(calls, MARK_MESSAGE_BODY, RULE_EMPTY));
 }
 
+/* Returns the rule for the header that names the tool, in dialects where a call is a message to it. */
 static Rule address(const CallRules *calls, Rule name) {
     Grammar *grammar = calls->grammar;
     if (!dialect_has(calls->dialect, MARK_CHANNEL))
@@ -87,7 +89,8 @@ static Rule other_objects(const CallRules *calls, Rule name, Rule arguments) {
                     rule_mark(grammar, span_of(" }"), name, false));
 }
 
-/* The TAIL of a call that is one JSON object is that object's brace. Any other comes with what follows. */
+/* Returns the rule for one call. Where a call is one JSON object, MARK_TAIL is its closing brace and is
+ * included. In other dialects that marker is left to tail(). */
 static Rule one_call(const CallRules *calls, Rule name, Rule arguments) {
     Grammar *grammar = calls->grammar;
     Rule blanks = calls->lenient ? rule_blanks(grammar) : RULE_EMPTY;
@@ -135,6 +138,8 @@ static Rule closing(const CallRules *calls) {
     return rule_either(grammar, closed, mark(calls, MARK_TAIL, RULE_EMPTY));
 }
 
+/* Returns the rule for a reply's calls. In some dialects they share one section, with MARK_BETWEEN between
+ * them. In the others, each call has a section of its own. */
 static Rule all_calls(const CallRules *calls) {
     Grammar *grammar = calls->grammar;
     const Dialect *dialect = calls->dialect;
@@ -160,6 +165,7 @@ static bool writes_arguments_alike(const Dialect *a, const Dialect *b) {
            span_equal(dialect_mark(a, MARK_QUOTE), dialect_mark(b, MARK_QUOTE));
 }
 
+/* Returns a rule that accepts calls in any of the first `count` dialects. */
 static Rule in_dialects(SchemaRules *rules, const ChatRequest *request, const Dialect *dialects, size_t count,
                         bool lenient) {
     CallRules calls = {.rules = rules,

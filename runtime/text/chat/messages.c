@@ -114,7 +114,8 @@ static Status add_calls(json_t *calls, const json_t *given) {
     for (size_t i = 0; i < json_array_size(given); i++) {
         const json_t *call = json_array_get(given, i);
         const json_t *function = stated_member(call, "function");
-        function = function ? function : call;
+        if (!function)
+            function = call;
         if (!member_text(function, "name").length)
             return FAIL(STATUS_INVALID, "a tool call has no \"name\"");
         TRY(check_added(json_array_append_new(
@@ -133,7 +134,8 @@ static bool has_results(const json_t *reply) {
     return false;
 }
 
-/* Some clients send a reply's reasoning, text and calls as separate messages. */
+/* Makes the last message a reply, by adding one unless it is a reply already that no result has followed.
+ * Some clients send a reply's reasoning, text and calls as separate messages. */
 static Status open_reply(json_t *messages, const json_t *message) {
     json_t *last = list_last(messages);
     json_t *tokens = stated_member(message, "tokens");
@@ -173,15 +175,16 @@ static Status add_reply(json_t *messages, const json_t *message, Span text, Span
 static json_t *call_awaiting(const json_t *messages, Span id) {
     const json_t *calls = NULL;
     json_t *first = NULL;
-    for (size_t i = json_array_size(messages); !calls && i-- > 0;)
-        calls = json_object_get(json_array_get(messages, i), "calls");
+    for (size_t i = json_array_size(messages); !calls && i > 0; i--)
+        calls = json_object_get(json_array_get(messages, i - 1), "calls");
     for (size_t i = 0; i < json_array_size(calls); i++) {
         json_t *call = json_array_get(calls, i);
         if (json_object_get(call, "result"))
             continue;
         if (span_equal(member_text(call, "id"), id))
             return call;
-        first = first ? first : call;
+        if (!first)
+            first = call;
     }
     return first;
 }
@@ -219,9 +222,10 @@ static Status add_message(json_t *messages, const json_t *message) {
     return status;
 }
 
-static Status check_rows(const json_t *given) {
+static Status check_messages_in_a_row(const json_t *given) {
     bool replying = false;
-    for (size_t i = 0, row = 0; i < json_array_size(given); i++) {
+    size_t row = 0;
+    for (size_t i = 0; i < json_array_size(given); i++) {
         bool reply = member_is(json_array_get(given, i), "role", "assistant");
         row = reply == replying ? row + 1 : 1;
         replying = reply;
@@ -234,7 +238,7 @@ static Status check_rows(const json_t *given) {
 }
 
 static Status add_all(json_t *messages, const json_t *given) {
-    TRY(check_rows(given));
+    TRY(check_messages_in_a_row(given));
     for (size_t i = 0; i < json_array_size(given); i++) {
         Status status = add_message(messages, json_array_get(given, i));
         if (status != STATUS_OK) {

@@ -9,13 +9,13 @@ typedef struct {
     const Renderer *renderer;
     const ChatRequest *request;
     const Dialect *dialect;
-    Bytes tokens; /* int32_t: what comes before the draft */
-    Draft draft;
+    Bytes tokens; /* int32_t: the start of the prompt, which is already tokenized */
+    Draft draft;  /* the text that follows those tokens */
     Opening opening;
-    json_t *waiting;     /* messages for the template that have come since the last reply */
-    json_t *calls;       /* of that reply, for its stand-in */
-    size_t first_number; /* of those calls */
-    bool started;
+    json_t *waiting;      /* messages for the template that have come since the last reply */
+    json_t *calls;        /* that reply's calls, as renderer_add_seam takes them */
+    size_t first_number;  /* how many calls the conversation had before those */
+    bool started;         /* the opening messages have been rendered */
     bool answered;        /* a user's message follows the reply that is being added */
     size_t passing_bytes; /* at the prompt's end, which will change once its reply is answered */
 } PromptBuilder;
@@ -46,7 +46,8 @@ static json_t *example_calls(void) {
     return json_pack("[{s:s, s:{s:s}}]", "name", "tool_name", "arguments", "argument_name", "value");
 }
 
-/* For a template that does not list tools. The example is in the model's own format. */
+/* Adds a description of the tools to the system message, for a template that does not list them. The example
+ * is in the model's own format. */
 static Status describe_tools(const PromptBuilder *builder, json_t *system) {
     Draft text = {0};
     json_t *example = example_calls();
@@ -65,9 +66,11 @@ static Status describe_tools(const PromptBuilder *builder, json_t *system) {
     return status;
 }
 
-/* The example had to pass through the template as part of a message, but its control tokens are ours. */
+/* Marks the example call of describe_tools as our own text. It passed through the template as part of a
+ * message, where control tokens would be tokenized as plain text. */
 static void trust_example(PromptBuilder *builder) {
-    Draft ours = {0}, *draft = &builder->draft;
+    Draft ours = {0};
+    Draft *draft = &builder->draft;
     json_t *example = example_calls();
     draft_add_calls(&ours, builder->dialect, example, 0);
     size_t at = span_find(bytes_span(&draft->text), bytes_span(&ours.text));
@@ -84,9 +87,12 @@ static Status fold_system_into_user(json_t *messages) {
     return check_added(json_array_remove(messages, 1));
 }
 
+/* Renders the messages before the first reply, with the tools. What the template cannot take is rewritten:
+ * tools become part of the system message, and that becomes part of the user's. */
 static Status add_opening(PromptBuilder *builder) {
     const Renderer *renderer = builder->renderer;
-    json_t *messages = builder->waiting, *tools = builder->request->tools;
+    json_t *messages = builder->waiting;
+    json_t *tools = builder->request->tools;
     bool has_system = member_is(json_array_get(messages, 0), "role", "system");
     bool described = json_array_size(tools) > 0;
     if (described && renderer->lists_tools && (renderer->takes_system || !has_system)) {
@@ -107,8 +113,8 @@ static Status add_opening(PromptBuilder *builder) {
     return STATUS_OK;
 }
 
-/* Sees where the generation prompt has left the model, and shuts off thinking if the template has no switch.
- */
+/* Records whether the generation prompt has opened or closed the reasoning. If thinking is off and the
+ * template has no switch for that, it closes the reasoning itself. */
 static void settle_opening(PromptBuilder *builder) {
     builder->opening = OPENING_FREE;
     if (dialect_has(builder->dialect, MARK_MESSAGE_BODY))
@@ -128,27 +134,28 @@ static void settle_opening(PromptBuilder *builder) {
 }
 
 static bool keeps_reasoning(const PromptBuilder *builder) {
-    const Recollection *recollection = &builder->renderer->recollection;
-    return builder->answered ? recollection->keeps_answered_reasoning
-                             : recollection->keeps_reasoning_of_calls;
+    const HistoryRules *history = &builder->renderer->history;
+    return builder->answered ? history->keeps_answered_reasoning : history->keeps_reasoning_of_calls;
 }
 
-/* Where the part of the generation prompt starts that an answered reply lacks, or SIZE_MAX. */
+/* Returns the offset of the generation prompt's ending that changes once a reply is answered, or SIZE_MAX if
+ * there is none. */
 static size_t find_fresh_ending(const PromptBuilder *builder) {
-    const Recollection *recollection = &builder->renderer->recollection;
-    Span ending = span_of(recollection->fresh_ending);
-    bool changes = ending.length > 0 || *recollection->answered_ending;
+    const HistoryRules *history = &builder->renderer->history;
+    Span ending = span_of(history->fresh_ending);
+    bool changes = ending.length > 0 || *history->answered_ending;
     return changes && span_ends(bytes_span(&builder->draft.text), ending)
                ? builder->draft.text.length - ending.length
                : SIZE_MAX;
 }
 
+/* Adjusts the generation prompt that ends the draft to the reply that will follow it. */
 static void start_reply(PromptBuilder *builder) {
-    const Recollection *recollection = &builder->renderer->recollection;
+    const HistoryRules *history = &builder->renderer->history;
     size_t ending = find_fresh_ending(builder);
     if (builder->answered && ending != SIZE_MAX) {
         draft_truncate(&builder->draft, ending);
-        draft_add_own(&builder->draft, span_of(recollection->answered_ending));
+        draft_add_own(&builder->draft, span_of(history->answered_ending));
         builder->opening = OPENING_ANSWER;
         return;
     }
@@ -159,9 +166,11 @@ static void start_reply(PromptBuilder *builder) {
 /* Renders the waiting messages, up to where a reply starts. */
 static Status add_waiting(PromptBuilder *builder) {
     size_t calls = json_array_size(builder->calls);
-    TRY(builder->started ? renderer_add_seam(builder->renderer, calls ? builder->calls : NULL,
-                                             builder->first_number, builder->waiting, &builder->draft)
-                         : add_opening(builder));
+    if (builder->started)
+        TRY(renderer_add_seam(builder->renderer, calls ? builder->calls : NULL, builder->first_number,
+                              builder->waiting, &builder->draft));
+    else
+        TRY(add_opening(builder));
     builder->started = true;
     builder->first_number += calls;
     json_array_clear(builder->calls);
@@ -210,7 +219,8 @@ static Status queue_result(PromptBuilder *builder, const json_t *call) {
                                                           json_object_get(result, "name"))));
 }
 
-/* For a reply that was made while thinking was on, and now follows a prompt that shuts it off. */
+/* Removes the closed, empty reasoning from the end of the draft. It is in the way of a reply that was made
+ * while thinking was on, and now follows a prompt that turns it off. */
 static void reopen_thinking(PromptBuilder *builder) {
     Draft *draft = &builder->draft;
     draft_truncate(draft, draft_find_ending(draft, dialect_think_end(builder->dialect)));
@@ -231,12 +241,14 @@ static void write_reasoning(PromptBuilder *builder, Span reasoning) {
     add_mark(builder, MARK_THINK_CLOSE);
 }
 
-/* An `unfinished` reply is one that the model is to continue. */
+/* Writes a reply from its parts, in the model's dialect. An `unfinished` reply is one that the model is to
+ * continue. */
 static void write_reply(PromptBuilder *builder, Span reasoning, Span text, const json_t *calls,
                         bool unfinished) {
     const Dialect *dialect = builder->dialect;
     bool calling = json_array_size(calls) > 0;
-    text = calling ? span_trim_end(text) : text;
+    if (calling)
+        text = span_trim_end(text);
     if (builder->renderer->pads_text && !span_starts(text, span_of(" ")))
         draft_add_own(&builder->draft, span_of(" "));
     write_reasoning(builder, reasoning);
@@ -255,9 +267,12 @@ static void write_reply(PromptBuilder *builder, Span reasoning, Span text, const
     draft_add_calls(&builder->draft, dialect, calls, builder->first_number);
 }
 
+/* Reads a message's "tokens" into `ids`, and their spelling into `text`. A final end token is left out, since
+ * the template writes one. */
 static Status read_ids(const PromptBuilder *builder, const json_t *given, Bytes *ids, Bytes *text) {
     const Tokenizer *tokenizer = builder->renderer->tokenizer;
-    for (size_t i = 0, count = json_array_size(given); i < count; i++) {
+    size_t count = json_array_size(given);
+    for (size_t i = 0; i < count; i++) {
         const json_t *id = json_array_get(given, i);
         if (!json_is_integer(id) || json_integer_value(id) < 0 || json_integer_value(id) > INT32_MAX)
             return FAIL(STATUS_INVALID, "\"tokens\" must be a list of ids");
@@ -272,25 +287,31 @@ static Status read_ids(const PromptBuilder *builder, const json_t *given, Bytes 
     return STATUS_OK;
 }
 
-/* Whether a reply that the model made holds reasoning. It may have been made after an ending that is gone
- * now. */
+/* Tells whether a reply that the model made holds reasoning. */
 static bool has_reasoning(const PromptBuilder *builder, Span said) {
-    Span ending = span_trim(span_of(builder->renderer->recollection.fresh_ending));
-    return builder->opening == OPENING_THINKING || span_starts(said, think_start(builder)) ||
-           (builder->answered && builder->request->thinking != THINKING_OFF && ending.length > 0 &&
-            !span_ends(ending, dialect_think_end(builder->dialect)) &&
-            span_ends(think_start(builder), ending));
+    Span ending = span_trim(span_of(builder->renderer->history.fresh_ending));
+    if (builder->opening == OPENING_THINKING || span_starts(said, think_start(builder)))
+        return true;
+    /* The prompt for which an answered reply was made may have opened the reasoning, with an ending that has
+     * since been removed. */
+    bool ending_opened_reasoning = ending.length > 0 &&
+                                   !span_ends(ending, dialect_think_end(builder->dialect)) &&
+                                   span_ends(think_start(builder), ending);
+    return builder->answered && builder->request->thinking != THINKING_OFF && ending_opened_reasoning;
 }
 
 /* Adds the tokens that the model made, with its thinking closed if it was cut short there. With
  * `only_if_kept`, it declines tokens that hold reasoning for which the template has no place here. */
 static Status splice_reply(PromptBuilder *builder, const json_t *tokens, bool only_if_kept, bool *spliced) {
-    Bytes ids = {0}, text = {0};
+    Bytes ids = {0};
+    Bytes text = {0};
     Status status = read_ids(builder, tokens, &ids, &text);
     Span said = span_trim_start(bytes_span(&text));
     bool thinks = has_reasoning(builder, said);
     *spliced = !(only_if_kept && thinks && !keeps_reasoning(builder));
-    if (status == STATUS_OK && *spliced && (status = tokenize_draft(builder)) == STATUS_OK)
+    if (status == STATUS_OK && *spliced)
+        status = tokenize_draft(builder);
+    if (status == STATUS_OK && *spliced)
         status = bytes_append(&builder->tokens, bytes_span(&ids));
     if (*spliced && thinks && !dialect_has(builder->dialect, MARK_MESSAGE_BODY) &&
         span_find(said, dialect_think_end(builder->dialect)) == said.length)
@@ -321,12 +342,14 @@ static Status add_calls_singly(PromptBuilder *builder, const json_t *reply) {
 }
 
 static Status add_reply(PromptBuilder *builder, const json_t *reply) {
-    const json_t *calls = json_object_get(reply, "calls"), *tokens = json_object_get(reply, "tokens");
+    const json_t *calls = json_object_get(reply, "calls");
+    const json_t *tokens = json_object_get(reply, "tokens");
     if (builder->dialect->single_call && json_array_size(calls) > 1)
         return add_calls_singly(builder, reply);
     /* A message that is only tokens cannot be written in any other way. */
     bool has_words = member_text(reply, "content").length > 0 || json_array_size(calls) > 0;
-    builder->answered &= has_words || !tokens;
+    if (tokens && !has_words)
+        builder->answered = false;
     TRY(add_waiting(builder));
     bool spliced = false;
     if (tokens)
@@ -345,7 +368,11 @@ static Status add_messages(PromptBuilder *builder, const json_t *messages) {
     for (size_t i = 0; i < json_array_size(messages); i++)
         if (member_is(json_array_get(messages, i), "role", "user"))
             last_question = i;
-    for (size_t i = 0; i < json_array_size(messages) - continued; i++) {
+    /* A final reply that the model is to continue is written after the loop. */
+    size_t finished = json_array_size(messages);
+    if (continued)
+        finished--;
+    for (size_t i = 0; i < finished; i++) {
         json_t *message = json_array_get(messages, i);
         builder->answered = i < last_question;
         TRY(member_is(message, "role", "assistant") ? add_reply(builder, message)
@@ -360,10 +387,17 @@ static Status add_messages(PromptBuilder *builder, const json_t *messages) {
     return tokenize_draft(builder);
 }
 
+/* Returns how many of the prompt's tokens come before its passing bytes, and so will begin later prompts too.
+ */
 static size_t count_lasting(const PromptBuilder *builder, const TurnPrompt *prompt) {
     size_t count = prompt->count;
-    for (size_t passed = 0, length; count > 0 && passed < builder->passing_bytes; passed += length)
-        tokenizer_bytes(builder->renderer->tokenizer, prompt->tokens[--count], &length);
+    size_t passed = 0;
+    while (count > 0 && passed < builder->passing_bytes) {
+        size_t length;
+        count--;
+        tokenizer_bytes(builder->renderer->tokenizer, prompt->tokens[count], &length);
+        passed += length;
+    }
     return count;
 }
 
@@ -377,7 +411,8 @@ Status prompt_build(const Renderer *renderer, const ChatRequest *request, TurnPr
     Status status = messages_normalise(request->messages, &messages);
     if (status == STATUS_OK)
         status = add_messages(&builder, messages);
-    *prompt = (TurnPrompt){(int32_t *)builder.tokens.data, builder.tokens.length / sizeof(int32_t),
+    *prompt = (TurnPrompt){.tokens = (int32_t *)builder.tokens.data,
+                           .count = builder.tokens.length / sizeof(int32_t),
                            .opening = builder.opening};
     prompt->lasting = count_lasting(&builder, prompt);
     json_decref(messages);

@@ -7,7 +7,8 @@
 #include "io/base/big_integer.h"
 #include "runtime/text/chat/messages.h"
 
-/* Words that no template has, and that none changes. */
+/* These are put into made-up messages and searched for in the output. No template contains them, or changes
+ * them by trimming or escaping. */
 #define STAND_IN "zq7standin7qz"
 #define PROBE "zq7probe7qz"
 
@@ -42,10 +43,12 @@ static json_t *stand_in_call(json_t *name, bool last) {
     return json_pack("{s:O, s:{s:s}}", "name", name, "arguments", "a", last ? STAND_IN : "");
 }
 
-/* A question and a reply that ends with STAND_IN: as its text, or as the last argument of its calls. */
+/* Returns a question and a reply that ends with STAND_IN: as its text, or as the last argument of its calls.
+ */
 static json_t *stand_in_exchange(const json_t *calls) {
     json_t *made = calls ? json_array() : NULL;
-    for (size_t i = 0, count = json_array_size(calls); i < count; i++) {
+    size_t count = json_array_size(calls);
+    for (size_t i = 0; i < count; i++) {
         const json_t *call = json_array_get(calls, i);
         json_array_append_new(made, json_pack("{s:O, s:s, s:o}", "id", json_object_get(call, "id"), "type",
                                               "function", "function",
@@ -55,7 +58,7 @@ static json_t *stand_in_exchange(const json_t *calls) {
                      "content", calls ? "" : STAND_IN, "tool_calls", made);
 }
 
-/* A few templates take arguments only as text. */
+/* Rewrites the stand-in calls' arguments as JSON text, which is the only form that a few templates take. */
 static Status spell_arguments(json_t *exchange) {
     const json_t *calls = json_object_get(json_array_get(exchange, 1), "tool_calls");
     for (size_t i = 0; i < json_array_size(calls); i++) {
@@ -69,7 +72,8 @@ static Status spell_arguments(json_t *exchange) {
 /* Moves *at past the rest of the stand-in call, if the template closes it as the dialect does. */
 static bool skip_call_end(const Dialect *dialect, Span text, size_t *at) {
     Draft ours = {0};
-    json_t *name = json_string("f"), *calls = json_pack("[o]", stand_in_call(name, true));
+    json_t *name = json_string("f");
+    json_t *calls = json_pack("[o]", stand_in_call(name, true));
     draft_add_calls(&ours, dialect, calls, 0);
     Span end = bytes_span(&ours.text);
     bool same = calls && ours.status == STATUS_OK;
@@ -81,7 +85,7 @@ static bool skip_call_end(const Dialect *dialect, Span text, size_t *at) {
         same = *at < text.length &&
                (text.data[*at] == end.data[i] ||
                 (isdigit((unsigned char)text.data[*at]) && isdigit((unsigned char)end.data[i])));
-        ++*at;
+        *at += 1;
     }
     json_decref(name);
     json_decref(calls);
@@ -89,10 +93,12 @@ static bool skip_call_end(const Dialect *dialect, Span text, size_t *at) {
     return same;
 }
 
-/* The seam is what lies from *start on. The caller releases *output, on failure too. */
+/* Renders the stand-in exchange followed by `messages`. The seam is the output from *start on. The caller
+ * releases *output, on failure too. */
 static Status render_seam(const Renderer *renderer, const json_t *calls, json_t *messages,
                           JinjaOutput *output, size_t *start) {
-    json_t *exchange = stand_in_exchange(calls), *no_tools = calls ? json_array() : NULL;
+    json_t *exchange = stand_in_exchange(calls);
+    json_t *no_tools = calls ? json_array() : NULL;
     *output = (JinjaOutput){0};
     Status status = check_added(json_array_extend(exchange, messages));
     if (status == STATUS_OK)
@@ -108,13 +114,16 @@ static Status render_seam(const Renderer *renderer, const json_t *calls, json_t 
     return STATUS_OK;
 }
 
-/* A template that numbers results itself, as in functions.f:0, has seen only this reply's calls. */
+/* Adds a seam with `first_number` added to the number of each call in it. A template that numbers results
+ * itself, as in functions.f:0, has seen only this reply's calls. Such a number is the template's own text,
+ * after a colon that follows the tool's name. */
 static void add_renumbered(Draft *draft, const JinjaOutput *output, size_t start, size_t first_number) {
     for (size_t at = start; at + 1 < output->length; at++) {
         if (output->text[at] != ':' || !output->foreign[at - 1] || output->foreign[at] ||
             output->foreign[at + 1] || !isdigit((unsigned char)output->text[at + 1]))
             continue;
-        char digits[24], *end;
+        char digits[24];
+        char *end;
         snprintf(digits, sizeof digits, "%zu", first_number + strtoul(output->text + at + 1, &end, 10));
         draft_add_rendered(draft, output, start, at + 1);
         draft_add_own(draft, span_of(digits));
@@ -136,7 +145,8 @@ Status renderer_add_seam(const Renderer *renderer, const json_t *calls, size_t f
     return status == STATUS_OK ? draft->status : status;
 }
 
-/* Takes over `messages` and `tools`. */
+/* Tells whether the template renders these messages with `word` in the output. Takes over `messages` and
+ * `tools`. */
 static bool opening_shows(const Renderer *renderer, json_t *messages, json_t *tools, const char *word) {
     JinjaOutput output;
     bool shown = render(renderer, messages, tools, &output) == STATUS_OK && strstr(output.text, word);
@@ -146,10 +156,12 @@ static bool opening_shows(const Renderer *renderer, json_t *messages, json_t *to
     return shown;
 }
 
-/* Takes over `messages`. Sets *end to the token that the seam starts with, if that is a special one. */
+/* Tells whether the seam for these messages contains PROBE. Takes over `messages`. Sets *end to the token
+ * that the seam starts with, if that is a special one. */
 static bool seam_shows_probe(const Renderer *renderer, const json_t *calls, json_t *messages, int32_t *end) {
     JinjaOutput output;
-    size_t start, length;
+    size_t start;
+    size_t length;
     bool shown = render_seam(renderer, calls, messages, &output, &start) == STATUS_OK &&
                  strstr(output.text + start, PROBE);
     if (shown && end) {
@@ -170,6 +182,7 @@ static json_t *question(const char *text) {
     return json_pack("[{s:s, s:s}]", "role", "user", "content", text);
 }
 
+/* Finds what the template puts before a reply's text: empty thinking tags, or a space. */
 static void probe_replies(Renderer *renderer) {
     JinjaOutput output;
     size_t start;
@@ -217,7 +230,8 @@ static void probe_tools(Renderer *renderer) {
     json_decref(calls);
 }
 
-/* The stand-in exchange with PROBE as its reasoning, and then `next`, which is taken over. */
+/* Tells whether the template keeps the reasoning of a stand-in reply that is followed by the message `next`.
+ * Takes over `next`. */
 static bool shows_reasoning(const Renderer *renderer, const json_t *calls, json_t *next, json_t *tools) {
     json_t *exchange = stand_in_exchange(calls);
     json_object_update_new(
@@ -234,23 +248,27 @@ static bool shows_reasoning(const Renderer *renderer, const json_t *calls, json_
     return kept;
 }
 
-static void compare_endings(Recollection *recollection, Span think_open, Span fresh, Span answered) {
+/* Records the parts in which two generation prompts differ, after their common beginning. */
+static void compare_endings(HistoryRules *history, Span think_open, Span fresh, Span answered) {
     size_t common = 0;
     while (common < fresh.length && common < answered.length && fresh.data[common] == answered.data[common])
         common++;
     /* An empty ending would be found everywhere, even where the template has opened no reasoning. */
     if (common == fresh.length && common < answered.length && span_ends(fresh, think_open))
         common -= think_open.length;
-    if (max_u64(fresh.length, answered.length) - common >= sizeof recollection->fresh_ending)
+    if (max_u64(fresh.length, answered.length) - common >= sizeof history->fresh_ending)
         return;
-    memcpy(recollection->fresh_ending, fresh.data + common, fresh.length - common);
-    memcpy(recollection->answered_ending, answered.data + common, answered.length - common);
+    memcpy(history->fresh_ending, fresh.data + common, fresh.length - common);
+    memcpy(history->answered_ending, answered.data + common, answered.length - common);
 }
 
+/* Compares the generation prompt for a new reply with the text before a reply that has been answered. */
 static void probe_endings(Renderer *renderer, json_t *tools) {
-    json_t *first = question(PROBE), *later = pair("user", PROBE, "assistant", STAND_IN);
+    json_t *first = question(PROBE);
+    json_t *later = pair("user", PROBE, "assistant", STAND_IN);
     json_array_append_new(later, json_pack("{s:s, s:s}", "role", "user", "content", "?"));
-    JinjaOutput fresh, answered = {0};
+    JinjaOutput fresh;
+    JinjaOutput answered = {0};
     if (render(renderer, first, tools, &fresh) == STATUS_OK &&
         render(renderer, later, tools, &answered) == STATUS_OK) {
         Span now = span_from(output_text(&fresh), span_find(output_text(&fresh), span_of(PROBE)));
@@ -261,7 +279,7 @@ static void probe_endings(Renderer *renderer, json_t *tools) {
         if (span_ends(then, text_open))
             then.length -= text_open.length;
         Span think_open = span_trim(dialect_mark(renderer->dialect, MARK_THINK_OPEN));
-        compare_endings(&renderer->recollection, think_open, now, then);
+        compare_endings(&renderer->history, think_open, now, then);
     }
     output_release(&fresh);
     output_release(&answered);
@@ -269,18 +287,19 @@ static void probe_endings(Renderer *renderer, json_t *tools) {
     json_decref(later);
 }
 
-/* Some templates keep all reasoning when there are tools. */
-static void probe_recollection(Renderer *renderer, const ChatRequest *request) {
-    Recollection *recollection = &renderer->recollection;
+/* Finds which earlier replies keep their reasoning. The probes have a tool if the request does, since some
+ * templates then keep all of it. */
+static void probe_history(Renderer *renderer, const ChatRequest *request) {
+    HistoryRules *history = &renderer->history;
     json_t *tools = json_array_size(request->tools) > 0 ? probe_tool_list("f") : NULL;
     json_t *calls = json_pack("[{s:s, s:s}]", "name", "f", "id", "call00000");
-    recollection->keeps_reasoning_of_calls = shows_reasoning(
+    history->keeps_reasoning_of_calls = shows_reasoning(
         renderer, calls,
         json_pack("{s:s, s:s, s:s}", "role", "tool", "content", "!", "tool_call_id", "call00000"), tools);
-    recollection->keeps_answered_reasoning =
+    history->keeps_answered_reasoning =
         shows_reasoning(renderer, NULL, json_pack("{s:s, s:s}", "role", "user", "content", "?"), tools);
     /* Where messages have headers, a reply writes its own. */
-    if (renderer->may_think && !recollection->keeps_answered_reasoning && !renderer->pads_text &&
+    if (renderer->may_think && !history->keeps_answered_reasoning && !renderer->pads_text &&
         !dialect_has(renderer->dialect, MARK_MESSAGE_BODY))
         probe_endings(renderer, tools);
     json_decref(calls);
@@ -295,7 +314,8 @@ static bool renders_question(const Renderer *renderer) {
 static Status probe_absent_tools(Renderer *renderer) {
     if (renders_question(renderer))
         return STATUS_OK;
-    if (!(renderer->no_tools = json_array())) {
+    renderer->no_tools = json_array();
+    if (!renderer->no_tools) {
         renderer->no_tools = json_null();
         return FAIL_NO_MEMORY();
     }
@@ -319,8 +339,13 @@ static Status set_effort(Renderer *renderer, Effort effort, bool thinking_is_off
         own = "xhigh";
     if (thinking_is_off && chat_template_mentions(renderer->chat, "'no_think'"))
         own = "no_think";
-    for (size_t i = own ? 0 : 1; i <= COUNT_OF(nearest[effort]); i++) {
-        TRY(set_effort_word(renderer, i == 0 ? own : nearest[effort][i - 1]));
+    if (own) {
+        TRY(set_effort_word(renderer, own));
+        if (renders_question(renderer))
+            return STATUS_OK;
+    }
+    for (size_t i = 0; i < COUNT_OF(nearest[effort]); i++) {
+        TRY(set_effort_word(renderer, nearest[effort][i]));
         if (renders_question(renderer))
             return STATUS_OK;
     }
@@ -339,7 +364,8 @@ static Status set_given_variables(Renderer *renderer, const ChatRequest *request
     return check_added(json_object_set_new(renderer->variables, "add_generation_prompt", json_true()));
 }
 
-/* The request's own variables are there for the probes, and override what those choose. */
+/* Sets the template's variables. The request's own are set twice: first so that the probes see them, and last
+ * so that they override what the probes chose. */
 static Status set_variables(Renderer *renderer, const ChatRequest *request) {
     bool off = request->thinking == THINKING_OFF;
     if (request->thinking != THINKING_DEFAULT)
@@ -371,7 +397,7 @@ Status renderer_start(Renderer *renderer, const ChatTemplate *chat, const Tokeni
     probe_roles(renderer);
     probe_replies(renderer);
     probe_tools(renderer);
-    probe_recollection(renderer, request);
+    probe_history(renderer, request);
     return STATUS_OK;
 }
 

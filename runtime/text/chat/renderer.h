@@ -1,8 +1,10 @@
-/* A chat template with a request's variables, and what trying it out has shown that it can do.
+/* A chat template with a request's variables, and what it can do. That is found by probing: rendering small
+ * made-up conversations and looking at the text.
  *
- * Templates rewrite earlier turns as a conversation grows, so one is asked only for the opening, and for
- * the seam after each reply: it renders a stand-in for the reply followed by the next messages, and the
- * text after the stand-in is kept. */
+ * Templates rewrite earlier turns as a conversation grows, so a template never sees a whole one. It renders
+ * the "opening", which is the messages before the first reply, and each "seam", which is the text between the
+ * end of one reply and the start of the next. For a seam it is given a stand-in for the reply followed by the
+ * next messages, and the text after the stand-in is kept. */
 #ifndef RUNTIME_TEXT_CHAT_RENDERER_H
 #define RUNTIME_TEXT_CHAT_RENDERER_H
 
@@ -15,7 +17,7 @@ typedef struct {
     /* Where an answered reply loses its reasoning, the end of its generation prompt may change too, as when
      * "<think>" goes or becomes "</think>". */
     char fresh_ending[64], answered_ending[64];
-} Recollection;
+} HistoryRules;
 
 typedef struct {
     const ChatTemplate *chat;
@@ -31,20 +33,21 @@ typedef struct {
     bool always_thinks; /* a reply with no reasoning still has the tags */
     bool pads_text;     /* a reply starts with a space */
     int32_t ends[3];    /* what follows a reply before a user, tool or system message; or NO_TOKEN */
-    Recollection recollection;
+    HistoryRules history;
 } Renderer;
 
-/* Release it on failure too. */
+/* Sets the template's variables from the request, and probes it. Release the renderer on failure too. */
 Status renderer_start(Renderer *renderer, const ChatTemplate *chat, const Tokenizer *tokenizer,
                       const ChatRequest *request, int64_t now);
 void renderer_release(Renderer *renderer);
-/* Whether the token ends a reply. */
+/* Tells whether the token ends a reply. */
 bool renderer_is_end(const Renderer *renderer, int32_t token);
 
-/* Both end with the generation prompt. `tools` may be NULL. */
+/* Adds the opening to the draft, up to and including the generation prompt. `tools` may be NULL. */
 Status renderer_add_opening(const Renderer *renderer, json_t *messages, json_t *tools, Draft *draft);
-/* `calls` are those of the reply that `messages` answer with tool results: [{"name", "id"}], or NULL.
- * `first_number` counts the conversation's earlier calls. */
+/* Adds a seam to the draft, up to and including the generation prompt. `calls` are those of the reply that
+ * `messages` answer with tool results: [{"name", "id"}], or NULL. `first_number` counts the conversation's
+ * earlier calls. */
 Status renderer_add_seam(const Renderer *renderer, const json_t *calls, size_t first_number, json_t *messages,
                          Draft *draft);
 

@@ -15,6 +15,7 @@ static Rule line_breaks(Grammar *grammar) {
     return rule_repeat(grammar, rule_word(grammar, "\n"), 0, 2);
 }
 
+/* Returns the rule for the reasoning before the answer, which is optional unless the prompt has opened it. */
 static Rule thinking(Grammar *grammar, const ReplyShape *shape) {
     if (!thinks_first(shape))
         return RULE_EMPTY;
@@ -48,6 +49,8 @@ static Rule regex_rule(Grammar *grammar, Span pattern) {
     return rule;
 }
 
+/* Returns the rule for an answer in text, which follows the request's grammar, regular expression or schema.
+ */
 static Rule text(SchemaRules *rules, const ReplyShape *shape) {
     Grammar *grammar = rules->grammar;
     const ChatRequest *request = shape->request;
@@ -61,6 +64,7 @@ static Rule text(SchemaRules *rules, const ReplyShape *shape) {
     return SEQUENCE(grammar, open, rule_blanks(grammar), schema_answer_rule(rules, request->schema));
 }
 
+/* Returns the rule for what follows the reasoning: text, or calls if the request allows them. */
 static Rule answer(SchemaRules *rules, const ReplyShape *shape) {
     Grammar *grammar = rules->grammar;
     const ChatRequest *request = shape->request;
@@ -97,7 +101,7 @@ Status reply_grammar_build(const ReplyShape *shape, const Trie *trie, json_t *un
         grammar->call_root = opened_calls_rule(&rules, request, shape->dialects);
     schema_rules_release(&rules);
     TRY(grammar_finish(grammar, trie));
-    return !restricted || grammar_node(grammar, grammar->root)->cost < COST_INFINITE
-               ? STATUS_OK
-               : fail_unsatisfiable(request);
+    if (restricted && grammar_node(grammar, grammar->root)->cost >= COST_INFINITE)
+        return fail_unsatisfiable(request);
+    return STATUS_OK;
 }

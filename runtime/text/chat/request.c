@@ -24,10 +24,10 @@ static Status add_tool(json_t *tools, json_t *tool) {
     json_object_del(function, "type");
     if (!json_is_string(json_object_get(function, "description")))
         TRY(check_added(json_object_set_new(function, "description", json_string(""))));
-    return check_added(parameters
-                           ? 0
-                           : json_object_set_new(function, "parameters",
-                                                 json_pack("{s:s, s:{}}", "type", "object", "properties")));
+    if (parameters)
+        return STATUS_OK;
+    return check_added(json_object_set_new(function, "parameters",
+                                           json_pack("{s:s, s:{}}", "type", "object", "properties")));
 }
 
 static Status read_tools(ChatRequest *request) {
@@ -70,6 +70,7 @@ static Status check_allowed(const ChatRequest *request, const json_t *allowed) {
     return STATUS_OK;
 }
 
+/* Reads "tool_choice", and lists the tools that it leaves callable. */
 static Status read_tool_choice(ChatRequest *request) {
     const json_t *whole = request->whole;
     const json_t *choice = stated_member(whole, "tool_choice");
@@ -136,9 +137,10 @@ static Status read_grammar(ChatRequest *request) {
 
 static Status read_stops(ChatRequest *request) {
     json_t *stops = stated_member(request->whole, "stop");
-    if (stops)
-        TRY(check_added(
-            (json_is_array(stops) ? json_array_extend : json_array_append)(request->stops, stops)));
+    if (json_is_array(stops))
+        TRY(check_added(json_array_extend(request->stops, stops)));
+    else if (stops)
+        TRY(check_added(json_array_append(request->stops, stops)));
     bool valid = json_array_size(request->stops) <= MAX_STOPS;
     for (size_t i = 0; valid && i < json_array_size(request->stops); i++) {
         const json_t *stop = json_array_get(request->stops, i);
@@ -161,7 +163,7 @@ static Status read_effort(ChatRequest *request) {
     for (size_t i = 0; i < COUNT_OF(words); i++)
         if (member_is(request->whole, "reasoning_effort", words[i].word)) {
             request->effort = words[i].effort;
-            request->thinking = i == 0 ? THINKING_OFF : THINKING_ON;
+            request->thinking = strcmp(words[i].word, "none") == 0 ? THINKING_OFF : THINKING_ON;
             return STATUS_OK;
         }
     return FAIL(STATUS_INVALID,
@@ -177,6 +179,7 @@ static Status read_thinking(ChatRequest *request) {
     if (request->kwargs && !json_is_object(request->kwargs))
         return FAIL(STATUS_INVALID, "\"chat_template_kwargs\" must be an object");
     TRY(read_effort(request));
+    /* A later switch overrides an earlier one, and each overrides the effort. */
     const json_t *switches[] = {json_object_get(request->whole, "enable_thinking"),
                                 json_object_get(request->kwargs, "thinking"),
                                 json_object_get(request->kwargs, "enable_thinking")};

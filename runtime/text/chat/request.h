@@ -8,7 +8,7 @@ typedef enum { CHOICE_AUTO, CHOICE_NONE, CHOICE_REQUIRED } ToolChoice;
 typedef enum { THINKING_DEFAULT, THINKING_OFF, THINKING_ON } Thinking;
 
 typedef struct {
-    json_t *whole;          /* which holds the constant members */
+    json_t *whole;          /* the parsed request, which owns the const members below */
     const json_t *messages; /* NULL if the reply continues a prompt of the caller's */
     const json_t *kwargs;
     json_t *tools;    /* [{"type": "function", "function": {"name", "description", "parameters"}}] */
@@ -24,7 +24,7 @@ typedef struct {
     int64_t thinking_budget; /* negative for none */
 } ChatRequest;
 
-/* Release it on failure too. */
+/* Parses and checks a request's JSON. Release the request on failure too. */
 Status request_parse(const char *text, ChatRequest *request);
 void request_release(ChatRequest *request);
 
@@ -32,12 +32,13 @@ static inline bool request_restricts_text(const ChatRequest *request) {
     return request->schema || request->gbnf || request->regex;
 }
 
-/* If not, a grammar covers only the thinking, and the calls that the model opens. */
+/* Tells whether the whole answer is held to a grammar. If not, a grammar covers only the thinking, and the
+ * calls that the model opens. */
 static inline bool request_restricts_answer(const ChatRequest *request) {
     return request_restricts_text(request) || request->choice == CHOICE_REQUIRED;
 }
 
-/* NULL if the member is absent or null. */
+/* Returns the member, or NULL if it is absent or null. */
 static inline json_t *stated_member(const json_t *object, const char *name) {
     json_t *member = json_object_get(object, name);
     return json_is_null(member) ? NULL : member;
@@ -51,7 +52,7 @@ static inline bool member_is(const json_t *object, const char *name, const char 
     return span_equal(member_text(object, name), span_of(text));
 }
 
-/* For the results of jansson's functions that add to a list or an object. */
+/* Turns the result of a jansson function that adds to a list or an object into a Status. */
 static inline Status check_added(int result) {
     return result == 0 ? STATUS_OK : FAIL(STATUS_NO_MEMORY, "out of memory for the conversation");
 }

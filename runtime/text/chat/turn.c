@@ -32,6 +32,7 @@ static Status build_prompt(offload_turn *turn, const offload_vocab *vocab,
     return STATUS_OK;
 }
 
+/* Joins the names of the schema keywords that the grammar does not enforce, for offload_turn_unenforced. */
 static Status list_unenforced(offload_turn *turn, json_t *keywords) {
     const char *keyword;
     json_t *value;
@@ -127,6 +128,8 @@ size_t offload_turn_lasting_tokens(const offload_turn *turn) {
 }
 
 size_t offload_turn_memory(const offload_turn *turn) {
+    /* These are allowances, not counts: for jansson's tree per character of JSON, for a compiled template per
+     * character of its source, and for the parser's buffers. */
     enum { TREE_BYTES_PER_CHARACTER = 12, TEMPLATE_BYTES_PER_CHARACTER = 40, PARSER_BYTES = 32 << 10 };
     const Grammar *grammar = &turn->grammar;
     size_t request = json_dumpb(turn->request.whole, NULL, 0, JSON_COMPACT) * TREE_BYTES_PER_CHARACTER;
@@ -141,6 +144,7 @@ const char *offload_turn_unenforced(const offload_turn *turn) {
     return turn->unenforced.data[0] ? turn->unenforced.data : NULL;
 }
 
+/* Passes on what the detokenizer holds back of an unfinished character. */
 static Status end_character(offload_turn *turn) {
     Span text;
     text.data = detokenizer_flush(&turn->detokenizer, &text.length);
@@ -152,7 +156,8 @@ static Status finish(offload_turn *turn, Ending ending) {
     return parser_finish(&turn->parser, ending);
 }
 
-/* Sampling lets a reply end where no token can go on, so its end is no proof that it is whole. */
+/* Checks a finished reply against the grammar. Sampling lets a reply end where no token can continue it, so
+ * an end token does not prove that it matches. */
 static Status check_against_grammar(const offload_turn *turn) {
     Matcher *matcher;
     TRY(matcher_create(&turn->grammar, &matcher));
