@@ -74,8 +74,8 @@ typedef enum {
 } offload_stage;
 
 typedef void offload_progress_fn(void *user, offload_stage stage, uint64_t done, uint64_t total);
-/* Polled often: between experts, and every 20 ms of arithmetic on the CPU. True stops the call with
- * OFFLOAD_CANCELLED. */
+/* Is polled often: between experts, and every 20 ms of arithmetic on the CPU. Returning true stops the call
+ * with OFFLOAD_CANCELLED. */
 typedef bool offload_cancel_fn(void *user);
 
 enum { OFFLOAD_MAX_DEFAULT_CONTEXT = 65536 };
@@ -174,13 +174,15 @@ typedef struct {
 } offload_model_info;
 
 OFFLOAD_API offload_status offload_model_get_info(const offload_model *model, offload_model_info *info);
-/* The bytes on disk of one expert of an MoE layer, or 0 if `moe_layer` is not below moe_layers. */
+/* Returns the bytes on disk of one expert of an MoE layer, or 0 if `moe_layer` is not below moe_layers. */
 OFFLOAD_API uint64_t offload_model_expert_bytes(const offload_model *model, uint32_t moe_layer);
-/* The model owns it. NULL if the model has no vocabulary, which the calls that take one refuse. */
+/* Returns the vocabulary, which the model owns. It is NULL if the model has none, and the calls that take a
+ * vocabulary then fail. */
 OFFLOAD_API const offload_vocab *offload_model_vocab(const offload_model *model);
-/* Whether an open file is one of the model's own, such as its config: a file that nothing should write to. */
+/* Tells whether an open file is one of the model's own, such as its config, so that a caller can avoid
+ * writing to it. */
 OFFLOAD_API bool offload_model_has_file(const offload_model *model, int descriptor);
-/* Whether the token ends a text or a turn. */
+/* Tells whether the token ends a text or a turn. */
 OFFLOAD_API bool offload_model_is_end(const offload_model *model, int32_t token);
 
 /* The speeds to expect of a model. The strings are static, except for `quant`, which the plan owns. */
@@ -215,8 +217,8 @@ typedef struct {
     uint64_t file_bytes; /* of the model; 0 where only the machine changes */
 } offload_forecast;
 
-/* What offload_model_open would choose, from the model's headers alone: nothing is loaded or downloaded.
- * `forecast` may be NULL, which skips the short probe of this machine's disk and CPU. */
+/* Reports what offload_model_open would choose, from the model's headers alone: nothing is loaded or
+ * downloaded. `forecast` may be NULL, which skips the short probe of this machine's disk and CPU. */
 OFFLOAD_API offload_status offload_model_plan(const char *name, const offload_model_options *options,
                                               offload_model_info *info, offload_forecast *forecast);
 
@@ -277,11 +279,12 @@ typedef enum { OFFLOAD_TIER_DISK, OFFLOAD_TIER_RAM, OFFLOAD_TIER_VRAM } offload_
 /* Writes the fastest offload_tier that holds each expert. `count` must be moe_layers x experts. It may be
  * called from a session's callbacks too. */
 OFFLOAD_API offload_status offload_model_get_tiers(offload_model *model, uint8_t *tiers, size_t count);
-/* The most memory that this process has held. */
+/* Returns the most memory that this process has held. */
 OFFLOAD_API uint64_t offload_peak_memory_bytes(void);
 
-/* Reads what a chunk with this routing would, through the same cache, and computes nothing: the disk's
- * part of a token's time. routes: tokens x moe_layers x top_k. It counts in the phase's statistics. */
+/* Reads the experts that a chunk with this routing would need, through the same cache, and computes nothing.
+ * That measures the disk's part of a token's time. `routes` has tokens x moe_layers x top_k expert numbers.
+ * The reads count in the phase's statistics. */
 OFFLOAD_API offload_status offload_model_replay_reads(offload_model *model, offload_phase phase,
                                                       const uint16_t *routes, uint32_t tokens);
 
@@ -413,13 +416,14 @@ enum { OFFLOAD_MAX_BATCH = 64 };
  * decoding them one by one. */
 OFFLOAD_API offload_status offload_session_decode_batch(offload_session *const *sessions,
                                                         const int32_t *tokens, size_t count);
-/* For the token after the last. They last until the session changes; NULL unless its last change was a
- * prefill or a decode that succeeded. */
+/* Returns the logits for the next token. They are valid until the session changes. The result is NULL unless
+ * its last change was a prefill or a decode that succeeded. */
 OFFLOAD_API const float *offload_session_logits(const offload_session *session);
 OFFLOAD_API size_t offload_session_length(const offload_session *session);
-/* Keeps the first `length` tokens. OFFLOAD_UNSUPPORTED, with nothing changed, if some layer cannot. */
+/* Keeps the first `length` tokens. If some layer cannot go back to there, it returns OFFLOAD_UNSUPPORTED and
+ * changes nothing. */
 OFFLOAD_API offload_status offload_session_truncate(offload_session *session, size_t length);
-/* The greatest length, at most `length`, that the session can be truncated to. */
+/* Returns the greatest length, at most `length`, that the session can be truncated to. */
 OFFLOAD_API size_t offload_session_can_keep(const offload_session *session, size_t length);
 
 /* A saved state restores into any session of the same model with the same KV type. One that is damaged
@@ -439,14 +443,16 @@ OFFLOAD_API offload_status offload_session_set_tokens(offload_session *session, 
 typedef bool offload_write_fn(void *user, const void *bytes, size_t size);
 typedef bool offload_read_fn(void *user, void *bytes, size_t size);
 
-/* The same bytes in order, a layer at a time, through memory that is part of the budget. Reading refuses a
- * foreign state with the session unchanged; any later failure leaves the session empty. */
+/* These save and restore the same bytes as a stream, a layer at a time, through memory that is part of the
+ * budget. Reading refuses a foreign state with the session unchanged; any later failure leaves the session
+ * empty. */
 OFFLOAD_API offload_status offload_session_write(const offload_session *session, offload_write_fn *write,
                                                  void *user);
 OFFLOAD_API offload_status offload_session_read(offload_session *session, offload_read_fn *read, void *user);
 
-/* offload_session_write in short steps, between which other sessions may use the model. The session must stay
- * as it is until the writer is destroyed. Repeat the step until it sets *done, or fails. */
+/* A writer does the work of offload_session_write in short steps, between which other sessions may use the
+ * model. The session must stay as it is until the writer is destroyed. Repeat the step until it sets *done,
+ * or fails. */
 typedef struct offload_state_writer offload_state_writer;
 OFFLOAD_API offload_status offload_state_writer_create(const offload_session *session,
                                                        offload_state_writer **writer);
@@ -455,8 +461,8 @@ OFFLOAD_API offload_status offload_state_writer_step(offload_state_writer *write
 OFFLOAD_API void offload_state_writer_destroy(offload_state_writer *writer);
 
 /* A checkpoint holds only the layers that cannot be truncated at will. Reading it takes any session that
- * begins with the checkpoint's tokens, which the caller must ensure, back to its length. Failures are as
- * above. */
+ * begins with the checkpoint's tokens, which the caller must ensure, back to its length. Failures leave the
+ * session as those of offload_session_read do. */
 OFFLOAD_API size_t offload_session_checkpoint_size(const offload_session *session);
 OFFLOAD_API offload_status offload_session_write_checkpoint(const offload_session *session,
                                                             offload_write_fn *write, void *user);
@@ -477,7 +483,8 @@ enum {
 OFFLOAD_API offload_status offload_tokenize(const offload_vocab *vocab, const char *text, size_t length,
                                             unsigned flags, int32_t **tokens, size_t *count);
 
-/* What a token spells: not NUL-terminated, perhaps part of a character, and empty for an unknown id. */
+/* Returns the bytes that a token stands for. They are not NUL-terminated, may be part of a character, and are
+ * empty for an unknown id. */
 OFFLOAD_API const char *offload_token_bytes(const offload_vocab *vocab, int32_t token, size_t *length);
 
 typedef struct {
@@ -508,7 +515,7 @@ enum {
 OFFLOAD_API offload_status offload_text_stream_create(const offload_vocab *vocab, unsigned flags,
                                                       offload_text_stream **stream);
 OFFLOAD_API void offload_text_stream_destroy(offload_text_stream *stream);
-/* The text that the token completes, often empty. It lasts until the stream's next call. */
+/* Returns the text that the token completes, which is often empty. It lasts until the stream's next call. */
 OFFLOAD_API const char *offload_text_stream_push(offload_text_stream *stream, int32_t token, size_t *length);
 /* Ends the text. Returns U+FFFD if the stream stopped inside a character, and otherwise an empty string. */
 OFFLOAD_API const char *offload_text_stream_flush(offload_text_stream *stream, size_t *length);
@@ -531,15 +538,16 @@ typedef struct {
 OFFLOAD_API offload_status offload_turn_create(const offload_vocab *vocab,
                                                const offload_turn_options *options, offload_turn **turn);
 OFFLOAD_API void offload_turn_destroy(offload_turn *turn);
-/* The turn owns it. It extends the prompt and the reply of the conversation's previous turn, unless the
- * template drops earlier reasoning here. */
+/* Returns the prompt's tokens, which the turn owns. They extend the prompt and the reply of the
+ * conversation's previous turn, unless the template drops earlier reasoning here. */
 OFFLOAD_API const int32_t *offload_turn_prompt(const offload_turn *turn, size_t *count);
-/* How many of the prompt's tokens stay when that happens to this turn's reply: the place for a checkpoint. */
+/* Returns how many of the prompt's tokens will also begin later prompts, even if the template then drops this
+ * reply's reasoning. That is the place to take a checkpoint. */
 OFFLOAD_API size_t offload_turn_lasting_tokens(const offload_turn *turn);
-/* Roughly the bytes that the turn holds, for a caller that keeps many. */
+/* Returns roughly the bytes that the turn holds, for a caller that keeps many. */
 OFFLOAD_API size_t offload_turn_memory(const offload_turn *turn);
-/* The keywords of the request's schemas that sampling does not enforce, as "uniqueItems, not", or NULL. They
- * are checked once the value is finished. */
+/* Returns the keywords of the request's schemas that sampling does not enforce, as "uniqueItems, not", or
+ * NULL. They are checked once the value is finished. */
 OFFLOAD_API const char *offload_turn_unenforced(const offload_turn *turn);
 
 typedef enum {
@@ -563,9 +571,10 @@ typedef struct {
 /* Takes every sampled token, one that ends the turn too. Call it before sampling the next. A finished answer
  * or call that breaks its schema is OFFLOAD_INVALID, and ends the turn. */
 OFFLOAD_API offload_status offload_turn_push(offload_turn *turn, int32_t token);
-/* For a reply that is cut short: releases what was held back in case it began a marker or a stop string. */
+/* Ends a reply that is cut short. Text that was held back, in case it began a marker or a stop string,
+ * becomes events. */
 OFFLOAD_API offload_status offload_turn_flush(offload_turn *turn);
-/* Call it after each push or flush until it returns false. */
+/* Takes the next event. Call it after each push or flush until it returns false. */
 OFFLOAD_API bool offload_turn_next_event(offload_turn *turn, offload_event *event);
 
 /* ---- Sampling ---- */
@@ -584,7 +593,7 @@ typedef struct {
     uint64_t seed;
 } offload_sampling;
 
-/* The model's own defaults, else llama.cpp's, with a random seed. */
+/* Fills in the model's own defaults, or llama.cpp's where it has none, with a random seed. */
 OFFLOAD_API offload_status offload_model_get_sampling(const offload_model *model, offload_sampling *sampling);
 OFFLOAD_API offload_status offload_sampler_create(const offload_model *model,
                                                   const offload_sampling *sampling,
@@ -612,7 +621,7 @@ typedef struct {
     float value;
 } offload_logit_bias;
 
-/* All that these point to must outlive the reply. */
+/* Everything that these options point to must outlive the reply. */
 typedef struct {
     size_t size;
     offload_session *session;
@@ -650,7 +659,8 @@ OFFLOAD_API offload_status offload_reply_advance(offload_reply *const *replies, 
 OFFLOAD_API offload_reply_state offload_reply_get_state(const offload_reply *reply);
 /* Ends a reply that is running, and delivers the text that its turn was holding back. */
 OFFLOAD_API void offload_reply_cut(offload_reply *reply);
-/* OFFLOAD_OK, or what the turn made of a reply that has failed, with offload_last_error set again. */
+/* Returns OFFLOAD_OK, or the error with which the turn rejected a failed reply. It then sets
+ * offload_last_error again. */
 OFFLOAD_API offload_status offload_reply_status(const offload_reply *reply);
 
 #ifdef __cplusplus
