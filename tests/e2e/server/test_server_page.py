@@ -198,6 +198,20 @@ def test_progress_and_a_reply_that_is_interrupted(browser, tmp_path):
         assert browser.text(f"{LAST_REPLY} .text").startswith(seen) and len(browser.texts(".note, .error")) == 2
 
 
+def test_the_picker_chooses_the_model(browser, tmp_path):
+    first = scripted_model.write(tmp_path / "first.gguf", {"reply": ["From", " the first."]})
+    second = scripted_model.write(tmp_path / "second.gguf", {"reply": ["From", " the second."]})
+    with Server(tmp_path, first, "--add-model", f"other={second}", "--temp", 0, "-c", 512) as server:
+        open_page(browser, server)
+        assert browser.texts("#model option") == [model["id"] for model in server.json("/v1/models")["data"]]
+        ask(browser, "Hi")
+        browser.fill("#model", "other")
+        ask(browser, "Again")
+        assert browser.texts(".assistant .text") == ["From the first.", "From the second."]
+        browser.load()
+        wait_until(lambda: browser.evaluate("document.getElementById('model').value") == "other")
+
+
 def test_full_storage_warns_and_recovers(page, tmp_path):
     ask(page, "old " * 80)
     page.evaluate(FILL_STORAGE)
