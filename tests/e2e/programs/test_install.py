@@ -85,7 +85,7 @@ def test_man_pages_format_cleanly_and_name_the_flags(prefix, program):
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("offload-run --cache-", "--cache-slots --cache-policy"),
+        ("offload-run --cache-", "--cache-slots --cache-policy --cache-list --cache-remove"),
         ("offload-run --prefetch o", "on off"),
         ("offload-run -m ", ""),
         ("offload-serve --api", "--api-key --api-key-file"),

@@ -36,6 +36,7 @@ def complaints(program, *flags, **variables):
     return execute(program, *flags, "--mem", "wrong", env=os.environ | variables, expect=2).stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("program", "tool"), TOOLS)
 def test_every_flag_is_known_and_takes_its_values(program, tool):
     for row in documented(tool):
@@ -46,6 +47,7 @@ def test_every_flag_is_known_and_takes_its_values(program, tool):
             assert "--mem takes" in said or f"{name} takes" in said, said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("program", "tool"), TOOLS)
 def test_every_variable_that_matters_is_read(program, tool, monkeypatch, tmp_path):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

@@ -186,7 +186,7 @@ def test_progress_and_a_reply_that_is_interrupted(browser, tmp_path):
         }""")
         browser.type("#message", "x" * 3000)
         wait_until(lambda: "and on" in browser.text(f"{LAST_REPLY} .text"))
-        assert any("of 3,019 tokens, about" in text and text.endswith(" left") for text in browser.evaluate("shown"))
+        assert any("of 3,019 tokens" in text for text in browser.evaluate("shown"))
         assert not browser.is_visible("#progress")
         browser.click("#send")
         wait_for_reply(browser)
@@ -196,6 +196,13 @@ def test_progress_and_a_reply_that_is_interrupted(browser, tmp_path):
         seen = wait_until(lambda: browser.text(f"{LAST_REPLY} .text"))
         browser.load()
         assert browser.text(f"{LAST_REPLY} .text").startswith(seen) and len(browser.texts(".note, .error")) == 2
+
+
+def test_the_time_left_is_estimated_from_the_tokens_that_were_computed(page):
+    # A real prompt of this size is read too quickly to leave any time, so the report is given by hand.
+    page.evaluate("""import("./page/progress.js").then(progress =>
+      progress.showProgress({total: 3000, cache: 500, processed: 1000, time_ms: 300000}))""")
+    wait_until(lambda: page.text("#progress-text") == "Prompt: 1,000 of 3,000 tokens, about 20 min left")
 
 
 def test_the_picker_chooses_the_model(browser, tmp_path):
