@@ -10,6 +10,7 @@ int bench_gpu(int argc, char **argv);
 int bench_hits(int argc, char **argv);
 int bench_kernels(int argc, char **argv);
 int bench_perplexity(int argc, char **argv);
+int bench_quality(int argc, char **argv);
 int bench_speed(int argc, char **argv);
 int bench_turns(int argc, char **argv);
 

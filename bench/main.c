@@ -17,6 +17,7 @@ static const struct {
     {"speed", bench_speed, "time prompt processing and generation, and show where a token's time goes"},
     {"turns", bench_turns, "time a long prompt and the shorter turns after it"},
     {"perplexity", bench_perplexity, "measure what a quantisation or KV cache type costs in quality"},
+    {"quality", bench_quality, "compare --prefer-cached or --kv-bits with the exact model, token by token"},
 };
 
 static void print_usage(FILE *out) {

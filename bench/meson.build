@@ -1,4 +1,5 @@
 bench_sources = files(
+  'chart.c',
   'command_line.c',
   'disk.c',
   'gpu/gpu.c',
@@ -18,6 +19,8 @@ bench_sources = files(
   'kernels_timing.c',
   'main.c',
   'perplexity.c',
+  'quality.c',
+  'quality_report.c',
   'read_replay.c',
   'speed.c',
   'turns.c',

@@ -15,6 +15,10 @@ enum {
     BATCH_USES = 512,
 };
 
+/* Between VRAM and the disk, RAM is much the nearer to VRAM: a disk is about ten times slower than the bus.
+ */
+#define RAM_READINESS 0.75f
+
 static void fifo_push(ExpertFifo *fifo, uint32_t expert) {
     fifo->experts[fifo->tail++] = (uint16_t)expert;
 }
@@ -409,6 +413,15 @@ const CacheCounters *expert_cache_counters(const ExpertCache *cache) {
 
 bool expert_cache_holds(const ExpertCache *cache, ExpertKey key) {
     return slots_find(cache->slots, key) && !loader_find(cache->loader, key);
+}
+
+float expert_cache_readiness(const ExpertCache *cache, uint32_t layer, uint16_t expert) {
+    ExpertKey key = cache_key(cache, layer, expert);
+    if (!cache_has(cache, key))
+        return 0;
+    if (!cache->upper.slots || cache_is_above(cache, key))
+        return 1;
+    return cache_has_layer(cache, layer) ? 0 : RAM_READINESS;
 }
 
 bool cache_has_layer(const ExpertCache *cache, uint32_t layer) {

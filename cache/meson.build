@@ -8,6 +8,7 @@ sources += files(
   'policy/history.c',
   'policy/learner.c',
   'policy/policy.c',
+  'policy/preference.c',
   'policy/profile.c',
   'policy/residency.c',
   'policy/reuse_predictor.c',

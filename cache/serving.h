@@ -15,6 +15,7 @@ typedef enum {
     PASS_PREFILL, /* reads prompts */
     PASS_DECODE,  /* reads the newest token of each reply */
     PASS_VERIFY,  /* reads drafted tokens exactly as decoding would, and can take the last ones back */
+    PASS_DRAFT,   /* runs only the model's draft head, which guesses the token after each reply's newest */
 } PassKind;
 
 /* Begins a pass whose rows are those of `count` sequences, in order. There are at most MAX_TEXTS. A prompt
@@ -40,6 +41,10 @@ typedef struct {
     const ExpertGuess *near_misses; /* optional, for one token: the best experts that were passed over */
     uint32_t near_miss_count;
 } Routing;
+
+/* Returns how ready an expert is for use, as preference.h counts it. One that is being read counts as being
+ * in RAM, since its read is paid for. */
+float expert_cache_readiness(const ExpertCache *cache, uint32_t layer, uint16_t expert);
 
 /* Tells the cache which experts the layer has chosen. It pins those that it has. */
 void expert_cache_begin_layer(ExpertCache *cache, uint32_t layer, Routing routing);

@@ -65,6 +65,9 @@ typedef enum {
     ACTIVATION_GELU,
     ACTIVATION_QUICK_GELU, /* g * sigmoid(QUICK_GELU_SLOPE * g) */
     ACTIVATION_SIGMOID,
+    ACTIVATION_SITU, /* gate_cap * tanh(g / gate_cap) * sigmoid(g) */
+    ACTIVATION_RELU, /* in a product without a gate, each value gates itself: a squared ReLU */
+    ACTIVATION_COUNT
 } ActivationFunction;
 
 #define QUICK_GELU_SLOPE 1.702f
@@ -74,12 +77,14 @@ typedef struct {
     ActivationFunction function;
     float limit; /* unless 0, it first bounds x on both sides and g from above; a NaN stays one */
     float offset;
+    float gate_cap;
+    float value_cap; /* unless 0, x first becomes value_cap * tanh(x / value_cap) */
 } Activation;
 
 /* One matrix product. For each row i of `out`, with x the input row input_rows[i], or first_row + i if there
  * is no list:
  *
- *     without a gate   out[i] = weights . x + bias
+ *     without a gate   out[i] = weights . x + bias; but see ACTIVATION_RELU
  *     with a gate      the same, gated by (gate . x + gate_bias) as `activation` says
  */
 typedef struct {

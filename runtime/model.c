@@ -173,6 +173,9 @@ static void note_choices(const offload_model *model) {
     const Plan *plan = &model->plan;
     uint32_t trained = model->network->trained_context;
     model_note_devices(model);
+    if (model->network->cache_preference > 0)
+        report_note("--prefer-cached %g: answers will differ from the exact model's, and from run to run",
+                    model->network->cache_preference);
     if (model->options.context == 0)
         report_note("context: %u tokens (the model's limit is %u; -c changes it)", plan->context, trained);
     else if (plan->context > trained)

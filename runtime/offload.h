@@ -116,6 +116,9 @@ typedef struct {
     float rope_base;
     uint32_t yarn_original_context; /* the context that the model was trained with */
     float yarn_beta_fast, yarn_beta_slow;
+    /* From 0 to 1. Above 0, decoding may use a cached expert in place of a missing one that scored only a
+     * little higher. That changes the answers, and the model's state_id. */
+    float prefer_cached;
 } offload_model_options;
 
 /* `name` is a GGUF (any part of a split one), a pack, a Hugging Face folder, or hf:OWNER/NAME[:QUANT], which

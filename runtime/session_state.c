@@ -24,6 +24,9 @@ _Static_assert(sizeof(StateHeader) == 40, "the header has no padding");
 
 /* Returns the hash by which a state names its model. The format's two versions differ only in this. */
 static uint64_t model_hash(const offload_model *model, uint32_t version) {
+    /* A state that preferred cached experts is not the exact model's, whatever the strength was. */
+    if (model->network->cache_preference > 0)
+        return XXH3_64bits_withSeed("prefer_cached", strlen("prefer_cached"), model->identity);
     /* Version 1's hash leaves the config out, and no state of that version was saved with RoPE overridden. */
     return version == 1 && !rope_is_overridden(&model->options) ? model->fingerprint : model->identity;
 }

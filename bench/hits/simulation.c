@@ -6,14 +6,13 @@
 #include <string.h>
 
 #include "bench/hits/slot_cache.h"
+#include "cache/policy/preference.h"
 #include "cache/prefetch/guess_confidence.h"
 #include "io/base/basics.h"
+#include "kernels/router.h"
 
 /* This many reads are in flight during prefill. Each holds a slot until its expert has been used. */
 enum { PREFILL_DEPTH = 16 };
-/* A preference for cached experts never replaces the router's best choices: this many, or half of the top-k
- * if that is fewer. */
-enum { KEPT_CHOICES = 2 };
 /* A score of 0 has no logarithm, so it counts as the least that a trace can record. */
 #define LEAST_SCORE 0.001
 
@@ -88,52 +87,26 @@ void simulation_destroy(Simulation *self) {
     free(self);
 }
 
-static double log_score(const TraceDetail *detail, uint32_t rank) {
-    return log(fmax(detail->scores[rank], LEAST_SCORE));
-}
-
-/* Returns the standard deviation of the logarithms of the recorded scores. */
-static double score_spread(const TraceDetail *detail, uint32_t count) {
-    double sum = 0;
-    double squares = 0;
-    for (uint32_t rank = 0; rank < count; rank++) {
-        double value = log_score(detail, rank);
-        sum += value;
-        squares += value * value;
-    }
-    double mean = sum / count;
-    return sqrt(fmax(squares / count - mean * mean, 0));
-}
-
-/* Replaces the weakest missing choices with the best cached runners-up, as long as their scores are near
- * enough. Returns how many it replaced. */
+/* Applies the engine's preference to the recorded scores. Returns how many choices it replaced. */
 static uint32_t prefer_cached(Simulation *self, uint32_t layer, const TraceDetail *detail) {
-    const SlotCache *cache = self->tiers[0].memory;
     ExpertKey first_key = layer * self->shape.experts;
     uint32_t top_k = self->shape.top_k;
-    uint32_t kept = min_u64(KEPT_CHOICES, top_k / 2);
-    double bonus = self->variant->prefer_cached * score_spread(detail, top_k + detail->runner_up_count);
-    uint32_t swapped = 0;
-    uint32_t next = 0;
-    for (uint32_t place = top_k; place > kept; place--) {
-        uint32_t rank = place - 1;
-        if (slot_cache_holds(cache, first_key + self->routes[rank]))
-            continue;
-        while (next < detail->runner_up_count &&
-               !slot_cache_holds(cache, first_key + detail->runners_up[next]))
-            next++;
-        if (next == detail->runner_up_count)
-            break;
-        /* Under a router with a bias, a chosen expert can score below the last one. It still ranked above it.
-         */
-        double lead = fmax(log_score(detail, rank), 0) - log_score(detail, top_k + next);
-        if (lead >= bonus)
-            break;
-        self->routes[rank] = detail->runners_up[next];
-        next++;
-        swapped++;
+    uint32_t count = min_u64(top_k + detail->runner_up_count, MAX_RANKED);
+    RankedExpert ranking[MAX_RANKED];
+    for (uint32_t rank = 0; rank < count; rank++) {
+        uint16_t expert = rank < top_k ? self->routes[rank] : detail->runners_up[rank - top_k];
+        /* Scores are multiples of the last chosen one's. Under a router with a bias, a chosen expert can
+         * score below that one, though it ranked above it. */
+        double score = fmax(detail->scores[rank], rank < top_k ? 1 : LEAST_SCORE);
+        ranking[rank] =
+            (RankedExpert){.expert = expert,
+                           .merit = (float)log(score),
+                           .readiness = slot_cache_holds(self->tiers[0].memory, first_key + expert) ? 1 : 0};
     }
-    return swapped;
+    uint32_t replaced = preference_apply(ranking, count, top_k, (float)self->variant->prefer_cached);
+    for (uint32_t rank = 0; rank < top_k; rank++)
+        self->routes[rank] = ranking[rank].expert;
+    return replaced;
 }
 
 static void list_used(Simulation *self, uint32_t layer, uint32_t tokens) {

@@ -1,59 +1,18 @@
-/* Draws the charts of `offload-bench hits`. Each is a panel of curves against an axis from 0 to 100%, with a
- * legend beside it. Curves differ in dash as well as colour. */
+/* Draws the charts of `offload-bench hits`. */
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <utf8proc.h>
 
+#include "bench/chart.h"
 #include "bench/hits/hits.h"
 #include "io/base/basics.h"
 
-/* All are in pixels. */
-enum {
-    PANEL_HEIGHT = 440,
-    CAPTION_HEIGHT = 22,
-    LEFT = 64,
-    RIGHT = 640,
-    TOP = 68,
-    BOTTOM = PANEL_HEIGHT - 70,
-    INSET = 16, /* between the plot's sides and the curves' ends */
-    TICK_WIDTH = 44,
-    LEGEND_LINE = RIGHT + 16,
-    LEGEND_TEXT = LEGEND_LINE + 38,
-    LEGEND_ROW = 19,
-    LETTER_WIDTH = 8, /* a little more than the font's mean */
-};
-
-/* A curve with more points than this has no dots on them. */
-enum { MOST_DOTS = 16 };
-
-static const char *const COLOURS[] = {"#0b62c4", "#c8500a", "#1a7f56", "#8250df",
-                                      "#bf3989", "#9a6700", "#1b9aaa"};
-static const char *const DASHES[] = {"none", "none", "2 4", "10 3", "8 3 2 3"};
-
-typedef struct {
-    const char *colour, *dashes;
-    double width;
-} CurveStyle;
-
 static const CurveStyle BOUND_STYLE = {.colour = "#57606a", .dashes = "7 5", .width = 1.75};
 
-/* The first curve is the boldest. */
-static CurveStyle numbered_style(size_t index) {
-    return (CurveStyle){.colour = COLOURS[index % COUNT_OF(COLOURS)],
-                        .dashes = DASHES[index % COUNT_OF(DASHES)],
-                        .width = index == 0 ? 3 : 1.75};
-}
-
 static CurveStyle variant_style(const HitReport *report, size_t index) {
-    return &report->variants[index] == report->belady ? BOUND_STYLE : numbered_style(index);
+    return &report->variants[index] == report->belady ? BOUND_STYLE : chart_style(index);
 }
-
-/* Both run from 0 to 1 across the plot. */
-typedef struct {
-    double x, y;
-} ChartPoint;
 
 typedef struct {
     FILE *out;
@@ -62,28 +21,6 @@ typedef struct {
     size_t size;        /* which of the sweep's sizes the panel shows, if it shows only one */
     ChartPoint *points; /* room for the longest curve */
 } ChartPanel;
-
-static void write_escaped(FILE *out, const char *text) {
-    while (*text) {
-        utf8proc_int32_t code;
-        utf8proc_ssize_t length = utf8proc_iterate((const utf8proc_uint8_t *)text, -1, &code);
-        if (length < 1 || code < ' ' || code == 0xfffe || code == 0xffff)
-            fputc('?', out);
-        else if (code == '<' || code == '>' || code == '&')
-            fprintf(out, "&#%d;", code);
-        else
-            fwrite(text, 1, (size_t)length, out);
-        text += length < 1 ? 1 : length;
-    }
-}
-
-static double pixel_x(double x) {
-    return LEFT + INSET + (RIGHT - LEFT - 2 * INSET) * x;
-}
-
-static double pixel_y(double y) {
-    return BOTTOM - (BOTTOM - TOP) * y;
-}
 
 /* Returns where a value lies on an axis from 0 to `last`. An axis with only one value has it in the middle.
  */
@@ -96,29 +33,17 @@ static void draw_frame(const ChartPanel *panel, const char *title, const char *a
     const Sweep *sweep = panel->sweep;
     const TraceHeader *header = &sweep->header;
     fprintf(out, "<text x='20' y='28' font-size='17' font-weight='bold' fill='#1f2328'>%s: ", title);
-    write_escaped(out, header->model);
+    chart_write_text(out, header->model);
     fputs("</text>\n<text x='20' y='47'>", out);
-    write_escaped(out, sweep->name);
+    chart_write_text(out, sweep->name);
     fprintf(out, ": %" PRIu64 " tokens, %u layers choosing %u of %u experts", sweep->decoded, header->layers,
             header->top_k, header->experts);
     if (sweep->counts[0].vram_slots > 0)
         fprintf(out, ", %u more slots in VRAM", sweep->counts[0].vram_slots);
     if (panel->report->prefer_cached)
         fputs("; +prefer is simulated", out);
-    fprintf(out, "</text>\n<text x='%d' y='%d' text-anchor='middle'>%s</text>\n", (LEFT + RIGHT) / 2,
-            BOTTOM + 56, axis_title);
-    for (int percent = 0; percent <= 100; percent += 20) {
-        double y = pixel_y(percent / 100.0);
-        fprintf(out, "<path d='M%d %.1fH%d' stroke='%s'/>\n", LEFT, y, RIGHT,
-                percent ? "#e6e9ed" : "#8c959f");
-        fprintf(out, "<text x='%d' y='%.1f' text-anchor='end'>%d%%</text>\n", LEFT - 8, y + 4, percent);
-    }
-}
-
-static void draw_tick(FILE *out, double x, double value, const char *unit) {
-    fprintf(out, "<path d='M%.1f %dv5' stroke='#8c959f'/>\n", pixel_x(x), BOTTOM);
-    fprintf(out, "<text x='%.1f' y='%d' text-anchor='middle' fill='#1f2328'>%.10g%s</text>\n", pixel_x(x),
-            BOTTOM + 19, value, unit);
+    fputs("</text>\n", out);
+    chart_draw_axes(out, axis_title);
 }
 
 /* Marks an axis from 0 to `last` in round steps. */
@@ -133,35 +58,7 @@ static void draw_round_ticks(FILE *out, uint64_t last, const char *unit) {
     else if (last <= 2 * power * MOST_STEPS)
         step = 2 * power;
     for (uint64_t value = 0; value <= last; value += step)
-        draw_tick(out, along((double)value, (double)last), (double)value, unit);
-}
-
-static void write_stroke(FILE *out, CurveStyle style) {
-    fprintf(out,
-            " fill='none' stroke='%s' stroke-width='%g' stroke-dasharray='%s' stroke-linejoin='round'/>\n",
-            style.colour, style.width, style.dashes);
-}
-
-/* Draws the panel's first `count` points. */
-static void draw_curve(const ChartPanel *panel, size_t count, CurveStyle style) {
-    const ChartPoint *points = panel->points;
-    fputs("<polyline points='", panel->out);
-    for (size_t i = 0; i < count; i++)
-        fprintf(panel->out, "%s%.1f,%.1f", i > 0 ? " " : "", pixel_x(points[i].x), pixel_y(points[i].y));
-    fputc('\'', panel->out);
-    write_stroke(panel->out, style);
-    for (size_t i = 0; count <= MOST_DOTS && i < count; i++)
-        fprintf(panel->out, "<circle cx='%.1f' cy='%.1f' r='%g' fill='%s'/>\n", pixel_x(points[i].x),
-                pixel_y(points[i].y), style.width + 0.75, style.colour);
-}
-
-static void draw_legend_row(FILE *out, size_t row, size_t rows, const char *label, CurveStyle style) {
-    double y = TOP + (double)row * fmin(LEGEND_ROW, (double)(PANEL_HEIGHT - TOP) / (double)rows);
-    fprintf(out, "<path d='M%d %.1fh30'", LEGEND_LINE, y);
-    write_stroke(out, style);
-    fprintf(out, "<text x='%d' y='%.1f' font-weight='bold' fill='%s'>", LEGEND_TEXT, y + 4, style.colour);
-    write_escaped(out, label);
-    fputs("</text>\n", out);
+        chart_draw_tick(out, along((double)value, (double)last), (double)value, unit);
 }
 
 /* Draws a curve for each variant, the first on top. `plot` fills in the panel's points, and returns how many.
@@ -171,8 +68,8 @@ static void draw_variants(const ChartPanel *panel, size_t (*plot)(const ChartPan
     for (size_t left = report->shown_count; left > 0; left--) {
         size_t index = left - 1;
         CurveStyle style = variant_style(report, index);
-        draw_curve(panel, plot(panel, index), style);
-        draw_legend_row(panel->out, index, report->shown_count, report->variants[index].label, style);
+        chart_draw_curve(panel->out, panel->points, plot(panel, index), style);
+        chart_draw_legend_row(panel->out, index, report->shown_count, report->variants[index].label, style);
     }
 }
 
@@ -199,12 +96,12 @@ static void draw_sizes(const ChartPanel *panel) {
     double free_from = 0;
     for (size_t size = 0; size < sweep->size_count; size++) {
         double x = size_position(sweep, size);
-        if (pixel_x(x) < free_from)
+        if (chart_x(x) < free_from)
             continue;
-        free_from = pixel_x(x) + TICK_WIDTH;
-        draw_tick(panel->out, x, round(1000 * sweep_share(sweep, size)) / 10, "%");
+        free_from = chart_x(x) + TICK_WIDTH;
+        chart_draw_tick(panel->out, x, round(1000 * sweep_share(sweep, size)) / 10, "%");
         fprintf(panel->out, "<text x='%.1f' y='%d' text-anchor='middle' font-size='11'>%u</text>\n",
-                pixel_x(x), BOTTOM + 34, sweep_counts(sweep, 0, size)->slots);
+                chart_x(x), BOTTOM + 34, sweep_counts(sweep, 0, size)->slots);
     }
     draw_variants(panel, plot_sizes);
 }
@@ -327,12 +224,12 @@ static Status draw_popularity(const ChartPanel *panel) {
     size_t rows = COUNT_OF(curves) + 1;
     for (size_t i = 0; i < COUNT_OF(curves); i++) {
         plot_popularity(panel, curves[i].uses, curves[i].count, sorted);
-        draw_curve(panel, POPULARITY_STEPS + 1, numbered_style(i));
-        draw_legend_row(panel->out, i, rows, curves[i].label, numbered_style(i));
+        chart_draw_curve(panel->out, panel->points, POPULARITY_STEPS + 1, chart_style(i));
+        chart_draw_legend_row(panel->out, i, rows, curves[i].label, chart_style(i));
     }
-    fprintf(panel->out, "<path d='M%.1f %dL%.1f %d'", pixel_x(0), BOTTOM, pixel_x(1), TOP);
-    write_stroke(panel->out, BOUND_STYLE);
-    draw_legend_row(panel->out, rows - 1, rows, "equal use", BOUND_STYLE);
+    fprintf(panel->out, "<path d='M%.1f %dL%.1f %d'", chart_x(0), BOTTOM, chart_x(1), TOP);
+    chart_write_stroke(panel->out, BOUND_STYLE);
+    chart_draw_legend_row(panel->out, rows - 1, rows, "equal use", BOUND_STYLE);
     free(sorted);
     return STATUS_OK;
 }
@@ -378,14 +275,7 @@ Status hits_draw_svg(const HitReport *report, ChartKind kind, const char *captio
     size_t height = caption ? CAPTION_HEIGHT : 0;
     for (size_t i = 0; i < report->sweep_count; i++)
         height += panels_of(&report->sweeps[i], kind) * PANEL_HEIGHT;
-    fprintf(
-        out,
-        "<svg xmlns='http://www.w3.org/2000/svg' width='%zu' height='%zu' viewBox='0 0 %zu %zu' role='img' "
-        "font-family='Helvetica, Arial, sans-serif' font-size='13' fill='#57606a'>\n"
-        "<title>%s</title>\n"
-        "<rect width='100%%' height='100%%' fill='#fff'/>\n",
-        width, height, width, height,
-        kind == CHART_POPULARITY ? "Expert popularity" : "Expert cache hit rate");
+    chart_begin(out, width, height, kind == CHART_POPULARITY ? "Expert popularity" : "Expert cache hit rate");
     size_t position = 0;
     for (const Sweep *sweep = report->sweeps; sweep < report->sweeps + report->sweep_count; sweep++) {
         for (size_t size = 0; size < panels_of(sweep, kind); size++) {
@@ -396,7 +286,7 @@ Status hits_draw_svg(const HitReport *report, ChartKind kind, const char *captio
     }
     if (caption) {
         fprintf(out, "<text x='20' y='%zu' font-size='11'>", height - 12);
-        write_escaped(out, caption);
+        chart_write_text(out, caption);
         fputs("</text>\n", out);
     }
     fputs("</svg>\n", out);

@@ -92,6 +92,8 @@ static inline void cpu_finish_product(const Kernels *kernels, const Product *pro
         kernels->add(gate_sums, buffer_row(product->gate_bias, 0) + first, 1, count);
     if (product->gate)
         kernels->activate(out, sums, gate_sums, count, product->activation);
+    else if (product->activation.function == ACTIVATION_RELU)
+        kernels->activate(out, sums, sums, count, product->activation);
     else
         kernels->scale(out, sums, product->factors ? product->factors[token] : 1, count);
 }

@@ -59,7 +59,17 @@ struct JobExtent {
 void cuda_run_gemv(Cuda *cuda, const Products &products, const JobExtent &extent);
 void cuda_run_gemm(Cuda *cuda, Kernel kernel, const Products &products, const JobExtent &extent);
 
-INLINE float activate(ActivationFunction function, float gate) {
+/* Returns limit * tanh(value / limit), or NaN if the value is not finite. */
+INLINE float softly_capped(float value, float limit) {
+    return limit * tanhf(value / limit) + 0 * value;
+}
+
+INLINE float activate(const Activation &activation, float gate) {
+    ActivationFunction function = activation.function;
+    if (function == ACTIVATION_RELU)
+        return gate < 0 ? 0 : gate;
+    if (function == ACTIVATION_SITU)
+        return softly_capped(gate, activation.gate_cap) * sigmoid(gate);
     if (function == ACTIVATION_GELU)
         return gate / 2 * (1 + erff(gate * 0.70710678f));
     /* (1 + tanh(x)) / 2 is sigmoid(2x). */
@@ -81,7 +91,11 @@ INLINE void write_result(const ProductJob &job, uint32_t token, uint32_t row, fl
             value = clamped(value, activation.limit);
             gate = gate > activation.limit ? activation.limit : gate;
         }
-        value = (value + activation.offset) * activate(activation.function, gate);
+        if (activation.value_cap != 0)
+            value = softly_capped(value, activation.value_cap);
+        value = (value + activation.offset) * activate(activation, gate);
+    } else if (job.activation.function == ACTIVATION_RELU) {
+        value *= activate(job.activation, value);
     } else if (job.has_factors) {
         value *= (job.far_factors ? job.far_factors : job.near_factors)[token];
     }

@@ -143,13 +143,16 @@ static void to_halves(uint16_t *out, const float *in, size_t count) {
         out[i] = half_from_float(in[i]);
 }
 
-static float gate_function(ActivationFunction function, float g) {
-    switch (function) {
+static float gate_function(Activation activation, float g) {
+    switch (activation.function) {
     case ACTIVATION_GELU_TANH: /* (1 + tanh(x)) / 2 is sigmoid(2 x), which does not cancel */
         return g / (1 + expf(-2 * sqrtf(2 / (float)M_PI) * (g + 0.044715f * g * g * g)));
     case ACTIVATION_GELU: return g * erfcf(-g * (float)M_SQRT1_2) / 2;
     case ACTIVATION_QUICK_GELU: return g / (1 + expf(-QUICK_GELU_SLOPE * g));
     case ACTIVATION_SIGMOID: return 1 / (1 + expf(-g));
+    case ACTIVATION_SITU:
+        return (activation.gate_cap * tanhf(g / activation.gate_cap) + 0 * g) / (1 + expf(-g));
+    case ACTIVATION_RELU: return g < 0 ? 0 : g;
     default: return g / (1 + expf(-g));
     }
 }
@@ -163,7 +166,9 @@ static void activate(float *out, const float *in, const float *gate, size_t coun
         else if (x < -limit)
             x = -limit;
         float g = gate[i] > limit ? limit : gate[i];
-        out[i] = (x + activation.offset) * gate_function(activation.function, g);
+        if (activation.value_cap != 0)
+            x = activation.value_cap * tanhf(x / activation.value_cap) + 0 * x;
+        out[i] = (x + activation.offset) * gate_function(activation, g);
     }
 }
 

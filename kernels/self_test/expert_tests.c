@@ -41,7 +41,8 @@ void product_test(Harness *harness, const void *setting) {
         for (uint32_t i = 0; i < test->tokens; i++)
             rows[i] = test->tokens - 1 - i;
         product.input_rows = rows;
-        product.factors = gated ? NULL : harness_floats(harness, test->tokens);
+        bool activated = gated || test->activation.function == ACTIVATION_RELU;
+        product.factors = activated ? NULL : harness_floats(harness, test->tokens);
     }
     product.out = harness_buffer_of(harness, NULL, test->tokens, product.weights->rows);
     harness_start_clock(harness);

@@ -23,7 +23,7 @@ typedef void KernelTest(Harness *harness, const void *setting);
 
 /* Says where the GPU's result first differs from the CPU's. It is empty if they agree. */
 typedef struct {
-    char text[160];
+    char text[192];
 } Difference;
 
 typedef struct {

@@ -32,11 +32,11 @@ static void describe_type(ShapeText *shape, const Matrix *matrix) {
 }
 
 static void describe_product(ShapeText *shape, const ProductCase *product) {
-    static const char *const activations[] = {[ACTIVATION_SILU] = "SiLU",
-                                              [ACTIVATION_GELU_TANH] = "tanh GELU",
-                                              [ACTIVATION_GELU] = "GELU",
-                                              [ACTIVATION_QUICK_GELU] = "quick GELU",
-                                              [ACTIVATION_SIGMOID] = "sigmoid"};
+    static const char *const activations[] = {
+        [ACTIVATION_SILU] = "SiLU",       [ACTIVATION_GELU_TANH] = "tanh GELU",
+        [ACTIVATION_GELU] = "GELU",       [ACTIVATION_QUICK_GELU] = "quick GELU",
+        [ACTIVATION_SIGMOID] = "sigmoid", [ACTIVATION_SITU] = "SiTU",
+        [ACTIVATION_RELU] = "ReLU"};
     describe_type(shape, &product->weights);
     append(shape, ", %u x %u", product->weights.rows, product->weights.columns);
     if (product->gate.rows > 0) {
@@ -44,6 +44,8 @@ static void describe_product(ShapeText *shape, const ProductCase *product) {
         describe_type(shape, &product->gate);
         append_if(shape, product->activation.limit != 0, "clamped");
     }
+    append_if(shape, product->gate.rows == 0 && product->activation.function == ACTIVATION_RELU,
+              "squared ReLU");
     append_if(shape, product->biased, "biased");
     append_if(shape, product->listed, "as an expert");
 }

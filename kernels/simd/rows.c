@@ -84,13 +84,20 @@ INLINE Floats normal_below(Floats x) {
     return floats_select(x < 0, tail, 1 - tail);
 }
 
-INLINE Floats gate_function(ActivationFunction function, Floats g) {
-    switch (function) {
+/* Returns limit * tanh(value / limit). Adding 0 * value gives NaN where the value is not finite. */
+INLINE Floats softly_capped(Floats value, float limit) {
+    return floats_fma(value, (Floats){0}, limit - 2 * limit / (1 + floats_exp(value * (2 / limit))));
+}
+
+INLINE Floats gate_function(Activation activation, Floats g) {
+    switch (activation.function) {
     case ACTIVATION_GELU_TANH:
         return g / (1 + floats_exp(-2 * sqrtf(2 / (float)M_PI) * (g + 0.044715f * g * g * g)));
     case ACTIVATION_GELU: return g * normal_below(g);
     case ACTIVATION_QUICK_GELU: return g / (1 + floats_exp(-QUICK_GELU_SLOPE * g));
     case ACTIVATION_SIGMOID: return 1 / (1 + floats_exp(-g));
+    case ACTIVATION_SITU: return softly_capped(g, activation.gate_cap) / (1 + floats_exp(-g));
+    case ACTIVATION_RELU: return floats_select(g < 0, (Floats){0}, g);
     default: return g / (1 + floats_exp(-g));
     }
 }
@@ -101,17 +108,15 @@ static void activate(float *out, const float *in, const float *gate, size_t coun
         size_t left = count - at;
         Floats x = floats_max(-limit, floats_min(limit, floats_load_some(in + at, left)));
         Floats g = floats_min(limit, floats_load_some(gate + at, left));
-        floats_store_some(out + at, (x + activation.offset) * gate_function(activation.function, g), left);
+        if (activation.value_cap != 0)
+            x = softly_capped(x, activation.value_cap);
+        floats_store_some(out + at, (x + activation.offset) * gate_function(activation, g), left);
     }
 }
 
 static void soft_cap(float *x, float limit, size_t count) {
-    for (size_t at = 0; at < count; at += LANES) {
-        Floats value = floats_load_some(x + at, count - at);
-        Floats capped = limit - 2 * limit / (1 + floats_exp(value * (2 / limit)));
-        /* Adding 0 * value gives NaN where the value is not finite. */
-        floats_store_some(x + at, floats_fma(value, (Floats){0}, capped), count - at);
-    }
+    for (size_t at = 0; at < count; at += LANES)
+        floats_store_some(x + at, softly_capped(floats_load_some(x + at, count - at), limit), count - at);
 }
 
 static void rms_norm(float *out, const float *in, const float *weight, size_t count, float epsilon) {

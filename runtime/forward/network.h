@@ -70,6 +70,7 @@ struct Network {
     const Layer *stateful[MAX_LAYERS];
     const Preparation *preparations[MAX_PREPARATIONS];
     uint32_t step_count, stateful_count, preparation_count;
+    uint32_t draft_step_count; /* the last so many steps are those of a draft pass, and of no other */
 
     /* The layer of the model that each step, state and set of experts is in. */
     int16_t step_layers[MAX_STEPS], state_layers[MAX_LAYERS], expert_layers[MAX_LAYERS];
@@ -78,6 +79,7 @@ struct Network {
     const char *operation_names[OPERATION_COUNT];
 
     CacheShape moe;
+    float cache_preference; /* the strength of --prefer-cached */
     LayerExperts experts[MAX_LAYERS];
 
     Resident *residents;

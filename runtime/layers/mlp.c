@@ -38,9 +38,11 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     MlpScratch work = take_scratch(mlp, &pass->scratch, in);
     Device *device = pass->device;
     bool gated = mlp->output_gate.rows > 0;
-    Product first[] = {
-        {.weights = &mlp->up, .gate = &mlp->gate, .activation = mlp->activation, .out = work.inner.values},
-        {.weights = &mlp->output_gate, .out = work.gates}};
+    Product first[] = {{.weights = &mlp->up,
+                        .gate = mlp->gate.rows > 0 ? &mlp->gate : NULL,
+                        .activation = mlp->activation,
+                        .out = work.inner.values},
+                       {.weights = &mlp->output_gate, .out = work.gates}};
     device->ops->multiply(device, &work.input, first, gated ? 2 : 1);
     device->ops->multiply(device, &work.inner, &(Product){.weights = &mlp->down, .out = out}, 1);
     if (gated)
@@ -60,7 +62,8 @@ const Layer *mlp_create(NetworkBuilder *builder, const MlpSpec *spec) {
     uint32_t stored_width = weights_row_count(builder, names->up);
     uint32_t inner_width = stored_width ? stored_width : max_u64(spec->inner_width, 1);
     weights_matrix(builder, names->up, inner_width, width, &mlp->up);
-    weights_matrix(builder, names->gate, inner_width, width, &mlp->gate);
+    if (names->gate)
+        weights_matrix(builder, names->gate, inner_width, width, &mlp->gate);
     weights_matrix(builder, names->down, width, inner_width, &mlp->down);
     if (names->output_gate)
         weights_matrix(builder, names->output_gate, 1, width, &mlp->output_gate);

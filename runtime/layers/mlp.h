@@ -1,12 +1,12 @@
-/* A resident gated feed-forward layer: a dense model's own, or a shared expert. */
+/* A resident feed-forward layer: a dense model's own, or a shared expert. */
 #ifndef RUNTIME_LAYERS_MLP_H
 #define RUNTIME_LAYERS_MLP_H
 
 #include "runtime/builder/builder.h"
 
 typedef struct {
-    const char *gate, *up, *down;
-    const char *output_gate; /* one row, whose sigmoid scales the output; NULL for none */
+    const char *gate, *up, *down; /* the gate is NULL with ACTIVATION_RELU */
+    const char *output_gate;      /* one row, whose sigmoid scales the output; NULL for none */
 } MlpNames;
 
 extern const MlpNames dense_mlp_names, gated_shared_expert_names;

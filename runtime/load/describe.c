@@ -49,6 +49,8 @@ static Status check_options(offload_model *model) {
         return FAIL(STATUS_INVALID,
                     "the limits are %d threads (-t), a context of %d (-c) and a chunk of %d (-b)",
                     MAX_THREADS, MAX_CONTEXT, MAX_CHUNK);
+    if (!(options->prefer_cached >= 0 && options->prefer_cached <= 1))
+        return FAIL(STATUS_INVALID, "prefer_cached is from 0 to 1, not %g", options->prefer_cached);
     model->cpu.threads = options->threads ? options->threads : machine_default_threads();
     return choose_cpu_level(options->cpu_level, &model->cpu.level);
 }
@@ -57,6 +59,8 @@ static Status read_description(offload_model *model) {
     ModelSource *source = model->source;
     TRY(rope_override_config(&model->options, source));
     TRY(network_build(source, kv_types[model->options.kv_type], &model->network));
+    if (model->network->moe.layers > 0)
+        model->network->cache_preference = model->options.prefer_cached;
     model->network->trained_context =
         rope_extended_context(&model->options, source, model->network->trained_context);
     if (source->config_only)

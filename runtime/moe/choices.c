@@ -12,8 +12,8 @@ uint32_t choices_most_ranked(const Router *router) {
     return min_u64(router->top_k + RUNNERS_UP, eligible);
 }
 
-Choices choices_take(const Router *router, Scratch *scratch, uint32_t tokens, uint32_t width,
-                     bool ranks_later_layers) {
+Choices choices_take(const Network *network, const Router *router, Scratch *scratch, uint32_t tokens,
+                     uint32_t width, bool ranks_later_layers) {
     size_t early = min_u64(tokens, GUESSING_TOKENS);
     size_t rows = tokens + (ranks_later_layers ? MAX_LOOK_AHEAD * early : 0);
     size_t pairs = (size_t)tokens * router->top_k;
@@ -24,6 +24,9 @@ Choices choices_take(const Router *router, Scratch *scratch, uint32_t tokens, ui
     choices.merits = scratch_buffer(scratch, tokens, router->experts);
     choices.ranking = scratch_buffer(scratch, rows, 2 * choices_most_ranked(router));
     choices.host_ranking = scratch_host_memory(scratch, rows * choices.ranking.columns * sizeof(float));
+    if (network->cache_preference > 0)
+        choices.host_logits =
+            scratch_host_memory(scratch, (min_u64(tokens, MAX_BATCH) + 1) * router->experts * sizeof(float));
     return choices;
 }
 
@@ -32,15 +35,6 @@ void choices_fit_to_pass(Choices *choices, const Router *router, const Pass *pas
         return;
     choices->ranking.columns = 2 * router->top_k;
     choices->ranking.stride = 2 * router->top_k;
-}
-
-void choices_rank(const Choices *choices, Pass *pass, const Linear *scorer, const Router *router,
-                  const Operand *input, uint32_t first_row) {
-    uint32_t rows = input->values.rows;
-    Buffer logits = buffer_rows(choices->logits, 0, rows);
-    linear_apply(scorer, pass, input, logits);
-    pass->device->ops->route(pass->device, buffer_rows(choices->ranking, first_row, rows), logits,
-                             buffer_rows(choices->merits, 0, rows), router);
 }
 
 void choices_fetch(const Choices *choices, Pass *pass, uint32_t rows) {

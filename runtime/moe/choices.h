@@ -17,7 +17,8 @@ typedef struct {
      * tokens' own rows come first, and then those of later layers' routers. */
     Buffer ranking;
     float *host_ranking;
-    Operand early;                       /* the stream's last rows, as a later layer would see them now */
+    float *host_logits; /* for preferred_routing.h: a row for each decoded token, and one for merits */
+    Operand early;      /* the stream's last rows, as a later layer would see them now */
     uint32_t early_rows[MAX_LOOK_AHEAD]; /* by distance, where its ranking starts; 0 if it has none yet */
 } Choices;
 
@@ -29,14 +30,11 @@ static inline bool pass_decodes_one_token(const Pass *pass) {
 uint32_t choices_most_ranked(const Router *router);
 /* Takes the scratch. `width` is that of the router's input. With `ranks_later_layers`, the ranking has rows
  * for those too. */
-Choices choices_take(const Router *router, Scratch *scratch, uint32_t tokens, uint32_t width,
-                     bool ranks_later_layers);
+Choices choices_take(const Network *network, const Router *router, Scratch *scratch, uint32_t tokens,
+                     uint32_t width, bool ranks_later_layers);
 /* The runners-up of a single decoded token tell the cache what the next may choose. Any other pass ranks only
  * the chosen experts, and this narrows the ranking to them. */
 void choices_fit_to_pass(Choices *choices, const Router *router, const Pass *pass);
-/* Ranks each row of the input into the ranking, from `first_row` on. */
-void choices_rank(const Choices *choices, Pass *pass, const Linear *scorer, const Router *router,
-                  const Operand *input, uint32_t first_row);
 /* Brings the first rows of the ranking to the host, for the two below. */
 void choices_fetch(const Choices *choices, Pass *pass, uint32_t rows);
 float *choices_row(const Choices *choices, size_t row);

@@ -71,7 +71,7 @@ void expert_worker_run(const ExpertWorker *worker, const Arrival *arrivals, uint
         experts_matrices_at(worker->experts, arrivals[i].extents, matrices[i]);
         if (arrivals[i].first)
             ups[up_count++] = (Product){.weights = &matrices[i][EXPERT_UP],
-                                        .gate = &matrices[i][EXPERT_GATE],
+                                        .gate = expert_gate(matrices[i]),
                                         .bias = bias_of(worker, EXPERT_UP, expert),
                                         .gate_bias = bias_of(worker, EXPERT_GATE, expert),
                                         .activation = worker->experts->activation,

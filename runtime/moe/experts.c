@@ -24,7 +24,9 @@ static void find_expert(const Experts *experts, NetworkBuilder *builder, const E
         matrices[EXPERT_GATE] = stored_matrix_rows(&both, 0, inner_width);
         matrices[EXPERT_UP] = stored_matrix_rows(&both, inner_width, inner_width);
     } else {
-        matrices[EXPERT_GATE] = weights_of_expert(builder, names->gate, expert, count, inner_width, width);
+        if (names->gate)
+            matrices[EXPERT_GATE] =
+                weights_of_expert(builder, names->gate, expert, count, inner_width, width);
         matrices[EXPERT_UP] = weights_of_expert(builder, names->up, expert, count, inner_width, width);
     }
     matrices[EXPERT_DOWN] = weights_of_expert(builder, names->down, expert, count, width, inner_width);
@@ -94,7 +96,7 @@ static void use_products(const Experts *experts, NetworkBuilder *builder, bool b
     const StoredMatrix *gate = &experts->matrices[EXPERT_GATE];
     const StoredMatrix *up = experts->storage == EXPERTS_PLAIN ? &experts->matrices[EXPERT_UP] : gate;
     ProductCase first = {.weights = shape_of(up, experts->inner_width),
-                         .gate = shape_of(gate, experts->inner_width),
+                         .gate = shape_of(gate, gate->plane_count > 0 ? experts->inner_width : 0),
                          .activation = experts->activation,
                          .biased = biased,
                          .listed = true};

@@ -5,7 +5,7 @@
 #include "runtime/builder/builder.h"
 
 typedef struct {
-    const char *gate, *up, *down;
+    const char *gate, *up, *down; /* the gate is NULL with ACTIVATION_RELU */
     const char *gate_up;     /* a stack in which each expert's gate rows come before its up rows; or NULL */
     const char *alternating; /* a stack whose gate and up rows alternate; transposed unless quantised */
     /* Stacks of biases, or all NULL. The last goes with `alternating`. */
@@ -36,5 +36,10 @@ void experts_init(Experts *experts, NetworkBuilder *builder, const ExpertNames *
 /* Fills in an expert's matrices, given that its extents lie at these addresses. */
 void experts_matrices_at(const Experts *experts, const uint8_t *const *extents,
                          Matrix matrices[EXPERT_MATRICES]);
+
+/* Returns the gate among an expert's matrices, or NULL if it has none. */
+static inline const Matrix *expert_gate(const Matrix matrices[EXPERT_MATRICES]) {
+    return matrices[EXPERT_GATE].rows > 0 ? &matrices[EXPERT_GATE] : NULL;
+}
 
 #endif

@@ -27,7 +27,7 @@ static Status rank_early(const RoutingLayer *later, Pass *pass, const Choices *c
                   choices->early.values));
     pass->device->ops->reset_operand(pass->device, &choices->early);
     Linear scorer = {quantised_router_or_original(&later->quantised), later->scorer.bias};
-    choices_rank(choices, pass, &scorer, &later->router, &choices->early, first_row);
+    routing_rank_rows(later, pass, &scorer, &choices->early, choices, first_row);
     return STATUS_OK;
 }
 
@@ -248,7 +248,8 @@ static void measure_first_guess(const Layer *layer, Scratch *scratch, Buffer in)
     const RoutingLayer *first = ((const FirstGuess *)layer)->first;
     if (expert_executor(scratch->place)->fetches_once)
         return;
-    Choices choices = choices_take(&first->router, scratch, in.rows, first->scorer.weights.columns, false);
+    Choices choices =
+        choices_take(first->network, &first->router, scratch, in.rows, first->scorer.weights.columns, false);
     take_votes(&first->router, scratch);
     measure_ranking(first, scratch, &choices);
 }
@@ -258,8 +259,8 @@ static Status guess_first(const Layer *layer, Pass *pass, Buffer in, Buffer out)
     const RoutingLayer *first = ((const FirstGuess *)layer)->first;
     if (expert_executor(pass->scratch.place)->fetches_once || !should_guess(first, pass, 1))
         return STATUS_OK;
-    Choices choices =
-        choices_take(&first->router, &pass->scratch, in.rows, first->scorer.weights.columns, false);
+    Choices choices = choices_take(first->network, &first->router, &pass->scratch, in.rows,
+                                   first->scorer.weights.columns, false);
     choices_fit_to_pass(&choices, &first->router, pass);
     pass_add_time(pass, WORK_DENSE);
     TRY(guess(first, pass, &choices, take_votes(&first->router, &pass->scratch), 1));

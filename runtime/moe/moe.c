@@ -8,10 +8,12 @@ typedef struct {
     MoeSpec spec;
     RoutingLayer routing;
     Experts experts;
+    Linear to_latent, from_latent;
 } Moe;
 
 typedef struct {
-    Operand router_input, input; /* the same, unless the experts have a norm of their own */
+    Operand router_input, input; /* the same, unless the experts have a norm or a width of their own */
+    Operand latent_sum;
     Choices choices;
     ExpertBatch batch;
     Buffer shared_output;
@@ -19,17 +21,21 @@ typedef struct {
 
 static MoeScratch take_scratch(const Moe *moe, Scratch *scratch, Buffer in) {
     const MoeSpec *spec = &moe->spec;
-    MoeScratch taken;
+    MoeScratch taken = {0};
     if (spec->expert_norm) {
         taken.router_input = scratch_new_operand(scratch, in.rows, spec->width);
         taken.input = scratch_new_operand(scratch, in.rows, spec->width);
     } else {
-        taken.input = scratch_operand(scratch, in);
-        taken.router_input = taken.input;
+        taken.router_input = scratch_operand(scratch, in);
+        taken.input = taken.router_input;
+    }
+    if (spec->latent_width > 0) {
+        taken.input = scratch_new_operand(scratch, in.rows, spec->latent_width);
+        taken.latent_sum = scratch_new_operand(scratch, in.rows, spec->latent_width);
     }
     taken.batch = expert_batch_take(&moe->experts, scratch, moe->routing.network->moe, in.rows);
     taken.shared_output = scratch_buffer(scratch, spec->shared ? in.rows : 0, in.columns);
-    taken.choices = choices_take(&moe->routing.router, scratch, in.rows, spec->width,
+    taken.choices = choices_take(moe->routing.network, &moe->routing.router, scratch, in.rows, spec->width,
                                  expert_executor(scratch->place)->fetches_once);
     return taken;
 }
@@ -81,9 +87,13 @@ static void fetch(const Moe *moe, Pass *pass, const Choices *choices) {
  * bit. */
 static void sum(const Moe *moe, Pass *pass, const MoeScratch *work, Buffer out) {
     Device *device = pass->device;
-    device->ops->sum_rows(device, out, work->batch.outputs, work->batch.pair_rows, moe->spec.router.top_k);
+    bool latent = moe->spec.latent_width > 0;
+    Buffer total = latent ? work->latent_sum.values : out;
+    device->ops->sum_rows(device, total, work->batch.outputs, work->batch.pair_rows, moe->spec.router.top_k);
     if (moe->spec.output_norm)
-        norm_apply(moe->spec.output_norm, pass, out, out);
+        norm_apply(moe->spec.output_norm, pass, total, total);
+    if (latent)
+        linear_apply(&moe->from_latent, pass, &work->latent_sum, out);
     if (moe->spec.shared)
         device->ops->add(device, out, work->shared_output, 1);
 }
@@ -98,6 +108,8 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     pass_add_time(pass, WORK_ROUTING);
     if (moe->spec.shared)
         TRY(layer_run(moe->spec.shared, pass, in, work.shared_output));
+    if (moe->spec.latent_width > 0)
+        linear_apply(&moe->to_latent, pass, &work.router_input, work.input.values);
     TRY(expert_executor(pass->scratch.place)->run(&moe->experts, pass, &work.input, &work.batch));
     sum(moe, pass, &work, out);
     pass_add_time(pass, WORK_EXPERTS);
@@ -110,7 +122,13 @@ const Layer *moe_create(NetworkBuilder *builder, const MoeSpec *spec) {
         return NULL;
     *moe = (Moe){.layer = {.forward = forward, .measure = measure}, .spec = *spec};
     routing_init(&moe->routing, builder, spec);
-    experts_init(&moe->experts, builder, &spec->expert_names, spec->width, spec->inner_width,
+    uint32_t expert_width = spec->width;
+    if (spec->latent_width > 0) {
+        expert_width = spec->latent_width;
+        linear_init(&moe->to_latent, builder, spec->to_latent_names, expert_width, spec->width);
+        linear_init(&moe->from_latent, builder, spec->from_latent_names, spec->width, expert_width);
+    }
+    experts_init(&moe->experts, builder, &spec->expert_names, expert_width, spec->inner_width,
                  spec->activation);
     return &moe->layer;
 }

@@ -19,6 +19,10 @@ typedef struct {
     /* If set, the layer's input is the stream itself, of which the routed experts see this norm. */
     const Norm *expert_norm;
     const Norm *output_norm; /* of the routed experts' sum; or NULL */
+    /* Unless this is 0, the routed experts work on rows of this width. One matrix projects their input down
+     * to it, and another their sum back up, after `output_norm`. */
+    uint32_t latent_width;
+    const char *to_latent_names, *from_latent_names;
 } MoeSpec;
 
 const Layer *moe_create(NetworkBuilder *builder, const MoeSpec *spec);

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "runtime/moe/look_ahead.h"
+#include "runtime/moe/preferred_routing.h"
 
 static Status fail_not_finite(const RoutingLayer *routing, Pass *pass) {
     char what[48];
@@ -45,10 +46,22 @@ static Status take_choice(const RoutingLayer *routing, Pass *pass, const Choices
     return STATUS_OK;
 }
 
+void routing_rank_rows(const RoutingLayer *routing, Pass *pass, const Linear *scorer, const Operand *input,
+                       const Choices *choices, uint32_t first_row) {
+    uint32_t rows = input->values.rows;
+    Buffer logits = buffer_rows(choices->logits, 0, rows);
+    linear_apply(scorer, pass, input, logits);
+    if (preferred_routing_applies(routing, pass))
+        preferred_routing_rank(routing, pass, choices, first_row, rows);
+    else
+        pass->device->ops->route(pass->device, buffer_rows(choices->ranking, first_row, rows), logits,
+                                 buffer_rows(choices->merits, 0, rows), &routing->router);
+}
+
 Status routing_rank(const RoutingLayer *routing, Pass *pass, const Operand *input, const Choices *choices) {
     if (routing->router.table)
         TRY(look_up_experts(routing, pass, choices));
-    choices_rank(choices, pass, &routing->scorer, &routing->router, input, 0);
+    routing_rank_rows(routing, pass, &routing->scorer, input, choices, 0);
     return STATUS_OK;
 }
 

@@ -18,6 +18,10 @@ typedef struct RoutingLayer {
 
 /* Reads the router's weights. Call it before experts_init. `routing` lies in memory from builder_allocate. */
 void routing_init(RoutingLayer *routing, NetworkBuilder *builder, const MoeSpec *spec);
+/* Ranks the layer's experts for each row of the input, into the ranking from `first_row` on. `scorer` is the
+ * layer's own, or a cheaper copy of it. */
+void routing_rank_rows(const RoutingLayer *routing, Pass *pass, const Linear *scorer, const Operand *input,
+                       const Choices *choices, uint32_t first_row);
 /* Has the device score every expert for each token and rank the best, into the first rows of the ranking. */
 Status routing_rank(const RoutingLayer *routing, Pass *pass, const Operand *input, const Choices *choices);
 /* Brings so many rows of the ranking to the host, and fills in each token's routes and weights. */

@@ -119,7 +119,7 @@ static double repeat_on_cpu(const SpotCheck *check, const Experts *experts, uint
                             const Matrix matrices[EXPERT_MATRICES], float weight, bool exact) {
     Buffer inner = host_buffer(row_of(check, ROW_INNER), 1, experts->inner_width);
     Product up = {.weights = &matrices[EXPERT_UP],
-                  .gate = &matrices[EXPERT_GATE],
+                  .gate = expert_gate(matrices),
                   .bias = host_bias(experts, pass, EXPERT_UP, expert),
                   .gate_bias = host_bias(experts, pass, EXPERT_GATE, expert),
                   .activation = experts->activation,

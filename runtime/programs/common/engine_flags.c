@@ -85,6 +85,14 @@ static const char *parse_frequency_scale(const Flag *flag, const char *text, voi
     return expected;
 }
 
+const char *flag_strength(const Flag *flag, const char *text, void *to) {
+    FlagNumber number;
+    if (flag_number(flag, text, &number) || number.value < 0 || number.value > 1)
+        return "a number from 0 to 1";
+    *(float *)to = (float)number.value;
+    return NULL;
+}
+
 const char *flag_mirror(const Flag *flag, const char *text, void *to) {
     (void)flag;
     return flag_append(to, OFFLOAD_MAX_MIRRORS, text) ? NULL : "at most 7 paths";
@@ -118,6 +126,9 @@ static const Flag flags[] = {
      "guess which experts the next layers need, and read them early (default: auto)"},
     {"--draft", "auto|off", parse_draft, OPTION(no_draft),
      "speculative decoding with no draft model, for replies that repeat earlier text (default: auto)"},
+    {"--prefer-cached", "X", flag_strength, OPTION(prefer_cached),
+     "from 0 to 1: use a cached expert in place of a missing one that scored a little higher; this changes "
+     "the answers (default: 0, exact)"},
     {"--io", "auto|uring|threads", flag_choice, OPTION(io),
      "read experts with io_uring or with a pool of threads (default: auto)"},
     {"--kv-type", "f16|f32|q8_0", flag_choice, OPTION(kv_type),

@@ -16,6 +16,8 @@ typedef struct {
 
 /* Appends to a list of OFFLOAD_MAX_MIRRORS paths that ends with NULL. */
 FlagParser flag_mirror;
+/* Stores a float from 0 to 1. */
+FlagParser flag_strength;
 
 /* Sets the defaults, with the console's progress and cancel callbacks. */
 FlagTable engine_flags_table(EngineFlags *engine);

@@ -155,14 +155,23 @@ static void activation_test(Harness *harness, const void *setting) {
     gate.planes[PLANE_CODES].row_stride *= 2;
     Matrix weights = gate;
     weights.planes[PLANE_CODES].data += gate.planes[PLANE_CODES].row_stride / 2;
-    for (ActivationFunction function = ACTIVATION_SILU; function <= ACTIVATION_SIGMOID; function++) {
-        Product product = {
-            .weights = &weights, .gate = &gate, .activation = {function, function % 2 ? 1.5f : 0, 1}};
+    for (ActivationFunction function = ACTIVATION_SILU; function < ACTIVATION_COUNT; function++) {
+        Product product = {.weights = &weights,
+                           .gate = &gate,
+                           .activation = {.function = function,
+                                          .limit = function % 2 ? 1.5f : 0,
+                                          .offset = 1,
+                                          .gate_cap = 4,
+                                          .value_cap = function == ACTIVATION_SITU ? 2 : 0}};
         product.bias = harness_buffer(harness, 1, gate.rows);
         product.gate_bias = harness_buffer(harness, 1, gate.rows);
         product.out = harness_buffer_of(harness, NULL, test->tokens, gate.rows);
         device->ops->multiply(device, &input, &product, 1);
     }
+    Product squared = {.weights = &weights,
+                       .activation.function = ACTIVATION_RELU,
+                       .out = harness_buffer_of(harness, NULL, test->tokens, gate.rows)};
+    device->ops->multiply(device, &input, &squared, 1);
 }
 
 static void gates_biases_and_activations(void **state) {

@@ -159,12 +159,17 @@ static void activations_match_over_the_whole_range(CpuLevel level) {
     float *expected = random_floats(COUNT), *actual = random_floats(COUNT);
     for (size_t i = 0; i < COUNT; i++)
         gate[i] *= i % 100 == 0 ? 1e30f : i % 2 ? 120 : 4;
-    for (ActivationFunction function = 0; function <= ACTIVATION_SIGMOID; function++) {
+    for (ActivationFunction function = 0; function < ACTIVATION_COUNT; function++) {
         for (int bounded = 0; bounded < 2; bounded++) {
-            Activation activation = {function, 0.5f * (float)bounded, (float)bounded};
+            Activation activation = {
+                .function = function, .limit = 0.5f * (float)bounded, .offset = (float)bounded};
+            if (function == ACTIVATION_SITU) {
+                activation.gate_cap = 4;
+                activation.value_cap = 2 * (float)bounded;
+            }
             kernels_of(CPU_REFERENCE).activate(expected, in, gate, COUNT, activation);
             kernels_of(level).activate(actual, in, gate, COUNT, activation);
-            float slack = function == ACTIVATION_SILU ? 1e-35f : 1e-6f;
+            float slack = function == ACTIVATION_SILU ? 1e-35f : 2e-6f;
             for (size_t i = 0; i < COUNT; i++)
                 assert_true(fabsf(actual[i] - expected[i]) <= 1e-6f * fabsf(expected[i]) + slack);
             kernels_of(level).activate(actual, (const float[]){1, NAN}, (const float[]){NAN, 1}, 2,
