@@ -91,13 +91,19 @@ static void move_to(Pass *pass, Place place) {
 static Status run_steps(Pass *pass) {
     const Network *network = pass->resources.network;
     const PassOutputs *outputs = &pass->request.outputs;
-    for (uint32_t i = 0; i < network->step_count; i++) {
+    uint32_t first = 0;
+    uint32_t end = network->step_count - network->draft_step_count;
+    if (pass->request.kind == PASS_DRAFT) {
+        first = end;
+        end = network->step_count;
+    }
+    for (uint32_t i = first; i < end; i++) {
         TRY(pass_check(pass));
         memory_watch_apply(pass->resources.memory_watch);
         move_to(pass, network_place(network, network->step_layers[i]));
         TRY(layer_run(network->steps[i], pass, pass->stream.here, pass->stream.here));
         if (outputs->step_done)
-            outputs->step_done(outputs->user, i + 1, network->step_count);
+            outputs->step_done(outputs->user, i + 1, end);
     }
     if (pass->request.kind != PASS_VERIFY)
         return STATUS_OK;
