@@ -25,6 +25,8 @@ typedef struct {
  *     row i of S *= exp(rate * softplus(decay[i] + decay_bias[i]))
  *     S += sigmoid(strength) * k (v - k'S)'
  *     out = q'S / sqrt(key_size)
+ *
+ * With a lower bound, the first line's exponent is lower_bound * sigmoid(-rate * (decay[i] + decay_bias[i])).
  */
 typedef struct {
     uint32_t key_heads, value_heads; /* the second is a multiple of the first */
@@ -39,6 +41,7 @@ typedef struct {
     Buffer decays;
     Buffer decay_bias; /* one row like those of `decays` */
     Buffer rates;      /* one row of value_heads, not positive */
+    float lower_bound; /* negative, or 0 for none */
     /* Host arrays with each value head's state. Without `before`, the states start as zeros. */
     DeviceMemory *const *before, *const *after;
 } DeltaRule;

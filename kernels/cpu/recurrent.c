@@ -82,6 +82,7 @@ static void run_head(const void *context, size_t head, uint32_t thread) {
                        .out = buffer_columns(job->out, head * rule->value_size, rule->value_size),
                        .decay_bias = buffer_row(rule->decay_bias, 0) + head * decays,
                        .rate = buffer_row(rule->rates, 0)[head],
+                       .lower_bound = rule->lower_bound,
                        .before = rule->before ? (const float *)rule->before[head] : NULL,
                        .after = (float *)rule->after[head],
                        .workspace = &job->cpu->scratch[thread]};

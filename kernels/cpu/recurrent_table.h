@@ -13,7 +13,7 @@ enum { DELTA_WORKSPACE_BYTES = 100 << 10 };
 typedef struct {
     Buffer queries, keys, values, strengths, decays, out;
     const float *decay_bias;
-    float rate;
+    float rate, lower_bound;
     const float *before; /* NULL for zeros; may be `after` */
     float *after;
     void *workspace; /* DELTA_WORKSPACE_BYTES, 64-byte aligned */

@@ -50,6 +50,7 @@ enum : uint32_t {
 struct Delta {
     Rows out, queries, keys, values, strengths, decays;
     const float *decay_bias, *rates;
+    float lower_bound;
     uint32_t key_heads, value_heads, key_size, value_size;
     bool tiled;
     float *before[MAX_DELTA_HEADS], *after[MAX_DELTA_HEADS];
@@ -62,6 +63,10 @@ template <uint32_t SIZE> struct alignas(16) DeltaToken {
 
 INLINE float softplus(float x) {
     return x > 20 ? x : log1pf(expf(x));
+}
+
+INLINE float share_kept(float decay, float rate, float lower_bound) {
+    return expf(lower_bound < 0 ? lower_bound * sigmoid(-rate * decay) : rate * softplus(decay));
 }
 
 INLINE float squared_length(const float *values, uint32_t size) {
@@ -85,10 +90,9 @@ template <uint32_t SIZE> INLINE void prepare(DeltaToken<SIZE> &to, const Delta &
         uint32_t decay = delta.decays.columns == delta.value_heads ? head : head * size + i;
         to.query[i] = i < size ? query_scale * query[i] : 0;
         to.key[i] = i < size ? key_scale * key[i] : 0;
-        to.kept[i] =
-            i < size
-                ? expf(delta.rates[head] * softplus(delta.decays[token][decay] + delta.decay_bias[decay]))
-                : 0;
+        to.kept[i] = i < size ? share_kept(delta.decays[token][decay] + delta.decay_bias[decay],
+                                           delta.rates[head], delta.lower_bound)
+                              : 0;
     }
     static_assert(DELTA_WARPS * WARP_COLUMNS == WARP, "a lane fetches each value");
     to.values[lane_index()] =
@@ -175,6 +179,7 @@ static void delta_rule(Device *device, Buffer out, const DeltaRule *rule) {
                    rows_of(cuda, rule->decays),
                    in_vram<float>(cuda, rule->decay_bias.memory),
                    in_vram<float>(cuda, rule->rates.memory),
+                   rule->lower_bound,
                    rule->key_heads,
                    rule->value_heads,
                    rule->key_size,

@@ -24,6 +24,12 @@ static float softplus(float x) {
     return x > 20 ? x : log1pf(expf(x));
 }
 
+static float share_kept(const DeltaHead *head, float decay) {
+    if (head->lower_bound < 0)
+        return expf(head->lower_bound / (1 + expf(head->rate * decay)));
+    return expf(head->rate * softplus(decay));
+}
+
 static void delta_token(const DeltaHead *head, size_t token, const float *before) {
     size_t key_size = head->keys.columns;
     size_t value_size = head->values.columns;
@@ -37,7 +43,7 @@ static void delta_token(const DeltaHead *head, size_t token, const float *before
 
     for (size_t i = 0; i < key_size; i++) {
         size_t own = head->decays.columns == 1 ? 0 : i;
-        float kept = expf(head->rate * softplus(delta_row(head->decays, token)[own] + head->decay_bias[own]));
+        float kept = share_kept(head, delta_row(head->decays, token)[own] + head->decay_bias[own]);
         for (size_t j = 0; j < value_size; j++)
             state[i * value_size + j] = before ? kept * before[i * value_size + j] : 0;
     }

@@ -105,6 +105,7 @@ ShapeText check_shape_text(const KernelCheck *check) {
         append(&shape, "%u states of %u x %u, %u key heads", check->delta.rule.value_heads,
                check->delta.rule.key_size, check->delta.rule.value_size, check->delta.rule.key_heads);
         append_if(&shape, check->delta.decays_by_row, "a decay for each row");
+        append_if(&shape, check->delta.rule.lower_bound < 0, "a lower bound");
         break;
     case CHECK_POOLING:
         append(&shape, "runs of %u keys of %u values", check->pool.ratio, check->pool.size);

@@ -55,8 +55,9 @@ INLINE Floats softplus(Floats x) {
     return floats_fma(series, z, floats_max((Floats){0}, x));
 }
 
-INLINE Floats share_kept(Floats decay, float rate) {
-    Floats kept = floats_exp(rate * softplus(decay));
+INLINE Floats share_kept(const DeltaHead *head, Floats decay) {
+    Floats kept = floats_exp(head->lower_bound < 0 ? head->lower_bound / (1 + floats_exp(head->rate * decay))
+                                                   : head->rate * softplus(decay));
     return floats_select(kept < LEAST_KEPT, (Floats){0}, kept);
 }
 
@@ -67,13 +68,12 @@ static void prepare_token(const DeltaHead *head, size_t token, Workspace *work, 
     const float *decays = delta_row(head->decays, token);
     float query_scale = 1 / sqrtf((dot(query, query, size) + UNIT_LENGTH_EPSILON) * (float)size);
     float key_scale = 1 / sqrtf(dot(key, key, size) + UNIT_LENGTH_EPSILON);
-    Floats kept = share_kept(floats_splat(*decays + *head->decay_bias), head->rate);
+    Floats kept = share_kept(head, floats_splat(*decays + *head->decay_bias));
     for (size_t at = 0; at < size; at += LANES) {
         size_t left = size - at;
         if (head->decays.columns > 1)
-            kept = share_kept(floats_load_some(decays + at, left) +
-                                  floats_load_some(head->decay_bias + at, left),
-                              head->rate);
+            kept = share_kept(head, floats_load_some(decays + at, left) +
+                                        floats_load_some(head->decay_bias + at, left));
         Floats unit_key = key_scale * floats_load_some(key + at, left);
         floats_store(work->queries + start + at, query_scale * floats_load_some(query + at, left));
         floats_store(work->keys + start + at, unit_key);

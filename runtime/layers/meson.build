@@ -17,6 +17,7 @@ sources += files(
   'norm.c',
   'recurrent/convolution.c',
   'recurrent/delta_attention.c',
+  'recurrent/delta_attention_config.c',
   'recurrent/delta_memory.c',
   'recurrent/delta_net.c',
   'recurrent/recurrent_state.c',

@@ -5,37 +5,13 @@
 #include "runtime/models/families.h"
 
 /* These options belong to later models that keep this model_type. */
-static const char *const unsupported_options[] = {
-    "attn_res_block_size", "routed_expert_hidden_size", "mla_use_output_gate",
-    "linear_attn_config.use_full_rank_gate", "linear_attn_config.gate_lower_bound"};
-
-static bool layer_is_linear(NetworkBuilder *builder) {
-    if (builder_reads_gguf(builder))
-        return config_count_or(builder, "attention.head_count_kv", 0) == 0;
-    const char *kind = config_text_or(builder, "layer_types", NULL);
-    if (kind)
-        return decoder_kind_is(builder, kind, "linear_attention");
-    const json_t *numbers = config_value(builder, "linear_attn_config.kda_layers"); /* counted from 1 */
-    if (!json_is_array(numbers))
-        builder_fail(builder, STATUS_DAMAGED, "config.json lacks the list linear_attn_config.kda_layers");
-    for (size_t i = 0; i < json_array_size(numbers); i++)
-        if (json_integer_value(json_array_get(numbers, i)) == builder->layer + 1)
-            return true;
-    return false;
-}
+static const char *const unsupported_options[] = {"attn_res_block_size", "routed_expert_hidden_size",
+                                                  "mla_use_output_gate"};
 
 static const Layer *create_mixer(NetworkBuilder *builder, const Decoder *decoder) {
-    if (!layer_is_linear(builder))
+    if (!delta_attention_in_layer(builder, "full_attention"))
         return mla_create(builder, &decoder->mla);
-    DeltaSpec spec = {
-        .width = decoder->width, .gate = NORM_GATE_SIGMOID, .norm_epsilon = decoder->norm_epsilon};
-    spec.key_heads =
-        config_count(builder, "linear_attn_config.num_heads|linear_num_heads|attention.head_count");
-    spec.key_size = config_count(builder, "linear_attn_config.head_dim|linear_head_dim|kda.head_dim");
-    spec.value_heads = spec.key_heads;
-    spec.value_size = spec.key_size;
-    spec.taps = config_count_or(
-        builder, "linear_attn_config.short_conv_kernel_size|linear_conv_kernel_dim|ssm.conv_kernel", 4);
+    DeltaSpec spec = delta_attention_read(builder, decoder->width, decoder->norm_epsilon, 0);
     return delta_attention_create(builder, &spec);
 }
 

@@ -3,7 +3,8 @@
 #include "runtime/layers/recurrent/convolution.h"
 
 enum { QUERY, KEY, VALUE, PARTS };
-/* These are each made by two projections, through the size of one head. */
+/* These are each made by two projections, through the size of one head. A gate of full rank has only the
+ * `down` projection, which then gives all of its values. */
 enum { DECAY, GATE, LOW_RANKS };
 
 typedef struct {
@@ -28,14 +29,15 @@ static DeltaAttentionScratch take_scratch(const DeltaAttention *attention, Scrat
         taken.convolved[i] = scratch_buffer(scratch, in.rows, taken.projected[i].columns);
     }
     for (size_t i = 0; i < LOW_RANKS; i++)
-        taken.narrow[i] = scratch_new_operand(scratch, in.rows, spec->key_size);
+        taken.narrow[i] = scratch_new_operand(scratch, in.rows, attention->down[i].weights.rows);
     /* Once they are convolved, the projections' memory is free for the decays, the gates and the answers. */
-    taken.inputs = (DeltaInputs){.queries = taken.convolved[QUERY],
-                                 .keys = taken.convolved[KEY],
-                                 .values = taken.convolved[VALUE],
-                                 .strengths = scratch_buffer(scratch, in.rows, spec->value_heads),
-                                 .decays = taken.projected[QUERY],
-                                 .gates = taken.projected[KEY]};
+    taken.inputs =
+        (DeltaInputs){.queries = taken.convolved[QUERY],
+                      .keys = taken.convolved[KEY],
+                      .values = taken.convolved[VALUE],
+                      .strengths = scratch_buffer(scratch, in.rows, spec->value_heads),
+                      .decays = taken.projected[QUERY],
+                      .gates = spec->full_rank_gate ? taken.narrow[GATE].values : taken.projected[KEY]};
     taken.answers = scratch_operand(scratch, taken.projected[VALUE]);
     return taken;
 }
@@ -64,7 +66,8 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
         convolution_apply(&attention->convolutions[i], pass, work.projected[i], work.convolved[i]);
     pass_add_time(pass, WORK_ATTENTION);
     linear_apply(&attention->up[DECAY], pass, &work.narrow[DECAY], work.inputs.decays);
-    linear_apply(&attention->up[GATE], pass, &work.narrow[GATE], work.inputs.gates);
+    if (!attention->memory.spec.full_rank_gate)
+        linear_apply(&attention->up[GATE], pass, &work.narrow[GATE], work.inputs.gates);
     pass_add_time(pass, WORK_DENSE);
     delta_memory_apply(&attention->memory, pass, &work.inputs, &work.answers, out);
     return STATUS_OK;
@@ -93,6 +96,10 @@ const Layer *delta_attention_create(NetworkBuilder *builder, const DeltaSpec *sp
         convolution_init(&attention->convolutions[i], builder, part_names[i][1], inner, spec->taps, 1);
     }
     for (size_t i = 0; i < LOW_RANKS; i++) {
+        if (i == GATE && spec->full_rank_gate) {
+            linear_init(&attention->down[i], builder, "ssm_g|self_attn.g_proj", inner, spec->width);
+            continue;
+        }
         linear_init(&attention->down[i], builder, low_rank_names[i][0], spec->key_size, spec->width);
         linear_init(&attention->up[i], builder, low_rank_names[i][1], inner, spec->key_size);
     }

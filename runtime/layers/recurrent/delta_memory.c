@@ -5,11 +5,24 @@
 #include "runtime/forward/rollback.h"
 
 static void rates_from_logarithms(const void *context, const Matrix *stored, void *to) {
-    (void)context;
-    float *rates = to;
-    matrix_decode_row(stored, 0, rates);
-    for (size_t head = 0; head < stored->columns; head++)
-        rates[head] = -expf(rates[head]);
+    const Buffer *rates = context;
+    float logarithms[MAX_DELTA_HEADS];
+    matrix_decode_row(stored, 0, logarithms);
+    for (size_t head = 0; head < rates->columns; head++)
+        ((float *)to)[head] = -expf(logarithms[head]);
+}
+
+/* A GGUF has the rates themselves. A checkpoint has their logarithms, and may pad them: Kimi K3 stores 128
+ * for its 96 heads. */
+static void keep_rates(NetworkBuilder *builder, const char *names, uint32_t heads, Buffer *rates) {
+    bool logarithms = !builder_reads_gguf(builder);
+    uint32_t length = weights_row_count(builder, names);
+    bool padded = logarithms && length > heads && length <= MAX_DELTA_HEADS;
+    *rates = (Buffer){.rows = 1, .columns = heads, .stride = heads};
+    weights_keep(builder, (Resident){.stored = weights_stored(builder, names, 1, padded ? length : heads),
+                                     .vector = rates,
+                                     .derive = logarithms ? rates_from_logarithms : NULL,
+                                     .context = rates});
 }
 
 static void check_spec(NetworkBuilder *builder, const DeltaSpec *spec) {
@@ -31,7 +44,8 @@ static DeltaRule rule_shape(const DeltaSpec *spec) {
                        .value_heads = spec->value_heads,
                        .key_size = spec->key_size,
                        .value_size = spec->value_size,
-                       .tiled = spec->tiled};
+                       .tiled = spec->tiled,
+                       .lower_bound = spec->lower_bound};
 }
 
 void delta_memory_init(DeltaMemory *memory, NetworkBuilder *builder, const DeltaSpec *spec,
@@ -44,10 +58,7 @@ void delta_memory_init(DeltaMemory *memory, NetworkBuilder *builder, const Delta
     builder_use_kernel(
         builder, (KernelCheck){.kind = CHECK_GATED_NORM, .rows = {.runs = heads, .size = spec->value_size}});
     memory->spec = *spec;
-    memory->rates = (Buffer){.rows = 1, .columns = heads, .stride = heads};
-    weights_keep(builder, (Resident){.stored = weights_stored(builder, names->rates, 1, heads),
-                                     .vector = &memory->rates,
-                                     .derive = builder_reads_gguf(builder) ? NULL : rates_from_logarithms});
+    keep_rates(builder, names->rates, heads, &memory->rates);
     weights_vector(builder, names->decay_bias, heads * decays_per_head, &memory->decay_bias);
     weights_vector(builder, names->norm, spec->value_size, &memory->norm);
     linear_init(&memory->output, builder, names->output, spec->width, heads * spec->value_size);

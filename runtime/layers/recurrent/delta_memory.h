@@ -10,8 +10,10 @@
 typedef struct {
     uint32_t width;
     uint32_t key_heads, value_heads, key_size, value_size;
-    uint32_t taps; /* of the convolutions */
-    bool tiled;    /* as in DeltaRule */
+    uint32_t taps;       /* of the convolutions */
+    bool tiled;          /* as in DeltaRule */
+    float lower_bound;   /* likewise */
+    bool full_rank_gate; /* of Kimi Delta Attention: one projection makes the gates, not two */
     NormGate gate;
     float norm_epsilon;
 } DeltaSpec;

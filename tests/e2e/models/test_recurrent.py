@@ -71,6 +71,22 @@ def test_mlx_has_added_one_to_the_norms(tmp_path, tiny_model):
     check(tmp_path, edit(tmp_path, tiny_model("qwen3_5_moe", SEED), convert))
 
 
+def test_a_gate_of_full_rank_and_padded_rates(tmp_path, recorded_model):
+    """The product of the two gate matrices is the same gate, so the recorded logits still hold."""
+
+    def convert(tensors):
+        for name in list(tensors):
+            if "g_a_proj" in name:
+                down, up = tensors.pop(name), tensors.pop(name.replace("g_a_proj", "g_b_proj"))
+                tensors[name.replace("g_a_proj", "g_proj")] = up.astype(np.float32) @ down.astype(np.float32)
+            elif name.endswith("A_log"):
+                tensors[name] = np.pad(tensors[name].ravel(), (0, 5))
+        return tensors
+
+    source = recorded_model("kimi_linear")
+    check(tmp_path, edit(tmp_path, source, arrays=convert, linear_attn_config={"use_full_rank_gate": True}))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["kimi_linear", "qwen4_exp"])
 def test_a_quantised_pack_stays_close(tmp_path, tiny_model, family):
@@ -115,6 +131,7 @@ def test_a_session_goes_on_from_its_last_whole_chunk(tmp_path, recorded_model, f
         ("kimi_linear", {"mla_use_nope": False}, "mla_use_nope"),
         ("kimi_linear", {"attn_res_block_size": 12}, "attn_res_block_size"),
         ("kimi_linear", {"layer_types": None, "linear_attn_config": {}}, "kda_layers"),
+        ("kimi_linear", {"linear_lower_bound": 5}, "must be negative"),
         ("qwen4_exp", {"output_gate_type": "tanh"}, "'tanh'"),
         ("qwen4_exp", {"hc_count": 9}, "hc_count"),
         ("qwen4_exp", {"ngram_size": 40}, "ngram_size 40"),

@@ -14,6 +14,10 @@ static double sigmoid(double x) {
     return 1 / (1 + exp(-x));
 }
 
+static double softplus(double x) {
+    return fmax(x, 0) + log1p(exp(-fabs(x)));
+}
+
 static void check_convolution(Device *device, uint32_t taps, uint32_t dilation, bool silu) {
     enum { CHANNELS = 1003 };
     size_t history = (size_t)(taps - 1) * dilation;
@@ -107,7 +111,9 @@ static double step_column(const DeltaRule *rule, size_t head, size_t column, siz
     for (size_t i = 0; i < size; i++) {
         size_t at = rule->decays.columns == VALUE_HEADS ? head : head * size + i;
         double decay = (double)row_of(rule->decays, token)[at] + row_of(rule->decay_bias, 0)[at];
-        state[i] *= exp(row_of(rule->rates, 0)[head] * (fmax(decay, 0) + log1p(exp(-fabs(decay)))));
+        double rate = row_of(rule->rates, 0)[head];
+        state[i] *=
+            exp(rule->lower_bound < 0 ? rule->lower_bound * sigmoid(-rate * decay) : rate * softplus(decay));
         error -= k[i] / k_length * state[i];
     }
     for (size_t i = 0; i < size; i++) {
@@ -149,6 +155,9 @@ static void follows_the_delta_rule_whatever_the_cuts_and_threads(CpuLevel level)
     check_rule(level, random_rule(37, 43, true, true));
     check_rule(level, random_rule(MAX_DELTA_HEAD_SIZE, 5, true, false));
     check_rule(level, random_rule(3, 32, false, true));
+    DeltaRule bounded = random_rule(37, 43, true, false);
+    bounded.lower_bound = -5;
+    check_rule(level, bounded);
 }
 
 static void a_decay_that_is_no_number_reaches_the_output(CpuLevel level) {
