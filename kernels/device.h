@@ -120,12 +120,36 @@ static inline size_t kv_token_bytes(const KvCache *cache) {
     return cache->heads * (kv_row_bytes(kv_key_bits(cache->type), cache->key_size) + value_bytes);
 }
 
+/* A learned bias on the scaled scores, which depends on the query and on how far back the key is. It is the
+ * dot product of the query head's features with that distance's column of the table, and 0 beyond the table.
+ */
+typedef struct {
+    Buffer features; /* tokens x (query heads * table.rows); no memory if there is no bias */
+    Buffer table;    /* its columns run in the order of the keys: the last is for distance 0 */
+} RelativeBias;
+
 typedef struct {
     uint32_t position; /* of the first query */
     uint32_t window;   /* a query sees this many tokens, itself included; 0 for all before it */
     float scale;
-    Buffer sinks; /* optional; for each query head, a score that joins the softmax and has no value */
+    /* Optional. For each query head, a score that joins the softmax and has no value. There is one row for
+     * all the tokens, or a row for each. */
+    Buffer sinks;
+    RelativeBias relative;
 } AttentionSpan;
+
+/* Returns the sinks of `count` tokens from number `first` on. */
+static inline Buffer sinks_of_tokens(Buffer sinks, size_t first, size_t count) {
+    return sinks.rows > 1 ? buffer_rows(sinks, first, count) : sinks;
+}
+
+/* Returns the span of `count` of the queries, from number `first` on. */
+static inline AttentionSpan attention_span_rows(AttentionSpan span, uint32_t first, uint32_t count) {
+    span.position += first;
+    span.sinks = sinks_of_tokens(span.sinks, first, count);
+    span.relative.features = buffer_rows(span.relative.features, first, count);
+    return span;
+}
 
 typedef struct {
     size_t (*operand_bytes)(size_t rows, size_t columns);

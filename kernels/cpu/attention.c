@@ -53,6 +53,23 @@ static uint8_t within_page(size_t token, size_t page) {
     return token < start ? 0 : min_u64(token - start, KV_PAGE_TOKENS);
 }
 
+/* Writes one row's relative-position bias for each of a page's tokens. */
+static void write_biases(const AttentionJob *job, float *biases, size_t head, size_t row, size_t page) {
+    const RelativeBias *relative = &job->span.relative;
+    const float *features = row_in(job, relative->features, relative->table.rows, head, row);
+    size_t extent = relative->table.columns;
+    size_t row_end = visible_end(job, row);
+    size_t first = within_page(row_end - min_u64(row_end, extent), page);
+    size_t end = within_page(row_end, page);
+    memset(biases, 0, KV_PAGE_TOKENS * sizeof *biases);
+    if (first == end)
+        return;
+    size_t column = page * KV_PAGE_TOKENS + first + extent - row_end;
+    for (size_t i = 0; i < relative->table.rows; i++)
+        job->cpu->kernels.add(biases + first, buffer_row(relative->table, i) + column, features[i],
+                              end - first);
+}
+
 static void visit_pages(const AttentionJob *job, AttentionStep step, size_t head, size_t first_row,
                         size_t part, ThreadScratch *scratch) {
     (void)scratch;
@@ -72,6 +89,11 @@ static void visit_pages(const AttentionJob *job, AttentionStep step, size_t head
             first[r] = within_page(visible_first(job, ends[r]), page);
             end[r] = within_page(ends[r], page);
         }
+        const RelativeBias *relative = &job->span.relative;
+        step.biased =
+            relative->features.memory && (page + 1) * KV_PAGE_TOKENS + relative->table.columns > ends[0];
+        for (size_t r = 0; step.biased && r < step.rows; r++)
+            write_biases(job, step.scores[r], head, first_row + r, page);
         step.keys = kv_keys(job->cache, page, head);
         step.values = job->cache->latent ? NULL : kv_values(job->cache, page, head);
         bool more = (page + 1) * KV_PAGE_TOKENS < ends[step.rows - 1];
@@ -85,8 +107,9 @@ static void finish_row(const AttentionJob *job, size_t head, size_t row, const f
                        float sum) {
     const Kernels *kernels = &job->cpu->kernels;
     float *out = row_in(job, job->out, job->cache->value_size, head, row);
-    if (job->span.sinks.memory)
-        sum += expf(buffer_row(job->span.sinks, 0)[head * job->group + row % job->group] - maximum);
+    Buffer sinks = sinks_of_tokens(job->span.sinks, row / job->group, 1);
+    if (sinks.memory)
+        sum += expf(buffer_row(sinks, 0)[head * job->group + row % job->group] - maximum);
     kernels->scale(out, weighted, 1 / sum, job->cache->value_size);
     if (kv_is_rotated(job->cache->type))
         kernels->hadamard(out, kv_value_signs, job->cache->value_size, true);
@@ -218,8 +241,9 @@ static void attend(Device *device, Buffer out, Buffer queries, const KvCache *ca
         attend_together(device, out, queries, cache, span);
         return;
     }
-    for (uint32_t row = 0; row < queries.rows; row++, span.position++)
-        attend_together(device, buffer_rows(out, row, 1), buffer_rows(queries, row, 1), cache, span);
+    for (uint32_t row = 0; row < queries.rows; row++)
+        attend_together(device, buffer_rows(out, row, 1), buffer_rows(queries, row, 1), cache,
+                        attention_span_rows(span, row, 1));
 }
 
 void cpu_fill_attention(DeviceOps *ops) {

@@ -73,6 +73,7 @@ typedef struct {
     float *sums;                     /* of exp(score - maximum) */
     float *out;                      /* rows x value_size: the values, weighted likewise */
     float (*scores)[KV_PAGE_TOKENS]; /* workspace for each row */
+    bool biased;                     /* `scores` comes with a bias for each score, to which it is added */
 } AttentionStep;
 
 /* Loops that only multiply-add or only read. The benchmark times them to find the machine's peak rates. The

@@ -23,8 +23,8 @@ static void describe_sets(Cuda *cuda, Attention *attention, const SparseSpan *sp
 
 /* Runs attention for `tokens` tokens from `first` on. With `copied`, their queries are first copied to the
  * second half of the scratch, and rotated there if the cache is. */
-static void attend_to_some(Cuda *cuda, Buffer out, Buffer queries, const SparseSpan *span, uint32_t first,
-                           uint32_t tokens, bool copied) {
+static void attend_to_some(Cuda *cuda, Buffer out, Buffer queries, const SparseSpan *span,
+                           const RelativeBias *relative, uint32_t first, uint32_t tokens, bool copied) {
     const KvCache *cache = span->sets[0].cache;
     queries = buffer_rows(queries, first, tokens);
     if (copied) {
@@ -45,7 +45,12 @@ static void attend_to_some(Cuda *cuda, Buffer out, Buffer queries, const SparseS
     attention.group = queries.columns / cache->key_size / cache->heads;
     attention.set_count = span->set_count;
     attention.scale = span->scale;
-    attention.sinks = in_vram<float>(cuda, span->sinks.memory);
+    attention.sinks.values = in_vram<float>(cuda, sinks_of_tokens(span->sinks, first, tokens).memory);
+    attention.sinks.stride = span->sinks.rows > 1 ? span->sinks.stride : 0;
+    if (relative && relative->features.memory) {
+        attention.relative_features = rows_of(cuda, buffer_rows(relative->features, first, tokens));
+        attention.relative_table = rows_of(cuda, relative->table);
+    }
     attention.codebooks = cuda->codebooks;
     describe_sets(cuda, &attention, span, first);
     cuda_run_attention(cuda, attention);
@@ -54,20 +59,26 @@ static void attend_to_some(Cuda *cuda, Buffer out, Buffer queries, const SparseS
                     true);
 }
 
-static void attend_sparsely(Device *device, Buffer out, Buffer queries, const SparseSpan *span) {
-    Cuda *cuda = cuda_of(device);
+/* `relative` may be NULL. */
+static void attend_to_sets(Cuda *cuda, Buffer out, Buffer queries, const SparseSpan *span,
+                           const RelativeBias *relative) {
     /* In place, one block would overwrite queries that another still needs. */
     bool copied = kv_is_rotated(span->sets[0].cache->type) || out.memory == queries.memory;
     size_t batch = copied ? cuda->scratch_bytes / 2 / (queries.columns * sizeof(float)) : queries.rows;
     if (batch == 0 && queries.rows > 0)
         return cuda_fail(cuda, "queries of %u values do not fit in the working memory", queries.columns);
     for (size_t first = 0; first < queries.rows; first += batch)
-        attend_to_some(cuda, out, queries, span, first, min_u64(queries.rows - first, batch), copied);
+        attend_to_some(cuda, out, queries, span, relative, first, min_u64(queries.rows - first, batch),
+                       copied);
+}
+
+static void attend_sparsely(Device *device, Buffer out, Buffer queries, const SparseSpan *span) {
+    attend_to_sets(cuda_of(device), out, queries, span, NULL);
 }
 
 static void attend(Device *device, Buffer out, Buffer queries, const KvCache *cache, AttentionSpan span) {
     SparseSpan sparse = {span.position, span.scale, span.sinks, {{cache, 1, span.window, {}, 1, 0}}, 1};
-    attend_sparsely(device, out, queries, &sparse);
+    attend_to_sets(cuda_of(device), out, queries, &sparse, &span.relative);
 }
 
 void cuda_fill_attention(DeviceOps *ops, SparseOps *sparse) {

@@ -35,7 +35,8 @@ struct Attention {
     KvLayout layout;
     uint32_t position, group, run_rows, set_count;
     float scale;
-    const float *sinks;
+    Rows sinks;                             /* with a stride of 0 if the tokens share them */
+    Rows relative_features, relative_table; /* see RelativeBias; only for ordinary attention */
     const Codebooks *codebooks;
     /* If the entries are divided among several blocks, this holds for each part and row the weighted
      * values, the highest score and the sum of the weights. Otherwise it is NULL. */

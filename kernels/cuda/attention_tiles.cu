@@ -26,8 +26,9 @@ INLINE float *partial_row(const Attention &attention, uint32_t part, uint32_t to
 }
 
 /* Adds the head's attention sink, if it has one, to the softmax's denominator. */
-INLINE float with_sink(const Attention &attention, uint32_t query_head, float highest, float sum) {
-    return attention.sinks ? sum + expf(attention.sinks[query_head] - highest) : sum;
+INLINE float with_sink(const Attention &attention, uint32_t token, uint32_t query_head, float highest,
+                       float sum) {
+    return attention.sinks.values ? sum + expf(attention.sinks[token][query_head] - highest) : sum;
 }
 
 template <class Element, uint32_t VALUE_SLICES> struct AttentionTile {
@@ -89,6 +90,25 @@ template <class Element, uint32_t VALUE_SLICES> struct AttentionTile {
             return set.pages.token(attention.layout, (uint32_t)block * set.block + place % set.block);
         shared().damaged = true;
         return NULL;
+    }
+
+    /* Adds the relative-position bias to the scores that this thread will weigh. They are not scaled yet. The
+     * arguments are those of `weigh`, and the row's last place holds its own token. */
+    __device__ __forceinline__ void add_biases(uint32_t first, uint32_t count) {
+        const Rows &table = attention.relative_table;
+        uint32_t row = threadIdx.x / ROW_LANES;
+        const float *features = attention.relative_features[token_of(row)] + query_head_of(row) * table.rows;
+        KEEP_LOOP
+        for (uint32_t i = threadIdx.x % ROW_LANES; i < STEP; i += ROW_LANES) {
+            uint32_t distance = count - 1 - (i - first);
+            if (i - first >= count || distance >= table.columns)
+                continue;
+            float bias = 0;
+            KEEP_LOOP
+            for (uint32_t feature = 0; feature < table.rows; feature++)
+                bias += features[feature] * table[feature][table.columns - 1 - distance];
+            shared().tiles.step.scores[row][i] += bias / attention.scale;
+        }
     }
 
     /* Turns one step's scores into softmax weights, and updates the running maximum and sum. This thread's
@@ -169,7 +189,10 @@ template <class Element, uint32_t VALUE_SLICES> struct AttentionTile {
         shared().tiles.score(query_of, rows, is_first, attention.layout.keys, head, attention.codebooks);
         if (stripe_start() < rows) {
             VisibleEntries own = visible_to_row(set, threadIdx.x / ROW_LANES);
-            weigh(own.first - visible_to_row(set, 0).first - place, own.count);
+            uint32_t first = own.first - visible_to_row(set, 0).first - place;
+            if (attention.relative_features.values)
+                add_biases(first, own.count);
+            weigh(first, own.count);
         }
         add_values();
     }
@@ -199,7 +222,8 @@ template <class Element, uint32_t VALUE_SLICES> struct AttentionTile {
         if (row >= rows || threadIdx.x % ROW_LANES != 0)
             return;
         shared().factors[row][0] =
-            attention.partials ? 1 : 1 / with_sink(attention, query_head_of(row), highest, total);
+            attention.partials ? 1
+                               : 1 / with_sink(attention, token_of(row), query_head_of(row), highest, total);
         if (attention.partials && first_value == 0) {
             float *tail = partial_row(attention, blockIdx.z, token_of(row), query_head_of(row)) +
                           attention.layout.values.size;
@@ -268,7 +292,7 @@ struct Merge {
             sum += share * partial[size + 1];
             value += share * partial[column % size];
         }
-        attention.out[token][column] = value / with_sink(attention, query_head, highest, sum);
+        attention.out[token][column] = value / with_sink(attention, token, query_head, highest, sum);
     }
 };
 

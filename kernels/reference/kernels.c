@@ -62,7 +62,7 @@ static void attend_row(const AttentionStep *step, size_t row) {
     float *out = step->out + row * step->value_size;
     float maximum = step->maxima[row];
     for (size_t t = step->first[row]; t < step->end[row]; t++) {
-        scores[t] = score_key(step, row, t);
+        scores[t] = score_key(step, row, t) + (step->biased ? scores[t] : 0);
         maximum = scores[t] > maximum ? scores[t] : maximum;
     }
     float decay = expf(step->maxima[row] - maximum);

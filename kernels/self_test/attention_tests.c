@@ -30,7 +30,11 @@ void attention_test(Harness *harness, const void *setting) {
     AttentionSpan span = {
         .position = test->position, .window = test->window, .scale = 6 / sqrtf((float)cache->key_size)};
     if (test->sinks)
-        span.sinks = harness_buffer(harness, 1, heads);
+        span.sinks = harness_buffer(harness, test->sinks_by_token ? test->tokens : 1, heads);
+    if (test->relative_size > 0) {
+        span.relative.features = harness_buffer(harness, test->tokens, heads * test->relative_size);
+        span.relative.table = harness_buffer(harness, test->relative_size, test->relative_extent);
+    }
     Buffer out = harness_buffer_of(harness, NULL, test->tokens, heads * cache->value_size);
     harness_start_clock(harness);
     device->ops->attend(device, out, queries, cache, span);

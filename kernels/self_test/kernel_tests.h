@@ -40,6 +40,8 @@ typedef struct {
     uint32_t group; /* query heads for each KV head */
     uint32_t position, tokens, window;
     bool sinks, damaged;
+    bool sinks_by_token;
+    uint32_t relative_size, relative_extent; /* the shape of a RelativeBias's table, or 0 */
 } AttentionCase;
 
 KernelTest attention_test;

@@ -73,7 +73,9 @@ static void describe_attention(ShapeText *shape, const AttentionCase *attention)
     describe_cache(shape, &attention->shape, attention->group);
     if (attention->window > 0)
         append(shape, ", a window of %u", attention->window);
-    append_if(shape, attention->sinks, "sinks");
+    append_if(shape, attention->sinks, attention->sinks_by_token ? "sinks for each token" : "sinks");
+    if (attention->relative_size > 0)
+        append(shape, ", a relative bias of %u x %u", attention->relative_size, attention->relative_extent);
 }
 
 static void describe_sparse(ShapeText *shape, const SparseCase *sparse) {

@@ -73,6 +73,12 @@ INLINE void mix_rows_of(KvType type, size_t rows, Mix mix, Prefetcher *shared) {
     *shared = ahead;
 }
 
+/* Decays that keep earlier results as they are, for a block of rows or for all of a step's. */
+#define EIGHT_ONES 1, 1, 1, 1, 1, 1, 1, 1
+static const float ONES[] = {EIGHT_ONES, EIGHT_ONES, EIGHT_ONES, EIGHT_ONES,
+                             EIGHT_ONES, EIGHT_ONES, EIGHT_ONES, EIGHT_ONES};
+_Static_assert(COUNT_OF(ONES) == ATTENTION_ROWS, "every row needs its decay");
+
 static void mix_rows(KvType type, size_t rows, const Mix *mix, Prefetcher *ahead) {
     if (type == KV_F32)
         mix_rows_of(KV_F32, rows, *mix, ahead);
@@ -209,13 +215,10 @@ __attribute__((noinline)) static void add_latent_values(const AttentionStep *ste
 __attribute__((noinline)) static void attend_quantised(const AttentionStep *step, Prefetcher *ahead) {
     _Alignas(CACHE_LINE) float slice[SLICE_VALUES];
     float decays[ATTENTION_ROWS] = {0};
-    float ones[ATTENTION_ROWS];
-    for (size_t r = 0; r < ATTENTION_ROWS; r++)
-        ones[r] = 1;
     for (size_t first = 0; first < step->key_size;) {
         size_t end = min_u64(first + SLICE_VALUES / KV_PAGE_TOKENS, step->key_size);
         LEVEL_NAME(unpack_keys)(slice, step, first, end);
-        score_keys(step, KV_F32, slice, first, end, first > 0 ? ones : NULL, ahead);
+        score_keys(step, KV_F32, slice, first, end, first > 0 || step->biased ? ONES : NULL, ahead);
         first = end;
     }
     update_softmax(step, decays);
@@ -230,7 +233,7 @@ __attribute__((noinline)) static void attend_quantised(const AttentionStep *step
     for (size_t first = seen_first; first < seen_end;) {
         size_t end = min_u64(round_up(first + 1, slice_tokens), seen_end);
         LEVEL_NAME(unpack_values)(slice, step, first, end);
-        add_values(step, KV_F32, slice, first, end, 0, step->value_size, first > seen_first ? ones : decays,
+        add_values(step, KV_F32, slice, first, end, 0, step->value_size, first > seen_first ? ONES : decays,
                    ahead);
         first = end;
     }
@@ -248,7 +251,7 @@ static void attend(const AttentionStep *step) {
         attend_quantised(step, &ahead);
         return;
     }
-    score_keys(step, step->type, step->keys, 0, step->key_size, NULL, &ahead);
+    score_keys(step, step->type, step->keys, 0, step->key_size, step->biased ? ONES : NULL, &ahead);
     float decays[ATTENTION_ROWS] = {0};
     update_softmax(step, decays);
     if (step->values)

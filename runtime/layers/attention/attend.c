@@ -2,17 +2,25 @@
 
 #include "kernels/sparse.h"
 
+void kv_layer_use_dense_attention(const KvLayer *kv, NetworkBuilder *builder, uint32_t heads,
+                                  AttentionCase options) {
+    if (!builder_ok(builder))
+        return;
+    options.shape = kv->shape;
+    options.group = heads / kv->shape.heads;
+    options.window = kv->window;
+    builder_use_kernel(builder, (KernelCheck){.kind = CHECK_ATTENTION, .attention = options});
+}
+
 void kv_layer_use_attention(const KvLayer *kv, NetworkBuilder *builder, uint32_t heads, bool has_sinks,
                             const KeySelector *selector) {
     if (!builder_ok(builder))
         return;
-    uint32_t group = heads / kv->shape.heads;
     if (!selector) {
-        AttentionCase attention = {
-            .shape = kv->shape, .group = group, .window = kv->window, .sinks = has_sinks};
-        builder_use_kernel(builder, (KernelCheck){.kind = CHECK_ATTENTION, .attention = attention});
+        kv_layer_use_dense_attention(kv, builder, heads, (AttentionCase){.sinks = has_sinks});
         return;
     }
+    uint32_t group = heads / kv->shape.heads;
     KeySet chosen = {
         .ratio = 1, .chosen.columns = selector->reach / selector->block, .block = selector->block};
     builder_use_kernel(builder,
@@ -30,10 +38,13 @@ static void attend_rows(const KvLayer *kv, Device *device, const AttentionArgs *
     device->ops->kv_store(device, &view.cache, view.position, keys,
                           kv->shape.latent ? keys : buffer_rows(work->values, first, count));
     if (!work->selector) {
-        device->ops->attend(
-            device, out, queries, &view.cache,
-            (AttentionSpan){
-                .position = view.position, .window = kv->window, .scale = work->scale, .sinks = work->sinks});
+        AttentionSpan span = {
+            .position = view.position,
+            .window = kv->window,
+            .scale = work->scale,
+            .sinks = sinks_of_tokens(work->sinks, first, count),
+            .relative = {buffer_rows(work->relative.features, first, count), work->relative.table}};
+        device->ops->attend(device, out, queries, &view.cache, span);
         return;
     }
     KeySet set = {.cache = &view.cache,

@@ -22,7 +22,8 @@ typedef struct {
     Buffer queries, keys, values, out;
     KvRoom room; /* from kv_layer_room */
     float scale;
-    Buffer sinks;                /* optional */
+    Buffer sinks;                /* optional; a row for each token only if there is no selector */
+    RelativeBias relative;       /* optional, and only if there is no selector */
     const KeySelector *selector; /* or NULL */
     Buffer chosen;               /* its choice for the whole pass */
 } AttentionArgs;
@@ -30,6 +31,9 @@ typedef struct {
 /* Notes the kernel that kv_layer_attend will run with `heads` query heads. `selector` may be NULL. */
 void kv_layer_use_attention(const KvLayer *kv, NetworkBuilder *builder, uint32_t heads, bool has_sinks,
                             const KeySelector *selector);
+/* The same for a layer with no selector. `options` gives only its sinks and its relative-position bias. */
+void kv_layer_use_dense_attention(const KvLayer *kv, NetworkBuilder *builder, uint32_t heads,
+                                  AttentionCase options);
 void kv_layer_attend(const KvLayer *kv, Pass *pass, const AttentionArgs *work);
 
 #endif

@@ -102,6 +102,10 @@ void kv_layer_init(KvLayer *kv, NetworkBuilder *builder, KvCache shape, uint32_t
         builder_fail(builder, STATUS_UNSUPPORTED,
                      "attention heads of %u values are not supported, only 1 to %d", shape.key_size,
                      MAX_HEAD_SIZE);
+    if (shape.value_size > MAX_HEAD_SIZE)
+        builder_fail(builder, STATUS_UNSUPPORTED,
+                     "attention heads whose values have %u numbers are not supported, only up to %d",
+                     shape.value_size, MAX_HEAD_SIZE);
     check_type(builder, &shape, shape.key_size);
     check_type(builder, &shape, shape.value_size);
     window = window < ENDLESS_WINDOW ? window : 0;

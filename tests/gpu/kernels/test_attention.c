@@ -50,6 +50,25 @@ static void windows_and_sinks(void **state) {
     }
 }
 
+static void relative_biases_and_sinks_by_token(void **state) {
+    (void)state;
+    static const AttentionCase cases[] = {
+        {.group = 3, .position = 0, .tokens = 70, .relative_extent = 9},
+        {.group = 2, .position = 300, .tokens = 40, .window = 70, .relative_extent = 70},
+        {.group = 4, .position = 400, .tokens = 1, .relative_extent = 150},
+    };
+    for (KvType type = KV_F32; type <= KV_F16; type++) {
+        for (size_t i = 0; i < COUNT_OF(cases); i++) {
+            AttentionCase test = cases[i];
+            test.shape = shape_of(type, 2, 16, 16);
+            test.sinks = true;
+            test.sinks_by_token = true;
+            test.relative_size = 5;
+            check(test);
+        }
+    }
+}
+
 static void latent_values(void **state) {
     (void)state;
     for (KvType type = KV_F32; type <= KV_Q8_0; type++) {
@@ -123,6 +142,7 @@ static const struct CMUnitTest TESTS[] = {
     cmocka_unit_test(every_cache_type),
     cmocka_unit_test(heads_of_any_size),
     cmocka_unit_test(windows_and_sinks),
+    cmocka_unit_test(relative_biases_and_sinks_by_token),
     cmocka_unit_test(latent_values),
     cmocka_unit_test(more_pages_than_travel_with_a_launch),
     cmocka_unit_test(more_rotated_queries_than_fit_at_once),

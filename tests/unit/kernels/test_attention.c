@@ -13,6 +13,7 @@ typedef struct {
     AttentionShape shape;
     KvCache cache;
     Buffer keys, values, queries, sinks;
+    RelativeBias relative;
 } AttentionTest;
 
 static KvCache empty_cache(Device *device, KvType type, AttentionShape shape) {
@@ -47,8 +48,9 @@ static float score_scale(AttentionShape shape) {
 static Buffer attend(Device *device, const AttentionTest *scene) {
     AttentionShape shape = scene->shape;
     Buffer out = random_buffer(shape.tokens, shape.heads * shape.group * shape.value_size);
-    device->ops->attend(device, out, scene->queries, &scene->cache,
-                        (AttentionSpan){shape.position, shape.window, score_scale(shape), scene->sinks});
+    device->ops->attend(
+        device, out, scene->queries, &scene->cache,
+        (AttentionSpan){shape.position, shape.window, score_scale(shape), scene->sinks, scene->relative});
     assert_gaps_untouched(out);
     return out;
 }
@@ -110,17 +112,27 @@ static double as_stored(const AttentionTest *scene, float value) {
     return scene->cache.type == KV_F16 ? float_from_half(half_from_float(value)) : value;
 }
 
+static double expected_bias(const AttentionTest *scene, size_t token, size_t head, size_t distance) {
+    Buffer table = scene->relative.table;
+    double bias = 0;
+    for (size_t i = 0; i < table.rows && distance < table.columns; i++)
+        bias += (double)row_of(scene->relative.features, token)[head * table.rows + i] *
+                row_of(table, i)[table.columns - 1 - distance];
+    return bias;
+}
+
 static void expected_head(const AttentionTest *scene, size_t token, size_t head, float *out) {
     AttentionShape shape = scene->shape;
     const float *query = row_of(scene->queries, token) + head * shape.key_size;
     size_t end = shape.position + token + 1, kv_head = head / shape.group;
-    double total = scene->sinks.memory ? exp((double)row_of(scene->sinks, 0)[head]) : 0,
+    double total =
+               scene->sinks.memory ? exp((double)row_of(scene->sinks, token % scene->sinks.rows)[head]) : 0,
            sums[MAX_HEAD_SIZE] = {0};
     for (size_t t = shape.window && end > shape.window ? end - shape.window : 0; t < end; t++) {
         double score = 0;
         for (size_t i = 0; i < shape.key_size; i++)
             score += query[i] * as_stored(scene, row_of(scene->keys, t)[kv_head * shape.key_size + i]);
-        double weight = exp(score * score_scale(shape));
+        double weight = exp(score * score_scale(shape) + expected_bias(scene, token, head, end - 1 - t));
         total += weight;
         for (size_t i = 0; i < shape.value_size; i++)
             sums[i] += weight * as_stored(scene, row_of(scene->values, t)[kv_head * shape.value_size + i]);
@@ -194,6 +206,28 @@ static void sinks_take_a_share_of_the_softmax(CpuLevel level) {
         scene.sinks = random_buffer(1, SHAPES[i].heads * SHAPES[i].group);
         device->ops->scale(device, scene.sinks, 9);
         check_scene(device, device, &scene);
+    }
+}
+
+static void relative_biases_and_sinks_by_token(CpuLevel level) {
+    static const AttentionShape shapes[] = {
+        {2, 3, 32, 32, 0, 70, 0}, {1, 2, 32, 32, 700, 3, 0}, {1, 1, 32, 32, 100, 90, 40}};
+    static const uint32_t extents[] = {9, 150, 40};
+    Device *device = open_device(level, 1), *crowded = open_device(level, 5);
+    for (size_t i = 0; i < 2 * COUNT_OF(shapes); i++) {
+        AttentionShape shape = shapes[i / 2];
+        uint32_t heads = shape.heads * shape.group;
+        AttentionTest scene = random_scene(device, i % 2 ? KV_Q8_0 : KV_F32, shape);
+        if (kv_is_quantised(scene.cache.type))
+            adopt_stored(device, &scene);
+        scene.sinks = random_buffer(shape.tokens, heads);
+        scene.relative =
+            (RelativeBias){random_buffer(shape.tokens, heads * 5), random_buffer(5, extents[i / 2])};
+        for (RowKind kind = ROWS_DECODED; kind <= ROWS_OF_PROMPT; kind++) {
+            device->row_kind = kind;
+            crowded->row_kind = kind;
+            check_scene(device, crowded, &scene);
+        }
     }
 }
 
@@ -303,6 +337,7 @@ int main(void) {
         LEVEL_TEST(quantised_attention_matches_its_exported_rows),
         LEVEL_TEST(quantised_rows_are_the_references_and_import),
         LEVEL_TEST(sinks_take_a_share_of_the_softmax),
+        LEVEL_TEST(relative_biases_and_sinks_by_token),
         LEVEL_TEST(latent_values_are_the_start_of_the_keys),
         LEVEL_TEST(damage_reaches_the_output),
     };
