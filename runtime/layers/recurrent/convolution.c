@@ -24,10 +24,12 @@ void convolution_init(ShortConvolution *convolution, NetworkBuilder *builder, co
         builder, (KernelCheck){.kind = CHECK_CONVOLUTION,
                                .convolution = {.channels = channels, .taps = taps, .dilation = dilation}});
     convolution->dilation = dilation;
+    convolution->silu = true;
     convolution->weights = (Buffer){.rows = taps, .columns = channels, .stride = channels};
-    weights_keep(builder, (Resident){.stored = weights_stored(builder, names, channels, taps),
-                                     .vector = &convolution->weights,
-                                     .derive = transpose_taps});
+    if (names)
+        weights_keep(builder, (Resident){.stored = weights_stored(builder, names, channels, taps),
+                                         .vector = &convolution->weights,
+                                         .derive = transpose_taps});
     recurrent_state_init(&convolution->history, builder, 1, (taps - 1) * dilation, channels);
 }
 
@@ -36,7 +38,7 @@ static void convolve_sequence(const ShortConvolution *convolution, Pass *pass, c
     RecurrentPages history = recurrent_state_advance(&convolution->history, sequence);
     Convolution args = {.weights = convolution->weights,
                         .dilation = convolution->dilation,
-                        .silu = true,
+                        .silu = convolution->silu,
                         .before = recurrent_state_buffer(&convolution->history, history.before),
                         .after = recurrent_state_buffer(&convolution->history, history.after)};
     pass->device->ops->recurrent->convolve(pass->device, sequence_rows(sequence, out),
