@@ -15,14 +15,14 @@ enum { HEADS_AT_ONCE = 64 };
 typedef struct {
     KvLayer kv;
     MlaWeights weights;
-    Linear query_down, query, kv_down, output;
+    Linear query_down, query, kv_down, gate, output;
     const Norm *query_norm, *latent_norm;
 } Mla;
 
 /* The scratch for one block of tokens. `plain_queries` and `latents` have a row for each head of each token.
  */
 typedef struct {
-    Buffer queries, absorbed, attended;
+    Buffer queries, absorbed, attended, gates;
     Operand plain_queries, latents, values;
     uint32_t *head_rows; /* heads x tokens: the operands' rows of each head */
 } HeadBlock;
@@ -33,6 +33,7 @@ static HeadBlock take_block(const MlaSpec *spec, Scratch *scratch, uint32_t toke
     block.queries = scratch_buffer(scratch, tokens, spec->heads * query_size);
     block.absorbed = scratch_buffer(scratch, tokens, spec->heads * (spec->latent_size + spec->shared_size));
     block.attended = scratch_buffer(scratch, tokens, spec->heads * spec->latent_size);
+    block.gates = scratch_buffer(scratch, tokens, spec->gated ? spec->heads * spec->value_size : 0);
     block.plain_queries = scratch_operand(
         scratch, buffer_columns(buffer_split(block.queries, query_size), 0, spec->plain_size));
     block.latents = scratch_operand(scratch, buffer_split(block.attended, spec->latent_size));
@@ -110,16 +111,27 @@ static void absorb_queries(const Mla *mla, Pass *pass, const HeadBlock *block, c
                         buffer_columns(queries, spec->plain_size, queries.columns - spec->plain_size),
                         query_size, work->first_row);
     multiply_heads(device, spec->heads, block, &mla->weights.keys, &block->plain_queries, work->queries);
-    device->ops->copy(
-        device, buffer_columns(buffer_split(work->queries, key_size), spec->latent_size, spec->shared_size),
-        buffer_columns(buffer_split(queries, query_size), spec->plain_size, spec->shared_size));
+    if (spec->shared_size > 0)
+        device->ops->copy(
+            device,
+            buffer_columns(buffer_split(work->queries, key_size), spec->latent_size, spec->shared_size),
+            buffer_columns(buffer_split(queries, query_size), spec->plain_size, spec->shared_size));
     pass_add_time(pass, WORK_DENSE);
 }
 
-/* Turns each head's attended latent into its values, and applies the output projection. */
-static void expand_outputs(const Mla *mla, Pass *pass, const HeadBlock *block, Buffer out) {
+/* Turns each head's attended latent into its values, gates them, and applies the output projection. The block
+ * starts at `first_row` of the layer's input. */
+static void expand_outputs(const Mla *mla, Pass *pass, const HeadBlock *block, const Operand *input,
+                           uint32_t first_row, Buffer out) {
+    Buffer values = buffer_rows(block->values.values, 0, out.rows);
     multiply_heads(pass->device, mla->weights.spec.heads, block, &mla->weights.values, &block->latents,
-                   buffer_rows(block->values.values, 0, out.rows));
+                   values);
+    if (mla->weights.spec.gated) {
+        Product product = linear_product(&mla->gate, buffer_rows(block->gates, 0, out.rows));
+        product.first_row = first_row;
+        pass->device->ops->multiply(pass->device, input, &product, 1);
+        pass->device->ops->sigmoid_gate(pass->device, values, product.out);
+    }
     pass->device->ops->reset_operand(pass->device, &block->values);
     linear_apply(&mla->output, pass, &block->values, out);
     pass_add_time(pass, WORK_DENSE);
@@ -160,7 +172,8 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
         TRY(pass_check(pass));
         absorb_queries(mla, pass, &work.block, &work.query_input, &args);
         kv_layer_attend(&mla->kv, pass, &args);
-        expand_outputs(mla, pass, &work.block, buffer_rows(out, args.first_row, count));
+        expand_outputs(mla, pass, &work.block, &work.input, args.first_row,
+                       buffer_rows(out, args.first_row, count));
     }
     return STATUS_OK;
 }
@@ -170,7 +183,11 @@ MlaSpec mla_read(NetworkBuilder *builder, uint32_t width) {
     spec.heads = config_count(builder, "num_attention_heads|attention.head_count");
     spec.query_rank = config_count_or(builder, "q_lora_rank|attention.q_lora_rank", 0);
     spec.latent_size = config_count(builder, "kv_lora_rank|attention.kv_lora_rank");
-    spec.shared_size = config_count(builder, "qk_rope_head_dim|rope.dimension_count");
+    /* A model without RoPE may state that its heads share nothing. */
+    const char *shared = "qk_rope_head_dim|rope.dimension_count";
+    spec.shared_size = config_value(builder, shared) && config_count_or(builder, shared, 0) == 0
+                           ? 0
+                           : config_count(builder, shared);
     /* GGUFs that hold kv_b whole lack the keys that end in _mla. */
     spec.value_size = config_count(builder, "v_head_dim|attention.value_length_mla|attention.value_length");
     spec.plain_size = config_count(builder, "qk_nope_head_dim|attention.key_length_mla|attention.key_length");
@@ -214,6 +231,9 @@ const Layer *mla_create(NetworkBuilder *builder, const MlaSpec *spec) {
     mla->latent_norm = norm_create(builder, "attn_kv_a_norm|self_attn.kv_a_layernorm", spec->latent_size,
                                    spec->norm_epsilon);
     mla_weights_init(&mla->weights, builder);
+    if (spec->gated)
+        linear_init(&mla->gate, builder, "attn_gate|self_attn.g_proj", spec->heads * spec->value_size,
+                    spec->width);
     linear_init(&mla->output, builder, "attn_output|self_attn.o_proj", spec->width,
                 spec->heads * spec->value_size);
     NETWORK_NEEDS(builder->network, builder->layer, copy);

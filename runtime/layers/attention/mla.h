@@ -13,8 +13,9 @@ typedef struct {
     uint32_t plain_size;  /* the part of a head's key that comes from the latent */
     uint32_t shared_size; /* the part that all heads share, and that RoPE turns */
     uint32_t value_size;
-    float norm_epsilon;          /* of the two latents' norms */
-    const Rope *rope;            /* or NULL */
+    float norm_epsilon; /* of the two latents' norms */
+    bool gated;         /* the sigmoid of another projection of the input multiplies the heads' outputs */
+    const Rope *rope;   /* or NULL */
     const KeySelector *selector; /* or NULL */
 } MlaSpec;
 
