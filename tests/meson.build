@@ -10,6 +10,7 @@ subdir('unit')
 subdir('simde')
 subdir('gpu/kernels')
 subdir('gpu/tiers')
+subdir('gpu/model')
 subdir('faults')
 subdir('fuzz')
 # All that the tests marked as threaded run.

@@ -31,6 +31,8 @@ static void read_settings() {
     current.link_rate = number_from("CUDA_SIM_LINK_RATE", 12e9);
     current.devices = (int)number_from("CUDA_SIM_DEVICES", 1);
     current.capability = (int)number_from("CUDA_SIM_CAPABILITY", 86);
+    /* These are few enough that small inputs are split both more and less than once. */
+    current.processors = (int)number_from("CUDA_SIM_PROCESSORS", 4);
     current.driver = (int)number_from("CUDA_SIM_DRIVER", CUDART_VERSION);
     current.unified = number_from("CUDA_SIM_UNIFIED", 0) != 0;
     current.pin_limit = number_from("CUDA_SIM_PIN_LIMIT", 1e15);
@@ -129,8 +131,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
     properties->totalGlobalMem = current.vram_bytes;
     properties->major = current.capability / 10;
     properties->minor = current.capability % 10;
-    /* Few enough processors that small inputs are split both more and less than once. */
-    properties->multiProcessorCount = 4;
+    properties->multiProcessorCount = current.processors;
     properties->integrated = current.unified;
     properties->uuid[0] = (char)device;
     return check_device(device);

@@ -36,7 +36,8 @@ static float no_value(float) {
     return NAN;
 }
 
-cudaError_t sim::launch(const cudaLaunchConfig_t &config, const void *kernel, std::function<void()> thread) {
+cudaError_t sim::launch(const cudaLaunchConfig_t &config, const void *kernel, const void *,
+                        std::function<void()> thread) {
     if (!is_valid(config))
         return cudaErrorInvalidConfiguration;
     SimCounters *counters = sim_counters();

@@ -7,16 +7,20 @@ elif not add_languages('cpp', native: false, required: false)
   subdir_done()
 endif
 
-simulator_sources = files('device.cpp', 'launches.cpp', 'memory.cpp', 'streams.cpp', 'threads.cpp', 'tiles.cpp')
+# The kernels and the card are apart from the runtime, since tests/gpu/model/ has a runtime of its own.
+simulator_sources = files('device.cpp', 'threads.cpp', 'tiles.cpp')
 foreach name : cuda_names
   simulator_sources += configure_file(input: 'kernel.cpp.in', output: 'kernel_' + name + '.cpp',
     configuration: {'NAME': name})
 endforeach
-simulator = static_library('cuda-simulator', simulator_sources,
-  cpp_args: ['-DCHECK_ADDRESSES', '-fno-strict-aliasing', '-fno-exceptions', '-fno-sanitize-recover=all', '-g1',
-    '-Wshadow', '-Wno-psabi'],
-  include_directories: [root, include_directories('include')], override_options: ['cpp_std=c++17'])
-simulated = declare_dependency(link_whole: simulator, dependencies: internal)
+simulator_flags = ['-DCHECK_ADDRESSES', '-fno-strict-aliasing', '-fno-exceptions', '-fno-sanitize-recover=all', '-g1',
+  '-Wshadow', '-Wno-psabi']
+simulator_includes = [root, include_directories('include')]
+simulated_kernels = static_library('cuda-simulator', simulator_sources,
+  cpp_args: simulator_flags, include_directories: simulator_includes, override_options: ['cpp_std=c++17'])
+simulated_runtime = static_library('cuda-simulator-runtime', 'launches.cpp', 'memory.cpp', 'streams.cpp',
+  cpp_args: simulator_flags, include_directories: simulator_includes, override_options: ['cpp_std=c++17'])
+simulated = declare_dependency(link_whole: [simulated_kernels, simulated_runtime], dependencies: internal)
 
 executable('offload-run-sim', objects: offload_run.extract_all_objects(recursive: false), link_with: common_library,
   dependencies: [simulated, dependency('libedit')])

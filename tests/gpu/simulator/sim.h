@@ -15,7 +15,7 @@ struct Settings {
     bool reversed, skip_waits, unified;
     size_t vram_bytes, pin_limit;
     double link_rate;
-    int devices, capability, driver;
+    int devices, capability, processors, driver;
     std::string failing_call, failing_kernel;
     long failing_number;
     bool fails_from_then_on;

@@ -84,7 +84,8 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event);
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t first, cudaEvent_t last);
 
 namespace sim {
-cudaError_t launch(const cudaLaunchConfig_t &config, const void *kernel, std::function<void()> thread);
+cudaError_t launch(const cudaLaunchConfig_t &config, const void *kernel, const void *first_argument,
+                   std::function<void()> thread);
 }
 
 template <class... Parameters, class... Arguments>
@@ -92,7 +93,8 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(
                                Arguments &&...arguments) {
     static_assert((sizeof(Parameters) + ...) <= 4096, "a kernel's parameters take 4 KiB at most");
     std::tuple<Parameters...> copies(arguments...);
-    return sim::launch(*config, (const void *)kernel, [kernel, copies] { std::apply(kernel, copies); });
+    return sim::launch(*config, (const void *)kernel, &std::get<0>(copies),
+                       [kernel, copies] { std::apply(kernel, copies); });
 }
 
 #endif

@@ -1,0 +1,201 @@
+/* A CUDA runtime that runs nothing. It counts calls, and keeps a clock for each stream and for the bus. */
+#include <deque>
+#include <map>
+#include <sys/mman.h>
+
+#include "tests/gpu/model/machine.h"
+#include "tests/gpu/model/work.h"
+#include "tests/gpu/simulator/sim.h"
+
+/* A host that polls looks up from its wait this often. The length of the wait does not depend on it. */
+#define SPIN_SECONDS 20e-6
+
+struct SimStream {
+    double free_at;
+};
+
+struct SimEvent {
+    double reached_at;
+};
+
+static const MachineConstants &constants = modelled.constants;
+static MachineCounters &counters = modelled.counters;
+static std::deque<SimStream> streams;
+static std::map<void *, size_t> allocations;
+static size_t vram_used;
+static double bus_free_at[2]; /* towards the GPU, and from it */
+
+/* The latest query that failed. Asking again with nothing done in between is a wait. */
+static struct {
+    const void *subject;
+    double at;
+    bool waiting;
+} refused;
+
+char *sim::map_guarded(size_t) {
+    fail("the modelled GPU runs no kernel");
+}
+
+void sim::forget_kernels() {
+}
+
+/* The host pays for putting something into a stream. Returns the time at which the stream can start it. */
+static double enqueue(cudaStream_t stream) {
+    modelled.now += constants.launch;
+    return fmax(stream->free_at, modelled.now + constants.start_latency);
+}
+
+cudaError_t sim::launch(const cudaLaunchConfig_t &config, const void *, const void *first_argument,
+                        std::function<void()>) {
+    double seconds = constants.shortest_kernel + work_seconds(config, first_argument);
+    counters.kernels++;
+    counters.kernel_seconds += seconds;
+    config.stream->free_at = enqueue(config.stream) + seconds;
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void *, const void *, size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
+    double start = enqueue(stream);
+    if (kind == cudaMemcpyDeviceToDevice) {
+        stream->free_at = start + 2 * (double)bytes / constants.vram_rate;
+        return cudaSuccess;
+    }
+    double &bus = bus_free_at[kind == cudaMemcpyHostToDevice ? 0 : 1];
+    double seconds = (double)bytes / constants.bus_rate;
+    counters.bus_seconds += seconds;
+    bus = fmax(bus, start) + seconds;
+    stream->free_at = bus;
+    return cudaSuccess;
+}
+
+static cudaError_t wait_until(double time) {
+    if (time > modelled.now)
+        modelled.now = time + constants.wake;
+    return cudaSuccess;
+}
+
+/* Returns cudaErrorNotReady before `time`. If this query begins a wait, it adds one to `*waits`. */
+static cudaError_t query(const void *subject, double time, uint64_t *waits) {
+    bool repeated = refused.subject == subject && refused.at == modelled.now;
+    if (repeated && !refused.waiting && waits)
+        ++*waits;
+    if (repeated && modelled.now + SPIN_SECONDS >= time)
+        wait_until(time);
+    else if (repeated)
+        modelled.now += SPIN_SECONDS;
+    if (time <= modelled.now) {
+        refused = {};
+        return cudaSuccess;
+    }
+    refused = {subject, modelled.now, repeated};
+    return cudaErrorNotReady;
+}
+
+/* Polling a stream always ends in cudaStreamSynchronize, which counts the wait. */
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+    return query(stream, stream->free_at, nullptr);
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    counters.host_syncs++;
+    return wait_until(stream->free_at);
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+    return query(event, event->reached_at, &counters.host_syncs);
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+    counters.host_syncs++;
+    return wait_until(event->reached_at);
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+    event->reached_at = enqueue(stream);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+    stream->free_at = fmax(enqueue(stream), event->reached_at);
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t first, cudaEvent_t last) {
+    *milliseconds = (float)((last->reached_at - first->reached_at) * 1e3);
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventCreate(cudaEvent_t *event) {
+    *event = new SimEvent();
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+    delete event;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) {
+    *stream = &streams.emplace_back();
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t) {
+    return cudaSuccess;
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *, const void *) {
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(size_t *free_bytes, size_t *total_bytes) {
+    *total_bytes = sim::settings().vram_bytes;
+    *free_bytes = *total_bytes - vram_used;
+    return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void **memory, size_t bytes) {
+    *memory =
+        bytes <= sim::settings().vram_bytes - vram_used ? reserve_addresses(bytes, sim::PAGE_BYTES) : nullptr;
+    if (!*memory)
+        return cudaErrorMemoryAllocation;
+    allocations[*memory] = bytes;
+    vram_used += bytes;
+    return cudaSuccess;
+}
+
+cudaError_t cudaFree(void *memory) {
+    vram_used -= allocations[memory];
+    munmap(memory, allocations[memory]);
+    allocations.erase(memory);
+    return cudaSuccess;
+}
+
+cudaError_t cudaHostAlloc(void **memory, size_t bytes, unsigned) {
+    *memory = malloc(bytes);
+    return *memory ? cudaSuccess : cudaErrorMemoryAllocation;
+}
+
+cudaError_t cudaFreeHost(void *memory) {
+    free(memory);
+    return cudaSuccess;
+}
+
+cudaError_t cudaHostGetDevicePointer(void **mapped, void *memory, unsigned) {
+    *mapped = memory;
+    return cudaSuccess;
+}
+
+cudaError_t cudaHostRegister(void *, size_t, unsigned) {
+    return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void *) {
+    return cudaSuccess;
+}
+
+/* Checking addresses is the simulator's job. */
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes *attributes, const void *) {
+    attributes->type = cudaMemoryTypeDevice;
+    return cudaSuccess;
+}
