@@ -6,7 +6,7 @@
 #include "io/base/basics.h"
 #include "runtime/text/chat/turn.h"
 #include "runtime/text/generation_config.h"
-#include "runtime/text/grammar/matcher.h"
+#include "runtime/text/grammar/forced.h"
 
 struct Constraint {
     const offload_turn *turn;
@@ -137,4 +137,13 @@ void constraint_accept(Constraint *constraint, int32_t token) {
                  span_find(close, text) == close.length && matcher_in_thought(constraint->matcher);
     if (!stray)
         matcher_advance(constraint->matcher, text);
+}
+
+size_t constraint_forced_tokens(const Constraint *constraint, int32_t *tokens, size_t capacity) {
+    const offload_turn *turn = constraint->turn;
+    /* The matcher follows a call only once a token has been sampled inside it. */
+    bool in_call = constraint->call_is_sound && turn->parser.open_call.start == constraint->call;
+    if (!constraint->binding && !in_call)
+        return 0;
+    return forced_tokens(constraint->matcher, turn->tokenizer, tokens, capacity);
 }

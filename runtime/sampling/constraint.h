@@ -14,5 +14,7 @@ void constraint_destroy(Constraint *constraint);
 /* Sets the logits of the tokens that may not come next to -infinity. Returns true if a grammar chose them. */
 bool constraint_apply(Constraint *constraint, float *logits, uint32_t count);
 void constraint_accept(Constraint *constraint, int32_t token);
+/* Does the work of sampler_forced_tokens. */
+size_t constraint_forced_tokens(const Constraint *constraint, int32_t *tokens, size_t capacity);
 
 #endif

@@ -248,3 +248,14 @@ int32_t sampler_sample_biased(offload_sampler *sampler, const float *logits, con
 int32_t offload_sampler_sample(offload_sampler *sampler, const float *logits) {
     return sampler_sample_biased(sampler, logits, NULL, 0);
 }
+
+uint32_t sampler_forced_tokens(const offload_sampler *sampler, int32_t *tokens, uint32_t capacity) {
+    if (!sampler->constraint)
+        return 0;
+    size_t count = constraint_forced_tokens(sampler->constraint, tokens, capacity);
+    /* A tokenizer may have more tokens than the model has rows. */
+    uint32_t known = 0;
+    while (known < count && (uint32_t)tokens[known] < sampler->vocab_size)
+        known++;
+    return known;
+}

@@ -12,5 +12,9 @@ size_t sampler_bytes(uint32_t vocab_size);
  * vocabulary. */
 int32_t sampler_sample_biased(offload_sampler *sampler, const float *logits, const offload_logit_bias *biases,
                               size_t bias_count);
+/* Writes a draft of at most `capacity` tokens that the sampler's grammar forces after the last sample, and
+ * returns their number. The turn must have been given that sample. Their text is certain, but the model may
+ * divide it into other tokens. Later samples do not depend on whether this was called. */
+uint32_t sampler_forced_tokens(const offload_sampler *sampler, int32_t *tokens, uint32_t capacity);
 
 #endif

@@ -12,6 +12,7 @@ sources += files(
   'generation_config.c',
   'grammar/automaton.c',
   'grammar/characters.c',
+  'grammar/forced.c',
   'grammar/gbnf.c',
   'grammar/grammar.c',
   'grammar/left_recursion.c',

@@ -6,7 +6,8 @@
  * the script, phrases are tried at random, so that a reply comes to the marks that end its values.
  * The answer is {"prompt": [ids], "unenforced", "reply": [ids], "events": [[kind, text, name]]}, with the
  * "seconds" that sampling each token took, "cut_short" if a stop string split a constraint, and "unfit" if
- * the reply breaks its schema; or {"error": ...}. */
+ * the reply breaks its schema; or {"error": ...}. With "draft": N in "sample", "forced" lists the draft of at
+ * most N tokens that the sampler offered before each token. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -83,6 +84,16 @@ static Phrase follow_phrase(const json_t *phrases, Phrase phrase, int32_t token,
     return (Phrase){0};
 }
 
+static void record_forced(const offload_sampler *sampler, uint32_t capacity, json_t *answer) {
+    int32_t *tokens = malloc(capacity * sizeof *tokens);
+    uint32_t count = tokens ? sampler_forced_tokens(sampler, tokens, capacity) : 0;
+    json_t *ids = json_array();
+    for (uint32_t i = 0; i < count; i++)
+        json_array_append_new(ids, json_integer(tokens[i]));
+    json_array_append_new(json_object_get(answer, "forced"), ids);
+    free(tokens);
+}
+
 static offload_status sample(const offload_vocab *vocab, offload_turn *turn, const json_t *how,
                              json_t *answer) {
     uint32_t size = (uint32_t)tokenizer_size(vocab->tokenizer) + 3,
@@ -99,6 +110,8 @@ static offload_status sample(const offload_vocab *vocab, offload_turn *turn, con
     Phrase phrase = {0};
     for (uint32_t i = 0; status == OFFLOAD_OK && i < limit; i++) {
         invent_logits(how, i, phrase, &random, logits, size);
+        if (number(how, "draft") > 0)
+            record_forced(sampler, (uint32_t)number(how, "draft"), answer);
         double start = clock_seconds();
         int32_t token = offload_sampler_sample(sampler, logits);
         json_array_append_new(json_object_get(answer, "seconds"), json_real(clock_seconds() - start));
@@ -116,8 +129,9 @@ static offload_status converse(const offload_vocab *vocab, offload_turn *turn, c
     size_t count;
     const int32_t *prompt = offload_turn_prompt(turn, &count);
     const json_t *reply = json_object_get(job, "reply"), *how = json_object_get(job, "sample");
-    json_object_update_new(answer, json_pack("{s:[], s:[], s:[], s:[], s:s?}", "prompt", "reply", "events",
-                                             "seconds", "unenforced", offload_turn_unenforced(turn)));
+    json_object_update_new(answer,
+                           json_pack("{s:[], s:[], s:[], s:[], s:[], s:s?}", "forced", "prompt", "reply",
+                                     "events", "seconds", "unenforced", offload_turn_unenforced(turn)));
     for (size_t i = 0; i < count; i++)
         json_array_append_new(json_object_get(answer, "prompt"), json_integer(prompt[i]));
     for (size_t i = 0; i < json_array_size(reply); i++)

@@ -50,11 +50,15 @@ static uint32_t mix(uint64_t value) {
     return (uint32_t)((value ^ value >> 29) * 0xBF58476D1CE4E5B9u >> 32);
 }
 
+static uint32_t frame_hash(Rule rule, uint32_t done, uint32_t parent) {
+    return mix((uint64_t)rule << 40 ^ (uint64_t)done << 16 ^ parent);
+}
+
 /* Returns the frame for a rule on top of the stack `parent`, or FRAME_NONE if there is no room. */
 static uint32_t push(Matcher *matcher, Rule rule, uint32_t done, uint32_t parent) {
     if (parent == FRAME_NONE)
         return FRAME_NONE;
-    uint32_t slot = mix((uint64_t)rule << 40 ^ (uint64_t)done << 16 ^ parent);
+    uint32_t slot = frame_hash(rule, done, parent);
     for (; matcher->frame_index[slot % (2 * MAX_FRAMES)] != 0; slot++) {
         uint32_t id = matcher->frame_index[slot % (2 * MAX_FRAMES)];
         const StackFrame *frame = &matcher->frames[id];
@@ -208,35 +212,51 @@ static uint16_t end_round(Matcher *matcher) {
     return id;
 }
 
-/* Computes and caches the state that follows `from` on this byte. The result is also cached for the
- * neighbouring bytes that every thread treats in the same way. */
-static uint16_t learn_step(Matcher *matcher, uint16_t from, uint32_t byte) {
-    MatcherState state = matcher->states[from];
-    uint32_t alike_from = 0;
-    uint32_t alike_to = UINT8_MAX;
+/* A range that includes both of its ends. */
+typedef struct {
+    uint32_t low, high;
+} ByteValues;
+
+/* Returns the bytes that a thread other than FRAME_BOTTOM can take next. */
+static ByteValues next_bytes(const Matcher *matcher, const StackFrame *frame) {
+    const GrammarNode *node = grammar_node(matcher->grammar, frame->rule);
+    if (node->kind != NODE_TEXT)
+        return (ByteValues){node->low, node->high};
+    uint8_t byte = (uint8_t)matcher->grammar->text.data[node->low + frame->done];
+    return (ByteValues){byte, byte};
+}
+
+/* Gathers the threads that follow a state on this byte. Returns the neighbouring bytes that every thread
+ * treats in the same way. */
+static ByteValues gather_after(Matcher *matcher, MatcherState state, uint32_t byte) {
+    ByteValues alike = {0, UINT8_MAX};
     start_round(matcher);
     for (uint32_t i = 0; i < state.count; i++) {
         const StackFrame *frame = &matcher->frames[matcher->threads[state.first + i]];
-        const GrammarNode *node = grammar_node(matcher->grammar, frame->rule);
         if (frame == &matcher->frames[FRAME_BOTTOM])
             continue;
-        bool text = node->kind == NODE_TEXT;
-        uint32_t low = text ? (uint8_t)matcher->grammar->text.data[node->low + frame->done] : node->low;
-        uint32_t high = text ? low : node->high;
-        if (byte < low) {
-            alike_to = (uint32_t)min_u64(alike_to, low - 1);
-        } else if (byte > high) {
-            alike_from = (uint32_t)max_u64(alike_from, high + 1);
+        ByteValues taken = next_bytes(matcher, frame);
+        if (byte < taken.low) {
+            alike.high = (uint32_t)min_u64(alike.high, taken.low - 1);
+        } else if (byte > taken.high) {
+            alike.low = (uint32_t)max_u64(alike.low, taken.high + 1);
         } else {
-            alike_from = (uint32_t)max_u64(alike_from, low);
-            alike_to = (uint32_t)min_u64(alike_to, high);
-            bool finished = !text || node->low + frame->done + 1 == node->high;
+            alike.low = (uint32_t)max_u64(alike.low, taken.low);
+            alike.high = (uint32_t)min_u64(alike.high, taken.high);
+            const GrammarNode *node = grammar_node(matcher->grammar, frame->rule);
+            bool finished = node->kind != NODE_TEXT || node->low + frame->done + 1 == node->high;
             expand(matcher, finished ? RULE_EMPTY : frame->rule, frame->done + 1, frame->parent);
         }
     }
+    return alike;
+}
+
+/* Computes the state that follows `from` on this byte, and caches it for all the bytes that are alike. */
+static uint16_t learn_step(Matcher *matcher, uint16_t from, uint32_t byte) {
+    ByteValues alike = gather_after(matcher, matcher->states[from], byte);
     uint16_t to = end_round(matcher);
-    for (uint32_t alike = alike_from; alike <= alike_to; alike++)
-        matcher->next[from][alike] = to;
+    for (uint32_t other = alike.low; other <= alike.high; other++)
+        matcher->next[from][other] = to;
     return to;
 }
 
@@ -335,4 +355,61 @@ void matcher_mask(Matcher *matcher, const Trie *trie, uint32_t limit, bool *allo
         allowed[node.token] = matcher->costs[state] <= limit;
         at++;
     }
+}
+
+/* Returns whether every thread of the state needs one and the same byte next, and sets *byte to it. */
+static bool forces_byte(const Matcher *matcher, MatcherState state, uint32_t *byte) {
+    for (uint32_t i = 0; i < state.count; i++) {
+        uint16_t thread = matcher->threads[state.first + i];
+        if (thread == FRAME_BOTTOM)
+            return false;
+        ByteValues taken = next_bytes(matcher, &matcher->frames[thread]);
+        if (taken.low != taken.high || (i > 0 && taken.low != *byte))
+            return false;
+        *byte = taken.low;
+    }
+    return state.count > 0;
+}
+
+static bool allows_space_or_end(const Matcher *matcher, MatcherState state) {
+    for (uint32_t i = 0; i < state.count; i++) {
+        uint16_t thread = matcher->threads[state.first + i];
+        if (thread == FRAME_BOTTOM)
+            return true;
+        ByteValues taken = next_bytes(matcher, &matcher->frames[thread]);
+        if (taken.low <= ' ' && ' ' <= taken.high)
+            return true;
+    }
+    return false;
+}
+
+/* Removes the newest frames until `count` are left. Taking them out of the hash table in the reverse of their
+ * order leaves it exactly as it was. */
+static void drop_frames(Matcher *matcher, uint32_t count) {
+    while (matcher->frame_count > count) {
+        matcher->frame_count--;
+        const StackFrame *frame = &matcher->frames[matcher->frame_count];
+        uint32_t slot = frame_hash(frame->rule, frame->done, frame->parent);
+        while (matcher->frame_index[slot % (2 * MAX_FRAMES)] != matcher->frame_count)
+            slot++;
+        matcher->frame_index[slot % (2 * MAX_FRAMES)] = 0;
+    }
+}
+
+ForcedText matcher_forced_text(Matcher *matcher, char *text, size_t capacity) {
+    uint32_t frame_count = matcher->frame_count;
+    uint32_t thread_count = matcher->thread_count;
+    MatcherState state = matcher->states[matcher->current];
+    ForcedText forced = {0};
+    uint32_t byte = 0;
+    while (forced.length < capacity && forces_byte(matcher, state, &byte)) {
+        text[forced.length++] = (char)byte;
+        gather_after(matcher, state, byte);
+        state = (MatcherState){matcher->thread_count, matcher->gathered};
+        matcher->thread_count += matcher->gathered;
+    }
+    forced.may_end_word = forced.length > 0 && allows_space_or_end(matcher, state);
+    drop_frames(matcher, frame_count);
+    matcher->thread_count = thread_count;
+    return forced;
 }

@@ -24,4 +24,13 @@ bool matcher_in_thought(const Matcher *matcher);
  * `limit`. `allowed` must have vocab_size + 1 entries. */
 void matcher_mask(Matcher *matcher, const Trie *trie, uint32_t limit, bool *allowed);
 
+typedef struct {
+    size_t length;
+    bool may_end_word; /* a space or the end of the text may come next */
+} ForcedText;
+
+/* Writes the bytes that must come next, up to the first at which the grammar offers a choice. The matcher is
+ * left as it was, with nothing more in its tables, so looking ahead cannot change a later mask. */
+ForcedText matcher_forced_text(Matcher *matcher, char *text, size_t capacity);
+
 #endif

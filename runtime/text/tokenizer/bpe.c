@@ -236,3 +236,19 @@ Status bpe_encode(Encoder *encoder, Span text) {
     merge_symbols(&word);
     return emit_symbols(encoder, &word);
 }
+
+bool bpe_encode_fragment(const Tokenizer *tokenizer, Span text, int32_t *ids, size_t *count) {
+    Symbol symbols[MAX_FRAGMENT_BYTES];
+    MergeCandidate heap[2 * MAX_FRAGMENT_BYTES];
+    Word word = {.tokenizer = tokenizer, .text = text, .symbols = symbols, .heap = heap};
+    make_symbols(&word);
+    merge_symbols(&word);
+    size_t done = 0;
+    for (int32_t at = word.symbol_count ? 0 : NO_SYMBOL; at != NO_SYMBOL; at = symbols[at].next) {
+        if (symbols[at].id == NO_TOKEN || symbols[at].start != done)
+            return false;
+        ids[(*count)++] = symbols[at].id;
+        done = symbols[at].end;
+    }
+    return done == text.length;
+}

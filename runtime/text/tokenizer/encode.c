@@ -169,3 +169,22 @@ Status tokenizer_encode(const Tokenizer *tokenizer, const char *text, size_t len
                         int32_t **ids, size_t *count) {
     return tokenizer_encode_marked(tokenizer, text, NULL, length, flags, ids, count);
 }
+
+bool tokenizer_encode_fragment(const Tokenizer *tokenizer, Span text, int32_t *ids, size_t *count) {
+    size_t done = 0;
+    *count = 0;
+    for (size_t at = 0; at < text.length;) {
+        size_t length;
+        int32_t added = tokenizer_match_added(tokenizer, text.data + at, text.length - at, &length);
+        if (added == NO_TOKEN || tokenizer_is_control(tokenizer, added)) {
+            at++;
+            continue;
+        }
+        if (!bpe_encode_fragment(tokenizer, span_slice(text, done, at), ids, count))
+            return false;
+        ids[(*count)++] = added;
+        at += length;
+        done = at;
+    }
+    return bpe_encode_fragment(tokenizer, span_from(text, done), ids, count);
+}

@@ -178,6 +178,8 @@ static inline Status encoder_emit(Encoder *encoder, int32_t id) {
 /* Indexes the merges. `list` holds "left right" strings or [left, right] pairs, the best first. */
 Status merges_build(Tokenizer *tokenizer, const json_t *list);
 Status bpe_encode(Encoder *encoder, Span text);
+/* Does the work of tokenizer_encode_fragment for a text without added tokens, and adds to *count. */
+bool bpe_encode_fragment(const Tokenizer *tokenizer, Span text, int32_t *ids, size_t *count);
 
 /* normalise.c */
 

@@ -8,6 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "io/base/bytes.h"
 #include "io/folder.h"
 
 typedef struct Tokenizer Tokenizer;
@@ -51,6 +52,14 @@ Status tokenizer_encode(const Tokenizer *tokenizer, const char *text, size_t len
  * nonzero. */
 Status tokenizer_encode_marked(const Tokenizer *tokenizer, const char *text, const uint8_t *literal,
                                size_t length, unsigned flags, int32_t **ids, size_t *count);
+
+enum { MAX_FRAGMENT_BYTES = 256 };
+
+/* Encodes at most MAX_FRAGMENT_BYTES from the middle of a text, without allocating. It forms no control
+ * token, and neither normalises nor pre-tokenizes, so now and then it divides a text in another way than
+ * tokenizer_encode does. `ids` needs room for one id for each byte. Returns false if it stopped early, at a
+ * character that has no token. */
+bool tokenizer_encode_fragment(const Tokenizer *tokenizer, Span text, int32_t *ids, size_t *count);
 
 enum {
     DECODE_SHOW_CONTROL = 1, /* spell control tokens out */
