@@ -13,6 +13,14 @@ from unittest import mock
 MtpExport = Literal["without", "with", "only"]
 
 
+def write_no_vocabulary(model: Any) -> None:
+    """llama.cpp loads a model without a tokenizer too, if it is told how many tokens there are."""
+    model.gguf_writer.add_tokenizer_model("none")
+    key = f"{model.gguf_writer.arch}.vocab_size"
+    if key not in model.gguf_writer.kv_data[0]:
+        model.gguf_writer.add_vocab_size(model.hparams["vocab_size"])
+
+
 class Converter:
     """The converter in a copy of llama.cpp's source.
 
@@ -57,7 +65,7 @@ class Converter:
             # The converter keeps settings in its classes, so each conversion gets a class of its own.
             members = {
                 "model_arch": family.model_arch,
-                "set_vocab": lambda model: model.gguf_writer.add_tokenizer_model("none"),
+                "set_vocab": write_no_vocabulary,
                 "no_mtp": mtp == "without",
                 "mtp_only": mtp == "only",
             }
