@@ -6,8 +6,7 @@
 
 extern const SparseOps cpu_sparse_ops;
 
-void cpu_choose(Device *device, Buffer chosen, Buffer queries, Buffer weights, const KvCache *keys,
-                uint32_t position, uint32_t ratio);
+void cpu_choose(Device *device, Buffer chosen, const KeyScoring *scoring);
 void cpu_attend_sparsely(Device *device, Buffer out, Buffer queries, const SparseSpan *span);
 
 #endif

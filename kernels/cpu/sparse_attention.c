@@ -16,20 +16,22 @@ typedef struct {
 typedef struct {
     const float *chosen; /* the numbers of the chosen blocks; NULL if there is only the run */
     size_t block;        /* entries in a block */
-    size_t blocks;       /* whole blocks that the token can see */
+    size_t blocks;       /* that the token can choose from */
     size_t chosen_count; /* entries in the chosen blocks */
     size_t first;        /* the run's first entry */
     size_t count;        /* entries in all */
 } EntrySelection;
 
-static EntrySelection select_entries(const SparseSpan *span, const KeySet *set, size_t token) {
+static EntrySelection select_entries(const SparseSpan *span, const KeySet *set, size_t token, size_t head) {
     size_t visible = visible_entries(span->position + token, set->ratio);
-    if (set->chosen.memory && visible / set->block > set->chosen.columns) {
+    size_t blocks = set->chosen.memory ? choosable_blocks(set, visible) : 0;
+    if (blocks > set->chosen.columns) {
         size_t count = (size_t)set->chosen.columns * set->block;
-        size_t tail = visible % set->block;
-        return (EntrySelection){.chosen = buffer_row(set->chosen, token),
+        size_t tail = visible - blocks * set->block;
+        size_t start = set->by_head ? head * set->chosen.columns : 0;
+        return (EntrySelection){.chosen = buffer_row(set->chosen, token) + start,
                                 .block = set->block,
-                                .blocks = visible / set->block,
+                                .blocks = blocks,
                                 .chosen_count = count,
                                 .first = visible - tail,
                                 .count = count + tail};
@@ -76,7 +78,7 @@ static void visit_entries(const AttentionJob *job, AttentionStep step, size_t he
     const SparseSpan *span = ((const SparseJob *)job)->span;
     size_t page = 0;
     for (const KeySet *set = span->sets; set < span->sets + span->set_count; set++) {
-        EntrySelection selection = select_entries(span, set, first_row / job->group);
+        EntrySelection selection = select_entries(span, set, first_row / job->group, head);
         for (size_t from = 0; from < selection.count; from += KV_PAGE_TOKENS, page++) {
             uint32_t entries[KV_PAGE_TOKENS];
             size_t count = min_u64(KV_PAGE_TOKENS, selection.count - from);
@@ -97,7 +99,7 @@ static size_t gathered_pages(const SparseSpan *span, size_t tokens) {
     for (size_t token = 0; token < tokens; token++) {
         size_t pages = 0;
         for (const KeySet *set = span->sets; set < span->sets + span->set_count; set++)
-            pages += divide_up(select_entries(span, set, token).count, KV_PAGE_TOKENS);
+            pages += divide_up(select_entries(span, set, token, 0).count, KV_PAGE_TOKENS);
         most = max_u64(most, pages);
     }
     return most;

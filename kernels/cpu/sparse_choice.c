@@ -53,11 +53,23 @@ static void offer(Rank *heap, size_t count, Rank rank) {
 
 typedef struct {
     Cpu *cpu;
-    Buffer chosen, queries, weights;
-    const KvCache *keys;
-    uint32_t position, ratio;
+    Buffer chosen;
+    const KeyScoring *scoring;
+    size_t choices, count;     /* a token makes so many choices of `count` numbers, each with its own heap */
     size_t first_token, parts; /* earlier tokens have no choice to make */
 } ChoiceJob;
+
+/* The work on one part of one token's context. It keeps the scores of the page that it last looked at. */
+typedef struct {
+    const ChoiceJob *job;
+    size_t token, page;
+    SparseScratch *scratch;
+    float totals[KV_PAGE_TOKENS];
+} PartScorer;
+
+#define NO_PAGE SIZE_MAX
+
+_Static_assert((int)MAX_CHOOSING_HEADS <= (int)ATTENTION_ROWS, "one step scores all the heads that choose");
 
 /* totals += weight * max(0, scores), which keeps a NaN. Every processor has vectors of this width, and
  * compilers leave the plain loop with a branch that no predictor can learn. */
@@ -74,24 +86,88 @@ static void add_positive(float totals[KV_PAGE_TOKENS], const float scores[KV_PAG
     }
 }
 
-/* Scores a page's entries for one token. Scores past the newest entry are arbitrary. */
-static void score_page(const ChoiceJob *job, size_t token, size_t page, AttentionScratch *scratch,
-                       float totals[KV_PAGE_TOKENS]) {
-    size_t size = job->keys->key_size;
-    size_t heads = job->queries.columns / size;
-    memset(totals, 0, KV_PAGE_TOKENS * sizeof *totals);
+/* Scores a page's entries, unless that is done. Scores past the newest entry are arbitrary. */
+static void score_page(PartScorer *scorer, size_t page) {
+    if (page == scorer->page)
+        return;
+    const KeyScoring *scoring = scorer->job->scoring;
+    size_t size = scoring->keys->key_size;
+    size_t heads = scoring->queries.columns / size;
+    scorer->page = page;
+    memset(scorer->totals, 0, sizeof scorer->totals);
     for (size_t first = 0; first < heads; first += ATTENTION_ROWS) {
-        AttentionStep step = {.type = job->keys->type,
+        AttentionStep step = {.type = scoring->keys->type,
                               .rows = min_u64(ATTENTION_ROWS, heads - first),
                               .key_size = size,
-                              .keys = kv_keys(job->keys, page, 0),
-                              .queries = buffer_row(job->queries, token) + first * size,
-                              .scores = scratch->scores};
-        job->cpu->kernels.score(&step);
-        for (size_t r = 0; r < step.rows; r++)
-            add_positive(totals, step.scores[r],
-                         job->weights.memory ? buffer_row(job->weights, token)[first + r] : 1);
+                              .keys = kv_keys(scoring->keys, page, 0),
+                              .queries = buffer_row(scoring->queries, scorer->token) + first * size,
+                              .scores = scorer->scratch->attention.scores};
+        scorer->job->cpu->kernels.score(&step);
+        for (size_t r = 0; r < step.rows && !scoring->by_head; r++)
+            add_positive(scorer->totals, step.scores[r],
+                         scoring->weights.memory ? buffer_row(scoring->weights, scorer->token)[first + r]
+                                                 : 1);
     }
+}
+
+/* Offers the entries from `first` to before `end`. */
+static void offer_entries(PartScorer *scorer, size_t first, size_t end) {
+    while (first < end) {
+        size_t page = first / KV_PAGE_TOKENS;
+        score_page(scorer, page);
+        for (size_t stop = min_u64(end, (page + 1) * KV_PAGE_TOKENS); first < stop; first++)
+            offer(scorer->scratch->best, scorer->job->count,
+                  rank_of(scorer->totals[first % KV_PAGE_TOKENS], first));
+    }
+}
+
+/* Returns the highest of `highest` and the scores, or NaN if any score is not finite. A NaN stays one. */
+static float raise_highest(float highest, const float *scores, size_t count) {
+    bool finite = true;
+    for (size_t i = 0; i < count; i++) {
+        finite &= fabsf(scores[i]) < INFINITY;
+        highest = scores[i] > highest ? scores[i] : highest;
+    }
+    return finite ? highest : NAN;
+}
+
+/* Offers a block to each of the token's choices. */
+static void offer_block(PartScorer *scorer, size_t block) {
+    const ChoiceJob *job = scorer->job;
+    size_t end = (block + 1) * job->scoring->block;
+    float highest[MAX_CHOOSING_HEADS];
+    for (size_t i = 0; i < job->choices; i++)
+        highest[i] = -INFINITY;
+    for (size_t first = block * job->scoring->block; first < end;) {
+        size_t start = first % KV_PAGE_TOKENS;
+        size_t count = min_u64(end - first, KV_PAGE_TOKENS - start);
+        score_page(scorer, first / KV_PAGE_TOKENS);
+        for (size_t i = 0; i < job->choices; i++) {
+            const float *scores =
+                job->scoring->by_head ? scorer->scratch->attention.scores[i] : scorer->totals;
+            highest[i] = raise_highest(highest[i], scores + start, count);
+        }
+        first += count;
+    }
+    for (size_t i = 0; i < job->choices; i++)
+        offer(scorer->scratch->best + i * job->count, job->count, rank_of(highest[i], block));
+}
+
+/* Offers the entries of one part of the token's candidates. The newest block belongs to the last part. */
+static void offer_candidates(PartScorer *scorer, size_t visible, size_t part) {
+    const ChoiceJob *job = scorer->job;
+    const float *candidates = buffer_row(job->scoring->candidates, scorer->token);
+    size_t count = job->scoring->candidates.columns;
+    size_t size = job->scoring->candidate_block;
+    size_t blocks = earlier_blocks(visible, size);
+    for (size_t i = count * part / job->parts; i < count * (part + 1) / job->parts; i++) {
+        if (candidates[i] >= 0 && candidates[i] < (float)blocks)
+            offer_entries(scorer, (size_t)candidates[i] * size, ((size_t)candidates[i] + 1) * size);
+        else
+            offer(scorer->scratch->best, job->count, DAMAGED_RANK);
+    }
+    if (part + 1 == job->parts)
+        offer_entries(scorer, blocks * size, visible);
 }
 
 /* Writes the numbers of the heap's entries in ascending order. The heap is overwritten. */
@@ -114,65 +190,74 @@ static void write_choice(float *chosen, Rank *heap, size_t count) {
         chosen[0] = NAN;
 }
 
+static void write_choices(const ChoiceJob *job, size_t token, Rank *heaps) {
+    for (size_t i = 0; i < job->choices; i++)
+        write_choice(buffer_row(job->chosen, token) + i * job->count, heaps + i * job->count, job->count);
+}
+
 static uint8_t *part_winners(const ChoiceJob *job, size_t piece) {
     return (uint8_t *)job->cpu->partials + piece * job->chosen.columns * sizeof(Rank);
 }
 
 static void choose_in_part(const void *context, size_t piece, uint32_t thread) {
     const ChoiceJob *job = context;
-    SparseScratch *scratch = &job->cpu->scratch[thread].sparse;
-    size_t token = job->first_token + piece / job->parts;
+    const KeyScoring *scoring = job->scoring;
+    PartScorer scorer = {.job = job,
+                         .token = job->first_token + piece / job->parts,
+                         .page = NO_PAGE,
+                         .scratch = &job->cpu->scratch[thread].sparse};
+    Rank *heaps = scorer.scratch->best;
     size_t part = piece % job->parts;
-    size_t visible = visible_entries(job->position + token, job->ratio);
-    size_t count = job->chosen.columns;
-    size_t pages = divide_up(visible, KV_PAGE_TOKENS);
-    for (size_t i = 0; i < count; i++)
-        scratch->best[i] = NO_RANK;
-    for (size_t page = pages * part / job->parts; page < pages * (part + 1) / job->parts; page++) {
-        size_t first = page * KV_PAGE_TOKENS;
-        size_t seen = min_u64(KV_PAGE_TOKENS, visible - first);
-        float totals[KV_PAGE_TOKENS];
-        score_page(job, token, page, &scratch->attention, totals);
-        for (size_t i = 0; i < seen; i++)
-            offer(scratch->best, count, rank_of(totals[i], first + i));
+    size_t range = choice_range(scoring, scorer.token);
+    size_t first = range * part / job->parts;
+    size_t end = range * (part + 1) / job->parts;
+    for (size_t i = 0; i < job->chosen.columns; i++)
+        heaps[i] = NO_RANK;
+    if (scoring->block) {
+        for (size_t block = first; block < end; block++)
+            offer_block(&scorer, block);
+    } else if (scoring->candidates.memory &&
+               earlier_blocks(range, scoring->candidate_block) > scoring->candidates.columns) {
+        offer_candidates(&scorer, range, part);
+    } else {
+        offer_entries(&scorer, first, end);
     }
     if (job->parts == 1)
-        write_choice(buffer_row(job->chosen, token), scratch->best, count);
+        write_choices(job, scorer.token, heaps);
     else
-        memcpy(part_winners(job, piece), scratch->best, count * sizeof(Rank));
+        memcpy(part_winners(job, piece), heaps, job->chosen.columns * sizeof(Rank));
 }
 
 static void choose_among_parts(const void *context, size_t piece, uint32_t thread) {
     const ChoiceJob *job = context;
-    Rank *best = job->cpu->scratch[thread].sparse.best;
-    size_t count = job->chosen.columns;
+    Rank *heaps = job->cpu->scratch[thread].sparse.best;
+    size_t columns = job->chosen.columns;
     const uint8_t *winners = part_winners(job, piece * job->parts);
-    memcpy(best, winners, count * sizeof *best);
-    for (size_t i = count; i < count * job->parts; i++) {
-        Rank rank;
-        memcpy(&rank, winners + i * sizeof rank, sizeof rank);
-        offer(best, count, rank);
+    memcpy(heaps, winners, columns * sizeof *heaps);
+    for (size_t part = 1; part < job->parts; part++) {
+        for (size_t start = 0; start < columns; start += job->count) {
+            for (size_t i = start; i < start + job->count; i++) {
+                Rank rank;
+                memcpy(&rank, winners + (part * columns + i) * sizeof rank, sizeof rank);
+                offer(heaps + start, job->count, rank);
+            }
+        }
     }
-    write_choice(buffer_row(job->chosen, job->first_token + piece), best, count);
+    write_choices(job, job->first_token + piece, heaps);
 }
 
-void cpu_choose(Device *device, Buffer chosen, Buffer queries, Buffer weights, const KvCache *keys,
-                uint32_t position, uint32_t ratio) {
+void cpu_choose(Device *device, Buffer chosen, const KeyScoring *scoring) {
     ChoiceJob job = {.cpu = cpu_of(device),
                      .chosen = chosen,
-                     .queries = queries,
-                     .weights = weights,
-                     .keys = keys,
-                     .position = position,
-                     .ratio = ratio,
-                     .parts = 1};
-    while (job.first_token < chosen.rows &&
-           visible_entries(position + job.first_token, ratio) <= chosen.columns)
+                     .scoring = scoring,
+                     .choices = choices_per_token(scoring),
+                     .count = chosen.columns / choices_per_token(scoring)};
+    while (job.first_token < chosen.rows && choice_range(scoring, job.first_token) <= job.count)
         job.first_token++;
     size_t tokens = chosen.rows - job.first_token;
     if (tokens == 0)
         return;
-    size_t pages = visible_entries(position + job.first_token, ratio) / KV_PAGE_TOKENS;
+    size_t pages = visible_entries(scoring->position + job.first_token, scoring->ratio) / KV_PAGE_TOKENS;
     size_t room = sizeof job.cpu->partials / (chosen.columns * sizeof(Rank));
     job.parts = max_u64(1, min_u64(min_u64(ENOUGH_PIECES, room) / tokens, pages / MIN_PART_PAGES));
     cpu_run(job.cpu, choose_in_part, &job, tokens * job.parts);

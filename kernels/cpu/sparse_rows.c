@@ -38,10 +38,9 @@ static void store_sums(Buffer to, size_t column, PoolSums sums) {
 
 static PoolSums add_token(PoolSums sums, const Pooling *pooling, size_t token, size_t column) {
     float value = buffer_row(pooling->values, token)[column];
-    float gate = 0;
-    if (pooling->gates.memory)
-        gate = buffer_row(pooling->gates, token)[column] +
-               buffer_row(pooling->bias, (pooling->position + token) % pooling->ratio)[column];
+    float gate = pooling->gates.memory ? buffer_row(pooling->gates, token)[column] : 0;
+    if (pooling->gates.memory && pooling->bias.memory)
+        gate += buffer_row(pooling->bias, (pooling->position + token) % pooling->ratio)[column];
     if (sums.sum == 0)
         return (PoolSums){.highest = gate, .sum = 1, .value = value};
     float share = expf(-fabsf(gate - sums.highest));

@@ -8,7 +8,8 @@ static void describe_sets(Cuda *cuda, Attention *attention, const SparseSpan *sp
     for (uint32_t i = 0; i < span->set_count; i++) {
         const KeySet *set = &span->sets[i];
         Entries *entries = &attention->sets[i];
-        *entries = {set->ratio, set->window, set->block, set->dropped, {}, {}};
+        *entries = {set->ratio,  set->window, set->block, set->dropped, {}, {}, set->keeps_newest_block,
+                    set->by_head};
         if (set->chosen.memory)
             entries->chosen = rows_of(cuda, buffer_rows(set->chosen, first, tokens));
         uint32_t last = attention->position + tokens - 1;
@@ -77,7 +78,8 @@ static void attend_sparsely(Device *device, Buffer out, Buffer queries, const Sp
 }
 
 static void attend(Device *device, Buffer out, Buffer queries, const KvCache *cache, AttentionSpan span) {
-    SparseSpan sparse = {span.position, span.scale, span.sinks, {{cache, 1, span.window, {}, 1, 0}}, 1};
+    SparseSpan sparse = {
+        span.position, span.scale, span.sinks, {{cache, 1, span.window, {}, 1, 0, false, false}}, 1};
     attend_to_sets(cuda_of(device), out, queries, &sparse, &span.relative);
 }
 

@@ -16,12 +16,15 @@ struct Entries {
     uint32_t ratio, window, block, dropped;
     Rows chosen;
     KvPages pages;
+    bool keeps_newest_block, by_head;
 
     __host__ __device__ VisibleEntries visible_at(uint32_t position) const {
         uint32_t visible = (position + 1) / ratio;
-        if (chosen.values && visible / block > chosen.columns)
-            return {chosen.columns * block, visible - visible % block,
-                    chosen.columns * block + visible % block};
+        if (chosen.values && visible > 0) {
+            uint32_t blocks = (keeps_newest_block ? visible - 1 : visible) / block;
+            if (blocks > chosen.columns)
+                return {chosen.columns * block, blocks * block, visible - (blocks - chosen.columns) * block};
+        }
         uint32_t count = window && window < visible ? window : visible;
         return {0, visible - count - dropped, count};
     }

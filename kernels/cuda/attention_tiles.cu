@@ -85,7 +85,8 @@ template <class Element, uint32_t VALUE_SLICES> struct AttentionTile {
             return NULL;
         if (place >= visible.chosen_count)
             return set.pages.token(attention.layout, visible.first + place - visible.chosen_count);
-        float block = set.chosen[token_of(0)][place / set.block];
+        uint32_t start = set.by_head ? head * set.chosen.columns : 0;
+        float block = set.chosen[token_of(0)][start + place / set.block];
         if (block >= 0 && block < (float)(visible.first / set.block))
             return set.pages.token(attention.layout, (uint32_t)block * set.block + place % set.block);
         shared().damaged = true;

@@ -18,7 +18,9 @@ struct Pooler {
         uint32_t end = min((run + 1) * ratio - skipped, values.rows);
         for (uint32_t token = run == 0 ? 0 : run * ratio - skipped; token < end; token++) {
             float value = values[token][column];
-            float gate = gates.values ? gates[token][column] + bias[(position + token) % ratio][column] : 0;
+            float gate = gates.values ? gates[token][column] : 0;
+            if (gates.values && bias.values)
+                gate += bias[(position + token) % ratio][column];
             float share = expf(-fabsf(gate - running.highest));
             if (running.sum == 0)
                 running = {gate, 1, value};

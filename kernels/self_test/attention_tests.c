@@ -54,7 +54,7 @@ void pool_test(Harness *harness, const void *setting) {
         pooling.values = harness_buffer(harness, counts[i], columns);
         if (test->gated) {
             pooling.gates = harness_buffer(harness, counts[i], columns);
-            pooling.bias = harness_buffer(harness, test->ratio, columns);
+            pooling.bias = test->unbiased ? (Buffer){0} : harness_buffer(harness, test->ratio, columns);
         }
         pooling.before = pooling.after;
         pooling.after = harness_buffer_of(harness, NULL, POOLING_ROWS, columns);
@@ -74,6 +74,21 @@ static Buffer small_integers(Harness *harness, size_t rows, size_t columns) {
     return harness_buffer_of(harness, values, rows, columns);
 }
 
+/* Each token's candidates are one block from each of equal stretches of its earlier blocks. */
+static Buffer random_candidates(Harness *harness, const ChoiceCase *test) {
+    uint32_t count = test->candidates;
+    float *candidates = harness_floats(harness, (size_t)test->tokens * count);
+    for (uint32_t token = 0; token < test->tokens; token++) {
+        uint32_t visible = visible_entries(test->position + token, test->ratio);
+        uint32_t stretch = earlier_blocks(visible, test->candidate_block) / count;
+        for (uint32_t i = 0; i < count; i++)
+            candidates[token * count + i] = (float)(i * stretch + harness_random(harness, stretch));
+    }
+    if (test->damaged)
+        candidates[test->tokens * count - 1] = NAN;
+    return harness_buffer_of(harness, candidates, test->tokens, count);
+}
+
 void choice_test(Harness *harness, const void *setting) {
     Device *device = harness_device(harness);
     const ChoiceCase *test = setting;
@@ -82,13 +97,23 @@ void choice_test(Harness *harness, const void *setting) {
         harness, (KvCache){.type = test->type, .heads = 1, .key_size = test->size, .latent = true}, entries);
     Buffer keys = small_integers(harness, entries, test->size);
     Buffer queries = small_integers(harness, test->tokens, test->heads * test->size);
-    if (test->damaged)
+    if (test->damaged && test->candidates == 0)
         harness_poke(harness, keys, entries - 1, 0, NAN);
     device->ops->kv_store(device, cache, 0, keys, (Buffer){0});
     Buffer weights = test->weighted ? small_integers(harness, test->tokens, test->heads) : (Buffer){0};
-    Buffer chosen = harness_buffer(harness, test->tokens, test->count);
+    KeyScoring scoring = {.keys = cache,
+                          .position = test->position,
+                          .ratio = test->ratio,
+                          .queries = queries,
+                          .weights = weights,
+                          .block = test->block,
+                          .by_head = test->by_head,
+                          .candidate_block = test->candidate_block};
+    if (test->candidates > 0)
+        scoring.candidates = random_candidates(harness, test);
+    Buffer chosen = harness_buffer(harness, test->tokens, choices_per_token(&scoring) * test->count);
     harness_start_clock(harness);
-    device->ops->sparse->choose(device, chosen, queries, weights, cache, test->position, test->ratio);
+    device->ops->sparse->choose(device, chosen, &scoring);
     /* What follows a NaN is unspecified. */
     if (test->damaged)
         device->ops->scale(device,
@@ -97,17 +122,18 @@ void choice_test(Harness *harness, const void *setting) {
 
 static Buffer random_choices(Harness *harness, const SparseCase *test, const KeySet *set) {
     uint32_t count = set->chosen.columns;
-    float *chosen = harness_floats(harness, (size_t)test->tokens * count);
+    uint32_t columns = set->by_head ? test->shape.heads * count : count;
+    float *chosen = harness_floats(harness, (size_t)test->tokens * columns);
     for (uint32_t token = 0; token < test->tokens; token++) {
-        uint32_t stretch = visible_entries(test->position + token, set->ratio) / set->block / count;
-        for (uint32_t i = 0; i < count; i++)
-            chosen[token * count + i] = (float)(i * stretch + harness_random(harness, stretch));
+        uint32_t stretch = choosable_blocks(set, visible_entries(test->position + token, set->ratio)) / count;
+        for (uint32_t i = 0; i < columns; i++)
+            chosen[token * columns + i] = (float)(i % count * stretch + harness_random(harness, stretch));
     }
     if (test->damaged) {
         chosen[1] = NAN;
-        chosen[test->tokens * count - 1] = (float)(test->position + test->tokens);
+        chosen[test->tokens * columns - 1] = (float)(test->position + test->tokens);
     }
-    return harness_buffer_of(harness, chosen, test->tokens, count);
+    return buffer_columns(harness_buffer_of(harness, chosen, test->tokens, columns), 0, count);
 }
 
 void sparse_test(Harness *harness, const void *setting) {

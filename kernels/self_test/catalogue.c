@@ -45,6 +45,9 @@ static const KernelCheck OTHER_KERNELS[] = {
     {CHECK_CHOICE,
      .choice = {.type = KV_F16, .heads = 4, .size = 128, .ratio = 4, .count = 64, .weighted = true}},
     {CHECK_CHOICE, .choice = {.type = KV_F32, .heads = 4, .size = 128, .ratio = 1, .count = 64}},
+    {CHECK_CHOICE,
+     .choice =
+         {.type = KV_F16, .heads = 4, .size = 128, .ratio = 1, .count = 3, .block = 32, .by_head = true}},
     {CHECK_SPARSE_ATTENTION,
      .sparse = {.shape = {.type = KV_F16,
                           .heads = 1,

@@ -52,6 +52,13 @@ static uint32_t sparse_position(const SparseCase *test) {
     return position;
 }
 
+/* A position at which a choice has twice as many entries or blocks as it may take, and so have the
+ * candidates. */
+static uint32_t choice_position(const ChoiceCase *test) {
+    uint32_t taken = max_u64(test->count * max_u64(test->block, 1), test->candidates * test->candidate_block);
+    return 2 * taken * test->ratio + 1;
+}
+
 /* One token attends to a long context, which is split. Many attend only to each other, which is not. */
 static KernelCheck with_tokens(const KernelCheck *shape, uint32_t tokens) {
     KernelCheck check = *shape;
@@ -79,7 +86,7 @@ static KernelCheck with_tokens(const KernelCheck *shape, uint32_t tokens) {
         break;
     case CHECK_CHOICE:
         check.choice.tokens = tokens;
-        check.choice.position = 2 * check.choice.count * check.choice.ratio + 1;
+        check.choice.position = choice_position(&check.choice);
         break;
     case CHECK_SPARSE_ATTENTION:
         check.sparse.tokens = tokens;

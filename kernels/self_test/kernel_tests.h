@@ -68,6 +68,7 @@ KernelTest gated_norm_test;
 typedef struct {
     uint32_t size, ratio;
     bool overlaps, gated;
+    bool unbiased; /* of gates */
     uint32_t position, tokens;
 } PoolCase;
 
@@ -77,6 +78,9 @@ typedef struct {
     KvType type;
     uint32_t heads, size, position, tokens, ratio, count;
     bool weighted, damaged;
+    /* These are as in KeyScoring. `count` is the size of one choice. */
+    bool by_head;
+    uint32_t block, candidates, candidate_block;
 } ChoiceCase;
 
 KernelTest choice_test;

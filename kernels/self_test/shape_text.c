@@ -87,6 +87,8 @@ static void describe_sparse(ShapeText *shape, const SparseCase *sparse) {
             append(shape, ", %u chosen runs of %u", set->chosen.columns, set->block * set->ratio);
         else
             append(shape, ", all runs of %u", set->ratio);
+        append_if(shape, set->keeps_newest_block, "the newest run");
+        append_if(shape, set->by_head, "by head");
     }
 }
 
@@ -113,10 +115,17 @@ ShapeText check_shape_text(const KernelCheck *check) {
         append(&shape, "runs of %u keys of %u values", check->pool.ratio, check->pool.size);
         append_if(&shape, check->pool.overlaps, "overlapping");
         append_if(&shape, check->pool.gated, "gated");
+        append_if(&shape, check->pool.unbiased, "no bias");
         break;
     case CHECK_CHOICE:
         append(&shape, "%u runs of %u, by %u heads of %u values, %s", check->choice.count,
                check->choice.ratio, check->choice.heads, check->choice.size, kv_flag(check->choice.type));
+        if (check->choice.block > 0)
+            append(&shape, ", in blocks of %u", check->choice.block);
+        append_if(&shape, check->choice.by_head, "for each head");
+        if (check->choice.candidates > 0)
+            append(&shape, ", among %u blocks of %u", check->choice.candidates,
+                   check->choice.candidate_block);
         break;
     case CHECK_SPARSE_ATTENTION: describe_sparse(&shape, &check->sparse); break;
     case CHECK_STREAMS:

@@ -42,7 +42,7 @@ static const Layer *create_attention(NetworkBuilder *builder, DeepSeekV4 *family
     if (spec->ratio != ratio)
         spec->lagging_rope = rope_variant(builder, spec->rope, ratio - 1, false);
     spec->ratio = ratio;
-    return compressed_attention_create(builder, spec);
+    return compressed_attention_create(builder, spec, NULL);
 }
 
 static const Layer *create_experts(NetworkBuilder *builder, const Decoder *shared, const Layer *reader) {
@@ -70,21 +70,18 @@ static const Layer *create_experts(NetworkBuilder *builder, const Decoder *share
 }
 
 static void add_layer(NetworkBuilder *builder, const Decoder *decoder) {
-    static const HyperNames attention = {
-        .projection = "hc_attn_fn", .bases = "hc_attn_base", .scales = "hc_attn_scale"};
-    static const HyperNames experts = {
-        .projection = "hc_ffn_fn", .bases = "hc_ffn_base", .scales = "hc_ffn_scale"};
     DeepSeekV4 *family = decoder->family;
-    const Layer *reader = hyper_reader_create(builder, &family->hyper, &attention,
+    const Layer *reader = hyper_reader_create(builder, &family->hyper, &hyper_mixer_names,
                                               decoder_norm(builder, decoder, "attn_norm"), true);
     builder_add_step(builder, hyper_step_create(builder, reader, create_attention(builder, family)));
-    reader = hyper_reader_create(builder, &family->hyper, &experts,
+    reader = hyper_reader_create(builder, &family->hyper, &hyper_feed_forward_names,
                                  decoder_norm(builder, decoder, "ffn_norm"), true);
     builder_add_step(builder, hyper_step_create(builder, reader, create_experts(builder, decoder, reader)));
 }
 
 static void read_attention(NetworkBuilder *builder, const Decoder *decoder, DeepSeekV4 *family) {
-    CompressedSpec spec = {.width = decoder->width, .norm_epsilon = decoder->norm_epsilon};
+    CompressedSpec spec = {
+        .width = decoder->width, .norm_epsilon = decoder->norm_epsilon, .norms_queries = true};
     spec.heads = config_count(builder, "num_attention_heads|attention.head_count");
     spec.head_size = config_count(builder, "head_dim|attention.key_length");
     spec.query_rank = config_count(builder, "q_lora_rank|attention.q_lora_rank");
@@ -116,7 +113,7 @@ static void read_attention(NetworkBuilder *builder, const Decoder *decoder, Deep
                                                 .base_keys = base,
                                                 .unit_magnitude = true});
     spec.inverse_rope = rope_variant(builder, spec.rope, 0, true);
-    spec.indexer = indexer_read(builder, spec.width, spec.query_rank, spec.rope);
+    spec.indexer = indexer_read(builder, spec.width, spec.query_rank, spec.rope, 1);
     spec.indexer.rope_start = spec.indexer.head_size - rotated;
     family->indexed = spec;
     family->heavy = spec;
@@ -144,17 +141,11 @@ void build_deepseek_v4(NetworkBuilder *builder) {
                                     .scales = "output_hc_scale|model.hc_head_scale|model.hc_head.hc_scale"};
     Decoder decoder = decoder_read(
         builder, (DecoderDefaults){.norm_epsilon = 1e-6f, .context = 1 << 20, .own_attention = true});
-    DeepSeekV4 family = {
-        .hyper = {.width = decoder.width,
-                  .streams = config_count(builder, "hc_mult|hyper_connection.count"),
-                  .rounds = config_count(builder, "hc_sinkhorn_iters|hyper_connection.sinkhorn_iterations"),
-                  .epsilon = config_real_or(builder, "hc_eps|hyper_connection.epsilon", 1e-6f),
-                  .norm_epsilon = decoder.norm_epsilon}};
+    DeepSeekV4 family = {.hyper = hyper_read(builder, decoder.width, decoder.norm_epsilon, false)};
     read_attention(builder, &decoder, &family);
     read_experts(builder, &decoder);
     decoder.family = &family;
     decoder.add_layer = add_layer;
-    builder->network->stream_width *= family.hyper.streams;
 
     const Norm *norm = decoder_norm(builder, &decoder, "output_norm|model.norm");
     decoder_build_streams(builder, &decoder, hyper_reader_create(builder, &family.hyper, &last, norm, false));

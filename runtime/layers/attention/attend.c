@@ -21,8 +21,11 @@ void kv_layer_use_attention(const KvLayer *kv, NetworkBuilder *builder, uint32_t
         return;
     }
     uint32_t group = heads / kv->shape.heads;
-    KeySet chosen = {
-        .ratio = 1, .chosen.columns = selector->reach / selector->block, .block = selector->block};
+    KeySet chosen = {.ratio = 1,
+                     .chosen.columns = selector->reach / selector->block,
+                     .block = selector->block,
+                     .keeps_newest_block = selector->keeps_newest_block,
+                     .by_head = selector->by_head};
     builder_use_kernel(builder,
                        (KernelCheck){.kind = CHECK_SPARSE_ATTENTION,
                                      .sparse = {.shape = kv->shape, .group = group, .sets = {chosen}}});
@@ -50,7 +53,9 @@ static void attend_rows(const KvLayer *kv, Device *device, const AttentionArgs *
     KeySet set = {.cache = &view.cache,
                   .ratio = 1,
                   .chosen = buffer_rows(work->chosen, work->first_row + first, count),
-                  .block = work->selector->block};
+                  .block = work->selector->block,
+                  .keeps_newest_block = work->selector->keeps_newest_block,
+                  .by_head = work->selector->by_head};
     device->ops->sparse->attend(device, out, queries,
                                 &(SparseSpan){.position = view.position,
                                               .scale = work->scale,

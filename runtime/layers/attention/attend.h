@@ -12,8 +12,9 @@ struct KeySelector {
     Buffer (*select)(const KeySelector *selector, Pass *pass, const Operand *input,
                      const Operand *query_input);
     void (*measure)(const KeySelector *selector, Scratch *scratch, uint32_t rows);
-    uint32_t block; /* tokens in each choice */
-    uint32_t reach; /* tokens in all of them */
+    uint32_t block;                   /* tokens in each choice */
+    uint32_t reach;                   /* tokens in all of them */
+    bool keeps_newest_block, by_head; /* as in KeySet */
 };
 
 /* The buffers hold consecutive rows of the pass. For a layer with a window, they must hold all its rows. */

@@ -54,9 +54,11 @@ static Buffer select_blocks(const KeySelector *selector, Pass *pass, const Opera
     for (uint32_t s = 0; s < pass->request.sequence_count; s++) {
         const Sequence *sequence = &pass->request.sequences[s];
         KvView view = kv_layer_view(&indexer->keys.entries, (KvRoom){0}, sequence);
-        pass->device->ops->sparse->choose(pass->device, sequence_rows(sequence, work.chosen),
-                                          sequence_rows(sequence, work.queries), (Buffer){0}, &view.cache,
-                                          sequence->position, selector->block);
+        KeyScoring scoring = {.keys = &view.cache,
+                              .position = sequence->position,
+                              .ratio = selector->block,
+                              .queries = sequence_rows(sequence, work.queries)};
+        pass->device->ops->sparse->choose(pass->device, sequence_rows(sequence, work.chosen), &scoring);
     }
     return work.chosen;
 }

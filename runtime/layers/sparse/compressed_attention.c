@@ -17,14 +17,20 @@ typedef struct {
     PooledKeys pooled;
 } Compressor;
 
+/* A layer's own entries, and at INDEXED_RATIO its own indexer. */
+typedef struct {
+    EntrySource source;
+    Compressor compressor, index_compressor;
+    Indexer indexer;
+} OwnEntries;
+
 typedef struct {
     KvLayer recent;
     CompressedSpec spec;
     Matrix query_down, query, key, groups, output;
     const Norm *query_norm, *head_norm, *key_norm;
     Buffer sinks;
-    Compressor compressor, index_compressor;
-    Indexer indexer;
+    const EntrySource *source; /* or NULL */
 } CompressedAttention;
 
 /* `heads`, `group` and `grouped` hold one block of tokens. The others hold the whole pass. */
@@ -67,6 +73,28 @@ static void compress(const Compressor *compressor, Pass *pass, const Operand *in
     scratch_release(&pass->scratch, mark);
 }
 
+static void measure_own_entries(const EntrySource *source, Scratch *scratch, uint32_t rows) {
+    const OwnEntries *own = (const OwnEntries *)source;
+    scratch_buffer(scratch, rows, source->chosen);
+    measure_compressor(&own->compressor, scratch, rows);
+    if (source->chosen == 0)
+        return;
+    measure_compressor(&own->index_compressor, scratch, rows);
+    indexer_measure(&own->indexer, scratch, rows);
+}
+
+static Buffer update_own_entries(const EntrySource *source, Pass *pass, const Operand *input,
+                                 const Operand *query_latents) {
+    const OwnEntries *own = (const OwnEntries *)source;
+    Buffer chosen = scratch_buffer(&pass->scratch, input->values.rows, source->chosen);
+    compress(&own->compressor, pass, input);
+    if (source->chosen == 0)
+        return (Buffer){0};
+    compress(&own->index_compressor, pass, input);
+    indexer_choose(&own->indexer, pass, input, query_latents, &own->index_compressor.pooled.entries, chosen);
+    return chosen;
+}
+
 static void project(const CompressedAttention *attention, Pass *pass, const CompressedScratch *work) {
     Buffer latents = work->query_latents.values;
     Buffer keys = work->keys;
@@ -98,10 +126,9 @@ static void attend(const CompressedAttention *attention, Pass *pass, CompressedS
                                  .dropped = sequence->position - view->position}},
                        .set_count = 1};
     KvView entries;
-    if (spec->ratio) {
-        entries = kv_layer_view(&attention->compressor.pooled.entries, (KvRoom){0}, sequence);
-        Buffer chosen =
-            spec->ratio == INDEXED_RATIO ? buffer_rows(work->chosen, first, heads.rows) : (Buffer){0};
+    if (attention->source) {
+        entries = kv_layer_view(attention->source->entries, (KvRoom){0}, sequence);
+        Buffer chosen = buffer_rows(work->chosen, first, heads.rows);
         span.sets[span.set_count++] =
             (KeySet){.cache = &entries.cache, .ratio = spec->ratio, .chosen = chosen, .block = 1};
     }
@@ -135,7 +162,8 @@ static void run_block(const CompressedAttention *attention, Pass *pass, Compress
                                 &(Product){.weights = &attention->query, .first_row = first, .out = heads},
                                 1);
     pass_add_time(pass, WORK_DENSE);
-    norm_apply(attention->head_norm, pass, heads, heads);
+    if (attention->head_norm)
+        norm_apply(attention->head_norm, pass, heads, heads);
     rope_apply_from(spec->rope, pass, rotated_part(spec, heads), spec->head_size, first);
     for (uint32_t s = 0; s < pass->request.sequence_count; s++) {
         const Sequence *sequence = &pass->request.sequences[s];
@@ -155,8 +183,6 @@ static CompressedScratch take_pass_scratch(const CompressedSpec *spec, Scratch *
     CompressedScratch taken = {.input = scratch_operand(scratch, in)};
     taken.query_latents = scratch_new_operand(scratch, in.rows, spec->query_rank);
     taken.keys = scratch_buffer(scratch, in.rows, spec->head_size);
-    if (spec->ratio == INDEXED_RATIO)
-        taken.chosen = scratch_buffer(scratch, in.rows, spec->indexer.count);
     return taken;
 }
 
@@ -173,12 +199,8 @@ static void take_block_scratch(const CompressedAttention *attention, Scratch *sc
 static void measure(const Layer *layer, Scratch *scratch, Buffer in) {
     const CompressedAttention *attention = (const CompressedAttention *)layer;
     CompressedScratch work = take_pass_scratch(&attention->spec, scratch, in);
-    if (attention->spec.ratio)
-        measure_compressor(&attention->compressor, scratch, in.rows);
-    if (attention->spec.ratio == INDEXED_RATIO) {
-        measure_compressor(&attention->index_compressor, scratch, in.rows);
-        indexer_measure(&attention->indexer, scratch, in.rows);
-    }
+    if (attention->source)
+        attention->source->measure(attention->source, scratch, in.rows);
     take_block_scratch(attention, scratch, &work);
 }
 
@@ -187,13 +209,8 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     const CompressedSpec *spec = &attention->spec;
     CompressedScratch work = take_pass_scratch(spec, &pass->scratch, in);
     project(attention, pass, &work);
-    if (spec->ratio)
-        compress(&attention->compressor, pass, &work.input);
-    if (spec->ratio == INDEXED_RATIO) {
-        compress(&attention->index_compressor, pass, &work.input);
-        indexer_choose(&attention->indexer, pass, &work.input, &work.query_latents,
-                       &attention->index_compressor.pooled.entries, work.chosen);
-    }
+    if (attention->source)
+        work.chosen = attention->source->update(attention->source, pass, &work.input, &work.query_latents);
 
     take_block_scratch(attention, &pass->scratch, &work);
     for (uint32_t first = 0; first < in.rows; first += BLOCK_TOKENS) {
@@ -217,16 +234,13 @@ static void init_compressor(Compressor *compressor, NetworkBuilder *builder, con
                                        .norm = norm,
                                        .rope = spec->lagging_rope,
                                        .rope_start = size - rope_width(spec->rope),
-                                       .gated = true});
+                                       .gated = true,
+                                       .bias_names = names->bias});
     weights_matrix(builder, names->values, width, spec->width, &compressor->values);
     weights_matrix(builder, names->gates, width, spec->width, &compressor->gates);
-    compressor->pooled.bias =
-        (Buffer){.memory = NULL, .rows = spec->ratio, .columns = width, .stride = width};
-    weights_keep(builder, (Resident){.stored = weights_stored(builder, names->bias, spec->ratio, width),
-                                     .vector = &compressor->pooled.bias});
 }
 
-static void init_entries(CompressedAttention *attention, NetworkBuilder *builder) {
+static const EntrySource *create_own_entries(NetworkBuilder *builder, const CompressedSpec *spec) {
     static const CompressorNames names = {.values = "attn_compressor_kv|attn.compressor.wkv",
                                           .gates = "attn_compressor_gate|attn.compressor.wgate",
                                           .bias = "attn_compressor_ape|attn.compressor.ape",
@@ -236,17 +250,21 @@ static void init_entries(CompressedAttention *attention, NetworkBuilder *builder
         .gates = "indexer_compressor_gate|attn.indexer.compressor.wgate",
         .bias = "indexer_compressor_ape|attn.indexer.compressor.ape",
         .norm = "indexer_compressor_norm|attn.indexer.compressor.norm"};
-    const CompressedSpec *spec = &attention->spec;
-    init_compressor(&attention->compressor, builder, spec, &names, attention->recent.shape);
-    bool indexed = spec->ratio == INDEXED_RATIO;
-    builder_count_attention(builder, 2 * (uint64_t)attention->query.rows / spec->ratio,
-                            indexed ? spec->indexer.count * spec->ratio : 0);
-    if (!indexed)
-        return;
-    init_compressor(&attention->index_compressor, builder, spec, &index_names,
+    OwnEntries *own = builder_allocate(builder, sizeof *own);
+    if (!own)
+        return NULL;
+    own->source = (EntrySource){.update = update_own_entries,
+                                .measure = measure_own_entries,
+                                .entries = &own->compressor.pooled.entries};
+    init_compressor(&own->compressor, builder, spec, &names, compressed_cache_shape(builder, spec));
+    if (spec->ratio != INDEXED_RATIO)
+        return &own->source;
+    own->source.chosen = spec->indexer.count;
+    init_compressor(&own->index_compressor, builder, spec, &index_names,
                     indexer_cache_shape(builder, spec->indexer.head_size));
-    indexer_init(&attention->indexer, builder, &spec->indexer, spec->ratio);
-    builder_count_attention(builder, attention->indexer.query.rows / spec->ratio, 0);
+    indexer_init(&own->indexer, builder, &spec->indexer, spec->ratio);
+    builder_count_attention(builder, own->indexer.query.rows / spec->ratio, 0);
+    return &own->source;
 }
 
 static void use_sparse_attention(const CompressedAttention *attention, NetworkBuilder *builder) {
@@ -255,12 +273,22 @@ static void use_sparse_attention(const CompressedAttention *attention, NetworkBu
                          .group = spec->heads,
                          .in_place = true,
                          .sets = {{.ratio = 1, .window = spec->window}, {.ratio = spec->ratio, .block = 1}}};
-    if (spec->ratio == INDEXED_RATIO)
-        sparse.sets[1].chosen.columns = spec->indexer.count;
+    if (attention->source)
+        sparse.sets[1].chosen.columns = attention->source->chosen;
     builder_use_kernel(builder, (KernelCheck){.kind = CHECK_SPARSE_ATTENTION, .sparse = sparse});
 }
 
-const Layer *compressed_attention_create(NetworkBuilder *builder, const CompressedSpec *spec) {
+KvCache compressed_cache_shape(const NetworkBuilder *builder, const CompressedSpec *spec) {
+    return (KvCache){.type = builder->kv_type,
+                     .heads = 1,
+                     .key_size = spec->head_size,
+                     .value_size = spec->head_size,
+                     .latent = true,
+                     .scattered = true};
+}
+
+const Layer *compressed_attention_create(NetworkBuilder *builder, const CompressedSpec *spec,
+                                         const EntrySource *source) {
     uint64_t all_heads = (uint64_t)spec->heads * spec->head_size;
     uint64_t grouped = (uint64_t)spec->groups * spec->group_rank;
     if (spec->heads > MAX_HEADS || all_heads % spec->groups != 0 || grouped > MAX_DIMENSION)
@@ -273,19 +301,13 @@ const Layer *compressed_attention_create(NetworkBuilder *builder, const Compress
     attention->recent.layer = (Layer){.forward = forward, .measure = measure};
     attention->spec = *spec;
     uint32_t size = spec->head_size;
-    kv_layer_init(&attention->recent, builder,
-                  (KvCache){.type = builder->kv_type,
-                            .heads = 1,
-                            .key_size = size,
-                            .value_size = size,
-                            .latent = true,
-                            .scattered = true},
-                  spec->window);
+    kv_layer_init(&attention->recent, builder, compressed_cache_shape(builder, spec), spec->window);
     weights_matrix(builder, "attn_q_a|attn.wq_a", spec->query_rank, spec->width, &attention->query_down);
     attention->query_norm =
         norm_create(builder, "attn_q_a_norm|attn.q_norm", spec->query_rank, spec->norm_epsilon);
     weights_matrix(builder, "attn_q_b|attn.wq_b", all_heads, spec->query_rank, &attention->query);
-    attention->head_norm = norm_create(builder, NULL, size, spec->norm_epsilon);
+    if (spec->norms_queries)
+        attention->head_norm = norm_create(builder, NULL, size, spec->norm_epsilon);
     weights_matrix(builder, "attn_kv|attn.wkv", size, spec->width, &attention->key);
     attention->key_norm =
         norm_create(builder, "attn_kv_a_norm|attn.kv_norm|attn.norm", size, spec->norm_epsilon);
@@ -293,7 +315,10 @@ const Layer *compressed_attention_create(NetworkBuilder *builder, const Compress
     weights_matrix(builder, "attn_output_a|attn.wo_a", grouped, all_heads / spec->groups, &attention->groups);
     weights_matrix(builder, "attn_output_b|attn.wo_b", spec->width, grouped, &attention->output);
     if (spec->ratio)
-        init_entries(attention, builder);
+        attention->source = source ? source : create_own_entries(builder, spec);
+    if (spec->ratio && attention->source)
+        builder_count_attention(builder, 2 * all_heads / spec->ratio,
+                                (uint64_t)attention->source->chosen * spec->ratio);
     use_sparse_attention(attention, builder);
     builder_count_attention(builder, 2 * all_heads, spec->window);
     NETWORK_NEEDS(builder->network, builder->layer, sparse);

@@ -2,15 +2,20 @@
 
 #include "kernels/sparse.h"
 
-IndexerSpec indexer_read(NetworkBuilder *builder, uint32_t width, uint32_t query_rank, const Rope *rope) {
+IndexerSpec indexer_read(NetworkBuilder *builder, uint32_t width, uint32_t query_rank, const Rope *rope,
+                         uint32_t cost) {
     IndexerSpec spec = {.width = width, .query_rank = query_rank, .rope = rope};
     spec.heads = config_count(builder, "index_n_heads|attention.indexer.head_count");
     spec.head_size = config_count(builder, "index_head_dim|attention.indexer.key_length");
-    spec.count = config_count(builder, "index_topk|attention.indexer.top_k");
+    uint32_t budget = config_count(builder, "index_topk|attention.indexer.top_k");
+    spec.count = budget / cost;
+    if (budget % cost != 0)
+        builder_fail(builder, STATUS_DAMAGED, "its index_topk, %u, is no multiple of its pools of %u tokens",
+                     budget, cost);
     if (spec.count > MAX_CHOSEN || spec.heads > MAX_HEADS)
         builder_fail(builder, STATUS_UNSUPPORTED,
-                     "an indexer with index_topk %u and %u heads is beyond the limits, %d and %d", spec.count,
-                     spec.heads, MAX_CHOSEN, MAX_HEADS);
+                     "an indexer with index_topk %u and %u heads is beyond the limits, %llu and %d", budget,
+                     spec.heads, (unsigned long long)MAX_CHOSEN * cost, MAX_HEADS);
     if (spec.head_size < rope_width(rope))
         builder_fail(builder, STATUS_DAMAGED, "it rotates %u values of indexer heads that have %u",
                      rope_width(rope), spec.head_size);
@@ -27,15 +32,35 @@ KvCache indexer_cache_shape(const NetworkBuilder *builder, uint32_t head_size) {
                      .latent = true};
 }
 
+/* The layer that picks the candidates may itself choose any entry. But the best n entries lie in the best n
+ * blocks, so with enough candidates it too need look no further. */
+static bool keeps_to_candidates(const IndexerSpec *spec) {
+    return spec->picks_candidates ? spec->candidates >= spec->count : spec->candidates > 0;
+}
+
+static void use_kernels(NetworkBuilder *builder, const IndexerSpec *spec, uint32_t ratio) {
+    ChoiceCase entries = {.type = indexer_cache_shape(builder, spec->head_size).type,
+                          .heads = spec->heads,
+                          .size = spec->head_size,
+                          .ratio = ratio,
+                          .count = spec->count,
+                          .weighted = true};
+    if (spec->picks_candidates) {
+        ChoiceCase blocks = entries;
+        blocks.count = spec->candidates;
+        blocks.block = spec->candidate_block;
+        builder_use_kernel(builder, (KernelCheck){.kind = CHECK_CHOICE, .choice = blocks});
+    }
+    if (keeps_to_candidates(spec)) {
+        entries.candidates = spec->candidates;
+        entries.candidate_block = spec->candidate_block;
+    }
+    builder_use_kernel(builder, (KernelCheck){.kind = CHECK_CHOICE, .choice = entries});
+}
+
 void indexer_init(Indexer *indexer, NetworkBuilder *builder, const IndexerSpec *spec, uint32_t ratio) {
     indexer->spec = *spec;
-    ChoiceCase choice = {.type = indexer_cache_shape(builder, spec->head_size).type,
-                         .heads = spec->heads,
-                         .size = spec->head_size,
-                         .ratio = ratio,
-                         .count = spec->count,
-                         .weighted = true};
-    builder_use_kernel(builder, (KernelCheck){.kind = CHECK_CHOICE, .choice = choice});
+    use_kernels(builder, spec, ratio);
     weights_matrix(builder, "indexer.attn_q_b|self_attn.indexer.wq_b|attn.indexer.wq_b",
                    spec->heads * spec->head_size, spec->query_rank, &indexer->query);
     weights_matrix(builder, "indexer.proj|self_attn.indexer.weights_proj|attn.indexer.weights_proj",
@@ -68,6 +93,20 @@ void indexer_measure(const Indexer *indexer, Scratch *scratch, uint32_t rows) {
     borrow_scratch(indexer, scratch, rows, &queries, &weights);
 }
 
+static void choose_in_sequence(const IndexerSpec *spec, Device *device, KeyScoring scoring, Buffer chosen) {
+    Buffer candidates = buffer_columns(chosen, spec->count, spec->candidates);
+    if (spec->picks_candidates) {
+        KeyScoring blocks = scoring;
+        blocks.block = spec->candidate_block;
+        device->ops->sparse->choose(device, candidates, &blocks);
+    }
+    if (keeps_to_candidates(spec)) {
+        scoring.candidates = candidates;
+        scoring.candidate_block = spec->candidate_block;
+    }
+    device->ops->sparse->choose(device, buffer_columns(chosen, 0, spec->count), &scoring);
+}
+
 /* The reference also scales the scores by a positive constant, which changes no choice. */
 void indexer_choose(const Indexer *indexer, Pass *pass, const Operand *input, const Operand *query_input,
                     const KvLayer *keys, Buffer chosen) {
@@ -82,17 +121,19 @@ void indexer_choose(const Indexer *indexer, Pass *pass, const Operand *input, co
     device->ops->multiply(device, query_input, &(Product){.weights = &indexer->query, .out = queries}, 1);
     device->ops->multiply(device, input, &(Product){.weights = &indexer->head_weights, .out = weights}, 1);
     pass_add_time(pass, WORK_DENSE);
-    rope_apply(spec->rope, pass,
-               buffer_columns(queries, spec->rope_start, queries.columns - spec->rope_start),
-               spec->head_size);
+    if (spec->rope)
+        rope_apply(spec->rope, pass,
+                   buffer_columns(queries, spec->rope_start, queries.columns - spec->rope_start),
+                   spec->head_size);
     for (uint32_t s = 0; s < pass->request.sequence_count; s++) {
         const Sequence *sequence = &pass->request.sequences[s];
-        uint32_t first = sequence->first_row;
-        uint32_t rows = sequence->rows;
         KvView view = kv_layer_view(keys, (KvRoom){0}, sequence);
-        device->ops->sparse->choose(device, buffer_rows(chosen, first, rows),
-                                    buffer_rows(queries, first, rows), buffer_rows(weights, first, rows),
-                                    &view.cache, sequence->position, keys->ratio);
+        KeyScoring scoring = {.keys = &view.cache,
+                              .position = sequence->position,
+                              .ratio = keys->ratio,
+                              .queries = sequence_rows(sequence, queries),
+                              .weights = sequence_rows(sequence, weights)};
+        choose_in_sequence(spec, device, scoring, sequence_rows(sequence, chosen));
     }
     pass_add_time(pass, WORK_ATTENTION);
 }

@@ -1,5 +1,6 @@
 /* DeepSeek's sparse attention: an indexer with a key for every token chooses the tokens that latent attention
- * sees. A layer without an indexer goes by the last choice that was made. */
+ * sees. In GLM's pooled form, it has a key for every run of tokens, and chooses runs. A layer without an
+ * indexer goes by the last choice that was made. */
 #ifndef RUNTIME_LAYERS_SPARSE_TOKEN_CHOICE_H
 #define RUNTIME_LAYERS_SPARSE_TOKEN_CHOICE_H
 
@@ -9,8 +10,9 @@
 /* What the layers of a model share. */
 typedef struct TokenChoice TokenChoice;
 
-TokenChoice *token_choice_create(NetworkBuilder *builder, const IndexerSpec *spec);
+/* `pool` is the number of tokens in a run, or 0 if keys are not pooled. */
+TokenChoice *token_choice_create(NetworkBuilder *builder, const IndexerSpec *spec, uint32_t pool);
 /* Returns the selector for the layer that is being built. */
-const KeySelector *token_choice_selector(NetworkBuilder *builder, TokenChoice *choice, bool has_indexer);
+const KeySelector *token_choice_selector(NetworkBuilder *builder, TokenChoice *choice);
 
 #endif

@@ -34,7 +34,8 @@ static void make_whole(Buffer buffer) {
 
 typedef struct {
     uint32_t heads, size, position, tokens, ratio, count;
-    bool weighted;
+    bool weighted, by_head;
+    uint32_t block, candidates, candidate_block;
 } ChoiceShape;
 
 static void check_choice(const float *chosen, const double *scores, size_t visible, size_t count) {
@@ -49,37 +50,87 @@ static void check_choice(const float *chosen, const double *scores, size_t visib
     assert_int_equal(found, count);
 }
 
+/* Each token's candidates are spread evenly, from a start of its own. */
+static Buffer spread_candidates(ChoiceShape shape) {
+    Buffer candidates = random_buffer(shape.tokens, shape.candidates);
+    for (size_t token = 0; token < shape.tokens; token++) {
+        size_t newest = visible_entries(shape.position + token, shape.ratio) - 1;
+        size_t step = newest / shape.candidate_block / shape.candidates;
+        for (size_t i = 0; step > 0 && i < shape.candidates; i++) {
+            size_t block = i * step + token % step;
+            row_of(candidates, token)[i] = (float)block;
+        }
+    }
+    return candidates;
+}
+
+static bool competes(const KeyScoring *scoring, size_t token, size_t visible, size_t entry) {
+    if (!scoring->candidates.memory)
+        return true;
+    size_t newest = (visible - 1) / scoring->candidate_block, block = entry / scoring->candidate_block;
+    bool found = newest <= scoring->candidates.columns || block == newest;
+    for (size_t i = 0; i < scoring->candidates.columns; i++)
+        found |= row_of(scoring->candidates, token)[i] == (float)block;
+    return found;
+}
+
+static double expected_score(const KeyScoring *scoring, const float *key, size_t token, size_t choice) {
+    size_t size = scoring->keys->key_size;
+    const float *queries = row_of(scoring->queries, token);
+    if (scoring->by_head)
+        return dot(queries + choice * size, key, size);
+    double score = 0;
+    for (size_t head = 0; head < scoring->queries.columns / size; head++)
+        score += (scoring->weights.memory ? row_of(scoring->weights, token)[head] : 1) *
+                 fmax(0, dot(queries + head * size, key, size));
+    return score;
+}
+
 static void check_choosing(Device *device, KvType type, ChoiceShape shape) {
     size_t entries = (shape.position + shape.tokens) / shape.ratio;
+    size_t choices = shape.by_head ? shape.heads : 1, block = max_u64(shape.block, 1);
     KeyStore store = random_store(device, (KvCache){type, 1, shape.size, .latent = true}, entries);
-    Buffer queries = random_buffer(shape.tokens, shape.heads * shape.size);
-    Buffer weights = shape.weighted ? random_buffer(shape.tokens, shape.heads) : (Buffer){0};
-    Buffer chosen = random_buffer(shape.tokens, shape.count);
-    make_whole(store.keys), make_whole(queries), make_whole(weights);
+    KeyScoring scoring = {.keys = &store.cache,
+                          .position = shape.position,
+                          .ratio = shape.ratio,
+                          .queries = random_buffer(shape.tokens, shape.heads * shape.size),
+                          .weights = shape.weighted ? random_buffer(shape.tokens, shape.heads) : (Buffer){0},
+                          .block = shape.block,
+                          .by_head = shape.by_head,
+                          .candidates = shape.candidates ? spread_candidates(shape) : (Buffer){0},
+                          .candidate_block = shape.candidate_block};
+    Buffer chosen = random_buffer(shape.tokens, choices * shape.count);
+    make_whole(store.keys), make_whole(scoring.queries), make_whole(scoring.weights);
     device->ops->kv_store(device, &store.cache, 0, store.keys, store.keys);
-    device->ops->sparse->choose(device, chosen, queries, weights, &store.cache, shape.position, shape.ratio);
+    device->ops->sparse->choose(device, chosen, &scoring);
     assert_gaps_untouched(chosen);
     double *scores = guarded(entries * sizeof *scores);
-    for (size_t token = 0; token < shape.tokens; token++) {
+    for (size_t i = 0; i < shape.tokens * choices; i++) {
+        size_t token = i / choices, choice = i % choices;
         size_t visible = visible_entries(shape.position + token, shape.ratio);
         for (size_t entry = 0; entry < visible; entry++) {
-            scores[entry] = 0;
-            for (size_t head = 0; head < shape.heads; head++)
-                scores[entry] += (shape.weighted ? row_of(weights, token)[head] : 1) *
-                                 fmax(0, dot(row_of(queries, token) + head * shape.size,
-                                             row_of(store.keys, entry), shape.size));
+            double score = expected_score(&scoring, row_of(store.keys, entry), token, choice);
+            score = competes(&scoring, token, visible, entry) ? score : -INFINITY;
+            scores[entry / block] = entry % block ? fmax(scores[entry / block], score) : score;
         }
-        if (visible > shape.count)
-            check_choice(row_of(chosen, token), scores, visible, shape.count);
+        size_t range = shape.block ? (visible - 1) / block : visible;
+        if (range > shape.count)
+            check_choice(row_of(chosen, token) + choice * shape.count, scores, range, shape.count);
     }
 }
 
 static void chooses_the_best_entries_with_ties_to_the_lower(CpuLevel level) {
     static const ChoiceShape shapes[] = {
-        {3, 7, 0, 90, 4, 5, true},
-        {70, 32, 60, 9, 1, 17, true},
-        {2, 16, 2100, 1, 1, 1, false},
-        {4, 16, 6500, 3, 4, 700, true}, /* cut into parts, which have fewer entries than are chosen */
+        {3, 7, 0, 90, 4, 5, .weighted = true},
+        {70, 32, 60, 9, 1, 17, .weighted = true},
+        {2, 16, 2100, 1, 1, 1, .weighted = false},
+        {4, 16, 6500, 3, 4, 700,
+         .weighted = true}, /* cut into parts, which have fewer entries than are chosen */
+        {3, 7, 4, 170, 2, 4, .weighted = true, .block = 3},
+        {4, 16, 2300, 2, 1, 5, .by_head = true, .block = 100}, /* in parts, and across pages */
+        {2, 16, 0, 40, 1, 2, .by_head = true, .block = 4},
+        {3, 7, 0, 90, 1, 9, .weighted = true, .candidates = 3, .candidate_block = 3},
+        {3, 7, 2300, 2, 1, 30, .weighted = true, .candidates = 50, .candidate_block = 8}, /* in parts */
     };
     Device *device = open_device(level, 3);
     for (size_t i = 0; i < COUNT_OF(shapes); i++)
@@ -87,12 +138,26 @@ static void chooses_the_best_entries_with_ties_to_the_lower(CpuLevel level) {
             check_choosing(device, type, shapes[i]);
 }
 
+static void damage_reaches_a_choice_of_blocks_and_a_choice_among_them(CpuLevel level) {
+    Device *device = open_device(level, 2);
+    KeyStore store = random_store(device, (KvCache){KV_F32, 1, 16, 16, .latent = true}, 100);
+    Buffer queries = random_buffer(2, 32), blocks = random_buffer(2, 4), chosen = random_buffer(2, 8);
+    row_of(queries, 0)[1] = NAN;
+    device->ops->sparse->choose(device, blocks, &(KeyScoring){&store.cache, 98, 1, queries, .block = 4});
+    row_of(queries, 0)[1] = 1;
+    device->ops->sparse->choose(
+        device, chosen,
+        &(KeyScoring){&store.cache, 98, 1, queries, .candidates = blocks, .candidate_block = 4});
+    assert_true(isnan(row_of(blocks, 0)[0]) && isnan(row_of(chosen, 0)[0]) && isfinite(row_of(chosen, 1)[0]));
+}
+
 static void a_damaged_score_spoils_the_attention(CpuLevel level) {
     Device *device = open_device(level, 2);
     KeyStore store = random_store(device, (KvCache){KV_F32, 1, 16, 16, .latent = true}, 100);
     Buffer queries = random_buffer(2, 32), weights = random_buffer(2, 2), chosen = random_buffer(2, 8);
     row_of(weights, 0)[1] = NAN;
-    device->ops->sparse->choose(device, chosen, queries, weights, &store.cache, 98, 1);
+    device->ops->sparse->choose(device, chosen,
+                                &(KeyScoring){&store.cache, 98, 1, queries, .weights = weights});
     device->ops->sparse->attend(
         device, queries, queries,
         &(SparseSpan){98, 1, .sets = {{&store.cache, 1, .chosen = chosen, .block = 1}}, .set_count = 1});
@@ -105,28 +170,32 @@ static void a_damaged_score_spoils_the_attention(CpuLevel level) {
 typedef struct {
     KvCache cache;
     uint32_t group, position, tokens, window, ratio, count, block; /* a window makes it two sets */
+    bool by_head;                                                  /* and then the newest block is kept too */
 } SparseShape;
 
 /* Each token chooses blocks that are spread evenly, from a start of its own. */
 static Buffer spread_choices(SparseShape shape) {
-    Buffer chosen = random_buffer(shape.tokens, shape.count);
+    Buffer chosen = random_buffer(shape.tokens, (shape.by_head ? shape.cache.heads : 1) * shape.count);
     for (size_t token = 0; token < shape.tokens; token++) {
-        size_t step = visible_entries(shape.position + token, shape.ratio) / shape.block / shape.count;
-        for (size_t i = 0; step > 0 && i < shape.count; i++) {
-            size_t block = i * step + token % step;
+        size_t visible = visible_entries(shape.position + token, shape.ratio);
+        size_t step = (shape.by_head ? visible - 1 : visible) / shape.block / shape.count;
+        for (size_t i = 0; step > 0 && i < chosen.columns; i++) {
+            size_t block = i % shape.count * step + (token + i / shape.count) % step;
             row_of(chosen, token)[i] = (float)block;
         }
     }
-    return chosen;
+    return buffer_columns(chosen, 0, shape.count);
 }
 
-static bool sees(const KeySet *set, size_t token, size_t visible, size_t entry) {
+static bool sees(const KeySet *set, size_t token, size_t head, size_t visible, size_t entry) {
     if (!set->chosen.memory)
         return !set->window || entry + set->window >= visible;
-    size_t blocks = visible / set->block, block = entry / set->block;
+    size_t blocks = (set->keeps_newest_block ? visible - 1 : visible) / set->block,
+           block = entry / set->block;
+    size_t start = set->by_head ? head * set->chosen.columns : 0;
     bool seen = blocks <= set->chosen.columns || block == blocks;
     for (size_t i = 0; i < set->chosen.columns; i++)
-        seen |= row_of(set->chosen, token)[i] == (float)block;
+        seen |= row_of(set->chosen, token)[start + i] == (float)block;
     return seen;
 }
 
@@ -137,7 +206,7 @@ static void expect_head(float *out, const float *query, const SparseSpan *span, 
     for (size_t s = 0; s < span->set_count; s++) {
         size_t visible = visible_entries(span->position + token, span->sets[s].ratio);
         for (size_t entry = 0; entry < visible; entry++) {
-            if (!sees(&span->sets[s], token, visible, entry))
+            if (!sees(&span->sets[s], token, head, visible, entry))
                 continue;
             const float *key = row_of(stores[s].keys, entry) + head * cache->key_size;
             const float *value =
@@ -161,9 +230,13 @@ static void check_attention(Device *device, Device *other, SparseShape shape, do
         span.sinks = random_buffer(1, heads);
         span.sets[span.set_count++] = (KeySet){&stores[0].cache, 1, .window = shape.window};
     }
-    span.sets[span.set_count] =
-        (KeySet){&stores[span.set_count].cache, shape.ratio, 0,
-                 shape.count ? spread_choices(shape) : (Buffer){0}, .block = shape.block};
+    span.sets[span.set_count] = (KeySet){&stores[span.set_count].cache,
+                                         shape.ratio,
+                                         0,
+                                         shape.count ? spread_choices(shape) : (Buffer){0},
+                                         .block = shape.block,
+                                         .keeps_newest_block = shape.by_head,
+                                         .by_head = shape.by_head};
     span.set_count++;
     Buffer queries = random_buffer(shape.tokens, heads * cache->key_size);
     Buffer out = random_buffer(shape.tokens, heads * cache->value_size);
@@ -188,11 +261,12 @@ static void check_attention(Device *device, Device *other, SparseShape shape, do
 
 static void attends_to_windows_prefixes_and_choices(CpuLevel level) {
     static const SparseShape shapes[] = {
-        {{KV_F32, 1, 96, 96, NULL, true, true}, 6, 0, 40, 13, 4, 5, 1},
-        {{KV_F32, 1, 37, 21, NULL, true, true}, 3, 140, 9, 70, 16, 0, 1},
-        {{KV_F32, 1, 576, 512, NULL, true, true}, 20, 900, 1, 0, 1, 520, 1}, /* two tiles, two parts */
-        {{KV_F32, 2, 32, 24, NULL, false, false}, 3, 10, 30, 0, 1, 4, 4},
-        {{KV_F32, 2, 64, 64, NULL, false, true}, 2, 300, 2, 0, 1, 20, 4},
+        {{KV_F32, 1, 96, 96, NULL, true, true}, 6, 0, 40, 13, 4, 5, 1, false},
+        {{KV_F32, 1, 37, 21, NULL, true, true}, 3, 140, 9, 70, 16, 0, 1, false},
+        {{KV_F32, 1, 576, 512, NULL, true, true}, 20, 900, 1, 0, 1, 520, 1, false}, /* two tiles, two parts */
+        {{KV_F32, 2, 32, 24, NULL, false, false}, 3, 10, 30, 0, 1, 4, 4, false},
+        {{KV_F32, 2, 64, 64, NULL, false, true}, 2, 300, 2, 0, 1, 20, 4, false},
+        {{KV_F32, 3, 32, 32, NULL, false, true}, 2, 5, 50, 0, 1, 2, 4, true},
     };
     static const double tolerances[KV_TYPE_COUNT] = {[KV_F32] = 2e-5, [KV_F16] = 3e-3, [KV_Q8_0] = 4e-2};
     Device *device = open_device(level, 1), *other = open_device(level, 3);
@@ -227,8 +301,9 @@ static float expected_entry(const Pooling *all, size_t size, size_t entry, size_
     double sum = 0, value = 0;
     for (size_t token = own && entry ? start - all->ratio : start; token < start + all->ratio; token++) {
         size_t at = column + (token >= start ? own : 0);
-        double gate =
-            all->gates.memory ? row_of(all->gates, token)[at] + row_of(all->bias, token % all->ratio)[at] : 0;
+        double gate = all->gates.memory ? row_of(all->gates, token)[at] : 0;
+        if (all->gates.memory && all->bias.memory)
+            gate += row_of(all->bias, token % all->ratio)[at];
         sum += exp(gate);
         value += exp(gate) * row_of(all->values, token)[at];
     }
@@ -240,6 +315,8 @@ static void check_pooling(Device *device, uint32_t ratio, size_t halves, bool ga
     size_t width = halves * SIZE;
     Pooling all = {0, ratio, random_buffer(TOKENS, width), .bias = random_buffer(ratio, width)};
     all.gates = gated ? random_buffer(TOKENS, width) : (Buffer){0};
+    if (ratio == 2)
+        all.bias = (Buffer){0};
     Buffer entries = random_buffer(TOKENS / ratio + 1, SIZE);
     Buffer states[] = {random_buffer(POOLING_ROWS, width), random_buffer(POOLING_ROWS, width)};
     for (size_t at = 0; at < TOKENS; at += chunk) {
@@ -269,6 +346,7 @@ static void pools_alike_however_the_tokens_come(CpuLevel level) {
         check_pooling(device, 4, 2, true, chunk);
         check_pooling(device, 16, 1, true, chunk);
         check_pooling(device, 3, 1, false, chunk);
+        check_pooling(device, 2, 1, true, chunk); /* with no bias */
     }
 }
 
@@ -326,6 +404,7 @@ static void centres_rows(CpuLevel level) {
 int main(void) {
     static const LevelTest tests[] = {
         LEVEL_TEST(chooses_the_best_entries_with_ties_to_the_lower),
+        LEVEL_TEST(damage_reaches_a_choice_of_blocks_and_a_choice_among_them),
         LEVEL_TEST(a_damaged_score_spoils_the_attention),
         LEVEL_TEST(attends_to_windows_prefixes_and_choices),
         LEVEL_TEST(with_every_entry_it_is_ordinary_attention_in_every_type),
