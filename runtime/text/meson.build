@@ -43,6 +43,7 @@ sources += files(
   'jinja/text.c',
   'jinja/value.c',
   'reply/call_arguments.c',
+  'reply/call_elements.c',
   'reply/call_reader.c',
   'reply/calls.c',
   'reply/events.c',

@@ -129,12 +129,15 @@ def lenient(monkeypatch):
 
 @pytest.fixture(scope="session")
 def turns_by_suite(tmp_path_factory):
-    from turn_support import Turns
+    from turn_support import TEMPLATES, Turns, source
 
     @functools.cache
     def build(suite):
-        templates = shared("public/templates") if suite == "references" else ROOT / "tests/data/templates"
-        return Turns(tmp_path_factory.mktemp("vocabulary"), templates)
+        if suite == "references":
+            sources = [source(name) for name in TEMPLATES]
+        else:
+            sources = [path.read_text() for path in sorted(ROOT.glob("tests/data/templates/*.jinja"))]
+        return Turns(tmp_path_factory.mktemp("vocabulary"), sources)
 
     return build
 

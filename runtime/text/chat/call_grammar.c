@@ -131,7 +131,7 @@ static Rule closing(const CallRules *calls) {
         return SEQUENCE(grammar, tail(calls),
                         rule_optional(grammar, mark(calls, MARK_MESSAGE_END, RULE_EMPTY)));
     Rule closed = SEQUENCE(grammar, tail(calls), rule_blanks(grammar), closer, anything(grammar));
-    if (calls->dialect->arguments != ARGUMENTS_TAGGED)
+    if (!dialect_tags_arguments(calls->dialect))
         return rule_either(grammar, closed, tail(calls));
     if (!dialect_has(calls->dialect, MARK_TAIL))
         return closed;

@@ -113,12 +113,29 @@ static Status add_opening(PromptBuilder *builder) {
     return STATUS_OK;
 }
 
+/* Where the dialect's replies write their whole first header, removes its start from the generation prompt.
+ * Inkling's first template has it there, and its second does not. */
+static void leave_header_to_reply(PromptBuilder *builder) {
+    Span start = dialect_mark(builder->dialect, MARK_MESSAGE_START);
+    size_t at = draft_find_ending(&builder->draft, start);
+    if (at != SIZE_MAX && span_starts(dialect_mark(builder->dialect, MARK_TEXT_OPEN), start))
+        draft_truncate(&builder->draft, at);
+}
+
 /* Records whether the generation prompt has opened or closed the reasoning. If thinking is off and the
  * template has no switch for that, it closes the reasoning itself. */
 static void settle_opening(PromptBuilder *builder) {
+    const Dialect *dialect = builder->dialect;
     builder->opening = OPENING_FREE;
-    if (dialect_has(builder->dialect, MARK_MESSAGE_BODY))
+    if (dialect_has(dialect, MARK_MESSAGE_BODY)) {
+        leave_header_to_reply(builder);
         return;
+    }
+    if (dialect_has(dialect, MARK_TEXT_CLOSE) &&
+        draft_find_ending(&builder->draft, dialect_mark(dialect, MARK_TEXT_OPEN)) != SIZE_MAX) {
+        builder->opening = OPENING_TEXT;
+        return;
+    }
     if (draft_find_ending(&builder->draft, think_start(builder)) != SIZE_MAX)
         builder->opening = OPENING_THINKING;
     else if (draft_find_ending(&builder->draft, dialect_think_end(builder->dialect)) != SIZE_MAX)
@@ -233,9 +250,10 @@ static void reopen_thinking(PromptBuilder *builder) {
 static void write_reasoning(PromptBuilder *builder, Span reasoning) {
     if (reasoning.length && builder->opening == OPENING_ANSWER)
         reopen_thinking(builder);
-    if (builder->opening == OPENING_FREE && (reasoning.length || builder->renderer->always_thinks))
+    bool is_free = builder->opening == OPENING_FREE;
+    if (is_free && (reasoning.length || builder->renderer->always_thinks))
         add_mark(builder, MARK_THINK_OPEN);
-    else if (builder->opening != OPENING_THINKING)
+    else if (builder->opening != OPENING_THINKING && !(is_free && builder->dialect->always_closes_thinking))
         return;
     draft_add_foreign(&builder->draft, reasoning);
     add_mark(builder, MARK_THINK_CLOSE);
@@ -252,9 +270,11 @@ static void write_reply(PromptBuilder *builder, Span reasoning, Span text, const
     if (builder->renderer->pads_text && !span_starts(text, span_of(" ")))
         draft_add_own(&builder->draft, span_of(" "));
     write_reasoning(builder, reasoning);
-    if (text.length || (!calling && dialect_has(dialect, MARK_MESSAGE_BODY))) {
-        add_mark(builder,
-                 calling && dialect_has(dialect, MARK_PREAMBLE_OPEN) ? MARK_PREAMBLE_OPEN : MARK_TEXT_OPEN);
+    if (text.length || dialect_has(dialect, MARK_TEXT_CLOSE) ||
+        (!calling && dialect_has(dialect, MARK_MESSAGE_BODY))) {
+        bool is_preamble = calling && dialect_has(dialect, MARK_PREAMBLE_OPEN);
+        if (builder->opening != OPENING_TEXT)
+            add_mark(builder, is_preamble ? MARK_PREAMBLE_OPEN : MARK_TEXT_OPEN);
         bool tagged = reasoning.length && !unfinished;
         if (tagged)
             add_mark(builder, MARK_ANSWER_OPEN);
@@ -262,9 +282,13 @@ static void write_reply(PromptBuilder *builder, Span reasoning, Span text, const
         if (tagged)
             add_mark(builder, MARK_ANSWER_CLOSE);
     }
+    if (unfinished)
+        return;
+    add_mark(builder, MARK_TEXT_CLOSE);
     if (calling && (text.length || dialect->always_leads))
         add_mark(builder, MARK_LEAD);
     draft_add_calls(&builder->draft, dialect, calls, builder->first_number);
+    add_mark(builder, MARK_REPLY_CLOSE);
 }
 
 /* Reads a message's "tokens" into `ids`, and their spelling into `text`. A final end token is left out, since
@@ -300,7 +324,25 @@ static bool has_reasoning(const PromptBuilder *builder, Span said) {
     return builder->answered && builder->request->thinking != THINKING_OFF && ending_opened_reasoning;
 }
 
-/* Adds the tokens that the model made, with its thinking closed if it was cut short there. With
+/* Adds the marks that a reply lacks because it was cut short. */
+static void close_cut_reply(PromptBuilder *builder, Span said, bool thinks) {
+    const Dialect *dialect = builder->dialect;
+    if (thinks && !dialect_has(dialect, MARK_MESSAGE_BODY) &&
+        span_find(said, dialect_think_end(dialect)) == said.length)
+        add_mark(builder, MARK_THINK_CLOSE);
+    if (span_ends(said, dialect_mark(dialect, MARK_REPLY_CLOSE)))
+        return;
+    if (dialect_has(dialect, MARK_TEXT_CLOSE) &&
+        span_find(said, dialect_mark(dialect, MARK_TEXT_CLOSE)) == said.length) {
+        if (builder->opening != OPENING_TEXT &&
+            span_find(said, dialect_mark(dialect, MARK_TEXT_OPEN)) == said.length)
+            add_mark(builder, MARK_TEXT_OPEN);
+        add_mark(builder, MARK_TEXT_CLOSE);
+    }
+    add_mark(builder, MARK_REPLY_CLOSE);
+}
+
+/* Adds the tokens that the model made, and closes what they left open. With
  * `only_if_kept`, it declines tokens that hold reasoning for which the template has no place here. */
 static Status splice_reply(PromptBuilder *builder, const json_t *tokens, bool only_if_kept, bool *spliced) {
     Bytes ids = {0};
@@ -313,9 +355,8 @@ static Status splice_reply(PromptBuilder *builder, const json_t *tokens, bool on
         status = tokenize_draft(builder);
     if (status == STATUS_OK && *spliced)
         status = bytes_append(&builder->tokens, bytes_span(&ids));
-    if (*spliced && thinks && !dialect_has(builder->dialect, MARK_MESSAGE_BODY) &&
-        span_find(said, dialect_think_end(builder->dialect)) == said.length)
-        add_mark(builder, MARK_THINK_CLOSE);
+    if (*spliced)
+        close_cut_reply(builder, said, thinks);
     free(ids.data);
     free(text.data);
     return status;

@@ -93,6 +93,12 @@ static bool skip_call_end(const Dialect *dialect, Span text, size_t *at) {
     return same;
 }
 
+/* Moves *at past the mark, if it comes next. */
+static void skip_mark(const Dialect *dialect, Mark mark, Span text, size_t *at) {
+    if (span_starts(span_from(text, *at), dialect_mark(dialect, mark)))
+        *at += dialect_mark(dialect, mark).length;
+}
+
 /* Renders the stand-in exchange followed by `messages`. The seam is the output from *start on. The caller
  * releases *output, on failure too. */
 static Status render_seam(const Renderer *renderer, const json_t *calls, json_t *messages,
@@ -111,6 +117,8 @@ static Status render_seam(const Renderer *renderer, const json_t *calls, json_t 
     *start = span_find(output_text(output), span_of(STAND_IN)) + strlen(STAND_IN);
     if (*start > output->length || (calls && !skip_call_end(renderer->dialect, output_text(output), start)))
         return FAIL(STATUS_UNSUPPORTED, "the chat template leaves out the assistant's messages");
+    skip_mark(renderer->dialect, MARK_TEXT_CLOSE, output_text(output), start);
+    skip_mark(renderer->dialect, MARK_REPLY_CLOSE, output_text(output), start);
     return STATUS_OK;
 }
 
@@ -188,7 +196,7 @@ static void probe_replies(Renderer *renderer) {
     size_t start;
     json_t *messages = question(PROBE);
     if (render_seam(renderer, NULL, messages, &output, &start) == STATUS_OK) {
-        Span before = span_slice(output_text(&output), 0, start - strlen(STAND_IN));
+        Span before = span_slice(output_text(&output), 0, span_find(output_text(&output), span_of(STAND_IN)));
         Span asked = span_from(before, span_find(before, span_of("?")));
         renderer->always_thinks = span_find(asked, span_of("<think></think>")) < asked.length &&
                                   !span_ends(span_trim_end(output_text(&output)), span_of("think>"));
@@ -322,9 +330,12 @@ static Status probe_absent_tools(Renderer *renderer) {
     return STATUS_OK;
 }
 
+static const char *const EFFORT_VARIABLES[] = {"reasoning_effort", "reasoning_strength", "thinking_effort"};
+
 static Status set_effort_word(Renderer *renderer, const char *word) {
-    return check_added(json_object_update_new(
-        renderer->variables, json_pack("{s:s, s:s}", "reasoning_effort", word, "reasoning_strength", word)));
+    for (size_t i = 0; i < COUNT_OF(EFFORT_VARIABLES); i++)
+        TRY(check_added(json_object_set_new(renderer->variables, EFFORT_VARIABLES[i], json_string(word))));
+    return STATUS_OK;
 }
 
 /* Templates refuse the levels that they do not know, so the nearest ones are tried in turn. */
@@ -339,6 +350,8 @@ static Status set_effort(Renderer *renderer, Effort effort, bool thinking_is_off
         own = "xhigh";
     if (thinking_is_off && chat_template_mentions(renderer->chat, "'no_think'"))
         own = "no_think";
+    if (thinking_is_off && renderer->dialect->no_effort)
+        own = renderer->dialect->no_effort;
     if (own) {
         TRY(set_effort_word(renderer, own));
         if (renders_question(renderer))
@@ -349,8 +362,8 @@ static Status set_effort(Renderer *renderer, Effort effort, bool thinking_is_off
         if (renders_question(renderer))
             return STATUS_OK;
     }
-    json_object_del(renderer->variables, "reasoning_effort");
-    json_object_del(renderer->variables, "reasoning_strength");
+    for (size_t i = 0; i < COUNT_OF(EFFORT_VARIABLES); i++)
+        json_object_del(renderer->variables, EFFORT_VARIABLES[i]);
     return STATUS_OK;
 }
 
@@ -371,11 +384,27 @@ static Status set_variables(Renderer *renderer, const ChatRequest *request) {
     if (request->thinking != THINKING_DEFAULT)
         TRY(check_added(json_object_update_new(
             renderer->variables, json_pack("{s:b, s:b}", "enable_thinking", !off, "thinking", !off))));
+    if (request->thinking != THINKING_DEFAULT && renderer->dialect->has_thinking_mode)
+        TRY(check_added(json_object_set_new(renderer->variables, "thinking_mode",
+                                            json_string(off ? "disabled" : "enabled"))));
     TRY(set_given_variables(renderer, request));
     TRY(probe_absent_tools(renderer));
     if (off || request->effort != EFFORT_COUNT)
         TRY(set_effort(renderer, off ? EFFORT_LOW : request->effort, off));
     return set_given_variables(renderer, request);
+}
+
+static bool knows_thinking(const Renderer *renderer) {
+    char tag[64];
+    Span open = span_trim(dialect_mark(renderer->dialect, MARK_THINK_OPEN));
+    snprintf(tag, sizeof tag, "%.*s", (int)open.length, open.data);
+    if (chat_template_mentions(renderer->chat, tag))
+        return true;
+    /* A template may put the tag together from parts, which leaves only the tokenizer to tell. Many
+     * vocabularies have "<think>" for models that never use it. */
+    size_t length;
+    return strcmp(tag, "<think>") != 0 &&
+           tokenizer_match_added(renderer->tokenizer, open.data, open.length, &length) != NO_TOKEN;
 }
 
 Status renderer_start(Renderer *renderer, const ChatTemplate *chat, const Tokenizer *tokenizer,
@@ -388,12 +417,7 @@ Status renderer_start(Renderer *renderer, const ChatTemplate *chat, const Tokeni
                            .dialect = dialect_detect(chat),
                            .ends = {NO_TOKEN, NO_TOKEN, NO_TOKEN}};
     TRY(set_variables(renderer, request));
-    char tag[64];
-    Span open = span_trim(dialect_mark(renderer->dialect, MARK_THINK_OPEN));
-    snprintf(tag, sizeof tag, "%.*s", (int)open.length, open.data);
-    /* A template may put the tag together from parts, which leaves only the tokenizer to tell. */
-    renderer->may_think = chat_template_mentions(chat, tag) ||
-                          (strcmp(tag, "<think>") != 0 && tokenizer_find_added(tokenizer, tag) != NO_TOKEN);
+    renderer->may_think = knows_thinking(renderer);
     probe_roles(renderer);
     probe_replies(renderer);
     probe_tools(renderer);

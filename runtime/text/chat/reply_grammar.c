@@ -10,6 +10,11 @@ static bool thinks_first(const ReplyShape *shape) {
            (shape->opening == OPENING_THINKING || (shape->opening == OPENING_FREE && shape->may_think));
 }
 
+/* Returns the rule for a mark just as the dialect spells it. Plain text has no marks. */
+static Rule exact_mark(Grammar *grammar, const ReplyShape *shape, Mark mark) {
+    return shape->dialects ? rule_text(grammar, dialect_mark(shape->dialects->each, mark)) : RULE_EMPTY;
+}
+
 /* The parser drops these line breaks, so they are no part of the answer. */
 static Rule line_breaks(Grammar *grammar) {
     return rule_repeat(grammar, rule_word(grammar, "\n"), 0, 2);
@@ -29,7 +34,10 @@ static Rule thinking(Grammar *grammar, const ReplyShape *shape) {
     if (shape->opening == OPENING_THINKING)
         return thought;
     Rule open = rule_text(grammar, span_trim(dialect_mark(dialect, MARK_THINK_OPEN)));
-    return rule_optional(grammar, SEQUENCE(grammar, rule_blanks(grammar), open, thought));
+    thought = SEQUENCE(grammar, open, thought);
+    if (dialect->always_closes_thinking)
+        thought = rule_either(grammar, exact_mark(grammar, shape, MARK_THINK_CLOSE), thought);
+    return rule_optional(grammar, SEQUENCE(grammar, rule_blanks(grammar), thought));
 }
 
 static Rule regex_rule(Grammar *grammar, Span pattern) {
@@ -54,26 +62,29 @@ static Rule regex_rule(Grammar *grammar, Span pattern) {
 static Rule text(SchemaRules *rules, const ReplyShape *shape) {
     Grammar *grammar = rules->grammar;
     const ChatRequest *request = shape->request;
-    Rule open = shape->dialects ? rule_text(grammar, dialect_mark(shape->dialects->each, MARK_TEXT_OPEN))
-                                : RULE_EMPTY;
     if (request->gbnf)
-        return SEQUENCE(grammar, open, gbnf_rule(grammar, span_of_json(request->gbnf), shape->tokenizer));
+        return gbnf_rule(grammar, span_of_json(request->gbnf), shape->tokenizer);
     if (request->regex)
-        return SEQUENCE(grammar, open, regex_rule(grammar, span_of_json(request->regex)));
+        return regex_rule(grammar, span_of_json(request->regex));
     /* Blanks before a JSON value do no harm, and some vocabularies begin every word with one. */
-    return SEQUENCE(grammar, open, rule_blanks(grammar), schema_answer_rule(rules, request->schema));
+    return SEQUENCE(grammar, rule_blanks(grammar), schema_answer_rule(rules, request->schema));
 }
 
 /* Returns the rule for what follows the reasoning: text, or calls if the request allows them. */
 static Rule answer(SchemaRules *rules, const ReplyShape *shape) {
     Grammar *grammar = rules->grammar;
     const ChatRequest *request = shape->request;
-    Rule rule = request->choice == CHOICE_REQUIRED ? RULE_NEVER : text(rules, shape);
+    Rule open = shape->opening == OPENING_TEXT ? RULE_EMPTY : exact_mark(grammar, shape, MARK_TEXT_OPEN);
+    Rule close = exact_mark(grammar, shape, MARK_TEXT_CLOSE);
+    Rule rule =
+        request->choice == CHOICE_REQUIRED ? RULE_NEVER : SEQUENCE(grammar, open, text(rules, shape), close);
     if (!shape->dialects || json_array_size(request->callable) == 0)
         return rule;
     const Dialect *dialect = shape->dialects->each;
     Rule lead =
         dialect->always_leads ? rule_text(grammar, span_trim(dialect_mark(dialect, MARK_LEAD))) : RULE_EMPTY;
+    if (dialect_has(dialect, MARK_TEXT_CLOSE))
+        lead = SEQUENCE(grammar, open, close, lead);
     return rule_either(
         grammar, SEQUENCE(grammar, lead, rule_blanks(grammar), calls_rule(rules, request, shape->dialects)),
         rule);
@@ -96,7 +107,10 @@ Status reply_grammar_build(const ReplyShape *shape, const Trie *trie, json_t *un
     SchemaRules rules;
     schema_rules_start(&rules, grammar, unenforced);
     Rule thought = thinking(grammar, shape);
-    grammar->root = SEQUENCE(grammar, thought, restricted ? answer(&rules, shape) : RULE_EMPTY);
+    grammar->root = thought;
+    if (restricted)
+        grammar->root =
+            SEQUENCE(grammar, thought, answer(&rules, shape), exact_mark(grammar, shape, MARK_REPLY_CLOSE));
     if (!restricted && shape->dialects && json_array_size(request->callable) > 0)
         grammar->call_root = opened_calls_rule(&rules, request, shape->dialects);
     schema_rules_release(&rules);

@@ -5,6 +5,13 @@
 
 #include "io/base/basics.h"
 
+Span mark_literal_start(Span mark) {
+    size_t length = 0;
+    while (length < mark.length && !is_blank(mark.data[length]) && !is_placeholder(mark.data[length]))
+        length++;
+    return span_slice(mark, 0, length);
+}
+
 Span dialect_think_end(const Dialect *dialect) {
     Mark mark = dialect_has(dialect, MARK_MESSAGE_BODY) ? MARK_MESSAGE_END : MARK_THINK_CLOSE;
     return span_trim(dialect_mark(dialect, mark));

@@ -7,15 +7,17 @@
 #include "io/base/bytes.h"
 #include "runtime/text/jinja/chat_template.h"
 
-/* A reply is   [THINK_OPEN reasoning THINK_CLOSE] [TEXT_OPEN text] [LEAD calls]
+/* A reply is   [THINK_OPEN reasoning THINK_CLOSE] [TEXT_OPEN text TEXT_CLOSE] [LEAD calls] REPLY_CLOSE
  * a call is    ADDRESS OPENER SECTION_OPEN HEAD arguments TAIL SECTION_CLOSE
  * and a tagged argument is   KEY value VALUE_CLOSE.
- * In a mark, $ stands for the name of the tool or the argument, # for the call's number, @ for its id, and ?
- * for whether the value is a string. */
+ * In a mark, $ stands for the name of the tool or the argument, # for the call's number in the conversation,
+ * ^ for its number in the reply, counted from 1, @ for its id, ? for whether the value is a string, and % for
+ * the name of the value's type. */
 typedef enum {
     MARK_THINK_OPEN,
     MARK_THINK_CLOSE,
     MARK_TEXT_OPEN,
+    MARK_TEXT_CLOSE,  /* where there is one, every reply has both marks, even around no text */
     MARK_ANSWER_OPEN, /* these two go around text that follows thinking */
     MARK_ANSWER_CLOSE,
     MARK_LEAD,
@@ -30,7 +32,8 @@ typedef enum {
     MARK_TAIL,
     MARK_BETWEEN, /* from a TAIL to the next HEAD, where calls share a section */
     MARK_SECTION_CLOSE,
-    MARK_JOIN, /* between sections, where each call has its own */
+    MARK_JOIN,        /* between sections, where each call has its own */
+    MARK_REPLY_CLOSE, /* what the model writes before the token that ends its turn */
     /* The next five are for replies that are a series of messages, each with a header. */
     MARK_MESSAGE_START,
     MARK_MESSAGE_BODY,
@@ -47,7 +50,12 @@ typedef enum {
     ARGUMENTS_IN_OBJECT, /* HEAD to TAIL is one JSON object, whose members may come in any order */
     ARGUMENTS_TAGGED,
     ARGUMENTS_BARE_KEYS, /* like JSON, but with keys unquoted and strings between QUOTEs */
+    /* Tagged, and so are an object's members and a list's items. No text holds the start of a KEY. */
+    ARGUMENTS_ELEMENTS,
 } ArgumentStyle;
+
+/* In ARGUMENTS_ELEMENTS, this is the name of each item of a list. */
+#define ITEM_ELEMENT "item"
 
 typedef enum { EFFORT_LOW, EFFORT_MEDIUM, EFFORT_HIGH, EFFORT_MAX, EFFORT_COUNT } Effort;
 
@@ -62,6 +70,10 @@ typedef struct {
     bool single_call;                  /* a turn makes one call at most */
     bool python_scalars;               /* values may be written True, False and None */
     bool cdata;                        /* a tagged string with markup in it goes into <![CDATA[ ]]> */
+    bool compact_json;                 /* arguments have no space after a comma or a colon */
+    bool always_closes_thinking;       /* a reply without reasoning begins with THINK_CLOSE */
+    bool has_thinking_mode;            /* the template's switch is thinking_mode, "enabled" or "disabled" */
+    const char *no_effort;             /* the level of effort that turns thinking off, if there is one */
     const char *efforts[EFFORT_COUNT]; /* the template's words, where they are not the usual ones */
     /* The names of dialects in which these models also write calls, such as their family's earlier one. */
     const char *relatives[MAX_RELATIVES];
@@ -74,7 +86,7 @@ const Dialect *dialect_detect(const ChatTemplate *chat);
 const Dialect *dialect_named(const char *name);
 
 static inline bool is_placeholder(char byte) {
-    return byte == '$' || byte == '#' || byte == '@' || byte == '?';
+    return byte == '$' || byte == '#' || byte == '^' || byte == '@' || byte == '?' || byte == '%';
 }
 
 static inline Span dialect_mark(const Dialect *dialect, Mark mark) {
@@ -85,10 +97,16 @@ static inline bool dialect_has(const Dialect *dialect, Mark mark) {
     return dialect_mark(dialect, mark).length > 0;
 }
 
+static inline bool dialect_tags_arguments(const Dialect *dialect) {
+    return dialect->arguments == ARGUMENTS_TAGGED || dialect->arguments == ARGUMENTS_ELEMENTS;
+}
+
 static inline bool dialect_numbers_calls(const Dialect *dialect) {
     return strstr(dialect_mark(dialect, MARK_HEAD).data, "$:#");
 }
 
+/* Returns the part of a mark before its first blank or placeholder. */
+Span mark_literal_start(Span mark);
 /* Returns the marker that ends thinking, without the white space around it. */
 Span dialect_think_end(const Dialect *dialect);
 
@@ -116,6 +134,7 @@ typedef enum {
     OPENING_FREE,     /* it may think */
     OPENING_THINKING, /* inside a thinking block */
     OPENING_ANSWER,   /* after one */
+    OPENING_TEXT,     /* just after TEXT_OPEN */
     OPENING_MIDWAY,   /* in the middle of its text */
 } Opening;
 

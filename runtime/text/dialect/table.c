@@ -11,14 +11,29 @@
     [MARK_TAIL] = ", \"id\": \"@\"}", [MARK_BETWEEN] = ", "
 #define MISTRAL_MARKS                                                                                        \
     [MARK_THINK_OPEN] = "[THINK]", [MARK_THINK_CLOSE] = "[/THINK]", [MARK_OPENER] = "[TOOL_CALLS]"
-#define DSML(section)                                                                                        \
+#define DSML(prefix, section)                                                                                \
     {                                                                                                        \
-        THINK_TAGS, [MARK_LEAD] = "\n\n", [MARK_OPENER] = ("<｜DSML｜" section ">"),                         \
-                    [MARK_SECTION_OPEN] = "\n", [MARK_HEAD] = "<｜DSML｜invoke name=\"$\">\n",               \
-                    [MARK_KEY] = "<｜DSML｜parameter name=\"$\" string=\"?\">",                              \
-                    [MARK_VALUE_CLOSE] = "</｜DSML｜parameter>\n", [MARK_TAIL] = "</｜DSML｜invoke>",        \
-                    [MARK_BETWEEN] = "\n", [MARK_SECTION_CLOSE] = ("\n</｜DSML｜" section ">")               \
+        THINK_TAGS, [MARK_LEAD] = "\n\n", [MARK_OPENER] = ("<" prefix section ">"),                          \
+                    [MARK_SECTION_OPEN] = "\n", [MARK_HEAD] = ("<" prefix "invoke name=\"$\">\n"),           \
+                    [MARK_KEY] = ("<" prefix "parameter name=\"$\" string=\"?\">"),                          \
+                    [MARK_VALUE_CLOSE] = ("</" prefix "parameter>\n"),                                       \
+                    [MARK_TAIL] = ("</" prefix "invoke>"), [MARK_BETWEEN] = "\n",                            \
+                    [MARK_SECTION_CLOSE] = ("\n</" prefix section ">")                                       \
     }
+#define GLM_MARKS                                                                                            \
+    THINK_TAGS, [MARK_OPENER] = "<tool_call>", [MARK_HEAD] = "$",                                            \
+                [MARK_KEY] = "<arg_key>$</arg_key><arg_value>", [MARK_VALUE_CLOSE] = "</arg_value>",         \
+                [MARK_SECTION_CLOSE] = "</tool_call>"
+#define QWEN_TAGS                                                                                            \
+    [MARK_OPENER] = "<tool_call>", [MARK_SECTION_OPEN] = "\n", [MARK_HEAD] = "<function=$>\n",               \
+    [MARK_KEY] = "<parameter=$>\n", [MARK_VALUE_CLOSE] = "\n</parameter>\n", [MARK_TAIL] = "</function>",    \
+    [MARK_SECTION_CLOSE] = "\n</tool_call>", [MARK_JOIN] = "\n"
+#define KIMI_OPEN(tag) "<|open|>" tag "<|sep|>"
+#define KIMI_CLOSE(tag) "<|close|>" tag "<|sep|>"
+#define KIMI_CALL KIMI_OPEN("call tool=\"$\" index=\"^\"")
+#define KIMI_TOOLS                                                                                           \
+    [MARK_OPENER] = (KIMI_OPEN("tools")), [MARK_BETWEEN] = "", [MARK_SECTION_CLOSE] = (KIMI_CLOSE("tools"))
+#define MINIMAX_TAG(tag) ("]<]minimax[>[<" tag ">")
 
 /* Order matters: a template gets the first dialect whose clues all appear in it. "hermes" has no clues, so it
  * takes every template that is left. tests/fuzz/seeds.py reads the clues from this file. */
@@ -58,18 +73,45 @@ static const Dialect DIALECTS[] = {
                [MARK_MESSAGE_BODY] = "<|message|>",
                [MARK_MESSAGE_END] = "<|eom|>"},
      .arguments = ARGUMENTS_TAGGED},
+    /* Inkling */
+    {.name = "inkling",
+     .clues = {"<|content_invoke_tool_json|>"},
+     .marks = {[MARK_THINK_OPEN] = "<|message_model|><|content_thinking|>",
+               [MARK_THINK_CLOSE] = "<|end_message|>",
+               [MARK_TEXT_OPEN] = "<|message_model|><|content_text|>",
+               [MARK_LEAD] = "<|end_message|>",
+               [MARK_ADDRESS] = "<|message_model|>$",
+               [MARK_OPENER] = "<|content_invoke_tool_json|>",
+               [MARK_HEAD] = "{\"name\":\"$\",\"args\":",
+               [MARK_TAIL] = "}",
+               [MARK_JOIN] = "<|end_message|>",
+               [MARK_REPLY_CLOSE] = "<|end_message|>",
+               [MARK_MESSAGE_START] = "<|message_model|>",
+               [MARK_MESSAGE_BODY] = "<|content_text|>",
+               [MARK_MESSAGE_END] = "<|end_message|>"},
+     .compact_json = true,
+     .no_effort = "none",
+     .efforts = {[EFFORT_MAX] = "max"}},
+    /* DeepSeek-V4.1 */
+    {.name = "deepseek-v4.1",
+     .relatives = {"deepseek-v4"},
+     .clues = {"｜DSML｜ calls>"},
+     .marks = DSML("｜DSML｜ ", "calls"),
+     .arguments = ARGUMENTS_TAGGED,
+     .always_leads = true,
+     .efforts = {[EFFORT_MAX] = "max"}},
     /* DeepSeek-V3.2 */
     {.name = "deepseek-v3.2",
      .relatives = {"deepseek-v4", "deepseek-v3.1"},
      .clues = {"｜DSML｜", "function_calls>"},
-     .marks = DSML("function_calls"),
+     .marks = DSML("｜DSML｜", "function_calls"),
      .arguments = ARGUMENTS_TAGGED,
      .always_leads = true},
     /* DeepSeek-V4 */
     {.name = "deepseek-v4",
      .relatives = {"deepseek-v3.2", "deepseek-v3.1"},
      .clues = {"｜DSML｜"},
-     .marks = DSML("tool_calls"),
+     .marks = DSML("｜DSML｜", "tool_calls"),
      .arguments = ARGUMENTS_TAGGED,
      .always_leads = true,
      .efforts = {[EFFORT_MAX] = "max"}},
@@ -88,6 +130,22 @@ static const Dialect DIALECTS[] = {
      .marks = {THINK_TAGS, [MARK_OPENER] = "<｜tool▁calls▁begin｜>",
                [MARK_HEAD] = "<｜tool▁call▁begin｜>$<｜tool▁sep｜>", [MARK_TAIL] = "<｜tool▁call▁end｜>",
                [MARK_BETWEEN] = "", [MARK_SECTION_CLOSE] = "<｜tool▁calls▁end｜>"}},
+    /* Kimi K3 */
+    {.name = "kimi-k3",
+     .relatives = {"kimi-k3-json"},
+     .clues = {"<|open|>", "<|end_of_msg|>"},
+     .marks = {[MARK_THINK_OPEN] = (KIMI_OPEN("think")),
+               [MARK_THINK_CLOSE] = (KIMI_CLOSE("think")),
+               [MARK_TEXT_OPEN] = (KIMI_OPEN("response")),
+               [MARK_TEXT_CLOSE] = (KIMI_CLOSE("response")),
+               KIMI_TOOLS,
+               [MARK_HEAD] = (KIMI_CALL),
+               [MARK_KEY] = (KIMI_OPEN("argument key=\"$\" type=\"%\"")),
+               [MARK_VALUE_CLOSE] = (KIMI_CLOSE("argument")),
+               [MARK_TAIL] = (KIMI_CLOSE("call")),
+               [MARK_REPLY_CLOSE] = (KIMI_CLOSE("message"))},
+     .arguments = ARGUMENTS_TAGGED,
+     .efforts = {[EFFORT_MAX] = "max"}},
     /* Kimi K2 */
     {.name = "kimi",
      .relatives = {"kimi-unprefixed"},
@@ -97,6 +155,22 @@ static const Dialect DIALECTS[] = {
                [MARK_HEAD] = "<|tool_call_begin|>functions.$:#<|tool_call_argument_begin|>",
                [MARK_TAIL] = "<|tool_call_end|>", [MARK_BETWEEN] = "",
                [MARK_SECTION_CLOSE] = "<|tool_calls_section_end|>"}},
+    /* MiniMax-M3 */
+    {.name = "minimax-m3",
+     .clues = {"]<]minimax[>["},
+     .marks = {[MARK_THINK_OPEN] = "<mm:think>",
+               [MARK_THINK_CLOSE] = "</mm:think>",
+               [MARK_OPENER] = MINIMAX_TAG("tool_call"),
+               [MARK_SECTION_OPEN] = "\n",
+               [MARK_HEAD] = MINIMAX_TAG("invoke name=\"$\""),
+               [MARK_KEY] = MINIMAX_TAG("$"),
+               [MARK_VALUE_CLOSE] = MINIMAX_TAG("/$"),
+               [MARK_TAIL] = MINIMAX_TAG("/invoke"),
+               [MARK_BETWEEN] = "\n",
+               [MARK_SECTION_CLOSE] = "\n]<]minimax[>[</tool_call>"},
+     .arguments = ARGUMENTS_ELEMENTS,
+     .always_closes_thinking = true,
+     .has_thinking_mode = true},
     /* MiniMax-M2 */
     {.name = "minimax-m2",
      .relatives = {"minimax-m1"},
@@ -269,13 +343,18 @@ static const Dialect DIALECTS[] = {
                [MARK_SECTION_CLOSE] = "<tool_call|>"},
      .arguments = ARGUMENTS_BARE_KEYS,
      .python_scalars = true},
+    /* GLM-5.3, which has a low effort as well */
+    {.name = "glm-5.3",
+     .relatives = {"hermes"},
+     .clues = {"</arg_key><arg_value>", "'low'"},
+     .marks = {GLM_MARKS},
+     .arguments = ARGUMENTS_TAGGED,
+     .efforts = {[EFFORT_MEDIUM] = "high", [EFFORT_MAX] = "max"}},
     /* GLM-4.7, GLM-5 and Spark */
     {.name = "glm-4.7",
      .relatives = {"hermes"},
      .clues = {"</arg_key><arg_value>"},
-     .marks = {THINK_TAGS, [MARK_OPENER] = "<tool_call>", [MARK_HEAD] = "$",
-               [MARK_KEY] = "<arg_key>$</arg_key><arg_value>", [MARK_VALUE_CLOSE] = "</arg_value>",
-               [MARK_SECTION_CLOSE] = "</tool_call>"},
+     .marks = {GLM_MARKS},
      .arguments = ARGUMENTS_TAGGED,
      .efforts =
          {[EFFORT_LOW] = "high", [EFFORT_MEDIUM] = "high", [EFFORT_HIGH] = "high", [EFFORT_MAX] = "max"}},
@@ -295,14 +374,31 @@ static const Dialect DIALECTS[] = {
                [MARK_JOIN] = "\n"},
      .arguments = ARGUMENTS_TAGGED,
      .always_leads = true},
+    /* MiMo-V2 has Qwen's tags, but a line break at either end of a value belongs to the value. */
+    {.name = "mimo",
+     .relatives = {"hermes"},
+     .clues = {"<tool_call>", "<parameter=example_parameter_1>value_1"},
+     .marks =
+         {THINK_TAGS, [MARK_OPENER] = "<tool_call>", [MARK_SECTION_OPEN] = "\n",
+          [MARK_HEAD] = "<function=$>\n", [MARK_KEY] = "<parameter=$>", [MARK_VALUE_CLOSE] = "</parameter>\n",
+          [MARK_TAIL] = "</function>", [MARK_SECTION_CLOSE] = "\n</tool_call>"},
+     .arguments = ARGUMENTS_TAGGED,
+     .python_scalars = true},
+    /* Nemotron-3 has Qwen's tags too, with fewer empty lines. */
+    {.name = "nemotron-3",
+     .relatives = {"hermes"},
+     .clues = {"<function=", "truncate_history_thinking"},
+     .marks = {[MARK_THINK_OPEN] = "<think>\n",
+               [MARK_THINK_CLOSE] = "\n</think>\n",
+               [MARK_LEAD] = "\n",
+               QWEN_TAGS},
+     .arguments = ARGUMENTS_TAGGED,
+     .python_scalars = true},
     /* Qwen3-Coder and Qwen3.5 */
     {.name = "qwen-xml",
      .relatives = {"hermes"},
      .clues = {"<tool_call>", "<function="},
-     .marks = {THINK_LINES, [MARK_LEAD] = "\n\n", [MARK_OPENER] = "<tool_call>", [MARK_SECTION_OPEN] = "\n",
-               [MARK_HEAD] = "<function=$>\n", [MARK_KEY] = "<parameter=$>\n",
-               [MARK_VALUE_CLOSE] = "\n</parameter>\n", [MARK_TAIL] = "</function>",
-               [MARK_SECTION_CLOSE] = "\n</tool_call>", [MARK_JOIN] = "\n"},
+     .marks = {THINK_LINES, [MARK_LEAD] = "\n\n", QWEN_TAGS},
      .arguments = ARGUMENTS_TAGGED,
      .python_scalars = true},
     /* Granite 3 */
@@ -321,7 +417,7 @@ static const Dialect DIALECTS[] = {
                NAME_AND("parameters"), [MARK_BETWEEN] = "; "},
      .arguments = ARGUMENTS_IN_OBJECT,
      .single_call = true},
-    /* Qwen2.5, Qwen3, and the rest */
+    /* Qwen2.5, Qwen3, Granite 4, and the rest */
     {.name = "hermes",
      .relatives = {"qwen-xml"},
      .marks = {THINK_LINES, [MARK_LEAD] = "\n", [MARK_OPENER] = "<tool_call>", [MARK_SECTION_OPEN] = "\n",
@@ -335,6 +431,9 @@ static const Dialect DIALECTS[] = {
                [MARK_TAIL] = "<|tool_call_end|>",
                [MARK_BETWEEN] = "",
                [MARK_SECTION_CLOSE] = "<|tool_call_section_end|>"}},
+    {.name = "kimi-k3-json",
+     .marks = {KIMI_TOOLS, [MARK_HEAD] = (KIMI_CALL KIMI_OPEN("json type=\"object\"")),
+               [MARK_TAIL] = (KIMI_CLOSE("json") KIMI_CLOSE("call"))}},
     {.name = "function-gemma",
      .marks = {[MARK_OPENER] = "<start_function_call>",
                [MARK_HEAD] = "call:$",

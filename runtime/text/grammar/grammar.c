@@ -205,11 +205,19 @@ Rule rule_blanks(Grammar *grammar) {
     return rule_repeat(grammar, rule_any_of(grammar, " \n"), 0, 2);
 }
 
+static Rule other_type_name(Grammar *grammar) {
+    Span names[] = {span_of("array"), span_of("boolean"), span_of("integer"),
+                    span_of("null"),  span_of("number"),  span_of("object")};
+    return rule_any_text(grammar, names, COUNT_OF(names));
+}
+
 static Rule placeholder(Grammar *grammar, char symbol, Rule name, bool is_string) {
     enum { MAX_ID_LENGTH = 32 };
     switch (symbol) {
     case '$': return name;
     case '?': return rule_word(grammar, is_string ? "true" : "false");
+    case '%': return is_string ? rule_word(grammar, "string") : other_type_name(grammar);
+    case '^':
     case '#': return rule_repeat(grammar, rule_range(grammar, '0', '9'), 1, 5);
     default: break;
     }

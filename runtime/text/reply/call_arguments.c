@@ -1,11 +1,9 @@
-/* Reads a tool call's arguments in each of the styles: as JSON, with unquoted keys, and as tags. */
+/* Reads a tool call's arguments as JSON, with unquoted keys, and as flat tags. */
 #include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "io/base/big_integer.h"
 #include "runtime/text/reply/call_reader.h"
-#include "runtime/text/schema/fit.h"
 
 /* Arguments that nest deeper than this are not read as a call. It bounds the recursion. */
 enum { MAX_NESTING = 200 };
@@ -276,27 +274,16 @@ static void end_at_swallowed_key(CallReader *reader, const json_t *properties, c
     reader->rest = (Span){start, (size_t)(reader->rest.data + reader->rest.length - start)};
 }
 
-/* Returns whether a tagged value is meant as a string rather than as JSON. Tags do not say whether 12 is a
- * number or a string, so the reading that fits the tool's schema better wins, and JSON wins a tie. Quotes
- * around the value are kept as part of the text wherever the schema allows a string. */
-static bool means_text(const json_t *parameters, Span key, const json_t *text, const json_t *value) {
-    char name[MAX_CALL_NAME + 1];
-    snprintf(name, sizeof name, "%.*s", (int)key.length, key.data);
-    Fit as_text = schema_property_fit(parameters, name, text);
-    bool is_quoted = json_is_string(value) && !big_integer_digits(value);
-    if (is_quoted)
-        return as_text > FIT_NONE;
-    return as_text > schema_property_fit(parameters, name, value);
-}
-
 /* Converts the text of a tagged argument to a string or to the JSON value that it spells. */
 static json_t *type_value(Span spelling, const Captures *key, const json_t *parameters) {
-    json_t *text = string_of_reply(spelling);
-    json_t *value = text && key->string != STRING_YES ? value_of_reply(spelling) : NULL;
-    bool is_text =
-        !value || (key->string == STRING_UNSTATED && means_text(parameters, key->name, text, value));
-    json_decref(is_text ? value : text);
-    return is_text ? text : value;
+    if (key->string == STRING_UNSTATED) {
+        char name[MAX_CALL_NAME + 1];
+        snprintf(name, sizeof name, "%.*s", (int)key->name.length, key->name.data);
+        return value_by_schema(
+            spelling, (SchemaPlace){.root = parameters, .steps = &(PathStep){.name = name}, .count = 1});
+    }
+    json_t *value = key->string == STRING_NO ? value_of_reply(spelling) : NULL;
+    return value ? value : string_of_reply(spelling);
 }
 
 /* Removes the line breaks and the CDATA wrapper that the dialect puts around a value. */
@@ -321,7 +308,8 @@ static bool can_be_text(const json_t *parameters, const Captures *key) {
     char name[MAX_CALL_NAME + 1];
     snprintf(name, sizeof name, "%.*s", (int)key->name.length, key->name.data);
     json_t *text = json_string("");
-    Fit fit = text ? schema_property_fit(parameters, name, text) : FIT_TYPE;
+    SchemaPlace place = {.root = parameters, .steps = &(PathStep){.name = name}, .count = 1};
+    Fit fit = text ? schema_place_fit(place, text) : FIT_TYPE;
     json_decref(text);
     return fit != FIT_NONE;
 }

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "formats/json.h"
+#include "io/base/big_integer.h"
 
 bool reader_take_text(CallReader *reader, Span text) {
     Span rest = span_trim_start(reader->rest);
@@ -30,14 +31,19 @@ bool reader_take_word(CallReader *reader, const char *stops, char next, Span *wo
  * CONTROL_OPEN (\xFF), among other bytes. */
 static bool take_placeholder(CallReader *reader, Mark which, Span pattern, Captures *captures) {
     char next = pattern.length > 1 ? pattern.data[1] : '\0';
-    Span id;
+    Span word;
+    bool in_key = which == MARK_KEY || which == MARK_VALUE_CLOSE;
     switch (pattern.data[0]) {
-    case '$':
-        return reader_take_word(reader, which == MARK_KEY ? "\n<\xFF" : " \t\n<{\xFF", next, &captures->name);
+    case '$': return reader_take_word(reader, in_key ? "\n<\xFF" : " \t\n<{`\xFF", next, &captures->name);
     case '?':
         captures->string = reader_take_text(reader, span_of("true")) ? STRING_YES : STRING_NO;
         return captures->string == STRING_YES || reader_take_text(reader, span_of("false"));
-    default: return reader_take_word(reader, " \n<\xFF", next, &id);
+    case '%':
+        if (!reader_take_word(reader, " \n<\xFF", next, &word))
+            return false;
+        captures->string = span_equal(word, span_of("string")) ? STRING_YES : STRING_NO;
+        return true;
+    default: return reader_take_word(reader, " \n<\xFF", next, &word);
     }
 }
 
@@ -94,4 +100,18 @@ json_t *value_of_reply(Span text) {
     json_t *value = string ? json_parse_exactly(json_string_value(string), json_string_length(string)) : NULL;
     json_decref(string);
     return value;
+}
+
+static bool means_text(SchemaPlace place, const json_t *string, const json_t *value) {
+    Fit as_text = schema_place_fit(place, string);
+    bool is_quoted = json_is_string(value) && !big_integer_digits(value);
+    return as_text > (is_quoted ? FIT_NONE : schema_place_fit(place, value));
+}
+
+json_t *value_by_schema(Span text, SchemaPlace place) {
+    json_t *string = string_of_reply(text);
+    json_t *value = string ? value_of_reply(text) : NULL;
+    bool is_text = !value || means_text(place, string, value);
+    json_decref(is_text ? value : string);
+    return is_text ? string : value;
 }

@@ -1,9 +1,10 @@
 /* What the parts of the tool call reader share. calls.c reads sections and the heads of calls, call_reader.c
- * matches marks, and call_arguments.c reads arguments. */
+ * matches marks, and call_arguments.c and call_elements.c read arguments. */
 #ifndef RUNTIME_TEXT_REPLY_CALL_READER_H
 #define RUNTIME_TEXT_REPLY_CALL_READER_H
 
 #include "runtime/text/reply/calls.h"
+#include "runtime/text/schema/fit.h"
 
 enum { MAX_CALL_NAME = 256 };
 
@@ -39,15 +40,20 @@ bool reader_sees_text(CallReader *reader, Span text);
  * longer than MAX_CALL_NAME. */
 bool reader_take_word(CallReader *reader, const char *stops, char next, Span *word);
 
-/* These three read arguments in each style. The caller releases the value, even if they return false. */
+/* These four read arguments in each style. The caller releases the value, even if they return false. */
 bool read_json_object(CallReader *reader, json_t **object);
 bool read_bare_value(CallReader *reader, int depth, json_t **value);
 bool read_tagged_arguments(CallReader *reader, const json_t *tool, json_t **arguments);
+bool read_element_arguments(CallReader *reader, const json_t *tool, json_t **arguments);
 
 /* Returns the text as a JSON string, with its control tokens spelled out. */
 json_t *string_of_reply(Span text);
 /* Parses JSON, or Python's True, False or None, which some templates teach. Returns NULL for anything
  * else. */
 json_t *value_of_reply(Span text);
+/* Returns the text of a tag as a string, or as the JSON value that it spells. Tags do not say whether 12 is a
+ * number or a string, so the reading that fits the schema better wins, and JSON wins a tie. Quotes around the
+ * value are kept as part of the text wherever the schema allows a string. */
+json_t *value_by_schema(Span text, SchemaPlace place);
 
 #endif

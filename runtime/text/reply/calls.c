@@ -11,13 +11,6 @@ const json_t *tools_find(const json_t *tools, Span name) {
     return NULL;
 }
 
-Span mark_literal_start(Span mark) {
-    size_t length = 0;
-    while (length < mark.length && !is_blank(mark.data[length]) && !is_placeholder(mark.data[length]))
-        length++;
-    return span_slice(mark, 0, length);
-}
-
 bool mark_is_markup(Span mark) {
     return memchr(mark.data, '<', mark.length) || memchr(mark.data, CONTROL_OPEN, mark.length) ||
            span_find(mark, span_of("[ARGS]")) < mark.length;
@@ -73,12 +66,14 @@ static bool read_call(CallReader *reader, json_t *calls, bool *ended) {
         return false;
     if (style == ARGUMENTS_TAGGED)
         good = read_tagged_arguments(reader, tool, &value);
+    else if (style == ARGUMENTS_ELEMENTS)
+        good = read_element_arguments(reader, tool, &value);
     else if (style == ARGUMENTS_JSON)
         good = read_json_object(reader, &value);
     else
         good = read_bare_value(reader, 0, &value);
     bool has_tail = good && reader_take(reader, MARK_TAIL);
-    *ended = has_tail || style != ARGUMENTS_TAGGED;
+    *ended = has_tail || !dialect_tags_arguments(reader->context->dialect);
     good = good && (!reader->building || add_call(calls, tool, json_incref(value)));
     json_decref(value);
     return good;
@@ -140,7 +135,7 @@ static bool read_section(CallReader *reader, Section *section) {
         return true;
     /* With no marker at all, it is a call only if it is the whole reply, and more than a tool's name. */
     bool alone = context->starts_answer && !span_trim(reader->rest).length &&
-                 context->dialect->arguments != ARGUMENTS_TAGGED;
+                 !dialect_tags_arguments(context->dialect);
     reader->needs_more_text |= alone;
     return alone && context->ending == ENDING_TURN;
 }

@@ -38,8 +38,6 @@ Span calls_head_start(const Dialect *dialect);
 /* Returns the "function" object of the tool with this name, or NULL. */
 const json_t *tools_find(const json_t *tools, Span name);
 
-/* Returns the part of a mark before its first blank or placeholder. */
-Span mark_literal_start(Span mark);
 /* Returns whether a mark has a tag or a special token, which ordinary text would not. */
 bool mark_is_markup(Span mark);
 

@@ -17,6 +17,7 @@ Status parser_start(ReplyParser *parser, const ParserOptions *options) {
     static const ReplyPlace places[] = {[OPENING_FREE] = PLACE_START,
                                         [OPENING_THINKING] = PLACE_THINKING,
                                         [OPENING_ANSWER] = PLACE_ANSWER,
+                                        [OPENING_TEXT] = PLACE_TEXT,
                                         [OPENING_MIDWAY] = PLACE_TEXT};
     *parser = (ReplyParser){.options = *options,
                             .place = places[options->opening],
@@ -100,9 +101,14 @@ static void move_past(ReplyParser *parser, Mark mark, ReplyPlace place) {
 static Status step_start(ReplyParser *parser) {
     bool may_open = parser->options.may_think || !parser->options.verbatim;
     Seen seen = may_open ? look_at_start(parser, MARK_THINK_OPEN) : SEEN_NOT;
+    Seen closed = SEEN_NOT;
+    if (parser->options.dialects->each->always_closes_thinking)
+        closed = look_at_start(parser, MARK_THINK_CLOSE);
     if (seen == SEEN_WHOLE)
         move_past(parser, MARK_THINK_OPEN, PLACE_THINKING);
-    else if (seen == SEEN_NOT)
+    else if (closed == SEEN_WHOLE)
+        move_past(parser, MARK_THINK_CLOSE, PLACE_ANSWER);
+    else if (seen == SEEN_NOT && closed == SEEN_NOT)
         parser_move_to(parser, PLACE_ANSWER, 0);
     return STATUS_OK;
 }
@@ -152,6 +158,8 @@ static Status step_answer(ReplyParser *parser) {
 static Span closer(const ReplyParser *parser) {
     if (parser->place == PLACE_THINKING)
         return dialect_think_end(parser->options.dialects->each);
+    if (dialect_has(parser->options.dialects->each, MARK_TEXT_CLOSE))
+        return parser_marker(parser, MARK_TEXT_CLOSE);
     return parser_marker(parser, parser->in_answer_tags ? MARK_ANSWER_CLOSE : MARK_MESSAGE_END);
 }
 
@@ -168,6 +176,8 @@ static void close_place(ReplyParser *parser, size_t consumed) {
 /* What may interrupt reasoning or text. */
 typedef enum {
     FOUND_CLOSER,
+    FOUND_REPLY_CLOSE,
+    FOUND_TEXT_OPEN,
     FOUND_HEADER,
     FOUND_CHANNEL,
     FOUND_THINK_OPEN,
@@ -199,7 +209,8 @@ static Status step_thought_in_text(ReplyParser *parser, size_t start, Span open)
 /* Acts on the marker or the possible call at offset `start` of `pending`. Only blanks come before it. */
 static Status step_marker(ReplyParser *parser, Found found, Span marker, size_t start) {
     if (found <= FOUND_CHANNEL) {
-        close_place(parser, found == FOUND_CLOSER ? start + marker.length : start);
+        bool begins_header = found == FOUND_HEADER || found == FOUND_CHANNEL;
+        close_place(parser, begins_header ? start : start + marker.length);
         return STATUS_OK;
     }
     bool shown = markdown_shows_code(parser->markdown, span_slice(parser_pending(parser), 0, start));
@@ -235,8 +246,12 @@ static Status step_body(ReplyParser *parser) {
     Span none = span_of("");
     bool thinking = parser->place == PLACE_THINKING;
     bool thinks_again = !thinking && may_think_again(parser);
+    /* A model that wraps its text may open it without having closed its thinking. */
+    bool wraps_text = dialect_has(parser->options.dialects->each, MARK_TEXT_CLOSE);
     Span markers[FOUND_CALL + 1] = {
         [FOUND_CLOSER] = closer(parser),
+        [FOUND_REPLY_CLOSE] = parser_marker(parser, MARK_REPLY_CLOSE),
+        [FOUND_TEXT_OPEN] = wraps_text ? parser_marker(parser, MARK_TEXT_OPEN) : none,
         [FOUND_HEADER] = parser_marker(parser, MARK_MESSAGE_START),
         [FOUND_CHANNEL] = parser_marker(parser, MARK_CHANNEL),
         [FOUND_THINK_OPEN] = thinks_again ? parser_marker(parser, MARK_THINK_OPEN) : none,

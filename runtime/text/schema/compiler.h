@@ -12,9 +12,10 @@
 typedef enum {
     NOTATION_JSON,
     NOTATION_BARE_KEYS,
-    NOTATION_TAGGED, /* an object whose members are tags */
-    NOTATION_RAW,    /* a string in such a tag */
-    NOTATION_IN_TAG, /* any other value in one: JSON, or one of Python's words */
+    NOTATION_TAGGED,  /* an object whose members are tags */
+    NOTATION_RAW,     /* a string in such a tag */
+    NOTATION_IN_TAG,  /* any other value in one: JSON, or one of Python's words */
+    NOTATION_ELEMENT, /* any value in a tag, where an object's members and a list's items are tags too */
 } Notation;
 
 typedef struct {
@@ -32,6 +33,9 @@ Rule compile_value(SchemaCompiler *compiler, Conjunction all, Notation notation)
 Rule compile_number(SchemaCompiler *compiler, const Conjunction *all);
 Rule compile_string(SchemaCompiler *compiler, const Conjunction *all, Notation notation);
 Rule compile_object(SchemaCompiler *compiler, const Conjunction *all, Notation notation);
+
+/* Returns the rule for a value between the tags of ARGUMENTS_ELEMENTS. */
+Rule compile_element(SchemaCompiler *compiler, Rule name, Conjunction value);
 
 /* Returns the term for the texts that a string's patterns and formats allow. */
 Term string_term(const SchemaCompiler *compiler, Terms *terms, const Conjunction *all);

@@ -11,10 +11,11 @@ typedef struct {
     size_t depth, steps;
 } FitWalk;
 
-/* What is being rated: `value` itself or, if `name` is set, an object of which only that property is
- * known. */
+/* What is being rated: a value of which only the part that the steps lead to is known. That part is `value`.
+ */
 typedef struct {
-    const char *name;
+    const PathStep *steps;
+    size_t count;
     const json_t *value;
 } Subject;
 
@@ -40,11 +41,17 @@ static Fit judge_value(FitWalk *walk, const json_t *schema, const json_t *value)
     return schema_accepts(&walk->checker, schema, value) || walk->checker.exhausted ? FIT_WHOLE : FIT_TYPE;
 }
 
-static Fit judge_property(FitWalk *walk, const json_t *schema, Subject subject) {
+static Fit judge_part(FitWalk *walk, const json_t *schema, Subject subject) {
+    PathStep step = subject.steps[0];
+    Subject part = {.steps = subject.steps + 1, .count = subject.count - 1, .value = subject.value};
+    if (!(allowed_types(schema) & (step.name ? TYPE_OBJECT : TYPE_ARRAY)))
+        return FIT_NONE;
+    if (!step.name)
+        return judge(walk, schema_item(schema, step.index), part);
     const json_t *schemas[MAX_PROPERTY_SCHEMAS];
     Fit fit = FIT_WHOLE;
-    for (size_t i = schema_for_property(schema, subject.name, schemas); i-- > 0;)
-        fit = worse(fit, judge(walk, schemas[i], (Subject){.value = subject.value}));
+    for (size_t i = schema_for_property(schema, step.name, schemas); i-- > 0;)
+        fit = worse(fit, judge(walk, schemas[i], part));
     return fit;
 }
 
@@ -60,7 +67,8 @@ static Fit judge(FitWalk *walk, const json_t *schema, Subject subject) {
     if (walk->steps > MAX_STEPS || walk->depth == MAX_DEPTH || !json_is_object(schema))
         return json_is_false(schema) ? FIT_NONE : FIT_WHOLE;
     walk->depth++;
-    Fit fit = subject.name ? judge_property(walk, schema, subject) : judge_value(walk, schema, subject.value);
+    Fit fit =
+        subject.count > 0 ? judge_part(walk, schema, subject) : judge_value(walk, schema, subject.value);
     const json_t *parts = json_object_get(schema, "allOf");
     fit = worse(fit, judge(walk, schema_target(walk->checker.document, schema), subject));
     for (size_t i = 0; i < json_array_size(parts); i++)
@@ -71,10 +79,11 @@ static Fit judge(FitWalk *walk, const json_t *schema, Subject subject) {
     return fit;
 }
 
-Fit schema_property_fit(const json_t *root, const char *name, const json_t *value) {
+Fit schema_place_fit(SchemaPlace place, const json_t *value) {
     SchemaDocument document;
-    (void)schema_document_open(root, &document);
-    Fit fit = judge(&(FitWalk){.checker.document = &document}, root, (Subject){name, value});
+    (void)schema_document_open(place.root, &document);
+    Subject subject = {.steps = place.steps, .count = place.count, .value = value};
+    Fit fit = judge(&(FitWalk){.checker.document = &document}, place.root, subject);
     schema_document_release(&document);
     return fit;
 }

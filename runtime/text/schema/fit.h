@@ -11,7 +11,20 @@ typedef enum {
     FIT_WHOLE,
 } Fit;
 
-/* Rates a value as the property `name` of the object that `root` describes. `root` may be NULL. */
-Fit schema_property_fit(const json_t *root, const char *name, const json_t *value);
+/* A step into a value: to the property `name` or, if that is NULL, to the item `index`. */
+typedef struct {
+    const char *name;
+    size_t index;
+} PathStep;
+
+/* A place inside the value that the schema `root` describes. `root` may be NULL. */
+typedef struct {
+    const json_t *root;
+    const PathStep *steps;
+    size_t count;
+} SchemaPlace;
+
+/* Rates a value as the one at this place. */
+Fit schema_place_fit(SchemaPlace place, const json_t *value);
 
 #endif

@@ -43,9 +43,23 @@ static Rule other_tag(SchemaCompiler *compiler, Conjunction value, Rule key) {
                     rule_text(grammar, span_trim(dialect_mark(compiler->dialect, MARK_VALUE_CLOSE))), blanks);
 }
 
+Rule compile_element(SchemaCompiler *compiler, Rule name, Conjunction value) {
+    Grammar *grammar = compiler->grammar;
+    return SEQUENCE(grammar, rule_mark(grammar, dialect_mark(compiler->dialect, MARK_KEY), name, false),
+                    compile_value(compiler, value, NOTATION_ELEMENT),
+                    rule_mark(grammar, dialect_mark(compiler->dialect, MARK_VALUE_CLOSE), name, false),
+                    rule_blanks(grammar));
+}
+
+static bool has_elements(const SchemaCompiler *compiler) {
+    return compiler->dialect && compiler->dialect->arguments == ARGUMENTS_ELEMENTS;
+}
+
 static Rule member_rule(const ObjectRules *object, Rule key, Conjunction value) {
     SchemaCompiler *compiler = object->compiler;
     Grammar *grammar = compiler->grammar;
+    if (has_elements(compiler))
+        return compile_element(compiler, key, value);
     if (object->notation != NOTATION_TAGGED)
         return SEQUENCE(grammar, key, compiler_punctuation(compiler, ":"),
                         compile_value(compiler, value, object->notation));
@@ -99,6 +113,10 @@ static Rule other_key(const ObjectRules *object, const char *pattern) {
     Term shape = TERM_NOTHING;
     regex_term(&terms, span_of(in_json ? "[^\\x00]*" : bare), true, &shape);
     Term key = term_and(&terms, shape, allowed_names(object, &terms, &length));
+    /* An element whose name began with a slash would look like a closing tag. */
+    if (has_elements(object->compiler))
+        key = term_and(&terms, key,
+                       term_not(&terms, term_then(&terms, term_text(&terms, span_of("/")), TERM_ANYTHING)));
     const char *name;
     json_t *value;
     Term listed = TERM_NOTHING;
@@ -238,7 +256,7 @@ static Rule all_members(const ObjectRules *object) {
 }
 
 Rule compile_object(SchemaCompiler *compiler, const Conjunction *all, Notation notation) {
-    bool tagged = notation == NOTATION_TAGGED;
+    bool tagged = notation == NOTATION_TAGGED || notation == NOTATION_ELEMENT;
     ObjectRules object = {.compiler = compiler,
                           .all = all,
                           .notation = notation,

@@ -36,7 +36,8 @@ Rule compiler_punctuation(const SchemaCompiler *compiler, const char *text) {
 }
 
 static void spell(const SchemaCompiler *compiler, const json_t *value, Notation notation, Draft *draft) {
-    if (notation == NOTATION_RAW)
+    bool is_bare_text = notation == NOTATION_ELEMENT && schema_type_of(value) == TYPE_STRING;
+    if (notation == NOTATION_RAW || is_bare_text)
         draft_add_foreign(draft, span_of_json(value));
     else if (notation == NOTATION_BARE_KEYS)
         draft_add_bare_value(draft, compiler->dialect, value);
@@ -58,6 +59,8 @@ static Rule compile_item(SchemaCompiler *compiler, const Conjunction *all, size_
     Conjunction item = {.types = TYPE_ANY};
     for (uint32_t i = 0; i < all->count; i++)
         compiler_require(compiler, &item, schema_item(all->schemas[i], index));
+    if (notation == NOTATION_ELEMENT)
+        return compile_element(compiler, rule_word(compiler->grammar, ITEM_ELEMENT), item);
     return compile_value(compiler, item, notation);
 }
 
@@ -72,7 +75,8 @@ static Rule compile_array(SchemaCompiler *compiler, const Conjunction *all, Nota
     listed = (uint32_t)min_u64(listed, most);
     if (least > most || !compiler_allows_choices(compiler, listed))
         return RULE_NEVER;
-    Rule comma = compiler_punctuation(compiler, ",");
+    bool tagged = notation == NOTATION_ELEMENT;
+    Rule comma = tagged ? RULE_EMPTY : compiler_punctuation(compiler, ",");
     Rule further = SEQUENCE(grammar, comma, compile_item(compiler, all, listed, notation));
     Rule rest = rule_repeat(grammar, further, least > listed ? least - listed : 0,
                             most == REPEAT_UNBOUNDED ? most : most - listed);
@@ -81,6 +85,8 @@ static Rule compile_array(SchemaCompiler *compiler, const Conjunction *all, Nota
             SEQUENCE(grammar, index ? comma : RULE_EMPTY, compile_item(compiler, all, index, notation), rest);
         rest = index >= least ? rule_optional(grammar, rest) : rest;
     }
+    if (tagged)
+        return rest;
     return SEQUENCE(grammar, compiler_punctuation(compiler, "["), rest, compiler_punctuation(compiler, "]"));
 }
 
@@ -282,7 +288,8 @@ Rule schema_arguments_rule(SchemaRules *rules, const json_t *schema, const Diale
     static const Notation notations[] = {[ARGUMENTS_JSON] = NOTATION_JSON,
                                          [ARGUMENTS_IN_OBJECT] = NOTATION_JSON,
                                          [ARGUMENTS_TAGGED] = NOTATION_TAGGED,
-                                         [ARGUMENTS_BARE_KEYS] = NOTATION_BARE_KEYS};
+                                         [ARGUMENTS_BARE_KEYS] = NOTATION_BARE_KEYS,
+                                         [ARGUMENTS_ELEMENTS] = NOTATION_TAGGED};
     SchemaCompiler compiler = {.rules = rules, .dialect = dialect, .lenient = lenient};
     return compile_document(&compiler, schema, TYPE_OBJECT, notations[dialect->arguments]);
 }

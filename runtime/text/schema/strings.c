@@ -100,6 +100,9 @@ static Rule compile_text(SchemaCompiler *compiler, const Conjunction *all, Notat
 }
 
 Rule compile_string(SchemaCompiler *compiler, const Conjunction *all, Notation notation) {
+    if (notation == NOTATION_ELEMENT)
+        return compile_text(compiler, all, notation,
+                            mark_literal_start(dialect_mark(compiler->dialect, MARK_KEY)));
     Span close = span_of("\"");
     if (notation != NOTATION_JSON)
         close = span_trim(

@@ -62,7 +62,7 @@ static const Preset PRESETS[] = {
     {"stablelm2 hunyuan grok-2 solar-open kormo megrez", 0, {GPT4(DIGIT)}},
     {"qwen35", NFC, {QWEN35}},
     {"bailingmoe bailingmoe2 llada-moe", NFC, {BAILING}},
-    {"gpt-4o llama4 kanana2", WHOLE_WORDS, {GPT4O}},
+    {"gpt-4o llama4 kanana2 inkling2", WHOLE_WORDS, {GPT4O}},
     {"minimax-m2", NFC, {GPT4O}},
     {"tekken pixtral", WHOLE_WORDS | WANTS_BOS, {TEKKEN}},
     {"kimi-k2", WHOLE_WORDS, {KIMI}},

@@ -24,6 +24,10 @@ static const char *const TURN_ENDERS[] = {
     "<｜end▁of▁sentence｜>",
     "<|EOT|>",
     "[e~[",
+    "[EOS]",
+    "[EOT]",
+    "<|end_of_msg|>",
+    "<|content_model_end_sampling|>",
 };
 
 Status index_create(Index *index, size_t entries) {

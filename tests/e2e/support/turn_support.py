@@ -7,17 +7,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
+from source_packages import llama_cpp
 from support import BUILD, EMULATOR
 from text_support import PUBLIC, public
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-TEMPLATES = sorted(path.stem for path in PUBLIC.glob("templates/*")) or ["missing"]
+KIMI_K3, MINIMAX_M3, INKLING = "Kimi-K3", "MiniMax-M3", "thinkingmachines-Inkling-2-Small"
+NEMOTRON = "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16"
+FROM_LLAMA_CPP = [KIMI_K3, MINIMAX_M3, INKLING, NEMOTRON, "ibm-granite-granite-4.0"]
+TEMPLATES = [*sorted(path.stem for path in PUBLIC.glob("templates/*")), *FROM_LLAMA_CPP]
 every_template = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=pytest.mark.reference) for name in TEMPLATES]
 )
 BOS, EOS = "<s>", "</s>"
 # As in the real vocabularies, some markers are control tokens, some are ordinary added tokens, and the rest are text.
-CONTROL = re.compile(r"<\|[\w\"]+\|>|<｜[\w▁]+｜>|<\|\w+>|<\w+\|>|｜DSML｜|\]~!?b[\[\]]|\[e~\[")
+CONTROL = re.compile(r"<\|[\w\"]+\|>|<｜[\w▁]+｜>|<\|\w+>|<\w+\|>|｜DSML｜|\]~!?b[\[\]]|\[e~\[|\]<\]minimax\[>\[")
 ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<arg_key>", "<minimax:tool_call>"]
 CLOSERS = ['"', "}", "]", ",", EOS]
 
@@ -40,7 +44,20 @@ TOOLS = [
 
 
 def source(name):
-    return public(f"templates/{name}.jinja").read_text()
+    folder = llama_cpp() / "models/templates" if name in FROM_LLAMA_CPP else public("templates")
+    return (folder / f"{name}.jinja").read_text()
+
+
+def thinking_mode(name, variables):
+    """The variable that MiniMax-M3's template has in place of enable_thinking."""
+    if name != MINIMAX_M3 or "enable_thinking" not in variables:
+        return {}
+    return {"thinking_mode": "enabled" if variables["enable_thinking"] else "disabled"}
+
+
+def without_nulls(calls):
+    """The calls as MiniMax-M3's template writes them."""
+    return [(name, {key: value for key, value in given.items() if value is not None}) for name, given in calls]
 
 
 def formatted(schema):
@@ -82,8 +99,7 @@ class Reply:
 class Turns:
     """A folder with a small vocabulary, and a driver that has it open."""
 
-    def __init__(self, folder: Path, templates: Path, more_control=()):
-        sources = [path.read_text() for path in sorted(templates.glob("*.jinja"))]
+    def __init__(self, folder: Path, sources: list[str], more_control=()):
         self.tokenizer = Tokenizer(models.BPE())
         self.tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         self.tokenizer.decoder = decoders.ByteLevel()

@@ -8,7 +8,19 @@ import pytest
 from test_replies import ARGUMENTS, CLOCK, HARMONY, QWEN, QWEN_XML, WEATHER, spelling
 from test_template import reference_text
 from text_support import reference_template
-from turn_support import BOS, EOS, TOOLS, Reply, every_template, say, source, tool_calls
+from turn_support import (
+    BOS,
+    EOS,
+    NEMOTRON,
+    TOOLS,
+    Reply,
+    every_template,
+    say,
+    source,
+    thinking_mode,
+    tool_calls,
+    without_nulls,
+)
 
 USER = say("user", "Hello")
 ALTERNATING = (
@@ -20,7 +32,7 @@ ALTERNATING = (
 
 def transformers_prompt(name, messages, **variables):
     request = {"messages": messages, "add_generation_prompt": True, "bos_token": BOS, "eos_token": EOS}
-    return reference_text(reference_template(source(name)), request | variables)
+    return reference_text(reference_template(source(name)), request | variables | thinking_mode(name, variables))
 
 
 @every_template
@@ -41,7 +53,7 @@ def test_a_tool_round_is_the_templates_own_but_for_thinking_tags(name, turns, le
     call = say("assistant", "", tool_calls=tool_calls([WEATHER], spelling(name)))
     call["tool_calls"][0]["id"] = "functions.get_weather:0"
     messages = [USER, call, say("tool", "Warm", tool_call_id="functions.get_weather:0"), say("assistant", "Yes."), USER]
-    if "granite" in name:  # which has no rendering of calls
+    if "granite-3" in name:  # which has no rendering of calls
         text = json.dumps([{"name": "get_weather", "arguments": ARGUMENTS}], ensure_ascii=False)
         messages[1] = say("assistant", "<|tool_call|>" + text)
     ours = turns.prompt(source(name), {"messages": [USER, call, *messages[2:]], "tools": TOOLS})
@@ -65,6 +77,8 @@ def test_earlier_reasoning_stays_or_goes_as_the_template_has_it(name, thinking, 
     if name == "Kimi-K2-Thinking":  # This copy looks for the last plain reply, and finds the first instead.
         messages = messages[:3]
     expected = transformers_prompt(name, messages, enable_thinking=thinking, thinking=thinking)
+    if name == NEMOTRON:  # It leaves a line break behind where it drops reasoning.
+        expected = expected.replace("<think></think>\n", "<think></think>")
     ours = turns.prompt(source(name), {"messages": messages, "enable_thinking": thinking})
     assert (
         ours[ours.index("Hello") : ours.rindex("Hello")] == expected[expected.index("Hello") : expected.rindex("Hello")]
@@ -141,6 +155,8 @@ def check_exchange(turns, template, thinking, model=None):
         reply.reasoning *= reply.reasoning in turns.decode(job["reply"])
         if template and "<|channel|>" in template and not reply.calls:  # <|return|> has become <|end|>
             parsed.text, parsed.end = parsed.text[: len(reply.text)], "end"
+        if template and "<mm:think>" in template:
+            reply.calls = without_nulls(reply.calls)
         parsed.text = parsed.text.removeprefix(" " * (template == ALTERNATING))
         assert parsed == reply, turns.decode(job["reply"])
 

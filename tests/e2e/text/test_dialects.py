@@ -13,7 +13,7 @@ TOOLS = [{"type": "function", "function": {"name": "save", "description": "Saves
 CALL = ("save", {"text": 'oat "milk"', "n": 2})
 QUESTION = [say("user", "Note it.")]
 # No family that we run uses these templates, and their calls are not read.
-UNREAD = ("CohereForAI-c4ai-command-r-plus", "Kimi-K3", "LFM2.5", "MiniMax-M3", "thinkingmachines-Inkling")
+UNREAD = ("CohereForAI-c4ai-command-r-plus", "LFM2.5")
 
 
 def written_call(path):
@@ -43,7 +43,8 @@ def written_call(path):
 @pytest.mark.slow
 def test_calls_are_parsed_back(tmp_path, lenient):
     folder = llama_cpp() / "models/templates"
-    turns = Turns(tmp_path, folder, ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"])
+    sources = [path.read_text() for path in sorted(folder.glob("*.jinja"))]
+    turns = Turns(tmp_path, sources, ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"])
     request = {"messages": QUESTION, "tools": TOOLS, "enable_thinking": False}
     read, unread = set(), set()
     for path in sorted(folder.glob("*.jinja")):

@@ -6,7 +6,19 @@ import re
 import pytest
 from test_template import reference_text
 from text_support import reference_template
-from turn_support import BOS, EOS, TOOLS, Reply, every_template, say, source, tool_calls
+from turn_support import (
+    BOS,
+    EOS,
+    MINIMAX_M3,
+    TOOLS,
+    Reply,
+    every_template,
+    say,
+    source,
+    thinking_mode,
+    tool_calls,
+    without_nulls,
+)
 
 QUESTION = [say("user", "Is it warm?")]
 ASKED = {"messages": QUESTION, "tools": TOOLS}
@@ -43,7 +55,7 @@ def rendered_reply(name, reply):
     """What follows the generation prompt when transformers renders the reply, or None if it renders none."""
     template = reference_template(source(name))
     thinks = {"enable_thinking": True} if reply.reasoning else {}
-    variables = {"tools": TOOLS, "bos_token": BOS, "eos_token": EOS} | thinks
+    variables = {"tools": TOOLS, "bos_token": BOS, "eos_token": EOS} | thinks | thinking_mode(name, thinks)
     prompt = reference_text(template, {"messages": QUESTION, "add_generation_prompt": True} | variables)
     message = say("assistant", reply.text)
     if reply.reasoning:
@@ -78,11 +90,13 @@ def test_a_rendered_reply_parses_back(name, turns, lenient):
             reply.reasoning if reply.reasoning in text else "",
             [call for call in reply.calls if call[0] in text],
         )
+        if name == MINIMAX_M3:
+            expected.calls = without_nulls(expected.calls)
         if name == HARMONY and reply.calls and reply.text:
             expected.text, expected.reasoning = "", reply.text
         assert turns.parse(source(name), ASKED | thinks, text) == expected, text
         calls_seen += len(expected.calls)
-    assert calls_seen >= 3 or "granite" in name
+    assert calls_seen >= 3 or "granite-3" in name
 
 
 @pytest.mark.reference

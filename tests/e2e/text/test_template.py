@@ -4,8 +4,10 @@ import copy
 import json
 
 import pytest
-from text_support import HUB_MODELS, PARSE_CONTROL, PUBLIC, ask, decode, encode, hub_folder, public, reference_template
+from text_support import HUB_MODELS, PARSE_CONTROL, ask, decode, encode, hub_folder, public, reference_template
 from tokenizers import Tokenizer
+from turn_support import TEMPLATES
+from turn_support import source as template_source
 
 WEATHER = {
     "name": "get_weather",
@@ -99,11 +101,10 @@ def assert_renders_alike(source, requests):
     return sum(text is not None for text in before)
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in PUBLIC.glob("templates/*")) or ["missing"])
+@pytest.mark.parametrize("name", TEMPLATES)
 def test_public_templates(name, lenient):
-    source = public(f"templates/{name}").read_text()
     requests = [request | {"bos_token": "<s>", "eos_token": "</s>"} for request in conversations()]
-    assert assert_renders_alike(source, requests) >= 40
+    assert assert_renders_alike(template_source(name), requests) >= 40
 
 
 @pytest.mark.reference

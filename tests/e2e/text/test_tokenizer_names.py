@@ -29,6 +29,7 @@ def write(path, architecture, model, preset, tokens, merges):
         ("gptoss", "default", ["a", "B", "123", "4"]),
         ("qwen35", "default", ["aB", "1", "2", "3", "4"]),
         ("glm-dsa", "glm5", ["aB", "123", "4"]),
+        ("inkling2", "inkling2", ["a", "B", "123", "4"]),
         ("llama", "pixtral", ["a", "B", "1", "2", "3", "4"]),
         ("llama", "minicpm5", ["aB", "123", "4"]),
         ("llama", "seed-coder", ["aB", "1", "2", "3", "4"]),
