@@ -48,13 +48,13 @@ static uint32_t join_class(ExpertLayout *layout, size_t bytes) {
 Status layout_init(ExpertLayout *layout, CacheShape shape, const LayerExperts *layers) {
     *layout = (ExpertLayout){.shape = shape,
                              .layers = layers,
-                             .layer_classes = calloc(shape.layers + 1, sizeof(uint32_t)),
-                             .classes = calloc(shape.layers + 1, sizeof(SizeClass))};
+                             .layer_classes = calloc(shape_all_layers(shape) + 1, sizeof(uint32_t)),
+                             .classes = calloc(shape_all_layers(shape) + 1, sizeof(SizeClass))};
     if (!layout->layer_classes || !layout->classes) {
         layout_release(layout);
         return FAIL_NO_MEMORY();
     }
-    for (uint32_t layer = 0; layer < shape.layers; layer++)
+    for (uint32_t layer = 0; layer < shape_all_layers(shape); layer++)
         layout->layer_classes[layer] = join_class(layout, layer_slot_bytes(layout, layer));
     layout->smallest_slot = layout->classes[0].slot_bytes;
     for (uint32_t i = 0; i < layout->class_count; i++) {

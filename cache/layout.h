@@ -35,7 +35,13 @@ typedef struct {
 Status layout_init(ExpertLayout *layout, CacheShape shape, const LayerExperts *layers);
 void layout_release(ExpertLayout *layout);
 
+/* Counts the experts that can be cached, including those of a draft head. */
 static inline uint32_t layout_expert_count(const ExpertLayout *layout) {
+    return shape_all_layers(layout->shape) * layout->shape.experts;
+}
+
+/* Counts only the experts of the model's own layers, which have the lowest keys. */
+static inline uint32_t layout_model_expert_count(const ExpertLayout *layout) {
     return layout->shape.layers * layout->shape.experts;
 }
 

@@ -10,7 +10,8 @@ _Static_assert((int)MAX_TEXTS <= (int)MAX_VERIFIED_ROWS, "every sequence's first
 
 static void teach(ExpertCache *cache, uint32_t layer, const uint16_t *routes, uint32_t tokens) {
     policy_observe(cache->policy, layer, routes, tokens);
-    profile_record(cache->profile, layer, routes, tokens);
+    if (layer < cache->shape.layers)
+        profile_record(cache->profile, layer, routes, tokens);
 }
 
 void learning_begin_pass(ExpertCache *cache) {

@@ -84,7 +84,7 @@ Status slots_create(Arena *arena, const ExpertLayout *layout, Policy *policy, ui
                      .occupants = none_array((size_t)shape.slabs * stride),
                      .places = none_array(keys),
                      .pins = calloc(keys, sizeof(bool)),
-                     .layer_counts = calloc(layout->shape.layers, sizeof(uint32_t))};
+                     .layer_counts = calloc(shape_all_layers(layout->shape), sizeof(uint32_t))};
     bool allocated = slots->pools && slots->slabs && slots->occupants && slots->places && slots->pins &&
                      slots->layer_counts;
     Status status =

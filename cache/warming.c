@@ -28,10 +28,13 @@ static int compare_usage(const void *a, const void *b, void *argument) {
 static void order_by_usage(ExpertCache *cache, bool unused_too) {
     UsageOrder order = {profile_usage(cache->profile), cache->shape.experts};
     cache->warming_next = cache->warming_count = 0;
-    for (ExpertKey key = 0; key < layout_expert_count(cache->layout); key++)
+    for (ExpertKey key = 0; key < layout_model_expert_count(cache->layout); key++)
         if (unused_too || order.usage[key] > 0)
             cache->warming_order[cache->warming_count++] = key;
     qsort_r(cache->warming_order, cache->warming_count, sizeof(ExpertKey), compare_usage, &order);
+    /* A profile knows nothing of a draft head's experts, so they come last. */
+    for (ExpertKey key = cache->warming_count; unused_too && key < layout_expert_count(cache->layout); key++)
+        cache->warming_order[cache->warming_count++] = key;
 }
 
 bool expert_cache_load_profile(ExpertCache *cache, uint64_t model_id) {

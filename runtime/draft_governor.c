@@ -7,6 +7,8 @@
 #define COST_EXPONENT 0.72
 /* A draft must be expected to speed decoding by this factor, since the estimates are rough. */
 #define LEAST_GAIN 1.15
+/* The estimates for an MTP head are better, because its drafts are short and are tried regularly. */
+#define LEAST_PREDICTED_GAIN 1.05
 /* The weight of a new measurement in the moving average of costs. One pass varies by a third with its misses.
  */
 #define COST_WEIGHT 0.25
@@ -15,8 +17,19 @@
 /* The counts follow about this many tokens, so that the governor notices when prose gives way to a copied
  * file. */
 #define REMEMBERED_TOKENS 128.0f
-/* The prior in chance_of_right has the weight of this many observed tokens. */
+/* A prior has the weight of this many observed tokens. */
 #define PRIOR_TOKENS 8.0f
+/* The priors of a guess being right. Forced text is certain, but the model may split it into other tokens. */
+#define FORCED_PRIOR 0.9
+#define PREDICTED_PRIOR 0.75
+
+enum {
+    /* A head's guesses are only checked in a verify pass, and a plain pass is only timed when nothing is
+     * drafted. So one pass in this many does what the governor would not. That costs about 1%. */
+    TRIAL_INTERVAL = 20,
+    /* Until this many of a head's guesses have been checked, every second pass tries one. */
+    FIRST_TRIALS = 4,
+};
 
 /* Returns floor(log2(count)), or the last group if that is less. */
 static uint32_t group_of(uint32_t count) {
@@ -26,28 +39,63 @@ static uint32_t group_of(uint32_t count) {
     return group;
 }
 
-void draft_governor_record_token(DraftGovernor *governor, uint32_t match_length, bool right) {
-    if (match_length == 0)
-        return;
-    uint32_t group = group_of(match_length);
-    float fading = 1 - 1 / REMEMBERED_TOKENS;
-    governor->tried[group] = governor->tried[group] * fading + 1;
-    governor->right[group] = governor->right[group] * fading + (right ? 1.0f : 0.0f);
+static void fade(GuessTally *tally) {
+    tally->tried *= 1 - 1 / REMEMBERED_TOKENS;
+    tally->right *= 1 - 1 / REMEMBERED_TOKENS;
 }
 
-/* Returns the chance that the token after a match of this length is right. Until more is known, a match of n
- * tokens is taken to go on for about n more. */
-static double chance_of_right(const DraftGovernor *governor, uint32_t match_length) {
-    uint32_t group = group_of(match_length);
-    double prior = match_length / (match_length + 2.0);
-    return (governor->right[group] + PRIOR_TOKENS * prior) / (governor->tried[group] + PRIOR_TOKENS);
+static void count_guess(GuessTally *tally, bool right) {
+    fade(tally);
+    tally->tried++;
+    if (right)
+        tally->right++;
+}
+
+void draft_governor_record_copy(DraftGovernor *governor, uint32_t match_length, bool right) {
+    if (match_length > 0)
+        count_guess(&governor->copied[group_of(match_length)], right);
+}
+
+void draft_governor_record_verdict(DraftGovernor *governor, DraftSource source, uint32_t place, bool right) {
+    if (source == DRAFT_FORCED)
+        count_guess(&governor->forced, right);
+    if (source == DRAFT_PREDICTED)
+        count_guess(&governor->predicted[place], right);
+}
+
+static double share_right(GuessTally tally, double prior) {
+    return (tally.right + PRIOR_TOKENS * prior) / (tally.tried + PRIOR_TOKENS);
+}
+
+/* Returns the chance that token number `place` of a draft is right, if those before it are. */
+static double chance_of_right(const DraftGovernor *governor, const DraftOffer *offer, DraftSource source,
+                              uint32_t place) {
+    if (source == DRAFT_FORCED)
+        return share_right(governor->forced, FORCED_PRIOR);
+    if (source == DRAFT_PREDICTED) {
+        double first = share_right(governor->predicted[0], PREDICTED_PRIOR);
+        return place == 0 ? first : share_right(governor->predicted[place], first);
+    }
+    /* Until more is known, a match of n tokens is taken to go on for about n more. */
+    uint32_t match_length = offer->match_length + place;
+    return share_right(governor->copied[group_of(match_length)], match_length / (match_length + 2.0));
+}
+
+static void add_measurement(double *average, double measured) {
+    *average = *average > 0 ? *average + COST_WEIGHT * (measured - *average) : measured;
+}
+
+void draft_governor_record_prediction(DraftGovernor *governor, double seconds) {
+    add_measurement(&governor->prediction_seconds, seconds);
 }
 
 void draft_governor_record_pass(DraftGovernor *governor, uint32_t rows, double seconds) {
     uint32_t own = group_of(rows);
     double *cost = &governor->pass_seconds[own];
-    double measured = seconds / pow(rows, COST_EXPONENT);
-    *cost = *cost > 0 ? *cost + COST_WEIGHT * (measured - *cost) : measured;
+    add_measurement(cost, seconds / pow(rows, COST_EXPONENT));
+    governor->passes++;
+    /* Forced tokens are only checked when drafted, so a bad record must wear off by itself. */
+    fade(&governor->forced);
     for (uint32_t group = own + 1; group < DRAFT_GROUPS; group++)
         if (governor->pass_seconds[group] > 0)
             governor->pass_seconds[group] += COST_DRIFT * (*cost - governor->pass_seconds[group]);
@@ -64,24 +112,50 @@ static double cost_of_pass(const DraftGovernor *governor, uint32_t rows) {
     return (cost > 0 ? cost : 1) * pow(rows, COST_EXPONENT);
 }
 
-uint32_t draft_governor_choose(const DraftGovernor *governor, uint32_t match_length, uint32_t most,
-                               PassEstimate *pass) {
-    PassEstimate longer = *pass;
-    double best_speed = LEAST_GAIN * pass->expected_tokens / cost_of_pass(governor, pass->rows);
+static double speed_of(const DraftGovernor *governor, PassEstimate pass) {
+    return pass.expected_tokens /
+           (cost_of_pass(governor, pass.rows) + pass.predictions * governor->prediction_seconds);
+}
+
+static PassEstimate with_draft(const DraftGovernor *governor, const DraftOffer *offer, PassEstimate pass,
+                               DraftChoice draft) {
     double all_right = 1;
-    uint32_t best = 0;
-    for (uint32_t length = 1; match_length > 0 && length <= most; length++) {
-        /* A drafted token counts only if those before it were right, and then the match is that much longer.
-         */
-        all_right *= chance_of_right(governor, match_length + length - 1);
-        longer.rows++;
-        longer.expected_tokens += all_right;
-        double speed = longer.expected_tokens / cost_of_pass(governor, longer.rows);
-        if (speed > best_speed) {
-            best_speed = speed;
-            best = length;
-            *pass = longer;
+    for (uint32_t place = 0; place < draft.length; place++) {
+        all_right *= chance_of_right(governor, offer, draft.source, place);
+        pass.expected_tokens += all_right;
+    }
+    pass.rows += draft.length;
+    if (draft.source == DRAFT_PREDICTED)
+        pass.predictions = max_u64(pass.predictions, draft.length);
+    return pass;
+}
+
+static DraftChoice fastest_draft(const DraftGovernor *governor, const DraftOffer *offer, PassEstimate pass) {
+    double plain_speed = speed_of(governor, pass);
+    double best_speed = 0;
+    DraftChoice best = {0};
+    for (DraftSource source = 0; source < DRAFT_SOURCES; source++) {
+        double least_gain = source == DRAFT_PREDICTED ? LEAST_PREDICTED_GAIN : LEAST_GAIN;
+        for (DraftChoice draft = {source, 1}; draft.length <= offer->most[source]; draft.length++) {
+            double speed = speed_of(governor, with_draft(governor, offer, pass, draft));
+            if (speed > best_speed && speed > least_gain * plain_speed) {
+                best_speed = speed;
+                best = draft;
+            }
         }
     }
     return best;
+}
+
+DraftChoice draft_governor_choose(const DraftGovernor *governor, const DraftOffer *offer,
+                                  PassEstimate *pass) {
+    DraftChoice draft = fastest_draft(governor, offer, *pass);
+    bool head_decides =
+        offer->most[DRAFT_PREDICTED] > 0 && (draft.length == 0 || draft.source == DRAFT_PREDICTED);
+    if (head_decides && governor->predicted[0].tried < FIRST_TRIALS - 0.5f)
+        draft = (DraftChoice){DRAFT_PREDICTED, governor->passes % 2};
+    else if (head_decides && governor->passes % TRIAL_INTERVAL == 0)
+        draft = (DraftChoice){DRAFT_PREDICTED, draft.length > 0 ? 0 : 1};
+    *pass = with_draft(governor, offer, *pass, draft);
+    return draft;
 }

@@ -274,6 +274,7 @@ void offload_model_close(offload_model *model) {
     network_destroy(model->network);
     offload_vocab_close(model->vocab);
     source_close(model->source);
+    source_close(model->draft_source);
     pthread_mutex_destroy(&model->lock);
     free(model);
 }
@@ -333,7 +334,8 @@ const offload_vocab *offload_model_vocab(const offload_model *model) {
 }
 
 bool offload_model_has_file(const offload_model *model, int descriptor) {
-    return source_has_file(model->source, descriptor);
+    return source_has_file(model->source, descriptor) ||
+           (model->draft_source && source_has_file(model->draft_source, descriptor));
 }
 
 bool offload_model_is_end(const offload_model *model, int32_t token) {

@@ -18,6 +18,7 @@ struct offload_model {
     /* These are known once the model's headers have been read. */
     offload_model_options options; /* its strings and callbacks may be invalid once the model is open */
     ModelSource *source;
+    ModelSource *draft_source; /* NULL unless its MTP head is in a file of its own */
     offload_vocab *vocab;
     Generation generation;
     Network *network;
@@ -46,6 +47,7 @@ struct offload_model {
     offload_stats stats[2]; /* by phase */
     ScratchPlan scratch_plan;
     DraftGovernor draft_governor;
+    bool draft_head_failed;
     DeviceMemory *vram; /* one allocation for everything in the GPU's plan */
     VramCache *vram_cache;
     Region pinned; /* the start of the RAM arena */

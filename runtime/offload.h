@@ -119,6 +119,9 @@ typedef struct {
     /* From 0 to 1. Above 0, decoding may use a cached expert in place of a missing one that scored only a
      * little higher. That changes the answers, and the model's state_id. */
     float prefer_cached;
+    /* An mtp-*.gguf with the model's head for multi-token prediction, to draft with. NULL takes the head that
+     * is in the model or was downloaded with it, if any. */
+    const char *draft_head;
 } offload_model_options;
 
 /* `name` is a GGUF (any part of a split one), a pack, a Hugging Face folder, or hf:OWNER/NAME[:QUANT], which

@@ -58,6 +58,13 @@ typedef bool RowJudge(void *user, uint32_t session, uint32_t row);
 Status sessions_advance(PassKind kind, const SessionTokens *parts, uint32_t count, RowJudge *judge,
                         void *user);
 
+/* Runs the model's MTP head. Each part has the token that follows its session, and then the guesses so far,
+ * each from a call of its own. It leaves the logits of the next guess in place of the session's, and changes
+ * nothing else. The last pass of each session must have been a whole one, with no restore or truncation
+ * since.
+ */
+Status sessions_predict(const SessionTokens *parts, uint32_t count);
+
 enum { STATE_VERSION = 2 };
 
 /* Returns the id that saved states of this format version carry, so that only a matching model restores them.

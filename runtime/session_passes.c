@@ -68,7 +68,7 @@ static Status run_locked_pass(const SessionTokens *parts, uint32_t count, PassRe
     request.sequences = sequences;
     request.sequence_count = count;
     /* Only a lone decoded token has its runners-up ranked. It is never a draft, so it is always kept. */
-    if (request.kind != PASS_PREFILL && request.rows == 1) {
+    if (request.kind != PASS_PREFILL && request.kind != PASS_DRAFT && request.rows == 1) {
         request.routing_details = parts[0].session->options.routing_details;
         clear_routing_details(parts[0].session);
     }
@@ -88,6 +88,10 @@ static Status run_locked_pass(const SessionTokens *parts, uint32_t count, PassRe
 
     Status status = executor_run(&pass);
     model->gpu_fault = pass.gpu_fault;
+    if (request.kind == PASS_DRAFT) {
+        model_record(model, OFFLOAD_PHASE_DECODE, &before, 0, pass.seconds);
+        return status;
+    }
     uint32_t kept = 0;
     for (uint32_t i = 0; i < count && status == STATUS_OK; i++) {
         parts[i].session->length += pass.kept_rows[i];
@@ -247,15 +251,19 @@ static Status check_batch(PassKind kind, const SessionTokens *parts, uint32_t co
 
 _Static_assert((int)MAX_VERIFY_ROWS <= (int)MAX_BATCH, "one list holds the tokens of either kind of pass");
 
+/* Makes the sessions ready for a pass, and lists all their tokens. */
+static Status list_tokens(const SessionTokens *parts, uint32_t count, int32_t tokens[MAX_BATCH]) {
+    for (const SessionTokens *part = parts; part < parts + count; part++) {
+        TRY(session_refresh(part->session));
+        tokens = mempcpy(tokens, part->tokens, part->count * sizeof *tokens);
+    }
+    return STATUS_OK;
+}
+
 static Status try_advance(PassKind kind, Advance *advance) {
     TRY(check_batch(kind, advance->parts, advance->count));
     int32_t tokens[MAX_BATCH];
-    uint32_t rows = 0;
-    for (const SessionTokens *part = advance->parts; part < advance->parts + advance->count; part++) {
-        TRY(session_refresh(part->session));
-        memcpy(tokens + rows, part->tokens, part->count * sizeof *tokens);
-        rows += part->count;
-    }
+    TRY(list_tokens(advance->parts, advance->count, tokens));
     PassOutputs outputs = {
         .logits = LOGITS_OF_ALL_ROWS, .logits_ready = deliver_reply_logits, .user = advance};
     Status status = run_pass(advance->parts, advance->count,
@@ -279,6 +287,13 @@ Status sessions_advance(PassKind kind, const SessionTokens *parts, uint32_t coun
     for (uint32_t i = 0; i < count; i++)
         parts[i].session->has_logits = true;
     return STATUS_OK;
+}
+
+Status sessions_predict(const SessionTokens *parts, uint32_t count) {
+    int32_t tokens[MAX_BATCH];
+    TRY(list_tokens(parts, count, tokens));
+    PassRequest request = {.kind = PASS_DRAFT, .tokens = tokens, .outputs.logits = LOGITS_OF_LAST_ROWS};
+    return run_pass(parts, count, request);
 }
 
 static Status decode_batch(offload_session *const *sessions, const int32_t *tokens, size_t count) {

@@ -78,7 +78,7 @@ static uint8_t tier_of(const offload_model *model, ExpertKey key) {
 }
 
 offload_status offload_model_get_tiers(offload_model *model, uint8_t *tiers, size_t count) {
-    uint32_t experts = layout_expert_count(&model->layout);
+    uint32_t experts = layout_model_expert_count(&model->layout);
     if (count != experts)
         return public_status(
             FAIL(STATUS_INVALID, "the model has %u experts in all, not %zu", experts, count));

@@ -28,14 +28,14 @@ struct Policy {
 };
 
 static size_t layers_bytes(CacheShape shape) {
-    return shape.layers * (sizeof(LayerWorth) + shape.experts * sizeof(double));
+    return shape_all_layers(shape) * (sizeof(LayerWorth) + shape.experts * sizeof(double));
 }
 
 /* The scores follow the layers in one allocation. */
 static LayerWorth *create_layers(CacheShape shape) {
     LayerWorth *layers = calloc(1, layers_bytes(shape));
-    for (uint32_t layer = 0; layers && layer < shape.layers; layer++) {
-        double *scores = (double *)(layers + shape.layers) + (size_t)layer * shape.experts;
+    for (uint32_t layer = 0; layers && layer < shape_all_layers(shape); layer++) {
+        double *scores = (double *)(layers + shape_all_layers(shape)) + (size_t)layer * shape.experts;
         layers[layer] = (LayerWorth){.scores = scores, .scale = 1, .revision = 1};
     }
     return layers;
@@ -67,7 +67,7 @@ static Status create_parts(Policy *policy) {
 Status policy_create(PolicyKind kind, CacheShape shape, uint32_t texts, Policy **out) {
     *out = NULL;
     if (!shape.layers || !shape.top_k || shape.top_k > shape.experts || shape.experts > UINT16_MAX ||
-        (uint64_t)shape.layers * shape.experts > INT32_MAX)
+        (uint64_t)shape_all_layers(shape) * shape.experts > INT32_MAX)
         return FAIL(STATUS_INVALID, "cannot cache %u layers that each choose %u of %u experts", shape.layers,
                     shape.top_k, shape.experts);
     Policy *policy = malloc(sizeof *policy);
@@ -136,20 +136,42 @@ static ReusePredictor *predictor_of_sequence(const Policy *policy, uint32_t sequ
     return policy->texts[policy->pass_texts[sequence].text].predictor;
 }
 
-/* Moves each of a layer's scores towards 1 if the token chose the expert, and otherwise towards 0. */
-static void age_scores(CacheShape shape, double *scores, const uint16_t *routes) {
+static void fade_scores(CacheShape shape, double *scores) {
     /* This keeps an idle expert's score from decaying into slow subnormal numbers. */
     const double least_gain = 1e-300;
     for (uint32_t expert = 0; expert < shape.experts; expert++)
         scores[expert] = scores[expert] * (1 - AGING_RATE) + least_gain;
+}
+
+/* Moves each of a layer's scores towards 1 if the token chose the expert, and otherwise towards 0. */
+static void age_scores(CacheShape shape, double *scores, const uint16_t *routes) {
+    fade_scores(shape, scores);
     for (uint32_t rank = 0; rank < shape.top_k; rank++)
         scores[routes[rank]] += AGING_RATE;
+}
+
+/* A draft head runs too irregularly for the reuse predictor, so its experts are worth their aged frequency.
+ * They age with the model's passes, so that those of a head that is not used make way. */
+static void observe_for_draft_head(Policy *policy, uint32_t layer, const uint16_t *routes, uint32_t tokens) {
+    CacheShape shape = policy->shape;
+    LayerWorth *worth = &policy->layers[shape.layers];
+    worth->revision++;
+    if (layer < shape.layers) {
+        fade_scores(shape, worth->scores);
+        return;
+    }
+    for (size_t i = 0; i < (size_t)tokens * shape.top_k; i++)
+        worth->scores[routes[i]] = fmin(worth->scores[routes[i]] + AGING_RATE, 1);
 }
 
 void policy_observe(Policy *policy, uint32_t layer, const uint16_t *routes, uint32_t tokens) {
     if (!tokens)
         return;
     if (policy->kind == POLICY_LFU) {
+        if (policy->shape.draft_layers > 0 && layer + 1 >= policy->shape.layers)
+            observe_for_draft_head(policy, layer, routes, tokens);
+        if (layer == policy->shape.layers)
+            return;
         for (uint32_t i = 0; i < policy->pass_text_count; i++) {
             uint32_t rows = policy->pass_text_count == 1 ? tokens : policy->pass_texts[i].rows;
             predictor_observe(predictor_of_sequence(policy, i), layer, routes, rows);
@@ -177,7 +199,7 @@ void policy_observe(Policy *policy, uint32_t layer, const uint16_t *routes, uint
 }
 
 void policy_near_misses(Policy *policy, uint32_t layer, const ExpertGuess *guesses, uint32_t count) {
-    if (policy->kind != POLICY_LFU)
+    if (policy->kind != POLICY_LFU || layer == policy->shape.layers)
         return;
     predictor_near_misses(predictor_of_sequence(policy, 0), layer, guesses, count);
     combine_texts(policy, layer);

@@ -12,7 +12,14 @@
 /* `layers` counts MoE layers only. */
 typedef struct {
     uint32_t layers, experts, top_k;
+    /* 1 if a draft head has experts. They follow those of the model's own layers, and no token is routed
+     * through them unless it is drafted from. */
+    uint32_t draft_layers;
 } CacheShape;
+
+static inline uint32_t shape_all_layers(CacheShape shape) {
+    return shape.layers + shape.draft_layers;
+}
 
 /* An expert's number in the whole model: layer * experts + expert. */
 typedef uint32_t ExpertKey;

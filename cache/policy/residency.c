@@ -29,8 +29,9 @@ struct Residency {
 };
 
 size_t residency_bytes(CacheShape shape) {
-    return sizeof(Residency) + shape.layers * (sizeof(ResidentLayer) +
-                                               shape.experts * (sizeof(ResidencyEntry) + sizeof(uint16_t)));
+    return sizeof(Residency) +
+           shape_all_layers(shape) *
+               (sizeof(ResidentLayer) + shape.experts * (sizeof(ResidencyEntry) + sizeof(uint16_t)));
 }
 
 Status residency_create(const Policy *policy, const uint32_t *layer_groups, Residency **residency) {
@@ -41,9 +42,9 @@ Status residency_create(const Policy *policy, const uint32_t *layer_groups, Resi
         return FAIL_NO_MEMORY();
     self->shape = shape;
     self->worth = policy_layers(policy);
-    self->entries = (ResidencyEntry *)(self->layers + shape.layers);
-    uint16_t *lists = (uint16_t *)(self->entries + (size_t)shape.layers * shape.experts);
-    for (uint32_t layer = 0; layer < shape.layers; layer++) {
+    self->entries = (ResidencyEntry *)(self->layers + shape_all_layers(shape));
+    uint16_t *lists = (uint16_t *)(self->entries + (size_t)shape_all_layers(shape) * shape.experts);
+    for (uint32_t layer = 0; layer < shape_all_layers(shape); layer++) {
         self->layers[layer].evictable = lists + (size_t)layer * shape.experts;
         self->layers[layer].group = layer_groups ? layer_groups[layer] : 0;
     }
@@ -116,7 +117,7 @@ static void choose_cheapest(ResidentLayer *layer, const LayerWorth *worth) {
 bool residency_victim(Residency *residency, int group, ExpertKey *key) {
     uint32_t chosen = UINT32_MAX;
     double least = INFINITY;
-    for (uint32_t index = 0; index < residency->shape.layers; index++) {
+    for (uint32_t index = 0; index < shape_all_layers(residency->shape); index++) {
         ResidentLayer *layer = &residency->layers[index];
         const LayerWorth *worth = &residency->worth[index];
         if (!layer->count || (group != ANY_GROUP && layer->group != (uint32_t)group))

@@ -205,3 +205,22 @@ Status hub_download(const char *spec, const Observer *observer, char **path) {
     *path = strdup(result);
     return *path ? STATUS_OK : FAIL_NO_MEMORY();
 }
+
+static Status download_draft_head(Repository *repository, const Observer *observer) {
+    RepositoryFile head;
+    TRY(repository_find_draft_head(repository, &head));
+    if (!head.name)
+        return STATUS_OK;
+    json_array_clear(repository->needed);
+    if (json_array_append_new(repository->needed, json_string_nocheck(head.name)) != 0)
+        return FAIL_NO_MEMORY();
+    return download_needed(repository, observer);
+}
+
+Status hub_download_draft_head(const char *spec, const Observer *observer) {
+    Repository *repository;
+    TRY(repository_resolve(spec, observer, &repository));
+    Status status = repository->http ? download_draft_head(repository, observer) : STATUS_OK;
+    repository_close(repository);
+    return status;
+}

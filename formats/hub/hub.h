@@ -22,6 +22,12 @@ bool hub_is_cached(const char *spec);
  * *path is the snapshot folder of a safetensors model, or the (first) GGUF file. The caller frees it. */
 Status hub_download(const char *spec, const Observer *observer, char **path);
 
+/* Fetches the mtp-*.gguf that goes best with a GGUF model, if the repository has one and the cache does not
+ * hold the whole model yet. */
+Status hub_download_draft_head(const char *spec, const Observer *observer);
+/* Gives the path of such a head in the cache, which the caller frees, or NULL. It makes no request. */
+Status hub_find_draft_head(const char *spec, char **path);
+
 /* Downloads nothing. The folder's files are the cached ones where there are any, and otherwise read by
  * HTTP range at one revision; any thread may read them. *gguf_name is the (first) GGUF's name within the
  * folder, which may include a subfolder, or NULL for a safetensors model. The caller frees it. */

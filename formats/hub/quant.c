@@ -195,3 +195,34 @@ Status quant_choose(const char *const *names, size_t count, const char *quant, c
         return FAIL(STATUS_INVALID, "several files are %s; after a colon, name one of: %s", wanted, matches);
     return STATUS_OK;
 }
+
+/* Returns the number in the name of a file's type, or 0 if it names none. */
+static int bits_of(const GgufName *name) {
+    NamePart type = find_type((NamePart){name->whole, name->stem_length});
+    size_t digits = strcspn(type.text, "0123456789");
+    return digits < type.length ? (int)strtol(type.text + digits, NULL, 10) : 0;
+}
+
+const char *quant_choose_draft_head(const char *const *names, size_t count, const char *model) {
+    GgufName model_name;
+    if (!gguf_name_parse(model, &model_name))
+        return NULL;
+    const char *best = NULL;
+    size_t best_folder_length = 0;
+    int best_distance = 0;
+    for (size_t i = 0; i < count; i++) {
+        GgufName head;
+        size_t folder_length = (size_t)(base_name(names[i]) - names[i]);
+        if (!starts_like(base_name(names[i]), "mtp-") || !gguf_name_parse(names[i], &head) ||
+            head.part_count != 1 || strncmp(names[i], model, folder_length) != 0)
+            continue;
+        int distance = abs(bits_of(&head) - bits_of(&model_name));
+        if (!best || folder_length > best_folder_length ||
+            (folder_length == best_folder_length && distance < best_distance)) {
+            best = names[i];
+            best_folder_length = folder_length;
+            best_distance = distance;
+        }
+    }
+    return best;
+}

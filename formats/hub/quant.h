@@ -26,5 +26,8 @@ Status quant_choose(const char *const *names, size_t count, const char *quant, c
 /* Writes the `quant` for which quant_choose picks names[index]: its type, or its whole name if
  * the type would be ambiguous. Returns false if the file is not a model or the first part of one. */
 bool quant_label(const char *const *names, size_t count, size_t index, char label[PATH_MAX]);
+/* Returns the mtp-*.gguf that goes best with a model's file, or NULL. It lies in the model's folder or one
+ * above it, as near as possible, and has as nearly as possible the model's bits for a weight. */
+const char *quant_choose_draft_head(const char *const *names, size_t count, const char *model);
 
 #endif

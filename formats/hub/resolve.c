@@ -257,16 +257,57 @@ Status repository_resolve(const char *spec, const Observer *observer, Repository
     return status;
 }
 
-bool hub_is_cached(const char *spec) {
+/* Returns the revision that the cache holds whole, or NULL. */
+static Repository *resolve_in_cache(const char *spec) {
     Repository *repository = calloc(1, sizeof *repository);
     if (!repository)
-        return false;
+        return NULL;
     Status status = hub_settings_read(spec, &repository->settings);
     repository->settings.offline = true;
-    if (status == STATUS_OK)
-        status = resolve(repository, NULL);
+    if (status == STATUS_OK && resolve(repository, NULL) == STATUS_OK)
+        return repository;
     repository_close(repository);
-    return status == STATUS_OK;
+    return NULL;
+}
+
+bool hub_is_cached(const char *spec) {
+    Repository *repository = resolve_in_cache(spec);
+    bool cached = repository != NULL;
+    repository_close(repository);
+    return cached;
+}
+
+Status repository_find_draft_head(Repository *repository, RepositoryFile *head) {
+    *head = (RepositoryFile){0};
+    if (!repository->gguf)
+        return STATUS_OK;
+    const char **names;
+    size_t count;
+    TRY(repository_file_names(repository, &names, &count));
+    const char *name = quant_choose_draft_head(names, count, repository->gguf);
+    if (name)
+        *head = repository_known_file(repository, name);
+    free(names);
+    return STATUS_OK;
+}
+
+static Status find_cached_head(Repository *repository, char **path) {
+    RepositoryFile head;
+    TRY(repository_find_draft_head(repository, &head));
+    if (!head.name || !store_has_link(repository, &head))
+        return STATUS_OK;
+    char found[PATH_MAX];
+    TRY(store_snapshot_path(repository, head.name, found));
+    *path = strdup(found);
+    return *path ? STATUS_OK : FAIL_NO_MEMORY();
+}
+
+Status hub_find_draft_head(const char *spec, char **path) {
+    *path = NULL;
+    Repository *repository = resolve_in_cache(spec);
+    Status status = repository ? find_cached_head(repository, path) : STATUS_OK;
+    repository_close(repository);
+    return status;
 }
 
 static Status list_main_revision(Repository *repository) {

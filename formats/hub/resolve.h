@@ -8,6 +8,8 @@
 Status repository_resolve(const char *spec, const Observer *observer, Repository **out);
 /* Finds the main revision and all of its files, without choosing a model among them. */
 Status repository_open_listing(const char *spec, Repository **out);
+/* Finds the MTP head for the GGUF that was resolved. Its name is NULL if there is none. */
+Status repository_find_draft_head(Repository *repository, RepositoryFile *head);
 void repository_close(Repository *repository);
 
 /* Gives one of the needed files. `index` must be below json_array_size(repository->needed). */

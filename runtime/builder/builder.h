@@ -19,7 +19,11 @@ typedef struct {
     const char *architecture; /* as the source names it */
     const char *prefix;       /* what the source has in place of "model." */
     bool *used;               /* for each tensor, whether the family has read or skipped it */
-    void *last_moe;           /* so that each MoE layer can look ahead to the next */
+    const char *layer_prefix; /* unless NULL, it replaces the usual start of a layer's names */
+    /* Where to look for an MTP head: in `source` itself, in a file of its own, or nowhere if NULL. */
+    const ModelSource *draft_source;
+    bool draft_head_failed; /* the error in `status` is the head's, and the model may do without it */
+    void *last_moe;         /* so that each MoE layer can look ahead to the next */
 } NetworkBuilder;
 
 static inline bool builder_ok(const NetworkBuilder *builder) {
@@ -28,6 +32,10 @@ static inline bool builder_ok(const NetworkBuilder *builder) {
 
 static inline bool builder_reads_gguf(const NetworkBuilder *builder) {
     return builder->source->naming == NAMING_GGUF;
+}
+
+static inline bool builder_is_in_draft_head(const NetworkBuilder *builder) {
+    return builder->layer == (int)builder->network->layer_count;
 }
 
 /* Records an error, unless there is one already. The message gets the model's path in front. */

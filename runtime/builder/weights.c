@@ -22,7 +22,9 @@ static FullName full_name(const NetworkBuilder *builder, const char *name, size_
                           const char *suffix) {
     char prefix[64] = "";
     char number[16] = "";
-    if (builder->layer != NO_LAYER && builder_reads_gguf(builder)) {
+    if (builder->layer_prefix) {
+        snprintf(prefix, sizeof prefix, "%s", builder->layer_prefix);
+    } else if (builder->layer != NO_LAYER && builder_reads_gguf(builder)) {
         snprintf(prefix, sizeof prefix, "blk.%d.", builder->layer);
     } else if (builder->layer != NO_LAYER) {
         snprintf(prefix, sizeof prefix, "%slayers.%d.", builder->prefix, builder->layer);

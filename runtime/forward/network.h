@@ -70,7 +70,8 @@ struct Network {
     const Layer *stateful[MAX_LAYERS];
     const Preparation *preparations[MAX_PREPARATIONS];
     uint32_t step_count, stateful_count, preparation_count;
-    uint32_t draft_step_count; /* the last so many steps are those of a draft pass, and of no other */
+    uint32_t draft_step_count;  /* the last so many steps are those of a draft pass, and of no other */
+    bool family_has_draft_head; /* an MTP head would be run, if the model came with one */
 
     /* The layer of the model that each step, state and set of experts is in. */
     int16_t step_layers[MAX_STEPS], state_layers[MAX_LAYERS], expert_layers[MAX_LAYERS];

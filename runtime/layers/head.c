@@ -42,7 +42,8 @@ static Status compute_logits(const Head *head, Pass *pass, Buffer stream, HeadSc
     work.logits.rows = stream.rows;
     TRY(layer_run(head->from_stream, pass, stream, work.normed.values));
     device->ops->reset_operand(device, &work.normed);
-    device->ops->multiply(device, &work.normed, &(Product){.weights = &head->weights, .out = work.logits}, 1);
+    device->ops->multiply(device, &work.normed,
+                          &(Product){.weights = &head->original->weights, .out = work.logits}, 1);
     if (head->scale != 1)
         device->ops->scale(device, work.logits, head->scale);
     if (head->cap > 0)
@@ -93,6 +94,7 @@ const Head *head_create(NetworkBuilder *builder, const Layer *from_stream, uint3
     /* A GGUF shows a tie only by leaving the head out. */
     bool tied = !weights_exist(builder, HEAD_NAMES) && config_flag_or(builder, "tie_word_embeddings", true);
     *head = (Head){.layer = {.forward = forward, .measure = measure},
+                   .original = head,
                    .from_stream = from_stream,
                    .tied = tied,
                    .scale = scale,
@@ -102,4 +104,13 @@ const Head *head_create(NetworkBuilder *builder, const Layer *from_stream, uint3
     weights_matrix(builder, tied ? EMBEDDING_NAMES : HEAD_NAMES, builder->network->vocab_size, width,
                    &head->weights);
     return head;
+}
+
+const Layer *head_variant(NetworkBuilder *builder, const Head *head, const Layer *from_stream) {
+    Head *variant = builder_allocate(builder, sizeof *variant);
+    if (!variant)
+        return NULL;
+    *variant = *head;
+    variant->from_stream = from_stream;
+    return &variant->layer;
 }

@@ -6,6 +6,7 @@ sources += files(
   'attention/mla.c',
   'attention/mla_weights.c',
   'attention/rope.c',
+  'draft_head.c',
   'embedding.c',
   'head.c',
   'hyper_connections/gated_streams.c',

@@ -6,6 +6,8 @@
 #include "formats/assumed.h"
 #include "formats/locate.h"
 #include "io/base/machine.h"
+#include "runtime/layers/draft_head.h"
+#include "runtime/load/draft_source.h"
 #include "runtime/load/identity.h"
 #include "runtime/load/pack_checks.h"
 #include "runtime/load/rope_overrides.h"
@@ -55,10 +57,25 @@ static Status check_options(offload_model *model) {
     return choose_cpu_level(options->cpu_level, &model->cpu.level);
 }
 
-static Status read_description(offload_model *model) {
+static Status build_network(offload_model *model, const char *name, bool with_draft_head) {
+    KvType kv_type = kv_types[model->options.kv_type];
+    if (!with_draft_head || model->options.no_draft)
+        return network_build(model->source, NULL, kv_type, &model->network);
+    TRY(draft_source_open(name, model->options.draft_head, model->source, &model->draft_source));
+    if (!model->draft_source)
+        return network_build(model->source, model->source, kv_type, &model->network);
+    TRY(network_build(model->source, model->draft_source, kv_type, &model->network));
+    if (!model->network->family_has_draft_head)
+        report_note("the MTP head is not used: those of %s models are not supported", model->network->family);
+    json_decref(model->draft_source->config);
+    model->draft_source->config = NULL;
+    return STATUS_OK;
+}
+
+static Status read_description(offload_model *model, const char *name, bool with_draft_head) {
     ModelSource *source = model->source;
     TRY(rope_override_config(&model->options, source));
-    TRY(network_build(source, kv_types[model->options.kv_type], &model->network));
+    TRY(build_network(model, name, with_draft_head));
     if (model->network->moe.layers > 0)
         model->network->cache_preference = model->options.prefer_cached;
     model->network->trained_context =
@@ -106,7 +123,7 @@ static Status locate(offload_model *model, const char *name, HubAccess access, c
 }
 
 static Status describe(offload_model *model, const char *name, const offload_model_options *options,
-                       HubAccess access) {
+                       HubAccess access, bool with_draft_head) {
     TRY(struct_import(&model->options, sizeof model->options, options, "offload_model_options"));
     TRY(check_options(model));
     TRY(model_open_gpu(model));
@@ -115,21 +132,37 @@ static Status describe(offload_model *model, const char *name, const offload_mod
     user_observer_init(&watcher, model->options.progress, model->options.cancel, model->options.user);
     uint64_t earlier_peak = process_peak_resident_bytes();
     TRY(locate(model, name, access, &watcher.observer));
-    TRY(read_description(model));
+    TRY(read_description(model, name, with_draft_head));
     enable_direct_reads(model->source);
+    if (model->draft_source)
+        enable_direct_reads(model->draft_source);
     model->cpu.max_columns = model->network->max_columns;
     TRY(cpu_device_create(&model->cpu, &model->device));
     TRY(model_enable_checks(model));
     return model_make_plan(model, earlier_peak);
 }
 
-static Status create_described(const char *name, const offload_model_options *options, HubAccess access,
-                               offload_model **model) {
+/* *model is left for the caller to close, even after a failure. */
+static Status try_describing(const char *name, const offload_model_options *options, HubAccess access,
+                             bool with_draft_head, offload_model **model) {
     *model = calloc(1, sizeof **model);
     if (!*model)
         return FAIL_NO_MEMORY();
     (*model)->lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
-    Status status = describe(*model, name, options, access);
+    return describe(*model, name, options, access, with_draft_head);
+}
+
+static Status create_described(const char *name, const offload_model_options *options, HubAccess access,
+                               offload_model **model) {
+    Status status = try_describing(name, options, access, true, model);
+    if (status == STATUS_NO_MEMORY && *model && (*model)->network &&
+        network_has_draft_head((*model)->network)) {
+        offload_model_close(*model);
+        malloc_trim(0);
+        status = try_describing(name, options, access, false, model);
+        if (status == STATUS_OK)
+            report_note("the MTP head is not used: the memory budget has no room for it");
+    }
     if (status != STATUS_OK) {
         offload_model_close(*model);
         *model = NULL;
@@ -137,8 +170,14 @@ static Status create_described(const char *name, const offload_model_options *op
     return status;
 }
 
-/* Describes and plans a model from its headers on the hub, so that one which cannot run is not downloaded. */
-static Status check_before_download(const char *spec, const offload_model_options *options) {
+static bool needs_draft_head_file(const offload_model *model) {
+    return !model->options.no_draft && !model->options.draft_head && model->source->naming == NAMING_GGUF &&
+           model->network->family_has_draft_head && !network_has_draft_head(model->network);
+}
+
+/* Describes and plans a model from its headers on the hub, so that one which cannot run is not downloaded.
+ * Its MTP head is fetched here, before the model, since a model that is whole never asks the hub again. */
+static Status prepare_download(const char *spec, const offload_model_options *options) {
     offload_model_options imported = {0};
     TRY(struct_import(&imported, sizeof imported, options, "offload_model_options"));
     UserObserver watcher;
@@ -146,8 +185,13 @@ static Status check_before_download(const char *spec, const offload_model_option
     HubPreview preview = {.observer = &watcher.observer};
     offload_model *model;
     Status status = create_described(spec, options, (HubAccess){.preview = &preview}, &model);
+    bool fetches_head = status == STATUS_OK && needs_draft_head_file(model);
     offload_model_close(model);
     malloc_trim(0);
+    if (fetches_head) {
+        user_observer_init(&watcher, imported.progress, imported.cancel, imported.user);
+        return hub_download_draft_head(spec, &watcher.observer);
+    }
     if (status == STATUS_OK || !preview.range_ignored)
         return status;
     report_note("the server ignores Range requests, so the model is checked only after its download");
@@ -158,6 +202,6 @@ Status model_describe(const char *name, const offload_model_options *options, bo
                       offload_model **model) {
     *model = NULL;
     if (download && hub_is_spec(name) && !hub_is_cached(name))
-        TRY(check_before_download(name, options));
+        TRY(prepare_download(name, options));
     return create_described(name, options, (HubAccess){.download = download}, model);
 }

@@ -232,7 +232,7 @@ Status model_start_vram_cache(offload_model *model, const Observer *observer) {
 
 Status model_fill_both_tiers(offload_model *model, const Observer *observer) {
     bool on_gpu[MAX_LAYERS];
-    for (uint32_t i = 0; i < model->network->moe.layers; i++)
+    for (uint32_t i = 0; i < shape_all_layers(model->network->moe); i++)
         on_gpu[i] = network_place(model->network, model->network->expert_layers[i]) == ON_GPU;
     return vram_cache_fill(model->vram_cache, on_gpu, observer);
 }

@@ -1,6 +1,7 @@
 sources += files(
   'describe.c',
   'downloads.c',
+  'draft_source.c',
   'gpu.c',
   'identity.c',
   'pack_checks.c',

@@ -11,6 +11,7 @@ typedef struct Loading Loading;
 typedef struct {
     ReadRequest request;
     Loading *loading; /* NULL while it is spare */
+    bool hashed;
 } ResidentRead;
 
 struct Loading {
@@ -19,7 +20,7 @@ struct Loading {
     ResidentRead reads[MAX_READS];
     uint32_t active;
     uint64_t done, total;
-    uint64_t *hash; /* a sum, since planes come in any order */
+    Network *network; /* its resident_hash is a sum, since planes come in any order */
     Status status;
 };
 
@@ -127,26 +128,31 @@ static void plane_read(ReadRequest *request) {
     uint8_t *aligned = aligned_plane(request->buffer, request->extent);
     if (aligned != request->buffer + read_skip(request->extent))
         memmove(aligned, request->buffer + read_skip(request->extent), request->extent.length);
-    *loading->hash += segment_checksum(aligned, request->extent.length);
+    if (read->hashed)
+        loading->network->resident_hash += segment_checksum(aligned, request->extent.length);
     loading->done += read_span(request->extent);
     observer_progress(loading->observer, STAGE_LOAD, loading->done, loading->total);
     loading->status = observer_check(loading->observer);
 }
 
-static void start_plane(Loading *loading, Extent extent, uint8_t *buffer) {
+static void start_plane(Loading *loading, Extent extent, uint8_t *buffer, bool hashed) {
     while (loading->active == MAX_READS)
         read_queue_advance(loading->queue, true);
     ResidentRead *read = loading->reads;
     while (read->loading)
         read++;
-    *read = (ResidentRead){{.extent = extent, .buffer = buffer, .done = plane_read, .user = read}, loading};
+    *read = (ResidentRead){.request = {.extent = extent, .buffer = buffer, .done = plane_read, .user = read},
+                           .loading = loading,
+                           .hashed = hashed};
     loading->active++;
     read_queue_submit(loading->queue, &read->request, READ_DEMAND);
 }
 
 static void start_resident(Loading *loading, const Resident *resident, uint8_t *at) {
+    /* A draft head changes no state that is saved, so the model is the same one with or without it. */
+    bool hashed = resident->layer < (int)loading->network->layer_count;
     for (uint32_t i = 0; i < resident->stored.plane_count; i++) {
-        start_plane(loading, resident->stored.planes[i], at);
+        start_plane(loading, resident->stored.planes[i], at, hashed);
         at += read_span(resident->stored.planes[i]);
     }
 }
@@ -187,7 +193,7 @@ static void bind_resident(Resident *resident, uint8_t *at, uint8_t *converted) {
 Status network_load(Network *network, ReadQueue *queue, const Observer *observer) {
     TRY(region_map(network_resident_bytes(network), &network->resident_memory));
     network->resident_hash = 0;
-    Loading loading = {.queue = queue, .observer = observer, .hash = &network->resident_hash};
+    Loading loading = {.queue = queue, .observer = observer, .network = network};
     for (const Resident *resident = network->residents; resident; resident = resident->next)
         loading.total += leaves_the_host(network, resident) ? 0 : read_bytes(resident);
     uint8_t *at = network->resident_memory.data;
@@ -240,7 +246,7 @@ Status network_load_vram(Network *network, ReadQueue *queue, Gpu *gpu, DeviceMem
                          const Observer *observer) {
     Region staging;
     TRY(region_map(network_staging_bytes(network), &staging));
-    Loading loading = {.queue = queue, .observer = observer, .hash = &network->resident_hash};
+    Loading loading = {.queue = queue, .observer = observer, .network = network};
     for (const Resident *resident = network->residents; resident; resident = resident->next)
         loading.total += leaves_the_host(network, resident) ? read_bytes(resident) : 0;
     uint8_t *at = (uint8_t *)vram;

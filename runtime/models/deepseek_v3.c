@@ -16,5 +16,6 @@ void build_deepseek_v3(NetworkBuilder *builder) {
                                            .scoring = SCORE_SIGMOID,
                                            .groups = grouped ? 8 : 1,
                                            .top_groups = grouped ? 4 : 1});
+    decoder.runs_draft_head = true;
     decoder_build(builder, &decoder);
 }

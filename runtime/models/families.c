@@ -141,8 +141,10 @@ static void refuse_unused_tensors(NetworkBuilder *builder) {
     }
 }
 
-Status network_build(const ModelSource *source, KvType kv_type, Network **network) {
+static Status build(const ModelSource *source, const ModelSource *draft_source, KvType kv_type,
+                    Network **network, bool *draft_head_failed) {
     NetworkBuilder builder = {.source = source,
+                              .draft_source = draft_source,
                               .network = calloc(1, sizeof(Network)),
                               .kv_type = kv_type,
                               .layer = NO_LAYER,
@@ -156,8 +158,22 @@ Status network_build(const ModelSource *source, KvType kv_type, Network **networ
         refuse_unused_tensors(&builder);
     }
     free(builder.used);
+    *draft_head_failed = builder.draft_head_failed;
     *network = builder_ok(&builder) ? builder.network : NULL;
     if (!*network)
         network_destroy(builder.network);
     return builder.status;
+}
+
+Status network_build(const ModelSource *source, const ModelSource *draft_source, KvType kv_type,
+                     Network **network) {
+    bool draft_head_failed;
+    Status status = build(source, draft_source, kv_type, network, &draft_head_failed);
+    if (!draft_head_failed || status == STATUS_NO_MEMORY)
+        return status;
+    char cause[1024];
+    snprintf(cause, sizeof cause, "%s", error_message());
+    TRY(build(source, NULL, kv_type, network, &draft_head_failed));
+    report_note("the MTP head is not used: %s", cause);
+    return STATUS_OK;
 }

@@ -4,8 +4,11 @@
 
 #include "runtime/builder/builder.h"
 
-/* Finds the source's family and builds it. Refuses a model with a tensor that its family does not use. */
-Status network_build(const ModelSource *source, KvType kv_type, Network **network);
+/* Finds the source's family and builds it. Refuses a model with a tensor that its family does not use.
+ * `draft_source` is where to look for an MTP head: `source` itself, a file of the head's own, or NULL. A head
+ * that cannot be built is left out, with a note. */
+Status network_build(const ModelSource *source, const ModelSource *draft_source, KvType kv_type,
+                     Network **network);
 
 void build_deepseek_v2(NetworkBuilder *builder);
 void build_deepseek_v3(NetworkBuilder *builder);

@@ -10,5 +10,6 @@ void build_glm4_moe(NetworkBuilder *builder) {
         decoder.attention.qk_norm = QK_NORM_PER_HEAD;
     decoder_read_deepseek_experts(
         builder, &decoder, (Router){.renormalise = !builder_reads_gguf(builder), .scoring = SCORE_SIGMOID});
+    decoder.runs_draft_head = true;
     decoder_build(builder, &decoder);
 }

@@ -5,7 +5,9 @@
 
 static const Layer *create_attention(NetworkBuilder *builder, const Decoder *decoder) {
     MlaSpec spec = decoder->mla;
-    spec.selector = token_choice_selector(builder, decoder->family);
+    /* An MTP head sees other keys than the model's layers, so it cannot share their choice. */
+    if (!builder_is_in_draft_head(builder))
+        spec.selector = token_choice_selector(builder, decoder->family);
     return mla_create(builder, &spec);
 }
 
@@ -22,6 +24,7 @@ static void build(NetworkBuilder *builder, DecoderDefaults defaults, Router rout
     IndexerSpec indexer = indexer_read(builder, decoder.width, decoder.mla.query_rank, rope, 1);
     decoder.family = token_choice_create(builder, &indexer, 0);
     decoder.create_mixer = create_attention;
+    decoder.runs_draft_head = true;
     decoder_build(builder, &decoder);
 }
 

@@ -2,6 +2,7 @@ sources += files(
   'common/checkpoint.c',
   'common/decoder.c',
   'common/decoder_config.c',
+  'common/decoder_draft.c',
   'common/qwen_hybrid.c',
   'deepseek_v2.c',
   'deepseek_v3.c',

@@ -12,5 +12,6 @@ void build_qwen3_moe(NetworkBuilder *builder) {
     bool renormalise =
         config_flag_or(builder, "norm_topk_prob|expert_weights_norm", builder_reads_gguf(builder));
     decoder_read_experts(builder, &decoder, renormalise);
+    decoder.runs_draft_head = true;
     decoder_build(builder, &decoder);
 }

@@ -19,6 +19,7 @@ static const GatedStreamsNames feed_forward_names = {
     READER_NAMES("hc_ffn", "mlp_hyper_connection"),
     .write_gates = "hc_ffn_inject|mlp_hyper_connection.block_inject_weight"};
 static const GatedStreamsNames head_names = {READER_NAMES("output_hc", "model.hyper_connection_mixer")};
+static const GatedStreamsNames draft_names = {READER_NAMES("nextn.hc_head", "hyper_connection_mixer")};
 
 typedef struct {
     GatedStreamsSpec streams;
@@ -75,6 +76,10 @@ static void add_layer(NetworkBuilder *builder, const Decoder *decoder) {
                      gated_residual_create(builder, reader, decoder_feed_forward(builder, decoder, reader)));
 }
 
+static const Layer *create_draft_reader(NetworkBuilder *builder, const Decoder *decoder) {
+    return gated_reader_create(builder, &((const Qwen4 *)decoder->family)->streams, &draft_names);
+}
+
 void build_qwen4_exp(NetworkBuilder *builder) {
     Decoder decoder = qwen_hybrid_read(builder, 1);
     qwen_hybrid_read_experts(builder, &decoder);
@@ -94,5 +99,6 @@ void build_qwen4_exp(NetworkBuilder *builder) {
     builder->network->stream_width = model.streams.streams * decoder.width;
     decoder.family = &model;
     decoder.add_layer = add_layer;
+    decoder.create_draft_reader = create_draft_reader;
     decoder_build_streams(builder, &decoder, gated_reader_create(builder, &model.streams, &head_names));
 }

@@ -41,8 +41,9 @@ static Status take_choice(const RoutingLayer *routing, Pass *pass, const Choices
         return fail_not_finite(routing, pass);
     memcpy(choices->weights + row * top_k, choices_row(choices, row) + count, top_k * sizeof(float));
     memcpy(choices->routes + row * top_k, ranked, top_k * sizeof *ranked);
-    memcpy(pass->routes + (row * routing->network->moe.layers + routing->index) * top_k, ranked,
-           top_k * sizeof *ranked);
+    if (pass->request.kind != PASS_DRAFT)
+        memcpy(pass->routes + (row * routing->network->moe.layers + routing->index) * top_k, ranked,
+               top_k * sizeof *ranked);
     return STATUS_OK;
 }
 

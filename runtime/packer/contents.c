@@ -251,12 +251,12 @@ static int compare_parts(const void *a, const void *b) {
 static Status divide_into_parts(ContentsBuilder *builder, const Network *network, PackTypes types) {
     Contents *contents = builder->contents;
     size_t most = contents->item_count;
-    for (uint32_t layer = 0; layer < network->moe.layers; layer++)
+    for (uint32_t layer = 0; layer < shape_all_layers(network->moe); layer++)
         most += (size_t)network->moe.experts * network->experts[layer].extent_count;
     contents->parts = calloc(most + 1, sizeof(ItemPart));
     if (!contents->parts)
         return FAIL_NO_MEMORY();
-    for (uint32_t layer = 0; layer < network->moe.layers; layer++)
+    for (uint32_t layer = 0; layer < shape_all_layers(network->moe); layer++)
         for (uint32_t i = 0; i < network->experts[layer].extent_count; i++)
             add_expert_parts(builder, network, layer, i, types.experts);
     mark_residents(builder, network, types.dense);

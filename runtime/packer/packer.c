@@ -158,7 +158,7 @@ static Status describe_source(Packer *packer) {
     Network *network;
     offload_vocab *vocab;
     TRY(locate_headers(packer->request->source, SOURCE_WHOLE, &packer->source));
-    TRY(network_build(packer->source, KV_F16, &network));
+    TRY(network_build(packer->source, packer->source, KV_F16, &network));
     Status status = vocab_from_source(packer->source, &vocab);
     offload_vocab_close(vocab);
     if (status == STATUS_OK || status == STATUS_NOT_FOUND)

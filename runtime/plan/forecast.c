@@ -56,7 +56,7 @@ static TokenWork token_work(const offload_model *model) {
     work.dense_on_gpu = (double)model->gpu_plan.layers / network->layer_count;
     work.head_on_gpu = network_place(network, NO_LAYER) == ON_GPU ? 1 : 0;
     if (network->moe.layers > 0)
-        work.experts_on_gpu = (double)layers_with_gpu_experts(network) / network->moe.layers;
+        work.experts_on_gpu = (double)layers_with_gpu_experts(network) / shape_all_layers(network->moe);
     return work;
 }
 

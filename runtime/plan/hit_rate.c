@@ -117,7 +117,7 @@ static Status read_popularity(const offload_model *model, double *popularity, bo
     TRY(source_fingerprint(model->source, &fingerprint));
     Profile *profile;
     TRY(profile_create(model->layout.shape, &profile));
-    size_t experts = layout_expert_count(&model->layout);
+    size_t experts = layout_model_expert_count(&model->layout);
     float *usage = malloc(experts * sizeof *usage);
     Status status = usage ? STATUS_OK : FAIL_NO_MEMORY();
     if (usage && profile_load(profile, fingerprint)) {

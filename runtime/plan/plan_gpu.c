@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "cache/vram/vram_cache.h"
+#include "runtime/layers/draft_head.h"
 #include "runtime/moe/spot_check.h"
 #include "runtime/plan/slab_sizing.h"
 
@@ -43,6 +44,19 @@ static const char *missing_expert_type(const Network *network, const Gpu *gpu) {
     return NULL;
 }
 
+/* A draft head uses the model's final norm and output matrix, so it runs where they do. */
+static void place_heads(Network *network, Place place) {
+    network->placements[NO_LAYER + 1].place = place;
+    if (network_has_draft_head(network))
+        network->placements[network->layer_count + 1].place = place;
+}
+
+static bool draft_head_needs_cpu(const Network *network, const Gpu *gpu) {
+    int layer = (int)network->layer_count;
+    return network_has_draft_head(network) &&
+           (gpu_missing_kernel(network, gpu, layer) || network->placements[layer + 1].failed_kernel);
+}
+
 static void place_all_that_can_run(Network *network, const Gpu *gpu, GpuPlan *plan) {
     plan->layers = 0;
     plan->unsupported_layers = 0;
@@ -62,11 +76,12 @@ static void place_all_that_can_run(Network *network, const Gpu *gpu, GpuPlan *pl
         else
             plan->layers++;
     }
+    place_heads(network, draft_head_needs_cpu(network, gpu) ? ON_CPU : network_place(network, NO_LAYER));
 }
 
 uint32_t layers_with_gpu_experts(const Network *network) {
     uint32_t count = 0;
-    for (uint32_t i = 0; i < network->moe.layers && !network->experts_on_cpu; i++)
+    for (uint32_t i = 0; i < shape_all_layers(network->moe) && !network->experts_on_cpu; i++)
         if (network_place(network, network->expert_layers[i]) == ON_GPU)
             count++;
     return count;
@@ -140,7 +155,7 @@ Status plan_gpu_layers(Network *network, const PlanFacts *facts, GpuWishes gpu_w
     if (least > plan->budget) {
         /* Not one layer fits beside the head, so try again with the head on the CPU. */
         place_all_that_can_run(network, facts->gpu, plan);
-        network->placements[NO_LAYER + 1].place = ON_CPU;
+        place_heads(network, ON_CPU);
         least = shed_layers(network, facts, wishes, plan);
     }
     if (least > plan->budget)

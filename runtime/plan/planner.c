@@ -21,7 +21,7 @@ Status model_weights_open(const char *name, const char *type, KvType kv_type, Mo
     TRY(locate_headers(name, SOURCE_PLAN, &weights->source));
     if (type)
         TRY(assumed_weights_quantise(weights->source, type));
-    TRY(network_build(weights->source, kv_type, &weights->network));
+    TRY(network_build(weights->source, NULL, kv_type, &weights->network));
     return layout_init(&weights->layout, weights->network->moe, weights->network->experts);
 }
 

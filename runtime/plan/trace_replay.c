@@ -68,6 +68,7 @@ static Status check_shape(const TraceHeader *header, const char *path, CacheShap
 Status trace_hit_rates(const offload_model *model, const char *path, const uint32_t *slots, size_t count,
                        double *hit_rates) {
     CacheShape shape = model->layout.shape;
+    shape.draft_layers = 0;
     TraceReader *reader;
     TRY(trace_open(path, &reader));
     Policy *policy = NULL;

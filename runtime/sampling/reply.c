@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "runtime/sampling/copy_draft.h"
+#include "runtime/sampling/head_draft.h"
 #include "runtime/sampling/sampler.h"
 #include "runtime/session.h"
 
@@ -95,8 +96,8 @@ static int32_t add_token(offload_reply *reply) {
     const float *logits = options->session->logits;
     int32_t token = sampler_sample_biased(options->sampler, logits, options->biases, options->bias_count);
     options->tokens[reply->count++] = token;
-    draft_governor_record_token(&model->draft_governor, reply->source.length,
-                                options->tokens[reply->source.next] == token);
+    draft_governor_record_copy(&model->draft_governor, reply->source.length,
+                               options->tokens[reply->source.next] == token);
     reply->source = copy_source_follow(reply->source, options->tokens, reply->count);
 
     if (options->on_token)
@@ -115,8 +116,11 @@ static int32_t add_token(offload_reply *reply) {
 typedef struct {
     offload_reply *replies[MAX_BATCH];
     SessionTokens parts[MAX_BATCH];
+    DraftChoice drafts[MAX_BATCH]; /* each is the end of its part */
     uint32_t count;
-    int32_t tokens[MAX_BATCH]; /* of all the parts, one after another */
+    int32_t tokens[MAX_BATCH];        /* of all the parts, one after another */
+    HeadDraft predictions[MAX_BATCH]; /* the drafts that the MTP head has yet to fill in */
+    uint32_t prediction_count;
     uint32_t rows, drafted, accepted;
 } ReplyPass;
 
@@ -133,7 +137,12 @@ static bool judge_row(void *user, uint32_t index, uint32_t row) {
     if (part->session->length + row + 1 < reply->count)
         return true;
     int32_t token = add_token(reply);
-    bool agrees = row + 1 < part->count && token == part->tokens[row + 1];
+    if (row + 1 == part->count)
+        return false;
+    bool agrees = token == part->tokens[row + 1];
+    DraftChoice draft = pass->drafts[index];
+    uint32_t place = row + 1 - (part->count - draft.length);
+    draft_governor_record_verdict(&part->session->model->draft_governor, draft.source, place, agrees);
     if (agrees)
         pass->accepted++;
     return agrees && reply->state == OFFLOAD_REPLY_RUNNING;
@@ -144,6 +153,29 @@ static bool judge_row(void *user, uint32_t index, uint32_t row) {
 static uint32_t room_for_draft(const offload_reply *reply) {
     size_t end = min_u64(reply->options.session->model->plan.context, reply->limit - 1);
     return min_u64(subtract(end, reply->count), MAX_VERIFY_ROWS);
+}
+
+/* Chooses a draft of at most `most` tokens, and writes it to `tokens`, unless the MTP head is to do that. */
+static DraftChoice choose_draft(ReplyPass *pass, const offload_reply *reply, uint32_t most, int32_t *tokens,
+                                PassEstimate *estimate) {
+    offload_session *session = reply->options.session;
+    const offload_model *model = session->model;
+    DraftOffer offer = {.match_length = reply->source.length};
+    if (reply->source.length > 0)
+        offer.most[DRAFT_COPIED] = most;
+    offer.most[DRAFT_FORCED] = sampler_forced_tokens(reply->options.sampler, tokens, most);
+    /* The head goes on from the session's last token, and its passes must fit the scratch of a chunk. */
+    if (head_can_draft(model) && tokens_not_fed(reply) == 1)
+        offer.most[DRAFT_PREDICTED] =
+            min_u64(min_u64(most, MOST_PREDICTED_TOKENS), subtract(model->plan.chunk, pass->rows));
+
+    DraftChoice draft = draft_governor_choose(&model->draft_governor, &offer, estimate);
+    if (draft.source == DRAFT_COPIED)
+        copy_source_draft(reply->source, reply->options.tokens, reply->count, tokens, draft.length);
+    if (draft.source == DRAFT_PREDICTED)
+        pass->predictions[pass->prediction_count++] =
+            (HeadDraft){.session = session, .tokens = tokens - 1, .length = draft.length};
+    return draft;
 }
 
 /* Chooses each reply's tokens for the pass. Every reply gets one row. The spare rows of a verify pass go
@@ -160,9 +192,9 @@ static void fill_pass(ReplyPass *pass, const offload_model *model, bool drafts) 
         spare_rows -= known - 1;
 
         uint32_t most = drafts ? min_u64(spare_rows, room_for_draft(reply)) : 0;
-        uint32_t length =
-            draft_governor_choose(&model->draft_governor, reply->source.length, most, &estimate);
-        copy_source_draft(reply->source, reply->options.tokens, reply->count, tokens + known, length);
+        if (most > 0)
+            pass->drafts[i] = choose_draft(pass, reply, most, tokens + known, &estimate);
+        uint32_t length = pass->drafts[i].length;
         spare_rows -= length;
         pass->parts[i] = (SessionTokens){.session = session, .tokens = tokens, .count = known + length};
         pass->rows += known + length;
@@ -173,6 +205,7 @@ static void fill_pass(ReplyPass *pass, const offload_model *model, bool drafts) 
 static Status run_pass(ReplyPass *pass, bool drafts) {
     offload_model *model = pass->replies[0]->options.session->model;
     fill_pass(pass, model, drafts);
+    TRY(head_draft(model, pass->predictions, pass->prediction_count));
     double start = clock_seconds();
     PassKind kind = pass->rows > pass->count ? PASS_VERIFY : PASS_DECODE;
     TRY(sessions_advance(kind, pass->parts, pass->count, judge_row, pass));

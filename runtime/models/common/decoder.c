@@ -1,7 +1,6 @@
 #include "runtime/models/common/decoder.h"
 
 #include "runtime/layers/embedding.h"
-#include "runtime/layers/head.h"
 #include "runtime/layers/hyper_connections/hyper.h"
 #include "runtime/layers/residual.h"
 
@@ -57,16 +56,19 @@ void decoder_add_feed_forward(NetworkBuilder *builder, const Decoder *decoder) {
                  decoder->norm_names.after_feed_forward);
 }
 
+void decoder_add_layer(NetworkBuilder *builder, const Decoder *decoder) {
+    if (decoder->add_layer) {
+        decoder->add_layer(builder, decoder);
+        return;
+    }
+    decoder_add_mixer(builder, decoder);
+    decoder_add_feed_forward(builder, decoder);
+}
+
 static void add_layers(NetworkBuilder *builder, const Decoder *decoder) {
     for (builder->layer = 0; builder->layer < (int)builder->network->layer_count && builder_ok(builder);
-         builder->layer++) {
-        if (decoder->add_layer) {
-            decoder->add_layer(builder, decoder);
-        } else {
-            decoder_add_mixer(builder, decoder);
-            decoder_add_feed_forward(builder, decoder);
-        }
-    }
+         builder->layer++)
+        decoder_add_layer(builder, decoder);
     builder->layer = NO_LAYER;
 }
 
@@ -85,6 +87,9 @@ static void build(NetworkBuilder *builder, const Decoder *decoder, const Layer *
                          norm_layer(norm_create(builder, NULL, decoder->width, decoder->norm_epsilon)));
     add_layers(builder, decoder);
     builder_add_step(builder, &head->layer);
+    builder->network->family_has_draft_head = decoder->runs_draft_head;
+    if (decoder->runs_draft_head)
+        decoder_add_draft_head(builder, decoder, head);
 }
 
 void decoder_build(NetworkBuilder *builder, const Decoder *decoder) {

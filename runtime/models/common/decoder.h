@@ -6,6 +6,7 @@
 
 #include "runtime/layers/attention/attention.h"
 #include "runtime/layers/attention/mla.h"
+#include "runtime/layers/head.h"
 #include "runtime/layers/mlp.h"
 #include "runtime/moe/moe.h"
 
@@ -46,6 +47,11 @@ struct Decoder {
     const Layer *(*create_mixer)(NetworkBuilder *builder, const Decoder *decoder);
     void (*add_layer)(NetworkBuilder *builder, const Decoder *decoder);
     void *family;
+
+    /* The family's MTP head is run if the model has one. It is built as the layer after the last. */
+    bool runs_draft_head;
+    /* For a family with several streams: what turns the head's streams into the output matrix's input. */
+    const Layer *(*create_draft_reader)(NetworkBuilder *builder, const Decoder *decoder);
 };
 
 /* Reads the settings that all families share. */
@@ -72,6 +78,10 @@ void decoder_build(NetworkBuilder *builder, const Decoder *decoder);
 /* Builds a decoder with several residual streams, each of which starts as the embedding. `head_reader` turns
  * them into the head's input. */
 void decoder_build_streams(NetworkBuilder *builder, const Decoder *decoder, const Layer *head_reader);
+
+/* These two are steps of decoder_build. */
+void decoder_add_layer(NetworkBuilder *builder, const Decoder *decoder);
+void decoder_add_draft_head(NetworkBuilder *builder, const Decoder *decoder, const Head *model_head);
 
 /* The parts of a layer, for an `add_layer`. */
 

@@ -33,6 +33,7 @@ Decoder qwen_hybrid_read(NetworkBuilder *builder, float rotated_share) {
     decoder.attention.norm_offset = decoder.norm_offset;
     decoder.attention.qk_norm = QK_NORM_PER_HEAD;
     decoder.attention.gate = GATE_WITH_QUERIES;
+    decoder.runs_draft_head = true;
     return decoder;
 }
 
@@ -54,6 +55,8 @@ DeltaSpec qwen_hybrid_read_delta(NetworkBuilder *builder, const Decoder *decoder
 }
 
 bool qwen_hybrid_layer_is_linear(NetworkBuilder *builder, const char *other_kind) {
+    if (builder_is_in_draft_head(builder))
+        return false;
     const char *kind = config_text_or(builder, "layer_types", NULL);
     if (!kind) {
         uint32_t interval = config_count_or(builder, "full_attention_interval", 4);

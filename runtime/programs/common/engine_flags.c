@@ -125,7 +125,10 @@ static const Flag flags[] = {
     {"--prefetch", "auto|on|off", flag_choice, OPTION(prefetch),
      "guess which experts the next layers need, and read them early (default: auto)"},
     {"--draft", "auto|off", parse_draft, OPTION(no_draft),
-     "speculative decoding with no draft model, for replies that repeat earlier text (default: auto)"},
+     "speculative decoding from the context, a grammar or the model's MTP head, where it is faster (default: "
+     "auto)"},
+    {"--draft-head", "FILE", flag_text, OPTION(draft_head),
+     "an mtp-*.gguf, for a model that does not hold its MTP head itself"},
     {"--prefer-cached", "X", flag_strength, OPTION(prefer_cached),
      "from 0 to 1: use a cached expert in place of a missing one that scored a little higher; this changes "
      "the answers (default: 0, exact)"},

@@ -98,7 +98,8 @@ const LlamaFlag llama_flag_table[] = {
 
     /* Speculative decoding. Our own drafting is exact and on by default, so these could only change the
        speed. */
-    {IGNORED("--spec-type --spec-draft-model -md --model-draft --spec-draft-hf -hfd -hfrd "
+    {SPECIAL("--spec-draft-model -md --model-draft", 1, LLAMA_DRAFT_MODEL), .variable = "SPEC_DRAFT_MODEL"},
+    {IGNORED("--spec-type --spec-draft-hf -hfd -hfrd "
              "--hf-repo-draft --spec-draft-threads -td --threads-draft --spec-draft-threads-batch -tbd"
              " --threads-batch-draft --spec-draft-cpu-mask -Cd --cpu-mask-draft --spec-draft-cpu-range"
              " -Crd --cpu-range-draft --spec-draft-cpu-strict --cpu-strict-draft --spec-draft-prio "

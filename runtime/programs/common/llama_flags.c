@@ -226,6 +226,12 @@ static int apply(LlamaParser *parser, const Argument *argument) {
     case LLAMA_HF_TOKEN: return set_variable("HF_TOKEN", argument->value);
     case LLAMA_OFFLINE: return set_variable("HF_HUB_OFFLINE", "1");
     case LLAMA_ORIGINS: return allow_origins(parser, argument);
+    case LLAMA_DRAFT_MODEL:
+        /* Of the draft models that llama.cpp takes, only MTP heads are run here. */
+        if (strncmp(basename(argument->value), "mtp-", strlen("mtp-")) == 0)
+            return pass_on(parser, argument, "--draft-head", argument->value);
+        add_to_list(parser->ignored, argument->name);
+        break;
     }
     return EXIT_DONE;
 }

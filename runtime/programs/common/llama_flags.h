@@ -23,6 +23,7 @@ typedef enum {
     LLAMA_HF_TOKEN,
     LLAMA_OFFLINE,
     LLAMA_ORIGINS,
+    LLAMA_DRAFT_MODEL,
 } LlamaTreatment;
 
 /* Marks a flag that was a switch in older versions of llama.cpp, and takes a value in newer ones. */

@@ -68,3 +68,11 @@ def test_the_server_drafts_for_several_replies_at_once(tmp_path):
                 replies[draft] = list(pool.map(lambda body: server.json("/v1/completions", body)["choices"], bodies))  # noqa: B023
             assert (server.figure("accepted_tokens_total") > 0) == (draft == "auto")
     assert replies["auto"] == replies["off"]
+
+
+def test_text_that_a_grammar_forces_is_drafted(demo_model, tmp_path):
+    text = "Nothing like this is in the prompt."
+    flags = ("--raw", "-p", "abc", "--temp", 0, "--grammar", f'root ::= "{text}"')
+    result = offload_run("-m", demo_model, *flags, "--stats-json", tmp_path / "stats.json")
+    assert result.stdout == text + "\n"
+    assert json.loads((tmp_path / "stats.json").read_text())["accepted_tokens"] > len(text) / 2

@@ -28,4 +28,5 @@ executable('offload-bench-sim', objects: offload_bench.extract_all_objects(recur
   dependencies: simulated)
 executable('offload-serve-sim', objects: offload_serve.extract_all_objects(recursive: false),
   link_with: [api_library, common_library], dependencies: [simulated, dependency('libmicrohttpd')])
+executable('head-driver-sim', objects: head_driver.extract_all_objects(recursive: false), dependencies: simulated)
 executable('verify-driver-sim', objects: verify_driver.extract_all_objects(recursive: false), dependencies: simulated)

@@ -1,0 +1,57 @@
+#!/usr/bin/env python3
+"""Time decoding on the replay model with drafting on and off, in turns, and print the ratio of the medians.
+
+drafting.py replay.gguf copy -- --mem 4G
+drafting.py replay.gguf prose -- --preload --draft-head mtp-85.gguf
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from compare import BENCH, script
+
+# The model goes on counting from the prompt's last token, so a prompt that starts again makes it copy.
+PROMPTS = {"prose": script(0, 512), "copy": script(0, 512) + script(0, 3)}
+
+
+def run(args: argparse.Namespace, flags: list[str], draft: str) -> tuple[str, dict[str, float]]:
+    with tempfile.NamedTemporaryFile("r") as stats:
+        command = [args.build / "offload-run", "-m", args.model, "--raw", "-p", PROMPTS[args.text], "--temp", "0"]
+        command += ["-n", str(args.tokens), "-c", "2048", "--no-profile", "--stats-json", stats.name]
+        result = subprocess.run([*command, *flags, "--draft", draft], capture_output=True, text=True)
+        if result.returncode != 0:
+            sys.exit(result.stderr)
+        return result.stdout, json.load(stats)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("text", choices=PROMPTS, help="whether the reply is new or repeats the prompt")
+    parser.add_argument("--tokens", type=int, default=256)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--build", type=Path, default=BENCH.parents[1] / "build")
+    split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
+    args, flags = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
+
+    speeds: dict[str, list[float]] = {"off": [], "auto": []}
+    texts = set()
+    for _ in range(args.rounds):
+        for draft, measured in speeds.items():
+            text, figures = run(args, flags, draft)
+            texts.add(text)
+            measured.append(figures["decode_tok_s"])
+            accepted = f"{figures['accepted_tokens']} of {figures['drafted_tokens']} drafted tokens accepted"
+            print(f"--draft {draft}: {measured[-1]:.1f} tokens a second, {accepted}", flush=True)
+    if len(texts) > 1:
+        sys.exit("the replies differ")
+    print(f"drafting gives {statistics.median(speeds['auto']) / statistics.median(speeds['off']):.2f} times the speed")
+
+
+if __name__ == "__main__":
+    main()
