@@ -88,7 +88,7 @@ struct Gpu {
  * is no driver, no such GPU, or it is too old. The message says which. */
 Status gpu_find(uint32_t number, GpuCard *card);
 /* Fails as gpu_find does. It loads every kernel, so that none takes memory later. The GPU also takes its own
- * working memory here: 2 MiB of VRAM and 256 KiB more for each multiprocessor, and 2 MiB of pinned RAM. */
+ * working memory here: 2.5 MiB of VRAM and 256 KiB more for each multiprocessor, and 2 MiB of pinned RAM. */
 Status gpu_open(uint32_t number, Gpu **gpu);
 
 #endif

@@ -27,11 +27,11 @@ INLINE float &row_factor(const Input &input, uint32_t row) {
 
 /* Scales one row of the input, and rounds it to 16-bit elements in the operand's workspace. */
 template <class Element> struct Encode {
-    Input input;
-    uint32_t first_row;
+    InputRows rows;
 
     __device__ void operator()(uint32_t index, uint32_t) const {
-        uint32_t row = first_row + index;
+        const Input &input = rows.input;
+        uint32_t row = rows.row(index);
         uint32_t columns = input.values.columns;
         const float *values = input.values[row];
         float largest = 0;
@@ -219,10 +219,15 @@ static __global__ void __launch_bounds__(THREADS, 2) gemm(const __grid_constant_
         multiply_block<Element>(products);
 }
 
+void cuda_encode_floats(Cuda *cuda, const InputRows &rows, RowEncoding encoding) {
+    uint32_t size = rows.input.values.columns / 2;
+    if (encoding == AS_HALVES)
+        for_each_run(cuda, rows.count, 1, size, Encode<half>{rows});
+    else
+        for_each_run(cuda, rows.count, 1, size, Encode<bfloat>{rows});
+}
+
 template <class Element> static void run(Cuda *cuda, const Products &products, const JobExtent &extent) {
-    if constexpr (sizeof(Element) == 2)
-        for_each_run(cuda, extent.end_input - extent.first_input, 1, products.input.values.columns / 2,
-                     Encode<Element>{products.input, extent.first_input});
     dim3 blocks(divide_up(extent.most_stacked_rows, BLOCK_ROWS), extent.jobs);
     launch<gemm<Element>>(cuda, {blocks, THREADS, sizeof(Shared<Element>)}, products);
 }

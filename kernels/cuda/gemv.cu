@@ -16,8 +16,9 @@ struct alignas(16) InputFactors {
 #define SMALLEST_SCALE 1e-30f
 
 /* A lane encodes four values. A value that is not finite makes its scale NaN. */
-static __global__ void encode_codes(Input input, uint32_t first_row) {
-    uint32_t row = first_row + blockIdx.x;
+static __global__ void encode_codes(const __grid_constant__ InputRows rows) {
+    const Input &input = rows.input;
+    uint32_t row = rows.row(blockIdx.x);
     uint32_t chunks = input.values.columns / CHUNK;
     uint32_t quad = blockIdx.y * blockDim.x + threadIdx.x;
     uint32_t chunk = quad / CHUNK_LANES;
@@ -166,12 +167,12 @@ static __global__ void __launch_bounds__(THREADS, TOKENS == 1 ? 6 : 4)
         write_result(job, token, first + row, value, gate);
 }
 
+void cuda_encode_codes(Cuda *cuda, const InputRows &rows) {
+    dim3 blocks(rows.count, divide_up(rows.input.values.columns, 4 * THREADS));
+    launch<encode_codes>(cuda, {blocks, THREADS, 0}, rows);
+}
+
 void cuda_run_gemv(Cuda *cuda, const Products &products, const JobExtent &extent) {
-    if (extent.has_codes) {
-        dim3 blocks(extent.end_input - extent.first_input,
-                    divide_up(products.input.values.columns, 4 * THREADS));
-        launch<encode_codes>(cuda, {blocks, THREADS, 0}, products.input, extent.first_input);
-    }
     Grid grid = {dim3(divide_up(extent.most_rows, WARPS * WARP_ROWS), extent.jobs), THREADS, 0};
     if (extent.most_tokens == 1)
         launch<gemv<1>>(cuda, grid, products);

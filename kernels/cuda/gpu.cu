@@ -135,10 +135,11 @@ static Status take_memory(Cuda *cuda) {
     Staging *staging = &cuda->staging;
     size_t ring_bytes = STAGING_SEGMENTS * SEGMENT_BYTES;
     cuda->scratch_bytes = max_u64(cuda->gpu.card.processors * SCRATCH_PER_PROCESSOR, LEAST_SCRATCH);
-    TRY(allocate(&cuda->gpu, ring_bytes + cuda->scratch_bytes + sizeof(Codebooks),
+    TRY(allocate(&cuda->gpu, ring_bytes + cuda->scratch_bytes + sizeof(Codebooks) + sizeof cuda->kept.values,
                  (DeviceMemory **)&staging->vram));
     cuda->scratch = staging->vram + ring_bytes;
     cuda->codebooks = (Codebooks *)(cuda->scratch + cuda->scratch_bytes);
+    cuda->kept.vram = (float *)(cuda->codebooks + 1);
     cudaError_t error =
         CUDA_TRY(cuda, cudaHostAlloc, (void **)&staging->host, ring_bytes, cudaHostAllocMapped);
     if (error != cudaSuccess)

@@ -1,5 +1,5 @@
-/* Sorts products by kernel and cuts them into jobs. Rows are encoded anew for each launch: that is a small
- * part of the work, and keeping track would take launches of its own. */
+/* Sorts products by kernel, cuts them into jobs, and has the rows that they read encoded. A row is encoded
+ * when a product first needs it, and again only if a later one needs another encoding. */
 #include "kernels/cuda/products.cuh"
 
 enum { MAX_JOBS = 256, MAX_LISTED_ROWS = MAX_JOBS * GEMM_TOKENS / 4 };
@@ -10,18 +10,47 @@ struct Batch {
     Cuda *cuda;
     Kernel kernel;
     Input input;
+    OperandRecord *record;
     JobExtent extent;
     ProductJob jobs[MAX_JOBS];
     uint32_t listed[MAX_LISTED_ROWS];
     float factors[MAX_LISTED_ROWS];
-    size_t listed_count, factor_count;
+    uint32_t missing[MAX_JOBS * GEMM_TOKENS]; /* the rows that must be encoded first */
+    size_t listed_count, factor_count, missing_count;
 };
 
 static size_t operand_bytes(size_t rows, size_t columns) {
     return rows * encoded_row_bytes(columns);
 }
 
-static void reset_operand(Device *, const Operand *) {
+static void reset_operand(Device *device, const Operand *operand) {
+    for (OperandRecord &record : cuda_of(device)->operands)
+        if (record.operand.workspace == operand->workspace)
+            record.operand = {};
+}
+
+static bool has_same_rows(Buffer a, Buffer b) {
+    return a.memory == b.memory && a.rows == b.rows && a.columns == b.columns && a.stride == b.stride;
+}
+
+/* An operand that has no record takes the one that has gone unused for longest. */
+static OperandRecord *record_of(Cuda *cuda, const Operand *operand) {
+    OperandRecord *found = cuda->operands;
+    for (OperandRecord &record : cuda->operands) {
+        if (record.operand.workspace == operand->workspace) {
+            found = &record;
+            break;
+        }
+        if (record.last_use < found->last_use)
+            found = &record;
+    }
+    if (found->operand.workspace != operand->workspace ||
+        !has_same_rows(found->operand.values, operand->values)) {
+        found->operand = *operand;
+        memset(found->rows, NOT_ENCODED, min_u64(operand->values.rows, RECORDED_ROWS));
+    }
+    found->last_use = ++cuda->operand_uses;
+    return found;
 }
 
 static bool is_aligned(Plane plane, size_t alignment) {
@@ -64,32 +93,100 @@ static Kernel kernel_for(const Cuda *cuda, const Product *product) {
     return has_only(product, TYPE_BF16) && cuda->has_bfloat_tiles ? GEMM_BFLOAT : GEMM_HALF;
 }
 
+static RowEncoding encoding_for(Kernel kernel) {
+    switch (kernel) {
+    case GEMM_HALF: return AS_HALVES;
+    case GEMM_BFLOAT: return AS_BFLOATS;
+    case GEMM_FLOAT: return NOT_ENCODED;
+    default: return AS_CODES;
+    }
+}
+
+/* The GEMV reads the input as it is for weights that are floats. */
+static bool needs_encoding(const Batch *batch, const ProductJob &job) {
+    if (batch->kernel != GEMV)
+        return encoding_for(batch->kernel) != NOT_ENCODED;
+    return !FloatTypes::has(job.matrices[0].type) ||
+           !FloatTypes::has(job.matrices[job.matrix_count - 1].type);
+}
+
+static void require_encoded(Batch *batch, uint32_t row) {
+    RowEncoding encoding = encoding_for(batch->kernel);
+    if (row < RECORDED_ROWS && batch->record->rows[row] == encoding)
+        return;
+    if (row < RECORDED_ROWS)
+        batch->record->rows[row] = encoding;
+    batch->missing[batch->missing_count++] = row;
+}
+
 static void clear(Batch *batch) {
     batch->extent = {};
-    batch->extent.first_input = UINT32_MAX;
-    batch->listed_count = batch->factor_count = 0;
+    batch->listed_count = 0;
+    batch->factor_count = 0;
+    batch->missing_count = 0;
+}
+
+static InputRows describe_missing(const Batch *batch) {
+    InputRows rows = {batch->input, (uint32_t)batch->missing_count, 0, true, {}};
+    for (uint32_t i = 0; i < rows.count; i++) {
+        rows.first = batch->missing[0];
+        if (batch->missing[i] != rows.first + i)
+            rows.consecutive = false;
+    }
+    memcpy(rows.listed.near, batch->missing, min_u64(rows.count, NEAR_ROWS) * sizeof *batch->missing);
+    return rows;
+}
+
+/* Copies items to the start of `room`, which shrinks, and returns the address that they will have in VRAM. */
+template <class T> static const T *place(Staged *room, const T *items, size_t count) {
+    const T *address = (const T *)room->vram;
+    size_t bytes = count * sizeof(T);
+    memcpy(room->host, items, bytes);
+    *room = {room->host + bytes, room->vram + bytes, room->bytes - bytes};
+    return address;
+}
+
+/* Sends all the lists that do not fit among the kernels' parameters in one piece. */
+static void stage_lists(Batch *batch, Products *products, InputRows *missing) {
+    static_assert(sizeof(Batch) <= SEGMENT_BYTES, "a batch's lists can be staged together");
+    size_t far_jobs = batch->extent.jobs > NEAR_JOBS ? batch->extent.jobs : 0;
+    size_t far_rows = !missing->consecutive && missing->count > NEAR_ROWS ? missing->count : 0;
+    size_t job_bytes = far_jobs * sizeof(ProductJob);
+    size_t list_bytes = (batch->listed_count + batch->factor_count + far_rows) * sizeof(uint32_t);
+    if (job_bytes + list_bytes == 0)
+        return;
+    Staged staged = cuda_begin_staging(batch->cuda, job_bytes + list_bytes);
+    Staged lists = {staged.host + job_bytes, staged.vram + job_bytes, list_bytes};
+    const uint32_t *listed = place(&lists, batch->listed, batch->listed_count);
+    const float *factors = place(&lists, batch->factors, batch->factor_count);
+    if (far_rows > 0)
+        missing->listed.far = place(&lists, batch->missing, far_rows);
+    for (ProductJob *job = batch->jobs; job < batch->jobs + batch->extent.jobs; job++) {
+        if (job->input_rows)
+            job->input_rows = listed + (job->input_rows - batch->listed);
+        if (job->far_factors)
+            job->far_factors = factors + (job->far_factors - batch->factors);
+    }
+    memcpy(staged.host, batch->jobs, job_bytes);
+    if (far_jobs > 0)
+        products->jobs.far = (const ProductJob *)staged.vram;
+    cuda_finish_staging(batch->cuda, staged);
 }
 
 static void run(Batch *batch) {
     Cuda *cuda = batch->cuda;
     if (batch->extent.jobs == 0)
         return;
-    if (batch->listed_count > 0) {
-        const uint32_t *listed =
-            (const uint32_t *)cuda_stage(cuda, batch->listed, batch->listed_count * sizeof *listed);
-        for (ProductJob *job = batch->jobs; job < batch->jobs + batch->extent.jobs; job++)
-            if (job->input_rows)
-                job->input_rows = listed + (job->input_rows - batch->listed);
-    }
-    if (batch->factor_count > 0) {
-        const float *factors =
-            (const float *)cuda_stage(cuda, batch->factors, batch->factor_count * sizeof *factors);
-        for (ProductJob *job = batch->jobs; job < batch->jobs + batch->extent.jobs; job++)
-            if (job->far_factors)
-                job->far_factors = factors + (job->far_factors - batch->factors);
-    }
     Products products = {batch->input, cuda->codebooks, {}};
-    products.jobs.fill(cuda, batch->jobs, batch->extent.jobs);
+    InputRows missing = describe_missing(batch);
+    stage_lists(batch, &products, &missing);
+    if (!products.jobs.far)
+        products.jobs.fill(cuda, batch->jobs, batch->extent.jobs);
+    RowEncoding encoding = encoding_for(batch->kernel);
+    if (missing.count > 0 && encoding == AS_CODES)
+        cuda_encode_codes(cuda, missing);
+    else if (missing.count > 0)
+        cuda_encode_floats(cuda, missing, encoding);
     if (batch->kernel == GEMV)
         cuda_run_gemv(cuda, products, batch->extent);
     else
@@ -117,11 +214,12 @@ static void add_job(Batch *batch, ProductJob job, const uint32_t *rows, const fl
         run(batch);
     if (factors)
         attach_factors(batch, &job, factors);
+    bool encodes = needs_encoding(batch, job);
     job.first_row = rows ? rows[0] : job.first_row;
     for (uint32_t token = 0; token < job.tokens; token++) {
         uint32_t row = rows ? rows[token] : job.first_row + token;
-        extent->first_input = min_u64(extent->first_input, row);
-        extent->end_input = max_u64(extent->end_input, row + 1);
+        if (encodes)
+            require_encoded(batch, row);
         batch->listed[batch->listed_count + token] = row;
         if (row != job.first_row + token)
             job.input_rows = batch->listed + batch->listed_count;
@@ -131,9 +229,6 @@ static void add_job(Batch *batch, ProductJob job, const uint32_t *rows, const fl
     extent->most_rows = max_u64(extent->most_rows, job.rows);
     extent->most_stacked_rows = max_u64(extent->most_stacked_rows, job.rows * job.matrix_count);
     extent->most_tokens = max_u64(extent->most_tokens, job.tokens);
-    for (uint32_t i = 0; i < job.matrix_count; i++)
-        if (!FloatTypes::has(job.matrices[i].type))
-            extent->has_codes = true;
     batch->jobs[extent->jobs++] = job;
 }
 
@@ -164,6 +259,7 @@ static void multiply(Device *device, const Operand *input, const Product *produc
     batch.cuda = cuda;
     batch.input = {rows_of(cuda, input->values), in_vram<uint8_t>(cuda, input->workspace),
                    encoded_row_bytes(input->values.columns)};
+    batch.record = record_of(cuda, input);
     clear(&batch);
     for (int kernel = 0; kernel < KERNEL_COUNT; kernel++) {
         batch.kernel = (Kernel)kernel;

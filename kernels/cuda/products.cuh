@@ -5,7 +5,7 @@
 
 #include "kernels/cuda/weights.cuh"
 
-enum : uint32_t { GEMV_TOKENS = 4, GEMM_TOKENS = 64, NEAR_JOBS = 16, ENCODED_STEP = 64 };
+enum : uint32_t { GEMV_TOKENS = 4, GEMM_TOKENS = 64, NEAR_JOBS = 16, NEAR_ROWS = 32, ENCODED_STEP = 64 };
 
 enum Kernel { GEMV, GEMM_HALF, GEMM_BFLOAT, GEMM_FLOAT, KERNEL_COUNT };
 
@@ -26,8 +26,8 @@ struct ProductJob {
     }
 };
 
-/* An Operand, as kernels see it. Its workspace holds whichever encoding the next kernel reads, with a row
- * every `row_bytes`. */
+/* An Operand, as kernels see it. Its workspace has a row every `row_bytes`, in the encoding that was
+ * last needed of it. */
 struct Input {
     Rows values;
     uint8_t *workspace;
@@ -43,6 +43,18 @@ static inline uint32_t encoded_row_bytes(size_t columns) {
     return 2 * round_up(columns, ENCODED_STEP) + 32;
 }
 
+/* Some rows of an input that are to be encoded. */
+struct InputRows {
+    Input input;
+    uint32_t count, first;
+    bool consecutive; /* from `first` on, so that they need no list */
+    Table<uint32_t, NEAR_ROWS> listed;
+
+    __device__ uint32_t row(uint32_t index) const {
+        return consecutive ? first + index : listed[index];
+    }
+};
+
 struct Products {
     Input input;
     const Codebooks *codebooks;
@@ -52,10 +64,11 @@ struct Products {
 /* The sizes that one launch must cover, over all its jobs. Stacked rows count the gate's too. */
 struct JobExtent {
     uint32_t jobs, most_rows, most_stacked_rows, most_tokens;
-    uint32_t first_input, end_input;
-    bool has_codes;
 };
 
+void cuda_encode_codes(Cuda *cuda, const InputRows &rows);
+/* `encoding` is AS_HALVES or AS_BFLOATS. */
+void cuda_encode_floats(Cuda *cuda, const InputRows &rows, RowEncoding encoding);
 void cuda_run_gemv(Cuda *cuda, const Products &products, const JobExtent &extent);
 void cuda_run_gemm(Cuda *cuda, Kernel kernel, const Products &products, const JobExtent &extent);
 

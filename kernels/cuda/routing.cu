@@ -136,16 +136,16 @@ static __global__ void __launch_bounds__(MAX_RUN_THREADS)
     }
 }
 
-static const float *stage_by_expert(Cuda *cuda, const float *values, uint32_t experts) {
-    return values ? (const float *)cuda_stage(cuda, values, experts * sizeof *values) : NULL;
-}
-
 static void route(Device *device, Buffer ranking, Buffer logits, Buffer merits, const Router *router) {
     static_assert((uint32_t)MAX_RANKED <= WARP, "a block has a thread for each place");
     Cuda *cuda = cuda_of(device);
+    static_assert(2 * MAX_EXPERTS <= KEPT_VALUES, "both of a router's arrays fit");
+    cuda_make_room_to_keep(cuda, 2, router->experts);
     Router staged = *router;
-    staged.bias = stage_by_expert(cuda, router->bias, router->experts);
-    staged.expert_scales = stage_by_expert(cuda, router->expert_scales, router->experts);
+    if (router->bias)
+        staged.bias = cuda_keep(cuda, router->bias, router->experts);
+    if (router->expert_scales)
+        staged.expert_scales = cuda_keep(cuda, router->expert_scales, router->experts);
     uint32_t threads = min_u64(round_up(router->experts, WARP), MAX_RUN_THREADS);
     launch<route_tokens>(cuda, {dim3(ranking.rows), threads, sizeof(RouteMemory)}, rows_of(cuda, ranking),
                          rows_of(cuda, logits), rows_of(cuda, merits), staged);

@@ -31,6 +31,38 @@ struct Staging {
     GpuMark left[STAGING_SEGMENTS]; /* follows the last kernel that used the segment */
 };
 
+/* Bytes that are on their way to VRAM. The caller fills them in at `host`. */
+struct Staged {
+    char *host, *vram;
+    size_t bytes;
+};
+
+enum RowEncoding : uint8_t { NOT_ENCODED, AS_CODES, AS_HALVES, AS_BFLOATS };
+
+/* A layer has few operands in use at once. Rows beyond the limit are encoded whenever they are needed. */
+enum { RECORDED_OPERANDS = 4, RECORDED_ROWS = 16384 };
+
+/* Says what an operand's workspace holds for each row. */
+struct OperandRecord {
+    Operand operand; /* has no workspace if the record is unused */
+    uint64_t last_use;
+    RowEncoding rows[RECORDED_ROWS];
+};
+
+/* There is room for the biases of 128 routers of 1,024 experts. */
+enum { KEPT_VALUES = 128 << 10, KEPT_ARRAYS = 512 };
+
+/* Host arrays that are used again and again, and their copies in VRAM. */
+struct KeptArrays {
+    struct {
+        const float *source;
+        uint32_t first, count;
+    } arrays[KEPT_ARRAYS];
+    uint32_t array_count, value_count;
+    float *vram;
+    float values[KEPT_VALUES]; /* what `vram` holds */
+};
+
 struct Cuda {
     Gpu gpu;
     GpuOps gpu_ops;
@@ -45,6 +77,9 @@ struct Cuda {
     Codebooks *codebooks;
     char *scratch; /* for use within one operation */
     size_t scratch_bytes;
+    OperandRecord operands[RECORDED_OPERANDS];
+    uint64_t operand_uses;
+    KeptArrays kept;
     char failure[256]; /* the first; empty while all is well */
 };
 
@@ -149,6 +184,13 @@ template <auto KERNEL, class... Arguments> void launch(Cuda *cuda, Grid grid, co
 /* Copies up to SEGMENT_BYTES, a multiple of 4, to VRAM and returns their address. They stay there while
  * two more segments are staged. */
 const void *cuda_stage(Cuda *cuda, const void *bytes, size_t count);
+/* The same in two steps, for bytes that depend on their own address. Nothing may be staged in between. */
+Staged cuda_begin_staging(Cuda *cuda, size_t bytes);
+void cuda_finish_staging(Cuda *cuda, Staged staged);
+/* Returns the address of a copy in VRAM, which is made only if the array is new or has changed. Call
+ * cuda_make_room_to_keep first, for all the arrays of one launch together. */
+const float *cuda_keep(Cuda *cuda, const float *values, uint32_t count);
+void cuda_make_room_to_keep(Cuda *cuda, uint32_t arrays, uint32_t values_of_each);
 
 /* A host array for a kernel. Up to NEAR items are passed among the parameters, which saves a launch; more
  * are staged in VRAM. Declare the parameter __grid_constant__, or each thread copies it. */

@@ -40,17 +40,25 @@ static void move(Cuda *cuda, Rows rows, size_t first, uint32_t count, size_t off
                         (float *)(cuda->staging.mapped + offset), inward);
 }
 
+Staged cuda_begin_staging(Cuda *cuda, size_t bytes) {
+    size_t offset = take_room(cuda, bytes);
+    return {cuda->staging.host + offset, cuda->staging.vram + offset, bytes};
+}
+
+void cuda_finish_staging(Cuda *cuda, Staged staged) {
+    uint32_t words = staged.bytes / sizeof(float);
+    move(cuda, {(float *)staged.vram, 1, words, words}, 0, words, staged.host - cuda->staging.host, true);
+}
+
 const void *cuda_stage(Cuda *cuda, const void *bytes, size_t count) {
     if (count > SEGMENT_BYTES) {
         cuda_fail(cuda, "an operation needs a table of %zu bytes, and the limit is %d", count, SEGMENT_BYTES);
         return NULL;
     }
-    size_t offset = take_room(cuda, count);
-    uint32_t words = count / sizeof(float);
-    float *staged = (float *)(cuda->staging.vram + offset);
-    memcpy(cuda->staging.host + offset, bytes, count);
-    move(cuda, {staged, 1, words, words}, 0, words, offset, true);
-    return staged;
+    Staged staged = cuda_begin_staging(cuda, count);
+    memcpy(staged.host, bytes, count);
+    cuda_finish_staging(cuda, staged);
+    return staged.vram;
 }
 
 static Status wait(Device *device) {
@@ -75,18 +83,58 @@ static void upload(Device *device, Buffer to, const float *from) {
     }
 }
 
-/* After a failure this gives NaNs, so that the result cannot be taken for an answer. */
+/* Downloads as many values as the ring holds at once, from number `first` on, with one wait. After a failure
+ * it gives NaNs, so that the result cannot be taken for an answer. */
+static size_t download_some(Cuda *cuda, float *to, Rows from, size_t first, size_t total) {
+    size_t offsets[STAGING_SEGMENTS - 1];
+    size_t count = min_u64(total - first, COUNT_OF(offsets) * SEGMENT_VALUES);
+    for (size_t done = 0; done < count; done += SEGMENT_VALUES) {
+        size_t part = min_u64(count - done, SEGMENT_VALUES);
+        size_t offset = take_room(cuda, part * sizeof(float));
+        move(cuda, from, first + done, part, offset, false);
+        offsets[done / SEGMENT_VALUES] = offset;
+    }
+    if (wait(&cuda->gpu.device) != STATUS_OK) {
+        memset(to + first, 0xff, count * sizeof(float));
+        return count;
+    }
+    for (size_t done = 0; done < count; done += SEGMENT_VALUES)
+        memcpy(to + first + done, cuda->staging.host + offsets[done / SEGMENT_VALUES],
+               min_u64(count - done, SEGMENT_VALUES) * sizeof(float));
+    return count;
+}
+
 static void download(Device *device, float *to, Buffer from) {
     Cuda *cuda = cuda_of(device);
-    for (size_t first = 0, total = (size_t)from.rows * from.columns; first < total; first += SEGMENT_VALUES) {
-        size_t count = min_u64(total - first, SEGMENT_VALUES);
-        size_t offset = take_room(cuda, count * sizeof(float));
-        move(cuda, rows_of(cuda, from), first, count, offset, false);
-        if (wait(device) == STATUS_OK)
-            memcpy(to + first, cuda->staging.host + offset, count * sizeof(float));
-        else
-            memset(to + first, 0xff, count * sizeof(float));
+    for (size_t first = 0, total = (size_t)from.rows * from.columns; first < total;)
+        first += download_some(cuda, to, rows_of(cuda, from), first, total);
+}
+
+/* Kernels that were launched earlier have finished with the old arrays before any new one arrives. */
+void cuda_make_room_to_keep(Cuda *cuda, uint32_t arrays, uint32_t values_of_each) {
+    KeptArrays *kept = &cuda->kept;
+    if (kept->array_count + arrays > KEPT_ARRAYS ||
+        kept->value_count + arrays * values_of_each > KEPT_VALUES) {
+        kept->array_count = 0;
+        kept->value_count = 0;
     }
+}
+
+/* The caller may have freed an array and made another at its address, so the values are compared too. */
+const float *cuda_keep(Cuda *cuda, const float *values, uint32_t count) {
+    KeptArrays *kept = &cuda->kept;
+    for (uint32_t i = 0; i < kept->array_count; i++) {
+        uint32_t first = kept->arrays[i].first;
+        if (kept->arrays[i].source == values && kept->arrays[i].count == count &&
+            memcmp(kept->values + first, values, count * sizeof *values) == 0)
+            return kept->vram + first;
+    }
+    uint32_t first = kept->value_count;
+    kept->arrays[kept->array_count++] = {values, first, count};
+    kept->value_count += count;
+    memcpy(kept->values + first, values, count * sizeof *values);
+    upload(&cuda->gpu.device, {(DeviceMemory *)(kept->vram + first), 1, count, count}, values);
+    return kept->vram + first;
 }
 
 void cuda_fill_transfers(DeviceOps *ops) {

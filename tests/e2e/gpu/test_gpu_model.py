@@ -10,11 +10,11 @@ from support import ROOT
 
 # Kernels and host syncs: for one token of a decode case, and for the whole of a prefill.
 BUDGETS = {
-    "decode_all_hits": (1112, 53),
+    "decode_all_hits": (1112, 52),
     "decode_80_percent": (1290, 95),
     "decode_from_disk": (1460, 101),
-    "prefill_33": (2920, 170),
-    "prefill_4096": (9130, 810),
+    "prefill_33": (2860, 170),
+    "prefill_4096": (7480, 810),
 }
 
 
@@ -58,6 +58,8 @@ def test_counts_keep_to_their_budgets(trace):
         assert results[case]["kernels"] > 0.85 * kernels, case
         busy = [results[case][part] for part in ("kernel_s", "bus_s", "disk_s", "cpu_s")]
         assert max(busy) <= results[case]["seconds"], case
+    # Each layer has three inputs with a row for each token, and one with a row for each of its eight experts.
+    assert results["prefill_4096"]["encoded_rows"] < 1.02 * 48 * 4096 * (3 + 8)
     assert results["decode_all_hits"]["vram_hit_rate"] == 1
     assert results["decode_80_percent"]["vram_hit_rate"] == pytest.approx(0.8, abs=0.01)
     assert results["decode_from_disk"]["disk_busy"] > 0.1

@@ -241,11 +241,52 @@ static void more_tokens_than_one_launch_takes(void **state) {
                          ROUNDING_TOLERANCE);
 }
 
+/* Follows an operand through a layer of experts. Some rows are written only after their neighbours have been
+ * read, the encoding changes with the number of tokens, and at last all the rows change. */
+static void reuse_test(Harness *harness, const void *setting) {
+    enum { ROWS = 100, COLUMNS = 64, OTHER_OPERANDS = 5 };
+    static const uint32_t token_counts[] = {40, 3, 40, 50, 1};
+    Device *device = harness_device(harness);
+    (void)setting;
+    const Matrix *weights = harness_matrix(harness, sample_shape(TYPE_Q8_0, 6, COLUMNS));
+    Operand input = exact_input(harness, ROWS, COLUMNS);
+    for (uint32_t parity = 0; parity < 2; parity++) {
+        for (uint32_t row = parity; row < ROWS; row += 2)
+            device->ops->scale(device, buffer_rows(input.values, row, 1), -1);
+        for (size_t i = 0; i < COUNT_OF(token_counts); i++) {
+            uint32_t listed[ROWS];
+            for (uint32_t token = 0; token < token_counts[i]; token++)
+                listed[token] = 2 * token + parity;
+            Product product = {.weights = weights,
+                               .input_rows = listed,
+                               .out = harness_buffer_of(harness, NULL, token_counts[i], weights->rows)};
+            device->ops->multiply(device, &input, &product, 1);
+        }
+    }
+    multiply(harness, input, weights);
+    device->ops->scale(device, input.values, -1);
+    device->ops->reset_operand(device, &input);
+    multiply(harness, input, weights);
+    for (int i = 0; i < OTHER_OPERANDS; i++)
+        multiply(harness, exact_input(harness, 2, COLUMNS), weights);
+    multiply(harness, input, weights);
+}
+
+static void encoded_rows_last_until_a_reset(void **state) {
+    (void)state;
+    assert_devices_agree(reuse_test, NULL, HALF_TOLERANCE);
+}
+
 static const struct CMUnitTest TESTS[] = {
-    cmocka_unit_test(every_type_with_one_token),         cmocka_unit_test(every_type_with_a_few_tokens),
-    cmocka_unit_test(every_type_with_many_tokens),       cmocka_unit_test(every_scaling),
-    cmocka_unit_test(inputs_of_any_magnitude),           cmocka_unit_test(damage_is_never_a_number),
-    cmocka_unit_test(gates_biases_and_activations),      cmocka_unit_test(many_products_in_one_call),
+    cmocka_unit_test(encoded_rows_last_until_a_reset),
+    cmocka_unit_test(every_type_with_one_token),
+    cmocka_unit_test(every_type_with_a_few_tokens),
+    cmocka_unit_test(every_type_with_many_tokens),
+    cmocka_unit_test(every_scaling),
+    cmocka_unit_test(inputs_of_any_magnitude),
+    cmocka_unit_test(damage_is_never_a_number),
+    cmocka_unit_test(gates_biases_and_activations),
+    cmocka_unit_test(many_products_in_one_call),
     cmocka_unit_test(more_tokens_than_one_launch_takes),
 };
 const Suite multiply_suite = {TESTS, COUNT_OF(TESTS)};

@@ -55,6 +55,35 @@ static void copies_are_counted_and_timed(void **state) {
     ops->release(gpu, second);
 }
 
+/* Each router has one favoured expert, and the same array serves them all. */
+static void router_biases_cross_the_bus_only_when_they_change(void **state) {
+    (void)state;
+    enum { EXPERTS = 640, ROUTERS = 300 };
+    static float bias[EXPERTS];
+    Gpu *gpu = test_gpu();
+    Device *device = &gpu->device;
+    Buffer rows = {NULL, 3, EXPERTS, EXPERTS};
+    assert_ok(gpu->ops->allocate(gpu, rows.rows * sizeof bias, &rows.memory));
+    Buffer logits = buffer_rows(rows, 0, 1);
+    Buffer ranking = buffer_columns(buffer_rows(rows, 1, 1), 0, 2);
+    Router router = {.experts = EXPERTS, .top_k = 1, .scale = 1, .scoring = SCORE_SIGMOID, .bias = bias};
+    device->ops->upload(device, logits, bias);
+    for (uint32_t favoured = 0; favoured < ROUTERS; favoured++) {
+        float chosen[2];
+        uint64_t sent = gpu->bytes_in;
+        bias[favoured] = 1;
+        device->ops->route(device, ranking, logits, buffer_rows(rows, 2, 1), &router);
+        if (favoured < 2) {
+            device->ops->route(device, ranking, logits, buffer_rows(rows, 2, 1), &router);
+            assert_int_equal(gpu->bytes_in - sent, sizeof bias);
+        }
+        bias[favoured] = 0;
+        device->ops->download(device, chosen, ranking);
+        assert_int_equal((uint32_t)chosen[0], favoured);
+    }
+    gpu->ops->release(gpu, rows.memory);
+}
+
 static void old_marks_stay_valid(void **state) {
     (void)state;
     Gpu *gpu = test_gpu();
@@ -125,6 +154,7 @@ static const struct CMUnitTest TESTS[] = {
     cmocka_unit_test(large_transfers),
     cmocka_unit_test(copies_are_counted_and_timed),
     cmocka_unit_test(old_marks_stay_valid),
+    cmocka_unit_test(router_biases_cross_the_bus_only_when_they_change),
     cmocka_unit_test(too_much_vram_is_refused_without_harm),
     cmocka_unit_test(a_misaligned_matrix_is_refused),
 };
