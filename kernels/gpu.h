@@ -64,12 +64,14 @@ typedef struct {
     void (*copy_within)(Gpu *gpu, GpuQueue queue, DeviceMemory *to, const DeviceMemory *from, size_t bytes);
 
     GpuMark (*mark)(Gpu *gpu, GpuQueue queue);
+    /* The same, but the GPU also records when it gets there, which costs more. */
+    GpuMark (*timed_mark)(Gpu *gpu, GpuQueue queue);
     /* What is queued on `queue` from now on starts only when the mark is reached. The host does not wait. */
     void (*hold_until)(Gpu *gpu, GpuQueue queue, GpuMark mark);
     bool (*reached)(Gpu *gpu, GpuMark mark);
     Status (*wait_for)(Gpu *gpu, GpuMark mark);
-    /* Returns the time between two reached marks by the GPU's clock, or 0 if a thousand later marks have been
-     * made since either. */
+    /* Returns the time between two timed marks that have been reached, by the GPU's clock. It is 0 for other
+     * marks, and if a thousand later marks have been made since either. */
     double (*seconds_between)(Gpu *gpu, GpuMark first, GpuMark last);
 
     bool (*has_weight_type)(WeightType type);

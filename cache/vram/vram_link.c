@@ -25,12 +25,12 @@ void link_copy_in(VramLink *link, ExpertKey key, uint8_t *slot, const uint8_t *c
     link_find_extents(link, key, slot, to);
     bool timed = link->timed_bytes == 0;
     if (timed)
-        link->timed_from = gpu->ops->mark(gpu, GPU_COPY);
+        link->timed_from = gpu->ops->timed_mark(gpu, GPU_COPY);
     for (uint32_t i = 0; i < extent_count(link, key); i++)
         gpu->ops->copy_in(gpu, GPU_COPY, (DeviceMemory *)to[i], extents[i],
                           layout_extents(link->layout, key)[i].length);
     if (timed) {
-        link->timed_to = gpu->ops->mark(gpu, GPU_COPY);
+        link->timed_to = gpu->ops->timed_mark(gpu, GPU_COPY);
         link->timed_bytes = layout_expert_bytes(link->layout, key);
     }
 }

@@ -79,14 +79,20 @@ static bool has_kv_type(KvType type) {
     return type < KV_TYPE_COUNT;
 }
 
+static void destroy_event(Cuda *cuda, cudaEvent_t event) {
+    if (event)
+        cuda_check(cuda, CUDA_TRY(cuda, cudaEventDestroy, event), "cudaEventDestroy");
+}
+
 static void destroy(Device *device) {
     Cuda *cuda = cuda_of(device);
     give_back(cuda, cudaFreeHost, "cudaFreeHost", cuda->staging.host);
     release(&cuda->gpu, (DeviceMemory *)cuda->staging.vram);
     for (Queue &queue : cuda->queues) {
-        for (cudaEvent_t event : queue.events)
-            if (event)
-                cuda_check(cuda, CUDA_TRY(cuda, cudaEventDestroy, event), "cudaEventDestroy");
+        for (const MarkEvents &events : queue.events) {
+            destroy_event(cuda, events.plain);
+            destroy_event(cuda, events.timed);
+        }
         cudaStream_t stream = queue.stream;
         queue.stream = NULL;
         if (stream)
@@ -125,8 +131,10 @@ static void fill_tables(Cuda *cuda) {
 static Status create_queues(Cuda *cuda) {
     for (Queue &queue : cuda->queues) {
         (void)CUDA_CALL(cuda, cudaStreamCreateWithFlags, &queue.stream, cudaStreamNonBlocking);
-        for (cudaEvent_t &event : queue.events)
-            (void)CUDA_CALL(cuda, cudaEventCreate, &event);
+        for (MarkEvents &events : queue.events) {
+            (void)CUDA_CALL(cuda, cudaEventCreateWithFlags, &events.plain, cudaEventDisableTiming);
+            (void)CUDA_CALL(cuda, cudaEventCreateWithFlags, &events.timed, cudaEventDefault);
+        }
     }
     return cuda_status(cuda);
 }

@@ -33,7 +33,7 @@ Status cuda_status(Cuda *cuda) {
 static void copy(Gpu *gpu, GpuQueue queue, void *to, const void *from, size_t bytes, cudaMemcpyKind kind) {
     Cuda *cuda = cuda_of(gpu);
     if (bytes > 0)
-        (void)CUDA_CALL(cuda, cudaMemcpyAsync, to, from, bytes, kind, cuda->queues[queue].stream);
+        (void)CUDA_CALL(cuda, cudaMemcpyAsync, to, from, bytes, kind, stream_for_work(cuda, queue));
 }
 
 /* CUDA refuses a copy that crosses the edge of a pinned range, so copies are cut wherever one may lie. */
@@ -63,8 +63,13 @@ static void copy_within(Gpu *gpu, GpuQueue queue, DeviceMemory *to, const Device
     copy(gpu, queue, to, from, bytes, cudaMemcpyDeviceToDevice);
 }
 
+static MarkEvents *events_of(Cuda *cuda, GpuMark mark) {
+    return &cuda->queues[mark.queue].events[mark.number % RECENT_MARKS];
+}
+
 static cudaEvent_t event_of(Cuda *cuda, GpuMark mark) {
-    return cuda->queues[mark.queue].events[mark.number % RECENT_MARKS];
+    const MarkEvents *events = events_of(cuda, mark);
+    return events->is_timed ? events->timed : events->plain;
 }
 
 static bool known_reached(Cuda *cuda, GpuMark mark) {
@@ -92,26 +97,39 @@ static Status wait_for(Gpu *gpu, GpuMark mark) {
     return cuda_status(cuda);
 }
 
-static GpuMark mark(Gpu *gpu, GpuQueue which) {
+static GpuMark record_mark(Gpu *gpu, GpuQueue which, bool timed) {
     Cuda *cuda = cuda_of(gpu);
     Queue *queue = &cuda->queues[which];
     GpuMark next = {++queue->marked, which};
     /* The event is reused from an older mark, which must be reached first so that it no longer needs one. */
     if (next.number > RECENT_MARKS)
         wait_for(gpu, {next.number - RECENT_MARKS, which});
+    events_of(cuda, next)->is_timed = timed;
     (void)CUDA_CALL(cuda, cudaEventRecord, event_of(cuda, next), queue->stream);
+    queue->has_new_work = false;
     return next;
+}
+
+/* Without new work, the latest mark will do. That is usual: each layer marks the queue just after it has
+ * waited for its routing, when every call would leave the GPU idle for longer. */
+static GpuMark mark(Gpu *gpu, GpuQueue which) {
+    const Queue *queue = &cuda_of(gpu)->queues[which];
+    return queue->has_new_work ? record_mark(gpu, which, false) : GpuMark{queue->marked, which};
+}
+
+static GpuMark timed_mark(Gpu *gpu, GpuQueue which) {
+    return record_mark(gpu, which, true);
 }
 
 static void hold_until(Gpu *gpu, GpuQueue queue, GpuMark mark) {
     Cuda *cuda = cuda_of(gpu);
     if (mark.queue != queue && !known_reached(cuda, mark))
-        (void)CUDA_CALL(cuda, cudaStreamWaitEvent, cuda->queues[queue].stream, event_of(cuda, mark), 0);
+        (void)CUDA_CALL(cuda, cudaStreamWaitEvent, stream_for_work(cuda, queue), event_of(cuda, mark), 0);
 }
 
 static bool has_time(Gpu *gpu, GpuMark mark) {
     return mark.number > 0 && mark.number + RECENT_MARKS > cuda_of(gpu)->queues[mark.queue].marked &&
-           reached(gpu, mark);
+           events_of(cuda_of(gpu), mark)->is_timed && reached(gpu, mark);
 }
 
 static double seconds_between(Gpu *gpu, GpuMark first, GpuMark last) {
@@ -128,6 +146,7 @@ void cuda_fill_queues(GpuOps *ops) {
     ops->copy_out = copy_out;
     ops->copy_within = copy_within;
     ops->mark = mark;
+    ops->timed_mark = timed_mark;
     ops->hold_until = hold_until;
     ops->reached = reached;
     ops->wait_for = wait_for;

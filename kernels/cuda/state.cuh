@@ -17,10 +17,17 @@ struct Codebooks {
     uint32_t key_signs[KV_MAX_ROTATED / 32], value_signs[KV_MAX_ROTATED / 32];
 };
 
+/* The events of one mark. Only one of the two is recorded. */
+struct MarkEvents {
+    cudaEvent_t plain, timed;
+    bool is_timed;
+};
+
 struct Queue {
     cudaStream_t stream;
-    cudaEvent_t events[RECENT_MARKS]; /* of mark n, at n % RECENT_MARKS */
+    MarkEvents events[RECENT_MARKS]; /* of mark n, at n % RECENT_MARKS */
     uint64_t marked, reached;
+    bool has_new_work; /* since its latest mark, and since the host last waited for all of it */
 };
 
 /* A ring of pinned memory, and a ring of the same size in VRAM. Kernels move the bytes across the bus, so
@@ -133,6 +140,12 @@ template <class T> T *in_vram(Cuda *cuda, const void *address) {
     return (T *)address;
 }
 
+/* Returns a queue's stream to a caller who is about to put something into it. */
+static inline cudaStream_t stream_for_work(Cuda *cuda, GpuQueue queue) {
+    cuda->queues[queue].has_new_work = true;
+    return cuda->queues[queue].stream;
+}
+
 /* A Buffer, as kernels see it. */
 struct Rows {
     float *values;
@@ -176,7 +189,7 @@ template <auto KERNEL, class... Arguments> void launch(Cuda *cuda, Grid grid, co
     config.gridDim = grid.blocks;
     config.blockDim = dim3(grid.threads);
     config.dynamicSmemBytes = grid.shared_bytes;
-    config.stream = cuda->queues[GPU_COMPUTE].stream;
+    config.stream = stream_for_work(cuda, GPU_COMPUTE);
     if (grid.blocks.x > 0 && grid.blocks.y > 0 && grid.blocks.z > 0)
         (void)CUDA_CALL(cuda, cudaLaunchKernelEx, &config, KERNEL, arguments...);
 }

@@ -68,8 +68,10 @@ static Status wait(Device *device) {
     while (device->poll && !cuda_has_failed(cuda) &&
            CUDA_TRY(cuda, cudaStreamQuery, queue->stream) == cudaErrorNotReady)
         device->poll(device->poll_user);
-    if (CUDA_CALL(cuda, cudaStreamSynchronize, queue->stream))
+    if (CUDA_CALL(cuda, cudaStreamSynchronize, queue->stream)) {
         queue->reached = queue->marked;
+        queue->has_new_work = false;
+    }
     return cuda_status(cuda);
 }
 

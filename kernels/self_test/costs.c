@@ -37,12 +37,12 @@ static void time_launches(const Probe *probe, GpuCosts *costs) {
     for (int i = 0; i < BUSY_COPIES; i++)
         gpu->ops->copy_within(gpu, GPU_COMPUTE, (DeviceMemory *)((char *)probe->vram + half), probe->vram,
                               half);
-    GpuMark first = gpu->ops->mark(gpu, GPU_COMPUTE);
+    GpuMark first = gpu->ops->timed_mark(gpu, GPU_COMPUTE);
     double start = clock_seconds();
     for (int i = 0; i < CALLS; i++)
         launch_shortest_kernel(probe);
     costs->launch_seconds = fmin(costs->launch_seconds, (clock_seconds() - start) / CALLS);
-    GpuMark last = gpu->ops->mark(gpu, GPU_COMPUTE);
+    GpuMark last = gpu->ops->timed_mark(gpu, GPU_COMPUTE);
     finish(gpu, GPU_COMPUTE);
     costs->kernel_seconds = fmin(costs->kernel_seconds, gpu->ops->seconds_between(gpu, first, last) / CALLS);
 
@@ -67,7 +67,7 @@ static double copy_rate(const Probe *probe, bool to_gpu) {
     Gpu *gpu = probe->gpu;
     double fastest = INFINITY;
     for (int round = 0; round < ROUNDS; round++) {
-        GpuMark first = gpu->ops->mark(gpu, GPU_COPY);
+        GpuMark first = gpu->ops->timed_mark(gpu, GPU_COPY);
         for (size_t at = 0; at < probe->ram.size; at += COPY_BYTES) {
             DeviceMemory *vram = (DeviceMemory *)((char *)probe->vram + at);
             size_t bytes = min_u64(COPY_BYTES, probe->ram.size - at);
@@ -76,7 +76,7 @@ static double copy_rate(const Probe *probe, bool to_gpu) {
             else
                 gpu->ops->copy_out(gpu, GPU_COPY, probe->ram.data + at, vram, bytes);
         }
-        GpuMark last = gpu->ops->mark(gpu, GPU_COPY);
+        GpuMark last = gpu->ops->timed_mark(gpu, GPU_COPY);
         finish(gpu, GPU_COPY);
         fastest = fmin(fastest, gpu->ops->seconds_between(gpu, first, last));
     }

@@ -73,7 +73,7 @@ Gpu *harness_gpu(const Harness *harness) {
 
 void harness_start_clock(Harness *harness) {
     if (harness->gpu)
-        harness->clock_start = harness->gpu->ops->mark(harness->gpu, GPU_COMPUTE);
+        harness->clock_start = harness->gpu->ops->timed_mark(harness->gpu, GPU_COMPUTE);
 }
 
 uint32_t harness_random(Harness *harness, uint32_t bound) {
@@ -360,7 +360,7 @@ Status harness_compare(DevicePair devices, KernelTest *kernel_test, const void *
 Status harness_run_on_gpu(Gpu *gpu, KernelTest *kernel_test, const void *setting, double *seconds) {
     Harness harness = {.device = &gpu->device, .gpu = gpu};
     Status status = run_test_function(&harness, kernel_test, setting);
-    GpuMark end = gpu->ops->mark(gpu, GPU_COMPUTE);
+    GpuMark end = gpu->ops->timed_mark(gpu, GPU_COMPUTE);
     if (status == STATUS_OK)
         status = gpu->ops->wait_for(gpu, end);
     *seconds = gpu->ops->seconds_between(gpu, harness.clock_start, end);

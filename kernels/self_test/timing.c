@@ -41,10 +41,10 @@ static void copy_in_vram(Gpu *gpu, uint8_t *to, const uint8_t *from, size_t byte
 /* Returns the GPU's time for each of the ring's first `calls` calls. A failure is left for the test's end.
  */
 static double time_round(Gpu *gpu, Ring ring, size_t calls, TimedCall *call, void *context) {
-    GpuMark start = gpu->ops->mark(gpu, GPU_COMPUTE);
+    GpuMark start = gpu->ops->timed_mark(gpu, GPU_COMPUTE);
     for (size_t i = 0; i < calls; i++)
         call(&gpu->device, context, ring.start + i * ring.step);
-    GpuMark end = gpu->ops->mark(gpu, GPU_COMPUTE);
+    GpuMark end = gpu->ops->timed_mark(gpu, GPU_COMPUTE);
     (void)gpu->ops->wait_for(gpu, end);
     return gpu->ops->seconds_between(gpu, start, end) / (double)calls;
 }

@@ -40,15 +40,19 @@ static void copies_are_counted_and_timed(void **state) {
     assert_ok(ops->allocate(gpu, BYTES, &second));
     for (size_t i = 0; i < BYTES; i++)
         sent[i] = i % 251;
-    GpuMark start = ops->mark(gpu, GPU_COPY);
+    GpuMark start = ops->timed_mark(gpu, GPU_COPY);
     ops->copy_in(gpu, GPU_COPY, first, sent, BYTES);
     ops->copy_within(gpu, GPU_COPY, second, first, BYTES);
-    GpuMark end = ops->mark(gpu, GPU_COPY);
+    GpuMark end = ops->timed_mark(gpu, GPU_COPY);
     while (!ops->reached(gpu, end))
         continue;
     ops->copy_out(gpu, GPU_COMPUTE, received, second, BYTES);
     assert_memory_equal(received, sent, BYTES);
     assert_true(ops->seconds_between(gpu, start, end) > 0);
+    GpuMark untimed = ops->mark(gpu, GPU_COMPUTE);
+    assert_ok(ops->wait_for(gpu, untimed));
+    assert_true(ops->seconds_between(gpu, start, untimed) == 0);
+    assert_int_equal(ops->mark(gpu, GPU_COMPUTE).number, untimed.number);
     assert_int_equal(gpu->bytes_in - in, BYTES);
     assert_int_equal(gpu->bytes_out - out, BYTES);
     ops->release(gpu, first);
@@ -88,9 +92,9 @@ static void old_marks_stay_valid(void **state) {
     (void)state;
     Gpu *gpu = test_gpu();
     const GpuOps *ops = gpu->ops;
-    GpuMark old = ops->mark(gpu, GPU_COPY), latest = old;
+    GpuMark old = ops->timed_mark(gpu, GPU_COPY), latest = old;
     for (int i = 0; i < 3000; i++)
-        latest = ops->mark(gpu, GPU_COPY);
+        latest = ops->timed_mark(gpu, GPU_COPY);
     assert_true(ops->reached(gpu, old));
     assert_true(ops->reached(gpu, (GpuMark){0}));
     ops->hold_until(gpu, GPU_COMPUTE, old);

@@ -25,11 +25,14 @@ static std::map<void *, size_t> allocations;
 static size_t vram_used;
 static double bus_free_at[2]; /* towards the GPU, and from it */
 
-/* The latest query that failed. Asking again with nothing done in between is a wait. */
+/* A host that asks the same thing this many times, and does nothing in between, is taken to be waiting. */
+enum { QUERIES_OF_A_WAIT = 8 };
+
+/* The latest query that failed. */
 static struct {
     const void *subject;
     double at;
-    bool waiting;
+    uint64_t repeats;
 } refused;
 
 char *sim::map_guarded(size_t) {
@@ -76,18 +79,18 @@ static cudaError_t wait_until(double time) {
 
 /* Returns cudaErrorNotReady before `time`. If this query begins a wait, it adds one to `*waits`. */
 static cudaError_t query(const void *subject, double time, uint64_t *waits) {
-    bool repeated = refused.subject == subject && refused.at == modelled.now;
-    if (repeated && !refused.waiting && waits)
+    uint64_t repeats = refused.subject == subject && refused.at == modelled.now ? refused.repeats + 1 : 0;
+    if (repeats == QUERIES_OF_A_WAIT && waits)
         ++*waits;
-    if (repeated && modelled.now + SPIN_SECONDS >= time)
+    if (repeats >= QUERIES_OF_A_WAIT && modelled.now + SPIN_SECONDS >= time)
         wait_until(time);
-    else if (repeated)
+    else if (repeats >= QUERIES_OF_A_WAIT)
         modelled.now += SPIN_SECONDS;
     if (time <= modelled.now) {
         refused = {};
         return cudaSuccess;
     }
-    refused = {subject, modelled.now, repeated};
+    refused = {subject, modelled.now, repeats};
     return cudaErrorNotReady;
 }
 
@@ -125,7 +128,7 @@ cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t first, cudaEve
     return cudaSuccess;
 }
 
-cudaError_t cudaEventCreate(cudaEvent_t *event) {
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned) {
     *event = new SimEvent();
     return cudaSuccess;
 }

@@ -22,6 +22,7 @@ struct SimEvent {
     Point point;
     int queries;
     std::shared_ptr<double> time;
+    bool keeps_time;
 };
 
 struct Operation {
@@ -154,8 +155,9 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
     return settings().skip_waits ? cudaSuccess : enqueue(stream, {nullptr, event->point, 0});
 }
 
-cudaError_t cudaEventCreate(cudaEvent_t *event) {
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
     *event = new SimEvent();
+    (*event)->keeps_time = !(flags & cudaEventDisableTiming);
     return cudaSuccess;
 }
 
@@ -167,7 +169,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     auto time = std::make_shared<double>();
     enqueue(stream, {[time, stream] { *time = stream->clock; }, {}, 0});
-    *event = {end_of(stream), 0, time};
+    *event = {end_of(stream), 0, time, event->keeps_time};
     return cudaSuccess;
 }
 
@@ -180,7 +182,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventElapsedTime(float *milliseconds, cudaEvent_t first, cudaEvent_t last) {
-    if (!first->time || !last->time)
+    if (!first->time || !last->time || !first->keeps_time || !last->keeps_time)
         return cudaErrorInvalidValue;
     if (!reached(first->point) || !reached(last->point))
         return cudaErrorNotReady;
