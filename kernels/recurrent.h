@@ -8,11 +8,12 @@
 
 #include "kernels/device.h"
 
-enum { MAX_TAPS = 16, MAX_DELTA_HEADS = 128, MAX_DELTA_HEAD_SIZE = 256 };
+enum { MAX_TAPS = 16, MAX_DELTA_HEADS = 256, MAX_DELTA_HEAD_SIZE = 256 };
 
-/* out[t][c] = the sum over j of weights[j][c] * in[t - (taps - 1 - j) * dilation][c] */
+/* out[t][c] = bias[c] + the sum over j of weights[j][c] * in[t - (taps - 1 - j) * dilation][c] */
 typedef struct {
     Buffer weights; /* taps x channels */
+    Buffer bias;    /* one row; without memory, zeros */
     uint32_t dilation;
     bool silu; /* whether SiLU is applied to the sum */
     /* The latest (taps - 1) * dilation rows of input, oldest first. Without memory, `before` is zeros. */
@@ -27,6 +28,13 @@ typedef struct {
  *     out = q'S / sqrt(key_size)
  *
  * With a lower bound, the first line's exponent is lower_bound * sigmoid(-rate * (decay[i] + decay_bias[i])).
+ *
+ * Mamba-2's state-space scan is a simpler rule of the same shape. Its B, C and x are the keys, queries and
+ * values, its groups are the key heads, and nothing is scaled to unit length:
+ *
+ *     step = softplus(decay + decay_bias)
+ *     S = exp(rate * step) * S + step * k v'
+ *     out = q'S + skip * v
  */
 typedef struct {
     uint32_t key_heads, value_heads; /* the second is a multiple of the first */
@@ -34,6 +42,9 @@ typedef struct {
     /* If set, value head h uses key head h % key_heads. Otherwise consecutive value heads share a key
      * head. */
     bool tiled;
+    /* If set, the rule is Mamba-2's. It has one decay for each head, `skips`, no `strengths` and no lower
+     * bound. */
+    bool state_space;
     Buffer queries, keys; /* tokens x (key_heads * key_size) */
     Buffer values;        /* tokens x (value_heads * value_size) */
     Buffer strengths;     /* tokens x value_heads */
@@ -41,12 +52,17 @@ typedef struct {
     Buffer decays;
     Buffer decay_bias; /* one row like those of `decays` */
     Buffer rates;      /* one row of value_heads, not positive */
+    Buffer skips;      /* one row of value_heads */
     float lower_bound; /* negative, or 0 for none */
     /* Host arrays with each value head's state. Without `before`, the states start as zeros. */
     DeviceMemory *const *before, *const *after;
 } DeltaRule;
 
-typedef enum { NORM_GATE_SIGMOID, NORM_GATE_SILU } NormGate;
+typedef enum {
+    NORM_GATE_SIGMOID,
+    NORM_GATE_SILU,
+    NORM_GATE_SILU_FIRST, /* the gate comes before the norm, as in Mamba-2 */
+} NormGate;
 
 struct RecurrentOps {
     /* `out` does not overlap `in`. */
@@ -54,7 +70,7 @@ struct RecurrentOps {
     /* out: tokens x (value_heads * value_size), overlapping no input */
     void (*delta_rule)(Device *device, Buffer out, const DeltaRule *rule);
     /* Applies rms_norm in place, and then multiplies each value by the activation of the matching value of
-     * `gates`. */
+     * `gates`. `weight` has one row, or one for each run that is normalised. */
     void (*gated_norm)(Device *device, Buffer x, Buffer weight, float epsilon, Buffer gates, NormGate gate);
     /* Cuts the rows of `a` and `b` into out.columns runs of n values. With d the dot product of two runs
      * over sqrt(n), out = sign(d) * sqrt(max(|d|, 1e-6)). */

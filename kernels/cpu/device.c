@@ -54,6 +54,7 @@ Status cpu_device_create(const CpuOptions *options, Device **device) {
         free(cpu);
         return status;
     }
+    cpu->threads = options->threads;
     kernels_init(&cpu->kernels, options->level);
     cpu->ops =
         (DeviceOps){.upload = upload, .download = download, .wait = wait_for_nothing, .destroy = destroy};

@@ -9,25 +9,31 @@
 
 enum { DELTA_WORKSPACE_BYTES = 100 << 10 };
 
-/* A DeltaRule narrowed to one value head and to at least one token. */
+/* The vector kernels take the columns of a state in bands of this many. */
+enum { DELTA_BAND = 32 };
+
+/* A DeltaRule narrowed to some columns of one value head, and to at least one token. */
 typedef struct {
     Buffer queries, keys, values, strengths, decays, out;
     const float *decay_bias;
-    float rate, lower_bound;
+    float rate, lower_bound, skip;
     const float *before; /* NULL for zeros; may be `after` */
     float *after;
-    void *workspace; /* DELTA_WORKSPACE_BYTES, 64-byte aligned */
+    size_t state_stride; /* from one row of a state to the next */
+    void *workspace;     /* DELTA_WORKSPACE_BYTES, 64-byte aligned */
 } DeltaHead;
 
 /* The rows of input and of weights that make one output row of a convolution. */
 typedef struct {
     uint32_t count;
     const float *inputs[MAX_TAPS], *weights[MAX_TAPS];
+    const float *bias; /* or NULL */
 } Taps;
 
 typedef struct {
     void (*convolve)(float *out, const Taps *taps, size_t channels, bool silu);
     void (*delta_rule)(const DeltaHead *head);
+    void (*state_space)(const DeltaHead *head);
     float (*dot)(const float *a, const float *b, size_t count);
 } RecurrentKernels;
 

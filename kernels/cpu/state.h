@@ -1,4 +1,4 @@
-/* What the files of the CPU device share. Its operations finish before they return. How work is cut
+/* What the files of the CPU device share. Its operations finish before they return. How a sum is cut
  * into pieces depends only on shapes, never on the thread count, which keeps results bit-identical. */
 #ifndef KERNELS_CPU_STATE_H
 #define KERNELS_CPU_STATE_H
@@ -47,6 +47,7 @@ typedef struct {
     DeviceOps ops;
     Kernels kernels;
     Pool *pool;
+    uint32_t threads;
     float partials[ATTENTION_PARTIAL_VALUES]; /* each part's results, where a context is split */
     ThreadScratch scratch[];                  /* one for each thread */
 } Cpu;

@@ -51,6 +51,7 @@ const KvCache *harness_filled_cache(Harness *harness, KvCache shape, uint32_t to
 typedef struct {
     uint32_t tokens, channels, taps, dilation;
     bool continues; /* from an earlier state */
+    bool biased;
 } ConvolutionCase;
 
 KernelTest convolution_test;

@@ -8,6 +8,8 @@ void convolution_test(Harness *harness, const void *setting) {
     Convolution convolution = {.weights = harness_buffer(harness, test->taps, test->channels),
                                .dilation = test->dilation,
                                .silu = test->continues};
+    if (test->biased)
+        convolution.bias = harness_buffer(harness, 1, test->channels);
     if (test->continues)
         convolution.before = harness_buffer(harness, history, test->channels);
     convolution.after = harness_buffer_of(harness, NULL, history, test->channels);
@@ -31,7 +33,10 @@ void delta_test(Harness *harness, const void *setting) {
     rule.queries = harness_buffer(harness, test->tokens, rule.key_heads * rule.key_size);
     rule.keys = harness_buffer(harness, test->tokens, rule.queries.columns);
     rule.values = harness_buffer(harness, test->tokens, rule.value_heads * rule.value_size);
-    rule.strengths = harness_buffer(harness, test->tokens, rule.value_heads);
+    if (rule.state_space)
+        rule.skips = harness_buffer(harness, 1, rule.value_heads);
+    else
+        rule.strengths = harness_buffer(harness, test->tokens, rule.value_heads);
     rule.decays =
         harness_buffer(harness, test->tokens, rule.value_heads * (test->decays_by_row ? rule.key_size : 1));
     rule.decay_bias = harness_buffer(harness, 1, rule.decays.columns);
@@ -59,6 +64,9 @@ void gated_norm_test(Harness *harness, const void *setting) {
         values[i] *= i < test->size ? 0 : 1e-9f;
     Buffer other = harness_buffer_of(harness, values, test->tokens, columns);
     ops->agreement(device, harness_buffer_of(harness, NULL, test->tokens, test->runs), gates, other);
+    Buffer weight_by_run = harness_buffer(harness, test->runs, test->size);
+    ops->gated_norm(device, harness_buffer(harness, test->tokens, columns), weight_by_run, 0.01f, gates,
+                    NORM_GATE_SILU_FIRST);
     for (NormGate gate = NORM_GATE_SIGMOID; gate <= NORM_GATE_SILU; gate++) {
         Buffer x = harness_buffer(harness, test->tokens, columns);
         harness_start_clock(harness);

@@ -104,12 +104,14 @@ ShapeText check_shape_text(const KernelCheck *check) {
     case CHECK_CONVOLUTION:
         append(&shape, "%u channels, %u taps %u apart", check->convolution.channels, check->convolution.taps,
                check->convolution.dilation);
+        append_if(&shape, check->convolution.biased, "a bias");
         break;
     case CHECK_DELTA_RULE:
         append(&shape, "%u states of %u x %u, %u key heads", check->delta.rule.value_heads,
                check->delta.rule.key_size, check->delta.rule.value_size, check->delta.rule.key_heads);
         append_if(&shape, check->delta.decays_by_row, "a decay for each row");
         append_if(&shape, check->delta.rule.lower_bound < 0, "a lower bound");
+        append_if(&shape, check->delta.rule.state_space, "Mamba-2's rule");
         break;
     case CHECK_POOLING:
         append(&shape, "runs of %u keys of %u values", check->pool.ratio, check->pool.size);

@@ -4,13 +4,15 @@
  * where it stays in the first-level cache for a block of tokens. One sweep over the band updates it for a
  * token, computes that token's output, and computes the next token's "recall", k'S. That takes four
  * multiplications for each value of the state, which is no more than the rule takes when it is rewritten as
- * matrix products. */
+ * matrix products.
+ *
+ * Mamba-2 recalls nothing, so it sweeps each band where it lies, and takes three multiplications. */
 #include <math.h>
 
 #include "kernels/simd/vector.h"
 
 /* A band has BAND columns. A block has as many tokens as have BLOCK_VALUES key values between them. */
-enum { BAND = 32, BAND_VECTORS = BAND / LANES, BLOCK_VALUES = 4096 };
+enum { BAND = DELTA_BAND, BAND_VECTORS = BAND / LANES, BLOCK_VALUES = 4096 };
 
 /* A smaller decay counts as 0, which keeps subnormal numbers and their slow arithmetic out of the sweep. */
 #define LEAST_KEPT 1e-20f
@@ -29,7 +31,7 @@ _Static_assert(sizeof(Workspace) <= DELTA_WORKSPACE_BYTES, "the workspace fits")
 static void convolve(float *out, const Taps *taps, size_t channels, bool silu) {
     for (size_t at = 0; at < channels; at += LANES) {
         size_t left = channels - at;
-        Floats sum = {0};
+        Floats sum = taps->bias ? floats_load_some(taps->bias + at, left) : (Floats){0};
         for (uint32_t j = 0; j < taps->count; j++)
             sum = floats_fma(floats_load_some(taps->weights[j] + at, left),
                              floats_load_some(taps->inputs[j] + at, left), sum);
@@ -99,9 +101,8 @@ INLINE void open_band(const DeltaHead *head, Workspace *work, size_t column, siz
     for (size_t i = 0; i < head->keys.columns; i++) {
         UNROLL
         for (int v = 0; v < BAND_VECTORS; v++) {
-            Floats state = head->before
-                               ? band_load(head->before + i * head->values.columns + column, v, width)
-                               : (Floats){0};
+            Floats state = head->before ? band_load(head->before + i * head->state_stride + column, v, width)
+                                        : (Floats){0};
             floats_store(work->band[i] + v * LANES, state);
             recalled[v] = floats_fma(floats_splat(work->kept_keys[i]), state, recalled[v]);
         }
@@ -125,7 +126,7 @@ INLINE void sweep(const DeltaHead *head, Workspace *work, size_t token, size_t c
         out[v] = (Floats){0};
     }
     float *after = head->after + column;
-    size_t value_size = head->values.columns;
+    size_t stride = head->state_stride;
     for (size_t i = 0; i < key_size; i++) {
         Floats kept = floats_splat(work->kept[start + i]);
         Floats key = floats_splat(work->keys[start + i]);
@@ -135,7 +136,7 @@ INLINE void sweep(const DeltaHead *head, Workspace *work, size_t token, size_t c
             Floats state = floats_fma(kept, floats_load(work->band[i] + v * LANES), key * change[v]);
             out[v] = floats_fma(query, state, out[v]);
             if (last) {
-                band_store(after + i * value_size, v, width, state);
+                band_store(after + i * stride, v, width, state);
             } else {
                 floats_store(work->band[i] + v * LANES, state);
                 recalled[v] = floats_fma(floats_splat(work->kept_keys[start + step + i]), state, recalled[v]);
@@ -155,7 +156,7 @@ INLINE void run_band(const DeltaHead *head, Workspace *work, size_t column, size
     sweep(head, work, head->out.rows - 1, column, width, true, recalled);
 }
 
-static void run_block(const DeltaHead *head) {
+static void run_delta_block(const DeltaHead *head) {
     Workspace *work = head->workspace;
     for (size_t token = 0; token < head->out.rows; token++) {
         prepare_token(head, token, work, token * round_up(head->keys.columns, BAND));
@@ -168,26 +169,125 @@ static void run_block(const DeltaHead *head) {
         run_band(head, work, column, head->values.columns - column);
 }
 
+/* Applies one token to a band of Mamba-2's state. `before` is NULL for zeros. */
+INLINE void scan_token(const DeltaHead *head, size_t token, const float *before, size_t column,
+                       size_t width) {
+    const Workspace *work = head->workspace;
+    Floats kept = floats_splat(work->kept[token]);
+    Floats change[BAND_VECTORS];
+    Floats out[BAND_VECTORS];
+    UNROLL
+    for (int v = 0; v < BAND_VECTORS; v++) {
+        Floats value = band_load(delta_row(head->values, token) + column, v, width);
+        change[v] = work->strengths[token] * value;
+        out[v] = head->skip * value;
+    }
+    const float *keys = delta_row(head->keys, token);
+    const float *queries = delta_row(head->queries, token);
+    float *after = head->after;
+    size_t key_size = head->keys.columns;
+    size_t stride = head->state_stride;
+    for (size_t i = 0; i < key_size; i++) {
+        Floats key = floats_splat(keys[i]);
+        Floats query = floats_splat(queries[i]);
+        size_t at = i * stride + column;
+        UNROLL
+        for (int v = 0; v < BAND_VECTORS; v++) {
+            Floats state = before ? band_load(before + at, v, width) : (Floats){0};
+            state = floats_fma(kept, state, key * change[v]);
+            out[v] = floats_fma(query, state, out[v]);
+            band_store(after + at, v, width, state);
+        }
+    }
+    UNROLL
+    for (int v = 0; v < BAND_VECTORS; v++)
+        band_store(delta_row(head->out, token) + column, v, width, out[v]);
+}
+
+INLINE void scan_band(const DeltaHead *head, size_t column, size_t width) {
+    for (size_t token = 0; token < head->out.rows; token++)
+        scan_token(head, token, token == 0 ? head->before : head->after, column, width);
+}
+
+/* Does scan_token's arithmetic for a lone token. Such a token finds its state in RAM, which delivers it
+ * faster when it is read row by row. */
+static void scan_in_row_order(const DeltaHead *head) {
+    const Workspace *work = head->workspace;
+    size_t columns = head->values.columns;
+    float change[MAX_DELTA_HEAD_SIZE];
+    float out[MAX_DELTA_HEAD_SIZE];
+    for (size_t at = 0; at < columns; at += LANES) {
+        Floats value = floats_load_some(delta_row(head->values, 0) + at, columns - at);
+        floats_store(change + at, work->strengths[0] * value);
+        floats_store(out + at, head->skip * value);
+    }
+    Floats kept = floats_splat(work->kept[0]);
+    for (size_t i = 0; i < head->keys.columns; i++) {
+        Floats key = floats_splat(delta_row(head->keys, 0)[i]);
+        Floats query = floats_splat(delta_row(head->queries, 0)[i]);
+        const float *before = head->before + i * head->state_stride;
+        float *after = head->after + i * head->state_stride;
+        for (size_t at = 0; at < columns; at += LANES) {
+            Floats state =
+                floats_fma(kept, floats_load_some(before + at, columns - at), key * floats_load(change + at));
+            floats_store(out + at, floats_fma(query, state, floats_load(out + at)));
+            floats_store_some(after + at, state, columns - at);
+        }
+    }
+    memcpy(delta_row(head->out, 0), out, columns * sizeof *out);
+}
+
+/* Of the workspace, this uses one value of `kept` for each token, and `strengths` for the steps. */
+static void run_state_space_block(const DeltaHead *head) {
+    Workspace *work = head->workspace;
+    for (size_t token = 0; token < head->out.rows; token++) {
+        Floats decay = floats_splat(*delta_row(head->decays, token) + *head->decay_bias);
+        work->kept[token] = share_kept(head, decay)[0];
+        work->strengths[token] = softplus(decay)[0];
+    }
+    if (head->out.rows == 1 && head->before) {
+        scan_in_row_order(head);
+        return;
+    }
+    size_t column = 0;
+    for (; column + BAND <= head->values.columns; column += BAND)
+        scan_band(head, column, BAND);
+    if (column < head->values.columns)
+        scan_band(head, column, head->values.columns - column);
+}
+
 /* Bands walk a state in strides, which the processor's own prefetcher follows badly. */
 static void prefetch_states(const DeltaHead *head) {
-    size_t count = (size_t)head->keys.columns * head->values.columns;
     if (!head->before || head->before == head->after)
         return;
-    for (size_t at = 0; at < count; at += CACHE_LINE / sizeof(float)) {
-        __builtin_prefetch(head->before + at, 0, 2);
-        __builtin_prefetch(head->after + at, 1, 2);
+    for (size_t row = 0; row < head->keys.columns; row++) {
+        for (size_t column = 0; column < head->values.columns; column += CACHE_LINE / sizeof(float)) {
+            __builtin_prefetch(head->before + row * head->state_stride + column, 0, 2);
+            __builtin_prefetch(head->after + row * head->state_stride + column, 1, 2);
+        }
     }
 }
 
-static void delta_rule(const DeltaHead *head) {
+static void run_blocks(const DeltaHead *head, void (*run_block)(const DeltaHead *block)) {
     size_t block_tokens = BLOCK_VALUES / round_up(head->keys.columns, BAND);
-    prefetch_states(head);
     for (size_t first = 0; first < head->out.rows; first += block_tokens) {
         DeltaHead block = delta_head_tokens(head, first, min_u64(block_tokens, head->out.rows - first));
         run_block(&block);
     }
 }
 
+static void delta_rule(const DeltaHead *head) {
+    prefetch_states(head);
+    run_blocks(head, run_delta_block);
+}
+
+static void state_space(const DeltaHead *head) {
+    if (head->out.rows > 1)
+        prefetch_states(head);
+    run_blocks(head, run_state_space_block);
+}
+
 void LEVEL_NAME(fill_recurrent)(Kernels *kernels) {
-    kernels->recurrent = (RecurrentKernels){.convolve = convolve, .delta_rule = delta_rule, .dot = dot};
+    kernels->recurrent = (RecurrentKernels){
+        .convolve = convolve, .delta_rule = delta_rule, .state_space = state_space, .dot = dot};
 }

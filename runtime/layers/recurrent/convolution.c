@@ -20,16 +20,18 @@ void convolution_init(ShortConvolution *convolution, NetworkBuilder *builder, co
         builder_fail(builder, STATUS_UNSUPPORTED,
                      "a convolution over %u tokens is not supported, only 2 to %d", taps, MAX_TAPS);
     NETWORK_NEEDS(builder->network, builder->layer, recurrent);
-    builder_use_kernel(
-        builder, (KernelCheck){.kind = CHECK_CONVOLUTION,
-                               .convolution = {.channels = channels, .taps = taps, .dilation = dilation}});
     convolution->dilation = dilation;
     convolution->silu = true;
     convolution->weights = (Buffer){.rows = taps, .columns = channels, .stride = channels};
-    if (names)
+    if (names) {
         weights_keep(builder, (Resident){.stored = weights_stored(builder, names, channels, taps),
                                          .vector = &convolution->weights,
                                          .derive = transpose_taps});
+        weights_bias(builder, names, channels, &convolution->bias);
+    }
+    ConvolutionCase shape = {
+        .channels = channels, .taps = taps, .dilation = dilation, .biased = convolution->bias.columns > 0};
+    builder_use_kernel(builder, (KernelCheck){.kind = CHECK_CONVOLUTION, .convolution = shape});
     recurrent_state_init(&convolution->history, builder, 1, (taps - 1) * dilation, channels);
 }
 
@@ -37,6 +39,7 @@ static void convolve_sequence(const ShortConvolution *convolution, Pass *pass, c
                               Buffer in, Buffer out) {
     RecurrentPages history = recurrent_state_advance(&convolution->history, sequence);
     Convolution args = {.weights = convolution->weights,
+                        .bias = convolution->bias,
                         .dilation = convolution->dilation,
                         .silu = convolution->silu,
                         .before = recurrent_state_buffer(&convolution->history, history.before),

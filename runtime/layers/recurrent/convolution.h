@@ -7,7 +7,7 @@
 
 typedef struct {
     RecurrentState history;
-    Buffer weights;
+    Buffer weights, bias;
     uint32_t dilation;
     bool silu; /* convolution_init sets this, and the caller may clear it */
 } ShortConvolution;

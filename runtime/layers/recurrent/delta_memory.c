@@ -25,6 +25,17 @@ static void keep_rates(NetworkBuilder *builder, const char *names, uint32_t head
                                      .context = rates});
 }
 
+/* Mamba-2 normalises the heads of a group together, and has a weight for every value. A GGUF stores a row for
+ * each group, and a checkpoint one long row. */
+static void keep_group_norm(NetworkBuilder *builder, const char *names, const DeltaSpec *spec, Buffer *norm) {
+    uint32_t groups = spec->key_heads;
+    uint32_t size = spec->value_heads / groups * spec->value_size;
+    *norm = (Buffer){.rows = groups, .columns = size, .stride = size};
+    StoredMatrix stored = builder_reads_gguf(builder) ? weights_stored(builder, names, groups, size)
+                                                      : weights_stored(builder, names, 1, groups * size);
+    weights_keep(builder, (Resident){.stored = stored, .vector = norm});
+}
+
 static void check_spec(NetworkBuilder *builder, const DeltaSpec *spec) {
     if (spec->value_heads % spec->key_heads != 0)
         builder_fail(builder, STATUS_DAMAGED, "its %u linear-attention heads cannot share %u key heads",
@@ -45,6 +56,7 @@ static DeltaRule rule_shape(const DeltaSpec *spec) {
                        .key_size = spec->key_size,
                        .value_size = spec->value_size,
                        .tiled = spec->tiled,
+                       .state_space = spec->state_space,
                        .lower_bound = spec->lower_bound};
 }
 
@@ -55,12 +67,17 @@ void delta_memory_init(DeltaMemory *memory, NetworkBuilder *builder, const Delta
     uint32_t heads = spec->value_heads;
     DeltaCase delta = {.rule = rule_shape(spec), .decays_by_row = decays_per_head > 1};
     builder_use_kernel(builder, (KernelCheck){.kind = CHECK_DELTA_RULE, .delta = delta});
-    builder_use_kernel(
-        builder, (KernelCheck){.kind = CHECK_GATED_NORM, .rows = {.runs = heads, .size = spec->value_size}});
     memory->spec = *spec;
     keep_rates(builder, names->rates, heads, &memory->rates);
     weights_vector(builder, names->decay_bias, heads * decays_per_head, &memory->decay_bias);
-    weights_vector(builder, names->norm, spec->value_size, &memory->norm);
+    if (spec->state_space) {
+        weights_vector(builder, names->skips, heads, &memory->skips);
+        keep_group_norm(builder, names->norm, spec, &memory->norm);
+    } else {
+        weights_vector(builder, names->norm, spec->value_size, &memory->norm);
+    }
+    RowsCase normed = {.runs = spec->state_space ? spec->key_heads : heads, .size = memory->norm.columns};
+    builder_use_kernel(builder, (KernelCheck){.kind = CHECK_GATED_NORM, .rows = normed});
     linear_init(&memory->output, builder, names->output, spec->width, heads * spec->value_size);
     recurrent_state_init(&memory->states, builder, heads, spec->key_size, spec->value_size);
 }
@@ -87,6 +104,7 @@ static void run_sequence(const DeltaMemory *memory, Device *device, const Sequen
     rule.decays = sequence_rows(sequence, inputs[DECAYS]);
     rule.decay_bias = memory->decay_bias;
     rule.rates = memory->rates;
+    rule.skips = memory->skips;
     rule.before = states.before;
     rule.after = states.after;
     device->ops->recurrent->delta_rule(device, sequence_rows(sequence, answers), &rule);

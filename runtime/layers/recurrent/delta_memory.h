@@ -1,5 +1,5 @@
-/* The part that Gated DeltaNet and Kimi Delta Attention share: a matrix of memory for each head, kept by the
- * gated delta rule, whose answers are normalised, gated and projected. */
+/* The part that Gated DeltaNet, Kimi Delta Attention and Mamba-2 share: a matrix of memory for each head,
+ * kept by a DeltaRule, whose answers are normalised, gated and projected. */
 #ifndef RUNTIME_LAYERS_RECURRENT_DELTA_MEMORY_H
 #define RUNTIME_LAYERS_RECURRENT_DELTA_MEMORY_H
 
@@ -13,6 +13,7 @@ typedef struct {
     uint32_t taps;       /* of the convolutions */
     bool tiled;          /* as in DeltaRule */
     float lower_bound;   /* likewise */
+    bool state_space;    /* likewise */
     bool full_rank_gate; /* of Kimi Delta Attention: one projection makes the gates, not two */
     NormGate gate;
     float norm_epsilon;
@@ -20,12 +21,13 @@ typedef struct {
 
 typedef struct {
     const char *rates, *decay_bias, *norm, *output;
+    const char *skips; /* only for Mamba-2 */
 } DeltaNames;
 
 typedef struct {
     DeltaSpec spec;
     RecurrentState states;
-    Buffer rates, decay_bias, norm;
+    Buffer rates, decay_bias, skips, norm;
     Linear output;
 } DeltaMemory;
 

@@ -18,11 +18,13 @@ static double softplus(double x) {
     return fmax(x, 0) + log1p(exp(-fabs(x)));
 }
 
-static void check_convolution(Device *device, uint32_t taps, uint32_t dilation, bool silu) {
+static void check_convolution(Device *device, uint32_t taps, uint32_t dilation, bool silu, bool biased) {
     enum { CHANNELS = 1003 };
     size_t history = (size_t)(taps - 1) * dilation;
     Buffer in = random_buffer(TOKENS, CHANNELS), out = random_buffer(TOKENS, CHANNELS);
-    Convolution convolution = {random_buffer(taps, CHANNELS), dilation, silu, .before = {0}};
+    Convolution convolution = {.weights = random_buffer(taps, CHANNELS), .dilation = dilation, .silu = silu};
+    if (biased)
+        convolution.bias = random_buffer(1, CHANNELS);
     for (size_t i = 0; i + 1 < COUNT_OF(cuts); i++) {
         size_t count = cuts[i + 1] - cuts[i];
         convolution.after = random_buffer(max_u64(history, 1), CHANNELS);
@@ -34,7 +36,7 @@ static void check_convolution(Device *device, uint32_t taps, uint32_t dilation, 
     for (size_t token = 0; token < TOKENS; token++) {
         float expected[CHANNELS];
         for (size_t c = 0; c < CHANNELS; c++) {
-            double sum = 0;
+            double sum = biased ? row_of(convolution.bias, 0)[c] : 0;
             for (size_t back = 0; back < taps && back * dilation <= token; back++)
                 sum += (double)row_of(convolution.weights, taps - 1 - back)[c] *
                        row_of(in, token - back * dilation)[c];
@@ -48,10 +50,10 @@ static void check_convolution(Device *device, uint32_t taps, uint32_t dilation, 
 
 static void convolves_across_calls(CpuLevel level) {
     Device *device = open_device(level, 3);
-    check_convolution(device, 4, 1, true);
-    check_convolution(device, 4, 3, true);
-    check_convolution(device, MAX_TAPS, 1, false);
-    check_convolution(device, 1, 1, false);
+    check_convolution(device, 4, 1, true, true);
+    check_convolution(device, 4, 3, true, false);
+    check_convolution(device, MAX_TAPS, 1, false, false);
+    check_convolution(device, 1, 1, false, true);
 }
 
 static DeltaRule random_rule(uint32_t key_size, uint32_t value_size, bool per_channel, bool tiled) {
@@ -123,21 +125,42 @@ static double step_column(const DeltaRule *rule, size_t head, size_t column, siz
     return out / sqrt((double)size);
 }
 
+/* Does the same by Mamba-2's rule. */
+static double scan_column(const DeltaRule *rule, size_t head, size_t column, size_t token, double *state) {
+    size_t first = head / (VALUE_HEADS / KEY_HEADS) * rule->key_size;
+    double step = softplus((double)row_of(rule->decays, token)[head] + row_of(rule->decay_bias, 0)[head]);
+    double value = row_of(rule->values, token)[head * rule->value_size + column];
+    double out = row_of(rule->skips, 0)[head] * value;
+    for (size_t i = 0; i < rule->key_size; i++) {
+        state[i] = exp(row_of(rule->rates, 0)[head] * step) * state[i] +
+                   step * row_of(rule->keys, token)[first + i] * value;
+        out += row_of(rule->queries, token)[first + i] * state[i];
+    }
+    return out;
+}
+
 static void check_column(const DeltaRule *rule, Buffer out, const float *last_state, size_t head,
                          size_t column) {
     double state[MAX_DELTA_HEAD_SIZE] = {0};
-    for (size_t token = 0; token < TOKENS; token++)
-        assert_true(fabs(step_column(rule, head, column, token, state) -
-                         row_of(out, token)[head * rule->value_size + column]) < 1e-6);
+    /* Mamba-2's states are not bounded, so its errors are relative to the largest so far. */
+    double scale = 1;
+    for (size_t token = 0; token < TOKENS; token++) {
+        double expected = (rule->state_space ? scan_column : step_column)(rule, head, column, token, state);
+        if (rule->state_space)
+            for (size_t i = 0; i < rule->key_size; i++)
+                scale = fmax(scale, fabs(state[i]) * sqrt(rule->key_size));
+        assert_true(fabs(expected - row_of(out, token)[head * rule->value_size + column]) < 1e-6 * scale);
+    }
     for (size_t i = 0; i < rule->key_size; i++)
-        assert_true(fabs(state[i] - last_state[i * rule->value_size + column]) < 3e-6);
+        assert_true(fabs(state[i] - last_state[i * rule->value_size + column]) < 3e-6 * scale);
 }
 
 static void check_rule(CpuLevel level, DeltaRule rule) {
     Buffer out = random_buffer(TOKENS, rule.values.columns), cut_out = random_buffer(TOKENS, out.columns);
     DeviceMemory *const *states = run_rule(open_device(level, 1), rule, out, (size_t[]){TOKENS}, 1);
+    /* With this many threads, each head is cut into parts if it has more than one band. */
     DeviceMemory *const *cut_states =
-        run_rule(open_device(level, 3), rule, cut_out, cuts + 1, COUNT_OF(cuts) - 1);
+        run_rule(open_device(level, 5), rule, cut_out, cuts + 1, COUNT_OF(cuts) - 1);
     assert_gaps_untouched(out);
     assert_same_rows(out, cut_out);
     for (size_t head = 0; head < VALUE_HEADS; head++) {
@@ -151,13 +174,27 @@ static void check_rule(CpuLevel level, DeltaRule rule) {
 }
 
 static void follows_the_delta_rule_whatever_the_cuts_and_threads(CpuLevel level) {
-    check_rule(level, random_rule(128, 64, false, false));
+    check_rule(level, random_rule(128, 128, false, false));
     check_rule(level, random_rule(37, 43, true, true));
     check_rule(level, random_rule(MAX_DELTA_HEAD_SIZE, 5, true, false));
     check_rule(level, random_rule(3, 32, false, true));
     DeltaRule bounded = random_rule(37, 43, true, false);
     bounded.lower_bound = -5;
     check_rule(level, bounded);
+}
+
+static DeltaRule random_scan(uint32_t key_size, uint32_t value_size) {
+    DeltaRule rule = random_rule(key_size, value_size, false, false);
+    rule.state_space = true;
+    rule.strengths = (Buffer){0};
+    rule.skips = random_buffer(1, VALUE_HEADS);
+    return rule;
+}
+
+static void follows_mamba_whatever_the_cuts_and_threads(CpuLevel level) {
+    check_rule(level, random_scan(128, 64));
+    check_rule(level, random_scan(37, 211));
+    check_rule(level, random_scan(MAX_DELTA_HEAD_SIZE, 5));
 }
 
 static void a_decay_that_is_no_number_reaches_the_output(CpuLevel level) {
@@ -191,6 +228,28 @@ static void norms_and_gates_heads(CpuLevel level) {
     }
 }
 
+static void gates_and_then_norms_groups(CpuLevel level) {
+    Device *device = open_device(level, 3);
+    Buffer x = random_buffer(ROWS, COLUMNS);
+    Buffer gates = random_buffer(ROWS, COLUMNS);
+    Buffer weight = random_buffer(HEADS, SIZE);
+    float(*expected)[COLUMNS] = guarded(sizeof(float[ROWS][COLUMNS]));
+    for (size_t row = 0; row < ROWS; row++) {
+        float gated[COLUMNS];
+        for (size_t i = 0; i < COLUMNS; i++)
+            gated[i] = (float)(sigmoid(row_of(gates, row)[i]) * row_of(gates, row)[i] * row_of(x, row)[i]);
+        for (size_t i = 0; i < COLUMNS; i++) {
+            const float *group = gated + i / SIZE * SIZE;
+            expected[row][i] = (float)(gated[i] / sqrt(dot(group, group, SIZE) / SIZE + 0.25) *
+                                       row_of(weight, i / SIZE)[i % SIZE]);
+        }
+    }
+    device->ops->recurrent->gated_norm(device, x, weight, 0.25f, gates, NORM_GATE_SILU_FIRST);
+    for (size_t row = 0; row < ROWS; row++)
+        assert_close(row_of(x, row), expected[row], COLUMNS, 2e-6);
+    assert_gaps_untouched(x);
+}
+
 static void measures_agreement(CpuLevel level) {
     Device *device = open_device(level, 3);
     Buffer a = random_buffer(ROWS, COLUMNS), b = random_buffer(ROWS, COLUMNS),
@@ -213,6 +272,9 @@ int main(void) {
     static const LevelTest tests[] = {LEVEL_TEST(convolves_across_calls),
                                       LEVEL_TEST(follows_the_delta_rule_whatever_the_cuts_and_threads),
                                       LEVEL_TEST(a_decay_that_is_no_number_reaches_the_output),
-                                      LEVEL_TEST(norms_and_gates_heads), LEVEL_TEST(measures_agreement)};
+                                      LEVEL_TEST(follows_mamba_whatever_the_cuts_and_threads),
+                                      LEVEL_TEST(norms_and_gates_heads),
+                                      LEVEL_TEST(gates_and_then_norms_groups),
+                                      LEVEL_TEST(measures_agreement)};
     return run_at_each_level(tests, COUNT_OF(tests), CPU_REFERENCE);
 }
