@@ -12,6 +12,7 @@ const MlpNames gated_shared_expert_names = {.gate = "ffn_gate_shexp|mlp.shared_e
 typedef struct {
     Layer layer;
     Matrix gate, up, down;
+    bool fused; /* `up` holds the gate's rows and then its own */
     Activation activation;
     Matrix output_gate; /* has no rows if there is none */
 } Mlp;
@@ -24,7 +25,7 @@ typedef struct {
 static MlpScratch take_scratch(const Mlp *mlp, Scratch *scratch, Buffer in) {
     MlpScratch taken;
     taken.input = scratch_operand(scratch, in);
-    taken.inner = scratch_new_operand(scratch, in.rows, mlp->up.rows);
+    taken.inner = scratch_new_operand(scratch, in.rows, mlp->down.columns);
     taken.gates = scratch_buffer(scratch, in.rows, mlp->output_gate.rows);
     return taken;
 }
@@ -38,8 +39,11 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     MlpScratch work = take_scratch(mlp, &pass->scratch, in);
     Device *device = pass->device;
     bool gated = mlp->output_gate.rows > 0;
-    Product first[] = {{.weights = &mlp->up,
-                        .gate = mlp->gate.rows > 0 ? &mlp->gate : NULL,
+    uint32_t inner_width = mlp->down.columns;
+    Matrix gate = mlp->fused ? matrix_rows(&mlp->up, 0, inner_width) : mlp->gate;
+    Matrix up = mlp->fused ? matrix_rows(&mlp->up, inner_width, inner_width) : mlp->up;
+    Product first[] = {{.weights = &up,
+                        .gate = gate.rows > 0 ? &gate : NULL,
                         .activation = mlp->activation,
                         .out = work.inner.values},
                        {.weights = &mlp->output_gate, .out = work.gates}};
@@ -59,9 +63,12 @@ const Layer *mlp_create(NetworkBuilder *builder, const MlpSpec *spec) {
     mlp->activation = spec->activation;
     const MlpNames *names = spec->names;
     uint32_t width = spec->width;
-    uint32_t stored_width = weights_row_count(builder, names->up);
+    mlp->fused = names->gate_up != NULL;
+    const char *up_names = mlp->fused ? names->gate_up : names->up;
+    uint32_t stacked = mlp->fused ? 2 : 1;
+    uint32_t stored_width = weights_row_count(builder, up_names) / stacked;
     uint32_t inner_width = stored_width ? stored_width : max_u64(spec->inner_width, 1);
-    weights_matrix(builder, names->up, inner_width, width, &mlp->up);
+    weights_matrix(builder, up_names, stacked * inner_width, width, &mlp->up);
     if (names->gate)
         weights_matrix(builder, names->gate, inner_width, width, &mlp->gate);
     weights_matrix(builder, names->down, width, inner_width, &mlp->down);

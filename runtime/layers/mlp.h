@@ -7,6 +7,7 @@
 typedef struct {
     const char *gate, *up, *down; /* the gate is NULL with ACTIVATION_RELU */
     const char *output_gate;      /* one row, whose sigmoid scales the output; NULL for none */
+    const char *gate_up; /* in place of `gate` and `up`: one matrix, with the gate's rows first; or NULL */
 } MlpNames;
 
 extern const MlpNames dense_mlp_names, gated_shared_expert_names;
