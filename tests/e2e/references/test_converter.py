@@ -1,4 +1,4 @@
-"""Every family as llama.cpp's own converter writes it, against the logits that transformers recorded."""
+"""Every family as llama.cpp's own converter and quantiser write it, against the logits that transformers recorded."""
 
 import json
 import re
@@ -10,17 +10,37 @@ import quantised_layouts
 import safetensors.numpy
 import torch
 from converted_gguf import Converter
-from family_support import EXACT, FEW_SLOTS, assert_refused, check, check_gguf, edit, moved, publish
+from family_support import EXACT, FEW_SLOTS, assert_refused, check, check_gguf, edit, edit_gguf, moved, publish
+from ggml_quantiser import Quantiser
 from pack_support import make_pack
 from source_packages import llama_cpp
-from support import QUANTISED, RECORDED, assert_rows_close, evaluate, row_errors
+from support import RECORDED, assert_rows_close, evaluate, row_errors
 
-FAMILIES = [name for name in RECORDED if name not in (QUANTISED, "deepseek_v4")]
+FAMILIES = [name for name in RECORDED if name != "deepseek_v4"]
 
 
 @pytest.fixture(scope="module")
 def converter():
     return Converter(llama_cpp())
+
+
+@pytest.fixture(scope="module")
+def quantiser(tmp_path_factory):
+    return Quantiser(llama_cpp(), tmp_path_factory.mktemp("quantiser"))
+
+
+def check_quantised(folder, reference, quantiser):
+    """The same weights as blocks and as floats differ only in that blocks multiply activations of 8 bits.
+
+    Some of these random models magnify any rounding ten times as much as others. So the bound is a share of what
+    rounding the weights did to the same model. The largest share seen is 0.26.
+    """
+    logits = []
+    for changes in quantiser.quantise_model(reference.model):
+        edited = edit_gguf(folder, reference, lambda tensors, changes=changes: tensors | changes)
+        logits.append(evaluate(folder, edited.model, reference.tokens, *EXACT, *FEW_SLOTS).logits)
+    of_blocks, of_floats = logits
+    assert 0 < np.median(row_errors(of_blocks, of_floats)) < 0.5 * np.median(row_errors(of_floats, reference.logits))
 
 
 def tensor_names(model):
@@ -37,20 +57,23 @@ def with_fp4_experts(tensors):
     return tensors
 
 
-def test_deepseek_v4(tmp_path, recorded_model, converter):
+def test_deepseek_v4(tmp_path, recorded_model, converter, quantiser):
     """The converter takes its experts only in FP4. They multiply activations of 8 bits, so the logits are rounded."""
     published = edit(tmp_path, publish(tmp_path, recorded_model("deepseek_v4")), with_fp4_experts)
     model = converter.convert(published.model, tmp_path / "model.gguf")
     assert_rows_close(row_errors(evaluate(tmp_path, model, published.tokens, *EXACT).logits, published.logits), 0.1)
+    check_quantised(tmp_path, moved(published, model), quantiser)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_plain_and_fused(tmp_path, recorded_model, converter, family):
+def test_a_family_plain_fused_and_quantised(tmp_path, recorded_model, converter, quantiser, family):
     published = publish(tmp_path, recorded_model(family))
     if family == "gemma4":  # Its converter cuts the embeddings to the size of this vocabulary.
         vocabulary = {"model": {"vocab": list(range(published.logits.shape[1]))}, "added_tokens": []}
         (published.model / "tokenizer.json").write_text(json.dumps(vocabulary))
-    check(tmp_path, moved(published, converter.convert(published.model, tmp_path / "plain.gguf")))
+    plain = moved(published, converter.convert(published.model, tmp_path / "plain.gguf"))
+    check(tmp_path, plain)
+    check_quantised(tmp_path, plain, quantiser)
     fused = converter.convert(published.model, tmp_path / "fused.gguf", fused=True)
     check(tmp_path, moved(published, fused), *FEW_SLOTS)
 

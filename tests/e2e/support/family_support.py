@@ -95,7 +95,8 @@ def transformers_reference(folder, tokens):
 
 
 def edit_gguf(folder, reference, tensors=dict, settings=None):
-    """A copy of an F32 GGUF. `tensors` maps its arrays to new ones, each perhaps with a type to be quantised to.
+    """A copy of a GGUF. `tensors` maps its arrays to new ones, each perhaps with a type to be quantised to.
+    An array of bytes is quantised already.
     `settings` replaces counts of its architecture, or with None removes them."""
     reader = gguf.GGUFReader(reference.model)
     architecture = reader.fields["general.architecture"].contents()
@@ -103,14 +104,19 @@ def edit_gguf(folder, reference, tensors=dict, settings=None):
     writer = gguf.GGUFWriter(folder / "edited.gguf", architecture)
     for key, field in reader.fields.items():
         if key.startswith((architecture, "tokenizer")) and key not in changes:
-            writer.add_key_value(key, field.contents(), field.types[0])
+            writer.add_key_value(key, field.contents(), *field.types[:2])
     for key, count in changes.items():
         if count is not None:
             writer.add_uint32(key, count)
+    stored_kinds = {tensor.name: tensor.tensor_type for tensor in reader.tensors if tensor.data.dtype == np.uint8}
     for name, tensor in tensors({tensor.name: tensor.data for tensor in reader.tensors}).items():
-        values, kind = tensor if isinstance(tensor, tuple) else (tensor, gguf.GGMLQuantizationType.F32)
+        values, kind = (
+            tensor if isinstance(tensor, tuple) else (tensor, stored_kinds.get(name, gguf.GGMLQuantizationType.F32))
+        )
         if values.dtype == np.int32:
             writer.add_tensor(name, values)
+        elif values.dtype == np.uint8:
+            writer.add_tensor(name, values, raw_dtype=kind)
         else:
             writer.add_tensor(name, gguf.quantize(np.ascontiguousarray(values), kind), raw_dtype=kind)
     finish(writer)
