@@ -17,9 +17,12 @@ enum { USUAL_TILE = 128 };
 static const char *const code_suffixes[] = {".weight", "", ".weight_packed", "_blocks", ".qweight", NULL};
 static const char *const scale_suffixes[] = {".weight_scale_inv", ".weight_scale", ".scales", ".scale",
                                              "_scale_inv",        "_scales",       "_scale",  NULL};
-/* NVFP4's scale for a whole tensor. ModelOpt stores the scale, and compressed-tensors its inverse. */
+/* NVFP4's scale for a whole tensor. ModelOpt stores the scale, compressed-tensors its inverse, and Inkling
+ * the largest magnitude. */
+#define AMAX_SUFFIX "_amax"
 #define INVERSE_SCALE_SUFFIX ".weight_global_scale"
-static const char *const tensor_scale_suffixes[] = {".weight_scale_2", INVERSE_SCALE_SUFFIX, NULL};
+static const char *const tensor_scale_suffixes[] = {".weight_scale_2", INVERSE_SCALE_SUFFIX, AMAX_SUFFIX,
+                                                    NULL};
 
 /* Tensors that show a method of quantisation which is not supported. */
 static const struct {
@@ -304,6 +307,8 @@ static Status add_tensor_scale(const Tensor *scale, StoredMatrix *matrix) {
         (Scaling){.type = ends_with(scale->name, INVERSE_SCALE_SUFFIX) ? SCALE_F32_INVERSE : SCALE_F32,
                   .row_shift = WHOLE_SHIFT,
                   .column_shift = WHOLE_SHIFT};
+    if (ends_with(scale->name, AMAX_SUFFIX))
+        matrix->scaling.type = SCALE_F32_AMAX;
     matrix->plane_count = type_traits(matrix->type)->plane_count;
     matrix->planes[PLANE_SCALES] = scale->data;
     return STATUS_OK;

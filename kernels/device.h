@@ -18,6 +18,7 @@ typedef struct Device Device;
 /* Bytes that only a device's operations may read or write. */
 typedef struct DeviceMemory DeviceMemory;
 typedef struct RecurrentOps RecurrentOps;
+typedef struct MixingOps MixingOps;
 typedef struct SparseOps SparseOps;
 
 /* rows x columns of float32, one row per token, `stride` values apart. */
@@ -208,6 +209,7 @@ typedef struct {
     /* NULL where a device lacks them. */
     const RecurrentOps *recurrent;
     const SparseOps *sparse;
+    const MixingOps *mixing;
 
     void (*destroy)(Device *device);
 } DeviceOps;

@@ -65,6 +65,7 @@ Status cpu_device_create(const CpuOptions *options, Device **device) {
     cpu_fill_kv(&cpu->ops);
     cpu_fill_attention(&cpu->ops);
     cpu_fill_recurrent(&cpu->ops);
+    cpu_fill_mixing(&cpu->ops);
     cpu->ops.sparse = &cpu_sparse_ops;
     cpu->device = (Device){.ops = &cpu->ops, .name = "cpu", .is_host = true};
     *device = &cpu->device;

@@ -107,5 +107,6 @@ void cpu_fill_rows(DeviceOps *ops);
 void cpu_fill_kv(DeviceOps *ops);
 void cpu_fill_attention(DeviceOps *ops);
 void cpu_fill_recurrent(DeviceOps *ops);
+void cpu_fill_mixing(DeviceOps *ops);
 
 #endif

@@ -12,6 +12,7 @@ extern "C" {
 #include "io/base/basics.h"
 #include "kernels/cuda/driver.h"
 #include "kernels/gpu.h"
+#include "kernels/mixing.h"
 #include "kernels/recurrent.h"
 #include "kernels/sparse.h"
 #include "kernels/types/blocks.h"

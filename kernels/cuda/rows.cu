@@ -1,4 +1,4 @@
-/* The operations that treat each row by itself. */
+/* The operations that treat each row by itself, and those of mixing.h. */
 #include "kernels/cuda/threads.cuh"
 
 /* Up to this many row numbers are passed among a kernel's parameters (see Table). */
@@ -113,6 +113,111 @@ static void sum_rows(Device *device, Buffer out, Buffer parts, const uint32_t *p
     }
 }
 
+static void clear(Device *device, Buffer buffer) {
+    Rows x = rows_of(cuda_of(device), buffer);
+    for_each_value(cuda_of(device), x.rows, x.columns,
+                   [=] __device__(uint32_t row, uint32_t column) { x[row][column] = 0; });
+}
+
+/* The softmax is computed online, so that no scores are kept. Each thread keeps to its own columns of `out`.
+ */
+struct BlockAttender {
+    Rows out, blocks;
+    const float *query, *key_weight;
+    float epsilon, scale;
+    bool normalises_values;
+
+    __device__ void operator()(uint32_t row, uint32_t) const {
+        uint32_t width = out.columns;
+        float highest = -INFINITY;
+        float total = 0;
+        for (uint32_t start = 0; start < blocks.columns; start += width) {
+            const float *block = blocks[row] + start;
+            float factor = inverse_rms(block, width, epsilon);
+            float dot = 0;
+            for (uint32_t i = threadIdx.x; i < width; i += blockDim.x)
+                dot += block[i] * query[i] * (key_weight ? key_weight[i] : 1);
+            float score = scale * factor * block_sum(dot);
+            float new_highest = fmaxf(highest, score);
+            float kept = expf(highest - new_highest);
+            float weight = expf(score - new_highest);
+            highest = new_highest;
+            total = total * kept + weight;
+            if (normalises_values)
+                weight *= factor;
+            for (uint32_t i = threadIdx.x; i < width; i += blockDim.x)
+                out[row][i] = weight * block[i] + (start > 0 ? kept * out[row][i] : 0);
+        }
+        for (uint32_t i = threadIdx.x; i < width; i += blockDim.x)
+            out[row][i] /= total;
+    }
+};
+
+static void attend_blocks(Device *device, Buffer out, Buffer blocks, const BlockQuery *query) {
+    Cuda *cuda = cuda_of(device);
+    for_each_run(cuda, out.rows, 1, out.columns,
+                 BlockAttender{rows_of(cuda, out), rows_of(cuda, blocks),
+                               in_vram<float>(cuda, query->query.memory),
+                               in_vram<float>(cuda, query->key_weight.memory), query->epsilon, query->scale,
+                               query->normalises_values});
+}
+
+static void add_message(Device *device, Buffer buffer, Buffer message_buffer, Buffer factor_buffer) {
+    Cuda *cuda = cuda_of(device);
+    Rows x = rows_of(cuda, buffer);
+    Rows message = rows_of(cuda, message_buffer);
+    Rows factors = rows_of(cuda, factor_buffer);
+    for_each_value(cuda, x.rows, x.columns, [=] __device__(uint32_t row, uint32_t column) {
+        x[row][column] +=
+            factors[row][column] * message[row][column] - factors[row][x.columns + column] * x[row][column];
+    });
+}
+
+static void clip_heads(Device *device, Buffer buffer, const HeadClip *settings) {
+    Cuda *cuda = cuda_of(device);
+    Rows x = rows_of(cuda, buffer);
+    HeadClip clip = *settings;
+    const float *weight = in_vram<float>(cuda, clip.weight.memory);
+    for_each_run(cuda, x.rows, x.columns / clip.size, clip.size, [=] __device__(uint32_t row, uint32_t head) {
+        uint32_t first = head * clip.size + threadIdx.x;
+        uint32_t end = (head + 1) * clip.size;
+        float squares = 0;
+        for (uint32_t i = first; i < end; i += blockDim.x) {
+            if (weight)
+                x[row][i] *= weight[i];
+            squares += x[row][i] * x[row][i];
+        }
+        float shrinking = fminf(clip.limit / (sqrtf(block_sum(squares)) + HEAD_CLIP_EPSILON), 1);
+        float length_so_far = (float)(clip.position + row + 1);
+        float growth = 1 + clip.growth * logf(fmaxf(length_so_far / (float)clip.growth_start, 1));
+        for (uint32_t i = first; i < end; i += blockDim.x)
+            x[row][i] *= shrinking * growth;
+    });
+}
+
+static void bypass_convolution(Device *device, Buffer out_buffer, Buffer in_buffer,
+                               const ConvolutionBypass *bypass) {
+    Cuda *cuda = cuda_of(device);
+    Rows out = rows_of(cuda, out_buffer);
+    Rows in = rows_of(cuda, in_buffer);
+    Rows before = rows_of(cuda, bypass->before);
+    bool dynamic = bypass->token_taps.columns > 0;
+    Rows token_taps = rows_of(cuda, dynamic ? bypass->token_taps : Buffer{});
+    uint32_t taps = dynamic ? before.rows + 1 : 0;
+    uint32_t head_size = dynamic ? out.columns / (token_taps.columns / taps) : 1;
+    float factor = bypass->scale;
+    for_each_value(cuda, out.rows, out.columns, [=] __device__(uint32_t row, uint32_t column) {
+        float sum = out[row][column] + in[row][column];
+        for (uint32_t lag = 0; lag < taps && (lag <= row || before.values); lag++) {
+            float input = lag <= row ? in[row - lag][column] : before[before.rows + row - lag][column];
+            sum += token_taps[row][column / head_size * taps + lag] * input;
+        }
+        out[row][column] = factor * sum;
+    });
+}
+
+static const MixingOps MIXING_OPS = {clear, attend_blocks, add_message, clip_heads, bypass_convolution};
+
 void cuda_fill_rows(DeviceOps *ops) {
     ops->copy = copy;
     ops->rms_norm = rms_norm;
@@ -123,4 +228,5 @@ void cuda_fill_rows(DeviceOps *ops) {
     ops->add = add;
     ops->sigmoid_gate = sigmoid_gate;
     ops->sum_rows = sum_rows;
+    ops->mixing = &MIXING_OPS;
 }

@@ -74,6 +74,8 @@ INLINE float tile_number(const WeightRow &row, const uint8_t *numbers, uint32_t 
 
 /* Returns the scale of a type that scales whole rows. */
 INLINE float row_scale(const WeightRow &row) {
+    if (row.scale_type == SCALE_F32_AMAX)
+        return number_at(SCALE_F32, row.scales, 0) / NVFP4_AMAX_DIVISOR;
     if (row.scale_type == SCALE_F32_INVERSE)
         return 1 / number_at(SCALE_F32, row.scales, 0);
     return number_at(row.scale_type, row.scales, 0);

@@ -46,6 +46,8 @@ static const KernelCheck OTHER_KERNELS[] = {
      .delta = {.rule = {.key_heads = 1, .value_heads = 1, .key_size = 256, .value_size = 32},
                .decays_by_row = true}},
     {CHECK_GATED_NORM, .rows = {.runs = 3, .size = 128}},
+    {CHECK_BLOCK_ATTENTION, .rows = {.runs = 3, .size = 300}},
+    {CHECK_CLIP_AND_BYPASS, .rows = {.runs = 3, .size = 128}},
     {CHECK_POOLING, .pool = {.size = 128, .ratio = 4, .overlaps = true, .gated = true}},
     {CHECK_CHOICE,
      .choice = {.type = KV_F16, .heads = 4, .size = 128, .ratio = 4, .count = 64, .weighted = true}},

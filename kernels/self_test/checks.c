@@ -38,6 +38,12 @@ static const KindTraits KINDS[CHECK_KINDS] = {
                                 .tests = {sparse_test},
                                 .tokens = {1, FEW_TOKENS}},
     [CHECK_STREAMS] = {.name = "hyper-connections", .tests = {streams_test}, .tokens = {FEW_TOKENS}},
+    [CHECK_BLOCK_ATTENTION] = {.name = "attention over residuals",
+                               .tests = {blocks_test},
+                               .tokens = {FEW_TOKENS}},
+    [CHECK_CLIP_AND_BYPASS] = {.name = "clipping and residual convolution",
+                               .tests = {clip_test, bypass_test},
+                               .tokens = {FEW_TOKENS}},
 };
 
 const char *check_kind_name(CheckKind kind) {
@@ -64,6 +70,8 @@ static KernelCheck with_tokens(const KernelCheck *shape, uint32_t tokens) {
     KernelCheck check = *shape;
     switch (check.kind) {
     case CHECK_ROWS:
+    case CHECK_BLOCK_ATTENTION:
+    case CHECK_CLIP_AND_BYPASS:
     case CHECK_GATED_NORM: check.rows.tokens = tokens; break;
     case CHECK_GEMV:
     case CHECK_GEMM: check.product.tokens = tokens; break;

@@ -18,6 +18,8 @@ typedef enum {
     CHECK_CHOICE,
     CHECK_SPARSE_ATTENTION,
     CHECK_STREAMS,
+    CHECK_BLOCK_ATTENTION,
+    CHECK_CLIP_AND_BYPASS,
     CHECK_KINDS
 } CheckKind;
 
@@ -25,7 +27,7 @@ typedef enum {
 typedef struct {
     CheckKind kind;
     union {
-        RowsCase rows; /* for gated norms too */
+        RowsCase rows; /* for gated norms and the operations of mixing.h too */
         ProductCase product;
         RoutingCase routing;
         AttentionCase attention;

@@ -13,6 +13,8 @@ typedef struct {
 } RowsCase;
 
 KernelTest values_test, gate_test, norm_test, rope_test, sum_test;
+/* For these, a run is a block or a head. */
+KernelTest blocks_test, clip_test, bypass_test;
 
 typedef struct {
     Matrix weights; /* its type, shape and scaling */

@@ -49,6 +49,8 @@ static void sample_number(uint64_t *seed, ScaleType type, float largest, uint8_t
     float value = sample_float(seed) * largest;
     if (type == SCALE_F32_INVERSE)
         value = 1 / value;
+    if (type == SCALE_F32_AMAX)
+        value *= NVFP4_AMAX_DIVISOR;
     uint32_t bits = load_u32(&value);
     if (type == SCALE_F16)
         bits = half_from_float(value);

@@ -23,7 +23,8 @@ static void describe_type(ShapeText *shape, const Matrix *matrix) {
                                               [SCALE_F16] = "F16",
                                               [SCALE_BF16] = "BF16",
                                               [SCALE_E8M0] = "E8M0",
-                                              [SCALE_F32_INVERSE] = "inverse F32"};
+                                              [SCALE_F32_INVERSE] = "inverse F32",
+                                              [SCALE_F32_AMAX] = "amax"};
     append(shape, "%s", type_traits(matrix->type)->name);
     if (type_traits(matrix->type)->plane_count > 1)
         append(shape, " (%s scales for %u x %u)", scale_names[matrix->scaling.type],
@@ -96,6 +97,8 @@ ShapeText check_shape_text(const KernelCheck *check) {
     ShapeText shape = {""};
     switch (check->kind) {
     case CHECK_ROWS:
+    case CHECK_BLOCK_ATTENTION:
+    case CHECK_CLIP_AND_BYPASS:
     case CHECK_GATED_NORM: append(&shape, "%u x %u values", check->rows.runs, check->rows.size); break;
     case CHECK_GEMV:
     case CHECK_GEMM: describe_product(&shape, &check->product); break;

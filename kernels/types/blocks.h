@@ -252,6 +252,8 @@ static inline float scale_at(ScaleType type, const uint8_t *values, size_t index
         return *at == 255 ? NAN : power_of_two(*at);
     if (type == SCALE_F16)
         return float_from_half(load_u16(at));
+    if (type == SCALE_F32_AMAX)
+        return float_from_bits(load_u32(at)) / NVFP4_AMAX_DIVISOR;
     if (type == SCALE_F32_INVERSE)
         return 1 / float_from_bits(load_u32(at));
     return float_from_bits(type == SCALE_F32 ? load_u32(at) : (uint32_t)load_u16(at) << 16);

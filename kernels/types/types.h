@@ -80,8 +80,13 @@ typedef struct {
     size_t row_stride;   /* in bytes */
 } Plane;
 
-/* SCALE_F32_INVERSE is a float that holds one over the scale. Only types that scale whole rows take it. */
-typedef enum { SCALE_F32, SCALE_F16, SCALE_BF16, SCALE_E8M0, SCALE_F32_INVERSE } ScaleType;
+/* SCALE_F32_INVERSE is a float that holds one over the scale. SCALE_F32_AMAX is one that holds a matrix's
+ * largest magnitude, which is the scale times NVFP4_AMAX_DIVISOR. Only types that scale whole rows take these
+ * two. */
+typedef enum { SCALE_F32, SCALE_F16, SCALE_BF16, SCALE_E8M0, SCALE_F32_INVERSE, SCALE_F32_AMAX } ScaleType;
+
+/* The largest E2M1 code, 6, times the largest E4M3 scale of a group, 448. */
+#define NVFP4_AMAX_DIVISOR 2688.0f
 
 /* A scale serves at least 2^LEAST_COLUMN_SHIFT columns. A shift of WHOLE_SHIFT covers any row or column. */
 enum { LEAST_COLUMN_SHIFT = 5, WHOLE_SHIFT = 31 };
@@ -104,7 +109,7 @@ typedef struct {
 } Matrix;
 
 static inline size_t scale_bytes(ScaleType type) {
-    if (type == SCALE_F32 || type == SCALE_F32_INVERSE)
+    if (type == SCALE_F32 || type == SCALE_F32_INVERSE || type == SCALE_F32_AMAX)
         return 4;
     return type == SCALE_E8M0 ? 1 : 2;
 }

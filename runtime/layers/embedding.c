@@ -1,5 +1,7 @@
 #include "runtime/layers/embedding.h"
 
+#include "kernels/mixing.h"
+
 /* The rows of this many tokens are read together. More would overlap more reads, and take more scratch. */
 enum { GROUP_TOKENS = 32 };
 
@@ -45,7 +47,7 @@ typedef struct {
 static EmbeddingScratch take_scratch(const Embedding *embedding, Scratch *scratch, Buffer in) {
     size_t group = min_u64(in.rows, GROUP_TOKENS);
     EmbeddingScratch taken;
-    taken.values = scratch_host_memory(scratch, group * in.columns * sizeof(float));
+    taken.values = scratch_host_memory(scratch, group * embedding->table.columns * sizeof(float));
     taken.stored_rows = scratch_read_room(scratch, group * embedding->row_room);
     return taken;
 }
@@ -60,6 +62,10 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer stream) 
     /* A head that is tied to the table spares the reads, if it lies where the host can read it. */
     const Matrix *tied = pass->device->is_host ? embedding->tied : NULL;
     Device *device = pass->device;
+    uint32_t width = embedding->table.columns;
+    if (stream.columns > width)
+        device->ops->mixing->clear(device, buffer_columns(stream, width, stream.columns - width));
+    stream = buffer_columns(stream, 0, width);
     for (uint32_t first = 0; first < stream.rows; first += GROUP_TOKENS) {
         uint32_t count = min_u64(GROUP_TOKENS, stream.rows - first);
         const int32_t *tokens = pass->request.tokens + first;
@@ -82,11 +88,15 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer stream) 
     return STATUS_OK;
 }
 
+uint32_t embedding_table_rows(const NetworkBuilder *builder) {
+    return max_u64(weights_row_count(builder, EMBEDDING_NAMES), builder->network->vocab_size);
+}
+
 const Layer *embedding_create(NetworkBuilder *builder, uint32_t width, float scale, const Matrix *tied) {
     Embedding *embedding = builder_allocate(builder, sizeof *embedding);
     if (!embedding)
         return NULL;
-    StoredMatrix table = weights_stored(builder, EMBEDDING_NAMES, builder->network->vocab_size, width);
+    StoredMatrix table = weights_stored(builder, EMBEDDING_NAMES, embedding_table_rows(builder), width);
     *embedding = (Embedding){.layer = {.forward = forward, .measure = measure},
                              .table = table,
                              .tied = tied,

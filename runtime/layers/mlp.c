@@ -55,6 +55,17 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     return STATUS_OK;
 }
 
+Activation mlp_read_situ(NetworkBuilder *builder, const char *gate_cap_keys, const char *value_cap_keys) {
+    Activation situ = {.function = ACTIVATION_SITU};
+    situ.gate_cap = config_real_or(builder, gate_cap_keys, 0);
+    situ.value_cap = config_real_or(builder, value_cap_keys, 0);
+    if (situ.gate_cap <= 0)
+        builder_fail(builder, STATUS_DAMAGED, "SiTU needs a positive %s", gate_cap_keys);
+    if (situ.value_cap < 0)
+        builder_fail(builder, STATUS_DAMAGED, "its %s must not be negative", value_cap_keys);
+    return situ;
+}
+
 const Layer *mlp_create(NetworkBuilder *builder, const MlpSpec *spec) {
     Mlp *mlp = builder_allocate(builder, sizeof *mlp);
     if (!mlp)

@@ -19,6 +19,8 @@ typedef struct {
     Activation activation;
 } MlpSpec;
 
+/* Reads SiTU's two caps from the config. */
+Activation mlp_read_situ(NetworkBuilder *builder, const char *gate_cap_keys, const char *value_cap_keys);
 const Layer *mlp_create(NetworkBuilder *builder, const MlpSpec *spec);
 
 #endif

@@ -102,7 +102,7 @@ def write_folder(folder: Path) -> Path:
     return folder
 
 
-def llama_cpp_logits(path: Path) -> Any:
+def llama_cpp_logits(path: Path, tokens: list[int], vocab: int) -> Any:
     import llama_cpp as llama
 
     llama.llama_backend_init()
@@ -113,11 +113,11 @@ def llama_cpp_logits(path: Path) -> Any:
     params.n_threads = params.n_threads_batch = 1
     context = llama.llama_init_from_model(model, params)
     rows = []
-    for token in TOKENS:
+    for token in tokens:
         ids = (llama.llama_token * 1)(token)
         if llama.llama_decode(context, llama.llama_batch_get_one(ids, 1)):
             raise SystemExit("llama_decode failed")
-        rows.append(np.ctypeslib.as_array(llama.llama_get_logits_ith(context, -1), (VOCAB,)).copy())
+        rows.append(np.ctypeslib.as_array(llama.llama_get_logits_ith(context, -1), (vocab,)).copy())
     return np.stack(rows)
 
 
@@ -127,5 +127,6 @@ if __name__ == "__main__":
     out = parser.parse_args().outdir
     out.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
-        llama_cpp_logits(write_gguf(Path(scratch) / "model.gguf")).astype("<f4").tofile(out / "reference.f32")
+        logits = llama_cpp_logits(write_gguf(Path(scratch) / "model.gguf"), TOKENS, VOCAB)
+        logits.astype("<f4").tofile(out / "reference.f32")
     (out / "reference.json").write_text(json.dumps(TOKENS) + "\n")
