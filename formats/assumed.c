@@ -118,7 +118,7 @@ static Status read_assumption(const ModelSource *source, Assumption *assumption)
                     "storing them; plan from the config of another version of the model",
                     source->path);
     }
-    if (says(source->config, "expert_dtype", "fp4"))
+    if (says(source->config, "expert_dtype", "fp4") || says(quantisation, "store_dtype", "mxfp4"))
         experts = fp4;
     *assumption = (Assumption){.by_role = {[ASSUMED_EXPERT] = experts,
                                            [ASSUMED_DENSE] = dense,

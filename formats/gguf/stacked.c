@@ -35,8 +35,8 @@ static uint64_t layer_count_of(const SourceLayer *layer, const char *name) {
 }
 
 static uint64_t key_or_value_rows(const SourceLayer *layer) {
-    /* Spark is published with this matrix fused, and runs it so. */
-    if (strcmp(layer->architecture, "spark2_5") == 0)
+    /* Spark and MiMo are published with this matrix fused, and run it so. */
+    if (strcmp(layer->architecture, "spark2_5") == 0 || strcmp(layer->architecture, "mimo2") == 0)
         return 0;
     /* A Gated DeltaNet layer has an attn_qkv of its own kind, and no attn_output. Where there is one, its
      * width gives the size of a head, which in some families differs from layer to layer. */

@@ -5,6 +5,7 @@ sources += files(
   'attention/kv_window.c',
   'attention/mla.c',
   'attention/mla_weights.c',
+  'attention/qkv_shards.c',
   'attention/rope.c',
   'draft_head.c',
   'embedding.c',

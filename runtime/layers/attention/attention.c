@@ -1,5 +1,6 @@
 #include "runtime/layers/attention/attention.h"
 
+#include "runtime/layers/attention/qkv_shards.h"
 #include "runtime/layers/linear.h"
 #include "runtime/layers/norm.h"
 
@@ -11,6 +12,8 @@ typedef struct {
     Linear query, key, value, gate, output; /* those that it lacks have no rows */
     const Norm *query_norm, *key_norm, *value_norm;
     Buffer sinks;
+    Matrix *slices; /* of a fused projection, in place of `query` */
+    uint32_t slice_count;
 } Attention;
 
 typedef struct {
@@ -21,15 +24,17 @@ typedef struct {
 static Heads take_heads(const Attention *attention, Scratch *scratch, uint32_t tokens) {
     const AttentionSpec *spec = &attention->spec;
     size_t query_width = spec->heads * spec->head_size;
-    size_t kv_width = spec->kv_heads * spec->head_size;
+    size_t key_width = spec->kv_heads * spec->head_size;
+    size_t value_width = spec->kv_heads * spec->value_size;
+    size_t first_width = spec->fused ? query_width + key_width + value_width : attention->query.weights.rows;
     bool with_gates = spec->gate == GATE_WITH_QUERIES;
-    Heads heads = {.first = scratch_buffer(scratch, tokens, attention->query.weights.rows)};
+    Heads heads = {.first = scratch_buffer(scratch, tokens, first_width)};
     heads.queries = with_gates ? scratch_buffer(scratch, tokens, query_width)
                                : buffer_columns(heads.first, 0, query_width);
-    heads.keys = spec->fused ? buffer_columns(heads.first, query_width, kv_width)
-                             : scratch_buffer(scratch, tokens, kv_width);
-    heads.values = spec->fused ? buffer_columns(heads.first, query_width + kv_width, kv_width)
-                               : scratch_buffer(scratch, tokens, kv_width);
+    heads.keys = spec->fused ? buffer_columns(heads.first, query_width, key_width)
+                             : scratch_buffer(scratch, tokens, key_width);
+    heads.values = spec->fused ? buffer_columns(heads.first, query_width + key_width, value_width)
+                               : scratch_buffer(scratch, tokens, value_width);
     heads.gates = scratch_buffer(scratch, tokens, attention->gate.weights.rows);
     return heads;
 }
@@ -45,8 +50,14 @@ static void project(const Attention *attention, Pass *pass, const Operand *input
     const Linear *linears[MAX_PROJECTIONS] = {&attention->query, &attention->key, &attention->value,
                                               &attention->gate};
     const Buffer outs[MAX_PROJECTIONS] = {heads->first, heads->keys, heads->values, heads->gates};
-    Product products[MAX_PROJECTIONS];
+    Product products[MAX_QKV_SLICES + MAX_PROJECTIONS];
     size_t count = 0;
+    for (size_t i = 0, column = 0; i < attention->slice_count; i++) {
+        const Matrix *slice = &attention->slices[i];
+        products[count++] =
+            (Product){.weights = slice, .out = buffer_columns(heads->first, column, slice->rows)};
+        column += slice->rows;
+    }
     for (size_t i = 0; i < MAX_PROJECTIONS; i++)
         if (linears[i]->weights.rows > 0)
             products[count++] = linear_product(linears[i], outs[i]);
@@ -71,6 +82,8 @@ static void norm_and_rotate(const Attention *attention, Pass *pass, const Heads 
         if (spec->clamp > 0)
             device->ops->clamp(device, parts[i], spec->clamp);
     }
+    if (spec->value_scale != 0)
+        device->ops->scale(device, heads->values, spec->value_scale);
     if (spec->rope) {
         rope_apply(spec->rope, pass, heads->queries, spec->head_size);
         rope_apply(spec->rope, pass, heads->keys, spec->head_size);
@@ -87,7 +100,7 @@ static AttentionBuffers take_scratch(const Attention *attention, Scratch *scratc
     AttentionBuffers taken;
     taken.heads = take_heads(attention, scratch, in.rows);
     taken.input = scratch_operand(scratch, in);
-    taken.attended = scratch_new_operand(scratch, in.rows, taken.heads.queries.columns);
+    taken.attended = scratch_new_operand(scratch, in.rows, attention->output.weights.columns);
     taken.room = kv_layer_room(&attention->kv, scratch, in.rows);
     return taken;
 }
@@ -129,24 +142,49 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     return STATUS_OK;
 }
 
+static void keep_slices(Attention *attention, NetworkBuilder *builder, const QkvSlices *found) {
+    attention->spec.fused = true;
+    attention->slices = builder_allocate(builder, found->count * sizeof *attention->slices);
+    for (size_t i = 0; attention->slices && i < found->count; i++) {
+        StoredMatrix stored = found->slices[i];
+        Matrix *slice = &attention->slices[attention->slice_count++];
+        *slice = (Matrix){.type = stored.type, .rows = (uint32_t)stored.rows, .columns = stored.columns};
+        weights_keep(builder, (Resident){.stored = stored, .matrix = slice});
+        weights_count_work(builder, (Workload){.matrix = stored, .uses = 1, .kind = WORKLOAD_DENSE});
+    }
+}
+
 static void create_projections(Attention *attention, NetworkBuilder *builder, uint32_t query_width,
-                               uint32_t kv_width) {
+                               uint32_t key_width) {
     const AttentionSpec *spec = &attention->spec;
-    if (spec->fused) {
-        linear_init(&attention->query, builder, "attn_qkv|self_attn.q_k_v_proj", query_width + 2 * kv_width,
-                    spec->width);
+    uint32_t value_width = spec->kv_heads * spec->value_size;
+    uint32_t attended_width = spec->heads * spec->value_size;
+    QkvSlices found;
+    qkv_shards_find(builder,
+                    (QkvShape){.shards = spec->fp8_shards,
+                               .query_rows = query_width,
+                               .key_rows = key_width,
+                               .value_rows = value_width,
+                               .columns = spec->width},
+                    &found);
+    if (found.count > 0) {
+        keep_slices(attention, builder, &found);
+    } else if (spec->fused) {
+        linear_init(&attention->query, builder, "attn_qkv|self_attn.q_k_v_proj|self_attn.qkv_proj",
+                    query_width + key_width + value_width, spec->width);
     } else {
-        linear_init(&attention->query, builder, "attn_q|self_attn.q_proj",
+        linear_init(&attention->query, builder, "attn_q|self_attn.q_proj|mixer.q_proj",
                     spec->gate == GATE_WITH_QUERIES ? 2 * query_width : query_width, spec->width);
-        linear_init(&attention->key, builder, "attn_k|self_attn.k_proj", kv_width, spec->width);
+        linear_init(&attention->key, builder, "attn_k|self_attn.k_proj|mixer.k_proj", key_width, spec->width);
         if (!spec->keys_as_values)
-            linear_init(&attention->value, builder, "attn_v|self_attn.v_proj", kv_width, spec->width);
+            linear_init(&attention->value, builder, "attn_v|self_attn.v_proj|mixer.v_proj", value_width,
+                        spec->width);
     }
     if (spec->gate == GATE_PER_VALUE || spec->gate == GATE_PER_HEAD)
         linear_init(&attention->gate, builder, "attn_gate|self_attn.gate_proj|self_attn.g_proj",
-                    spec->gate == GATE_PER_HEAD ? spec->heads : query_width, spec->width);
-    linear_init(&attention->output, builder, "attn_output|self_attn.o_proj|self_attn.out_proj", spec->width,
-                query_width);
+                    spec->gate == GATE_PER_HEAD ? spec->heads : attended_width, spec->width);
+    linear_init(&attention->output, builder, "attn_output|self_attn.o_proj|self_attn.out_proj|mixer.o_proj",
+                spec->width, attended_width);
 }
 
 static const Norm *create_qk_norm(NetworkBuilder *builder, const AttentionSpec *spec, const char *names,
@@ -170,26 +208,29 @@ const Layer *attention_create(NetworkBuilder *builder, const AttentionSpec *spec
         return NULL;
     attention->kv.layer = (Layer){.forward = forward, .measure = measure};
     attention->spec = *spec;
+    uint32_t value_size = spec->value_size ? spec->value_size : spec->head_size;
+    attention->spec.value_size = value_size;
     KvCache shape = {.type = builder->kv_type,
                      .heads = spec->kv_heads,
                      .key_size = spec->head_size,
-                     .value_size = spec->head_size,
+                     .value_size = value_size,
                      .scattered = spec->selector != NULL};
     kv_layer_init(&attention->kv, builder, shape, spec->window);
 
     uint32_t query_width = spec->heads * spec->head_size;
-    uint32_t kv_width = spec->kv_heads * spec->head_size;
-    create_projections(attention, builder, query_width, kv_width);
+    uint32_t key_width = spec->kv_heads * spec->head_size;
+    create_projections(attention, builder, query_width, key_width);
     attention->query_norm = create_qk_norm(builder, spec, "attn_q_norm|self_attn.q_norm", query_width);
-    attention->key_norm = create_qk_norm(builder, spec, "attn_k_norm|self_attn.k_norm", kv_width);
+    attention->key_norm = create_qk_norm(builder, spec, "attn_k_norm|self_attn.k_norm", key_width);
     if (spec->norms_values)
-        attention->value_norm = norm_create(builder, NULL, spec->head_size, spec->norm_epsilon);
+        attention->value_norm = norm_create(builder, NULL, value_size, spec->norm_epsilon);
     if (spec->has_sinks)
-        weights_vector(builder, "attn_sinks|self_attn.sinks", spec->heads, &attention->sinks);
+        weights_vector(builder, "attn_sinks|self_attn.sinks|self_attn.attention_sink_bias", spec->heads,
+                       &attention->sinks);
     if (spec->gate == GATE_WITH_QUERIES || spec->keys_as_values)
         NETWORK_NEEDS(builder->network, builder->layer, copy);
     kv_layer_use_attention(&attention->kv, builder, spec->heads, spec->has_sinks, spec->selector);
-    builder_count_attention(builder, 2 * (uint64_t)query_width,
+    builder_count_attention(builder, (uint64_t)spec->heads * (spec->head_size + value_size),
                             spec->selector ? spec->selector->reach : spec->window);
     return &attention->kv.layer;
 }

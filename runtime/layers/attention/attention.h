@@ -23,7 +23,9 @@ typedef enum {
 typedef struct {
     uint32_t width; /* of its input and output */
     uint32_t heads, kv_heads, head_size;
-    const Rope *rope; /* or NULL */
+    uint32_t value_size; /* of each head; 0 for head_size */
+    float value_scale;   /* multiplies the values, unless 0 */
+    const Rope *rope;    /* or NULL */
     QkNorm qk_norm;
     float norm_epsilon, norm_offset;
     float scale;     /* of the scores */
@@ -34,6 +36,7 @@ typedef struct {
     bool keys_as_values; /* the values are the keys as they leave their projection */
     bool norms_values;   /* per head, with no weights */
     bool has_sinks;
+    uint32_t fp8_shards;         /* that a checkpoint in FP8 may have been quantised in: see qkv_shards.h */
     const KeySelector *selector; /* or NULL */
 } AttentionSpec;
 
