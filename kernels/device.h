@@ -112,13 +112,39 @@ typedef struct {
     DeviceMemory *const *pages;           /* host array; each kv_page_bytes, 64-byte aligned */
     bool latent; /* no values are stored: a value is the start of its key. The type is not a rotated one. */
     bool scattered; /* only sparse attention reads it, so a layout that keeps each token together may pay */
+
+    /* A calibrated cache has a rotated type, and only `attend` reads it, with no window.
+     *
+     * Attention takes its first KV_PAGE_TOKENS tokens from `first_page`, which has their keys as they came
+     * and their values rotated. A later key is multiplied by `balance`, is rotated, and loses its page's
+     * centre before it is quantised. The caller writes the centres before it stores a page's tokens. Exports
+     * and imports leave all three out. */
+    bool calibrated;
+    DeviceMemory *first_page;    /* in the shape that kv_first_page_shape gives */
+    const DeviceMemory *balance; /* heads x key_size floats above 0 */
 } KvCache;
+
+static inline KvCache kv_first_page_shape(const KvCache *cache) {
+    KvCache shape = *cache;
+    shape.type = KV_F16;
+    shape.calibrated = false;
+    return shape;
+}
 
 /* Returns the bytes that kv_export writes for one token: all heads' keys, then all heads' values, in the
  * cache's type. */
 static inline size_t kv_token_bytes(const KvCache *cache) {
     size_t value_bytes = cache->latent ? 0 : kv_row_bytes(kv_value_bits(cache->type), cache->value_size);
     return cache->heads * (kv_row_bytes(kv_key_bits(cache->type), cache->key_size) + value_bytes);
+}
+
+/* On every device, a calibrated cache's page ends with its centres: heads x key_size halves. */
+static inline size_t kv_centres_offset(const KvCache *cache) {
+    return KV_PAGE_TOKENS * kv_token_bytes(cache);
+}
+
+static inline size_t kv_centres_bytes(const KvCache *cache) {
+    return cache->calibrated ? sizeof(uint16_t) * cache->heads * cache->key_size : 0;
 }
 
 /* A learned bias on the scaled scores, which depends on the query and on how far back the key is. It is the

@@ -5,6 +5,7 @@
 #define XXH_STATIC_LINKING_ONLY
 #include <xxhash.h>
 
+#include "runtime/layers/attention/kv_calibration.h"
 #include "runtime/load/rope_overrides.h"
 #include "runtime/session.h"
 
@@ -16,7 +17,9 @@ static const char *const nouns[] = {[WHOLE_STATE] = "saved session", [CHECKPOINT
 typedef struct {
     char magic[8];
     uint64_t checksum; /* of all that follows it */
-    uint32_t version, kv_type;
+    uint32_t version;
+    uint16_t kv_type;
+    uint16_t calibrated; /* 1 if it holds the calibrations of a rotated KV cache, which older states lack */
     uint64_t model, tokens;
 } StateHeader;
 
@@ -42,6 +45,18 @@ static bool is_saved(const Layer *layer, StateScope scope) {
 
 static size_t layer_bytes(const Layer *layer, StateScope scope, uint32_t tokens) {
     return tokens > 0 && is_saved(layer, scope) ? layer->state->saved_bytes(layer, tokens) : 0;
+}
+
+static bool has_calibrations(const Network *network, StateScope scope) {
+    for (uint32_t i = 0; i < network->stateful_count; i++)
+        if (is_kv_calibration(network->stateful[i]) && is_saved(network->stateful[i], scope))
+            return true;
+    return false;
+}
+
+/* Returns whether a state lacks a layer that it would have if it were saved now. */
+static bool is_missing(const Layer *layer, const StateHeader *header) {
+    return !header->calibrated && is_kv_calibration(layer);
 }
 
 static size_t state_size(const Network *network, StateScope scope, uint32_t tokens) {
@@ -106,6 +121,7 @@ static Status restore_layer(offload_session *session, uint32_t index, uint32_t t
 static StateHeader header_of(const offload_session *session, StateScope scope) {
     StateHeader header = {.version = STATE_VERSION,
                           .kv_type = session->model->options.kv_type,
+                          .calibrated = has_calibrations(session->model->network, scope) ? 1 : 0,
                           .model = model_hash(session->model, STATE_VERSION),
                           .tokens = session->length};
     memcpy(header.magic, magics[scope], sizeof header.magic);
@@ -267,6 +283,8 @@ static Status check_header(const offload_model *model, StateScope scope, const S
                     header->version);
     if (header->model != model_hash(model, header->version) || header->kv_type != model->options.kv_type)
         return FAIL(STATUS_INVALID, "the session was saved with another model or another KV type");
+    if (header->calibrated && !has_calibrations(model->network, scope))
+        return fail_damaged(scope);
     return header->tokens <= UINT32_MAX ? STATUS_OK : fail_damaged(scope);
 }
 
@@ -290,12 +308,13 @@ static Status read_layers(offload_session *session, StateScope scope, const Stat
     XXH3_state_t hash;
     start_checksum(&hash, header);
     for (uint32_t i = 0; i < network->stateful_count; i++) {
-        size_t bytes = layer_bytes(network->stateful[i], scope, tokens);
+        bool missing = is_missing(network->stateful[i], header);
+        size_t bytes = missing ? 0 : layer_bytes(network->stateful[i], scope, tokens);
         if (bytes > 0 && !read(user, room, bytes))
             return fail_transfer("read", scope);
         add_to_checksum(&hash, room, bytes);
         if (is_saved(network->stateful[i], scope) && tokens > 0)
-            TRY(restore_layer(session, i, tokens, room));
+            TRY(restore_layer(session, i, tokens, missing ? NULL : room));
     }
     return XXH3_64bits_digest(&hash) == header->checksum ? STATUS_OK : fail_damaged(scope);
 }
@@ -323,6 +342,9 @@ static Status restore(offload_session *session, const char *state, size_t size) 
     TRY(check_header(session->model, WHOLE_STATE, &header));
     uint32_t tokens = (uint32_t)header.tokens;
     size_t stated = state_size(network, WHOLE_STATE, tokens);
+    for (uint32_t i = 0; i < network->stateful_count; i++)
+        if (is_missing(network->stateful[i], &header))
+            stated -= layer_bytes(network->stateful[i], WHOLE_STATE, tokens);
     if (size < stated || checksum(state, stated) != header.checksum)
         return fail_damaged(WHOLE_STATE);
     TRY(session_reserve(session, tokens));

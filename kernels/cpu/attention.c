@@ -70,6 +70,16 @@ static void write_biases(const AttentionJob *job, float *biases, size_t head, si
                               end - first);
 }
 
+/* Returns the step for a calibrated cache's first page. The queries that it takes follow the step's own. */
+static AttentionStep on_first_page(AttentionStep step, const KvCache *cache, size_t head) {
+    KvCache first = kv_first_page(cache);
+    step.type = first.type;
+    step.queries += step.rows * step.key_size;
+    step.keys = kv_keys(&first, 0, head);
+    step.values = kv_values(&first, 0, head);
+    return step;
+}
+
 static void visit_pages(const AttentionJob *job, AttentionStep step, size_t head, size_t first_row,
                         size_t part, ThreadScratch *scratch) {
     (void)scratch;
@@ -94,6 +104,12 @@ static void visit_pages(const AttentionJob *job, AttentionStep step, size_t head
             relative->features.memory && (page + 1) * KV_PAGE_TOKENS + relative->table.columns > ends[0];
         for (size_t r = 0; step.biased && r < step.rows; r++)
             write_biases(job, step.scores[r], head, first_row + r, page);
+        if (job->cache->calibrated && page == 0) {
+            AttentionStep exact = on_first_page(step, job->cache, head);
+            job->cpu->kernels.attend(&exact);
+            continue;
+        }
+        step.centre = job->cache->calibrated ? kv_centre(job->cache, page, head) : NULL;
         step.keys = kv_keys(job->cache, page, head);
         step.values = job->cache->latent ? NULL : kv_values(job->cache, page, head);
         bool more = (page + 1) * KV_PAGE_TOKENS < ends[step.rows - 1];
@@ -134,11 +150,16 @@ static void attend_piece(const void *context, size_t piece, uint32_t thread) {
 
     memset(out, 0, rows * padded * sizeof *out);
     for (size_t r = 0; r < rows; r++) {
-        kernels->scale(queries + r * cache->key_size,
-                       row_in(job, job->queries, cache->key_size, head, first_row + r), job->span.scale,
-                       cache->key_size);
+        float *query = queries + r * cache->key_size;
+        kernels->scale(query, row_in(job, job->queries, cache->key_size, head, first_row + r),
+                       job->span.scale, cache->key_size);
+        if (cache->calibrated) {
+            memcpy(query + rows * cache->key_size, query, cache->key_size * sizeof *query);
+            for (size_t i = 0; i < cache->key_size; i++)
+                query[i] /= kv_balance(cache, head)[i];
+        }
         if (kv_is_rotated(cache->type))
-            kernels->hadamard(queries + r * cache->key_size, kv_key_signs, cache->key_size, false);
+            kernels->hadamard(query, kv_key_signs, cache->key_size, false);
         scratch->maxima[r] = -FLT_MAX;
         scratch->sums[r] = 0;
     }
@@ -200,6 +221,11 @@ static void split_context(AttentionJob *job, size_t pages) {
     job->parts = divide_up(pages, job->part_pages);
 }
 
+static void set_tiles(AttentionJob *job, size_t tile_rows) {
+    job->tile_rows = tile_rows;
+    job->tiles = job->rows / job->run_rows * divide_up(job->run_rows, tile_rows);
+}
+
 AttentionJob attention_job(Device *device, Buffer out, Buffer queries, const KvCache *cache,
                            AttentionSpan span) {
     AttentionJob job = {.cpu = cpu_of(device),
@@ -218,9 +244,9 @@ void attention_run(AttentionJob *job, size_t pages) {
     const KvCache *cache = job->cache;
     if (job->rows == 0)
         return;
-    size_t fitting = ATTENTION_SCRATCH_VALUES / (cache->key_size + kv_padded_value_size(cache));
-    job->tile_rows = min_u64(ATTENTION_ROWS, fitting / 8 * 8);
-    job->tiles = job->rows / job->run_rows * divide_up(job->run_rows, job->tile_rows);
+    size_t query_values = cache->calibrated ? 2 * cache->key_size : cache->key_size;
+    size_t fitting = ATTENTION_SCRATCH_VALUES / (query_values + kv_padded_value_size(cache));
+    set_tiles(job, min_u64(ATTENTION_ROWS, fitting / 8 * 8));
     split_context(job, pages);
     cpu_run(job->cpu, attend_piece, job, cache->heads * job->tiles * job->parts);
     if (job->parts > 1)

@@ -3,8 +3,10 @@
 
 #include <string.h>
 
+#include "kernels/types/blocks.h"
+
 static size_t kv_page_bytes(const KvCache *cache) {
-    return cache->heads * kv_head_bytes(cache);
+    return cache->heads * kv_head_bytes(cache) + kv_centres_bytes(cache);
 }
 
 /* Where one key or value lies in its page. It has `scale_count` f16 scales, and `count` units of data. A unit
@@ -101,6 +103,34 @@ static const void *encode_row(const Kernels *kernels, uint16_t room[MAX_HEAD_SIZ
     return room;
 }
 
+/* Encodes a key that lies beyond the first page of a calibrated cache. */
+static const void *encode_centred_key(const Kernels *kernels, uint16_t room[MAX_HEAD_SIZE], const float *key,
+                                      const KvCache *cache, size_t token, size_t head) {
+    const float *balance = kv_balance(cache, head);
+    const uint16_t *centre = kv_centre(cache, token / KV_PAGE_TOKENS, head);
+    float row[KV_MAX_ROTATED];
+    for (size_t i = 0; i < cache->key_size; i++)
+        row[i] = key[i] * balance[i];
+    kernels->hadamard(row, kv_key_signs, cache->key_size, false);
+    for (size_t i = 0; i < cache->key_size; i++)
+        row[i] -= float_from_half(centre[i]);
+    kv_quantise_row((uint8_t *)room, row, kv_key_bits(cache->type), cache->key_size, kernels->fit_levels);
+    return room;
+}
+
+static void store_on_first_page(const Kernels *kernels, const KvCache *cache, size_t token, size_t head,
+                                const float *key, const float *value) {
+    KvCache first = kv_first_page(cache);
+    uint16_t halves[KV_MAX_ROTATED];
+    kernels->to_halves(halves, key, cache->key_size);
+    put_row(find_key(&first, token, head), (const uint8_t *)halves);
+    float rotated[KV_MAX_ROTATED];
+    memcpy(rotated, value, cache->value_size * sizeof *value);
+    kernels->hadamard(rotated, kv_value_signs, cache->value_size, false);
+    kernels->to_halves(halves, rotated, cache->value_size);
+    put_value(&first, token, head, halves);
+}
+
 typedef struct {
     const Kernels *kernels;
     const KvCache *cache;
@@ -119,15 +149,21 @@ static void store_page(const void *context, size_t piece, uint32_t thread) {
         for (size_t token = max_u64(start, job->position); token < end; token++) {
             const float *key = buffer_row(job->keys, token - job->position) + head * cache->key_size;
             uint16_t room[MAX_HEAD_SIZE];
-            put_row(
-                find_key(cache, token, head),
-                encode_row(job->kernels, room, key, kv_key_bits(cache->type), cache->key_size, kv_key_signs));
+            if (cache->calibrated && start > 0)
+                put_row(find_key(cache, token, head),
+                        encode_centred_key(job->kernels, room, key, cache, token, head));
+            else
+                put_row(find_key(cache, token, head),
+                        encode_row(job->kernels, room, key, kv_key_bits(cache->type), cache->key_size,
+                                   kv_key_signs));
             if (cache->latent)
                 continue;
             const float *value = buffer_row(job->values, token - job->position) + head * cache->value_size;
             put_value(cache, token, head,
                       encode_row(job->kernels, room, value, kv_value_bits(cache->type), cache->value_size,
                                  kv_value_signs));
+            if (cache->calibrated && start == 0)
+                store_on_first_page(job->kernels, cache, token, head, key, value);
         }
     }
 }

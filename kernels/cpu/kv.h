@@ -28,6 +28,22 @@ static inline uint8_t *kv_values(const KvCache *cache, size_t page, size_t head)
     return kv_keys(cache, page, head) + KV_PAGE_TOKENS * kv_key_bytes(cache);
 }
 
+static inline const uint16_t *kv_centre(const KvCache *cache, size_t page, size_t head) {
+    return (const uint16_t *)((uint8_t *)cache->pages[page] + kv_centres_offset(cache)) +
+           head * cache->key_size;
+}
+
+static inline const float *kv_balance(const KvCache *cache, size_t head) {
+    return (const float *)cache->balance + head * cache->key_size;
+}
+
+/* Returns a calibrated cache's first page as a cache of its own, which points into the other. */
+static inline KvCache kv_first_page(const KvCache *cache) {
+    KvCache first = kv_first_page_shape(cache);
+    first.pages = &cache->first_page;
+    return first;
+}
+
 /* Copies one head of the listed tokens, at most a page of them, to the start of head 0 of `to`. That cache
  * has the type and sizes of `from`, but is not scattered. */
 void kv_gather(const Kernels *kernels, const KvCache *to, const KvCache *from, size_t head,

@@ -61,11 +61,12 @@ typedef struct {
     KvType type;
     uint32_t rows; /* at most ATTENTION_ROWS */
     uint32_t key_size;
-    uint32_t value_size;  /* a multiple of VALUE_PADDING */
-    const void *keys;     /* key_size x KV_PAGE_TOKENS */
-    const void *values;   /* KV_PAGE_TOKENS x value_size, straight after the keys; NULL in a latent cache */
-    const void *upcoming; /* the next step's keys, or NULL: only ever prefetched */
-    const float *queries; /* rows x key_size, already scaled and rotated */
+    uint32_t value_size;    /* a multiple of VALUE_PADDING */
+    const void *keys;       /* key_size x KV_PAGE_TOKENS */
+    const void *values;     /* KV_PAGE_TOKENS x value_size, straight after the keys; NULL in a latent cache */
+    const void *upcoming;   /* the next step's keys, or NULL: only ever prefetched */
+    const uint16_t *centre; /* key_size halves that are added to every quantised key, or NULL */
+    const float *queries;   /* rows x key_size, already scaled and rotated */
     /* Row r sees the page's tokens from first[r] to before end[r], perhaps none. Neither bound decreases from
      * one row to the next. Tokens that no row sees may hold any bytes. */
     const uint8_t *first, *end;
@@ -94,8 +95,7 @@ typedef struct {
     /* Writes `count` f32 or f16 rows, at least one, as the first keys of a page. Its other keys may be
      * overwritten. */
     void (*transpose_keys)(void *page, const void *const *rows, size_t count, size_t size, KvType type);
-    /* Flips signs and applies the orthonormal Hadamard transform, or undoes that. `count` is a power of
-     * two from KV_RUN up. Every level gives the same bits. */
+    /* Every level gives the same bits as kv_rotate. */
     void (*hadamard)(float *x, const uint32_t *signs, size_t count, bool undo);
     KvFit *fit_levels;
     void (*to_halves)(uint16_t *out, const float *in, size_t count);

@@ -28,17 +28,18 @@ static void attend_to_some(Cuda *cuda, Buffer out, Buffer queries, const SparseS
                            const RelativeBias *relative, uint32_t first, uint32_t tokens, bool copied) {
     const KvCache *cache = span->sets[0].cache;
     queries = buffer_rows(queries, first, tokens);
+    Attention attention = {};
+    attention.first = cuda_first_page(cuda, cache);
+    attention.first_queries = rows_of(cuda, queries);
     if (copied) {
         Buffer copy = {(DeviceMemory *)(cuda->scratch + cuda->scratch_bytes / 2), tokens, queries.columns,
                        queries.columns};
         if (kv_is_rotated(cache->type))
-            cuda_rotate(cuda, rows_of(cuda, copy), rows_of(cuda, queries), cache->key_size,
-                        cuda->codebooks->key_signs, false);
+            cuda_rotate_queries(cuda, rows_of(cuda, copy), rows_of(cuda, queries), cache);
         else
             cuda->device_ops.copy(&cuda->gpu.device, copy, queries);
         queries = copy;
     }
-    Attention attention = {};
     attention.out = rows_of(cuda, buffer_rows(out, first, tokens));
     attention.queries = rows_of(cuda, queries);
     attention.layout = cuda_kv_layout(cache);
@@ -56,8 +57,7 @@ static void attend_to_some(Cuda *cuda, Buffer out, Buffer queries, const SparseS
     describe_sets(cuda, &attention, span, first);
     cuda_run_attention(cuda, attention);
     if (kv_is_rotated(cache->type))
-        cuda_rotate(cuda, attention.out, attention.out, cache->value_size, cuda->codebooks->value_signs,
-                    true);
+        cuda_unrotate_values(cuda, attention.out, cache->value_size);
 }
 
 /* `relative` may be NULL. */

@@ -45,6 +45,8 @@ struct Attention {
      * values, the highest score and the sum of the weights. Otherwise it is NULL. */
     float *partials;
     Entries sets[MAX_KEY_SETS];
+    FirstPage first;    /* only for ordinary attention */
+    Rows first_queries; /* for that page: not rotated */
 };
 
 /* Launches the kernel. Its partial results take no more than the first half of the scratch. */

@@ -77,12 +77,20 @@ template <class Element, uint32_t VALUE_SLICES> struct AttentionTile {
         return {first.chosen_count, first.first, last.first - first.first + last.count};
     }
 
+    /* A calibrated cache has no window, so a place in the list is a token, and a step is a page. */
+    __device__ bool on_first_page(uint32_t place) const {
+        static_assert((uint32_t)ScoreMemory<half>::STEP == KV_PAGE_TOKENS, "a step of halves is a page");
+        return attention.first.page && place < KV_PAGE_TOKENS;
+    }
+
     /* Returns the address of entry number `place` of that list, or NULL beyond its end. A chosen block
      * that is NaN or out of range marks the tile as damaged, which makes its output NaN. */
     __device__ const uint8_t *find_token(const Entries &set, uint32_t place) const {
         VisibleEntries visible = visible_to_tile(set);
         if (place >= visible.count)
             return NULL;
+        if (on_first_page(place))
+            return attention.first.page + place * attention.first.layout.token_bytes;
         if (place >= visible.chosen_count)
             return set.pages.token(attention.layout, visible.first + place - visible.chosen_count);
         uint32_t start = set.by_head ? head * set.chosen.columns : 0;
@@ -163,8 +171,7 @@ template <class Element, uint32_t VALUE_SLICES> struct AttentionTile {
         }
     }
 
-    __device__ __forceinline__ void add_values() {
-        const KvPart &values = attention.layout.values;
+    __device__ __forceinline__ void add_values(const KvPart &values) {
         KEEP_LOOP
         for (uint32_t slice = 0, first = first_value; slice < VALUE_SLICES && first < values.size;
              slice++, first += SLICE) {
@@ -182,12 +189,13 @@ template <class Element, uint32_t VALUE_SLICES> struct AttentionTile {
     __device__ __forceinline__ void take_step(const Entries &set, uint32_t place, bool is_first) {
         if (threadIdx.x < STEP)
             shared().tiles.tokens[threadIdx.x] = find_token(set, place + threadIdx.x);
+        const KvLayout &layout = on_first_page(place) ? attention.first.layout : attention.layout;
+        const Rows &queries = on_first_page(place) ? attention.first_queries : attention.queries;
         auto query_of = [&](uint32_t row) {
-            return row < rows
-                       ? attention.queries[token_of(row)] + query_head_of(row) * attention.layout.keys.size
-                       : NULL;
+            return row < rows ? queries[token_of(row)] + query_head_of(row) * layout.keys.size : NULL;
         };
-        shared().tiles.score(query_of, rows, is_first, attention.layout.keys, head, attention.codebooks);
+        bool new_queries = is_first || on_first_page(place - STEP);
+        shared().tiles.score(query_of, rows, new_queries, layout.keys, head, attention.codebooks);
         if (stripe_start() < rows) {
             VisibleEntries own = visible_to_row(set, threadIdx.x / ROW_LANES);
             uint32_t first = own.first - visible_to_row(set, 0).first - place;
@@ -195,7 +203,7 @@ template <class Element, uint32_t VALUE_SLICES> struct AttentionTile {
                 add_biases(first, own.count);
             weigh(first, own.count);
         }
-        add_values();
+        add_values(layout.values);
     }
 
     __device__ uint32_t steps_in(uint32_t set) const {

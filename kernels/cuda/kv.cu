@@ -8,8 +8,13 @@ using RotatedRow = float[KV_MAX_ROTATED];
 
 static KvPart describe_part(int bits, uint32_t size, uint32_t offset, uint32_t token_bytes) {
     uint32_t head_bytes = kv_row_bytes(bits, size);
-    return {(uint32_t)bits, size,       size,
-            offset,         head_bytes, bits == 16 && (head_bytes | offset | token_bytes) % 16 == 0};
+    return {(uint32_t)bits,
+            size,
+            size,
+            offset,
+            head_bytes,
+            bits == 16 && (head_bytes | offset | token_bytes) % 16 == 0,
+            0};
 }
 
 KvLayout cuda_kv_layout(const KvCache *cache) {
@@ -17,11 +22,24 @@ KvLayout cuda_kv_layout(const KvCache *cache) {
     layout.keys = describe_part(kv_key_bits(cache->type), cache->key_size, 0, layout.token_bytes);
     layout.values = describe_part(kv_value_bits(cache->type), cache->value_size,
                                   cache->heads * layout.keys.head_bytes, layout.token_bytes);
+    if (cache->calibrated)
+        layout.keys.centres = kv_centres_offset(cache);
     if (cache->latent) {
         layout.values = layout.keys;
         layout.values.size = cache->value_size;
     }
     return layout;
+}
+
+FirstPage cuda_first_page(Cuda *cuda, const KvCache *cache) {
+    if (!cache->calibrated)
+        return {};
+    KvCache shape = kv_first_page_shape(cache);
+    return {in_vram<uint8_t>(cuda, cache->first_page), cuda_kv_layout(&shape)};
+}
+
+static const float *balance_of(Cuda *cuda, const KvCache *cache) {
+    return cache->calibrated ? in_vram<float>(cuda, (DeviceMemory *)cache->balance) : NULL;
 }
 
 KvPages cuda_kv_pages(Cuda *cuda, const KvCache *cache, uint32_t first_token, uint32_t end_token) {
@@ -35,7 +53,7 @@ KvPages cuda_kv_pages(Cuda *cuda, const KvCache *cache, uint32_t first_token, ui
 }
 
 static size_t kv_page_bytes(const KvCache *cache) {
-    return KV_PAGE_TOKENS * kv_token_bytes(cache);
+    return KV_PAGE_TOKENS * kv_token_bytes(cache) + kv_centres_bytes(cache);
 }
 
 INLINE float flipped(float value, const uint32_t *signs, uint32_t i) {
@@ -43,7 +61,7 @@ INLINE float flipped(float value, const uint32_t *signs, uint32_t i) {
 }
 
 /* Has one warp write the Hadamard transform of a row to shared memory. Unless `signs` is NULL, it flips
- * those signs first. */
+ * those signs first. `from` may be that shared memory, if each lane wrote the values that it reads. */
 INLINE float *rotate_row(const float *from, uint32_t size, const uint32_t *signs) {
     float *row = shared_memory<RotatedRow>();
     for (uint32_t i = lane_index(); i < size; i += WARP)
@@ -62,15 +80,34 @@ INLINE float *rotate_row(const float *from, uint32_t size, const uint32_t *signs
     return row;
 }
 
-static __global__ void rotate(Rows to, Rows from, uint32_t size, const uint32_t *signs, bool undo) {
-    const float *row = rotate_row(from[blockIdx.x] + blockIdx.y * size, size, undo ? NULL : signs);
+static __global__ void unrotate_values(Rows x, uint32_t size, const uint32_t *signs) {
+    float *head = x[blockIdx.x] + blockIdx.y * size;
+    const float *row = rotate_row(head, size, NULL);
     for (uint32_t i = lane_index(); i < size; i += WARP)
-        to[blockIdx.x][blockIdx.y * size + i] = undo ? flipped(row[i], signs, i) : row[i];
+        head[i] = flipped(row[i], signs, i);
 }
 
-void cuda_rotate(Cuda *cuda, Rows to, Rows from, uint32_t size, const uint32_t *signs, bool undo) {
-    launch<rotate>(cuda, {dim3(to.rows, to.columns / size), WARP, sizeof(RotatedRow)}, to, from, size, signs,
-                   undo);
+void cuda_unrotate_values(Cuda *cuda, Rows x, uint32_t size) {
+    launch<unrotate_values>(cuda, {dim3(x.rows, x.columns / size), WARP, sizeof(RotatedRow)}, x, size,
+                            cuda->codebooks->value_signs);
+}
+
+/* Each block is one warp, and takes one query head of one token. `balance` may be NULL. */
+static __global__ void rotate_queries(Rows to, Rows from, uint32_t size, uint32_t group, const float *balance,
+                                      const uint32_t *signs) {
+    float *row = shared_memory<RotatedRow>();
+    const float *query = from[blockIdx.x] + blockIdx.y * size;
+    for (uint32_t i = lane_index(); i < size; i += WARP)
+        row[i] = balance ? query[i] / balance[blockIdx.y / group * size + i] : query[i];
+    rotate_row(row, size, signs);
+    for (uint32_t i = lane_index(); i < size; i += WARP)
+        to[blockIdx.x][blockIdx.y * size + i] = row[i];
+}
+
+void cuda_rotate_queries(Cuda *cuda, Rows to, Rows from, const KvCache *cache) {
+    uint32_t heads = to.columns / cache->key_size;
+    launch<rotate_queries>(cuda, {dim3(to.rows, heads), WARP, sizeof(RotatedRow)}, to, from, cache->key_size,
+                           heads / cache->heads, balance_of(cuda, cache), cuda->codebooks->key_signs);
 }
 
 INLINE void store_half(uint8_t *halves, uint32_t index, float value) {
@@ -141,19 +178,47 @@ struct Store {
     uint32_t position;
     const Codebooks *codebooks;
     KvPages pages;
+    FirstPage first;
+    const float *balance;
 };
+
+/* Has one warp write to shared memory what is quantised of a key beyond a calibrated cache's first page. */
+INLINE const float *centre_key(const Store &store, const float *key, uint32_t token) {
+    const KvPart &part = store.layout.keys;
+    float *row = shared_memory<RotatedRow>();
+    for (uint32_t i = lane_index(); i < part.size; i += WARP)
+        row[i] = key[i] * store.balance[blockIdx.y * part.size + i];
+    rotate_row(row, part.size, store.codebooks->key_signs);
+    const uint8_t *page = store.pages.token(store.layout, token - token % KV_PAGE_TOKENS);
+    for (uint32_t i = lane_index(); i < part.size; i += WARP)
+        row[i] -= half_value(load_16(page + part.centres + 2 * (blockIdx.y * part.size + i)));
+    __syncwarp();
+    return row;
+}
+
+INLINE void store_on_first_page(const FirstPage &first, const KvPart &part, uint32_t token,
+                                const float *values) {
+    uint8_t *row = first.page + token * first.layout.token_bytes + part.offset + blockIdx.y * part.head_bytes;
+    for (uint32_t i = lane_index(); i < part.size; i += WARP)
+        store_half(row, i, values[i]);
+}
 
 /* Each block is one warp, and stores the key or the value of one head of one token. */
 static __global__ void store_rows(const __grid_constant__ Store store) {
     bool is_key = blockIdx.z == 0;
     const KvPart &part = is_key ? store.layout.keys : store.layout.values;
     const float *values = (is_key ? store.keys : store.values)[blockIdx.x] + blockIdx.y * part.size;
-    uint8_t *row = store.pages.token(store.layout, store.position + blockIdx.x) + part.offset +
-                   blockIdx.y * part.head_bytes;
+    uint32_t token = store.position + blockIdx.x;
+    uint8_t *row = store.pages.token(store.layout, token) + part.offset + blockIdx.y * part.head_bytes;
     if (part.bits < 8) {
-        values =
-            rotate_row(values, part.size, is_key ? store.codebooks->key_signs : store.codebooks->value_signs);
-        store_levels(row, values, part, store.codebooks->kv_levels[part.bits - 2]);
+        const uint32_t *signs = is_key ? store.codebooks->key_signs : store.codebooks->value_signs;
+        bool early = token < KV_PAGE_TOKENS;
+        const float *rotated =
+            part.centres && !early ? centre_key(store, values, token) : rotate_row(values, part.size, signs);
+        store_levels(row, rotated, part, store.codebooks->kv_levels[part.bits - 2]);
+        if (store.first.page && early)
+            store_on_first_page(store.first, is_key ? store.first.layout.keys : store.first.layout.values,
+                                token, is_key ? values : rotated);
     } else if (part.bits == 8) {
         store_bytes(row, values, part.size);
     } else {
@@ -174,7 +239,9 @@ static void kv_store(Device *device, const KvCache *cache, uint32_t position, Bu
                    has_values ? rows_of(cuda, values) : Rows{},
                    position,
                    cuda->codebooks,
-                   cuda_kv_pages(cuda, cache, position, position + keys.rows)};
+                   cuda_kv_pages(cuda, cache, position, position + keys.rows),
+                   cuda_first_page(cuda, cache),
+                   balance_of(cuda, cache)};
     launch<store_rows>(cuda, {dim3(keys.rows, cache->heads, has_values ? 2 : 1), WARP, sizeof(RotatedRow)},
                        store);
 }

@@ -12,7 +12,8 @@ enum { NEAR_PAGES = 128 };
 struct KvPart {
     uint32_t bits, size, stored_size; /* a latent value is shorter than the row that it starts */
     uint32_t offset, head_bytes;
-    bool direct; /* rows are aligned runs of eight halves */
+    bool direct;      /* rows are aligned runs of eight halves */
+    uint32_t centres; /* the offset of a page's centres, or 0 if the rows have none */
 };
 
 struct KvLayout {
@@ -30,12 +31,20 @@ struct KvPages {
     }
 };
 
+/* The page of a calibrated cache that is kept in F16. */
+struct FirstPage {
+    uint8_t *page;
+    KvLayout layout;
+};
+
 KvLayout cuda_kv_layout(const KvCache *cache);
 KvPages cuda_kv_pages(Cuda *cuda, const KvCache *cache, uint32_t first_token, uint32_t end_token);
-/* Applies the rotation of docs/reference/file-formats.md, or undoes it, to each run of `size` values. `to`
- * may be `from`.
- */
-void cuda_rotate(Cuda *cuda, Rows to, Rows from, uint32_t size, const uint32_t *signs, bool undo);
+/* Undoes the values' rotation (see docs/reference/file-formats.md) in each run of `size` values. */
+void cuda_unrotate_values(Cuda *cuda, Rows x, uint32_t size);
+/* Prepares queries for a cache's rotated keys. */
+void cuda_rotate_queries(Cuda *cuda, Rows to, Rows from, const KvCache *cache);
+/* Returns no page for a cache that is not calibrated. */
+FirstPage cuda_first_page(Cuda *cuda, const KvCache *cache);
 
 /* These three decode eight values of a row from number `at` on: of 16 bits, of 8 bits, and of 2 to 4 bits. */
 INLINE Octet load_kv_halves(const uint8_t *row, uint32_t at, uint32_t count) {
@@ -67,6 +76,16 @@ INLINE Octet load_kv_levels(const KvPart &part, const uint8_t *row, uint32_t at,
     for (uint32_t i = 0; i < 8; i++)
         octet.at[i] = scale * __ldg(codebooks->kv_levels[part.bits - 2] +
                                     (codes >> i * part.bits & ((1 << part.bits) - 1)));
+    return octet;
+}
+
+/* Adds eight values of a centre, which are aligned, to those of a key. */
+INLINE Octet add_kv_centre(Octet octet, const uint8_t *centre) {
+    uint4 loaded = __ldg((const uint4 *)centre);
+    const uint32_t words[] = {loaded.x, loaded.y, loaded.z, loaded.w};
+    UNROLL
+    for (uint32_t i = 0; i < 8; i++)
+        octet.at[i] += half_value(words[i / 2] >> i % 2 * 16);
     return octet;
 }
 

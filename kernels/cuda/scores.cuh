@@ -85,8 +85,13 @@ template <class Element> struct ScoreMemory {
         else if (part.bits == 8)
             stage_with(part, head, first, [&](Row row, uint32_t at) { return load_kv_bytes(part, row, at); });
         else
-            stage_with(part, head, first,
-                       [&](Row row, uint32_t at) { return load_kv_levels(part, row, at, codebooks); });
+            stage_with(part, head, first, [&](Row row, uint32_t at) {
+                Octet levels = load_kv_levels(part, row, at, codebooks);
+                /* Where there are centres, a step is a page, so its first token's address is the page's. */
+                return part.centres
+                           ? add_kv_centre(levels, tokens[0] + part.centres + 2 * (head * part.size + at))
+                           : levels;
+            });
     }
 
     /* Computes step.scores for the keys of `tokens`, with a barrier first and last. Queries that fit in

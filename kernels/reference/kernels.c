@@ -25,7 +25,8 @@ static float page_key(const AttentionStep *step, size_t token, size_t i) {
     if (!kv_is_quantised(step->type))
         return page_float(bits, step->keys, i * KV_PAGE_TOKENS + token);
     const uint16_t *scales = (const uint16_t *)step->keys + kv_scales_offset(bits, step->key_size) / 2;
-    return page_quantised(bits, (const uint32_t *)step->keys + token, scales + token, KV_PAGE_TOKENS, i);
+    float key = page_quantised(bits, (const uint32_t *)step->keys + token, scales + token, KV_PAGE_TOKENS, i);
+    return step->centre ? key + float_from_half(step->centre[i]) : key;
 }
 
 static float page_value(const AttentionStep *step, size_t token, size_t i) {
@@ -96,29 +97,6 @@ static void transpose_keys(void *page, const void *const *rows, size_t count, si
         for (size_t i = 0; i < size; i++)
             memcpy((char *)page + (i * KV_PAGE_TOKENS + token) * bytes, (const char *)rows[token] + i * bytes,
                    bytes);
-}
-
-static void flip_signs(float *x, const uint32_t *signs, size_t count) {
-    for (size_t i = 0; i < count; i++)
-        x[i] = signs[i / 32] >> (i % 32) & 1 ? -x[i] : x[i];
-}
-
-static void hadamard(float *x, const uint32_t *signs, size_t count, bool undo) {
-    if (!undo)
-        flip_signs(x, signs, count);
-    scale(x, x, 1 / sqrtf((float)count), count);
-    for (size_t span = 1; span < count; span *= 2) {
-        for (size_t i = 0; i < count; i++) {
-            if (i & span)
-                continue;
-            float a = x[i];
-            float b = x[i + span];
-            x[i] = a + b;
-            x[i + span] = a - b;
-        }
-    }
-    if (undo)
-        flip_signs(x, signs, count);
 }
 
 static void fit_levels(float fits[KV_WIDTHS], const float widths[KV_WIDTHS], const float *values, int bits,
@@ -203,7 +181,7 @@ void kernels_fill_reference(Kernels *kernels) {
         .attend = attend,
         .score = score,
         .transpose_keys = transpose_keys,
-        .hadamard = hadamard,
+        .hadamard = kv_rotate,
         .fit_levels = fit_levels,
         .to_halves = to_halves,
         .activate = activate,

@@ -2,11 +2,39 @@
 #include <math.h>
 
 #include "kernels/self_test/kernel_tests.h"
+#include "kernels/types/blocks.h"
+
+/* Returns the cache with a first page, a random balance and random centres. */
+static const KvCache *with_calibration(Harness *harness, const KvCache *cache, uint32_t tokens) {
+    Device *device = harness_device(harness);
+    KvCache *calibrated = harness_host_memory(harness, sizeof *calibrated);
+    *calibrated = *cache;
+    calibrated->first_page = harness_cache(harness, kv_first_page_shape(cache), KV_PAGE_TOKENS)->pages[0];
+    uint32_t channels = cache->heads * cache->key_size;
+    float *balance = harness_floats(harness, channels);
+    for (size_t i = 0; i < channels; i++)
+        balance[i] = exp2f(balance[i]);
+    calibrated->balance = harness_memory(harness, balance, channels * sizeof *balance);
+    uint16_t *centres = harness_host_memory(harness, kv_centres_bytes(cache));
+    for (size_t page = 1; page < divide_up(tokens, KV_PAGE_TOKENS); page++) {
+        for (size_t i = 0; i < channels; i++)
+            centres[i] = half_from_float((float)harness_random(harness, 64) / 64 - 0.5f);
+        Buffer end_of_page = {.memory =
+                                  (DeviceMemory *)((char *)cache->pages[page] + kv_centres_offset(cache)),
+                              .rows = 1,
+                              .columns = channels / 2,
+                              .stride = channels / 2};
+        device->ops->upload(device, end_of_page, (void *)centres);
+    }
+    return calibrated;
+}
 
 /* The tokens are stored in two calls, so that the second starts inside a page. */
 const KvCache *harness_filled_cache(Harness *harness, KvCache shape, uint32_t tokens, bool damaged) {
     Device *device = harness_device(harness);
     const KvCache *cache = harness_cache(harness, shape, tokens);
+    if (shape.calibrated)
+        cache = with_calibration(harness, cache, tokens);
     Buffer keys = harness_buffer(harness, tokens, shape.heads * shape.key_size);
     Buffer values = harness_buffer(harness, tokens, shape.heads * shape.value_size);
     if (damaged)

@@ -32,6 +32,10 @@ static const KernelCheck OTHER_KERNELS[] = {
                                     .relative_size = 16,
                                     .relative_extent = 256}},
     {CHECK_ATTENTION,
+     .attention =
+         {.shape = {.type = KV_BITS_4, .heads = 2, .key_size = 64, .value_size = 64, .calibrated = true},
+          .group = 2}},
+    {CHECK_ATTENTION,
      .attention = {.shape = {.type = KV_F16, .heads = 1, .key_size = 576, .value_size = 512, .latent = true},
                    .group = 4}},
     {CHECK_CONVOLUTION, .convolution = {.channels = 300, .taps = 4, .dilation = 1, .biased = true}},

@@ -68,6 +68,7 @@ static void describe_cache(ShapeText *shape, const KvCache *cache, uint32_t grou
     append(shape, "%u heads over %u KV heads of %u and %u values, %s", group * cache->heads, cache->heads,
            cache->key_size, cache->value_size, kv_flag(cache->type));
     append_if(shape, cache->latent, "latent");
+    append_if(shape, cache->calibrated, "calibrated");
 }
 
 static void describe_attention(ShapeText *shape, const AttentionCase *attention) {

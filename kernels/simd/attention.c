@@ -212,6 +212,17 @@ __attribute__((noinline)) static void add_latent_values(const AttentionStep *ste
     }
 }
 
+/* All the page's keys share their centre, so it adds one number to all of a row's scores. */
+static void score_centre(const AttentionStep *step, size_t row) {
+    const float *query = step->queries + row * step->key_size;
+    Floats sums = {0};
+    for (size_t i = 0; i < step->key_size; i += LANES)
+        sums = floats_fma(floats_load(query + i), floats_load_f16(step->centre + i), sums);
+    Floats shared = floats_splat(floats_sum(sums));
+    for (float *scores = step->scores[row]; scores < step->scores[row] + KV_PAGE_TOKENS; scores += LANES)
+        floats_store(scores, floats_load(scores) + shared);
+}
+
 __attribute__((noinline)) static void attend_quantised(const AttentionStep *step, Prefetcher *ahead) {
     _Alignas(CACHE_LINE) float slice[SLICE_VALUES];
     float decays[ATTENTION_ROWS] = {0};
@@ -221,6 +232,8 @@ __attribute__((noinline)) static void attend_quantised(const AttentionStep *step
         score_keys(step, KV_F32, slice, first, end, first > 0 || step->biased ? ONES : NULL, ahead);
         first = end;
     }
+    for (size_t r = 0; step->centre && r < step->rows; r++)
+        score_centre(step, r);
     update_softmax(step, decays);
     if (!step->values) {
         add_latent_values(step, decays, ahead);

@@ -14,6 +14,31 @@ const uint32_t kv_value_signs[] = {0xacbd2016, 0x87124a6f, 0x3f5ff374, 0xc1db1f8
                                    0xc86ee850, 0x18b28112, 0x2afb2fb5, 0x5c675acc, 0x98cfe473, 0x88427a8a,
                                    0x3241c3f0, 0x58022d55, 0x19854066, 0x6e35feff};
 
+static void flip_signs(float *x, const uint32_t *signs, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        x[i] = signs[i / 32] >> (i % 32) & 1 ? -x[i] : x[i];
+}
+
+void kv_rotate(float *x, const uint32_t *signs, size_t count, bool undo) {
+    if (!undo)
+        flip_signs(x, signs, count);
+    float factor = 1 / sqrtf((float)count);
+    for (size_t i = 0; i < count; i++)
+        x[i] *= factor;
+    for (size_t span = 1; span < count; span *= 2) {
+        for (size_t i = 0; i < count; i++) {
+            if (i & span)
+                continue;
+            float a = x[i];
+            float b = x[i + span];
+            x[i] = a + b;
+            x[i + span] = a - b;
+        }
+    }
+    if (undo)
+        flip_signs(x, signs, count);
+}
+
 /* The Lloyd-Max quantisers of the standard normal distribution. */
 const float *kv_levels(int bits) {
     static const float levels[][KV_MAX_LEVELS] = {

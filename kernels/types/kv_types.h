@@ -53,6 +53,10 @@ static inline size_t kv_row_bytes(int bits, size_t size) {
 /* Bit i is set where the rotation negates value i. */
 extern const uint32_t kv_key_signs[KV_MAX_ROTATED / 32], kv_value_signs[KV_MAX_ROTATED / 32];
 
+/* Flips signs and applies the orthonormal Hadamard transform, or undoes that. `count` is a power of two from
+ * KV_RUN up. */
+void kv_rotate(float *x, const uint32_t *signs, size_t count, bool undo);
+
 /* Returns the codebook for 2 to 4 bits: each code's level, ascending, padded to KV_MAX_LEVELS. */
 const float *kv_levels(int bits);
 

@@ -1,6 +1,7 @@
 sources += files(
   'attention/attend.c',
   'attention/attention.c',
+  'attention/kv_calibration.c',
   'attention/kv_state.c',
   'attention/kv_window.c',
   'attention/mla.c',

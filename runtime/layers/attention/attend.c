@@ -1,6 +1,7 @@
 #include "runtime/layers/attention/attend.h"
 
 #include "kernels/sparse.h"
+#include "runtime/layers/attention/kv_calibration.h"
 
 void kv_layer_use_dense_attention(const KvLayer *kv, NetworkBuilder *builder, uint32_t heads,
                                   AttentionCase options) {
@@ -33,13 +34,17 @@ void kv_layer_use_attention(const KvLayer *kv, NetworkBuilder *builder, uint32_t
 
 /* Stores the keys and values of `count` rows of one sequence, from row `first` of the buffers, and attends
  * with their queries. */
-static void attend_rows(const KvLayer *kv, Device *device, const AttentionArgs *work, KvView view,
-                        uint32_t first, uint32_t count) {
+static void attend_rows(const KvLayer *kv, Device *device, const AttentionArgs *work,
+                        const Sequence *sequence, KvView view, uint32_t first, uint32_t count) {
     Buffer queries = buffer_rows(work->queries, first, count);
     Buffer out = buffer_rows(work->out, first, count);
     Buffer keys = buffer_rows(work->keys, first, count);
-    device->ops->kv_store(device, &view.cache, view.position, keys,
-                          kv->shape.latent ? keys : buffer_rows(work->values, first, count));
+    Buffer values = kv->shape.latent ? keys : buffer_rows(work->values, first, count);
+    if (kv->calibration)
+        kv_calibration_store(kv->calibration, device, sequence, work->room.calibration, &view,
+                             (NewTokens){.queries = queries, .keys = keys, .values = values});
+    else
+        device->ops->kv_store(device, &view.cache, view.position, keys, values);
     if (!work->selector) {
         AttentionSpan span = {
             .position = view.position,
@@ -72,7 +77,7 @@ void kv_layer_attend(const KvLayer *kv, Pass *pass, const AttentionArgs *work) {
             continue;
         KvView view = kv_layer_view(kv, work->room, sequence);
         view.position += rows.first - sequence->first_row;
-        attend_rows(kv, pass->device, work, view, rows.first - work->first_row, rows.count);
+        attend_rows(kv, pass->device, work, sequence, view, rows.first - work->first_row, rows.count);
     }
     pass_add_time(pass, WORK_ATTENTION);
 }

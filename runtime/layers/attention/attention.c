@@ -1,5 +1,6 @@
 #include "runtime/layers/attention/attention.h"
 
+#include "runtime/layers/attention/kv_calibration.h"
 #include "runtime/layers/attention/qkv_shards.h"
 #include "runtime/layers/linear.h"
 #include "runtime/layers/norm.h"
@@ -216,6 +217,7 @@ const Layer *attention_create(NetworkBuilder *builder, const AttentionSpec *spec
                      .value_size = value_size,
                      .scattered = spec->selector != NULL};
     kv_layer_init(&attention->kv, builder, shape, spec->window);
+    kv_layer_calibrate(&attention->kv, builder, spec->heads, spec->rope);
 
     uint32_t query_width = spec->heads * spec->head_size;
     uint32_t key_width = spec->kv_heads * spec->head_size;

@@ -1,5 +1,6 @@
 #include "runtime/layers/attention/kv_state.h"
 
+#include "runtime/layers/attention/kv_calibration.h"
 #include "runtime/layers/attention/kv_window.h"
 
 enum { ENDLESS_WINDOW = 1 << 24 }; /* no context is longer */
@@ -57,8 +58,7 @@ static void restore(const Layer *layer, void *state, Device *device, uint32_t to
     device->ops->kv_import(device, &cache, 0, entry_count(layer, tokens), from);
 }
 
-/* Later tokens simply overwrite what is there. */
-static bool can_truncate(const Layer *layer, const void *state, uint32_t tokens) {
+bool kv_can_always_truncate(const Layer *layer, const void *state, uint32_t tokens) {
     (void)layer;
     (void)state;
     (void)tokens;
@@ -81,7 +81,7 @@ static const StateKind kv_state_kind = {.bytes = state_bytes,
                                         .saved_bytes = saved_bytes,
                                         .save = save,
                                         .restore = restore,
-                                        .can_truncate = can_truncate,
+                                        .can_truncate = kv_can_always_truncate,
                                         .shrink = shrink};
 
 static void check_type(NetworkBuilder *builder, const KvCache *shape, uint32_t size) {
@@ -118,6 +118,8 @@ void kv_layer_init(KvLayer *kv, NetworkBuilder *builder, KvCache shape, uint32_t
 }
 
 KvRoom kv_layer_room(const KvLayer *kv, Scratch *scratch, uint32_t rows) {
+    if (kv->calibration)
+        return (KvRoom){.calibration = kv_calibration_room(kv->calibration, scratch)};
     return kv->window ? window_room(kv, scratch, rows) : (KvRoom){0};
 }
 

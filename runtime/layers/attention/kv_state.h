@@ -6,16 +6,22 @@
 
 enum { MAX_HEADS = 1024 }; /* in latent attention, compressed attention or an indexer */
 
+typedef struct KvCalibration KvCalibration;
+
 /* The struct of a layer that has a KV cache starts with this. */
 typedef struct {
     Layer layer;
-    KvCache shape;   /* with no pages */
-    uint32_t window; /* tokens that a query sees; 0 for all */
-    uint32_t ratio;  /* tokens for each cache entry; 1 unless the layer pools its keys */
+    KvCache shape;                    /* with no pages */
+    uint32_t window;                  /* tokens that a query sees; 0 for all */
+    uint32_t ratio;                   /* tokens for each cache entry; 1 unless the layer pools its keys */
+    const KvCalibration *calibration; /* or NULL; see kv_calibration.h */
 } KvLayer;
 
 /* Sets everything but layer.forward. The shape's type is usually the builder's. */
 void kv_layer_init(KvLayer *kv, NetworkBuilder *builder, KvCache shape, uint32_t window);
+
+/* The `can_truncate` of a state whose later tokens simply overwrite what is there. */
+bool kv_can_always_truncate(const Layer *layer, const void *state, uint32_t tokens);
 
 /* A sequence's cache, with room for its tokens of the pass. A window's cache does not start at token 0. */
 typedef struct {
@@ -27,6 +33,7 @@ typedef struct {
 typedef struct {
     DeviceMemory **list; /* the view's pages, in order */
     Buffer spare_pages;  /* a row each */
+    void *calibration;   /* host memory */
 } KvRoom;
 
 KvRoom kv_layer_room(const KvLayer *kv, Scratch *scratch, uint32_t rows);

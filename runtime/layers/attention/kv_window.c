@@ -124,7 +124,7 @@ const StateKind window_state_kind = {.bytes = state_bytes,
 KvRoom window_room(const KvLayer *kv, Scratch *scratch, uint32_t rows) {
     size_t spare_pages = (rows - 1) / KV_PAGE_TOKENS;
     size_t bytes = round_up(page_bytes(&kv->layer, scratch->devices[scratch->place]), PAGE_ALIGNMENT);
-    KvRoom room;
+    KvRoom room = {0};
     room.list = scratch_host_memory(scratch, pages_touched((size_t)kv->window + rows) * sizeof *room.list);
     room.spare_pages = scratch_buffer(scratch, spare_pages, bytes / sizeof(float));
     return room;

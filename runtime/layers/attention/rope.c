@@ -151,6 +151,10 @@ static void fill_row(const Rope *variant, const float *frequencies, uint32_t pos
     }
 }
 
+static float frequency_of(const Rope *original, uint32_t pair) {
+    return original->frequencies[pair] / (original->divisors ? original->divisors[pair] : 1);
+}
+
 static void compute_angles(const Preparation *preparation, Pass *pass) {
     const Rope *variant = (const Rope *)preparation;
     const Rope *rope = variant->original;
@@ -158,7 +162,7 @@ static void compute_angles(const Preparation *preparation, Pass *pass) {
     float *table = take_angles(variant, &pass->scratch, pass->request.rows, angles);
     float frequencies[MAX_HEAD_SIZE / 2];
     for (uint32_t pair = 0; pair < rope->pairs; pair++)
-        frequencies[pair] = rope->frequencies[pair] / (rope->divisors ? rope->divisors[pair] : 1);
+        frequencies[pair] = frequency_of(rope, pair);
     for (uint32_t s = 0; s < pass->request.sequence_count; s++) {
         const Sequence *sequence = &pass->request.sequences[s];
         for (uint32_t row = 0; row < sequence->rows; row++)
@@ -222,6 +226,28 @@ uint32_t rope_width(const Rope *rope) {
 
 float rope_score_factor(const Rope *rope) {
     return rope ? rope->score_factor : 1;
+}
+
+RopePair rope_pair(const Rope *rope, uint32_t pair) {
+    if (rope->spec.pairing == ROPE_HALVES)
+        return (RopePair){pair, pair + rope->original->pairs};
+    return (RopePair){2 * pair, 2 * pair + 1};
+}
+
+void rope_advance(const Rope *rope, float *heads, uint32_t count, uint32_t head_size, uint32_t positions) {
+    float turns = rope->inverse ? -(float)positions : (float)positions;
+    for (uint32_t pair = 0; pair < rope->original->pairs; pair++) {
+        RopePair channels = rope_pair(rope, pair);
+        float angle = turns * frequency_of(rope->original, pair);
+        float cosine = cosf(angle);
+        float sine = sinf(angle);
+        for (float *head = heads; head < heads + (size_t)count * head_size; head += head_size) {
+            float a = head[channels.first];
+            float b = head[channels.second];
+            head[channels.first] = a * cosine - b * sine;
+            head[channels.second] = a * sine + b * cosine;
+        }
+    }
 }
 
 void rope_apply_every(const Rope *rope, Pass *pass, Buffer x, uint32_t head_size, uint32_t first_row,

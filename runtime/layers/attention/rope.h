@@ -30,6 +30,16 @@ uint32_t rope_rotated_count(NetworkBuilder *builder, const char *section, uint32
 uint32_t rope_width(const Rope *rope);
 /* Returns the factor that DeepSeek's form of YaRN applies to attention scores, or 1 for NULL. */
 float rope_score_factor(const Rope *rope);
+
+/* The two channels of a head that are rotated together. */
+typedef struct {
+    uint32_t first, second;
+} RopePair;
+
+RopePair rope_pair(const Rope *rope, uint32_t pair);
+/* Turns rotated heads in host memory into what they would have been so many positions later. */
+void rope_advance(const Rope *rope, float *heads, uint32_t count, uint32_t head_size, uint32_t positions);
+
 /* Rotates `x` in place. It has a row for each token of the pass. */
 void rope_apply(const Rope *rope, Pass *pass, Buffer x, uint32_t head_size);
 /* Does the same where the rows of `x` are the pass's tokens from `first_row` on. */

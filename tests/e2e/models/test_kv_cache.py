@@ -20,6 +20,7 @@ SETTINGS = [
 ]
 each_setting = pytest.mark.parametrize("flag, number, key_bits, value_bits", SETTINGS)
 KV_F32, HEADER_BYTES, LAYERS, KV_HEADS, HEAD_SIZE = 1, 40, 4, 2, 64
+PAGE = 64
 
 
 @pytest.fixture
@@ -76,21 +77,72 @@ def test_codebooks_are_lloyd_max(path):
     np.testing.assert_allclose(stated, computed, atol=1e-6)
 
 
-def first_layer_saved(reference, number):
-    """A row for each token. No later layer would do: their inputs depend on the cache."""
-    command = [BUILD / "tests/drivers/state-driver", reference.model, *map(str, [number, *reference.tokens])]
+def calibrate(first_page, query_powers, theta, tokens):
+    """Gives the balance and each token's centre. The arguments have a head's channels last, and the heads before."""
+
+    def normalised(powers):
+        powers = powers / powers.mean(axis=-1, keepdims=True)
+        return (powers + np.roll(powers, HEAD_SIZE // 2, axis=-1)) / 2
+
+    keys = first_page.astype(np.float16).astype(float)
+    balance = ((normalised(query_powers.sum(axis=0)) + 0.02) / (normalised(keys.var(axis=0)) + 0.1)) ** 0.25
+    angles = (np.arange(tokens) // PAGE * PAGE)[:, None, None] * theta ** -np.linspace(0, 1, HEAD_SIZE // 2, False)
+    real, imaginary = np.split(keys.mean(axis=0), 2, axis=-1)
+    means = (real + 1j * imaginary) * np.exp(1j * angles)
+    matrix = rotation("keys", HEAD_SIZE)
+    centres = (np.concatenate([means.real, means.imag], axis=-1) * balance @ matrix.T).astype(np.float16)
+    return balance, centres @ matrix
+
+
+def rope_theta(reference):
+    return json.loads((reference.model / "config.json").read_text())["rope_parameters"]["rope_theta"]
+
+
+def first_layer_saved(reference, number, tokens):
+    """Its bytes and those of its calibration. No later layer would do: their inputs depend on the cache."""
+    command = [BUILD / "tests/drivers/state-driver", reference.model, *map(str, [number, *tokens])]
     state = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=600).stdout
-    return np.frombuffer(state, np.uint8, offset=HEADER_BYTES).reshape(LAYERS, len(reference.tokens), -1)[0]
+    return np.frombuffer(state, np.uint8, offset=HEADER_BYTES).reshape(LAYERS, -1)[0]
 
 
 @each_setting
 def test_saved_bytes_are_as_specified(reference, flag, number, key_bits, value_bits):
-    exact = first_layer_saved(reference, KV_F32).view("<f4").reshape(-1, 2, KV_HEADS, HEAD_SIZE)
-    keys, _ = quantise(exact[:, 0].reshape(-1, HEAD_SIZE), "keys", key_bits)
-    values, _ = quantise(exact[:, 1].reshape(-1, HEAD_SIZE), "values", value_bits)
+    tokens = reference.tokens * 2
+    exact = first_layer_saved(reference, KV_F32, tokens).view("<f4").reshape(-1, 2, KV_HEADS, HEAD_SIZE)
+    keys, values = exact[:, 0].copy(), exact[:, 1]
+    saved = first_layer_saved(reference, number, tokens)
+    if key_bits < 8:
+        sample_bytes, page_bytes = 8 * keys[0].nbytes, PAGE * exact[0].nbytes // 2
+        saved, used, samples, page = np.split(saved, len(saved) - np.cumsum([page_bytes, sample_bytes, 4])[::-1])
+        page = page.view("<f2").reshape(PAGE, *exact.shape[1:])
+        assert used.view("<u4") == 1 and np.array_equal(page[:, 0], keys[:PAGE].astype(np.float16))
+        np.testing.assert_allclose(page[:, 1], values[:PAGE] @ rotation("values", HEAD_SIZE).T, rtol=1e-3, atol=1e-5)
+        powers = samples.view("<f4").reshape(keys[:8].shape)
+        balance, centres = calibrate(keys[:PAGE], powers, rope_theta(reference), len(tokens))
+        keys[PAGE:] = (keys * balance - centres)[PAGE:]
+    keys, _ = quantise(keys.reshape(-1, HEAD_SIZE), "keys", key_bits)
+    values, _ = quantise(values.reshape(-1, HEAD_SIZE), "values", value_bits)
     expected = np.hstack([keys.reshape(len(exact), -1), values.reshape(len(exact), -1)])
     # Rounding may put a rare value on the other side of a boundary.
-    assert np.mean(first_layer_saved(reference, number) != expected) < 1e-3
+    assert np.mean(saved != expected.ravel()) < 1e-3
+
+
+def as_cached(queries, keys, values, theta, key_bits, value_bits):
+    """Gives what the cache makes of the keys and values. Each array is tokens x heads x HEAD_SIZE."""
+
+    def stored(rows, side, bits):
+        return quantise(rows.reshape(-1, HEAD_SIZE), side, bits)[1].reshape(rows.shape)
+
+    if key_bits == 8:
+        return stored(keys, "keys", 8), stored(values, "values", 8)
+    powers = np.square(queries[7:PAGE:8]).reshape(8, KV_HEADS, -1, HEAD_SIZE).sum(axis=2)
+    balance, centres = calibrate(keys[:PAGE], powers, theta, len(keys))
+    cached_keys = (stored(keys * balance - centres, "keys", key_bits) + centres) / balance
+    cached_values = stored(values, "values", value_bits)
+    matrix = rotation("values", HEAD_SIZE)
+    cached_keys[:PAGE] = keys[:PAGE].astype(np.float16)
+    cached_values[:PAGE] = (values[:PAGE] @ matrix.T).astype(np.float16) @ matrix
+    return cached_keys, cached_values
 
 
 @pytest.mark.reference
@@ -98,32 +150,34 @@ def test_saved_bytes_are_as_specified(reference, flag, number, key_bits, value_b
 def test_logits_match_transformers_over_the_numpy_cache(reference, tmp_path, flag, number, key_bits, value_bits):
     import torch
     import transformers
+    from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-    def stored(rows, side, bits):
-        _, values = quantise(rows.reshape(-1, HEAD_SIZE).numpy(), side, bits)
-        return torch.from_numpy(values).float().reshape(rows.shape)
+    def attend(module, queries, keys, values, *rest, **named):
+        rows = (tensor[0].transpose(0, 1).numpy() for tensor in (queries, keys, values))
+        cached = as_cached(*rows, rope_theta(reference), key_bits, value_bits)
+        keys, values = (torch.from_numpy(array).float().transpose(0, 1)[None] for array in cached)
+        return sdpa_attention_forward(module, queries, keys, values, *rest, **named)
 
-    class QuantisedCache(transformers.DynamicCache):
-        def update(self, keys, values, *rest, **named):
-            return super().update(stored(keys, "keys", key_bits), stored(values, "values", value_bits), *rest, **named)
-
-    model = transformers.AutoModelForCausalLM.from_pretrained(reference.model, dtype=torch.float32)
+    transformers.AttentionInterface.register("quantised", attend)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        reference.model, dtype=torch.float32, attn_implementation="quantised"
+    )
     with torch.no_grad():
-        expected = model(torch.tensor([reference.tokens]), past_key_values=QuantisedCache()).logits[0].numpy()
+        expected = model(torch.tensor([reference.tokens])).logits[0].numpy()
     errors = row_errors(evaluate(tmp_path, reference.model, reference.tokens, *flag).logits, expected)
     # One code that rounds the other way disturbs all later tokens, though less than quantising does.
-    loss = np.median(row_errors(reference.logits, expected))
-    assert errors.min() < loss / 100
+    loss = np.median(row_errors(reference.logits, expected)[PAGE:])
+    assert errors[0 if key_bits == 8 else PAGE :].min() < loss / 20
     assert_rows_close(errors, loss / 3, strays=0.1)
 
 
 @pytest.mark.parametrize("flag", [setting[0] for setting in SETTINGS])
-def test_threads_and_slots_change_no_bit(reference, tmp_path, flag):
-    first, second = (
+def test_threads_slots_and_chunks_change_no_bit(reference, tmp_path, flag):
+    first, *later = (
         evaluate(tmp_path, reference.model, reference.tokens * 6, "-n", 4, "--ignore-eos", *flag, *others).logits
-        for others in [("-t", 1), ("-t", 3, "--cache-slots", 5)]
+        for others in [("-t", 1), ("-t", 3, "--cache-slots", 5, "-b", 37), ("-t", 40, "-b", PAGE)]
     )
-    assert first.tobytes() == second.tobytes()
+    assert all(logits.tobytes() == first.tobytes() for logits in later)
 
 
 def planned_cache(model, *flags):

@@ -69,6 +69,16 @@ static void relative_biases_and_sinks_by_token(void **state) {
     }
 }
 
+static void calibrated_caches(void **state) {
+    (void)state;
+    KvCache small = shape_of(KV_BITS_3_5, 2, 32, 64), large = shape_of(KV_BITS_4, 1, 256, 256);
+    small.calibrated = large.calibrated = true;
+    check((AttentionCase){small, .group = 3, .tokens = 20});
+    check((AttentionCase){small, .group = 3, .position = 50, .tokens = 90});
+    check((AttentionCase){small, .group = 2, .position = 330, .tokens = 1, .sinks = true});
+    check((AttentionCase){large, .group = 2, .position = 63, .tokens = 3});
+}
+
 static void latent_values(void **state) {
     (void)state;
     for (KvType type = KV_F32; type <= KV_Q8_0; type++) {
@@ -143,6 +153,7 @@ static const struct CMUnitTest TESTS[] = {
     cmocka_unit_test(heads_of_any_size),
     cmocka_unit_test(windows_and_sinks),
     cmocka_unit_test(relative_biases_and_sinks_by_token),
+    cmocka_unit_test(calibrated_caches),
     cmocka_unit_test(latent_values),
     cmocka_unit_test(more_pages_than_travel_with_a_launch),
     cmocka_unit_test(more_rotated_queries_than_fit_at_once),

@@ -1,7 +1,9 @@
 /* Sessions through the public header: stopping, going back, saving, and structs of other sizes. */
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "io/base/basics.h"
 #include "io/file.h"
 #include "runtime/offload.h"
 #include "tests/unit/support.h"
@@ -155,6 +157,75 @@ static void quantised_sessions_go_back_and_restore_exactly(void **state) {
         rig_close(&rig);
     }
     rig_close(&plain);
+}
+
+/* A calibration follows from the first page, so the lengths lie on both sides of its end. */
+static void calibrated_sessions_go_back_and_restore_exactly(void **state) {
+    (void)state;
+    static const size_t lengths[] = {1, 8, 63, 64, 65, 79};
+    SessionRig rig;
+    rig_open_with(&rig, OFFLOAD_KV_BITS_3);
+    for (const size_t *length = lengths; length < lengths + COUNT_OF(lengths); length++) {
+        assert_done(offload_session_truncate(rig.session, *length));
+        size_t size = offload_session_state_size(rig.session);
+        char *saved = malloc(size);
+        assert_done(offload_session_save(rig.session, saved, size));
+        assert_done(offload_session_prefill(rig.session, rig.tokens + 5, TOKENS + 30 - *length));
+        assert_done(offload_session_truncate(rig.session, *length));
+        finish_and_compare(&rig, rig.session);
+
+        assert_done(offload_session_truncate(rig.session, 0));
+        assert_done(offload_session_prefill(rig.session, rig.tokens + 9, TOKENS));
+        assert_done(offload_session_restore(rig.session, saved, size));
+        finish_and_compare(&rig, rig.session);
+        free(saved);
+    }
+    rig_close(&rig);
+}
+
+static float distance(const float *a, const float *b) {
+    float squares = 0;
+    for (size_t i = 0; i < VOCAB; i++)
+        squares += (a[i] - b[i]) * (a[i] - b[i]);
+    return sqrtf(squares);
+}
+
+/* The file was saved with 4 bits, before caches were calibrated. It holds the first SAVED of the tokens. */
+static void a_state_without_a_calibration_restores_and_can_be_saved_again(void **state) {
+    (void)state;
+    enum { SAVED = 70 };
+    SessionRig rig;
+    File *file;
+    char *saved;
+    rig_open_with(&rig, OFFLOAD_KV_BITS_4);
+    for (size_t i = 0; i < TOKENS; i++)
+        rig.tokens[i] = (int32_t)(i * 7 % VOCAB);
+    float other_text[VOCAB], fresh[VOCAB];
+    assert_done(offload_session_truncate(rig.session, SAVED));
+    assert_done(offload_session_prefill(rig.session, rig.tokens + SAVED, TOKENS - SAVED));
+    memcpy(other_text, offload_session_logits(rig.session), sizeof other_text);
+    assert_done(offload_session_truncate(rig.session, 0));
+    assert_done(offload_session_prefill(rig.session, rig.tokens, TOKENS));
+    memcpy(fresh, offload_session_logits(rig.session), sizeof fresh);
+
+    assert_ok(file_open(source_path("tests/data/session-v2-uncalibrated.state"), &file));
+    assert_ok(file_read_all(file, 1 << 20, &saved));
+    assert_done(offload_session_restore(rig.session, saved, file->size));
+    assert_int_equal(offload_session_length(rig.session), SAVED);
+    size_t size = offload_session_state_size(rig.session);
+    char *again = malloc(size);
+    assert_done(offload_session_save(rig.session, again, size));
+    assert_done(offload_session_prefill(rig.session, rig.tokens + SAVED, TOKENS - SAVED));
+    memcpy(rig.expected, offload_session_logits(rig.session), sizeof rig.expected);
+    assert_true(distance(rig.expected, fresh) < distance(other_text, fresh) / 2);
+
+    assert_done(offload_session_truncate(rig.session, 0));
+    assert_done(offload_session_restore(rig.session, again, size));
+    finish_and_compare(&rig, rig.session);
+    free(again);
+    free(saved);
+    file_close(file);
+    rig_close(&rig);
 }
 
 /* Every release must restore these files, which hold the rig's first chunk. */
@@ -435,6 +506,8 @@ int main(void) {
         cmocka_unit_test(refused_tokens_change_nothing),
         cmocka_unit_test(a_saved_state_goes_on_in_another_model_instance),
         cmocka_unit_test(quantised_sessions_go_back_and_restore_exactly),
+        cmocka_unit_test(calibrated_sessions_go_back_and_restore_exactly),
+        cmocka_unit_test(a_state_without_a_calibration_restores_and_can_be_saved_again),
         cmocka_unit_test(a_state_of_every_version_restores),
         cmocka_unit_test(sessions_share_a_model_without_mixing),
         cmocka_unit_test(a_batch_decodes_as_its_sessions_would_alone),
