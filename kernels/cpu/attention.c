@@ -2,7 +2,7 @@
  *
  * A "row" is one query head of one token. The rows that share a KV head are cut into tiles, and a tile reads
  * each page once. Decoding has too few tiles to keep the threads busy, so there the context is also cut into
- * parts, whose results are merged in order.
+ * parts, whose results are merged in order. If there are still more threads than pieces, the tiles shrink.
  *
  * The rotated KV types are never rotated back in the cache. Instead, the queries get the keys' rotation, and
  * the values' rotation is undone on the output. */
@@ -17,6 +17,9 @@
 /* The context is split until there are about ENOUGH_PIECES pieces of work, but into parts of no fewer than
  * MIN_PART_PAGES pages, since every part must be merged. Changing either changes the rounding of results. */
 enum { ENOUGH_PIECES = 64, MIN_PART_PAGES = 4 };
+
+/* A piece whose rows times its pages are fewer takes about as long as handing it to another thread. */
+enum { MIN_PIECE_STEPS = 4 };
 
 /* One row's result for one part of the context. */
 typedef struct {
@@ -226,6 +229,18 @@ static void set_tiles(AttentionJob *job, size_t tile_rows) {
     job->tiles = job->rows / job->run_rows * divide_up(job->run_rows, tile_rows);
 }
 
+/* Halves the tiles while some threads would have no piece. Smaller tiles read the pages more often, so this
+ * is the last resort. A row's result does not depend on its tile, so it may follow the thread count. */
+static void split_tiles(AttentionJob *job) {
+    while (job->cache->heads * job->tiles * job->parts < job->cpu->threads) {
+        size_t rows = min_u64(job->tile_rows, job->run_rows);
+        size_t half = divide_up(rows, 2);
+        if (rows == 1 || half * job->part_pages < MIN_PIECE_STEPS)
+            return;
+        set_tiles(job, half);
+    }
+}
+
 AttentionJob attention_job(Device *device, Buffer out, Buffer queries, const KvCache *cache,
                            AttentionSpan span) {
     AttentionJob job = {.cpu = cpu_of(device),
@@ -248,6 +263,7 @@ void attention_run(AttentionJob *job, size_t pages) {
     size_t fitting = ATTENTION_SCRATCH_VALUES / (query_values + kv_padded_value_size(cache));
     set_tiles(job, min_u64(ATTENTION_ROWS, fitting / 8 * 8));
     split_context(job, pages);
+    split_tiles(job);
     cpu_run(job->cpu, attend_piece, job, cache->heads * job->tiles * job->parts);
     if (job->parts > 1)
         cpu_run(job->cpu, merge_head, job, cache->heads);

@@ -2,6 +2,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "kernels/cpu/attention.h"
 #include "kernels/types/blocks.h"
 #include "tests/unit/kernels/harness.h"
 
@@ -231,6 +232,23 @@ static void relative_biases_and_sinks_by_token(CpuLevel level) {
     }
 }
 
+/* The shapes are Qwen3-30B-A3B's. */
+static void one_token_gives_32_threads_a_piece_each_and_the_same_bits(CpuLevel level) {
+    enum { THREADS = 32 };
+    static const uint32_t positions[] = {255, 600, 2100};
+    Device *device = open_device(level, 1), *crowded = open_device(level, THREADS);
+    for (size_t i = 0; i < COUNT_OF(positions); i++) {
+        AttentionShape shape = {4, 8, 128, 128, positions[i], 1, 0};
+        AttentionTest scene = random_scene(device, i % 2 ? KV_Q8_0 : KV_F16, shape);
+        Buffer alone = attend(device, &scene), shared = random_buffer(1, alone.columns);
+        AttentionSpan span = {.position = shape.position, .scale = score_scale(shape)};
+        AttentionJob job = attention_job(crowded, shared, scene.queries, &scene.cache, span);
+        attention_run(&job, shape.position / KV_PAGE_TOKENS + 1);
+        assert_true(shape.heads * job.tiles * job.parts >= THREADS);
+        assert_memory_equal(row_of(alone, 0), row_of(shared, 0), alone.columns * sizeof(float));
+    }
+}
+
 /* Against a plain cache whose values are copies, and after an export in two parts. */
 static void latent_values_are_the_start_of_the_keys(CpuLevel level) {
     static const AttentionShape shapes[] = {{1, 20, 576, 512, 60, 9, 0},
@@ -338,6 +356,7 @@ int main(void) {
         LEVEL_TEST(quantised_rows_are_the_references_and_import),
         LEVEL_TEST(sinks_take_a_share_of_the_softmax),
         LEVEL_TEST(relative_biases_and_sinks_by_token),
+        LEVEL_TEST(one_token_gives_32_threads_a_piece_each_and_the_same_bits),
         LEVEL_TEST(latent_values_are_the_start_of_the_keys),
         LEVEL_TEST(damage_reaches_the_output),
     };
