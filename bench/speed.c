@@ -8,6 +8,7 @@
 #include "bench/read_replay.h"
 #include "io/base/basics.h"
 #include "io/base/report.h"
+#include "kernels/cpu/pool.h"
 
 /* The last REPEATED_TOKENS are decoded again to time the arithmetic alone, each until it reads nothing or has
  * been repeated MAX_REPEATS times. More would give a steadier figure and take longer. */
@@ -46,6 +47,7 @@ typedef struct {
     size_t prompt_count, token_count;
     uint16_t *routes;
     size_t routed;
+    uint64_t forks;   /* jobs shared out among the threads, in decoding */
     FILE *checkpoint; /* from before the tokens that are repeated */
 } Speed;
 
@@ -87,6 +89,7 @@ static offload_status time_run(Speed *speed, offload_model *model, offload_sessi
     offload_status status = offload_sampler_create(model, &greedy, &sampler);
     if (status == OFFLOAD_OK)
         status = offload_session_prefill(session, speed->tokens, speed->prompt_count);
+    uint64_t forks_before = pool_forks();
     for (size_t i = speed->prompt_count; status == OFFLOAD_OK && i < speed->token_count; i++) {
         speed->tokens[i] = offload_sampler_sample(sampler, offload_session_logits(session));
         if (i == first_repeated(speed))
@@ -94,6 +97,7 @@ static offload_status time_run(Speed *speed, offload_model *model, offload_sessi
         if (status == OFFLOAD_OK)
             status = offload_session_decode(session, speed->tokens[i]);
     }
+    speed->forks = pool_forks() - forks_before;
     offload_sampler_destroy(sampler);
     speed->stats[OFFLOAD_PHASE_PREFILL] = stats_of(model, OFFLOAD_PHASE_PREFILL);
     speed->stats[OFFLOAD_PHASE_DECODE] = stats_of(model, OFFLOAD_PHASE_DECODE);
@@ -255,14 +259,15 @@ static int print_speed(const Speed *speed, bool json) {
         (double)decode->hits / fmax((double)(decode->hits + decode->prefetched + decode->misses), 1);
     if (json)
         return output_json(
-            json_pack("{s:f,s:f,s:o,s:o,s:i,s:f,s:f,s:f,s:f,s:f,s:f,s:f,s:f,s:s,s:i}", "prefill_tok_s",
+            json_pack("{s:f,s:f,s:o,s:o,s:i,s:f,s:f,s:f,s:f,s:f,s:f,s:f,s:f,s:s,s:i,s:f}", "prefill_tok_s",
                       (double)prefill->tokens / prefill->seconds, "decode_tok_s", tokens / decode->seconds,
                       "prefill_ms", parts_json(prefill), "decode_ms", parts_json(decode), "cache_slots",
                       speed->info.cache_slots, "hit_rate", hit_rate, "bytes_read_per_token",
                       (double)decode->bytes_read / tokens, "disk_bytes_s", disk_rate, "read_limit_ms",
                       1e3 * read_seconds, "compute_limit_ms", 1e3 * speed->compute_seconds, "limit_ms",
                       1e3 * speed->limit_seconds, "share_of_limit", share, "drift", drift, "cpu_level",
-                      speed->info.cpu_level, "threads", speed->info.threads));
+                      speed->info.cpu_level, "threads", speed->info.threads, "forks_per_token",
+                      (double)speed->forks / tokens));
     printf("%u threads at the %s level, %u slots; times are milliseconds a token\n\n%-8s %7s %8s",
            speed->info.threads, speed->info.cpu_level, speed->info.cache_slots, "", "tokens", "tok/s");
     for (size_t i = 0; i < PARTS; i++)
@@ -270,8 +275,9 @@ static int print_speed(const Speed *speed, bool json) {
     putchar('\n');
     print_parts("prefill", prefill);
     print_parts("decode", decode);
-    printf("\nDecoding hit %.1f%% and read %s a token.\n", 100 * hit_rate,
-           size_text(decode->bytes_read / decode->tokens).text);
+    printf("\nDecoding hit %.1f%% and read %s a token. The threads forked and joined %.0f times a token.\n",
+           100 * hit_rate, size_text(decode->bytes_read / decode->tokens).text,
+           (double)speed->forks / tokens);
     printf("Alone, its arithmetic takes %.2f ms, and its reads %.2f ms at %.2f GB/s.\n",
            1e3 * speed->compute_seconds, 1e3 * read_seconds, disk_rate / 1e9);
     printf("The longer of the two, token by token, is %.2f ms. It reached %.0f%% of the limit.\n",

@@ -43,6 +43,7 @@ static Status open_regular(File *file) {
         return FAIL(STATUS_INVALID, "%s: not a regular file", file->path);
     file->size = (uint64_t)info.st_size;
     file->modified_ns = modified_ns(&info);
+    file->disk = disk_queue_of("", info.st_dev);
     return STATUS_OK;
 }
 

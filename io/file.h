@@ -28,9 +28,10 @@ struct File {
     char *path; /* for messages */
     uint64_t size;
     int64_t modified_ns;
-    int fd;        /* -1 when remote or segmented */
-    int direct_fd; /* -1 unless file_enable_direct succeeded */
-    bool direct;   /* whether the read queue uses direct_fd */
+    int fd;         /* -1 when remote or segmented */
+    int direct_fd;  /* -1 unless file_enable_direct succeeded */
+    bool direct;    /* whether the read queue uses direct_fd */
+    DiskQueue disk; /* of a local file */
     const RemoteFileOps *remote;
     void *remote_state;
     SegmentMap *segments; /* NULL unless its bytes are the checked segments of other files */

@@ -5,6 +5,7 @@ base_sources = files(
   'base/disk.c',
   'base/error.c',
   'base/json.c',
+  'base/kernel_files.c',
   'base/machine.c',
   'base/message_content.c',
   'base/region.c',

@@ -1,6 +1,5 @@
 #include "io/base/machine.h"
 
-#include <fcntl.h>
 #include <limits.h>
 #include <sched.h>
 #include <stdbool.h>
@@ -10,10 +9,13 @@
 #include <unistd.h>
 
 #include "io/base/basics.h"
+#include "io/base/kernel_files.h"
 
 #define UNLIMITED UINT64_MAX
 
-enum { MAX_CPUS = 8192, LINE_BYTES = 2 * PATH_MAX, SMALL_FILE_BYTES = 16 << 10 };
+enum { MAX_CPUS = 8192, LINE_BYTES = 2 * PATH_MAX };
+/* A laptop with two performance cores and eight others has most of its power in the others. */
+enum { MIN_PERFORMANCE_CORES = 4 };
 
 static FILE *open_in(const char *folder, const char *name) {
     char path[PATH_MAX];
@@ -39,44 +41,6 @@ static bool next_line(FILE *stream, char line[LINE_BYTES]) {
 static void close_stream(FILE *stream) {
     if (stream)
         fclose(stream);
-}
-
-/* Leaves an empty text if there is no such file. It allocates nothing, so it is safe while tokens are
- * generated. */
-static void read_small_file(const char *folder, const char *name, char text[SMALL_FILE_BYTES]) {
-    char path[PATH_MAX];
-    bool fits = snprintf(path, sizeof path, "%s/%s", folder, name) < (int)sizeof path;
-    int descriptor = fits ? open(path, O_RDONLY | O_CLOEXEC) : -1;
-    ssize_t length = 0;
-    if (descriptor >= 0) {
-        length = read(descriptor, text, SMALL_FILE_BYTES - 1);
-        close(descriptor);
-    }
-    text[length > 0 ? length : 0] = '\0';
-}
-
-/* Finds the first line that starts with `key`, and returns the number in word `index` after the key. A
- * missing file or key, "max" and "-1" all give `fallback`. */
-static uint64_t read_word(const char *folder, const char *name, const char *key, int index,
-                          uint64_t fallback) {
-    char text[SMALL_FILE_BYTES];
-    read_small_file(folder, name, text);
-    char *lines = text;
-    while (lines) {
-        char *line = strsep(&lines, "\n");
-        if (strncmp(line, key, strlen(key)) != 0)
-            continue;
-        char *rest;
-        char *word = strtok_r(line + strlen(key), " \t", &rest);
-        for (; word && index > 0; index--)
-            word = strtok_r(NULL, " \t", &rest);
-        return word && *word >= '0' && *word <= '9' ? strtoull(word, NULL, 10) : fallback;
-    }
-    return fallback;
-}
-
-static uint64_t read_number(const char *folder, const char *name, const char *key, uint64_t fallback) {
-    return read_word(folder, name, key, 0, fallback);
 }
 
 /* Tells whether a comma-separated list has the item. */
@@ -204,21 +168,22 @@ static uint64_t memory_left(uint64_t limit, uint64_t used, uint64_t reclaimable)
 /* Only active_file and inactive_file can be reclaimed. The totals "file" and "cache" also count tmpfs and
  * locked pages. */
 static uint64_t memory_left_v2(const char *folder) {
-    uint64_t limit = min_u64(read_number(folder, "memory.max", "", UNLIMITED),
-                             read_number(folder, "memory.high", "", UNLIMITED));
-    uint64_t used = read_number(folder, "memory.current", "", 0);
-    uint64_t reclaimable = read_number(folder, "memory.stat", "active_file ", 0) +
-                           read_number(folder, "memory.stat", "inactive_file ", 0);
+    uint64_t limit = min_u64(kernel_file_number(folder, "memory.max", "", UNLIMITED),
+                             kernel_file_number(folder, "memory.high", "", UNLIMITED));
+    uint64_t used = kernel_file_number(folder, "memory.current", "", 0);
+    uint64_t reclaimable = kernel_file_number(folder, "memory.stat", "active_file ", 0) +
+                           kernel_file_number(folder, "memory.stat", "inactive_file ", 0);
     return memory_left(limit, used, reclaimable);
 }
 
 /* The hierarchical limit covers ancestors that a container cannot see. */
 static uint64_t memory_left_v1(const char *folder) {
-    uint64_t limit = min_u64(read_number(folder, "memory.limit_in_bytes", "", UNLIMITED),
-                             read_number(folder, "memory.stat", "hierarchical_memory_limit ", UNLIMITED));
-    uint64_t used = read_number(folder, "memory.usage_in_bytes", "", 0);
-    uint64_t reclaimable = read_number(folder, "memory.stat", "total_active_file ", 0) +
-                           read_number(folder, "memory.stat", "total_inactive_file ", 0);
+    uint64_t limit =
+        min_u64(kernel_file_number(folder, "memory.limit_in_bytes", "", UNLIMITED),
+                kernel_file_number(folder, "memory.stat", "hierarchical_memory_limit ", UNLIMITED));
+    uint64_t used = kernel_file_number(folder, "memory.usage_in_bytes", "", 0);
+    uint64_t reclaimable = kernel_file_number(folder, "memory.stat", "total_active_file ", 0) +
+                           kernel_file_number(folder, "memory.stat", "total_inactive_file ", 0);
     return memory_left(limit, used, reclaimable);
 }
 
@@ -229,7 +194,7 @@ void memory_gauge_init(MemoryGauge *gauge, const char *root) {
 }
 
 uint64_t memory_gauge_read(const MemoryGauge *gauge) {
-    uint64_t kib = read_number(gauge->root, "proc/meminfo", "MemAvailable:", UNLIMITED);
+    uint64_t kib = kernel_file_number(gauge->root, "proc/meminfo", "MemAvailable:", UNLIMITED);
     uint64_t machine =
         kib != UNLIMITED ? kib * KIB : (uint64_t)sysconf(_SC_AVPHYS_PAGES) * (uint64_t)sysconf(_SC_PAGESIZE);
     return min_u64(machine,
@@ -252,26 +217,63 @@ static uint64_t whole_cpus(uint64_t quota, uint64_t period) {
 }
 
 static uint64_t cpu_quota_v2(const char *folder) {
-    return whole_cpus(read_word(folder, "cpu.max", "", 0, UNLIMITED), read_word(folder, "cpu.max", "", 1, 0));
+    return whole_cpus(kernel_file_word(folder, "cpu.max", "", 0, UNLIMITED),
+                      kernel_file_word(folder, "cpu.max", "", 1, 0));
 }
 
 static uint64_t cpu_quota_v1(const char *folder) {
-    return whole_cpus(read_number(folder, "cpu.cfs_quota_us", "", UNLIMITED),
-                      read_number(folder, "cpu.cfs_period_us", "", 0));
+    return whole_cpus(kernel_file_number(folder, "cpu.cfs_quota_us", "", UNLIMITED),
+                      kernel_file_number(folder, "cpu.cfs_period_us", "", 0));
+}
+
+/* Tells whether a list of CPUs such as "0-7,16" has this one. */
+static bool cpu_list_contains(const char *list, uint16_t cpu) {
+    while (*list >= '0' && *list <= '9') {
+        char *end;
+        unsigned long first = strtoul(list, &end, 10);
+        unsigned long last = *end == '-' ? strtoul(end + 1, &end, 10) : first;
+        if (first <= cpu && cpu <= last)
+            return true;
+        list = *end == ',' ? end + 1 : end;
+    }
+    return false;
+}
+
+static uint64_t cpu_number(const char *root, uint16_t cpu, const char *file, uint64_t fallback) {
+    char name[96];
+    snprintf(name, sizeof name, "sys/devices/system/cpu/cpu%u/%s", cpu, file);
+    return kernel_file_number(root, name, "", fallback);
+}
+
+/* Counts the performance cores among the CPUs, or all their cores if those are too few. An Intel hybrid lists
+ * its performance cores under cpu_core (the kernel's tools/perf/Documentation/intel-hybrid.txt). Other
+ * processors give each CPU a relative capacity (Documentation/ABI/testing/sysfs-devices-system-cpu), and a
+ * core counts if it has more than half of the largest. */
+static uint64_t count_cores(const char *root, const uint16_t *cpus, size_t cpu_count) {
+    char intel_list[KERNEL_FILE_BYTES];
+    kernel_file_read(root, "sys/devices/cpu_core/cpus", intel_list);
+    uint64_t largest = 0;
+    for (size_t i = 0; i < cpu_count; i++)
+        largest = max_u64(largest, cpu_number(root, cpus[i], "cpu_capacity", 0));
+    bool seen[MAX_CPUS] = {false};
+    uint64_t cores = 0;
+    uint64_t fast_cores = 0;
+    for (size_t i = 0; i < cpu_count; i++) {
+        /* A core is named by the first of its hardware threads. */
+        uint64_t core = cpu_number(root, cpus[i], "topology/thread_siblings_list", cpus[i]) % MAX_CPUS;
+        if (seen[core])
+            continue;
+        seen[core] = true;
+        cores++;
+        if (*intel_list ? cpu_list_contains(intel_list, cpus[i])
+                        : cpu_number(root, cpus[i], "cpu_capacity", 0) > largest / 2)
+            fast_cores++;
+    }
+    return fast_cores >= MIN_PERFORMANCE_CORES ? fast_cores : cores;
 }
 
 uint32_t machine_default_threads_under(const char *root, const uint16_t *cpus, size_t cpu_count) {
-    bool seen[MAX_CPUS] = {false};
-    uint64_t cores = 0;
-    for (size_t i = 0; i < cpu_count; i++) {
-        /* A core is named by the first of its hardware threads. */
-        char name[96];
-        snprintf(name, sizeof name, "sys/devices/system/cpu/cpu%u/topology/thread_siblings_list", cpus[i]);
-        uint64_t core = read_number(root, name, "", cpus[i]) % MAX_CPUS;
-        if (!seen[core])
-            cores++;
-        seen[core] = true;
-    }
+    uint64_t cores = count_cores(root, cpus, cpu_count);
     Cgroups v1;
     Cgroups v2;
     find_cgroups(root, "cpu", &v1);
@@ -293,9 +295,9 @@ uint32_t machine_default_threads(void) {
 }
 
 uint64_t process_resident_bytes(void) {
-    return read_number("/proc/self", "status", "VmRSS:", 0) * KIB;
+    return kernel_file_number("/proc/self", "status", "VmRSS:", 0) * KIB;
 }
 
 uint64_t process_peak_resident_bytes(void) {
-    return read_number("/proc/self", "status", "VmHWM:", 0) * KIB;
+    return kernel_file_number("/proc/self", "status", "VmHWM:", 0) * KIB;
 }

@@ -25,7 +25,7 @@ void memory_gauge_init(MemoryGauge *gauge, const char *root);
 uint64_t memory_gauge_read(const MemoryGauge *gauge);
 
 /* Returns the number of physical cores within the affinity mask and the cgroup's CPU quota, and at least 1.
- */
+ * Of a hybrid processor only the performance cores count, if there are four or more. */
 uint32_t machine_default_threads(void);
 
 /* Both are 0 where /proc is not mounted. The peak is that of this program: ru_maxrss would include

@@ -1,11 +1,14 @@
 /* The read queue's back end on io_uring. Pieces are collected as they start, and submitted together when the
- * queue next asks for one that has ended. */
+ * queue next asks for one that has ended. The submitting thread has arithmetic to do, and would be put to
+ * sleep if the disk's queue were full. So pieces that might not fit are left to the kernel's worker threads.
+ * The others are not, because a worker has to wait for a free core first. */
 #include <errno.h>
 #include <liburing.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "io/base/basics.h"
 #include "io/queue/backend.h"
 
 typedef struct {
@@ -13,20 +16,30 @@ typedef struct {
     struct io_uring ring;
     ReadPiece *unsent, **unsent_end; /* started, and not yet known to the kernel */
     uint32_t sent;                   /* pieces that the kernel has, and that have not been reaped */
+    uint64_t disk_requests;          /* that the started pieces may take, on all disks together */
     bool broken;                     /* the kernel has refused a submission for good */
 } UringBackend;
+
+static uint64_t requests_of(const ReadPiece *piece) {
+    return divide_up(piece->length, max_u64(piece->file->disk.request_bytes, DIRECT_ALIGNMENT));
+}
 
 static void uring_start(ReadBackend *backend, ReadPiece *piece) {
     UringBackend *uring = (UringBackend *)backend;
     piece->next = NULL;
     *uring->unsent_end = piece;
     uring->unsent_end = &piece->next;
+    uring->disk_requests += requests_of(piece);
     if (uring->broken)
         return;
     /* The ring has an entry for every piece. */
     struct io_uring_sqe *entry = io_uring_get_sqe(&uring->ring);
     io_uring_prep_read(entry, piece->fd, piece->buffer, piece->length, piece->offset);
     io_uring_sqe_set_data(entry, piece);
+    /* Half of the disk's queue is left to other programs. A piece that is tried again may have failed for
+     * want of a worker. */
+    if (uring->disk_requests > piece->file->disk.requests / 2 && piece->retries == 0)
+        io_uring_sqe_set_flags(entry, IOSQE_ASYNC);
 }
 
 static ReadPiece *take_unsent(UringBackend *uring) {
@@ -64,7 +77,8 @@ static ReadPiece *take_completed(UringBackend *uring, bool wait) {
     if (result != 0)
         return NULL;
     ReadPiece *piece = io_uring_cqe_get_data(completion);
-    piece->result = completion->res;
+    /* The kernel cancels a worker's read if it cannot start the worker, or if the submitting thread ends. */
+    piece->result = completion->res == -ECANCELED ? -EAGAIN : completion->res;
     io_uring_cqe_seen(&uring->ring, completion);
     uring->sent--;
     return piece;
@@ -75,9 +89,10 @@ static ReadPiece *uring_reap(ReadBackend *backend, bool wait) {
     for (;;) {
         if (uring->unsent && !uring->broken)
             send_pieces(uring);
-        if (uring->unsent && uring->broken)
-            return read_in_place(take_unsent(uring));
-        ReadPiece *piece = take_completed(uring, wait);
+        ReadPiece *piece =
+            uring->unsent && uring->broken ? read_in_place(take_unsent(uring)) : take_completed(uring, wait);
+        if (piece)
+            uring->disk_requests -= requests_of(piece);
         if (piece || !wait)
             return piece;
         sched_yield();

@@ -17,11 +17,9 @@
 #include <unistd.h>
 
 #include "io/base/basics.h"
+#include "kernels/cpu/spin_limit.h"
 
 #define STACK_BYTES (128 * KIB)
-/* An idle thread spins for this long before it sleeps. Spinning bridges the short gaps between a token's
- * operations without a system call, but wastes a core during long waits for the disk. */
-#define SPIN_SECONDS 200e-6
 /* After this long, a spinning thread also offers its core to others. */
 #define YIELD_SECONDS 25e-6
 /* The interval between polls that pool.h promises. */
@@ -39,6 +37,7 @@ typedef struct {
     size_t end;
     Pool *pool;
     pthread_t thread;
+    atomic_bool asleep;
 } PoolWorker;
 
 struct Pool {
@@ -46,6 +45,7 @@ struct Pool {
      * it is shut and empty. */
     _Alignas(64) atomic_uint gate;
     atomic_uint generation; /* bumped for each job; idle workers watch it */
+    atomic_uint runs;       /* the current job has a run for each of this many threads, and needs no others */
     atomic_uint sleepers;
     atomic_bool stopping;
     ParallelJob job;
@@ -55,13 +55,24 @@ struct Pool {
     PoolWorker workers[];
 };
 
-static void futex(atomic_uint *word, int operation, unsigned value) {
-    syscall(SYS_futex, word, operation, value, NULL, NULL, 0);
+static _Atomic uint64_t forks;
+
+/* Sleeps while the word has this value, until a wake shares one of the bits. */
+static void futex_wait(atomic_uint *word, unsigned value, unsigned bits) {
+    syscall(SYS_futex, word, FUTEX_WAIT_BITSET_PRIVATE, value, NULL, NULL, bits);
 }
 
-/* Spins for up to SPIN_SECONDS. Returns true as soon as the word differs from `value`. */
-static bool spin_while(const atomic_uint *word, unsigned value) {
-    double start = clock_seconds();
+static void futex_wake(atomic_uint *word, unsigned bits) {
+    syscall(SYS_futex, word, FUTEX_WAKE_BITSET_PRIVATE, INT_MAX, NULL, NULL, bits);
+}
+
+/* A futex tells 32 kinds of sleeper apart, so the threads from the 32nd on share a bit. */
+static unsigned wake_bit(uint32_t thread) {
+    return 1u << min_u64(thread, 31);
+}
+
+/* Spins until `seconds` after `start`. Returns true as soon as the word differs from `value`. */
+static bool spin_while(const atomic_uint *word, unsigned value, double start, double seconds) {
     double waited;
     do {
         for (int i = 0; i < SPINS_PER_CLOCK_READ; i++) {
@@ -78,7 +89,7 @@ static bool spin_while(const atomic_uint *word, unsigned value) {
         waited = clock_seconds() - start;
         if (waited > YIELD_SECONDS)
             sched_yield();
-    } while (waited < SPIN_SECONDS);
+    } while (waited < seconds);
     return false;
 }
 
@@ -103,8 +114,9 @@ static void poll_if_due(Pool *pool, const ParallelJob *job) {
 
 static void take_pieces(Pool *pool, uint32_t thread) {
     const ParallelJob job = pool->job;
-    for (uint32_t i = 0; i < pool->threads; i++) {
-        PoolWorker *owner = &pool->workers[(thread + i) % pool->threads];
+    uint32_t runs = atomic_load_explicit(&pool->runs, memory_order_relaxed);
+    for (uint32_t i = 0; thread < runs && i < runs; i++) {
+        PoolWorker *owner = &pool->workers[(thread + i) % runs];
         for (;;) {
             size_t next = atomic_load_explicit(&owner->next, memory_order_relaxed);
             if (next >= owner->end)
@@ -130,30 +142,44 @@ static void join_job(Pool *pool, uint32_t thread) {
     /* The last worker to leave wakes the caller, if that has gone to sleep in shut_gate. */
     unsigned before_leaving = atomic_fetch_sub(&pool->gate, 1);
     if (before_leaving == GATE_CALLER_ASLEEP + 1)
-        futex(&pool->gate, FUTEX_WAKE_PRIVATE, 1);
+        futex_wake(&pool->gate, FUTEX_BITSET_MATCH_ANY);
 }
 
 static void *worker_main(void *argument) {
     PoolWorker *worker = argument;
     Pool *pool = worker->pool;
+    uint32_t thread = (uint32_t)(worker - pool->workers);
+    SpinLimit limit = {0};
     for (;;) {
         unsigned seen = atomic_load(&pool->generation);
         if (atomic_load(&pool->stopping))
             return NULL;
-        join_job(pool, (uint32_t)(worker - pool->workers));
-        if (spin_while(&pool->generation, seen))
-            continue;
-        /* Either announce() sees this count, or the futex sees the new generation. */
-        atomic_fetch_add(&pool->sleepers, 1);
-        futex(&pool->generation, FUTEX_WAIT_PRIVATE, seen);
-        atomic_fetch_sub(&pool->sleepers, 1);
+        if (thread < atomic_load_explicit(&pool->runs, memory_order_relaxed))
+            join_job(pool, thread);
+        double idle_since = clock_seconds();
+        if (!spin_while(&pool->generation, seen, idle_since, spin_limit_seconds(limit))) {
+            /* Either announce() sees this worker, or the futex sees the new generation. */
+            atomic_store(&worker->asleep, true);
+            atomic_fetch_add(&pool->sleepers, 1);
+            futex_wait(&pool->generation, seen, wake_bit(thread));
+            atomic_fetch_sub(&pool->sleepers, 1);
+            atomic_store(&worker->asleep, false);
+        }
+        spin_limit_record_wait(&limit, clock_seconds() - idle_since);
     }
 }
 
-static void announce(Pool *pool) {
+/* Tells the first `threads` threads that there is something new. Any others that sleep go on sleeping. */
+static void announce(Pool *pool, uint32_t threads) {
     atomic_fetch_add(&pool->generation, 1);
-    if (atomic_load(&pool->sleepers))
-        futex(&pool->generation, FUTEX_WAKE_PRIVATE, INT_MAX);
+    if (atomic_load(&pool->sleepers) == 0)
+        return;
+    unsigned bits = 0;
+    for (uint32_t thread = 1; thread < threads; thread++)
+        if (atomic_load(&pool->workers[thread].asleep))
+            bits |= wake_bit(thread);
+    if (bits != 0)
+        futex_wake(&pool->generation, bits);
 }
 
 /* Admits no more workers, and waits until those that joined have left. */
@@ -163,10 +189,10 @@ static void shut_gate(Pool *pool) {
         unsigned gate = atomic_load(&pool->gate);
         if (!(gate & GATE_WORKERS))
             return;
-        if (spin_while(&pool->gate, gate))
+        if (spin_while(&pool->gate, gate, clock_seconds(), SHORT_SPIN_SECONDS))
             continue;
         if (atomic_compare_exchange_strong(&pool->gate, &gate, gate | GATE_CALLER_ASLEEP))
-            futex(&pool->gate, FUTEX_WAIT_PRIVATE, gate | GATE_CALLER_ASLEEP);
+            futex_wait(&pool->gate, gate | GATE_CALLER_ASLEEP, FUTEX_BITSET_MATCH_ANY);
     }
 }
 
@@ -179,18 +205,25 @@ void pool_run(Pool *pool, const ParallelJob *job) {
         }
         return;
     }
+    atomic_fetch_add_explicit(&forks, 1, memory_order_relaxed);
+    uint32_t runs = min_u64(pool->threads, job->pieces);
     pool->job = *job;
-    for (uint32_t i = 0; i < pool->threads; i++) {
-        atomic_store_explicit(&pool->workers[i].next, job->pieces * i / pool->threads, memory_order_relaxed);
-        pool->workers[i].end = job->pieces * (i + 1) / pool->threads;
+    atomic_store_explicit(&pool->runs, runs, memory_order_relaxed);
+    for (uint32_t i = 0; i < runs; i++) {
+        atomic_store_explicit(&pool->workers[i].next, job->pieces * i / runs, memory_order_relaxed);
+        pool->workers[i].end = job->pieces * (i + 1) / runs;
     }
     atomic_store_explicit(&pool->gate, GATE_OPEN, memory_order_release);
-    announce(pool);
+    announce(pool, runs);
     /* A poll may submit reads, which takes a while. This is the cheapest moment, as the workers are busy. */
     pool->next_poll = 0;
     poll_if_due(pool, job);
     take_pieces(pool, 0);
     shut_gate(pool);
+}
+
+uint64_t pool_forks(void) {
+    return atomic_load_explicit(&forks, memory_order_relaxed);
 }
 
 size_t pool_bytes(uint32_t threads) {
@@ -245,7 +278,7 @@ void pool_destroy(Pool *pool) {
     if (!pool)
         return;
     atomic_store(&pool->stopping, true);
-    announce(pool);
+    announce(pool, pool->threads);
     for (uint32_t i = 1; i <= pool->started; i++)
         pthread_join(pool->workers[i].thread, NULL);
     free(pool);

@@ -1,4 +1,4 @@
-/* A pool of threads that share out the pieces of one job at a time. Idle threads spin briefly, then
+/* A pool of threads that share out the pieces of one job at a time. Idle threads spin for a while, then
  * sleep. One thread at a time calls a pool. */
 #ifndef KERNELS_CPU_POOL_H
 #define KERNELS_CPU_POOL_H
@@ -29,8 +29,12 @@ typedef struct {
 size_t pool_bytes(uint32_t threads);
 /* `threads` includes the caller's. */
 Status pool_create(uint32_t threads, Pool **created);
-/* Returns once every piece is done. A thread tends to get consecutive pieces. */
+/* Returns once every piece is done. A thread tends to get consecutive pieces. A job with fewer pieces than
+ * the pool has threads goes to the first threads alone. */
 void pool_run(Pool *pool, const ParallelJob *job);
+/* Returns how many jobs the pools of this process have shared out among threads. Each is a fork and a join.
+ */
+uint64_t pool_forks(void);
 /* Accepts NULL. */
 void pool_destroy(Pool *pool);
 

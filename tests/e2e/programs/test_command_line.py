@@ -155,6 +155,7 @@ def test_bench_speed_accounts_for_a_token(demo_model):
     assert figures["share_of_limit"] == pytest.approx(limit * figures["decode_tok_s"] / 1000, rel=1e-3)
     head_alone = (1 + figures["drift"]) * figures["decode_ms"]["head"]
     assert 0 < head_alone < figures["compute_limit_ms"]
+    assert (figures["forks_per_token"] > 0) == (figures["threads"] > 1)
     assert "of the limit" in execute("offload-bench", "speed", *flags).stdout
 
 

@@ -1,9 +1,11 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
 
 #include "io/base/basics.h"
+#include "io/base/disk.h"
 #include "io/base/machine.h"
 #include "tests/unit/support.h"
 
@@ -109,6 +111,79 @@ static void threads_are_physical_cores_within_affinity_and_quota(void **state) {
     assert_int_equal(machine_default_threads_under(root, all, 8), 1);
 }
 
+static void put_for_cpus(int first, int last, const char *file, int value) {
+    for (int cpu = first; cpu <= last; cpu++) {
+        char name[96], text[32];
+        snprintf(name, sizeof name, "sys/devices/system/cpu/cpu%d/%s", cpu, file);
+        snprintf(text, sizeof text, "%d\n", value);
+        put(name, text);
+    }
+}
+
+static uint32_t threads_on(const char *root, uint16_t first, uint16_t last) {
+    uint16_t cpus[32];
+    for (uint16_t cpu = first; cpu <= last; cpu++)
+        cpus[cpu - first] = cpu;
+    return machine_default_threads_under(root, cpus, last - first + 1u);
+}
+
+static void an_intel_hybrid_uses_its_performance_cores(void **state) {
+    (void)state;
+    const char *root = start_tree("", "");
+    for (int cpu = 0; cpu < 16; cpu += 2)
+        put_for_cpus(cpu, cpu + 1, "topology/thread_siblings_list", cpu);
+    put_for_cpus(0, 23, "cpu_capacity", 1024);
+    assert_int_equal(threads_on(root, 0, 23), 16);
+    put("sys/devices/cpu_core/cpus", "0-15\n");
+    assert_int_equal(threads_on(root, 0, 23), 8);
+    assert_int_equal(threads_on(root, 8, 23), 4);
+    /* With too few performance cores in the affinity mask, or none, the others count too. */
+    assert_int_equal(threads_on(root, 12, 23), 10);
+    assert_int_equal(threads_on(root, 16, 23), 8);
+    put("sys/devices/cpu_core/cpus", "0-3,10-13,20\n");
+    assert_int_equal(threads_on(root, 0, 23), 5);
+    put("sys/devices/cpu_core/cpus", "\n");
+    assert_int_equal(threads_on(root, 0, 23), 16);
+}
+
+static void little_cores_are_told_by_their_capacity(void **state) {
+    (void)state;
+    const char *root = start_tree("", "");
+    put_for_cpus(0, 3, "cpu_capacity", 414);
+    put_for_cpus(4, 6, "cpu_capacity", 870);
+    put_for_cpus(7, 8, "cpu_capacity", 1024);
+    assert_int_equal(threads_on(root, 0, 8), 5);
+    assert_int_equal(threads_on(root, 0, 3), 4);
+    assert_int_equal(threads_on(root, 0, 5), 6);
+}
+
+static void a_partition_has_its_disks_queue(void **state) {
+    (void)state;
+    const char *root = start_tree("", "");
+    put("sys/dev/block/8:0/mq/0", "");
+    put("sys/dev/block/8:0/queue/nr_requests", "2\n");
+    put("sys/dev/block/8:0/queue/max_sectors_kb", "120\n");
+    put("sys/dev/block/8:0/queue/max_segments", "2048\n");
+    put("sys/dev/block/8:0/sda1/partition", "1\n");
+    char link[PATH_MAX];
+    snprintf(link, sizeof link, "%s/sys/dev/block/8:1", root);
+    assert_int_equal(symlink("8:0/sda1", link), 0);
+    for (unsigned partition = 0; partition < 2; partition++) {
+        DiskQueue queue = disk_queue_of(root, makedev(8, partition));
+        assert_int_equal(queue.requests, 2);
+        assert_int_equal(queue.request_bytes, 120 * KIB);
+    }
+    put("sys/dev/block/8:0/queue/max_segments", "1\n");
+    assert_int_equal(disk_queue_of(root, makedev(8, 1)).request_bytes, sysconf(_SC_PAGESIZE));
+
+    /* A volume's figures say nothing of the disk under it. */
+    put("sys/dev/block/253:0/queue/nr_requests", "128\n");
+    put("sys/dev/block/253:0/queue/max_sectors_kb", "1280\n");
+    put("sys/dev/block/253:0/queue/max_segments", "128\n");
+    assert_int_equal(disk_queue_of(root, makedev(253, 0)).requests, 32);
+    assert_int_equal(disk_queue_of(root, makedev(0, 45)).requests, 32);
+}
+
 static void this_machine_and_process_give_sensible_figures(void **state) {
     (void)state;
     assert_in_range(machine_available_memory(), MIB, sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE));
@@ -129,6 +204,9 @@ int main(void) {
         cmocka_unit_test(v1_is_found_in_a_container_that_mounts_only_its_own_group),
         cmocka_unit_test(a_cgroup_namespace_has_its_limit_at_the_top_of_the_mount),
         cmocka_unit_test(threads_are_physical_cores_within_affinity_and_quota),
+        cmocka_unit_test(an_intel_hybrid_uses_its_performance_cores),
+        cmocka_unit_test(little_cores_are_told_by_their_capacity),
+        cmocka_unit_test(a_partition_has_its_disks_queue),
         cmocka_unit_test(this_machine_and_process_give_sensible_figures),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

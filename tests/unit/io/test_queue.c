@@ -1,8 +1,10 @@
 #include <errno.h>
+#include <glob.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "io/base/kernel_files.h"
 #include "io/base/region.h"
 #include "io/queue/backend.h"
 #include "tests/unit/support.h"
@@ -131,6 +133,42 @@ static void uring_reads_unaligned_extents(void **state) {
     check_random_reads(*state, queue);
 }
 
+static bool linux_is_at_least(long major, long minor) {
+    char release[KERNEL_FILE_BYTES];
+    char *end;
+    kernel_file_read("/proc/sys/kernel", "osrelease", release);
+    long own_major = strtol(release, &end, 10);
+    return own_major > major || (own_major == major && strtol(end + 1, NULL, 10) >= minor);
+}
+
+static bool has_kernel_worker(void) {
+    glob_t tasks;
+    bool found = false;
+    assert_int_equal(glob("/proc/self/task/*", 0, NULL, &tasks), 0);
+    for (size_t i = 0; i < tasks.gl_pathc; i++) {
+        char name[KERNEL_FILE_BYTES];
+        kernel_file_read(tasks.gl_pathv[i], "comm", name);
+        found |= strncmp(name, "iou-wrk", strlen("iou-wrk")) == 0;
+    }
+    globfree(&tasks);
+    return found;
+}
+
+static void uring_leaves_reads_beyond_the_disks_queue_to_the_kernels_workers(void **state) {
+    Bench *bench = *state;
+    ReadQueue *queue;
+    if (read_queue_create((ReadQueueOptions){READ_URING, DEPTH, PIECE_BYTES}, &queue) != STATUS_OK)
+        skip();
+    bench->file->disk = (DiskQueue){.requests = 4, .request_bytes = PIECE_BYTES};
+    assert_ok(read_queue_read_all(queue, request_for(bench, 0, 0, 6 * PIECE_BYTES), 1));
+    /* Linux has shown a ring's workers among the process's threads since 5.12. */
+    bool shown = has_kernel_worker();
+    check_random_reads(bench, queue);
+    if (!shown && !linux_is_at_least(5, 12))
+        skip();
+    assert_true(shown);
+}
+
 static void short_interrupted_and_reordered_reads_change_nothing(void **state) {
     FakeDisk disk = {.flaky = true};
     check_random_reads(*state, queue_over(&disk));
@@ -228,6 +266,7 @@ static void a_cancelled_request_comes_back_only_once_the_disk_has_let_go(void **
 int main(void) {
     const struct CMUnitTest tests[] = {
         QUEUE_TEST(threads_read_unaligned_extents),
+        QUEUE_TEST(uring_leaves_reads_beyond_the_disks_queue_to_the_kernels_workers),
         QUEUE_TEST(uring_reads_unaligned_extents),
         QUEUE_TEST(short_interrupted_and_reordered_reads_change_nothing),
         QUEUE_TEST(a_refused_direct_read_falls_back_to_the_page_cache),
