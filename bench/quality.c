@@ -117,7 +117,7 @@ static int prepare(QualityBench *bench, const offload_model *model) {
         tokenize_raw(model, NULL, bench->flags.file, &bench->tokens, &count))
         return EXIT_FAILED;
     if (bench->svg.stream && offload_model_has_file(model, fileno(bench->svg.stream)))
-        return CONSOLE_USAGE("%s is one of the model's files; name another for --svg", bench->svg.path);
+        return CONSOLE_FAIL("%s: this is a model file, and will not be overwritten", bench->svg.path);
     /* The last token is only predicted. */
     size_t fed = min_u64(subtract(count, 1), info.context);
     if (fed <= bench->flags.prompt)
@@ -222,6 +222,8 @@ int bench_quality(int argc, char **argv) {
         return status;
     if (!bench.flags.file)
         return CONSOLE_USAGE("name a text with -f");
+    if (bench.flags.strengths.count > 0 && bench.engine.options.prefer_cached > 0)
+        return CONSOLE_USAGE("give --strengths or --prefer-cached, not both");
     bench.report.model = bench.engine.model;
     status = output_open(bench.flags.svg, &bench.svg);
     if (status == EXIT_DONE)

@@ -7,7 +7,8 @@
 #include "io/base/basics.h"
 #include "kernels/router.h"
 
-/* The router's best choices always stay: this many, or half of the top-k if that is fewer. */
+/* The router's best choices always stay: this many, or half of the top-k if that is fewer, but at least one.
+ */
 enum { KEPT_CHOICES = 2 };
 /* At a strength of 1, an expert that is at hand gains this many standard deviations of the ranked merits. It
  * was chosen on Granite 3.1 1B so that a strength of 0.5 about halves the misses. */
@@ -25,7 +26,7 @@ static float spread_of(const RankedExpert *ranking, uint32_t count) {
 }
 
 uint32_t preference_apply(RankedExpert *ranking, uint32_t count, uint32_t top_k, float strength) {
-    uint32_t kept = min_u64(KEPT_CHOICES, top_k / 2);
+    uint32_t kept = max_u64(1, min_u64(KEPT_CHOICES, top_k / 2));
     float bonus = FULL_BONUS * strength * spread_of(ranking, count);
     float preferred[MAX_RANKED];
     for (uint32_t rank = 0; rank < count; rank++)

@@ -313,9 +313,9 @@ def test_guesses_are_prefetched_wasted_or_already_cached(tmp_path, policy):
     assert (ahead["prefetched_per_token"], ahead["wasted_per_token"], ahead["bytes_per_token"]) == (0.5, 0.25, 1500)
 
 
-@pytest.mark.parametrize(("strength", "expected"), [(0.1, 4), (0.3, 3), (1, 3)])
+@pytest.mark.parametrize(("strength", "expected"), [(0.08, 4), (0.1, 3), (1, 3)])
 def test_a_near_runner_up_replaces_a_miss_but_never_the_best_choice(tmp_path, strength, expected):
-    """The log scores have a standard deviation of 0.62, and the cached runner-up 0 trails by 0.11."""
+    """The log scores have a standard deviation of 0.62, and the cached runner-up 0 trails by 0.105."""
     trace = written(tmp_path, "layers=1 experts=8 top_k=2", "d\t0,1", "d\t2,3;r=0,1;s=4000,1000,900,900")
     done = run(trace, "--slots", 8, "--policy", "lru", "--prefer-cached", strength, "--json")
     exact, preferring = json.loads(done.stdout)

@@ -6,3 +6,4 @@ unit_tests += {'name': 'prefetch', 'sources': files('test_prefetch.c')}
 unit_tests += {'name': 'cache-model', 'sources': files('test_cache_model.c', 'rig.c')}
 unit_tests += {'name': 'precision', 'sources': files('test_precision.c')}
 unit_tests += {'name': 'slots', 'sources': files('test_slots.c')}
+unit_tests += {'name': 'preference', 'sources': files('test_preference.c')}
