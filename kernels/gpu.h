@@ -40,6 +40,13 @@ typedef struct {
     GpuQueue queue;
 } GpuMark;
 
+/* Faster ways to run some operations, with kernels of their own. Each is off until the caller turns it on,
+ * which it should do only once fast_path_check has passed on this card. */
+typedef enum {
+    FAST_FUSION, /* small operations are held back, and launched together or with their neighbours */
+    FAST_PATH_COUNT
+} FastPath;
+
 typedef struct Gpu Gpu;
 
 /* The first failure of a function that returns no Status is kept. From then on nothing runs, every mark
@@ -82,8 +89,9 @@ struct Gpu {
     Device device; /* its `destroy` closes the GPU; release and unpin everything first */
     const GpuOps *ops;
     GpuCard card;
-    size_t pin_step;              /* RAM is pinned in pieces that start at multiples of this address */
-    uint64_t bytes_in, bytes_out; /* copied to and from the GPU so far, by operations too */
+    size_t pin_step;                  /* RAM is pinned in pieces that start at multiples of this address */
+    uint64_t bytes_in, bytes_out;     /* copied to and from the GPU so far, by operations too */
+    bool fast_paths[FAST_PATH_COUNT]; /* may be changed between any two calls */
 };
 
 /* Describes GPU `number`. Returns STATUS_UNSUPPORTED if this build has no CUDA, and STATUS_NOT_FOUND if there

@@ -23,6 +23,8 @@ sources += files(
   'self_test/checks.c',
   'self_test/costs.c',
   'self_test/expert_tests.c',
+  'self_test/fast_paths.c',
+  'self_test/fused_tests.c',
   'self_test/harness.c',
   'self_test/mixing_tests.c',
   'self_test/recurrent_tests.c',

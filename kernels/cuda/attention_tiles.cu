@@ -2,6 +2,7 @@
  * together, and up to two slices of their outputs. When that makes too few blocks to fill the GPU, as in
  * decoding, the entries are cut into parts too, and a second kernel merges them. */
 #include "kernels/cuda/attention.cuh"
+#include "kernels/cuda/fused/chain.cuh"
 #include "kernels/cuda/scores.cuh"
 
 enum : uint32_t {
@@ -323,8 +324,7 @@ template <class Element, uint32_t VALUE_SLICES> static void run(Cuda *cuda, Atte
     launch<attend_tiles<Element, VALUE_SLICES>>(
         cuda, {blocks, SCORE_THREADS, sizeof(AttentionMemory<Element>)}, attention);
     if (attention.partials)
-        for_each_value(cuda, attention.out.rows, attention.group * layout.heads * layout.values.size,
-                       Merge{attention, blocks.z});
+        for_each_input_value(cuda, attention.out, Merge{attention, blocks.z});
 }
 
 void cuda_run_attention(Cuda *cuda, Attention &attention) {

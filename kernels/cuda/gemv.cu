@@ -2,49 +2,12 @@
  * loads serves twice, and its lanes take neighbouring pieces of them, so that its loads are contiguous. There
  * is no shared memory and no barrier: many resident warps hide the latency. */
 #include "kernels/cuda/codebook_chunks.cuh"
-#include "kernels/cuda/products.cuh"
+#include "kernels/cuda/fused/chain.cuh"
 
-enum : uint32_t { WARP_ROWS = 2, WARPS = 4, THREADS = WARPS * WARP, CHUNK_LANES = CHUNK / 4 };
+enum : uint32_t { WARP_ROWS = 2, WARPS = 4, THREADS = WARPS * WARP };
 
-/* For quantised weights the input is encoded as signed bytes. An encoded row has three planes, each with
- * 16 bytes for every chunk: the chunk's first 16 codes, its other 16 codes, and these factors. */
-struct alignas(16) InputFactors {
-    float scale, sums[2]; /* of each half's codes, times the scale */
-};
-
-/* The inverse of a smaller scale may overflow. */
-#define SMALLEST_SCALE 1e-30f
-
-/* A lane encodes four values. A value that is not finite makes its scale NaN. */
 static __global__ void encode_codes(const __grid_constant__ InputRows rows) {
-    const Input &input = rows.input;
-    uint32_t row = rows.row(blockIdx.x);
-    uint32_t chunks = input.values.columns / CHUNK;
-    uint32_t quad = blockIdx.y * blockDim.x + threadIdx.x;
-    uint32_t chunk = quad / CHUNK_LANES;
-    uint32_t part = quad % CHUNK_LANES;
-    float values[4];
-    float largest = 0;
-    UNROLL
-    for (int i = 0; i < 4; i++) {
-        values[i] = chunk < chunks ? input.values[row][4 * quad + i] : 0;
-        largest = fmaxf(largest, isnan(values[i]) ? INFINITY : fabsf(values[i]));
-    }
-    float scale = warp_max<CHUNK_LANES>(largest) / 127;
-    float inverse = scale > SMALLEST_SCALE ? 1 / scale : 0;
-    scale += 0 * scale; /* This turns infinity into NaN. */
-    uint32_t codes = 0;
-    UNROLL
-    for (int i = 0; i < 4; i++)
-        codes |= (uint32_t)(__float2int_rn(values[i] * inverse) & 255) << 8 * i;
-    int sum = warp_sum<CHUNK_LANES / 2>(__dp4a((int)codes, (int)LOW_BITS, 0));
-    int other_sum = __shfl_xor_sync(ALL_LANES, sum, CHUNK_LANES / 2);
-    if (chunk >= chunks)
-        return;
-    ((uint32_t *)input.encoded(row))[(part / 4 * chunks + chunk) * 4 + part % 4] = codes;
-    if (part == 0)
-        ((InputFactors *)input.encoded(row))[2 * chunks + chunk] = {
-            scale, {scale * (float)sum, scale * (float)other_sum}};
+    encode_quad(rows.input, rows.row(blockIdx.x), blockIdx.y * blockDim.x + threadIdx.x);
 }
 
 /* One matrix's share of a warp's work. Each lane sums some of the columns. */
@@ -145,6 +108,19 @@ INLINE float warp_products(const Products &products, const ProductJob &job, cons
     return kept;
 }
 
+/* The last of the warps that share a chunk of a job's outputs encodes it, for each token. */
+INLINE void encode_outputs(const Products &products, const ProductJob &job, uint32_t chunk) {
+    __syncwarp();
+    uint32_t *counter = products.arrivals + blockIdx.y * MOST_HELD_CHUNKS + chunk;
+    bool last = lane_index() == 0 && arrives_last(counter, CHUNK / WARP_ROWS);
+    __syncwarp();
+    if (__ballot_sync(ALL_LANES, last) == 0)
+        return;
+    KEEP_LOOP
+    for (uint32_t token = 0; token < job.tokens; token++)
+        encode_chunk(products.next, job.out + (size_t)token * job.out_stride, chunk);
+}
+
 /* The type is chosen inside the kernel, so that one launch serves products of several. */
 template <int TOKENS>
 static __global__ void __launch_bounds__(THREADS, TOKENS == 1 ? 6 : 4)
@@ -165,17 +141,63 @@ static __global__ void __launch_bounds__(THREADS, TOKENS == 1 ? 6 : 4)
     uint32_t token = lane_index() % TOKENS;
     if (row < WARP_ROWS && first + row < job.rows && token < job.tokens)
         write_result(job, token, first + row, value, gate);
+    if (products.next.workspace && job.is_activated())
+        encode_outputs(products, job, first / CHUNK);
 }
 
 void cuda_encode_codes(Cuda *cuda, const InputRows &rows) {
+    size_t values = (size_t)rows.count * rows.input.values.columns;
+    if (cuda_hold(cuda, CodeStep{rows}, values, values / 4))
+        return;
     dim3 blocks(rows.count, divide_up(rows.input.values.columns, 4 * THREADS));
     launch<encode_codes>(cuda, {blocks, THREADS, 0}, rows);
 }
 
-void cuda_run_gemv(Cuda *cuda, const Products &products, const JobExtent &extent) {
+struct GemvLaunch {
+    Products products;
+    JobExtent extent;
+};
+
+static void launch_gemv(Cuda *cuda, const void *arguments, const Input &next) {
+    const JobExtent &extent = ((const GemvLaunch *)arguments)->extent;
+    Products products = ((const GemvLaunch *)arguments)->products;
+    products.next = next;
+    products.arrivals = cuda->arrivals;
     Grid grid = {dim3(divide_up(extent.most_rows, WARPS * WARP_ROWS), extent.jobs), THREADS, 0};
     if (extent.most_tokens == 1)
-        launch<gemv<1>>(cuda, grid, products);
+        launch_now<gemv<1>>(cuda, grid, products);
     else
-        launch<gemv<GEMV_TOKENS>>(cuda, grid, products);
+        launch_now<gemv<GEMV_TOKENS>>(cuda, grid, products);
+}
+
+/* An activated product is the first half of a feed-forward network, so the next call will multiply its
+ * outputs. This lists them, and returns false if there are none or the kernel cannot encode them. */
+static bool list_activated_rows(const Products &products, uint32_t job_count, HeldKernel *held) {
+    static_assert(NEAR_JOBS * MOST_HELD_CHUNKS <= ARRIVAL_COUNTERS, "each job has its counters");
+    if (products.jobs.far)
+        return false;
+    held->row_count = 0;
+    for (const ProductJob *job = products.jobs.near; job < products.jobs.near + job_count; job++) {
+        if (!job->is_activated())
+            continue;
+        if (held->row_count == 0)
+            held->columns = job->rows;
+        if (job->rows != held->columns || job->rows > MOST_HELD_CHUNKS * CHUNK ||
+            held->row_count + job->tokens > MOST_HELD_ROWS)
+            return false;
+        for (uint32_t token = 0; token < job->tokens; token++)
+            held->rows[held->row_count++] = job->out + (size_t)token * job->out_stride;
+    }
+    return held->row_count > 0 && held->columns % CHUNK == 0;
+}
+
+void cuda_run_gemv(Cuda *cuda, const Products &products, const JobExtent &extent) {
+    cuda_launch_held(cuda);
+    if (extent.jobs == 1 && cuda_hold_scores(cuda, products.input.values, products.jobs.near[0]))
+        return;
+    GemvLaunch arguments = {products, extent};
+    if (is_fusing(cuda) && list_activated_rows(products, extent.jobs, &cuda->held))
+        cuda_hold_kernel(cuda, launch_gemv, arguments);
+    else
+        launch_gemv(cuda, &arguments, Input{});
 }

@@ -48,6 +48,7 @@ static Status allocate(Gpu *gpu, size_t bytes, DeviceMemory **memory) {
 static void give_back(Cuda *cuda, cudaError_t (*function)(void *), const char *name, void *memory) {
     if (!memory)
         return;
+    cuda_launch_held(cuda);
     for (Queue &queue : cuda->queues)
         if (queue.stream)
             (void)CUDA_CALL(cuda, cudaStreamSynchronize, queue.stream);
@@ -55,6 +56,10 @@ static void give_back(Cuda *cuda, cudaError_t (*function)(void *), const char *n
 }
 
 static void release(Gpu *gpu, DeviceMemory *memory) {
+    InputCopy *copy = &cuda_of(gpu)->input_copy;
+    copy->last_multiplied = {};
+    copy->wanted = {};
+    copy->copied = {};
     give_back(cuda_of(gpu), cudaFree, "cudaFree", memory);
 }
 
@@ -121,6 +126,7 @@ static void fill_tables(Cuda *cuda) {
     cuda_fill_recurrent(&cuda->recurrent_ops);
     cuda_fill_sparse_rows(&cuda->sparse_ops);
     cuda_fill_choice(&cuda->sparse_ops);
+    cuda_fill_layer_steps(cuda);
     cuda->device_ops.recurrent = &cuda->recurrent_ops;
     cuda->device_ops.sparse = &cuda->sparse_ops;
     cuda->gpu.ops = ops;
@@ -143,16 +149,26 @@ static Status take_memory(Cuda *cuda) {
     Staging *staging = &cuda->staging;
     size_t ring_bytes = STAGING_SEGMENTS * SEGMENT_BYTES;
     cuda->scratch_bytes = max_u64(cuda->gpu.card.processors * SCRATCH_PER_PROCESSOR, LEAST_SCRATCH);
-    TRY(allocate(&cuda->gpu, ring_bytes + cuda->scratch_bytes + sizeof(Codebooks) + sizeof cuda->kept.values,
+    size_t table_bytes =
+        sizeof(Codebooks) + sizeof cuda->kept.values + ARRIVAL_COUNTERS * sizeof *cuda->arrivals;
+    TRY(allocate(&cuda->gpu, ring_bytes + cuda->scratch_bytes + table_bytes,
                  (DeviceMemory **)&staging->vram));
     cuda->scratch = staging->vram + ring_bytes;
     cuda->codebooks = (Codebooks *)(cuda->scratch + cuda->scratch_bytes);
     cuda->kept.vram = (float *)(cuda->codebooks + 1);
+    cuda->arrivals = (uint32_t *)(cuda->kept.vram + KEPT_VALUES);
+    (void)CUDA_CALL(cuda, cudaMemsetAsync, cuda->arrivals, 0, ARRIVAL_COUNTERS * sizeof *cuda->arrivals,
+                    cuda->queues[GPU_COMPUTE].stream);
+
+    size_t pinned_bytes = ring_bytes + MOST_STEP_VALUES * sizeof(float);
     cudaError_t error =
-        CUDA_TRY(cuda, cudaHostAlloc, (void **)&staging->host, ring_bytes, cudaHostAllocMapped);
+        CUDA_TRY(cuda, cudaHostAlloc, (void **)&staging->host, pinned_bytes, cudaHostAllocMapped);
     if (error != cudaSuccess)
-        return refused(cuda, error, "pin", ring_bytes, "RAM");
-    (void)CUDA_CALL(cuda, cudaHostGetDevicePointer, (void **)&staging->mapped, staging->host, 0);
+        return refused(cuda, error, "pin", pinned_bytes, "RAM");
+    if (CUDA_CALL(cuda, cudaHostGetDevicePointer, (void **)&staging->mapped, staging->host, 0)) {
+        cuda->input_copy.host = (float *)(staging->host + ring_bytes);
+        cuda->input_copy.mapped = (float *)(staging->mapped + ring_bytes);
+    }
     return cuda_status(cuda);
 }
 

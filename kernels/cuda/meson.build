@@ -4,6 +4,8 @@ cuda_names = [
   'attention_tiles',
   'card',
   'choice',
+  'fused/chain',
+  'fused/layer_steps',
   'gemm',
   'gemv',
   'gpu',
@@ -56,7 +58,7 @@ endif
 
 # Meson's own support for CUDA misses changes to headers.
 foreach name : cuda_names
-  sources += custom_target(input: name + '.cu', output: name + '.o', depfile: name + '.d',
+  sources += custom_target(input: name + '.cu', output: name.underscorify() + '.o', depfile: name.underscorify() + '.d',
     command: [nvcc, nvcc_flags, '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'])
 endforeach
 sources += files('driver.c')

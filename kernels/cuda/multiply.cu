@@ -1,6 +1,6 @@
 /* Sorts products by kernel, cuts them into jobs, and has the rows that they read encoded. A row is encoded
  * when a product first needs it, and again only if a later one needs another encoding. */
-#include "kernels/cuda/products.cuh"
+#include "kernels/cuda/fused/chain.cuh"
 
 enum { MAX_JOBS = 256, MAX_LISTED_ROWS = MAX_JOBS * GEMM_TOKENS / 4 };
 
@@ -23,14 +23,14 @@ static size_t operand_bytes(size_t rows, size_t columns) {
     return rows * encoded_row_bytes(columns);
 }
 
+/* A held kernel that can encode is launched, since the new workspace may lie over memory that it uses. */
 static void reset_operand(Device *device, const Operand *operand) {
-    for (OperandRecord &record : cuda_of(device)->operands)
+    Cuda *cuda = cuda_of(device);
+    if (cuda->held.launch && cuda->held.row_count > 0)
+        cuda_launch_held(cuda);
+    for (OperandRecord &record : cuda->operands)
         if (record.operand.workspace == operand->workspace)
             record.operand = {};
-}
-
-static bool has_same_rows(Buffer a, Buffer b) {
-    return a.memory == b.memory && a.rows == b.rows && a.columns == b.columns && a.stride == b.stride;
 }
 
 /* An operand that has no record takes the one that has gone unused for longest. */
@@ -102,12 +102,20 @@ static RowEncoding encoding_for(Kernel kernel) {
     }
 }
 
+/* Routers are nearly the only weights in float32. The experts will want codes of the same rows, and a step
+ * that makes them now saves a launch then. */
+static bool encodes_ahead(const Batch *batch, const ProductJob &job) {
+    const Rows &values = batch->input.values;
+    return job.matrices[0].type == TYPE_F32 && batch->cuda->chain.bytes > 0 && values.columns % CHUNK == 0 &&
+           fits_in_chain(batch->cuda, (size_t)values.rows * values.columns);
+}
+
 /* The GEMV reads the input as it is for weights that are floats. */
 static bool needs_encoding(const Batch *batch, const ProductJob &job) {
     if (batch->kernel != GEMV)
         return encoding_for(batch->kernel) != NOT_ENCODED;
     return !FloatTypes::has(job.matrices[0].type) ||
-           !FloatTypes::has(job.matrices[job.matrix_count - 1].type);
+           !FloatTypes::has(job.matrices[job.matrix_count - 1].type) || encodes_ahead(batch, job);
 }
 
 static void require_encoded(Batch *batch, uint32_t row) {
@@ -177,12 +185,14 @@ static void run(Batch *batch) {
     Cuda *cuda = batch->cuda;
     if (batch->extent.jobs == 0)
         return;
-    Products products = {batch->input, cuda->codebooks, {}};
+    Products products = {batch->input, cuda->codebooks, {}, {}, NULL};
     InputRows missing = describe_missing(batch);
+    RowEncoding encoding = encoding_for(batch->kernel);
+    if (missing.count > 0 && encoding == AS_CODES && cuda_encode_in_held_kernel(cuda, missing))
+        missing.count = 0;
     stage_lists(batch, &products, &missing);
     if (!products.jobs.far)
         products.jobs.fill(cuda, batch->jobs, batch->extent.jobs);
-    RowEncoding encoding = encoding_for(batch->kernel);
     if (missing.count > 0 && encoding == AS_CODES)
         cuda_encode_codes(cuda, missing);
     else if (missing.count > 0)
@@ -255,6 +265,10 @@ static void add_product(Batch *batch, const Product *product) {
 
 static void multiply(Device *device, const Operand *input, const Product *products, size_t count) {
     Cuda *cuda = cuda_of(device);
+    Buffer copied = unless_written(cuda->input_copy.copied, input->workspace,
+                                   operand_bytes(input->values.rows, input->values.columns));
+    for (const Product *product = products; product < products + count; product++)
+        copied = unless_written(copied, product->out.memory, buffer_span(product->out));
     Batch batch;
     batch.cuda = cuda;
     batch.input = {rows_of(cuda, input->values), in_vram<uint8_t>(cuda, input->workspace),
@@ -268,6 +282,8 @@ static void multiply(Device *device, const Operand *input, const Product *produc
                 add_product(&batch, product);
         run(&batch);
     }
+    cuda->input_copy.copied = copied;
+    cuda->input_copy.last_multiplied = input->values;
 }
 
 void cuda_fill_multiply(DeviceOps *ops) {

@@ -21,6 +21,10 @@ struct ProductJob {
     bool has_factors;
     Activation activation;
 
+    __host__ __device__ bool is_activated() const {
+        return matrix_count == 2 || activation.function == ACTIVATION_RELU;
+    }
+
     __device__ uint32_t input_row(uint32_t token) const {
         return input_rows ? __ldg(input_rows + token) : first_row + token;
     }
@@ -59,6 +63,8 @@ struct Products {
     Input input;
     const Codebooks *codebooks;
     Table<ProductJob, NEAR_JOBS> jobs;
+    Input next; /* if it has a workspace, the GEMV encodes the activated jobs' outputs there */
+    uint32_t *arrivals;
 };
 
 /* The sizes that one launch must cover, over all its jobs. Stacked rows count the gate's too. */

@@ -32,8 +32,11 @@ Status cuda_status(Cuda *cuda) {
 
 static void copy(Gpu *gpu, GpuQueue queue, void *to, const void *from, size_t bytes, cudaMemcpyKind kind) {
     Cuda *cuda = cuda_of(gpu);
-    if (bytes > 0)
-        (void)CUDA_CALL(cuda, cudaMemcpyAsync, to, from, bytes, kind, stream_for_work(cuda, queue));
+    cuda->input_copy.copied = unless_written(cuda->input_copy.copied, to, bytes);
+    if (bytes == 0)
+        return;
+    cudaStream_t stream = stream_for_work(cuda, queue);
+    (void)CUDA_CALL(cuda, cudaMemcpyAsync, to, from, bytes, kind, stream);
 }
 
 /* CUDA refuses a copy that crosses the edge of a pinned range, so copies are cut wherever one may lie. */
@@ -100,12 +103,13 @@ static Status wait_for(Gpu *gpu, GpuMark mark) {
 static GpuMark record_mark(Gpu *gpu, GpuQueue which, bool timed) {
     Cuda *cuda = cuda_of(gpu);
     Queue *queue = &cuda->queues[which];
+    cudaStream_t stream = stream_for_work(cuda, which);
     GpuMark next = {++queue->marked, which};
     /* The event is reused from an older mark, which must be reached first so that it no longer needs one. */
     if (next.number > RECENT_MARKS)
         wait_for(gpu, {next.number - RECENT_MARKS, which});
     events_of(cuda, next)->is_timed = timed;
-    (void)CUDA_CALL(cuda, cudaEventRecord, event_of(cuda, next), queue->stream);
+    (void)CUDA_CALL(cuda, cudaEventRecord, event_of(cuda, next), stream);
     queue->has_new_work = false;
     return next;
 }
@@ -113,6 +117,8 @@ static GpuMark record_mark(Gpu *gpu, GpuQueue which, bool timed) {
 /* Without new work, the latest mark will do. That is usual: each layer marks the queue just after it has
  * waited for its routing, when every call would leave the GPU idle for longer. */
 static GpuMark mark(Gpu *gpu, GpuQueue which) {
+    if (which == GPU_COMPUTE)
+        cuda_launch_held(cuda_of(gpu));
     const Queue *queue = &cuda_of(gpu)->queues[which];
     return queue->has_new_work ? record_mark(gpu, which, false) : GpuMark{queue->marked, which};
 }
@@ -123,8 +129,10 @@ static GpuMark timed_mark(Gpu *gpu, GpuQueue which) {
 
 static void hold_until(Gpu *gpu, GpuQueue queue, GpuMark mark) {
     Cuda *cuda = cuda_of(gpu);
-    if (mark.queue != queue && !known_reached(cuda, mark))
-        (void)CUDA_CALL(cuda, cudaStreamWaitEvent, stream_for_work(cuda, queue), event_of(cuda, mark), 0);
+    if (mark.queue == queue || known_reached(cuda, mark))
+        return;
+    cudaStream_t stream = stream_for_work(cuda, queue);
+    (void)CUDA_CALL(cuda, cudaStreamWaitEvent, stream, event_of(cuda, mark), 0);
 }
 
 static bool has_time(Gpu *gpu, GpuMark mark) {

@@ -1,56 +1,29 @@
 /* The operations that treat each row by itself, and those of mixing.h. */
-#include "kernels/cuda/threads.cuh"
+#include "kernels/cuda/fused/chain.cuh"
 
-/* Up to this many row numbers are passed among a kernel's parameters (see Table). */
-enum { NEAR_PARTS = 64 };
-
-static void copy(Device *device, Buffer to_buffer, Buffer from_buffer) {
+static void copy(Device *device, Buffer to, Buffer from) {
     Cuda *cuda = cuda_of(device);
-    Rows to = rows_of(cuda, to_buffer);
-    Rows from = rows_of(cuda, from_buffer);
-    for_each_value(cuda, to.rows, to.columns,
-                   [=] __device__(uint32_t row, uint32_t column) { to[row][column] = from[row][column]; });
+    chain_each_value(cuda, to.rows, to.columns, CopyValue{rows_of(cuda, to), rows_of(cuda, from)});
 }
 
-static void rms_norm(Device *device, Buffer out_buffer, Buffer in_buffer, Buffer weight, float epsilon) {
+static void rms_norm(Device *device, Buffer out, Buffer in, Buffer weight, float epsilon) {
     Cuda *cuda = cuda_of(device);
-    Rows out = rows_of(cuda, out_buffer);
-    Rows in = rows_of(cuda, in_buffer);
-    const float *weights = in_vram<float>(cuda, weight.memory);
-    uint32_t size = weight.columns;
-    for_each_run(cuda, out.rows, out.columns / size, size, [=] __device__(uint32_t row, uint32_t run) {
-        const float *values = in[row] + run * size;
-        float factor = inverse_rms(values, size, epsilon);
-        for (uint32_t i = threadIdx.x; i < size; i += blockDim.x)
-            out[row][run * size + i] = values[i] * factor * (weights ? weights[i] : 1);
-    });
+    NormStep norm = {rows_of(cuda, out), rows_of(cuda, in), in_vram<float>(cuda, weight.memory),
+                     weight.columns, epsilon};
+    size_t values = (size_t)out.rows * out.columns;
+    if (!cuda_hold(cuda, norm, values, values))
+        for_each_run(cuda, out.rows, out.columns / norm.size, norm.size, norm);
 }
 
-static void rope(Device *device, Buffer buffer, uint32_t head_size, Buffer angle_buffer,
-                 RopePairing pairing) {
+static void rope(Device *device, Buffer x, uint32_t head_size, Buffer angles, RopePairing pairing) {
     Cuda *cuda = cuda_of(device);
-    Rows x = rows_of(cuda, buffer);
-    Rows angles = rows_of(cuda, angle_buffer);
-    uint32_t pairs = angles.columns / 2;
-    uint32_t heads = divide_up(x.columns, head_size);
-    uint32_t step = pairing == ROPE_HALVES ? 1 : 2;
-    uint32_t distance = pairing == ROPE_HALVES ? pairs : 1;
-    for_each_value(cuda, x.rows, heads * pairs, [=] __device__(uint32_t row, uint32_t column) {
-        uint32_t pair = column % pairs;
-        float *first = x[row] + column / pairs * head_size + pair * step;
-        float a = first[0];
-        float b = first[distance];
-        float cosine = angles[row][pair];
-        float sine = angles[row][pairs + pair];
-        first[0] = a * cosine - b * sine;
-        first[distance] = a * sine + b * cosine;
-    });
+    chain_each_value(cuda, x.rows, divide_up(x.columns, head_size) * (angles.columns / 2),
+                     RotatePair{rows_of(cuda, x), rows_of(cuda, angles), head_size, pairing});
 }
 
-static void scale(Device *device, Buffer buffer, float factor) {
-    Rows x = rows_of(cuda_of(device), buffer);
-    for_each_value(cuda_of(device), x.rows, x.columns,
-                   [=] __device__(uint32_t row, uint32_t column) { x[row][column] *= factor; });
+static void scale(Device *device, Buffer x, float factor) {
+    Cuda *cuda = cuda_of(device);
+    chain_each_value(cuda, x.rows, x.columns, ScaleValue{rows_of(cuda, x), factor});
 }
 
 static void clamp(Device *device, Buffer buffer, float limit) {
@@ -69,38 +42,19 @@ static void soft_cap(Device *device, Buffer buffer, float limit) {
     });
 }
 
-static void add(Device *device, Buffer buffer, Buffer addend_buffer, float factor) {
+static void add(Device *device, Buffer x, Buffer addend, float factor) {
     Cuda *cuda = cuda_of(device);
-    Rows x = rows_of(cuda, buffer);
-    Rows addend = rows_of(cuda, addend_buffer);
-    for_each_value(cuda, x.rows, x.columns, [=] __device__(uint32_t row, uint32_t column) {
-        x[row][column] += factor * addend[row][column];
-    });
+    chain_each_value(cuda, x.rows, x.columns, AddValue{rows_of(cuda, x), rows_of(cuda, addend), factor});
 }
 
-static void sigmoid_gate(Device *device, Buffer buffer, Buffer gate_buffer) {
+/* A shared expert may end with this, between the two downloads of a layer. */
+static void sigmoid_gate(Device *device, Buffer x, Buffer gates) {
     Cuda *cuda = cuda_of(device);
-    Rows x = rows_of(cuda, buffer);
-    Rows gates = rows_of(cuda, gate_buffer);
-    uint32_t run = x.columns / gates.columns;
-    for_each_value(cuda, x.rows, x.columns, [=] __device__(uint32_t row, uint32_t column) {
-        x[row][column] *= sigmoid(gates[row][column / run]);
-    });
+    Buffer copied = unless_written(cuda->input_copy.copied, x.memory, buffer_span(x));
+    chain_each_value(cuda, x.rows, x.columns,
+                     GateValue{rows_of(cuda, x), rows_of(cuda, gates), x.columns / gates.columns, false});
+    cuda->input_copy.copied = copied;
 }
-
-struct RowSum {
-    Rows out, parts;
-    uint32_t per_row;
-    Table<uint32_t, NEAR_PARTS> part_rows;
-
-    __device__ void operator()(uint32_t row, uint32_t column) const {
-        float sum = 0;
-        UNROLL_4
-        for (uint32_t i = row * per_row; i < (row + 1) * per_row; i++)
-            sum += parts[part_rows[i]][column];
-        out[row][column] = sum;
-    }
-};
 
 static void sum_rows(Device *device, Buffer out, Buffer parts, const uint32_t *part_rows, uint32_t per_row) {
     Cuda *cuda = cuda_of(device);
@@ -109,7 +63,7 @@ static void sum_rows(Device *device, Buffer out, Buffer parts, const uint32_t *p
         size_t rows = min_u64(out.rows - first, batch);
         RowSum sum = {rows_of(cuda, buffer_rows(out, first, rows)), rows_of(cuda, parts), per_row, {}};
         sum.part_rows.fill(cuda, part_rows + first * per_row, rows * per_row);
-        for_each_value(cuda, rows, out.columns, sum);
+        chain_each_value(cuda, rows, out.columns, sum);
     }
 }
 

@@ -70,12 +70,51 @@ struct KeptArrays {
     float values[KEPT_VALUES]; /* what `vram` holds */
 };
 
+/* The limits of fusion (see fused/chain.cuh). A step has the values of one token in the widest models. A held
+ * kernel encodes rows of up to 16,384 values, for up to 16 products. */
+enum {
+    MOST_STEP_VALUES = 8192,
+    CHAIN_BYTES = 2560,
+    MOST_HELD_ROWS = 32,
+    MOST_HELD_CHUNKS = 512,
+    ARRIVAL_COUNTERS = 16 * MOST_HELD_CHUNKS,
+    PARAMETER_BYTES = 4096,
+};
+
+/* The small operations that have been held back, each as a StepHeader and its arguments. */
+struct Chain {
+    uint32_t bytes, threads;
+    alignas(16) char steps[CHAIN_BYTES];
+};
+
+struct Cuda;
+struct Input;
+
+/* A kernel that has been held back, since it can also do what may follow it. It comes before the chain. */
+struct HeldKernel {
+    /* NULL if none is held. Unless `next` has no workspace, the kernel encodes its `rows` into that input. */
+    void (*launch)(Cuda *cuda, const void *arguments, const Input &next);
+    const float *rows[MOST_HELD_ROWS];
+    uint32_t row_count, columns;
+    alignas(16) char arguments[PARAMETER_BYTES];
+};
+
+/* The CPU needs a router's input if it has to run an expert. So that leaves with the next download, which is
+ * the router's choice, and a second download then needs no wait. */
+struct InputCopy {
+    Buffer last_multiplied, wanted, copied; /* each has no memory if there is none */
+    float *host, *mapped;                   /* MOST_STEP_VALUES of pinned memory */
+};
+
 struct Cuda {
     Gpu gpu;
     GpuOps gpu_ops;
     DeviceOps device_ops;
     RecurrentOps recurrent_ops;
     SparseOps sparse_ops;
+    /* What cuda_fill_layer_steps has replaced. */
+    decltype(DeviceOps::kv_store) plain_kv_store;
+    decltype(RecurrentOps::gated_norm) plain_gated_norm;
     CudaDriver driver;
     void *context; /* the card's primary one */
     bool has_bfloat_tiles;
@@ -87,7 +126,11 @@ struct Cuda {
     OperandRecord operands[RECORDED_OPERANDS];
     uint64_t operand_uses;
     KeptArrays kept;
-    char failure[256]; /* the first; empty while all is well */
+    Chain chain;
+    HeldKernel held;
+    InputCopy input_copy;
+    uint32_t *arrivals; /* ARRIVAL_COUNTERS in VRAM, which are 0 between kernels */
+    char failure[256];  /* the first; empty while all is well */
 };
 
 static inline Cuda *cuda_of(Device *device) {
@@ -140,10 +183,36 @@ template <class T> T *in_vram(Cuda *cuda, const void *address) {
     return (T *)address;
 }
 
+static inline bool is_fusing(const Cuda *cuda) {
+    return cuda->gpu.fast_paths[FAST_FUSION];
+}
+
+/* Launches all that has been held back. It must come before anything else that touches the compute queue. */
+void cuda_launch_held(Cuda *cuda);
+
 /* Returns a queue's stream to a caller who is about to put something into it. */
 static inline cudaStream_t stream_for_work(Cuda *cuda, GpuQueue queue) {
+    if (queue == GPU_COMPUTE)
+        cuda_launch_held(cuda);
     cuda->queues[queue].has_new_work = true;
     return cuda->queues[queue].stream;
+}
+
+static inline bool has_same_rows(Buffer a, Buffer b) {
+    return a.memory == b.memory && a.rows == b.rows && a.columns == b.columns && a.stride == b.stride;
+}
+
+/* Returns the bytes from a buffer's first value to the end of its last. */
+static inline size_t buffer_span(Buffer buffer) {
+    return buffer.rows > 0 ? ((size_t)(buffer.rows - 1) * buffer.stride + buffer.columns) * sizeof(float) : 0;
+}
+
+/* Any kernel discards the input copy, since it may have changed those rows. An operation that knows what it
+ * writes may put the copy back afterwards. This returns `copied`, or no buffer if the write overlaps it. */
+static inline Buffer unless_written(Buffer copied, const void *start, size_t bytes) {
+    uintptr_t first = (uintptr_t)copied.memory;
+    bool overlaps = (uintptr_t)start < first + buffer_span(copied) && first < (uintptr_t)start + bytes;
+    return overlaps ? Buffer{} : copied;
 }
 
 /* A Buffer, as kernels see it. */
@@ -181,17 +250,26 @@ struct ListedKernel {
 
 template <auto KERNEL> struct Listing { static inline const ListedKernel entry{(const void *)KERNEL}; };
 
-/* Launches a kernel on the compute queue. An empty grid launches nothing. */
-template <auto KERNEL, class... Arguments> void launch(Cuda *cuda, Grid grid, const Arguments &...arguments) {
+/* Launches a kernel ahead of whatever is held back. It is for launching just that. */
+template <auto KERNEL, class... Arguments>
+void launch_now(Cuda *cuda, Grid grid, const Arguments &...arguments) {
     /* Naming the entry is what creates it. */
     (void)&Listing<KERNEL>::entry;
     cudaLaunchConfig_t config = {};
     config.gridDim = grid.blocks;
     config.blockDim = dim3(grid.threads);
     config.dynamicSmemBytes = grid.shared_bytes;
-    config.stream = stream_for_work(cuda, GPU_COMPUTE);
+    config.stream = cuda->queues[GPU_COMPUTE].stream;
+    cuda->queues[GPU_COMPUTE].has_new_work = true;
     if (grid.blocks.x > 0 && grid.blocks.y > 0 && grid.blocks.z > 0)
         (void)CUDA_CALL(cuda, cudaLaunchKernelEx, &config, KERNEL, arguments...);
+}
+
+/* Launches a kernel on the compute queue. An empty grid launches nothing. */
+template <auto KERNEL, class... Arguments> void launch(Cuda *cuda, Grid grid, const Arguments &...arguments) {
+    cuda_launch_held(cuda);
+    cuda->input_copy.copied = {};
+    launch_now<KERNEL>(cuda, grid, arguments...);
 }
 
 /* Copies up to SEGMENT_BYTES, a multiple of 4, to VRAM and returns their address. They stay there while
@@ -232,5 +310,7 @@ void cuda_fill_attention(DeviceOps *ops, SparseOps *sparse);
 void cuda_fill_recurrent(RecurrentOps *ops);
 void cuda_fill_sparse_rows(SparseOps *ops);
 void cuda_fill_choice(SparseOps *ops);
+/* Puts steps in front of some operations that have been filled in already. */
+void cuda_fill_layer_steps(Cuda *cuda);
 
 #endif

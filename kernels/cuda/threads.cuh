@@ -90,13 +90,25 @@ INLINE float clamped(float x, float limit) {
     return x < -limit ? -limit : x;
 }
 
-/* Returns the factor that gives `size` values an RMS of 1. Every thread of the block must call it. */
-INLINE float inverse_rms(const float *values, uint32_t size, float epsilon) {
+/* Returns the factor that gives `size` values an RMS of 1. Every thread of the block must call it, or with
+ * BY_WARP, every lane of a warp. */
+template <bool BY_WARP = false> INLINE float inverse_rms(const float *values, uint32_t size, float epsilon) {
     float squares = 0;
     UNROLL_4
-    for (uint32_t i = threadIdx.x; i < size; i += blockDim.x)
+    for (uint32_t i = BY_WARP ? lane_index() : threadIdx.x; i < size; i += BY_WARP ? WARP : blockDim.x)
         squares += values[i] * values[i];
-    return 1 / sqrtf(block_sum(squares) / (float)size + epsilon);
+    return 1 / sqrtf((BY_WARP ? warp_sum(squares) : block_sum(squares)) / (float)size + epsilon);
+}
+
+/* Says that this thread's writes are done, and returns true for the last of `count` threads to say so. That
+ * one can then read what the others wrote, and so can the threads that it meets at a barrier. The counter
+ * starts at 0, and ends there. */
+INLINE bool arrives_last(uint32_t *counter, uint32_t count) {
+    __threadfence();
+    bool last = atomicInc(counter, count - 1) == count - 1;
+    if (last)
+        __threadfence();
+    return last;
 }
 
 template <class Body> static __global__ void each_value(uint32_t columns, const __grid_constant__ Body body) {

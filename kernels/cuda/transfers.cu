@@ -1,9 +1,10 @@
 /* Moves activations and small tables across the bus, through the staging ring. */
-#include "kernels/cuda/threads.cuh"
+#include "kernels/cuda/fused/chain.cuh"
 
 enum { SEGMENT_VALUES = SEGMENT_BYTES / sizeof(float), STAGING_ALIGNMENT = 128 };
 
-/* Returns an offset into the ring. The kernel that uses it must be launched before the next is taken. */
+/* Returns an offset into the ring. The kernel that uses it must be launched, or held back, before the next is
+ * taken. */
 static size_t take_room(Cuda *cuda, size_t bytes) {
     Staging *staging = &cuda->staging;
     Gpu *gpu = &cuda->gpu;
@@ -18,26 +19,13 @@ static size_t take_room(Cuda *cuda, size_t bytes) {
     return offset;
 }
 
-/* Copies `count` values between a packed array and `rows`, from value number `first` on. `inward` is
- * towards `rows`. */
-static __global__ void move_values(Rows rows, size_t first, uint32_t count, float *packed, bool inward) {
-    uint32_t index = blockIdx.x * blockDim.x + threadIdx.x;
-    if (index >= count)
-        return;
-    float *value = rows[(first + index) / rows.columns] + (first + index) % rows.columns;
-    if (inward)
-        *value = packed[index];
-    else
-        packed[index] = *value;
-}
-
-static void move(Cuda *cuda, Rows rows, size_t first, uint32_t count, size_t offset, bool inward) {
+/* Copies `count` values between `rows`, from value number `first` on, and pinned memory. */
+static void move(Cuda *cuda, Rows rows, size_t first, uint32_t count, void *mapped, bool inward) {
     if (inward)
         cuda->gpu.bytes_in += count * sizeof(float);
     else
         cuda->gpu.bytes_out += count * sizeof(float);
-    launch<move_values>(cuda, {dim3(divide_up(count, VALUE_THREADS)), VALUE_THREADS, 0}, rows, first, count,
-                        (float *)(cuda->staging.mapped + offset), inward);
+    chain_each_value(cuda, 1, count, MoveValue{rows, first, (float *)mapped, inward});
 }
 
 Staged cuda_begin_staging(Cuda *cuda, size_t bytes) {
@@ -47,7 +35,8 @@ Staged cuda_begin_staging(Cuda *cuda, size_t bytes) {
 
 void cuda_finish_staging(Cuda *cuda, Staged staged) {
     uint32_t words = staged.bytes / sizeof(float);
-    move(cuda, {(float *)staged.vram, 1, words, words}, 0, words, staged.host - cuda->staging.host, true);
+    move(cuda, {(float *)staged.vram, 1, words, words}, 0, words,
+         cuda->staging.mapped + (staged.host - cuda->staging.host), true);
 }
 
 const void *cuda_stage(Cuda *cuda, const void *bytes, size_t count) {
@@ -64,6 +53,7 @@ const void *cuda_stage(Cuda *cuda, const void *bytes, size_t count) {
 static Status wait(Device *device) {
     Cuda *cuda = cuda_of(device);
     Queue *queue = &cuda->queues[GPU_COMPUTE];
+    cuda_launch_held(cuda);
     /* Any error that ends this loop is reported again by the call after it. */
     while (device->poll && !cuda_has_failed(cuda) &&
            CUDA_TRY(cuda, cudaStreamQuery, queue->stream) == cudaErrorNotReady)
@@ -81,7 +71,7 @@ static void upload(Device *device, Buffer to, const float *from) {
         size_t count = min_u64(total - first, SEGMENT_VALUES);
         size_t offset = take_room(cuda, count * sizeof(float));
         memcpy(cuda->staging.host + offset, from + first, count * sizeof(float));
-        move(cuda, rows_of(cuda, to), first, count, offset, true);
+        move(cuda, rows_of(cuda, to), first, count, cuda->staging.mapped + offset, true);
     }
 }
 
@@ -93,7 +83,7 @@ static size_t download_some(Cuda *cuda, float *to, Rows from, size_t first, size
     for (size_t done = 0; done < count; done += SEGMENT_VALUES) {
         size_t part = min_u64(count - done, SEGMENT_VALUES);
         size_t offset = take_room(cuda, part * sizeof(float));
-        move(cuda, from, first + done, part, offset, false);
+        move(cuda, from, first + done, part, cuda->staging.mapped + offset, false);
         offsets[done / SEGMENT_VALUES] = offset;
     }
     if (wait(&cuda->gpu.device) != STATUS_OK) {
@@ -108,8 +98,24 @@ static size_t download_some(Cuda *cuda, float *to, Rows from, size_t first, size
 
 static void download(Device *device, float *to, Buffer from) {
     Cuda *cuda = cuda_of(device);
-    for (size_t first = 0, total = (size_t)from.rows * from.columns; first < total;)
+    InputCopy *copy = &cuda->input_copy;
+    size_t total = (size_t)from.rows * from.columns;
+    if (total == 0)
+        return;
+    if (has_same_rows(from, copy->copied) && !cuda_has_failed(cuda)) {
+        memcpy(to, copy->host, total * sizeof *to);
+        return;
+    }
+    Buffer wanted = copy->wanted;
+    size_t wanted_values = (size_t)wanted.rows * wanted.columns;
+    bool copies_input = fits_in_chain(cuda, wanted_values);
+    if (copies_input)
+        move(cuda, rows_of(cuda, wanted), 0, wanted_values, copy->mapped, false);
+    for (size_t first = 0; first < total;)
         first += download_some(cuda, to, rows_of(cuda, from), first, total);
+    copy->wanted = {};
+    if (copies_input)
+        copy->copied = wanted;
 }
 
 /* Kernels that were launched earlier have finished with the old arrays before any new one arrives. */

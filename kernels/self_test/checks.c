@@ -66,7 +66,7 @@ static uint32_t choice_position(const ChoiceCase *test) {
 }
 
 /* One token attends to a long context, which is split. Many attend only to each other, which is not. */
-static KernelCheck with_tokens(const KernelCheck *shape, uint32_t tokens) {
+KernelCheck check_with_tokens(const KernelCheck *shape, uint32_t tokens) {
     KernelCheck check = *shape;
     switch (check.kind) {
     case CHECK_ROWS:
@@ -127,6 +127,13 @@ static double tolerance_of(const KernelCheck *check) {
     }
 }
 
+Comparison check_comparison(const KernelCheck *check) {
+    Comparison comparison = {.tolerance = tolerance_of(check), .draws = 1};
+    if (cache_of(check))
+        comparison.draws = harness_cache_draws(cache_of(check)->type);
+    return comparison;
+}
+
 /* Every member of the union starts at the same address. */
 static const void *setting_of(const KernelCheck *check) {
     return &check->rows;
@@ -134,11 +141,9 @@ static const void *setting_of(const KernelCheck *check) {
 
 Status check_run(DevicePair devices, const KernelCheck *check, Difference *difference) {
     const KindTraits *traits = &KINDS[check->kind];
-    Comparison comparison = {.tolerance = tolerance_of(check), .draws = 1};
-    if (cache_of(check))
-        comparison.draws = harness_cache_draws(cache_of(check)->type);
+    Comparison comparison = check_comparison(check);
     for (size_t i = 0; i < COUNT_OF(traits->tokens) && traits->tokens[i] > 0; i++) {
-        KernelCheck filled = with_tokens(check, traits->tokens[i]);
+        KernelCheck filled = check_with_tokens(check, traits->tokens[i]);
         for (size_t kernel_test = 0; kernel_test < MAX_TESTS && traits->tests[kernel_test]; kernel_test++) {
             TRY(harness_compare(devices, traits->tests[kernel_test], setting_of(&filled), comparison,
                                 difference));
@@ -150,7 +155,7 @@ Status check_run(DevicePair devices, const KernelCheck *check, Difference *diffe
 }
 
 Status check_time(Gpu *gpu, const KernelCheck *check, uint32_t tokens, double *seconds) {
-    KernelCheck filled = with_tokens(check, tokens);
+    KernelCheck filled = check_with_tokens(check, tokens);
     *seconds = INFINITY;
     for (int round = 0; round < TIMED_ROUNDS; round++) {
         double taken;

@@ -49,6 +49,11 @@ typedef struct {
 } ShapeText;
 ShapeText check_shape_text(const KernelCheck *check);
 
+/* Returns the check with this many tokens, and a position to suit them. */
+KernelCheck check_with_tokens(const KernelCheck *shape, uint32_t tokens);
+/* Returns how closely the devices must agree in this check. */
+Comparison check_comparison(const KernelCheck *check);
+
 /* Runs the check's tests until one finds a difference, which is not a failure (see harness_compare). The CPU
  * may be at any level. */
 Status check_run(DevicePair devices, const KernelCheck *check, Difference *difference);

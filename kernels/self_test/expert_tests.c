@@ -17,18 +17,20 @@ static float input_scale(Harness *harness, Matrix shape) {
     return squares > 0 ? (float)(1 / sqrt(squares)) : 1;
 }
 
+Operand harness_product_input(Harness *harness, const ProductCase *test) {
+    size_t count = (size_t)test->tokens * test->weights.columns;
+    float *values = harness_floats(harness, count);
+    float scale = input_scale(harness, test->gate.rows > 0 ? test->gate : test->weights);
+    for (size_t i = 0; i < count; i++)
+        values[i] *= scale;
+    return harness_operand(harness, harness_buffer_of(harness, values, test->tokens, test->weights.columns));
+}
+
 void product_test(Harness *harness, const void *setting) {
     Device *device = harness_device(harness);
     const ProductCase *test = setting;
     bool gated = test->gate.rows > 0;
-    size_t count = (size_t)test->tokens * test->weights.columns;
-    float *values = harness_floats(harness, count);
-    float scale = input_scale(harness, gated ? test->gate : test->weights);
-    for (size_t i = 0; i < count; i++)
-        values[i] *= scale;
-    Operand input =
-        harness_operand(harness, harness_buffer_of(harness, values, test->tokens, test->weights.columns));
-
+    Operand input = harness_product_input(harness, test);
     Product product = {.weights = harness_matrix(harness, test->weights), .activation = test->activation};
     if (gated)
         product.gate = harness_matrix(harness, test->gate);

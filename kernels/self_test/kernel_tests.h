@@ -26,6 +26,8 @@ typedef struct {
 } ProductCase;
 
 KernelTest product_test;
+/* Returns a random input whose products with such weights are near 1. */
+Operand harness_product_input(Harness *harness, const ProductCase *test);
 
 typedef struct {
     Router router;   /* without its arrays */

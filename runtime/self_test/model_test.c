@@ -5,6 +5,7 @@
 #include <string.h>
 #include <xxhash.h>
 
+#include "kernels/self_test/fast_paths.h"
 #include "runtime/model.h"
 #include "runtime/self_test/expert_copy.h"
 
@@ -99,14 +100,18 @@ static void fit_matrix(const offload_model *model, Matrix *matrix) {
     matrix->rows = min_u64(matrix->rows, max_u64(room / divide_up(matrix_bytes(matrix), matrix->rows), 1));
 }
 
-static Status run_need(const offload_model *model, const Need *need, Difference *difference) {
+static KernelCheck fitted_check(const offload_model *model, const Need *need) {
     KernelCheck check = need->check;
     if (check.kind == CHECK_GEMV || check.kind == CHECK_GEMM) {
         fit_matrix(model, &check.product.weights);
         check.product.gate.rows = min_u64(check.product.gate.rows, check.product.weights.rows);
         check.product.gate.scaling.skipped_rows = 0;
     }
-    return check_run((DevicePair){.cpu = model->device, .gpu = model->gpu}, &check, difference);
+    return check;
+}
+
+static DevicePair devices_of(const offload_model *model) {
+    return (DevicePair){.cpu = model->device, .gpu = model->gpu};
 }
 
 /* Under "auto" this is a note, and the test goes on. A GPU that was named is refused. */
@@ -133,7 +138,8 @@ static Status test_kernels(offload_model *model, const NeedList *list, const Obs
         if (i == 0 || need->id != list->needs[i - 1].id) {
             Difference difference;
             TRY(observer_check(observer));
-            TRY(run_need(model, need, &difference));
+            KernelCheck check = fitted_check(model, need);
+            TRY(check_run(devices_of(model), &check, &difference));
             wrong = difference.text[0] != '\0';
             /* A broken kernel fails at every shape, and one line says enough. */
             if (wrong && !kind_reported[need->check.kind])
@@ -144,6 +150,38 @@ static Status test_kernels(offload_model *model, const NeedList *list, const Obs
         if (wrong)
             placements[need->layer + 1].failed_kernel = kernel;
     }
+    return STATUS_OK;
+}
+
+/* The plain kernels do the same work, so a mismatch costs only speed, and refuses not even a named GPU. */
+static Status test_fast_path(offload_model *model, const NeedList *list, FastPath path,
+                             const Observer *observer) {
+    for (size_t i = 0; i < list->count; i++) {
+        KernelCheck check = fitted_check(model, &list->needs[i]);
+        if ((i > 0 && list->needs[i].id == list->needs[i - 1].id) || !fast_path_concerns(path, &check))
+            continue;
+        Difference difference;
+        TRY(observer_check(observer));
+        TRY(fast_path_check(devices_of(model), path, &check, &difference));
+        if (difference.text[0] == '\0')
+            continue;
+        report_note("GPU %u failed its self-test in %s (%s): %s; using its plain kernels",
+                    model->gpu->card.number, fast_path_name(path), check_shape_text(&check).text,
+                    difference.text);
+        if (!model->failed_kernel)
+            model->failed_kernel = fast_path_name(path);
+        return STATUS_OK;
+    }
+    model->gpu->fast_paths[path] = true;
+    return STATUS_OK;
+}
+
+/* The fast paths are built on the plain kernels, so they are not tried unless all of those are right. */
+static Status test_fast_paths(offload_model *model, const NeedList *list, const Observer *observer) {
+    if (model->failed_kernel)
+        return STATUS_OK;
+    for (FastPath path = 0; path < FAST_PATH_COUNT; path++)
+        TRY(test_fast_path(model, list, path, observer));
     return STATUS_OK;
 }
 
@@ -174,8 +212,12 @@ static Status test_unless_passed(offload_model *model, const NeedList *list, con
         test_record_begin(&record);
         status = test_kernels(model, list, observer);
         if (status == STATUS_OK)
+            status = test_fast_paths(model, list, observer);
+        if (status == STATUS_OK)
             status = test_copies(model);
     }
+    for (FastPath path = 0; record.earlier == TEST_PASSED && path < FAST_PATH_COUNT; path++)
+        model->gpu->fast_paths[path] = true;
     test_record_close(&record, status == STATUS_OK && !model->failed_kernel);
     return status;
 }

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "io/base/machine.h"
+#include "kernels/self_test/fast_paths.h"
 #include "kernels/self_test/timing.h"
 #include "runtime/model.h"
 #include "runtime/self_test/expert_copy.h"
@@ -59,6 +60,17 @@ static Status enter_check(SelfTest *test, const char *kernel, const char *shape,
     return status;
 }
 
+static Status check_fast_path(SelfTest *test, FastPath path) {
+    KernelCheck check;
+    Difference difference;
+    for (size_t i = 0; check_of_fast_path(path, i, &check); i++) {
+        TRY(observer_check(test->observer));
+        Status status = fast_path_check(test->devices, path, &check, &difference);
+        TRY(enter_check(test, fast_path_name(path), check_shape_text(&check).text, status, &difference));
+    }
+    return STATUS_OK;
+}
+
 static Status check_everything(SelfTest *test) {
     KernelCheck check;
     Difference difference;
@@ -68,6 +80,8 @@ static Status check_everything(SelfTest *test) {
         TRY(enter_check(test, check_kind_name(check.kind), check_shape_text(&check).text, status,
                         &difference));
     }
+    for (FastPath path = 0; path < FAST_PATH_COUNT; path++)
+        TRY(check_fast_path(test, path));
     Status status = check_expert_copy(test->devices.gpu, NULL, NULL, &difference);
     return enter_check(test, EXPERT_COPY_NAME, "from pinned RAM to VRAM and back", status, &difference);
 }

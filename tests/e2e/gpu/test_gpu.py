@@ -88,11 +88,11 @@ def test_the_plan_says_what_stays_on_the_cpu(request_flags):
 def test_a_reply_goes_on_from_the_cpu(tmp_path, request_flags, failure, cause):
     flags = (*request_flags, "--kv-type", "f32", "--stats-json", tmp_path / "stats.json")
     sound = simulate(*flags)
-    broken = simulate(*flags, KERNEL="route_tokens", FAIL=failure)
+    broken = simulate(*flags, KERNEL="score_then_chain", FAIL=failure)
     assert broken.stdout == sound.stdout and broken.stderr.count("carrying on from the CPU") == 1
     stats = json.loads((tmp_path / "stats.json").read_text())
     assert (stats["device"], stats["gpu_fallback"], stats["prompt_tokens"]) == ("cpu", cause, 5)
-    named = simulate(*flags, "--device", "cuda", KERNEL="route_tokens", FAIL=failure, expect=1)
+    named = simulate(*flags, "--device", "cuda", KERNEL="score_then_chain", FAIL=failure, expect=1)
     assert "GPU 0" in named.stderr and "weights" not in named.stderr
 
 

@@ -10,10 +10,10 @@ from support import ROOT
 
 # Kernels and host syncs: for one token of a decode case, and for the whole of a prefill.
 BUDGETS = {
-    "decode_all_hits": (1112, 52),
-    "decode_80_percent": (1290, 95),
-    "decode_from_disk": (1460, 101),
-    "prefill_33": (2860, 170),
+    "decode_all_hits": (486, 52),
+    "decode_80_percent": (505, 53),
+    "decode_from_disk": (555, 53),
+    "prefill_33": (2660, 170),
     "prefill_4096": (7480, 810),
 }
 

@@ -80,7 +80,7 @@ static void every_scaling(void **state) {
         }
     }
     for (WeightType type = TYPE_NVFP4_SCALED; type <= TYPE_NVFP4_PLANAR; type++) {
-        for (ScaleType scale = SCALE_F32; scale <= SCALE_F32_INVERSE; scale++) {
+        for (ScaleType scale = SCALE_F32; scale <= SCALE_F32_AMAX; scale++) {
             Matrix shape = sample_shape(type, 13, 192);
             shape.scaling =
                 (Scaling){.type = scale, .row_shift = 2, .column_shift = WHOLE_SHIFT, .skipped_rows = 3};

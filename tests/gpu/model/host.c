@@ -57,9 +57,11 @@ Status __wrap_memory_watch_start(offload_model *model, MemoryWatch **out) {
     return STATUS_OK;
 }
 
+/* The card is taken to pass every check. */
 Status __wrap_model_test_gpu(offload_model *model, const Observer *observer) {
-    (void)model;
     (void)observer;
+    for (FastPath path = 0; path < FAST_PATH_COUNT; path++)
+        model->gpu->fast_paths[path] = true;
     return STATUS_OK;
 }
 

@@ -71,6 +71,11 @@ cudaError_t cudaMemcpyAsync(void *, const void *, size_t bytes, cudaMemcpyKind k
     return cudaSuccess;
 }
 
+cudaError_t cudaMemsetAsync(void *, int, size_t bytes, cudaStream_t stream) {
+    stream->free_at = enqueue(stream) + (double)bytes / constants.vram_rate;
+    return cudaSuccess;
+}
+
 static cudaError_t wait_until(double time) {
     if (time > modelled.now)
         modelled.now = time + constants.wake;

@@ -3,7 +3,7 @@
  * needs to know nothing of how those operations are shared among kernels. */
 #include "tests/gpu/model/work.h"
 
-#include "kernels/cuda/products.cuh"
+#include "kernels/cuda/fused/chain.cuh"
 #include "tests/gpu/model/machine.h"
 
 static Cuda *cuda;
@@ -25,9 +25,7 @@ static const ProductJob *jobs_of(const Products &products) {
 }
 
 /* The jobs of one product follow each other, and find its weights in the cache after the first. */
-static double product_seconds(const Products &products, uint32_t job_count) {
-    const ProductJob *jobs = jobs_of(products);
-    uint32_t columns = products.input.values.columns;
+static double product_seconds(const ProductJob *jobs, uint32_t job_count, uint32_t columns) {
     double bytes = 0;
     double operations = 0;
     for (const ProductJob *job = jobs; job < jobs + job_count; job++) {
@@ -47,14 +45,20 @@ static double encoding_seconds(const Input &input, uint32_t rows, double encoded
 }
 
 double work_seconds(const cudaLaunchConfig_t &config, const void *first_argument) {
-    if (strstr(config.launcher, "<gemv") || strstr(config.launcher, "<gemm"))
-        return product_seconds(*(const Products *)first_argument, config.gridDim.y);
+    if (strstr(config.launcher, "<gemv") || strstr(config.launcher, "<gemm")) {
+        const Products &products = *(const Products *)first_argument;
+        return product_seconds(jobs_of(products), config.gridDim.y, products.input.values.columns);
+    }
     if (strstr(config.launcher, "encode_codes"))
         return encoding_seconds(*(const Input *)first_argument, config.gridDim.x, 1.5);
     if (strstr(config.launcher, "Encode<"))
         return encoding_seconds(*(const Input *)first_argument, config.gridDim.x, 2);
     double seconds = unpaid_seconds;
     unpaid_seconds = 0;
+    if (strstr(config.launcher, "score_then_chain")) {
+        const ScoreProduct &product = *(const ScoreProduct *)first_argument;
+        seconds += product_seconds(&product.job, 1, product.columns);
+    }
     return seconds;
 }
 
@@ -64,7 +68,12 @@ static void upload(Device *device, Buffer to, const float *from) {
 }
 
 static void download(Device *device, float *to, Buffer from) {
-    unpaid_seconds += bytes_of(from) / modelled.constants.bus_rate;
+    /* A router's input leaves with its choice, and is then not fetched again. */
+    Buffer extra = cuda->input_copy.wanted;
+    if (fits_in_chain(cuda, (size_t)extra.rows * extra.columns))
+        unpaid_seconds += bytes_of(extra) / modelled.constants.bus_rate;
+    if (!has_same_rows(from, cuda->input_copy.copied))
+        unpaid_seconds += bytes_of(from) / modelled.constants.bus_rate;
     real.download(device, to, from);
     memset(to, 0, (size_t)bytes_of(from));
     routes_deliver(to, from);

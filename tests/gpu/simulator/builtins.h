@@ -91,6 +91,15 @@ inline unsigned atomicAdd(unsigned *to, unsigned addend) {
     return (*to += addend) - addend;
 }
 
+inline unsigned atomicInc(unsigned *counter, unsigned limit) {
+    unsigned old = *counter;
+    *counter = old >= limit ? 0 : old + 1;
+    return old;
+}
+
+inline void __threadfence() {
+}
+
 inline int __dp4a(int a, int b, int sum) {
     for (int shift = 0; shift < 32; shift += 8)
         sum += (int8_t)(a >> shift) * (int8_t)(b >> shift);

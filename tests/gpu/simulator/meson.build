@@ -10,7 +10,7 @@ endif
 # The kernels and the card are apart from the runtime, since tests/gpu/model/ has a runtime of its own.
 simulator_sources = files('device.cpp', 'threads.cpp', 'tiles.cpp')
 foreach name : cuda_names
-  simulator_sources += configure_file(input: 'kernel.cpp.in', output: 'kernel_' + name + '.cpp',
+  simulator_sources += configure_file(input: 'kernel.cpp.in', output: 'kernel_' + name.underscorify() + '.cpp',
     configuration: {'NAME': name})
 endforeach
 simulator_flags = ['-DCHECK_ADDRESSES', '-fno-strict-aliasing', '-fno-exceptions', '-fno-sanitize-recover=all', '-g1',

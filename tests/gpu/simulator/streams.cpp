@@ -133,6 +133,13 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
     return target == cudaMemoryTypeUnregistered ? cudaStreamSynchronize(stream) : cudaSuccess;
 }
 
+cudaError_t cudaMemsetAsync(void *to, int byte, size_t bytes, cudaStream_t stream) {
+    cudaMemoryType type;
+    if (!classify(to, bytes, &type) || type != cudaMemoryTypeDevice)
+        return cudaErrorInvalidValue;
+    return enqueue(stream, {[=] { memset(to, byte, bytes); }, {}, 2e-6});
+}
+
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned) {
     *stream = &streams.emplace_back();
     return context_status();

@@ -94,7 +94,7 @@ static void every_conversation_goes_on_whatever_its_state(void **state) {
         fixture_open(fixture);
         offload_session *idle = session_with(fixture, 21, NULL);
         offload_session *busy = session_with(fixture, 9, NULL);
-        inject("route_tokens", "nan:2+");
+        inject("score_then_chain", "nan:2+");
         decode_and_check(fixture, busy);
         assert_cpu_took_over(fixture, "not finite");
         assert_below(fixture_error(fixture, idle), TOLERANCE);
@@ -196,7 +196,7 @@ static void a_named_gpu_is_blamed_and_not_replaced(void **state) {
     fixture->options.device = "cuda";
     fixture_open(fixture);
     offload_session *session = session_with(fixture, LONG_CHUNK, NULL);
-    inject("route_tokens", "nan:1");
+    inject("score_then_chain", "nan:1");
     assert_refused(offload_session_decode(session, 1), OFFLOAD_IO_ERROR, "on GPU 0, a router score");
     assert_null(strstr(offload_last_error(), "weights"));
     decode_and_check(fixture, session);

@@ -4,6 +4,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "kernels/self_test/fast_paths.h"
 #include "runtime/model.h"
 #include "tests/gpu/tiers/fixture.h"
 
@@ -61,7 +62,7 @@ static void each_wrong_kernel_is_named(void **state) {
         {"mixtral", "route_tokens", "routing"},
         {"mixtral", "Merge", "attention"},
         {"mixtral", "store_rows", "attention"},
-        {"mixtral", "rope", "the row operations"},
+        {"mixtral", "RotatePair", "the row operations"},
         {"kimi_linear", "Convol", "convolution"},
         {"kimi_linear", "gated_norm", "the gated norm"},
         {"glm_moe_dsa", "list_winners", "the choice of keys"},
@@ -77,6 +78,28 @@ static void each_wrong_kernel_is_named(void **state) {
         if (!fixture->info.failed_kernel)
             fail_msg("a wrong %s passed", cases[i].kernel);
         assert_string_equal(fixture->info.failed_kernel, cases[i].name);
+    }
+}
+
+static void a_wrong_fused_kernel_leaves_the_work_to_the_plain_ones(void **state) {
+    static const char *const kernels[] = {"run_chain", "score_then_chain", "each_value_encoded"};
+    Fixture *fixture = start(state, "mixtral");
+    fixture->options.device = "cuda";
+    for (size_t i = 0; i < COUNT_OF(kernels); i++) {
+        break_kernel(kernels[i], "wrong:1+");
+        open_and_check(fixture);
+        assert_false(fixture->model->gpu->fast_paths[FAST_FUSION]);
+        assert_string_equal(fixture->info.failed_kernel, "fused operations");
+        assert_int_equal(fixture->info.gpu_layers, fixture->info.layers);
+        assert_null(fixture->info.gpu_fallback);
+        assert_noted("using its plain kernels");
+    }
+    /* The first of these starts passes the test, and the second remembers that. */
+    break_kernel("", "");
+    for (int run = 0; run < 2; run++) {
+        open_and_check(fixture);
+        assert_true(fixture->model->gpu->fast_paths[FAST_FUSION]);
+        assert_null(fixture->info.failed_kernel);
     }
 }
 
@@ -144,7 +167,7 @@ static void crash_while_opening(const Fixture *fixture, const char *kernel) {
 
 /* The first kernel is launched as the GPU is opened, and the other in the model's own test. */
 static void a_crash_means_the_cpu_until_the_gpu_is_named_and_passes(void **state) {
-    static const char *const kernels[] = {"move_values", "gemm<"};
+    static const char *const kernels[] = {"MoveValue", "gemm<"};
     for (size_t i = 0; i < COUNT_OF(kernels); i++) {
         fixture_release(*state);
         Fixture *fixture = start(state, "mixtral");
@@ -209,6 +232,13 @@ static void the_checks_without_a_model_reach_every_kernel(void **state) {
         assert_ok(check_run(devices, &check, &difference));
         assert_string_equal(difference.text, "");
     }
+    for (FastPath path = 0; path < FAST_PATH_COUNT; path++) {
+        for (size_t i = 0; check_of_fast_path(path, i, &check); i++) {
+            Difference difference;
+            assert_ok(fast_path_check(devices, path, &check, &difference));
+            assert_string_equal(difference.text, "");
+        }
+    }
     assert_int_equal(sim_counters()->launched_kernels, sim_counters()->loaded_kernels);
     assert_int_equal(sim_counters()->lazy_loads, 0);
     devices.gpu->device.ops->destroy(&devices.gpu->device);
@@ -219,6 +249,7 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         with_fixture(only_the_layers_that_need_a_wrong_kernel_leave_the_gpu),
         with_fixture(each_wrong_kernel_is_named),
+        with_fixture(a_wrong_fused_kernel_leaves_the_work_to_the_plain_ones),
         with_fixture(experts_that_cannot_be_copied_stay_on_the_cpu),
         with_fixture(a_named_gpu_that_fails_is_refused),
         with_fixture(an_error_in_the_test_leaves_the_model_to_the_cpu),

@@ -1,0 +1,68 @@
+#include "kernels/self_test/fast_paths.h"
+
+#include "kernels/self_test/fused_tests.h"
+
+/* One token is the usual case. A few take other branches of the same kernels. */
+static const uint32_t FUSED_TOKENS[] = {1, 3};
+
+const char *fast_path_name(FastPath path) {
+    static const char *const names[FAST_PATH_COUNT] = {[FAST_FUSION] = "fused operations"};
+    return names[path];
+}
+
+/* Returns NULL if nothing is fused around this kind of kernel. */
+static KernelTest *fused_test_for(const KernelCheck *check) {
+    switch (check->kind) {
+    case CHECK_ROWS: return fused_stream_test;
+    case CHECK_GATED_NORM: return fused_gated_norm_test;
+    case CHECK_ATTENTION: return fused_attention_test;
+    case CHECK_ROUTING: return fused_routing_test;
+    case CHECK_GEMV: {
+        bool activated =
+            check->product.gate.rows > 0 || check->product.activation.function == ACTIVATION_RELU;
+        return activated ? fused_experts_test : NULL;
+    }
+    default: return NULL;
+    }
+}
+
+static Status check_fusion(DevicePair devices, const KernelCheck *check, Difference *difference) {
+    Comparison comparison = check_comparison(check);
+    /* Every test but the router's ends in a product whose input is rounded. */
+    if (check->kind != CHECK_ROUTING)
+        comparison.tolerance = check_comparison(&(KernelCheck){.kind = CHECK_GEMV}).tolerance;
+    difference->text[0] = '\0';
+    for (size_t i = 0; i < COUNT_OF(FUSED_TOKENS) && difference->text[0] == '\0'; i++) {
+        KernelCheck filled = check_with_tokens(check, FUSED_TOKENS[i]);
+        TRY(harness_compare(devices, fused_test_for(check), &filled.rows, comparison, difference));
+    }
+    return STATUS_OK;
+}
+
+bool fast_path_concerns(FastPath path, const KernelCheck *check) {
+    (void)path;
+    return fused_test_for(check) != NULL;
+}
+
+Status fast_path_check(DevicePair devices, FastPath path, const KernelCheck *check, Difference *difference) {
+    bool was_on = devices.gpu->fast_paths[path];
+    devices.gpu->fast_paths[path] = true;
+    Status status = check_fusion(devices, check, difference);
+    devices.gpu->fast_paths[path] = was_on;
+    return status;
+}
+
+/* The published shapes add the long rows that take other branches of a chain. */
+bool check_of_fast_path(FastPath path, size_t index, KernelCheck *check) {
+    bool (*const lists[])(size_t, KernelCheck *) = {check_of_every_kernel, check_of_published_shape};
+    for (size_t list = 0; list < COUNT_OF(lists); list++) {
+        for (size_t i = 0; lists[list](i, check); i++) {
+            if (!fast_path_concerns(path, check))
+                continue;
+            if (index == 0)
+                return true;
+            index--;
+        }
+    }
+    return false;
+}
