@@ -74,6 +74,11 @@ void builder_use_kernel(NetworkBuilder *builder, KernelCheck check) {
     builder->network->kernel_uses = use;
 }
 
+void builder_share_device(NetworkBuilder *builder, int first) {
+    for (int layer = first + 1; layer <= builder->layer; layer++)
+        builder->network->placements[layer + 1].follows_previous = true;
+}
+
 void builder_add_preparation(NetworkBuilder *builder, Preparation *preparation) {
     Network *network = builder->network;
     if (!has_room(builder, network->preparation_count, MAX_PREPARATIONS, "kinds of RoPE and shared tables"))

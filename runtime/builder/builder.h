@@ -53,6 +53,9 @@ void builder_count_attention(NetworkBuilder *builder, uint64_t width, uint64_t r
 void builder_use_kernel(NetworkBuilder *builder, KernelCheck check);
 /* Gives a layer that has a state its state_index. */
 void builder_add_state(NetworkBuilder *builder, Layer *layer);
+/* Keeps the layers from `first` to the current one on one device, so that they can read each other's states.
+ */
+void builder_share_device(NetworkBuilder *builder, int first);
 /* Gives the preparation its index. It lies in memory from builder_allocate. */
 void builder_add_preparation(NetworkBuilder *builder, Preparation *preparation);
 
@@ -70,6 +73,8 @@ uint32_t config_count_or(NetworkBuilder *builder, const char *keys, uint32_t fal
 float config_real_or(NetworkBuilder *builder, const char *keys, float fallback);
 bool config_flag_or(NetworkBuilder *builder, const char *keys, bool fallback);
 const char *config_text_or(NetworkBuilder *builder, const char *keys, const char *fallback);
+/* Returns the current layer's place in a list of layer numbers, or -1 if it is not listed. */
+int config_layer_place(const NetworkBuilder *builder, const char *keys);
 /* Refuses a model that sets an option which would change its output: to anything but false or 0. */
 void config_refuse(NetworkBuilder *builder, const char *keys);
 

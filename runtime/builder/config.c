@@ -113,6 +113,16 @@ const char *config_text_or(NetworkBuilder *builder, const char *keys, const char
     return json_is_string(setting.value) ? json_string_value(setting.value) : fallback;
 }
 
+int config_layer_place(const NetworkBuilder *builder, const char *keys) {
+    const json_t *numbers = config_value(builder, keys);
+    for (size_t i = 0; i < json_array_size(numbers); i++) {
+        const json_t *number = json_array_get(numbers, i);
+        if (json_is_integer(number) && json_integer_value(number) == builder->layer)
+            return (int)i;
+    }
+    return -1;
+}
+
 void config_refuse(NetworkBuilder *builder, const char *keys) {
     Setting setting = find_setting(builder, keys);
     bool zero = json_is_number(setting.value) && json_number_value(setting.value) == 0;

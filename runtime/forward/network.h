@@ -42,7 +42,9 @@ typedef struct Workload {
  * head) has the layer number NO_LAYER, and is placed as one. */
 typedef struct {
     Place place;
-    uint64_t operations;       /* a bit for each optional entry of DeviceOps that the layer needs */
+    bool follows_previous; /* it must be on the device of the layer before it, to read an earlier one's state
+                            */
+    uint64_t operations;   /* a bit for each optional entry of DeviceOps that the layer needs */
     const char *failed_kernel; /* a kernel of the layer's that failed the GPU's self-test, or NULL */
 } Placement;
 

@@ -1,9 +1,13 @@
 /* DeepSeek-V4: several residual streams, compressed attention, and experts in every layer, which in the
- * first few are chosen by the token's id. */
+ * first few are chosen by the token's id.
+ *
+ * V4.1 routes no layer by id. Its layers share their compressed entries, its hyper-connections are of the
+ * single-pass form, and a few of its layers look up n-grams. */
 #include <string.h>
 
 #include "runtime/layers/hyper_connections/hyper.h"
-#include "runtime/layers/sparse/compressed_attention.h"
+#include "runtime/layers/ngram/ngram_memory.h"
+#include "runtime/layers/sparse/shared_entries.h"
 #include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
 
@@ -45,12 +49,14 @@ static const Layer *create_attention(NetworkBuilder *builder, DeepSeekV4 *family
     return compressed_attention_create(builder, spec, NULL);
 }
 
-static const Layer *create_experts(NetworkBuilder *builder, const Decoder *shared, const Layer *reader) {
+/* `usually_hashed` is the number of layers that route by id if the config does not say. */
+static const Layer *create_experts(NetworkBuilder *builder, const Decoder *shared, const Layer *reader,
+                                   uint32_t usually_hashed) {
     Decoder decoder = *shared;
     const char *hashed_layers = "num_hash_layers|hash_layer_count";
     const char *kind = config_text_or(builder, "mlp_layer_types", NULL);
     uint32_t first_scored =
-        config_value(builder, hashed_layers) ? config_count_or(builder, hashed_layers, 0) : 3;
+        config_value(builder, hashed_layers) ? config_count_or(builder, hashed_layers, 0) : usually_hashed;
     bool routes_by_table = kind ? strcmp(kind, "hash_moe") == 0 : (uint32_t)builder->layer < first_scored;
     const char *bias = "exp_probs_b.bias|ffn.gate.bias|exp_probs_b";
     if (routes_by_table)
@@ -76,12 +82,15 @@ static void add_layer(NetworkBuilder *builder, const Decoder *decoder) {
     builder_add_step(builder, hyper_step_create(builder, reader, create_attention(builder, family)));
     reader = hyper_reader_create(builder, &family->hyper, &hyper_feed_forward_names,
                                  decoder_norm(builder, decoder, "ffn_norm"), true);
-    builder_add_step(builder, hyper_step_create(builder, reader, create_experts(builder, decoder, reader)));
+    builder_add_step(builder,
+                     hyper_step_create(builder, reader, create_experts(builder, decoder, reader, 3)));
 }
 
-static void read_attention(NetworkBuilder *builder, const Decoder *decoder, DeepSeekV4 *family) {
+/* Reads the attention of the layers that have only a window, and of those that also have entries. */
+static void read_attention(NetworkBuilder *builder, const Decoder *decoder, bool norms_queries,
+                           CompressedSpec *windowed, CompressedSpec *compressed) {
     CompressedSpec spec = {
-        .width = decoder->width, .norm_epsilon = decoder->norm_epsilon, .norms_queries = true};
+        .width = decoder->width, .norm_epsilon = decoder->norm_epsilon, .norms_queries = norms_queries};
     spec.heads = config_count(builder, "num_attention_heads|attention.head_count");
     spec.head_size = config_count(builder, "head_dim|attention.key_length");
     spec.query_rank = config_count(builder, "q_lora_rank|attention.q_lora_rank");
@@ -103,7 +112,7 @@ static void read_attention(NetworkBuilder *builder, const Decoder *decoder, Deep
                                                 .section = "main",
                                                 .unscaled = true});
     spec.inverse_rope = rope_variant(builder, spec.rope, 0, true);
-    family->windowed = spec;
+    *windowed = spec;
     const char *base =
         "rope_parameters.compress.rope_theta|compress_rope_theta|attention.compress_rope_freq_base";
     spec.rope = rope_create(builder, (RopeSpec){.rotated = rotated,
@@ -115,8 +124,7 @@ static void read_attention(NetworkBuilder *builder, const Decoder *decoder, Deep
     spec.inverse_rope = rope_variant(builder, spec.rope, 0, true);
     spec.indexer = indexer_read(builder, spec.width, spec.query_rank, spec.rope, 1);
     spec.indexer.rope_start = spec.indexer.head_size - rotated;
-    family->indexed = spec;
-    family->heavy = spec;
+    *compressed = spec;
 }
 
 static void read_experts(NetworkBuilder *builder, Decoder *decoder) {
@@ -142,11 +150,80 @@ void build_deepseek_v4(NetworkBuilder *builder) {
     Decoder decoder = decoder_read(
         builder, (DecoderDefaults){.norm_epsilon = 1e-6f, .context = 1 << 20, .own_attention = true});
     DeepSeekV4 family = {.hyper = hyper_read(builder, decoder.width, decoder.norm_epsilon, false)};
-    read_attention(builder, &decoder, &family);
+    read_attention(builder, &decoder, true, &family.windowed, &family.indexed);
+    family.heavy = family.indexed;
     read_experts(builder, &decoder);
     decoder.family = &family;
     decoder.add_layer = add_layer;
 
     const Norm *norm = decoder_norm(builder, &decoder, "output_norm|model.norm");
     decoder_build_streams(builder, &decoder, hyper_reader_create(builder, &family.hyper, &last, norm, false));
+}
+
+/* ---- V4.1 ---- */
+
+typedef struct {
+    HyperSpec hyper;
+    CompressedSpec
+        by_ratio[3]; /* the attention of layers with no entries, and with entries of 1 and 2 tokens */
+    SharedEntries *entries;
+    const Engram *engram;
+    const Layer *reader; /* of the latest step */
+} DeepSeekV41;
+
+static const Layer *create_sharing_attention(NetworkBuilder *builder, const DeepSeekV41 *family) {
+    uint32_t ratio = config_count_or(builder, "compress_ratios|attention.compress_ratios", 0);
+    if (ratio >= COUNT_OF(family->by_ratio)) {
+        builder_fail(builder, STATUS_UNSUPPORTED,
+                     "layer %d's compress_ratios entry, %u, is not supported, only 0 to 2", builder->layer,
+                     ratio);
+        return NULL;
+    }
+    const CompressedSpec *spec = &family->by_ratio[ratio];
+    return compressed_attention_create(builder, spec, shared_entries_source(builder, family->entries, spec));
+}
+
+static const Layer *next_reader(NetworkBuilder *builder, const Decoder *decoder, const HyperNames *names,
+                                const char *norm_names) {
+    DeepSeekV41 *family = decoder->family;
+    family->reader = hyper_lagging_reader_create(builder, &family->hyper, names,
+                                                 decoder_norm(builder, decoder, norm_names), family->reader);
+    return family->reader;
+}
+
+static void add_v41_layer(NetworkBuilder *builder, const Decoder *decoder) {
+    const DeepSeekV41 *family = decoder->family;
+    if (config_layer_place(builder, ENGRAM_LAYER_KEYS) >= 0)
+        builder_add_step(builder, engram_memory_create(builder, &family->hyper, family->engram));
+    const Layer *reader = next_reader(builder, decoder, &hyper_mixer_names, "attn_norm");
+    builder_add_step(builder, hyper_step_create(builder, reader, create_sharing_attention(builder, family)));
+    reader = next_reader(builder, decoder, &hyper_feed_forward_names, "ffn_norm");
+    builder_add_step(builder,
+                     hyper_step_create(builder, reader, create_experts(builder, decoder, reader, 0)));
+}
+
+void build_deepseek_v41(NetworkBuilder *builder) {
+    if (config_real_or(builder, "gate_temp", 1) != 1)
+        builder_fail(builder, STATUS_UNSUPPORTED, "a gate_temp other than 1 is not supported");
+    Decoder decoder = decoder_read(
+        builder, (DecoderDefaults){.norm_epsilon = 1e-20f, .context = 1 << 20, .own_attention = true});
+    DeepSeekV41 family = {.hyper = hyper_read(builder, decoder.width, decoder.norm_epsilon, true)};
+    CompressedSpec *specs = family.by_ratio;
+    read_attention(builder, &decoder, false, &specs[0], &specs[1]);
+    specs[1].ratio = 1;
+    specs[1].lagging_rope = specs[1].rope;
+    specs[2] = specs[1];
+    specs[2].ratio = 2;
+    specs[2].lagging_rope = rope_variant(builder, specs[2].rope, 1, false);
+    family.entries = shared_entries_create(builder, &specs[1].indexer);
+    family.engram = engram_read(builder);
+    read_experts(builder, &decoder);
+    Router *router = &decoder.moe.router;
+    router->renormalise =
+        router->top_k > 1 && config_flag_or(builder, "norm_topk_prob|expert_weights_norm", true);
+    decoder.family = &family;
+    decoder.add_layer = add_v41_layer;
+
+    const Norm *norm = decoder_norm(builder, &decoder, "output_norm|model.norm");
+    decoder_build_streams(builder, &decoder, hyper_plain_reader_create(builder, &family.hyper, norm));
 }

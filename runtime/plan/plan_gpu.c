@@ -57,6 +57,30 @@ static bool draft_head_needs_cpu(const Network *network, const Gpu *gpu) {
            (gpu_missing_kernel(network, gpu, layer) || network->placements[layer + 1].failed_kernel);
 }
 
+/* Returns the end of the run of layers that starts at `first` and must share one device. */
+static int group_end(const Network *network, int first) {
+    int end = first + 1;
+    while (end < (int)network->layer_count && network->placements[end + 1].follows_previous)
+        end++;
+    return end;
+}
+
+/* Where one layer of a group cannot run on the GPU, the others join it on the CPU. */
+static void keep_groups_together(Network *network, GpuPlan *plan) {
+    for (int first = 0; first < (int)network->layer_count; first = group_end(network, first)) {
+        int end = group_end(network, first);
+        int on_gpu = 0;
+        for (int layer = first; layer < end; layer++)
+            if (network_place(network, layer) == ON_GPU)
+                on_gpu++;
+        if (on_gpu == end - first)
+            continue;
+        plan->layers -= (uint32_t)on_gpu;
+        for (int layer = first; layer < end; layer++)
+            network->placements[layer + 1].place = ON_CPU;
+    }
+}
+
 static void place_all_that_can_run(Network *network, const Gpu *gpu, GpuPlan *plan) {
     plan->layers = 0;
     plan->unsupported_layers = 0;
@@ -77,6 +101,7 @@ static void place_all_that_can_run(Network *network, const Gpu *gpu, GpuPlan *pl
             plan->layers++;
     }
     place_heads(network, draft_head_needs_cpu(network, gpu) ? ON_CPU : network_place(network, NO_LAYER));
+    keep_groups_together(network, plan);
 }
 
 uint32_t layers_with_gpu_experts(const Network *network) {
@@ -119,11 +144,15 @@ static uint64_t size_placement(const PlanFacts *facts, PlanWishes *wishes, GpuPl
  * only once each way. Returns the least budget of the last placement tried. */
 static uint64_t shed_layers(Network *network, const PlanFacts *facts, PlanWishes *wishes, GpuPlan *plan) {
     uint64_t least = size_placement(facts, wishes, plan);
-    for (int layer = 0; least > plan->budget && plan->layers > 1; layer++) {
+    for (int layer = 0; least > plan->budget && plan->layers > 1; layer = group_end(network, layer)) {
         if (network_place(network, layer) == ON_CPU)
             continue;
-        network->placements[layer + 1].place = ON_CPU;
-        plan->layers--;
+        int end = group_end(network, layer);
+        if ((uint32_t)(end - layer) == plan->layers)
+            break;
+        for (int moved = layer; moved < end; moved++)
+            network->placements[moved + 1].place = ON_CPU;
+        plan->layers -= (uint32_t)(end - layer);
         least = size_placement(facts, wishes, plan);
     }
     return least;

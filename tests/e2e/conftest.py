@@ -49,7 +49,8 @@ def recorded_model(tmp_path_factory):
     @functools.cache
     def unpack(name):
         recorded, folder = RECORDED_FOLDER / name, tmp_path_factory.mktemp(name)
-        shutil.copyfile(recorded / "config.json", folder / "config.json")
+        for settings in [recorded / "config.json", *recorded.glob("tokenizer*.json")]:
+            shutil.copyfile(settings, folder / settings.name)
         (folder / "model.safetensors").write_bytes(bz2.decompress((recorded / "model.safetensors.bz2").read_bytes()))
         return Reference.read(folder, recorded)
 

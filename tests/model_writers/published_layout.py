@@ -11,6 +11,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import sparse_families
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -18,7 +19,7 @@ Config = dict[str, Any]
 Tensors = dict[str, torch.Tensor]
 
 WRAPPED = {"gemma4_text", "qwen3_5_text", "qwen3_5_moe_text", "qwen4_exp_text"}
-KEEPS_ROPE_PARAMETERS = WRAPPED | {"glm_moe_dsa", "muse_glimmer"}
+KEEPS_ROPE_PARAMETERS = WRAPPED | {"glm_moe_dsa", "muse_glimmer", *sparse_families.VISION_TOWERS}
 RENAMES = {
     "deepseek_v4": [
         (r"^model\.", ""),
@@ -26,6 +27,7 @@ RENAMES = {
         (r"^hc_head\.hc_", "hc_head_"),
         (r"\.attn\.norm\.", ".attn.kv_norm."),
     ],
+    "minimax_m3_vl": [(r"block_sparse_moe\.(\w+_proj)", r"mlp.\1")],
     "kimi_linear": [(r"block_sparse_moe\.(\w+_proj)", r"mlp.\1")],
     **{kind: [(r"^model\.", "model.language_model.")] for kind in WRAPPED},
 }
@@ -54,6 +56,8 @@ def respell_config(config: Config) -> Config:
         config["num_hash_layers"] = config["mlp_layer_types"].count("hash_moe")
         config["rope_parameters"] = config["rope_parameters"]["compress"] | {"rope_theta": config["rope_theta"]}
         del config["rope_parameters"]["attention_factor"]
+    elif kind == "minimax_m3_vl":
+        sparse_families.respell_minimax_m3(config["text_config"])
     elif kind == "qwen3_moe":
         config["num_experts"] = config.pop("num_local_experts")
     elif kind == "kimi_linear":

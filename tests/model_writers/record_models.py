@@ -42,6 +42,8 @@ SEEDS = {
     "muse_glimmer": 5,
     "qwen3": 53,
     "qwen3_5": 18,
+    "glm5_next": 27,
+    "minimax_m3_vl": 62,
 }
 # K-quants need rows of 256 values.
 WIDE = {

@@ -13,6 +13,7 @@ import random
 from pathlib import Path
 from typing import Any
 
+import sparse_families
 import torch
 import transformers
 
@@ -41,6 +42,8 @@ FAMILIES = [
     "muse_glimmer",
     "qwen3",
     "qwen3_5",
+    "glm5_next",
+    "minimax_m3_vl",
 ]
 TEXT_TOWERS = {"gemma4", "qwen3_5", "qwen3_5_moe", "qwen4_exp"}  # their model_type ends in "_text"
 TOKENS = 96
@@ -299,6 +302,11 @@ def settings(family: str, rng: random.Random, odd: bool) -> Config:
         case "deepseek_v32":
             extra = dict(index_topk=window, scoring_func="sigmoid", num_nextn_predict_layers=0)
             return base | routed | mla | grouped | indexer | yarn(mscale=1.0, mscale_all_dim=1.0) | extra
+        case "glm5_next":
+            return sparse_families.glm5_next(base | routed | mla | ungrouped | indexer, rng, odd)
+        case "minimax_m3_vl":
+            extra = rope(partial_rotary_factor=0.5) | dict(routed_scaling_factor=scale)
+            return sparse_families.minimax_m3(base | local | extra, rng)
         case "muse_glimmer":
             return base | dict(
                 sliding_window=window, qk_scale_factor=scale, output_multiplier=0.8, final_logit_softcapping=8.0
@@ -321,6 +329,10 @@ def create(family: str, values: Config) -> transformers.PreTrainedModel:
         config = transformers.AutoConfig.for_model(
             family, text_config=values, vision_config=vision, out_hidden_size=128, projector_hidden_size=32
         )
+        return transformers.AutoModelForImageTextToText.from_config(config, **options).eval()
+    if tower := sparse_families.VISION_TOWERS.get(family):
+        wrapper = sparse_families.WRAPPER_SETTINGS.get(family, {})
+        config = transformers.AutoConfig.for_model(family, text_config=values, vision_config=tower, **wrapper)
         return transformers.AutoModelForImageTextToText.from_config(config, **options).eval()
     config = transformers.AutoConfig.for_model(family + "_text" * (family in TEXT_TOWERS), **values)
     return transformers.AutoModelForCausalLM.from_config(config, **options).eval()
@@ -355,6 +367,8 @@ def randomise(model: transformers.PreTrainedModel, family: str) -> None:
             tensor.normal_()
         elif family == "gpt_oss" and ".experts." in name:  # stored [in, out]; must reach the clamp at 7
             tensor.normal_(std=(3.0 if "gate_up" in name else 0.15) / math.sqrt(tensor.shape[1]))
+        elif family == "minimax_m3_vl" and "mlp." in name and ".gate." not in name:  # must reach the clamp at 7
+            tensor.normal_(std=(3.0 if "gate_up" in name else 0.15) / math.sqrt(fan_in))
         elif family == "qwen4_exp" and "lm_head" in name:  # its last mixer shrinks the signal
             tensor.normal_(std=3.2 / math.sqrt(fan_in))
         else:
@@ -381,6 +395,7 @@ class TopKMargin(torch.overrides.TorchFunctionMode):
         if func in (torch.topk, torch.Tensor.topk) and (k := result.values.shape[-1]) < args[0].shape[-1]:
             ranked = args[0].sort(descending=True).values.reshape(-1, args[0].shape[-1])
             ranked = ranked[ranked[:, k] > -1e30]  # drop rows whose runner-up is masked out
+            ranked = ranked.nan_to_num(posinf=0.0)  # MiniMax-M3 gives a query's own block an infinite score
             gaps = (ranked[:, k - 1] - ranked[:, k]) / ranked[:, : k + 1].abs().amax(dim=1)
             self.least = min([self.least, *gaps.nan_to_num(0.0).tolist()])
         return result

@@ -55,23 +55,24 @@ static bool is_prime(uint64_t number) {
     return number > 1;
 }
 
-/* Returns the rows of table `number`. The heads of all the tables, in order, have consecutive primes as their
- * sizes. */
-static uint64_t rows_from_config(NetworkBuilder *builder, uint32_t heads, uint32_t number) {
+uint64_t ngram_prime_sizes(uint64_t least, uint32_t heads, uint32_t number, int64_t *sizes) {
     uint64_t rows = 0;
-    uint64_t size = config_count_or(builder, "ngram_vocab_size_base", 20000000);
-    for (uint32_t head = 0; builder_ok(builder) && head < (number + 1) * heads; head++, size++) {
+    uint64_t size = least;
+    for (uint32_t head = 0; head < (number + 1) * heads; head++, size++) {
         while (!is_prime(size))
             size++;
-        if (head >= number * heads)
-            rows += size;
+        if (head < number * heads)
+            continue;
+        sizes[head - number * heads] = (int64_t)size;
+        rows += size;
     }
-    return round_up(rows, config_count_or(builder, "make_ngram_vocab_size_divisible_by", 128));
+    return rows;
 }
 
-static uint64_t rows_in_gguf(NetworkBuilder *builder) {
-    const Tensor *table = source_tensor(builder->source, GGUF_NGRAM_TABLE ".weight");
-    return table && table->rank > 0 ? table->shape[0] : 1;
+void ngram_hash_set_rows(NgramHash *hash, NetworkBuilder *builder, uint64_t rows) {
+    if (rows == 0 || rows > UINT32_MAX)
+        builder_fail(builder, STATUS_UNSUPPORTED, "its n-gram table must have from 1 to %u rows", UINT32_MAX);
+    hash->rows = (uint32_t)rows;
 }
 
 static void copy_integers(const void *context, const Matrix *stored, void *to) {
@@ -97,31 +98,38 @@ static void read_stored_constants(NetworkBuilder *builder, const char *name, uin
                                      .derive = stored.columns == count ? widen_integers : copy_integers});
 }
 
-static void read_listed_constants(NetworkBuilder *builder, const char *key, uint32_t count,
+/* The list has `count` numbers for each table. */
+static void read_listed_constants(NetworkBuilder *builder, const char *key, uint32_t count, uint32_t number,
                                   const void **values) {
     const json_t *list = config_value(builder, key);
     int64_t *numbers = builder_allocate(builder, count * sizeof *numbers);
-    for (size_t i = 0; numbers && i < count; i++) {
-        if (!json_is_integer(json_array_get(list, i)))
+    for (uint32_t i = 0; numbers && i < count; i++) {
+        const json_t *entry = json_array_get(list, number * count + i);
+        if (!json_is_integer(entry))
             builder_fail(builder, STATUS_DAMAGED, "%s in its metadata must list %u whole numbers", key,
-                         count);
-        numbers[i] = json_integer_value(json_array_get(list, i));
+                         (number + 1) * count);
+        numbers[i] = json_integer_value(entry);
     }
     *values = numbers;
 }
 
-static void read_constants(NetworkBuilder *builder, NgramHash *hash) {
-    if (builder_reads_gguf(builder)) {
-        read_listed_constants(builder, "ple.layer_multipliers", hash->longest, &hash->multipliers);
-        read_listed_constants(builder, "ple.head_offsets", hash->heads, &hash->offsets);
-        read_listed_constants(builder, "ple.head_vocab_sizes", hash->heads, &hash->sizes);
-    } else {
-        read_stored_constants(builder, "ple.ple_embedding.layer_multipliers", hash->longest,
-                              &hash->multipliers);
-        read_stored_constants(builder, "ple.ple_embedding.ngram_heads_offsets", hash->heads, &hash->offsets);
-        read_stored_constants(builder, "ple.ple_embedding.ngram_heads_vocab_sizes", hash->heads,
-                              &hash->sizes);
-    }
+void ngram_hash_read_gguf(NgramHash *hash, NetworkBuilder *builder, uint32_t number) {
+    const Tensor *table = source_tensor(builder->source, GGUF_NGRAM_TABLE ".weight");
+    ngram_hash_set_rows(hash, builder, table && table->rank > 0 ? table->shape[0] : 1);
+    read_listed_constants(builder, "ple.layer_multipliers", hash->longest, number, &hash->multipliers);
+    read_listed_constants(builder, "ple.head_offsets", hash->heads, number, &hash->offsets);
+    read_listed_constants(builder, "ple.head_vocab_sizes", hash->heads, number, &hash->sizes);
+}
+
+static void read_checkpoint(NgramHash *hash, NetworkBuilder *builder, uint32_t number) {
+    int64_t sizes[MAX_NGRAM_HEADS];
+    uint64_t rows = ngram_prime_sizes(config_count_or(builder, "ngram_vocab_size_base", 20000000),
+                                      hash->heads, number, sizes);
+    ngram_hash_set_rows(hash, builder,
+                        round_up(rows, config_count_or(builder, "make_ngram_vocab_size_divisible_by", 128)));
+    read_stored_constants(builder, "ple.ple_embedding.layer_multipliers", hash->longest, &hash->multipliers);
+    read_stored_constants(builder, "ple.ple_embedding.ngram_heads_offsets", hash->heads, &hash->offsets);
+    read_stored_constants(builder, "ple.ple_embedding.ngram_heads_vocab_sizes", hash->heads, &hash->sizes);
 }
 
 /* If the config lists several end tokens, the first one counts. */
@@ -134,7 +142,7 @@ static int32_t read_end_token(NetworkBuilder *builder) {
     return (int32_t)token;
 }
 
-const NgramHash *ngram_hash_create(NetworkBuilder *builder, uint32_t number) {
+NgramHash *ngram_hash_allocate(NetworkBuilder *builder, uint32_t longest, uint32_t heads_per_length) {
     static const StateKind kind = {.bytes = token_bytes,
                                    .page_bytes = no_page_bytes,
                                    .page_count = no_pages,
@@ -143,29 +151,35 @@ const NgramHash *ngram_hash_create(NetworkBuilder *builder, uint32_t number) {
                                    .save = save,
                                    .restore = restore,
                                    .can_truncate = can_truncate};
-    uint32_t longest = config_count_or(builder, "ngram_size|ple.ngram_size", 3);
-    uint32_t heads_per_length = config_count_or(builder, "heads_per_ngram|ple.heads_per_ngram", 8);
     if (longest < 2 || longest > MAX_NGRAM || heads_per_length > MAX_NGRAM_HEADS / (longest - 1))
         builder_fail(
             builder, STATUS_UNSUPPORTED,
             "ngram_size %u with heads_per_ngram %u is not supported, only 2 to %d with %d heads in all",
             longest, heads_per_length, MAX_NGRAM, MAX_NGRAM_HEADS);
-    uint32_t heads = (longest - 1) * heads_per_length;
-    uint64_t rows =
-        builder_reads_gguf(builder) ? rows_in_gguf(builder) : rows_from_config(builder, heads, number);
-    if (rows == 0 || rows > UINT32_MAX)
-        builder_fail(builder, STATUS_UNSUPPORTED, "its n-gram table must have from 1 to %u rows", UINT32_MAX);
     NgramHash *hash = builder_allocate(builder, sizeof *hash);
     if (!hash)
         return NULL;
     *hash = (NgramHash){.layer = {.state = &kind},
                         .longest = longest,
                         .heads_per_length = heads_per_length,
-                        .heads = heads,
-                        .end_token = read_end_token(builder),
-                        .rows = (uint32_t)rows};
-    read_constants(builder, hash);
+                        .heads = (longest - 1) * heads_per_length,
+                        .end_token = -1};
     builder_add_state(builder, &hash->layer);
+    return hash;
+}
+
+const NgramHash *ngram_hash_create(NetworkBuilder *builder, uint32_t number) {
+    uint32_t longest = config_count_or(builder, "ngram_size|ple.ngram_size", 3);
+    NgramHash *hash = ngram_hash_allocate(builder, longest,
+                                          config_count_or(builder, "heads_per_ngram|ple.heads_per_ngram", 8));
+    if (!hash)
+        return NULL;
+    hash->end_token = read_end_token(builder);
+    hash->padding = hash->end_token;
+    if (builder_reads_gguf(builder))
+        ngram_hash_read_gguf(hash, builder, number);
+    else
+        read_checkpoint(hash, builder, number);
     return hash;
 }
 
@@ -180,17 +194,27 @@ bool ngram_hash_is_sound(const NgramHash *hash) {
     return true;
 }
 
-/* Writes a row for each head. Tokens before the start of the text, or before an end token, count as end
- * tokens. */
-static void hash_token(const NgramHash *hash, const int32_t *tokens, uint32_t position, uint32_t *rows) {
+/* A saved session may be damaged, so its tokens are not trusted to lie within the map. */
+static uint64_t hashed_number(const NgramHash *hash, uint32_t vocab_size, int32_t token) {
+    if (!hash->token_map)
+        return (uint64_t)token;
+    return (uint64_t)((uint32_t)token < vocab_size ? hash->token_map[token] : hash->padding);
+}
+
+/* Writes a row for each head. Tokens before the start of the text, or before an end token, count as padding.
+ */
+static void hash_token(const NgramHash *hash, uint32_t vocab_size, const int32_t *tokens, uint32_t position,
+                       uint32_t *rows) {
     const int64_t *multipliers = hash->multipliers;
     const int64_t *offsets = hash->offsets;
     const int64_t *sizes = hash->sizes;
-    uint64_t mixed = (uint64_t)tokens[position] * (uint64_t)multipliers[0];
+    uint64_t mixed = hashed_number(hash, vocab_size, tokens[position]) * (uint64_t)multipliers[0];
     bool ended = false;
     for (uint32_t back = 1, head = 0; back < hash->longest; back++) {
         ended = ended || back > position || tokens[position - back] == hash->end_token;
-        mixed ^= (uint64_t)(ended ? hash->end_token : tokens[position - back]) * (uint64_t)multipliers[back];
+        uint64_t number =
+            ended ? (uint64_t)hash->padding : hashed_number(hash, vocab_size, tokens[position - back]);
+        mixed ^= number * (uint64_t)multipliers[back];
         for (; head < back * hash->heads_per_length; head++) {
             int64_t rest = (int64_t)mixed % sizes[head];
             rows[head] = (uint32_t)(offsets[head] + (rest < 0 ? rest + sizes[head] : rest));
@@ -205,7 +229,7 @@ void ngram_hash_rows(const NgramHash *hash, const Pass *pass, uint32_t *rows) {
         memcpy(tokens + sequence->position, pass->request.tokens + sequence->first_row,
                sequence->rows * sizeof *tokens);
         for (uint32_t i = 0; i < sequence->rows; i++)
-            hash_token(hash, tokens, sequence->position + i,
+            hash_token(hash, pass->resources.network->vocab_size, tokens, sequence->position + i,
                        rows + (size_t)(sequence->first_row + i) * hash->heads);
     }
 }

@@ -152,7 +152,8 @@ static uint32_t rows_per_shard(NetworkBuilder *builder, uint32_t rows) {
     return stated ? stated : divide_up(rows, config_count_or(builder, "split_ngram_parts", 512));
 }
 
-static StoredMatrix find_shard(NetworkBuilder *builder, const NgramTable *table, uint32_t shard) {
+static StoredMatrix find_shard(NetworkBuilder *builder, const NgramTable *table, uint32_t shard,
+                               const char *whole_name) {
     uint32_t rows = min_u64(table->shard_rows, table->hash->rows - shard * table->shard_rows);
     if (builder_reads_gguf(builder)) {
         int layer = builder->layer;
@@ -161,13 +162,19 @@ static StoredMatrix find_shard(NetworkBuilder *builder, const NgramTable *table,
         builder->layer = layer;
         return whole;
     }
+    if (whole_name)
+        return weights_stored(builder, whole_name, rows, table->row_size);
     char name[64];
     snprintf(name, sizeof name, SHARD_NAME, shard);
     return weights_stored(builder, name, rows, table->row_size);
 }
 
-const NgramTable *ngram_table_create(NetworkBuilder *builder, const NgramHash *hash, uint32_t row_size) {
-    uint32_t shard_rows = builder_reads_gguf(builder) ? hash->rows : rows_per_shard(builder, hash->rows);
+const NgramTable *ngram_table_create(NetworkBuilder *builder, const NgramHash *hash, uint32_t row_size,
+                                     const char *name) {
+    if (!builder_ok(builder))
+        return NULL;
+    uint32_t shard_rows =
+        builder_reads_gguf(builder) || name ? hash->rows : rows_per_shard(builder, hash->rows);
     uint32_t shards = divide_up(hash->rows, shard_rows);
     if (shards > MAX_SHARDS)
         builder_fail(builder, STATUS_UNSUPPORTED, "an n-gram table in %u shards is beyond the limit, %d",
@@ -177,7 +184,7 @@ const NgramTable *ngram_table_create(NetworkBuilder *builder, const NgramHash *h
         return NULL;
     *table = (NgramTable){.hash = hash, .row_size = row_size, .shard_rows = shard_rows};
     for (uint32_t i = 0; i < shards && builder_ok(builder); i++) {
-        table->shards[i] = find_shard(builder, table, i);
+        table->shards[i] = find_shard(builder, table, i, name);
         if (builder_ok(builder))
             table->row_room = max_u64(table->row_room, embedding_row_room(&table->shards[i]));
     }

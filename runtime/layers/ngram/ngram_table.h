@@ -8,8 +8,10 @@
 
 typedef struct NgramTable NgramTable;
 
-/* A token has a row of `row_size` values for each head. */
-const NgramTable *ngram_table_create(NetworkBuilder *builder, const NgramHash *hash, uint32_t row_size);
+/* A token has a row of `row_size` values for each head. A checkpoint holds the table whole as `name`, or if
+ * that is NULL in Qwen4's shards. */
+const NgramTable *ngram_table_create(NetworkBuilder *builder, const NgramHash *hash, uint32_t row_size,
+                                     const char *name);
 /* Waits for the rows of the pass's tokens, and copies them to `out`. */
 Status ngram_table_fetch(const NgramTable *table, Pass *pass, Buffer out);
 

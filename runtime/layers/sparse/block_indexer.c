@@ -77,9 +77,7 @@ static void read_sizes(NetworkBuilder *builder, BlockIndexer *indexer) {
             "an indexer that chooses %u blocks (indexer_budget) with %u heads is not supported, only 1 to "
             "%d with up to %d",
             indexer->count, indexer->heads, MAX_CHOSEN, MAX_HEADS);
-    if (indexer->head_size < rope_width(indexer->rope))
-        builder_fail(builder, STATUS_DAMAGED, "it rotates %u values of indexer heads that have %u",
-                     rope_width(indexer->rope), indexer->head_size);
+    indexer_check_rotation(builder, indexer->rope, indexer->head_size);
 }
 
 const KeySelector *block_indexer_create(NetworkBuilder *builder, const AttentionSpec *attention,

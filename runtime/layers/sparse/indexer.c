@@ -2,6 +2,12 @@
 
 #include "kernels/sparse.h"
 
+void indexer_check_rotation(NetworkBuilder *builder, const Rope *rope, uint32_t head_size) {
+    if (head_size < rope_width(rope))
+        builder_fail(builder, STATUS_DAMAGED, "it rotates %u values of indexer heads that have %u",
+                     rope_width(rope), head_size);
+}
+
 IndexerSpec indexer_read(NetworkBuilder *builder, uint32_t width, uint32_t query_rank, const Rope *rope,
                          uint32_t cost) {
     IndexerSpec spec = {.width = width, .query_rank = query_rank, .rope = rope};
@@ -16,9 +22,7 @@ IndexerSpec indexer_read(NetworkBuilder *builder, uint32_t width, uint32_t query
         builder_fail(builder, STATUS_UNSUPPORTED,
                      "an indexer with index_topk %u and %u heads is beyond the limits, %llu and %d", budget,
                      spec.heads, (unsigned long long)MAX_CHOSEN * cost, MAX_HEADS);
-    if (spec.head_size < rope_width(rope))
-        builder_fail(builder, STATUS_DAMAGED, "it rotates %u values of indexer heads that have %u",
-                     rope_width(rope), spec.head_size);
+    indexer_check_rotation(builder, rope, spec.head_size);
     if (query_rank == 0)
         builder_fail(builder, STATUS_DAMAGED, "its indexer needs a q_lora_rank");
     return spec;

@@ -27,6 +27,8 @@ typedef struct {
  * takes `cost` of the config's index_topk, which some families count in tokens and others in entries. */
 IndexerSpec indexer_read(NetworkBuilder *builder, uint32_t width, uint32_t query_rank, const Rope *rope,
                          uint32_t cost);
+/* Refuses heads that are too small for the RoPE, which may be NULL. */
+void indexer_check_rotation(NetworkBuilder *builder, const Rope *rope, uint32_t head_size);
 /* Returns the shape of the cache for its keys. A choice depends on small differences, so they are never
  * quantised. */
 KvCache indexer_cache_shape(const NetworkBuilder *builder, uint32_t head_size);

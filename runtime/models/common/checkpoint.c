@@ -11,7 +11,7 @@ static const char *const prefixes[] = {"model.", "model.language_model.", "langu
 static const char *const towers[] = {
     "visual.",      "vision_",       "embed_vision.",          "audio_tower.",
     "embed_audio.", "mm_projector.", "multi_modal_projector.", "vision.",
-    "aligner.",     "image_"};
+    "aligner.",     "image_",        "patch_merge_mlp."};
 
 /* Ollama's GGUFs keep these beside the language model: vision, audio, their projector, and prediction. */
 static const char *const gguf_extras[] = {"v.", "vision_tower.", "a.", "mm.", "mtp."};

@@ -10,6 +10,7 @@ static void check_activation(NetworkBuilder *builder, ActivationFunction expecte
         ActivationFunction function;
     } known[] = {{"silu", ACTIVATION_SILU},
                  {"swish", ACTIVATION_SILU},
+                 {"swigluoai", ACTIVATION_QUICK_GELU},
                  {"gelu", ACTIVATION_GELU},
                  {"gelu_pytorch_tanh", ACTIVATION_GELU_TANH},
                  {"gelu_new", ACTIVATION_GELU_TANH}};

@@ -56,6 +56,25 @@ def test_each_kind_of_layer_gives_its_recorded_logits(tmp_path, recorded_model, 
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", ["glm5_next", "minimax_m3_vl", "deepseek_v41"])
+def test_each_kind_of_indexer_gives_its_recorded_logits(tmp_path, recorded_model, family):
+    """The prompt is long enough for every indexer to leave something out."""
+    reference = recorded_model(family)
+    notes = check_prompt(tmp_path, reference.model, reference, 36, "--device", "cuda", "-b", 19)
+    assert "and the head" in notes and "no GPU kernel" not in notes
+
+
+@pytest.mark.slow
+def test_layers_that_share_a_cache_share_a_device(tmp_path, recorded_model):
+    """The last four layers read one cache. Less VRAM than they need holds none of them."""
+    reference = recorded_model("deepseek_v41")
+    flags = ("--device", "cuda", "-b", 19, "--vram")
+    assert "4 of 8 layers" in check_prompt(tmp_path, reference.model, reference, 24, *flags, "2300K")
+    small = simulate("-m", reference.model, "--tokens", 5, "--kv-type", "f32", "-c", 64, *flags, "1600K", expect=1)
+    assert "holds no layer" in small.stderr
+
+
+@pytest.mark.slow
 def test_transposed_experts_keep_a_model_on_the_cpu(tmp_path, recorded_model):
     reference = recorded_model("gpt_oss")
     assert "multiply_transposed, which has no GPU kernel" in check_prompt(tmp_path, reference.model, reference, 5)

@@ -38,7 +38,9 @@ def check_batches(reference):
     assert report == {"compared": 11 * 3, "different": 0}
 
 
-@pytest.mark.parametrize("name", [QUANTISED, "gemma4", "deepseek_v4", "qwen3_next", "glm_moe_dsa"])
+@pytest.mark.parametrize(
+    "name", [QUANTISED, "gemma4", "deepseek_v4", "qwen3_next", "glm_moe_dsa", "deepseek_v41", "minimax_m3_vl"]
+)
 def test_a_decoded_row_is_the_same_alone_and_among_others(recorded, name):
     check_batches(recorded(name))
 

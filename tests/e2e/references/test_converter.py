@@ -16,7 +16,7 @@ from pack_support import make_pack
 from source_packages import llama_cpp
 from support import RECORDED, assert_rows_close, evaluate, row_errors
 
-FAMILIES = [name for name in RECORDED if name != "deepseek_v4"]
+FAMILIES = [name for name in RECORDED if name not in ("deepseek_v4", "deepseek_v41")]
 
 
 @pytest.fixture(scope="module")
