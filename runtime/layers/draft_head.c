@@ -10,18 +10,17 @@ enum { HIDDEN_ROWS = 1 + MOST_PREDICTED_TOKENS };
 typedef struct {
     Layer layer;
     const DraftHead *head;
-} KeepingStep;
+} GuessingStep;
 
 struct DraftHead {
     Layer layer; /* the last step of the model's passes, and the first of a draft pass */
-    KeepingStep keep_hidden;
+    GuessingStep guess;
     DraftHeadSpec spec;
-    uint32_t stream_width;
     const Norm *token_norm, *hidden_norm;
     /* The normed embedding and hidden state lie side by side. Either one matrix takes both, or each has its
      * own and the results are added. */
     Linear join, join_hidden;
-    const Layer *attention;
+    const Layer *attention, *feed_forward, *logits;
     uint32_t attention_step, first_state;
 };
 
@@ -42,7 +41,7 @@ static size_t state_bytes(const Layer *layer, uint32_t context) {
 
 static size_t page_bytes(const Layer *layer, const Device *device) {
     (void)device;
-    return (size_t)HIDDEN_ROWS * ((const DraftHead *)layer)->stream_width * sizeof(float);
+    return (size_t)HIDDEN_ROWS * ((const DraftHead *)layer)->spec.stream_width * sizeof(float);
 }
 
 static uint32_t page_count(const Layer *layer, uint32_t tokens) {
@@ -117,9 +116,14 @@ static DraftState *state_of(const DraftHead *head, const Sequence *sequence) {
 static Buffer hidden_rows(const DraftHead *head, const Sequence *sequence, uint32_t first, uint32_t count) {
     Buffer all = {.memory = state_of(head, sequence)->hidden,
                   .rows = HIDDEN_ROWS,
-                  .columns = head->stream_width,
-                  .stride = head->stream_width};
+                  .columns = head->spec.stream_width,
+                  .stride = head->spec.stream_width};
     return buffer_rows(all, first, count);
+}
+
+/* Returns the part of the pass's stream that the head computes in. */
+static Buffer own_stream(const DraftHead *head, Buffer stream) {
+    return buffer_columns(stream, 0, head->spec.stream_width);
 }
 
 /* ---- The first step: joins each token to the hidden state before it, and attends. ---- */
@@ -152,9 +156,14 @@ static JoinScratch take_scratch(const DraftHead *head, Scratch *scratch, Buffer 
 static void measure(const Layer *layer, Scratch *scratch, Buffer stream) {
     const DraftHead *head = (const DraftHead *)layer;
     ScratchSize mark = scratch_mark(scratch);
-    layer_measure(head->spec.embedding, scratch, take_scratch(head, scratch, stream).embeddings);
+    JoinScratch work = take_scratch(head, scratch, own_stream(head, stream));
+    layer_measure(head->spec.embedding, scratch, work.embeddings);
+    if (head->spec.model_hidden) {
+        scratch_buffer(scratch, stream.rows, head->spec.stream_width);
+        layer_measure(head->spec.model_hidden, scratch, stream);
+    }
     scratch_release(scratch, mark);
-    layer_measure(head->attention, scratch, stream);
+    layer_measure(head->attention, scratch, own_stream(head, stream));
 }
 
 /* Shifts the hidden states of the model's own pass down by a row, and keeps the newest for the next pass. */
@@ -183,9 +192,14 @@ static void shift_hidden(const DraftHead *head, Pass *pass, Buffer hidden, Buffe
 
 static Status find_previous(const DraftHead *head, Pass *pass, Buffer stream, Buffer previous) {
     if (pass->request.kind != PASS_DRAFT) {
-        if (head->spec.model_hidden)
-            TRY(layer_run(head->spec.model_hidden, pass, stream, stream));
-        shift_hidden(head, pass, stream, previous);
+        ScratchSize mark = scratch_mark(&pass->scratch);
+        Buffer hidden = stream;
+        if (head->spec.model_hidden) {
+            hidden = scratch_buffer(&pass->scratch, stream.rows, head->spec.stream_width);
+            TRY(layer_run(head->spec.model_hidden, pass, stream, hidden));
+        }
+        shift_hidden(head, pass, hidden, previous);
+        scratch_release(&pass->scratch, mark);
         return STATUS_OK;
     }
     for (uint32_t i = 0; i < pass->request.sequence_count; i++) {
@@ -196,11 +210,12 @@ static Status find_previous(const DraftHead *head, Pass *pass, Buffer stream, Bu
     return STATUS_OK;
 }
 
-static Status join(const DraftHead *head, Pass *pass, Buffer stream) {
+static Status join(const DraftHead *head, Pass *pass, Buffer model_stream) {
+    Buffer stream = own_stream(head, model_stream);
     Device *device = pass->device;
     size_t width = head->spec.width;
     JoinScratch work = take_scratch(head, &pass->scratch, stream);
-    TRY(find_previous(head, pass, stream, work.previous));
+    TRY(find_previous(head, pass, model_stream, work.previous));
     TRY(layer_run(head->spec.embedding, pass, work.embeddings, work.embeddings));
 
     Buffer pairs_of_rows = {.memory = work.pairs.values.memory,
@@ -214,7 +229,7 @@ static Status join(const DraftHead *head, Pass *pass, Buffer stream) {
                               buffer_columns(head->hidden_norm->weight, at, width), head->spec.norm_epsilon);
     }
 
-    Buffer out = buffer_split(stream, head->spec.width);
+    Buffer out = stream.columns == width ? stream : buffer_split(stream, head->spec.width);
     if (head->join_hidden.weights.rows == 0) {
         linear_apply(&head->join, pass, &work.pairs, out);
         return STATUS_OK;
@@ -253,14 +268,23 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer stream) 
     TRY(join(head, pass, stream));
     scratch_release(&pass->scratch, mark);
     pass_add_time(pass, WORK_DENSE);
-    return attend(head, pass, stream);
+    return attend(head, pass, own_stream(head, stream));
 }
 
-/* ---- The step after the feed-forward layer: keeps the head's hidden states for its next guess. ---- */
+/* ---- The second step, which only a draft pass has: the feed-forward layer and the logits. ---- */
 
-static Status keep_hidden(const Layer *layer, Pass *pass, Buffer stream, Buffer out) {
+static void measure_guess(const Layer *layer, Scratch *scratch, Buffer stream) {
+    const DraftHead *head = ((const GuessingStep *)layer)->head;
+    layer_measure(head->feed_forward, scratch, own_stream(head, stream));
+    layer_measure(head->logits, scratch, own_stream(head, stream));
+}
+
+static Status guess(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     (void)out;
-    const DraftHead *head = ((const KeepingStep *)layer)->head;
+    const DraftHead *head = ((const GuessingStep *)layer)->head;
+    Buffer stream = own_stream(head, in);
+    TRY(layer_run(head->feed_forward, pass, stream, stream));
+    /* The head's hidden states are kept for its next guess. */
     for (uint32_t i = 0; i < pass->request.sequence_count; i++) {
         const Sequence *sequence = &pass->request.sequences[i];
         Buffer kept = hidden_rows(head, sequence, 1, sequence->rows);
@@ -269,7 +293,7 @@ static Status keep_hidden(const Layer *layer, Pass *pass, Buffer stream, Buffer 
         else
             pass->device->ops->copy(pass->device, kept, sequence_rows(sequence, stream));
     }
-    return STATUS_OK;
+    return layer_run(head->logits, pass, stream, stream);
 }
 
 DraftHead *draft_head_begin(NetworkBuilder *builder, const DraftHeadSpec *spec) {
@@ -279,13 +303,12 @@ DraftHead *draft_head_begin(NetworkBuilder *builder, const DraftHeadSpec *spec) 
     Network *network = builder->network;
     uint32_t width = spec->width;
     *head = (DraftHead){.layer = {.forward = forward, .measure = measure, .state = &draft_state_kind},
-                        .keep_hidden = {.layer.forward = keep_hidden, .head = head},
-                        .spec = *spec,
-                        .stream_width = network->stream_width};
+                        .guess = {.layer = {.forward = guess, .measure = measure_guess}, .head = head},
+                        .spec = *spec};
     head->token_norm = norm_create_mapped(builder, "nextn.enorm|enorm|pre_fc_norm_embedding", width,
                                           spec->norm_epsilon, 1, spec->norm_offset);
     head->hidden_norm = norm_create_mapped(builder, "nextn.hnorm|hnorm|pre_fc_norm_hidden",
-                                           network->stream_width, spec->norm_epsilon, 1, spec->norm_offset);
+                                           spec->stream_width, spec->norm_epsilon, 1, spec->norm_offset);
     if (weights_exist(builder, "fc_hidden")) {
         linear_init(&head->join, builder, "fc_embedding", width, width);
         linear_init(&head->join_hidden, builder, "fc_hidden", width, width);
@@ -304,11 +327,12 @@ void draft_head_end(NetworkBuilder *builder, DraftHead *head) {
         return;
     Network *network = builder->network;
     head->attention = network->steps[head->attention_step];
+    head->feed_forward = network->steps[head->attention_step + 1];
+    head->logits = head_variant(builder, head->spec.model_head, head->spec.from_stream);
     network->steps[head->attention_step] = &head->layer;
+    network->steps[head->attention_step + 1] = &head->guess.layer;
     /* The layers lie in the builder's memory, and nothing has run them yet. */
     for (uint32_t i = head->first_state; i < network->stateful_count; i++)
         stop_saving(builder, (Layer *)network->stateful[i]);
-    builder_add_step(builder, &head->keep_hidden.layer);
-    builder_add_step(builder, head_variant(builder, head->spec.model_head, head->spec.from_stream));
     network->draft_step_count = network->step_count - head->attention_step;
 }

@@ -14,7 +14,8 @@
 enum { MOST_PREDICTED_TOKENS = 3 };
 
 typedef struct {
-    uint32_t width; /* of one stream; the head treats several alike */
+    uint32_t width;        /* of one stream; the head treats several alike */
+    uint32_t stream_width; /* of the head's own streams, which may be fewer than the model's */
     float norm_epsilon, norm_offset;
     const Layer *embedding;
     const Head *model_head;

@@ -3,6 +3,7 @@
  * chooses. */
 #include "runtime/layers/hyper_connections/hyper.h"
 #include "runtime/layers/recurrent/delta_attention.h"
+#include "runtime/layers/residual.h"
 #include "runtime/layers/sparse/token_choice.h"
 #include "runtime/models/common/decoder.h"
 #include "runtime/models/families.h"
@@ -19,7 +20,8 @@ typedef struct {
 
 static const Layer *create_mixer(NetworkBuilder *builder, const Decoder *decoder) {
     const Glm5Next *family = decoder->family;
-    if (delta_attention_in_layer(builder, "deepseek_sparse_attention")) {
+    if (!builder_is_in_draft_head(builder) &&
+        delta_attention_in_layer(builder, "deepseek_sparse_attention")) {
         DeltaSpec delta =
             delta_attention_read(builder, decoder->width, decoder->norm_epsilon, GATE_LOWER_BOUND);
         return delta_attention_create(builder, &delta);
@@ -38,7 +40,19 @@ static const Layer *create_feed_forward(NetworkBuilder *builder, const Decoder *
     return decoder_feed_forward(builder, &decoder, reader);
 }
 
+/* The MTP head has a single stream. */
+static void add_draft_layer(NetworkBuilder *builder, const Decoder *decoder) {
+    decoder_add_mixer(builder, decoder);
+    const Norm *norm = decoder_norm(builder, decoder, decoder->norm_names.before_feed_forward);
+    builder_add_step(
+        builder, residual_create(builder, norm, create_feed_forward(builder, decoder, norm_layer(norm)), 1));
+}
+
 static void add_layer(NetworkBuilder *builder, const Decoder *decoder) {
+    if (builder_is_in_draft_head(builder)) {
+        add_draft_layer(builder, decoder);
+        return;
+    }
     const Glm5Next *family = decoder->family;
     const Norm *norm = decoder_norm(builder, decoder, decoder->norm_names.before_mixer);
     const Layer *reader = hyper_reader_create(builder, &family->hyper, &hyper_mixer_names, norm, true);
@@ -72,6 +86,8 @@ void build_glm5_next(NetworkBuilder *builder) {
                        .choice = token_choice_create(builder, &indexer, pool)};
     decoder.family = &family;
     decoder.add_layer = add_layer;
+    decoder.create_mixer = create_mixer;
+    decoder.runs_draft_head = true;
 
     const Norm *norm = decoder_norm(builder, &decoder, "output_norm|model.norm");
     decoder_build_streams(builder, &decoder, hyper_plain_reader_create(builder, &family.hyper, norm));

@@ -5,9 +5,7 @@
 
 static const Layer *create_attention(NetworkBuilder *builder, const Decoder *decoder) {
     MlaSpec spec = decoder->mla;
-    /* An MTP head sees other keys than the model's layers, so it cannot share their choice. */
-    if (!builder_is_in_draft_head(builder))
-        spec.selector = token_choice_selector(builder, decoder->family);
+    spec.selector = token_choice_selector(builder, decoder->family);
     return mla_create(builder, &spec);
 }
 

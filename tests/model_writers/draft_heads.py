@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 
 QWEN_FAMILIES = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen4_exp"]
-HEAD_FAMILIES = [*QWEN_FAMILIES, "glm4_moe", "deepseek_v3", "glm_moe_dsa", "deepseek_v32"]
+HEAD_FAMILIES = [*QWEN_FAMILIES, "glm4_moe", "deepseek_v3", "glm_moe_dsa", "deepseek_v32", "glm5_next"]
 # What llama.cpp computed for each family's head; record_draft_heads.py writes them.
 RECORDED_HEADS = Path(__file__).resolve().parents[1] / "data/draft_heads"
 HEAD_TOKENS = [(37 * i * i + 11 * i) % 300 + 3 for i in range(54)]
@@ -38,7 +38,13 @@ def changed_layer(tensors: Tensors) -> Tensors:
             layers.setdefault(found[1], {})[found[2]] = values * np.float32(-0.5) if values.ndim > 1 else values
     wanted = ["self_attn.o_proj", "experts.", "indexer."]
     best = max(layers.values(), key=lambda layer: [any(part in name for name in layer) for part in wanted])
-    return {name: values for name, values in best.items() if not name.startswith("ple.")}
+    if not any("indexer." in name for name in best):
+        best |= {name: values for layer in layers.values() for name, values in layer.items() if "indexer." in name}
+    return {
+        name: values
+        for name, values in best.items()
+        if not name.startswith("ple.") and not re.search(r"^hc_|_hc\.", name)
+    }
 
 
 def head_tensors(tensors: Tensors, family: str, width: int, layers: int, streams: int) -> Tensors:
@@ -58,7 +64,8 @@ def head_tensors(tensors: Tensors, family: str, width: int, layers: int, streams
         own = {"enorm": norm(width), "hnorm": norm(width), "eh_proj": matrix(width, 2 * width)}
         own["shared_head.norm"] = norm(width)
         layer |= {f"{name}.weight": values for name, values in own.items()}
-        return {f"model.layers.{layers}.{name}": values for name, values in layer.items()}
+        prefix = next(name for name in tensors if ".layers.0." in name and "visual" not in name).partition("layers.")[0]
+        return {f"{prefix}layers.{layers}.{name}": values for name, values in layer.items()}
 
     own = {"pre_fc_norm_embedding": norm(width), "pre_fc_norm_hidden": norm(streams * width)}
     if family == "qwen4_exp":
@@ -75,15 +82,15 @@ def head_tensors(tensors: Tensors, family: str, width: int, layers: int, streams
 def write_with_head(checkpoint: Path, out: Path, family: str, for_llama_cpp: bool = False) -> Path:
     """Copies a checkpoint and adds a head.
 
-    llama.cpp runs no indexer in DeepSeek's and GLM's heads, so for it the indexer chooses every token. It also loses
-    its table of n-grams, which has a shape that llama.cpp refuses.
+    llama.cpp runs no indexer in the heads of DeepSeek-V3.2 and GLM-5, so for it their indexers choose every token.
+    Flash-Next loses its table of n-grams, which has a shape that llama.cpp refuses.
     """
     shutil.copytree(checkpoint, out)
     config = json.loads((out / "config.json").read_text())
     text = config.get("text_config", config)
     text["mtp_num_hidden_layers" if family in QWEN_FAMILIES else "num_nextn_predict_layers"] = 1
     tensors = safetensors.numpy.load_file(out / "model.safetensors")
-    if for_llama_cpp and "index_topk" in text:
+    if for_llama_cpp and family in ("glm_moe_dsa", "deepseek_v32"):
         text["index_topk"] = 64
     if for_llama_cpp and family == "deepseek_v3":
         # The converter keeps the head only for GLM-4.7-Flash, which computes as DeepSeek-V3 does.

@@ -116,6 +116,9 @@ static void skip_indexer(NetworkBuilder *builder) {
 /* Returns whether the current layer has its own indexer. If not, it shares the choice of the last layer that
  * has one. */
 static bool layer_has_indexer(NetworkBuilder *builder) {
+    /* An MTP head sees other keys than the model's layers, so it cannot share their choice. */
+    if (builder_is_in_draft_head(builder))
+        return true;
     uint32_t layer = (uint32_t)builder->layer;
     if (builder_reads_gguf(builder))
         return config_flag_or(builder, "attention.indexer.types",

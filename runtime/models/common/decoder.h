@@ -50,7 +50,7 @@ struct Decoder {
 
     /* The family's MTP head is run if the model has one. It is built as the layer after the last. */
     bool runs_draft_head;
-    /* For a family with several streams: what turns the head's streams into the output matrix's input. */
+    /* For a head with several streams: what turns the head's streams into the output matrix's input. */
     const Layer *(*create_draft_reader)(NetworkBuilder *builder, const Decoder *decoder);
 };
 

@@ -24,19 +24,19 @@ static const HeadPrefixes *find_head(NetworkBuilder *builder) {
 
 static DraftHeadSpec read_spec(NetworkBuilder *builder, const Decoder *decoder, const Head *model_head,
                                const Layer *embedding) {
-    static const char norm_names[] = "nextn.shared_head_norm|shared_head.norm|norm";
     DraftHeadSpec spec = {.width = decoder->width,
+                          .stream_width = decoder->width,
                           .norm_epsilon = decoder->norm_epsilon,
                           .norm_offset = decoder->norm_offset,
                           .embedding = embedding,
                           .model_head = model_head};
     if (decoder->create_draft_reader) {
+        spec.stream_width = builder->network->stream_width;
         spec.from_stream = decoder->create_draft_reader(builder, decoder);
         return spec;
     }
-    spec.from_stream = weights_exist(builder, norm_names)
-                           ? norm_layer(decoder_norm(builder, decoder, norm_names))
-                           : model_head->from_stream;
+    spec.from_stream =
+        norm_layer(decoder_norm(builder, decoder, "nextn.shared_head_norm|shared_head.norm|norm"));
     spec.model_hidden = model_head->from_stream;
     spec.own_hidden = spec.from_stream;
     return spec;
