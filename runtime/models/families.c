@@ -113,7 +113,7 @@ static void refuse_architecture(NetworkBuilder *builder) {
                      "this is a vision projector; name the language model's file instead");
         return;
     }
-    char names[512];
+    char names[COUNT_OF(families) * 32];
     size_t length = 0;
     for (size_t i = 0; i < COUNT_OF(families); i++)
         length += (size_t)snprintf(names + length, sizeof names - length, "%s%s", i ? ", " : "",

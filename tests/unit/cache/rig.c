@@ -18,7 +18,8 @@ void rig_open(Rig *rig, CacheOptions options, uint32_t slot_slabs, uint64_t seed
             rig->extents[key][i] = (Extent){rig->file, offset, extent_bytes[key / EXPERTS]};
         rig->layers[key / EXPERTS] = (LayerExperts){rig->extents[key - key % EXPERTS], EXTENTS, 2};
     }
-    assert_ok(layout_init(&rig->layout, (CacheShape){LAYERS, EXPERTS, TOP_K}, rig->layers));
+    assert_ok(layout_init(&rig->layout, (CacheShape){.layers = LAYERS, .experts = EXPERTS, .top_k = TOP_K},
+                          rig->layers));
     assert_int_equal(rig->layout.class_count, 3);
     ArenaShape shape = {SLAB_BYTES, slot_slabs + SCRATCH_SLABS + STATE_SLABS, SCRATCH_SLABS, STATE_SLABS};
     assert_ok(arena_create(shape, &rig->arena));

@@ -10,7 +10,8 @@ enum { LAYERS = 4, EXPERTS = 20, KEYS = LAYERS * EXPERTS, LAST = (LAYERS - 1) * 
 
 static Policy *create(PolicyKind kind) {
     Policy *policy;
-    assert_ok(policy_create(kind, (CacheShape){LAYERS, EXPERTS, 1}, 1, &policy));
+    assert_ok(
+        policy_create(kind, (CacheShape){.layers = LAYERS, .experts = EXPERTS, .top_k = 1}, 1, &policy));
     return policy;
 }
 
@@ -74,7 +75,8 @@ static void learns_what_follows_what(void **state) {
 static void follows_each_text_of_a_batch(void **state) {
     (void)state;
     Policy *policy;
-    assert_ok(policy_create(POLICY_LFU, (CacheShape){LAYERS, EXPERTS, 1}, 2, &policy));
+    assert_ok(policy_create(POLICY_LFU, (CacheShape){.layers = LAYERS, .experts = EXPERTS, .top_k = 1}, 2,
+                            &policy));
     for (uint32_t token = 0; token < 3000; token++) {
         uint16_t chosen[2] = {token % 9, 9 + token % 11};
         for (uint16_t expert = 0; token > 2900 && expert < EXPERTS; expert++)
@@ -151,9 +153,11 @@ static size_t heap_in_use(void) {
 
 static void memory_is_as_stated_and_modest(void **state) {
     (void)state;
-    assert_true(policy_bytes(POLICY_LFU, (CacheShape){48, 128, 8}, 1) < 10 * MIB);
-    assert_true(policy_bytes(POLICY_LFU, (CacheShape){61, 384, 8}, 1) < 40 * MIB);
-    CacheShape shape = {48, 512, 10};
+    assert_true(policy_bytes(POLICY_LFU, (CacheShape){.layers = 48, .experts = 128, .top_k = 8}, 1) <
+                10 * MIB);
+    assert_true(policy_bytes(POLICY_LFU, (CacheShape){.layers = 61, .experts = 384, .top_k = 8}, 1) <
+                40 * MIB);
+    CacheShape shape = {.layers = 48, .experts = 512, .top_k = 10};
     size_t stated = policy_bytes(POLICY_LFU, shape, 1), before = heap_in_use();
     assert_true(stated < 48 * MIB);
     Policy *policy;
@@ -168,8 +172,10 @@ static void memory_is_as_stated_and_modest(void **state) {
 static void impossible_shapes_are_refused(void **state) {
     (void)state;
     Policy *policy;
-    assert_fails(policy_create(POLICY_LFU, (CacheShape){2, 4, 5}, 1, &policy), STATUS_INVALID, "5 of 4");
-    assert_fails(policy_create(POLICY_LRU, (CacheShape){0, 4, 1}, 1, &policy), STATUS_INVALID, "0 layers");
+    assert_fails(policy_create(POLICY_LFU, (CacheShape){.layers = 2, .experts = 4, .top_k = 5}, 1, &policy),
+                 STATUS_INVALID, "5 of 4");
+    assert_fails(policy_create(POLICY_LRU, (CacheShape){.layers = 0, .experts = 4, .top_k = 1}, 1, &policy),
+                 STATUS_INVALID, "0 layers");
 }
 
 int main(void) {

@@ -7,7 +7,7 @@
 #include "cache/policy/profile.h"
 #include "io/file.h"
 
-static const CacheShape SHAPE = {2, 3, 1};
+static const CacheShape SHAPE = {.layers = 2, .experts = 3, .top_k = 1};
 static const uint64_t MODEL = 0x1122334455667788;
 static const char NAME[] = "cache/offload/1122334455667788.profile";
 static const float USAGE[] = {0.75f, 0, 0.25f, 0, 0.5f, 0.5f};
@@ -80,7 +80,7 @@ static void ignores_damaged_and_stale_files(void **state) {
 
     Profile *other;
     scratch_file(NAME, VERSION_1, sizeof VERSION_1);
-    assert_ok(profile_create((CacheShape){3, 2, 1}, &other));
+    assert_ok(profile_create((CacheShape){.layers = 3, .experts = 2, .top_k = 1}, &other));
     assert_false(profile_load(other, MODEL));
     profile_destroy(other);
 }

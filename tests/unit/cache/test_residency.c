@@ -5,7 +5,7 @@
 #include "cache/policy/residency.h"
 
 enum { LAYERS = 5, EXPERTS = 13, TOP_K = 3, KEYS = LAYERS * EXPERTS, GROUPS = 3 };
-static const CacheShape SHAPE = {LAYERS, EXPERTS, TOP_K};
+static const CacheShape SHAPE = {.layers = LAYERS, .experts = EXPERTS, .top_k = TOP_K};
 static const uint32_t LAYER_GROUPS[LAYERS] = {0, 1, 0, 2, 1};
 
 /* The plainest thing that could stand for a Residency. */

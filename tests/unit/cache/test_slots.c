@@ -23,7 +23,7 @@ static void a_class_grows_even_where_the_count_and_the_memory_are_both_used_up(v
     Arena *arena;
     Policy *policy;
     Slots *slots;
-    assert_ok(layout_init(&layout, (CacheShape){2, EXPERTS, 1}, layers));
+    assert_ok(layout_init(&layout, (CacheShape){.layers = 2, .experts = EXPERTS, .top_k = 1}, layers));
     assert_ok(arena_create((ArenaShape){SLAB_BLOCKS * DIRECT_ALIGNMENT, .slabs = SLABS}, &arena));
     assert_ok(policy_create(POLICY_LRU, layout.shape, 1, &policy));
     assert_ok(slots_create(arena, &layout, policy, EXPERTS, &slots));
