@@ -261,12 +261,20 @@ static void check_attention(Device *device, Device *other, SparseShape shape, do
 
 static void attends_to_windows_prefixes_and_choices(CpuLevel level) {
     static const SparseShape shapes[] = {
-        {{KV_F32, 1, 96, 96, NULL, true, true}, 6, 0, 40, 13, 4, 5, 1, false},
-        {{KV_F32, 1, 37, 21, NULL, true, true}, 3, 140, 9, 70, 16, 0, 1, false},
-        {{KV_F32, 1, 576, 512, NULL, true, true}, 20, 900, 1, 0, 1, 520, 1, false}, /* two tiles, two parts */
-        {{KV_F32, 2, 32, 24, NULL, false, false}, 3, 10, 30, 0, 1, 4, 4, false},
-        {{KV_F32, 2, 64, 64, NULL, false, true}, 2, 300, 2, 0, 1, 20, 4, false},
-        {{KV_F32, 3, 32, 32, NULL, false, true}, 2, 5, 50, 0, 1, 2, 4, true},
+        {{KV_F32, 1, 96, 96, .latent = true, .scattered = true}, 6, 0, 40, 13, 4, 5, 1, false},
+        {{KV_F32, 1, 37, 21, .latent = true, .scattered = true}, 3, 140, 9, 70, 16, 0, 1, false},
+        {{KV_F32, 1, 576, 512, .latent = true, .scattered = true},
+         20,
+         900,
+         1,
+         0,
+         1,
+         520,
+         1,
+         false}, /* two tiles, two parts */
+        {{KV_F32, 2, 32, 24, .latent = false}, 3, 10, 30, 0, 1, 4, 4, false},
+        {{KV_F32, 2, 64, 64, .scattered = true}, 2, 300, 2, 0, 1, 20, 4, false},
+        {{KV_F32, 3, 32, 32, .scattered = true}, 2, 5, 50, 0, 1, 2, 4, true},
     };
     static const double tolerances[KV_TYPE_COUNT] = {[KV_F32] = 2e-5, [KV_F16] = 3e-3, [KV_Q8_0] = 4e-2};
     Device *device = open_device(level, 1), *other = open_device(level, 3);
