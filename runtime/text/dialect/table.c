@@ -384,6 +384,15 @@ static const Dialect DIALECTS[] = {
           [MARK_TAIL] = "</function>", [MARK_SECTION_CLOSE] = "\n</tool_call>"},
      .arguments = ARGUMENTS_TAGGED,
      .python_scalars = true},
+    /* MiMo-V2.6 has no line breaks between those tags either. */
+    {.name = "mimo-2.6",
+     .relatives = {"hermes"},
+     .clues = {"<tool_call><function="},
+     .marks = {THINK_TAGS, [MARK_OPENER] = "<tool_call>", [MARK_HEAD] = "<function=$>",
+               [MARK_KEY] = "<parameter=$>", [MARK_VALUE_CLOSE] = "</parameter>", [MARK_TAIL] = "</function>",
+               [MARK_SECTION_CLOSE] = "</tool_call>"},
+     .arguments = ARGUMENTS_TAGGED,
+     .python_scalars = true},
     /* Nemotron-3 has Qwen's tags too, with fewer empty lines. */
     {.name = "nemotron-3",
      .relatives = {"hermes"},

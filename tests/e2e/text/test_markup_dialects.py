@@ -225,9 +225,19 @@ def test_deepseek_v41_has_a_template_built_in(control, tmp_path):
 MESSAGES = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
 
 
-def test_mimo_keeps_the_line_breaks_around_a_value(turns):
-    template = "{# <tool_call> <parameter=example_parameter_1>value_1 #}" + MESSAGES
-    call = "<tool_call>\n<function=get_weather>\n<parameter=city>\nOslo\n</parameter>\n</function>\n</tool_call>"
+@pytest.mark.parametrize(
+    "clue, gap", [("<tool_call> <parameter=example_parameter_1>value_1", "\n"), ("<tool_call><function=", "")]
+)
+def test_mimo_keeps_the_line_breaks_around_a_value(clue, gap, turns):
+    template = f"{{# {clue} #}}{MESSAGES}"
+    tags = [
+        "<tool_call>",
+        "<function=get_weather>",
+        "<parameter=city>\nOslo\n</parameter>",
+        "</function>",
+        "</tool_call>",
+    ]
+    call = gap.join(tags)
     expected = Reply(calls=[("get_weather", {"city": "\nOslo\n"})] * 2)
     for choice in "auto", "required":
         assert Reply.of(turns.follow(template, ASKED | {"tool_choice": choice}, call * 2 + EOS)) == expected
