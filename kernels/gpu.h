@@ -14,6 +14,7 @@
 enum {
     GPU_ALIGNMENT = 16,
     GPU_MOST_GEMV_TOKENS = 8, /* a product of more tokens takes the GEMM kernel */
+    GPU_MMA_CAPABILITY = 80,  /* on older cards the fast paths of prefill change nothing */
 };
 
 /* What can be learnt of a card without using it. */
@@ -43,7 +44,8 @@ typedef struct {
 /* Faster ways to run some operations, with kernels of their own. Each is off until the caller turns it on,
  * which it should do only once fast_path_check has passed on this card. */
 typedef enum {
-    FAST_FUSION, /* small operations are held back, and launched together or with their neighbours */
+    FAST_FUSION,    /* small operations are held back, and launched together or with their neighbours */
+    FAST_INT8_GEMM, /* quantised weights meet many tokens on the int8 tensor cores */
     FAST_PATH_COUNT
 } FastPath;
 

@@ -4,7 +4,7 @@
 #include "bench/command_line.h"
 #include "io/base/machine.h"
 #include "kernels/cpu/cpu.h"
-#include "kernels/self_test/checks.h"
+#include "kernels/self_test/fast_paths.h"
 #include "kernels/self_test/timing.h"
 
 #define SECONDS_FOR_EACH_KERNEL 2.0
@@ -16,7 +16,7 @@ typedef struct {
     const char *kernel;
     uint32_t number, rows, columns, tokens, context;
     uint64_t ring_bytes;
-    bool json, help;
+    bool plain, json, help;
 } GpuFlags;
 
 static const Flag flags[] = {
@@ -28,6 +28,8 @@ static const Flag flags[] = {
     {"--tokens", "N", flag_count, offsetof(GpuFlags, tokens), "(1, 4 and 512)"},
     {"-c, --context", "N", flag_count, offsetof(GpuFlags, context), "for attention (16384)"},
     {"--ring", "SIZE", flag_size, offsetof(GpuFlags, ring_bytes), "VRAM that the data rotates through (1G)"},
+    {"--plain", NULL, flag_switch, offsetof(GpuFlags, plain),
+     "time the plain prefill kernels, not the fast ones"},
     {"--json", NULL, flag_switch, offsetof(GpuFlags, json), "print JSON"},
     {"-h, --help", NULL, flag_switch, offsetof(GpuFlags, help), "this text"},
     {0},
@@ -61,9 +63,17 @@ static Status report_rates(const GpuReport *report, const char *kernel, uint32_t
     return json_array_append_new(report->results, result) == 0 ? STATUS_OK : FAIL_NO_MEMORY();
 }
 
-static Status check_kernel(const GpuReport *report, const KernelCheck *check) {
+/* If a fast path has a kernel for this many tokens, that is the one that is checked, and it is left on. */
+static Status check_kernel(const GpuReport *report, const KernelCheck *check, uint32_t tokens) {
+    DevicePair devices = {report->cpu, report->timer.gpu};
     Difference difference;
-    TRY(check_run((DevicePair){report->cpu, report->timer.gpu}, check, &difference));
+    FastPath path;
+    if (!report->flags->plain && fast_path_replaces(devices.gpu, check, tokens, &path)) {
+        devices.gpu->fast_paths[path] = true;
+        TRY(fast_path_check(devices, path, check, &difference));
+    } else {
+        TRY(check_run(devices, check, &difference));
+    }
     if (difference.text[0] != '\0')
         return FAIL(STATUS_INVALID, "the GPU gets %s wrong for %s: %s", check_kind_name(check->kind),
                     check_shape_text(check).text, difference.text);
@@ -78,14 +88,14 @@ static Status report_kernels(GpuReport *report, uint32_t tokens) {
             continue;
         ProductCase product = {.weights = sample_shape(type, own->rows, own->columns), .tokens = tokens};
         CheckKind kind = tokens <= GPU_MOST_GEMV_TOKENS ? CHECK_GEMV : CHECK_GEMM;
-        TRY(check_kernel(report, &(KernelCheck){kind, .product = product}));
+        TRY(check_kernel(report, &(KernelCheck){kind, .product = product}, tokens));
         TRY(gpu_time_products(&report->timer, &product, 1, &rates));
         TRY(report_rates(report, type_traits(type)->name, tokens, rates));
     }
     if (!is_wanted(own, "attention"))
         return STATUS_OK;
     AttentionCase attention = gpu_timed_attention(own->context, min_u64(tokens, own->context));
-    TRY(check_kernel(report, &(KernelCheck){CHECK_ATTENTION, .attention = attention}));
+    TRY(check_kernel(report, &(KernelCheck){CHECK_ATTENTION, .attention = attention}, attention.tokens));
     TRY(gpu_time_attention(&report->timer, &attention, &rates));
     return report_rates(report, "attention", attention.tokens, rates);
 }

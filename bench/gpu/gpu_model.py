@@ -31,6 +31,8 @@ ASSUMED = {
     "cpu_bytes_s": 55e9,
     "disk_bytes_s": 5e9,
     "gemm_operations_s": 32e12,
+    # The same share of the card's peak, which is 233 TOP/s for int8 and 58.3 TFLOP/s for FP16 with float sums.
+    "int8_gemm_operations_s": 32e12 * 233 / 58.3,
     "attention_operations_s": 22e12,
     "launch_s": 3.5e-6,
     "shortest_kernel_s": 2.5e-6,
@@ -120,6 +122,7 @@ def measured_constants(path: Path) -> Figures:
             "processors": report["processors"],
             "bus_bytes_s": costs["to_gpu_bytes_s"],
             "gemm_operations_s": rate("GEMM", "Q4_K"),
+            "int8_gemm_operations_s": rate("the int8 GEMM", "Q4_K"),
             "attention_operations_s": rate("attention", ""),
             "launch_s": costs["launch_s"],
             "shortest_kernel_s": costs["shortest_kernel_s"],

@@ -10,6 +10,7 @@ cuda_names = [
   'gemv',
   'gpu',
   'kv',
+  'mma/int8_gemm',
   'multiply',
   'queues',
   'recurrent',

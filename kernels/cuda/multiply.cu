@@ -1,6 +1,7 @@
 /* Sorts products by kernel, cuts them into jobs, and has the rows that they read encoded. A row is encoded
  * when a product first needs it, and again only if a later one needs another encoding. */
 #include "kernels/cuda/fused/chain.cuh"
+#include "kernels/cuda/mma/kernels.cuh"
 
 enum { MAX_JOBS = 256, MAX_LISTED_ROWS = MAX_JOBS * GEMM_TOKENS / 4 };
 
@@ -88,6 +89,8 @@ static bool has_only(const Product *product, WeightType type) {
 static Kernel kernel_for(const Cuda *cuda, const Product *product) {
     if (product->out.rows <= GPU_MOST_GEMV_TOKENS)
         return GEMV;
+    if (cuda_int8_gemm_takes(cuda, product))
+        return GEMM_INT8;
     if (has_only(product, TYPE_F32))
         return GEMM_FLOAT;
     return has_only(product, TYPE_BF16) && cuda->has_bfloat_tiles ? GEMM_BFLOAT : GEMM_HALF;
@@ -199,6 +202,8 @@ static void run(Batch *batch) {
         cuda_encode_floats(cuda, missing, encoding);
     if (batch->kernel == GEMV)
         cuda_run_gemv(cuda, products, batch->extent);
+    else if (batch->kernel == GEMM_INT8)
+        cuda_run_int8_gemm(cuda, products, batch->extent);
     else
         cuda_run_gemm(cuda, batch->kernel, products, batch->extent);
     clear(batch);

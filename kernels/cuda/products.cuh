@@ -7,7 +7,7 @@
 
 enum : uint32_t { GEMV_TOKENS = 4, GEMM_TOKENS = 64, NEAR_JOBS = 16, NEAR_ROWS = 32, ENCODED_STEP = 64 };
 
-enum Kernel { GEMV, GEMM_HALF, GEMM_BFLOAT, GEMM_FLOAT, KERNEL_COUNT };
+enum Kernel { GEMV, GEMM_INT8, GEMM_HALF, GEMM_BFLOAT, GEMM_FLOAT, KERNEL_COUNT };
 
 struct ProductJob {
     Weights matrices[2]; /* the second is the gate */

@@ -5,10 +5,8 @@
 /* One token is the usual case. A few take other branches of the same kernels. */
 static const uint32_t FUSED_TOKENS[] = {1, 3};
 
-const char *fast_path_name(FastPath path) {
-    static const char *const names[FAST_PATH_COUNT] = {[FAST_FUSION] = "fused operations"};
-    return names[path];
-}
+/* This many reach every warp of the int8 GEMM, and leave its last tile ragged. */
+enum { INT8_TOKENS = 61 };
 
 /* Returns NULL if nothing is fused around this kind of kernel. */
 static KernelTest *fused_test_for(const KernelCheck *check) {
@@ -39,15 +37,46 @@ static Status check_fusion(DevicePair devices, const KernelCheck *check, Differe
     return STATUS_OK;
 }
 
-bool fast_path_concerns(FastPath path, const KernelCheck *check) {
-    (void)path;
+static bool concerns_fusion(const KernelCheck *check) {
     return fused_test_for(check) != NULL;
+}
+
+static bool concerns_int8_gemm(const KernelCheck *check) {
+    return check->kind == CHECK_GEMM && type_traits(check->product.weights.type)->block_values > 1;
+}
+
+static Status check_int8_gemm(DevicePair devices, const KernelCheck *check, Difference *difference) {
+    KernelCheck filled = check_with_tokens(check, INT8_TOKENS);
+    return harness_compare(devices, product_test, &filled.product, check_comparison(check), difference);
+}
+
+static const struct {
+    const char *name;
+    bool (*concerns)(const KernelCheck *check);
+    Status (*check)(DevicePair devices, const KernelCheck *check, Difference *difference);
+} PATHS[FAST_PATH_COUNT] = {
+    [FAST_FUSION] = {"fused operations", concerns_fusion, check_fusion},
+    [FAST_INT8_GEMM] = {"the int8 GEMM", concerns_int8_gemm, check_int8_gemm},
+};
+
+const char *fast_path_name(FastPath path) {
+    return PATHS[path].name;
+}
+
+bool fast_path_concerns(FastPath path, const KernelCheck *check) {
+    return PATHS[path].concerns(check);
+}
+
+bool fast_path_replaces(const Gpu *gpu, const KernelCheck *check, uint32_t tokens, FastPath *path) {
+    *path = FAST_INT8_GEMM;
+    return gpu->card.capability >= GPU_MMA_CAPABILITY && tokens > GPU_MOST_GEMV_TOKENS &&
+           fast_path_concerns(*path, check);
 }
 
 Status fast_path_check(DevicePair devices, FastPath path, const KernelCheck *check, Difference *difference) {
     bool was_on = devices.gpu->fast_paths[path];
     devices.gpu->fast_paths[path] = true;
-    Status status = check_fusion(devices, check, difference);
+    Status status = PATHS[path].check(devices, check, difference);
     devices.gpu->fast_paths[path] = was_on;
     return status;
 }

@@ -114,7 +114,7 @@ static Status measure_rates(const SelfTest *test, KernelCheck check, uint32_t to
 }
 
 /* A kernel is left out if there is no time for it, or if other programs hold the VRAM that it needs. */
-static Status time_kernel(SelfTest *test, KernelCheck check, uint32_t tokens) {
+static Status time_named_kernel(SelfTest *test, const char *name, KernelCheck check, uint32_t tokens) {
     TRY(observer_check(test->observer));
     Rates rates = {0};
     bool late = clock_seconds() > test->deadline;
@@ -124,11 +124,22 @@ static Status time_kernel(SelfTest *test, KernelCheck check, uint32_t tokens) {
         return STATUS_OK;
     }
     TRY(status);
-    return append(test->rates,
-                  json_pack("{ss ss si so so so}", "kernel", check_kind_name(check.kind), "shape",
-                            check_shape_text(&check).text, "tokens", (int)tokens, "seconds",
-                            figure(rates.seconds), "bytes_s", figure(rates.bytes_per_second), "operations_s",
-                            figure(rates.operations_per_second)));
+    return append(test->rates, json_pack("{ss ss si so so so}", "kernel", name, "shape",
+                                         check_shape_text(&check).text, "tokens", (int)tokens, "seconds",
+                                         figure(rates.seconds), "bytes_s", figure(rates.bytes_per_second),
+                                         "operations_s", figure(rates.operations_per_second)));
+}
+
+/* Times the plain kernel, and then the fast one that takes its place in prefill, if there is one. */
+static Status time_kernel(SelfTest *test, KernelCheck check, uint32_t tokens) {
+    TRY(time_named_kernel(test, check_kind_name(check.kind), check, tokens));
+    FastPath path;
+    if (!fast_path_replaces(test->devices.gpu, &check, tokens, &path))
+        return STATUS_OK;
+    test->devices.gpu->fast_paths[path] = true;
+    Status status = time_named_kernel(test, fast_path_name(path), check, tokens);
+    test->devices.gpu->fast_paths[path] = false;
+    return status;
 }
 
 static Status time_experts(SelfTest *test, CheckKind kind, uint32_t tokens) {
@@ -158,8 +169,8 @@ static Status measure_everything(SelfTest *test, uint64_t free_bytes, uint32_t s
     test->deadline = clock_seconds() + seconds;
     TRY(time_other_kernels(test, 1));
     TRY(time_experts(test, CHECK_GEMV, 1));
-    TRY(time_experts(test, CHECK_GEMM, EXPERT_PROMPT_TOKENS));
-    return time_other_kernels(test, PROMPT_TOKENS);
+    TRY(time_other_kernels(test, PROMPT_TOKENS));
+    return time_experts(test, CHECK_GEMM, EXPERT_PROMPT_TOKENS);
 }
 
 static Status open_devices(SelfTest *test, const GpuCard *card) {

@@ -95,6 +95,15 @@ static void the_oldest_cards_multiply_bf16_as_halves(void **state) {
     assert_devices_agree(bfloat_test, NULL, HALF_TOLERANCE);
 }
 
+/* The simulator aborts if such a card meets an instruction that it lacks. */
+static void the_oldest_cards_keep_to_the_plain_kernels(void **state) {
+    (void)state;
+    Gpu *gpu = test_gpu_with("CUDA_SIM_CAPABILITY", "75");
+    gpu->fast_paths[FAST_INT8_GEMM] = true;
+    ProductCase product = {.weights = sample_shape(TYPE_Q8_0, 5, 64), .tokens = 9};
+    assert_devices_agree(product_test, &product, BYTE_TOLERANCE);
+}
+
 /* No one order shows every mistake, which is why the suites run in both. */
 static void each_missing_wait_is_caught(void **state) {
     (void)state;
@@ -189,6 +198,7 @@ static const struct CMUnitTest TESTS[] = {
     cmocka_unit_test(a_refusal_to_pin_does_no_harm),
     cmocka_unit_test(the_first_failure_is_kept),
     cmocka_unit_test(the_oldest_cards_multiply_bf16_as_halves),
+    cmocka_unit_test(the_oldest_cards_keep_to_the_plain_kernels),
     cmocka_unit_test(each_missing_wait_is_caught),
     cmocka_unit_test(the_host_cannot_touch_vram),
     cmocka_unit_test(kernels_cannot_be_given_host_memory),

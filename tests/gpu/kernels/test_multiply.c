@@ -1,5 +1,6 @@
 /* Matrix products. */
 #include <math.h>
+#include <string.h>
 
 #include "tests/gpu/kernels/agreement.h"
 
@@ -277,6 +278,71 @@ static void encoded_rows_last_until_a_reset(void **state) {
     assert_devices_agree(reuse_test, NULL, HALF_TOLERANCE);
 }
 
+static void use_int8_gemm(void) {
+    if (test_gpu()->card.capability < GPU_MMA_CAPABILITY)
+        skip();
+    test_gpu()->fast_paths[FAST_INT8_GEMM] = true;
+}
+
+/* The int8 GEMM rounds no weight. The plain one does, and would fail this. */
+static void check_int8(WeightType type, uint32_t rows, uint32_t least_columns, uint32_t tokens) {
+    Matrix shape = sample_shape(type, rows, round_up(least_columns, type_traits(type)->block_values));
+    assert_devices_agree(exact_test, (&(ProductTest){shape, tokens}), ROUNDING_TOLERANCE);
+}
+
+static void int8_gemm_with_every_type(void **state) {
+    (void)state;
+    use_int8_gemm();
+    for (WeightType type = 0; type < TYPE_COUNT; type++)
+        if (type_traits(type)->block_values > 1)
+            check_int8(type, 19, 340, 9);
+}
+
+/* These types cover one scale and two for a chunk, each with and without mins. */
+static void int8_gemm_with_ragged_tiles(void **state) {
+    (void)state;
+    use_int8_gemm();
+    static const WeightType types[] = {TYPE_Q8_0, TYPE_Q4_K, TYPE_Q6_K, TYPE_Q2_K};
+    for (size_t i = 0; i < COUNT_OF(types); i++)
+        check_int8(types[i], 131, 96, 64 + 17 + 10 * i);
+    check_int8(TYPE_Q4_0, 1, 32, 16);
+}
+
+/* Every code is the largest of its sign, which gives the largest dot products that there can be. */
+static void largest_codes_test(Harness *harness, const void *setting) {
+    enum { TOKENS = 9, ROWS = 2, COLUMNS = 32, SCALE_BYTES = 2, BLOCK_BYTES = SCALE_BYTES + COLUMNS };
+    (void)setting;
+    float values[TOKENS * COLUMNS];
+    for (size_t i = 0; i < COUNT_OF(values); i++)
+        values[i] = i / COLUMNS % 2 ? 127 : -127;
+    uint8_t blocks[ROWS * BLOCK_BYTES];
+    for (size_t row = 0; row < ROWS; row++) {
+        memset(blocks + row * BLOCK_BYTES, 0x7b, SCALE_BYTES);
+        memset(blocks + row * BLOCK_BYTES + SCALE_BYTES, row == 0 ? INT8_MAX : INT8_MIN, COLUMNS);
+    }
+    Matrix weights = sample_shape(TYPE_Q8_0, ROWS, COLUMNS);
+    matrix_place(&weights, (const uint8_t *)harness_memory(harness, blocks, sizeof blocks));
+    multiply(harness, harness_operand(harness, harness_buffer_of(harness, values, TOKENS, COLUMNS)),
+             &weights);
+}
+
+static void int8_gemm_with_extreme_and_damaged_inputs(void **state) {
+    use_int8_gemm();
+    assert_devices_agree(largest_codes_test, NULL, ROUNDING_TOLERANCE);
+    assert_devices_agree(rounding_test, (&(ProductTest){sample_shape(TYPE_Q4_1, 20, 1056), 12}),
+                         ROUNDING_TOLERANCE);
+    damage_is_never_a_number(state);
+}
+
+static void int8_gemm_among_other_products(void **state) {
+    (void)state;
+    use_int8_gemm();
+    assert_devices_agree(activation_test, (&(ProductTest){sample_shape(TYPE_MXFP4, 134, 96), 10}),
+                         ROUNDING_TOLERANCE);
+    assert_devices_agree(experts_test, (&(TestExperts){40, 40, 70}), 2 * HALF_TOLERANCE);
+    assert_devices_agree(reuse_test, NULL, ROUNDING_TOLERANCE);
+}
+
 static const struct CMUnitTest TESTS[] = {
     cmocka_unit_test(encoded_rows_last_until_a_reset),
     cmocka_unit_test(every_type_with_one_token),
@@ -288,5 +354,9 @@ static const struct CMUnitTest TESTS[] = {
     cmocka_unit_test(gates_biases_and_activations),
     cmocka_unit_test(many_products_in_one_call),
     cmocka_unit_test(more_tokens_than_one_launch_takes),
+    cmocka_unit_test(int8_gemm_with_every_type),
+    cmocka_unit_test(int8_gemm_with_ragged_tiles),
+    cmocka_unit_test(int8_gemm_with_extreme_and_damaged_inputs),
+    cmocka_unit_test(int8_gemm_among_other_products),
 };
 const Suite multiply_suite = {TESTS, COUNT_OF(TESTS)};

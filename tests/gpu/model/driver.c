@@ -25,12 +25,13 @@ static void check(offload_status status) {
 static void read_constants(json_t *object) {
     MachineConstants *to = &modelled.constants;
     json_error_t error;
-    require(json_unpack_ex(object, &error, 0, "{sF sF sF sF sF sF sF sF sF sF sF}", "vram_bytes_s",
+    require(json_unpack_ex(object, &error, 0, "{sF sF sF sF sF sF sF sF sF sF sF sF}", "vram_bytes_s",
                            &to->vram_rate, "bus_bytes_s", &to->bus_rate, "cpu_bytes_s", &to->cpu_rate,
                            "disk_bytes_s", &to->disk_rate, "gemm_operations_s", &to->gemm_rate,
-                           "attention_operations_s", &to->attention_rate, "launch_s", &to->launch,
-                           "shortest_kernel_s", &to->shortest_kernel, "start_latency_s", &to->start_latency,
-                           "wake_s", &to->wake, "other_work_s", &to->other_work) == 0,
+                           "int8_gemm_operations_s", &to->int8_gemm_rate, "attention_operations_s",
+                           &to->attention_rate, "launch_s", &to->launch, "shortest_kernel_s",
+                           &to->shortest_kernel, "start_latency_s", &to->start_latency, "wake_s", &to->wake,
+                           "other_work_s", &to->other_work) == 0,
             error.text);
 }
 

@@ -12,7 +12,7 @@ extern "C" {
 /* Rates are in bytes or operations a second, and the rest in seconds. */
 typedef struct {
     double vram_rate, bus_rate, cpu_rate, disk_rate;
-    double gemm_rate, attention_rate;
+    double gemm_rate, int8_gemm_rate, attention_rate;
     double launch, shortest_kernel, start_latency, wake;
     double other_work; /* for each pass, such as sampling */
 } MachineConstants;

@@ -25,7 +25,7 @@ static const ProductJob *jobs_of(const Products &products) {
 }
 
 /* The jobs of one product follow each other, and find its weights in the cache after the first. */
-static double product_seconds(const ProductJob *jobs, uint32_t job_count, uint32_t columns) {
+static double product_seconds(const ProductJob *jobs, uint32_t job_count, uint32_t columns, double rate) {
     double bytes = 0;
     double operations = 0;
     for (const ProductJob *job = jobs; job < jobs + job_count; job++) {
@@ -36,7 +36,7 @@ static double product_seconds(const ProductJob *jobs, uint32_t job_count, uint32
         for (uint32_t i = 0; i < job->matrix_count; i++)
             bytes += (double)job->rows * type_row_bytes((WeightType)job->matrices[i].type, columns);
     }
-    return fmax(vram_seconds(bytes), operations / modelled.constants.gemm_rate);
+    return fmax(vram_seconds(bytes), operations / rate);
 }
 
 static double encoding_seconds(const Input &input, uint32_t rows, double encoded_value_bytes) {
@@ -45,9 +45,11 @@ static double encoding_seconds(const Input &input, uint32_t rows, double encoded
 }
 
 double work_seconds(const cudaLaunchConfig_t &config, const void *first_argument) {
-    if (strstr(config.launcher, "<gemv") || strstr(config.launcher, "<gemm")) {
+    bool is_int8 = strstr(config.launcher, "int8_gemm");
+    double rate = is_int8 ? modelled.constants.int8_gemm_rate : modelled.constants.gemm_rate;
+    if (is_int8 || strstr(config.launcher, "<gemv") || strstr(config.launcher, "<gemm")) {
         const Products &products = *(const Products *)first_argument;
-        return product_seconds(jobs_of(products), config.gridDim.y, products.input.values.columns);
+        return product_seconds(jobs_of(products), config.gridDim.y, products.input.values.columns, rate);
     }
     if (strstr(config.launcher, "encode_codes"))
         return encoding_seconds(*(const Input *)first_argument, config.gridDim.x, 1.5);
@@ -57,7 +59,7 @@ double work_seconds(const cudaLaunchConfig_t &config, const void *first_argument
     unpaid_seconds = 0;
     if (strstr(config.launcher, "score_then_chain")) {
         const ScoreProduct &product = *(const ScoreProduct *)first_argument;
-        seconds += product_seconds(&product.job, 1, product.columns);
+        seconds += product_seconds(&product.job, 1, product.columns, rate);
     }
     return seconds;
 }

@@ -39,6 +39,8 @@ void expose_device_memory(bool exposed);
 bool classify(const void *start, size_t bytes, cudaMemoryType *type);
 
 void run_grid(const cudaLaunchConfig_t &config, const std::function<void()> &thread);
+/* Aborts if the running thread has asynchronous copies that it has not waited for. */
+void check_copies_have_landed();
 cudaError_t enqueue_kernel(cudaStream_t stream, std::function<void()> kernel);
 void finish_all_streams();
 void forget_kernels();

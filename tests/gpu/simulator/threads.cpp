@@ -106,6 +106,7 @@ static void fiber_main() {
 #endif
     for (;;) {
         (*thread_body)();
+        check_copies_have_landed();
         stop_at(AT_END, 0);
     }
 }

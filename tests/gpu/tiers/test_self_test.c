@@ -1,4 +1,5 @@
 /* The self-test that a GPU must pass before it computes, and the one that needs no model. */
+#include <math.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/wait.h>
@@ -100,6 +101,28 @@ static void a_wrong_fused_kernel_leaves_the_work_to_the_plain_ones(void **state)
         open_and_check(fixture);
         assert_true(fixture->model->gpu->fast_paths[FAST_FUSION]);
         assert_null(fixture->info.failed_kernel);
+    }
+}
+
+/* Quantised logits are not close to the reference's, but a kernel that gives NaNs would fail the prompt. */
+static void a_wrong_prefill_kernel_is_not_used(void **state) {
+    static const struct {
+        const char *kernel;
+        FastPath path;
+    } cases[] = {
+        {"int8_gemm", FAST_INT8_GEMM},
+    };
+    Fixture *fixture = start(state, "qwen3_moe_q4_k_m");
+    fixture->options.device = "cuda";
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        break_kernel(cases[i].kernel, "nan:1+");
+        fixture_open(fixture);
+        for (FastPath path = 0; path < FAST_PATH_COUNT; path++)
+            assert_int_equal(fixture->model->gpu->fast_paths[path], path != cases[i].path);
+        assert_string_equal(fixture->info.failed_kernel, fast_path_name(cases[i].path));
+        assert_int_equal(fixture->info.gpu_layers, fixture->info.layers);
+        assert_noted("using its plain kernels");
+        assert_true(isfinite(fixture_worst_error(fixture, 1)));
     }
 }
 
@@ -250,6 +273,7 @@ int main(int argc, char **argv) {
         with_fixture(only_the_layers_that_need_a_wrong_kernel_leave_the_gpu),
         with_fixture(each_wrong_kernel_is_named),
         with_fixture(a_wrong_fused_kernel_leaves_the_work_to_the_plain_ones),
+        with_fixture(a_wrong_prefill_kernel_is_not_used),
         with_fixture(experts_that_cannot_be_copied_stay_on_the_cpu),
         with_fixture(a_named_gpu_that_fails_is_refused),
         with_fixture(an_error_in_the_test_leaves_the_model_to_the_cpu),
