@@ -46,8 +46,14 @@ typedef struct {
 typedef enum {
     FAST_FUSION,    /* small operations are held back, and launched together or with their neighbours */
     FAST_INT8_GEMM, /* quantised weights meet many tokens on the int8 tensor cores */
+    FAST_ATTENTION, /* prefill attention over an F16 cache keeps its scores and softmax in registers */
     FAST_PATH_COUNT
 } FastPath;
+
+/* Tells whether FAST_ATTENTION has a kernel for heads whose keys and values have this size. */
+static inline bool gpu_attends_in_registers(uint32_t size) {
+    return size == 64 || size == 128 || size == 256;
+}
 
 typedef struct Gpu Gpu;
 

@@ -123,7 +123,7 @@ def measured_constants(path: Path) -> Figures:
             "bus_bytes_s": costs["to_gpu_bytes_s"],
             "gemm_operations_s": rate("GEMM", "Q4_K"),
             "int8_gemm_operations_s": rate("the int8 GEMM", "Q4_K"),
-            "attention_operations_s": rate("attention", ""),
+            "attention_operations_s": rate("attention in registers", "") or rate("attention", ""),
             "launch_s": costs["launch_s"],
             "shortest_kernel_s": costs["shortest_kernel_s"],
             "start_latency_s": latency,

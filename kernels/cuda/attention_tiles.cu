@@ -3,6 +3,7 @@
  * decoding, the entries are cut into parts too, and a second kernel merges them. */
 #include "kernels/cuda/attention.cuh"
 #include "kernels/cuda/fused/chain.cuh"
+#include "kernels/cuda/mma/kernels.cuh"
 #include "kernels/cuda/scores.cuh"
 
 enum : uint32_t {
@@ -320,6 +321,8 @@ template <class Element, uint32_t VALUE_SLICES> static void run(Cuda *cuda, Atte
         BLOCKS_PER_PROCESSOR * cuda->gpu.card.processors / max_u64((size_t)blocks.x * blocks.y, 1);
     size_t room = cuda->scratch_bytes / 2 / (rows * layout.heads * (layout.values.size + 2) * sizeof(float));
     blocks.z = max_u64(min_u64(min_u64(wanted, room), steps / LEAST_PART_STEPS), 1);
+    if (blocks.z == 1 && cuda_attend_in_registers(cuda, attention))
+        return;
     attention.partials = blocks.z > 1 ? (float *)cuda->scratch : NULL;
     launch<attend_tiles<Element, VALUE_SLICES>>(
         cuda, {blocks, SCORE_THREADS, sizeof(AttentionMemory<Element>)}, attention);

@@ -11,6 +11,7 @@ cuda_names = [
   'gpu',
   'kv',
   'mma/int8_gemm',
+  'mma/register_attention',
   'multiply',
   'queues',
   'recurrent',

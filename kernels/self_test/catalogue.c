@@ -38,6 +38,8 @@ static const KernelCheck OTHER_KERNELS[] = {
     {CHECK_ATTENTION,
      .attention = {.shape = {.type = KV_F16, .heads = 1, .key_size = 576, .value_size = 512, .latent = true},
                    .group = 4}},
+    {CHECK_ATTENTION,
+     .attention = {.shape = {.type = KV_F16, .heads = 1, .key_size = 256, .value_size = 256}, .group = 2}},
     {CHECK_CONVOLUTION, .convolution = {.channels = 300, .taps = 4, .dilation = 1, .biased = true}},
     {CHECK_DELTA_RULE, .delta = {.rule = {.key_heads = 1,
                                           .value_heads = 2,

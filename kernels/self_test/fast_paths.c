@@ -8,6 +8,10 @@ static const uint32_t FUSED_TOKENS[] = {1, 3};
 /* This many reach every warp of the int8 GEMM, and leave its last tile ragged. */
 enum { INT8_TOKENS = 61 };
 
+/* Attention gets more than one block of rows, and three pages. A longer context could be split, which only
+ * the plain kernel does. */
+enum { ATTENDING_TOKENS = 70, ATTENDING_POSITION = 117 };
+
 /* Returns NULL if nothing is fused around this kind of kernel. */
 static KernelTest *fused_test_for(const KernelCheck *check) {
     switch (check->kind) {
@@ -50,6 +54,33 @@ static Status check_int8_gemm(DevicePair devices, const KernelCheck *check, Diff
     return harness_compare(devices, product_test, &filled.product, check_comparison(check), difference);
 }
 
+/* Sparse attention is ordinary attention while it has one set of tokens and nothing to choose. */
+static AttentionCase as_ordinary_attention(const KernelCheck *check) {
+    if (check->kind == CHECK_ATTENTION)
+        return check->attention;
+    const SparseCase *sparse = &check->sparse;
+    AttentionCase test = {
+        .shape = sparse->shape, .group = sparse->group, .window = sparse->sets[0].window, .sinks = true};
+    /* The CPU's ordinary attention cannot read that layout, and a GPU has only one. */
+    test.shape.scattered = false;
+    return test;
+}
+
+static bool concerns_attention(const KernelCheck *check) {
+    if (check->kind != CHECK_ATTENTION && check->kind != CHECK_SPARSE_ATTENTION)
+        return false;
+    KvCache shape = as_ordinary_attention(check).shape;
+    return shape.type == KV_F16 && shape.key_size == shape.value_size &&
+           gpu_attends_in_registers(shape.key_size);
+}
+
+static Status check_attention(DevicePair devices, const KernelCheck *check, Difference *difference) {
+    AttentionCase test = as_ordinary_attention(check);
+    test.position = ATTENDING_POSITION;
+    test.tokens = ATTENDING_TOKENS;
+    return harness_compare(devices, attention_test, &test, check_comparison(check), difference);
+}
+
 static const struct {
     const char *name;
     bool (*concerns)(const KernelCheck *check);
@@ -57,6 +88,7 @@ static const struct {
 } PATHS[FAST_PATH_COUNT] = {
     [FAST_FUSION] = {"fused operations", concerns_fusion, check_fusion},
     [FAST_INT8_GEMM] = {"the int8 GEMM", concerns_int8_gemm, check_int8_gemm},
+    [FAST_ATTENTION] = {"attention in registers", concerns_attention, check_attention},
 };
 
 const char *fast_path_name(FastPath path) {
@@ -68,7 +100,7 @@ bool fast_path_concerns(FastPath path, const KernelCheck *check) {
 }
 
 bool fast_path_replaces(const Gpu *gpu, const KernelCheck *check, uint32_t tokens, FastPath *path) {
-    *path = FAST_INT8_GEMM;
+    *path = check->kind == CHECK_ATTENTION ? FAST_ATTENTION : FAST_INT8_GEMM;
     return gpu->card.capability >= GPU_MMA_CAPABILITY && tokens > GPU_MOST_GEMV_TOKENS &&
            fast_path_concerns(*path, check);
 }

@@ -39,6 +39,24 @@ def test_the_gpu_generates_what_the_cpu_does_and_reports_its_tiers(tmp_path, req
     assert gpu["prefill"]["promotions"] > 0 and gpu["decode"]["bytes_to_gpu"] > 0 < gpu["decode"]["bytes_from_gpu"]
 
 
+@pytest.mark.slow
+def test_attention_in_registers_is_used_only_after_it_has_passed(tmp_path, recorded_model):
+    reference = recorded_model("qwen3_moe")
+    assert json.loads((reference.model / "config.json").read_text())["head_dim"] == 64
+    logits = tmp_path / "logits.f32"
+    prompt = ("--tokens", id_list(reference.tokens[:12]), "-n", 0, "--logits-out", logits)
+    flags = ("-m", reference.model, *prompt, "--kv-type", "f16", "-c", 64, "--device", "cuda")
+    broken = {"KERNEL": "attend_in_registers", "FAIL": "nan:1+"}
+    for settings in (broken, {}):
+        notes = simulate(*flags, **settings).stderr
+        assert ("failed its self-test in attention in registers" in notes) == bool(settings)
+        errors = row_errors(np.fromfile(logits, "<f4").reshape(12, -1), reference.logits[:12])
+        # With either kernel, rounding to F16 tips one nearly tied router.
+        assert np.count_nonzero(errors < 0.005) >= 11
+    # The pass is remembered, so now it is the prompt that meets the broken kernel.
+    assert "self-test in" not in simulate(*flags, **broken, expect=1).stderr
+
+
 def check_prompt(folder, model, reference, length, *flags):
     logits = folder / "logits.f32"
     prompt = ("--tokens", id_list(reference.tokens[:length]), "-n", 0, "--logits-out", logits)

@@ -102,6 +102,10 @@ static void the_oldest_cards_keep_to_the_plain_kernels(void **state) {
     gpu->fast_paths[FAST_INT8_GEMM] = true;
     ProductCase product = {.weights = sample_shape(TYPE_Q8_0, 5, 64), .tokens = 9};
     assert_devices_agree(product_test, &product, BYTE_TOLERANCE);
+    gpu->fast_paths[FAST_ATTENTION] = true;
+    AttentionCase attention = {
+        {.type = KV_F16, .heads = 1, .key_size = 64, .value_size = 64}, .group = 1, .tokens = 9};
+    assert_devices_agree(attention_test, &attention, 2 * HALF_TOLERANCE);
 }
 
 /* No one order shows every mistake, which is why the suites run in both. */
