@@ -8,12 +8,11 @@ import subprocess
 
 import numpy as np
 import pytest
-from support import BUILD, ROOT, assert_rows_close, evaluate, offload_run, row_errors
+from support import BUILD, ROOT, assert_rows_close, evaluate, execute, id_list, offload_run, row_errors
 
 # The flag, its offload_kv_type, and the bits of keys and of values.
 SETTINGS = [
     (("--kv-type", "q8_0"), 2, 8, 8),
-    (("--kv-bits", "2"), 3, 2, 2),
     (("--kv-bits", "3"), 4, 3, 3),
     (("--kv-bits", "3.5"), 5, 3, 4),
     (("--kv-bits", "4"), 6, 4, 4),
@@ -21,6 +20,7 @@ SETTINGS = [
 each_setting = pytest.mark.parametrize("flag, number, key_bits, value_bits", SETTINGS)
 KV_F32, HEADER_BYTES, LAYERS, KV_HEADS, HEAD_SIZE = 1, 40, 4, 2, 64
 PAGE = 64
+SIMULATED = "tests/gpu/simulator/offload-run-sim"
 
 
 @pytest.fixture
@@ -105,8 +105,8 @@ def first_layer_saved(reference, number, tokens):
     return np.frombuffer(state, np.uint8, offset=HEADER_BYTES).reshape(LAYERS, -1)[0]
 
 
-@each_setting
-def test_saved_bytes_are_as_specified(reference, flag, number, key_bits, value_bits):
+@pytest.mark.parametrize("number, key_bits, value_bits", [(3, 2, 2), *(setting[1:] for setting in SETTINGS)])
+def test_saved_bytes_are_as_specified(reference, number, key_bits, value_bits):
     tokens = reference.tokens * 2
     exact = first_layer_saved(reference, KV_F32, tokens).view("<f4").reshape(-1, 2, KV_HEADS, HEAD_SIZE)
     keys, values = exact[:, 0].copy(), exact[:, 1]
@@ -205,10 +205,25 @@ def test_the_last_flag_wins(reference, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "size, flag, remedy", [(96, "--kv-bits 3.5", "q8_0"), (16, "--kv-bits 2", "f16"), (16, "--kv-type q8_0", "f16")]
+    "size, flag, remedy", [(96, "--kv-bits 3.5", "q8_0"), (16, "--kv-bits 3", "f16"), (16, "--kv-type q8_0", "f16")]
 )
 def test_unfit_head_sizes_are_refused(tiny_model, size, flag, remedy):
     model = tiny_model("qwen3_moe", head_dim=size).model
     message = offload_run("-m", model, "--tokens", 1, *flag.split(), expect=1).stderr
     assert f"{flag} needs a head size" in message
     assert f"is {size}; use --kv-type {remedy}" in message
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (BUILD / SIMULATED).exists(), reason="this build has no CUDA simulator")
+def test_the_simulated_gpu_calibrates_as_the_cpu_does(reference, tmp_path):
+    tokens = reference.tokens[: PAGE + 12]
+    flags = ("--tokens", id_list(tokens), "-n", 0, "-c", 128, "-b", 50, "--kv-bits", 3, "--no-profile")
+    notes = execute(
+        SIMULATED, "-m", reference.model, *flags, "--device", "cuda", "--logits-out", tmp_path / "gpu"
+    ).stderr
+    assert "and the head" in notes
+    on_gpu = np.fromfile(tmp_path / "gpu", "<f4").reshape(len(tokens), -1)
+    on_cpu = evaluate(tmp_path, reference.model, tokens, "--kv-bits", 3).logits
+    loss = np.median(row_errors(on_cpu, reference.logits[: len(tokens)])[PAGE:])
+    assert np.median(row_errors(on_gpu, on_cpu)[PAGE:]) < loss / 2
