@@ -99,6 +99,9 @@ void fused_attention_test(Harness *harness, const void *setting) {
     device->ops->kv_store(device, cache, test->position, keys, values);
     device->ops->attend(device, out, queries, cache, span);
     run_reader(device, &reader);
+    /* A calibrated cache takes no window, and no fused step stores its rows. */
+    if (cache->calibrated)
+        return;
     span.window = 2;
     device->ops->attend(device, nearby, queries, cache, span);
 }
