@@ -227,3 +227,7 @@ def test_the_simulated_gpu_calibrates_as_the_cpu_does(reference, tmp_path):
     on_cpu = evaluate(tmp_path, reference.model, tokens, "--kv-bits", 3).logits
     loss = np.median(row_errors(on_cpu, reference.logits[: len(tokens)])[PAGE:])
     assert np.median(row_errors(on_gpu, on_cpu)[PAGE:]) < loss / 2
+
+
+def test_two_bits_are_refused(reference):
+    assert "unusable" in offload_run("-m", reference.model, "--tokens", 1, "--kv-bits", 2, expect=2).stderr
