@@ -23,6 +23,7 @@ void build_gpt_oss(NetworkBuilder *builder);
 void build_granitemoe(NetworkBuilder *builder);
 void build_kimi_linear(NetworkBuilder *builder);
 void build_llama(NetworkBuilder *builder);
+void build_mimo_v2(NetworkBuilder *builder);
 void build_minimax_m2(NetworkBuilder *builder);
 void build_minimax_m3(NetworkBuilder *builder);
 void build_mixtral(NetworkBuilder *builder);

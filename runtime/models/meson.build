@@ -16,6 +16,7 @@ sources += files(
   'granitemoe.c',
   'kimi_linear.c',
   'llama.c',
+  'mimo_v2.c',
   'minimax_m2.c',
   'minimax_m3.c',
   'mixtral.c',

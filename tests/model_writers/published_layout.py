@@ -64,6 +64,14 @@ def respell_config(config: Config) -> Config:
         config["head_dim"] = config["hidden_size"] // config["num_attention_heads"]  # present, but never used
     elif kind == "qwen4_exp_text":
         config["layer_types"] = [name.replace("qwen_sparse", "full") for name in config["layer_types"]]
+    elif kind == "mimo_v2_flash":
+        config["hybrid_layer_pattern"] = [int(name == "sliding_attention") for name in config.pop("layer_types")]
+        config["moe_layer_freq"] = [int(name == "sparse") for name in config.pop("mlp_layer_types")]
+        config["layernorm_epsilon"] = config.pop("rms_norm_eps")
+        config["swa_rope_theta"] = config["rope_parameters"]["sliding_attention"]["rope_theta"]
+        config["rope_parameters"] = config["rope_parameters"]["full_attention"]
+        config |= {f"swa_{key}": config[key] for key in ("num_attention_heads", "head_dim", "v_head_dim")}
+        config |= {"swa_num_key_value_heads": 2 * config["num_key_value_heads"], "topk_method": "noaux_tc"}
     elif kind == "gemma4_text":
         full = next(iter(config.pop("per_layer_config").values()))
         config["global_head_dim"] = full["head_dim"]

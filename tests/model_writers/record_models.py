@@ -31,6 +31,7 @@ SEEDS = {
     "deepseek_v3": 4,
     "glm4_moe": 11,
     "minimax_m2": 19,
+    "mimo_v2_flash": 10,
     "gemma4": 5,
     "qwen3_next": 4,
     "qwen3_5_moe": 16,

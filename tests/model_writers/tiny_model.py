@@ -31,6 +31,7 @@ FAMILIES = [
     "deepseek_v3",
     "glm4_moe",
     "minimax_m2",
+    "mimo_v2_flash",
     "gemma4",
     "qwen3_next",
     "qwen3_5_moe",
@@ -192,6 +193,24 @@ def settings(family: str, rng: random.Random, odd: bool) -> Config:
         case "minimax_m2":
             return (
                 base | local | rope(partial_rotary_factor=0.5) | dict(rotary_dim=head_dim // 2, scoring_func="sigmoid")
+            )
+        case "mimo_v2_flash":
+            windowed = rope(partial_rotary_factor=0.5)["rope_parameters"]
+            ropes = dict(sliding_attention=windowed, full_attention=windowed | dict(rope_theta=10 * theta))
+            return (
+                base
+                | dict(
+                    num_key_value_heads=1 if heads == 6 else min(kv_heads, 2),  # windowed layers have twice as many
+                    head_dim=head_dim + 32,
+                    v_head_dim=head_dim,
+                    n_routed_experts=experts,
+                    num_experts_per_tok=top_k,
+                    moe_intermediate_size=width,
+                    layer_types=["full_attention"] + every(period + 1, "sliding_attention")[1:],
+                    sliding_window=window,
+                    attention_value_scale=None if odd else 0.707,
+                    rope_parameters=ropes,
+                )
             )
         case "gemma4":
             full = dict(rope_type="proportional", rope_theta=10 * theta, partial_rotary_factor=0.25)

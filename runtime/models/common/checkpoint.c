@@ -9,9 +9,10 @@ static const char *const prefixes[] = {"model.", "model.language_model.", "langu
 
 /* These may follow "model." or "language_model.". */
 static const char *const towers[] = {
-    "visual.",      "vision_",       "embed_vision.",          "audio_tower.",
-    "embed_audio.", "mm_projector.", "multi_modal_projector.", "vision.",
-    "aligner.",     "image_",        "patch_merge_mlp."};
+    "visual.",           "vision_",       "embed_vision.",          "audio_tower.",
+    "embed_audio.",      "mm_projector.", "multi_modal_projector.", "vision.",
+    "aligner.",          "image_",        "patch_merge_mlp.",       "audio_encoder.",
+    "speech_embeddings."};
 
 /* Ollama's GGUFs keep these beside the language model: vision, audio, their projector, and prediction. */
 static const char *const gguf_extras[] = {"v.", "vision_tower.", "a.", "mm.", "mtp."};
