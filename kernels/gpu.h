@@ -44,9 +44,11 @@ typedef struct {
 /* Faster ways to run some operations, with kernels of their own. Each is off until the caller turns it on,
  * which it should do only once fast_path_check has passed on this card. */
 typedef enum {
-    FAST_FUSION,    /* small operations are held back, and launched together or with their neighbours */
-    FAST_INT8_GEMM, /* quantised weights meet many tokens on the int8 tensor cores */
-    FAST_ATTENTION, /* prefill attention over an F16 cache keeps its scores and softmax in registers */
+    FAST_FUSION,     /* small operations are held back, and launched together or with their neighbours */
+    FAST_INT8_GEMM,  /* quantised weights meet many tokens on the int8 tensor cores */
+    FAST_ATTENTION,  /* prefill attention over an F16 cache keeps its scores and softmax in registers */
+    FAST_SLOT_TABLE, /* the caller may use the operations of gpu_graph.h */
+    FAST_GRAPHS,     /* and they run as CUDA graphs */
     FAST_PATH_COUNT
 } FastPath;
 
@@ -56,6 +58,7 @@ static inline bool gpu_attends_in_registers(uint32_t size) {
 }
 
 typedef struct Gpu Gpu;
+typedef struct GraphOps GraphOps;
 
 /* The first failure of a function that returns no Status is kept. From then on nothing runs, every mark
  * counts as reached, and each `wait` and `wait_for` reports it. */
@@ -96,6 +99,7 @@ typedef struct {
 struct Gpu {
     Device device; /* its `destroy` closes the GPU; release and unpin everything first */
     const GpuOps *ops;
+    const GraphOps *graph; /* see gpu_graph.h */
     GpuCard card;
     size_t pin_step;                  /* RAM is pinned in pieces that start at multiples of this address */
     uint64_t bytes_in, bytes_out;     /* copied to and from the GPU so far, by operations too */
@@ -106,7 +110,8 @@ struct Gpu {
  * is no driver, no such GPU, or it is too old. The message says which. */
 Status gpu_find(uint32_t number, GpuCard *card);
 /* Fails as gpu_find does. It loads every kernel, so that none takes memory later. The GPU also takes its own
- * working memory here: 2.5 MiB of VRAM and 256 KiB more for each multiprocessor, and 2 MiB of pinned RAM. */
+ * working memory here: 2.5 MiB of VRAM and 256 KiB more for each multiprocessor, and 2.5 MiB of pinned RAM.
+ */
 Status gpu_open(uint32_t number, Gpu **gpu);
 
 #endif

@@ -25,6 +25,7 @@ sources += files(
   'self_test/expert_tests.c',
   'self_test/fast_paths.c',
   'self_test/fused_tests.c',
+  'self_test/graph_tests.c',
   'self_test/harness.c',
   'self_test/mixing_tests.c',
   'self_test/recurrent_tests.c',

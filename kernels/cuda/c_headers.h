@@ -10,8 +10,9 @@
 
 extern "C" {
 #include "io/base/basics.h"
+#include "io/base/report.h"
 #include "kernels/cuda/driver.h"
-#include "kernels/gpu.h"
+#include "kernels/gpu_graph.h"
 #include "kernels/mixing.h"
 #include "kernels/recurrent.h"
 #include "kernels/sparse.h"

@@ -153,14 +153,7 @@ void cuda_encode_codes(Cuda *cuda, const InputRows &rows) {
     launch<encode_codes>(cuda, {blocks, THREADS, 0}, rows);
 }
 
-struct GemvLaunch {
-    Products products;
-    JobExtent extent;
-};
-
-static void launch_gemv(Cuda *cuda, const void *arguments, const Input &next) {
-    const JobExtent &extent = ((const GemvLaunch *)arguments)->extent;
-    Products products = ((const GemvLaunch *)arguments)->products;
+void cuda_launch_gemv(Cuda *cuda, Products products, const JobExtent &extent, const Input &next) {
     products.next = next;
     products.arrivals = cuda->arrivals;
     Grid grid = {dim3(divide_up(extent.most_rows, WARPS * WARP_ROWS), extent.jobs), THREADS, 0};
@@ -168,6 +161,16 @@ static void launch_gemv(Cuda *cuda, const void *arguments, const Input &next) {
         launch_now<gemv<1>>(cuda, grid, products);
     else
         launch_now<gemv<GEMV_TOKENS>>(cuda, grid, products);
+}
+
+struct GemvLaunch {
+    Products products;
+    JobExtent extent;
+};
+
+static void launch_gemv(Cuda *cuda, const void *arguments, const Input &next) {
+    const GemvLaunch *held = (const GemvLaunch *)arguments;
+    cuda_launch_gemv(cuda, held->products, held->extent, next);
 }
 
 /* An activated product is the first half of a feed-forward network, so the next call will multiply its

@@ -1,7 +1,7 @@
 /* Opens and closes a GPU, and hands out its memory. */
 #include <stdlib.h>
 
-#include "kernels/cuda/weights.cuh"
+#include "kernels/cuda/graph/expert_steps.cuh"
 
 enum {
     BFLOAT_CAPABILITY = 80,
@@ -48,7 +48,8 @@ static Status allocate(Gpu *gpu, size_t bytes, DeviceMemory **memory) {
 static void give_back(Cuda *cuda, cudaError_t (*function)(void *), const char *name, void *memory) {
     if (!memory)
         return;
-    cuda_launch_held(cuda);
+    if (!spoils_recording(cuda))
+        cuda_launch_held(cuda);
     for (Queue &queue : cuda->queues)
         if (queue.stream)
             (void)CUDA_CALL(cuda, cudaStreamSynchronize, queue.stream);
@@ -91,6 +92,7 @@ static void destroy_event(Cuda *cuda, cudaEvent_t event) {
 
 static void destroy(Device *device) {
     Cuda *cuda = cuda_of(device);
+    (void)cuda->graph_ops.reserve(&cuda->gpu, 0);
     give_back(cuda, cudaFreeHost, "cudaFreeHost", cuda->staging.host);
     release(&cuda->gpu, (DeviceMemory *)cuda->staging.vram);
     for (Queue &queue : cuda->queues) {
@@ -129,6 +131,9 @@ static void fill_tables(Cuda *cuda) {
     cuda_fill_layer_steps(cuda);
     cuda->device_ops.recurrent = &cuda->recurrent_ops;
     cuda->device_ops.sparse = &cuda->sparse_ops;
+    cuda_fill_recording(&cuda->graph_ops);
+    cuda_fill_slot_experts(&cuda->graph_ops);
+    cuda->gpu.graph = &cuda->graph_ops;
     cuda->gpu.ops = ops;
     cuda->gpu.device.ops = &cuda->device_ops;
     cuda->gpu.device.name = "cuda";
@@ -149,18 +154,19 @@ static Status take_memory(Cuda *cuda) {
     Staging *staging = &cuda->staging;
     size_t ring_bytes = STAGING_SEGMENTS * SEGMENT_BYTES;
     cuda->scratch_bytes = max_u64(cuda->gpu.card.processors * SCRATCH_PER_PROCESSOR, LEAST_SCRATCH);
-    size_t table_bytes =
-        sizeof(Codebooks) + sizeof cuda->kept.values + ARRIVAL_COUNTERS * sizeof *cuda->arrivals;
+    size_t table_bytes = sizeof(Codebooks) + sizeof cuda->kept.values +
+                         ARRIVAL_COUNTERS * sizeof *cuda->arrivals + sizeof(LayerJobs);
     TRY(allocate(&cuda->gpu, ring_bytes + cuda->scratch_bytes + table_bytes,
                  (DeviceMemory **)&staging->vram));
     cuda->scratch = staging->vram + ring_bytes;
     cuda->codebooks = (Codebooks *)(cuda->scratch + cuda->scratch_bytes);
     cuda->kept.vram = (float *)(cuda->codebooks + 1);
     cuda->arrivals = (uint32_t *)(cuda->kept.vram + KEPT_VALUES);
+    cuda->recording.jobs = (LayerJobs *)(cuda->arrivals + ARRIVAL_COUNTERS);
     (void)CUDA_CALL(cuda, cudaMemsetAsync, cuda->arrivals, 0, ARRIVAL_COUNTERS * sizeof *cuda->arrivals,
                     cuda->queues[GPU_COMPUTE].stream);
 
-    size_t pinned_bytes = ring_bytes + MOST_STEP_VALUES * sizeof(float);
+    size_t pinned_bytes = ring_bytes + MOST_STEP_VALUES * sizeof(float) + sizeof(Mailbox);
     cudaError_t error =
         CUDA_TRY(cuda, cudaHostAlloc, (void **)&staging->host, pinned_bytes, cudaHostAllocMapped);
     if (error != cudaSuccess)
@@ -168,6 +174,8 @@ static Status take_memory(Cuda *cuda) {
     if (CUDA_CALL(cuda, cudaHostGetDevicePointer, (void **)&staging->mapped, staging->host, 0)) {
         cuda->input_copy.host = (float *)(staging->host + ring_bytes);
         cuda->input_copy.mapped = (float *)(staging->mapped + ring_bytes);
+        cuda->recording.mailbox = (Mailbox *)(cuda->input_copy.host + MOST_STEP_VALUES);
+        cuda->recording.mapped_mailbox = (Mailbox *)(cuda->input_copy.mapped + MOST_STEP_VALUES);
     }
     return cuda_status(cuda);
 }

@@ -9,6 +9,8 @@ cuda_names = [
   'gemm',
   'gemv',
   'gpu',
+  'graph/recording',
+  'graph/slot_experts',
   'kv',
   'mma/int8_gemm',
   'mma/register_attention',

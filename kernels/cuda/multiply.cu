@@ -117,8 +117,7 @@ static bool encodes_ahead(const Batch *batch, const ProductJob &job) {
 static bool needs_encoding(const Batch *batch, const ProductJob &job) {
     if (batch->kernel != GEMV)
         return encoding_for(batch->kernel) != NOT_ENCODED;
-    return !FloatTypes::has(job.matrices[0].type) ||
-           !FloatTypes::has(job.matrices[job.matrix_count - 1].type) || encodes_ahead(batch, job);
+    return job.reads_codes() || encodes_ahead(batch, job);
 }
 
 static void require_encoded(Batch *batch, uint32_t row) {
@@ -247,8 +246,7 @@ static void add_job(Batch *batch, ProductJob job, const uint32_t *rows, const fl
     batch->jobs[extent->jobs++] = job;
 }
 
-static void add_product(Batch *batch, const Product *product) {
-    Cuda *cuda = batch->cuda;
+ProductJob cuda_describe_product(Cuda *cuda, const Product *product) {
     ProductJob job = {};
     job.matrices[job.matrix_count++] = describe(cuda, product->weights);
     if (product->gate)
@@ -258,6 +256,12 @@ static void add_product(Batch *batch, const Product *product) {
     job.activation = product->activation;
     job.rows = product->weights->rows;
     job.out_stride = product->out.stride;
+    return job;
+}
+
+static void add_product(Batch *batch, const Product *product) {
+    Cuda *cuda = batch->cuda;
+    ProductJob job = cuda_describe_product(cuda, product);
     uint32_t step = batch->kernel == GEMV ? GEMV_TOKENS : GEMM_TOKENS;
     for (uint32_t first = 0; first < product->out.rows; first += step) {
         job.tokens = min_u64(product->out.rows - first, step);
@@ -268,6 +272,18 @@ static void add_product(Batch *batch, const Product *product) {
     }
 }
 
+Input cuda_describe_input(Cuda *cuda, const Operand *operand) {
+    return {rows_of(cuda, operand->values), in_vram<uint8_t>(cuda, operand->workspace),
+            encoded_row_bytes(operand->values.columns)};
+}
+
+void cuda_require_codes(Cuda *cuda, const Operand *operand) {
+    OperandRecord *record = record_of(cuda, operand);
+    if (record->rows[0] != AS_CODES)
+        cuda_encode_codes(cuda, {cuda_describe_input(cuda, operand), 1, 0, true, {}});
+    record->rows[0] = AS_CODES;
+}
+
 static void multiply(Device *device, const Operand *input, const Product *products, size_t count) {
     Cuda *cuda = cuda_of(device);
     Buffer copied = unless_written(cuda->input_copy.copied, input->workspace,
@@ -276,8 +292,7 @@ static void multiply(Device *device, const Operand *input, const Product *produc
         copied = unless_written(copied, product->out.memory, buffer_span(product->out));
     Batch batch;
     batch.cuda = cuda;
-    batch.input = {rows_of(cuda, input->values), in_vram<uint8_t>(cuda, input->workspace),
-                   encoded_row_bytes(input->values.columns)};
+    batch.input = cuda_describe_input(cuda, input);
     batch.record = record_of(cuda, input);
     clear(&batch);
     for (int kernel = 0; kernel < KERNEL_COUNT; kernel++) {

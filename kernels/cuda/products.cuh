@@ -21,6 +21,10 @@ struct ProductJob {
     bool has_factors;
     Activation activation;
 
+    bool reads_codes() const {
+        return !FloatTypes::has(matrices[0].type) || !FloatTypes::has(matrices[matrix_count - 1].type);
+    }
+
     __host__ __device__ bool is_activated() const {
         return matrix_count == 2 || activation.function == ACTIVATION_RELU;
     }
@@ -75,6 +79,13 @@ struct JobExtent {
 void cuda_encode_codes(Cuda *cuda, const InputRows &rows);
 /* `encoding` is AS_HALVES or AS_BFLOATS. */
 void cuda_encode_floats(Cuda *cuda, const InputRows &rows, RowEncoding encoding);
+/* Returns the job for a product's first rows, without its tokens or its lists. */
+ProductJob cuda_describe_product(Cuda *cuda, const Product *product);
+Input cuda_describe_input(Cuda *cuda, const Operand *operand);
+/* Has the operand's first row encoded for the GEMV, unless it is already. */
+void cuda_require_codes(Cuda *cuda, const Operand *operand);
+/* Launches the GEMV at once. `next` is as for a held kernel. */
+void cuda_launch_gemv(Cuda *cuda, Products products, const JobExtent &extent, const Input &next);
 void cuda_run_gemv(Cuda *cuda, const Products &products, const JobExtent &extent);
 void cuda_run_gemm(Cuda *cuda, Kernel kernel, const Products &products, const JobExtent &extent);
 

@@ -33,7 +33,7 @@ Status cuda_status(Cuda *cuda) {
 static void copy(Gpu *gpu, GpuQueue queue, void *to, const void *from, size_t bytes, cudaMemcpyKind kind) {
     Cuda *cuda = cuda_of(gpu);
     cuda->input_copy.copied = unless_written(cuda->input_copy.copied, to, bytes);
-    if (bytes == 0)
+    if (bytes == 0 || (queue == GPU_COMPUTE && spoils_recording(cuda)))
         return;
     cudaStream_t stream = stream_for_work(cuda, queue);
     (void)CUDA_CALL(cuda, cudaMemcpyAsync, to, from, bytes, kind, stream);
@@ -117,7 +117,7 @@ static GpuMark record_mark(Gpu *gpu, GpuQueue which, bool timed) {
 /* Without new work, the latest mark will do. That is usual: each layer marks the queue just after it has
  * waited for its routing, when every call would leave the GPU idle for longer. */
 static GpuMark mark(Gpu *gpu, GpuQueue which) {
-    if (which == GPU_COMPUTE)
+    if (which == GPU_COMPUTE && !spoils_recording(cuda_of(gpu)))
         cuda_launch_held(cuda_of(gpu));
     const Queue *queue = &cuda_of(gpu)->queues[which];
     return queue->has_new_work ? record_mark(gpu, which, false) : GpuMark{queue->marked, which};

@@ -71,13 +71,13 @@ struct KeptArrays {
 };
 
 /* The limits of fusion (see fused/chain.cuh). A step has the values of one token in the widest models. A held
- * kernel encodes rows of up to 16,384 values, for up to 16 products. */
+ * kernel encodes rows of up to 16,384 values, for up to MAX_TOP_K products. */
 enum {
     MOST_STEP_VALUES = 8192,
     CHAIN_BYTES = 2560,
     MOST_HELD_ROWS = 32,
     MOST_HELD_CHUNKS = 512,
-    ARRIVAL_COUNTERS = 16 * MOST_HELD_CHUNKS,
+    ARRIVAL_COUNTERS = MAX_TOP_K * MOST_HELD_CHUNKS,
     PARAMETER_BYTES = 4096,
 };
 
@@ -106,9 +106,46 @@ struct InputCopy {
     float *host, *mapped;                   /* MOST_STEP_VALUES of pinned memory */
 };
 
+/* What the GPU and the host tell each other during a recorded token. It is in pinned RAM. Each word has one
+ * writer, and what a counter announces is written before the counter. */
+struct Mailbox {
+    alignas(128) uint32_t posted;   /* layers */
+    uint32_t gave_up;               /* a wait has ended without its answer */
+    alignas(128) uint32_t answered; /* the latest layer that the host has answered, plus one */
+    uint32_t stopped;               /* the host will answer no more */
+    alignas(128) uint32_t missed[GRAPH_MOST_LAYERS];
+    float rankings[GRAPH_MOST_LAYERS][GRAPH_MOST_RANKING_VALUES];
+    /* One of each is enough, since the GPU does not pass a layer with a miss until it is answered. */
+    float input[GRAPH_MOST_WIDTH], answer[GRAPH_MOST_WIDTH];
+};
+
+enum RecordingState { NOT_RECORDING, RECORDING, SERVING };
+
+struct RecordedLaunch;
+struct GraphPiece;
+struct LayerJobs;
+
+/* The launches of one token (see gpu_graph.h). The next token's are written over them. */
+struct Recording {
+    RecordingState state;
+    bool spoilt, uses_graphs;
+    RecordedLaunch *launches;
+    uint32_t capacity, count, launched;
+    GraphPiece *pieces;
+    uint32_t next_piece;
+    uint64_t builds;
+    uint32_t layers, awaited;
+    uint32_t after_post[GRAPH_MOST_LAYERS]; /* the first launch that follows each layer's post */
+    uint32_t top_k; /* of the layer that has been started and not summed; otherwise 0 */
+    uint32_t input_widths[GRAPH_MOST_LAYERS], answer_widths[GRAPH_MOST_LAYERS];
+    Mailbox *mailbox, *mapped_mailbox;
+    LayerJobs *jobs; /* in VRAM */
+};
+
 struct Cuda {
     Gpu gpu;
     GpuOps gpu_ops;
+    GraphOps graph_ops;
     DeviceOps device_ops;
     RecurrentOps recurrent_ops;
     SparseOps sparse_ops;
@@ -129,6 +166,7 @@ struct Cuda {
     Chain chain;
     HeldKernel held;
     InputCopy input_copy;
+    Recording recording;
     uint32_t *arrivals; /* ARRIVAL_COUNTERS in VRAM, which are 0 between kernels */
     char failure[256];  /* the first; empty while all is well */
 };
@@ -190,9 +228,17 @@ static inline bool is_fusing(const Cuda *cuda) {
 /* Launches all that has been held back. It must come before anything else that touches the compute queue. */
 void cuda_launch_held(Cuda *cuda);
 
+/* Call this before any use of the compute queue that is not a launch. While a token is being recorded, that
+ * spoils the recording, and the result is true. */
+static inline bool spoils_recording(Cuda *cuda) {
+    if (cuda->recording.state == RECORDING)
+        cuda->recording.spoilt = true;
+    return cuda->recording.state == RECORDING;
+}
+
 /* Returns a queue's stream to a caller who is about to put something into it. */
 static inline cudaStream_t stream_for_work(Cuda *cuda, GpuQueue queue) {
-    if (queue == GPU_COMPUTE)
+    if (queue == GPU_COMPUTE && !spoils_recording(cuda))
         cuda_launch_held(cuda);
     cuda->queues[queue].has_new_work = true;
     return cuda->queues[queue].stream;
@@ -248,21 +294,62 @@ struct ListedKernel {
     }
 };
 
-template <auto KERNEL> struct Listing { static inline const ListedKernel entry{(const void *)KERNEL}; };
+/* The simulator defines this itself, to learn the types of a kernel's parameters. */
+#ifndef KERNEL_ADDRESS
+#define KERNEL_ADDRESS(kernel) ((const void *)kernel)
+#endif
+
+template <auto KERNEL> struct Listing { static inline const ListedKernel entry{KERNEL_ADDRESS(KERNEL)}; };
+
+enum { MOST_ARGUMENTS = 12, ARGUMENT_ALIGNMENT = 16 };
+
+/* A kernel's arguments, without their types. */
+struct PackedArguments {
+    uint32_t count, bytes;
+    uint16_t offsets[MOST_ARGUMENTS];
+    alignas(ARGUMENT_ALIGNMENT) char data[PARAMETER_BYTES + MOST_ARGUMENTS * ARGUMENT_ALIGNMENT];
+
+    template <class Parameter> void add(const Parameter &value) {
+        static_assert(alignof(Parameter) <= ARGUMENT_ALIGNMENT, "each argument is aligned");
+        size_t room = round_up(sizeof value, ARGUMENT_ALIGNMENT);
+        offsets[count++] = (uint16_t)bytes;
+        memcpy(data + bytes, &value, sizeof value);
+        memset(data + bytes + sizeof value, 0, room - sizeof value);
+        bytes += room;
+    }
+};
+
+void cuda_record_launch(Cuda *cuda, const void *kernel, const Grid &grid, const PackedArguments &arguments);
+/* Launches all that remains of a token that is being served. */
+void cuda_launch_recorded(Cuda *cuda);
+
+template <class... Parameters, class... Arguments>
+void record_launch(Cuda *cuda, void (*kernel)(Parameters...), const Grid &grid,
+                   const Arguments &...arguments) {
+    static_assert(sizeof...(Parameters) <= MOST_ARGUMENTS, "the kernel has too many parameters");
+    PackedArguments packed;
+    packed.count = 0;
+    packed.bytes = 0;
+    (packed.add<Parameters>(arguments), ...);
+    cuda_record_launch(cuda, (const void *)kernel, grid, packed);
+}
 
 /* Launches a kernel ahead of whatever is held back. It is for launching just that. */
 template <auto KERNEL, class... Arguments>
 void launch_now(Cuda *cuda, Grid grid, const Arguments &...arguments) {
     /* Naming the entry is what creates it. */
     (void)&Listing<KERNEL>::entry;
+    if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0)
+        return;
+    if (cuda->recording.state == RECORDING)
+        return record_launch(cuda, KERNEL, grid, arguments...);
     cudaLaunchConfig_t config = {};
     config.gridDim = grid.blocks;
     config.blockDim = dim3(grid.threads);
     config.dynamicSmemBytes = grid.shared_bytes;
     config.stream = cuda->queues[GPU_COMPUTE].stream;
     cuda->queues[GPU_COMPUTE].has_new_work = true;
-    if (grid.blocks.x > 0 && grid.blocks.y > 0 && grid.blocks.z > 0)
-        (void)CUDA_CALL(cuda, cudaLaunchKernelEx, &config, KERNEL, arguments...);
+    (void)CUDA_CALL(cuda, cudaLaunchKernelEx, &config, KERNEL, arguments...);
 }
 
 /* Launches a kernel on the compute queue. An empty grid launches nothing. */
@@ -301,6 +388,8 @@ template <class T, size_t NEAR> struct Table {
 };
 
 void cuda_fill_queues(GpuOps *ops);
+void cuda_fill_recording(GraphOps *ops);
+void cuda_fill_slot_experts(GraphOps *ops);
 void cuda_fill_transfers(DeviceOps *ops);
 void cuda_fill_multiply(DeviceOps *ops);
 void cuda_fill_routing(DeviceOps *ops);

@@ -8,8 +8,19 @@ enum { SEGMENT_VALUES = SEGMENT_BYTES / sizeof(float), STAGING_ALIGNMENT = 128 }
 static size_t take_room(Cuda *cuda, size_t bytes) {
     Staging *staging = &cuda->staging;
     Gpu *gpu = &cuda->gpu;
-    if (staging->used + bytes > SEGMENT_BYTES) {
+    bool is_full = staging->used + bytes > SEGMENT_BYTES;
+    if (is_full && cuda->recording.state == RECORDING) {
+        /* A recording starts with the whole ring free, and nothing of it is read before the recording ends.
+         */
+        staging->segment = (staging->segment + 1) % STAGING_SEGMENTS;
+        staging->used = 0;
+        if (staging->segment == 0)
+            spoils_recording(cuda);
+    } else if (is_full) {
         staging->left[staging->segment] = gpu->ops->mark(gpu, GPU_COMPUTE);
+        /* The segments that a token has filled while it was recorded have no mark of their own. */
+        for (size_t i = 0; cuda->recording.state == SERVING && i < staging->segment; i++)
+            staging->left[i] = staging->left[staging->segment];
         staging->segment = (staging->segment + 1) % STAGING_SEGMENTS;
         staging->used = 0;
         gpu->ops->wait_for(gpu, staging->left[staging->segment]);
@@ -53,7 +64,8 @@ const void *cuda_stage(Cuda *cuda, const void *bytes, size_t count) {
 static Status wait(Device *device) {
     Cuda *cuda = cuda_of(device);
     Queue *queue = &cuda->queues[GPU_COMPUTE];
-    cuda_launch_held(cuda);
+    if (!spoils_recording(cuda))
+        cuda_launch_held(cuda);
     /* Any error that ends this loop is reported again by the call after it. */
     while (device->poll && !cuda_has_failed(cuda) &&
            CUDA_TRY(cuda, cudaStreamQuery, queue->stream) == cudaErrorNotReady)
@@ -86,7 +98,7 @@ static size_t download_some(Cuda *cuda, float *to, Rows from, size_t first, size
         move(cuda, from, first + done, part, cuda->staging.mapped + offset, false);
         offsets[done / SEGMENT_VALUES] = offset;
     }
-    if (wait(&cuda->gpu.device) != STATUS_OK) {
+    if (wait(&cuda->gpu.device) != STATUS_OK || spoils_recording(cuda)) {
         memset(to + first, 0xff, count * sizeof(float));
         return count;
     }
@@ -114,7 +126,7 @@ static void download(Device *device, float *to, Buffer from) {
     for (size_t first = 0; first < total;)
         first += download_some(cuda, to, rows_of(cuda, from), first, total);
     copy->wanted = {};
-    if (copies_input)
+    if (copies_input && !spoils_recording(cuda))
         copy->copied = wanted;
 }
 

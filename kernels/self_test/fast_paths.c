@@ -1,6 +1,9 @@
 #include "kernels/self_test/fast_paths.h"
 
+#include <stdio.h>
+
 #include "kernels/self_test/fused_tests.h"
+#include "kernels/self_test/graph_tests.h"
 
 /* One token is the usual case. A few take other branches of the same kernels. */
 static const uint32_t FUSED_TOKENS[] = {1, 3};
@@ -81,6 +84,40 @@ static Status check_attention(DevicePair devices, const KernelCheck *check, Diff
     return harness_compare(devices, attention_test, &test, check_comparison(check), difference);
 }
 
+static Status check_recorded(DevicePair devices, const GraphCase *test, Difference *difference) {
+    Gpu *gpu = devices.gpu;
+    TRY(gpu->graph->reserve(gpu, GRAPH_TEST_LAUNCHES));
+    Comparison comparison = check_comparison(&(KernelCheck){.kind = CHECK_GEMV});
+    Status status = harness_compare(devices, graph_test, test, comparison, difference);
+    (void)gpu->graph->reserve(gpu, 0);
+    return status;
+}
+
+static bool concerns_slot_table(const KernelCheck *check) {
+    return check->kind == CHECK_GEMV && check->product.listed && concerns_fusion(check);
+}
+
+/* The first layer has a miss and the second has none. */
+static Status check_slot_table(DevicePair devices, const KernelCheck *check, Difference *difference) {
+    return check_recorded(devices, &(GraphCase){.up = check->product, .layers = 2, .tokens = 1}, difference);
+}
+
+/* Graphs depend on no shape, so they go with the check that every model has once. */
+static bool concerns_graphs(const KernelCheck *check) {
+    return check->kind == CHECK_ROWS;
+}
+
+/* There are layers for two graphs, and tokens that build them, update them and build them again. */
+static Status check_graphs(DevicePair devices, const KernelCheck *check, Difference *difference) {
+    (void)check;
+    Matrix shape = sample_shape(TYPE_Q8_0, 1, 64);
+    GraphCase test = {.up = {.weights = shape, .gate = shape}, .layers = 9, .tokens = 3};
+    TRY(check_recorded(devices, &test, difference));
+    if (!devices.gpu->fast_paths[FAST_GRAPHS])
+        snprintf(difference->text, sizeof difference->text, "the driver could not make a graph");
+    return STATUS_OK;
+}
+
 static const struct {
     const char *name;
     bool (*concerns)(const KernelCheck *check);
@@ -89,6 +126,8 @@ static const struct {
     [FAST_FUSION] = {"fused operations", concerns_fusion, check_fusion},
     [FAST_INT8_GEMM] = {"the int8 GEMM", concerns_int8_gemm, check_int8_gemm},
     [FAST_ATTENTION] = {"attention in registers", concerns_attention, check_attention},
+    [FAST_SLOT_TABLE] = {"the slot table", concerns_slot_table, check_slot_table},
+    [FAST_GRAPHS] = {"graphs", concerns_graphs, check_graphs},
 };
 
 const char *fast_path_name(FastPath path) {
@@ -103,6 +142,13 @@ bool fast_path_replaces(const Gpu *gpu, const KernelCheck *check, uint32_t token
     *path = check->kind == CHECK_ATTENTION ? FAST_ATTENTION : FAST_INT8_GEMM;
     return gpu->card.capability >= GPU_MMA_CAPABILITY && tokens > GPU_MOST_GEMV_TOKENS &&
            fast_path_concerns(*path, check);
+}
+
+/* A chain writes the addresses that the experts' kernels follow, so a wrong one could fault the GPU. */
+bool fast_path_has_its_base(const Gpu *gpu, FastPath path) {
+    if (path == FAST_GRAPHS)
+        return gpu->fast_paths[FAST_SLOT_TABLE];
+    return path != FAST_SLOT_TABLE || gpu->fast_paths[FAST_FUSION];
 }
 
 Status fast_path_check(DevicePair devices, FastPath path, const KernelCheck *check, Difference *difference) {

@@ -13,6 +13,8 @@ bool fast_path_concerns(FastPath path, const KernelCheck *check);
 /* Finds the path that has a kernel of its own for the check with this many tokens, on this card. Returns
  * false if none has. */
 bool fast_path_replaces(const Gpu *gpu, const KernelCheck *check, uint32_t tokens, FastPath *path);
+/* Tells whether the paths that this one is built on are on. Otherwise it is neither checked nor used. */
+bool fast_path_has_its_base(const Gpu *gpu, FastPath path);
 /* As check_run, for a check that the path concerns. The path is on meanwhile, and as it was afterwards. */
 Status fast_path_check(DevicePair devices, FastPath path, const KernelCheck *check, Difference *difference);
 /* Gives check number `index` of those that need no model and that the path concerns. Returns false after the

@@ -181,7 +181,8 @@ static Status test_fast_paths(offload_model *model, const NeedList *list, const 
     if (model->failed_kernel)
         return STATUS_OK;
     for (FastPath path = 0; path < FAST_PATH_COUNT; path++)
-        TRY(test_fast_path(model, list, path, observer));
+        if (fast_path_has_its_base(model->gpu, path))
+            TRY(test_fast_path(model, list, path, observer));
     return STATUS_OK;
 }
 

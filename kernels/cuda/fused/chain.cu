@@ -20,13 +20,14 @@ INLINE void run_steps(const Chain &chain) {
     }
 }
 
-static __global__ void __launch_bounds__(MOST_CHAIN_THREADS) run_chain(const __grid_constant__ Chain chain) {
+static __global__ void __launch_bounds__(MOST_CHAIN_THREADS, 1)
+    run_chain(const __grid_constant__ Chain chain) {
     run_steps(chain);
 }
 
 /* A block computes one score, and the last block to finish runs the chain. That may change the input, so the
  * input is not loaded through the read-only cache either. */
-static __global__ void __launch_bounds__(SCORE_BLOCK_THREADS)
+static __global__ void __launch_bounds__(SCORE_BLOCK_THREADS, 4)
     score_then_chain(const __grid_constant__ ScoreProduct product, const __grid_constant__ Chain chain) {
     const Weights &weights = product.job.matrices[0];
     WeightRow row = weight_row(weights, blockIdx.x, NULL);
@@ -47,7 +48,10 @@ static __global__ void __launch_bounds__(SCORE_BLOCK_THREADS)
         run_steps(chain);
 }
 
+/* Old steps are wiped, so that equal chains are equal to the last byte, and a graph sees no change in them.
+ */
 static void clear_chain(Cuda *cuda) {
+    memset(cuda->chain.steps, 0, cuda->chain.bytes);
     cuda->chain.bytes = 0;
     cuda->chain.threads = 0;
 }
@@ -76,6 +80,7 @@ static void launch_held_kernel(Cuda *cuda, const Input &next) {
 }
 
 void cuda_launch_held(Cuda *cuda) {
+    cuda_launch_recorded(cuda);
     launch_held_kernel(cuda, Input{});
     if (cuda->chain.bytes > 0)
         launch_now<run_chain>(cuda, {dim3(1), cuda->chain.threads, sizeof(ChainMemory)}, cuda->chain);

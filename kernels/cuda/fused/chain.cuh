@@ -11,6 +11,7 @@
 #include "kernels/cuda/fused/code_step.cuh"
 #include "kernels/cuda/fused/route_step.cuh"
 #include "kernels/cuda/fused/row_steps.cuh"
+#include "kernels/cuda/graph/expert_steps.cuh"
 
 struct StepHeader {
     uint32_t kind;
@@ -30,9 +31,10 @@ template <class... Steps> struct StepKinds {
     }
 };
 
-using ChainSteps = StepKinds<ValueStep<CopyValue>, ValueStep<MoveValue>, ValueStep<RotatePair>,
-                             ValueStep<ScaleValue>, ValueStep<AddValue>, ValueStep<GateValue>,
-                             ValueStep<RowSum>, ValueStep<StoreValue>, NormStep, CodeStep, RouteStep>;
+using ChainSteps =
+    StepKinds<ValueStep<CopyValue>, ValueStep<MoveValue>, ValueStep<RotatePair>, ValueStep<ScaleValue>,
+              ValueStep<AddValue>, ValueStep<GateValue>, ValueStep<RowSum>, ValueStep<StoreValue>, NormStep,
+              CodeStep, RouteStep, PostStep, ExpertSumStep>;
 
 static inline bool fits_in_chain(const Cuda *cuda, size_t values) {
     return is_fusing(cuda) && values > 0 && values <= MOST_STEP_VALUES;
@@ -40,13 +42,18 @@ static inline bool fits_in_chain(const Cuda *cuda, size_t values) {
 
 void cuda_append_step(Cuda *cuda, uint32_t kind, const void *step, size_t bytes, size_t threads);
 
-/* Adds a step that works on `values` values, and could keep `threads` threads busy. Returns false if the
- * caller must launch a kernel instead. */
-template <class Step> bool cuda_hold(Cuda *cuda, const Step &step, size_t values, size_t threads) {
+/* Adds a step that could keep `threads` threads busy, whether or not fusion is on. */
+template <class Step> void cuda_append(Cuda *cuda, const Step &step, size_t threads) {
     static_assert(alignof(Step) <= sizeof(StepHeader), "a step follows its header");
+    cuda_append_step(cuda, ChainSteps::kind_of<Step>(), &step, sizeof step, threads);
+}
+
+/* The same for a step that works on `values` values. Returns false if the caller must launch a kernel
+ * instead. */
+template <class Step> bool cuda_hold(Cuda *cuda, const Step &step, size_t values, size_t threads) {
     if (!fits_in_chain(cuda, values))
         return false;
-    cuda_append_step(cuda, ChainSteps::kind_of<Step>(), &step, sizeof step, threads);
+    cuda_append(cuda, step, threads);
     return true;
 }
 

@@ -13,7 +13,7 @@ BUDGETS = {
     "decode_all_hits": (486, 52),
     "decode_80_percent": (505, 53),
     "decode_from_disk": (555, 53),
-    "prefill_33": (2660, 170),
+    "prefill_33": (2400, 170),
     "prefill_4096": (7480, 810),
 }
 

@@ -1,5 +1,5 @@
 # The same tests run in the simulator, in both of its orders, and on a GPU if there is one.
-cuda_tests = static_library('cuda-tests', 'pipeline.c', 'test_attention.c', 'test_fusion.c',
+cuda_tests = static_library('cuda-tests', 'pipeline.c', 'test_attention.c', 'test_fusion.c', 'test_graphs.c',
   'test_multiply.c', 'test_queues.c', 'test_register_attention.c',
   'test_recurrent.c', 'test_routing.c', 'test_rows.c', 'test_sparse.c', 'suites.c',
   include_directories: root, dependencies: cmocka)

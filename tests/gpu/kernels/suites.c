@@ -29,8 +29,9 @@ static int close_devices(void **state) {
 
 int run_suites(Suite extra, int argc, char **argv) {
     const Suite suites[] = {
-        queue_suite,   row_suite,    multiply_suite, attention_suite,          recurrent_suite,
-        routing_suite, sparse_suite, fusion_suite,   register_attention_suite, extra};
+        queue_suite,   row_suite,    multiply_suite, attention_suite, recurrent_suite,
+        routing_suite, sparse_suite, fusion_suite,   graph_suite,     register_attention_suite,
+        extra};
     struct CMUnitTest tests[MAX_TESTS];
     size_t count = 0;
     for (const Suite *suite = suites; suite < suites + COUNT_OF(suites); suite++) {

@@ -10,7 +10,7 @@ typedef struct {
 } Suite;
 
 extern const Suite attention_suite, multiply_suite, queue_suite, recurrent_suite, routing_suite, row_suite,
-    sparse_suite, fusion_suite, register_attention_suite;
+    sparse_suite, fusion_suite, graph_suite, register_attention_suite;
 /* Only for the simulator. */
 extern const Suite fault_suite;
 

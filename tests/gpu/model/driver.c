@@ -61,11 +61,11 @@ static json_t *run_step(offload_model *model, offload_session *session, offload_
     MachineCounters counted = modelled.counters;
     uint64_t uses =
         after.hits + after.prefetched + after.misses - before.hits - before.prefetched - before.misses;
-    return json_pack("{sf sI sI sI sf sf sf sf sf}", "seconds", modelled.now - start, "kernels",
-                     (json_int_t)counted.kernels, "host_syncs", (json_int_t)counted.host_syncs,
-                     "encoded_rows", (json_int_t)counted.encoded_rows, "kernel_s", counted.kernel_seconds,
-                     "bus_s", counted.bus_seconds, "disk_s", counted.disk_seconds, "cpu_s",
-                     counted.cpu_seconds, "vram_hit_rate",
+    return json_pack("{sf sI sI sI sI sf sf sf sf sf}", "seconds", modelled.now - start, "kernels",
+                     (json_int_t)counted.kernels, "host_syncs", (json_int_t)counted.host_syncs, "graph_calls",
+                     (json_int_t)counted.graph_calls, "encoded_rows", (json_int_t)counted.encoded_rows,
+                     "kernel_s", counted.kernel_seconds, "bus_s", counted.bus_seconds, "disk_s",
+                     counted.disk_seconds, "cpu_s", counted.cpu_seconds, "vram_hit_rate",
                      (double)(after.vram_hits - before.vram_hits) / (double)uses);
 }
 

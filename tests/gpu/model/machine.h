@@ -19,6 +19,7 @@ typedef struct {
 
 typedef struct {
     uint64_t kernels, host_syncs, encoded_rows;
+    uint64_t graph_calls; /* that add a node, update one, or build or launch a graph */
     double kernel_seconds, bus_seconds, disk_seconds, cpu_seconds; /* for which each part was busy */
 } MachineCounters;
 

@@ -8,6 +8,10 @@ foreach name : ['clock_gettime', 'cpu_device_create', 'gpu_open', 'machine_avail
     'uring_backend_create']
   wraps += '-Wl,--wrap=' + name
 endforeach
-executable('gpu-model-driver', 'driver.c', 'host.c', 'routes.c', 'runtime.cpp', 'work.cpp',
+modelled_machine = static_library('modelled-machine', 'host.c', 'routes.c', 'runtime.cpp', 'token.cpp', 'work.cpp',
   cpp_args: simulator_flags, include_directories: simulator_includes, override_options: ['cpp_std=c++17'],
-  link_whole: simulated_kernels, link_args: wraps, dependencies: internal)
+  dependencies: libraries)
+modelled = declare_dependency(link_whole: [modelled_machine, simulated_kernels], link_args: wraps, dependencies: internal)
+executable('gpu-model-driver', 'driver.c', dependencies: modelled)
+test('gpu-model', executable('test-gpu-model', 'test_token.c', link_with: unit_support, dependencies: [modelled, cmocka]),
+  suite: 'cuda-sim', protocol: 'tap', env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP'})

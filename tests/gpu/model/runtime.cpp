@@ -4,14 +4,22 @@
 #include <sys/mman.h>
 
 #include "tests/gpu/model/machine.h"
+#include "tests/gpu/model/token.h"
 #include "tests/gpu/model/work.h"
 #include "tests/gpu/simulator/sim.h"
 
 /* A host that polls looks up from its wait this often. The length of the wait does not depend on it. */
 #define SPIN_SECONDS 20e-6
 
+struct QueuedKernel {
+    double ready_at, seconds;
+    TokenRole role;
+};
+
 struct SimStream {
     double free_at;
+    std::deque<QueuedKernel>
+        stalled; /* from one that waits for the host's answer on; free_at leaves them out */
 };
 
 struct SimEvent {
@@ -42,18 +50,52 @@ char *sim::map_guarded(size_t) {
 void sim::forget_kernels() {
 }
 
+void sim::note_graph_call() {
+    counters.graph_calls++;
+    modelled.now += constants.launch;
+}
+
+/* Gives kernels their times, up to the first that waits for an answer which the host has yet to give. */
+static void schedule(cudaStream_t stream) {
+    for (; !stream->stalled.empty(); stream->stalled.pop_front()) {
+        const QueuedKernel &kernel = stream->stalled.front();
+        double start = fmax(stream->free_at, kernel.ready_at);
+        if (kernel.role.awaited_layer != NO_TOKEN_LAYER)
+            start = fmax(start, token_answer_time(kernel.role.awaited_layer));
+        if (start == INFINITY)
+            return;
+        if (kernel.role.posted_layer != NO_TOKEN_LAYER)
+            token_note_post(kernel.role.posted_layer, stream->free_at);
+        stream->free_at = start + kernel.seconds;
+    }
+}
+
+static double end_of(cudaStream_t stream) {
+    schedule(stream);
+    if (!stream->stalled.empty())
+        sim::fail("the host marked or waited for a stream that is waiting for the host");
+    return stream->free_at;
+}
+
 /* The host pays for putting something into a stream. Returns the time at which the stream can start it. */
 static double enqueue(cudaStream_t stream) {
     modelled.now += constants.launch;
-    return fmax(stream->free_at, modelled.now + constants.start_latency);
+    return fmax(end_of(stream), modelled.now + constants.start_latency);
 }
 
+/* A graph's kernels cost the host nothing more, but are no faster on the GPU. */
 cudaError_t sim::launch(const cudaLaunchConfig_t &config, const void *, const void *first_argument,
                         std::function<void()>) {
-    double seconds = constants.shortest_kernel + work_seconds(config, first_argument);
+    TokenRole role = token_next_role();
+    double seconds = constants.shortest_kernel + role.seconds;
+    if (!role.runs_experts)
+        seconds += work_seconds(config, first_argument);
     counters.kernels++;
     counters.kernel_seconds += seconds;
-    config.stream->free_at = enqueue(config.stream) + seconds;
+    if (!config.in_graph)
+        modelled.now += constants.launch;
+    config.stream->stalled.push_back({modelled.now + constants.start_latency, seconds, role});
+    schedule(config.stream);
     return cudaSuccess;
 }
 
@@ -99,14 +141,18 @@ static cudaError_t query(const void *subject, double time, uint64_t *waits) {
     return cudaErrorNotReady;
 }
 
-/* Polling a stream always ends in cudaStreamSynchronize, which counts the wait. */
+/* Polling a stream ends either with a post, or in cudaStreamSynchronize, which counts the wait. */
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
-    return query(stream, stream->free_at, nullptr);
+    schedule(stream);
+    double post_time = token_show_posts();
+    query(stream, post_time < INFINITY ? post_time : end_of(stream), nullptr);
+    token_show_posts();
+    return stream->stalled.empty() && stream->free_at <= modelled.now ? cudaSuccess : cudaErrorNotReady;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
     counters.host_syncs++;
-    return wait_until(stream->free_at);
+    return wait_until(end_of(stream));
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {

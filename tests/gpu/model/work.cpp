@@ -5,10 +5,16 @@
 
 #include "kernels/cuda/fused/chain.cuh"
 #include "tests/gpu/model/machine.h"
+#include "tests/gpu/model/token.h"
 
 static Cuda *cuda;
 static DeviceOps real;
 static double unpaid_seconds;
+
+static void owe(double seconds) {
+    if (!token_add_work(seconds))
+        unpaid_seconds += seconds;
+}
 
 static double bytes_of(Buffer buffer) {
     return (double)buffer.rows * buffer.columns * sizeof(float);
@@ -65,7 +71,10 @@ double work_seconds(const cudaLaunchConfig_t &config, const void *first_argument
 }
 
 static void upload(Device *device, Buffer to, const float *from) {
-    unpaid_seconds += bytes_of(to) / modelled.constants.bus_rate;
+    owe(bytes_of(to) / modelled.constants.bus_rate);
+    /* An entry of a slot table is the one thing in VRAM that is read here. */
+    if (bytes_of(to) == sizeof(void *))
+        memcpy(to.memory, from, sizeof(void *));
     real.upload(device, to, from);
 }
 
@@ -73,36 +82,36 @@ static void download(Device *device, float *to, Buffer from) {
     /* A router's input leaves with its choice, and is then not fetched again. */
     Buffer extra = cuda->input_copy.wanted;
     if (fits_in_chain(cuda, (size_t)extra.rows * extra.columns))
-        unpaid_seconds += bytes_of(extra) / modelled.constants.bus_rate;
+        owe(bytes_of(extra) / modelled.constants.bus_rate);
     if (!has_same_rows(from, cuda->input_copy.copied))
-        unpaid_seconds += bytes_of(from) / modelled.constants.bus_rate;
+        owe(bytes_of(from) / modelled.constants.bus_rate);
     real.download(device, to, from);
     memset(to, 0, (size_t)bytes_of(from));
     routes_deliver(to, from);
 }
 
 static void rms_norm(Device *device, Buffer out, Buffer in, Buffer weight, float epsilon) {
-    unpaid_seconds += vram_seconds(2 * bytes_of(in));
+    owe(vram_seconds(2 * bytes_of(in)));
     real.rms_norm(device, out, in, weight, epsilon);
 }
 
 static void rope(Device *device, Buffer x, uint32_t head_size, Buffer angles, RopePairing pairing) {
-    unpaid_seconds += vram_seconds(2 * bytes_of(x));
+    owe(vram_seconds(2 * bytes_of(x)));
     real.rope(device, x, head_size, angles, pairing);
 }
 
 static void add(Device *device, Buffer x, Buffer addend, float factor) {
-    unpaid_seconds += vram_seconds(3 * bytes_of(x));
+    owe(vram_seconds(3 * bytes_of(x)));
     real.add(device, x, addend, factor);
 }
 
 static void sum_rows(Device *device, Buffer out, Buffer parts, const uint32_t *part_rows, uint32_t per_row) {
-    unpaid_seconds += vram_seconds((per_row + 1) * bytes_of(out));
+    owe(vram_seconds((per_row + 1) * bytes_of(out)));
     real.sum_rows(device, out, parts, part_rows, per_row);
 }
 
 static void kv_store(Device *device, const KvCache *cache, uint32_t position, Buffer keys, Buffer values) {
-    unpaid_seconds += vram_seconds(bytes_of(keys) + bytes_of(values) + keys.rows * kv_token_bytes(cache));
+    owe(vram_seconds(bytes_of(keys) + bytes_of(values) + keys.rows * kv_token_bytes(cache)));
     real.kv_store(device, cache, position, keys, values);
 }
 
@@ -110,12 +119,12 @@ static void attend(Device *device, Buffer out, Buffer queries, const KvCache *ca
     double pairs = queries.rows * (span.position + (queries.rows + 1) / 2.0);
     double operations = 2 * pairs * (queries.columns + out.columns);
     double bytes = (span.position + queries.rows) * kv_token_bytes(cache) + bytes_of(queries) + bytes_of(out);
-    unpaid_seconds += fmax(vram_seconds(bytes), operations / modelled.constants.attention_rate);
+    owe(fmax(vram_seconds(bytes), operations / modelled.constants.attention_rate));
     real.attend(device, out, queries, cache, span);
 }
 
 static void route(Device *device, Buffer ranking, Buffer logits, Buffer merits, const Router *router) {
-    unpaid_seconds += vram_seconds(2 * bytes_of(logits));
+    owe(vram_seconds(2 * bytes_of(logits)));
     routes_expect(ranking, router);
     real.route(device, ranking, logits, merits, router);
 }
@@ -136,5 +145,6 @@ extern "C" Status __wrap_gpu_open(uint32_t number, Gpu **gpu) {
     ops->kv_store = kv_store;
     ops->attend = attend;
     ops->route = route;
+    token_wrap_operations(cuda);
     return STATUS_OK;
 }

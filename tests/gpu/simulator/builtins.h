@@ -44,6 +44,12 @@ void block_barrier(int line);
 void warp_barrier(int line);
 /* Publishes a word to the warp, and returns all 32 once every lane has. */
 const uint32_t *exchange(unsigned mask, uint32_t word, int line);
+/* The GPU's clock. It moves only while a thread sleeps. */
+uint64_t nanoseconds();
+/* Suspends the running kernel, so that the host can go on. */
+void sleep();
+/* Notes that the running kernel may have told the host something. */
+void note_system_fence();
 /* Notes an operation that all lanes must do alike; they are compared at the next barrier. */
 void note_collective(uintptr_t arguments);
 
@@ -98,6 +104,14 @@ inline unsigned atomicInc(unsigned *counter, unsigned limit) {
 }
 
 inline void __threadfence() {
+}
+
+inline void __threadfence_system() {
+    sim::note_system_fence();
+}
+
+inline void __nanosleep(unsigned) {
+    sim::sleep();
 }
 
 inline int __dp4a(int a, int b, int sum) {

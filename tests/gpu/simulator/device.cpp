@@ -45,7 +45,8 @@ static void read_settings() {
     const char *colon = strchr(failure, ':');
     current.failing_call.assign(failure, colon ? colon - failure : 0);
     bool known = false;
-    for (const char *kind : {"allocate", "pin", "launch", "fault", "wrong", "nan", "crash", "copy"})
+    for (const char *kind :
+         {"allocate", "pin", "launch", "fault", "wrong", "nan", "crash", "copy", "graph", "update"})
         known |= current.failing_call == kind;
     if (!known)
         sim::fail("CUDA_SIM_FAIL is a kind of failure, a colon, a number and an optional +");
@@ -150,6 +151,7 @@ const char *cudaGetErrorString(cudaError_t error) {
     case cudaErrorHostMemoryAlreadyRegistered: return "part of the memory range is already mapped";
     case cudaErrorIllegalAddress: return "an illegal memory access was encountered";
     case cudaErrorLaunchFailure: return "unspecified launch failure";
+    case cudaErrorNotSupported: return "operation not supported";
     default: return "simulated error";
     }
 }

@@ -15,9 +15,10 @@ typedef struct {
     uint32_t lazy_loads;       /* kernels that were loaded by their first launch */
     uint32_t contexts;         /* a bit for each device that has one */
     uint64_t launches;
-    uint64_t blocking_copies; /* from or to RAM that is not pinned */
-    uint64_t idle_waits;      /* in which the host stood still for unfinished work */
-    uint64_t pinned_bytes;    /* now */
+    uint64_t graph_builds, graph_updates, graph_launches; /* an update is of one node */
+    uint64_t blocking_copies;                             /* from or to RAM that is not pinned */
+    uint64_t idle_waits;   /* in which the host stood still for unfinished work */
+    uint64_t pinned_bytes; /* now */
 } SimCounters;
 
 __attribute__((weak)) SimCounters *sim_counters(void);

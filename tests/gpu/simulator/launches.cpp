@@ -14,6 +14,9 @@ void sim::forget_kernels() {
     launched.clear();
 }
 
+void sim::note_graph_call() {
+}
+
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *, const void *kernel) {
     sim_counters()->loaded_kernels += loaded.insert(kernel).second;
     return context_status();

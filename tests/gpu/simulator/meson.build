@@ -8,7 +8,7 @@ elif not add_languages('cpp', native: false, required: false)
 endif
 
 # The kernels and the card are apart from the runtime, since tests/gpu/model/ has a runtime of its own.
-simulator_sources = files('device.cpp', 'instructions.cpp', 'threads.cpp', 'tiles.cpp')
+simulator_sources = files('device.cpp', 'graphs.cpp', 'instructions.cpp', 'threads.cpp', 'tiles.cpp')
 foreach name : cuda_names
   simulator_sources += configure_file(input: 'kernel.cpp.in', output: 'kernel_' + name.underscorify() + '.cpp',
     configuration: {'NAME': name})

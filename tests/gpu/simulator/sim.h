@@ -41,6 +41,12 @@ bool classify(const void *start, size_t bytes, cudaMemoryType *type);
 void run_grid(const cudaLaunchConfig_t &config, const std::function<void()> &thread);
 /* Aborts if the running thread has asynchronous copies that it has not waited for. */
 void check_copies_have_landed();
+/* True if run_grid has returned because a thread sleeps. The next call resumes that thread. */
+bool kernel_sleeps();
+/* Returns whether a kernel has made a fence for the host since this was last asked. */
+bool take_system_fence();
+/* Is told of each call that makes, changes or launches a graph. */
+void note_graph_call();
 cudaError_t enqueue_kernel(cudaStream_t stream, std::function<void()> kernel);
 void finish_all_streams();
 void forget_kernels();

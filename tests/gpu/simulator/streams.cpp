@@ -29,6 +29,7 @@ struct Operation {
     std::function<void()> run;
     Point after;
     double seconds;
+    bool is_kernel = false;
 };
 
 /* Its clock is a fixed function of the work, so that decisions made by timing repeat. */
@@ -53,31 +54,45 @@ static bool step(SimStream *stream) {
     if (stream->operations.empty() || !reached(stream->operations.front().after))
         return false;
     const Operation &operation = stream->operations.front();
-    stream->clock += operation.seconds;
     if (operation.run && context_status() == cudaSuccess)
         operation.run();
+    if (operation.is_kernel && kernel_sleeps())
+        return false;
+    stream->clock += operation.seconds;
     stream->operations.pop_front();
     stream->done++;
     return true;
 }
 
-static void advance(Point goal) {
+/* A host that only asks gets its answer when a kernel sleeps, which may be to wait for it. Forwards, it also
+ * gets it as soon as a kernel has told it something; reversed, the GPU first runs as far ahead as it can. */
+static bool interrupts_query() {
+    bool told = take_system_fence();
+    return kernel_sleeps() || (told && !settings().reversed);
+}
+
+/* Returns false if `asking` and the goal has not been reached. */
+static bool advance(Point goal, bool asking) {
     while (!reached(goal)) {
         for (SimStream &other : streams)
             while (settings().reversed && &other != goal.stream && step(&other))
                 continue;
-        if (!step(goal.stream))
-            advance(goal.stream->operations.front().after);
+        if (!step(goal.stream) && !advance(goal.stream->operations.front().after, asking))
+            return false;
+        if (asking && interrupts_query())
+            return reached(goal);
     }
+    return true;
 }
 
-static cudaError_t wait_for(Point goal) {
-    if (!reached(goal)) {
+static cudaError_t wait_for(Point goal, bool asking = false) {
+    bool arrived = reached(goal);
+    if (!arrived) {
         expose_device_memory(true);
-        advance(goal);
+        arrived = advance(goal, asking);
         expose_device_memory(false);
     }
-    return context_status();
+    return arrived ? context_status() : cudaErrorNotReady;
 }
 
 static cudaError_t stand_still_until(Point goal) {
@@ -90,7 +105,7 @@ static cudaError_t query(Point goal, int *queries) {
     if (!reached(goal) && !settings().reversed && (*queries)++ < QUERIES_REFUSED)
         return cudaErrorNotReady;
     *queries = 0;
-    return wait_for(goal);
+    return wait_for(goal, true);
 }
 
 static cudaError_t enqueue(SimStream *stream, Operation operation) {
@@ -107,7 +122,7 @@ void sim::finish_all_streams() {
 }
 
 cudaError_t sim::enqueue_kernel(cudaStream_t stream, std::function<void()> kernel) {
-    return enqueue(stream, {std::move(kernel), {}, 5e-6});
+    return enqueue(stream, {std::move(kernel), {}, 5e-6, true});
 }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,

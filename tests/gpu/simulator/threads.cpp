@@ -2,6 +2,7 @@
  * skew that hardware allows. Blocks, warps and lanes ascend, or in the reversed order descend. */
 #include <sanitizer/asan_interface.h>
 #include <ucontext.h>
+#include <utility>
 
 #include "tests/gpu/simulator/sim.h"
 
@@ -35,6 +36,20 @@ struct Fiber {
 static Fiber fibers[MAX_BLOCK_THREADS], scheduler, *running;
 static const std::function<void()> *thread_body;
 static unsigned lane_flip; /* turns a lane's number into its place in the order, and back */
+
+/* How far the running kernel has come. It is kept while one of its threads sleeps. */
+static struct {
+    size_t block;
+    unsigned warp;
+    State state; /* of the warps that have run since the block's last barrier */
+    Fiber *sleeper;
+} progress;
+
+/* Each sleep counts as far longer than was asked, so that a timeout of a second is reached quickly. */
+enum { SLEEP_NANOSECONDS = 1000000 };
+
+static uint64_t clock_nanoseconds;
+static bool made_system_fence;
 
 static void fiber_main();
 
@@ -123,6 +138,28 @@ void sim::warp_barrier(int line) {
     stop_at(AT_WARP_BARRIER, line);
 }
 
+uint64_t sim::nanoseconds() {
+    return clock_nanoseconds;
+}
+
+void sim::sleep() {
+    clock_nanoseconds += SLEEP_NANOSECONDS;
+    progress.sleeper = running;
+    transfer(running, &scheduler);
+}
+
+bool sim::kernel_sleeps() {
+    return progress.sleeper != nullptr;
+}
+
+void sim::note_system_fence() {
+    made_system_fence = true;
+}
+
+bool sim::take_system_fence() {
+    return std::exchange(made_system_fence, false);
+}
+
 /* Two sets alternate, since the first lane publishes again before the last has read. */
 const uint32_t *sim::exchange(unsigned mask, uint32_t word, int line) {
     static uint32_t sets[2][32];
@@ -140,7 +177,10 @@ void sim::note_collective(uintptr_t arguments) {
 
 static State run_warp(unsigned first) {
     for (;;) {
-        transfer(&scheduler, give_turn(first));
+        Fiber *sleeper = std::exchange(progress.sleeper, nullptr);
+        transfer(&scheduler, sleeper ? sleeper : give_turn(first));
+        if (kernel_sleeps())
+            return {};
         State state = fibers[first].state;
         for (unsigned i = 1; i < 32; i++) {
             const State &other = fibers[first + i].state;
@@ -155,21 +195,27 @@ static State run_warp(unsigned first) {
 
 static void run_block(bool reversed) {
     unsigned warps = blockDim.x / 32;
-    for (State state = {}; state.stop != AT_END;) {
-        for (unsigned i = 0; i < warps; i++) {
-            State next = run_warp(32 * (reversed ? warps - 1 - i : i));
-            if (i > 0 && (next.stop != state.stop || next.line != state.line))
+    do {
+        for (; progress.warp < warps; progress.warp++) {
+            State next = run_warp(32 * (reversed ? warps - 1 - progress.warp : progress.warp));
+            if (kernel_sleeps())
+                return;
+            if (progress.warp > 0 && (next.stop != progress.state.stop || next.line != progress.state.line))
                 fail("the warps of a block stopped at different barriers");
-            state = next;
+            progress.state = next;
         }
-    }
+        progress.warp = 0;
+    } while (progress.state.stop != AT_END);
 }
 
 void sim::run_grid(const cudaLaunchConfig_t &config, const std::function<void()> &thread) {
     thread_body = &thread;
     gridDim = config.gridDim;
     blockDim = config.blockDim;
-    threadIdx = dim3(0, 0, 0);
+    if (!kernel_sleeps()) {
+        threadIdx = dim3(0, 0, 0);
+        progress.block = 0;
+    }
     for (Fiber *fiber = fibers; fiber < fibers + blockDim.x; fiber++) {
         if (!fiber->stack) {
             fiber->stack = map_guarded(STACK_BYTES);
@@ -183,11 +229,14 @@ void sim::run_grid(const cudaLaunchConfig_t &config, const std::function<void()>
     ASAN_POISON_MEMORY_REGION(margin, unused);
     bool reversed = settings().reversed;
     lane_flip = reversed ? 31 : 0;
-    for (size_t count = (size_t)gridDim.x * gridDim.y * gridDim.z, i = 0; i < count; i++) {
-        size_t block = reversed ? count - 1 - i : i;
+    for (size_t count = (size_t)gridDim.x * gridDim.y * gridDim.z; progress.block < count; progress.block++) {
+        size_t block = reversed ? count - 1 - progress.block : progress.block;
         blockIdx = dim3(block % gridDim.x, block / gridDim.x % gridDim.y, block / gridDim.x / gridDim.y);
-        memset(shared_bytes, POISON, config.dynamicSmemBytes);
+        if (!kernel_sleeps())
+            memset(shared_bytes, POISON, config.dynamicSmemBytes);
         run_block(reversed);
+        if (kernel_sleeps())
+            break;
     }
     ASAN_UNPOISON_MEMORY_REGION(margin, unused);
     for (size_t i = 0; i < SHARED_MARGIN; i++)

@@ -90,6 +90,7 @@ static void a_wrong_fused_kernel_leaves_the_work_to_the_plain_ones(void **state)
         break_kernel(kernels[i], "wrong:1+");
         open_and_check(fixture);
         assert_false(fixture->model->gpu->fast_paths[FAST_FUSION]);
+        assert_false(fixture->model->gpu->fast_paths[FAST_SLOT_TABLE]);
         assert_string_equal(fixture->info.failed_kernel, "fused operations");
         assert_int_equal(fixture->info.gpu_layers, fixture->info.layers);
         assert_null(fixture->info.gpu_fallback);
@@ -123,6 +124,18 @@ static void a_wrong_prefill_kernel_is_not_used(void **state) {
         assert_int_equal(fixture->info.gpu_layers, fixture->info.layers);
         assert_noted("using its plain kernels");
         assert_true(isfinite(fixture_worst_error(fixture, 1)));
+    }
+}
+
+static void graphs_that_are_missing_or_wrong_leave_the_slot_table_to_plain_launches(void **state) {
+    static const char *const failures[] = {"graph:2", "update:1+"};
+    Fixture *fixture = start(state, "mixtral");
+    for (size_t i = 0; i < COUNT_OF(failures); i++) {
+        break_kernel("", failures[i]);
+        open_and_check(fixture);
+        assert_string_equal(fixture->info.failed_kernel, "graphs");
+        assert_false(fixture->model->gpu->fast_paths[FAST_GRAPHS]);
+        assert_true(fixture->model->gpu->fast_paths[FAST_SLOT_TABLE]);
     }
 }
 
@@ -259,7 +272,8 @@ static void the_checks_without_a_model_reach_every_kernel(void **state) {
         for (size_t i = 0; check_of_fast_path(path, i, &check); i++) {
             Difference difference;
             assert_ok(fast_path_check(devices, path, &check, &difference));
-            assert_string_equal(difference.text, "");
+            if (difference.text[0] != '\0')
+                fail_msg("%s (%s): %s", fast_path_name(path), check_shape_text(&check).text, difference.text);
         }
     }
     assert_int_equal(sim_counters()->launched_kernels, sim_counters()->loaded_kernels);
@@ -274,6 +288,7 @@ int main(int argc, char **argv) {
         with_fixture(each_wrong_kernel_is_named),
         with_fixture(a_wrong_fused_kernel_leaves_the_work_to_the_plain_ones),
         with_fixture(a_wrong_prefill_kernel_is_not_used),
+        with_fixture(graphs_that_are_missing_or_wrong_leave_the_slot_table_to_plain_launches),
         with_fixture(experts_that_cannot_be_copied_stay_on_the_cpu),
         with_fixture(a_named_gpu_that_fails_is_refused),
         with_fixture(an_error_in_the_test_leaves_the_model_to_the_cpu),
