@@ -13,5 +13,5 @@ modelled_machine = static_library('modelled-machine', 'host.c', 'routes.c', 'run
   dependencies: libraries)
 modelled = declare_dependency(link_whole: [modelled_machine, simulated_kernels], link_args: wraps, dependencies: internal)
 executable('gpu-model-driver', 'driver.c', dependencies: modelled)
-test('gpu-model', executable('test-gpu-model', 'test_token.c', link_with: unit_support, dependencies: [modelled, cmocka]),
+test('gpu-model', executable('gpu-model-test', 'test_token.c', link_with: unit_support, dependencies: [modelled, cmocka]),
   suite: 'cuda-sim', protocol: 'tap', env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP'})
