@@ -14,4 +14,4 @@ modelled_machine = static_library('modelled-machine', 'host.c', 'routes.c', 'run
 modelled = declare_dependency(link_whole: [modelled_machine, simulated_kernels], link_args: wraps, dependencies: internal)
 executable('gpu-model-driver', 'driver.c', dependencies: modelled)
 test('gpu-model', executable('gpu-model-test', 'test_token.c', link_with: unit_support, dependencies: [modelled, cmocka]),
-  suite: 'cuda-sim', protocol: 'tap', env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP'})
+  suite: 'unit', protocol: 'tap', env: {'CMOCKA_MESSAGE_OUTPUT': 'TAP'})
