@@ -96,8 +96,8 @@ static void reclaim_slab(void *borrower, uint32_t slab) {
 }
 
 static Status create_parts(ExpertCache *cache, Arena *arena) {
-    cache->states = calloc(layout_expert_count(cache->layout), sizeof *cache->states);
-    cache->warming_order = calloc(layout_expert_count(cache->layout), sizeof *cache->warming_order);
+    cache->states = calloc(layout_key_count(cache->layout), sizeof *cache->states);
+    cache->warming_order = calloc(layout_key_count(cache->layout), sizeof *cache->warming_order);
     cache->uses = calloc(cache->shape.experts, sizeof *cache->uses);
     cache->missing.experts = calloc(cache->shape.experts, 4 * sizeof(uint16_t));
     if (!cache->states || !cache->warming_order || !cache->uses || !cache->missing.experts)
@@ -131,7 +131,7 @@ Status expert_cache_create(const ExpertLayout *layout, Arena *arena, ReadQueue *
 size_t expert_cache_bytes(const ExpertLayout *layout, ArenaShape arena, PolicyKind policy, uint32_t texts) {
     return policy_bytes(policy, layout->shape, texts) + profile_bytes(layout->shape) +
            slots_bytes(layout, arena) + loader_bytes(layout, MAX_LOADS) +
-           layout_expert_count(layout) * (sizeof(ExpertState) + sizeof(ExpertKey));
+           layout_key_count(layout) * (sizeof(ExpertState) + sizeof(ExpertKey));
 }
 
 void expert_cache_destroy(ExpertCache *cache) {
@@ -425,7 +425,7 @@ float expert_cache_readiness(const ExpertCache *cache, uint32_t layer, uint16_t 
 }
 
 bool cache_has_layer(const ExpertCache *cache, uint32_t layer) {
-    if (slots_held_of_layer(cache->slots, layer) == cache->shape.experts)
+    if (slots_held_of_layer(cache->slots, shape_original_layer(cache->shape, layer)) == cache->shape.experts)
         return true;
     if (!cache->upper.slots)
         return false;

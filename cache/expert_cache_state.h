@@ -105,7 +105,7 @@ struct ExpertCache {
 };
 
 static inline ExpertKey cache_key(const ExpertCache *cache, uint32_t layer, uint32_t expert) {
-    return layer * cache->shape.experts + expert;
+    return shape_key(cache->shape, layer, expert);
 }
 
 static inline bool cache_is_above(const ExpertCache *cache, ExpertKey key) {

@@ -161,7 +161,8 @@ static bool start_from(ExpertCache *cache, GuessList *list) {
     for (; list->next < list->count; list->next++) {
         Guess *guess = &list->guesses[list->next];
         ExpertKey key = cache_key(cache, list->layer, guess->expert);
-        if (cache_has(cache, key) || !is_worth_reading(cache, list, guess))
+        /* In a short loop, the current layer may be about to read the same expert. */
+        if (cache_has(cache, key) || cache->states[key].needed || !is_worth_reading(cache, list, guess))
             continue;
         if (cache_start_load(cache, key, LOAD_HINT)) {
             cache->states[key].awaited = guess->started = true;

@@ -54,8 +54,11 @@ Status layout_init(ExpertLayout *layout, CacheShape shape, const LayerExperts *l
         layout_release(layout);
         return FAIL_NO_MEMORY();
     }
-    for (uint32_t layer = 0; layer < shape_all_layers(shape); layer++)
-        layout->layer_classes[layer] = join_class(layout, layer_slot_bytes(layout, layer));
+    for (uint32_t layer = 0; layer < shape_all_layers(shape); layer++) {
+        uint32_t original = shape_original_layer(shape, layer);
+        layout->layer_classes[layer] = original == layer ? join_class(layout, layer_slot_bytes(layout, layer))
+                                                         : layout->layer_classes[original];
+    }
     layout->smallest_slot = layout->classes[0].slot_bytes;
     for (uint32_t i = 0; i < layout->class_count; i++) {
         layout->largest_slot = max_u64(layout->largest_slot, layout->classes[i].slot_bytes);

@@ -37,10 +37,16 @@ void layout_release(ExpertLayout *layout);
 
 /* Counts the experts that can be cached, including those of a draft head. */
 static inline uint32_t layout_expert_count(const ExpertLayout *layout) {
+    LayerLoop loop = layout->shape.loop;
+    return (shape_all_layers(layout->shape) - loop.repeats * loop.length) * layout->shape.experts;
+}
+
+/* Returns the length of an array by key. In a looped model, that is more than there are experts. */
+static inline uint32_t layout_key_count(const ExpertLayout *layout) {
     return shape_all_layers(layout->shape) * layout->shape.experts;
 }
 
-/* Counts only the experts of the model's own layers, which have the lowest keys. */
+/* Counts only the keys of the model's own layers, which are the lowest. */
 static inline uint32_t layout_model_expert_count(const ExpertLayout *layout) {
     return layout->shape.layers * layout->shape.experts;
 }

@@ -16,7 +16,7 @@ struct Loader {
 Status loader_create(const ExpertLayout *layout, ReadQueue *queue, uint32_t capacity, LoadEnded *ended,
                      void *owner, Loader **out) {
     Loader *loader = calloc(1, sizeof *loader + capacity * sizeof(Load));
-    Load **by_key = calloc(layout_expert_count(layout), sizeof *by_key);
+    Load **by_key = calloc(layout_key_count(layout), sizeof *by_key);
     if (!loader || !by_key) {
         free(loader);
         free(by_key);
@@ -37,7 +37,7 @@ Status loader_create(const ExpertLayout *layout, ReadQueue *queue, uint32_t capa
 }
 
 size_t loader_bytes(const ExpertLayout *layout, uint32_t capacity) {
-    return sizeof(Loader) + capacity * sizeof(Load) + layout_expert_count(layout) * sizeof(Load *);
+    return sizeof(Loader) + capacity * sizeof(Load) + layout_key_count(layout) * sizeof(Load *);
 }
 
 void loader_destroy(Loader *loader) {

@@ -68,7 +68,7 @@ static void size_pools(Slots *slots, size_t slab_bytes) {
 
 Status slots_create(Arena *arena, const ExpertLayout *layout, Policy *policy, uint32_t limit, Slots **out) {
     ArenaShape shape = arena_shape(arena);
-    uint32_t keys = layout_expert_count(layout);
+    uint32_t keys = layout_key_count(layout);
     uint32_t stride = slot_stride(layout, shape);
     Slots *slots = malloc(sizeof *slots);
     if (!slots)
@@ -99,7 +99,7 @@ Status slots_create(Arena *arena, const ExpertLayout *layout, Policy *policy, ui
 }
 
 size_t slots_bytes(const ExpertLayout *layout, ArenaShape arena) {
-    return residency_bytes(layout->shape) + layout_expert_count(layout) * (sizeof(uint32_t) + sizeof(bool)) +
+    return residency_bytes(layout->shape) + layout_key_count(layout) * (sizeof(uint32_t) + sizeof(bool)) +
            arena.slabs * (sizeof(Slab) + slot_stride(layout, arena) * sizeof(ExpertKey));
 }
 

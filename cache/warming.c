@@ -33,8 +33,11 @@ static void order_by_usage(ExpertCache *cache, bool unused_too) {
             cache->warming_order[cache->warming_count++] = key;
     qsort_r(cache->warming_order, cache->warming_count, sizeof(ExpertKey), compare_usage, &order);
     /* A profile knows nothing of a draft head's experts, so they come last. */
-    for (ExpertKey key = cache->warming_count; unused_too && key < layout_expert_count(cache->layout); key++)
+    for (ExpertKey key = cache->warming_count; unused_too && key < layout_key_count(cache->layout); key++)
         cache->warming_order[cache->warming_count++] = key;
+    /* An expert of a looped layer is listed once for each run. Its first place counts. */
+    for (uint32_t i = 0; i < cache->warming_count; i++)
+        cache->warming_order[i] = shape_original_key(cache->shape, cache->warming_order[i]);
 }
 
 bool expert_cache_load_profile(ExpertCache *cache, uint64_t model_id) {

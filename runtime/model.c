@@ -302,6 +302,7 @@ offload_status offload_model_get_info(const offload_model *model, offload_model_
         .vocab_size = network->vocab_size,
         .layers = network->layer_count,
         .moe_layers = network->moe.layers,
+        .repeated_moe_layers = network->moe.loop.repeats * network->moe.loop.length,
         .experts = network->moe.experts,
         .top_k = network->moe.top_k,
         .context = plan->context,

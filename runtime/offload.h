@@ -177,6 +177,9 @@ typedef struct {
 
     /* What the expert cache has given back to the system because memory became short: now, and at most. */
     uint64_t returned_bytes, most_returned_bytes;
+
+    /* `moe_layers` counts each run of a looped layer. This many of them use the experts of an earlier run. */
+    uint32_t repeated_moe_layers;
 } offload_model_info;
 
 OFFLOAD_API offload_status offload_model_get_info(const offload_model *model, offload_model_info *info);

@@ -88,7 +88,7 @@ offload_status offload_model_get_tiers(offload_model *model, uint8_t *tiers, siz
     bool was_warming = model->warming;
     model_lock(model);
     for (ExpertKey key = 0; key < experts; key++)
-        tiers[key] = tier_of(model, key);
+        tiers[key] = tier_of(model, shape_original_key(model->layout.shape, key));
     model_unlock(model);
     if (was_warming)
         model_start_warming(model);

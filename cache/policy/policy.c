@@ -233,7 +233,16 @@ void policy_seed(Policy *policy, const float *usage) {
 }
 
 double policy_worth(const Policy *policy, ExpertKey key) {
-    return policy->layers[0].scores[key] * policy->layers[key / policy->shape.experts].scale;
+    CacheShape shape = policy->shape;
+    uint32_t layer = key / shape.experts;
+    double total = 0;
+    for (uint32_t run = 0; run < shape_runs_of_layer(shape, layer); run++) {
+        const LayerWorth *of_run = &policy->layers[layer + run * shape.loop.length];
+        double worth = of_run->scores[key % shape.experts] * of_run->scale;
+        /* The time of the last use is the latest of the runs', while frequencies add up. */
+        total = policy->kind == POLICY_LRU ? fmax(total, worth) : total + worth;
+    }
+    return total;
 }
 
 float policy_chance(const Policy *policy, uint32_t layer, uint16_t expert) {

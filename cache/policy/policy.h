@@ -9,20 +9,51 @@
 
 #include "io/base/error.h"
 
+/* In a looped model, `length` layers from `first` on are followed by `repeats` further runs of themselves.
+ * Each run of a layer routes, and is traced and predicted, as a layer of its own. But it has the experts of
+ * the first run. */
+typedef struct {
+    uint32_t first, length, repeats;
+} LayerLoop;
+
 /* `layers` counts MoE layers only. */
 typedef struct {
     uint32_t layers, experts, top_k;
     /* 1 if a draft head has experts. They follow those of the model's own layers, and no token is routed
      * through them unless it is drafted from. */
     uint32_t draft_layers;
+    LayerLoop loop; /* all zeros if there is none */
 } CacheShape;
 
 static inline uint32_t shape_all_layers(CacheShape shape) {
     return shape.layers + shape.draft_layers;
 }
 
-/* An expert's number in the whole model: layer * experts + expert. */
+/* Returns how many layers use this one's experts, if it is the first of them. Otherwise it returns 1. */
+static inline uint32_t shape_runs_of_layer(CacheShape shape, uint32_t layer) {
+    bool looped = layer >= shape.loop.first && layer < shape.loop.first + shape.loop.length;
+    return looped ? 1 + shape.loop.repeats : 1;
+}
+
+/* Returns the first layer that uses this one's experts. */
+static inline uint32_t shape_original_layer(CacheShape shape, uint32_t layer) {
+    LayerLoop loop = shape.loop;
+    if (layer < loop.first || layer >= loop.first + loop.length * (1 + loop.repeats))
+        return layer;
+    return loop.first + (layer - loop.first) % loop.length;
+}
+
+/* An expert's number in the whole model: layer * experts + expert. The caches know an expert of a looped
+ * layer only by the key of its first run. */
 typedef uint32_t ExpertKey;
+
+static inline ExpertKey shape_key(CacheShape shape, uint32_t layer, uint32_t expert) {
+    return shape_original_layer(shape, layer) * shape.experts + expert;
+}
+
+static inline ExpertKey shape_original_key(CacheShape shape, ExpertKey key) {
+    return shape_key(shape, key / shape.experts, key % shape.experts);
+}
 
 typedef enum {
     POLICY_LFU,       /* the default: aged frequency, corrected by the reuse predictor */
@@ -89,8 +120,8 @@ double policy_worth(const Policy *policy, ExpertKey key);
  * routing alone, or 0 if the policy cannot tell. */
 float policy_chance(const Policy *policy, uint32_t layer, uint16_t expert);
 
-/* policy_worth is scores[expert] * scale. As time passes only the scale moves, so the order within a
- * layer stands until its revision changes. */
+/* Outside a loop, policy_worth is scores[expert] * scale. As time passes only the scale moves, so the order
+ * within a layer stands until its revision changes. */
 typedef struct {
     double *scores;
     double scale;

@@ -22,6 +22,7 @@ typedef struct {
 
 struct Residency {
     CacheShape shape;
+    const Policy *policy;
     const LayerWorth *worth;
     uint32_t count;
     ResidencyEntry *entries;
@@ -41,6 +42,7 @@ Status residency_create(const Policy *policy, const uint32_t *layer_groups, Resi
     if (!self)
         return FAIL_NO_MEMORY();
     self->shape = shape;
+    self->policy = policy;
     self->worth = policy_layers(policy);
     self->entries = (ResidencyEntry *)(self->layers + shape_all_layers(shape));
     uint16_t *lists = (uint16_t *)(self->entries + (size_t)shape_all_layers(shape) * shape.experts);
@@ -114,17 +116,36 @@ static void choose_cheapest(ResidentLayer *layer, const LayerWorth *worth) {
     layer->revision = worth->revision;
 }
 
+/* Brings a layer's cheapest expert up to date, and returns its worth. */
+static double least_worth(Residency *residency, uint32_t index) {
+    ResidentLayer *layer = &residency->layers[index];
+    if (shape_runs_of_layer(residency->shape, index) == 1) {
+        const LayerWorth *worth = &residency->worth[index];
+        if (layer->revision != worth->revision)
+            choose_cheapest(layer, worth);
+        return layer->least_score * worth->scale;
+    }
+    /* The scales of a looped layer's runs move apart as time passes, so its order never stands. */
+    double least = INFINITY;
+    for (uint32_t i = 0; i < layer->count; i++) {
+        double worth =
+            policy_worth(residency->policy, index * residency->shape.experts + layer->evictable[i]);
+        if (worth < least) {
+            least = worth;
+            layer->cheapest = layer->evictable[i];
+        }
+    }
+    return least;
+}
+
 bool residency_victim(Residency *residency, int group, ExpertKey *key) {
     uint32_t chosen = UINT32_MAX;
     double least = INFINITY;
     for (uint32_t index = 0; index < shape_all_layers(residency->shape); index++) {
-        ResidentLayer *layer = &residency->layers[index];
-        const LayerWorth *worth = &residency->worth[index];
+        const ResidentLayer *layer = &residency->layers[index];
         if (!layer->count || (group != ANY_GROUP && layer->group != (uint32_t)group))
             continue;
-        if (layer->revision != worth->revision)
-            choose_cheapest(layer, worth);
-        double candidate = layer->least_score * worth->scale;
+        double candidate = least_worth(residency, index);
         chosen = candidate < least ? index : chosen;
         least = candidate < least ? candidate : least;
     }

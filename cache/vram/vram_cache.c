@@ -33,7 +33,7 @@ struct VramCache {
 };
 
 static ExpertKey key_of(const VramCache *vram, uint32_t expert) {
-    return vram->layer * vram->layout->shape.experts + expert;
+    return shape_key(vram->layout->shape, vram->layer, expert);
 }
 
 static bool is_chosen(const VramCache *vram, ExpertKey key) {

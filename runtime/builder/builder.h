@@ -82,7 +82,7 @@ void config_refuse(NetworkBuilder *builder, const char *keys);
  * "model." for the prefix that the source has. ---- */
 
 #define EMBEDDING_NAMES "token_embd|model.embed_tokens|model.embed|model.embedding"
-#define HEAD_NAMES "output|lm_head|language_model.lm_head|head"
+#define HEAD_NAMES "output|lm_head|language_model.lm_head|head|model.unembed"
 #define PREDICTION_LAYER_KEYS "num_nextn_predict_layers|nextn_predict_layers|num_mtp_layers|num_mtp_modules"
 
 /* Finds the prefix. Passes over the towers of a multimodal model, and a module for multi-token prediction. */
@@ -122,6 +122,16 @@ void weights_bias(NetworkBuilder *builder, const char *names, uint32_t length, B
 void weights_host_vector(NetworkBuilder *builder, const char *names, uint32_t length, const float **values);
 /* Keeps any weights resident. Unlike the calls above, it can derive what stays from what is stored. */
 void weights_keep(NetworkBuilder *builder, Resident wanted);
+/* How far the search for weights has come. */
+typedef struct {
+    Resident *newest;
+    uint64_t assumed_bytes; /* if there is only a config */
+} WeightsMark;
+
+WeightsMark weights_mark(const NetworkBuilder *builder);
+/* Says that the calls since `start` repeat those just before `first_end`, in the same layer. The weights that
+ * they keep then share the earlier ones' memory. */
+void weights_share(NetworkBuilder *builder, WeightsMark start, WeightsMark first_end);
 /* Notes a product for forecasts; weights_matrix does so itself. */
 void weights_count_work(NetworkBuilder *builder, Workload work);
 

@@ -180,6 +180,25 @@ void weights_keep(NetworkBuilder *builder, Resident wanted) {
     builder->network->residents = resident;
 }
 
+WeightsMark weights_mark(const NetworkBuilder *builder) {
+    const ModelSource *source = builder->source;
+    return (WeightsMark){builder->network->residents, source->config_only ? source->files[0]->size : 0};
+}
+
+void weights_share(NetworkBuilder *builder, WeightsMark start, WeightsMark first_end) {
+    Network *network = builder->network;
+    Resident *original = first_end.newest;
+    for (; builder_ok(builder) && network->residents != start.newest; original = original->next) {
+        Resident *alias = network->residents;
+        network->residents = alias->next;
+        alias->next = original->aliases;
+        original->aliases = alias;
+    }
+    /* Assumed weights grow with each tensor that is looked up. */
+    if (builder->source->config_only)
+        builder->source->files[0]->size = start.assumed_bytes;
+}
+
 void weights_count_work(NetworkBuilder *builder, Workload work) {
     Workload *workload = builder_allocate(builder, sizeof *workload);
     if (!workload)

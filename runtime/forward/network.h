@@ -17,6 +17,9 @@ typedef void Derive(const void *context, const Matrix *stored, void *to);
  * widened to float32. */
 typedef struct Resident {
     struct Resident *next;
+    /* The same weights in later runs of a looped layer, linked by `next`. They take no memory of their own.
+     */
+    struct Resident *aliases;
     StoredMatrix stored;
     /* Exactly one of these three is set, and loading points it at the weights. A matrix or vector must
      * already have its shape. */

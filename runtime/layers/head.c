@@ -55,6 +55,8 @@ static Status compute_logits(const Head *head, Pass *pass, Buffer stream, HeadSc
 static Status deliver_row(Pass *pass, uint32_t index, uint32_t row, Buffer logits) {
     const Sequence *sequence = &pass->request.sequences[index];
     const PassOutputs *outputs = &pass->request.outputs;
+    /* Any further rows of the matrix are padding. */
+    logits.columns = pass->resources.network->vocab_size;
     pass->device->ops->download(pass->device, sequence->logits, logits);
     if (!all_finite(sequence->logits, logits.columns))
         return pass_fail_not_finite(pass, "a logit");
@@ -101,7 +103,7 @@ const Head *head_create(NetworkBuilder *builder, const Layer *from_stream, uint3
                    .cap = cap};
     if (cap > 0)
         NETWORK_NEEDS(builder->network, builder->layer, soft_cap);
-    weights_matrix(builder, tied ? EMBEDDING_NAMES : HEAD_NAMES, builder->network->vocab_size, width,
+    weights_matrix(builder, tied ? EMBEDDING_NAMES : HEAD_NAMES, embedding_table_rows(builder), width,
                    &head->weights);
     return head;
 }

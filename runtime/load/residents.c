@@ -163,6 +163,17 @@ static Status finish_reads(Loading *loading) {
     return loading->status;
 }
 
+static void bind_aliases(const Resident *resident) {
+    for (const Resident *alias = resident->aliases; alias; alias = alias->next) {
+        if (resident->host)
+            *alias->host = *resident->host;
+        else if (resident->vector)
+            *alias->vector = *resident->vector;
+        else if (resident->matrix)
+            *alias->matrix = *resident->matrix;
+    }
+}
+
 /* Converts a resident whose planes have been read to `at`, if it needs that, and points its layer at the
  * result. */
 static void bind_resident(Resident *resident, uint8_t *at, uint8_t *converted) {
@@ -188,6 +199,7 @@ static void bind_resident(Resident *resident, uint8_t *at, uint8_t *converted) {
     } else if (resident->matrix) {
         *resident->matrix = stored;
     }
+    bind_aliases(resident);
 }
 
 Status network_load(Network *network, ReadQueue *queue, const Observer *observer) {
@@ -239,6 +251,7 @@ static uint8_t *move_to_gpu(const Resident *resident, Gpu *gpu, uint8_t *vram) {
             resident->vector->memory = (DeviceMemory *)vram;
         vram += round_up(plane_bytes(resident, plane), VRAM_ALIGNMENT);
     }
+    bind_aliases(resident);
     return vram;
 }
 

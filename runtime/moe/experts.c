@@ -39,7 +39,8 @@ static void choose_storage(Experts *experts, NetworkBuilder *builder, const Expe
     snprintf(blocks, sizeof blocks, "%s_blocks", names->alternating);
     /* Only unquantised experts are transposed. A pack that has converted quantised ones no longer has
      * "_blocks" in their names, but its config still shows that they were quantised. */
-    bool transposed = !weights_exist(builder, blocks) && !config_value(builder, "quantization_config");
+    bool transposed = !names->never_transposed && !weights_exist(builder, blocks) &&
+                      !config_value(builder, "quantization_config");
     experts->storage = transposed ? EXPERTS_TRANSPOSED : EXPERTS_ALTERNATING;
 }
 
@@ -49,7 +50,8 @@ static void check_storage(const Experts *experts, NetworkBuilder *builder) {
     if (experts->storage == EXPERTS_TRANSPOSED && gate->plane_count + down->plane_count > 2)
         builder_fail(builder, STATUS_UNSUPPORTED,
                      "transposed experts with separate scales are not supported");
-    if (experts->storage == EXPERTS_ALTERNATING && gate->scaling.row_shift > 0)
+    if (experts->storage == EXPERTS_ALTERNATING && gate->scaling.row_shift > 0 &&
+        gate->scaling.row_shift != WHOLE_SHIFT)
         builder_fail(builder, STATUS_UNSUPPORTED,
                      "alternating gate and up rows that share scales are not supported");
 }
@@ -160,6 +162,9 @@ void experts_init(Experts *experts, NetworkBuilder *builder, const ExpertNames *
 static Matrix alternate_rows(Matrix matrix, size_t first) {
     matrix.rows /= 2;
     for (uint32_t i = 0; i < type_traits(matrix.type)->plane_count; i++) {
+        /* A scale for the whole matrix serves both halves. */
+        if (plane_is_tiled(matrix.type, i) && matrix.scaling.row_shift == WHOLE_SHIFT)
+            continue;
         matrix.planes[i].data += first * matrix.planes[i].row_stride;
         matrix.planes[i].row_stride *= 2;
     }

@@ -8,6 +8,7 @@ typedef struct {
     const char *gate, *up, *down; /* the gate is NULL with ACTIVATION_RELU */
     const char *gate_up;     /* a stack in which each expert's gate rows come before its up rows; or NULL */
     const char *alternating; /* a stack whose gate and up rows alternate; transposed unless quantised */
+    bool never_transposed;   /* even if that stack is not quantised */
     /* Stacks of biases, or all NULL. The last goes with `alternating`. */
     const char *gate_bias, *up_bias, *down_bias, *alternating_bias;
 } ExpertNames;

@@ -26,7 +26,7 @@ static Status rank_early(const RoutingLayer *later, Pass *pass, const Choices *c
     TRY(layer_run(later->from_stream, pass, buffer_rows(pass->stream.here, pass->request.rows - rows, rows),
                   choices->early.values));
     pass->device->ops->reset_operand(pass->device, &choices->early);
-    Linear scorer = {quantised_router_or_original(&later->quantised), later->scorer.bias};
+    Linear scorer = {quantised_router_or_original(&later->first_run->quantised), later->scorer.bias};
     routing_rank_rows(later, pass, &scorer, &choices->early, choices, first_row);
     return STATUS_OK;
 }
@@ -279,7 +279,7 @@ static void add_first_guess(const RoutingLayer *first, NetworkBuilder *builder) 
 
 void look_ahead_init(RoutingLayer *routing, NetworkBuilder *builder, bool has_table) {
     routing->quantised.original = &routing->scorer.weights;
-    if (!has_table)
+    if (!has_table && routing->first_run == routing)
         quantised_routers_add(&builder->network->quantised_routers, &routing->quantised);
     if (routing->index == 0 && has_table)
         add_early_fetch(routing, builder);

@@ -121,7 +121,8 @@ const Layer *moe_create(NetworkBuilder *builder, const MoeSpec *spec) {
     if (!moe)
         return NULL;
     *moe = (Moe){.layer = {.forward = forward, .measure = measure}, .spec = *spec};
-    routing_init(&moe->routing, builder, spec);
+    const Moe *first_run = spec->first_run ? (const Moe *)spec->first_run : moe;
+    routing_init(&moe->routing, builder, spec, &first_run->routing);
     uint32_t expert_width = spec->width;
     if (spec->latent_width > 0) {
         expert_width = spec->latent_width;

@@ -23,6 +23,7 @@ typedef struct {
      * to it, and another their sum back up, after `output_norm`. */
     uint32_t latent_width;
     const char *to_latent_names, *from_latent_names;
+    const Layer *first_run; /* if this is a later run of a looped layer, what moe_create gave for its first */
 } MoeSpec;
 
 const Layer *moe_create(NetworkBuilder *builder, const MoeSpec *spec);

@@ -126,10 +126,12 @@ static void check_router(NetworkBuilder *builder, const Router *router) {
                      router->top_k, router->experts, router->top_groups, router->groups);
 }
 
-void routing_init(RoutingLayer *routing, NetworkBuilder *builder, const MoeSpec *spec) {
+void routing_init(RoutingLayer *routing, NetworkBuilder *builder, const MoeSpec *spec,
+                  const RoutingLayer *first_run) {
     Network *network = builder->network;
     *routing = (RoutingLayer){.router = spec->router,
                               .from_stream = spec->from_stream,
+                              .first_run = first_run,
                               .network = network,
                               .index = network->moe.layers,
                               .model_layer = builder->layer};

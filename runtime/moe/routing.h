@@ -9,6 +9,8 @@ typedef struct RoutingLayer {
     Router router;
     Linear scorer;
     QuantisedRouter quantised; /* of its weights, for looking ahead */
+    const struct RoutingLayer
+        *first_run; /* whose quantised router it uses: itself, unless it repeats a layer */
     const Layer *from_stream;
     const Network *network;
     uint32_t index;  /* among the MoE layers */
@@ -17,7 +19,8 @@ typedef struct RoutingLayer {
 } RoutingLayer;
 
 /* Reads the router's weights. Call it before experts_init. `routing` lies in memory from builder_allocate. */
-void routing_init(RoutingLayer *routing, NetworkBuilder *builder, const MoeSpec *spec);
+void routing_init(RoutingLayer *routing, NetworkBuilder *builder, const MoeSpec *spec,
+                  const RoutingLayer *first_run);
 /* Ranks the layer's experts for each row of the input, into the ranking from `first_row` on. `scorer` is the
  * layer's own, or a cheaper copy of it. */
 void routing_rank_rows(const RoutingLayer *routing, Pass *pass, const Linear *scorer, const Operand *input,

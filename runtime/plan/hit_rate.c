@@ -173,7 +173,7 @@ static HitRate at_least(HitRate rate, double least) {
 static const MeasuredCurve *find_measured_curve(CacheShape shape) {
     for (const MeasuredCurve *curve = MEASURED_CURVES; curve->model; curve++)
         if (curve->shape.layers == shape.layers && curve->shape.experts == shape.experts &&
-            curve->shape.top_k == shape.top_k)
+            curve->shape.top_k == shape.top_k && shape.loop.repeats == 0)
             return curve;
     return NULL;
 }

@@ -51,7 +51,7 @@ static File *create_stand_in(const char *name, Region buffer) {
 }
 
 static Extent random_extent(const ExpertLayout *layout, File *stand_in, uint64_t *state) {
-    ExpertKey key = random_below(state, layout_expert_count(layout));
+    ExpertKey key = random_below(state, layout_key_count(layout));
     Extent extent = layout_extents(layout, key)[random_below(state, layout_layer(layout, key)->extent_count)];
     extent.length = min_u64(extent.length, LONGEST_READ - DIRECT_ALIGNMENT);
     if (stand_in) {
@@ -86,7 +86,7 @@ static Status time_reads(const ExpertLayout *layout, File *stand_in, ReadQueue *
 }
 
 static bool has_remote_experts(const ExpertLayout *layout) {
-    for (ExpertKey key = 0; key < layout_expert_count(layout); key++)
+    for (ExpertKey key = 0; key < layout_key_count(layout); key++)
         for (uint32_t i = 0; i < layout_layer(layout, key)->extent_count; i++)
             if (layout_extents(layout, key)[i].file->remote)
                 return true;

@@ -47,7 +47,7 @@ static Status replay_tokens(TraceReader *reader, Policy *policy, ReplayedCache *
             const uint16_t *routes = token.routes + (size_t)layer * shape.top_k;
             policy_observe(policy, layer, routes, 1);
             for (size_t i = 0; i < count; i++) {
-                uint32_t misses = serve_layer(&caches[i], layer * shape.experts, routes, shape.top_k);
+                uint32_t misses = serve_layer(&caches[i], shape_key(shape, layer, 0), routes, shape.top_k);
                 if (!token.prompt)
                     caches[i].misses += misses;
             }

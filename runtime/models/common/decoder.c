@@ -83,8 +83,8 @@ static void build(NetworkBuilder *builder, const Decoder *decoder, const Layer *
     builder_add_step(builder,
                      has_streams ? hyper_start_create(builder, decoder->width, embedding) : embedding);
     if (decoder->norms_embeddings)
-        builder_add_step(builder,
-                         norm_layer(norm_create(builder, NULL, decoder->width, decoder->norm_epsilon)));
+        builder_add_step(builder, norm_layer(norm_create(builder, decoder->embedding_norm_names,
+                                                         decoder->width, decoder->norm_epsilon)));
     add_layers(builder, decoder);
     builder_add_step(builder, &head->layer);
     builder->network->family_has_draft_head = decoder->runs_draft_head;
@@ -96,6 +96,10 @@ void decoder_build(NetworkBuilder *builder, const Decoder *decoder) {
     const Norm *norm = norm_create_mapped(builder, "output_norm|model.norm", decoder->width,
                                           decoder->norm_epsilon, 1, decoder->final_norm_offset);
     build(builder, decoder, norm_layer(norm), false);
+}
+
+void decoder_build_blocks(NetworkBuilder *builder, const Decoder *decoder, const Layer *head_reader) {
+    build(builder, decoder, head_reader, false);
 }
 
 void decoder_build_streams(NetworkBuilder *builder, const Decoder *decoder, const Layer *head_reader) {

@@ -40,7 +40,8 @@ struct Decoder {
     MoeSpec moe;           /* for the layers that have a router; the others are dense */
     MlpSpec shared_expert; /* unless it has no names */
     float embedding_scale, residual_scale, logit_scale, logit_cap;
-    bool norms_embeddings; /* with no weight */
+    bool norms_embeddings;
+    const char *embedding_norm_names; /* NULL if that norm has no weight */
 
     /* A family may set either hook, which is then called for each layer. `family` is for the hooks' own data.
      */
@@ -75,6 +76,9 @@ bool decoder_layer_slides(NetworkBuilder *builder, uint32_t period);
 bool decoder_layer_is_dense(NetworkBuilder *builder, const Decoder *decoder);
 
 void decoder_build(NetworkBuilder *builder, const Decoder *decoder);
+/* Builds a decoder whose stream is that of block_residuals.h. `head_reader` turns it into the head's input.
+ */
+void decoder_build_blocks(NetworkBuilder *builder, const Decoder *decoder, const Layer *head_reader);
 /* Builds a decoder with several residual streams, each of which starts as the embedding. `head_reader` turns
  * them into the head's input. */
 void decoder_build_streams(NetworkBuilder *builder, const Decoder *decoder, const Layer *head_reader);

@@ -12,6 +12,7 @@ static void check_activation(NetworkBuilder *builder, ActivationFunction expecte
                  {"swish", ACTIVATION_SILU},
                  {"swigluoai", ACTIVATION_QUICK_GELU},
                  {"gelu", ACTIVATION_GELU},
+                 {"situ", ACTIVATION_SITU},
                  {"gelu_pytorch_tanh", ACTIVATION_GELU_TANH},
                  {"gelu_new", ACTIVATION_GELU_TANH}};
     const char *key = config_value(builder, "hidden_activation") ? "hidden_activation" : "hidden_act";

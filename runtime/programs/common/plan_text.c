@@ -5,6 +5,10 @@
 #include "runtime/programs/common/console.h"
 #include "runtime/programs/common/plan.h"
 
+static uint32_t expert_count(const offload_model_info *info) {
+    return (info->moe_layers - info->repeated_moe_layers) * info->experts;
+}
+
 static void print_memory(const offload_model_info *info) {
     uint64_t used =
         info->program_bytes + info->dense_bytes + info->kv_bytes + info->scratch_bytes + info->slot_bytes;
@@ -20,7 +24,7 @@ static void print_memory(const offload_model_info *info) {
         printf("  expert slots  %11s   and any idle KV cache and scratch: up to %u slots, %.1f%% of the "
                "experts\n",
                size_text(info->slot_bytes).text, info->cache_slots,
-               100.0 * info->cache_slots / info->moe_layers / info->experts);
+               100.0 * info->cache_slots / expert_count(info));
     if (info->unified_memory) {
         printf("  the GPU       %11s   whose memory is the same RAM\n", size_text(info->vram_bytes).text);
         used += info->vram_bytes;
@@ -39,7 +43,7 @@ static void print_gpu(const offload_model_info *info) {
         printf("  expert slots  %11s   and any idle KV cache and scratch: up to %u slots, %.1f%% of the "
                "experts\n",
                size_text(info->vram_slot_bytes).text, info->vram_slots,
-               100.0 * info->vram_slots / info->moe_layers / info->experts);
+               100.0 * info->vram_slots / expert_count(info));
     if (too_large > 0)
         printf("  On the CPU, for lack of VRAM: %u of %u layers\n", too_large, info->layers);
     if (info->unsupported)
@@ -117,8 +121,7 @@ static void print_hit_rate_source(const PlanReport *report) {
 static void print_hit_rates(const PlanReport *report) {
     const offload_model_info *info = &report->info;
     const offload_forecast *forecast = &report->forecasts[0];
-    bool all_fit =
-        (uint64_t)info->cache_slots + info->vram_slots >= (uint64_t)info->moe_layers * info->experts;
+    bool all_fit = (uint64_t)info->cache_slots + info->vram_slots >= expert_count(info);
     printf("  hit rate             %.0f%%", 100 * forecast->hit_rate);
     if (forecast->hit_rate_low < forecast->hit_rate_high)
         printf(" (%.0f to %.0f%%)", 100 * forecast->hit_rate_low, 100 * forecast->hit_rate_high);
@@ -215,8 +218,9 @@ void plan_print(const PlanReport *report) {
         printf(" as %s", report->options->type);
     printf("\n  %s, %u layers", info->family, info->layers);
     if (info->moe_layers > 0)
-        printf(", %u of them choosing %u of %u experts; %s of experts on disk", info->moe_layers, info->top_k,
-               info->experts, size_text(info->expert_bytes).text);
+        printf(", %u of them choosing %u of %u experts; %s of experts on disk",
+               info->moe_layers - info->repeated_moe_layers, info->top_k, info->experts,
+               size_text(info->expert_bytes).text);
     printf("; %s in all\n", size_text(report->forecasts[0].file_bytes).text);
     print_memory(info);
     if (info->gpu_layers > 0)

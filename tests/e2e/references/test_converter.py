@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 import pytest
 import quantised_layouts
+import residual_models
 import safetensors.numpy
 import torch
 from converted_gguf import Converter
@@ -67,7 +68,9 @@ def test_deepseek_v4(tmp_path, recorded_model, converter, quantiser):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_plain_fused_and_quantised(tmp_path, recorded_model, converter, quantiser, family):
-    published = publish(tmp_path, recorded_model(family))
+    published = recorded_model(family)
+    if family not in residual_models.FAMILIES:  # Those are recorded as they are published.
+        published = publish(tmp_path, published)
     if family == "gemma4":  # Its converter cuts the embeddings to the size of this vocabulary.
         vocabulary = {"model": {"vocab": list(range(published.logits.shape[1]))}, "added_tokens": []}
         (published.model / "tokenizer.json").write_text(json.dumps(vocabulary))
