@@ -55,7 +55,8 @@ static const Storage fp8 = {TYPE_FP8,
 
 static const char *const EXPERT_KEYS[] = {"num_local_experts", "num_experts", "n_routed_experts", NULL};
 static const char *const SHARED_EXPERT_KEYS[] = {"n_shared_experts", "num_shared_experts",
-                                                 "shared_expert_intermediate_size", NULL};
+                                                 "shared_expert_intermediate_size",
+                                                 "shared_intermediate_size", NULL};
 
 /* Returns a key's value in the config's text model, or else in the config itself. */
 static const json_t *setting(const json_t *config, const char *key) {

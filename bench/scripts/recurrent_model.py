@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write a GGUF with the first layers of Qwen3.5-35B-A3B or Kimi Linear 48B-A3B, in Q4_K_M's types.
+"""Write a GGUF with the first layers of Qwen3.5-35B-A3B, Kimi Linear 48B-A3B or Granite 4 H Tiny, in Q4_K_M's types.
 
 The weights are random, so routing is uniform: time it only with every expert resident. The vocabulary shrinks
 with the layers, so that the output head keeps its share of the work. Like a replay model it continues "<t>" with
@@ -38,7 +38,7 @@ Settings = dict[str, int | float | list[int]]
 
 
 class Model:
-    """What the two families share. A tensor's data is made only when it is written."""
+    """What the families share. A tensor's data is made only when it is written."""
 
     hidden: int
     real_layers: int
@@ -114,6 +114,8 @@ class Model:
         for key, value in (common | self.settings()).items():
             if isinstance(value, list):
                 writer.add_array(f"{writer.arch}.{key}", value)
+            elif isinstance(value, bool):
+                writer.add_bool(f"{writer.arch}.{key}", value)
             elif isinstance(value, float):
                 writer.add_float32(f"{writer.arch}.{key}", value)
             else:
@@ -241,11 +243,61 @@ class KimiLinear(Model):
             self.add_experts(layer)
 
 
+class GraniteHybrid(Model):
+    hidden, real_layers, real_vocabulary, expert_width = 1536, 40, 100352, 512
+    experts, shared_width, heads, inner = 64, 1024, 48, 3072  # the last two are Mamba-2's
+    attention_period, first_attention = 10, 5
+
+    def has_attention(self, layer: int) -> bool:
+        return layer % self.attention_period == self.first_attention
+
+    def settings(self) -> Settings:
+        return {
+            "feed_forward_length": self.expert_width,
+            "attention.head_count": 12,
+            "attention.head_count_kv": [4 if self.has_attention(layer) else 0 for layer in range(self.layers)],
+            "rope.dimension_count": HEAD_SIZE,
+            "rope.scaling.finetuned": False,
+            "expert_count": self.experts,
+            "expert_used_count": 6,
+            "expert_shared_feed_forward_length": self.shared_width,
+            "ssm.state_size": HEAD_SIZE,
+            "ssm.group_count": 1,
+            "ssm.time_step_rank": self.heads,
+            "ssm.inner_size": self.inner,
+        }
+
+    def add_attention(self) -> None:
+        self.add_matrix("attn_q", self.hidden, self.hidden)
+        self.add_matrix("attn_k", 4 * HEAD_SIZE, self.hidden)
+        self.add_matrix("attn_v", 4 * HEAD_SIZE, self.hidden, kind=Type.Q6_K)
+        self.add_matrix("attn_output", self.hidden, self.hidden)
+
+    def add_mamba(self) -> None:
+        channels = self.inner + 2 * HEAD_SIZE
+        self.add_matrix("ssm_in", self.inner + channels + self.heads, self.hidden)
+        self.add_matrix("ssm_out", self.hidden, self.inner)
+        self.add_floats("ssm_conv1d.weight", (channels, TAPS), -1, 1)
+        self.add_floats("ssm_conv1d.bias", (channels,), -0.5, 0.5)
+        self.add_floats("ssm_a", (self.heads, 1), -2, -0.05)
+        self.add_floats("ssm_d", (self.heads, 1), 0.5, 1.5)
+        self.add_floats("ssm_dt.bias", (self.heads,), -3, 0.5)
+        self.add_norm("ssm_norm", self.inner)
+
+    def add_layer(self, layer: int) -> None:
+        (self.add_attention if self.has_attention(layer) else self.add_mamba)()
+        down = Type.Q6_K if layer % 2 == 0 else Type.Q4_K
+        self.add_norm("ffn_norm", self.hidden)
+        self.add_floats("ffn_gate_inp.weight", (self.experts, self.hidden), -0.04, 0.04)
+        self.add_mlp("_exps", self.expert_width, down, self.experts)
+        self.add_mlp("_shexp", self.shared_width, down)
+
+
 def main() -> None:
-    families: dict[str, type[Model]] = {"qwen35moe": Qwen35, "kimi-linear": KimiLinear}
+    families: dict[str, type[Model]] = {"qwen35moe": Qwen35, "kimi-linear": KimiLinear, "granitehybrid": GraniteHybrid}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("architecture", choices=families)
-    parser.add_argument("output", type=Path, help="the GGUF to write (0.5 GB a layer; Kimi Linear 1.1 GB)")
+    parser.add_argument("output", type=Path, help="the GGUF to write (0.5 GB a layer; Kimi Linear 1.1, Granite 0.1)")
     parser.add_argument("--layers", type=int, default=PERIOD, help=f"({PERIOD})")
     args = parser.parse_args()
     families[args.architecture](args.layers).write(args.output, args.architecture)

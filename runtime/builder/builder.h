@@ -81,7 +81,7 @@ void config_refuse(NetworkBuilder *builder, const char *keys);
 /* ---- Tensors, named without their layer's prefix and without ".weight". '#' stands for an expert, and
  * "model." for the prefix that the source has. ---- */
 
-#define EMBEDDING_NAMES "token_embd|model.embed_tokens|model.embed|model.embedding"
+#define EMBEDDING_NAMES "token_embd|model.embed_tokens|model.embed|model.embedding|model.embeddings"
 #define HEAD_NAMES "output|lm_head|language_model.lm_head|head|model.unembed"
 #define PREDICTION_LAYER_KEYS "num_nextn_predict_layers|nextn_predict_layers|num_mtp_layers|num_mtp_modules"
 

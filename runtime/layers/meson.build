@@ -27,6 +27,7 @@ sources += files(
   'recurrent/delta_attention_config.c',
   'recurrent/delta_memory.c',
   'recurrent/delta_net.c',
+  'recurrent/mamba.c',
   'recurrent/recurrent_state.c',
   'recurrent/residual_convolution.c',
   'relative_attention.c',

@@ -13,6 +13,7 @@ typedef struct {
     /* Where families share a GGUF architecture, this returns whether a file is of this one. It may be NULL.
      */
     bool (*claims_gguf)(NetworkBuilder *builder);
+    const char *other_architecture; /* of a GGUF; or NULL */
 } Family;
 
 static bool has_experts(NetworkBuilder *builder) {
@@ -51,6 +52,7 @@ static const Family families[] = {
     {.model_type = "glm_moe_dsa", .gguf_architecture = "glm-dsa", .build = build_glm_moe_dsa},
     {.model_type = "gpt_oss", .gguf_architecture = "gpt-oss", .build = build_gpt_oss},
     {.model_type = "granitemoe", .gguf_architecture = "granitemoe", .build = build_granitemoe},
+    {.model_type = "granitemoehybrid", .gguf_architecture = "granitehybrid", .build = build_granitemoehybrid},
     {.model_type = "inkling2",
      .gguf_architecture = "inkling2",
      .build = build_inkling2,
@@ -79,6 +81,10 @@ static const Family families[] = {
      .gguf_architecture = "muse-glimmer",
      .build = build_muse_glimmer,
      .other_types = "muse_glimmer_text "},
+    {.model_type = "nemotron_h",
+     .gguf_architecture = "nemotron_h",
+     .build = build_nemotron_h,
+     .other_architecture = "nemotron_h_moe"},
     {.model_type = "olmoe", .gguf_architecture = "olmoe", .build = build_olmoe},
     {.model_type = "qwen2_moe", .gguf_architecture = "qwen2moe", .build = build_qwen2_moe},
     {.model_type = "qwen3", .gguf_architecture = "qwen3", .build = build_qwen3},
@@ -106,12 +112,17 @@ static bool has_type(const Family *family, const char *type) {
     return strcmp(type, family->model_type) == 0;
 }
 
+static bool has_architecture(const Family *family, const char *architecture) {
+    return strcmp(architecture, family->gguf_architecture) == 0 ||
+           (family->other_architecture && strcmp(architecture, family->other_architecture) == 0);
+}
+
 static const Family *find_family(NetworkBuilder *builder) {
     const Family *found = NULL;
     for (const Family *family = families; family < families + COUNT_OF(families); family++) {
         if (!builder_reads_gguf(builder) && has_type(family, builder->architecture))
             return family;
-        if (!builder_reads_gguf(builder) || strcmp(builder->architecture, family->gguf_architecture) != 0)
+        if (!builder_reads_gguf(builder) || !has_architecture(family, builder->architecture))
             continue;
         /* A family that claims the file wins over the first that has its architecture. */
         if (family->claims_gguf ? family->claims_gguf(builder) : !found)

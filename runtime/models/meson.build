@@ -24,6 +24,7 @@ sources += files(
   'minimax_m3.c',
   'mixtral.c',
   'muse_glimmer.c',
+  'nemotron_h.c',
   'olmoe.c',
   'qwen2_moe.c',
   'qwen3.c',

@@ -56,7 +56,7 @@ class Converter:
             conversion = importlib.import_module("conversion")
             gguf = importlib.import_module("gguf")
             config = conversion.ModelBase.load_hparams(checkpoint, False)
-            if config["model_type"] == "qwen4_exp":
+            if config["model_type"] in ("qwen4_exp", "granitemoehybrid", "nemotron_h"):
                 # The converter expects the published layer_types, which this version of transformers renames.
                 config = json.loads((checkpoint / "config.json").read_text())
             family = conversion.get_model_class(conversion.get_model_architecture(config, conversion.ModelType.TEXT))

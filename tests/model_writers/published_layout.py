@@ -19,7 +19,7 @@ Config = dict[str, Any]
 Tensors = dict[str, torch.Tensor]
 
 WRAPPED = {"gemma4_text", "qwen3_5_text", "qwen3_5_moe_text", "qwen4_exp_text"}
-KEEPS_ROPE_PARAMETERS = WRAPPED | {"glm_moe_dsa", "muse_glimmer", *sparse_families.VISION_TOWERS}
+KEEPS_ROPE_PARAMETERS = WRAPPED | {"glm_moe_dsa", "muse_glimmer", "nemotron_h", *sparse_families.VISION_TOWERS}
 RENAMES = {
     "deepseek_v4": [
         (r"^model\.", ""),
@@ -36,6 +36,7 @@ ABSENT_KEYS = {
     "qwen2_moe": "head_dim layer_types qkv_bias",
     "olmoe": "head_dim",
     "granitemoe": "head_dim",
+    "granitemoehybrid": "head_dim time_step_limit",
     "deepseek_v2": "head_dim qk_head_dim",
     "deepseek_v3": "head_dim qk_head_dim rope_interleave",
     "minimax_m2": "partial_rotary_factor",
@@ -58,6 +59,12 @@ def respell_config(config: Config) -> Config:
         del config["rope_parameters"]["attention_factor"]
     elif kind == "minimax_m3_vl":
         sparse_families.respell_minimax_m3(config["text_config"])
+    elif kind == "granitemoehybrid":
+        config["layer_types"] = ["mamba" if "linear" in name else "attention" for name in config["layer_types"]]
+    elif kind == "nemotron_h":
+        letters = {"linear_attention": "M", "full_attention": "*", "mlp": "-", "moe": "E"}
+        pattern = "".join(letters[name] for name in config.pop("layers_block_type"))
+        config |= {"hybrid_override_pattern": pattern, "num_hidden_layers": len(pattern)}
     elif kind == "qwen3_moe":
         config["num_experts"] = config.pop("num_local_experts")
     elif kind == "kimi_linear":

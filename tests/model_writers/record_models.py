@@ -26,6 +26,8 @@ SEEDS = {
     "qwen3_moe": 10,
     "olmoe": 32,
     "granitemoe": 21,
+    "granitemoehybrid": 180,
+    "nemotron_h": 1,
     "gpt_oss": 24,
     "deepseek_v2": 26,
     "deepseek_v3": 4,

@@ -26,6 +26,8 @@ FAMILIES = [
     "qwen3_moe",
     "olmoe",
     "granitemoe",
+    "granitemoehybrid",
+    "nemotron_h",
     "gpt_oss",
     "deepseek_v2",
     "deepseek_v3",
@@ -159,6 +161,26 @@ def settings(family: str, rng: random.Random, odd: bool) -> Config:
                     residual_multiplier=0.7,
                     logits_scaling=1.25,
                 )
+            )
+        case "granitemoehybrid":
+            no_experts = dict(num_local_experts=0, num_experts_per_tok=0)
+            return (
+                settings("granitemoe", rng, odd)
+                | dict(hidden_size=128, num_attention_heads=4, num_key_value_heads=2, num_hidden_layers=layers)
+                | dict(layer_types=every(period, "linear_attention"), position_embedding_type="nope")
+                | dict(shared_intermediate_size=96, mamba_n_heads=4, mamba_d_state=pick([16, 48]), mamba_chunk_size=32)
+                | (no_experts if odd else {})
+            )
+        case "nemotron_h":
+            blocks = ["linear_attention", "moe", "linear_attention", "full_attention", "moe"]
+            del base["num_hidden_layers"], base["rope_parameters"]
+            return (
+                base
+                | routed
+                | dict(layers_block_type=blocks, moe_shared_expert_intermediate_size=96, layer_norm_epsilon=1e-3)
+                | dict(mamba_num_heads=pick([4, 6]), mamba_head_dim=32, n_groups=2, ssm_state_size=pick([16, 48]))
+                # transformers takes time_step_min for a floor on the steps. The published code and llama.cpp have none.
+                | dict(moe_latent_size=64 if odd else None, time_step_min=1e-9, chunk_size=32)
             )
         case "gpt_oss":
             return base | local | yarn(truncate=False) | dict(sliding_window=window)
@@ -382,7 +404,11 @@ def randomise(model: transformers.PreTrainedModel, family: str) -> None:
             tensor.add_(torch.empty_like(tensor).uniform_(0.1, 0.5) * torch.randn_like(tensor).sign())
             if family == "gemma4" and "q_norm" in name:
                 tensor.mul_(2 / math.sqrt(fan_in))  # its attention has no 1/sqrt(d) of its own
-        elif "ngram_embedding" in name or ("embed_tokens" in name and not config.tie_word_embeddings):
+        elif (
+            "ngram_embedding" in name
+            or ".embeddings." in name
+            or ("embed_tokens" in name and not config.tie_word_embeddings)
+        ):
             tensor.normal_()
         elif family == "gpt_oss" and ".experts." in name:  # stored [in, out]; must reach the clamp at 7
             tensor.normal_(std=(3.0 if "gate_up" in name else 0.15) / math.sqrt(tensor.shape[1]))

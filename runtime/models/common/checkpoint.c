@@ -5,8 +5,8 @@
 
 #include "runtime/builder/builder.h"
 
-static const char *const prefixes[] = {"model.", "model.language_model.", "language_model.model.",
-                                       "model.llm.", ""};
+static const char *const prefixes[] = {
+    "model.", "model.language_model.", "language_model.model.", "model.llm.", "backbone.", ""};
 
 /* These may follow "model." or "language_model.". */
 static const char *const towers[] = {

@@ -93,7 +93,7 @@ static void build(NetworkBuilder *builder, const Decoder *decoder, const Layer *
 }
 
 void decoder_build(NetworkBuilder *builder, const Decoder *decoder) {
-    const Norm *norm = norm_create_mapped(builder, "output_norm|model.norm", decoder->width,
+    const Norm *norm = norm_create_mapped(builder, "output_norm|model.norm|model.norm_f", decoder->width,
                                           decoder->norm_epsilon, 1, decoder->final_norm_offset);
     build(builder, decoder, norm_layer(norm), false);
 }

@@ -29,7 +29,10 @@ static void check_activation(NetworkBuilder *builder, ActivationFunction expecte
  * neither hold nor count them, so the tensors decide. */
 static void read_layer_count(NetworkBuilder *builder) {
     Network *network = builder->network;
-    uint32_t stated = config_count(builder, "num_hidden_layers|block_count");
+    /* Nemotron's newer configs only list their layers. */
+    uint32_t stated = min_u64(json_array_size(config_value(builder, "layers_block_type")), MAX_DIMENSION);
+    if (stated == 0)
+        stated = config_count(builder, "num_hidden_layers|block_count");
     uint32_t extra = config_count_or(builder, PREDICTION_LAYER_KEYS, 0);
     if (builder_reads_gguf(builder) && extra >= stated)
         builder_fail(builder, STATUS_DAMAGED, "nextn_predict_layers must be less than block_count");

@@ -66,7 +66,9 @@ def check_prompt(folder, model, reference, length, *flags):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen4_exp", "gemma4", "deepseek_v4", "kimi_linear", "deepseek_v32"])
+@pytest.mark.parametrize(
+    "family", ["qwen4_exp", "gemma4", "deepseek_v4", "kimi_linear", "nemotron_h", "granitemoehybrid", "deepseek_v32"]
+)
 def test_each_kind_of_layer_gives_its_recorded_logits(tmp_path, recorded_model, family):
     reference = recorded_model(family)
     notes = check_prompt(tmp_path, reference.model, reference, 12, "--device", "cuda", "-b", 5)

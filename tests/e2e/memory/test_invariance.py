@@ -39,7 +39,8 @@ def check_batches(reference):
 
 
 @pytest.mark.parametrize(
-    "name", [QUANTISED, "gemma4", "deepseek_v4", "qwen3_next", "glm_moe_dsa", "deepseek_v41", "minimax_m3_vl"]
+    "name",
+    [QUANTISED, "gemma4", "deepseek_v4", "qwen3_next", "nemotron_h", "glm_moe_dsa", "deepseek_v41", "minimax_m3_vl"],
 )
 def test_a_decoded_row_is_the_same_alone_and_among_others(recorded, name):
     check_batches(recorded(name))
@@ -70,7 +71,7 @@ def test_rolling_back_in_any_family(recorded, name):
 
 @pytest.mark.reference
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_next", "deepseek_v4", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen3_next", "nemotron_h", "deepseek_v4", "gemma4"])
 def test_rolling_back_on_the_simulated_gpu(recorded, name):
     reference = recorded(name)
     report = verify(reference, long_prompt(reference)[:40], "tests/gpu/simulator/verify-driver-sim", "cuda")
