@@ -99,6 +99,12 @@ typedef struct {
     Buffer out;
 } Product;
 
+typedef struct {
+    const Operand *input;
+    const Product *products;
+    size_t count;
+} ProductList;
+
 /* RoPE rotates value i together with value i + n/2 (NeoX style), or value 2i with value 2i + 1. */
 typedef enum { ROPE_HALVES, ROPE_NEIGHBOURS } RopePairing;
 
@@ -192,6 +198,10 @@ typedef struct {
     void (*reset_operand)(Device *device, const Operand *operand);
     /* Computes any number of products of one input, and shares out their work together. */
     void (*multiply)(Device *device, const Operand *input, const Product *products, size_t count);
+    /* Does what `multiply` would with the first products, and then with the second. Each of those reads
+     * either the very rows that one first product writes, or rows that were there before, and has no gate.
+     * NULL where a device gains nothing from this; see device_multiply_twice. */
+    void (*multiply_twice)(Device *device, ProductList first, ProductList second);
     /* Computes one product whose weights are stored transposed, with a row for each input value, in a type of
      * one plane. If there is a gate, it is the same matrix: its even columns gate its odd ones. NULL where a
      * device lacks this; the CPU has it. */
@@ -261,5 +271,17 @@ struct Device {
     /* `poll` may set this. Operations may then leave their work undone, until the caller clears it. */
     bool abandoned;
 };
+
+/* Runs the two halves of a feed-forward layer, or of several experts. Either list may be empty. */
+static inline void device_multiply_twice(Device *device, ProductList first, ProductList second) {
+    if (device->ops->multiply_twice && first.count > 0 && second.count > 0) {
+        device->ops->multiply_twice(device, first, second);
+        return;
+    }
+    if (first.count > 0)
+        device->ops->multiply(device, first.input, first.products, first.count);
+    if (second.count > 0)
+        device->ops->multiply(device, second.input, second.products, second.count);
+}
 
 #endif

@@ -2,6 +2,8 @@
  *
  * An operand's workspace holds a byte for each row, with a bit for each encoding made so far, then
  * every row in the narrow encoding, then every row in the wide one. */
+#include <sched.h>
+#include <stdatomic.h>
 #include <string.h>
 
 #include "kernels/cpu/state.h"
@@ -17,6 +19,8 @@ enum {
     /* A thread claims up to this many tiles at once for one token, and proportionally fewer for more tokens.
      * Larger claims touch the shared counter less often, but balance the threads worse. */
     TOKEN_TILES_PER_CLAIM = 8,
+    /* Claims are made smaller if a thread would otherwise get fewer than this many. */
+    LEAST_CLAIMS_OF_A_THREAD = 4,
 };
 
 static size_t encoded_row_bytes(size_t columns) {
@@ -111,11 +115,16 @@ static size_t product_pieces(const Product *product) {
     return divide_up(product->weights->rows, TILE_ROWS) * divide_up(product->out.rows, TILE_TOKENS);
 }
 
+static size_t product_of_piece(const MultiplyJob *job, size_t index) {
+    size_t product = 0;
+    while (index >= job->first_piece[product + 1])
+        product++;
+    return product;
+}
+
 /* Rows vary fastest, so that a run of tokens stays in cache while the weights stream past. */
 static ProductPiece find_piece(const MultiplyJob *job, size_t index) {
-    size_t p = 0;
-    while (index >= job->first_piece[p + 1])
-        p++;
+    size_t p = product_of_piece(job, index);
     const Product *product = &job->products[p];
     index -= job->first_piece[p];
     uint32_t rows = product->weights->rows;
@@ -189,29 +198,137 @@ static void multiply_piece(const void *context, size_t index, uint32_t thread) {
     }
 }
 
-static void multiply(Device *device, const Operand *input, const Product *products, size_t count) {
-    Cpu *cpu = cpu_of(device);
+static void encode_all_missing(Cpu *cpu, const Operand *input, const Product *products, size_t count) {
     for (Encoding encoding = 0; encoding < ENCODING_NONE; encoding++)
         encode_missing(cpu, input, encoding, products, count);
+}
+
+/* Fills in a job of at most PRODUCTS_AT_ONCE, and returns how many of its tiles a thread should claim at
+ * once.
+ */
+static size_t plan_job(MultiplyJob *job, Cpu *cpu, ProductList list) {
+    *job = (MultiplyJob){.cpu = cpu, .input = list.input, .products = list.products, .count = list.count};
+    size_t most_tokens = 1;
+    for (size_t p = 0; p < job->count; p++) {
+        job->first_piece[p + 1] = job->first_piece[p] + product_pieces(&job->products[p]);
+        most_tokens = max_u64(most_tokens, job->products[p].out.rows);
+    }
+    return max_u64(TOKEN_TILES_PER_CLAIM / most_tokens, 1);
+}
+
+static void multiply(Device *device, const Operand *input, const Product *products, size_t count) {
+    Cpu *cpu = cpu_of(device);
+    encode_all_missing(cpu, input, products, count);
     for (size_t first = 0; first < count; first += PRODUCTS_AT_ONCE) {
-        MultiplyJob job = {.cpu = cpu,
-                           .input = input,
-                           .products = products + first,
-                           .count = min_u64(PRODUCTS_AT_ONCE, count - first)};
-        size_t most_tokens = 1;
-        for (size_t p = 0; p < job.count; p++) {
-            job.first_piece[p + 1] = job.first_piece[p] + product_pieces(&job.products[p]);
-            most_tokens = max_u64(most_tokens, job.products[p].out.rows);
-        }
+        MultiplyJob job;
+        size_t claim = plan_job(
+            &job, cpu, (ProductList){input, products + first, min_u64(PRODUCTS_AT_ONCE, count - first)});
         cpu_run_job(cpu, (ParallelJob){.run = multiply_piece,
                                        .context = &job,
                                        .pieces = job.first_piece[job.count],
-                                       .batch = TOKEN_TILES_PER_CLAIM / most_tokens});
+                                       .batch = claim});
     }
+}
+
+/* ---- Two rounds of products as one job, so that no thread waits for the first round to end. ---- */
+
+/* The tiles of both rounds are claimed in order. So when a thread waits for a second product's input, every
+ * tile that writes it is already with a running thread, and the wait ends even if the job is abandoned. */
+typedef struct {
+    MultiplyJob first, second;
+    size_t claim, first_claims;
+    atomic_size_t next_claim;
+    atomic_size_t tiles_left[PRODUCTS_AT_ONCE]; /* by first product */
+    int readers[PRODUCTS_AT_ONCE];              /* likewise: the second product that reads it, or -1 */
+    atomic_bool input_ready[PRODUCTS_AT_ONCE];  /* by second product */
+} TwiceJob;
+
+static void encode_input_of_second(TwiceJob *job, int index) {
+    const Product *product = &job->second.products[index];
+    const Operand *input = job->second.input;
+    Encoding encoding = type_encoding(product->weights->type);
+    for (uint32_t token = 0; token < product->out.rows && encoding != ENCODING_NONE; token++) {
+        uint32_t row = product_input_row(product, token);
+        job->second.cpu->kernels.encode(operand_row(input, encoding, row), buffer_row(input->values, row),
+                                        input->values.columns, encoding);
+        ((uint8_t *)input->workspace)[row] |= 1 << encoding;
+    }
+    atomic_store_explicit(&job->input_ready[index], true, memory_order_release);
+}
+
+static void run_first_tile(TwiceJob *job, size_t index, uint32_t thread) {
+    multiply_piece(&job->first, index, thread);
+    size_t product = product_of_piece(&job->first, index);
+    bool was_last = atomic_fetch_sub_explicit(&job->tiles_left[product], 1, memory_order_acq_rel) == 1;
+    if (was_last && job->readers[product] >= 0)
+        encode_input_of_second(job, job->readers[product]);
+}
+
+static void run_second_tile(TwiceJob *job, size_t index, uint32_t thread) {
+    while (
+        !atomic_load_explicit(&job->input_ready[product_of_piece(&job->second, index)], memory_order_acquire))
+        sched_yield();
+    multiply_piece(&job->second, index, thread);
+}
+
+static void run_next_claim(const void *context, size_t piece, uint32_t thread) {
+    (void)piece;
+    TwiceJob *job = *(TwiceJob *const *)context;
+    size_t claim = atomic_fetch_add_explicit(&job->next_claim, 1, memory_order_relaxed);
+    bool is_first = claim < job->first_claims;
+    const MultiplyJob *round = is_first ? &job->first : &job->second;
+    size_t start = (is_first ? claim : claim - job->first_claims) * job->claim;
+    size_t end = min_u64(start + job->claim, round->first_piece[round->count]);
+    for (size_t index = start; index < end; index++)
+        if (is_first)
+            run_first_tile(job, index, thread);
+        else
+            run_second_tile(job, index, thread);
+}
+
+/* Returns the first product that writes the input of a second one, or -1. */
+static int find_writer(ProductList first, const Operand *inner, const Product *second) {
+    for (size_t i = 0; i < first.count; i++)
+        if ((const float *)first.products[i].out.memory ==
+            buffer_row(inner->values, product_input_row(second, 0)))
+            return (int)i;
+    return -1;
+}
+
+static void multiply_twice(Device *device, ProductList first, ProductList second) {
+    /* A prompt's rounds are long, and have many rows to encode, which all threads should share. */
+    if (device->row_kind == ROWS_OF_PROMPT || max_u64(first.count, second.count) > PRODUCTS_AT_ONCE) {
+        multiply(device, first.input, first.products, first.count);
+        multiply(device, second.input, second.products, second.count);
+        return;
+    }
+    Cpu *cpu = cpu_of(device);
+    encode_all_missing(cpu, first.input, first.products, first.count);
+    TwiceJob job = {0};
+    size_t claim = min_u64(plan_job(&job.first, cpu, first), plan_job(&job.second, cpu, second));
+    size_t first_tiles = job.first.first_piece[first.count];
+    job.claim = max_u64(min_u64(claim, first_tiles / ((size_t)LEAST_CLAIMS_OF_A_THREAD * cpu->threads)), 1);
+    job.first_claims = divide_up(first_tiles, job.claim);
+    for (size_t i = 0; i < first.count; i++) {
+        atomic_init(&job.tiles_left[i], product_pieces(&first.products[i]));
+        job.readers[i] = -1;
+    }
+    for (size_t i = 0; i < second.count; i++) {
+        int writer = find_writer(first, second.input, &second.products[i]);
+        atomic_init(&job.input_ready[i], writer < 0);
+        if (writer < 0)
+            encode_all_missing(cpu, second.input, &second.products[i], 1);
+        else
+            job.readers[writer] = (int)i;
+    }
+    TwiceJob *shared = &job;
+    cpu_run(cpu, run_next_claim, (const void *)&shared,
+            job.first_claims + divide_up(job.second.first_piece[second.count], job.claim));
 }
 
 void cpu_fill_multiply(DeviceOps *ops) {
     ops->operand_bytes = operand_bytes;
     ops->reset_operand = reset_operand;
     ops->multiply = multiply;
+    ops->multiply_twice = multiply_twice;
 }

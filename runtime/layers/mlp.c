@@ -47,8 +47,10 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
                         .activation = mlp->activation,
                         .out = work.inner.values},
                        {.weights = &mlp->output_gate, .out = work.gates}};
-    device->ops->multiply(device, &work.input, first, gated ? 2 : 1);
-    device->ops->multiply(device, &work.inner, &(Product){.weights = &mlp->down, .out = out}, 1);
+    Product down = {.weights = &mlp->down, .out = out};
+    device_multiply_twice(device,
+                          (ProductList){.input = &work.input, .products = first, .count = gated ? 2 : 1},
+                          (ProductList){.input = &work.inner, .products = &down, .count = 1});
     if (gated)
         device->ops->sigmoid_gate(device, out, work.gates);
     pass_add_time(pass, WORK_DENSE);

@@ -48,14 +48,9 @@ static Buffer bias_of(const ExpertWorker *worker, ExpertMatrix matrix, uint32_t 
     return buffer_rows(worker->biases[matrix], expert, 1);
 }
 
-static void multiply(const ExpertWorker *worker, const Operand *input, const Product *products,
-                     size_t count) {
-    Device *device = worker->device;
-    if (worker->experts->storage == EXPERTS_TRANSPOSED)
-        for (size_t i = 0; i < count; i++)
-            device->ops->multiply_transposed(device, input->values, &products[i]);
-    else if (count > 0)
-        device->ops->multiply(device, input, products, count);
+static void multiply_transposed(Device *device, ProductList list) {
+    for (size_t i = 0; i < list.count; i++)
+        device->ops->multiply_transposed(device, list.input->values, &list.products[i]);
 }
 
 void expert_worker_run(const ExpertWorker *worker, const Arrival *arrivals, uint32_t count) {
@@ -84,8 +79,14 @@ void expert_worker_run(const ExpertWorker *worker, const Arrival *arrivals, uint
                                             .first_row = row,
                                             .out = expert_batch_rows(batch, worker->outputs, expert)};
     }
-    multiply(worker, &worker->input, ups, up_count);
-    multiply(worker, &worker->inner, downs, down_count);
+    ProductList first = {.input = &worker->input, .products = ups, .count = up_count};
+    ProductList second = {.input = &worker->inner, .products = downs, .count = down_count};
+    if (worker->experts->storage != EXPERTS_TRANSPOSED) {
+        device_multiply_twice(worker->device, first, second);
+        return;
+    }
+    multiply_transposed(worker->device, first);
+    multiply_transposed(worker->device, second);
 }
 
 Status experts_await(Pass *pass, ArrivalHandler *run, void *user) {

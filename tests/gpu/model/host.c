@@ -144,6 +144,7 @@ Status __wrap_cpu_device_create(const CpuOptions *options, Device **device) {
     TRY(__real_cpu_device_create(options, device));
     ops = *(*device)->ops;
     ops.multiply = multiply_on_cpu;
+    ops.multiply_twice = NULL;
     (*device)->ops = &ops;
     return STATUS_OK;
 }
