@@ -39,7 +39,8 @@ void cache_update_pin(ExpertCache *cache, ExpertKey key) {
     ExpertState state = cache->states[key];
     if (slots_find(cache->slots, key))
         slots_pin(cache->slots, key,
-                  state.needed || state.awaited || state.held || loader_find(cache->loader, key));
+                  state.needed || state.awaited || state.held || state.kept ||
+                      loader_find(cache->loader, key));
 }
 
 void cache_end_streaming(ExpertCache *cache, ExpertKey key) {
@@ -236,8 +237,36 @@ void expert_cache_begin_pass(ExpertCache *cache, PassKind kind, const TextRows *
     memcpy(cache->sequences, sequences, count * sizeof *sequences);
     cache->sequence_count = count;
     cache->layer = BEFORE_FIRST_LAYER;
+    cache->more_rows = false;
     learning_begin_pass(cache);
     guesses_begin_token(cache);
+}
+
+void expert_cache_expect_more_rows(ExpertCache *cache, bool more) {
+    cache->more_rows = more;
+}
+
+/* Keeps an expert for the layer's further rows, if that leaves slots for the others to pass through. */
+static void keep_if_room(ExpertCache *cache, ExpertKey key) {
+    uint32_t slabs = arena_slabs_for_slots(cache->arena) - arena_retired_slabs(cache->arena);
+    uint32_t slots =
+        min_u64(layout_slots_in_slabs(cache->layout, arena_shape(cache->arena).slab_bytes, slabs),
+                cache->options.slots);
+    if (cache->states[key].kept || cache->kept_count + cache->window >= slots)
+        return;
+    cache->states[key].kept = true;
+    cache->kept_count++;
+}
+
+static void stop_keeping(ExpertCache *cache) {
+    for (uint32_t expert = 0; cache->kept_count > 0; expert++) {
+        ExpertKey key = cache_key(cache, cache->layer, expert);
+        if (!cache->states[key].kept)
+            continue;
+        cache->states[key].kept = false;
+        cache->kept_count--;
+        cache_update_pin(cache, key);
+    }
 }
 
 void expert_cache_begin_layer(ExpertCache *cache, uint32_t layer, Routing routing) {
@@ -262,6 +291,8 @@ void expert_cache_begin_layer(ExpertCache *cache, uint32_t layer, Routing routin
     for (uint32_t expert = 0; expert < cache->shape.experts; expert++)
         if (cache->uses[expert] > 0)
             need_expert(cache, expert);
+    if (!cache->more_rows)
+        stop_keeping(cache);
     learning_observe_layer(cache, routing);
 }
 
@@ -338,8 +369,9 @@ static Status report_failure(const ExpertCache *cache) {
     return status;
 }
 
-/* Only guesses and the upper tier can be holding the slots that the layer is not using. */
+/* Only guesses, kept experts and the upper tier can be holding the slots that the layer is not using. */
 static void unpin_speculative_slots(ExpertCache *cache) {
+    stop_keeping(cache);
     guesses_drop_all(cache);
     if (cache->upper.slots) {
         cache->calling_upper = true;
@@ -389,6 +421,8 @@ void expert_cache_release(ExpertCache *cache, uint16_t expert) {
     ExpertKey key = cache_key(cache, cache->layer, expert);
     cache->states[key].needed = cache->states[key].handed = false;
     cache->unreleased--;
+    if (cache->more_rows)
+        keep_if_room(cache, key);
     cache_end_streaming(cache, key);
     cache_update_pin(cache, key);
 }

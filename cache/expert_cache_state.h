@@ -26,7 +26,7 @@ typedef enum {
     LOAD_WARMING, /* A slot is free, and earlier runs used it. */
 } LoadPurpose;
 
-/* An expert is pinned while it is needed, awaited, held or being read. */
+/* An expert is pinned while it is needed, awaited, held, kept or being read. */
 typedef struct {
     bool needed : 1;   /* by the current layer, and not yet released */
     bool handed : 1;   /* its early extents have been handed out */
@@ -35,6 +35,7 @@ typedef struct {
     bool streamed : 1; /* it counts against the window */
     bool guessed : 1;  /* a guess about the current token named it */
     bool held : 1;     /* the upper tier is copying it */
+    bool kept : 1;     /* for the current layer's further rows */
 } ExpertState;
 
 /* Experts of one layer, first in first out. Each enters at most once between two resets. */
@@ -83,6 +84,8 @@ struct ExpertCache {
 
     /* The current layer. */
     uint32_t layer, unreleased;
+    bool more_rows; /* it will begin again */
+    uint32_t kept_count;
     double work_began;  /* when the layer began, moved later by all its waiting for the disk */
     uint32_t *uses;     /* for each expert, how many of the pass's tokens chose it */
     ExpertFifo missing; /* waiting for a slot and a read */

@@ -9,7 +9,9 @@ enum { MOST_GATHERED = MAX_VERIFIED_ROWS * MAX_TOP_K };
 _Static_assert((int)MAX_TEXTS <= (int)MAX_VERIFIED_ROWS, "every sequence's first row can be gathered");
 
 static void teach(ExpertCache *cache, uint32_t layer, const uint16_t *routes, uint32_t tokens) {
-    policy_observe(cache->policy, layer, routes, tokens);
+    /* The policy follows each token through all the layers, so it must see the same rows in each. */
+    if (!cache->more_rows)
+        policy_observe(cache->policy, layer, routes, tokens);
     if (layer < cache->shape.layers)
         profile_record(cache->profile, layer, routes, tokens);
 }

@@ -46,6 +46,10 @@ typedef struct {
  * in RAM, since its read is paid for. */
 float expert_cache_readiness(const ExpertCache *cache, uint32_t layer, uint16_t expert);
 
+/* A layer may begin several times in a row, each time for further rows of a long prompt. Until the last time,
+ * `more` is true: then the layer's experts stay in their slots as far as there is room, and the policy waits.
+ */
+void expert_cache_expect_more_rows(ExpertCache *cache, bool more);
 /* Tells the cache which experts the layer has chosen. It pins those that it has. */
 void expert_cache_begin_layer(ExpertCache *cache, uint32_t layer, Routing routing);
 /* Gives the layer's missing experts slots, and starts reading them. What cannot start yet follows at later

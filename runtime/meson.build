@@ -3,6 +3,7 @@ sources += files(
   'draft_governor.c',
   'memory_watch.c',
   'model.c',
+  'prefill_order.c',
   'session.c',
   'session_pages.c',
   'session_passes.c',

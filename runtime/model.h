@@ -14,6 +14,9 @@
 #include "runtime/self_test/record.h"
 #include "runtime/text/generation_config.h"
 
+/* What took longer in the latest chunk of a prompt. */
+typedef enum { LIMIT_NOT_MEASURED, LIMITED_BY_DISK, LIMITED_BY_ARITHMETIC } PrefillLimit;
+
 struct offload_model {
     /* These are known once the model's headers have been read. */
     offload_model_options options; /* its strings and callbacks may be invalid once the model is open */
@@ -46,6 +49,7 @@ struct offload_model {
     ExpertCache *cache;     /* NULL for a dense model */
     offload_stats stats[2]; /* by phase */
     ScratchPlan scratch_plan;
+    PrefillLimit prefill_limit;
     DraftGovernor draft_governor;
     bool draft_head_failed;
     DeviceMemory *vram; /* one allocation for everything in the GPU's plan */

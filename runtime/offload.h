@@ -52,6 +52,7 @@ OFFLOAD_API void offload_free(void *memory);
 
 typedef enum { OFFLOAD_POLICY_LFU, OFFLOAD_POLICY_LRU } offload_policy;
 typedef enum { OFFLOAD_PREFETCH_AUTO, OFFLOAD_PREFETCH_ON, OFFLOAD_PREFETCH_OFF } offload_prefetch;
+typedef enum { OFFLOAD_PREFILL_AUTO, OFFLOAD_PREFILL_CHUNKS, OFFLOAD_PREFILL_LAYERS } offload_prefill_order;
 typedef enum { OFFLOAD_IO_AUTO, OFFLOAD_IO_URING, OFFLOAD_IO_THREADS } offload_io;
 typedef enum {
     OFFLOAD_KV_F16,
@@ -122,6 +123,9 @@ typedef struct {
     /* An mtp-*.gguf with the model's head for multi-token prediction, to draft with. NULL takes the head that
      * is in the model or was downloaded with it, if any. */
     const char *draft_head;
+    /* A prompt of several chunks goes through the model a chunk at a time, or a layer at a time, which reads
+     * each expert once. The default goes by layers where the disk is the limit. */
+    offload_prefill_order prefill_order;
 } offload_model_options;
 
 /* `name` is a GGUF (any part of a split one), a pack, a Hugging Face folder, or hf:OWNER/NAME[:QUANT], which
@@ -278,6 +282,7 @@ typedef struct {
     uint64_t spot_checks;        /* experts of the GPU's that the CPU repeated, and agreed with */
     /* The tokens that replies drafted, and those of them that the model then chose. */
     uint64_t drafted_tokens, accepted_tokens;
+    uint64_t passes; /* through the whole model */
 } offload_stats;
 
 OFFLOAD_API offload_status offload_model_get_stats(const offload_model *model, offload_phase phase,
@@ -410,10 +415,13 @@ OFFLOAD_API offload_status offload_session_create(offload_model *model,
                                                   offload_session **session);
 OFFLOAD_API void offload_session_destroy(offload_session *session);
 
-/* Appends a prompt, chunk by chunk. After an error or a cancel the session stands at its last whole
- * chunk, and can go on from offload_session_length(). A call of at most a chunk's tokens is one pass. */
+/* Appends a prompt, in passes of one chunk or several. After an error or a cancel the session stands at the
+ * end of its last whole pass, and can go on from offload_session_length(). A call of at most a chunk's tokens
+ * is one pass. */
 OFFLOAD_API offload_status offload_session_prefill(offload_session *session, const int32_t *tokens,
                                                    size_t count);
+/* Returns how many of `count` further tokens offload_session_prefill would take in its first pass. */
+OFFLOAD_API size_t offload_session_next_pass(const offload_session *session, size_t count);
 /* Appends one generated token. */
 OFFLOAD_API offload_status offload_session_decode(offload_session *session, int32_t token);
 

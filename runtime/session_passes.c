@@ -4,6 +4,7 @@
 
 #include "runtime/forward/executor.h"
 #include "runtime/moe/spot_check.h"
+#include "runtime/prefill_order.h"
 #include "runtime/session.h"
 
 _Static_assert((int)MAX_BATCH == (int)OFFLOAD_MAX_BATCH, "the public limit must equal the internal one");
@@ -76,6 +77,7 @@ static Status run_locked_pass(const SessionTokens *parts, uint32_t count, PassRe
     request.observer = &(Observer){.cancel = any_session_cancels, .user = &sessions};
 
     CounterSnapshot before = model_snapshot_counters(model);
+    double read_before = read_queue_busy_seconds(model->queue);
     PassResources resources = model_pass_resources(model);
     Pass pass;
     executor_prepare(&pass, &resources, &request);
@@ -99,6 +101,9 @@ static Status run_locked_pass(const SessionTokens *parts, uint32_t count, PassRe
     }
     if (repeating)
         return status;
+    if (request.kind == PASS_PREFILL && status == STATUS_OK)
+        prefill_order_record(model, kept, read_queue_busy_seconds(model->queue) - read_before,
+                             clock_seconds() - before.seconds - pass.seconds[WORK_WAITING]);
     model_record(model, phase_of(request.kind), &before, kept, pass.seconds);
     for (uint32_t i = 0; i < count && status == STATUS_OK; i++)
         record_rows(parts[i].session, &pass, i);
@@ -168,7 +173,8 @@ static bool deliver_prompt_logits(void *user, uint32_t sequence, uint32_t row) {
 static Status prefill_chunk(Prefill *prefill, const int32_t *tokens) {
     offload_session *session = prefill->session;
     TRY(session_refresh(session));
-    prefill->chunk = min_u64(session->model->plan.chunk, prefill->total - prefill->done);
+    PrefillPass next = prefill_order_choose(session->model, session->length, prefill->total - prefill->done);
+    prefill->chunk = next.rows;
     PassOutputs outputs = {
         .logits_ready = deliver_prompt_logits, .step_done = show_progress, .user = prefill};
     if (session->options.logits)
@@ -177,7 +183,11 @@ static Status prefill_chunk(Prefill *prefill, const int32_t *tokens) {
         outputs.logits = LOGITS_OF_LAST_ROWS;
     SessionTokens chunk = {
         .session = session, .tokens = tokens + prefill->done, .count = (uint32_t)prefill->chunk};
-    TRY(run_pass(&chunk, 1, (PassRequest){.kind = PASS_PREFILL, .tokens = chunk.tokens, .outputs = outputs}));
+    TRY(run_pass(&chunk, 1,
+                 (PassRequest){.kind = PASS_PREFILL,
+                               .tokens = chunk.tokens,
+                               .piece_rows = next.piece_rows,
+                               .outputs = outputs}));
     prefill->done += prefill->chunk;
     return STATUS_OK;
 }
@@ -201,6 +211,10 @@ static Status prefill_tokens(offload_session *session, const int32_t *tokens, si
 
 offload_status offload_session_prefill(offload_session *session, const int32_t *tokens, size_t count) {
     return public_status(prefill_tokens(session, tokens, count));
+}
+
+size_t offload_session_next_pass(const offload_session *session, size_t count) {
+    return prefill_order_choose(session->model, session->length, count).rows;
 }
 
 /* ---- Replies ---- */

@@ -42,6 +42,8 @@ void model_record(offload_model *model, offload_phase phase, const CounterSnapsh
     const CacheCounters *then = &before->cache;
     offload_stats *stats = &model->stats[phase];
     stats->tokens += tokens;
+    if (tokens > 0)
+        stats->passes++;
     stats->seconds += after.seconds - before->seconds;
     stats->hits += now->hits - then->hits;
     stats->prefetched += now->prefetched - then->prefetched;

@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "runtime/forward/pieces.h"
 #include "runtime/forward/rollback.h"
 #include "runtime/forward/scratch_plan.h"
 
@@ -16,7 +17,12 @@ void executor_prepare(Pass *pass, const PassResources *resources, const PassRequ
         .resources = *resources,
         .scratch = scratch_for_network(resources->network, resources->cpu, resources->gpu, request->kind)};
     Scratch *scratch = &pass->scratch;
-    scratch->size = scratch_plan_size(resources->scratch_plan, request->kind, request->rows);
+    if (request->piece_rows > 0)
+        scratch->size =
+            scratch_measure_pieces(resources->network, resources->cpu, resources->gpu,
+                                   request->sequences->position, request->rows, request->piece_rows);
+    else
+        scratch->size = scratch_plan_size(resources->scratch_plan, request->kind, request->rows);
     for (Place place = 0; place < PLACE_COUNT && resources->arenas[place]; place++)
         scratch->memory[place] = arena_resize_scratch(resources->arenas[place], scratch->size.bytes[place]);
     for (uint32_t i = 0; i < request->sequence_count; i++)
@@ -59,6 +65,8 @@ static void begin(Pass *pass) {
     pass->resources.cpu->row_kind = pass->request.kind == PASS_PREFILL ? ROWS_OF_PROMPT : ROWS_DECODED;
     if (pass->resources.cache)
         begin_in_cache(pass);
+    if (pass->request.piece_rows > 0)
+        pieces_back_up_states(pass);
     set_polls(pass, poll_during_work);
     pass_use(pass, network_place(network, NO_LAYER));
     pass->routes = scratch_begin_pass(&pass->scratch, network, pass->request.rows, &pass->stream);
@@ -101,7 +109,10 @@ static Status run_steps(Pass *pass) {
         TRY(pass_check(pass));
         memory_watch_apply(pass->resources.memory_watch);
         move_to(pass, network_place(network, network->step_layers[i]));
-        TRY(layer_run(network->steps[i], pass, pass->stream.here, pass->stream.here));
+        if (pass->request.piece_rows > 0)
+            TRY(pieces_run_step(pass, network->steps[i]));
+        else
+            TRY(layer_run(network->steps[i], pass, pass->stream.here, pass->stream.here));
         if (outputs->step_done)
             outputs->step_done(outputs->user, i + 1, end);
     }
@@ -125,6 +136,8 @@ static Status end(Pass *pass, Status status) {
         expert_cache_end_pass(pass->resources.cache);
     set_polls(pass, NULL);
     cpu->abandoned = false;
+    if (status != STATUS_OK && pass->request.piece_rows > 0)
+        pieces_restore_states(pass);
 
     /* A GPU that has failed leaves nonsense, so its failure comes before any that the nonsense caused. */
     Device *gpu = pass->scratch.devices[ON_GPU];

@@ -2,6 +2,7 @@ sources += files(
   'executor.c',
   'network.c',
   'pass.c',
+  'pieces.c',
   'quantised_router.c',
   'rollback.c',
   'scratch.c',

@@ -42,6 +42,7 @@ typedef struct {
     uint32_t sequence_count;
     const int32_t *tokens; /* one for each row */
     uint32_t rows;
+    uint32_t piece_rows; /* unless 0, the most rows that a step takes at a time: see pieces.h */
     PassOutputs outputs;
     const Observer *observer; /* may cancel the pass */
     /* Optional, and only for a pass that decodes one token. Each MoE layer fills in its entry. */
@@ -102,7 +103,9 @@ typedef struct {
     Scratch scratch;
     SharedRows stream; /* the residual stream */
     Prepared prepared[MAX_PREPARATIONS];
-    Replay *replays; /* see rollback.h */
+    Replay *replays;                  /* see rollback.h */
+    uint32_t rows_before, rows_after; /* in other pieces, while a step works on one */
+    void *state_backup;               /* see pieces.h */
     double timed_until, next_observer_poll;
 
     /* The results, which the caller reads afterwards. */

@@ -9,6 +9,7 @@
 enum { SCRATCH_STEPS_PER_OCTAVE = 16, MAX_SCRATCH_STEPS = 32 * SCRATCH_STEPS_PER_OCTAVE };
 
 struct ScratchPlan {
+    ScratchSize room; /* that the arenas leave for scratch */
     uint32_t step_rows[MAX_SCRATCH_STEPS];
     ScratchSize step_sizes[MAX_SCRATCH_STEPS];
     uint32_t step_count;
@@ -20,12 +21,16 @@ struct ScratchPlan {
 Scratch scratch_for_network(const Network *network, Device *cpu, Gpu *gpu, PassKind kind);
 /* Walks through the network and returns what a pass of up to so many rows takes. */
 ScratchSize scratch_measure_pass(const Network *network, Device *cpu, Gpu *gpu, PassKind kind, uint32_t rows);
+/* The same for a pass in pieces, which adds `rows` to a sequence of `position` tokens. */
+ScratchSize scratch_measure_pieces(const Network *network, Device *cpu, Gpu *gpu, uint32_t position,
+                                   uint32_t rows, uint32_t piece_rows);
 
 /* Measures prefill passes of up to `most_rows`, and verify passes. A verify pass may have as many rows as fit
  * in the room that the arenas leave for scratch. */
 void scratch_plan_make(ScratchPlan *plan, const Network *network, Device *cpu, Gpu *gpu, uint32_t most_rows,
                        ScratchSize room);
 ScratchSize scratch_plan_size(const ScratchPlan *plan, PassKind kind, uint32_t rows);
+bool scratch_plan_has_room(const ScratchPlan *plan, ScratchSize size);
 
 /* Takes what lasts from the start of a pass: the routes, which are returned, and the residual stream. */
 uint16_t *scratch_begin_pass(Scratch *scratch, const Network *network, uint32_t rows, SharedRows *stream);

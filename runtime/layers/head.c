@@ -60,7 +60,7 @@ static Status deliver_row(Pass *pass, uint32_t index, uint32_t row, Buffer logit
     pass->device->ops->download(pass->device, sequence->logits, logits);
     if (!all_finite(sequence->logits, logits.columns))
         return pass_fail_not_finite(pass, "a logit");
-    if (outputs->logits_ready && !outputs->logits_ready(outputs->user, index, row))
+    if (outputs->logits_ready && !outputs->logits_ready(outputs->user, index, pass->rows_before + row))
         pass->kept_rows[index] = row + 1;
     return STATUS_OK;
 }

@@ -16,7 +16,7 @@ static bool can_guess(const RoutingLayer *later, Place place) {
 }
 
 static bool should_guess(const RoutingLayer *later, const Pass *pass, uint32_t distance) {
-    return can_guess(later, pass->scratch.place) &&
+    return pass->rows_after == 0 && can_guess(later, pass->scratch.place) &&
            expert_cache_wants_guesses(pass->resources.cache, later->index, distance);
 }
 
@@ -49,8 +49,8 @@ Status look_ahead_rank_now(const RoutingLayer *routing, Pass *pass, Choices *cho
     return STATUS_OK;
 }
 
-bool look_ahead_fetched_early(const RoutingLayer *routing) {
-    return routing->index == 0 && routing->router.table;
+bool look_ahead_fetched_early(const RoutingLayer *routing, const Pass *pass) {
+    return routing->index == 0 && routing->router.table && pass->request.piece_rows == 0;
 }
 
 /* When a pass has several tokens, each votes for the experts that it is guessed to choose. Both arrays have
@@ -179,7 +179,7 @@ static void foretell_tables(const RoutingLayer *routing, Pass *pass, ExpertVotes
 
 Status look_ahead_predict(const RoutingLayer *routing, Pass *pass, const Choices *choices) {
     ExpertVotes votes = take_votes(&routing->router, &pass->scratch);
-    if (!look_ahead_fetched_early(routing))
+    if (!look_ahead_fetched_early(routing, pass) && pass->rows_after == 0)
         foretell_tables(routing, pass, votes);
     bool ranked_already = expert_executor(pass->scratch.place)->fetches_once;
     const RoutingLayer *later = routing->next;
@@ -217,6 +217,8 @@ static void measure_early_fetch(const Preparation *preparation, Scratch *scratch
 
 static void fetch_early(const Preparation *preparation, Pass *pass) {
     const RoutingLayer *first = ((const EarlyFetch *)preparation)->first;
+    if (!look_ahead_fetched_early(first, pass))
+        return;
     const Router *router = &first->router;
     uint16_t *routes = take_routes(router, &pass->scratch, pass->request.rows);
     ExpertVotes votes = take_votes(router, &pass->scratch);

@@ -10,7 +10,7 @@
 void look_ahead_init(RoutingLayer *routing, NetworkBuilder *builder, bool has_table);
 /* Returns whether this layer's reads were started when the pass began. The first MoE layer's are, if it has a
  * table: it then needs no scores to know its experts. */
-bool look_ahead_fetched_early(const RoutingLayer *routing);
+bool look_ahead_fetched_early(const RoutingLayer *routing, const Pass *pass);
 /* For an executor that fetches once: ranks later layers' experts now, and adds to the ranking's `rows`. */
 Status look_ahead_rank_now(const RoutingLayer *routing, Pass *pass, Choices *choices, uint32_t *rows);
 /* Tells the cache its guesses, once this layer's own reads have been started. */

@@ -73,7 +73,7 @@ static Status route(const Moe *moe, Pass *pass, Buffer in, MoeScratch *work) {
 
 /* Tells the cache which experts the layer needs, and starts reading those that are missing. */
 static void fetch(const Moe *moe, Pass *pass, const Choices *choices) {
-    if (look_ahead_fetched_early(&moe->routing))
+    if (look_ahead_fetched_early(&moe->routing, pass))
         return;
     Routing routing = {.routes = choices->routes,
                        .tokens = pass->request.rows,

@@ -7,6 +7,7 @@ endif
 hub_driver = executable('hub-driver', 'hub_driver.c', dependencies: internal)
 executable('text-driver', 'text_driver.c', dependencies: internal)
 executable('resume-driver', 'resume_driver.c', dependencies: public)
+executable('pieces-driver', 'pieces_driver.c', dependencies: public)
 executable('state-driver', 'state_driver.c', dependencies: public)
 executable('batch-driver', 'batch_driver.c', dependencies: public)
 executable('decode-driver', 'decode_driver.c', dependencies: internal)

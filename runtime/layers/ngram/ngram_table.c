@@ -138,7 +138,7 @@ Status ngram_table_fetch(const NgramTable *table, Pass *pass, Buffer out) {
     pass_add_time(pass, WORK_WAITING);
     if (fetch->failed.error)
         return read_request_status(&fetch->failed);
-    pass->device->ops->upload(pass->device, out, fetch->values);
+    pass->device->ops->upload(pass->device, out, fetch->values + (size_t)pass->rows_before * out.columns);
     return STATUS_OK;
 }
 

@@ -134,6 +134,9 @@ static const Flag flags[] = {
     {"--prefer-cached", "X", flag_strength, OPTION(prefer_cached),
      "from 0 to 1: use a cached expert in place of a missing one that scored a little higher; this changes "
      "the answers (default: 0, exact)"},
+    {"--prefill-order", "auto|chunks|layers", flag_choice, OPTION(prefill_order),
+     "take a long prompt a chunk at a time, or a layer at a time, which reads each expert once (default: "
+     "auto)"},
     {"--io", "auto|uring|threads", flag_choice, OPTION(io),
      "read experts with io_uring or with a pool of threads (default: auto)"},
     {"--kv-type", "f16|f32|q8_0", flag_choice, OPTION(kv_type),

@@ -73,6 +73,7 @@ static int write_stats(const Outputs *outputs, const offload_model *model, const
         {"prefill_tok_s", json_real(ratio((double)prefill->tokens, prefill->seconds))},
         {"decode_tok_s", json_real(ratio((double)decode->tokens, decode->seconds))},
         {"prefill_bytes_read", count(prefill->bytes_read)},
+        {"prefill_passes", count(prefill->passes)},
         {"decode_bytes_read", count(decode->bytes_read)},
         {"cache_slots", count(info->cache_slots)},
         {"hits", count(decode->hits)},

@@ -248,9 +248,9 @@ static void finish_pass(Engine *engine, Conversation *const *conversations, size
             generate_fail(conversations[i]);
 }
 
-static void prefill_chunk(Conversation *conversation) {
+static void prefill_chunk(Conversation *conversation, bool alone) {
     size_t length = offload_session_length(conversation->session);
-    size_t stop = prefix_next_stop(conversation);
+    size_t stop = prefix_next_stop(conversation, alone);
     conversation->logits_length = length;
     conversation->in_prefill = true;
     offload_status status =
@@ -302,7 +302,7 @@ static void step(Engine *engine) {
     }
     double start = clock_seconds();
     if (prefilling && (count == 0 || engine->decode_credit <= 0)) {
-        prefill_chunk(prefilling);
+        prefill_chunk(prefilling, count == 0);
         engine->decode_credit = count > 0 ? clock_seconds() - start : 0;
     } else {
         decode_batch(engine, decoding, count);

@@ -274,15 +274,17 @@ static bool is_checkpoint_place(const Conversation *conversation, size_t length)
     return length == conversation->fork || length == conversation->lasting;
 }
 
-size_t prefix_next_stop(const Conversation *conversation) {
+size_t prefix_next_stop(const Conversation *conversation, bool alone) {
     const Engine *engine = conversation->engine;
     size_t length = offload_session_length(conversation->session);
     size_t stop = length + 1;
     bool checkpoints = engine->info.forgets && engine->store;
-    while (stop < conversation->count && stop - length < engine->info.chunk &&
-           !(checkpoints && is_checkpoint_place(conversation, stop)))
+    while (stop < conversation->count && !(checkpoints && is_checkpoint_place(conversation, stop)))
         stop++;
-    return stop;
+    /* A pass of several chunks would keep other requests waiting. */
+    if (!alone && stop > length + engine->info.chunk)
+        stop = length + engine->info.chunk;
+    return length + offload_session_next_pass(conversation->session, stop - length);
 }
 
 void prefix_passed(Conversation *conversation) {

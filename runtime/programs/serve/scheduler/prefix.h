@@ -20,7 +20,7 @@ Conversation *prefix_choose_conversation(Engine *engine, const int32_t *tokens, 
  * last is always left to compute, for its logits. Logs how many are reused. */
 void prefix_attach(Conversation *conversation, const int32_t *tokens, size_t count);
 /* Returns the length at which the next pass over the conversation's prompt should end. */
-size_t prefix_next_stop(const Conversation *conversation);
+size_t prefix_next_stop(const Conversation *conversation, bool alone);
 /* Takes a checkpoint after that pass, if the model needs them and one is due. */
 void prefix_passed(Conversation *conversation);
 
