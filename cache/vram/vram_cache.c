@@ -28,8 +28,14 @@ struct VramCache {
     uint32_t chosen_count, hit_count, hits_taken;
 
     bool decoding; /* an expert is being admitted between two tokens of a reply, so no copy may block */
+    bool is_full;  /* the last expert that asked for a free slot got none */
     uint32_t upload_half;
     GpuMark before_last_upload;
+
+    /* The experts of the next layer, or else of this one, that were uploaded ahead of it. */
+    ExpertKey staged[MAX_ARRIVALS];
+    uint32_t staged_count;
+    GpuMark staged_done;
 };
 
 static ExpertKey key_of(const VramCache *vram, uint32_t expert) {
@@ -79,7 +85,7 @@ static void choose(VramCache *vram, uint32_t expert) {
     vram->chosen[place] = (uint16_t)expert;
     if (!slots_find(vram->slots, key)) {
         /* The CPU may be about to read what is being demoted. */
-        while (link_find(&vram->link, key))
+        while (transfer && transfer->kind == TRANSFER_DEMOTION && link_find(&vram->link, key))
             link_retire(&vram->link, vram->link.count - 1);
         return;
     }
@@ -94,6 +100,8 @@ static void begin_layer(void *user, uint32_t layer, const uint32_t *uses) {
     VramCache *vram = user;
     end_layer(vram);
     link_retire(&vram->link, MAX_TRANSFERS);
+    if (layer != vram->layer + 1)
+        vram->staged_count = 0;
     vram->layer = layer;
     for (uint32_t expert = 0; expert < vram->layout->shape.experts; expert++)
         if (uses[expert] > 0)
@@ -204,6 +212,7 @@ uint32_t vram_cache_take_hits(VramCache *vram, Arrival *arrivals, uint32_t most)
 static uint8_t *admit(VramCache *vram, ExpertKey key, bool decoding) {
     vram->decoding = decoding;
     uint8_t *slot = slots_admit(vram->slots, key, ADMIT_TO_FREE);
+    vram->is_full = !slot;
     const Policy *policy = expert_cache_policy(vram->ram);
     double gain = vram->options.policy == POLICY_LFU ? SWAP_GAIN : 1;
     ExpertKey coldest;
@@ -247,27 +256,82 @@ static void keep_upload(VramCache *vram, ExpertKey key, const uint8_t *uploaded,
 }
 
 /* The upload memory has two halves: one is filled while kernels read the other. */
-uint32_t vram_cache_upload(VramCache *vram, Arrival *arrivals, uint32_t count, bool decoding) {
+static uint8_t *upload_place(const VramCache *vram, uint32_t index) {
+    size_t place = (size_t)vram->upload_half * vram->options.upload_experts + index;
+    return vram->options.upload_memory + place * vram->layout->largest_slot;
+}
+
+static void switch_upload_half(VramCache *vram) {
     Gpu *gpu = vram->gpu;
-    uint32_t most = vram->options.upload_experts;
-    size_t slot_bytes = vram->layout->largest_slot;
     vram->upload_half ^= 1;
-    uint8_t *half = vram->options.upload_memory + (size_t)vram->upload_half * most * slot_bytes;
-    count = min_u64(count, most);
+    vram->staged_count = 0;
     /* One upload stays queued behind the one in progress; more would only hold RAM slots. */
-    link_retire(&vram->link, most + MAX_BACKGROUND);
+    link_retire(&vram->link, vram->options.upload_experts + MAX_BACKGROUND);
     gpu->ops->hold_until(gpu, GPU_COPY, vram->before_last_upload);
     vram->before_last_upload = gpu->ops->mark(gpu, GPU_COMPUTE);
+}
+
+static void copy_to_upload_place(VramCache *vram, ExpertKey key, uint32_t index) {
+    uint8_t *extents[MAX_EXPERT_EXTENTS];
+    expert_cache_hold(vram->ram, key, extents);
+    link_copy_in(&vram->link, key, upload_place(vram, index), (const uint8_t *const *)extents);
+}
+
+uint32_t vram_cache_upload(VramCache *vram, Arrival *arrivals, uint32_t count, bool decoding) {
+    Gpu *gpu = vram->gpu;
+    count = min_u64(count, vram->options.upload_experts);
+    switch_upload_half(vram);
     for (uint32_t i = 0; i < count; i++) {
-        uint8_t *extents[MAX_EXPERT_EXTENTS];
-        expert_cache_hold(vram->ram, key_of(vram, arrivals[i].expert), extents);
-        link_copy_in(&vram->link, key_of(vram, arrivals[i].expert), half + i * slot_bytes,
-                     arrivals[i].extents);
-        arrivals[i] = arrival_at(vram, arrivals[i].expert, half + i * slot_bytes);
+        copy_to_upload_place(vram, key_of(vram, arrivals[i].expert), i);
+        arrivals[i] = arrival_at(vram, arrivals[i].expert, upload_place(vram, i));
     }
     gpu->ops->hold_until(gpu, GPU_COMPUTE, gpu->ops->mark(gpu, GPU_COPY));
     for (uint32_t i = 0; i < count; i++)
-        keep_upload(vram, key_of(vram, arrivals[i].expert), half + i * slot_bytes, decoding);
+        keep_upload(vram, key_of(vram, arrivals[i].expert), upload_place(vram, i), decoding);
+    vram->counters.uploads += count;
+    return count;
+}
+
+/* Finds the layer's expert that is worth most, of those that RAM alone holds and that are not on their way.
+ */
+static bool find_likeliest(const VramCache *vram, uint32_t layer, ExpertKey *likeliest) {
+    const Policy *policy = expert_cache_policy(vram->ram);
+    uint32_t experts = vram->layout->shape.experts;
+    double most = -1;
+    for (ExpertKey key = layer * experts; key < (layer + 1) * experts; key++) {
+        if (policy_worth(policy, key) <= most || vram_cache_holds(vram, key) ||
+            !expert_cache_holds(vram->ram, key) || link_find(&vram->link, key))
+            continue;
+        most = policy_worth(policy, key);
+        *likeliest = key;
+    }
+    return most >= 0;
+}
+
+void vram_cache_stage_next_layer(VramCache *vram) {
+    uint32_t layer = vram->layer + 1;
+    ExpertKey key;
+    /* While VRAM has free slots, a plain upload is better, since the expert then stays. */
+    if (layer >= vram->layout->shape.layers || !vram->is_full || !find_likeliest(vram, layer, &key))
+        return;
+    switch_upload_half(vram);
+    while (vram->staged_count < vram->options.upload_experts && find_likeliest(vram, layer, &key)) {
+        copy_to_upload_place(vram, key, vram->staged_count);
+        link_add(&vram->link, key, TRANSFER_UPLOAD);
+        vram->staged[vram->staged_count++] = key;
+    }
+    vram->staged_done = vram->gpu->ops->mark(vram->gpu, GPU_COPY);
+}
+
+uint32_t vram_cache_take_staged(VramCache *vram, Arrival arrivals[MAX_ARRIVALS]) {
+    uint32_t count = 0;
+    for (uint32_t i = 0; i < vram->staged_count; i++)
+        if (is_chosen(vram, vram->staged[i]))
+            arrivals[count++] =
+                arrival_at(vram, vram->staged[i] % vram->layout->shape.experts, upload_place(vram, i));
+    if (count > 0)
+        vram->gpu->ops->hold_until(vram->gpu, GPU_COMPUTE, vram->staged_done);
+    vram->staged_count = 0;
     vram->counters.uploads += count;
     return count;
 }

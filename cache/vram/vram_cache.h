@@ -56,6 +56,12 @@ uint32_t vram_cache_upload(VramCache *vram, Arrival *arrivals, uint32_t count, b
 /* Starts moving a whole arrival to VRAM, if it is pinned and worth a slot, and the bus has time. */
 void vram_cache_promote(VramCache *vram, const Arrival *arrival, bool decoding);
 
+/* Starts uploading those of the next layer's experts that are in RAM alone and are likeliest to be chosen. */
+void vram_cache_stage_next_layer(VramCache *vram);
+/* Hands out those of them that the current layer has chosen, as `upload` does. The RAM cache hands them out
+ * too. Call it before the layer's first upload. */
+uint32_t vram_cache_take_staged(VramCache *vram, Arrival arrivals[MAX_ARRIVALS]);
+
 /* Starts dividing a set of arrivals between the CPU and the bus, from their speeds so far. */
 WorkShare vram_cache_start_share(VramCache *vram);
 /* Updates the CPU's speed from the time that its part took. */

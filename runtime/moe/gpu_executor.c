@@ -3,15 +3,26 @@
 #include "runtime/moe/executors.h"
 #include "runtime/moe/spot_check.h"
 
-/* A longer pass uploads all its experts: the CPU would be slow, and need as much scratch as the GPU. */
-enum { MOST_SHARED_TOKENS = 32 };
+enum {
+    /* A longer pass uploads all its experts. The GPU's arithmetic is then the limit, not the bus, and the CPU
+     * would need as much scratch as the GPU. */
+    MOST_SHARED_TOKENS = 1024,
+    /* In a pass of up to this many tokens, each expert has only a few. So the CPU takes those that the bus
+     * cannot take at once: the ones that are partly read, or are not pinned. */
+    MOST_URGENT_TOKENS = 32,
+    /* With this many uses for each expert on average, a layer's most used experts are as good as certain. */
+    USES_FOR_STAGING = 4,
+};
 
 typedef struct {
     Pass *pass;
     VramCache *vram; /* NULL if the CPU runs every expert */
     ExpertWorker gpu, cpu;
     bool cpu_takes_part;
+    bool urgent;
     bool decoding;
+    Arrival staged[MAX_ARRIVALS]; /* uploaded before the layer began, and launched with its hits */
+    uint32_t staged_count;
     int checked_expert; /* the one that the spot check has chosen, or -1 */
 } GpuExperts;
 
@@ -57,9 +68,11 @@ static void launch_hits(GpuExperts *work) {
     for (;;) {
         uint32_t count = vram_cache_take_hits(work->vram, hits, MOST_LAUNCHED);
         if (count == 0)
-            return;
+            break;
         run_on_gpu(work, hits, count);
     }
+    work->staged_count = vram_cache_take_staged(work->vram, work->staged);
+    run_on_gpu(work, work->staged, work->staged_count);
 }
 
 static void run_on_cpu(const GpuExperts *work, const Arrival *arrivals, uint32_t count) {
@@ -82,14 +95,24 @@ static void upload_and_run(GpuExperts *work, Arrival *arrivals, uint32_t count) 
     }
 }
 
-/* Uploads and runs the experts that are whole. The cache delivers the others again once they are. */
-static void upload_whole(GpuExperts *work, const Arrival *arrivals, uint32_t count) {
-    Arrival whole[MAX_ARRIVALS];
+static bool was_staged(const GpuExperts *work, uint16_t expert) {
+    for (uint32_t i = 0; i < work->staged_count; i++)
+        if (work->staged[i].expert == expert)
+            return true;
+    return false;
+}
+
+/* Lists the arrivals that are whole and have yet to run. The cache delivers the others again once they are
+ * whole. */
+static uint32_t list_whole(const GpuExperts *work, const Arrival *arrivals, uint32_t count, Arrival *whole) {
     uint32_t whole_count = 0;
-    for (uint32_t i = 0; i < count; i++)
-        if (arrivals[i].whole)
-            whole[whole_count++] = arrivals[i];
-    upload_and_run(work, whole, whole_count);
+    for (const Arrival *arrival = arrivals; arrival < arrivals + count; arrival++) {
+        if (!arrival->whole || was_staged(work, arrival->expert))
+            continue;
+        whole[whole_count] = *arrival;
+        whole[whole_count++].first = true;
+    }
+    return whole_count;
 }
 
 /* The gate and up matrices come with an expert's first arrival, and the down matrix once it is whole. */
@@ -112,7 +135,7 @@ static void share_out(GpuExperts *work, const Arrival *arrivals, uint32_t count)
     for (const Arrival *arrival = arrivals; arrival < arrivals + count; arrival++) {
         uint32_t tokens = expert_batch_tokens(work->gpu.batch, arrival->expert);
         bool untouched = arrival->first && arrival->whole;
-        bool may_upload = untouched && vram_cache_is_pinned(vram, arrival);
+        bool may_upload = untouched && (!work->urgent || vram_cache_is_pinned(vram, arrival));
         if (!may_upload)
             share.cpu_work += share_work(bytes, tokens) * matrices_ready(arrival) / EXPERT_MATRICES;
         if (may_upload && share_assign(&share, bytes, tokens))
@@ -133,12 +156,24 @@ static void share_out(GpuExperts *work, const Arrival *arrivals, uint32_t count)
  * copying. */
 static void run_arrivals(void *user, const Arrival *arrivals, uint32_t count) {
     GpuExperts *work = user;
+    Arrival whole[MAX_ARRIVALS];
     if (!work->vram)
         run_on_cpu(work, arrivals, count);
-    else if (work->cpu_takes_part)
+    else if (work->urgent)
         share_out(work, arrivals, count);
+    else if (work->cpu_takes_part)
+        share_out(work, whole, list_whole(work, arrivals, count, whole));
     else
-        upload_whole(work, arrivals, count);
+        upload_and_run(work, whole, list_whole(work, arrivals, count, whole));
+}
+
+/* Otherwise the bus would stand still until the next layer has attended and routed. */
+static void stage_next_layer(const GpuExperts *work) {
+    const Pass *pass = work->pass;
+    CacheShape shape = pass->resources.network->moe;
+    if (work->vram && !work->urgent && !work->decoding && pass->rows_after == 0 &&
+        pass->request.rows * shape.top_k >= USES_FOR_STAGING * shape.experts)
+        vram_cache_stage_next_layer(work->vram);
 }
 
 static Status run(const Experts *experts, Pass *pass, const Operand *input, const ExpertBatch *batch) {
@@ -148,6 +183,7 @@ static Status run(const Experts *experts, Pass *pass, const Operand *input, cons
                        .gpu = expert_worker(experts, pass, input, batch),
                        .cpu = {.experts = experts, .batch = batch, .device = pass->resources.cpu},
                        .cpu_takes_part = cpu_takes_part(network, pass->request.rows),
+                       .urgent = pass->request.rows <= MOST_URGENT_TOKENS,
                        .decoding = pass->request.kind != PASS_PREFILL,
                        .checked_expert = -1};
     take_host_rows(experts, &pass->scratch, network, pass->request.rows, &work.cpu);
@@ -157,6 +193,7 @@ static Status run(const Experts *experts, Pass *pass, const Operand *input, cons
     launch_hits(&work);
     pass_add_time(pass, WORK_EXPERTS);
     TRY(experts_await(pass, run_arrivals, &work));
+    stage_next_layer(&work);
     if (work.checked_expert < 0)
         return STATUS_OK;
     return spot_check_run(pass->resources.spot_check, pass, &work.gpu, (uint16_t)work.checked_expert);

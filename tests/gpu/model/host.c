@@ -2,6 +2,7 @@
 #include <math.h>
 #include <sys/mman.h>
 
+#include "cache/vram/vram_share.h"
 #include "io/base/machine.h"
 #include "io/base/region.h"
 #include "io/queue/backend.h"
@@ -123,13 +124,15 @@ Status __wrap_uring_backend_create(uint32_t depth, ReadBackend **backend) {
     return depth <= MOST_PIECES ? STATUS_OK : FAIL(STATUS_INVALID, "the modelled disk's queue is too short");
 }
 
-/* The CPU takes as long as it takes to read the weights, however many tokens there are. */
+/* The CPU takes as long as it takes to read the weights. No rate of arithmetic is among the constants, so
+ * further tokens cost what the engine itself assumes. */
 static void multiply_on_cpu(Device *device, const Operand *input, const Product *products, size_t count) {
     (void)input;
-    size_t bytes = 0;
+    double work = 0;
     for (const Product *product = products; product < products + count; product++)
-        bytes += matrix_bytes(product->weights) + (product->gate ? matrix_bytes(product->gate) : 0);
-    double seconds = (double)bytes / modelled.constants.cpu_rate;
+        work += share_work(matrix_bytes(product->weights) + (product->gate ? matrix_bytes(product->gate) : 0),
+                           product->out.rows);
+    double seconds = work / modelled.constants.cpu_rate;
     modelled.counters.cpu_seconds += seconds;
     double end = modelled.now + seconds;
     while (modelled.now < end) {
