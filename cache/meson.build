@@ -18,6 +18,7 @@ sources += files(
   'slots.c',
   'upper_tier.c',
   'vram/pinned_ram.c',
+  'vram/slot_table.c',
   'vram/vram_cache.c',
   'vram/vram_link.c',
   'vram/vram_share.c',

@@ -188,7 +188,8 @@ typedef struct {
     size_t (*operand_bytes)(size_t rows, size_t columns);
     size_t (*kv_page_bytes)(const KvCache *cache);
 
-    /* Host rows are contiguous. `download` waits for the operations before it. */
+    /* Host rows are contiguous. `upload` has read them when it returns, and `download` waits for the
+     * operations before it. */
     void (*upload)(Device *device, Buffer to, const float *from);
     void (*download)(Device *device, float *to, Buffer from);
     Status (*wait)(Device *device);

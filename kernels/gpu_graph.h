@@ -20,8 +20,6 @@
 #ifndef KERNELS_GPU_GRAPH_H
 #define KERNELS_GPU_GRAPH_H
 
-#include <string.h>
-
 #include "kernels/gpu.h"
 
 /* A token that exceeds one of these cannot be recorded. */
@@ -32,15 +30,13 @@ enum {
 };
 
 /* A slot table is an array in VRAM with an address for each expert: its slot, or NULL if it has none. This
- * sets one entry, in the order of the compute queue. Set all of them before the first use, and none during a
- * token.
- */
-static inline void slot_table_set(Gpu *gpu, DeviceMemory *table, size_t index, const void *slot) {
-    float words[sizeof slot / sizeof(float)];
-    uint32_t count = sizeof slot / sizeof(float);
-    memcpy(words, &slot, sizeof words);
-    Buffer entry = {(DeviceMemory *)((char *)table + index * sizeof slot), 1, count, count};
-    gpu->device.ops->upload(&gpu->device, entry, words);
+ * sets `count` entries from `first` on, in the order of the compute queue. Set all of them before the first
+ * use, and none during a token. */
+static inline void slot_table_set(Gpu *gpu, DeviceMemory *table, size_t first, const void *const *slots,
+                                  uint32_t count) {
+    uint32_t words = count * (sizeof *slots / sizeof(float));
+    Buffer entries = {(DeviceMemory *)((char *)table + first * sizeof *slots), 1, words, words};
+    gpu->device.ops->upload(&gpu->device, entries, (const float *)slots);
 }
 
 /* One layer's experts for one token. */

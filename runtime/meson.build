@@ -4,6 +4,7 @@ sources += files(
   'memory_watch.c',
   'model.c',
   'prefill_order.c',
+  'recorded_tokens.c',
   'session.c',
   'session_pages.c',
   'session_passes.c',

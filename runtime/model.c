@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "io/base/machine.h"
+#include "runtime/forward/recording.h"
 #include "runtime/load/identity.h"
 #include "runtime/load/pack_checks.h"
 #include "runtime/sampling/sampler.h"
@@ -186,8 +187,10 @@ static void note_choices(const offload_model *model) {
 Status model_fill_memory(offload_model *model, const Observer *observer) {
     TRY(arena_create(model->plan.arena, &model->arenas[ON_CPU]));
     TRY(network_load(model->network, model->queue, observer));
-    if (model->gpu)
+    if (model->gpu) {
         TRY(network_load_vram(model->network, model->queue, model->gpu, model->vram, observer));
+        TRY(model->gpu->graph->reserve(model->gpu, recording_most_launches(model->network)));
+    }
     plan_scratch(model);
     return model->layout.class_count > 0 ? start_cache(model, observer) : STATUS_OK;
 }

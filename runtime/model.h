@@ -56,7 +56,8 @@ struct offload_model {
     VramCache *vram_cache;
     Region pinned; /* the start of the RAM arena */
     SpotCheck *spot_check;
-    GpuFault gpu_fault; /* the cause of the latest failure, until model_recover clears it */
+    uint32_t lost_recordings; /* in a row */
+    GpuFault gpu_fault;       /* the cause of the latest failure, until model_recover clears it */
     /* Once this is set, the model can compute nothing more, and every call that would says why. */
     Status failure;
     char failure_message[1024];

@@ -53,6 +53,7 @@ OFFLOAD_API void offload_free(void *memory);
 typedef enum { OFFLOAD_POLICY_LFU, OFFLOAD_POLICY_LRU } offload_policy;
 typedef enum { OFFLOAD_PREFETCH_AUTO, OFFLOAD_PREFETCH_ON, OFFLOAD_PREFETCH_OFF } offload_prefetch;
 typedef enum { OFFLOAD_PREFILL_AUTO, OFFLOAD_PREFILL_CHUNKS, OFFLOAD_PREFILL_LAYERS } offload_prefill_order;
+typedef enum { OFFLOAD_GRAPHS_AUTO, OFFLOAD_GRAPHS_ON, OFFLOAD_GRAPHS_OFF } offload_graphs;
 typedef enum { OFFLOAD_IO_AUTO, OFFLOAD_IO_URING, OFFLOAD_IO_THREADS } offload_io;
 typedef enum {
     OFFLOAD_KV_F16,
@@ -126,6 +127,9 @@ typedef struct {
     /* A prompt of several chunks goes through the model a chunk at a time, or a layer at a time, which reads
      * each expert once. The default goes by layers where the disk is the limit. */
     offload_prefill_order prefill_order;
+    /* Whether a GPU decodes a token as graphs, without waiting for the host in each layer. The default does,
+     * unless so many experts miss VRAM that uploading some of them is faster. */
+    offload_graphs graphs;
 } offload_model_options;
 
 /* `name` is a GGUF (any part of a split one), a pack, a Hugging Face folder, or hf:OWNER/NAME[:QUANT], which
@@ -283,6 +287,9 @@ typedef struct {
     /* The tokens that replies drafted, and those of them that the model then chose. */
     uint64_t drafted_tokens, accepted_tokens;
     uint64_t passes; /* through the whole model */
+    /* The tokens that the GPU decoded from a recording, waiting for the host only where an expert was
+     * missing. */
+    uint64_t graph_tokens;
 } offload_stats;
 
 OFFLOAD_API offload_status offload_model_get_stats(const offload_model *model, offload_phase phase,

@@ -5,6 +5,7 @@
 #include "runtime/forward/executor.h"
 #include "runtime/moe/spot_check.h"
 #include "runtime/prefill_order.h"
+#include "runtime/recorded_tokens.h"
 #include "runtime/session.h"
 
 _Static_assert((int)MAX_BATCH == (int)OFFLOAD_MAX_BATCH, "the public limit must equal the internal one");
@@ -88,7 +89,14 @@ static Status run_locked_pass(const SessionTokens *parts, uint32_t count, PassRe
     if (model->spot_check)
         spot_check_count_tokens(model->spot_check, request.rows);
 
+    pass.request.recorded = recorded_tokens_choose(model, &request);
     Status status = executor_run(&pass);
+    if (pass.request.recorded && (status == STATUS_OK || pass.recording_lost))
+        recorded_tokens_learn(model, pass.recording_lost);
+    if (pass.recording_lost) {
+        executor_prepare(&pass, &resources, &request);
+        status = executor_run(&pass);
+    }
     model->gpu_fault = pass.gpu_fault;
     if (request.kind == PASS_DRAFT) {
         model_record(model, OFFLOAD_PHASE_DECODE, &before, 0, pass.seconds);

@@ -12,6 +12,9 @@
  */
 enum { MAX_BACKGROUND = 4 };
 
+/* The gain of the bus is averaged over about the last ten tokens of a model with 48 layers. */
+#define GAIN_WEIGHT 0.002
+
 struct VramCache {
     const ExpertLayout *layout;
     VramOptions options;
@@ -36,6 +39,12 @@ struct VramCache {
     ExpertKey staged[MAX_ARRIVALS];
     uint32_t staged_count;
     GpuMark staged_done;
+
+    SlotTable table;
+    bool frozen;
+    ExpertKey waiting[MAX_BACKGROUND]; /* for promotion at the thaw, the most valuable first */
+    uint32_t waiting_count;
+    double gain_of_bus;
 };
 
 static ExpertKey key_of(const VramCache *vram, uint32_t expert) {
@@ -96,8 +105,33 @@ static void choose(VramCache *vram, uint32_t expert) {
     vram->chosen[vram->hit_count++] = (uint16_t)expert;
 }
 
+/* Only a pass of one token tells what the bus is worth in decoding. */
+static void note_gain_of_bus(VramCache *vram, const uint32_t *uses) {
+    uint32_t all_uses = 0;
+    uint32_t misses = 0;
+    for (uint32_t expert = 0; expert < vram->layout->shape.experts; expert++) {
+        all_uses += uses[expert];
+        if (uses[expert] > 0 && !slots_find(vram->slots, key_of(vram, expert)))
+            misses++;
+    }
+    if (all_uses > vram->layout->shape.top_k)
+        return;
+    WorkShare share = {.cpu_seconds_per_work = vram->cpu_seconds_per_work,
+                       .link_seconds_per_byte = vram->link.seconds_per_byte};
+    uint64_t bytes = vram_cache_expert_bytes(vram);
+    /* An expert that gets a free slot spares the CPU at its later uses too. */
+    double gain = vram->is_full ? share_gain_of_link(share, bytes, misses)
+                                : misses * share_work(bytes, 1) * share.cpu_seconds_per_work;
+    vram->gain_of_bus += GAIN_WEIGHT * (gain - vram->gain_of_bus);
+}
+
 static void begin_layer(void *user, uint32_t layer, const uint32_t *uses) {
     VramCache *vram = user;
+    if (vram->frozen) {
+        vram->layer = layer;
+        note_gain_of_bus(vram, uses);
+        return;
+    }
     end_layer(vram);
     link_retire(&vram->link, MAX_TRANSFERS);
     if (layer != vram->layer + 1)
@@ -106,6 +140,7 @@ static void begin_layer(void *user, uint32_t layer, const uint32_t *uses) {
     for (uint32_t expert = 0; expert < vram->layout->shape.experts; expert++)
         if (uses[expert] > 0)
             choose(vram, expert);
+    note_gain_of_bus(vram, uses);
 }
 
 static void finish_transfers(void *user) {
@@ -145,7 +180,8 @@ Status vram_arena_create(Gpu *gpu, ArenaShape shape, uint8_t *memory, Arena **ar
 }
 
 size_t vram_cache_bytes(const ExpertLayout *layout, ArenaShape arena) {
-    return sizeof(VramCache) + layout->shape.experts * sizeof(uint16_t) + slots_bytes(layout, arena);
+    return sizeof(VramCache) + layout->shape.experts * sizeof(uint16_t) + slots_bytes(layout, arena) +
+           slot_table_bytes(layout);
 }
 
 Status vram_cache_create(const ExpertLayout *layout, Arena *arena, ExpertCache *ram, VramOptions options,
@@ -163,6 +199,10 @@ Status vram_cache_create(const ExpertLayout *layout, Arena *arena, ExpertCache *
     Status status = vram->chosen
                         ? slots_create(arena, layout, expert_cache_policy(ram), options.slots, &vram->slots)
                         : FAIL_NO_MEMORY();
+    if (status == STATUS_OK)
+        status = slot_table_init(&vram->table, layout,
+                                 options.upload_memory +
+                                     2 * (size_t)options.upload_experts * layout->largest_slot);
     if (status != STATUS_OK) {
         vram_cache_destroy(vram);
         return status;
@@ -180,6 +220,7 @@ void vram_cache_destroy(VramCache *vram) {
     if (!vram)
         return;
     slots_destroy(vram->slots);
+    slot_table_release(&vram->table);
     free(vram->chosen);
     free(vram);
 }
@@ -239,10 +280,55 @@ bool vram_cache_is_pinned(const VramCache *vram, const Arrival *arrival) {
     return is_pinned(vram, key_of(vram, arrival->expert), arrival->extents);
 }
 
+/* Keeps the expert in the list for the thaw, if it is among the most valuable so far. */
+static void wait_for_thaw(VramCache *vram, ExpertKey key) {
+    const Policy *policy = expert_cache_policy(vram->ram);
+    uint32_t place = vram->waiting_count;
+    vram->waiting_count = min_u64(place + 1, MAX_BACKGROUND);
+    for (; place > 0 && policy_worth(policy, vram->waiting[place - 1]) < policy_worth(policy, key); place--)
+        if (place < MAX_BACKGROUND)
+            vram->waiting[place] = vram->waiting[place - 1];
+    if (place < MAX_BACKGROUND)
+        vram->waiting[place] = key;
+}
+
 void vram_cache_promote(VramCache *vram, const Arrival *arrival, bool decoding) {
     vram->counters.cpu_uses++;
-    if (vram->link.count < MAX_BACKGROUND && vram_cache_is_pinned(vram, arrival))
+    if (vram->link.count >= MAX_BACKGROUND || !vram_cache_is_pinned(vram, arrival))
+        return;
+    if (vram->frozen)
+        wait_for_thaw(vram, key_of(vram, arrival->expert));
+    else
         promote(vram, key_of(vram, arrival->expert), decoding);
+}
+
+void vram_cache_freeze(VramCache *vram) {
+    if (vram->chosen_count > 0)
+        end_layer(vram);
+    finish_transfers(vram);
+    slot_table_update(&vram->table, vram->gpu, vram->slots);
+    vram->frozen = true;
+    vram->waiting_count = 0;
+    vram->staged_count = 0;
+}
+
+void vram_cache_thaw(VramCache *vram) {
+    vram->frozen = false;
+    for (const ExpertKey *key = vram->waiting; key < vram->waiting + vram->waiting_count; key++)
+        if (expert_cache_holds(vram->ram, *key) && !vram_cache_holds(vram, *key) &&
+            !link_find(&vram->link, *key))
+            promote(vram, *key, true);
+}
+
+double vram_cache_gain_of_bus(const VramCache *vram) {
+    return vram->gain_of_bus;
+}
+
+LayerTable vram_cache_layer_table(const VramCache *vram, uint32_t layer) {
+    LayerTable table = {.slots = slot_table_of_layer(&vram->table, layer)};
+    link_find_extents(&vram->link, shape_key(vram->layout->shape, layer, 0), vram->options.upload_memory,
+                      table.extents);
+    return table;
 }
 
 /* An uploaded expert that is worth a slot need not cross the bus again. */
@@ -298,7 +384,8 @@ static bool find_likeliest(const VramCache *vram, uint32_t layer, ExpertKey *lik
     const Policy *policy = expert_cache_policy(vram->ram);
     uint32_t experts = vram->layout->shape.experts;
     double most = -1;
-    for (ExpertKey key = layer * experts; key < (layer + 1) * experts; key++) {
+    ExpertKey first = shape_key(vram->layout->shape, layer, 0);
+    for (ExpertKey key = first; key < first + experts; key++) {
         if (policy_worth(policy, key) <= most || vram_cache_holds(vram, key) ||
             !expert_cache_holds(vram->ram, key) || link_find(&vram->link, key))
             continue;

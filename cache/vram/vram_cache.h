@@ -8,6 +8,7 @@
 
 #include "cache/serving.h"
 #include "cache/upper_tier.h"
+#include "cache/vram/slot_table.h"
 #include "cache/vram/vram_share.h"
 #include "cache/warming.h"
 #include "kernels/gpu.h"
@@ -28,8 +29,10 @@ typedef struct {
     uint64_t uploads, cpu_uses, promotions, demotions;
 } VramCounters;
 
+/* Returns the VRAM that the cache needs beside its slots: for uploads, and then for the slot table. */
 static inline size_t vram_cache_upload_bytes(const ExpertLayout *layout, uint32_t upload_experts) {
-    return 2 * (size_t)upload_experts * layout->largest_slot;
+    return upload_experts > 0 ? 2 * (size_t)upload_experts * layout->largest_slot + slot_table_bytes(layout)
+                              : 0;
 }
 
 /* Returns the bytes of RAM that the cache's metadata takes. */
@@ -66,6 +69,21 @@ uint32_t vram_cache_take_staged(VramCache *vram, Arrival arrivals[MAX_ARRIVALS])
 WorkShare vram_cache_start_share(VramCache *vram);
 /* Updates the CPU's speed from the time that its part took. */
 void vram_cache_end_share(VramCache *vram, const WorkShare *share, double cpu_seconds);
+
+/* While the cache is frozen, no slot changes and the GPU's slot table is true, so the GPU can run hits
+ * without the host. Nothing may be uploaded then, and promotions wait for the thaw. The compute queue must be
+ * idle at the thaw. */
+void vram_cache_freeze(VramCache *vram);
+void vram_cache_thaw(VramCache *vram);
+/* Returns the seconds that the bus has lately saved a decoded token in one layer, or would have. */
+double vram_cache_gain_of_bus(const VramCache *vram);
+
+typedef struct {
+    const DeviceMemory *slots;            /* the layer's part of the slot table */
+    uint8_t *extents[MAX_EXPERT_EXTENTS]; /* of an expert in some slot, which starts at the first */
+} LayerTable;
+
+LayerTable vram_cache_layer_table(const VramCache *vram, uint32_t layer);
 
 /* Waits for every copy, so that RAM may be pinned or unpinned. */
 void vram_cache_finish_copies(VramCache *vram);

@@ -1,5 +1,7 @@
 #include "cache/vram/vram_share.h"
 
+#include <math.h>
+
 /* Most of one token's time goes on reading the weights, which further tokens share. */
 #define FURTHER_TOKEN_WORK 0.25
 /* The weight of the newest measurement in the running mean of the CPU's rate. */
@@ -20,6 +22,14 @@ bool share_assign(WorkShare *share, uint64_t bytes, uint32_t tokens) {
     else
         share->cpu_work = work;
     return to_link;
+}
+
+double share_gain_of_link(WorkShare share, uint64_t bytes, uint32_t count) {
+    for (uint32_t i = 0; i < count; i++)
+        share_assign(&share, bytes, 1);
+    double shared = fmax(share.cpu_work * share.cpu_seconds_per_work,
+                         (double)share.link_bytes * share.link_seconds_per_byte);
+    return count * share_work(bytes, 1) * share.cpu_seconds_per_work - shared;
 }
 
 double share_cpu_rate(const WorkShare *share, double seconds) {

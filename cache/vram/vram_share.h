@@ -19,6 +19,8 @@ double share_work(uint64_t bytes, uint32_t tokens);
 /* Gives the expert to the CPU or the bus, whichever would be done with it sooner. Returns true for the
  * bus. */
 bool share_assign(WorkShare *share, uint64_t bytes, uint32_t tokens);
+/* Returns how much sooner `count` experts are done for one token than if the CPU ran them all. */
+double share_gain_of_link(WorkShare share, uint64_t bytes, uint32_t count);
 /* Returns the CPU's seconds for a unit of work, updated by a round in which its work took `seconds`. */
 double share_cpu_rate(const WorkShare *share, double seconds);
 

@@ -66,6 +66,8 @@ static Status wait(Device *device) {
     Queue *queue = &cuda->queues[GPU_COMPUTE];
     if (!spoils_recording(cuda))
         cuda_launch_held(cuda);
+    if (!queue->has_new_work && queue->reached == queue->marked)
+        return cuda_status(cuda);
     /* Any error that ends this loop is reported again by the call after it. */
     while (device->poll && !cuda_has_failed(cuda) &&
            CUDA_TRY(cuda, cudaStreamQuery, queue->stream) == cudaErrorNotReady)

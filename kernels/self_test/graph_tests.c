@@ -1,6 +1,7 @@
 #include "kernels/self_test/graph_tests.h"
 
 #include <math.h>
+#include <string.h>
 
 enum {
     EXPERTS = 5,
@@ -232,7 +233,8 @@ static bool run_recorded(GraphRig *rig, TokenLoss loss) {
 /* Returns whether the token was lost if it should be, and then completed. */
 static bool run_on_gpu(GraphRig *rig) {
     for (uint32_t expert = 0; expert < EXPERTS; expert++)
-        slot_table_set(rig->gpu, rig->table, expert, has_slot(rig, expert) ? rig->slots[expert] : NULL);
+        slot_table_set(rig->gpu, rig->table, expert,
+                       (const void *[]){has_slot(rig, expert) ? rig->slots[expert] : NULL}, 1);
     if (rig->test->loss != LOSE_NOTHING && run_recorded(rig, rig->test->loss))
         return false;
     return run_recorded(rig, LOSE_NOTHING);

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "runtime/forward/pieces.h"
+#include "runtime/forward/recording.h"
 #include "runtime/forward/rollback.h"
 #include "runtime/forward/scratch_plan.h"
 
@@ -70,8 +71,8 @@ static void begin(Pass *pass) {
     set_polls(pass, poll_during_work);
     pass_use(pass, network_place(network, NO_LAYER));
     pass->routes = scratch_begin_pass(&pass->scratch, network, pass->request.rows, &pass->stream);
-    for (uint32_t i = 0; i < network->preparation_count; i++)
-        network->preparations[i]->begin(network->preparations[i], pass);
+    if (!pass->request.recorded || recording_steps(network).first > 0)
+        pass_begin_preparations(pass);
 }
 
 /* Copies shared rows to the other device, and swaps their two buffers. */
@@ -96,16 +97,10 @@ static void move_to(Pass *pass, Place place) {
     pass_use(pass, place);
 }
 
-static Status run_steps(Pass *pass) {
+static Status run_steps(Pass *pass, StepRange steps) {
     const Network *network = pass->resources.network;
     const PassOutputs *outputs = &pass->request.outputs;
-    uint32_t first = 0;
-    uint32_t end = network->step_count - network->draft_step_count;
-    if (pass->request.kind == PASS_DRAFT) {
-        first = end;
-        end = network->step_count;
-    }
-    for (uint32_t i = first; i < end; i++) {
+    for (uint32_t i = steps.first; i < steps.end; i++) {
         TRY(pass_check(pass));
         memory_watch_apply(pass->resources.memory_watch);
         move_to(pass, network_place(network, network->step_layers[i]));
@@ -114,8 +109,24 @@ static Status run_steps(Pass *pass) {
         else
             TRY(layer_run(network->steps[i], pass, pass->stream.here, pass->stream.here));
         if (outputs->step_done)
-            outputs->step_done(outputs->user, i + 1, end);
+            outputs->step_done(outputs->user, i + 1, steps.end);
     }
+    return STATUS_OK;
+}
+
+static Status run_network(Pass *pass) {
+    const Network *network = pass->resources.network;
+    uint32_t model_steps = network->step_count - network->draft_step_count;
+    if (pass->request.kind == PASS_DRAFT)
+        return run_steps(pass, (StepRange){model_steps, network->step_count});
+    if (pass->request.recorded) {
+        StepRange recorded = recording_steps(network);
+        TRY(run_steps(pass, (StepRange){0, recorded.first}));
+        move_to(pass, ON_GPU);
+        TRY(recording_run(pass, recorded));
+        return run_steps(pass, (StepRange){recorded.end, model_steps});
+    }
+    TRY(run_steps(pass, (StepRange){0, model_steps}));
     if (pass->request.kind != PASS_VERIFY)
         return STATUS_OK;
     rollback_run(pass);
@@ -150,7 +161,7 @@ static Status end(Pass *pass, Status status) {
 
 Status executor_run(Pass *pass) {
     begin(pass);
-    return end(pass, run_steps(pass));
+    return end(pass, run_network(pass));
 }
 
 static Status replay_layer(ExpertCache *cache, uint32_t layer, Routing routing) {

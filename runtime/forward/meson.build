@@ -4,6 +4,7 @@ sources += files(
   'pass.c',
   'pieces.c',
   'quantised_router.c',
+  'recording.c',
   'rollback.c',
   'scratch.c',
   'scratch_plan.c',

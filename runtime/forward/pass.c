@@ -1,8 +1,16 @@
 #include "runtime/forward/pass.h"
 
+#include "runtime/forward/network.h"
+
 void pass_use(Pass *pass, Place place) {
     pass->scratch.place = place;
     pass->device = pass->scratch.devices[place];
+}
+
+void pass_begin_preparations(Pass *pass) {
+    const Network *network = pass->resources.network;
+    for (uint32_t i = 0; i < network->preparation_count; i++)
+        network->preparations[i]->begin(network->preparations[i], pass);
 }
 
 Status pass_check_abandoned(const Pass *pass) {

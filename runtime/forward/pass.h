@@ -43,6 +43,7 @@ typedef struct {
     const int32_t *tokens; /* one for each row */
     uint32_t rows;
     uint32_t piece_rows; /* unless 0, the most rows that a step takes at a time: see pieces.h */
+    bool recorded;       /* only for one decoded token: see recording.h */
     PassOutputs outputs;
     const Observer *observer; /* may cancel the pass */
     /* Optional, and only for a pass that decodes one token. Each MoE layer fills in its entry. */
@@ -94,6 +95,7 @@ typedef struct {
 } Prepared;
 
 typedef struct Replay Replay;
+typedef struct RecordedLayer RecordedLayer;
 
 typedef struct {
     PassRequest request;
@@ -106,17 +108,21 @@ typedef struct {
     Replay *replays;                  /* see rollback.h */
     uint32_t rows_before, rows_after; /* in other pieces, while a step works on one */
     void *state_backup;               /* see pieces.h */
+    RecordedLayer **next_recorded;    /* NULL unless the GPU is recording */
     double timed_until, next_observer_poll;
 
     /* The results, which the caller reads afterwards. */
     uint16_t *routes;              /* rows x MoE layers x top-k, in the scratch */
     uint32_t kept_rows[MAX_BATCH]; /* by sequence: all its rows, unless some were rolled back */
     double seconds[WORK_KINDS];
-    GpuFault gpu_fault; /* set with a failure that the GPU may have caused */
+    GpuFault gpu_fault;  /* set with a failure that the GPU may have caused */
+    bool recording_lost; /* set with a failure that a pass without recording would not have */
 } Pass;
 
 /* Takes later scratch and operations from this device. It moves no data. */
 void pass_use(Pass *pass, Place place);
+
+void pass_begin_preparations(Pass *pass);
 
 /* Returns STATUS_CANCELLED if a cancel has made the CPU drop some of its work. Call it before believing a
  * result. */

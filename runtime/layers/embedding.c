@@ -80,7 +80,6 @@ static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer stream) 
                 matrix_decode_row(&rows[i], 0, values);
         }
         device->ops->upload(device, buffer_rows(stream, first, count), work.values);
-        TRY(device->ops->wait(device));
     }
     if (embedding->scale != 1)
         device->ops->scale(device, stream, embedding->scale);

@@ -46,9 +46,9 @@ static Status check_options(offload_model *model) {
     if ((unsigned)options->policy > OFFLOAD_POLICY_LRU ||
         (unsigned)options->prefetch > OFFLOAD_PREFETCH_OFF || (unsigned)options->io > OFFLOAD_IO_THREADS ||
         (unsigned)options->prefill_order > OFFLOAD_PREFILL_LAYERS ||
-        (unsigned)options->kv_type >= COUNT_OF(kv_types))
+        (unsigned)options->graphs > OFFLOAD_GRAPHS_OFF || (unsigned)options->kv_type >= COUNT_OF(kv_types))
         return FAIL(STATUS_INVALID,
-                    "policy, prefetch, io, prefill_order or kv_type has a value outside its enum");
+                    "policy, prefetch, io, prefill_order, graphs or kv_type has a value outside its enum");
     if (options->threads > MAX_THREADS || options->context > MAX_CONTEXT || options->chunk > MAX_CHUNK)
         return FAIL(STATUS_INVALID,
                     "the limits are %d threads (-t), a context of %d (-c) and a chunk of %d (-b)",

@@ -48,6 +48,12 @@ ExpertWorker expert_worker(const Experts *experts, const Pass *pass, const Opera
 /* Multiplies by whichever matrices of up to MOST_LAUNCHED experts have just been read. */
 void expert_worker_run(const ExpertWorker *worker, const Arrival *arrivals, uint32_t count);
 
+/* Returns how much of an expert's work an arrival allows. The gate and up matrices come with the first, and
+ * the down matrix once the expert is whole. */
+static inline double arrival_share(const Arrival *arrival) {
+    return ((arrival->first ? 2.0 : 0.0) + (arrival->whole ? 1.0 : 0.0)) / EXPERT_MATRICES;
+}
+
 /* Gives the layer's experts to `run` as the cache delivers them, until all have come. An expert's slot is
  * released once `run` has had it whole. */
 typedef void ArrivalHandler(void *user, const Arrival *arrivals, uint32_t count);

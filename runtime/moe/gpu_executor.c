@@ -115,13 +115,6 @@ static uint32_t list_whole(const GpuExperts *work, const Arrival *arrivals, uint
     return whole_count;
 }
 
-/* The gate and up matrices come with an expert's first arrival, and the down matrix once it is whole. */
-static uint32_t matrices_ready(const Arrival *arrival) {
-    if (!arrival->first)
-        return 1;
-    return arrival->whole ? EXPERT_MATRICES : 2;
-}
-
 /* Divides the arrivals between the GPU and the CPU. An expert that is only partly read goes to the CPU, which
  * can start on it at once, and stays there. */
 static void share_out(GpuExperts *work, const Arrival *arrivals, uint32_t count) {
@@ -137,7 +130,7 @@ static void share_out(GpuExperts *work, const Arrival *arrivals, uint32_t count)
         bool untouched = arrival->first && arrival->whole;
         bool may_upload = untouched && (!work->urgent || vram_cache_is_pinned(vram, arrival));
         if (!may_upload)
-            share.cpu_work += share_work(bytes, tokens) * matrices_ready(arrival) / EXPERT_MATRICES;
+            share.cpu_work += share_work(bytes, tokens) * arrival_share(arrival);
         if (may_upload && share_assign(&share, bytes, tokens))
             uploaded[upload_count++] = *arrival;
         else

@@ -50,7 +50,8 @@ Status look_ahead_rank_now(const RoutingLayer *routing, Pass *pass, Choices *cho
 }
 
 bool look_ahead_fetched_early(const RoutingLayer *routing, const Pass *pass) {
-    return routing->index == 0 && routing->router.table && pass->request.piece_rows == 0;
+    return routing->index == 0 && routing->router.table && pass->request.piece_rows == 0 &&
+           !pass->request.recorded;
 }
 
 /* When a pass has several tokens, each votes for the experts that it is guessed to choose. Both arrays have

@@ -6,6 +6,7 @@ sources += files(
   'gpu_executor.c',
   'look_ahead.c',
   'moe.c',
+  'moe_recorded.c',
   'preferred_routing.c',
   'routing.c',
   'spot_check.c',

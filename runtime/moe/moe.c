@@ -1,23 +1,7 @@
 #include "runtime/moe/moe.h"
 
-#include "runtime/moe/executors.h"
-#include "runtime/moe/look_ahead.h"
-
-typedef struct {
-    Layer layer;
-    MoeSpec spec;
-    RoutingLayer routing;
-    Experts experts;
-    Linear to_latent, from_latent;
-} Moe;
-
-typedef struct {
-    Operand router_input, input; /* the same, unless the experts have a norm or a width of their own */
-    Operand latent_sum;
-    Choices choices;
-    ExpertBatch batch;
-    Buffer shared_output;
-} MoeScratch;
+#include "kernels/gpu_graph.h"
+#include "runtime/moe/moe_layer.h"
 
 static MoeScratch take_scratch(const Moe *moe, Scratch *scratch, Buffer in) {
     const MoeSpec *spec = &moe->spec;
@@ -49,12 +33,14 @@ static void measure(const Layer *layer, Scratch *scratch, Buffer in) {
     look_ahead_measure(&moe->routing, scratch, &work.choices);
     if (moe->spec.shared)
         layer_measure(moe->spec.shared, scratch, in);
+    if (scratch->place == ON_GPU)
+        moe_measure_recorded(moe, scratch);
     if (executor->measure)
         executor->measure(&moe->experts, scratch, moe->routing.network, in.rows);
 }
 
-/* Chooses each token's top-k experts, and sorts the pairs by expert. */
-static Status route(const Moe *moe, Pass *pass, Buffer in, MoeScratch *work) {
+/* Has the device rank each token's experts, and perhaps those of later layers. */
+static Status rank(const Moe *moe, Pass *pass, Buffer in, MoeScratch *work, uint32_t *ranked_rows) {
     const RoutingLayer *routing = &moe->routing;
     if (moe->spec.expert_norm) {
         norm_apply(moe->spec.expert_norm, pass, in, work->input.values);
@@ -62,17 +48,22 @@ static Status route(const Moe *moe, Pass *pass, Buffer in, MoeScratch *work) {
     }
     choices_fit_to_pass(&work->choices, &routing->router, pass);
     TRY(routing_rank(routing, pass, &work->router_input, &work->choices));
-    uint32_t ranked_rows = in.rows;
+    *ranked_rows = in.rows;
     if (expert_executor(pass->scratch.place)->fetches_once)
-        TRY(look_ahead_rank_now(routing, pass, &work->choices, &ranked_rows));
-    TRY(routing_read(routing, pass, &work->choices, ranked_rows));
-    expert_batch_sort(&work->batch, work->choices.routes, work->choices.weights, in.rows,
-                      routing->network->moe);
+        TRY(look_ahead_rank_now(routing, pass, &work->choices, ranked_rows));
     return STATUS_OK;
 }
 
-/* Tells the cache which experts the layer needs, and starts reading those that are missing. */
-static void fetch(const Moe *moe, Pass *pass, const Choices *choices) {
+/* Brings each token's top-k experts to the host, and sorts the pairs by expert. */
+static Status route(const Moe *moe, Pass *pass, MoeScratch *work, uint32_t ranked_rows) {
+    choices_fetch(&work->choices, pass, ranked_rows);
+    TRY(routing_read(&moe->routing, pass, &work->choices));
+    expert_batch_sort(&work->batch, work->choices.routes, work->choices.weights, pass->request.rows,
+                      moe->routing.network->moe);
+    return STATUS_OK;
+}
+
+void moe_fetch(const Moe *moe, Pass *pass, const Choices *choices) {
     if (look_ahead_fetched_early(&moe->routing, pass))
         return;
     Routing routing = {.routes = choices->routes,
@@ -89,7 +80,11 @@ static void sum(const Moe *moe, Pass *pass, const MoeScratch *work, Buffer out) 
     Device *device = pass->device;
     bool latent = moe->spec.latent_width > 0;
     Buffer total = latent ? work->latent_sum.values : out;
-    device->ops->sum_rows(device, total, work->batch.outputs, work->batch.pair_rows, moe->spec.router.top_k);
+    if (pass->next_recorded)
+        pass->resources.gpu->graph->sum_experts(pass->resources.gpu, total);
+    else
+        device->ops->sum_rows(device, total, work->batch.outputs, work->batch.pair_rows,
+                              moe->spec.router.top_k);
     if (moe->spec.output_norm)
         norm_apply(moe->spec.output_norm, pass, total, total);
     if (latent)
@@ -98,18 +93,34 @@ static void sum(const Moe *moe, Pass *pass, const MoeScratch *work, Buffer out) 
         device->ops->add(device, out, work->shared_output, 1);
 }
 
+static void project_to_latent(const Moe *moe, Pass *pass, const MoeScratch *work) {
+    if (moe->spec.latent_width > 0)
+        linear_apply(&moe->to_latent, pass, &work->router_input, work->input.values);
+}
+
+static Status run_shared_expert(const Moe *moe, Pass *pass, Buffer in, const MoeScratch *work) {
+    return moe->spec.shared ? layer_run(moe->spec.shared, pass, in, work->shared_output) : STATUS_OK;
+}
+
 static Status forward(const Layer *layer, Pass *pass, Buffer in, Buffer out) {
     const Moe *moe = (const Moe *)layer;
     MoeScratch work = take_scratch(moe, &pass->scratch, in);
-    TRY(route(moe, pass, in, &work));
-    fetch(moe, pass, &work.choices);
+    uint32_t ranked_rows;
+    TRY(rank(moe, pass, in, &work, &ranked_rows));
+    if (pass->next_recorded) {
+        project_to_latent(moe, pass, &work);
+        moe_record_experts(moe, pass, &work, ranked_rows);
+        TRY(run_shared_expert(moe, pass, in, &work));
+        sum(moe, pass, &work, out);
+        return STATUS_OK;
+    }
+    TRY(route(moe, pass, &work, ranked_rows));
+    moe_fetch(moe, pass, &work.choices);
     /* The prediction and the shared expert give the disk some time. */
     TRY(look_ahead_predict(&moe->routing, pass, &work.choices));
     pass_add_time(pass, WORK_ROUTING);
-    if (moe->spec.shared)
-        TRY(layer_run(moe->spec.shared, pass, in, work.shared_output));
-    if (moe->spec.latent_width > 0)
-        linear_apply(&moe->to_latent, pass, &work.router_input, work.input.values);
+    TRY(run_shared_expert(moe, pass, in, &work));
+    project_to_latent(moe, pass, &work);
     TRY(expert_executor(pass->scratch.place)->run(&moe->experts, pass, &work.input, &work.batch));
     sum(moe, pass, &work, out);
     pass_add_time(pass, WORK_EXPERTS);

@@ -82,8 +82,7 @@ static void record_scores(const RoutingLayer *routing, const Choices *choices, c
     }
 }
 
-Status routing_read(const RoutingLayer *routing, Pass *pass, Choices *choices, uint32_t ranked_rows) {
-    choices_fetch(choices, pass, ranked_rows);
+Status routing_read(const RoutingLayer *routing, Pass *pass, Choices *choices) {
     TRY(pass_check_abandoned(pass));
     uint16_t ranked[MAX_RANKED] = {0};
     for (size_t row = 0; row < pass->request.rows; row++)

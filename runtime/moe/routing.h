@@ -27,7 +27,7 @@ void routing_rank_rows(const RoutingLayer *routing, Pass *pass, const Linear *sc
                        const Choices *choices, uint32_t first_row);
 /* Has the device score every expert for each token and rank the best, into the first rows of the ranking. */
 Status routing_rank(const RoutingLayer *routing, Pass *pass, const Operand *input, const Choices *choices);
-/* Brings so many rows of the ranking to the host, and fills in each token's routes and weights. */
-Status routing_read(const RoutingLayer *routing, Pass *pass, Choices *choices, uint32_t ranked_rows);
+/* Fills in each token's routes and weights, once the ranking has reached the host. */
+Status routing_read(const RoutingLayer *routing, Pass *pass, Choices *choices);
 
 #endif

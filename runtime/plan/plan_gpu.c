@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "cache/vram/vram_cache.h"
+#include "runtime/forward/recording.h"
 #include "runtime/layers/draft_head.h"
 #include "runtime/moe/spot_check.h"
 #include "runtime/plan/slab_sizing.h"
@@ -194,6 +195,8 @@ Status plan_gpu_layers(Network *network, const PlanFacts *facts, GpuWishes gpu_w
     SlabSizing sizing = sizing_finest(facts, ON_GPU);
     ArenaShape most = {.slab_bytes = sizing.slab_bytes, .slabs = (uint32_t)arena_slabs(sizing, plan)};
     plan->metadata_bytes = most.slabs * sizeof(uint64_t);
+    if (facts->gpu->graph)
+        plan->metadata_bytes += facts->gpu->graph->reserved_bytes(recording_most_launches(network));
     if (plan->upload_experts > 0)
         plan->metadata_bytes +=
             vram_cache_bytes(facts->layout, most) + spot_check_bytes(network, facts->layout, facts->device);

@@ -37,7 +37,7 @@ static const Flag pack_flags[] = {
     {"--mirror", "PATH", flag_mirror, AT(mirrors),
      "also write a copy here, for another disk; may be repeated"},
     {"-t, --threads", "N", flag_count, AT(options.threads),
-     "the number of threads (default: one for each physical core)"},
+     "the number of threads (default: one for each physical core, without efficiency cores)"},
     {"--verify", NULL, flag_switch, AT(verify), "check every byte of PACK, and of each --mirror"},
     {"-h, --help", NULL, flag_switch, AT(help), "print this help"},
     {"--version", NULL, flag_switch, AT(version), "print the version"},

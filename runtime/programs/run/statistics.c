@@ -38,10 +38,11 @@ static json_t *text_or_null(const char *text) {
 }
 
 static json_t *gpu_phase_stats(const offload_stats *stats) {
-    return json_pack("{so so so so so so so}", "spot_checks", count(stats->spot_checks), "uploaded_uses",
-                     count(stats->uploaded_uses), "cpu_uses", count(stats->cpu_uses), "promotions",
-                     count(stats->promotions), "demotions", count(stats->demotions), "bytes_to_gpu",
-                     count(stats->bytes_to_gpu), "bytes_from_gpu", count(stats->bytes_from_gpu));
+    return json_pack("{so so so so so so so so}", "graph_tokens", count(stats->graph_tokens), "spot_checks",
+                     count(stats->spot_checks), "uploaded_uses", count(stats->uploaded_uses), "cpu_uses",
+                     count(stats->cpu_uses), "promotions", count(stats->promotions), "demotions",
+                     count(stats->demotions), "bytes_to_gpu", count(stats->bytes_to_gpu), "bytes_from_gpu",
+                     count(stats->bytes_from_gpu));
 }
 
 /* Returns the GPU's figures, or null if none is in use. */

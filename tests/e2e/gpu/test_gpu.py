@@ -40,6 +40,20 @@ def test_the_gpu_generates_what_the_cpu_does_and_reports_its_tiers(tmp_path, req
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen4_exp", "nemotron_h", "inkling2_loop", "kimi_k3", "qwen3_5"])
+def test_tokens_are_decoded_as_graphs(tmp_path, recorded_model, family):
+    """Only the first token is prefilled, so the decoded ones meet experts that are not in VRAM yet."""
+    model, logits = recorded_model(family).model, {}
+    for device in "cpu", "cuda":
+        flags = ("--tokens", 5, "-n", 7, "--temp", 0, "--ignore-eos", "--draft", "off", "--kv-type", "f32", "-c", 64)
+        outputs = ("--logits-out", tmp_path / "logits.f32", "--stats-json", tmp_path / "stats.json")
+        simulate("-m", model, *flags, *outputs, "--device", device, "--graphs", "on")
+        logits[device] = np.fromfile(tmp_path / "logits.f32", "<f4")
+    assert np.abs(logits["cuda"] - logits["cpu"]).max() < 1e-3
+    assert json.loads((tmp_path / "stats.json").read_text())["gpu"]["decode"]["graph_tokens"] >= 3
+
+
+@pytest.mark.slow
 def test_attention_in_registers_is_used_only_after_it_has_passed(tmp_path, recorded_model):
     reference = recorded_model("qwen3_moe")
     assert json.loads((reference.model / "config.json").read_text())["head_dim"] == 64
@@ -203,3 +217,11 @@ def test_the_self_test_needs_a_gpu_and_no_model(request_flags):
     assert "number 3" in simulate("--self-test", "--device", "cuda:3", expect=1).stderr
     assert "takes no model" in simulate("--self-test", *request_flags, expect=2).stderr
     assert "go with --self-test" in simulate("--json", *request_flags, expect=2).stderr
+
+
+@pytest.mark.slow
+def test_a_long_prompt_goes_through_the_gpu_by_layers(tmp_path, recorded_model):
+    reference, stats = recorded_model("mixtral"), tmp_path / "stats.json"
+    flags = ("--device", "cuda", "-b", 32, "--cache-slots", 4, "--prefill-order", "layers", "--stats-json", stats)
+    check_prompt(tmp_path, reference.model, reference, 40, *flags)
+    assert json.loads(stats.read_text())["prefill_passes"] == 1

@@ -10,9 +10,9 @@ from support import ROOT
 
 # Kernels and host syncs: for one token of a decode case, and for the whole of a prefill.
 BUDGETS = {
-    "decode_all_hits": (486, 52),
-    "decode_80_percent": (505, 53),
-    "decode_from_disk": (555, 53),
+    "decode_all_hits": (487, 2.1),
+    "decode_80_percent": (505, 10),
+    "decode_from_disk": (570, 53),
     "prefill_33": (2400, 170),
     "prefill_4096": (7480, 810),
 }

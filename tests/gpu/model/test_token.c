@@ -26,7 +26,7 @@ static double run_token(Gpu *gpu, DeviceMemory *vram, uint32_t miss_step) {
                            .inner = row,
                            .outputs = row.values};
     for (uint32_t layer = 0; layer < LAYERS; layer++)
-        slot_table_set(gpu, vram, layer, (layer + 1) % miss_step == 0 ? NULL : vram);
+        slot_table_set(gpu, vram, layer, (const void *[]){(layer + 1) % miss_step == 0 ? NULL : vram}, 1);
     assert_ok(gpu->device.ops->wait(&gpu->device));
     modelled.counters = (MachineCounters){0};
     double start = modelled.now;

@@ -72,9 +72,9 @@ double work_seconds(const cudaLaunchConfig_t &config, const void *first_argument
 
 static void upload(Device *device, Buffer to, const float *from) {
     owe(bytes_of(to) / modelled.constants.bus_rate);
-    /* An entry of a slot table is the one thing in VRAM that is read here. */
-    if (bytes_of(to) == sizeof(void *))
-        memcpy(to.memory, from, sizeof(void *));
+    /* A slot table is the one thing in VRAM that is read here, and it is uploaded as single rows. */
+    if (to.rows == 1)
+        memcpy(to.memory, from, (size_t)bytes_of(to));
     real.upload(device, to, from);
 }
 

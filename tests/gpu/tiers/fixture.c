@@ -105,14 +105,16 @@ void fixture_read(Fixture *fixture, const char *name) {
     size_t size;
     fixture->logits = (float *)read_whole(fixture_path(name, "reference.f32"), &size);
     fixture->vocab_size = (uint32_t)(size / sizeof(float) / max_u64(fixture->token_count, 1));
-    fixture->options = (offload_model_options){.size = sizeof fixture->options,
-                                               .context = fixture->token_count,
-                                               .chunk = LONG_CHUNK,
-                                               .threads = 1,
-                                               .policy = OFFLOAD_POLICY_LRU, /* which swaps at every chance */
-                                               .kv_type = OFFLOAD_KV_F32,
-                                               .device = "cuda",
-                                               .no_profile = true};
+    fixture->options =
+        (offload_model_options){.size = sizeof fixture->options,
+                                .context = fixture->token_count,
+                                .chunk = LONG_CHUNK,
+                                .threads = 1,
+                                .policy = OFFLOAD_POLICY_LRU, /* which swaps at every chance */
+                                .kv_type = OFFLOAD_KV_F32,
+                                .device = "cuda",
+                                .graphs = OFFLOAD_GRAPHS_OFF, /* "auto" would depend on timing */
+                                .no_profile = true};
     assert_done(offload_model_plan(fixture->path, &fixture->options, &fixture->info, NULL));
     fixture->options.cache_slots = fixture->info.top_k + 2;
 }

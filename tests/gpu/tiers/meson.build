@@ -6,6 +6,7 @@ extra_suites = {}
 foreach name, files : {
   'families': ['test_families.c', 'fixture.c'],
   'devices': ['test_devices.c', 'fixture.c'],
+  'graphs': ['test_graphs.c', 'fixture.c'],
   'self-test': ['test_self_test.c', 'fixture.c'],
   'recovery': ['test_recovery.c', 'fixture.c'],
   'vram-cache': ['test_vram_cache.c', '../../unit/cache/rig.c'],
@@ -26,11 +27,12 @@ runs = [
   ['devices', 'reversed', []],
   ['self-test', 'reversed', []],
   ['recovery', 'forwards', []],
+  ['graphs', 'reversed', []],
   ['families', 'reversed', ['split *']],
   ['families', 'reversed', ['whole qwen3_moe*']],
 ]
 if get_option('b_sanitize') == 'none'
-  runs += [['devices', 'forwards', []], ['families', 'forwards', ['whole *']]]
+  runs += [['devices', 'forwards', []], ['graphs', 'forwards', []], ['families', 'forwards', ['whole *']]]
 endif
 foreach run : runs
   test(' '.join([run[0] + '-' + run[1]] + run[2]), simulated_programs[run[0]], args: run[2],

@@ -47,9 +47,10 @@ static void decode_and_check(const Fixture *fixture, offload_session *session) {
     assert_below(fixture_error(fixture, session), TOLERANCE);
 }
 
-static void a_failure_at_any_launch_loses_no_token(void **state) {
+static void fail_at_many_launches(void **state, offload_graphs graphs) {
     enum { DECODED = 4, TRIES = 12 };
     Fixture *fixture = start(state, "qwen2_moe");
+    fixture->options.graphs = graphs;
     need_simulator();
     fixture_open(fixture);
     assert_below(fixture_worst_error(fixture, DECODED), TOLERANCE);
@@ -65,6 +66,14 @@ static void a_failure_at_any_launch_loses_no_token(void **state) {
         assert_below(fixture_worst_error(fixture, DECODED), TOLERANCE);
         assert_cpu_took_over(fixture, "error");
     }
+}
+
+static void a_failure_at_any_launch_loses_no_token(void **state) {
+    fail_at_many_launches(state, OFFLOAD_GRAPHS_OFF);
+}
+
+static void nor_does_one_within_a_graph(void **state) {
+    fail_at_many_launches(state, OFFLOAD_GRAPHS_ON);
 }
 
 static void fault_the_gpu(void *fixture, offload_stage stage, uint64_t done, uint64_t total) {
@@ -288,6 +297,7 @@ static void a_default_context_shrinks_to_fit_the_budget(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         with_fixture(a_failure_at_any_launch_loses_no_token),
+        with_fixture(nor_does_one_within_a_graph),
         with_fixture(a_failure_while_loading_leaves_the_model_to_the_cpu),
         with_fixture(every_conversation_goes_on_whatever_its_state),
         with_fixture(no_logits_are_delivered_twice),
