@@ -9,6 +9,10 @@ Policy *expert_cache_policy(const ExpertCache *cache) {
     return cache->policy;
 }
 
+bool expert_cache_expects_more_rows(const ExpertCache *cache) {
+    return cache->more_rows;
+}
+
 void expert_cache_hold(ExpertCache *cache, ExpertKey key, uint8_t *extents[MAX_EXPERT_EXTENTS]) {
     cache->states[key].held = true;
     cache_update_pin(cache, key);

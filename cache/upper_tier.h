@@ -16,6 +16,8 @@ typedef struct {
 
 void expert_cache_set_upper_tier(ExpertCache *cache, UpperTier tier);
 Policy *expert_cache_policy(const ExpertCache *cache);
+/* Returns whether the current layer will begin again: see expert_cache_expect_more_rows. */
+bool expert_cache_expects_more_rows(const ExpertCache *cache);
 /* Keeps a whole expert in place while it is copied from, and says where its extents lie. */
 void expert_cache_hold(ExpertCache *cache, ExpertKey key, uint8_t *extents[MAX_EXPERT_EXTENTS]);
 /* Likewise gives an absent expert a slot to be copied into, unless that would evict one worth more. */

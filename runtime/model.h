@@ -43,15 +43,14 @@ struct offload_model {
     /* These exist once it is loaded. */
     uint64_t identity;    /* for saved sessions; until then it covers only the description */
     uint64_t fingerprint; /* for usage profiles, which close relatives may well share */
-    bool loaded;
+    bool loaded, draft_head_failed;
+    PrefillLimit prefill_limit;
     offload_session *sessions; /* a list of all that exist */
     Arena *arenas[PLACE_COUNT];
     ExpertCache *cache;     /* NULL for a dense model */
     offload_stats stats[2]; /* by phase */
     ScratchPlan scratch_plan;
-    PrefillLimit prefill_limit;
     DraftGovernor draft_governor;
-    bool draft_head_failed;
     DeviceMemory *vram; /* one allocation for everything in the GPU's plan */
     VramCache *vram_cache;
     Region pinned; /* the start of the RAM arena */

@@ -4,6 +4,9 @@
  * Smaller pieces make room for more rows, but multiply less efficiently. */
 enum { MOST_QUARTERS = 3 };
 
+/* Reading less than this again takes a fraction of a second, which is not worth what a cancel would lose. */
+#define LEAST_BYTES_ON_DISK GIB
+
 void prefill_order_record(offload_model *model, uint32_t rows, double reading_seconds,
                           double computing_seconds) {
     /* A short pass uses too few of the experts to tell. */
@@ -16,7 +19,9 @@ void prefill_order_record(offload_model *model, uint32_t rows, double reading_se
 static bool goes_by_layers(const offload_model *model) {
     if (model->options.prefill_order != OFFLOAD_PREFILL_AUTO)
         return model->options.prefill_order == OFFLOAD_PREFILL_LAYERS;
-    if (model->plan.slots + model->gpu_plan.slots >= layout_expert_count(&model->layout))
+    uint64_t experts = layout_expert_count(&model->layout);
+    uint64_t on_disk = subtract(experts, (uint64_t)model->plan.slots + model->gpu_plan.slots);
+    if (on_disk == 0 || model->layout.total_bytes / experts * on_disk < LEAST_BYTES_ON_DISK)
         return false;
     if (model->prefill_limit == LIMIT_NOT_MEASURED)
         return model->vram_cache != NULL;

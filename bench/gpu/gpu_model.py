@@ -43,9 +43,10 @@ ASSUMED = {
 LAYERS, EXPERTS, TOP_K, WIDTH, EXPERT_WIDTH = 48, 128, 8, 2048, 768
 HEADS, KV_HEADS, HEAD_SIZE, VOCABULARY = 32, 4, 128, 151936
 PROMPT = 512  # tokens before those that are decoded
+CONTEXT, LONG_PROMPT = 8192, 32000
 ALL_IN_VRAM = 24 * GIB
-DECODE_CASES = ["decode_all_hits", "decode_80_percent", "decode_from_disk"]
-DEFAULT_CASES = DECODE_CASES + [f"prefill_{tokens}" for tokens in (32, 33, 512, 4096)]
+NAMED_CASES = ["decode_all_hits", "decode_80_percent", "decode_from_disk", "prefill_from_disk"]
+DEFAULT_CASES = NAMED_CASES + [f"prefill_{tokens}" for tokens in (32, 33, 512, 4096)]
 
 Figures = dict[str, float]
 
@@ -139,14 +140,14 @@ class Machine:
         self.job = {"model": str(model), "trace": str(trace), "constants": constants}
         self.constants, self.decoded = constants, decoded
 
-    def run(self, steps: list[dict[str, int]], vram: int = 0, mem: int = 0) -> Figures:
+    def run(self, steps: list[dict[str, int]], vram: int = 0, mem: int = 0, context: int = CONTEXT) -> Figures:
         """Return the totals of the last step. A `vram` beyond the card's makes the card larger."""
         card = {
             "CUDA_SIM_VRAM": str(max(self.constants["free_vram_bytes"], vram + GIB)),
             "CUDA_SIM_PROCESSORS": str(self.constants["processors"]),
             "XDG_CACHE_HOME": str(Path(str(self.job["model"])).parent),
         }
-        job = self.job | {"mem": mem, "vram": vram, "steps": steps}
+        job = self.job | {"mem": mem, "vram": vram, "context": context, "steps": steps}
         done = subprocess.run([DRIVER, json.dumps(job)], env=os.environ | card, capture_output=True, text=True)
         if done.returncode != 0:
             sys.exit(done.stderr.strip() or f"gpu-model: the driver ended with status {done.returncode}")
@@ -178,6 +179,8 @@ class Machine:
         if name == "decode_from_disk":
             figures = self.decode(vram=5 * GIB, mem=4 * GIB)
             return figures | {"disk_busy": figures["disk_s"] / figures["seconds"]}
+        if name == "prefill_from_disk":
+            return self.run([{"prefill": LONG_PROMPT}], mem=4 * GIB, context=LONG_PROMPT)
         # The caches are full, but know nothing of this text.
         return self.run([{"prefill": int(name.removeprefix("prefill_"))}])
 
@@ -189,10 +192,12 @@ def positive(text: str) -> int:
 
 
 def case_name(text: str) -> str:
+    if text in NAMED_CASES:
+        return text
     if text.startswith("prefill_"):
         positive(text.removeprefix("prefill_"))
-    elif text not in DECODE_CASES:
-        raise argparse.ArgumentTypeError(f"there is no case '{text}'; use {', '.join(DECODE_CASES)} or prefill_N")
+    else:
+        raise argparse.ArgumentTypeError(f"there is no case '{text}'; use {', '.join(NAMED_CASES)} or prefill_N")
     return text
 
 

@@ -249,11 +249,14 @@ uint32_t vram_cache_take_hits(VramCache *vram, Arrival *arrivals, uint32_t most)
 }
 
 /* Returns a VRAM slot for the expert, or NULL if it is not worth one. A prompt passes through most
- * experts, so prefill only fills slots that are free. */
+ * experts, so prefill only fills slots that are free, unless the layer will run again for more of the prompt.
+ */
 static uint8_t *admit(VramCache *vram, ExpertKey key, bool decoding) {
     vram->decoding = decoding;
     uint8_t *slot = slots_admit(vram->slots, key, ADMIT_TO_FREE);
     vram->is_full = !slot;
+    if (!slot && expert_cache_expects_more_rows(vram->ram))
+        slot = slots_admit(vram->slots, key, ADMIT_DEMAND);
     const Policy *policy = expert_cache_policy(vram->ram);
     double gain = vram->options.policy == POLICY_LFU ? SWAP_GAIN : 1;
     ExpertKey coldest;
@@ -397,7 +400,7 @@ static bool find_likeliest(const VramCache *vram, uint32_t layer, ExpertKey *lik
 
 void vram_cache_stage_next_layer(VramCache *vram) {
     uint32_t layer = vram->layer + 1;
-    ExpertKey key;
+    ExpertKey key = 0;
     /* While VRAM has free slots, a plain upload is better, since the expert then stays. */
     if (layer >= vram->layout->shape.layers || !vram->is_full || !find_likeliest(vram, layer, &key))
         return;

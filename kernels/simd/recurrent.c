@@ -269,7 +269,7 @@ static void prefetch_states(const DeltaHead *head) {
 }
 
 static void run_blocks(const DeltaHead *head, void (*run_block)(const DeltaHead *block)) {
-    size_t block_tokens = BLOCK_VALUES / round_up(head->keys.columns, BAND);
+    size_t block_tokens = BLOCK_VALUES / max_u64(round_up(head->keys.columns, BAND), BAND);
     for (size_t first = 0; first < head->out.rows; first += block_tokens) {
         DeltaHead block = delta_head_tokens(head, first, min_u64(block_tokens, head->out.rows - first));
         run_block(&block);

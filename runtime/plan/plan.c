@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 
+#include "runtime/forward/scratch_plan.h"
 #include "runtime/plan/slab_sizing.h"
 
 enum {
@@ -110,6 +111,21 @@ static void choose_lengths(SlabSizing sizing, PlanWishes wishes, uint64_t slabs,
                                                     min_u64(largest, plan->context));
 }
 
+/* With a GPU, a chunk takes little scratch in RAM, and that would cut short a prompt which goes through the
+ * model in pieces. So scratch may grow to what a whole context needs there, if half the arena stays free. */
+static void allow_long_prompts(SlabSizing sizing, uint64_t slabs, Plan *plan) {
+    const PlanFacts *facts = sizing.facts;
+    if (!facts->gpu || facts->layout->class_count == 0 || plan->context <= plan->chunk)
+        return;
+    ScratchSize size = scratch_measure_pieces(facts->network, facts->device, facts->gpu, plan->context,
+                                              plan->context, plan->chunk);
+    uint64_t room = min_u64(
+        subtract(slabs / 2, plan->arena.state_slabs),
+        subtract(slabs, plan->arena.state_slabs + sizing_slot_slabs(sizing, facts->layout->shape.top_k)));
+    uint64_t wanted = min_u64(divide_up(size.bytes[ON_CPU], sizing.slab_bytes), room);
+    plan->arena.scratch_slabs = max_u64(plan->arena.scratch_slabs, wanted);
+}
+
 /* Sets the number of slots, of which the budget holds `most`. */
 static Status choose_slots(const PlanFacts *facts, PlanWishes wishes, uint32_t most, Plan *plan) {
     uint32_t least = facts->layout->shape.top_k;
@@ -152,6 +168,7 @@ Status plan_make(const PlanFacts *facts, PlanWishes wishes, Plan *plan) {
     uint64_t slabs = slabs_in_budget(sizing, wishes, plan->budget);
     choose_lengths(sizing, wishes, slabs, plan);
     plan->arena = sizing_shape(sizing, plan->context, plan->chunk);
+    allow_long_prompts(sizing, slabs, plan);
     uint32_t wanted_slots = wishes.slots ? wishes.slots : layout_expert_count(facts->layout);
     uint64_t useful_slabs = (uint64_t)plan->arena.scratch_slabs + plan->arena.state_slabs +
                             layout_slabs_for_any_slots(facts->layout, sizing.slab_bytes, wanted_slots);

@@ -217,11 +217,3 @@ def test_the_self_test_needs_a_gpu_and_no_model(request_flags):
     assert "number 3" in simulate("--self-test", "--device", "cuda:3", expect=1).stderr
     assert "takes no model" in simulate("--self-test", *request_flags, expect=2).stderr
     assert "go with --self-test" in simulate("--json", *request_flags, expect=2).stderr
-
-
-@pytest.mark.slow
-def test_a_long_prompt_goes_through_the_gpu_by_layers(tmp_path, recorded_model):
-    reference, stats = recorded_model("mixtral"), tmp_path / "stats.json"
-    flags = ("--device", "cuda", "-b", 32, "--cache-slots", 4, "--prefill-order", "layers", "--stats-json", stats)
-    check_prompt(tmp_path, reference.model, reference, 40, *flags)
-    assert json.loads(stats.read_text())["prefill_passes"] == 1

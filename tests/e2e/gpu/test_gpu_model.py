@@ -66,6 +66,12 @@ def test_counts_keep_to_their_budgets(trace):
 
 
 @pytest.mark.slow
+def test_a_long_prompt_reads_no_expert_twice(trace):
+    """The experts take 17.6 GB. Chunk by chunk, this prompt would read 48 GB."""
+    assert 4e9 < figures(trace, ["prefill_from_disk"])["prefill_from_disk"]["bytes_read"] < 17.6e9
+
+
+@pytest.mark.slow
 def test_constants_come_from_a_self_test_report(trace, tmp_path):
     """With every cost but the bandwidth made tiny, a token takes as long as reading its 1.92 GB of weights."""
     costs = {"launch_s": 1e-9, "shortest_kernel_s": 1e-9, "sync_s": 4e-9, "vram_bytes_s": 1e9, "to_gpu_bytes_s": 1e12}

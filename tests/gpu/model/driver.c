@@ -9,7 +9,7 @@
 #include "runtime/offload.h"
 #include "tests/gpu/model/machine.h"
 
-enum { CONTEXT = 8192 };
+enum { LONGEST_CONTEXT = 32768 };
 
 static void require(bool condition, const char *problem) {
     if (condition)
@@ -35,10 +35,10 @@ static void read_constants(json_t *object) {
             error.text);
 }
 
-static void run_passes(offload_session *session, offload_phase phase, uint32_t tokens, uint32_t chunk) {
-    static const int32_t prompt[CONTEXT];
+static void run_passes(offload_session *session, offload_phase phase, uint32_t tokens) {
+    static const int32_t prompt[LONGEST_CONTEXT];
     for (uint32_t done = 0, rows; done < tokens; done += rows) {
-        rows = min_u64(tokens - done, phase == OFFLOAD_PHASE_PREFILL ? chunk : 1);
+        rows = phase == OFFLOAD_PHASE_PREFILL ? offload_session_next_pass(session, tokens - done) : 1;
         routes_begin_pass(rows);
         check(phase == OFFLOAD_PHASE_PREFILL ? offload_session_prefill(session, prompt, rows)
                                              : offload_session_decode(session, 0));
@@ -56,12 +56,13 @@ static json_t *run_step(offload_model *model, offload_session *session, offload_
     check(offload_model_get_stats(model, phase, &before));
     modelled.counters = (MachineCounters){0};
     double start = modelled.now;
-    run_passes(session, phase, tokens, info.chunk);
+    run_passes(session, phase, tokens);
     check(offload_model_get_stats(model, phase, &after));
     MachineCounters counted = modelled.counters;
     uint64_t uses =
         after.hits + after.prefetched + after.misses - before.hits - before.prefetched - before.misses;
-    return json_pack("{sf sI sI sI sI sf sf sf sf sf}", "seconds", modelled.now - start, "kernels",
+    return json_pack("{sf sI sI sI sI sI sf sf sf sf sf}", "seconds", modelled.now - start, "bytes_read",
+                     (json_int_t)(after.bytes_read - before.bytes_read), "kernels",
                      (json_int_t)counted.kernels, "host_syncs", (json_int_t)counted.host_syncs, "graph_calls",
                      (json_int_t)counted.graph_calls, "encoded_rows", (json_int_t)counted.encoded_rows,
                      "kernel_s", counted.kernel_seconds, "bus_s", counted.bus_seconds, "disk_s",
@@ -99,20 +100,22 @@ int main(int argc, char **argv) {
     const char *trace_path;
     json_int_t memory_bytes;
     json_int_t vram_bytes;
+    int context;
     json_t *constants;
     json_t *steps;
     require(job, error.text);
-    require(json_unpack_ex(job, &error, 0, "{ss ss sI sI so so}", "model", &model_path, "trace", &trace_path,
-                           "mem", &memory_bytes, "vram", &vram_bytes, "constants", &constants, "steps",
-                           &steps) == 0,
+    require(json_unpack_ex(job, &error, 0, "{ss ss sI sI si so so}", "model", &model_path, "trace",
+                           &trace_path, "mem", &memory_bytes, "vram", &vram_bytes, "context", &context,
+                           "constants", &constants, "steps", &steps) == 0,
             error.text);
+    require(context <= LONGEST_CONTEXT, "the prompt is too long");
     read_constants(constants);
     require(routes_load(trace_path) == STATUS_OK, error_message());
 
     offload_model_options options = {.size = sizeof options,
                                      .memory_bytes = (uint64_t)memory_bytes,
                                      .vram_bytes = (uint64_t)vram_bytes,
-                                     .context = CONTEXT,
+                                     .context = (uint32_t)context,
                                      .threads = 1,
                                      .device = "cuda",
                                      .preload = true,

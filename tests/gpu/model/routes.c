@@ -83,7 +83,8 @@ static void write_ranking(float *row, uint32_t count, const uint16_t *chosen, bo
     }
 }
 
-/* A layer ranks its own experts first. Any further rankings are guesses, for the last rows of the pass. */
+/* A layer ranks its own experts first. Any further rankings are guesses, for the last rows of the pass. In a
+ * pass that goes in pieces, every piece routes as the last one does. */
 void routes_deliver(float *to, Buffer from) {
     for (uint32_t i = 0; i < expected_count; i++) {
         Buffer ranking = expected[i].ranking;

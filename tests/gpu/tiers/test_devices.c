@@ -40,6 +40,23 @@ static void a_fast_bus_takes_the_experts_and_a_slow_one_leaves_them_to_the_cpu(v
     assert_true(fixture_stats(fixture, OFFLOAD_PHASE_DECODE).uploaded_uses > 0);
 }
 
+/* The first piece moves each layer's experts to VRAM for the others, and that evicts the last layer's. */
+static void a_prompt_goes_by_layers_while_slots_are_evicted(void **state) {
+    Fixture *fixture = *state;
+    fixture_read(fixture, "qwen3_moe");
+    fixture->options.prefill_order = OFFLOAD_PREFILL_LAYERS;
+    fixture->vram_slots = fixture->info.experts - 1;
+    fixture_open(fixture);
+    offload_session *session;
+    assert_done(offload_session_create(fixture->model, NULL, &session));
+    assert_done(offload_session_prefill(session, fixture->tokens, LONG_CHUNK + SHORT_CHUNK));
+    assert_below(fixture_error(fixture, session), TOLERANCE);
+    offload_stats prefill = fixture_stats(fixture, OFFLOAD_PHASE_PREFILL);
+    assert_int_equal(prefill.passes, 1);
+    assert_true(prefill.promotions > fixture->info.vram_slots && prefill.vram_hits > 0);
+    offload_session_destroy(session);
+}
+
 static void cpu_moe_sends_no_expert_over(void **state) {
     Fixture *fixture = start(state);
     fixture->options.cpu_moe = true;
@@ -326,6 +343,7 @@ static void a_saved_session_moves_between_the_devices(void **state) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         with_fixture(a_fast_bus_takes_the_experts_and_a_slow_one_leaves_them_to_the_cpu),
+        with_fixture(a_prompt_goes_by_layers_while_slots_are_evicted),
         with_fixture(cpu_moe_sends_no_expert_over),
         with_fixture(a_token_that_only_hits_comes_to_the_host_once_a_layer),
         with_fixture(weights_on_the_gpu_leave_ram_and_preloading_fills_both_tiers),
