@@ -83,11 +83,13 @@ def main() -> int:
         # With this, a C test that misses a file of ../shared fails instead of skipping.
         environment["CI"] = "1"
 
-    meson = ["meson", "test", "-C", str(build), "--no-rebuild", "--print-errorlogs", *meson_selection]
-    counts = run_and_count(prefix + meson, build / "meson-logs/testlog.junit.xml", environment)
-    report = build / "pytest.xml"
+    # The two suites may run at once, so each has files of its own.
+    name = args.suite or "all"
+    meson = ["meson", "test", "-C", str(build), "--no-rebuild", "--print-errorlogs", "--logbase", name]
+    counts = run_and_count(prefix + meson + meson_selection, build / f"meson-logs/{name}.junit.xml", environment)
+    report = build / f"pytest-{name}.xml"
     # Under the build folder, since /tmp is often a small tmpfs that refuses O_DIRECT.
-    files = [f"--junitxml={report}", f"--basetemp={build / 'pytest-files'}"]
+    files = [f"--junitxml={report}", f"--basetemp={build / f'pytest-files-{name}'}"]
     pytest = [sys.executable, "-m", "pytest", "-q", "--durations=5", *files, *pytest_selection]
     counts += run_and_count(prefix + pytest, report, environment)
 

@@ -21,6 +21,7 @@ def check_chunk_sizes(folder, model, tokens, *flags):
     assert [rows.tobytes() == logits[0].tobytes() for rows in logits] == [True] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CONVERTED)
 def test_the_chunk_size_changes_no_bit(tmp_path, gguf_fixture, name):
     reference = gguf_fixture(name)

@@ -78,12 +78,9 @@ def test_a_plan_from_the_config_alone(tmp_path, name):
 
 
 @pytest.mark.slow
-def test_the_other_configs_are_planned_or_refused_by_name():
+def test_the_other_configs_are_planned():
     for path in set(shared("public/configs").iterdir()) - set(map(config_of, MODELS)):
-        if "Kimi-K3" in path.name:
-            assert "'kimi_k3' is not supported" in plan(path, expect=1).stderr
-        else:
-            assert "  generation  " in plan(path, "--mem", "192G").stdout
+        assert "  generation  " in plan(path, "--mem", "192G").stdout
 
 
 @pytest.mark.slow
