@@ -67,14 +67,21 @@ static double share_right(GuessTally tally, double prior) {
     return (tally.right + PRIOR_TOKENS * prior) / (tally.tried + PRIOR_TOKENS);
 }
 
+/* A head is checked only when it drafts, so a few unlucky guesses would keep a good one idle for long. It gets
+ * the benefit of one standard error, which shrinks as it is used. */
+static double hopeful_share_right(GuessTally tally, double prior) {
+    double share = share_right(tally, prior);
+    return share + sqrt(share * (1 - share) / (tally.tried + PRIOR_TOKENS));
+}
+
 /* Returns the chance that token number `place` of a draft is right, if those before it are. */
 static double chance_of_right(const DraftGovernor *governor, const DraftOffer *offer, DraftSource source,
                               uint32_t place) {
     if (source == DRAFT_FORCED)
         return share_right(governor->forced, FORCED_PRIOR);
     if (source == DRAFT_PREDICTED) {
-        double first = share_right(governor->predicted[0], PREDICTED_PRIOR);
-        return place == 0 ? first : share_right(governor->predicted[place], first);
+        double prior = place == 0 ? PREDICTED_PRIOR : share_right(governor->predicted[0], PREDICTED_PRIOR);
+        return hopeful_share_right(governor->predicted[place], prior);
     }
     /* Until more is known, a match of n tokens is taken to go on for about n more. */
     uint32_t match_length = offer->match_length + place;
