@@ -67,8 +67,8 @@ static double share_right(GuessTally tally, double prior) {
     return (tally.right + PRIOR_TOKENS * prior) / (tally.tried + PRIOR_TOKENS);
 }
 
-/* A head is checked only when it drafts, so a few unlucky guesses would keep a good one idle for long. It gets
- * the benefit of one standard error, which shrinks as it is used. */
+/* A head is checked only when it drafts, so a few unlucky guesses would keep a good one idle for long. It
+ * gets the benefit of one standard error, which shrinks as it is used. */
 static double hopeful_share_right(GuessTally tally, double prior) {
     double share = share_right(tally, prior);
     return share + sqrt(share * (1 - share) / (tally.tried + PRIOR_TOKENS));

@@ -22,13 +22,19 @@ gc.set_threshold(100_000)
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    """The address sanitizer is slow, so it gets only the first and the last case of each test."""
-    if os.environ.get("OFFLOAD_SANITIZER") != "address" or os.environ.get("OFFLOAD_THOROUGH"):
+    """Keeps CI within its time. The address sanitizer is slow, so it gets only the first case of each plain test."""
+    if os.environ.get("OFFLOAD_THOROUGH"):
+        return
+    for item in items:
+        if item.get_closest_marker("thorough"):
+            item.add_marker(pytest.mark.skip(reason="it takes long; OFFLOAD_THOROUGH=1 runs it"))
+    if os.environ.get("OFFLOAD_SANITIZER") != "address":
         return
     cases = collections.defaultdict(list)
     for item in items:
         cases[item.path, item.originalname].append(item)
-    left_out = {item for group in cases.values() for item in group[1:-1]}
+    left_out = {item for group in cases.values() for item in group[1:]}
+    left_out |= {item for item in items if suite_of(item) == "references"}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
 

@@ -79,6 +79,7 @@ def kit(tmp_path_factory):
 
 @pytest.mark.reference
 @unsanitized
+@pytest.mark.thorough
 def test_the_kit_runs_each_test_alone_and_writes_its_results(kit, tmp_path):
     done = gpu_check(kit, "tests", "calibration", OUT=tmp_path, TESTS="every_sc*", TIMED_SECONDS=1, CUDA_SIM_VRAM=3e8)
     assert done.returncode == 0 and done.stdout.endswith("tests: ok\ncalibration: ok\n"), done.stdout

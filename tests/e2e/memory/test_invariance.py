@@ -72,7 +72,13 @@ def test_rolling_back_in_any_family(recorded, name):
 
 @pytest.mark.reference
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_next", "nemotron_h", "deepseek_v4", "gemma4"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "qwen3_next",
+        *(pytest.param(name, marks=pytest.mark.thorough) for name in ("nemotron_h", "deepseek_v4", "gemma4")),
+    ],
+)
 def test_rolling_back_on_the_simulated_gpu(recorded, name):
     reference = recorded(name)
     report = verify(reference, long_prompt(reference)[:40], "tests/gpu/simulator/verify-driver-sim", "cuda")

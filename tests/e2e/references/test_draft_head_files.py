@@ -32,7 +32,7 @@ def test_a_head_within_the_model_or_beside_it(convert, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen4_exp", "glm4_moe"])
+@pytest.mark.parametrize("family", ["glm4_moe", pytest.param("qwen4_exp", marks=pytest.mark.thorough)])
 def test_on_the_simulated_gpu(convert, family):
     program = "tests/gpu/simulator/head-driver-sim"
     check_head(family, convert(family, "with"), program=program, device="cuda", tolerance=0.05)

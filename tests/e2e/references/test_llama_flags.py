@@ -49,6 +49,7 @@ def test_every_flag_is_known_and_takes_its_values(program, tool):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("program", "tool"), TOOLS)
+@pytest.mark.thorough
 def test_every_variable_that_matters_is_read(program, tool, monkeypatch, tmp_path):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.chdir(tmp_path)

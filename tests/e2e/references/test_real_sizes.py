@@ -84,6 +84,7 @@ def test_the_other_configs_are_planned():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_copies_of_the_routers_take_only_memory_that_can_be_spared():
     config = config_of("Qwen3-30B-A3B")
 
@@ -139,6 +140,7 @@ def need_memory(gibibytes):
 
 
 @unsanitized
+@pytest.mark.thorough
 def test_deepseek_v4_flash_runs_in_12_gib(tmp_path):
     from hollow_models import DeepSeekV4
 

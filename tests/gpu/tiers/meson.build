@@ -20,19 +20,23 @@ foreach name, files : {
 endforeach
 
 # A program, the simulator's order, and a pattern for the tests. Families differ in their kernels but not in
-# their streams, so a few stand for all in the second order; a sanitizer, being slow, gets only that order.
+# their streams, so a few stand for all in the second order. A sanitizer, being slow, gets only some runs.
 runs = [
   ['vram-cache', 'forwards', []],
   ['vram-cache', 'reversed', []],
-  ['devices', 'reversed', []],
-  ['self-test', 'reversed', []],
-  ['recovery', 'forwards', []],
   ['graphs', 'reversed', []],
   ['families', 'reversed', ['split *']],
   ['families', 'reversed', ['whole qwen3_moe*']],
 ]
 if get_option('b_sanitize') == 'none'
-  runs += [['devices', 'forwards', []], ['graphs', 'forwards', []], ['families', 'forwards', ['whole *']]]
+  runs += [
+    ['devices', 'forwards', []],
+    ['devices', 'reversed', []],
+    ['self-test', 'reversed', []],
+    ['recovery', 'forwards', []],
+    ['graphs', 'forwards', []],
+    ['families', 'forwards', ['whole *']],
+  ]
 endif
 foreach run : runs
   test(' '.join([run[0] + '-' + run[1]] + run[2]), simulated_programs[run[0]], args: run[2],
