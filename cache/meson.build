@@ -20,7 +20,9 @@ sources += files(
   'vram/pinned_ram.c',
   'vram/slot_table.c',
   'vram/vram_cache.c',
+  'vram/vram_freezing.c',
   'vram/vram_link.c',
   'vram/vram_share.c',
+  'vram/vram_uploads.c',
   'warming.c',
 )

@@ -1,59 +1,18 @@
-/* A VRAM slot is pinned against eviction while it is being filled, and while the layer that chose it is
+/* Decides which experts have VRAM slots, and follows the RAM cache from layer to layer.
+ *
+ * A VRAM slot is pinned against eviction while it is being filled, and while the layer that chose it is
  * the current one. When a layer ends, the copy queue is told to wait for all that was launched until then,
  * so a slot that is not pinned can safely be overwritten. */
-#include "cache/vram/vram_cache.h"
-
 #include <stdlib.h>
 
-#include "cache/vram/vram_link.h"
-#include "io/base/basics.h"
-
-/* Background copies stop at this many transfers, since an upload that a layer waits for queues behind them.
- */
-enum { MAX_BACKGROUND = 4 };
+#include "cache/vram/vram_cache_state.h"
 
 /* The gain of the bus is averaged over about the last ten tokens of a model with 48 layers. */
 #define GAIN_WEIGHT 0.002
 
-struct VramCache {
-    const ExpertLayout *layout;
-    VramOptions options;
-    Gpu *gpu;
-    ExpertCache *ram;
-    Slots *slots;
-    VramLink link;
-    VramCounters counters;
-    double cpu_seconds_per_work;
-
-    /* The current layer. */
-    uint32_t layer;
-    uint16_t *chosen; /* its hits first */
-    uint32_t chosen_count, hit_count, hits_taken;
-
-    bool decoding; /* an expert is being admitted between two tokens of a reply, so no copy may block */
-    bool is_full;  /* the last expert that asked for a free slot got none */
-    uint32_t upload_half;
-    GpuMark before_last_upload;
-
-    /* The experts of the next layer, or else of this one, that were uploaded ahead of it. */
-    ExpertKey staged[MAX_ARRIVALS];
-    uint32_t staged_count;
-    GpuMark staged_done;
-
-    SlotTable table;
-    bool frozen;
-    ExpertKey waiting[MAX_BACKGROUND]; /* for promotion at the thaw, the most valuable first */
-    uint32_t waiting_count;
-    double gain_of_bus;
-};
-
-static ExpertKey key_of(const VramCache *vram, uint32_t expert) {
-    return shape_key(vram->layout->shape, vram->layer, expert);
-}
-
-static bool is_chosen(const VramCache *vram, ExpertKey key) {
+bool vram_is_chosen(const VramCache *vram, ExpertKey key) {
     for (uint32_t i = 0; i < vram->chosen_count; i++)
-        if (key_of(vram, vram->chosen[i]) == key)
+        if (vram_key(vram, vram->chosen[i]) == key)
             return true;
     return false;
 }
@@ -72,14 +31,14 @@ static void transfer_landed(void *owner, VramTransfer transfer) {
     bool promoted = transfer.kind == TRANSFER_PROMOTION;
     expert_cache_let_go(vram->ram, transfer.key, !promoted || !vram->options.exclusive);
     if (promoted)
-        slots_pin(vram->slots, transfer.key, is_chosen(vram, transfer.key));
+        slots_pin(vram->slots, transfer.key, vram_is_chosen(vram, transfer.key));
 }
 
-static void end_layer(VramCache *vram) {
+void vram_end_layer(VramCache *vram) {
     Gpu *gpu = vram->gpu;
     gpu->ops->hold_until(gpu, GPU_COPY, gpu->ops->mark(gpu, GPU_COMPUTE));
     for (uint32_t i = 0; i < vram->chosen_count; i++) {
-        ExpertKey key = key_of(vram, vram->chosen[i]);
+        ExpertKey key = vram_key(vram, vram->chosen[i]);
         if (slots_find(vram->slots, key))
             slots_pin(vram->slots, key, link_find(&vram->link, key));
     }
@@ -88,7 +47,7 @@ static void end_layer(VramCache *vram) {
 
 /* Lists an expert that the current layer needs. If it is in VRAM, it is pinned and joins the hits. */
 static void choose(VramCache *vram, uint32_t expert) {
-    ExpertKey key = key_of(vram, expert);
+    ExpertKey key = vram_key(vram, expert);
     const VramTransfer *transfer = link_find(&vram->link, key);
     uint32_t place = vram->chosen_count++;
     vram->chosen[place] = (uint16_t)expert;
@@ -111,7 +70,7 @@ static void note_gain_of_bus(VramCache *vram, const uint32_t *uses) {
     uint32_t misses = 0;
     for (uint32_t expert = 0; expert < vram->layout->shape.experts; expert++) {
         all_uses += uses[expert];
-        if (uses[expert] > 0 && !slots_find(vram->slots, key_of(vram, expert)))
+        if (uses[expert] > 0 && !slots_find(vram->slots, vram_key(vram, expert)))
             misses++;
     }
     if (all_uses > vram->layout->shape.top_k)
@@ -132,7 +91,7 @@ static void begin_layer(void *user, uint32_t layer, const uint32_t *uses) {
         note_gain_of_bus(vram, uses);
         return;
     }
-    end_layer(vram);
+    vram_end_layer(vram);
     link_retire(&vram->link, MAX_TRANSFERS);
     if (layer != vram->layer + 1)
         vram->staged_count = 0;
@@ -164,7 +123,7 @@ static void demote(void *user, ExpertKey key) {
 
 static void reclaim_slab(void *user, uint32_t slab) {
     VramCache *vram = user;
-    end_layer(vram);
+    vram_end_layer(vram);
     slots_vacate(vram->slots, slab);
     finish_transfers(vram);
 }
@@ -226,16 +185,16 @@ void vram_cache_destroy(VramCache *vram) {
 }
 
 uint64_t vram_cache_expert_bytes(const VramCache *vram) {
-    return layout_expert_bytes(vram->layout, key_of(vram, 0));
+    return layout_expert_bytes(vram->layout, vram_key(vram, 0));
 }
 
 bool vram_cache_has_all(const VramCache *vram) {
     return vram->hit_count == vram->chosen_count;
 }
 
-static Arrival arrival_at(const VramCache *vram, uint16_t expert, uint8_t *slot) {
+Arrival vram_arrival_at(const VramCache *vram, uint16_t expert, uint8_t *slot) {
     Arrival arrival = {.expert = expert, .first = true, .whole = true};
-    link_find_extents(&vram->link, key_of(vram, expert), slot, (uint8_t **)arrival.extents);
+    link_find_extents(&vram->link, vram_key(vram, expert), slot, (uint8_t **)arrival.extents);
     return arrival;
 }
 
@@ -243,15 +202,12 @@ uint32_t vram_cache_take_hits(VramCache *vram, Arrival *arrivals, uint32_t most)
     uint32_t count = min_u64(most, vram->hit_count - vram->hits_taken);
     for (uint32_t i = 0; i < count; i++) {
         uint16_t expert = vram->chosen[vram->hits_taken++];
-        arrivals[i] = arrival_at(vram, expert, slots_find(vram->slots, key_of(vram, expert)));
+        arrivals[i] = vram_arrival_at(vram, expert, slots_find(vram->slots, vram_key(vram, expert)));
     }
     return count;
 }
 
-/* Returns a VRAM slot for the expert, or NULL if it is not worth one. A prompt passes through most
- * experts, so prefill only fills slots that are free, unless the layer will run again for more of the prompt.
- */
-static uint8_t *admit(VramCache *vram, ExpertKey key, bool decoding) {
+uint8_t *vram_admit(VramCache *vram, ExpertKey key, bool decoding) {
     vram->decoding = decoding;
     uint8_t *slot = slots_admit(vram->slots, key, ADMIT_TO_FREE);
     vram->is_full = !slot;
@@ -269,8 +225,8 @@ static uint8_t *admit(VramCache *vram, ExpertKey key, bool decoding) {
     return slot;
 }
 
-static void promote(VramCache *vram, ExpertKey key, bool decoding) {
-    uint8_t *slot = admit(vram, key, decoding);
+void vram_start_promotion(VramCache *vram, ExpertKey key, bool decoding) {
+    uint8_t *slot = vram_admit(vram, key, decoding);
     uint8_t *extents[MAX_EXPERT_EXTENTS];
     if (!slot)
         return;
@@ -280,19 +236,7 @@ static void promote(VramCache *vram, ExpertKey key, bool decoding) {
 }
 
 bool vram_cache_is_pinned(const VramCache *vram, const Arrival *arrival) {
-    return is_pinned(vram, key_of(vram, arrival->expert), arrival->extents);
-}
-
-/* Keeps the expert in the list for the thaw, if it is among the most valuable so far. */
-static void wait_for_thaw(VramCache *vram, ExpertKey key) {
-    const Policy *policy = expert_cache_policy(vram->ram);
-    uint32_t place = vram->waiting_count;
-    vram->waiting_count = min_u64(place + 1, MAX_BACKGROUND);
-    for (; place > 0 && policy_worth(policy, vram->waiting[place - 1]) < policy_worth(policy, key); place--)
-        if (place < MAX_BACKGROUND)
-            vram->waiting[place] = vram->waiting[place - 1];
-    if (place < MAX_BACKGROUND)
-        vram->waiting[place] = key;
+    return is_pinned(vram, vram_key(vram, arrival->expert), arrival->extents);
 }
 
 void vram_cache_promote(VramCache *vram, const Arrival *arrival, bool decoding) {
@@ -300,130 +244,13 @@ void vram_cache_promote(VramCache *vram, const Arrival *arrival, bool decoding) 
     if (vram->link.count >= MAX_BACKGROUND || !vram_cache_is_pinned(vram, arrival))
         return;
     if (vram->frozen)
-        wait_for_thaw(vram, key_of(vram, arrival->expert));
+        vram_wait_for_thaw(vram, vram_key(vram, arrival->expert));
     else
-        promote(vram, key_of(vram, arrival->expert), decoding);
-}
-
-void vram_cache_freeze(VramCache *vram) {
-    if (vram->chosen_count > 0)
-        end_layer(vram);
-    finish_transfers(vram);
-    slot_table_update(&vram->table, vram->gpu, vram->slots);
-    vram->frozen = true;
-    vram->waiting_count = 0;
-    vram->staged_count = 0;
-}
-
-void vram_cache_thaw(VramCache *vram) {
-    vram->frozen = false;
-    for (const ExpertKey *key = vram->waiting; key < vram->waiting + vram->waiting_count; key++)
-        if (expert_cache_holds(vram->ram, *key) && !vram_cache_holds(vram, *key) &&
-            !link_find(&vram->link, *key))
-            promote(vram, *key, true);
+        vram_start_promotion(vram, vram_key(vram, arrival->expert), decoding);
 }
 
 double vram_cache_gain_of_bus(const VramCache *vram) {
     return vram->gain_of_bus;
-}
-
-LayerTable vram_cache_layer_table(const VramCache *vram, uint32_t layer) {
-    LayerTable table = {.slots = slot_table_of_layer(&vram->table, layer)};
-    link_find_extents(&vram->link, shape_key(vram->layout->shape, layer, 0), vram->options.upload_memory,
-                      table.extents);
-    return table;
-}
-
-/* An uploaded expert that is worth a slot need not cross the bus again. */
-static void keep_upload(VramCache *vram, ExpertKey key, const uint8_t *uploaded, bool decoding) {
-    const ExpertLayout *layout = vram->layout;
-    uint8_t *slot = admit(vram, key, decoding);
-    if (slot)
-        vram->gpu->ops->copy_within(vram->gpu, GPU_COPY, (DeviceMemory *)slot, (const DeviceMemory *)uploaded,
-                                    layout->classes[layout->layer_classes[vram->layer]].slot_bytes);
-    link_add(&vram->link, key, slot ? TRANSFER_PROMOTION : TRANSFER_UPLOAD);
-}
-
-/* The upload memory has two halves: one is filled while kernels read the other. */
-static uint8_t *upload_place(const VramCache *vram, uint32_t index) {
-    size_t place = (size_t)vram->upload_half * vram->options.upload_experts + index;
-    return vram->options.upload_memory + place * vram->layout->largest_slot;
-}
-
-static void switch_upload_half(VramCache *vram) {
-    Gpu *gpu = vram->gpu;
-    vram->upload_half ^= 1;
-    vram->staged_count = 0;
-    /* One upload stays queued behind the one in progress; more would only hold RAM slots. */
-    link_retire(&vram->link, vram->options.upload_experts + MAX_BACKGROUND);
-    gpu->ops->hold_until(gpu, GPU_COPY, vram->before_last_upload);
-    vram->before_last_upload = gpu->ops->mark(gpu, GPU_COMPUTE);
-}
-
-static void copy_to_upload_place(VramCache *vram, ExpertKey key, uint32_t index) {
-    uint8_t *extents[MAX_EXPERT_EXTENTS];
-    expert_cache_hold(vram->ram, key, extents);
-    link_copy_in(&vram->link, key, upload_place(vram, index), (const uint8_t *const *)extents);
-}
-
-uint32_t vram_cache_upload(VramCache *vram, Arrival *arrivals, uint32_t count, bool decoding) {
-    Gpu *gpu = vram->gpu;
-    count = min_u64(count, vram->options.upload_experts);
-    switch_upload_half(vram);
-    for (uint32_t i = 0; i < count; i++) {
-        copy_to_upload_place(vram, key_of(vram, arrivals[i].expert), i);
-        arrivals[i] = arrival_at(vram, arrivals[i].expert, upload_place(vram, i));
-    }
-    gpu->ops->hold_until(gpu, GPU_COMPUTE, gpu->ops->mark(gpu, GPU_COPY));
-    for (uint32_t i = 0; i < count; i++)
-        keep_upload(vram, key_of(vram, arrivals[i].expert), upload_place(vram, i), decoding);
-    vram->counters.uploads += count;
-    return count;
-}
-
-/* Finds the layer's expert that is worth most, of those that RAM alone holds and that are not on their way.
- */
-static bool find_likeliest(const VramCache *vram, uint32_t layer, ExpertKey *likeliest) {
-    const Policy *policy = expert_cache_policy(vram->ram);
-    uint32_t experts = vram->layout->shape.experts;
-    double most = -1;
-    ExpertKey first = shape_key(vram->layout->shape, layer, 0);
-    for (ExpertKey key = first; key < first + experts; key++) {
-        if (policy_worth(policy, key) <= most || vram_cache_holds(vram, key) ||
-            !expert_cache_holds(vram->ram, key) || link_find(&vram->link, key))
-            continue;
-        most = policy_worth(policy, key);
-        *likeliest = key;
-    }
-    return most >= 0;
-}
-
-void vram_cache_stage_next_layer(VramCache *vram) {
-    uint32_t layer = vram->layer + 1;
-    ExpertKey key = 0;
-    /* While VRAM has free slots, a plain upload is better, since the expert then stays. */
-    if (layer >= vram->layout->shape.layers || !vram->is_full || !find_likeliest(vram, layer, &key))
-        return;
-    switch_upload_half(vram);
-    while (vram->staged_count < vram->options.upload_experts && find_likeliest(vram, layer, &key)) {
-        copy_to_upload_place(vram, key, vram->staged_count);
-        link_add(&vram->link, key, TRANSFER_UPLOAD);
-        vram->staged[vram->staged_count++] = key;
-    }
-    vram->staged_done = vram->gpu->ops->mark(vram->gpu, GPU_COPY);
-}
-
-uint32_t vram_cache_take_staged(VramCache *vram, Arrival arrivals[MAX_ARRIVALS]) {
-    uint32_t count = 0;
-    for (uint32_t i = 0; i < vram->staged_count; i++)
-        if (is_chosen(vram, vram->staged[i]))
-            arrivals[count++] =
-                arrival_at(vram, vram->staged[i] % vram->layout->shape.experts, upload_place(vram, i));
-    if (count > 0)
-        vram->gpu->ops->hold_until(vram->gpu, GPU_COMPUTE, vram->staged_done);
-    vram->staged_count = 0;
-    vram->counters.uploads += count;
-    return count;
 }
 
 WorkShare vram_cache_start_share(VramCache *vram) {
@@ -456,7 +283,7 @@ Status vram_cache_fill(VramCache *vram, const bool *on_gpu, const Observer *obse
         for (const ExpertKey *key = order; key < order + count; key++)
             if (on_gpu[*key / vram->layout->shape.experts] && expert_cache_holds(vram->ram, *key) &&
                 !vram_cache_holds(vram, *key))
-                promote(vram, *key, false);
+                vram_start_promotion(vram, *key, false);
         finish_transfers(vram);
     } while (held != slots_held(vram->slots));
     return vram->gpu->device.ops->wait(&vram->gpu->device);
