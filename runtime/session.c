@@ -113,10 +113,12 @@ static bool can_truncate(const offload_session *session, size_t length) {
     const Network *network = session->model->network;
     if (session->stale || length == 0 || length >= session->length)
         return true;
-    for (uint32_t i = 0; i < network->stateful_count; i++)
-        if (!network->stateful[i]->state->can_truncate(network->stateful[i], session->states[i],
-                                                       (uint32_t)length))
+    for (uint32_t i = 0; i < network->stateful_count; i++) {
+        const Layer *layer = network->stateful[i];
+        if (layer->state->can_truncate &&
+            !layer->state->can_truncate(layer, session->states[i], (uint32_t)length))
             return false;
+    }
     return true;
 }
 

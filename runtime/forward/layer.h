@@ -30,7 +30,8 @@ typedef struct {
     size_t (*saved_bytes)(const Layer *layer, uint32_t tokens);
     void (*save)(const Layer *layer, const void *state, Device *device, uint32_t tokens, void *to);
     void (*restore)(const Layer *layer, void *state, Device *device, uint32_t tokens, const void *from);
-    /* Returns whether a sequence can go on from an earlier length. */
+    /* Returns whether a sequence can go on from an earlier length. NULL if it always can, because later
+     * tokens simply overwrite what is there. */
     bool (*can_truncate)(const Layer *layer, const void *state, uint32_t tokens);
     /* Gives back the pages beyond this many tokens. NULL for a state that may be using any of its pages. */
     void (*shrink)(const Layer *layer, void *state, StateMemory *memory, uint32_t tokens);

@@ -80,21 +80,12 @@ static void begin_again(const Layer *layer, void *state, Device *device, uint32_
     draft->hidden_length = 0;
 }
 
-/* Going back may leave the head with one wrong key, which can only cost a guess. */
-static bool can_always_truncate(const Layer *layer, const void *state, uint32_t tokens) {
-    (void)layer;
-    (void)state;
-    (void)tokens;
-    return true;
-}
-
 static const StateKind draft_state_kind = {.bytes = state_bytes,
                                            .page_bytes = page_bytes,
                                            .page_count = page_count,
                                            .reserve = reserve,
                                            .saved_bytes = no_saved_bytes,
-                                           .restore = begin_again,
-                                           .can_truncate = can_always_truncate};
+                                           .restore = begin_again};
 
 /* Keeps a state of the head's attention out of saved sessions and checkpoints. */
 static void stop_saving(NetworkBuilder *builder, Layer *layer) {
@@ -104,7 +95,8 @@ static void stop_saving(NetworkBuilder *builder, Layer *layer) {
     *kind = *layer->state;
     kind->saved_bytes = no_saved_bytes;
     kind->restore = restore_nothing;
-    kind->can_truncate = can_always_truncate;
+    /* Going back may leave the head with one wrong key, which can only cost a guess. */
+    kind->can_truncate = NULL;
     layer->state = kind;
     layer->forgets = false;
 }

@@ -44,6 +44,13 @@ ExpertWorker expert_worker(const Experts *experts, const Pass *pass, const Opera
     return worker;
 }
 
+ExpertWorker expert_worker_on_host(const Experts *experts, const Pass *pass, const ExpertBatch *batch) {
+    ExpertWorker worker = {.experts = experts, .batch = batch, .device = pass->resources.cpu};
+    for (ExpertMatrix m = 0; m < EXPERT_MATRICES; m++)
+        worker.biases[m] = network_host_vector(pass->resources.network, &experts->biases[m]);
+    return worker;
+}
+
 static Buffer bias_of(const ExpertWorker *worker, ExpertMatrix matrix, uint32_t expert) {
     return buffer_rows(worker->biases[matrix], expert, 1);
 }

@@ -45,6 +45,8 @@ enum { MOST_LAUNCHED = 64 }; /* experts in one product call */
 /* Returns a worker on the running layer's own device. */
 ExpertWorker expert_worker(const Experts *experts, const Pass *pass, const Operand *input,
                            const ExpertBatch *batch);
+/* Returns the CPU's worker for a layer that runs on the GPU. The caller gives it its three buffers. */
+ExpertWorker expert_worker_on_host(const Experts *experts, const Pass *pass, const ExpertBatch *batch);
 /* Multiplies by whichever matrices of up to MOST_LAUNCHED experts have just been read. */
 void expert_worker_run(const ExpertWorker *worker, const Arrival *arrivals, uint32_t count);
 

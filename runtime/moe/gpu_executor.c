@@ -174,14 +174,12 @@ static Status run(const Experts *experts, Pass *pass, const Operand *input, cons
     GpuExperts work = {.pass = pass,
                        .vram = pass->resources.vram_cache,
                        .gpu = expert_worker(experts, pass, input, batch),
-                       .cpu = {.experts = experts, .batch = batch, .device = pass->resources.cpu},
+                       .cpu = expert_worker_on_host(experts, pass, batch),
                        .cpu_takes_part = cpu_takes_part(network, pass->request.rows),
                        .urgent = pass->request.rows <= MOST_URGENT_TOKENS,
                        .decoding = pass->request.kind != PASS_PREFILL,
                        .checked_expert = -1};
     take_host_rows(experts, &pass->scratch, network, pass->request.rows, &work.cpu);
-    for (ExpertMatrix m = 0; m < EXPERT_MATRICES; m++)
-        work.cpu.biases[m] = network_host_vector(network, &experts->biases[m]);
 
     launch_hits(&work);
     pass_add_time(pass, WORK_EXPERTS);

@@ -77,14 +77,10 @@ static void run_arrivals(void *user, const Arrival *arrivals, uint32_t count) {
 
 static Status run_missed(const Moe *moe, Pass *pass, const ServingScratch *work, const LayerPost *post) {
     MissedExperts missed = {.vram = pass->resources.vram_cache,
-                            .cpu = {.experts = &moe->experts,
-                                    .batch = &work->batch,
-                                    .device = pass->resources.cpu,
-                                    .input = work->input,
-                                    .inner = work->batch.inner,
-                                    .outputs = work->batch.outputs}};
-    for (ExpertMatrix m = 0; m < EXPERT_MATRICES; m++)
-        missed.cpu.biases[m] = network_host_vector(moe->routing.network, &moe->experts.biases[m]);
+                            .cpu = expert_worker_on_host(&moe->experts, pass, &work->batch)};
+    missed.cpu.input = work->input;
+    missed.cpu.inner = work->batch.inner;
+    missed.cpu.outputs = work->batch.outputs;
     missed.cpu.device->ops->upload(missed.cpu.device, work->input.values, post->input);
     return experts_await(pass, run_arrivals, &missed);
 }

@@ -136,8 +136,7 @@ static const StateKind calibration_kind = {.bytes = state_bytes,
                                            .reserve = reserve,
                                            .saved_bytes = saved_bytes,
                                            .save = save,
-                                           .restore = restore,
-                                           .can_truncate = kv_can_always_truncate};
+                                           .restore = restore};
 
 bool is_kv_calibration(const Layer *layer) {
     return layer->state == &calibration_kind;

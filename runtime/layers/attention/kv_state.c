@@ -58,13 +58,6 @@ static void restore(const Layer *layer, void *state, Device *device, uint32_t to
     device->ops->kv_import(device, &cache, 0, entry_count(layer, tokens), from);
 }
 
-bool kv_can_always_truncate(const Layer *layer, const void *state, uint32_t tokens) {
-    (void)layer;
-    (void)state;
-    (void)tokens;
-    return true;
-}
-
 static void shrink(const Layer *layer, void *state, StateMemory *memory, uint32_t tokens) {
     KvState *kv = state;
     uint32_t kept = page_count(layer, tokens);
@@ -81,7 +74,6 @@ static const StateKind kv_state_kind = {.bytes = state_bytes,
                                         .saved_bytes = saved_bytes,
                                         .save = save,
                                         .restore = restore,
-                                        .can_truncate = kv_can_always_truncate,
                                         .shrink = shrink};
 
 static void check_type(NetworkBuilder *builder, const KvCache *shape, uint32_t size) {

@@ -20,9 +20,6 @@ typedef struct {
 /* Sets everything but layer.forward. The shape's type is usually the builder's. */
 void kv_layer_init(KvLayer *kv, NetworkBuilder *builder, KvCache shape, uint32_t window);
 
-/* The `can_truncate` of a state whose later tokens simply overwrite what is there. */
-bool kv_can_always_truncate(const Layer *layer, const void *state, uint32_t tokens);
-
 /* A sequence's cache, with room for its tokens of the pass. A window's cache does not start at token 0. */
 typedef struct {
     KvCache cache;

@@ -39,13 +39,6 @@ static void restore(const Layer *layer, void *state, Device *device, uint32_t to
     memcpy(state, from, token_bytes(layer, tokens));
 }
 
-static bool can_truncate(const Layer *layer, const void *state, uint32_t tokens) {
-    (void)layer;
-    (void)state;
-    (void)tokens;
-    return true;
-}
-
 /* ---- The constants ---- */
 
 static bool is_prime(uint64_t number) {
@@ -149,8 +142,7 @@ NgramHash *ngram_hash_allocate(NetworkBuilder *builder, uint32_t longest, uint32
                                    .reserve = reserve,
                                    .saved_bytes = token_bytes,
                                    .save = save,
-                                   .restore = restore,
-                                   .can_truncate = can_truncate};
+                                   .restore = restore};
     if (longest < 2 || longest > MAX_NGRAM || heads_per_length > MAX_NGRAM_HEADS / (longest - 1))
         builder_fail(
             builder, STATUS_UNSUPPORTED,

@@ -21,11 +21,11 @@ static const char *parse_slots(const Flag *flag, const char *text, void *to) {
 }
 
 static const char *parse_kv_bits(const Flag *flag, const char *text, void *to) {
+    if (strcmp(text, "2") == 0)
+        return "3, 3.5 or 4 (with 2 bits a model's answers are unusable)";
     const char *expected = flag_choice(flag, text, to);
     if (!expected)
-        *(offload_kv_type *)to += OFFLOAD_KV_BITS_2;
-    if (!expected && *(offload_kv_type *)to == OFFLOAD_KV_BITS_2)
-        return "3, 3.5 or 4 (with 2 bits a model's answers are unusable)";
+        *(offload_kv_type *)to += OFFLOAD_KV_BITS_3;
     return expected;
 }
 
@@ -141,9 +141,8 @@ static const Flag flags[] = {
      "read experts with io_uring or with a pool of threads (default: auto)"},
     {"--kv-type", "f16|f32|q8_0", flag_choice, OPTION(kv_type),
      "the type of the KV cache, for both keys and values (default: f16)"},
-    {"--kv-bits", "2|3|3.5|4", parse_kv_bits, OPTION(kv_type),
-     "quantise the KV cache to this many bits, in place of --kv-type; this costs some quality, and 2 is "
-     "refused"},
+    {"--kv-bits", "3|3.5|4", parse_kv_bits, OPTION(kv_type),
+     "quantise the KV cache to this many bits, in place of --kv-type; this costs some quality"},
     {"--device", "auto|cpu|cuda", parse_device, 0,
      "where to compute; cuda:N names one of several GPUs (default: auto, the GPU if it works)"},
     {"--graphs", "auto|on|off", flag_choice, OPTION(graphs),
