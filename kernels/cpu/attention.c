@@ -21,6 +21,9 @@ enum { ENOUGH_PIECES = 64, MIN_PART_PAGES = 4 };
 /* A piece whose rows times its pages are fewer takes about as long as handing it to another thread. */
 enum { MIN_PIECE_STEPS = 4 };
 
+/* Fewer values than this are merged in a few microseconds, which is what a fork and a join cost. */
+enum { LEAST_SHARED_MERGE = 32768 };
+
 /* One row's result for one part of the context. */
 typedef struct {
     float maximum, sum, values[];
@@ -211,15 +214,16 @@ static void merge_head(const void *context, size_t head, uint32_t thread) {
     }
 }
 
-/* Chooses the number of parts, within the room that Cpu.partials has for their results. */
+/* Chooses the number of parts. The choice changes the rounding, so it must not depend on how many tokens
+ * share the call: a prompt's context stays whole, and decoded tokens are each split as if alone. */
 static void split_context(AttentionJob *job, size_t pages) {
     const KvCache *cache = job->cache;
-    size_t wanted = min_u64(ENOUGH_PIECES / (cache->heads * job->tiles), pages / MIN_PART_PAGES);
-    /* The split depends on the number of rows. A prompt's result must not depend on the chunk size, so its
-     * context stays whole. */
+    size_t rows = job->cpu->device.row_kind == ROWS_DECODED ? job->group : job->rows;
+    size_t tiles = job->cpu->device.row_kind == ROWS_DECODED ? divide_up(rows, job->tile_rows) : job->tiles;
+    size_t wanted = min_u64(ENOUGH_PIECES / (cache->heads * tiles), pages / MIN_PART_PAGES);
     if (job->cpu->device.row_kind == ROWS_OF_PROMPT)
         wanted = 1;
-    size_t room = ATTENTION_PARTIAL_VALUES / (cache->heads * job->rows * partial_values(cache));
+    size_t room = TOKEN_PARTIAL_VALUES / (cache->heads * rows * partial_values(cache));
     job->part_pages = divide_up(pages, max_u64(1, min_u64(wanted, room)));
     job->parts = divide_up(pages, job->part_pages);
 }
@@ -255,37 +259,66 @@ AttentionJob attention_job(Device *device, Buffer out, Buffer queries, const KvC
     return job;
 }
 
-void attention_run(AttentionJob *job, size_t pages) {
+/* Chooses the largest tiles that fit a thread's scratch, and the parts of the context. */
+static void plan_pieces(AttentionJob *job, size_t pages) {
     const KvCache *cache = job->cache;
-    if (job->rows == 0)
-        return;
     size_t query_values = cache->calibrated ? 2 * cache->key_size : cache->key_size;
     size_t fitting = ATTENTION_SCRATCH_VALUES / (query_values + kv_padded_value_size(cache));
     set_tiles(job, min_u64(ATTENTION_ROWS, fitting / 8 * 8));
     split_context(job, pages);
+}
+
+void attention_run(AttentionJob *job, size_t pages) {
+    const KvCache *cache = job->cache;
+    if (job->rows == 0)
+        return;
+    plan_pieces(job, pages);
     split_tiles(job);
     cpu_run(job->cpu, attend_piece, job, cache->heads * job->tiles * job->parts);
-    if (job->parts > 1)
-        cpu_run(job->cpu, merge_head, job, cache->heads);
-}
-
-static void attend_together(Device *device, Buffer out, Buffer queries, const KvCache *cache,
-                            AttentionSpan span) {
-    AttentionJob job = attention_job(device, out, queries, cache, span);
-    job.first_page = visible_first(&job, span.position + 1) / KV_PAGE_TOKENS;
-    attention_run(&job, divide_up(span.position + queries.rows, KV_PAGE_TOKENS) - job.first_page);
-}
-
-/* Decoded rows go one at a time. How the context is split depends on the number of rows in a call, and a
- * row's result must be the same in any batch. */
-static void attend(Device *device, Buffer out, Buffer queries, const KvCache *cache, AttentionSpan span) {
-    if (device->row_kind != ROWS_DECODED) {
-        attend_together(device, out, queries, cache, span);
+    if (job->parts == 1)
         return;
+    size_t merged_values = cache->heads * job->rows * job->parts * cache->value_size;
+    cpu_run_job(job->cpu, (ParallelJob){.run = merge_head,
+                                        .context = job,
+                                        .pieces = cache->heads,
+                                        .stays_with_caller = merged_values < LEAST_SHARED_MERGE});
+}
+
+/* Returns the pages from the first that the job's first token sees to the last that its last token sees, and
+ * notes the first in the job. */
+static size_t find_pages(AttentionJob *job) {
+    job->first_page = visible_first(job, job->span.position + 1) / KV_PAGE_TOKENS;
+    return divide_up(job->span.position + job->queries.rows, KV_PAGE_TOKENS) - job->first_page;
+}
+
+/* Returns how many decoded tokens, from the first of the queries on, can attend in one job. They must see
+ * the same pages, so that each would cut them into the same parts, and those parts' results must fit. */
+static uint32_t tokens_together(Device *device, Buffer queries, const KvCache *cache, AttentionSpan span) {
+    AttentionJob first = attention_job(device, (Buffer){0}, buffer_rows(queries, 0, 1), cache, span);
+    plan_pieces(&first, find_pages(&first));
+    size_t most = min_u64(queries.rows, KV_PAGE_TOKENS - span.position % KV_PAGE_TOKENS);
+    if (first.parts > 1)
+        most = min_u64(most, ATTENTION_PARTIAL_VALUES /
+                                 (cache->heads * first.rows * first.parts * partial_values(cache)));
+    uint32_t tokens = 1;
+    while (tokens < most &&
+           visible_first(&first, span.position + tokens + 1) / KV_PAGE_TOKENS == first.first_page)
+        tokens++;
+    return tokens;
+}
+
+static void attend(Device *device, Buffer out, Buffer queries, const KvCache *cache, AttentionSpan span) {
+    for (uint32_t first = 0; first < queries.rows;) {
+        uint32_t tokens = queries.rows - first;
+        if (device->row_kind == ROWS_DECODED)
+            tokens = tokens_together(device, buffer_rows(queries, first, tokens), cache,
+                                     attention_span_rows(span, first, tokens));
+        AttentionJob job =
+            attention_job(device, buffer_rows(out, first, tokens), buffer_rows(queries, first, tokens), cache,
+                          attention_span_rows(span, first, tokens));
+        attention_run(&job, find_pages(&job));
+        first += tokens;
     }
-    for (uint32_t row = 0; row < queries.rows; row++)
-        attend_together(device, buffer_rows(out, row, 1), buffer_rows(queries, row, 1), cache,
-                        attention_span_rows(span, row, 1));
 }
 
 void cpu_fill_attention(DeviceOps *ops) {

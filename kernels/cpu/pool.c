@@ -197,7 +197,7 @@ static void shut_gate(Pool *pool) {
 }
 
 void pool_run(Pool *pool, const ParallelJob *job) {
-    if (pool->threads == 1 || job->pieces <= 1) {
+    if (pool->threads == 1 || job->pieces <= 1 || job->stays_with_caller) {
         for (size_t piece = 0; piece < job->pieces && !is_abandoned(job); piece++) {
             if (job->pieces > 1)
                 poll_if_due(pool, job);

@@ -21,6 +21,8 @@ typedef struct {
     void *poll_user;
     /* Optional. Pieces of a few microseconds are cheaper to claim up to this many at a time. */
     size_t batch;
+    /* Optional. The job is so small that the caller does it sooner alone than it could share it out. */
+    bool stays_with_caller;
     /* Optional. Once a poll has set this, the pieces that no thread has claimed are left undone. */
     const bool *abandoned;
 } ParallelJob;

@@ -113,7 +113,7 @@ static void attend_together(Device *device, Buffer out, Buffer queries, const Sp
     attention_run(&sparse.job, gathered_pages(span, queries.rows));
 }
 
-/* Decoded rows go one at a time, for the reason that attention.c gives. */
+/* Decoded rows go one at a time, since each must cut its own entries into parts as it would alone. */
 void cpu_attend_sparsely(Device *device, Buffer out, Buffer queries, const SparseSpan *span) {
     if (device->row_kind != ROWS_DECODED) {
         attend_together(device, out, queries, span);

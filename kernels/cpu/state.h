@@ -18,8 +18,10 @@ enum {
     /* A tile's queries and outputs share this room. Where a key and a value together have more than 384
      * values, a tile has fewer than ATTENTION_ROWS rows. */
     ATTENTION_SCRATCH_VALUES = ATTENTION_ROWS * 384,
-    /* The room for the results of a context's parts, which limits how finely it is split. */
-    ATTENTION_PARTIAL_VALUES = 128 << 10,
+    /* The room for one token's results from the parts of a context, which limits how finely it is split. */
+    TOKEN_PARTIAL_VALUES = 128 << 10,
+    /* With this much room, drafted tokens still share their reads of a long context. */
+    ATTENTION_PARTIAL_VALUES = 4 * TOKEN_PARTIAL_VALUES,
 };
 
 typedef struct {

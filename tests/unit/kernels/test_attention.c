@@ -249,6 +249,28 @@ static void one_token_gives_32_threads_a_piece_each_and_the_same_bits(CpuLevel l
     }
 }
 
+static void drafted_tokens_get_the_bits_that_they_would_alone(CpuLevel level) {
+    static const AttentionShape shapes[] = {
+        {2, 3, 32, 32, 50, 30, 0},    /* across a page's end */
+        {1, 8, 32, 32, 500, 20, 0},   /* the later tokens split the context, and the earlier ones do not */
+        {1, 2, 32, 32, 900, 40, 600}, /* the window's start crosses a page */
+        {4, 8, 32, 512, 1030, 9, 0},  /* there is not room for all the tokens' parts at once */
+    };
+    Device *device = open_device(level, 3);
+    device->row_kind = ROWS_DECODED;
+    for (size_t i = 0; i < 2 * COUNT_OF(shapes); i++) {
+        AttentionShape shape = shapes[i / 2];
+        AttentionTest scene = random_scene(device, i % 2 ? KV_Q8_0 : KV_F16, shape);
+        Buffer together = attend(device, &scene), alone = random_buffer(1, together.columns);
+        for (uint32_t token = 0; token < shape.tokens; token++) {
+            AttentionSpan span = {
+                .position = shape.position + token, .window = shape.window, .scale = score_scale(shape)};
+            device->ops->attend(device, alone, buffer_rows(scene.queries, token, 1), &scene.cache, span);
+            assert_memory_equal(row_of(together, token), row_of(alone, 0), alone.columns * sizeof(float));
+        }
+    }
+}
+
 /* Against a plain cache whose values are copies, and after an export in two parts. */
 static void latent_values_are_the_start_of_the_keys(CpuLevel level) {
     static const AttentionShape shapes[] = {{1, 20, 576, 512, 60, 9, 0},
@@ -357,6 +379,7 @@ int main(void) {
         LEVEL_TEST(sinks_take_a_share_of_the_softmax),
         LEVEL_TEST(relative_biases_and_sinks_by_token),
         LEVEL_TEST(one_token_gives_32_threads_a_piece_each_and_the_same_bits),
+        LEVEL_TEST(drafted_tokens_get_the_bits_that_they_would_alone),
         LEVEL_TEST(latent_values_are_the_start_of_the_keys),
         LEVEL_TEST(damage_reaches_the_output),
     };
