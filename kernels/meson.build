@@ -51,6 +51,7 @@ simd_sources = files(
   'simd/attention.c', 'simd/block_products.c', 'simd/codebook_products.c', 'simd/float_products.c',
   'simd/kv_codes.c', 'simd/level.c', 'simd/nvfp4_products.c', 'simd/panel.c',
   'simd/planar_products.c', 'simd/quantised_products.c', 'simd/recurrent.c', 'simd/rows.c',
+  'simd/unpacked_products.c',
 )
 # Unrolled and instrumented, these files take minutes to compile.
 loop_flags = get_option('b_sanitize') == 'none' ? [] : ['-DKEEP_LOOPS']

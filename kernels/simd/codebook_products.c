@@ -233,12 +233,13 @@ INLINE Floats factors_iq1_s(const uint8_t *strip, int part) {
     return odd_scales(strip, tops >> 4 & 7) * (floats_from_words(eighths) / 8);
 }
 
-INLINE float dot_row(Prepare *prepare, Format format, const uint8_t *weights, const Strip *input,
-                     size_t strips) {
+INLINE void read_prepared(Prepare *prepare, Format format, const Matrix *matrix, size_t row,
+                          StripSink *sink) {
+    const uint8_t *weights = matrix_row(matrix, row);
+    size_t strips = matrix->columns / STRIP_VALUES;
     /* Each strip is prepared one iteration early, since a load from the middle of a wide store waits for
      * it. */
     Lookups lookups[2];
-    RowSums sums = {0};
     prepare(lookups, weights);
     for (size_t s = 0; s < strips; s++, weights += format.strip_bytes) {
         if (s + 1 < strips)
@@ -246,16 +247,8 @@ INLINE float dot_row(Prepare *prepare, Format format, const uint8_t *weights, co
         UNROLL
         for (size_t line = 0; line < format.strip_bytes; line += CACHE_LINE)
             prefetch_near(weights, STREAM_AHEAD + line);
-        stream_block(format, &sums, weights, (const uint8_t *)&lookups[s % 2], input + s);
+        sink_block(format, sink, weights, (const uint8_t *)&lookups[s % 2]);
     }
-    return stream_total(format, &sums);
-}
-
-INLINE void stream(Prepare *prepare, Format format, const Tile *tile) {
-    for (uint32_t r = 0; r < tile->rows; r++)
-        for (uint32_t t = 0; t < tile->tokens; t++)
-            tile->out[t][r] = dot_row(prepare, format, matrix_row(tile->matrix, tile->first_row + r),
-                                      tile->inputs[t], tile->matrix->columns / STRIP_VALUES);
 }
 
 INLINE void pack(Prepare *prepare, Format format, PanelStrip *panel, int v,
@@ -270,8 +263,13 @@ INLINE void pack(Prepare *prepare, Format format, PanelStrip *panel, int v,
 }
 
 #define DEFINE_KERNELS(type, name, ...)                                                                      \
+    INLINE void read_##name(Format format, const Matrix *matrix, size_t row, const void *context,            \
+                            StripSink *sink) {                                                               \
+        (void)context;                                                                                       \
+        read_prepared(prepare_##name, format, matrix, row, sink);                                            \
+    }                                                                                                        \
     INLINE void stream_prepared_##name(Format format, const Tile *tile) {                                    \
-        stream(prepare_##name, format, tile);                                                                \
+        stream_rows(format, read_##name, NULL, tile);                                                        \
     }                                                                                                        \
     INLINE void pack_prepared_##name(Format format, PanelStrip *panel, int v,                                \
                                      const uint8_t *const rows[LANES]) {                                     \

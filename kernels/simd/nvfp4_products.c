@@ -97,35 +97,31 @@ INLINE const uint8_t *group_scales(const Matrix *matrix, size_t row) {
     return plane.data + row * plane.row_stride;
 }
 
-INLINE float stream_planar_row(const Matrix *matrix, size_t row, const Strip *input) {
+INLINE void read_planar(Format format, const Matrix *matrix, size_t row, const void *context,
+                        StripSink *sink) {
+    (void)context;
     const uint8_t *codes = matrix_row(matrix, row);
     const uint8_t *scales = group_scales(matrix, row);
-    Format format = PLANAR_FORMAT(factors_planar);
-    RowSums sums = {0};
     size_t left = matrix->columns;
     for (; left >= STRIP_VALUES; left -= STRIP_VALUES) {
         UNROLL
         for (size_t line = 0; line < PLANAR_STRIP_BYTES; line += CACHE_LINE)
             prefetch_near(codes, STREAM_AHEAD + line);
         prefetch_near(scales, STREAM_AHEAD * STRIP_SCALES / PLANAR_STRIP_BYTES);
-        stream_block(format, &sums, scales, codes, input);
+        sink_block(format, sink, scales, codes);
         codes += PLANAR_STRIP_BYTES;
         scales += STRIP_SCALES;
-        input++;
     }
     if (left > 0) {
         uint8_t padded_codes[MAX_STRIP_BYTES];
         uint8_t padded_scales[STRIP_SCALES] = {0};
         memcpy(padded_scales, scales, left / NVFP4_GROUP);
-        stream_block(format, &sums, padded_scales, pad_strip(padded_codes, codes, left / 2), input);
+        sink_block(format, sink, padded_scales, pad_strip(padded_codes, codes, left / 2));
     }
-    return stream_total(format, &sums);
 }
 
 static void stream_planar(const Tile *tile) {
-    for (uint32_t r = 0; r < tile->rows; r++)
-        for (uint32_t t = 0; t < tile->tokens; t++)
-            tile->out[t][r] = stream_planar_row(tile->matrix, tile->first_row + r, tile->inputs[t]);
+    stream_rows(PLANAR_FORMAT(factors_planar), read_planar, NULL, tile);
     apply_tensor_scale(tile);
 }
 

@@ -26,15 +26,14 @@ typedef struct {
 
 void LEVEL_NAME(multiply_in_panels)(const Tile *tile, const PanelPacker *packer);
 
-/* An unpacked strip is these vectors of codes, then its factors. */
-enum { CODE_VECTORS = STRIP_VALUES / VECTOR_BYTES, STRIP_VECTORS = CODE_VECTORS + 2 * FACTORS / LANES };
+enum { STRIP_VECTORS = sizeof(UnpackedStrip) / VECTOR_BYTES };
 
 /* Transposes vectors `first` to before `end` of LANES unpacked rows into vector `v` of a panel's strip.
  * blocks[b][r] is vector b of row r. */
 void LEVEL_NAME(transpose_into_panel)(PanelStrip *panel, int v, Words (*blocks)[LANES], int first, int end);
 
 /* Packs one row at a time, which makes less code than unrolling over the rows. A format without factors
- * leaves them to pack_planes. `codes` is as in stream_block. */
+ * leaves them to pack_planes. `codes` is as in sink_block. */
 INLINE void pack_with_codes(Format format, PanelStrip *panel, int v, const uint8_t *const rows[LANES],
                             const uint8_t *const codes[LANES]) {
     Words blocks[STRIP_VECTORS][LANES];

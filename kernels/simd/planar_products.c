@@ -124,9 +124,8 @@ INLINE void load_factors(WeightType type, const PlaneReader *reader, ScaleRow ro
     }
 }
 
-INLINE float stream_row(Format format, const PlaneReader *reader, const uint8_t *codes, ScaleRow row,
-                        const Strip *input, bool careful) {
-    RowSums sums = {0};
+INLINE void read_strips(Format format, const PlaneReader *reader, const uint8_t *codes, ScaleRow row,
+                        StripSink *sink, bool careful) {
     for (size_t s = 0; s * GROUPS < reader->groups; s++) {
         const uint8_t *strip = codes + s * format.strip_bytes;
         UNROLL
@@ -141,26 +140,32 @@ INLINE float stream_row(Format format, const PlaneReader *reader, const uint8_t 
         uint8_t padded[MAX_STRIP_BYTES];
         if (careful)
             strip = safe_to_load(padded, strip, format.strip_bytes, reader->ends[PLANE_CODES]);
-        stream_strip(format, &sums, strip, factors, input + s);
+        sink_strip(format, sink, strip, factors);
     }
-    return stream_total(format, &sums);
+}
+
+/* The context is the matrix's PlaneReader. */
+INLINE void read_planes(Format format, const Matrix *matrix, size_t number, const void *context,
+                        StripSink *sink) {
+    const PlaneReader *reader = context;
+    ptrdiff_t code_reach = (ptrdiff_t)(divide_up(reader->groups, GROUPS) * format.strip_bytes);
+    ptrdiff_t scale_reach =
+        (ptrdiff_t)((reader->groups >> reader->shift) * reader->scale_bytes + SCALES_REACH);
+    const uint8_t *codes = matrix_row(matrix, number);
+    ScaleRow row = scale_row(format.type, matrix, number);
+    bool near_end = reader->ends[PLANE_CODES] - codes < code_reach ||
+                    reader->ends[PLANE_SCALES] - row.scales < scale_reach ||
+                    (has_biases(format.type) && reader->ends[PLANE_BIASES] - row.biases < scale_reach);
+    /* Each call has a constant, so that the usual one is compiled without the checks. */
+    if (near_end)
+        read_strips(format, reader, codes, row, sink, true);
+    else
+        read_strips(format, reader, codes, row, sink, false);
 }
 
 INLINE void stream_planes(Format format, const Tile *tile) {
-    const Matrix *matrix = tile->matrix;
-    PlaneReader reader = reader_of(format.type, matrix);
-    ptrdiff_t code_reach = (ptrdiff_t)(divide_up(reader.groups, GROUPS) * format.strip_bytes);
-    ptrdiff_t scale_reach = (ptrdiff_t)((reader.groups >> reader.shift) * reader.scale_bytes + SCALES_REACH);
-    for (uint32_t r = 0; r < tile->rows; r++) {
-        const uint8_t *codes = matrix_row(matrix, tile->first_row + r);
-        ScaleRow row = scale_row(format.type, matrix, tile->first_row + r);
-        bool near_end = reader.ends[PLANE_CODES] - codes < code_reach ||
-                        reader.ends[PLANE_SCALES] - row.scales < scale_reach ||
-                        (has_biases(format.type) && reader.ends[PLANE_BIASES] - row.biases < scale_reach);
-        for (uint32_t t = 0; t < tile->tokens; t++)
-            tile->out[t][r] = near_end ? stream_row(format, &reader, codes, row, tile->inputs[t], true)
-                                       : stream_row(format, &reader, codes, row, tile->inputs[t], false);
-    }
+    PlaneReader reader = reader_of(format.type, tile->matrix);
+    stream_rows(format, read_planes, &reader, tile);
 }
 
 INLINE void pack_planes(WeightType type, PanelStrip *panel, int v, const Matrix *matrix,

@@ -56,51 +56,85 @@ INLINE void pack_q4_k_directly(PanelStrip *panel, int v, const uint8_t *const ro
 }
 
 #if defined(LEVEL_AVX512)
-/* A strip's activation codes, reordered so that each quarter of a vector belongs to one pair of groups. */
+/* Here a strip's codes are four vectors, in each of which lanes 2g and 2g + 1 belong to group g. So one
+ * vector gathers all the strip's integer sums, and is converted and scaled once. A quarter of a vector of
+ * packed nibbles holds two groups: its first eight bytes give up their low nibbles and its last eight their
+ * high ones, and then the two halves are swapped and do so again. The inputs are put in the same order. */
 typedef struct {
-    int8_t codes[4][4][16];
+    Words codes[4];
 } RegroupedStrip;
 
-enum { MAX_REGROUPED_COLUMNS = TILE_WORKSPACE_BYTES / sizeof(RegroupedStrip) * STRIP_VALUES };
+enum {
+    MAX_REGROUPED_COLUMNS = TILE_WORKSPACE_BYTES / sizeof(RegroupedStrip) * STRIP_VALUES,
+    /* So many rows are multiplied together, and share the final sums across lanes. */
+    REGROUPED_ROWS = 4,
+    /* So many tokens share the unpacking of a block. Their sums fill half of the registers. */
+    REGROUPED_TOKENS = 4,
+};
 
-/* This many rows are multiplied together. They share the loads of the input, and the final sums across
- * lanes. */
-enum { REGROUPED_ROWS = 4 };
-
-typedef struct {
-    Floats low, high, corrections;
-} NibbleSums;
-
-INLINE void add_block(NibbleSums *sums, const BlockQ4_K *block, const Words codes[4], Floats groups) {
-    Floats factors = factors_q4_k((const uint8_t *)block, 0) * groups;
-    __m512i front = _mm512_loadu_si512(block->nibbles);
-    __m512i back = _mm512_loadu_si512(block->nibbles + 64);
-    Words halves[2] = {(Words)_mm512_shuffle_i32x4(front, back, 0x88),
-                       (Words)_mm512_shuffle_i32x4(front, back, 0xdd)};
-    Ints low = {0};
-    Ints high = {0};
-    UNROLL
-    for (int i = 0; i < 2; i++) {
-        low = dot_step(low, halves[i] & LOW_NIBBLES, codes[i], 4);
-        high = dot_step(high, high_nibbles(halves[i]), codes[2 + i], 8);
-    }
-    sums->low = floats_fma(floats_from_ints(low), _mm512_permute_ps(factors, 0x00), sums->low);
-    sums->high = floats_fma(floats_from_ints(high), _mm512_permute_ps(factors, 0xaa), sums->high);
-    sums->corrections += factors;
+INLINE Words swap_eights(Words bytes) {
+    return (Words)_mm512_permute_ps((Floats)bytes, 0x4e);
 }
 
-INLINE void store_totals(float out[REGROUPED_ROWS], const NibbleSums sums[REGROUPED_ROWS]) {
-    __m512i rows[REGROUPED_ROWS];
+/* Returns all ones in the lanes of the even groups. */
+INLINE Ints even_groups(void) {
+    return (lane_numbers() & 2) == 0;
+}
+
+/* Of the eight quarters of two vectors, returns the even ones if `odd` is 0, and otherwise the odd ones. */
+INLINE Words alternate_quarters(Words front, Words back, int odd) {
+    if (odd)
+        return (Words)_mm512_shuffle_i32x4((__m512i)front, (__m512i)back, 0xdd);
+    return (Words)_mm512_shuffle_i32x4((__m512i)front, (__m512i)back, 0x88);
+}
+
+INLINE void regroup_input(RegroupedStrip *regrouped, const Strip *input) {
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+        /* These are the first or the last sixteen codes of each group. */
+        Words front = alternate_quarters(words_load(input->codes), words_load(input->codes + 64), half);
+        Words back = alternate_quarters(words_load(input->codes + 128), words_load(input->codes + 192), half);
+        Words even = alternate_quarters(front, back, 0);
+        Words odd = alternate_quarters(front, back, 1);
+        regrouped->codes[2 * half] = (Words)floats_select(even_groups(), (Floats)even, (Floats)odd);
+        regrouped->codes[2 * half + 1] =
+            (Words)floats_select(even_groups(), (Floats)swap_eights(even), (Floats)swap_eights(odd));
+    }
+}
+
+INLINE RegroupedStrip regroup_weights(const BlockQ4_K *block) {
+    Words mask = (Words)~even_groups() ^ LOW_NIBBLES;
+    RegroupedStrip weights;
+    UNROLL
+    for (int half = 0; half < 2; half++) {
+        Words nibbles = alternate_quarters(words_load(block->nibbles), words_load(block->nibbles + 64), half);
+        weights.codes[2 * half] = nibbles & mask;
+        weights.codes[2 * half + 1] = swap_eights(nibbles) & mask;
+    }
+    return weights;
+}
+
+/* `factors` has each group's scale in an even lane, and its min in the next. */
+INLINE Floats add_block(Floats sums, const RegroupedStrip *weights, Floats factors,
+                        const RegroupedStrip *codes, const Strip *input) {
+    Ints dots = {0};
+    UNROLL
+    for (int v = 0; v < 4; v++)
+        dots = dot_step(dots, weights->codes[v], codes->codes[v], 8);
+    Floats products = factors * floats_load(input->groups);
+    sums = _mm512_mask_sub_ps(sums, 0xaaaa, sums, products);
+    return floats_fma(floats_from_ints(dots), _mm512_permute_ps(products, 0xa0), sums);
+}
+
+INLINE void store_totals(float out[REGROUPED_ROWS], const Floats sums[REGROUPED_ROWS]) {
     __m512i pairs[2];
     UNROLL
-    for (int r = 0; r < REGROUPED_ROWS; r++) {
-        Floats sum = floats_fma(sums[r].high, floats_splat(1.f / HIGH_NIBBLE_GAIN), sums[r].low);
-        rows[r] = (__m512i)_mm512_mask_sub_ps(sum, 0xaaaa, sum, sums[r].corrections);
+    for (int i = 0; i < 2; i++) {
+        __m512i first = (__m512i)sums[2 * i];
+        __m512i second = (__m512i)sums[2 * i + 1];
+        pairs[i] = (__m512i)((Floats)_mm512_unpacklo_epi32(first, second) +
+                             (Floats)_mm512_unpackhi_epi32(first, second));
     }
-    UNROLL
-    for (int i = 0; i < 2; i++)
-        pairs[i] = (__m512i)((Floats)_mm512_unpacklo_epi32(rows[2 * i], rows[2 * i + 1]) +
-                             (Floats)_mm512_unpackhi_epi32(rows[2 * i], rows[2 * i + 1]));
     /* Each quarter now has a lane for each row. */
     Floats totals =
         (Floats)_mm512_unpacklo_epi64(pairs[0], pairs[1]) + (Floats)_mm512_unpackhi_epi64(pairs[0], pairs[1]);
@@ -109,43 +143,73 @@ INLINE void store_totals(float out[REGROUPED_ROWS], const NibbleSums sums[REGROU
     memcpy(out, &totals, REGROUPED_ROWS * sizeof *out);
 }
 
-INLINE void dot_q4_k_regrouped(float out[REGROUPED_ROWS], const BlockQ4_K *const rows[REGROUPED_ROWS],
-                               const Strip *input, const RegroupedStrip *regrouped, size_t strips) {
+/* Multiplies REGROUPED_ROWS rows by the tokens from `first_token` on, whose codes are in the workspace. */
+INLINE void multiply_regrouped(int tokens, const Tile *tile, uint32_t first_row, uint32_t first_token,
+                               Prefetcher *ahead) {
     enum { STEP_BYTES = REGROUPED_ROWS * sizeof(BlockQ4_K) };
-    NibbleSums sums[REGROUPED_ROWS] = {0};
-    for (size_t s = 0; s < strips; s++) {
+    size_t strips = tile->matrix->columns / STRIP_VALUES;
+    const RegroupedStrip *regrouped = tile->workspace;
+    Floats gains =
+        floats_select((lane_numbers() & 3) == 2, floats_splat(1.f / HIGH_NIBBLE_GAIN), floats_splat(1));
+    const BlockQ4_K *rows[REGROUPED_ROWS];
+    UNROLL
+    for (uint32_t r = 0; r < REGROUPED_ROWS; r++)
+        rows[r] = (const BlockQ4_K *)matrix_row(tile->matrix,
+                                                tile->first_row + min_u64(first_row + r, tile->rows - 1));
+    Floats sums[REGROUPED_TOKENS][REGROUPED_ROWS];
+    FOR_BLOCK (t, tokens, r, REGROUPED_ROWS)
+        sums[t][r] = (Floats){0};
+    for (size_t s = 0; s < strips; s++, regrouped += tokens) {
         /* The rows are prefetched in the order of their addresses, which the hardware's prefetcher
          * follows. */
         UNROLL
         for (size_t line = 0; line < STEP_BYTES; line += CACHE_LINE)
             prefetch_near(rows[0], STREAM_AHEAD + s * STEP_BYTES + line);
-        Words codes[4];
+        if (tokens > 1)
+            prefetcher_tick(ahead);
         UNROLL
-        for (int i = 0; i < 4; i++)
-            codes[i] = words_load(regrouped[s].codes[i]);
-        UNROLL
-        for (int r = 0; r < REGROUPED_ROWS; r++)
-            add_block(&sums[r], &rows[r][s], codes, floats_load(input[s].groups));
+        for (int r = 0; r < REGROUPED_ROWS; r++) {
+            RegroupedStrip weights = regroup_weights(&rows[r][s]);
+            Floats factors = factors_q4_k((const uint8_t *)&rows[r][s], 0) * gains;
+            UNROLL
+            for (int t = 0; t < tokens; t++) {
+                const Strip *input = tile->inputs[first_token + t];
+                sums[t][r] = add_block(sums[t][r], &weights, factors, &regrouped[t], input + s);
+            }
+        }
     }
-    store_totals(out, sums);
+    UNROLL
+    for (int t = 0; t < tokens; t++)
+        store_totals(&tile->out[first_token + t][first_row], sums[t]);
+}
+
+INLINE void stream_regrouped_tokens(int tokens, const Tile *tile, uint32_t first_token, Prefetcher *shared) {
+    RegroupedStrip *regrouped = tile->workspace;
+    for (size_t s = 0; s < tile->matrix->columns / STRIP_VALUES; s++)
+        for (int t = 0; t < tokens; t++)
+            regroup_input(&regrouped[s * tokens + t], (const Strip *)tile->inputs[first_token + t] + s);
+    Prefetcher ahead = *shared;
+    for (uint32_t first_row = 0; first_row < tile->rows; first_row += REGROUPED_ROWS)
+        multiply_regrouped(tokens, tile, first_row, first_token, &ahead);
+    *shared = ahead;
 }
 
 INLINE void stream_q4_k_regrouped(const Tile *tile) {
-    size_t strips = tile->matrix->columns / STRIP_VALUES;
-    RegroupedStrip *regrouped = tile->workspace;
-    for (uint32_t t = 0; t < tile->tokens; t++) {
-        const Strip *input = tile->inputs[t];
-        for (size_t s = 0; s < strips; s++)
-            FOR_BLOCK (vector, 4, quarter, 4)
-                memcpy(regrouped[s].codes[vector][quarter], input[s].codes + 64 * quarter + 16 * vector, 16);
-        for (uint32_t first = 0; first < tile->rows; first += REGROUPED_ROWS) {
-            const BlockQ4_K *rows[REGROUPED_ROWS];
-            UNROLL
-            for (uint32_t r = 0; r < REGROUPED_ROWS; r++)
-                rows[r] = (const BlockQ4_K *)matrix_row(tile->matrix,
-                                                        tile->first_row + min_u64(first + r, tile->rows - 1));
-            dot_q4_k_regrouped(&tile->out[t][first], rows, input, regrouped, strips);
-        }
+    size_t most_tokens = min_u64(REGROUPED_TOKENS, MAX_REGROUPED_COLUMNS / tile->matrix->columns);
+    size_t rounds = divide_up(tile->tokens, most_tokens);
+    size_t ticks = rounds * divide_up(tile->rows, REGROUPED_ROWS) * (tile->matrix->columns / STRIP_VALUES);
+    Prefetcher ahead = prefetcher_for_rounds(tile, rounds, ticks);
+    for (uint32_t first = 0; first < tile->tokens; rounds--) {
+        uint32_t tokens = divide_up(tile->tokens - first, rounds);
+        if (tokens == REGROUPED_TOKENS)
+            stream_regrouped_tokens(REGROUPED_TOKENS, tile, first, &ahead);
+        else if (tokens == 3)
+            stream_regrouped_tokens(3, tile, first, &ahead);
+        else if (tokens == 2)
+            stream_regrouped_tokens(2, tile, first, &ahead);
+        else
+            stream_regrouped_tokens(1, tile, first, &ahead);
+        first += tokens;
     }
 }
 #endif

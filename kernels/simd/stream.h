@@ -1,5 +1,6 @@
-/* Quantised products for few tokens. Each row of weights is read in place, with consecutive columns in the
- * lanes, and is summed across the lanes at its end. */
+/* Quantised products for decoded tokens. Each row of weights is read with consecutive columns in the lanes,
+ * and is summed across the lanes at its end. One token is multiplied by the row as it is read. For several,
+ * the row is first unpacked into the workspace. A token's sums are the same either way, to the last bit. */
 #ifndef KERNELS_SIMD_STREAM_H
 #define KERNELS_SIMD_STREAM_H
 
@@ -81,14 +82,89 @@ INLINE float stream_total(Format format, const RowSums *sums) {
     return floats_sum(floats_fma(sums->corrections, weights, sums->products[0] + sums->products[1]));
 }
 
+enum { CODE_VECTORS = STRIP_VALUES / VECTOR_BYTES };
+
+typedef struct {
+    Words codes[CODE_VECTORS];
+    Floats factors[2 * FACTORS / LANES];
+} UnpackedStrip;
+
+enum {
+    MAX_UNPACKED_COLUMNS = TILE_WORKSPACE_BYTES / sizeof(UnpackedStrip) * STRIP_VALUES,
+    /* This many tokens share an unpacked row. More would not stay in the first-level cache. */
+    UNPACKED_TOKENS = 8,
+};
+
+/* Takes the strips of a row in order, and either multiplies them by one token or keeps them. */
+typedef struct {
+    bool keeps; /* a constant, once the functions that take a sink are inlined */
+    RowSums sums;
+    const Strip *input;
+    UnpackedStrip *unpacked;
+} StripSink;
+
+INLINE void sink_strip(Format format, StripSink *sink, const uint8_t *codes, const Floats *factors) {
+    if (!sink->keeps) {
+        stream_strip(format, &sink->sums, codes, factors, sink->input);
+        sink->input++;
+        return;
+    }
+    UNROLL
+    for (int v = 0; v < CODE_VECTORS; v++)
+        sink->unpacked->codes[v] = format.codes(codes, v * VECTOR_BYTES);
+    UNROLL
+    for (int part = 0; part < factor_vectors(format.shape); part++)
+        sink->unpacked->factors[part] = factors[part];
+    sink->unpacked++;
+}
+
 /* `codes` is what the format's codes are read from: the weights, or something prepared from them. */
-INLINE void stream_block(Format format, RowSums *sums, const uint8_t *weights, const uint8_t *codes,
-                         const Strip *input) {
+INLINE void sink_block(Format format, StripSink *sink, const uint8_t *weights, const uint8_t *codes) {
     Floats factors[2 * FACTORS / LANES];
     UNROLL
     for (int part = 0; part < factor_vectors(format.shape); part++)
         factors[part] = format.factors(weights, part);
-    stream_strip(format, sums, codes, factors, input);
+    sink_strip(format, sink, codes, factors);
+}
+
+/* Gives each strip of one row of the matrix to the sink. `context` is the reader's own. */
+typedef void ReadRow(Format format, const Matrix *matrix, size_t row, const void *context, StripSink *sink);
+
+/* Multiplies the row that is unpacked in the workspace by the tokens from `first` to before `end`. The
+ * results go to column `row` of the tile's output. */
+typedef void UnpackedProduct(const Tile *tile, uint32_t row, uint32_t first, uint32_t end);
+
+UnpackedProduct *LEVEL_NAME(unpacked_product)(int bits, BlockShape shape);
+
+/* Returns a prefetcher for the next tile, if this one is read from RAM only in the first of several rounds.
+ * RAM would otherwise be idle during the others. */
+INLINE Prefetcher prefetcher_for_rounds(const Tile *tile, size_t rounds, size_t ticks) {
+    return prefetcher_start(tile->upcoming, rounds > 1 ? tile->upcoming_bytes : 0, ticks);
+}
+
+INLINE void stream_rows(Format format, ReadRow *read_row, const void *context, const Tile *tile) {
+    if (tile->tokens == 1 || tile->matrix->columns > MAX_UNPACKED_COLUMNS) {
+        for (uint32_t t = 0; t < tile->tokens; t++) {
+            for (uint32_t r = 0; r < tile->rows; r++) {
+                StripSink sink = {.input = tile->inputs[t]};
+                read_row(format, tile->matrix, tile->first_row + r, context, &sink);
+                tile->out[t][r] = stream_total(format, &sink.sums);
+            }
+        }
+        return;
+    }
+    UnpackedProduct *multiply = LEVEL_NAME(unpacked_product)(format.bits, format.shape);
+    size_t rounds = divide_up(tile->tokens, UNPACKED_TOKENS);
+    uint32_t round_tokens = divide_up(tile->tokens, rounds);
+    Prefetcher ahead = prefetcher_for_rounds(tile, rounds, rounds * tile->rows);
+    for (uint32_t first = 0; first < tile->tokens; first += round_tokens) {
+        for (uint32_t r = 0; r < tile->rows; r++) {
+            StripSink sink = {.keeps = true, .unpacked = tile->workspace};
+            read_row(format, tile->matrix, tile->first_row + r, context, &sink);
+            prefetcher_tick(&ahead);
+            multiply(tile, r, first, min_u64(first + round_tokens, tile->tokens));
+        }
+    }
 }
 
 /* Returns whether a type's blocks are shorter than a strip. */
@@ -96,29 +172,29 @@ INLINE bool may_end_inside_strip(Format format) {
     return format.shape == SHAPE_NARROW || format.type == TYPE_NVFP4;
 }
 
-INLINE void stream_blocks(Format format, const Tile *tile) {
-    size_t strips = tile->matrix->columns / STRIP_VALUES;
-    size_t tail_bytes = tile->matrix->columns % STRIP_VALUES * format.strip_bytes / STRIP_VALUES;
-    for (uint32_t r = 0; r < tile->rows; r++) {
-        for (uint32_t t = 0; t < tile->tokens; t++) {
-            const uint8_t *weights = matrix_row(tile->matrix, tile->first_row + r);
-            const Strip *input = tile->inputs[t];
-            RowSums sums = {0};
-            for (size_t s = 0; s < strips; s++, weights += format.strip_bytes) {
-                UNROLL
-                for (size_t line = 0; line < format.strip_bytes; line += CACHE_LINE)
-                    prefetch_near(weights, STREAM_AHEAD + line);
-                stream_block(format, &sums, weights, weights, input + s);
-            }
-            if (may_end_inside_strip(format) && tail_bytes) {
-                for (size_t line = 0; line < tail_bytes; line += CACHE_LINE)
-                    prefetch_near(weights, STREAM_AHEAD + line);
-                weights = pad_strip(tile->workspace, weights, tail_bytes);
-                stream_block(format, &sums, weights, weights, input + strips);
-            }
-            tile->out[t][r] = stream_total(format, &sums);
-        }
+INLINE void read_blocks(Format format, const Matrix *matrix, size_t row, const void *context,
+                        StripSink *sink) {
+    (void)context;
+    size_t strips = matrix->columns / STRIP_VALUES;
+    size_t tail_bytes = matrix->columns % STRIP_VALUES * format.strip_bytes / STRIP_VALUES;
+    const uint8_t *weights = matrix_row(matrix, row);
+    for (size_t s = 0; s < strips; s++, weights += format.strip_bytes) {
+        UNROLL
+        for (size_t line = 0; line < format.strip_bytes; line += CACHE_LINE)
+            prefetch_near(weights, STREAM_AHEAD + line);
+        sink_block(format, sink, weights, weights);
     }
+    if (may_end_inside_strip(format) && tail_bytes) {
+        for (size_t line = 0; line < tail_bytes; line += CACHE_LINE)
+            prefetch_near(weights, STREAM_AHEAD + line);
+        uint8_t padded[MAX_STRIP_BYTES];
+        pad_strip(padded, weights, tail_bytes);
+        sink_block(format, sink, padded, padded);
+    }
+}
+
+INLINE void stream_blocks(Format format, const Tile *tile) {
+    stream_rows(format, read_blocks, NULL, tile);
 }
 
 #endif

@@ -141,6 +141,21 @@ static void check_rows_against_alone(Device *device, const Matrix *weights, Buff
     }
 }
 
+/* Long rows leave room in the workspace for fewer tokens, or are not unpacked at all. */
+static void a_decoded_row_ignores_the_other_rows_at_any_length(CpuLevel level) {
+    static const uint32_t lengths[] = {96, 20480, 33024};
+    static const WeightType types[] = {TYPE_Q4_K, TYPE_Q8_0, TYPE_AFFINE4};
+    Device *device = open_device(level, 1);
+    device->row_kind = ROWS_DECODED;
+    for (size_t i = 0; i < COUNT_OF(lengths); i++) {
+        for (size_t j = 0; j < COUNT_OF(types); j++) {
+            Matrix weights =
+                random_matrix(types[j], 2, round_up(lengths[i], type_traits(types[j])->block_values));
+            check_rows_against_alone(device, &weights, random_buffer(5, weights.columns));
+        }
+    }
+}
+
 static void a_row_of_a_known_kind_ignores_the_other_rows(CpuLevel level) {
     enum { ROWS = 35, COLUMNS = 512, TOKENS = 19 };
     Device *device = open_device(level, 2);
@@ -207,6 +222,7 @@ int main(void) {
         LEVEL_TEST(long_inputs_are_cut_correctly),
         LEVEL_TEST(bits_ignore_threads_grouping_and_alignment),
         LEVEL_TEST(a_row_of_a_known_kind_ignores_the_other_rows),
+        LEVEL_TEST(a_decoded_row_ignores_the_other_rows_at_any_length),
         LEVEL_TEST(rows_are_encoded_when_first_needed),
         LEVEL_TEST(damage_reaches_the_output),
     };
