@@ -22,7 +22,7 @@ typedef struct {
     const char *kernel; /* NULL for all */
     uint32_t rows, columns, threads, milliseconds;
     uint32_t tokens, context; /* 0 for several */
-    bool json, help;
+    bool decoded, json, help;
 } KernelOptions;
 
 static const char *flag_level(const Flag *flag, const char *name, void *to) {
@@ -38,6 +38,8 @@ static const Flag flags[] = {
     {"--columns", "N", flag_positive, offsetof(KernelOptions, columns),
      "columns of the weight matrix (2048)"},
     {"--tokens", "N", flag_positive, offsetof(KernelOptions, tokens), "tokens in a call (1, 32 and 512)"},
+    {"--decoded", NULL, flag_switch, offsetof(KernelOptions, decoded),
+     "use the kernels for decoded and drafted tokens (whichever kernels suit the number of tokens)"},
     {"-c, --context", "N", flag_positive, offsetof(KernelOptions, context),
      "the context length for attention (512 and 8192)"},
     {"-t, --threads", "N", flag_positive, offsetof(KernelOptions, threads), "threads (the physical cores)"},
@@ -166,6 +168,7 @@ static Status run(const KernelOptions *options) {
         return FAIL(STATUS_UNSUPPORTED, "this processor cannot run the CPU level %s: its best is %s",
                     cpu_level_name(options->level), cpu_level_name(cpu_level_best()));
     TimingSetup setup = {.threads = options->threads,
+                         .row_kind = options->decoded ? ROWS_DECODED : ROWS_OF_ANY_KIND,
                          .seconds = options->milliseconds / 1e3,
                          .ring = aligned_alloc(2 * MIB, RING_BYTES),
                          .ring_bytes = RING_BYTES};

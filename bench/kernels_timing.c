@@ -108,6 +108,7 @@ static Status trial_open(Trial *trial, size_t in_values, size_t out_values) {
     TRY(cpu_device_create(&options, &trial->device));
     options.level = CPU_REFERENCE;
     TRY(cpu_device_create(&options, &trial->reference));
+    trial->device->row_kind = setup->row_kind;
     trial->in = allocate(in_values * sizeof(float));
     trial->out = allocate(out_values * sizeof(float));
     trial->expected = allocate(out_values * sizeof(float));

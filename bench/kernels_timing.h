@@ -8,6 +8,7 @@
 typedef struct {
     CpuLevel level;
     uint32_t threads;
+    RowKind row_kind;
     double seconds; /* to spend on each kernel; its fastest call counts */
     /* Calls take their weights and KV pages from this in turn, so that those come from RAM. */
     uint8_t *ring;
