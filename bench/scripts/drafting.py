@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Time decoding on the replay model with drafting on and off, in turns, and print the ratio of the medians.
+"""Time decoding with drafting on and off, in turns, and print the ratio of the medians.
 
 drafting.py replay.gguf copy -- --mem 4G
 drafting.py replay.gguf prose -- --preload --draft-head mtp-85.gguf
+drafting.py hf:ibm-granite/granite-3.1-1b-a400m-instruct edit --tokens 1024 -- --cache-slots 192
 """
 
 import argparse
@@ -15,13 +16,21 @@ from pathlib import Path
 
 from compare import BENCH, script
 
-# The model goes on counting from the prompt's last token, so a prompt that starts again makes it copy.
-PROMPTS = {"prose": script(0, 512), "copy": script(0, 512) + script(0, 3)}
+EDITED_FILE = "".join((BENCH / "with_ram.py").read_text().splitlines(keepends=True)[:60])
+EDIT = (
+    f"```python\n{EDITED_FILE}```\n\nRename `STEP` to `CHUNK` in this file. Reply with the whole file and nothing else."
+)
+# The replay model goes on counting from the prompt's last token, so a prompt that starts again makes it copy.
+PROMPTS = {
+    "prose": ["--raw", "-p", script(0, 512)],
+    "copy": ["--raw", "-p", script(0, 512) + script(0, 3)],
+    "edit": ["-p", EDIT],
+}
 
 
 def run(args: argparse.Namespace, flags: list[str], draft: str) -> tuple[str, dict[str, float]]:
     with tempfile.NamedTemporaryFile("r") as stats:
-        command = [args.build / "offload-run", "-m", args.model, "--raw", "-p", PROMPTS[args.text], "--temp", "0"]
+        command = [args.build / "offload-run", "-m", args.model, *PROMPTS[args.text], "--temp", "0"]
         command += ["-n", str(args.tokens), "-c", "2048", "--no-profile", "--stats-json", stats.name]
         result = subprocess.run([*command, *flags, "--draft", draft], capture_output=True, text=True)
         if result.returncode != 0:
@@ -31,8 +40,8 @@ def run(args: argparse.Namespace, flags: list[str], draft: str) -> tuple[str, di
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("model", type=Path)
-    parser.add_argument("text", choices=PROMPTS, help="whether the reply is new or repeats the prompt")
+    parser.add_argument("model")
+    parser.add_argument("text", choices=PROMPTS, help="prose and copy are for the replay model, edit for a trained one")
     parser.add_argument("--tokens", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--build", type=Path, default=BENCH.parents[1] / "build")
