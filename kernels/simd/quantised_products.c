@@ -1,9 +1,12 @@
 /* Products for the commonest block types, whose packing is unrolled in full. */
 #include "kernels/simd/panel.h"
 #include "kernels/simd/q4_k.h"
+#if defined(LEVEL_AVX2) || defined(LEVEL_AVX512)
+#include "kernels/simd/q4_k_stream.h"
+#endif
 
 INLINE void stream(Format format, const Tile *tile) {
-#if defined(LEVEL_AVX512)
+#if defined(LEVEL_AVX2) || defined(LEVEL_AVX512)
     if (format.type == TYPE_Q4_K && tile->matrix->columns <= MAX_REGROUPED_COLUMNS) {
         stream_q4_k_regrouped(tile);
         return;

@@ -1,6 +1,7 @@
 /* Quantised products for decoded tokens. Each row of weights is read with consecutive columns in the lanes,
- * and is summed across the lanes at its end. One token is multiplied by the row as it is read. For several,
- * the row is first unpacked into the workspace. A token's sums are the same either way, to the last bit. */
+ * and is summed across the lanes at its end. One or two tokens are multiplied by the row as it is read. For
+ * more, the row is first unpacked into the workspace. A token's sums are the same either way, to the last
+ * bit. */
 #ifndef KERNELS_SIMD_STREAM_H
 #define KERNELS_SIMD_STREAM_H
 
@@ -93,22 +94,26 @@ enum {
     MAX_UNPACKED_COLUMNS = TILE_WORKSPACE_BYTES / sizeof(UnpackedStrip) * STRIP_VALUES,
     /* This many tokens share an unpacked row. More would not stay in the first-level cache. */
     UNPACKED_TOKENS = 8,
+    /* Up to this many tokens keep pace with RAM better if a row is multiplied as it is read. */
+    DIRECT_TOKENS = 2,
 };
 
-/* Takes the strips of a row in order, and either multiplies them by one token or keeps them. */
+/* Takes the strips of a row in order, and either multiplies them by a few tokens or keeps them. */
 typedef struct {
-    bool keeps; /* a constant, once the functions that take a sink are inlined */
-    RowSums sums;
-    const Strip *input;
+    int tokens; /* 0 to keep them; a constant, once the functions that take a sink are inlined */
+    RowSums sums[DIRECT_TOKENS];
+    const Strip *inputs[DIRECT_TOKENS];
     UnpackedStrip *unpacked;
 } StripSink;
 
 INLINE void sink_strip(Format format, StripSink *sink, const uint8_t *codes, const Floats *factors) {
-    if (!sink->keeps) {
-        stream_strip(format, &sink->sums, codes, factors, sink->input);
-        sink->input++;
-        return;
+    UNROLL
+    for (int t = 0; t < sink->tokens; t++) {
+        stream_strip(format, &sink->sums[t], codes, factors, sink->inputs[t]);
+        sink->inputs[t]++;
     }
+    if (sink->tokens > 0)
+        return;
     UNROLL
     for (int v = 0; v < CODE_VECTORS; v++)
         sink->unpacked->codes[v] = format.codes(codes, v * VECTOR_BYTES);
@@ -142,15 +147,28 @@ INLINE Prefetcher prefetcher_for_rounds(const Tile *tile, size_t rounds, size_t 
     return prefetcher_start(tile->upcoming, rounds > 1 ? tile->upcoming_bytes : 0, ticks);
 }
 
+INLINE void stream_directly(Format format, ReadRow *read_row, const void *context, const Tile *tile,
+                            int tokens, uint32_t first) {
+    for (uint32_t r = 0; r < tile->rows; r++) {
+        StripSink sink = {.tokens = tokens};
+        UNROLL
+        for (int t = 0; t < tokens; t++)
+            sink.inputs[t] = tile->inputs[first + t];
+        read_row(format, tile->matrix, tile->first_row + r, context, &sink);
+        UNROLL
+        for (int t = 0; t < tokens; t++)
+            tile->out[first + t][r] = stream_total(format, &sink.sums[t]);
+    }
+}
+
 INLINE void stream_rows(Format format, ReadRow *read_row, const void *context, const Tile *tile) {
+    if (tile->tokens == DIRECT_TOKENS) {
+        stream_directly(format, read_row, context, tile, DIRECT_TOKENS, 0);
+        return;
+    }
     if (tile->tokens == 1 || tile->matrix->columns > MAX_UNPACKED_COLUMNS) {
-        for (uint32_t t = 0; t < tile->tokens; t++) {
-            for (uint32_t r = 0; r < tile->rows; r++) {
-                StripSink sink = {.input = tile->inputs[t]};
-                read_row(format, tile->matrix, tile->first_row + r, context, &sink);
-                tile->out[t][r] = stream_total(format, &sink.sums);
-            }
-        }
+        for (uint32_t t = 0; t < tile->tokens; t++)
+            stream_directly(format, read_row, context, tile, 1, t);
         return;
     }
     UnpackedProduct *multiply = LEVEL_NAME(unpacked_product)(format.bits, format.shape);
@@ -159,7 +177,7 @@ INLINE void stream_rows(Format format, ReadRow *read_row, const void *context, c
     Prefetcher ahead = prefetcher_for_rounds(tile, rounds, rounds * tile->rows);
     for (uint32_t first = 0; first < tile->tokens; first += round_tokens) {
         for (uint32_t r = 0; r < tile->rows; r++) {
-            StripSink sink = {.keeps = true, .unpacked = tile->workspace};
+            StripSink sink = {.unpacked = tile->workspace};
             read_row(format, tile->matrix, tile->first_row + r, context, &sink);
             prefetcher_tick(&ahead);
             multiply(tile, r, first, min_u64(first + round_tokens, tile->tokens));
