@@ -19,6 +19,10 @@ enum {
     /* A thread claims up to this many tiles at once for one token, and proportionally fewer for more tokens.
      * Larger claims touch the shared counter less often, but balance the threads worse. */
     TOKEN_TILES_PER_CLAIM = 8,
+    /* Where threads take turns at claiming, each claim starts a new stream from RAM, so claims are larger. */
+    TILES_PER_TURN = 16,
+    /* Up to this many decoded tokens take hardly longer over a tile than one does. */
+    TOKENS_AT_RAM_SPEED = 4,
     /* Claims are made smaller if a thread would otherwise get fewer than this many. */
     LEAST_CLAIMS_OF_A_THREAD = 4,
 };
@@ -203,16 +207,17 @@ static void encode_all_missing(Cpu *cpu, const Operand *input, const Product *pr
         encode_missing(cpu, input, encoding, products, count);
 }
 
-/* Fills in a job of at most PRODUCTS_AT_ONCE, and returns how many of its tiles a thread should claim at
- * once.
- */
-static size_t plan_job(MultiplyJob *job, Cpu *cpu, ProductList list) {
+/* Fills in a job of at most PRODUCTS_AT_ONCE. */
+static void plan_job(MultiplyJob *job, Cpu *cpu, ProductList list) {
     *job = (MultiplyJob){.cpu = cpu, .input = list.input, .products = list.products, .count = list.count};
-    size_t most_tokens = 1;
-    for (size_t p = 0; p < job->count; p++) {
+    for (size_t p = 0; p < job->count; p++)
         job->first_piece[p + 1] = job->first_piece[p] + product_pieces(&job->products[p]);
+}
+
+static size_t tiles_per_claim(const MultiplyJob *job) {
+    size_t most_tokens = 1;
+    for (size_t p = 0; p < job->count; p++)
         most_tokens = max_u64(most_tokens, job->products[p].out.rows);
-    }
     return max_u64(TOKEN_TILES_PER_CLAIM / most_tokens, 1);
 }
 
@@ -221,12 +226,11 @@ static void multiply(Device *device, const Operand *input, const Product *produc
     encode_all_missing(cpu, input, products, count);
     for (size_t first = 0; first < count; first += PRODUCTS_AT_ONCE) {
         MultiplyJob job;
-        size_t claim = plan_job(
-            &job, cpu, (ProductList){input, products + first, min_u64(PRODUCTS_AT_ONCE, count - first)});
+        plan_job(&job, cpu, (ProductList){input, products + first, min_u64(PRODUCTS_AT_ONCE, count - first)});
         cpu_run_job(cpu, (ParallelJob){.run = multiply_piece,
                                        .context = &job,
                                        .pieces = job.first_piece[job.count],
-                                       .batch = claim});
+                                       .batch = tiles_per_claim(&job)});
     }
 }
 
@@ -295,6 +299,15 @@ static int find_writer(ProductList first, const Operand *inner, const Product *s
     return -1;
 }
 
+static size_t tiles_per_turn(const MultiplyJob *job) {
+    size_t tokens = 0;
+    for (size_t p = 0; p < job->count; p++)
+        tokens += job->products[p].out.rows;
+    size_t tile_cost = divide_up(max_u64(tokens, 1), max_u64(job->count, 1) * TOKENS_AT_RAM_SPEED);
+    size_t balanced = job->first_piece[job->count] / ((size_t)LEAST_CLAIMS_OF_A_THREAD * job->cpu->threads);
+    return max_u64(min_u64(TILES_PER_TURN / tile_cost, balanced), 1);
+}
+
 static void multiply_twice(Device *device, ProductList first, ProductList second) {
     /* A prompt's rounds are long, and have many rows to encode, which all threads should share. */
     if (device->row_kind == ROWS_OF_PROMPT || max_u64(first.count, second.count) > PRODUCTS_AT_ONCE) {
@@ -305,10 +318,10 @@ static void multiply_twice(Device *device, ProductList first, ProductList second
     Cpu *cpu = cpu_of(device);
     encode_all_missing(cpu, first.input, first.products, first.count);
     TwiceJob job = {0};
-    size_t claim = min_u64(plan_job(&job.first, cpu, first), plan_job(&job.second, cpu, second));
-    size_t first_tiles = job.first.first_piece[first.count];
-    job.claim = max_u64(min_u64(claim, first_tiles / ((size_t)LEAST_CLAIMS_OF_A_THREAD * cpu->threads)), 1);
-    job.first_claims = divide_up(first_tiles, job.claim);
+    plan_job(&job.first, cpu, first);
+    plan_job(&job.second, cpu, second);
+    job.claim = tiles_per_turn(first.count > 0 ? &job.first : &job.second);
+    job.first_claims = divide_up(job.first.first_piece[first.count], job.claim);
     for (size_t i = 0; i < first.count; i++) {
         atomic_init(&job.tiles_left[i], product_pieces(&first.products[i]));
         job.readers[i] = -1;
