@@ -201,7 +201,7 @@ def test_the_last_flag_wins(reference, tmp_path):
 
     q8_0, four = ("--kv-type", "q8_0"), ("--kv-bits", 4)
     assert logits(*q8_0, *four) == logits(*four) != logits(*q8_0) == logits(*four, *q8_0)
-    assert "2|3|3.5|4" in offload_run("-m", reference.model, "--kv-bits", 5, expect=2).stderr
+    assert "takes 3|3.5|4" in offload_run("-m", reference.model, "--kv-bits", 5, expect=2).stderr
 
 
 @pytest.mark.parametrize(
