@@ -21,6 +21,8 @@ SELECTIONS: dict[str | None, tuple[list[str], list[str]]] = {
 REFERENCE_SUITE = "reference"
 # What meson runs for each half of the tests. tests/e2e/support/suites.py divides pytest's.
 SUITES = {"plain": ["--no-suite", REFERENCE_SUITE], "references": ["--suite", REFERENCE_SUITE]}
+# The plain tests of the programs share the cores. Each file stays with one worker, which builds its fixtures once.
+PARALLEL = ["--numprocesses=logical", "--maxprocesses=4", "--dist=loadfile"]
 # An emulator is slow, so it runs only what depends on the processor.
 EMULATED = (
     ["kernel-variants", "cpu-multiply", "cpu-attention", "cpu-rows", "cpu-recurrent", "cpu-sparse", "pool"],
@@ -82,6 +84,7 @@ def main() -> int:
     if args.suite == "plain":
         # With this, a C test that misses a file of ../shared fails instead of skipping.
         environment["CI"] = "1"
+        pytest_selection = [*pytest_selection, *PARALLEL]
 
     # The two suites may run at once, so each has files of its own.
     name = args.suite or "all"
