@@ -4,12 +4,13 @@
 #ifndef KERNELS_SIMD_Q4_K_STREAM_H
 #define KERNELS_SIMD_Q4_K_STREAM_H
 
+#include "kernels/simd/q4_k.h"
 #include "kernels/simd/stream.h"
 
 #if defined(LEVEL_AVX512)
-#include "kernels/simd/q4_k_avx512.h"
+#include "kernels/x86/q4_k_avx512.h"
 #else
-#include "kernels/simd/q4_k_avx2.h"
+#include "kernels/x86/q4_k_avx2.h"
 #endif
 
 enum { MAX_REGROUPED_COLUMNS = TILE_WORKSPACE_BYTES / sizeof(RegroupedInput) * STRIP_VALUES };

@@ -100,10 +100,10 @@ enum {
 
 /* Takes the strips of a row in order, and either multiplies them by a few tokens or keeps them. */
 typedef struct {
-    int tokens; /* 0 to keep them; a constant, once the functions that take a sink are inlined */
     RowSums sums[DIRECT_TOKENS];
     const Strip *inputs[DIRECT_TOKENS];
     UnpackedStrip *unpacked;
+    int tokens; /* 0 to keep them; a constant, once the functions that take a sink are inlined */
 } StripSink;
 
 INLINE void sink_strip(Format format, StripSink *sink, const uint8_t *codes, const Floats *factors) {

@@ -1,10 +1,9 @@
-/* The arithmetic of q4_k_stream.h for AVX2. A strip's codes are eight vectors. In the first four, the 64-bit
- * lane p belongs to group 2p, and in the last four to group 2p + 1. So four vectors are added as 16-bit sums
- * before they meet their integer scales, and the whole strip is converted to floats once. */
-#ifndef KERNELS_SIMD_Q4_K_AVX2_H
-#define KERNELS_SIMD_Q4_K_AVX2_H
-
-#include "kernels/simd/unpack.h"
+/* The arithmetic of kernels/simd/q4_k_stream.h for AVX2. A strip's codes are eight vectors. In the first
+ * four, the 64-bit lane p belongs to group 2p, and in the last four to group 2p + 1. So four vectors are
+ * added as 16-bit sums before they meet their integer scales, and the whole strip is converted to floats
+ * once. */
+#ifndef KERNELS_X86_Q4_K_AVX2_H
+#define KERNELS_X86_Q4_K_AVX2_H
 
 enum { REGROUPED_ROWS = 1, REGROUPED_TOKENS = 4 };
 

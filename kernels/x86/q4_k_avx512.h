@@ -1,11 +1,10 @@
-/* The arithmetic of q4_k_stream.h for AVX-512. A strip's codes are four vectors, in each of which lanes 2g
- * and 2g + 1 belong to group g. So one vector gathers all the strip's integer sums, and is converted and
- * scaled once. A quarter of a vector of packed nibbles holds two groups: its first eight bytes give up their
- * low nibbles and its last eight their high ones, and then the two halves are swapped and do so again. */
-#ifndef KERNELS_SIMD_Q4_K_AVX512_H
-#define KERNELS_SIMD_Q4_K_AVX512_H
-
-#include "kernels/simd/q4_k.h"
+/* The arithmetic of kernels/simd/q4_k_stream.h for AVX-512. A strip's codes are four vectors, in each of
+ * which lanes 2g and 2g + 1 belong to group g. So one vector gathers all the strip's integer sums, and is
+ * converted and scaled once. A quarter of a vector of packed nibbles holds two groups: its first eight bytes
+ * give up their low nibbles and its last eight their high ones, and then the two halves are swapped and do so
+ * again. */
+#ifndef KERNELS_X86_Q4_K_AVX512_H
+#define KERNELS_X86_Q4_K_AVX512_H
 
 /* The sums of this many rows and tokens fill half of the registers. */
 enum { REGROUPED_ROWS = 4, REGROUPED_TOKENS = 4 };
