@@ -5,10 +5,13 @@ import gc
 import json
 import os
 import shutil
+import signal
 
 # Read when numpy and torch load. Their idle threads would spin on the cores that the programs need.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+# Without this, huggingface_hub calls the real hub even when it is pointed at the mock.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 import checkpoint_gguf
 import pytest
@@ -18,6 +21,9 @@ from support import QUANTISED, RECORDED_FOLDER, ROOT, Reference, execute, shared
 
 # The references' modules hold a million objects, and the collector would walk them again and again.
 gc.set_threshold(100_000)
+# Under nohup the programs would ignore SIGHUP too. They inherit an ignored signal, but not a handler.
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 
 @pytest.hookimpl(trylast=True)

@@ -187,7 +187,7 @@ def test_an_idle_conversation_survives_the_servers_end(models, tmp_path, ending)
         if ending == signal.SIGKILL:
             wait_until(lambda: list(tmp_path.glob("states/*.state")))
         server.process.send_signal(ending)
-        server.process.wait()
+        server.process.wait(timeout=60)
     with Server(tmp_path, model.path, *flags) as server:
         model.complete(server, conversation + text(1, 5), cached=len(conversation) - 1)
 
