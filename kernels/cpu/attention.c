@@ -21,7 +21,7 @@ enum { ENOUGH_PIECES = 64, MIN_PART_PAGES = 4 };
 /* A piece whose rows times its pages are fewer takes about as long as handing it to another thread. */
 enum { MIN_PIECE_STEPS = 4 };
 
-/* Fewer values than this are merged in a few microseconds, which is what a fork and a join cost. */
+/* The caller merges fewer values than this by itself. It is an estimate of where a fork starts to pay. */
 enum { LEAST_SHARED_MERGE = 32768 };
 
 /* One row's result for one part of the context. */
@@ -218,8 +218,12 @@ static void merge_head(const void *context, size_t head, uint32_t thread) {
  * share the call: a prompt's context stays whole, and decoded tokens are each split as if alone. */
 static void split_context(AttentionJob *job, size_t pages) {
     const KvCache *cache = job->cache;
-    size_t rows = job->cpu->device.row_kind == ROWS_DECODED ? job->group : job->rows;
-    size_t tiles = job->cpu->device.row_kind == ROWS_DECODED ? divide_up(rows, job->tile_rows) : job->tiles;
+    size_t rows = job->rows;
+    size_t tiles = job->tiles;
+    if (job->cpu->device.row_kind == ROWS_DECODED) {
+        rows = job->group;
+        tiles = divide_up(job->group, job->tile_rows);
+    }
     size_t wanted = min_u64(ENOUGH_PIECES / (cache->heads * tiles), pages / MIN_PART_PAGES);
     if (job->cpu->device.row_kind == ROWS_OF_PROMPT)
         wanted = 1;
@@ -310,7 +314,7 @@ static uint32_t tokens_together(Device *device, Buffer queries, const KvCache *c
 static void attend(Device *device, Buffer out, Buffer queries, const KvCache *cache, AttentionSpan span) {
     for (uint32_t first = 0; first < queries.rows;) {
         uint32_t tokens = queries.rows - first;
-        if (device->row_kind == ROWS_DECODED)
+        if (device->row_kind == ROWS_DECODED && tokens > 1)
             tokens = tokens_together(device, buffer_rows(queries, first, tokens), cache,
                                      attention_span_rows(span, first, tokens));
         AttentionJob job =
