@@ -39,7 +39,7 @@ static const Flag flags[] = {
      "columns of the weight matrix (2048)"},
     {"--tokens", "N", flag_positive, offsetof(KernelOptions, tokens), "tokens in a call (1, 32 and 512)"},
     {"--decoded", NULL, flag_switch, offsetof(KernelOptions, decoded),
-     "use the kernels for decoded and drafted tokens (whichever kernels suit the number of tokens)"},
+     "time the kernels for decoded and drafted tokens; by default, --tokens chooses the kernels"},
     {"-c, --context", "N", flag_positive, offsetof(KernelOptions, context),
      "the context length for attention (512 and 8192)"},
     {"-t, --threads", "N", flag_positive, offsetof(KernelOptions, threads), "threads (the physical cores)"},

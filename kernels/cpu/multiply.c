@@ -19,8 +19,10 @@ enum {
     /* A thread claims up to this many tiles at once for one token, and proportionally fewer for more tokens.
      * Larger claims touch the shared counter less often, but balance the threads worse. */
     TOKEN_TILES_PER_CLAIM = 8,
-    /* Where threads take turns at claiming, each claim starts a new stream from RAM, so claims are larger. */
-    TILES_PER_TURN = 16,
+    /* In multiply_twice all threads claim from one counter, so a thread's claims do not adjoin and each
+     * starts without prefetched weights. Verifying four tokens was faster with claims of 8 or 24 than of 2.
+     */
+    MOST_TILES_PER_SHARED_CLAIM = 16,
     /* Up to this many decoded tokens take hardly longer over a tile than one does. */
     TOKENS_AT_RAM_SPEED = 4,
     /* Claims are made smaller if a thread would otherwise get fewer than this many. */
@@ -299,13 +301,15 @@ static int find_writer(ProductList first, const Operand *inner, const Product *s
     return -1;
 }
 
-static size_t tiles_per_turn(const MultiplyJob *job) {
+/* Returns how many tiles a thread takes from the shared counter at once. It takes fewer when the products
+ * have many tokens on average, or when the job would otherwise be too coarse to share evenly. */
+static size_t tiles_per_shared_claim(const MultiplyJob *job) {
     size_t tokens = 0;
     for (size_t p = 0; p < job->count; p++)
         tokens += job->products[p].out.rows;
     size_t tile_cost = divide_up(max_u64(tokens, 1), max_u64(job->count, 1) * TOKENS_AT_RAM_SPEED);
     size_t balanced = job->first_piece[job->count] / ((size_t)LEAST_CLAIMS_OF_A_THREAD * job->cpu->threads);
-    return max_u64(min_u64(TILES_PER_TURN / tile_cost, balanced), 1);
+    return max_u64(min_u64(MOST_TILES_PER_SHARED_CLAIM / tile_cost, balanced), 1);
 }
 
 static void multiply_twice(Device *device, ProductList first, ProductList second) {
@@ -320,7 +324,7 @@ static void multiply_twice(Device *device, ProductList first, ProductList second
     TwiceJob job = {0};
     plan_job(&job.first, cpu, first);
     plan_job(&job.second, cpu, second);
-    job.claim = tiles_per_turn(first.count > 0 ? &job.first : &job.second);
+    job.claim = tiles_per_shared_claim(first.count > 0 ? &job.first : &job.second);
     job.first_claims = divide_up(job.first.first_piece[first.count], job.claim);
     for (size_t i = 0; i < first.count; i++) {
         atomic_init(&job.tiles_left[i], product_pieces(&first.products[i]));

@@ -234,7 +234,7 @@ INLINE Floats factors_iq1_s(const uint8_t *strip, int part) {
 }
 
 INLINE void read_prepared(Prepare *prepare, Format format, const Matrix *matrix, size_t row,
-                          StripSink *sink) {
+                          StripConsumer *consumer) {
     const uint8_t *weights = matrix_row(matrix, row);
     size_t strips = matrix->columns / STRIP_VALUES;
     /* Each strip is prepared one iteration early, since a load from the middle of a wide store waits for
@@ -247,7 +247,7 @@ INLINE void read_prepared(Prepare *prepare, Format format, const Matrix *matrix,
         UNROLL
         for (size_t line = 0; line < format.strip_bytes; line += CACHE_LINE)
             prefetch_near(weights, STREAM_AHEAD + line);
-        sink_block(format, sink, weights, (const uint8_t *)&lookups[s % 2]);
+        consume_block(format, consumer, weights, (const uint8_t *)&lookups[s % 2]);
     }
 }
 
@@ -264,9 +264,9 @@ INLINE void pack(Prepare *prepare, Format format, PanelStrip *panel, int v,
 
 #define DEFINE_KERNELS(type, name, ...)                                                                      \
     INLINE void read_##name(Format format, const Matrix *matrix, size_t row, const void *context,            \
-                            StripSink *sink) {                                                               \
+                            StripConsumer *consumer) {                                                       \
         (void)context;                                                                                       \
-        read_prepared(prepare_##name, format, matrix, row, sink);                                            \
+        read_prepared(prepare_##name, format, matrix, row, consumer);                                        \
     }                                                                                                        \
     INLINE void stream_prepared_##name(Format format, const Tile *tile) {                                    \
         stream_rows(format, read_##name, NULL, tile);                                                        \

@@ -98,7 +98,7 @@ INLINE const uint8_t *group_scales(const Matrix *matrix, size_t row) {
 }
 
 INLINE void read_planar(Format format, const Matrix *matrix, size_t row, const void *context,
-                        StripSink *sink) {
+                        StripConsumer *consumer) {
     (void)context;
     const uint8_t *codes = matrix_row(matrix, row);
     const uint8_t *scales = group_scales(matrix, row);
@@ -108,7 +108,7 @@ INLINE void read_planar(Format format, const Matrix *matrix, size_t row, const v
         for (size_t line = 0; line < PLANAR_STRIP_BYTES; line += CACHE_LINE)
             prefetch_near(codes, STREAM_AHEAD + line);
         prefetch_near(scales, STREAM_AHEAD * STRIP_SCALES / PLANAR_STRIP_BYTES);
-        sink_block(format, sink, scales, codes);
+        consume_block(format, consumer, scales, codes);
         codes += PLANAR_STRIP_BYTES;
         scales += STRIP_SCALES;
     }
@@ -116,7 +116,7 @@ INLINE void read_planar(Format format, const Matrix *matrix, size_t row, const v
         uint8_t padded_codes[MAX_STRIP_BYTES];
         uint8_t padded_scales[STRIP_SCALES] = {0};
         memcpy(padded_scales, scales, left / NVFP4_GROUP);
-        sink_block(format, sink, padded_scales, pad_strip(padded_codes, codes, left / 2));
+        consume_block(format, consumer, padded_scales, pad_strip(padded_codes, codes, left / 2));
     }
 }
 

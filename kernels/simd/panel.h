@@ -33,7 +33,7 @@ enum { STRIP_VECTORS = sizeof(UnpackedStrip) / VECTOR_BYTES };
 void LEVEL_NAME(transpose_into_panel)(PanelStrip *panel, int v, Words (*blocks)[LANES], int first, int end);
 
 /* Packs one row at a time, which makes less code than unrolling over the rows. A format without factors
- * leaves them to pack_planes. `codes` is as in sink_block. */
+ * leaves them to pack_planes. `codes` is as in consume_block. */
 INLINE void pack_with_codes(Format format, PanelStrip *panel, int v, const uint8_t *const rows[LANES],
                             const uint8_t *const codes[LANES]) {
     Words blocks[STRIP_VECTORS][LANES];

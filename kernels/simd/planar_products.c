@@ -125,7 +125,7 @@ INLINE void load_factors(WeightType type, const PlaneReader *reader, ScaleRow ro
 }
 
 INLINE void read_strips(Format format, const PlaneReader *reader, const uint8_t *codes, ScaleRow row,
-                        StripSink *sink, bool careful) {
+                        StripConsumer *consumer, bool careful) {
     for (size_t s = 0; s * GROUPS < reader->groups; s++) {
         const uint8_t *strip = codes + s * format.strip_bytes;
         UNROLL
@@ -140,13 +140,13 @@ INLINE void read_strips(Format format, const PlaneReader *reader, const uint8_t 
         uint8_t padded[MAX_STRIP_BYTES];
         if (careful)
             strip = safe_to_load(padded, strip, format.strip_bytes, reader->ends[PLANE_CODES]);
-        sink_strip(format, sink, strip, factors);
+        consume_strip(format, consumer, strip, factors);
     }
 }
 
 /* The context is the matrix's PlaneReader. */
 INLINE void read_planes(Format format, const Matrix *matrix, size_t number, const void *context,
-                        StripSink *sink) {
+                        StripConsumer *consumer) {
     const PlaneReader *reader = context;
     ptrdiff_t code_reach = (ptrdiff_t)(divide_up(reader->groups, GROUPS) * format.strip_bytes);
     ptrdiff_t scale_reach =
@@ -158,9 +158,9 @@ INLINE void read_planes(Format format, const Matrix *matrix, size_t number, cons
                     (has_biases(format.type) && reader->ends[PLANE_BIASES] - row.biases < scale_reach);
     /* Each call has a constant, so that the usual one is compiled without the checks. */
     if (near_end)
-        read_strips(format, reader, codes, row, sink, true);
+        read_strips(format, reader, codes, row, consumer, true);
     else
-        read_strips(format, reader, codes, row, sink, false);
+        read_strips(format, reader, codes, row, consumer, false);
 }
 
 INLINE void stream_planes(Format format, const Tile *tile) {

@@ -50,11 +50,13 @@ INLINE void multiply_regrouped(int tokens, const Tile *tile, uint32_t first_row,
         store_totals(&tile->out[first_token + t][first_row], sums[t]);
 }
 
+/* Puts `tokens` inputs into the workspace, and multiplies all the rows of the tile by them. */
 INLINE void stream_regrouped_tokens(int tokens, const Tile *tile, uint32_t first_token, Prefetcher *shared) {
     RegroupedInput *regrouped = tile->workspace;
     for (size_t s = 0; s < tile->matrix->columns / STRIP_VALUES; s++)
         for (int t = 0; t < tokens; t++)
             regroup_input(&regrouped[s * tokens + t], (const Strip *)tile->inputs[first_token + t] + s);
+    /* A local copy can stay in registers. */
     Prefetcher ahead = *shared;
     for (uint32_t first_row = 0; first_row < tile->rows; first_row += REGROUPED_ROWS)
         multiply_regrouped(tokens, tile, first_row, first_token, &ahead);
@@ -68,6 +70,7 @@ INLINE void stream_q4_k_regrouped(const Tile *tile) {
     Prefetcher ahead = prefetcher_for_rounds(tile, rounds, ticks);
     for (uint32_t first = 0; first < tile->tokens; rounds--) {
         uint32_t tokens = divide_up(tile->tokens - first, rounds);
+        /* Each call has a constant, so that its loops over the tokens are unrolled. */
         if (tokens == REGROUPED_TOKENS)
             stream_regrouped_tokens(REGROUPED_TOKENS, tile, first, &ahead);
         else if (tokens == 3)

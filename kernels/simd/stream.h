@@ -103,37 +103,40 @@ typedef struct {
     RowSums sums[DIRECT_TOKENS];
     const Strip *inputs[DIRECT_TOKENS];
     UnpackedStrip *unpacked;
-    int tokens; /* 0 to keep them; a constant, once the functions that take a sink are inlined */
-} StripSink;
+    int tokens; /* 0 to keep them; a constant, once the functions that take a consumer are inlined */
+} StripConsumer;
 
-INLINE void sink_strip(Format format, StripSink *sink, const uint8_t *codes, const Floats *factors) {
+INLINE void consume_strip(Format format, StripConsumer *consumer, const uint8_t *codes,
+                          const Floats *factors) {
     UNROLL
-    for (int t = 0; t < sink->tokens; t++) {
-        stream_strip(format, &sink->sums[t], codes, factors, sink->inputs[t]);
-        sink->inputs[t]++;
+    for (int t = 0; t < consumer->tokens; t++) {
+        stream_strip(format, &consumer->sums[t], codes, factors, consumer->inputs[t]);
+        consumer->inputs[t]++;
     }
-    if (sink->tokens > 0)
+    if (consumer->tokens > 0)
         return;
     UNROLL
     for (int v = 0; v < CODE_VECTORS; v++)
-        sink->unpacked->codes[v] = format.codes(codes, v * VECTOR_BYTES);
+        consumer->unpacked->codes[v] = format.codes(codes, v * VECTOR_BYTES);
     UNROLL
     for (int part = 0; part < factor_vectors(format.shape); part++)
-        sink->unpacked->factors[part] = factors[part];
-    sink->unpacked++;
+        consumer->unpacked->factors[part] = factors[part];
+    consumer->unpacked++;
 }
 
 /* `codes` is what the format's codes are read from: the weights, or something prepared from them. */
-INLINE void sink_block(Format format, StripSink *sink, const uint8_t *weights, const uint8_t *codes) {
+INLINE void consume_block(Format format, StripConsumer *consumer, const uint8_t *weights,
+                          const uint8_t *codes) {
     Floats factors[2 * FACTORS / LANES];
     UNROLL
     for (int part = 0; part < factor_vectors(format.shape); part++)
         factors[part] = format.factors(weights, part);
-    sink_strip(format, sink, codes, factors);
+    consume_strip(format, consumer, codes, factors);
 }
 
-/* Gives each strip of one row of the matrix to the sink. `context` is the reader's own. */
-typedef void ReadRow(Format format, const Matrix *matrix, size_t row, const void *context, StripSink *sink);
+/* Gives each strip of one row of the matrix to the consumer. `context` is the reader's own. */
+typedef void ReadRow(Format format, const Matrix *matrix, size_t row, const void *context,
+                     StripConsumer *consumer);
 
 /* Multiplies the row that is unpacked in the workspace by the tokens from `first` to before `end`. The
  * results go to column `row` of the tile's output. */
@@ -150,14 +153,14 @@ INLINE Prefetcher prefetcher_for_rounds(const Tile *tile, size_t rounds, size_t 
 INLINE void stream_directly(Format format, ReadRow *read_row, const void *context, const Tile *tile,
                             int tokens, uint32_t first) {
     for (uint32_t r = 0; r < tile->rows; r++) {
-        StripSink sink = {.tokens = tokens};
+        StripConsumer consumer = {.tokens = tokens};
         UNROLL
         for (int t = 0; t < tokens; t++)
-            sink.inputs[t] = tile->inputs[first + t];
-        read_row(format, tile->matrix, tile->first_row + r, context, &sink);
+            consumer.inputs[t] = tile->inputs[first + t];
+        read_row(format, tile->matrix, tile->first_row + r, context, &consumer);
         UNROLL
         for (int t = 0; t < tokens; t++)
-            tile->out[first + t][r] = stream_total(format, &sink.sums[t]);
+            tile->out[first + t][r] = stream_total(format, &consumer.sums[t]);
     }
 }
 
@@ -177,8 +180,8 @@ INLINE void stream_rows(Format format, ReadRow *read_row, const void *context, c
     Prefetcher ahead = prefetcher_for_rounds(tile, rounds, rounds * tile->rows);
     for (uint32_t first = 0; first < tile->tokens; first += round_tokens) {
         for (uint32_t r = 0; r < tile->rows; r++) {
-            StripSink sink = {.unpacked = tile->workspace};
-            read_row(format, tile->matrix, tile->first_row + r, context, &sink);
+            StripConsumer consumer = {.unpacked = tile->workspace};
+            read_row(format, tile->matrix, tile->first_row + r, context, &consumer);
             prefetcher_tick(&ahead);
             multiply(tile, r, first, min_u64(first + round_tokens, tile->tokens));
         }
@@ -191,7 +194,7 @@ INLINE bool may_end_inside_strip(Format format) {
 }
 
 INLINE void read_blocks(Format format, const Matrix *matrix, size_t row, const void *context,
-                        StripSink *sink) {
+                        StripConsumer *consumer) {
     (void)context;
     size_t strips = matrix->columns / STRIP_VALUES;
     size_t tail_bytes = matrix->columns % STRIP_VALUES * format.strip_bytes / STRIP_VALUES;
@@ -200,14 +203,14 @@ INLINE void read_blocks(Format format, const Matrix *matrix, size_t row, const v
         UNROLL
         for (size_t line = 0; line < format.strip_bytes; line += CACHE_LINE)
             prefetch_near(weights, STREAM_AHEAD + line);
-        sink_block(format, sink, weights, weights);
+        consume_block(format, consumer, weights, weights);
     }
     if (may_end_inside_strip(format) && tail_bytes) {
         for (size_t line = 0; line < tail_bytes; line += CACHE_LINE)
             prefetch_near(weights, STREAM_AHEAD + line);
         uint8_t padded[MAX_STRIP_BYTES];
         pad_strip(padded, weights, tail_bytes);
-        sink_block(format, sink, padded, padded);
+        consume_block(format, consumer, padded, padded);
     }
 }
 

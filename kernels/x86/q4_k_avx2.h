@@ -5,6 +5,7 @@
 #ifndef KERNELS_X86_Q4_K_AVX2_H
 #define KERNELS_X86_Q4_K_AVX2_H
 
+/* One block's codes take half of the sixteen registers, so rows go one at a time. */
 enum { REGROUPED_ROWS = 1, REGROUPED_TOKENS = 4 };
 
 typedef struct {

@@ -51,6 +51,8 @@ INLINE void regroup_input(RegroupedInput *regrouped, const Strip *input) {
 }
 
 INLINE RegroupedBlock regroup_block(const BlockQ4_K *block) {
+    /* Even groups are in the low nibbles. Odd ones stay in the high nibbles, and their scales are divided to
+     * match. */
     Words mask = (Words)~even_groups() ^ LOW_NIBBLES;
     Floats gains =
         floats_select((lane_numbers() & 3) == 2, floats_splat(1.f / HIGH_NIBBLE_GAIN), floats_splat(1));
@@ -71,6 +73,8 @@ INLINE Floats add_block(Floats sums, const RegroupedBlock *weights, const Regrou
     for (int v = 0; v < 4; v++)
         dots = dot_step(dots, weights->codes[v], input->codes[v], 8);
     Floats products = weights->factors * input->factors;
+    /* The odd lanes hold min * sum, which is subtracted. The even lanes hold the scale, which is copied to
+     * both lanes of its group. */
     sums = _mm512_mask_sub_ps(sums, 0xaaaa, sums, products);
     return floats_fma(floats_from_ints(dots), _mm512_permute_ps(products, 0xa0), sums);
 }
