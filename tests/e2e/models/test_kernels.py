@@ -39,9 +39,10 @@ def test_random_blocks_decode_exactly_as_in_gguf(name):
 @pytest.mark.parametrize(
     ("kernel", "operations_per_byte"), [("Q4_K", 2 * 256 / 144), ("BF16", 1), ("attention", 2 * 32 / 4 / 2)]
 )
-def test_bench_reports_rates_that_agree_with_the_shape(kernel, operations_per_byte):
-    shape = ["--rows", "40", "--tokens", "1", "-c", "64", "--decoded"]
-    result = bench("--kernel", kernel, *shape, "--milliseconds", "1", "--json")
+@pytest.mark.parametrize("flags", [[], ["--decoded"]])
+def test_bench_reports_rates_that_agree_with_the_shape(kernel, operations_per_byte, flags):
+    shape = ["--rows", "40", "--tokens", "1", "-c", "64"]
+    result = bench("--kernel", kernel, *shape, *flags, "--milliseconds", "1", "--json")
     assert result.returncode == 0, result.stderr
     rows = json.loads(result.stdout)
     assert {row["kernel"] for row in rows} == {kernel}

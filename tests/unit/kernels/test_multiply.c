@@ -143,7 +143,7 @@ static void check_rows_against_alone(Device *device, const Matrix *weights, Buff
 
 /* Long rows leave room in the workspace for fewer tokens, or are not unpacked at all. */
 static void a_decoded_row_ignores_the_other_rows_at_any_length(CpuLevel level) {
-    static const uint32_t lengths[] = {96, 20480, 33024};
+    static const uint32_t lengths[] = {96, 20480, 33024, 39424};
     static const WeightType types[] = {TYPE_Q4_K, TYPE_Q8_0, TYPE_AFFINE4};
     Device *device = open_device(level, 1);
     device->row_kind = ROWS_DECODED;
