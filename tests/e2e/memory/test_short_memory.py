@@ -4,25 +4,27 @@ import contextlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from plain_model import PlainModel
-from server_support import Server, wait_until
+from server_support import PATIENCE, Server, wait_until
 from support import BUILD, MIB, offload_run, unsanitized
 
 # Making a cgroup takes privileges that a newcomer's shell may lack.
 pytestmark = [unsanitized, pytest.mark.reference]
 
 LIMIT = 1280 * MIB
-# It takes a gigabyte a second, says so, and holds the memory until its input ends.
+# It takes the memory, says so, and holds it until its input ends. At this pace the free memory lasts two seconds,
+# and the engine promises to make way within one.
 GREEDY = f"""import mmap, sys, time
 held = []
 while len(held) < {LIMIT // 2 // (10 * MIB)}:
     held.append(mmap.mmap(-1, {10 * MIB}, mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
-    time.sleep(0.01)
+    time.sleep(0.04)
 print("taken", flush=True)
 sys.stdin.read()"""
 
@@ -65,17 +67,31 @@ def half_taken(limited):
 
 
 def test_a_reply_goes_on_with_the_same_logits(tmp_path, model, limited):
-    flags = ["-m", model, "-p", "Hi", "-n", 600, "--seed", 1, "--ignore-eos", "--no-profile", "--device", "cpu"]
-    offload_run(*flags, "--logits-out", tmp_path / "expected")
-    logits, stats = tmp_path / "logits", tmp_path / "stats"
+    """The reply is stopped by the test, since one of a fixed length could end before the memory is taken."""
+    flags = ["-m", model, "-p", "Hi", "--seed", 1, "--ignore-eos", "--no-profile", "--device", "cpu"]
+    logits, stats, log = tmp_path / "logits", tmp_path / "stats", tmp_path / "log"
+
+    def wait_for_more_logits():
+        earlier = logits.stat().st_size
+        wait_until(lambda: logits.stat().st_size > earlier + 200_000)
+
+    logits.touch()
     command = [*limited, BUILD / "offload-run", *flags, "--logits-out", logits, "--stats-json", stats]
-    with subprocess.Popen(map(str, command), stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as run:
-        wait_until(lambda: logits.exists() and logits.stat().st_size > 0)
-        with half_taken(limited):
-            said = run.communicate()[1]
-    assert run.returncode == 0 and said.count("memory has become short") == 1, said
-    assert json.loads(stats.read_text())["returned_bytes"] > 100 * MIB
-    assert logits.read_bytes() == (tmp_path / "expected").read_bytes()
+    with log.open("w") as errors, subprocess.Popen(map(str, command), stdout=subprocess.DEVNULL, stderr=errors) as run:
+        try:
+            wait_for_more_logits()
+            with half_taken(limited):
+                wait_until(lambda: "memory has become short" in log.read_text())
+                wait_for_more_logits()
+                run.send_signal(signal.SIGINT)
+                run.wait(PATIENCE)
+        finally:
+            run.kill()
+    assert run.returncode == -signal.SIGINT and log.read_text().count("memory has become short") == 1, log.read_text()
+    figures = json.loads(stats.read_text())
+    assert figures["returned_bytes"] > 100 * MIB
+    offload_run(*flags, "-n", figures["generated_tokens"] + 2, "--logits-out", tmp_path / "expected")
+    assert (tmp_path / "expected").read_bytes().startswith(logits.read_bytes())
 
 
 @pytest.mark.parametrize(
