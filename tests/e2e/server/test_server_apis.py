@@ -126,7 +126,7 @@ def test_seeds_and_penalties(server):
     def text(**options):
         return server.json("/v1/completions", {"prompt": "x", "max_tokens": 12} | options)["choices"][0]["text"]
 
-    hot = {"temperature": 50, "top_k": 0, "ignore_eos": True}
+    hot = {"temperature": 100, "top_k": 0, "top_p": 1, "min_p": 0, "ignore_eos": True}
     assert text(seed=1, **hot) == text(seed=1, **hot) != text(seed=2, **hot)
     assert text(**hot) != text(**hot)
     endless = choose("endless")
