@@ -1,6 +1,11 @@
 # These run in the simulator, and on a GPU if there is one.
 environment = {'CMOCKA_MESSAGE_OUTPUT': 'TAP', 'OFFLOAD_SOURCE': meson.project_source_root()}
 simulated_programs = {}
+steady_cpu = declare_dependency(link_args: '-Wl,--wrap=vram_cache_end_share',
+  link_whole: static_library('steady-cpu', 'steady_cpu.c', include_directories: root, dependencies: libraries))
+repeatable_host = declare_dependency(
+  link_args: ['-Wl,--wrap=clock_gettime', '-Wl,--wrap=memory_watch_start', '-Wl,--wrap=uring_backend_create'],
+  link_whole: static_library('repeatable-host', 'repeatable_host.c', include_directories: root, dependencies: libraries))
 # Those that use fixture.c read its models from ../shared, so ./bootstrap test-references runs them.
 extra_suites = {}
 foreach name, files : {
@@ -14,8 +19,9 @@ foreach name, files : {
   extra_suites += {name: files.contains('fixture.c') ? ['reference'] : []}
   objects = static_library(name + '-tests', files, include_directories: root, dependencies: [libraries, cmocka])
   simulated_programs += {name: executable('test-' + name + '-sim', link_whole: objects, link_with: unit_support,
-    dependencies: [simulated, cmocka])}
-  program = executable('test-' + name, link_whole: objects, link_with: unit_support, dependencies: [internal, cmocka])
+    dependencies: [steady_cpu, repeatable_host, simulated, cmocka])}
+  program = executable('test-' + name, link_whole: objects, link_with: unit_support,
+    dependencies: [steady_cpu, internal, cmocka])
   test(name, program, suite: ['cuda'] + extra_suites[name], protocol: 'tap', timeout: 600, env: environment)
 endforeach
 
