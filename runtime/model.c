@@ -289,13 +289,6 @@ static bool reads_directly(const ModelSource *source) {
     return true;
 }
 
-static bool any_layer_forgets(const Network *network) {
-    for (uint32_t i = 0; i < network->stateful_count; i++)
-        if (network->stateful[i]->forgets)
-            return true;
-    return false;
-}
-
 offload_status offload_model_get_info(const offload_model *model, offload_model_info *info) {
     const Network *network = model->network;
     const Plan *plan = &model->plan;
@@ -325,7 +318,7 @@ offload_status offload_model_get_info(const offload_model *model, offload_model_
         .expert_bytes = model->layout.total_bytes,
         .state_id = model->loaded ? session_state_id(model, STATE_VERSION) : 0,
         .version_1_state_id = model->loaded ? session_state_id(model, 1) : 0,
-        .forgets = any_layer_forgets(network),
+        .forgets = network_forgets(network),
         .returned_bytes = model->returned_bytes,
         .most_returned_bytes = model->most_returned_bytes,
     };

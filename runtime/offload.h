@@ -474,12 +474,19 @@ OFFLOAD_API offload_status offload_session_write(const offload_session *session,
                                                  void *user);
 OFFLOAD_API offload_status offload_session_read(offload_session *session, offload_read_fn *read, void *user);
 
-/* A writer does the work of offload_session_write in short steps, between which other sessions may use the
- * model. The session must stay as it is until the writer is destroyed. Repeat the step until it sets *done,
- * or fails. */
+/* A writer does the work of offload_session_write or offload_session_write_checkpoint in short steps, between
+ * which other sessions may use the model. Repeat the step until it sets *done, or fails.
+ *
+ * A state holds the session's first `length` tokens. If the model `forgets`, that must be all of them, and
+ * the session must stay as it is until the writer is destroyed. Otherwise it may take more tokens meanwhile.
+ */
 typedef struct offload_state_writer offload_state_writer;
-OFFLOAD_API offload_status offload_state_writer_create(const offload_session *session,
+OFFLOAD_API offload_status offload_state_writer_create(const offload_session *session, size_t length,
                                                        offload_state_writer **writer);
+OFFLOAD_API offload_status offload_state_writer_create_checkpoint(const offload_session *session,
+                                                                  offload_state_writer **writer);
+/* Returns the bytes that all the steps together will write. */
+OFFLOAD_API size_t offload_state_writer_size(const offload_state_writer *writer);
 OFFLOAD_API offload_status offload_state_writer_step(offload_state_writer *writer, offload_write_fn *write,
                                                      void *user, bool *done);
 OFFLOAD_API void offload_state_writer_destroy(offload_state_writer *writer);

@@ -100,10 +100,10 @@ static Device *device_of(const offload_model *model, uint32_t index) {
     return model_device(model, network_state_place(model->network, index));
 }
 
-static Status save_layer(const offload_session *session, uint32_t index, void *to) {
+static Status save_layer(const offload_session *session, uint32_t index, uint32_t tokens, void *to) {
     const Layer *layer = session->model->network->stateful[index];
     model_lock(session->model);
-    layer->state->save(layer, session->states[index], device_of(session->model, index), session->length, to);
+    layer->state->save(layer, session->states[index], device_of(session->model, index), tokens, to);
     Status status = model_wait(session->model);
     model_unlock(session->model);
     return status;
@@ -118,12 +118,12 @@ static Status restore_layer(offload_session *session, uint32_t index, uint32_t t
     return status;
 }
 
-static StateHeader header_of(const offload_session *session, StateScope scope) {
+static StateHeader header_of(const offload_session *session, StateScope scope, uint32_t tokens) {
     StateHeader header = {.version = STATE_VERSION,
                           .kv_type = session->model->options.kv_type,
                           .calibrated = has_calibrations(session->model->network, scope) ? 1 : 0,
                           .model = model_hash(session->model, STATE_VERSION),
-                          .tokens = session->length};
+                          .tokens = tokens};
     memcpy(header.magic, magics[scope], sizeof header.magic);
     return header;
 }
@@ -163,29 +163,49 @@ struct offload_state_writer {
     StateHeader header;
     bool header_written;
     uint32_t next_layer;
+    uint32_t session_length; /* when the writer started */
+    bool had_gpu;
 };
 
-static void start_writer(offload_state_writer *writer, const offload_session *session, StateScope scope) {
-    *writer = (offload_state_writer){
-        .session = refreshable(session), .scope = scope, .header = header_of(session, scope)};
+static void start_writer(offload_state_writer *writer, const offload_session *session, StateScope scope,
+                         uint32_t tokens) {
+    *writer = (offload_state_writer){.session = refreshable(session),
+                                     .scope = scope,
+                                     .header = header_of(session, scope, tokens),
+                                     .session_length = session->length,
+                                     .had_gpu = session->model->gpu};
     start_checksum(&writer->hash, &writer->header);
+}
+
+/* A layer that does not forget only appends to its state, so further tokens leave the written part alone. */
+static bool session_has_changed(const offload_state_writer *writer) {
+    const offload_session *session = writer->session;
+    if (network_forgets(session->model->network))
+        return session->length != writer->session_length;
+    return session->length < writer->header.tokens;
+}
+
+/* A session that has gone on since the GPU failed is no longer stale, but the CPU rounded its state anew. */
+static bool was_lost_with_gpu(const offload_state_writer *writer) {
+    return writer->session->stale || (writer->had_gpu && !writer->session->model->gpu);
 }
 
 static Status write_next_layer(offload_state_writer *writer, offload_write_fn *write, void *user) {
     offload_session *session = writer->session;
+    uint32_t tokens = (uint32_t)writer->header.tokens;
     uint32_t index = writer->next_layer++;
-    size_t bytes = layer_bytes(session->model->network->stateful[index], writer->scope, session->length);
+    size_t bytes = layer_bytes(session->model->network->stateful[index], writer->scope, tokens);
     if (bytes == 0)
         return STATUS_OK;
-    uint8_t *room = take_room(session->model, writer->scope, session->length);
-    TRY(save_layer(session, index, room));
+    uint8_t *room = take_room(session->model, writer->scope, tokens);
+    TRY(save_layer(session, index, tokens, room));
     return write(user, room, bytes) ? STATUS_OK : fail_transfer("written", writer->scope);
 }
 
 static Status checksum_step(offload_state_writer *writer) {
     offload_session *session = writer->session;
-    if (session->stale)
-        start_writer(writer, session, writer->scope);
+    if (was_lost_with_gpu(writer))
+        start_writer(writer, session, writer->scope, (uint32_t)writer->header.tokens);
     Status status = session_refresh(session);
     if (status == STATUS_OK)
         status = write_next_layer(writer, add_to_checksum, &writer->hash);
@@ -196,9 +216,9 @@ static Status writer_step(offload_state_writer *writer, offload_write_fn *write,
     offload_session *session = writer->session;
     uint32_t layers = session->model->network->stateful_count;
     *done = false;
-    if (session->length != writer->header.tokens)
+    if (session_has_changed(writer))
         return FAIL(STATUS_INVALID, "the session changed while it was being written");
-    if (!writer->header_written && (writer->next_layer < layers || session->stale))
+    if (!writer->header_written && (writer->next_layer < layers || was_lost_with_gpu(writer)))
         return checksum_step(writer);
     if (!writer->header_written) {
         writer->header.checksum = XXH3_64bits_digest(&writer->hash);
@@ -207,7 +227,7 @@ static Status writer_step(offload_state_writer *writer, offload_write_fn *write,
         return write(user, &writer->header, sizeof writer->header) ? STATUS_OK
                                                                    : fail_transfer("written", writer->scope);
     }
-    if (session->stale)
+    if (was_lost_with_gpu(writer))
         return fail_lost_with_gpu(writer->scope);
     *done = writer->next_layer == layers;
     Status status = *done ? STATUS_OK : write_next_layer(writer, write, user);
@@ -217,7 +237,7 @@ static Status writer_step(offload_state_writer *writer, offload_write_fn *write,
 static Status write_state(const offload_session *session, StateScope scope, offload_write_fn *write,
                           void *user) {
     offload_state_writer writer;
-    start_writer(&writer, session, scope);
+    start_writer(&writer, session, scope, session->length);
     for (bool done = false; !done;)
         TRY(writer_step(&writer, write, user, &done));
     return STATUS_OK;
@@ -245,12 +265,33 @@ offload_status offload_session_save(const offload_session *session, void *state,
     return public_status(status);
 }
 
-offload_status offload_state_writer_create(const offload_session *session, offload_state_writer **writer) {
+static Status create_writer(const offload_session *session, StateScope scope, size_t length,
+                            offload_state_writer **writer) {
+    *writer = NULL;
+    if (length > session->length)
+        return FAIL(STATUS_INVALID, "cannot write %zu tokens of a session that has %u", length,
+                    session->length);
+    if (length < session->length && network_forgets(session->model->network))
+        return FAIL(STATUS_UNSUPPORTED, "this model forgets, so only a whole session can be written");
     *writer = aligned_alloc(_Alignof(offload_state_writer), sizeof **writer);
     if (!*writer)
-        return public_status(FAIL_NO_MEMORY());
-    start_writer(*writer, session, WHOLE_STATE);
-    return OFFLOAD_OK;
+        return FAIL_NO_MEMORY();
+    start_writer(*writer, session, scope, (uint32_t)length);
+    return STATUS_OK;
+}
+
+offload_status offload_state_writer_create(const offload_session *session, size_t length,
+                                           offload_state_writer **writer) {
+    return public_status(create_writer(session, WHOLE_STATE, length, writer));
+}
+
+offload_status offload_state_writer_create_checkpoint(const offload_session *session,
+                                                      offload_state_writer **writer) {
+    return public_status(create_writer(session, CHECKPOINT, session->length, writer));
+}
+
+size_t offload_state_writer_size(const offload_state_writer *writer) {
+    return state_size(writer->session->model->network, writer->scope, (uint32_t)writer->header.tokens);
 }
 
 offload_status offload_state_writer_step(offload_state_writer *writer, offload_write_fn *write, void *user,

@@ -119,6 +119,13 @@ static inline Place network_state_place(const Network *network, uint32_t state_i
     return network_place(network, network->state_layers[state_index]);
 }
 
+static inline bool network_forgets(const Network *network) {
+    for (uint32_t i = 0; i < network->stateful_count; i++)
+        if (network->stateful[i]->forgets)
+            return true;
+    return false;
+}
+
 /* These return the bytes of resident weights that lie in RAM, that lie in VRAM, and that RAM needs for a
  * while to bring those to VRAM. */
 size_t network_resident_bytes(const Network *network);

@@ -106,6 +106,31 @@ static void return_to_a_checkpoint(const ResumeRig *rig) {
     fclose(file);
 }
 
+/* Where the model allows it, the session holds more than is written, and takes a token after each step. */
+static void write_in_steps(const ResumeRig *rig) {
+    FILE *file = tmpfile();
+    offload_state_writer *writer;
+    start_over(rig->session, rig->tokens, MIDDLE);
+    size_t length = rig->forgets ? MIDDLE : CHUNK;
+    CHECK(!rig->forgets || offload_state_writer_create(rig->session, CHUNK, &writer) == OFFLOAD_UNSUPPORTED);
+    CHECK(file && offload_state_writer_create(rig->session, length, &writer) == OFFLOAD_OK);
+    for (bool done = false; !done;) {
+        CHECK(offload_state_writer_step(writer, write_file, file, &done) == OFFLOAD_OK);
+        CHECK(rig->forgets || offload_session_decode(rig->session, FIRST_TOKEN) == OFFLOAD_OK);
+    }
+    CHECK(ftell(file) == (long)offload_state_writer_size(writer) && fseek(file, 0, SEEK_SET) == 0);
+    offload_state_writer_destroy(writer);
+    CHECK(offload_session_read(rig->other, read_file, file) == OFFLOAD_OK);
+    CHECK(offload_session_length(rig->other) == length && finishes_as_expected(rig, rig->other));
+    fclose(file);
+
+    CHECK(offload_state_writer_create_checkpoint(rig->session, &writer) == OFFLOAD_OK);
+    CHECK(offload_state_writer_size(writer) == offload_session_checkpoint_size(rig->session));
+    CHECK(offload_session_truncate(rig->session, 0) == OFFLOAD_OK);
+    CHECK(offload_state_writer_step(writer, write_file, NULL, &(bool){false}) == OFFLOAD_INVALID);
+    offload_state_writer_destroy(writer);
+}
+
 static void decode_in_a_batch(const ResumeRig *rig) {
     offload_session *sessions[] = {rig->other, rig->session};
     start_over(rig->other, rig->tokens + 4, 1);
@@ -148,6 +173,7 @@ int main(int argc, char **argv) {
     fail_half_way(&rig, (int32_t)strtol(argv[2], NULL, 10));
     save_and_restore(&rig);
     return_to_a_checkpoint(&rig);
+    write_in_steps(&rig);
     decode_in_a_batch(&rig);
     offload_session_destroy(rig.session);
     offload_session_destroy(rig.other);

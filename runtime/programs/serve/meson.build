@@ -62,6 +62,7 @@ serve_sources = [page_source, files(
   'scheduler/model_switch.c',
   'scheduler/prefix.c',
   'scheduler/queue.c',
+  'scheduler/room.c',
   'scheduler/saving.c',
   'scheduler/state_check.c',
   'scheduler/status.c',

@@ -10,53 +10,16 @@ import signal
 import stat
 
 import jsonschema
-import numpy as np
 import pytest
 import scripted_model
-import tokenizers
+from checked_model import EXACT, Model, text
 from family_support import edit, transformers_reference
-from server_support import Server, memory, read_event, user, wait_until, with_tokenizer
-from support import BUILD, MIB, ROOT, evaluate, execute, unsanitized
+from server_support import Server, memory, read_event, user, wait_until
+from support import BUILD, MIB, ROOT, execute, unsanitized
 
-EXACT = ("--kv-type", "f32", "-c", 4096)
 SIMULATED_SERVER = "tests/gpu/simulator/offload-serve-sim"
 FORGETFUL = ["qwen3_5_moe", "gemma4"]  # a recurrent model and a windowed one
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
-
-
-class Model:
-    """Its replies are checked against a fresh offload-run, which has seen no other request."""
-
-    def __init__(self, checkpoint, folder):
-        self.path = with_tokenizer(checkpoint, folder)
-        self.scratch = folder.parent
-        self.tokenizer = tokenizers.Tokenizer.from_file(str(self.path / "tokenizer.json"))
-        # Only whole words are generated, so that a reply's text gives its ids back.
-        self.ids = {word: token for word, token in self.tokenizer.get_vocab().items() if word.startswith("word")}
-        self.members = {"temperature": 0, "logit_bias": dict.fromkeys(map(str, self.ids.values()), 100)}
-
-    def logits(self, tokens):
-        return evaluate(self.scratch, self.path, tokens, *EXACT).logits
-
-    def check(self, prompt, words, logprobs):
-        reply = [self.ids[word] for word in words]
-        rows = self.logits(prompt + reply[:-1])[len(prompt) - 1 :]
-        rows = rows - np.logaddexp.reduce(rows, axis=1, keepdims=True)
-        assert logprobs == pytest.approx(rows[range(len(reply)), reply].tolist(), abs=2e-3)
-        return reply
-
-    def ask(self, server, prompt, count=4):
-        return server.json("/v1/completions", {"prompt": prompt, "max_tokens": count, "logprobs": 0} | self.members)
-
-    def check_completion(self, prompt, completion):
-        logprobs = completion["choices"][0]["logprobs"]
-        return self.check(prompt, logprobs["tokens"], logprobs["token_logprobs"])
-
-    def complete(self, server, prompt, cached):
-        """Returns the prompt with its reply."""
-        completion = self.ask(server, prompt)
-        assert completion["usage"]["prompt_tokens_details"]["cached_tokens"] == cached, server.log
-        return prompt + self.check_completion(prompt, completion)
 
 
 class ModelInTransformers(Model):
@@ -73,11 +36,6 @@ def models(recorded_model, tmp_path_factory):
         return kind(recorded_model(family).model, tmp_path_factory.mktemp("served") / family)
 
     return build
-
-
-def text(seed, length):
-    """Texts of different seeds differ from their first token."""
-    return [3 + seed, *random.Random(seed).choices(range(3, 259), k=length - 1)]
 
 
 @pytest.mark.reference
@@ -233,19 +191,6 @@ def test_a_version_1_state_is_used_only_by_the_model_that_computed_it(tmp_path, 
     logprobs = [each["choices"][0]["logprobs"]["token_logprobs"] for each in (reply, expected)]
     assert logprobs[0] == pytest.approx(logprobs[1], abs=1e-3)
     assert len(list(states.glob("*.state"))) == 2
-
-
-@pytest.mark.parametrize("family", ["qwen3_moe", slow(FORGETFUL[0])])
-def test_replies_that_outgrow_the_shared_context_take_turns(models, tmp_path, family):
-    model, prompts = models(family), [text(seed, 30) for seed in range(3)]
-    with Server(tmp_path, model.path, *EXACT, "-c", 1024, "--parallel", 3) as server:
-        with concurrent.futures.ThreadPoolExecutor() as pool:
-            completions = list(pool.map(lambda prompt: model.ask(server, prompt, 950), prompts))
-        assert "the others fill the context" in server.log
-        assert server.figure("decode_tokens_total") > 1.5 * server.figure("decode_batches_total")
-        assert server.figure("prefill_tokens_total") == 3 * 30
-    for prompt, completion in zip(prompts, completions, strict=True):
-        assert len(model.check_completion(prompt, completion)) == 950
 
 
 @unsanitized

@@ -441,6 +441,38 @@ static void a_streamed_state_has_the_same_bytes(void **state) {
     rig_close(&rig);
 }
 
+/* The session passes the end of the first page meanwhile, which is when a calibration is measured. */
+static void a_prefix_is_written_while_its_session_goes_on(void **state) {
+    (void)state;
+    enum { PREFIX = 3 * CHUNK, HELD = 62 };
+    static const offload_kv_type types[] = {OFFLOAD_KV_F16, OFFLOAD_KV_BITS_3};
+    static Tape tape;
+    for (size_t i = 0; i < COUNT_OF(types); i++) {
+        SessionRig rig;
+        offload_state_writer *writer;
+        rig_open_with(&rig, types[i]);
+        assert_done(offload_session_truncate(rig.session, HELD));
+        assert_refused(offload_state_writer_create(rig.session, HELD + 1, &writer), OFFLOAD_INVALID,
+                       "has 62");
+        assert_done(offload_state_writer_create(rig.session, PREFIX, &writer));
+        size_t size = offload_state_writer_size(writer);
+        rewound(&tape, size);
+        for (bool done = false; !done;) {
+            assert_done(offload_state_writer_step(writer, write_tape, &tape, &done));
+            assert_done(offload_session_decode(rig.session, 7));
+        }
+        offload_state_writer_destroy(writer);
+        assert_true(offload_session_length(rig.session) > 64);
+
+        char *saved = malloc(size);
+        assert_done(offload_session_truncate(rig.session, PREFIX));
+        assert_done(offload_session_save(rig.session, saved, size));
+        assert_memory_equal(tape.bytes, saved, size);
+        free(saved);
+        rig_close(&rig);
+    }
+}
+
 static void a_checkpoint_takes_a_session_back(void **state) {
     (void)state;
     static Tape tape;
@@ -513,6 +545,7 @@ int main(void) {
         cmocka_unit_test(a_batch_decodes_as_its_sessions_would_alone),
         cmocka_unit_test(the_plan_covers_every_session_and_the_callers_memory),
         cmocka_unit_test(a_streamed_state_has_the_same_bytes),
+        cmocka_unit_test(a_prefix_is_written_while_its_session_goes_on),
         cmocka_unit_test(a_checkpoint_takes_a_session_back),
         cmocka_unit_test(the_tiers_show_the_experts_in_the_slots),
         cmocka_unit_test(structs_may_be_older_or_newer_than_the_library),

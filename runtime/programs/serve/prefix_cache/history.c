@@ -139,13 +139,11 @@ void history_remember(Store *store, uint64_t conversation, const Reply *reply, c
     /* Tokens that run into a stop string, or break off while thinking, are not the message. */
     Finish finish = reply->outcome.finish;
     if (message && reasoning && (finish == FINISH_END || (finish_cuts_short(finish) && !silent)))
-        store_write(store,
-                    &(StateRecord){.kind = STORED_NOTE,
-                                   .key = key,
-                                   .tokens = tokens,
-                                   .count = count,
-                                   .detail = hash_text(0, reasoning)},
-                    NULL);
+        store_write_note(store, &(StateRecord){.kind = STORED_NOTE,
+                                               .key = key,
+                                               .tokens = tokens,
+                                               .count = count,
+                                               .detail = hash_text(0, reasoning)});
     json_decref(message);
     json_decref(reasoning);
 }

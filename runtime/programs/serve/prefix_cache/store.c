@@ -147,19 +147,27 @@ static bool begin_file(Store *store, const StateRecord *record, size_t session_b
     return (writing->file && write_tokens(store, record, writing->file)) || end_file(writing, false);
 }
 
-bool store_write(Store *store, const StateRecord *record, const offload_session *checkpointed) {
+bool store_write_note(Store *store, const StateRecord *record) {
     StateWriting writing;
-    if (!begin_file(store, record, checkpointed ? offload_session_checkpoint_size(checkpointed) : 0,
-                    &writing))
-        return false;
-    return end_file(&writing, !checkpointed || offload_session_write_checkpoint(checkpointed, write_bytes,
-                                                                                writing.file) == OFFLOAD_OK);
+    return begin_file(store, record, 0, &writing) && end_file(&writing, true);
 }
 
 bool store_begin_state(Store *store, const StateRecord *record, const offload_session *session,
                        StateWriting *writing) {
-    return begin_file(store, record, offload_session_state_size(session), writing) &&
-           (offload_state_writer_create(session, &writing->writer) == OFFLOAD_OK || end_file(writing, false));
+    offload_state_writer *writer;
+    offload_status status = record->kind == STORED_CHECKPOINT
+                                ? offload_state_writer_create_checkpoint(session, &writer)
+                                : offload_state_writer_create(session, record->count, &writer);
+    if (status != OFFLOAD_OK) {
+        console_say("cannot save a conversation: %s", offload_last_error());
+        return false;
+    }
+    if (!begin_file(store, record, offload_state_writer_size(writer), writing)) {
+        offload_state_writer_destroy(writer);
+        return false;
+    }
+    writing->writer = writer;
+    return true;
 }
 
 WritingProgress store_continue_state(StateWriting *writing) {

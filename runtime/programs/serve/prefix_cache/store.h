@@ -44,11 +44,10 @@ Store *store_open(const char *path, uint64_t limit);
 void store_set_model(Store *store, const offload_model_info *model);
 void store_close(Store *store);
 
-/* Writes a checkpoint of the session, or a note if that is NULL. Makes room by removing what was used longest
- * ago. */
-bool store_write(Store *store, const StateRecord *record, const offload_session *checkpointed);
+/* Every write makes room by removing what was used longest ago. */
+bool store_write_note(Store *store, const StateRecord *record);
 
-/* A state is written in steps, between which the model may do other work. */
+/* A state or a checkpoint is written in steps, between which the model may do other work. */
 typedef struct {
     Store *store;
     StoredId id, partial;

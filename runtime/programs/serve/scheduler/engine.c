@@ -8,18 +8,11 @@
 #include "runtime/programs/common/trace_output.h"
 #include "runtime/programs/serve/scheduler/generate.h"
 #include "runtime/programs/serve/scheduler/prefix.h"
+#include "runtime/programs/serve/scheduler/room.h"
 #include "runtime/programs/serve/scheduler/saving.h"
 
 /* The longest that an idle engine takes to notice a signal. */
 #define SIGNAL_POLL_SECONDS 0.2
-
-/* A job starts beside others only if the context leaves its reply this many tokens. More would make jobs wait
- * sooner, and fewer would park them more often. */
-enum { REPLY_ROOM = 256 };
-
-#define FOR_EACH_CONVERSATION(conversation, engine)                                                          \
-    for (Conversation * (conversation) = (engine)->conversations;                                            \
-         (conversation) < (engine)->conversations + (engine)->conversation_count; (conversation)++)
 
 static bool is_cancelled(void *user) {
     const Conversation *conversation = user;
@@ -136,8 +129,12 @@ static void wake(Engine *engine) {
     metrics_publish(engine->metrics, engine->model, &engine->totals, true);
 }
 
-static bool is_running(const Conversation *conversation) {
-    return conversation->job && !conversation->parked;
+static bool any_running(Engine *engine) {
+    FOR_EACH_CONVERSATION(conversation, engine) {
+        if (is_running(conversation))
+            return true;
+    }
+    return false;
 }
 
 static size_t work_left(const Conversation *conversation) {
@@ -151,34 +148,24 @@ static bool is_decoding(const Conversation *conversation) {
            work_left(conversation) <= OFFLOAD_MAX_BATCH;
 }
 
-/* Returns the tokens that a job has, plus some room for the rest of its reply. */
-static size_t context_wanted(size_t tokens, const Job *job) {
-    size_t left = job->request->max_tokens - job->outcome.generated_tokens;
-    return tokens + (left < REPLY_ROOM ? left : REPLY_ROOM);
-}
-
-/* Returns how many tokens of the shared context the running jobs need. Idle conversations do not count, since
- * they can be evicted. */
-static size_t context_taken(Engine *engine) {
-    size_t taken = 0;
-    FOR_EACH_CONVERSATION(conversation, engine) {
-        if (is_running(conversation))
-            taken += context_wanted(conversation->count, conversation->job);
-    }
-    return taken;
-}
-
-static bool has_room(Engine *engine, size_t tokens, const Job *job) {
-    size_t taken = context_taken(engine);
-    return taken == 0 || taken + context_wanted(tokens, job) <= engine->info.context;
-}
-
+/* Beside running jobs, a new one waits until all that it would displace or start from has been saved in
+ * steps. Alone, it saves those at once. */
 static bool job_fits(void *engine, const Job *job) {
-    if (!has_room(engine, job->prompt_count, job))
+    if (!any_running(engine))
+        return true;
+    if (!room_admits(engine, job->prompt_count, job))
         return false;
-    bool others_run = context_taken(engine) > 0;
-    return !others_run ||
-           !prefix_must_wait(engine, job->prompt, job->prompt_count, context_wanted(job->prompt_count, job));
+    Conversation *taker = prefix_choose_conversation(engine, job->prompt, job->prompt_count);
+    return !prefix_must_wait(taker, job) && !room_must_wait(taker, job->prompt_count, job);
+}
+
+static bool can_resume(const Conversation *conversation) {
+    Engine *engine = conversation->engine;
+    if (!any_running(engine))
+        return true;
+    return conversation->parked_at < engine->totals.finished &&
+           room_admits(engine, conversation->count, conversation->job) &&
+           !room_must_wait(conversation, conversation->count, conversation->job);
 }
 
 /* Ends cancelled jobs, resumes parked ones and starts waiting ones. Returns whether any job is running. */
@@ -190,9 +177,7 @@ static bool admit(Engine *engine) {
             generate_end(conversation);
     }
     FOR_EACH_CONVERSATION(conversation, engine) {
-        if (conversation->job && conversation->parked &&
-            (conversation->parked_at < engine->totals.finished || context_taken(engine) == 0) &&
-            has_room(engine, conversation->count, conversation->job)) {
+        if (conversation->job && conversation->parked && can_resume(conversation)) {
             conversation->parked = false;
             prefix_attach(conversation, conversation->tokens, conversation->count);
         }
@@ -208,31 +193,7 @@ static bool admit(Engine *engine) {
             break;
         generate_start(prefix_choose_conversation(engine, job->prompt, job->prompt_count), job);
     }
-    return context_taken(engine) > 0;
-}
-
-/* Makes room in a full context, and returns whether it could. An idle conversation goes to the store, or else
- * the youngest job is parked: it waits there until another has finished. */
-static bool free_some_context(Engine *engine) {
-    if (prefix_evict_idle(engine))
-        return true;
-    Conversation *youngest = NULL;
-    size_t running = 0;
-    FOR_EACH_CONVERSATION(conversation, engine) {
-        if (!is_running(conversation))
-            continue;
-        running++;
-        if (!youngest || conversation->job->number > youngest->job->number)
-            youngest = conversation;
-    }
-    if (!youngest || running < 2)
-        return false;
-    console_say("request %lu: waiting, because the others fill the context; a larger -c avoids this",
-                youngest->job->number);
-    prefix_evict(youngest);
-    youngest->parked = true;
-    youngest->parked_at = engine->totals.finished;
-    return true;
+    return any_running(engine);
 }
 
 /* Ends the jobs that are over after a pass, or fails them all if it failed. After a cancel, or a full context
@@ -240,7 +201,7 @@ static bool free_some_context(Engine *engine) {
 static void finish_pass(Engine *engine, Conversation *const *conversations, size_t count,
                         offload_status status) {
     bool can_go_on = status == OFFLOAD_OK || status == OFFLOAD_CANCELLED ||
-                     (status == OFFLOAD_CONTEXT_FULL && free_some_context(engine));
+                     (status == OFFLOAD_CONTEXT_FULL && room_free_some(engine));
     for (size_t i = 0; i < count; i++)
         if (can_go_on)
             generate_end_if_over(conversations[i]);
@@ -294,12 +255,18 @@ static void step(Engine *engine) {
     Conversation *decoding[OFFLOAD_MAX_BATCH];
     Conversation *prefilling = NULL;
     size_t count = 0;
+    room_look_ahead(engine);
     FOR_EACH_CONVERSATION(conversation, engine) {
+        if (saving_holds_back(conversation))
+            continue;
         if (is_decoding(conversation))
             decoding[count++] = conversation;
         else if (is_running(conversation) && (!prefilling || work_left(conversation) < work_left(prefilling)))
             prefilling = conversation;
     }
+    /* With no reply to keep flowing, an awaited save goes before a chunk, which may take many seconds. */
+    if (count == 0 && saving_is_awaited(engine))
+        return;
     double start = clock_seconds();
     if (prefilling && (count == 0 || engine->decode_credit <= 0)) {
         prefill_chunk(prefilling, count == 0);
@@ -349,7 +316,7 @@ ServedModel *engine_run(Engine *engine) {
         bool working = engine->model && admit(engine);
         if (working)
             step(engine);
-        if (!saving_step(engine) && !working)
+        if (!saving_take_turn(engine) && !working)
             wait_idle(engine);
     }
     fail_all_requests(engine);

@@ -10,16 +10,23 @@
 
 typedef struct Engine Engine;
 
+/* What is to be written of a conversation. */
+typedef struct {
+    StoredKind kind; /* a state or a checkpoint */
+    size_t length;   /* its tokens; 0 for nothing */
+} SaveOrder;
+
 typedef struct {
     Engine *engine;
     offload_session *session;
     int32_t *tokens; /* has room for the context; the session holds the first ones, and the rest are its next
                         work */
     size_t count, prompt_count;
-    size_t lasting;  /* the prompt's tokens that a later turn, or the same request, can start from */
-    double used;     /* when its last job ended */
-    bool unsaved;    /* a job has changed it since it last went to the store */
-    bool blocks_job; /* a waiting job needs it to be saved first */
+    size_t lasting;        /* the prompt's tokens that a later turn, or the same request, can start from */
+    double used;           /* when its last job ended or was parked */
+    bool unsaved;          /* a job has changed it since it last went to the store */
+    SaveOrder awaited;     /* a save that some job is waiting for, or soon will be */
+    unsigned long lent_to; /* the number of the latest job for which its prefix was saved */
 
     Job *job; /* NULL while it is idle */
     offload_sampler *sampler;
@@ -27,7 +34,7 @@ typedef struct {
     size_t limit;            /* the most tokens of the job's reply */
     size_t fork;             /* where the prompt left another, if that deserves a checkpoint; or 0 */
     size_t checkpointed;     /* the session's length at the last checkpoint */
-    bool parked;             /* its state is in the store, because the context ran out */
+    bool parked;             /* it waits, and its state may be evicted, because the context ran out */
     unsigned long parked_at; /* the engine's count of finished jobs when it was parked */
     bool scoring;            /* the session computes logits after every token, for the job's `echo` */
     size_t scored;           /* the prompt's first tokens that need no log probability, or have got theirs */
@@ -36,6 +43,13 @@ typedef struct {
     double started;          /* when the job left the queue */
     double progress_sent;    /* when its client was last told how far the prompt is */
 } Conversation;
+
+/* A save that is under way. */
+typedef struct {
+    Conversation *conversation; /* NULL if there is none */
+    SaveOrder order;
+    StateWriting writing;
+} Saving;
 
 struct Engine {
     const char *model_path;
@@ -56,9 +70,17 @@ struct Engine {
     Totals totals;
     double decode_credit; /* seconds that decoding may take before the next chunk of a prompt */
     double idle_since;
-    const Conversation *being_saved; /* or NULL */
-    StateWriting writing;
+    Saving saving;
 };
+
+#define FOR_EACH_CONVERSATION(conversation, engine)                                                          \
+    for (Conversation * (conversation) = (engine)->conversations;                                            \
+         (conversation) < (engine)->conversations + (engine)->conversation_count; (conversation)++)
+
+/* A conversation that is not running is idle or parked. */
+static inline bool is_running(const Conversation *conversation) {
+    return conversation->job && !conversation->parked;
+}
 
 /* Loads the model and returns an exit status. Fill in the members before `model` first; `vocab` may follow.
  */

@@ -5,6 +5,8 @@
 #include <xxhash.h>
 
 #include "runtime/programs/common/console.h"
+#include "runtime/programs/serve/api/request_sampling.h"
+#include "runtime/programs/serve/scheduler/room.h"
 #include "runtime/programs/serve/scheduler/saving.h"
 #include "runtime/programs/serve/scheduler/state_check.h"
 
@@ -62,28 +64,10 @@ static void empty_conversation(Conversation *conversation) {
     offload_session_truncate(conversation->session, 0);
 }
 
-void prefix_evict(Conversation *conversation) {
-    saving_save_now(conversation);
-    empty_conversation(conversation);
-}
-
-bool prefix_evict_idle(Engine *engine) {
-    Conversation *oldest = NULL;
-    for (Conversation *conversation = engine->conversations;
-         conversation < engine->conversations + engine->conversation_count; conversation++)
-        if (!conversation->job && offload_session_length(conversation->session) > 0 &&
-            (!oldest || conversation->used < oldest->used))
-            oldest = conversation;
-    if (oldest)
-        prefix_evict(oldest);
-    return oldest;
-}
-
 Conversation *prefix_choose_conversation(Engine *engine, const int32_t *tokens, size_t count) {
     Conversation *best = NULL;
     double best_merit = 0;
-    for (Conversation *conversation = engine->conversations;
-         conversation < engine->conversations + engine->conversation_count; conversation++) {
+    FOR_EACH_CONVERSATION(conversation, engine) {
         if (conversation->job)
             continue;
         PrefixMatch match = match_conversation(conversation, tokens, count);
@@ -94,6 +78,13 @@ Conversation *prefix_choose_conversation(Engine *engine, const int32_t *tokens, 
         }
     }
     return best;
+}
+
+static void start_search(PrefixSearch *search, Engine *engine, const int32_t *tokens, size_t count) {
+    *search = (PrefixSearch){.engine = engine, .tokens = tokens, .count = count};
+    if (engine->info.forgets)
+        search->checkpoint_count =
+            store_match(engine->store, STORED_CHECKPOINT, tokens, count - 1, search->checkpoints);
 }
 
 /* Returns the longest checkpoint that is a prefix of the prompt and has at most `length` tokens, or NULL. */
@@ -138,57 +129,75 @@ static size_t search_store(PrefixSearch *search, size_t at_hand, PrefixMatch *be
     return most;
 }
 
-/* Returns the stored state to start from, or a match with no tokens. If another conversation has a longer
- * prefix, that is saved first, since a state moves between sessions only through the store. */
-static PrefixMatch find_state(PrefixSearch *search, const Conversation *conversation, size_t at_hand) {
-    Engine *engine = search->engine;
-    PrefixMatch best = {0};
-    size_t most = search_store(search, at_hand, &best);
-    for (Conversation *other = engine->conversations;
-         other < engine->conversations + engine->conversation_count; other++) {
+/* Another conversation whose prefix is worth saving, since a state moves between sessions only through the
+ * store. */
+typedef struct {
+    Conversation *conversation; /* NULL if there is none */
+    size_t length;              /* of what it must save */
+} Lender;
+
+/* Returns the conversation that offers most, if that is well over the `most` tokens that can be had without
+ * it. */
+static Lender find_lender(PrefixSearch *search, const Conversation *taker, size_t most) {
+    Lender best = {0};
+    size_t best_kept = most;
+    FOR_EACH_CONVERSATION(other, search->engine) {
+        if (other == taker)
+            continue;
         PrefixMatch match = match_conversation(other, search->tokens, search->count);
-        size_t kept = other == conversation ? 0 : reusable(search, &match, NULL);
-        if (kept > most && worth_moving(kept - most, 2 * match.count)) {
-            saving_save_now(other);
-            best = (PrefixMatch){0};
-            most = search_store(search, at_hand, &best);
+        size_t kept = reusable(search, &match, NULL);
+        /* Saving only the shared part lets a running conversation go on meanwhile. */
+        size_t length = is_running(other) && !search->engine->info.forgets ? kept : match.count;
+        if (kept > best_kept && worth_moving(kept - most, 2 * length)) {
+            best = (Lender){.conversation = other, .length = length};
+            best_kept = kept;
         }
     }
     return best;
 }
 
-static size_t held_by_all(const Engine *engine) {
-    size_t held = 0;
-    for (size_t i = 0; i < engine->conversation_count; i++)
-        held += offload_session_length(engine->conversations[i].session);
-    return held;
+/* Returns the stored state to start from, or a match with no tokens. A running conversation has lent its
+ * prefix already, in prefix_must_wait, and what it has computed since is not worth a stall. */
+static PrefixMatch find_state(PrefixSearch *search, const Conversation *conversation, size_t at_hand) {
+    PrefixMatch best = {0};
+    Lender lender = find_lender(search, conversation, search_store(search, at_hand, &best));
+    if (lender.conversation && !is_running(lender.conversation)) {
+        saving_save_now(lender.conversation);
+        best = (PrefixMatch){0};
+        search_store(search, at_hand, &best);
+    }
+    return best;
 }
 
-bool prefix_must_wait(Engine *engine, const int32_t *tokens, size_t count, size_t room) {
-    Conversation *chosen = prefix_choose_conversation(engine, tokens, count);
-    PrefixMatch own = match_conversation(chosen, tokens, count);
-    bool crowded = held_by_all(engine) - own.count + room > engine->info.context;
-    bool waits = loses_conversation(&own) && saving_ask_for(chosen);
-    for (Conversation *other = engine->conversations;
-         other < engine->conversations + engine->conversation_count; other++) {
-        if (other == chosen || other->job)
-            continue;
-        PrefixMatch match = match_conversation(other, tokens, count);
-        bool lends_prefix =
-            match.common > own.common && worth_moving(match.common - own.common, 2 * match.count);
-        if (!crowded && !lends_prefix)
-            continue;
-        if (saving_ask_for(other))
-            waits = true;
+/* Returns false once the lender has tried to save its prefix for this job. */
+static bool ask_to_lend(Lender lender, const Job *job) {
+    Conversation *conversation = lender.conversation;
+    if (!is_running(conversation))
+        return saving_ask_for(conversation);
+    if (!saving_has_order(conversation) && conversation->lent_to < job->number) {
+        saving_order(conversation, (SaveOrder){.kind = STORED_STATE, .length = lender.length});
+        conversation->lent_to = job->number;
     }
-    return waits;
+    return saving_has_order(conversation);
+}
+
+bool prefix_must_wait(Conversation *taker, const Job *job) {
+    /* A prompt that is to be scored reuses nothing. */
+    size_t searched = request_scores_prompt(job->request) ? 1 : job->prompt_count;
+    PrefixMatch own = match_conversation(taker, job->prompt, searched);
+    if (loses_conversation(&own) && saving_ask_for(taker))
+        return true;
+    PrefixSearch search;
+    start_search(&search, taker->engine, job->prompt, searched);
+    size_t most = search_store(&search, reusable(&search, &own, taker->session), &(PrefixMatch){0});
+    Lender lender = find_lender(&search, taker, most);
+    return lender.conversation && ask_to_lend(lender, job);
 }
 
 static bool restore(Conversation *conversation, const PrefixMatch *state, FILE *file, const int32_t *tokens) {
     Engine *engine = conversation->engine;
     empty_conversation(conversation);
-    while (held_by_all(engine) + state->count > engine->info.context && prefix_evict_idle(engine))
-        continue;
+    room_make(engine, state->count);
     if (!store_load(engine->store, state->id, file, conversation->session) ||
         offload_session_length(conversation->session) != state->count ||
         (state->doubtful && !state_is_this_models(conversation, tokens, state->common))) {
@@ -244,10 +253,8 @@ void prefix_attach(Conversation *conversation, const int32_t *tokens, size_t cou
     Engine *engine = conversation->engine;
     /* No logits are stored, so a token that must yet be scored needs the one before it to be computed. */
     size_t searched = conversation->scored < conversation->job->prompt_count ? conversation->scored : count;
-    PrefixSearch search = {.engine = engine, .tokens = tokens, .count = searched};
-    if (engine->info.forgets)
-        search.checkpoint_count =
-            store_match(engine->store, STORED_CHECKPOINT, tokens, searched - 1, search.checkpoints);
+    PrefixSearch search;
+    start_search(&search, engine, tokens, searched);
     PrefixMatch own = match_conversation(conversation, tokens, searched);
     PrefixMatch state = find_state(&search, conversation, reusable(&search, &own, conversation->session));
     /* Opened first, because saving may remove it to make room. */
@@ -294,10 +301,6 @@ void prefix_passed(Conversation *conversation) {
     if (!conversation->engine->info.forgets || !due || conversation->scoring || length < LEAST_GAIN ||
         length == conversation->count)
         return;
-    StateRecord record = {.kind = STORED_CHECKPOINT,
-                          .key = prefix_key(conversation, length),
-                          .tokens = conversation->tokens,
-                          .count = length};
-    store_write(conversation->engine->store, &record, conversation->session);
+    saving_order(conversation, (SaveOrder){.kind = STORED_CHECKPOINT, .length = length});
     conversation->checkpointed = length;
 }

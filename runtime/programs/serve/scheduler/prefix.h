@@ -21,16 +21,11 @@ Conversation *prefix_choose_conversation(Engine *engine, const int32_t *tokens, 
 void prefix_attach(Conversation *conversation, const int32_t *tokens, size_t count);
 /* Returns the length at which the next pass over the conversation's prompt should end. */
 size_t prefix_next_stop(const Conversation *conversation, bool alone);
-/* Takes a checkpoint after that pass, if the model needs them and one is due. */
+/* Orders a checkpoint after that pass, if the model needs them and one is due. */
 void prefix_passed(Conversation *conversation);
 
-/* Saves the conversation and frees its share of the context. */
-void prefix_evict(Conversation *conversation);
-/* Evicts the idle conversation that was used longest ago. Returns false if none holds anything. */
-bool prefix_evict_idle(Engine *engine);
-/* Returns whether starting this prompt, which needs `room` tokens of the context, would stall running replies
- * by saving an idle conversation all at once. If so, it has that saved in steps. Some conversation must be
- * idle. */
-bool prefix_must_wait(Engine *engine, const int32_t *tokens, size_t count, size_t room);
+/* Has what prefix_attach would save for this job saved in steps instead: the idle conversation that takes it,
+ * and another's prefix that it can start from. Returns false once they are. */
+bool prefix_must_wait(Conversation *taker, const Job *job);
 
 #endif

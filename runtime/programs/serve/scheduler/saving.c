@@ -1,101 +1,159 @@
 #include "runtime/programs/serve/scheduler/saving.h"
 
 #include "io/base/basics.h"
-#include "runtime/programs/common/console.h"
 #include "runtime/programs/serve/scheduler/prefix.h"
 
 /* An agent's next turn comes within moments, and rewriting gigabytes for each would wear the disk out. */
 #define LEAST_IDLE_SECONDS 1.0
 #define BYTES_PER_IDLE_SECOND 200e6
 
-static size_t match_saved(const Conversation *conversation, PrefixMatch saved[STORE_MAX_STATES]) {
-    return store_match(conversation->engine->store, STORED_STATE, conversation->tokens,
-                       offload_session_length(conversation->session), saved);
+/* A save that is awaited gets this long between two passes. Any other gets one step, which is one layer. */
+#define TURN_SECONDS 0.05
+
+static SaveOrder whole_state(const Conversation *conversation) {
+    return (SaveOrder){.kind = STORED_STATE, .length = offload_session_length(conversation->session)};
 }
 
-/* Starts to write the state. Returns false if it is too short, is stored already, or cannot be written. */
-static bool begin(const Conversation *conversation, StateWriting *writing) {
-    size_t length = offload_session_length(conversation->session);
-    if (length < LEAST_GAIN)
-        return false;
+static size_t match_saved(const Conversation *conversation, size_t length,
+                          PrefixMatch saved[STORE_MAX_STATES]) {
+    return store_match(conversation->engine->store, STORED_STATE, conversation->tokens, length, saved);
+}
+
+static bool is_stored(const Conversation *conversation, size_t length) {
     PrefixMatch saved[STORE_MAX_STATES];
-    size_t count = match_saved(conversation, saved);
+    size_t count = match_saved(conversation, length, saved);
     for (size_t i = 0; i < count; i++)
         if (!saved[i].doubtful && saved[i].common == length && saved[i].count == length)
-            return false;
-    StateRecord record = {.kind = STORED_STATE,
-                          .key = prefix_key(conversation, length),
+            return true;
+    return false;
+}
+
+/* Starts to write. Returns false if the order is too short, is stored already, or cannot be written. */
+static bool begin(Saving *saving, Conversation *conversation, SaveOrder order) {
+    bool is_state = order.kind == STORED_STATE;
+    if (order.length < LEAST_GAIN || (is_state && is_stored(conversation, order.length)))
+        return false;
+    StateRecord record = {.kind = order.kind,
+                          .key = prefix_key(conversation, order.length),
                           .tokens = conversation->tokens,
-                          .count = length,
-                          .detail = conversation->lasting + 1};
-    return store_begin_state(conversation->engine->store, &record, conversation->session, writing);
-}
-
-static void remove_earlier_turns(const Conversation *conversation) {
-    PrefixMatch saved[STORE_MAX_STATES];
-    size_t count = match_saved(conversation, saved);
-    for (size_t i = 0; i < count; i++)
-        if (!saved[i].doubtful && prefix_continues(&saved[i]) &&
-            saved[i].count < offload_session_length(conversation->session))
-            store_remove(conversation->engine->store, saved[i].id);
-}
-
-/* Returns whether more steps are needed. */
-static bool advance(const Conversation *conversation, StateWriting *writing) {
-    WritingProgress progress = store_continue_state(writing);
-    if (progress == WRITING_DONE) {
-        conversation->engine->totals.states_saved++;
-        remove_earlier_turns(conversation);
-    }
-    return progress == WRITING_GOES_ON;
-}
-
-void saving_save_now(Conversation *conversation) {
-    Engine *engine = conversation->engine;
-    StateWriting writing = engine->writing;
-    conversation->unsaved = conversation->blocks_job = false;
-    if (engine->being_saved == conversation)
-        engine->being_saved = NULL;
-    else if (!begin(conversation, &writing))
-        return;
-    while (advance(conversation, &writing))
-        continue;
-}
-
-static bool is_due(const Conversation *conversation) {
-    if (conversation->job || !conversation->unsaved)
+                          .count = order.length,
+                          .detail = is_state ? conversation->lasting + 1 : 0};
+    if (!store_begin_state(conversation->engine->store, &record, conversation->session, &saving->writing))
         return false;
-    double idle = clock_seconds() - conversation->used;
-    return conversation->blocks_job ||
-           (conversation->engine->saves_idle && idle >= LEAST_IDLE_SECONDS &&
-            idle * BYTES_PER_IDLE_SECOND >= (double)offload_session_state_size(conversation->session));
-}
-
-bool saving_ask_for(Conversation *conversation) {
-    conversation->blocks_job = conversation->unsaved;
-    return conversation->unsaved || conversation->engine->being_saved == conversation;
-}
-
-bool saving_step(Engine *engine) {
-    for (Conversation *conversation = engine->conversations;
-         conversation < engine->conversations + engine->conversation_count; conversation++) {
-        if (engine->being_saved || !is_due(conversation))
-            continue;
-        conversation->unsaved = conversation->blocks_job = false;
-        if (begin(conversation, &engine->writing))
-            engine->being_saved = conversation;
-    }
-    if (!engine->being_saved)
-        return false;
-    if (!advance(engine->being_saved, &engine->writing))
-        engine->being_saved = NULL;
+    saving->conversation = conversation;
+    saving->order = order;
     return true;
 }
 
-void saving_stop(const Conversation *conversation) {
-    Engine *engine = conversation->engine;
-    if (engine->being_saved != conversation)
+static void remove_earlier_turns(const Conversation *conversation, size_t length) {
+    PrefixMatch saved[STORE_MAX_STATES];
+    size_t count = match_saved(conversation, length, saved);
+    for (size_t i = 0; i < count; i++)
+        if (!saved[i].doubtful && prefix_continues(&saved[i]) && saved[i].count < length)
+            store_remove(conversation->engine->store, saved[i].id);
+}
+
+static void advance(Saving *saving) {
+    Conversation *conversation = saving->conversation;
+    WritingProgress progress = store_continue_state(&saving->writing);
+    if (progress == WRITING_GOES_ON)
         return;
-    store_abandon_state(&engine->writing);
-    engine->being_saved = NULL;
+    if (progress == WRITING_DONE && saving->order.kind == STORED_STATE) {
+        conversation->engine->totals.states_saved++;
+        remove_earlier_turns(conversation, saving->order.length);
+    }
+    conversation->awaited = (SaveOrder){0};
+    saving->conversation = NULL;
+}
+
+void saving_save_now(Conversation *conversation) {
+    Saving *under_way = &conversation->engine->saving;
+    while (under_way->conversation == conversation)
+        advance(under_way);
+    conversation->unsaved = false;
+    conversation->awaited = (SaveOrder){0};
+    Saving saving;
+    if (!begin(&saving, conversation, whole_state(conversation)))
+        return;
+    while (saving.conversation)
+        advance(&saving);
+}
+
+bool saving_has_order(const Conversation *conversation) {
+    return conversation->awaited.length > 0;
+}
+
+void saving_order(Conversation *conversation, SaveOrder order) {
+    conversation->awaited = order;
+}
+
+bool saving_ask_for(Conversation *conversation) {
+    bool under_way = conversation->engine->saving.conversation == conversation;
+    if (!saving_has_order(conversation) && (conversation->unsaved || under_way)) {
+        saving_order(conversation, whole_state(conversation));
+        conversation->unsaved = false;
+    }
+    return saving_has_order(conversation);
+}
+
+bool saving_is_awaited(Engine *engine) {
+    FOR_EACH_CONVERSATION(conversation, engine) {
+        if (saving_has_order(conversation))
+            return true;
+    }
+    return false;
+}
+
+bool saving_holds_back(const Conversation *conversation) {
+    return conversation->engine->info.forgets && saving_has_order(conversation);
+}
+
+static bool has_been_idle_long_enough(const Conversation *conversation) {
+    if (conversation->job || !conversation->unsaved || !conversation->engine->saves_idle)
+        return false;
+    double idle = clock_seconds() - conversation->used;
+    return idle >= LEAST_IDLE_SECONDS &&
+           idle * BYTES_PER_IDLE_SECOND >= (double)offload_session_state_size(conversation->session);
+}
+
+/* One file is written at a time, because the store can only make room for one. Orders come first. */
+static void begin_next(Engine *engine) {
+    FOR_EACH_CONVERSATION(conversation, engine) {
+        if (!saving_has_order(conversation))
+            continue;
+        if (begin(&engine->saving, conversation, conversation->awaited))
+            return;
+        conversation->awaited = (SaveOrder){0};
+    }
+    FOR_EACH_CONVERSATION(conversation, engine) {
+        if (!has_been_idle_long_enough(conversation))
+            continue;
+        conversation->unsaved = false;
+        if (begin(&engine->saving, conversation, whole_state(conversation)))
+            return;
+    }
+}
+
+bool saving_take_turn(Engine *engine) {
+    Saving *saving = &engine->saving;
+    bool awaited = saving_is_awaited(engine);
+    double deadline = clock_seconds() + (awaited ? TURN_SECONDS : 0);
+    if (!saving->conversation)
+        begin_next(engine);
+    /* An order that needed no writing is done too, and a job may now be able to start. */
+    if (!saving->conversation)
+        return awaited;
+    do
+        advance(saving);
+    while (saving->conversation && clock_seconds() < deadline);
+    return true;
+}
+
+void saving_stop(Conversation *conversation) {
+    Saving *saving = &conversation->engine->saving;
+    conversation->awaited = (SaveOrder){0};
+    if (saving->conversation != conversation)
+        return;
+    store_abandon_state(&saving->writing);
+    saving->conversation = NULL;
 }
