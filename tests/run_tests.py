@@ -57,10 +57,15 @@ def outcome(case: ElementTree.Element) -> str:
 def run_and_count(command: list[str], report: Path, environment: dict[str, str]) -> Counter[str]:
     report.unlink(missing_ok=True)
     status = subprocess.run(command, cwd=ROOT, env=environment).returncode
-    counts = Counter(map(outcome, ElementTree.parse(report).iter("testcase") if report.exists() else []))
+    cases = list(ElementTree.parse(report).iter("testcase")) if report.exists() else []
+    counts = Counter(map(outcome, cases))
+    for case in cases:
+        if outcome(case) == "failed":
+            print(f"failed test: {case.get('classname')}: {case.get('name')}", flush=True)
     # A leak found at exit fails a suite whose cases all passed, and running nothing is no success.
-    if status != 0 or not counts:
-        counts["failed"] = max(counts["failed"], 1)
+    if (status != 0 or not counts) and not counts["failed"]:
+        counts["failed"] = 1
+        print(f"failed test: the run that wrote {report}, outside any case", flush=True)
     return counts
 
 
