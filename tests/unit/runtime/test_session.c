@@ -70,10 +70,14 @@ static void a_cancel_at_any_poll_leaves_whole_chunks(void **state) {
     SessionRig rig;
     rig_open(&rig);
     size_t furthest = 0;
-    for (int polls = 0; polls < 50; polls++) {
+    /* A slow pass polls more often, so the cancel comes later and later until the prefill is done first. */
+    for (int polls = 0;; polls += 1 + polls / 16) {
         assert_done(offload_session_truncate(rig.session, 0));
         rig.polls_left = polls;
-        assert_refused(offload_session_prefill(rig.session, rig.tokens, TOKENS), OFFLOAD_CANCELLED, "");
+        offload_status status = offload_session_prefill(rig.session, rig.tokens, TOKENS);
+        if (status == OFFLOAD_OK)
+            break;
+        assert_refused(status, OFFLOAD_CANCELLED, "");
         assert_null(offload_session_logits(rig.session));
         furthest = offload_session_length(rig.session);
         assert_int_equal(furthest % CHUNK, 0);
