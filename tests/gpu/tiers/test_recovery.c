@@ -47,25 +47,27 @@ static void decode_and_check(const Fixture *fixture, offload_session *session) {
     assert_below(fixture_error(fixture, session), TOLERANCE);
 }
 
+/* The number of launches depends on how the devices share the experts. So the failure comes later and later,
+ * until a run ends before it. */
 static void fail_at_many_launches(void **state, offload_graphs graphs) {
-    enum { DECODED = 4, TRIES = 12 };
+    enum { DECODED = 4, LAUNCHES_APART = 27, LEAST_FAILURES = 6 };
     Fixture *fixture = start(state, "qwen2_moe");
     fixture->options.graphs = graphs;
     need_simulator();
-    fixture_open(fixture);
-    assert_below(fixture_worst_error(fixture, DECODED), TOLERANCE);
-    /* How the devices share the experts depends on timing, so the last launches may not come. */
-    uint64_t launches = sim_counters()->launches * 9 / 10;
-    for (uint64_t try = 0; try < TRIES; try++) {
+    size_t failures = 0;
+    for (;; failures++) {
         char failure[32];
-        snprintf(failure, sizeof failure, "%s:%zu", try % 2 ? "fault" : "launch",
-                 (size_t)(1 + launches * try / TRIES));
+        size_t failing_launch = 1 + failures * LAUNCHES_APART;
+        snprintf(failure, sizeof failure, "%s:%zu", failures % 2 ? "fault" : "launch", failing_launch);
         fixture_close(fixture);
         inject("", failure);
         fixture_open(fixture);
         assert_below(fixture_worst_error(fixture, DECODED), TOLERANCE);
+        if (sim_counters()->launches < failing_launch)
+            break;
         assert_cpu_took_over(fixture, "error");
     }
+    assert_true(failures >= LEAST_FAILURES);
 }
 
 static void a_failure_at_any_launch_loses_no_token(void **state) {
