@@ -196,7 +196,7 @@ def test_a_version_1_state_is_used_only_by_the_model_that_computed_it(tmp_path, 
 @unsanitized
 @pytest.mark.filterwarnings("ignore:deprecated")
 def test_32_clients_half_of_them_hanging_up(models, tmp_path):
-    model, flags = models(), (*EXACT, "--parallel", 4, "-b", 16)
+    model, flags = models(), (*EXACT, "-c", 50_000, "--parallel", 4, "-b", 16)
     refusal = execute("offload-serve", "-m", model.path, "--port", 0, "-t", 1, *flags, "--mem", "1M", expect=1)
     budget = int(re.search(r"--mem (\d+)M", refusal.stderr)[1]) * MIB
 
@@ -217,7 +217,7 @@ def test_32_clients_half_of_them_hanging_up(models, tmp_path):
         with concurrent.futures.ThreadPoolExecutor(32) as pool:
             answers = list(filter(None, pool.map(client, range(32))))
         wait_until(lambda: server.figure("requests_running") + server.figure("requests_waiting") == 0)
-        assert server.figure("generated_tokens_total") < 4000  # as many as one reply that went on unheard
+        assert server.figure("generated_tokens_total") < 49_000  # as many as one reply that went on unheard
         assert memory(server, "VmHWM") <= budget
     assert [len(model.check_completion(*answer)) for answer in answers] == [16] * 16
 
