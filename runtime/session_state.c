@@ -159,12 +159,12 @@ static Status fail_broken_off(offload_model *model, StateScope scope, Status sta
 struct offload_state_writer {
     XXH3_state_t hash;
     offload_session *session;
-    StateScope scope;
     StateHeader header;
-    bool header_written;
+    StateScope scope;
     uint32_t next_layer;
     uint32_t session_length; /* when the writer started */
-    bool had_gpu;
+    bool had_gpu;            /* when the writer started */
+    bool header_written;
 };
 
 static void start_writer(offload_state_writer *writer, const offload_session *session, StateScope scope,
