@@ -162,8 +162,7 @@ struct offload_state_writer {
     StateHeader header;
     StateScope scope;
     uint32_t next_layer;
-    uint32_t session_length; /* when the writer started */
-    bool had_gpu;            /* when the writer started */
+    bool had_gpu; /* when the writer started */
     bool header_written;
 };
 
@@ -172,7 +171,6 @@ static void start_writer(offload_state_writer *writer, const offload_session *se
     *writer = (offload_state_writer){.session = refreshable(session),
                                      .scope = scope,
                                      .header = header_of(session, scope, tokens),
-                                     .session_length = session->length,
                                      .had_gpu = session->model->gpu};
     start_checksum(&writer->hash, &writer->header);
 }
@@ -181,7 +179,7 @@ static void start_writer(offload_state_writer *writer, const offload_session *se
 static bool session_has_changed(const offload_state_writer *writer) {
     const offload_session *session = writer->session;
     if (network_forgets(session->model->network))
-        return session->length != writer->session_length;
+        return session->length != writer->header.tokens;
     return session->length < writer->header.tokens;
 }
 

@@ -26,9 +26,13 @@ static size_t wanted_by_running(Engine *engine, size_t ahead) {
     return wanted;
 }
 
+/* Returns how much of the context the running jobs and one more would need together. */
+static size_t wanted_with_job(Engine *engine, size_t tokens, const Job *job) {
+    return wanted_by_running(engine, REPLY_ROOM) + tokens_wanted(tokens, job, REPLY_ROOM);
+}
+
 bool room_admits(Engine *engine, size_t tokens, const Job *job) {
-    size_t taken = wanted_by_running(engine, REPLY_ROOM);
-    return taken == 0 || taken + tokens_wanted(tokens, job, REPLY_ROOM) <= engine->info.context;
+    return wanted_with_job(engine, tokens, job) <= engine->info.context;
 }
 
 static bool can_be_evicted(const Conversation *conversation, const Conversation *spared) {
@@ -59,8 +63,7 @@ static bool save_those_in_the_way(Engine *engine, size_t needed, const Conversat
 }
 
 bool room_must_wait(const Conversation *taker, size_t tokens, const Job *job) {
-    size_t needed = wanted_by_running(taker->engine, REPLY_ROOM) + tokens_wanted(tokens, job, REPLY_ROOM);
-    return save_those_in_the_way(taker->engine, needed, taker);
+    return save_those_in_the_way(taker->engine, wanted_with_job(taker->engine, tokens, job), taker);
 }
 
 /* A parked job waits until another has finished. Returns false if fewer than two are running. */
