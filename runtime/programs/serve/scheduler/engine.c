@@ -148,15 +148,15 @@ static bool is_decoding(const Conversation *conversation) {
            work_left(conversation) <= OFFLOAD_MAX_BATCH;
 }
 
-/* Beside running jobs, a new one waits until all that it would displace or start from has been saved in
- * steps. Alone, it saves those at once. */
+/* Returns whether a waiting job can start now. While others run, it waits for the saves that it needs, since
+ * those go in steps. If none runs, it starts and makes them at once. */
 static bool job_fits(void *engine, const Job *job) {
     if (!any_running(engine))
         return true;
     if (!room_admits(engine, job->prompt_count, job))
         return false;
-    Conversation *taker = prefix_choose_conversation(engine, job->prompt, job->prompt_count);
-    return !prefix_must_wait(taker, job) && !room_must_wait(taker, job->prompt_count, job);
+    Conversation *target = prefix_choose_conversation(engine, job->prompt, job->prompt_count);
+    return !prefix_must_wait(target, job) && !room_must_wait(target, job->prompt_count, job);
 }
 
 static bool can_resume(const Conversation *conversation) {
@@ -257,15 +257,15 @@ static void step(Engine *engine) {
     size_t count = 0;
     room_look_ahead(engine);
     FOR_EACH_CONVERSATION(conversation, engine) {
-        if (saving_holds_back(conversation))
+        if (saving_pauses_job(conversation))
             continue;
         if (is_decoding(conversation))
             decoding[count++] = conversation;
         else if (is_running(conversation) && (!prefilling || work_left(conversation) < work_left(prefilling)))
             prefilling = conversation;
     }
-    /* With no reply to keep flowing, an awaited save goes before a chunk, which may take many seconds. */
-    if (count == 0 && saving_is_awaited(engine))
+    /* With no reply to keep flowing, a pending save goes before a chunk, which may take many seconds. */
+    if (count == 0 && saving_any_pending(engine))
         return;
     double start = clock_seconds();
     if (prefilling && (count == 0 || engine->decode_credit <= 0)) {

@@ -10,11 +10,11 @@
 
 typedef struct Engine Engine;
 
-/* What is to be written of a conversation. */
+/* Says which file to write for a conversation. */
 typedef struct {
     StoredKind kind; /* a state or a checkpoint */
-    size_t length;   /* its tokens; 0 for nothing */
-} SaveOrder;
+    size_t length;   /* how many of the first tokens it covers; 0 means no task */
+} SaveTask;
 
 typedef struct {
     Engine *engine;
@@ -25,8 +25,8 @@ typedef struct {
     size_t lasting;        /* the prompt's tokens that a later turn, or the same request, can start from */
     double used;           /* when its last job ended or was parked */
     bool unsaved;          /* a job has changed it since it last went to the store */
-    SaveOrder awaited;     /* a save that some job is waiting for, or soon will be */
-    unsigned long lent_to; /* the number of the latest job for which its prefix was saved */
+    SaveTask pending_save; /* a job is waiting for this save, or soon will be */
+    unsigned long shared_with; /* the number of the latest job that its prefix was saved for */
 
     Job *job; /* NULL while it is idle */
     offload_sampler *sampler;
@@ -47,7 +47,7 @@ typedef struct {
 /* A save that is under way. */
 typedef struct {
     Conversation *conversation; /* NULL if there is none */
-    SaveOrder order;
+    SaveTask task;
     StateWriting writing;
 } Saving;
 

@@ -129,69 +129,70 @@ static size_t search_store(PrefixSearch *search, size_t at_hand, PrefixMatch *be
     return most;
 }
 
-/* Another conversation whose prefix is worth saving, since a state moves between sessions only through the
- * store. */
+/* Another conversation that shares a prefix with the prompt. It must be saved first, since a state moves
+ * between sessions only through the store. */
 typedef struct {
     Conversation *conversation; /* NULL if there is none */
-    size_t length;              /* of what it must save */
-} Lender;
+    size_t length;              /* how many of its tokens must be saved */
+} PrefixSource;
 
-/* Returns the conversation that offers most, if that is well over the `most` tokens that can be had without
- * it. */
-static Lender find_lender(PrefixSearch *search, const Conversation *taker, size_t most) {
-    Lender best = {0};
+/* Returns the conversation with the longest reusable prefix, if its gain over the `most` tokens that are
+ * already reusable is worth a save and a restore. */
+static PrefixSource find_source(PrefixSearch *search, const Conversation *target, size_t most) {
+    PrefixSource best = {0};
     size_t best_kept = most;
     FOR_EACH_CONVERSATION(other, search->engine) {
-        if (other == taker)
+        if (other == target)
             continue;
         PrefixMatch match = match_conversation(other, search->tokens, search->count);
         size_t kept = reusable(search, &match, NULL);
         /* Saving only the shared part lets a running conversation go on meanwhile. */
         size_t length = is_running(other) && !search->engine->info.forgets ? kept : match.count;
         if (kept > best_kept && worth_moving(kept - most, 2 * length)) {
-            best = (Lender){.conversation = other, .length = length};
+            best = (PrefixSource){.conversation = other, .length = length};
             best_kept = kept;
         }
     }
     return best;
 }
 
-/* Returns the stored state to start from, or a match with no tokens. A running conversation has lent its
- * prefix already, in prefix_must_wait, and what it has computed since is not worth a stall. */
+/* Returns the stored state to start from, or a match with no tokens. prefix_must_wait has already saved a
+ * running conversation's prefix, and what it has computed since is not worth a stall. */
 static PrefixMatch find_state(PrefixSearch *search, const Conversation *conversation, size_t at_hand) {
     PrefixMatch best = {0};
-    Lender lender = find_lender(search, conversation, search_store(search, at_hand, &best));
-    if (lender.conversation && !is_running(lender.conversation)) {
-        saving_save_now(lender.conversation);
+    PrefixSource source = find_source(search, conversation, search_store(search, at_hand, &best));
+    if (source.conversation && !is_running(source.conversation)) {
+        saving_save_now(source.conversation);
         best = (PrefixMatch){0};
         search_store(search, at_hand, &best);
     }
     return best;
 }
 
-/* Returns false once the lender has tried to save its prefix for this job. */
-static bool ask_to_lend(Lender lender, const Job *job) {
-    Conversation *conversation = lender.conversation;
+/* Returns whether the save is still pending. It is tried only once for a job, so a full disk blocks nobody.
+ */
+static bool schedule_source_save(PrefixSource source, const Job *job) {
+    Conversation *conversation = source.conversation;
     if (!is_running(conversation))
-        return saving_ask_for(conversation);
-    if (!saving_has_order(conversation) && conversation->lent_to < job->number) {
-        saving_order(conversation, (SaveOrder){.kind = STORED_STATE, .length = lender.length});
-        conversation->lent_to = job->number;
+        return saving_schedule_whole(conversation);
+    if (!saving_is_pending(conversation) && conversation->shared_with < job->number) {
+        saving_schedule(conversation, (SaveTask){.kind = STORED_STATE, .length = source.length});
+        conversation->shared_with = job->number;
     }
-    return saving_has_order(conversation);
+    return saving_is_pending(conversation);
 }
 
-bool prefix_must_wait(Conversation *taker, const Job *job) {
+bool prefix_must_wait(Conversation *target, const Job *job) {
     /* A prompt that is to be scored reuses nothing. */
     size_t searched = request_scores_prompt(job->request) ? 1 : job->prompt_count;
-    PrefixMatch own = match_conversation(taker, job->prompt, searched);
-    if (loses_conversation(&own) && saving_ask_for(taker))
+    PrefixMatch own = match_conversation(target, job->prompt, searched);
+    if (loses_conversation(&own) && saving_schedule_whole(target))
         return true;
     PrefixSearch search;
-    start_search(&search, taker->engine, job->prompt, searched);
-    size_t most = search_store(&search, reusable(&search, &own, taker->session), &(PrefixMatch){0});
-    Lender lender = find_lender(&search, taker, most);
-    return lender.conversation && ask_to_lend(lender, job);
+    start_search(&search, target->engine, job->prompt, searched);
+    size_t most = search_store(&search, reusable(&search, &own, target->session), &(PrefixMatch){0});
+    PrefixSource source = find_source(&search, target, most);
+    return source.conversation && schedule_source_save(source, job);
 }
 
 static bool restore(Conversation *conversation, const PrefixMatch *state, FILE *file, const int32_t *tokens) {
@@ -301,6 +302,6 @@ void prefix_passed(Conversation *conversation) {
     if (!conversation->engine->info.forgets || !due || conversation->scoring || length < LEAST_GAIN ||
         length == conversation->count)
         return;
-    saving_order(conversation, (SaveOrder){.kind = STORED_CHECKPOINT, .length = length});
+    saving_schedule(conversation, (SaveTask){.kind = STORED_CHECKPOINT, .length = length});
     conversation->checkpointed = length;
 }

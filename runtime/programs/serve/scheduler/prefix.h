@@ -21,11 +21,12 @@ Conversation *prefix_choose_conversation(Engine *engine, const int32_t *tokens, 
 void prefix_attach(Conversation *conversation, const int32_t *tokens, size_t count);
 /* Returns the length at which the next pass over the conversation's prompt should end. */
 size_t prefix_next_stop(const Conversation *conversation, bool alone);
-/* Orders a checkpoint after that pass, if the model needs them and one is due. */
+/* Schedules a checkpoint after that pass, if the model needs them and one is due. */
 void prefix_passed(Conversation *conversation);
 
-/* Has what prefix_attach would save for this job saved in steps instead: the idle conversation that takes it,
- * and another's prefix that it can start from. Returns false once they are. */
-bool prefix_must_wait(Conversation *taker, const Job *job);
+/* Schedules the saves that the job needs before it starts in `target`: that of the conversation it would
+ * overwrite, and that of another conversation's prefix which it can reuse. Returns whether one is still
+ * pending. */
+bool prefix_must_wait(Conversation *target, const Job *job);
 
 #endif

@@ -8,9 +8,10 @@
  * sooner, and fewer would park them more often. */
 enum { REPLY_ROOM = 256 };
 
-/* Saving begins when each reply is one such share of the context from filling it, since larger states take
- * longer to write. The limit keeps a job that has just started from being parked at once. */
-enum { CONTEXT_SHARES = 128, MOST_TOKENS_AHEAD = REPLY_ROOM / 2 };
+/* Saving starts this far ahead of a full context: one token of each reply for every 128 of the context, since
+ * larger states take longer to write. That ratio is an estimate. The limit keeps a job that has just started
+ * from being parked at once. */
+enum { CONTEXT_PER_TOKEN_AHEAD = 128, MOST_TOKENS_AHEAD = REPLY_ROOM / 2 };
 
 /* Returns the tokens that a job has, plus up to `ahead` of those that its reply may yet add. */
 static size_t tokens_wanted(size_t tokens, const Job *job, size_t ahead) {
@@ -50,20 +51,21 @@ static size_t held_from(const Conversation *first, const Conversation *spared) {
     return held;
 }
 
-/* Has the conversations saved that must go before `needed` tokens fit. Returns false once they are. */
+/* Schedules saves of the conversations that must be evicted before `needed` tokens fit. Returns whether any
+ * is still pending. */
 static bool save_those_in_the_way(Engine *engine, size_t needed, const Conversation *spared) {
     bool saving = false;
     FOR_EACH_CONVERSATION(conversation, engine) {
         bool in_the_way = can_be_evicted(conversation, spared) &&
                           needed + held_from(conversation, spared) > engine->info.context;
-        if (in_the_way && saving_ask_for(conversation))
+        if (in_the_way && saving_schedule_whole(conversation))
             saving = true;
     }
     return saving;
 }
 
-bool room_must_wait(const Conversation *taker, size_t tokens, const Job *job) {
-    return save_those_in_the_way(taker->engine, wanted_with_job(taker->engine, tokens, job), taker);
+bool room_must_wait(const Conversation *target, size_t tokens, const Job *job) {
+    return save_those_in_the_way(target->engine, wanted_with_job(target->engine, tokens, job), target);
 }
 
 /* A parked job waits until another has finished. Returns false if fewer than two are running. */
@@ -89,7 +91,7 @@ static bool park_youngest(Engine *engine) {
 }
 
 void room_look_ahead(Engine *engine) {
-    size_t ahead = min_u64(engine->info.context / CONTEXT_SHARES, MOST_TOKENS_AHEAD);
+    size_t ahead = min_u64(engine->info.context / CONTEXT_PER_TOKEN_AHEAD, MOST_TOKENS_AHEAD);
     if (wanted_by_running(engine, ahead) > engine->info.context)
         park_youngest(engine);
     save_those_in_the_way(engine, wanted_by_running(engine, ahead), NULL);

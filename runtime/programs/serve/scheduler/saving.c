@@ -7,11 +7,12 @@
 #define LEAST_IDLE_SECONDS 1.0
 #define BYTES_PER_IDLE_SECOND 200e6
 
-/* A save that is awaited gets this long between two passes. Any other gets one step, which is one layer. */
+/* While a job waits for a save, writing gets this long between two passes; otherwise it gets one layer. The
+ * value is a guess at the longest gap in a reply that a reader does not notice. */
 #define TURN_SECONDS 0.05
 
-static SaveOrder whole_state(const Conversation *conversation) {
-    return (SaveOrder){.kind = STORED_STATE, .length = offload_session_length(conversation->session)};
+static SaveTask whole_state(const Conversation *conversation) {
+    return (SaveTask){.kind = STORED_STATE, .length = offload_session_length(conversation->session)};
 }
 
 static size_t match_saved(const Conversation *conversation, size_t length,
@@ -28,20 +29,20 @@ static bool is_stored(const Conversation *conversation, size_t length) {
     return false;
 }
 
-/* Starts to write. Returns false if the order is too short, is stored already, or cannot be written. */
-static bool begin(Saving *saving, Conversation *conversation, SaveOrder order) {
-    bool is_state = order.kind == STORED_STATE;
-    if (order.length < LEAST_GAIN || (is_state && is_stored(conversation, order.length)))
+/* Starts to write. Returns false if the task has too few tokens, is stored already, or cannot be written. */
+static bool begin(Saving *saving, Conversation *conversation, SaveTask task) {
+    bool is_state = task.kind == STORED_STATE;
+    if (task.length < LEAST_GAIN || (is_state && is_stored(conversation, task.length)))
         return false;
-    StateRecord record = {.kind = order.kind,
-                          .key = prefix_key(conversation, order.length),
+    StateRecord record = {.kind = task.kind,
+                          .key = prefix_key(conversation, task.length),
                           .tokens = conversation->tokens,
-                          .count = order.length,
+                          .count = task.length,
                           .detail = is_state ? conversation->lasting + 1 : 0};
     if (!store_begin_state(conversation->engine->store, &record, conversation->session, &saving->writing))
         return false;
     saving->conversation = conversation;
-    saving->order = order;
+    saving->task = task;
     return true;
 }
 
@@ -58,11 +59,11 @@ static void advance(Saving *saving) {
     WritingProgress progress = store_continue_state(&saving->writing);
     if (progress == WRITING_GOES_ON)
         return;
-    if (progress == WRITING_DONE && saving->order.kind == STORED_STATE) {
+    if (progress == WRITING_DONE && saving->task.kind == STORED_STATE) {
         conversation->engine->totals.states_saved++;
-        remove_earlier_turns(conversation, saving->order.length);
+        remove_earlier_turns(conversation, saving->task.length);
     }
-    conversation->awaited = (SaveOrder){0};
+    conversation->pending_save = (SaveTask){0};
     saving->conversation = NULL;
 }
 
@@ -71,7 +72,7 @@ void saving_save_now(Conversation *conversation) {
     while (under_way->conversation == conversation)
         advance(under_way);
     conversation->unsaved = false;
-    conversation->awaited = (SaveOrder){0};
+    conversation->pending_save = (SaveTask){0};
     Saving saving;
     if (!begin(&saving, conversation, whole_state(conversation)))
         return;
@@ -79,33 +80,33 @@ void saving_save_now(Conversation *conversation) {
         advance(&saving);
 }
 
-bool saving_has_order(const Conversation *conversation) {
-    return conversation->awaited.length > 0;
+bool saving_is_pending(const Conversation *conversation) {
+    return conversation->pending_save.length > 0;
 }
 
-void saving_order(Conversation *conversation, SaveOrder order) {
-    conversation->awaited = order;
+void saving_schedule(Conversation *conversation, SaveTask task) {
+    conversation->pending_save = task;
 }
 
-bool saving_ask_for(Conversation *conversation) {
+bool saving_schedule_whole(Conversation *conversation) {
     bool under_way = conversation->engine->saving.conversation == conversation;
-    if (!saving_has_order(conversation) && (conversation->unsaved || under_way)) {
-        saving_order(conversation, whole_state(conversation));
+    if (!saving_is_pending(conversation) && (conversation->unsaved || under_way)) {
+        saving_schedule(conversation, whole_state(conversation));
         conversation->unsaved = false;
     }
-    return saving_has_order(conversation);
+    return saving_is_pending(conversation);
 }
 
-bool saving_is_awaited(Engine *engine) {
+bool saving_any_pending(Engine *engine) {
     FOR_EACH_CONVERSATION(conversation, engine) {
-        if (saving_has_order(conversation))
+        if (saving_is_pending(conversation))
             return true;
     }
     return false;
 }
 
-bool saving_holds_back(const Conversation *conversation) {
-    return conversation->engine->info.forgets && saving_has_order(conversation);
+bool saving_pauses_job(const Conversation *conversation) {
+    return conversation->engine->info.forgets && saving_is_pending(conversation);
 }
 
 static bool has_been_idle_long_enough(const Conversation *conversation) {
@@ -116,14 +117,15 @@ static bool has_been_idle_long_enough(const Conversation *conversation) {
            idle * BYTES_PER_IDLE_SECOND >= (double)offload_session_state_size(conversation->session);
 }
 
-/* One file is written at a time, because the store can only make room for one. Orders come first. */
+/* One file is written at a time, because the store can only make room for one. Pending saves go before those
+ * of conversations that are merely idle. */
 static void begin_next(Engine *engine) {
     FOR_EACH_CONVERSATION(conversation, engine) {
-        if (!saving_has_order(conversation))
+        if (!saving_is_pending(conversation))
             continue;
-        if (begin(&engine->saving, conversation, conversation->awaited))
+        if (begin(&engine->saving, conversation, conversation->pending_save))
             return;
-        conversation->awaited = (SaveOrder){0};
+        conversation->pending_save = (SaveTask){0};
     }
     FOR_EACH_CONVERSATION(conversation, engine) {
         if (!has_been_idle_long_enough(conversation))
@@ -136,13 +138,13 @@ static void begin_next(Engine *engine) {
 
 bool saving_take_turn(Engine *engine) {
     Saving *saving = &engine->saving;
-    bool awaited = saving_is_awaited(engine);
-    double deadline = clock_seconds() + (awaited ? TURN_SECONDS : 0);
+    bool pending = saving_any_pending(engine);
+    double deadline = clock_seconds() + (pending ? TURN_SECONDS : 0);
     if (!saving->conversation)
         begin_next(engine);
-    /* An order that needed no writing is done too, and a job may now be able to start. */
+    /* A pending save may have needed no writing, and then its job can start without an idle wait. */
     if (!saving->conversation)
-        return awaited;
+        return pending;
     do
         advance(saving);
     while (saving->conversation && clock_seconds() < deadline);
@@ -151,7 +153,7 @@ bool saving_take_turn(Engine *engine) {
 
 void saving_stop(Conversation *conversation) {
     Saving *saving = &conversation->engine->saving;
-    conversation->awaited = (SaveOrder){0};
+    conversation->pending_save = (SaveTask){0};
     if (saving->conversation != conversation)
         return;
     store_abandon_state(&saving->writing);
