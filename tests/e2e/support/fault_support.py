@@ -10,13 +10,17 @@ QUESTION = ("-p", "Is it raining?", "-n", 12, "--temp", 0, "--ignore-eos", "-b",
 PAGED = (*QUESTION, "--cache-slots", 3, "--no-profile")
 
 
-def bad_disk(setting):
-    """An environment in which reads go wrong, as tests/faults/bad_disk.c describes. It needs --io threads."""
-    return os.environ | {
-        "LD_PRELOAD": str(BUILD / "tests/faults/libbad-disk.so"),
-        "BAD_DISK": setting,
+def preloaded(name):
+    """The variables that load a library of tests/faults into a program, even one built with the address sanitizer."""
+    return {
+        "LD_PRELOAD": str(BUILD / f"tests/faults/lib{name}.so"),
         "ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0",
     }
+
+
+def bad_disk(setting):
+    """An environment in which reads go wrong, as tests/faults/bad_disk.c describes. It needs --io threads."""
+    return os.environ | preloaded("bad-disk") | {"BAD_DISK": setting}
 
 
 def restricted(what):
