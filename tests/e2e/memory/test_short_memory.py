@@ -18,13 +18,12 @@ from support import BUILD, MIB, offload_run, unsanitized
 pytestmark = [unsanitized, pytest.mark.reference]
 
 LIMIT = 1280 * MIB
-# It takes the memory, says so, and holds it until its input ends. At this pace the free memory lasts two seconds,
-# and the engine promises to make way within one.
+# It takes a gigabyte a second, says so, and holds the memory until its input ends.
 GREEDY = f"""import mmap, sys, time
 held = []
 while len(held) < {LIMIT // 2 // (10 * MIB)}:
     held.append(mmap.mmap(-1, {10 * MIB}, mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
-    time.sleep(0.04)
+    time.sleep(0.01)
 print("taken", flush=True)
 sys.stdin.read()"""
 
@@ -71,18 +70,14 @@ def test_a_reply_goes_on_with_the_same_logits(tmp_path, model, limited):
     flags = ["-m", model, "-p", "Hi", "--seed", 1, "--ignore-eos", "--no-profile", "--device", "cpu"]
     logits, stats, log = tmp_path / "logits", tmp_path / "stats", tmp_path / "log"
 
-    def wait_for_more_logits():
-        earlier = logits.stat().st_size
-        wait_until(lambda: logits.stat().st_size > earlier + 200_000)
-
-    logits.touch()
     command = [*limited, BUILD / "offload-run", *flags, "--logits-out", logits, "--stats-json", stats]
     with log.open("w") as errors, subprocess.Popen(map(str, command), stdout=subprocess.DEVNULL, stderr=errors) as run:
         try:
-            wait_for_more_logits()
+            wait_until(lambda: logits.exists() and logits.stat().st_size > 0)
             with half_taken(limited):
                 wait_until(lambda: "memory has become short" in log.read_text())
-                wait_for_more_logits()
+                earlier = logits.stat().st_size
+                wait_until(lambda: logits.stat().st_size > earlier + 200_000)
                 run.send_signal(signal.SIGINT)
                 run.wait(PATIENCE)
         finally:

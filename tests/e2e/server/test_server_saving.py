@@ -4,20 +4,15 @@ The disk is made slow, and the trace and the disk's writes go to one log, which 
 """
 
 import json
-import os
 import signal
 
 import pytest
 from checked_model import EXACT, Model, text
+from fault_support import preloaded
 from server_support import Server, wait_until
-from support import BUILD
 
 RECURRENT = "qwen3_5_moe"
 LAYER = "slow-saves: a layer"
-SLOW_SAVES = {
-    "LD_PRELOAD": str(BUILD / "tests/faults/libslow-saves.so"),
-    "ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":verify_asan_link_order=0",
-}
 ENDLESS = ("-c", 100_000)
 
 
@@ -28,7 +23,7 @@ def serve(recorded_model, tmp_path):
         # A draft could use up, in one pass, the room that the server keeps for saving. With no --state-dir,
         # the passing of time starts no save.
         flags = (*EXACT, "--draft", "off", "--trace-out", "/dev/stderr", *flags)
-        return model, Server(tmp_path, model.path, *flags, variables=SLOW_SAVES)
+        return model, Server(tmp_path, model.path, *flags, variables=preloaded("slow-saves"))
 
     return start
 
@@ -90,18 +85,20 @@ def test_the_prefix_of_a_running_reply(serve):
         busy.close()
 
 
-def test_a_recurrent_reply_that_lends_its_prefix_waits_alone(serve):
+@pytest.mark.slow
+def test_a_recurrent_reply_whose_prefix_is_saved_waits_alone(serve):
     """Its next token would overwrite the state, so only the third reply can go on."""
     model, server = serve(RECURRENT, *ENDLESS, "--parallel", 3)
     with server:
         busy = start_endless_reply(server, model, text(0, 10))
-        lender = start_endless_reply(server, model, text(1, 3900))
+        source = start_endless_reply(server, model, text(1, 3900))
         model.complete(server, text(1, 3900) + text(2, 20), cached=3899)
         assert_tokens_came_between_layers(server.log)
-        lender.close()
+        source.close()
         busy.close()
 
 
+@pytest.mark.slow
 def test_an_idle_conversation_whose_room_a_reply_needs(serve):
     model, server = serve("qwen3_moe", "--parallel", 2)
     with server:
@@ -118,7 +115,7 @@ def test_replies_that_outgrow_the_shared_context_take_turns(serve, family):
     with server:
         completions = ask_together(server, model, prompts, 1300)
         assert "the others fill the context" in server.log
-        assert server.figure("decode_tokens_total") > 1.2 * server.figure("decode_batches_total")
+        assert server.figure("decode_tokens_total") > 1.5 * server.figure("decode_batches_total")
         assert server.figure("prefill_tokens_total") == 3 * 15
         assert_tokens_came_between_layers(server.log.partition("stopped at its limit")[0])
     for prompt, completion in zip(prompts, completions, strict=True):

@@ -1,4 +1,4 @@
-/* A host on which a simulated run repeats exactly, however fast or busy the machine is. Each __wrap_ function
+/* A host on which a simulated run does not depend on how fast or busy the machine is. Each __wrap_ function
  * replaces the library's own. */
 #include <errno.h>
 #include <stdlib.h>

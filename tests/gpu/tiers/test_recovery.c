@@ -50,7 +50,7 @@ static void decode_and_check(const Fixture *fixture, offload_session *session) {
 /* The number of launches depends on how the devices share the experts. So the failure comes later and later,
  * until a run ends before it. */
 static void fail_at_many_launches(void **state, offload_graphs graphs) {
-    enum { DECODED = 4, LAUNCHES_APART = 27, LEAST_FAILURES = 6 };
+    enum { DECODED = 4, LAUNCHES_APART = 19, LEAST_FAILURES = 12 };
     Fixture *fixture = start(state, "qwen2_moe");
     fixture->options.graphs = graphs;
     need_simulator();
