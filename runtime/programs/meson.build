@@ -17,6 +17,7 @@ run_sources = files(
   'run/chat.c',
   'run/downloads.c',
   'run/flags.c',
+  'run/keyboard.c',
   'run/line_editor.c',
   'run/outputs.c',
   'run/prompt.c',

@@ -21,9 +21,10 @@ from support import QUANTISED, RECORDED_FOLDER, ROOT, Reference, execute, shared
 
 # The references' modules hold a million objects, and the collector would walk them again and again.
 gc.set_threshold(100_000)
-# Under nohup the programs would ignore SIGHUP too. They inherit an ignored signal, but not a handler.
-if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
-    signal.signal(signal.SIGHUP, lambda *_: None)
+# Whatever started the tests may ignore these, as nohup does. The programs inherit an ignored signal, but not a handler.
+for number in signal.SIGHUP, signal.SIGTSTP:
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, lambda *_: None)
 
 
 @pytest.hookimpl(trylast=True)

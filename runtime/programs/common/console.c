@@ -138,12 +138,15 @@ void console_progress(void *user, offload_stage stage, uint64_t done, uint64_t t
 }
 
 static void note_signal(int number) {
-    caught_signal = number;
+    /* Ctrl-C can be forgiven, so it must not replace a signal that cannot. */
+    if (number == SIGINT)
+        atomic_compare_exchange_strong(&caught_signal, &(int){0}, SIGINT);
+    else
+        caught_signal = number;
 }
 
 void console_catch_interrupts(void) {
     struct sigaction action = {.sa_handler = note_signal, .sa_flags = (int)(SA_RESETHAND | SA_RESTART)};
-    caught_signal = 0;
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
     /* A closing terminal may send this twice, and nohup has asked for it to be ignored. */
@@ -159,7 +162,8 @@ bool console_interrupted(void *user) {
 }
 
 bool console_forgive_interrupt(void) {
-    if (caught_signal == SIGTERM || caught_signal == SIGHUP)
+    atomic_compare_exchange_strong(&caught_signal, &(int){SIGINT}, 0);
+    if (caught_signal != 0)
         return false;
     console_catch_interrupts();
     return true;

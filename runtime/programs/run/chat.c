@@ -1,6 +1,7 @@
 /* A conversation on a terminal. Each reply goes back into it as the very tokens that were generated, so the
  * next prompt only adds to what the session holds. */
 #include <ctype.h>
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -307,8 +308,9 @@ int run_chat(Run *run) {
                  .messages = json_array(),
                  .fed = calloc(run->outputs.info.context + (size_t)1, sizeof(int32_t))};
     LineEditor *editor = line_editor_create("offload-run");
-    int status =
-        editor && chat.messages && chat.fed ? converse(&chat, editor) : CONSOLE_FAIL("out of memory");
+    int status = editor && chat.messages && chat.fed
+                     ? converse(&chat, editor)
+                     : CONSOLE_FAIL("cannot start the chat: %s", strerror(errno));
     line_editor_destroy(editor);
     json_decref(chat.system);
     json_decref(chat.messages);

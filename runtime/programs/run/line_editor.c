@@ -4,16 +4,14 @@
 #include <locale.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 #include <wchar.h>
 
 #include "runtime/programs/common/console.h"
+#include "runtime/programs/run/keyboard.h"
 
 enum { HISTORY_ENTRIES = 1000 };
 
 /* With bracketed paste on, a terminal sends these two marks around whatever is pasted. */
-#define BRACKETED_PASTE_ON "\033[?2004h"
-#define BRACKETED_PASTE_OFF "\033[?2004l"
 #define PASTE_START "\033[200~"
 #define PASTE_END L"\033[201~"
 
@@ -28,11 +26,6 @@ static const char *prompt(EditLine *line) {
     LineEditor *editor;
     el_get(line, EL_CLIENTDATA, &editor);
     return editor->length ? ". " : "> ";
-}
-
-static void tell_terminal(const char *sequence) {
-    if (isatty(STDERR_FILENO))
-        fputs(sequence, stderr);
 }
 
 static void insert_character(EditLine *line, wchar_t character) {
@@ -76,7 +69,7 @@ LineEditor *line_editor_create(const char *program) {
         return NULL;
     editor->line = el_init(program, stdin, stderr, stderr);
     editor->history = history_init();
-    if (!editor->line || !editor->history) {
+    if (!editor->line || !editor->history || !keyboard_open(editor->line)) {
         line_editor_destroy(editor);
         return NULL;
     }
@@ -85,7 +78,6 @@ LineEditor *line_editor_create(const char *program) {
     el_set(editor->line, EL_PROMPT, prompt);
     el_set(editor->line, EL_EDITOR, "emacs");
     el_set(editor->line, EL_HIST, history, editor->history);
-    el_set(editor->line, EL_SIGNAL, 1);
     el_wset(editor->line, EL_ADDFN, L"insert-paste", L"Insert pasted text", insert_paste);
     el_set(editor->line, EL_BIND, PASTE_START, "insert-paste", NULL);
     el_set(editor->line, EL_BIND, "^I", "ed-insert", NULL);
@@ -95,7 +87,7 @@ LineEditor *line_editor_create(const char *program) {
 void line_editor_destroy(LineEditor *editor) {
     if (!editor)
         return;
-    tell_terminal(BRACKETED_PASTE_OFF);
+    keyboard_close();
     if (editor->line)
         el_end(editor->line);
     if (editor->history)
@@ -129,16 +121,16 @@ const char *line_editor_read(LineEditor *editor) {
     bool read = true;
     if (!console_forgive_interrupt())
         return NULL;
-    /* It stays on during a reply, for text that is pasted early. A shell turns it off after Ctrl-Z. */
-    tell_terminal(BRACKETED_PASTE_ON);
+    keyboard_begin_entry();
     editor->length = 0;
     while (read && continued)
         read = read_line(editor, &continued);
-    if (!read) {
+    bool interrupted = !keyboard_end_entry(editor->line);
+    if (interrupted || !read) {
         fputc('\n', stderr);
-        return console_interrupted(NULL) ? "" : NULL;
+        return interrupted ? "" : NULL;
     }
     if (editor->length)
         history(editor->history, &(HistEvent){0}, H_ENTER, editor->entry);
-    return console_forgive_interrupt() ? editor->entry : NULL;
+    return editor->entry;
 }

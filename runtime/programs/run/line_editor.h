@@ -4,12 +4,12 @@
 
 typedef struct LineEditor LineEditor;
 
-/* Returns NULL if there is no memory. */
+/* Returns NULL on failure, and sets errno. */
 LineEditor *line_editor_create(const char *program);
 void line_editor_destroy(LineEditor *editor);
 /* Returns one entry, without its final newline. It may have several lines, which were pasted or joined by a
- * backslash at the end of a line. It is empty after Ctrl-C, NULL at the end of the input or after SIGTERM,
- * and lasts until the next call. */
+ * backslash at the end of a line. It lasts until the next call. It is empty if a signal cut it short, and
+ * NULL at the end of the input or once a SIGTERM has come. */
 const char *line_editor_read(LineEditor *editor);
 
 #endif

@@ -8,6 +8,7 @@ import select
 import shutil
 import signal
 import string
+import struct
 import subprocess
 import termios
 
@@ -17,19 +18,19 @@ from support import BUILD, EMULATOR, offload_run, unsanitized
 
 # The demo model goes on from the prompt's last byte, which here is the last of the user's message.
 TEMPLATE = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
-UP, LEFT, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\x03", "\x04"
+UP, LEFT, CTRL_C, CTRL_D, CTRL_Z = "\x1b[A", "\x1b[D", "\x03", "\x04", "\x1a"
 
 
 class Terminal:
     """offload-run with stdin and stderr on a pseudo-terminal, and stdout on a pipe."""
 
-    def __init__(self, folder, model, *flags, template=TEMPLATE):
+    def __init__(self, folder, model, *flags, template=TEMPLATE, launcher=()):
         (folder / "chat.jinja").write_text(template)
         self.stats = folder / "stats.json"
         self.keyboard, other = os.openpty()
         flags = ["-m", model, "--chat-template-file", folder / "chat.jinja", "--stats-json", self.stats, *flags]
         self.process = subprocess.Popen(
-            [*EMULATOR, BUILD / "offload-run", "--temp", "0", *map(str, flags)],
+            [*launcher, *EMULATOR, BUILD / "offload-run", "--temp", "0", *map(str, flags)],
             stdin=other,
             stdout=subprocess.PIPE,
             stderr=other,
@@ -51,11 +52,11 @@ class Terminal:
         self.process.kill()
         pytest.fail(f"stuck at {self.screen[-300:]}")
 
-    def wait_for_prompt(self):
-        def editing():
-            return not termios.tcgetattr(self.other)[3] & termios.ICANON
+    def is_editing(self):
+        return not termios.tcgetattr(self.other)[3] & termios.ICANON
 
-        self.wait_until(lambda ready: not ready and self.screen.endswith((b"> ", b"\n. ")) and editing())
+    def wait_for_prompt(self):
+        self.wait_until(lambda ready: not ready and self.screen.endswith((b"> ", b"\n. ")) and self.is_editing())
 
     def press(self, keys):
         self.screen = self.said = b""
@@ -65,6 +66,15 @@ class Terminal:
         self.press(keys)
         self.wait_for_prompt()
         return self.said.decode()
+
+    def signal_during_an_echo(self, number):
+        """With output suspended, the program reads the first of two keys and then cannot finish its echo."""
+        termios.tcflow(self.other, termios.TCOOFF)
+        self.press("xy")
+        self.wait_until(lambda _: struct.unpack("i", fcntl.ioctl(self.other, termios.FIONREAD, bytes(4))) == (1,))
+        self.process.send_signal(number)
+        termios.tcflush(self.other, termios.TCIFLUSH)
+        termios.tcflow(self.other, termios.TCOON)
 
     def leave(self, keys=CTRL_D, expect=0):
         self.press(keys)
@@ -182,10 +192,51 @@ def test_a_prompt_can_open_a_chat(demo_model, tmp_path):
     terminal.leave()
 
 
-def test_sigterm_ends_a_conversation(demo_model, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_ends_a_conversation_and_no_other_program(demo_model, tmp_path, number):
+    # The shell shares the program's process group, as a script that starts it does.
+    script = f'sh -c \'echo $$ >{tmp_path}/pid; exec "$@"\' - "$@"; exit $?'
+    terminal = Terminal(tmp_path, demo_model, launcher=["sh", "-c", script, "-"])
+    os.kill(int((tmp_path / "pid").read_text()), number)
+    terminal.leave("", expect=128 + number)
+
+
+def test_ctrl_c_during_an_echo_drops_the_line(demo_model, tmp_path):
+    terminal = Terminal(tmp_path, demo_model, "-n", 2)
+    terminal.signal_during_an_echo(signal.SIGINT)
+    terminal.wait_for_prompt()
+    assert terminal.type("a\n") == "bc\n"
+    assert terminal.leave()["prompt_tokens"] == len("[user]a")
+
+
+def test_sigterm_during_an_echo_ends_the_conversation(demo_model, tmp_path):
     terminal = Terminal(tmp_path, demo_model)
-    terminal.process.terminate()
+    terminal.signal_during_an_echo(signal.SIGTERM)
     terminal.leave("", expect=-signal.SIGTERM)
+
+
+def test_ctrl_z_lends_the_terminal_to_the_shell_and_keeps_the_line(demo_model, tmp_path):
+    # With -m the shell controls jobs. It continues the stopped program after each line that it reads.
+    script = '"$@"; for turn in 1 2; do echo stopped >&2; read -r line; fg >/dev/null; done'
+    terminal = Terminal(tmp_path, demo_model, "-n", 2, launcher=["sh", "-mc", script, "-"])
+    for key, line in ("x", b"> x"), ("a", b"> xa"):
+        terminal.press(key)
+        terminal.wait_until(lambda _: terminal.screen)
+        terminal.press(CTRL_Z)
+        terminal.wait_until(lambda _: b"stopped" in terminal.screen)
+        assert not terminal.is_editing() and b"\x1b[?2004l" in terminal.screen
+        terminal.press("\n")
+        terminal.wait_until(lambda _, line=line: terminal.screen.endswith(line))
+        assert terminal.is_editing() and b"\x1b[?2004h" in terminal.screen
+    assert terminal.type("\n") == "bc\n"
+    assert terminal.leave()["prompt_tokens"] == len("[user]xa")
+
+
+def test_a_broken_character_does_not_take_the_next_key_with_it(demo_model, tmp_path):
+    terminal = Terminal(tmp_path, demo_model, "-n", 2)
+    os.write(terminal.keyboard, b"\xe2\x82")
+    assert terminal.type("éa\n") == "bc\n"
+    assert terminal.leave()["prompt_tokens"] == len("[user]éa".encode())
 
 
 def test_a_conversation_needs_a_template(demo_model):
