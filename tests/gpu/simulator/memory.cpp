@@ -1,4 +1,5 @@
 /* VRAM and pinned memory. Fresh memory holds NaNs, and each allocation ends near a guard page. */
+#include <cmath>
 #include <map>
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
@@ -36,6 +37,18 @@ void sim::expose_device_memory(bool exposed) {
         protect(region, exposed);
 }
 
+/* A kernel may also write the jobs of a later one, which would crash the simulator if they were spoilt. Their
+ * counts, flags and null pointers read as zero or subnormal floats, and their other pointers are known. */
+static bool is_computed_value(const float *values, size_t count, size_t index) {
+    const void *address = nullptr;
+    size_t pair = index - index % 2;
+    if (pair + 1 < count)
+        memcpy(&address, values + pair, sizeof address);
+    cudaMemoryType type;
+    classify(address, 1, &type);
+    return std::isnormal(values[index]) && type == cudaMemoryTypeUnregistered;
+}
+
 void sim::run_and_spoil(const std::function<void()> &kernel, float (*spoil)(float)) {
     std::map<float *, std::vector<float>> before;
     for (const auto &[start, region] : regions)
@@ -44,7 +57,8 @@ void sim::run_and_spoil(const std::function<void()> &kernel, float (*spoil)(floa
     kernel();
     for (const auto &[values, old] : before)
         for (size_t i = 0; i < old.size(); i++)
-            if (bit_cast<uint32_t>(values[i]) != bit_cast<uint32_t>(old[i]))
+            if (bit_cast<uint32_t>(values[i]) != bit_cast<uint32_t>(old[i]) &&
+                is_computed_value(values, old.size(), i))
                 values[i] = spoil(values[i]);
 }
 

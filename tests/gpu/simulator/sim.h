@@ -28,7 +28,7 @@ bool injected_failure(const char *call);
  * later call returns, as on a GPU. */
 cudaError_t context_status();
 void fault_context();
-/* Runs a kernel, and then spoils every word of VRAM that it changed. */
+/* Runs a kernel, and then spoils every computed value in VRAM that it changed. */
 void run_and_spoil(const std::function<void()> &kernel, float (*spoil)(float));
 
 /* Readable and writable, between two pages that are not. */
