@@ -4,6 +4,7 @@
  *   uring-probe  it cannot say what it supports, as before Linux 5.6
  *   direct       O_DIRECT is refused
  *   threads      no thread can be started
+ *   eventfd      no descriptor is left for an eventfd
  *   ordinary     no privileges, and no memory may be locked */
 #include <errno.h>
 #include <fcntl.h>
@@ -61,6 +62,8 @@ static bool restrict_to(const char *name) {
         return refuse_call(__NR_io_uring_register, EINVAL);
     if (strcmp(name, "threads") == 0)
         return refuse_call(__NR_clone3, EAGAIN) && refuse_call(__NR_clone, EAGAIN);
+    if (strcmp(name, "eventfd") == 0)
+        return refuse_call(__NR_eventfd2, EMFILE);
     return refuse_call(__NR_io_uring_setup, EPERM);
 }
 

@@ -307,10 +307,9 @@ int run_chat(Run *run) {
     Chat chat = {.run = run,
                  .messages = json_array(),
                  .fed = calloc(run->outputs.info.context + (size_t)1, sizeof(int32_t))};
-    LineEditor *editor = line_editor_create("offload-run");
-    int status = editor && chat.messages && chat.fed
-                     ? converse(&chat, editor)
-                     : CONSOLE_FAIL("cannot start the chat: %s", strerror(errno));
+    LineEditor *editor = chat.messages && chat.fed ? line_editor_create("offload-run") : NULL;
+    int status =
+        editor ? converse(&chat, editor) : CONSOLE_FAIL("cannot start the chat: %s", strerror(errno));
     line_editor_destroy(editor);
     json_decref(chat.system);
     json_decref(chat.messages);

@@ -1,5 +1,6 @@
 #include "runtime/programs/run/line_editor.h"
 
+#include <errno.h>
 #include <histedit.h>
 #include <locale.h>
 #include <stdlib.h>
@@ -70,7 +71,9 @@ LineEditor *line_editor_create(const char *program) {
     editor->line = el_init(program, stdin, stderr, stderr);
     editor->history = history_init();
     if (!editor->line || !editor->history || !keyboard_open(editor->line)) {
+        int cause = errno;
         line_editor_destroy(editor);
+        errno = cause;
         return NULL;
     }
     history(editor->history, &(HistEvent){0}, H_SETSIZE, HISTORY_ENTRIES);

@@ -14,6 +14,7 @@ import termios
 
 import jsonschema
 import pytest
+from fault_support import restricted
 from support import BUILD, EMULATOR, offload_run, unsanitized
 
 # The demo model goes on from the prompt's last byte, which here is the last of the user's message.
@@ -245,6 +246,17 @@ def test_a_conversation_needs_a_template(demo_model):
     assert "give a prompt" in offload_run("-m", demo_model, "--raw", stdin=other, expect=2).stderr
     os.close(keyboard)
     os.close(other)
+
+
+def test_a_chat_that_cannot_start_names_the_cause(demo_model, tmp_path):
+    """With stderr redirected, closing the line editor fails too, which must not hide the first failure."""
+    (tmp_path / "chat.jinja").write_text(TEMPLATE)
+    flags = ("-m", demo_model, "--chat-template-file", tmp_path / "chat.jinja")
+    keyboard, other = os.openpty()
+    result = offload_run(*flags, stdin=other, under=restricted("eventfd"), expect=1)
+    os.close(keyboard)
+    os.close(other)
+    assert "cannot start the chat: Too many open files" in result.stderr
 
 
 def test_json_schema(demo_model, tmp_path):
