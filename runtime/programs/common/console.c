@@ -138,7 +138,7 @@ void console_progress(void *user, offload_stage stage, uint64_t done, uint64_t t
 }
 
 static void note_signal(int number) {
-    /* Ctrl-C can be forgiven, so it must not replace a signal that cannot. */
+    /* A chat goes on after Ctrl-C, so that must not hide an earlier SIGTERM or SIGHUP, which ends it. */
     if (number == SIGINT)
         atomic_compare_exchange_strong(&caught_signal, &(int){0}, SIGINT);
     else

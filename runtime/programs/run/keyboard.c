@@ -12,7 +12,7 @@
 #include "io/base/basics.h"
 #include "runtime/programs/common/console.h"
 
-/* With bracketed paste on, a terminal sends marks around whatever is pasted. */
+/* These ask the terminal to start or stop marking pasted text. line_editor.c reads the marks. */
 #define BRACKETED_PASTE_ON "\033[?2004h"
 #define BRACKETED_PASTE_OFF "\033[?2004l"
 
@@ -55,7 +55,7 @@ static bool entry_is_interrupted(void) {
 
 /* ---- The terminal ---- */
 
-/* Both of these do nothing if stderr is redirected, since libedit then reads plain lines. */
+/* The next two functions do nothing if stderr is redirected, since libedit then reads plain lines. */
 static void set_bracketed_paste(bool on) {
     if (isatty(STDERR_FILENO))
         fputs(on ? BRACKETED_PASTE_ON : BRACKETED_PASTE_OFF, stderr);

@@ -8,8 +8,8 @@ typedef struct LineEditor LineEditor;
 LineEditor *line_editor_create(const char *program);
 void line_editor_destroy(LineEditor *editor);
 /* Returns one entry, without its final newline. It may have several lines, which were pasted or joined by a
- * backslash at the end of a line. It lasts until the next call. It is empty if a signal cut it short, and
- * NULL at the end of the input or once a SIGTERM has come. */
+ * backslash at the end of a line. It lasts until the next call. It is empty if a signal cut it short.
+ * It is NULL at the end of the input, and in every call that starts after a SIGTERM or SIGHUP. */
 const char *line_editor_read(LineEditor *editor);
 
 #endif

@@ -37,8 +37,9 @@ void sim::expose_device_memory(bool exposed) {
         protect(region, exposed);
 }
 
-/* A kernel may also write the jobs of a later one, which would crash the simulator if they were spoilt. Their
- * counts, flags and null pointers read as zero or subnormal floats, and their other pointers are known. */
+/* Tells a kernel's results from the arguments that it writes for a later kernel, since spoilt arguments would
+ * crash the simulator. Read as a float, a count, a flag or a null pointer is zero or subnormal. Any other
+ * pointer is an aligned pair of words that holds an address in memory that the simulator knows. */
 static bool is_computed_value(const float *values, size_t count, size_t index) {
     const void *address = nullptr;
     size_t pair = index - index % 2;
