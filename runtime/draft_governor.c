@@ -9,11 +9,12 @@
 #define LEAST_GAIN 1.15
 /* The estimates for an MTP head are better, because its drafts are short and are tried regularly. */
 #define LEAST_PREDICTED_GAIN 1.05
-/* The weight of a new measurement in the moving average of costs. One pass varies by a third with its misses.
- */
-#define COST_WEIGHT 0.25
-/* A size of pass that seemed slow is not chosen again, so its cost drifts back towards the usual one. */
-#define COST_DRIFT 0.01
+/* Costs are averaged over about this many passes. One pass varies by a third with its misses, and with a
+ * short memory a few slow plain passes would make drafts seem cheap. */
+#define REMEMBERED_PASSES 64.0
+/* The cost that COST_EXPONENT predicts has the weight of this many measured passes. So a size that seemed
+ * slow is tried again once its measurements have faded. */
+#define PRIOR_PASSES 0.1
 /* The counts follow about this many tokens, so that the governor notices when prose gives way to a copied
  * file. */
 #define REMEMBERED_TOKENS 128.0f
@@ -22,11 +23,14 @@
 /* The priors of a guess being right. Forced text is certain, but the model may split it into other tokens. */
 #define FORCED_PRIOR 0.9
 #define PREDICTED_PRIOR 0.75
+/* A head's guesses are only checked in a verify pass, and a plain pass is only timed when nothing is drafted.
+ * So now and then a pass does what the governor would not. Such trials may lose this share of the time. */
+#define TRIAL_SHARE 0.005
 
 enum {
-    /* A head's guesses are only checked in a verify pass, and a plain pass is only timed when nothing is
-     * drafted. So one pass in this many does what the governor would not. That costs about 1%. */
-    TRIAL_INTERVAL = 20,
+    /* These count passes. */
+    SHORTEST_TRIAL_INTERVAL = 16,
+    LONGEST_TRIAL_INTERVAL = 128,
     /* Until this many of a head's guesses have been checked, every second pass tries one. */
     FIRST_TRIALS = 4,
 };
@@ -88,40 +92,54 @@ static double chance_of_right(const DraftGovernor *governor, const DraftOffer *o
     return share_right(governor->copied[group_of(match_length)], match_length / (match_length + 2.0));
 }
 
-static void add_measurement(double *average, double measured) {
-    *average = *average > 0 ? *average + COST_WEIGHT * (measured - *average) : measured;
+static void fade_cost(CostTally *tally) {
+    tally->seconds *= 1 - 1 / REMEMBERED_PASSES;
+    tally->count *= 1 - 1 / REMEMBERED_PASSES;
+}
+
+static void count_cost(CostTally *tally, double seconds) {
+    tally->seconds += seconds;
+    tally->count++;
+}
+
+static double mean_cost(CostTally tally, double prior) {
+    return (tally.seconds + PRIOR_PASSES * prior) / (tally.count + PRIOR_PASSES);
 }
 
 void draft_governor_record_prediction(DraftGovernor *governor, double seconds) {
-    add_measurement(&governor->prediction_seconds, seconds);
+    count_cost(&governor->prediction, seconds);
 }
 
 void draft_governor_record_pass(DraftGovernor *governor, uint32_t rows, double seconds) {
-    uint32_t own = group_of(rows);
-    double *cost = &governor->pass_seconds[own];
-    add_measurement(cost, seconds / pow(rows, COST_EXPONENT));
+    for (uint32_t group = 0; group < DRAFT_GROUPS; group++)
+        fade_cost(&governor->pass_costs[group]);
+    fade_cost(&governor->prediction);
+    count_cost(&governor->pass_costs[group_of(rows)], seconds / pow(rows, COST_EXPONENT));
     governor->passes++;
     /* Forced tokens are only checked when drafted, so a bad record must wear off by itself. */
     fade(&governor->forced);
-    for (uint32_t group = own + 1; group < DRAFT_GROUPS; group++)
-        if (governor->pass_seconds[group] > 0)
-            governor->pass_seconds[group] += COST_DRIFT * (*cost - governor->pass_seconds[group]);
 }
 
-/* Returns the expected seconds of a pass. A size that has not been measured is scaled from the nearest
- * smaller one that has, or else from the smallest that has. */
+/* Returns the expected seconds of a pass. Each size's prior is the estimate for the size below it, and that
+ * of a single row comes from all the passes together. */
 static double cost_of_pass(const DraftGovernor *governor, uint32_t rows) {
-    uint32_t own = group_of(rows);
-    double cost = 0;
-    for (uint32_t group = 0; group < DRAFT_GROUPS; group++)
-        if (governor->pass_seconds[group] > 0 && (group <= own || cost == 0))
-            cost = governor->pass_seconds[group];
-    return (cost > 0 ? cost : 1) * pow(rows, COST_EXPONENT);
+    CostTally all = {0};
+    for (uint32_t group = 0; group < DRAFT_GROUPS; group++) {
+        all.seconds += governor->pass_costs[group].seconds;
+        all.count += governor->pass_costs[group].count;
+    }
+    double cost = all.seconds > 0 ? all.seconds / all.count : 1;
+    for (uint32_t group = 0; group <= group_of(rows); group++)
+        cost = mean_cost(governor->pass_costs[group], cost);
+    return cost * pow(rows, COST_EXPONENT);
+}
+
+static double seconds_of(const DraftGovernor *governor, PassEstimate pass) {
+    return cost_of_pass(governor, pass.rows) + pass.predictions * mean_cost(governor->prediction, 0);
 }
 
 static double speed_of(const DraftGovernor *governor, PassEstimate pass) {
-    return pass.expected_tokens /
-           (cost_of_pass(governor, pass.rows) + pass.predictions * governor->prediction_seconds);
+    return pass.expected_tokens / seconds_of(governor, pass);
 }
 
 static PassEstimate with_draft(const DraftGovernor *governor, const DraftOffer *offer, PassEstimate pass,
@@ -154,15 +172,33 @@ static DraftChoice fastest_draft(const DraftGovernor *governor, const DraftOffer
     return best;
 }
 
+/* The more that a trial is expected to lose against the best pass, the rarer it is. The interval is a power
+ * of two, so that its multiples stay in place as the estimates move. */
+static bool trial_is_due(const DraftGovernor *governor, PassEstimate best, PassEstimate trial) {
+    double lost_seconds = seconds_of(governor, trial) - trial.expected_tokens / speed_of(governor, best);
+    uint64_t interval = SHORTEST_TRIAL_INTERVAL;
+    while (interval < LONGEST_TRIAL_INTERVAL &&
+           lost_seconds > TRIAL_SHARE * (double)interval * seconds_of(governor, best))
+        interval *= 2;
+    return governor->passes % interval == 0;
+}
+
+/* Returns the draft for a pass in which the choice is between the head's guesses and no draft. */
+static DraftChoice best_or_trial(const DraftGovernor *governor, const DraftOffer *offer, PassEstimate pass,
+                                 DraftChoice best) {
+    if (governor->predicted[0].tried < FIRST_TRIALS - 0.5f)
+        return (DraftChoice){DRAFT_PREDICTED, governor->passes % 2};
+    DraftChoice trial = {DRAFT_PREDICTED, best.length > 0 ? 0 : 1};
+    bool due = trial_is_due(governor, with_draft(governor, offer, pass, best),
+                            with_draft(governor, offer, pass, trial));
+    return due ? trial : best;
+}
+
 DraftChoice draft_governor_choose(const DraftGovernor *governor, const DraftOffer *offer,
                                   PassEstimate *pass) {
     DraftChoice draft = fastest_draft(governor, offer, *pass);
-    bool head_decides =
-        offer->most[DRAFT_PREDICTED] > 0 && (draft.length == 0 || draft.source == DRAFT_PREDICTED);
-    if (head_decides && governor->predicted[0].tried < FIRST_TRIALS - 0.5f)
-        draft = (DraftChoice){DRAFT_PREDICTED, governor->passes % 2};
-    else if (head_decides && governor->passes % TRIAL_INTERVAL == 0)
-        draft = (DraftChoice){DRAFT_PREDICTED, draft.length > 0 ? 0 : 1};
+    if (offer->most[DRAFT_PREDICTED] > 0 && (draft.length == 0 || draft.source == DRAFT_PREDICTED))
+        draft = best_or_trial(governor, offer, *pass, draft);
     *pass = with_draft(governor, offer, *pass, draft);
     return draft;
 }

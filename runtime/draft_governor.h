@@ -25,13 +25,18 @@ typedef struct {
     float right, tried;
 } GuessTally;
 
+/* The seconds that some work has taken in all, and how many times it was timed. Both decay. */
+typedef struct {
+    double seconds, count;
+} CostTally;
+
 typedef struct {
     GuessTally copied[DRAFT_GROUPS]; /* by the length of the match */
     GuessTally forced;
     GuessTally predicted[MOST_PREDICTED_TOKENS]; /* by the place in the draft */
-    /* For each size of pass, its seconds divided by rows ^ COST_EXPONENT. It is 0 until one is measured. */
-    double pass_seconds[DRAFT_GROUPS];
-    double prediction_seconds; /* for one token */
+    /* For each size of pass. A pass's seconds are divided by rows ^ COST_EXPONENT. */
+    CostTally pass_costs[DRAFT_GROUPS];
+    CostTally prediction; /* of one token by the head */
     uint64_t passes;
 } DraftGovernor;
 
