@@ -48,7 +48,7 @@ typedef struct {
     uint16_t expert;
     bool resident; /* when the guess was made */
     bool started;
-    GuessClues clues; /* This and the confidence are not set in prefill. */
+    GuessClues clues; /* Prefill uses neither these nor the confidence. */
     float confidence;
 } Guess;
 
@@ -97,9 +97,9 @@ struct ExpertCache {
     ReadRequest failure; /* of a needed expert, if its error is set */
 
     Governor governor;
-    /* [distance][resident]. Distance 0 is for the first layer, whose guesses come from a very different
-     * stream. */
-    GuessConfidence confidences[MAX_LOOK_AHEAD + 1][2];
+    /* [distance][resident][several rows]. Distance 0 is for the first layer, whose guesses come from a very
+     * different stream. */
+    GuessConfidence confidences[MAX_LOOK_AHEAD + 1][2][2];
     GuessList lists[MAX_LOOK_AHEAD][MAX_LOOK_AHEAD]; /* [layer % MAX_LOOK_AHEAD][distance - 1] */
     TokenCost token; /* Until a pass ends, its times and bytes_read are the counters at the start. */
 

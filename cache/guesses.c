@@ -25,7 +25,8 @@ Status guesses_init(ExpertCache *cache) {
     governor_init(&cache->governor, cache->options.prefetch);
     for (uint32_t distance = 0; distance <= MAX_LOOK_AHEAD; distance++)
         for (int resident = 0; resident < 2; resident++)
-            confidence_init(&cache->confidences[distance][resident], cache->shape.top_k);
+            for (int several = 0; several < 2; several++)
+                confidence_init(&cache->confidences[distance][resident][several], cache->shape.top_k);
     for (uint32_t i = 0; i < LISTS; i++) {
         GuessList *list = list_at(cache, i);
         list->guesses = calloc(cache->shape.experts, sizeof *list->guesses);
@@ -72,20 +73,29 @@ bool expert_cache_wants_guesses(const ExpertCache *cache, uint32_t layer, uint32
     return governor_looks_ahead(&cache->governor, distance);
 }
 
+static bool has_several_rows(const ExpertCache *cache) {
+    return cache->sequence_count > 1 || cache->sequences[0].rows > 1;
+}
+
+/* A lone token's guesses go on past the top-k, to its runners-up. Several tokens name only experts that one
+ * of them is expected to choose, so their list, however long, is spread over the ranks of the top-k. */
+static uint32_t rank_of_place(const ExpertCache *cache, uint32_t place, uint32_t count) {
+    return has_several_rows(cache) ? place * cache->shape.top_k / count : place;
+}
+
 static GuessConfidence *confidence_for(ExpertCache *cache, const GuessList *list, const Guess *guess) {
     uint32_t distance = list->layer == 0 ? 0 : list->distance;
-    return &cache->confidences[distance][guess->resident ? 1 : 0];
+    return &cache->confidences[distance][guess->resident ? 1 : 0][has_several_rows(cache) ? 1 : 0];
 }
 
 static void sort_by_confidence(ExpertCache *cache, GuessList *list, const float *margins) {
-    for (uint32_t rank = 0; rank < list->count; rank++) {
-        Guess guess = list->guesses[rank];
-        guess.clues = (GuessClues){.rank = rank,
-                                   .margin = margins ? margins[rank] : 0,
-                                   .chance = policy_chance(cache->policy, list->layer, guess.expert)};
+    for (uint32_t i = 0; i < list->count; i++) {
+        Guess guess = list->guesses[i];
+        guess.clues.margin = margins ? margins[i] : 0;
+        guess.clues.chance = policy_chance(cache->policy, list->layer, guess.expert);
         guess.confidence =
             list->certain ? 1 : confidence_of(confidence_for(cache, list, &guess), guess.clues);
-        uint32_t place = rank;
+        uint32_t place = i;
         for (; place > 0 && list->guesses[place - 1].confidence < guess.confidence; place--)
             list->guesses[place] = list->guesses[place - 1];
         list->guesses[place] = guess;
@@ -103,16 +113,16 @@ static void tell_policy(ExpertCache *cache, const GuessList *list) {
 static void make_list(ExpertCache *cache, uint32_t distance, const uint16_t *experts, const float *margins,
                       uint32_t count, bool certain) {
     GuessList *list = list_about(cache, cache->layer + distance, distance);
-    if (!cache->prefilling)
-        count = min_u64(count, MAX_GUESSES);
     *list = (GuessList){.guesses = list->guesses,
-                        .count = count,
+                        .count = cache->prefilling ? count : min_u64(count, MAX_GUESSES),
                         .layer = cache->layer + distance,
                         .distance = distance,
                         .certain = certain};
-    for (uint32_t rank = 0; rank < count; rank++) {
-        ExpertKey key = cache_key(cache, list->layer, experts[rank]);
-        list->guesses[rank] = (Guess){.expert = experts[rank], .resident = cache_has(cache, key)};
+    for (uint32_t place = 0; place < list->count; place++) {
+        ExpertKey key = cache_key(cache, list->layer, experts[place]);
+        uint32_t rank = rank_of_place(cache, place, count);
+        list->guesses[place] =
+            (Guess){.expert = experts[place], .resident = cache_has(cache, key), .clues.rank = rank};
         if (distance == 1 && rank < cache->shape.top_k)
             cache->states[key].guessed = true;
     }

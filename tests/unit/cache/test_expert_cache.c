@@ -160,6 +160,29 @@ static void a_failed_read_leaves_no_slot_valid(void **state) {
     rig_close(&rig);
 }
 
+/* Returns how many of the first layer's misses count as guessed, when two tokens' worth of experts are named.
+ */
+static uint64_t guessed_misses(PassKind kind, uint32_t tokens) {
+    static const uint16_t named[2 * TOP_K] = {0, 1, 2, 3, 4, 5}, chosen[2 * TOP_K] = {2, 3, 4, 5, 0, 1};
+    Rig rig;
+    rig_open(&rig, (CacheOptions){KEYS, POLICY_LFU, PREFETCH_ON, 1}, 40, 0);
+    draw_routes(&rig, tokens, EXPERTS);
+    memcpy(rig.routes[0], chosen, sizeof chosen);
+    expert_cache_begin_pass(rig.cache, kind, &(TextRows){.rows = tokens}, 1);
+    expert_cache_guess(rig.cache, 1, named, NULL, COUNT_OF(named), 1e-9);
+    assert_ok(run_layer(&rig, 0, tokens, &(uint32_t){UINT32_MAX}));
+    expert_cache_end_pass(rig.cache);
+    uint64_t count = expert_cache_counters(rig.cache)->guessed_misses;
+    rig_close(&rig);
+    return count;
+}
+
+static void only_a_lone_token_has_runners_up_among_its_guesses(void **state) {
+    (void)state;
+    assert_int_equal(guessed_misses(PASS_DECODE, 1), 1);
+    assert_int_equal(guessed_misses(PASS_VERIFY, 2), 2 * TOP_K);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(every_expert_arrives_intact_under_any_pressure),
@@ -168,6 +191,7 @@ int main(void) {
         cmocka_unit_test(a_chunk_reads_each_expert_once_with_the_fewest_slots),
         cmocka_unit_test(a_filled_cache_that_holds_everything_never_misses),
         cmocka_unit_test(a_failed_read_leaves_no_slot_valid),
+        cmocka_unit_test(only_a_lone_token_has_runners_up_among_its_guesses),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
