@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time decoding with drafting on and off, in turns, and print the ratio of the medians.
+"""Time decoding with drafting on and off, in turns, and print the ratio of the speeds with its standard error.
 
 drafting.py replay.gguf copy -- --mem 4G
 drafting.py replay.gguf prose -- --preload --draft-head mtp-85.gguf
@@ -8,13 +8,13 @@ drafting.py hf:ibm-granite/granite-3.1-1b-a400m-instruct edit --tokens 1024 -- -
 
 import argparse
 import json
-import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from compare import BENCH, script
+from paired import ratio_error
 
 EDITED_FILE = "".join((BENCH / "with_ram.py").read_text().splitlines(keepends=True)[:60])
 EDIT = (
@@ -43,23 +43,26 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("text", choices=PROMPTS, help="prose and copy are for the replay model, edit for a trained one")
     parser.add_argument("--tokens", type=int, default=256)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--build", type=Path, default=BENCH.parents[1] / "build")
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
     args, flags = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
 
     speeds: dict[str, list[float]] = {"off": [], "auto": []}
     texts = set()
-    for _ in range(args.rounds):
-        for draft, measured in speeds.items():
+    for round_number in range(args.rounds):
+        # The order alternates, since a read may be faster just after another process has made it.
+        for draft in sorted(speeds, reverse=round_number % 2 == 0):
             text, figures = run(args, flags, draft)
             texts.add(text)
-            measured.append(figures["decode_tok_s"])
+            speeds[draft].append(figures["decode_tok_s"])
             accepted = f"{figures['accepted_tokens']} of {figures['drafted_tokens']} drafted tokens accepted"
-            print(f"--draft {draft}: {measured[-1]:.1f} tokens a second, {accepted}", flush=True)
+            print(f"--draft {draft}: {speeds[draft][-1]:.1f} tokens a second, {accepted}", flush=True)
     if len(texts) > 1:
         sys.exit("the replies differ")
-    print(f"drafting gives {statistics.median(speeds['auto']) / statistics.median(speeds['off']):.2f} times the speed")
+    gain = sum(speeds["auto"]) / sum(speeds["off"])
+    error = f" ± {ratio_error(speeds['auto'], speeds['off']):.2f}" if args.rounds > 1 else ""
+    print(f"drafting gives {gain:.2f}{error} times the speed")
 
 
 if __name__ == "__main__":
