@@ -115,6 +115,8 @@ def test_drafts_are_verified_with_the_preference(tmp_path, recorded):
     model = with_tokenizer(reference.model, tmp_path / "model")
     flags = ("-m", model, "--raw", "-p", text * 3, "--grammar", f'root ::= "{text * 2}"', "--no-profile", "-c", 512)
     flags += ("--trace-out", tmp_path / "run.trace", "--stats-json", tmp_path / "stats.json", "--cache-slots", 20)
+    # A long draft's guesses name every expert of so small a layer, which would leave none to pass over.
+    flags += ("--prefetch", "off")
     first_layers = []
     for strength in 0, 1:
         assert offload_run(*flags, "--kv-type", "f32", "--prefer-cached", strength).stdout == text * 2 + "\n"
