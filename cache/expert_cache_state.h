@@ -48,7 +48,7 @@ typedef struct {
     uint16_t expert;
     bool resident; /* when the guess was made */
     bool started;
-    GuessClues clues; /* Prefill uses neither these nor the confidence. */
+    GuessClues clues; /* Prefill sets only their rank, and no confidence. */
     float confidence;
 } Guess;
 

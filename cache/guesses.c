@@ -77,8 +77,9 @@ static bool has_several_rows(const ExpertCache *cache) {
     return cache->sequence_count > 1 || cache->sequences[0].rows > 1;
 }
 
-/* A lone token's guesses go on past the top-k, to its runners-up. Several tokens name only experts that one
- * of them is expected to choose, so their list, however long, is spread over the ranks of the top-k. */
+/* Returns the rank of the guess at `place` in a list of `count`. A rank of top-k or more marks a runner-up,
+ * which is not expected to be chosen. Only a lone token's list has those, so the places in a list for
+ * several tokens are scaled down to ranks below top-k. */
 static uint32_t rank_of_place(const ExpertCache *cache, uint32_t place, uint32_t count) {
     return has_several_rows(cache) ? place * cache->shape.top_k / count : place;
 }

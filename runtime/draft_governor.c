@@ -17,18 +17,19 @@
 #define PRIOR_PASSES 0.1
 /* The counts follow about this many tokens, so that the governor notices when prose gives way to a copied
  * file. */
-#define REMEMBERED_TOKENS 128.0f
+#define REMEMBERED_TOKENS 128.0
 /* A prior has the weight of this many observed tokens. */
-#define PRIOR_TOKENS 8.0f
+#define PRIOR_TOKENS 8.0
 /* The priors of a guess being right. Forced text is certain, but the model may split it into other tokens. */
 #define FORCED_PRIOR 0.9
 #define PREDICTED_PRIOR 0.75
 /* A head's guesses are only checked in a verify pass, and a plain pass is only timed when nothing is drafted.
- * So now and then a pass does what the governor would not. Such trials may lose this share of the time. */
+ * So now and then a pass does what the governor would not. Such trials are spaced to lose about this
+ * share of the time. In simulation, twice as much noticed a change little sooner. */
 #define TRIAL_SHARE 0.005
 
 enum {
-    /* These count passes. */
+    /* The least and the most passes from one trial to the next. */
     SHORTEST_TRIAL_INTERVAL = 16,
     LONGEST_TRIAL_INTERVAL = 128,
     /* Until this many of a head's guesses have been checked, every second pass tries one. */
@@ -43,16 +44,25 @@ static uint32_t group_of(uint32_t count) {
     return group;
 }
 
-static void fade(GuessTally *tally) {
-    tally->tried *= 1 - 1 / REMEMBERED_TOKENS;
-    tally->right *= 1 - 1 / REMEMBERED_TOKENS;
+/* Makes the observations so far count for less, so that about the last `remembered` steps matter. */
+static void fade(FadingMean *mean, double remembered) {
+    mean->sum *= 1 - 1 / remembered;
+    mean->count *= 1 - 1 / remembered;
 }
 
-static void count_guess(GuessTally *tally, bool right) {
-    fade(tally);
-    tally->tried++;
-    if (right)
-        tally->right++;
+static void observe(FadingMean *mean, double value) {
+    mean->sum += value;
+    mean->count++;
+}
+
+/* Returns the mean, as if `prior` had also been observed `prior_count` times. */
+static double mean_with_prior(FadingMean mean, double prior, double prior_count) {
+    return (mean.sum + prior_count * prior) / (mean.count + prior_count);
+}
+
+static void count_guess(FadingMean *guesses, bool right) {
+    fade(guesses, REMEMBERED_TOKENS);
+    observe(guesses, right ? 1 : 0);
 }
 
 void draft_governor_record_copy(DraftGovernor *governor, uint32_t match_length, bool right) {
@@ -67,15 +77,15 @@ void draft_governor_record_verdict(DraftGovernor *governor, DraftSource source, 
         count_guess(&governor->predicted[place], right);
 }
 
-static double share_right(GuessTally tally, double prior) {
-    return (tally.right + PRIOR_TOKENS * prior) / (tally.tried + PRIOR_TOKENS);
+static double share_right(FadingMean guesses, double prior) {
+    return mean_with_prior(guesses, prior, PRIOR_TOKENS);
 }
 
 /* A head is checked only when it drafts, so a few unlucky guesses would keep a good one idle for long. It
  * gets the benefit of one standard error, which shrinks as it is used. */
-static double hopeful_share_right(GuessTally tally, double prior) {
-    double share = share_right(tally, prior);
-    return share + sqrt(share * (1 - share) / (tally.tried + PRIOR_TOKENS));
+static double hopeful_share_right(FadingMean guesses, double prior) {
+    double share = share_right(guesses, prior);
+    return share + sqrt(share * (1 - share) / (guesses.count + PRIOR_TOKENS));
 }
 
 /* Returns the chance that token number `place` of a draft is right, if those before it are. */
@@ -92,50 +102,38 @@ static double chance_of_right(const DraftGovernor *governor, const DraftOffer *o
     return share_right(governor->copied[group_of(match_length)], match_length / (match_length + 2.0));
 }
 
-static void fade_cost(CostTally *tally) {
-    tally->seconds *= 1 - 1 / REMEMBERED_PASSES;
-    tally->count *= 1 - 1 / REMEMBERED_PASSES;
-}
-
-static void count_cost(CostTally *tally, double seconds) {
-    tally->seconds += seconds;
-    tally->count++;
-}
-
-static double mean_cost(CostTally tally, double prior) {
-    return (tally.seconds + PRIOR_PASSES * prior) / (tally.count + PRIOR_PASSES);
-}
-
 void draft_governor_record_prediction(DraftGovernor *governor, double seconds) {
-    count_cost(&governor->prediction, seconds);
+    observe(&governor->prediction_seconds, seconds);
 }
 
 void draft_governor_record_pass(DraftGovernor *governor, uint32_t rows, double seconds) {
     for (uint32_t group = 0; group < DRAFT_GROUPS; group++)
-        fade_cost(&governor->pass_costs[group]);
-    fade_cost(&governor->prediction);
-    count_cost(&governor->pass_costs[group_of(rows)], seconds / pow(rows, COST_EXPONENT));
+        fade(&governor->pass_costs[group], REMEMBERED_PASSES);
+    fade(&governor->prediction_seconds, REMEMBERED_PASSES);
+    observe(&governor->pass_costs[group_of(rows)], seconds / pow(rows, COST_EXPONENT));
     governor->passes++;
     /* Forced tokens are only checked when drafted, so a bad record must wear off by itself. */
-    fade(&governor->forced);
+    fade(&governor->forced, REMEMBERED_TOKENS);
 }
 
 /* Returns the expected seconds of a pass. Each size's prior is the estimate for the size below it, and that
  * of a single row comes from all the passes together. */
 static double cost_of_pass(const DraftGovernor *governor, uint32_t rows) {
-    CostTally all = {0};
+    FadingMean all = {0};
     for (uint32_t group = 0; group < DRAFT_GROUPS; group++) {
-        all.seconds += governor->pass_costs[group].seconds;
+        all.sum += governor->pass_costs[group].sum;
         all.count += governor->pass_costs[group].count;
     }
-    double cost = all.seconds > 0 ? all.seconds / all.count : 1;
+    double cost = all.sum > 0 ? all.sum / all.count : 1;
     for (uint32_t group = 0; group <= group_of(rows); group++)
-        cost = mean_cost(governor->pass_costs[group], cost);
+        cost = mean_with_prior(governor->pass_costs[group], cost, PRIOR_PASSES);
     return cost * pow(rows, COST_EXPONENT);
 }
 
+/* Returns the expected seconds of a pass, with the head's guesses for it. */
 static double seconds_of(const DraftGovernor *governor, PassEstimate pass) {
-    return cost_of_pass(governor, pass.rows) + pass.predictions * mean_cost(governor->prediction, 0);
+    double prediction_seconds = mean_with_prior(governor->prediction_seconds, 0, PRIOR_PASSES);
+    return cost_of_pass(governor, pass.rows) + pass.predictions * prediction_seconds;
 }
 
 static double speed_of(const DraftGovernor *governor, PassEstimate pass) {
@@ -172,8 +170,9 @@ static DraftChoice fastest_draft(const DraftGovernor *governor, const DraftOffer
     return best;
 }
 
-/* The more that a trial is expected to lose against the best pass, the rarer it is. The interval is a power
- * of two, so that its multiples stay in place as the estimates move. */
+/* Returns whether this pass should be `trial` instead of `best`. The more time a trial is expected to lose,
+ * the rarer it is. Intervals are powers of two, so a change of interval never skips the trials that the
+ * longest one would make. */
 static bool trial_is_due(const DraftGovernor *governor, PassEstimate best, PassEstimate trial) {
     double lost_seconds = seconds_of(governor, trial) - trial.expected_tokens / speed_of(governor, best);
     uint64_t interval = SHORTEST_TRIAL_INTERVAL;
@@ -186,7 +185,7 @@ static bool trial_is_due(const DraftGovernor *governor, PassEstimate best, PassE
 /* Returns the draft for a pass in which the choice is between the head's guesses and no draft. */
 static DraftChoice best_or_trial(const DraftGovernor *governor, const DraftOffer *offer, PassEstimate pass,
                                  DraftChoice best) {
-    if (governor->predicted[0].tried < FIRST_TRIALS - 0.5f)
+    if (governor->predicted[0].count < FIRST_TRIALS - 0.5)
         return (DraftChoice){DRAFT_PREDICTED, governor->passes % 2};
     DraftChoice trial = {DRAFT_PREDICTED, best.length > 0 ? 0 : 1};
     bool due = trial_is_due(governor, with_draft(governor, offer, pass, best),

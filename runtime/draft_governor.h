@@ -20,23 +20,19 @@ typedef enum {
     DRAFT_SOURCES
 } DraftSource;
 
-/* How many guesses of some kind were right, and how many were checked. Both decay. */
+/* The sum and the number of some observations. Both decay, so their mean follows the recent ones. */
 typedef struct {
-    float right, tried;
-} GuessTally;
-
-/* The seconds that some work has taken in all, and how many times it was timed. Both decay. */
-typedef struct {
-    double seconds, count;
-} CostTally;
+    double sum, count;
+} FadingMean;
 
 typedef struct {
-    GuessTally copied[DRAFT_GROUPS]; /* by the length of the match */
-    GuessTally forced;
-    GuessTally predicted[MOST_PREDICTED_TOKENS]; /* by the place in the draft */
-    /* For each size of pass. A pass's seconds are divided by rows ^ COST_EXPONENT. */
-    CostTally pass_costs[DRAFT_GROUPS];
-    CostTally prediction; /* of one token by the head */
+    /* These three observe 1 for a right guess and 0 for a wrong one. */
+    FadingMean copied[DRAFT_GROUPS]; /* by the length of the match */
+    FadingMean forced;
+    FadingMean predicted[MOST_PREDICTED_TOKENS]; /* by the place in the draft */
+    /* For each size of pass, its seconds divided by rows ^ COST_EXPONENT. */
+    FadingMean pass_costs[DRAFT_GROUPS];
+    FadingMean prediction_seconds; /* that the head takes to guess one token */
     uint64_t passes;
 } DraftGovernor;
 

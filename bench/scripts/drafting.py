@@ -52,7 +52,8 @@ def main() -> None:
     texts = set()
     for round_number in range(args.rounds):
         # The order alternates, since a read may be faster just after another process has made it.
-        for draft in sorted(speeds, reverse=round_number % 2 == 0):
+        order = ("off", "auto") if round_number % 2 == 0 else ("auto", "off")
+        for draft in order:
             text, figures = run(args, flags, draft)
             texts.add(text)
             speeds[draft].append(figures["decode_tok_s"])

@@ -9,7 +9,7 @@ enum { MAX_GUESSES = 32, CLUES = 4 };
 
 /* What is known when the guess is made. */
 typedef struct {
-    uint32_t rank; /* at the early router, from 0 */
+    uint32_t rank; /* from 0: at the early router, or by votes if the pass has several tokens */
     float margin; /* the log of its score there, over the score that divides the chosen from the rest; or 0 */
     float chance; /* by the policy, which knows only earlier tokens; or 0 */
 } GuessClues;

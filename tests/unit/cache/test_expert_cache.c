@@ -179,6 +179,7 @@ static uint64_t guessed_misses(PassKind kind, uint32_t tokens) {
 
 static void only_a_lone_token_has_runners_up_among_its_guesses(void **state) {
     (void)state;
+    /* The lone token chooses 2, 3 and 4, of which only 2 is among the first TOP_K named. */
     assert_int_equal(guessed_misses(PASS_DECODE, 1), 1);
     assert_int_equal(guessed_misses(PASS_VERIFY, 2), 2 * TOP_K);
 }
